@@ -1,0 +1,1 @@
+"""What the training scripts share: flags, launching, loading, checkpoints, schedules and logs."""

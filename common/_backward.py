@@ -1,0 +1,83 @@
+"""The backward pass: loss scaling, and the check that decides whether an update happens."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common import distributed, precision
+
+
+class Backward:
+    def __init__(self, args: Namespace, modules: Sequence[nn.Module]) -> None:
+        self.fp16 = precision._resolve(args) == "fp16"
+        self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
+        self.recomputes = getattr(args, "grad_checkpointing", False)
+        self.buffers = list({id(b): b for module in modules for b in module.buffers()}.values())
+        self.before_update, self.before_backward = _Copy(self.buffers), _Copy(self.buffers)
+        self.losses: list[Tensor] = []
+
+    def open_update(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        self.before_update.save()
+
+    def add(self, loss: Tensor) -> None:
+        # Checkpointed layers run again in the backward pass; BatchNorm must not count that twice.
+        if self.recomputes:
+            self.before_backward.save()
+        self.scaler.scale(loss).backward()
+        if self.recomputes:
+            self.before_backward.restore()
+        self.losses.append(loss.detach().float())
+
+    def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, bool]:
+        """Unscale. Return the gradient norm, and whether all is finite on all ranks."""
+        for optimizer in optimizers:
+            self.scaler.unscale_(optimizer)
+        self.scaler.update()
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm(grads, foreach=True)
+        finite = (norm + torch.stack(self.losses).sum()).isfinite()
+        self.losses = []
+        failures = distributed.all_sum((~finite).cpu().int())  # the update's one read of the device
+        if failures:
+            self.before_update.restore()  # the forward pass may have put NaN into BatchNorm
+        return norm, not failures
+
+    def share_buffers(self) -> None:
+        """Give every rank the statistics of rank 0, which are the ones that get saved."""
+        if distributed.world_size() > 1:
+            for buffer in self.buffers:
+                shared = buffer.contiguous()
+                dist.broadcast(shared, 0)
+                buffer.copy_(shared)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:  # empty unless the run used fp16
+            self.scaler.load_state_dict(state)
+
+
+class _Copy:
+    """A copy of some tensors to go back to."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        dtypes = {tensor.dtype for tensor in tensors}  # one fused copy for each
+        self.groups = [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in dtypes]
+        self.copies = [[tensor.clone() for tensor in group] for group in self.groups]
+
+    def save(self) -> None:
+        for copies, group in zip(self.copies, self.groups, strict=True):
+            torch._foreach_copy_(copies, group)
+
+    def restore(self) -> None:
+        for copies, group in zip(self.copies, self.groups, strict=True):
+            torch._foreach_copy_([tensor.data for tensor in group], copies)

@@ -1,0 +1,54 @@
+"""Stop signals, and leaving no process behind."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+EXIT_STOPPED = 75  # EX_TEMPFAIL: run the same command again
+
+
+class Stopped(BaseException):
+    """A signal ended the run, and whatever there was to save is saved."""
+
+
+@contextmanager
+def on_stop(handler: Callable[[int], object]) -> Iterator[None]:
+    """Call `handler` with the signal's number when a stop signal arrives inside the block."""
+    previous = {sig: signal.signal(sig, lambda number, _: handler(number)) for sig in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for sig, old in previous.items():
+            signal.signal(sig, old)
+
+
+def exit_with(parent: int) -> None:
+    """End this process soon after `parent` is gone, so that it frees its device."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def obey_only(parent: int) -> None:
+    """For loader workers. Ctrl-C and SLURM signal every process of a job, but the rank still
+    needs its batches until it has saved."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    exit_with(parent)
+
+    def wait_for_parent() -> None:
+        if hasattr(signal, "sigwaitinfo"):
+            while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+                pass
+        else:  # macOS does not tell who sent a signal
+            signal.sigwait([signal.SIGTERM])
+        os._exit(0)
+
+    threading.Thread(target=wait_for_parent, daemon=True).start()

@@ -1,0 +1,177 @@
+"""Checkpoint files: written whole or not at all, checked when read, and never unpickled."""
+
+import functools
+import json
+import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from common import log
+from common.data.files import write_atomically
+from common.errors import RunError, UserError, some
+
+_FORMAT = 1
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError)
+_passed_over: dict[Path, str] = {}  # damaged files, and what is wrong with each
+
+
+def save(path: str | Path, state: Mapping[str, Any]) -> None:
+    """Write tensors and plain values, so that `torch.load(weights_only=True)` reads them."""
+    with write_atomically(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(dict(state), file)
+        except RuntimeError as error:  # how torch reports a failed write
+            raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+
+
+def save_safetensors(path: str | Path, weights: Mapping[str, Tensor], **fields: Any) -> None:
+    """Write weights with JSON fields beside them. `load` returns {"model": weights, **fields}."""
+    tensors = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}
+    metadata = {"format": "pt", "fields": json.dumps({"format": _FORMAT, **fields})}
+    with write_atomically(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
+    """Read a PyTorch or safetensors file onto the CPU. `verify` also checks every byte's CRC."""
+    path = Path(path)
+    if not path.is_file():
+        raise UserError(f"{path}: no such file")
+    if verify and (problem := _damage(path, legacy_ok=True)):
+        raise UserError(f"{path} is damaged ({problem})")
+    try:
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                fields = json.loads((file.metadata() or {}).get("fields", "{}"))
+            state = {"model": safetensors.torch.load_file(path), **fields}
+        else:
+            mmap = not verify and zipfile.is_zipfile(path)  # a quick look need not read the tensors
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is not a checkpoint of tensors and plain values, and nothing else is unpickled"
+        ) from error
+    except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is damaged, or is not a checkpoint ({error})") from error
+    if not isinstance(state, dict):
+        raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
+    if isinstance(state.get("format"), int) and state["format"] > _FORMAT:
+        raise UserError(f"{path} has format {state['format']}, which needs a newer release")
+    return state
+
+
+def find(path: str | Path, best: bool = True) -> Path:
+    """The file itself or, for a run folder, its best checkpoint if `best`, else its newest."""
+    path = Path(path)
+    if not path.exists():
+        raise UserError(f"{path}: no such checkpoint or run folder")
+    if not path.is_dir():
+        if problem := _damage(path, legacy_ok=True):
+            raise UserError(f"{path} is damaged ({problem})")
+        return path
+    folder = path.parent if path.name == "checkpoints" else path
+    if best and (folder / "best.pt").exists() and _is_whole(folder / "best.pt"):
+        return folder / "best.pt"
+    if newest := _newest(folder):
+        return newest
+    raise UserError(f"{path} holds no checkpoint")
+
+
+def strip_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drop the `module.` and `_orig_mod.` that DDP and torch.compile put into keys."""
+    wrappers = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+    return {wrappers.sub("", name): value for name, value in weights.items()}
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
+    """Load strictly, and name the keys that do not fit."""
+    weights, own = strip_wrappers(weights), model.state_dict()
+    weights = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | weights
+    problems = {
+        "missing": [name for name in own if name not in weights],
+        "unexpected": [name for name in weights if name not in own],
+        "of another shape": [
+            f"{name} is {list(weights[name].shape)}, not {list(own[name].shape)}"
+            for name in own
+            if name in weights and weights[name].shape != own[name].shape
+        ],
+    }
+    found = [f"{len(names)} {kind} ({some(names, 3)})" for kind, names in problems.items() if names]
+    if found:
+        raise UserError(f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
+    model.load_state_dict(weights)
+
+
+def _step_path(folder: Path, step: int) -> Path:
+    return folder / "checkpoints" / f"step_{step:08d}.pt"
+
+
+def _steps(folder: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    paths = (folder / "checkpoints").glob("step_*.pt")
+    return sorted(path for path in paths if re.fullmatch(r"step_\d+", path.stem))
+
+
+def _run_folder(path: Path) -> Path:
+    return path.parent.parent if path.parent.name == "checkpoints" else path.parent
+
+
+def _newest(folder: Path) -> Path | None:
+    candidates = [*folder.glob("best.pt"), *_steps(folder)]
+    for path in reversed(candidates):
+        if _is_whole(path):
+            return path
+    if candidates:
+        raise UserError(
+            f"every checkpoint in {folder} is damaged ({some(path.name for path in candidates)}). "
+            "Restore one, or start anew in another --out_dir."
+        )
+    return None
+
+
+def _prune(folder: Path, step: int, keep: int) -> None:
+    """Keep the `keep` newest checkpoints up to `step`. Any later one is damaged, and not ours."""
+    older = [path for path in _steps(folder) if path <= _step_path(folder, step)]
+    for path in older[:-keep] if keep else []:
+        path.unlink()
+
+
+def _is_whole(path: Path) -> bool:
+    problem = _damage(path, legacy_ok=False)
+    if problem:
+        _passed_over[path] = problem
+    return problem is None
+
+
+def _report_damage() -> None:
+    """Name the files that `find` passed over. It often runs before the ranks know who speaks."""
+    for path, problem in _passed_over.items():
+        log.warn(f"{path} is damaged ({problem}); using an earlier checkpoint")
+    _passed_over.clear()
+
+
+def _damage(path: Path, legacy_ok: bool) -> str | None:
+    """What is wrong with a file, if anything. torch.load itself does not notice a flipped bit."""
+    if legacy_ok and not zipfile.is_zipfile(path):
+        return None  # safetensors or an old PyTorch format: loading is the only check
+    status = path.stat()
+    return _check_crcs(path, (status.st_mtime_ns, status.st_size))
+
+
+@functools.cache
+def _check_crcs(path: Path, version: tuple[int, int]) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            record = archive.testzip()
+    except _DAMAGE as error:
+        return str(error) or type(error).__name__
+    return record and f"bad checksum in {record}"

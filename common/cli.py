@@ -1,0 +1,241 @@
+"""The command line. Each layer overrides the one before: defaults (the published recipe), preset,
+the settings stored with a checkpoint, the `--config` file, and the flags themselves."""
+
+import argparse
+import difflib
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import yaml
+
+from common import checkpoint, flags, resume
+from common.data.files import read_text
+from common.errors import UserError
+
+# What a resumed run does with a flag:
+#   fixed    defines the run; a change is refused
+#   free     is stored, and may change
+#   machine  the same, but eval, predict and export do not inherit it
+#   action   belongs to one command, and is never stored
+Kind = Literal["fixed", "free", "machine", "action"]
+_UNSET = object()
+
+
+@dataclass
+class _Flags:
+    """What the rest of `common` needs to know about a parse. It travels as `args._flags`."""
+
+    kinds: dict[str, Kind]  # of the flags that a run stores
+    batch_per_process: bool
+    training: bool
+    parallel: bool
+    notes: list[str] = field(default_factory=list)
+
+
+class Parser(argparse.ArgumentParser):
+    """An ArgumentParser that already has the shared flags.
+
+    `method` marks checkpoints, so that another method's are refused. With none of `data_flags`
+    given, `args.demo` is true. `length` is "epochs" or "iters". Modes outside `train_modes` read
+    `--checkpoint`, or the first given of `checkpoint_flags`. Modes outside these and
+    `parallel_modes` run in one process.
+    """
+
+    def __init__(
+        self,
+        description: str | None,
+        method: str,
+        presets: dict[str, dict[str, Any]],
+        data_flags: Sequence[str],
+        modes: Sequence[str] = ("train", "eval", "predict", "export"),
+        train_modes: Sequence[str] = ("train",),
+        parallel_modes: Sequence[str] = ("eval",),
+        length: Literal["epochs", "iters"] = "epochs",
+        batch_per_process: bool = False,
+        checkpoint_flags: Sequence[str] = ("checkpoint",),
+    ) -> None:
+        super().__init__(
+            description=description,
+            usage="%(prog)s [flags]",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.method, self.data_flags = method, data_flags
+        self.presets = {"paper": {}, **presets}
+        self.modes, self.train_modes = modes, train_modes
+        self.parallel_modes = [*train_modes, *parallel_modes]
+        self.batch_per_process, self.checkpoint_flags = batch_per_process, checkpoint_flags
+        self._groups: dict[str, argparse._ArgumentGroup] = {}
+        self._kinds: dict[str, Kind] = {}
+        self._used_in: dict[str, Sequence[str]] = {}
+        self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
+        self._ignored: dict[str, str] = {}
+        flags._add_shared(self, length)
+
+    def group(
+        self, title: str, kind: Kind = "fixed", modes: Sequence[str] | None = None
+    ) -> Callable[..., None]:
+        """Return `add(flag, default, help, **argparse_options)` for flags that act in `modes`."""
+        if title not in self._groups:
+            self._groups[title] = self.add_argument_group(title)
+
+        def add(flag: str, default: Any, help: str, **options: Any) -> None:
+            if options.get("type") is flags.boolean:
+                options = {"nargs": "?", "const": True, "metavar": "BOOL", **options}
+            elif "choices" not in options:
+                options.setdefault("metavar", "PATH" if options.get("type") is flags.path else "X")
+            name = (
+                self._groups[title].add_argument(flag, default=default, help=help, **options).dest
+            )
+            self._kinds[name], self._used_in[name] = kind, modes or self.modes
+
+        return add
+
+    def alias(
+        self, spelling: str, flag: str, convert: Callable[[Any, Namespace], Any] | None = None
+    ) -> None:
+        """Accept a published spelling. `convert(value, args)` turns it into the flag's units."""
+        target = self._option_string_actions[flag]
+        name = spelling.lstrip("-")
+        options: dict[str, Any] = {
+            key: getattr(target, key) for key in ("type", "nargs", "const", "choices")
+        }
+        add = self.group("published spellings", kind="action")
+        add(spelling, None, f"sets {flag}", dest=name, **options)
+        self._aliases[name] = (target.dest, convert or (lambda value, args: value))
+
+    def ignore(self, spelling: str, reason: str) -> None:
+        """Accept a published flag that has no meaning here, and say so when it is used."""
+        add = self.group("published spellings", kind="action")
+        add(spelling, None, f"no effect: {reason}", nargs="*")
+        self._ignored[spelling.lstrip("-")] = reason
+
+    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
+        """Parse. Beside the flags, the result has `method`, `demo` and `given` (the names of the
+        flags on the command line or in the config file)."""
+        typed = self._explicit(sys.argv[1:] if argv is None else argv)
+        config = self._from_file(typed["config"]) if typed.get("config") else {}
+        given = {**config, **typed}
+        mode = given.get("mode", "train")
+        training = mode in self.train_modes
+        if training:
+            source = resume._source(given.get("resume"), given.get("out_dir"))
+            stored = (
+                self._stored(source, ("fixed", "free", "machine"), best=False) if source else {}
+            )
+        else:
+            paths = [given[name] for name in self.checkpoint_flags if given.get(name)]
+            if not paths:
+                raise UserError(f"--mode {mode} needs --checkpoint: a file or a run folder")
+            given["checkpoint"] = paths[0]
+            stored = self._stored(paths[0], ("fixed", "free"))
+
+        demo = not any({**stored, **given}.get(name) for name in self.data_flags)
+        preset = given.get("preset") or stored.get("preset")
+        preset = preset or ("tiny" if demo and training else "paper")
+        values = {action.dest: action.default for action in self._actions if action.dest != "help"}
+        args = Namespace(**{**values, **self.presets[preset], **stored, **given})
+        names, notes = set(given), []
+        for name, (target, convert) in self._aliases.items():
+            if given.get(name) is not None and (name in typed or target not in typed):
+                setattr(args, target, convert(given[name], args))
+                names.add(target)
+        for name in given:
+            if name in self._ignored:
+                notes.append(f"--{name} has no effect: {self._ignored[name]}")
+            elif name in typed and mode not in self._used_in.get(name, self.modes):
+                notes.append(f"--{name} has no effect with --mode {mode}")
+        for name in [*self._aliases, *self._ignored]:
+            delattr(args, name)
+        if mode == "predict" and not args.input:
+            raise UserError("--mode predict needs --input")
+
+        kinds = {name: self._kinds.get(name, "fixed") for name in vars(args)}
+        kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
+        args._flags = _Flags(
+            {**kinds, "preset": "free"},
+            self.batch_per_process,
+            training,
+            parallel=mode in self.parallel_modes,
+            notes=notes,
+        )
+        args.preset, args.method, args.demo, args.given = preset, self.method, demo, names
+        return args
+
+    def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
+        """Take the flags in `names` from one of our checkpoints, unless the user gave them."""
+        if resume._source(args.resume, args.out_dir):
+            return  # the run has its own
+        for name, value in self._stored(source, ("fixed",)).items():
+            if name in names and name not in args.given:
+                setattr(args, name, value)
+
+    def read_config(self, path: str) -> dict[str, Any]:
+        """A config file as {flag name: value}. Override this to read another layout."""
+        try:
+            values = yaml.safe_load(read_text(path))
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {error}") from error
+        if not isinstance(values, dict | None):
+            raise UserError(f"{path}: expected lines of the form 'flag: value'")
+        return values or {}
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message.removeprefix('argument ')} (see --help)")
+
+    def format_help(self) -> str:
+        for action in self._actions:
+            if action.default not in (None, argparse.SUPPRESS):
+                action.help = f"{(action.help or '').removesuffix(' [%(default)s]')} [%(default)s]"
+        return super().format_help()
+
+    def _explicit(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The values of the flags in `argv`, without any defaults."""
+        words = []
+        for word in argv:
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--"):
+                flag = "--" + flag[2:].replace("-", "_")
+                if flag not in self._option_string_actions:
+                    close = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+                    self.error(f"unknown flag {flag}" + "".join(f"; try {c}" for c in close))
+            words.append(flag + equals + value)
+        blank = Namespace(**{action.dest: _UNSET for action in self._actions})
+        parsed = vars(self.parse_args(words, blank))
+        return {name: value for name, value in parsed.items() if value is not _UNSET}
+
+    def _from_file(self, path: str) -> dict[str, Any]:
+        words: list[str] = []
+        cleared: dict[str, None] = {}
+        for key, value in self.read_config(path).items():
+            name = str(key).lstrip("-").replace("-", "_")
+            if value is None and f"--{name}" in self._option_string_actions:
+                if self.get_default(name) is None:
+                    cleared[name] = None
+            elif isinstance(value, list):
+                words += [f"--{name}", *map(str, value)]
+            else:
+                words.append(f"--{name}={value}")
+        try:
+            return {**cleared, **self._explicit(words)}
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+
+    def _stored(
+        self, source: str | Path, kinds: Sequence[Kind], best: bool = True
+    ) -> dict[str, Any]:
+        """The flags of these kinds that a checkpoint holds. A published file holds none."""
+        saved = checkpoint.load(checkpoint.find(source, best), verify=False)
+        if "format" not in saved or "args" not in saved:
+            return {}
+        method = saved["args"]["method"]
+        if method != self.method:
+            raise UserError(
+                f"{source} holds a {method} model, and this script is for {self.method}"
+            )
+        names = {a.dest for a in self._actions if self._kinds.get(a.dest, "fixed") in kinds}
+        return {name: value for name, value in saved["args"].items() if name in {*names, "preset"}}

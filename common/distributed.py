@@ -1,0 +1,115 @@
+"""The process group and its collectives. Every function also works in a single process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+_device = torch.device("cpu")
+
+
+def _join(on: torch.device, rank: int, world_size: int, init_method: str) -> None:
+    global _device
+    _device = on
+    if on.type == "cuda":
+        torch.cuda.set_device(on)
+    if world_size > 1:
+        # CPU tensors always travel by gloo, so that ranks can agree on things without a GPU sync.
+        backend = "cpu:gloo,cuda:nccl" if on.type == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method, timedelta(minutes=30), world_size, rank)
+
+
+def device() -> torch.device:
+    """The device that this rank computes on."""
+    return _device
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def barrier() -> None:
+    all_sum(torch.zeros(1))
+
+
+@contextmanager
+def main_first() -> Iterator[None]:
+    """Rank 0 runs the block before the others do: it downloads or caches, and they reuse."""
+    if not is_main():
+        barrier()
+    yield
+    if is_main():
+        barrier()
+
+
+def all_sum(tensor: Tensor) -> Tensor:
+    """The sum over ranks, without gradient."""
+    if world_size() == 1:
+        return tensor.detach()
+    total = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+def all_cat(tensor: Tensor) -> Tensor:
+    """Every rank's equally shaped tensor, joined in rank order. Gradients return to their rank."""
+    return tensor if world_size() == 1 else _AllCat.apply(tensor)
+
+
+def all_objects(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def wrap(model: nn.Module, compile: bool = False) -> nn.Module:
+    """The module to train through. Evaluate and save `model` itself, and freeze parts before."""
+    if compile:
+        model.compile()  # in place, so the state keys stay as they are
+    if world_size() == 1:
+        return model
+    # Run copies rank 0's buffers before an evaluation; DDP would do it in every forward pass.
+    net = DistributedDataParallel(model, device_ids=[_device] if _device.type == "cuda" else None)
+    net.broadcast_buffers = False
+    if _device.type == "cpu" and world_size() > 2:
+        net.register_comm_hook(None, _mean_in_rank_order)
+    return net
+
+
+def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A ring sums in an order that follows DDP's buckets, and those differ just after a resume."""
+    parts = all_cat(bucket.buffer()[None])
+    future: torch.futures.Future[Tensor] = torch.futures.Future()
+    future.set_result(sum(parts[1:], parts[0]) / len(parts))
+    return future
+
+
+class _AllCat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        tensor = tensor.contiguous()
+        parts = [torch.empty_like(tensor) for _ in range(world_size())]
+        dist.all_gather(parts, tensor)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return all_sum(grad).chunk(world_size())[rank()]

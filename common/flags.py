@@ -1,0 +1,96 @@
+"""Types for flag values, and the flags that every script has."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from common.cli import Parser
+
+
+def _number(kind: type, accept: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and accept(value)):
+            raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
+        return value
+
+    return convert
+
+
+positive_int = _number(int, lambda value: value > 0, "a whole number above 0")
+non_negative_int = _number(int, lambda value: value >= 0, "a whole number, 0 or more")
+positive_float = _number(float, lambda value: value > 0, "a number above 0")
+non_negative_float = _number(float, lambda value: value >= 0, "a number, 0 or more")
+share = _number(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
+
+
+def boolean(text: str) -> bool:
+    """As a flag's type, this makes a switch that also takes a value: `--x`, `--x false`."""
+    if text.lower() in ("true", "t", "yes", "y", "on", "1"):
+        return True
+    if text.lower() in ("false", "f", "no", "n", "off", "0"):
+        return False
+    raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+
+
+def path(text: str) -> str:
+    """An absolute path, so that a run can be resumed from any folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, not an empty string")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _add_shared(parser: "Parser", length: str) -> None:
+    training, parallel = parser.train_modes, parser.parallel_modes
+    others = [mode for mode in parser.modes if mode not in training]
+
+    add = parser.group("what to do", kind="action")
+    add("--mode", "train", "what to do", choices=parser.modes)
+    add("--preset", None, "a set of defaults: paper with data, else tiny", choices=parser.presets)
+    add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
+    add = parser.group("what to do", kind="action", modes=training)
+    add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)
+    add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
+    add("--stop_after", None, "save and exit once this step is done", type=positive_int)
+    add = parser.group("what to do", kind="action", modes=others)
+    add("--checkpoint", None, "a file, or a run folder for its best, else newest", type=path)
+    add = parser.group("what to do", kind="action", modes=["predict"])
+    add("--input", None, "what to predict on")
+    add = parser.group("what to do", kind="action", modes=others)
+    add("--output", None, "where the results go", type=path)
+
+    add = parser.group("training", modes=training)
+    add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
+    add("--gradient_accumulation_steps", 1, "forward passes an update", type=positive_int)
+    add = parser.group("training")
+    scope = "in each process" if parser.batch_per_process else "over all processes"
+    add("--batch_size", 32, f"samples a forward pass, {scope}", type=positive_int)
+    add("--seed", 0, "fixes weights, order and augmentation", type=non_negative_int)
+
+    add = parser.group("machine", kind="machine", modes=parallel)
+    add("--nproc", None, "processes on this node; by default one per GPU", type=positive_int)
+    add = parser.group("machine", kind="machine")
+    add("--device", "auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
+    add("--workers", 4, "loader processes a rank; 0 loads in the rank", type=non_negative_int)
+    precisions = ["auto", "fp32", "bf16", "fp16"]
+    add(
+        "--precision", "auto", "auto is bf16 or else fp16 on a GPU, fp32 on CPU", choices=precisions
+    )
+    add = parser.group("machine", kind="machine", modes=training)
+    add("--compile", False, "torch.compile: a slow start, then faster steps", type=boolean)
+
+    add = parser.group("logging and saving", kind="free", modes=training)
+    add("--log_every", 20, "steps between log rows", type=positive_int)
+    unit = "epochs" if length == "epochs" else "steps"
+    add("--eval_every", 1, f"{unit} between evaluations; the end has one too", type=positive_int)
+    add("--save_every", 2000, "steps between checkpoints; 0 is hourly only", type=non_negative_int)
+    add("--keep", 3, "checkpoints to keep; 0 keeps all", type=non_negative_int)
+    add("--wandb", None, "mirror the logs to this Weights & Biases project", metavar="PROJECT")
+    add = parser.group("logging and saving", kind="free", modes=parallel)
+    add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)

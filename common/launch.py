@@ -1,0 +1,160 @@
+"""From a command line to one function running on every rank, and back to an exit code."""
+
+import ctypes
+import os
+import platform
+import resource
+import shlex
+import sys
+import time
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from common import _spawn, checkpoint, distributed, log
+from common._cluster import Place, find_place
+from common._signals import EXIT_STOPPED, Stopped, exit_with, on_stop
+from common.errors import RunError, UserError, require
+from common.resume import prepare_run
+from common.sampler import seed_everything
+
+_MEMORY_ADVICE = (
+    "Lower --batch_size and raise --gradient_accumulation_steps by the same factor, "
+    "use more GPUs, or pass --grad_checkpointing if this script has it."
+)
+
+
+def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], None]) -> NoReturn:
+    """Parse the flags, start or join the ranks, and call the function named after `--mode`."""
+    place = find_place()
+    if _spawn.PARENT_VARIABLE in os.environ:
+        exit_with(int(os.environ[_spawn.PARENT_VARIABLE]))
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with(os.getppid())
+    try:
+        with on_stop(_stop_now):
+            args = parse_args()
+            if not args._flags.parallel:
+                if place and place.rank > 0:
+                    sys.exit(0)
+                place = Place()
+            elif place is None and (count := _process_count(args)) > 1:
+                sys.exit(_spawn.spawn(count))
+            _set_up(args, place or Place())
+            modes[args.mode](args)
+    except Stopped as stop:
+        _fail(EXIT_STOPPED, str(stop), place)
+    except UserError as error:
+        _fail(2, f"error: {error}", place)
+    except RunError as error:
+        _fail(1, f"error: {error}", place)
+    except Exception as error:
+        message = traceback.format_exc().rstrip()
+        if _is_out_of_memory(error):
+            message += f"\n\nerror: out of memory. {_MEMORY_ADVICE}"
+        _fail(1, message, place)
+    if dist.is_initialized():
+        distributed.barrier()
+        dist.destroy_process_group()
+    sys.exit(0)
+
+
+def command_line(*flags: object) -> str:
+    """The command that runs this script with other flags, for a hint to the user."""
+    if launcher := os.environ.get("LAUNCH_SH"):
+        start = ["bash", launcher]
+    else:
+        start = [sys.executable] if sys.argv[0].endswith(".py") else []
+    return shlex.join([*start, sys.argv[0], *map(str, flags)])
+
+
+def _stop_now(number: int) -> None:
+    raise Stopped("stopped by a signal, with nothing new to save")
+
+
+def _fail(code: int, message: str, place: Place | None) -> NoReturn:
+    with on_stop(lambda _: os._exit(code)):
+        if _spawn.FOLDER_VARIABLE in os.environ:
+            _spawn.leave_last_words(code, message)
+        else:
+            if place and place.local_rank > 0 and code != 1:
+                time.sleep(3)  # the node's first rank says the same, and its launcher then ends us
+            print(message, file=sys.stderr)
+        if dist.is_initialized():  # an orderly shutdown would wait for peers that may be gone
+            sys.stdout.flush()
+            os._exit(code)
+    sys.exit(code)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("can't allocate memory", "bad_alloc", "could not create a primitive")
+    is_kind = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_kind or any(sign in str(error) for sign in signs)
+
+
+def _uses_cuda(args: Namespace) -> bool:
+    if args.device == "cuda" and torch.cuda.device_count() == 0:
+        raise UserError(
+            "--device cuda: PyTorch finds no GPU here. Leave the flag out to use the CPU."
+        )
+    return args.device != "cpu" and torch.cuda.device_count() > 0
+
+
+def _process_count(args: Namespace) -> int:
+    if not _uses_cuda(args):
+        return args.nproc or 1
+    gpus = torch.cuda.device_count()
+    if args.nproc and args.nproc > gpus:
+        raise UserError(
+            f"--nproc {args.nproc}: there are {gpus} GPUs. Lower it, or use --device cpu."
+        )
+    return args.nproc or (1 if args.demo else gpus)
+
+
+def _set_up(args: Namespace, place: Place) -> None:
+    if _uses_cuda(args):
+        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = True
+    else:
+        device = torch.device("cpu")
+        _tune_memory()
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
+    if folder := os.environ.get(_spawn.FOLDER_VARIABLE):
+        place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
+    distributed._join(device, place.rank, place.world_size, place.init_method)
+
+    if not args._flags.training:
+        log._use_stderr()  # standard output is for results
+    for note in args._flags.notes:
+        log.info(note)
+    if args._flags.training:
+        if args.wandb:
+            require("wandb", "--wandb")
+        prepare_run(args)
+    checkpoint._report_damage()
+    seed_everything(args.seed)
+
+
+def _tune_memory() -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # By default, freed activations go back to the kernel, and every step faults them in again.
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+    # Make an allocation fail, which we can explain, before Linux kills the process in silence.
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and container.read_text().strip().isdigit():
+        available = min(available, int(container.read_text()))
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(0.95 * available), hard))

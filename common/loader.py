@@ -1,0 +1,187 @@
+"""Batches for training and evaluation, with per-sample randomness and unreadable files counted."""
+
+import functools
+import os
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from common import distributed, log
+from common._signals import obey_only
+from common.errors import Unreadable, UserError, some
+from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _Shard, seed_everything
+
+Batch = dict[str, Any]
+_REPLACEMENTS = 50  # tries to find a readable sample in place of an unreadable one
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        """One sample, as tensors, arrays, numbers or strings. Raise `Unreadable` for a bad file.
+
+        `rng` depends only on (seed, epoch, index). So do the global generators during this call,
+        which makes torchvision's random transforms safe to use. The loader adds an "index" entry.
+        """
+
+
+def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
+    """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
+    if bad and (len(bad) >= total or len(bad) > args.max_bad_share * total):
+        raise UserError(
+            f"{len(bad)} of {total} files {problem}: {some(bad)}. The limit is "
+            f"{args.max_bad_share:.0%}: repair or remove them, or raise --max_bad_share."
+        )
+
+
+class _Loader:
+    def __init__(self, dataset: Dataset, args: Namespace) -> None:
+        self.dataset, self.args = dataset, args
+        self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
+        self._found: dict[str, str] = {}  # on this rank, since the last count
+
+    def _iterate(
+        self, source: "_Source", shards: Iterable[_Shard]
+    ) -> Iterator[tuple[Batch, _Shard]]:
+        device = distributed.device()
+        loader = DataLoader(
+            source,
+            batch_size=None,
+            sampler=shards,
+            collate_fn=_unchanged,
+            num_workers=self.args.workers,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # or starting it would advance the global generator
+            worker_init_fn=functools.partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork" if self.args.workers else None,
+        )
+        for result in loader:
+            if isinstance(result, UserError):
+                raise result
+            batch, shard, unreadable = result
+            self._found.update(unreadable)
+            for name, value in batch.items():
+                if isinstance(value, torch.Tensor):
+                    batch[name] = value.to(device, non_blocking=True)
+            yield batch, shard
+
+    def _count_unreadable(self, fate: str) -> None:
+        """Name the bad files that any rank has met since the last call. All ranks call this."""
+        for found in distributed.all_objects(self._found):
+            for path, reason in found.items():
+                if path not in self.unreadable:
+                    self.unreadable[path] = reason
+                    log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
+        self._found = {}
+        check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+
+
+class TrainLoader(_Loader):
+    """For `Run.batches`. An unreadable sample is replaced by another one from its bucket."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        args: Namespace,
+        drop_last: bool = False,
+        buckets: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        super().__init__(dataset, args)
+        accumulation = args.gradient_accumulation_steps
+        self.sampler = Sampler(
+            len(dataset), args.global_batch, args.seed, accumulation, drop_last, buckets
+        )
+        self.steps_per_epoch: int = self.sampler.steps_per_epoch
+        self.total_steps: int = (
+            args.iters if "iters" in args else args.epochs * self.steps_per_epoch
+        )
+
+    def _between(self, first_step: int, last_step: int) -> Iterator[tuple[Batch, _Shard]]:
+        """One stream for all epochs, so that workers start once and prefetch across epochs."""
+        rank, ranks = distributed.rank(), distributed.world_size()
+        shards = self.sampler._shards(first_step, last_step, rank, ranks)
+        return self._iterate(_Source(self.dataset, self.args.seed, self.sampler._pools), shards)
+
+
+class EvalLoader(_Loader):
+    """Every readable sample once, over all ranks, with the same random draws in every pass.
+
+    A rank may get fewer batches than another, or none: run no collective inside the loop. All
+    ranks must finish the loop. With `buckets` (lists of indices), a batch comes from one bucket.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        args: Namespace,
+        batch_size: int | None = None,
+        buckets: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        super().__init__(dataset, args)
+        self.buckets = [np.arange(len(dataset))] if buckets is None else buckets
+        ranks = distributed.world_size()
+        if "global_batch" in args:
+            per_rank = args.global_batch // ranks
+        else:
+            per_rank = args.batch_size // (1 if args._flags.batch_per_process else ranks)
+        self.batch_size = batch_size or max(1, per_rank)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # Whole batches are dealt out in turn, so rank 0 has the first samples.
+        size = self.batch_size
+        batches = [
+            b[start : start + size] for b in self.buckets for start in range(0, len(b), size)
+        ]
+        mine = batches[distributed.rank() :: distributed.world_size()]
+        shards = (_Shard(0, indices.tolist(), 1, True) for indices in mine)
+        for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
+            if batch:
+                yield batch
+        self._count_unreadable("left out")
+
+
+class _Source(torch.utils.data.Dataset):
+    """Makes whole batches. `pools` holds the replacements in training, and is None otherwise."""
+
+    def __init__(self, dataset: Dataset, seed: int, pools: list[np.ndarray] | None) -> None:
+        self.dataset, self.seed, self.pools = dataset, seed, pools
+
+    def __getitem__(self, shard: _Shard) -> tuple[Batch, _Shard, dict[str, str]] | UserError:
+        unreadable: dict[str, str] = {}
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as in a worker: the thread count changes the last bits of sums
+        try:
+            loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
+        except UserError as error:
+            return error  # if raised in a worker, it would arrive wrapped in a traceback
+        finally:
+            torch.set_num_threads(threads)
+        samples = [sample for sample in loaded if sample is not None]
+        return default_collate(samples) if samples else {}, shard, unreadable
+
+    def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
+        rng = _generator(self.seed, _SAMPLE if self.pools else _EVALUATION, epoch, index)
+        seed_everything(int(rng.integers(2**63)))
+        for _ in range(_REPLACEMENTS):
+            try:
+                return {"index": index, **self.dataset.load(index, rng)}
+            except Unreadable as error:
+                unreadable[error.path] = error.reason
+            if not self.pools:
+                return None
+            pool = next(pool for pool in self.pools if index in pool)
+            index = int(rng.choice(pool))
+        raise UserError(f"found no readable sample in {_REPLACEMENTS} tries: {some(unreadable)}")
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _start_worker(parent: int, worker: int) -> None:
+    obey_only(parent)

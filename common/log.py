@@ -1,0 +1,57 @@
+"""Messages for the terminal and the log file. Only rank 0 speaks."""
+
+import sys
+import time
+from pathlib import Path
+
+from tqdm import tqdm
+
+from common import distributed
+
+_files: list[Path] = []
+_backlog: list[str] = []  # what was said before there was a run folder
+_keep_stdout_clean = False
+
+
+def info(message: str) -> None:
+    _say(message, to_stderr=_keep_stdout_clean)
+
+
+def warn(message: str) -> None:
+    _say(f"warning: {message}", to_stderr=True)
+
+
+def add_file(path: Path) -> None:
+    """Append later messages to `path` too, after those that no file has received yet."""
+    if distributed.is_main():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _append(path, "".join(_backlog))
+        _backlog.clear()
+        _files.append(path)
+
+
+def _close_files() -> None:
+    _files.clear()
+
+
+def _use_stderr() -> None:
+    global _keep_stdout_clean
+    _keep_stdout_clean = True
+
+
+def _say(message: str, to_stderr: bool) -> None:
+    if not distributed.is_main():
+        return
+    stream = sys.stderr if to_stderr else sys.stdout
+    tqdm.write(message, file=stream)
+    stream.flush()
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n"
+    for path in _files:
+        _append(path, line)
+    if not _files:
+        _backlog.append(line)
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)

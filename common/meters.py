@@ -1,0 +1,69 @@
+"""Averages of logged values, over forward passes, ranks and steps."""
+
+from collections import defaultdict
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import distributed
+
+
+@dataclass
+class AverageMeter:
+    total: float = 0.0
+    count: float = 0.0
+
+    def update(self, value: float, weight: float = 1.0) -> None:
+        self.total += value * weight
+        self.count += weight
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else float("nan")
+
+
+class _Meters:
+    """Logged tensors wait on their device until `collect`, so that logging costs no step a sync."""
+
+    def __init__(self) -> None:
+        self.spans: dict[str, dict[str, AverageMeter]] = {"row": {}, "epoch": {}}
+        self._waiting: list[tuple[int, str, float, Tensor]] = []
+
+    def add(self, step: int, name: str, weight: float, value: Tensor) -> None:
+        self._waiting.append((step, name, weight, value.detach().float().reshape(())))
+
+    def discard(self, step: int) -> None:
+        self._waiting = [entry for entry in self._waiting if entry[0] != step]
+
+    def collect(self) -> None:
+        """Read the waiting values. All ranks call this. Sums run step by step and rank by rank,
+        so the bits do not depend on when it is called."""
+        device = distributed.device()
+        tensors = [value.to(device) for *_, value in self._waiting]
+        numbers = torch.stack(tensors).tolist() if tensors else []
+        mine = [(*entry[:3], number) for entry, number in zip(self._waiting, numbers, strict=True)]
+        self._waiting = []
+        steps: dict[tuple[int, str], AverageMeter] = defaultdict(AverageMeter)
+        for entries in distributed.all_objects(mine):
+            for step, name, weight, number in entries:
+                steps[step, name].update(number, weight)
+        for (_, name), meter in steps.items():
+            for meters in self.spans.values():
+                meters.setdefault(name, AverageMeter()).update(meter.mean)
+
+    def take(self, span: str) -> dict[str, float]:
+        """The means over the steps since the last "row" or "epoch"."""
+        meters, self.spans[span] = self.spans[span], {}
+        return {name: meter.mean for name, meter in meters.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            span: {name: astuple(meter) for name, meter in meters.items()}
+            for span, meters in self.spans.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for span, meters in state.items():
+            self.spans[span] = {name: AverageMeter(*values) for name, values in meters.items()}

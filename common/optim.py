@@ -1,0 +1,101 @@
+"""The optimiser, per-tensor clipping and weight averaging. Nothing here waits for the device."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common.errors import require
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def adamw(
+    model: nn.Module,
+    lr: float,
+    weight_decay: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    decay_all: bool = False,
+    no_decay: Iterable[str] = (),
+    lr_scales: Mapping[str, float] | None = None,
+    eight_bit: bool = False,
+) -> Optimizer:
+    """Fused AdamW over the trainable parameters. Unless `decay_all`, one-dimensional tensors
+    (biases and norm scales) and those whose names end as in `no_decay` are not decayed.
+    `lr_scales` multiplies the rate of the model's children, as in {"backbone": 0.1}."""
+    endings = tuple(no_decay)
+    members: dict[tuple[bool, float], list[Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decays = decay_all or (parameter.ndim > 1 and not name.endswith(endings))
+            members[decays, (lr_scales or {}).get(name.partition(".")[0], 1.0)].append(parameter)
+    groups: list[dict[str, Any]] = [
+        {
+            "params": parameters,
+            "lr": lr * scale,
+            "lr_scale": scale,
+            "weight_decay": weight_decay if decays else 0.0,
+            "decays": decays,
+        }
+        for (decays, scale), parameters in members.items()
+    ]
+    if eight_bit:
+        return require("bitsandbytes", "8-bit AdamW").optim.AdamW8bit(groups, lr=lr, betas=betas)
+    return torch.optim.AdamW(groups, lr=lr, betas=betas, fused=True)
+
+
+def set_lr(
+    optimizer: Optimizer, lr: float, beta1: float | None = None, weight_decay: float | None = None
+) -> None:
+    """Set the rate for the next step, and any other scheduled value."""
+    for group in optimizer.param_groups:
+        group["lr"] = float(lr) * group.get("lr_scale", 1.0)
+        if beta1 is not None:
+            group["betas"] = (float(beta1), group["betas"][1])
+        if weight_decay is not None and group.get("decays", True):
+            group["weight_decay"] = float(weight_decay)
+
+
+@torch.no_grad()
+def clip_each_(parameters: Iterable[Tensor], max_norm: float) -> None:
+    """Clip every gradient tensor on its own, as DINO does. For one global norm, call
+    `torch.nn.utils.clip_grads_with_norm_` with `run.grad_norm`."""
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norms = torch.stack(torch._foreach_norm(grads))
+    torch._foreach_mul_(grads, (max_norm / (norms + 1e-6)).clamp(max=1).unbind())
+
+
+@torch.no_grad()
+def ema_update_(averages: Iterable[Tensor], values: Iterable[Tensor], decay: float) -> None:
+    """average <- decay * average + (1 - decay) * value, for all pairs in a few kernels."""
+    torch._foreach_lerp_(list(averages), list(values), 1 - decay)
+
+
+class EMA(Generic[Model]):
+    """A moving average of a model, BatchNorm statistics included, in `self.model`.
+
+    Create it once the model is on its device, loaded and wrapped. It follows that model.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        pairs = [
+            (average, value)
+            for average, value in zip(self.model.parameters(), model.parameters(), strict=True)
+            if value.requires_grad
+        ]
+        pairs += zip(self.model.buffers(), model.buffers(), strict=True)  # type: ignore[arg-type]
+        # Walking a module tree takes longer than the arithmetic, so it is done once.
+        self._averages = [average for average, value in pairs if value.is_floating_point()]
+        self._values = [value for _, value in pairs if value.is_floating_point()]
+        self._counter_copies = [copied for copied, value in pairs if not value.is_floating_point()]
+        self._counters = [value for _, value in pairs if not value.is_floating_point()]
+
+    def update(self, decay: float) -> None:
+        ema_update_(self._averages, self._values, decay)
+        if self._counters:
+            torch._foreach_copy_(self._counter_copies, self._counters)  # type: ignore[arg-type]

@@ -1,0 +1,46 @@
+"""Mixed precision, and running a model for evaluation."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from common import distributed
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _resolve(args: Namespace) -> str:
+    if args.precision != "auto":
+        return args.precision
+    if distributed.device().type == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def autocast(args: Namespace) -> torch.autocast:
+    """Autocast as `--precision` says. Call `.float()` before a loss that you write yourself."""
+    precision = _resolve(args)
+    if precision == "fp32":
+        return full_precision(distributed.device())
+    return torch.autocast(distributed.device().type, _DTYPES[precision])
+
+
+def full_precision(device: torch.device) -> torch.autocast:
+    """Turn autocast off for a block whose matrix products need float32."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+@contextmanager
+def evaluating(model: nn.Module, args: Namespace) -> Iterator[None]:
+    """Eval mode, no gradients and autocast. Afterwards each submodule is in its mode of before."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), autocast(args):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

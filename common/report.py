@@ -1,0 +1,110 @@
+"""report.html: one page of curves and pictures that needs no network and no other file."""
+
+import base64
+import hashlib
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from common.data.files import write_text
+
+_STYLE = """
+body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
+section { display: flex; flex-wrap: wrap; gap: 16px }
+figure { margin: 0; display: table }
+figcaption { display: table-caption; caption-side: bottom; white-space: pre-line;
+             overflow-wrap: anywhere; font-size: 12px }
+img { max-width: 90vw; image-rendering: pixelated }
+svg text { font-size: 11px; fill: #555 }
+td { padding: 1px 16px 1px 0 }
+"""
+
+
+@dataclass
+class Picture:
+    """An image, or the frames of an animation, with a caption of plain text."""
+
+    image: Image.Image | Sequence[Image.Image]
+    caption: str = ""
+
+
+def _add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
+    """Sections are kept as files, so that they outlive a restart. One replaces its namesake."""
+    key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
+    path = folder / "pictures" / f"{step:08d}_{key}.html"
+    figures = "".join(_figure(picture) for picture in pictures)
+    write_text(path, f"<h2>{escape(title)}</h2><section>{figures}</section>")
+    for old in path.parent.glob(f"*_{key}.html"):
+        if old != path:
+            old.unlink()
+
+
+def _drop_sections_after(folder: Path, step: int) -> None:
+    for path in (folder / "pictures").glob("[0-9]*_*.html"):
+        if int(path.name.partition("_")[0]) > step:
+            path.unlink()
+
+
+def _write(folder: Path, title: str, rows: Sequence[dict[str, Any]]) -> None:
+    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if name not in ("step", "epoch") and isinstance(value, int | float):
+                series[name].append((row["step"], value))
+    latest = "".join(
+        f"<tr><td>{escape(name)}<td>{points[-1][1]:.5g}<td>step {points[-1][0]}"
+        for name, points in series.items()
+        if name.startswith("val/")
+    )
+    varying = {name: points for name, points in series.items() if len({v for _, v in points}) > 1}
+    curves = "".join(_curve(name, points) for name, points in varying.items())
+    sections = sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True)
+    write_text(
+        folder / "report.html",
+        f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
+        f"<style>{_STYLE}</style><h1>{escape(title)}</h1><table>{latest}</table>"
+        + (f"<h2>Curves</h2><section>{curves}</section>" if curves else "")
+        + "".join(path.read_text(encoding="utf-8") for path in sections),
+    )
+
+
+def _figure(picture: Picture) -> str:
+    data = io.BytesIO()
+    if isinstance(picture.image, Image.Image):
+        kind = "png"
+        picture.image.save(data, kind)
+    else:
+        kind = "gif"
+        first, *rest = picture.image
+        first.save(data, kind, save_all=True, append_images=rest, duration=250, loop=0)
+    source = f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
+    caption = escape(picture.caption)
+    return f'<figure><img alt="" src="{source}"><figcaption>{caption}</figcaption></figure>'
+
+
+def _curve(name: str, points: list[tuple[int, float]]) -> str:
+    """A small SVG plot. Drawing these with matplotlib would take longer than a demo's epoch."""
+    points = [*points[: -1 : 1 + len(points) // 500], points[-1]]
+    first, last = points[0][0], points[-1][0]
+    low, high = min(value for _, value in points), max(value for _, value in points)
+    line = " ".join(
+        f"{60 + 230 * (step - first) / (last - first or 1):.1f},"
+        f"{140 - 115 * (value - low) / (high - low or 1):.1f}"
+        for step, value in points
+    )
+    return (
+        '<svg width="300" height="160">'
+        f'<text x="60" y="14" font-weight="bold">{escape(name)}</text>'
+        '<path d="M60 25V140H290" fill="none" stroke="#bbb"/>'
+        f'<polyline points="{line}" fill="none" stroke="#1f6feb" stroke-width="1.5"/>'
+        f'<text x="56" y="29" text-anchor="end">{high:.4g}</text>'
+        f'<text x="56" y="142" text-anchor="end">{low:.4g}</text>'
+        f'<text x="60" y="154">{first}</text>'
+        f'<text x="290" y="154" text-anchor="end">step {last}</text></svg>'
+    )

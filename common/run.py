@@ -1,0 +1,296 @@
+"""`Run` keeps a training loop resumable, stoppable and recorded. The loop stays in the script:
+
+with Run(args, model=model, optimizer=optimizer) as run:
+    for batch in run.batches(loader):
+        with run.forward(net):
+            loss = ...
+        if run.backward(loss):
+            set_lr(optimizer, schedule(run.step))
+            optimizer.step()
+        run.log(loss=loss)
+        if run.eval_due:
+            run.log_eval(evaluate(model))
+"""
+
+import math
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from common import checkpoint, distributed, log, precision, report, resume
+from common._backward import Backward
+from common._records import Progress, Records, as_json, as_text
+from common._signals import Stopped, on_stop
+from common.errors import RunError, UserError
+from common.loader import Batch, TrainLoader
+from common.meters import _Meters
+from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything
+
+_SAVE_INTERVAL = 3600  # seconds
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    """The last line of `--mode eval`: the values as one JSON object, named as in training."""
+    if distributed.is_main():
+        print(as_json(_with_prefix(metrics)), flush=True)
+
+
+def _with_prefix(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"val/{name}": v if isinstance(v, int) else float(v) for name, v in metrics.items()}
+
+
+class Run:
+    """Saves `state` in every checkpoint, and restores it on entry if the run has one.
+
+    A value in `state` is a module, an optimiser, anything else with a `state_dict`, or a dict of
+    tensors and plain values. `data` describes the data, as in {"training images": 500}: a run
+    whose description has changed does not resume.
+    """
+
+    def __init__(
+        self, args: Namespace, data: Mapping[str, Any] | None = None, **state: Any
+    ) -> None:
+        self.args, self.folder = args, Path(args.out_dir)
+        self.step = 0  # updates done; inside the loop, the index of the update being made
+        self.epoch = 0  # counted from 0
+        self.epoch_ended = False  # this batch is its epoch's last
+        self.eval_due = False  # --eval_every has come round, or this batch is the run's last
+        self.rng = _generator(
+            args.seed, _BATCH
+        )  # for draws about a whole batch; alike on all ranks
+        self.grad_norm = torch.zeros(())  # set when `backward` returns true
+
+        self._data = dict(data or {})
+        self._meters = _Meters()
+        self._backward = Backward(args, [v for v in state.values() if isinstance(v, nn.Module)])
+        self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
+        self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
+        own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
+        self._state = {**state, **own}
+        self._records: Records | None = None
+        self._shard: _Shard | None = None  # the forward pass under way
+        self._evaluations: list[tuple[dict[str, float], float | None]] = []
+        self._skipped = self._signalled = False
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        if self.args.resume_from:
+            self._restore(Path(self.args.resume_from))
+        if distributed.is_main():
+            self._records = Records(self.args, self.step)
+            self._cleanup.callback(self._records.close)
+        distributed.barrier()
+        log.info(f"run folder: {self.folder}")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with self._cleanup:
+            if kind is None:
+                self._save()
+                if self._records:
+                    self._records.refresh_report()
+                log.info(f"report: {self.folder / 'report.html'}")
+
+    def batches(self, loader: TrainLoader) -> Iterator[Batch]:
+        """The remaining batches, on the device. Between updates it logs, saves and stops."""
+        args, total = self.args, loader.total_steps
+        last = min(total, args.stop_after or total)
+        self._announce(loader)
+        progress = Progress(self.step, total)
+        eval_every = args.eval_every * (1 if "iters" in args else loader.steps_per_epoch)
+        passes = 0  # forward passes made for the current update
+        with on_stop(self._note_signal), progress.bar:
+            asked = time.perf_counter()
+            for batch, shard in loader._between(self.step, last):
+                progress.waited += time.perf_counter() - asked
+                progress.samples += len(shard.indices) * distributed.world_size()
+                if passes == 0:
+                    self._backward.open_update(self._optimizers)
+                self._seed(passes)
+                done = self.step + 1
+                self._shard, self.epoch = shard, shard.epoch
+                self.epoch_ended = shard.closes_update and done % loader.steps_per_epoch == 0
+                self.eval_due = shard.closes_update and (done % eval_every == 0 or done == total)
+                yield batch
+                self._shard = None
+                passes = 0 if shard.closes_update else passes + 1
+                if shard.closes_update:
+                    self._finish_step(loader, progress)
+                asked = time.perf_counter()
+
+    @contextmanager
+    def forward(self, *nets: nn.Module) -> Iterator[None]:
+        """Autocast. Gradients of `nets` are synchronised only in an update's last pass."""
+        assert self._shard, "call this inside `for batch in run.batches(loader)`"
+        with precision.autocast(self.args), ExitStack() as stack:
+            for net in nets:
+                if isinstance(net, DistributedDataParallel) and not self._shard.closes_update:
+                    stack.enter_context(net.no_sync())
+            yield
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None = None) -> bool:
+        """Take this rank's mean loss. True once the gradients are complete, unscaled and finite.
+
+        With several losses in a step, name the `optimizer` that each is for.
+        """
+        assert self._shard, "call this inside `for batch in run.batches(loader)`"
+        self._backward.add(loss * self._shard.weight)
+        if not self._shard.closes_update:
+            return False
+        optimizers = [optimizer] if optimizer else self._optimizers
+        self.grad_norm, finite = self._backward.close_update(optimizers)
+        self._skipped |= not finite
+        if self.eval_due:
+            self._backward.share_buffers()
+        return finite
+
+    def log(self, **values: Tensor | float) -> None:
+        """A row holds each tensor's mean over ranks and steps, and each number's latest value."""
+        assert self._shard, "call this inside `for batch in run.batches(loader)`"
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                self._meters.add(self.step, name, self._shard.weight, value)
+            else:
+                self._progress["scheduled"][name] = float(value)
+
+    def log_eval(self, metrics: Mapping[str, float], score: float | None = None) -> None:
+        """Record `val/NAME` values. The highest `score`, alike on all ranks, is kept as best.pt."""
+        self._evaluations.append((_with_prefix(metrics), score))
+        if self._shard is None:
+            self._write_evaluations()
+
+    def show(self, title: str, pictures: Sequence[report.Picture]) -> None:
+        """Put rank 0's pictures in the report, in place of any earlier ones of that title."""
+        if self._records:
+            report._add_section(self.folder, self.step + bool(self._shard), title, pictures)
+
+    def _note_signal(self, number: int) -> None:
+        self._signalled = True
+
+    def _seed(self, passes: int) -> None:
+        """With fresh seeds for every pass there is no random state to save, or to disturb."""
+        key = (self.step, passes)
+        self.rng = _generator(self.args.seed, _BATCH, *key)
+        dropout = _generator(self.args.seed, _DROPOUT, *key, distributed.rank())
+        seed_everything(int(dropout.integers(2**63)))
+
+    def _announce(self, loader: TrainLoader) -> None:
+        args, ranks = self.args, distributed.world_size()
+        log.info(
+            f"global batch {args.global_batch} ({args.global_batch // ranks} x {ranks} "
+            f"{distributed.device().type} processes), accumulation "
+            f"{args.gradient_accumulation_steps}, {precision._resolve(args)}, "
+            f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
+        )
+        if self.step >= loader.total_steps:
+            log.info("this run is already complete")
+
+    def _finish_step(self, loader: TrainLoader, progress: Progress) -> None:
+        args = self.args
+        self._count_skipped()
+        self.step += 1
+        progress.bar.update()
+        row_due = self.step % args.log_every == 0 or self.step == loader.total_steps
+        if row_due or self.epoch_ended:
+            self._meters.collect()
+            loader._count_unreadable("replaced")
+        if row_due:
+            row = {"step": self.step, "epoch": self.epoch + 1, "loss": math.nan}
+            row |= self._meters.take("row")
+            row |= {"lr": self._optimizers[0].param_groups[0]["lr"], **self._progress["scheduled"]}
+            if self._records:
+                self._records.write(row, progress.line(row))
+        if self.epoch_ended:
+            log.info(f"epoch {self.epoch + 1} means: {as_text(self._meters.take('epoch'))}")
+        self._write_evaluations()
+
+        overdue = time.monotonic() - self._saved_at > _SAVE_INTERVAL
+        stop, overdue = distributed.all_sum(torch.tensor([self._signalled, overdue]).int()).tolist()
+        if stop or overdue or (args.save_every and self.step % args.save_every == 0):
+            self._save()
+        if stop:
+            message = f"stopped by a signal after saving step {self.step}"
+            log.info(message)
+            raise Stopped(f"to continue, run again with --resume {self.folder}")
+
+    def _count_skipped(self) -> None:
+        skipped, self._skipped = self._skipped, False
+        in_a_row = self._progress["skipped_in_a_row"] + 1 if skipped else 0
+        self._progress["skipped_in_a_row"] = in_a_row
+        if skipped:
+            self._meters.discard(self.step)
+            log.warn(f"step {self.step + 1}: no update, since the loss or a gradient is not finite")
+        if in_a_row >= (30 if self._backward.fp16 else 10):  # fp16 needs steps to find its scale
+            raise RunError(
+                f"step {self.step + 1}: the loss or its gradient has not been finite for "
+                f"{in_a_row} steps. Lower the learning rate, or try --precision bf16 or fp32."
+            )
+
+    def _write_evaluations(self) -> None:
+        evaluations, self._evaluations = self._evaluations, []
+        improved = False
+        for metrics, score in evaluations:
+            log.info(f"step {self.step}  {as_text(metrics)}")
+            if self._records:
+                self._records.write({"step": self.step, **metrics})
+                self._records.refresh_report()
+            best = self._progress["best"]
+            if score is not None and math.isfinite(score) and (best is None or score > best):
+                self._progress["best"], improved = float(score), True
+        if improved:
+            self._write_checkpoint(self.folder / "best.pt")
+
+    def _save(self) -> None:
+        if self._saved_step != self.step:
+            self._write_checkpoint(checkpoint._step_path(self.folder, self.step))
+            if distributed.is_main():
+                checkpoint._prune(self.folder, self.step, self.args.keep)
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _write_checkpoint(self, path: Path) -> None:
+        self._meters.collect()
+        if self._records:
+            self._records.sync()
+            state = {
+                name: value if isinstance(value, dict) else value.state_dict()
+                for name, value in self._state.items()
+            }
+            head = {"format": checkpoint._FORMAT, "step": self.step, "data": self._data}
+            checkpoint.save(path, {**head, "args": resume.stored_args(self.args), **state})
+        distributed.barrier()
+
+    def _restore(self, path: Path) -> None:
+        saved = checkpoint.load(path)
+        changes = [
+            f"{name} was {saved['data'][name]}, now {value}"
+            for name, value in self._data.items()
+            if saved["data"].get(name, value) != value
+        ]
+        if changes:
+            raise UserError(
+                f"the data has changed since {path}: {'; '.join(changes)}. "
+                "Restore it, or start anew in another --out_dir."
+            )
+        for name, value in self._state.items():
+            if name not in saved:
+                raise UserError(f"{path} has no '{name}'. Was it written by another script?")
+            if isinstance(value, dict):
+                value.update(saved[name])
+            elif isinstance(value, nn.Module):
+                checkpoint.load_weights(value, saved[name], path)
+            else:
+                value.load_state_dict(saved[name])
+        self.step = saved["step"]
+        if path == checkpoint._step_path(self.folder, self.step):
+            self._saved_step = self.step
+        log.info(f"resuming from {path}, after step {self.step}")

@@ -1,0 +1,101 @@
+"""Which samples make each batch. Everything follows from (seed, epoch), so nothing needs saving."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from common.errors import UserError
+
+_ORDER, _PADDING, _SAMPLE, _BATCH, _DROPOUT, _EVALUATION = range(6)  # independent random streams
+
+
+def _generator(seed: int, stream: int, *key: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *key)))
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and PyTorch."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@dataclass
+class _Shard:
+    """One rank's part of one forward pass."""
+
+    epoch: int
+    indices: list[int]
+    weight: float  # turns the mean loss of these samples into their part of the update's mean
+    closes_update: bool
+
+
+class Sampler:
+    """Cuts each epoch into global batches, those into updates, and each batch into ranks' shards.
+
+    With `buckets` (lists of indices) a batch comes from one bucket, and each bucket is padded to
+    whole batches with repeats of its own samples.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        batch_size: int,
+        seed: int,
+        accumulation: int = 1,
+        drop_last: bool = False,
+        buckets: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        if size < batch_size:
+            raise UserError(
+                f"the training set has {size} samples, fewer than the global batch of "
+                f"{batch_size}. Lower --batch_size."
+            )
+        self.batch_size, self.seed, self.accumulation = batch_size, seed, accumulation
+        rng = _generator(seed, _PADDING)
+        self._pools = [np.arange(size)] if buckets is None else [self._pad(b, rng) for b in buckets]
+        whole = math.floor if drop_last else math.ceil
+        self.batches_per_epoch = whole(sum(map(len, self._pools)) / batch_size)
+        self.steps_per_epoch = math.ceil(self.batches_per_epoch / accumulation)
+
+    def _pad(self, bucket: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        repeats = np.resize(rng.permutation(bucket), -len(bucket) % self.batch_size)
+        return np.concatenate([bucket, repeats])
+
+    def batches(self, epoch: int) -> list[np.ndarray]:
+        """The global batches of one epoch."""
+        rng = _generator(self.seed, _ORDER, epoch)
+        order = np.concatenate([rng.permutation(pool) for pool in self._pools])
+        starts = self.batch_size * np.arange(self.batches_per_epoch)
+        if len(self._pools) > 1:
+            rng.shuffle(starts)
+        return [order[start : start + self.batch_size] for start in starts]
+
+    def _shards(self, first_step: int, last_step: int, rank: int, ranks: int) -> Iterator[_Shard]:
+        """This rank's forward passes, from `first_step` updates done until `last_step` are."""
+        batches: list[np.ndarray] = []
+        for step in range(first_step, last_step):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if position == 0 or not batches:
+                batches = self.batches(epoch)
+            window = batches[position * self.accumulation : (position + 1) * self.accumulation]
+            samples = sum(map(len, window))
+            for number, batch in enumerate(window, 1):
+                indices, count = _split(batch, rank, ranks)
+                yield _Shard(epoch, indices, count * ranks / samples, number == len(window))
+
+
+def _split(batch: np.ndarray, rank: int, ranks: int) -> tuple[list[int], float]:
+    """A rank's samples, and how many they count for. Ranks in order hold the batch in order."""
+    if len(batch) >= ranks:
+        indices = np.array_split(batch, ranks)[rank].tolist()
+        return indices, len(indices)
+    # An epoch's last few samples: no rank may sit out, so ranks share a sample and its weight.
+    position = rank % len(batch)
+    return [int(batch[position])], 1 / len(range(position, ranks, len(batch)))

@@ -1,0 +1,97 @@
+"""BatchNorm over the batch of all ranks. Unlike PyTorch's, it also runs on the CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from common import distributed
+
+
+def convert_sync_bn(model: nn.Module) -> None:
+    """Synchronise every BatchNorm inside `model`. State keys stay; one process needs no change."""
+    if distributed.world_size() == 1:
+        return
+    for name, child in model.named_children():
+        if isinstance(child, _BatchNorm):
+            setattr(model, name, _SyncBatchNorm(child))
+        convert_sync_bn(getattr(model, name))
+
+
+class _SyncBatchNorm(nn.Module):
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, norm: _BatchNorm) -> None:
+        super().__init__()
+        if norm.momentum is None or not norm.track_running_stats:
+            raise ValueError("synchronised BatchNorm needs running statistics with a momentum")
+        self.eps, self.momentum, self.training = norm.eps, norm.momentum, norm.training
+        self.weight, self.bias = norm.weight, norm.bias
+        for name, buffer in norm.named_buffers(recurse=False):
+            self.register_buffer(name, buffer)
+        for name, child in norm.named_children():  # timm keeps the activation inside the norm
+            self.add_module(name, child)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            count, mean, var = _global_statistics(x)
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), self.momentum)
+            self.num_batches_tracked += 1
+            x = _Normalise.apply(x, self.weight, self.bias, count, mean, var, self.eps)
+        else:
+            mean, var = self.running_mean, self.running_var
+            x = F.batch_norm(x, mean, var, self.weight, self.bias, eps=self.eps)
+        for child in self.children():
+            x = child(x)
+        return x
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@torch.no_grad()
+def _global_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Count, mean and biased variance per channel, merged from each rank's own."""
+    var, mean = torch.var_mean(_at_least_float32(x), [0, *range(2, x.ndim)], correction=0)
+    count = torch.full_like(mean, x.numel() // x.shape[1])
+    counts, means, variances = distributed.all_cat(torch.stack([count, mean, var])[None]).unbind(1)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / count
+    return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
+
+
+class _Normalise(torch.autograd.Function):
+    """Normalises with the global statistics, and keeps only the input for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        count: Tensor,
+        mean: Tensor,
+        var: Tensor,
+        eps: float,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, count, mean, torch.rsqrt(var + eps))
+        return F.batch_norm(x, mean, var, weight, bias, eps=eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, count, mean, inverse_std = ctx.saved_tensors
+        dims, shape = [0, *range(2, x.ndim)], [1, -1] + [1] * (x.ndim - 2)
+        grad = _at_least_float32(grad)
+        normalised = (x - mean.view(shape)) * inverse_std.view(shape)
+        grad_bias, grad_weight = grad.sum(dims), (grad * normalised).sum(dims)
+        shift, tilt = distributed.all_sum(torch.stack([grad_bias, grad_weight])) / count
+        scale = inverse_std if weight is None else inverse_std * weight
+        grad_x = (grad - shift.view(shape) - normalised * tilt.view(shape)) * scale.view(shape)
+        affine = (None, None) if weight is None else (grad_weight, grad_bias)
+        return grad_x.to(x.dtype), *affine, None, None, None, None

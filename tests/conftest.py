@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the thread count changes the last bits of a result
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Tests share no cache with the user's runs, and are no part of the job they run in."""
+    with pytest.MonkeyPatch.context() as patch:
+        cache = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in list(os.environ):
+            if name.startswith("SLURM_") or name in ("NNODES", "RANK", "WORLD_SIZE"):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("REAL_DATA"):
+        pytest.skip("needs real data: set $REAL_DATA")
+    return Path(os.environ["REAL_DATA"])

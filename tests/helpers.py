@@ -1,0 +1,160 @@
+"""Running scripts and ranks from tests, and reading what they leave behind."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from common import distributed
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 900
+
+# Importing PyTorch takes longer than most tests, so new processes are forked from one that has.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "timm", "pytest"])
+
+
+@dataclass
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+    @property
+    def metrics(self):
+        """What `--mode eval` printed."""
+        return json.loads(self.stdout.splitlines()[-1])
+
+
+def environment(**changes):
+    return {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", **changes}
+
+
+def run(script, *flags, code=0, env=None, cwd=None):
+    """Run a script's real command line on the CPU, in a process of its own, and check its exit
+    code. A refusal (code 2) must be one message, with no traceback."""
+    argv = [str(ROOT / script), *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (argv, environment(**env or {}), cwd or folder, folder)
+        process = _forks.Process(target=_as_main, args=arguments)
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        streams = (Path(folder, name).read_text() for name in ("stdout", "stderr"))
+        result = Result(process.exitcode, *streams)
+    assert result.code == code, result.text
+    if code == 2:
+        assert result.stderr.count("error:") == 1 and "Traceback" not in result.text, result.text
+    return result
+
+
+def _as_main(argv, env, cwd, folder):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+def start(script, *flags, env=None):
+    """Start a script in its own process group, to send it signals. Output goes to one pipe."""
+    return subprocess.Popen(
+        [sys.executable, ROOT / script, *map(str, flags)],
+        env=environment(**env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def wait_for_step(process, out_dir, step):
+    deadline = time.monotonic() + TIMEOUT
+    while not any(row["step"] >= step for row in read_rows(out_dir)):
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()[0]
+        time.sleep(0.01)
+
+
+def kill_at_step(script, *flags, out_dir, step):
+    """SIGKILL a whole job once it has logged `step`."""
+    process = start(script, *flags, "--out_dir", out_dir)
+    wait_for_step(process, out_dir, step)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL, "the run ended before it could be killed"
+
+
+def on_ranks(function, *arguments, ranks=2):
+    """Call a module-level function on gloo ranks, and return each rank's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _forks.Process(target=_as_rank, args=(function, arguments, rank, ranks, folder))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(TIMEOUT)
+            process.kill()
+        assert [process.exitcode for process in processes] == [0] * ranks
+        return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
+
+
+def _as_rank(function, arguments, rank, ranks, folder):
+    distributed._join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
+    torch.save(function(*arguments), Path(folder, f"{rank}.pt"))
+    distributed.barrier()
+
+
+def read_rows(out_dir):
+    path = Path(out_dir, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def column(out_dir, name):
+    return [row[name] for row in read_rows(out_dir) if name in row]
+
+
+def newest(out_dir):
+    return torch.load(max(Path(out_dir, "checkpoints").glob("step_*.pt")), weights_only=True)
+
+
+def assert_same_run(first, second):
+    """The same records and the same final tensors, bit for bit."""
+    assert read_rows(first) == read_rows(second)
+    states = newest(first), newest(second)
+    assert states[0]["step"] == states[1]["step"]
+    tensors = [dict(_tensors(state)) for state in states]
+    assert tensors[0]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0, equal_nan=True)
+
+
+def _tensors(value, prefix=""):
+    if isinstance(value, torch.Tensor):
+        yield prefix, value
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _tensors(item, f"{prefix}/{name}")
+
+
+def vector(method, name):
+    """A reference case: (inputs, expected, tolerance as keywords for pytest.approx)."""
+    cases = json.loads((ROOT / "tests" / "vectors" / f"{method}.json").read_text())
+    case = next(case for case in cases if case["name"] == name)
+    return case["inputs"], case["expected"], case["tolerance"]

@@ -1,0 +1,288 @@
+"""The guarantees of a run, through the command line of a toy script."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+
+import pytest
+import torch
+import yaml
+
+from tests.helpers import (
+    ROOT,
+    assert_same_run,
+    column,
+    kill_at_step,
+    newest,
+    read_rows,
+    run,
+    start,
+    wait_for_step,
+)
+
+TOY = "tests/toy.py"
+NOISY = ["--dropout", 0.2, "--gradient_accumulation_steps", 2, "--log_every", 2, "--save_every", 1]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    run(TOY, "--out_dir", folder, "--save_every", 5)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def noisy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("noisy")
+    run(TOY, *NOISY, "--out_dir", folder)
+    return folder
+
+
+def steps(folder):
+    return [int(path.stem[5:]) for path in sorted((folder / "checkpoints").glob("step_*.pt"))]
+
+
+def test_run_folder(plain):
+    assert [row["step"] for row in read_rows(plain) if "loss" in row] == list(range(1, 25))
+    assert column(plain, "val/count") == [61] * 4
+    assert steps(plain) == [15, 20, 24]
+    state = newest(plain)
+    assert (state["format"], state["step"], state["args"]["batch_size"]) == (1, 24, 12)
+    errors = column(plain, "val/error")
+    assert torch.load(plain / "best.pt")["step"] == 6 * (errors.index(min(errors)) + 1)
+    assert (plain / "code/toy.py").read_text() == (ROOT / TOY).read_text()
+    assert (plain / "code/common/run.py").exists()
+    log = (plain / "log.txt").read_text()
+    assert all(text in log for text in ("global batch 12", "peak memory", "epoch 4 means", "lr "))
+    assert "<svg" in (plain / "report.html").read_text()
+
+
+def test_tensorboard_has_the_losses(plain):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(plain / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(column(plain, "loss"))
+
+
+def test_config_repeats_the_run_with_other_workers(noisy, tmp_path):
+    run(TOY, "--config", noisy / "config.yaml", "--workers", 2, "--out_dir", tmp_path)
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["dropout"] == 0.2
+    assert_same_run(noisy, tmp_path)
+
+
+def test_resume_is_exact_in_mid_epoch_twice_and_after_a_kill(noisy, tmp_path):
+    run(TOY, *NOISY, "--out_dir", tmp_path, "--stop_after", 1)
+    run(TOY, "--resume", tmp_path, "--stop_after", 2)
+    assert steps(tmp_path) == [1, 2]
+    run(TOY, "--resume", 1, "--out_dir", tmp_path, "--fault", "kill", "--at", 8, code=-9)
+    run(TOY, *NOISY, "--out_dir", tmp_path)
+    assert_same_run(noisy, tmp_path)
+    assert "already complete" in run(TOY, "--resume", tmp_path).stdout
+    assert_same_run(noisy, tmp_path)
+
+
+def test_two_ranks_follow_one_and_resume_on_one(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 15)
+    run(TOY, "--resume", tmp_path, "--nproc", 1, "--workers", 1)
+    assert column(tmp_path, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
+    assert column(tmp_path, "val/count") == [61] * 4
+
+
+def test_accumulation_equals_one_large_batch(tmp_path):
+    run(TOY, "--norm", 0, "--out_dir", tmp_path / "a", "--batch_size", 24)
+    run(TOY, "--norm", 0, "--out_dir", tmp_path / "b", "--gradient_accumulation_steps", 2)
+    assert column(tmp_path / "a", "loss") == pytest.approx(column(tmp_path / "b", "loss"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_kill_on_three_ranks_without_sync_bn(tmp_path):
+    flags = [*NOISY, "--nproc", 3, "--sync_bn", 0, "--workers", 1, "--save_every", 2]
+    run(TOY, *flags, "--out_dir", tmp_path / "whole")
+    kill_at_step(TOY, *flags, "--pause", 0.1, out_dir=tmp_path / "killed", step=6)
+    run(TOY, *flags, "--out_dir", tmp_path / "killed")
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
+
+
+def flip_a_bit(path):
+    with zipfile.ZipFile(path) as archive:
+        tensor = archive.read(max(archive.namelist(), key=lambda n: "/data/" in n))
+    data = bytearray(path.read_bytes())
+    data[data.index(tensor) + 1] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 1000)])
+def test_damaged_checkpoint_is_named_and_passed_over(plain, tmp_path, damage):
+    folder = shutil.copytree(plain, tmp_path / "run")
+    damage(folder / "checkpoints/step_00000024.pt")
+    result = run(TOY, "--resume", folder)
+    assert "step_00000024.pt is damaged" in result.stderr and "after step 20" in result.stdout
+    assert_same_run(plain, folder)
+
+
+def test_all_checkpoints_damaged_never_restarts(plain, tmp_path):
+    folder = shutil.copytree(plain, tmp_path / "run")
+    for path in folder.rglob("*.pt"):
+        path.write_bytes(b"")
+    assert "damaged" in run(TOY, "--out_dir", folder, code=2).stderr
+    assert read_rows(folder) == read_rows(plain)
+
+
+def test_an_older_checkpoint_branches_off(plain, tmp_path):
+    before = (plain / "log.txt").read_text()
+    run(TOY, "--resume", plain / "checkpoints/step_00000015.pt", cwd=tmp_path)
+    (branch,) = (tmp_path / "runs/toy").iterdir()
+    assert_same_run(plain, branch)
+    assert (plain / "log.txt").read_text() == before
+
+
+def test_changes_are_refused_by_name_but_epochs_may_grow(plain, tmp_path):
+    folder = shutil.copytree(plain, tmp_path / "run")
+    message = run(TOY, "--out_dir", folder, "--seed", 5, "--epochs", 2, code=2).stderr
+    assert "--seed was 0, now 5" in message and "--epochs was 4, now 2" in message
+    assert "samples was 61, now 60" in run(TOY, "--out_dir", folder, "--size", 60, code=2).stderr
+    assert "--epochs grows" in run(TOY, "--out_dir", folder, "--epochs", 5, "--keep", 1).stderr
+    assert steps(folder) == [30]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--resume", "nowhere"], "nowhere: no such"),
+        (["--device", "cuda"], "--device cuda"),
+        (["--batch_size", 62], "61 samples, fewer than the global batch of 62"),
+        (["--bad", *range(10)], "--max_bad_share"),
+        (["--bad", *range(61), "--workers", 1], "no readable sample"),
+        (["--out_dir", ROOT / TOY], "is a file"),
+        pytest.param(["--nproc", 2, "--batch_size", 7], "2 processes", marks=pytest.mark.slow),
+    ],
+)
+def test_refusals(flags, message):
+    assert message in run(TOY, *flags, code=2).stderr
+
+
+def test_unreadable_samples_are_named_replaced_and_not_scored(tmp_path):
+    result = run(TOY, "--bad", 3, 40, "--out_dir", tmp_path)
+    assert "point3 " in result.stderr and "point40 " in result.stderr
+    assert column(tmp_path, "val/count") == [59] * 4
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_non_finite_step_changes_nothing(tmp_path, ranks):
+    flags = ["--fault", "nan", "--at", 3, "--save_every", 1, "--keep", 0, "--stop_after", 4]
+    assert "step 3: no update" in run(TOY, *flags, "--nproc", ranks, "--out_dir", tmp_path).stderr
+    before, after = (torch.load(tmp_path / f"checkpoints/step_0000000{n}.pt") for n in (2, 3))
+    torch.testing.assert_close(before["model"], after["model"], rtol=0, atol=0)
+    assert [loss is None for loss in column(tmp_path, "loss")] == [False, False, True, False]
+
+
+def test_lasting_non_finite_loss_stops_with_advice():
+    message = run(TOY, "--fault", "nan", "--at", *range(3, 25), code=1).stderr
+    assert "error: step 12" in message and "bf16" in message and "Traceback" not in message
+
+
+def test_out_of_memory_gives_advice():
+    assert "--gradient_accumulation_steps" in run(TOY, "--fault", "oom", "--at", 1, code=1).stderr
+
+
+def test_mixed_precision_follows_fp32_and_may_change_on_resume(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--precision", "bf16", "--stop_after", 6)
+    assert column(tmp_path, "loss") == pytest.approx(column(plain, "loss")[:6], rel=0.1)
+    assert column(tmp_path, "loss") != column(plain, "loss")[:6]
+    run(TOY, "--resume", tmp_path, "--precision", "fp16")
+    assert newest(tmp_path)["scaler"]["scale"] > 1
+    assert column(tmp_path, "val/error")[-1] < column(tmp_path, "val/error")[0] / 2
+
+
+def test_a_signal_saves_and_exits_75(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--fault", "term", "--at", 8, code=75)
+    assert steps(tmp_path) == [8]
+    run(TOY, "--out_dir", tmp_path)
+    assert_same_run(plain, tmp_path)
+
+
+def assert_group_ends(process):
+    deadline = time.monotonic() + 10
+    while True:
+        listing = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat="], text=True)
+        states = [s for g, s in map(str.split, listing.splitlines()) if int(g) == process.pid]
+        if all(state.startswith("Z") for state in states):
+            return
+        assert time.monotonic() < deadline, "processes were left behind"
+        time.sleep(0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM)],
+)
+def test_signals_to_the_launcher_or_every_process(tmp_path, send, number):
+    flags = ["--nproc", 2, "--workers", 1, "--epochs", 1000, "--pause", 0.02, "--out_dir", tmp_path]
+    process = start(TOY, *flags)
+    wait_for_step(process, tmp_path, 3)
+    send(process.pid, number)
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 75 and "Traceback" not in output, output
+    assert steps(tmp_path) == [column(tmp_path, "step")[-1]]
+    assert_group_ends(process)
+
+
+@pytest.mark.slow
+def test_a_killed_launcher_leaves_no_orphans_and_a_folder_takes_one_job(tmp_path):
+    flags = ["--workers", 1, "--epochs", 1000, "--pause", 0.02, "--out_dir", tmp_path]
+    process = start(TOY, *flags, "--nproc", 2)
+    try:
+        wait_for_step(process, tmp_path, 3)
+        assert "another job is running" in run(TOY, *flags, code=2).stderr
+    finally:
+        process.kill()
+    process.communicate(timeout=60)
+    assert_group_ends(process)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "code", "text"),
+    [
+        ("raise", 1, "ValueError: the injected"),
+        ("kill", 1, "rank 1 was killed"),
+        ("term", 75, "--resume"),
+    ],
+)
+def test_one_rank_fails_and_is_heard_once(fault, code, text):
+    result = run(TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code)
+    assert result.stderr.count(text) == 1 and "Connection" not in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_wandb_offline(tmp_path):
+    pytest.importorskip("wandb")
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    run(TOY, "--wandb", "demo", "--out_dir", tmp_path, env=env)
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"val/error" in record.read_bytes()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_on_every_gpu(tmp_path, precision):
+    gpus = torch.cuda.device_count()
+    flags = [
+        "--device",
+        "cuda",
+        "--nproc",
+        gpus,
+        "--batch_size",
+        4 * gpus,
+        "--precision",
+        precision,
+    ]
+    command = [sys.executable, "-m", "tests.toy", *map(str, flags), "--out_dir", tmp_path]
+    subprocess.run([*command, "--stop_after", "3"], cwd=ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert column(tmp_path, "val/error")[-1] < column(tmp_path, "val/error")[0]

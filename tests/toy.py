@@ -1,0 +1,101 @@
+"""The smallest script on `common`, with flags that inject faults. It tests the run guarantees."""
+
+import os
+import signal
+import time
+
+import torch
+from torch import nn
+
+from common import distributed, flags
+from common.cli import Parser
+from common.errors import Unreadable
+from common.launch import launch
+from common.loader import EvalLoader, TrainLoader
+from common.optim import EMA, adamw, set_lr
+from common.precision import evaluating
+from common.run import Run
+from common.schedules import cosine
+from common.sync_bn import convert_sync_bn
+
+
+def parse_args(argv=None):
+    parser = Parser(__doc__, "toy", {"tiny": {"epochs": 4}}, data_flags=["data"])
+    parser.set_defaults(batch_size=12, workers=0, log_every=1)
+    add = parser.group("toy")
+    add("--data", None, "only selects the preset")
+    add("--dropout", 0.0, "dropout", type=flags.share)
+    add("--sync_bn", True, "synchronise BatchNorm", type=flags.boolean)
+    add("--norm", True, "use BatchNorm", type=flags.boolean)
+    add("--bad", [], "unreadable samples", type=int, nargs="*")
+    add = parser.group("faults", kind="action")
+    add("--size", 61, "samples; 61 leaves a last batch of one", type=int)
+    add("--pause", 0.0, "seconds to sleep in each step", type=float)
+    add("--fault", None, "strikes the last rank", choices=["nan", "raise", "kill", "term", "oom"])
+    add("--at", [], "in these steps, counted from 1", type=int, nargs="*")
+    return parser.resolve(argv)
+
+
+class Points:
+    def __init__(self, args):
+        self.size, self.bad = args.size, args.bad
+
+    def __len__(self):
+        return self.size
+
+    def load(self, index, rng):
+        if index in self.bad:
+            raise Unreadable(f"point{index}", "bad on purpose")
+        x = torch.sin(index * torch.arange(1.0, 5.0))
+        noise = torch.randn(4) + torch.from_numpy(rng.normal(size=4)).float()
+        return {"x": x + 0.1 * noise, "y": x.sum()}
+
+
+def strike(fault, x):
+    if fault == "raise":
+        raise ValueError("the injected fault")
+    if fault == "oom":
+        torch.empty(2**50)
+    if fault in ("kill", "term"):
+        os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+    return x * torch.nan if fault == "nan" else x
+
+
+def evaluate(model, loader, args):
+    sums = torch.zeros(2, dtype=torch.float64, device=distributed.device())
+    with evaluating(model, args):
+        for batch in loader:
+            sums[0] += (model(batch["x"])[:, 0] - batch["y"]).square().sum()
+            sums[1] += len(batch["x"])
+    error, count = distributed.all_sum(sums).tolist()
+    return {"error": error / count, "count": int(count)}
+
+
+def train(args):
+    loader, val_loader = TrainLoader(Points(args), args), EvalLoader(Points(args), args)
+    norm = nn.BatchNorm1d(4) if args.norm else nn.Identity()
+    layers = [nn.Linear(4, 16, bias=False), nn.Unflatten(1, (4, 4)), norm, nn.Flatten(), nn.Tanh()]
+    model = nn.Sequential(*layers, nn.Dropout(args.dropout), nn.Linear(16, 1))
+    if args.sync_bn:
+        convert_sync_bn(model)
+    net = distributed.wrap(model.to(distributed.device()), args.compile)
+    ema, optimizer = EMA(model), adamw(model, 0.01, 0.1)
+    with Run(args, {"samples": args.size}, model=model, ema=ema.model, optimizer=optimizer) as run:
+        for batch in run.batches(loader):
+            time.sleep(args.pause)
+            if run.step + 1 in args.at and distributed.rank() == distributed.world_size() - 1:
+                batch["x"] = strike(args.fault, batch["x"])
+            with run.forward(net):
+                loss = (net(batch["x"])[:, 0].float() - batch["y"]).square().mean()
+            if run.backward(loss):
+                set_lr(optimizer, cosine(run.step, loader.total_steps, 0.03, 0.001))
+                optimizer.step()
+                ema.update(0.5)
+            run.log(loss=loss)
+            if run.eval_due:
+                metrics = evaluate(ema.model, val_loader, args)
+                run.log_eval(metrics, score=-metrics["error"])
+
+
+if __name__ == "__main__":
+    launch(parse_args, train=train)
