@@ -1,0 +1,102 @@
+"""Aspect-ratio buckets: groups of images that share one size of about the same area."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from common import distributed, log
+from common.data.files import PathList, read_json
+from common.data.images import read_size
+from common.errors import Unreadable, UserError, some
+
+Size = tuple[int, int]  # width, height
+Buckets = list[tuple[Size, np.ndarray]]  # each bucket's size, and the indices of its images
+_MAX_RATIO = 3  # longer images are squashed to this
+_MAX_CROP = 32  # pixels that may be cut off to fit a bucket
+
+
+def area_size(size: Size, side: int, grid: int = 8) -> Size:
+    """The size with the same ratio and the area side x side, rounded down to the grid."""
+    width, height = size
+    exact = math.isqrt(side**2 * width // height), math.isqrt(side**2 * height // width)
+    return max(grid, exact[0] // grid * grid), max(grid, exact[1] // grid * grid)
+
+
+def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
+    """Resize to the area side x side and crop from the top left. An image that does not quite
+    cover `size`, or would lose more than a margin, is stretched to it instead."""
+    resized = area_size(image.size, side, grid=1)
+    if not all(0 <= have - want < _MAX_CROP for have, want in zip(resized, size, strict=True)):
+        resized = size
+    return image.resize(resized, Image.Resampling.BICUBIC).crop((0, 0, *size))
+
+
+def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
+    """Group images by their headers. A bucket of fewer than `at_least` joins its nearest."""
+    grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
+    members: dict[Size, list[int]] = defaultdict(list)
+    for index, size in enumerate(_sizes(paths, range(len(paths)))):
+        members[area_size(_capped(size), side, grid)].append(index)
+    while len(members) > 1:
+        rarest = min(members, key=lambda size: (len(members[size]), size))
+        if len(members[rarest]) >= at_least:
+            break
+        indices = members.pop(rarest)
+        nearest = min(members, key=lambda size: abs(_log_ratio(size) - _log_ratio(rarest)))
+        members[nearest] += indices
+    return [(size, np.sort(members[size])) for size in sorted(members)]
+
+
+def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
+    """Read {"any key": [id, ...]}, where an id is an image's file name, with or without suffix.
+
+    A bucket takes its size from the median ratio of its first images.
+    """
+    groups = read_json(file)
+    if not isinstance(groups, dict) or not all(isinstance(ids, list) for ids in groups.values()):
+        raise UserError(f'--arb: {file} should be an object like {{"wide": [1006, 7], ...}}')
+    bucket_of = {str(name): key for key, ids in groups.items() for name in ids}
+    members: dict[str | None, list[int]] = defaultdict(list)
+    for index, path in enumerate(paths):
+        members[bucket_of.get(path.stem, bucket_of.get(path.name))].append(index)
+    unlisted = [paths[index].name for index in members.pop(None, [])]
+    if not members:
+        raise UserError(
+            f"--arb: {file} names none of the training images, such as {some(unlisted)}"
+        )
+    if unlisted:
+        log.warn(f"{file} omits {len(unlisted)} images, which are not trained on: {some(unlisted)}")
+    buckets = []
+    for indices in members.values():
+        sizes = sorted(_sizes(paths, indices[:51]), key=_log_ratio)
+        buckets.append((area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
+    return buckets
+
+
+def _sizes(paths: PathList, indices: Sequence[int]) -> list[Size]:
+    """The ranks share the reading."""
+
+    def size_or_square(index: int) -> Size:
+        try:
+            return read_size(paths[index])
+        except Unreadable:
+            return 1, 1  # the loader will name and count this file
+
+    mine = np.array_split(indices, distributed.world_size())[distributed.rank()]
+    with ThreadPoolExecutor(8) as pool:
+        sizes = list(pool.map(size_or_square, mine))
+    return [size for part in distributed.all_objects(sizes) for size in part]
+
+
+def _capped(size: Size) -> Size:
+    width, height = size
+    return min(width, _MAX_RATIO * height), min(height, _MAX_RATIO * width)
+
+
+def _log_ratio(size: Size) -> float:
+    return math.log(size[0] / size[1])

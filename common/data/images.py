@@ -1,0 +1,73 @@
+"""Image files as upright RGB, whatever their format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from common.data.files import list_files
+from common.errors import Unreadable
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
+)
+
+
+def list_images(root: str | Path, flag: str) -> list[Path]:
+    """The images below a folder, or that one file, in natural order."""
+    return list_files(root, IMAGE_SUFFIXES, flag)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except Image.UnidentifiedImageError as error:
+        raise Unreadable(path, "not an image that Pillow knows") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise Unreadable(path, getattr(error, "strerror", None) or error) from error
+
+
+def read_image(path: str | Path) -> Image.Image:
+    """Apply the EXIF orientation, scale 16-bit values down, and put transparency on white.
+
+    An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
+    """
+    with _opened(path) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I") or image.mode == "F":
+            values = np.asarray(image, dtype=np.float32)
+            white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+            image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            background = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(background, image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_size(path: str | Path) -> tuple[int, int]:
+    """The (width, height) that `read_image` would give, from the header."""
+    with _opened(path) as image:
+        # Pillow reports a TIFF's size upright already.
+        orientation = (
+            1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+        )
+        return (image.height, image.width) if orientation in (5, 6, 7, 8) else image.size
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    """uint8 [3, H, W]. Loaders send these, a quarter the size of floats, to the device."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def to_image(pixels: Tensor) -> Image.Image:
+    """The inverse of `to_tensor`. Float values are read as 0 to 1."""
+    if pixels.is_floating_point():
+        pixels = (pixels.detach().float().clamp(0, 1) * 255).round().byte()
+    return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())

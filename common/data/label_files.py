@@ -1,0 +1,245 @@
+"""Reading tags from sidecars, CSV, COCO instances JSON and ML-Danbooru's JSON."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import log
+from common.data.files import Row, read_json, read_table, read_text, write_text
+from common.data.images import IMAGE_SUFFIXES, list_images
+from common.data.locate import locate
+from common.errors import UserError
+
+_PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
+_TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?"
+_SPLIT_COLUMN = r"split(name)?|set|subset|partition"
+_SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
+_SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+
+
+@dataclass(slots=True)
+class Record:
+    """One image. Its tags are names, or class indices in the published JSON."""
+
+    name: str  # as the label file spells it
+    path: Path | None  # None when the image, or its sidecar, is missing
+    tags: Sequence[str | int]
+    split: str | None = None
+
+
+def tag_key(tag: str) -> str:
+    """Spellings with one key are one tag: `Red_Car` is `red car`."""
+    return " ".join(tag.replace("_", " ").casefold().split()) or tag
+
+
+def read_records(
+    images: str | None,
+    labels: str | None,
+    flags: tuple[str, str] = ("--images", "--labels"),
+    sidecar_suffix: str = ".txt",
+    separator: str | None = None,
+    known_tags: Collection[str] = (),
+) -> list[Record]:
+    """Detect the format and read it. With no label file, tags come from sidecars."""
+    if images and not Path(images).is_dir():
+        raise UserError(f"{flags[0]}: {images} is not a folder")
+    if labels is None:
+        assert images
+        return _from_sidecars(images, flags, sidecar_suffix)
+    file = Path(labels)
+    if not file.is_file():
+        raise UserError(f"{flags[1]}: {file} is not a file. For sidecars, give only {flags[0]}.")
+    if file.suffix.lower() != ".json":
+        records = _from_table(file, separator, known_tags)
+    elif isinstance(content := read_json(file), list):
+        records = _from_published(file, content)
+    else:
+        records = _from_coco(file, content)
+    if not records:
+        raise UserError(f"{flags[1]}: {file} lists no images")
+    roots = [Path(images), file.parent] if images else [file.parent]
+    paths = locate([record.name for record in records], roots, IMAGE_SUFFIXES)
+    if not any(paths):
+        raise UserError(
+            f"none of the {len(records)} images in {file} (the first is {records[0].name}) is in "
+            f"{roots[0]}. Point {flags[0]} at their folder."
+        )
+    merged: dict[Path | str, Record] = {}  # an image may have one row for each of its tags
+    for record, path in zip(records, paths, strict=True):
+        record.path = path
+        first = merged.setdefault(path or record.name, record)
+        if first.split != record.split:
+            raise UserError(f"{file} puts {record.name} in both {first.split} and {record.split}")
+        if first is not record:
+            first.tags = [*first.tags, *record.tags]
+    return list(merged.values())
+
+
+def write_sidecars(tags: Mapping[Path, Sequence[str]], suffix: str, mode: str) -> None:
+    """Write each image's tags beside it. An existing sidecar is kept if `mode` is "new", gains
+    the tags that it lacks if "append", and is replaced if "overwrite"."""
+    kept = 0
+    for image, names in tags.items():
+        sidecar = _sidecar(image, suffix)
+        if sidecar.exists() and mode == "new":
+            kept += 1
+            continue
+        if sidecar.exists() and mode == "append":
+            present = set(map(tag_key, _read_sidecar(sidecar)))
+            added = [name for name in names if tag_key(name) not in present]
+            names = [text for text in [read_text(sidecar).strip(", \n"), *added] if text]
+        write_text(sidecar, ", ".join(names) + "\n")
+    log.info(f"wrote {len(tags) - kept} sidecars")
+    if kept:
+        log.warn(f"kept {kept} existing sidecars. To change them: --sidecars append, or overwrite")
+
+
+def _sidecar(image: Path, suffix: str) -> Path:
+    """a.txt for a.png, unless only a.TXT or a.png.txt exists."""
+    names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
+    paths = [image.with_name(name) for name in names]
+    return next((path for path in paths if path.is_file()), paths[0])
+
+
+def _read_sidecar(path: Path) -> list[str]:
+    return _clean(re.split(r"[,\n]", read_text(path)))
+
+
+def _clean(tags: Sequence[str]) -> list[str]:
+    unescaped = (re.sub(r"\\([()])", r"\1", tag).strip() for tag in tags)
+    return [tag for tag in unescaped if tag]
+
+
+def _from_sidecars(folder: str, flags: tuple[str, str], suffix: str) -> list[Record]:
+    records = []
+    for image in list_images(folder, flags[0]):
+        sidecar = _sidecar(image, suffix)
+        if sidecar.exists():
+            records.append(Record(str(image), image, _read_sidecar(sidecar)))
+        else:
+            records.append(Record(str(sidecar), None, []))
+    if not any(record.path for record in records):
+        raise UserError(
+            f"{flags[0]}: no image in {folder} has a {suffix} file of tags beside it. "
+            f"Write those, or name a CSV or JSON file with {flags[1]}."
+        )
+    return records
+
+
+def _is_whole_number(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+
+
+def _from_published(file: Path, content: list[Any]) -> list[Record]:
+    records = []
+    for number, entry in enumerate(content, 1):
+        match entry:
+            case [identity, str(), list(tags)] if all(map(_is_whole_number, [identity, *tags])):
+                # Without its suffix: the published trainer ignores that, and reads WebP.
+                records.append(Record(f"{identity % 1000:04d}/{identity}", None, tags))
+            case _:
+                raise UserError(
+                    f'{file}, record {number}: expected [id, "png", [class indices]], '
+                    f"not {str(entry)[:80]}"
+                )
+    return records
+
+
+def _from_coco(file: Path, content: Any) -> list[Record]:
+    place = "top level"
+    try:
+        categories, images, annotations = (
+            content[key] for key in ("categories", "images", "annotations")
+        )
+        place = "categories"
+        names = {category["id"]: str(category["name"]).strip() for category in categories}
+        place = "images"
+        tags: dict[Any, list[str]] = {image["id"]: [] for image in images}
+        records = [Record(str(image["file_name"]), None, tags[image["id"]]) for image in images]
+        for number, annotation in enumerate(annotations, 1):
+            place = f"annotation {number}"
+            tags[annotation["image_id"]].append(names[annotation["category_id"]])
+    except (KeyError, TypeError) as error:
+        problem = (
+            f"no key or id {error}" if isinstance(error, KeyError) else "a wrong type of value"
+        )
+        raise UserError(f"{file}, {place}: not COCO instances JSON ({problem})") from error
+    return records
+
+
+def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) -> list[Record]:
+    rows = read_table(file)
+    header_line, header = rows[0]
+    if len(header) < 2:
+        raise UserError(f"{file}, line {header_line}: expected two columns, as in 'path,tags'")
+    if any(Path(cell).suffix.lower() in IMAGE_SUFFIXES for cell in header):
+        header = [""] * len(header)  # there is none
+    else:
+        rows = rows[1:]
+    titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
+
+    def column(pattern: str, among: Sequence[int]) -> int | None:
+        return next((i for i in among if titles[i] and re.fullmatch(pattern, titles[i])), None)
+
+    def holds_only(i: int, values: Collection[str]) -> bool:
+        return all(cells[i].casefold() in values for _, cells in rows)
+
+    columns = range(len(header))
+    first_row = rows[0][1] if rows else header
+    with_files = [i for i in columns if Path(first_row[i]).suffix.lower() in IMAGE_SUFFIXES]
+    paths = with_files[0] if with_files else column(_PATH_COLUMN, columns) or 0
+    others = [i for i in columns if i != paths]
+    splits = column(_SPLIT_COLUMN, others)
+    if splits is None and len(others) > 1 and holds_only(others[-1], {"train", "val"}):
+        splits = others[-1]
+    others = [i for i in others if i != splits]
+    tags = column(_TAG_COLUMN, others)
+    if tags is None and len(others) > 1 and all(holds_only(i, {"0", "1", ""}) for i in others):
+        lists = [[header[i] for i in others if cells[i] == "1"] for _, cells in rows]
+    elif tags is None and len(others) != 1:
+        raise UserError(f"{file}, line {header_line}: name the column that holds the tags 'tags'")
+    else:
+        tags = others[0] if tags is None else tags
+        if separator is None and titles[paths] == "imagename":  # the Kaggle layout
+            separator = None if any(re.search("[,;|]", row[tags]) for _, row in rows) else " "
+        lists = _split_tags(file, [cells[tags] for _, cells in rows], separator, known_tags)
+    return [
+        _record(file, row, paths, splits, names) for row, names in zip(rows, lists, strict=True)
+    ]
+
+
+def _record(file: Path, row: Row, paths: int, splits: int | None, tags: list[str]) -> Record:
+    line, cells = row
+    if not cells[paths]:
+        raise UserError(f"{file}, line {line}: the image's name is empty")
+    split = "" if splits is None else cells[splits].casefold()
+    if split not in _SPLITS:
+        raise UserError(f"{file}, line {line}: the split is {split!r}, not train, val or test")
+    return Record(cells[paths], None, tags, _SPLITS[split])
+
+
+def _split_tags(
+    file: Path, cells: list[str], separator: str | None, known_tags: Collection[str]
+) -> list[list[str]]:
+    """One separator serves the whole column, since tags may contain the others."""
+    if all(cell[:1] + cell[-1:] in ("[]", "") for cell in cells):  # [sky, red car] or ['sky']
+        items = [cell[1:-1].split(separator or ",") for cell in cells]
+        unquoted = [
+            [re.sub(r"""^\s*(['"])(.*)\1\s*$""", r"\2", tag) for tag in row] for row in items
+        ]
+        return [_clean(row) for row in unquoted]
+    if separator is None:
+        known = set(map(tag_key, known_tags))
+        unknown = [cell for cell in cells if tag_key(cell) not in known]
+        counts = {mark: sum(mark in cell for cell in unknown) for mark in ",;|\n"}
+        separator = max(counts, key=lambda mark: counts[mark])
+        spaced = [cell for cell in unknown if " " in cell]
+        if spaced and not counts[separator] and all(" " not in tag for tag in known_tags):
+            separator = " "
+            log.warn(
+                f"{file}: reading {spaced[0]!r} as several tags. If a space can be part of a tag, "
+                "pass --tag_separator ','"
+            )
+    return [_clean(cell.split(separator)) for cell in cells]

@@ -1,0 +1,200 @@
+"""From tagged records to a vocabulary, a held-out split and compact arrays."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common import log
+from common.data.files import (
+    PathList,
+    digest,
+    natural_key,
+    read_json,
+    read_lines,
+    read_table,
+    read_text,
+)
+from common.data.label_files import Record, tag_key
+from common.errors import UserError, some
+
+
+class Labels:
+    """Images and their tags' indices, in arrays that forked workers share.
+
+    Tags outside the vocabulary are named and left out. `source` names the labels in messages.
+    """
+
+    def __init__(self, records: Sequence[Record], tags: Sequence[str], source: str) -> None:
+        self.tags = list(tags)
+        records = sorted(records, key=lambda record: natural_key(record.path or ""))
+        index = {tag_key(tag): i for i, tag in enumerate(tags)} | {t: i for i, t in enumerate(tags)}
+        unknown: Counter[str] = Counter()
+        rows = []
+        for record in records:
+            row = set()
+            for tag in record.tags:
+                if isinstance(tag, int):
+                    if tag >= len(tags):
+                        raise UserError(
+                            f"{source}: {record.name} has class {tag}, but there are only "
+                            f"{len(tags)} classes. Check --num_classes and --class_map."
+                        )
+                    row.add(tag)
+                elif tag in index or tag_key(tag) in index:
+                    row.add(index[tag] if tag in index else index[tag_key(tag)])
+                else:
+                    unknown[tag] += 1
+            rows.append(sorted(row))
+        if unknown:
+            names = some(tag for tag, _ in unknown.most_common())
+            log.warn(f"{source}: {len(unknown)} tags are not in the vocabulary, so unused: {names}")
+        self.paths = PathList(record.path for record in records if record.path)
+        self.offsets = np.cumsum([0, *map(len, rows)])
+        self.indices = np.fromiter((i for row in rows for i in row), np.int32, self.offsets[-1])
+        if not len(self.indices):
+            raise UserError(f"{source}: none of its {len(rows)} images has a tag of the vocabulary")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, image: int) -> np.ndarray:
+        return self.indices[self.offsets[image] : self.offsets[image + 1]]
+
+    def describe(self, name: str) -> dict[str, int | str]:
+        """For `Run(data=...)`."""
+        return {
+            f"the number of {name} images": len(self),
+            f"the checksum of the {name} file names": digest(path.name for path in self.paths),
+            f"the checksum of the {name} tags": digest([*self.tags, self.offsets, self.indices]),
+        }
+
+
+def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
+    """The tags on at least `min_count` images, sorted, each in its most common spelling.
+
+    `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
+    """
+    numbers = [tag for record in records for tag in record.tags if isinstance(tag, int)]
+    if numbers:
+        return [str(index) for index in range(size or max(numbers) + 1)]
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    counts: Counter[str] = Counter()
+    for record in records:
+        keys = {str(tag): tag_key(str(tag)) for tag in record.tags}
+        counts.update(set(keys.values()))
+        for tag, key in keys.items():
+            spellings[key][tag] += 1
+    if merged := [" = ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
+        log.info(f"{len(merged)} tags have several spellings, read as one: {some(merged)}")
+    frequent = sorted(
+        (key for key in counts if counts[key] >= min_count), key=lambda k: (-counts[k], k)
+    )
+    if not frequent:
+        raise UserError(f"no tag is on {min_count} or more training images (--min_count)")
+    tags = [
+        max(sorted(spellings[key]), key=spellings[key].__getitem__)
+        for key in sorted(frequent[:size])
+    ]
+    if size and size > len(tags):
+        log.warn(f"--num_classes {size}: the labels have {len(tags)} tags; the rest stay unused")
+        tags += [f"unused_{index}" for index in range(len(tags), size)]
+    return tags
+
+
+def read_vocabulary(path: str | Path) -> list[str]:
+    """Tags in output order, from a JSON class map or list, COCO's categories, a CSV file with a
+    `name` column, or a text file of one tag a line."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".json":
+        content = read_json(path)
+        try:
+            if isinstance(content, list):
+                tags = content
+            elif "categories" in content:
+                tags = [category["name"] for category in content["categories"]]
+            else:
+                tags = [content[str(index)] for index in range(len(content))]
+        except (KeyError, TypeError) as error:
+            raise UserError(f'{path}: expected {{"0": "sky", "1": ...}} ({error!r})') from error
+    elif suffix in (".csv", ".tsv"):
+        (line, header), *rows = read_table(path)
+        titles = [title.casefold() for title in header]
+        column = next((i for i, title in enumerate(titles) if title in ("name", "tag")), None)
+        if column is None:
+            raise UserError(f"{path}, line {line}: expected a column called 'name'")
+        tags = [cells[column] for _, cells in rows]
+    else:
+        tags = read_lines(path)
+    if not tags or not all(isinstance(tag, str) and tag for tag in tags):
+        raise UserError(f"{path}: expected a list of tag names, none of them empty")
+    if repeated := [tag for tag, count in Counter(tags).items() if count > 1]:
+        raise UserError(f"{path} lists these tags twice: {some(repeated)}")
+    return tags
+
+
+def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+    """Tags and their [C, E] vectors, from lines of `tag 0.1 -0.2 ...` (GloVe, word2vec) or from a
+    .npy array with a row for each of `tags`. With `tags` None, all that the file names."""
+    if Path(path).suffix.lower() == ".npy":
+        try:
+            vectors = np.load(path).astype(np.float32)
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(f"cannot read {path} as an array of numbers: {error}") from error
+        if tags is None or vectors.ndim != 2 or len(vectors) != len(tags):
+            raise UserError(
+                f"{path} has shape {vectors.shape}. It needs one row for each tag, in the order "
+                f"of --class_map or else alphabetical ({len(tags or [])} tags are known)."
+            )
+    else:
+        table = _read_named_vectors(path)
+        tags = list(table) if tags is None else tags
+        table = {tag_key(name): vector for name, vector in reversed(table.items())} | table
+        if missing := [tag for tag in tags if tag not in table and tag_key(tag) not in table]:
+            raise UserError(f"{path} has no vector for {len(missing)} tags: {some(missing)}")
+        vectors = np.stack([table[tag] if tag in table else table[tag_key(tag)] for tag in tags])
+    if not np.isfinite(vectors).all():
+        raise UserError(f"{path} holds values that are not finite")
+    return list(tags), vectors
+
+
+def _read_named_vectors(path: str | Path) -> dict[str, np.ndarray]:
+    lines = [
+        (n, line.split()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()
+    ]
+    if lines and len(lines[0][1]) == 2 and all(word.isdigit() for word in lines[0][1]):
+        lines = lines[1:]  # word2vec's header
+    if not lines:
+        raise UserError(f"{path} is empty")
+    # A tag may contain spaces, or be a number. The usual count of final numbers is the width.
+    widths = Counter(_final_numbers(words[1:]) for _, words in lines[:100])
+    width = widths.most_common(1)[0][0]
+    table = {}
+    for number, words in lines:
+        if not width or _final_numbers(words[1:]) < width:
+            raise UserError(f"{path}, line {number}: expected a tag, then {width or 'its'} numbers")
+        table[" ".join(words[:-width])] = np.array(words[-width:], dtype=np.float32)
+    return table
+
+
+def _final_numbers(words: Sequence[str]) -> int:
+    for count, word in enumerate(reversed(words)):
+        try:
+            float(word)
+        except ValueError:
+            return count
+    return len(words)
+
+
+def hold_out(records: Sequence[Record], share: float) -> tuple[list[Record], list[Record]]:
+    """(training, validation), chosen by a hash of each image's name: adding images, reordering
+    the labels or moving the folder takes no image to the other side."""
+    draws = [int(digest([os.path.basename(record.path or "")]), 16) / 16**16 for record in records]
+    limit = max(share, min(draws))  # at least one image
+    train = [record for record, draw in zip(records, draws, strict=True) if draw > limit]
+    val = [record for record, draw in zip(records, draws, strict=True) if draw <= limit]
+    if not train:
+        raise UserError(f"--val_share {share} leaves none of the {len(records)} images to train on")
+    return train, val

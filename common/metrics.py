@@ -1,0 +1,122 @@
+"""Exact multi-label scores over all ranks, in memory that grows with the positives alone.
+
+A class's average precision needs, for each of its positives, the number of negatives that score
+at least as high. So the ranks first share their positives' logits, then each counts its own
+negatives against them, and the counts are summed.
+"""
+
+import tempfile
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import distributed
+from common.errors import RunError
+
+_GRID = np.arange(1, 100) / 100  # the probabilities tried as one threshold for all classes
+_CHUNK = 2048  # images sorted at a time
+
+
+@dataclass
+class TagScores:
+    """Arrays have an entry a class, NaN for a class with no positive. Shares are 0 to 1."""
+
+    images: int
+    positives: np.ndarray
+    ap: np.ndarray
+    threshold: float  # the one for all classes; a tag is predicted at or above it
+    micro_f1: float
+    precision: np.ndarray  # these three are at `threshold`
+    recall: np.ndarray
+    f1: np.ndarray
+    best_f1: np.ndarray  # at each class's own best threshold
+    best_threshold: np.ndarray
+
+
+class MultiLabelScorer:
+    """`add` this rank's batches, then call `compute` on all ranks, once.
+
+    Logits are needed twice, so beyond 256 MB they wait in a temporary file.
+    """
+
+    def __init__(self, num_classes: int) -> None:
+        self.num_classes, self.images = num_classes, 0
+        self._classes = [np.empty(0, np.int32)]
+        self._logits = [np.empty(0, np.float32)]
+        self._negatives = tempfile.SpooledTemporaryFile(max_size=2**28)  # noqa: SIM115
+        self._finite = True
+
+    def add(self, logits: Tensor, targets: Tensor) -> None:
+        """Both are [images, classes]."""
+        values = logits.detach().float().cpu().numpy().copy()
+        self._finite &= bool(np.isfinite(values).all())
+        positions = np.flatnonzero(targets.bool().cpu().numpy())
+        self._classes.append((positions % self.num_classes).astype(np.int32))
+        self._logits.append(values.flat[positions])
+        values.flat[positions] = -np.inf
+        self._negatives.write(values.data)
+        self.images += len(values)
+
+    def compute(self, threshold: float | None = None) -> TagScores:
+        """F1 is at `threshold`, or by default at the threshold that gives the best micro F1."""
+        mine = (
+            np.concatenate(self._classes),
+            np.concatenate(self._logits),
+            self.images,
+            self._finite,
+        )
+        class_parts, logit_parts, images, finite = zip(*distributed.all_objects(mine), strict=True)
+        if not all(finite):
+            raise RunError("the model's outputs are not finite. Try --precision bf16 or fp32.")
+        classes, logits = np.concatenate(class_parts), np.concatenate(logit_parts)
+        logits = logits[np.lexsort((logits, classes))]
+        counts = np.bincount(classes, minlength=self.num_classes)
+        positives = np.split(logits, counts.cumsum()[:-1])  # of each class, rising
+
+        grid = _GRID if threshold is None else np.array([threshold])
+        with np.errstate(divide="ignore"):
+            cuts = np.log(grid / (1 - grid)).astype(np.float32).clip(-1e30, 1e30)
+        false = self._count_negatives([np.concatenate([cuts, own]) for own in positives])
+
+        ap, best_f1, best_threshold = np.full((3, self.num_classes), np.nan)
+        for c in np.flatnonzero(counts):
+            tp, fp = counts[c] - np.searchsorted(positives[c], positives[c]), false[c][len(cuts) :]
+            ap[c] = np.mean(tp / (tp + fp))
+            f1 = 2 * tp / (tp + fp + counts[c])
+            best_f1[c], best_threshold[c] = f1.max(), positives[c][f1.argmax()]
+
+        tp = counts[:, None] - np.array([np.searchsorted(own, cuts) for own in positives])
+        fp = np.array([row[: len(cuts)] for row in false])
+        micro_f1 = 2 * tp.sum(0) / np.maximum(tp.sum(0) + fp.sum(0) + counts.sum(), 1)
+        best = micro_f1.argmax()
+        tp, fp, present = tp[:, best], fp[:, best], np.where(counts > 0, counts, np.nan)
+        return TagScores(
+            images=sum(images),
+            positives=counts,
+            ap=ap,
+            threshold=float(grid[best]),
+            micro_f1=float(micro_f1[best]),
+            precision=np.where(counts > 0, tp / np.maximum(tp + fp, 1), np.nan),
+            recall=tp / present,
+            f1=2 * tp / (tp + fp + present),
+            best_f1=best_f1,
+            best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
+        )
+
+    def _count_negatives(self, cuts: list[np.ndarray]) -> list[np.ndarray]:
+        """For each class and each of its cuts, the negatives at or above it, on all ranks."""
+        ends = np.cumsum([len(own) for own in cuts])
+        total = np.zeros(ends[-1], np.int64)
+        counts = np.split(total, ends[:-1])
+        with self._negatives as file:
+            file.seek(0)
+            while data := file.read(4 * _CHUNK * self.num_classes):
+                chunk = np.frombuffer(data, np.float32).reshape(-1, self.num_classes)
+                for start in range(0, self.num_classes, 64):  # a transpose that stays in the cache
+                    rows = chunk[:, start : start + 64].copy().T.copy()
+                    rows.sort()
+                    for c, row in enumerate(rows, start):
+                        counts[c] += len(row) - row.searchsorted(cuts[c])
+        return np.split(distributed.all_sum(torch.from_numpy(total)).numpy(), ends[:-1])

@@ -1,0 +1,1 @@
+"""Stock network parts, and the key layouts of published weights."""
