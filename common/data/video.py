@@ -1,0 +1,260 @@
+"""Video files through PyAV. Pictures and sound are chosen by timestamp, in seconds on the file's
+own clock, so they stay aligned in any container, at any start time and frame rate."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from common.data.files import write_atomically
+from common.errors import Unreadable
+
+VIDEO_SUFFIXES = frozenset(
+    ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .ogv .ogg .flv .wmv .3gp .gif".split()
+)
+_SLACK = 1e-3  # seconds; Matroska rounds its timestamps to this
+_REORDER = 16  # the most frames by which a codec may store a frame early
+
+
+@dataclass
+class Timeline:
+    frame_times: np.ndarray  # when each frame appears, ascending
+    video_end: float  # when the last one goes
+    sound: tuple[float, float] | None  # start and end
+
+
+def read_timeline(path: str | Path) -> Timeline:
+    """Measured from the packets, without decoding them: headers omit or misstate these numbers."""
+    with _opened(path) as container:
+        video, audio = _video_stream(container, path), container.streams.best("audio")
+        spans: dict[int, list[tuple[float, float]]] = {s.index: [] for s in container.streams}
+        damaged = False
+        for packet in container.demux():
+            if packet.size and packet.pts is not None and not packet.is_discard:
+                start = _seconds(packet)
+                end = start + float((packet.duration or 0) * packet.time_base)
+                spans[packet.stream.index].append((start, end))
+                damaged = packet.is_corrupt
+        if not spans[video.index]:
+            raise Unreadable(path, "it has no frames with timestamps")
+        if container.format.name.startswith(("mov", "matroska")):  # these state their length
+            claimed = (container.duration or 0) / av.time_base
+            last = max(end for stream in spans.values() for _, end in stream)
+            if damaged or last < 0.9 * claimed - 0.5:
+                raise Unreadable(path, f"it is cut off at {last:.1f} s of {claimed:.1f} s")
+        frames = np.array(spans[video.index])
+        sound = np.array(spans[audio.index]) if audio and spans[audio.index] else None
+    span = None if sound is None else (float(sound.min()), float(sound.max()))
+    return Timeline(np.unique(frames[:, 0]), float(frames.max()), span)
+
+
+def frame_times(path: str | Path) -> np.ndarray:
+    """When each frame appears, ascending. There is one entry for each frame."""
+    return read_timeline(path).frame_times
+
+
+def on_screen(shown: np.ndarray, times: Sequence[float] | np.ndarray) -> np.ndarray:
+    """For each time, the index of the last frame `shown` by then, or else of the first frame."""
+    return (np.searchsorted(shown, np.asarray(times) + _SLACK, side="right") - 1).clip(0)
+
+
+def read_frames(
+    path: str | Path, times: Sequence[float] | np.ndarray, short_side: int | None = None
+) -> np.ndarray:
+    """The pictures on screen at these times, upright: uint8 RGB [len(times), H, W, 3]."""
+    with _opened(path) as container:
+        return _frames(container, path, np.asarray(times, float), short_side)
+
+
+def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+    """Mono float32 [samples] from time `start` on, with zeros where the file has no sound."""
+    with _opened(path) as container:
+        return _sound(container, path, start, samples, rate)
+
+
+def read_clip(
+    path: str | Path, times: np.ndarray, short_side: int, start: float, samples: int, rate: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`read_frames` and `read_sound`, for the price of opening the file once."""
+    with _opened(path) as container:
+        frames = _frames(container, path, times, short_side)
+        return frames, _sound(container, path, start, samples, rate)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Any]:
+    try:
+        # An absolute path is never taken for a URL, whatever colons the name has.
+        with av.open(str(Path(path).absolute()), metadata_errors="replace") as container:
+            yield container
+    except (av.FFmpegError, OSError) as error:
+        raise Unreadable(path, error.strerror or error) from error
+
+
+def _video_stream(container: Any, path: str | Path) -> Any:
+    for stream in container.streams.video:
+        is_cover_art = stream.disposition & av.stream.Disposition.attached_pic
+        if stream.codec_context is not None and not is_cover_art:
+            return stream
+    raise Unreadable(path, "it has no video stream that can be decoded")
+
+
+def _seconds(item: Any) -> float:
+    if item.pts is None:
+        return math.nan
+    return item.pts * item.time_base.numerator / item.time_base.denominator
+
+
+def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
+    """The packets from a keyframe at or before `start` until safely after `end`."""
+    beginning = float((stream.start_time or 0) * stream.time_base)
+    back = 0.0
+    while True:
+        from_beginning = start - back < beginning - 1
+        try:
+            container.seek(math.floor((start - back) / stream.time_base), stream=stream)
+        except av.error.PermissionError:  # FFmpeg's word for "nothing is that early"
+            container.seek(stream.start_time or 0, stream=stream, any_frame=True, backward=False)
+            from_beginning = True
+        packets: list[Any] = []
+        beyond = 0
+        for packet in container.demux(stream):
+            if not packet.size or packet.pts is None:
+                continue
+            time = _seconds(packet)
+            if packet.is_keyframe and time <= start and stream.type == "video":
+                packets.clear()
+            elif not packets and not from_beginning:
+                if time > start:
+                    break  # MPEG streams have no index, and a seek can land late
+                if not packet.is_keyframe:
+                    continue
+            packets.append(packet)
+            beyond += time > end
+            if beyond > _REORDER:
+                break
+        if packets or from_beginning:
+            return packets
+        back = 2 * back + 1
+
+
+def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | None) -> np.ndarray:
+    stream = _video_stream(container, path)
+    packets = _packets(container, stream, times.min() + _SLACK, times.max() + _SLACK)
+    shown = np.unique([_seconds(packet) for packet in packets if not packet.is_discard])
+    if not len(shown):
+        raise Unreadable(path, "it has no frames with timestamps")
+    chosen = shown[on_screen(shown, times)].tolist()
+    wanted = set(chosen)
+    # AVI stamps frames in the order stored, not the order shown, so there we count them.
+    counted = iter(shown.tolist()) if container.format.name == "avi" else None
+
+    decoder, scaler = stream.codec_context, VideoReformatter()
+    decoder.thread_count = 1  # the loader's workers are the parallelism
+    pictures: dict[float, np.ndarray] = {}
+    size = None
+    for packet in [*packets, None]:
+        if packet is not None and counted is None:
+            # A frame that is neither wanted nor referred to need not be decoded.
+            decoder.skip_frame = "DEFAULT" if _seconds(packet) in wanted else "NONREF"
+        for frame in stream.decode(packet):
+            time = next(counted, math.nan) if counted else _seconds(frame)
+            if time in wanted:
+                size = size or _size(frame, stream.sample_aspect_ratio, side)
+                rgb = scaler.reformat(frame, *size, "rgb24", interpolation="BILINEAR", threads=1)
+                pictures[time] = np.rot90(rgb.to_ndarray(), round(frame.rotation / 90))
+        if len(pictures) == len(wanted):
+            break
+    if not pictures:
+        raise Unreadable(path, f"no frame near {times.min():.2f} s can be decoded")
+    # Some packets hold no picture, such as a repeat, or what precedes a cut's first keyframe.
+    decoded = sorted(pictures)
+    return np.stack([pictures[decoded[i]] for i in on_screen(np.array(decoded), chosen)])
+
+
+def _size(frame: Any, pixel_aspect: Fraction | None, short_side: int | None) -> tuple[int, int]:
+    """Width and height with square pixels, before any rotation."""
+    width, height = frame.width * float(pixel_aspect or 1), frame.height
+    scale = short_side / min(width, height) if short_side else 1
+    return round(width * scale), round(height * scale)
+
+
+def _sound(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+    stream = container.streams.best("audio")
+    if stream is None or stream.codec_context is None:
+        raise Unreadable(path, "it has no sound")
+    lead = 0.2  # a decoder needs a few packets to settle after a seek
+    packets = _packets(container, stream, start - lead, start + samples / rate)
+    frames = []
+    for packet in [*packets, None]:
+        try:
+            frames += stream.decode(packet)
+        except av.InvalidDataError:
+            if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
+                raise
+    wave = np.zeros(samples, np.float32)
+    for run in _unbroken(frames):
+        resampler = av.AudioResampler("fltp", run[0].layout, rate)
+        first = round((_seconds(run[0]) - start) * rate)
+        parts = [part.to_ndarray() for f in [*run, None] for part in resampler.resample(f)]
+        if parts:  # the mean keeps unit gain, which FFmpeg's float downmix does not
+            mono = np.concatenate(parts, axis=1).mean(0)[max(-first, 0) : max(samples - first, 0)]
+            wave[max(first, 0) :][: len(mono)] = mono
+    return np.nan_to_num(wave).clip(-1, 1)
+
+
+def _unbroken(frames: list[Any]) -> list[list[Any]]:
+    """Split audio frames where the clock jumps or the format changes."""
+    runs: list[list[Any]] = []
+    expected, kind = -math.inf, None
+    for frame in frames:
+        time = expected if frame.pts is None else _seconds(frame)
+        this_kind = (frame.sample_rate, frame.layout.name, frame.format.name)
+        if abs(time - expected) > 0.02 or this_kind != kind:
+            runs.append([])
+            expected, kind = time, this_kind
+        runs[-1].append(frame)
+        expected += frame.samples / frame.sample_rate
+    return [run for run in runs if run[0].pts is not None]
+
+
+def write_video(
+    path: str | Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    sound: np.ndarray | None = None,
+    rate: int = 16000,
+    crf: int = 18,
+    keyframe_every: int = 250,
+    sound_codec: str = "aac",
+) -> None:
+    """An H.264 MP4 from uint8 RGB [H, W, 3] frames and mono sound in [-1, 1], written atomically.
+
+    A lower `crf` is better and larger.
+    """
+    with write_atomically(path) as temporary, av.open(str(temporary), "w", "mp4") as container:
+        options = {"crf": str(crf), "g": str(keyframe_every), "preset": "fast", "threads": "1"}
+        video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
+        audio: Any = None
+        if sound is not None:
+            audio = container.add_stream(sound_codec, rate, layout="mono")
+        for number, pixels in enumerate(frames):
+            if number == 0:
+                video.height, video.width = pixels.shape[:2]
+                is_odd = video.height % 2 or video.width % 2
+                video.pix_fmt = "yuv444p" if is_odd else "yuv420p"
+            picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            picture.pts = number
+            container.mux(video.encode(picture))
+        container.mux(video.encode())
+        if sound is not None:
+            block = av.AudioFrame.from_ndarray(np.array([sound], np.float32), "fltp", "mono")
+            block.sample_rate, block.pts = rate, 0
+            container.mux(audio.encode(block) + audio.encode())
