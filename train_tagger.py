@@ -55,9 +55,9 @@ TINY = {
     "decoder_embedding": 64,
     "dropout": 0.0,
     "sync_bn": True,
-    "lr": 5e-4,
-    "backbone_lr_scale": 30.0,
-    "epochs": 8,
+    "lr": 4e-4,
+    "backbone_lr_scale": 20.0,
+    "epochs": 6,
     "ema": 0.97,
     "workers": 0,
 }

@@ -13,7 +13,6 @@ from common.data.files import cache_folder
 from common.errors import UserError
 
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_TINTS = {"red": "#ff9090", "green": "#90ff90", "blue": "#9090ff", "yellow": "#ffff90"}
 
 
 def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Path:
@@ -58,22 +57,21 @@ def photos() -> list[Image.Image]:
 
 
 def write_tagged_digits(folder: Path) -> None:
-    """train/ and val/: up to three coloured digits on a piece of photo, with tags in sidecars."""
+    """train/ and val/: one or two digits on a piece of photo, with their tags in sidecars."""
     rng = np.random.default_rng(0)
-    backgrounds = [photo.point(lambda value: value // 4) for photo in photos()]
+    backgrounds = [photo.point(lambda value: value // 3) for photo in photos()]
     for split, count in (("train", 2240), ("val", 300)):
         (folder / split).mkdir()
         glyphs, classes = digits(split)
         for number in range(count):
-            photo = backgrounds[rng.integers(2)]
+            scene = rng.integers(2)
+            photo, tags = backgrounds[scene], {("pagoda", "flower")[scene]}
             left, top = rng.integers([photo.width - 64, photo.height - 64]).tolist()
             image = photo.crop((left, top, left + 64, top + 64))
-            tags = set()
-            for corner in rng.permutation(4)[: rng.integers(1, 4)]:
-                glyph, colour = rng.integers(len(glyphs)), list(_TINTS)[rng.integers(len(_TINTS))]
-                mask = glyphs[glyph].resize((20, 20), Image.Resampling.BICUBIC)
-                x, y = 32 * np.array(divmod(corner, 2)) + rng.integers(4, 9, size=2)
-                image.paste(_TINTS[colour], (x, y, x + 20, y + 20), mask)
-                tags |= {DIGIT_NAMES[classes[glyph]], colour}
+            for side in rng.permutation(2)[: rng.integers(1, 3)]:
+                glyph = rng.integers(len(glyphs))
+                mask = glyphs[glyph].resize((32, 32), Image.Resampling.BICUBIC)
+                image.paste("white", (32 * int(side), int(rng.integers(14, 19))), mask)
+                tags.add(DIGIT_NAMES[classes[glyph]])
             image.save(folder / split / f"{number}.jpg", quality=92)
             (folder / split / f"{number}.txt").write_text(", ".join(sorted(tags)) + "\n")
