@@ -1,0 +1,83 @@
+"""Folders of photos without labels: which to train on, which to probe, and any class folders."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common import log
+from common.data.demo import demo_folder
+from common.data.demo_photos import write_scenes
+from common.data.files import PathList, digest
+from common.data.images import list_images
+from common.errors import UserError, some
+
+
+class Photos:
+    """Images below `root`. An image's class is the first folder on the way down to it."""
+
+    def __init__(self, root: Path, paths: Sequence[Path]) -> None:
+        self.root, self.paths = root, PathList(paths)
+        names = [path.parts[len(root.parts) :] for path in paths]
+        self.classes = np.array([parts[0] if len(parts) > 1 else "" for parts in names])
+        # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
+        self._keys = np.array([int(digest(parts), 16) for parts in names], np.uint64)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def pick(self, count: int) -> "Photos":
+        """`count` of the images, or all if there are no more."""
+        return self._subset(np.argsort(self._keys)[:count])
+
+    def without_pick(self, count: int) -> "Photos":
+        return self._subset(np.argsort(self._keys)[count:])
+
+    def describe(self, role: str) -> dict[str, int | str]:
+        return {f"{role} images": len(self), f"{role} file names": digest([self._keys])}
+
+    def _subset(self, indices: np.ndarray) -> "Photos":
+        return Photos(self.root, [self.paths[index] for index in np.sort(indices)])
+
+
+def read_photos(root: str | Path, flag: str) -> Photos:
+    return Photos(Path(root), list_images(root, flag))
+
+
+def read_split(args: Namespace) -> tuple[Photos, Photos]:
+    """Training and validation photos, from --data_root, --val_root and --val_images."""
+    data_root, val_root = args.data_root, args.val_root
+    if args.demo:
+        if val_root and args.mode == "train":
+            raise UserError("--val_root needs training data too: give --data_root")
+        folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
+        data_root, val_root = folder / "train", val_root or folder / "val"
+    train = read_photos(data_root, "--data_root")
+    if val_root:
+        val = read_photos(val_root, "--val_root")
+        if both := sorted(set(val.paths) & set(train.paths)):
+            log.warn(f"{len(both)} validation images are training images too: {some(both)}")
+        return train, val
+    held_out = min(args.val_images, len(train) // 10, len(train) - args.batch_size)
+    if held_out <= 0:
+        log.warn("no --val_root, and no image held out: the probe scores training images")
+        return train, train.pick(1000)
+    log.info(f"no --val_root given: holding out {held_out} training images (--val_images)")
+    return train.without_pick(held_out), train.pick(held_out)
+
+
+def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
+    """The training images that vote in the kNN probe, if the two sets allow one."""
+    known, wanted = set(train.classes.tolist()), set(val.classes.tolist())
+    if not limit or len(known) < 2 or "" in known | wanted or not known & wanted:
+        log.info("no kNN probe: it needs --knn_images above 0, and every image in a class folder")
+        return None
+    if set(val.paths) <= set(train.paths):
+        log.info("no kNN probe: every validation image would find itself")
+        return None
+    if unknown := sorted(wanted - known):
+        log.warn(f"kNN cannot get these classes right, as training lacks them: {some(unknown)}")
+    bank = train.pick(limit)
+    log.info(f"kNN probe: {len(bank)} images vote for {len(known)} classes ({some(sorted(known))})")
+    return bank
