@@ -1,0 +1,252 @@
+"""A folder of videos as a data set: a cached index, splits, classes, and clips cut from them."""
+
+import json
+import math
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from common import distributed, log
+from common.data import video
+from common.data.files import PathList, cache_folder, digest, list_files, write_text
+from common.errors import RunError, Unreadable, UserError
+from common.loader import EvalLoader
+
+# Clips may lie between `start` and `end`, where the file has both picture and sound.
+_RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
+_MEMORY = 2**28  # bytes; a smaller set is decoded once, and kept
+
+
+class Videos:
+    """Files, with what the index knows of each. A label of -1 means that there are no classes."""
+
+    def __init__(self, paths: Sequence[Path], records: np.ndarray) -> None:
+        self.paths, self.records = PathList(paths), records
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def subset(self, indices: np.ndarray) -> "Videos":
+        return Videos([self.paths[index] for index in indices], self.records[indices])
+
+    def at_most(self, count: int) -> "Videos":
+        """Evenly spaced files, so that every class keeps its share. 0 is all."""
+        count = min(count or len(self), len(self))
+        return self.subset(np.arange(count) * len(self) // count)
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """For `Run(data=...)`."""
+        fingerprint = digest([*(path.name for path in self.paths), self.records])
+        return {f"{name} videos": len(self), f"{name} fingerprint": fingerprint}
+
+
+def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool = True) -> Videos:
+    """The usable videos below `root`. The others are listed and left out. All ranks call this."""
+    paths = list_files(os.path.abspath(root), video.VIDEO_SUFFIXES, flag)
+    usable, records = [], []
+    for path, entry in zip(paths, _entries(paths, os.path.abspath(root), args), strict=True):
+        problem = entry.get("problem")
+        if not problem:
+            start, end = entry["video"]
+            if need_sound and not entry["sound"]:
+                problem = "it has no sound"
+            elif need_sound:
+                start, end = max(start, entry["sound"][0]), min(end, entry["sound"][1])
+            if end <= start:
+                problem = "its picture and its sound never play together"
+        if problem:
+            log.warn(f"left out {path}: {problem}")
+        else:
+            usable.append(path)
+            records.append((start, end, entry["video"][1], entry["frames"], -1))
+    if not usable:
+        wanted = "a readable video with sound" if need_sound else "a readable video"
+        raise UserError(f"{flag}: none of the {len(paths)} files in {root} is {wanted}")
+    if len(usable) < len(paths):
+        log.warn(f"{len(paths) - len(usable)} of the {len(paths)} files in {root} are left out")
+    return Videos(usable, np.array(records, _RECORD))
+
+
+def _cache(args: Namespace) -> Path:
+    return Path(args.cache_dir) if args.cache_dir else cache_folder("videos")
+
+
+def _stamp(path: Path) -> str:
+    """Changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return str(path)  # reading it will say what is wrong
+    return digest([path, status.st_size, status.st_mtime_ns])
+
+
+def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
+    """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
+    file = _cache(args) / f"index-1-{digest([root])}.json"
+    stamps, known = [], {}
+    if distributed.is_main():
+        stamps = [_stamp(path) for path in paths]
+        try:
+            known = json.loads(file.read_text()) if file.exists() else {}
+        except (OSError, ValueError) as error:
+            log.warn(f"making {file} anew: {error}")
+    stamps, known = distributed.all_objects((stamps, known))[0]
+    missing = [index for index, stamp in enumerate(stamps) if stamp not in known]
+    if missing:
+        found = {}
+        loader = EvalLoader(_Scan([paths[index] for index in missing]), args, batch_size=32)
+        quiet = None if distributed.is_main() else True
+        share = len(missing) // distributed.world_size()
+        with tqdm(desc="indexing", total=share, leave=False, disable=quiet) as bar:
+            for batch in loader:
+                for number, text in zip(batch["index"].tolist(), batch["entry"], strict=True):
+                    found[stamps[missing[number]]] = json.loads(text)
+                bar.update(len(batch["entry"]))
+        for part in distributed.all_objects(found):
+            known |= part
+        readable = {stamp: known[stamp] for stamp in stamps if "problem" not in known[stamp]}
+        if distributed.is_main():
+            try:
+                write_text(file, json.dumps(readable))
+            except (UserError, RunError) as error:
+                log.warn(f"{error}. Set --cache_dir, or every start will index the videos again.")
+    return [known[stamp] for stamp in stamps]
+
+
+class _Scan:
+    """Indexing as a data set, so that it runs on every loader worker of every rank."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = PathList(paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        try:
+            timeline = video.read_timeline(self.paths[index])
+        except Unreadable as error:
+            return {"entry": json.dumps({"problem": error.reason})}
+        span = [timeline.frame_times[0], timeline.video_end]
+        entry = {"video": span, "sound": timeline.sound, "frames": len(timeline.frame_times)}
+        return {"entry": json.dumps(entry)}
+
+
+def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
+    """Training and validation videos: train/ and val/, or else `--val_share` is held out.
+
+    With `--class_folders`, the first folder below a split names the class.
+    """
+    root = Path(root)
+    folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
+    val_names = [name for name in ("val", "valid", "validation") if name in folders]
+    if val_names and "train" not in folders:
+        raise UserError(f"--data_dir: {root} has {val_names[0]}/, so it needs train/ too")
+    train_root = val_root = folders.get("train", root)
+    train = index_videos(train_root, "--data_dir", args)
+    if val_names:
+        val_root = folders[val_names[0]]
+        val = index_videos(val_root, "--data_dir", args)
+    else:
+        count = max(2, round(args.val_share * len(train)))
+        order = np.argsort([digest([path.relative_to(train_root)]) for path in train.paths])
+        train, val = train.subset(np.sort(order[count:])), train.subset(np.sort(order[:count]))
+        log.info(f"{root} has no val/ folder, so {len(val)} videos are held out (--val_share)")
+    if len(train) < 1 or len(val) < 2:
+        raise UserError(
+            f"--data_dir: {root} gives {len(train)} training and {len(val)} validation videos, "
+            "and the least is 1 and 2"
+        )
+
+    parts = [
+        [path.relative_to(top).parts for path in split.paths]
+        for split, top in ((train, train_root), (val, val_root))
+    ]
+    train_classes, val_classes = ({names[0] for names in split} for split in parts)
+    in_folders = all(len(names) > 1 for split in parts for names in split)
+    note = "no classes, so retrieval is by clip and there are no probes"
+    if args.class_folders and in_folders and len(train_classes) > 1 and train_classes & val_classes:
+        classes = {name: i for i, name in enumerate(sorted(train_classes | val_classes))}
+        for split, files in zip((train, val), parts, strict=True):
+            split.records["label"] = [classes[names[0]] for names in files]
+        note = f"{len(classes)} classes, used only to evaluate"
+    log.info(f"{len(train)} training and {len(val)} validation videos; {note}")
+    return train, val
+
+
+class ClipReader:
+    """Cuts aligned clips from `videos`: `frames` pictures at `fps`, and `samples` of sound.
+
+    With `--transcode` they come from small copies, each made when its video is first read.
+    Without `sound`, files need none, and the clips are silent.
+    """
+
+    def __init__(
+        self, videos: Videos, frames: int, samples: int, args: Namespace, sound: bool = True
+    ) -> None:
+        self.videos, self.frames, self.samples, self.sound = videos, frames, samples, sound
+        self.side, self.fps, self.rate = args.crop_size, args.video_fps, args.audio_fps
+        self.copies = _cache(args) / "copies" if args.transcode else None
+        records = videos.records
+        pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
+        size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
+        self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if size < _MEMORY else None
+
+    def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
+
+        `place`, from 0 to 1, puts the clip in the video, and `inner` puts the shorter of picture
+        and sound in the longer.
+        """
+        start, end, video_end, *_ = self.videos.records[index].item()
+        durations = self.frames / self.fps, self.samples / self.rate
+        span, longest = end - start, max(durations)
+        offset = place * max(span - longest, 0)
+        video_at, sound_at = (offset + inner * max(min(span, longest) - d, 0) for d in durations)
+        path, period = self.videos.paths[index], video_end - start
+        if self.copies:  # a copy has only every 1 / fps seconds' picture, so start on one of them
+            early = video_at % (1 / self.fps)
+            video_at, sound_at = video_at - early, sound_at - early
+            path, start = self._copy(path, start, period), 0
+        times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
+
+        if not self.sound:
+            return video.read_frames(path, times, self.side), np.zeros(self.samples, np.float32)
+        if self.kept is None:
+            return video.read_clip(
+                path, times, self.side, start + sound_at, self.samples, self.rate
+            )
+        if index not in self.kept:
+            shown = video.frame_times(path)
+            length = math.ceil(span * self.rate) + self.samples
+            whole = video.read_clip(path, shown, self.side, start, length, self.rate)
+            self.kept[index] = shown, *whole
+        shown, pictures, wave = self.kept[index]
+        first = max(round(sound_at * self.rate), 0)
+        return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
+
+    def _copy(self, path: Path, start: float, duration: float) -> Path:
+        assert self.copies
+        name = digest([_stamp(path), self.side, self.fps, self.rate])
+        copy = self.copies / name[:2] / f"{name}.mp4"
+        if copy.exists():
+            return copy
+
+        def pictures() -> Iterator[np.ndarray]:  # in pieces, since a video may last for hours
+            times = start + np.arange(math.ceil(duration * self.fps)) / self.fps
+            for first in range(0, len(times), 512):
+                yield from video.read_frames(path, times[first : first + 512], self.side)
+
+        length, piece = math.ceil(duration * self.rate), 60 * self.rate
+        sound = [
+            video.read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
+            for at in range(0, length, piece)
+        ]
+        options: dict[str, Any] = {"keyframe_every": 16, "sound_codec": "flac"}
+        video.write_video(copy, pictures(), self.fps, np.concatenate(sound), self.rate, **options)
+        return copy

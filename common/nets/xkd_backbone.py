@@ -1,0 +1,154 @@
+"""A ViT over the patches of a video or a spectrogram, with the keys of XKD's published files."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recompute
+
+from common import checkpoint
+from common.errors import UserError
+from common.precision import full_precision
+
+_EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
+
+
+def _patch_axes(count: int) -> list[int]:
+    """From (B, C, grid, patch, grid, patch, ...) to (B, grid..., patch..., C)."""
+    return [0, *range(2, 2 + 2 * count, 2), *range(3, 2 + 2 * count, 2), 1]
+
+
+def patchify(x: Tensor, patch: Sequence[int]) -> Tensor:
+    """[B, C, *sizes] -> [B, patches, values], with the channel last within a patch."""
+    split = [n for size, p in zip(x.shape[2:], patch, strict=True) for n in (size // p, p)]
+    x = x.reshape(*x.shape[:2], *split).permute(_patch_axes(len(patch)))
+    return x.flatten(1, len(patch)).flatten(2)
+
+
+def unpatchify(patches: Tensor, patch: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    grid = [size // p for size, p in zip(sizes, patch, strict=True)]
+    axes = _patch_axes(len(patch))
+    x = patches.reshape(len(patches), *grid, *patch, -1).movedim(list(range(len(axes))), axes)
+    return x.reshape(len(patches), -1, *sizes)
+
+
+def pick(tokens: Tensor, indices: Tensor) -> Tensor:
+    """[B or 1, N, D] and [B, K] -> [B, K, D]"""
+    indices = indices[..., None].expand(-1, -1, tokens.shape[2])
+    return tokens.expand(len(indices), -1, -1).gather(1, indices)
+
+
+def xavier_(module: nn.Module) -> None:
+    """For `Module.apply`."""
+    if isinstance(module, nn.Linear):
+        nn.init.xavier_uniform_(module.weight)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+class Transformer(nn.Module):
+    """Pre-norm blocks with no bias on q, k and v."""
+
+    def __init__(self, width: int, depth: int, heads: int) -> None:
+        from timm.models.vision_transformer import Block
+
+        super().__init__()
+        blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
+        self.blocks = nn.ModuleList(blocks)
+        self.heads, self.checkpointing = heads, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            saves_memory = self.checkpointing and x.requires_grad
+            x = recompute(block, x, use_reentrant=False) if saves_memory else block(x)
+        return x
+
+    def forward_with_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Also the last block's attention from CLS to the patches, [B, heads, patches]."""
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x)
+        with full_precision(x.device):
+            # One query needs no attention map, nor even the keys: q.(W x) is (q W).x
+            inputs = last.get_submodule("norm1")(x.float())
+            weights = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, x.shape[2])
+            query = torch.einsum("bd,hed->bhe", inputs[:, 0], weights[0])
+            scores = torch.einsum("bhe,hed->bhd", query, weights[1]) @ inputs.mT
+            attention = (scores / math.sqrt(query.shape[2])).softmax(-1)
+        return last(x), attention[..., 1:]
+
+
+class Backbone(nn.Module):
+    """Takes video [B, 3, T, H, W] if `patch` has three axes, else audio [B, 1, mel, time].
+
+    `sizes` is the input that the position table is for. Other sizes get a resampled table.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], patch: Sequence[int], width: int, depth: int, heads: int
+    ) -> None:
+        super().__init__()
+        self.patch, self.width = tuple(patch), width
+        self.grid = tuple(size // p for size, p in zip(sizes, patch, strict=True))
+        self.modality = "video" if len(patch) == 3 else "audio"
+        self.patch_values = math.prod(patch) * (3 if self.modality == "video" else 1)
+        embedding = nn.ModuleDict({"proj": nn.Linear(self.patch_values, width)})
+        self.add_module(_EMBEDDINGS[self.modality], embedding)
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.enc_pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + math.prod(self.grid), width))
+        self.encoder = Transformer(width, depth, heads)
+        self.encoder_norm = nn.LayerNorm(width)
+        self.apply(xavier_)
+
+    def positions(self, sizes: Sequence[int]) -> Tensor:
+        """The patches' rows of the table, [1, patches, width], for an input of these sizes."""
+        table = self.enc_pos_embed[:, 1:]
+        grid = tuple(size // p for size, p in zip(sizes, self.patch, strict=True))
+        if grid == self.grid:
+            return table
+        pairs = zip(grid, self.grid, strict=True)
+        factors = [1.0 if new == old else (new + 0.1) / old for new, old in pairs]
+        mode = "trilinear" if self.modality == "video" else "bicubic"
+        table = F.interpolate(table.mT.unflatten(2, self.grid), scale_factor=factors, mode=mode)
+        return table.flatten(2).mT
+
+    def embed(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        patches, positions = patchify(x, self.patch), self.positions(x.shape[2:])
+        if visible is not None:  # hidden patches are never embedded
+            patches, positions = pick(patches, visible), pick(positions, visible)
+        tokens = self.get_submodule(f"{_EMBEDDINGS[self.modality]}.proj")(patches) + positions
+        cls = self.cls_token + self.enc_pos_embed[:, :1]
+        return torch.cat([cls.expand(len(x), -1, -1), tokens], dim=1)
+
+    def forward(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        """CLS, then the tokens of all patches or of the `visible` ones: [B, 1 + N, width]."""
+        return self.encoder_norm(self.encoder(self.embed(x, visible)))
+
+    def features(self, x: Tensor) -> Tensor:
+        """The mean patch token."""
+        return self(x)[:, 1:].float().mean(1)
+
+    def tokens_and_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Patch tokens [B, N, width], and the attention that CLS pays them [B, heads, N]."""
+        tokens, attention = self.encoder.forward_with_attention(self.embed(x))
+        return self.encoder_norm(tokens)[:, 1:].float(), attention
+
+
+def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
+    """{modality: weights} from an exported or published backbone, or of a run's two `role`s."""
+    path = checkpoint.find(path)
+    saved = checkpoint.load(path)
+    weights = saved.get("model", saved)
+    weights = checkpoint.strip_wrappers(weights) if isinstance(weights, Mapping) else {}
+    found = {}
+    for modality, embedding in _EMBEDDINGS.items():
+        for prefix in ("", f"{role}s.{modality}.backbone."):
+            if f"{prefix}{embedding}.proj.weight" in weights:
+                names = [name for name in weights if name.startswith(prefix)]
+                found[modality] = {name.removeprefix(prefix): weights[name] for name in names}
+    if not found:
+        raise UserError(f"{path} holds no XKD backbone")
+    return found
