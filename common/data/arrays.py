@@ -1,0 +1,177 @@
+"""Arrays from NumPy, CSV, NIfTI and pickle files. No file can make this code run anything."""
+
+import gzip
+import pickle
+import re
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data.files import read_table, write_atomically
+from common.errors import UserError
+
+_NAME_HEADING = re.compile(r"(stimul(us|i)|stim|image|img|file)?[ _]?(id|name|path)?s?", re.I)
+_VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
+_MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+
+
+def read_array(path: str | Path) -> np.ndarray:
+    """A .npy file, mapped and not yet read, or the one array in a .npz file."""
+    try:
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            if len(loaded.files) != 1:
+                raise UserError(f"{path} holds the arrays {loaded.files}. Save just one of them.")
+            return loaded[loaded.files[0]]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is damaged, or is not a NumPy array of numbers or text. Save it with np.save."
+        ) from error
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    with write_atomically(path) as temporary, temporary.open("wb") as file:
+        np.save(file, array)
+
+
+def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
+    """float32 [rows, columns] from a NumPy or CSV file, and the rows' names if a CSV has them."""
+    if Path(path).suffix.lower() not in (".npy", ".npz"):
+        return _read_csv_matrix(path)
+    array = read_array(path)
+    if array.ndim not in (1, 2) or array.dtype.kind not in "fiub" or not array.size:
+        raise UserError(f"{path}: expected a matrix of numbers, not {array.dtype} {array.shape}")
+    return np.asarray(array, np.float32).reshape(len(array), -1), None
+
+
+def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
+    """The header is optional, and so is a first column of names or of pandas' row numbers."""
+    rows = read_table(path)
+    first = rows[0][1]
+    counts_up = len(first) > 2 and first[1:] == [str(i) for i in range(len(first) - 1)]
+    is_titled = bool(first[0] and _NAME_HEADING.fullmatch(first[0]))
+    if is_titled or counts_up or _number(first[-1]) is None:
+        rows = rows[1:]
+    is_named = is_titled or all(_number(cells[0]) is None for _, cells in rows)
+    skip = int(is_named or (not first[0] and (counts_up or _number(first[-1]) is None)))
+    if not rows or len(first) == skip:
+        raise UserError(f"{path} holds no numbers")
+    matrix = np.empty((len(rows), len(first) - skip), np.float32)
+    for row, (line, cells) in enumerate(rows):
+        values = [_number(cell) for cell in cells[skip:]]
+        if None in values:
+            cell = cells[skip + values.index(None)]
+            raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
+        matrix[row] = values
+    return matrix, [cells[0] for _, cells in rows] if is_named else None
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return np.nan if cell.lower() in _MISSING else float(cell.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+
+
+def read_column(path: str | Path) -> list[str]:
+    """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3"."""
+    if Path(path).suffix.lower() in (".npy", ".npz"):
+        table = np.asarray(read_array(path)).astype(str)
+    else:
+        table = np.array([cells for _, cells in read_table(path)])
+        if _NAME_HEADING.fullmatch(table[0, 0]) or _VALUE_HEADING.fullmatch(table[0, 0]):
+            table = table[1:]
+    if table.squeeze().ndim > 1:
+        raise UserError(f"{path}: expected one column, not a table of shape {table.shape}")
+    return [re.sub(r"^(-?\d+)\.0*$", r"\1", value) for value in table.ravel().tolist()]
+
+
+def read_nifti(path: str | Path) -> np.ndarray:
+    """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
+    types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+    try:
+        data = Path(path).read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        if data[344:347] != b"n+1":
+            raise ValueError("not a NIfTI-1 file")
+        order = "<" if struct.unpack_from("<i", data)[0] == 348 else ">"
+        axes, *sizes = struct.unpack_from(order + "8h", data, 40)
+        dtype = order + types[struct.unpack_from(order + "h", data, 70)[0]]
+        offset, slope, intercept = struct.unpack_from(order + "3f", data, 108)
+        volume = np.frombuffer(data, dtype, int(np.prod(sizes[:axes])), int(offset))
+    except (OSError, EOFError, ValueError, KeyError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
+    volume = volume.reshape(sizes[:axes], order="F")
+    return volume * slope + intercept if slope and np.isfinite(slope) else volume
+
+
+def read_pickle(path: str | Path) -> Any:
+    """Arrays and plain values from a pickle, or from a .npy file of objects."""
+    try:
+        with Path(path).open("rb") as file:
+            if file.peek(6).startswith(b"\x93NUMPY"):
+                version = np.lib.format.read_magic(file)
+                file.read(int.from_bytes(file.read(2 if version[0] == 1 else 4), "little"))
+            return _unwrapped(_PlainUnpickler(file).load())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # a broken pickle can raise anything
+        raise UserError(f"{path} is not a pickle of arrays and plain values ({error})") from error
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports nothing. Stand-ins take NumPy's place, and build arrays from the bytes alone."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        stand_ins = {
+            "dtype": _Type,
+            "ndarray": None,
+            "_reconstruct": _Array,
+            "_frombuffer": _from_bytes,
+            "scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
+        }
+        if module.partition(".")[0] == "numpy" and name in stand_ins:
+            return stand_ins[name]
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, encoding: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+class _Type:
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # the byte order
+
+
+class _Array:
+    def __init__(self, *placeholders: object) -> None:
+        self.value: Any = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, kind, fortran, data = state
+        if isinstance(data, list):  # an array of objects
+            self.value = data if shape else data[0]
+        else:
+            self.value = _from_bytes(data, kind, shape, "F" if fortran else "C")
+
+
+def _from_bytes(data: bytes, kind: _Type, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, np.dtype(kind.code)).reshape(shape, order=order)
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, _Array):
+        return _unwrapped(value.value)
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return [_unwrapped(item) for item in value] if isinstance(value, list | tuple) else value
