@@ -51,13 +51,14 @@ from common.sync_bn import convert_sync_bn
 
 TINY = {
     "model_name": "tresnet_tiny",
+    "frelu": False,
     "image_size": 48,
     "decoder_embedding": 64,
     "dropout": 0.0,
     "sync_bn": True,
     "lr": 4e-4,
     "backbone_lr_scale": 20.0,
-    "epochs": 6,
+    "epochs": 8,
     "ema": 0.97,
     "workers": 0,
 }

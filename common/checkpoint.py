@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -21,6 +22,10 @@ from common.errors import RunError, UserError, some
 
 _FORMAT = 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError)
+# Published checkpoints hold rates and scores as NumPy scalars, under NumPy 1's name or NumPy 2's.
+_scalar = np.float64(0).__reduce__()[0]
+_NUMPY_SCALARS: list[Any] = [_scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype]
+_NUMPY_SCALARS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
 _passed_over: dict[Path, str] = {}  # damaged files, and what is wrong with each
 
 
@@ -55,7 +60,8 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
             state = {"model": safetensors.torch.load_file(path), **fields}
         else:
             mmap = not verify and zipfile.is_zipfile(path)  # a quick look need not read the tensors
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+                state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is not a checkpoint of tensors and plain values, and nothing else is unpickled"

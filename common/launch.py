@@ -27,6 +27,10 @@ _MEMORY_ADVICE = (
     "Lower --batch_size and raise --gradient_accumulation_steps by the same factor, "
     "use more GPUs, or pass --grad_checkpointing if this script has it."
 )
+_LONE_SAMPLE_ADVICE = (
+    "BatchNorm got a single value a channel: one sample, at a size that shrinks to one pixel. "
+    "Use larger inputs, or a --batch_size that leaves no process with a batch of one."
+)
 
 
 def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], None]) -> NoReturn:
@@ -54,6 +58,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     except RunError as error:
         _fail(1, f"error: {error}", place)
     except Exception as error:
+        if "more than 1 value per channel" in str(error):
+            _fail(2, f"error: {_LONE_SAMPLE_ADVICE}", place)
         message = traceback.format_exc().rstrip()
         if _is_out_of_memory(error):
             message += f"\n\nerror: out of memory. {_MEMORY_ADVICE}"

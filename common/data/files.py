@@ -96,10 +96,10 @@ def read_table(path: str | Path) -> list[Row]:
 
 
 def _fitness(text: str, separator: str) -> int:
-    """How many of the first lines this separator cuts into one same number of cells."""
-    lines = [line for line in text[:50_000].split("\n")[:50] if line.strip()]
-    widths = [len(next(csv.reader([line], delimiter=separator))) for line in lines]
-    return max((widths.count(width) for width in widths if width > 1), default=0)
+    """How many of the first rows this separator cuts into one same number of cells."""
+    unquoted = re.sub(r'"[^"]*"', "", text[:50_000])
+    counts = [line.count(separator) for line in unquoted.split("\n")[:50]]
+    return max((counts.count(count) for count in counts if count), default=0)
 
 
 def _without_preamble(rows: list[Row]) -> list[Row]:

@@ -83,6 +83,8 @@ class Backbone(nn.Module):
             self.width: int = self.net.num_features
             if frelu:
                 _use_frelu(self.net, as_relu=pretrained)
+            elif name == "tresnet_tiny":
+                _use_silu(self.net)
         else:
             options = {"img_size": sizes[0][0]}
             if len(set(sizes)) > 1:
@@ -134,3 +136,11 @@ def _use_frelu(net: Any, as_relu: bool) -> None:
         elif hasattr(module, "downsample"):  # a residual block
             last = module.conv3 if hasattr(module, "conv3") else module.conv2
             module.act = FReLU(last.out_channels, as_relu)
+
+
+def _use_silu(net: Any) -> None:
+    """At a kink, rounding can switch a gradient on or off. At the tiny preset's high rate, runs on
+    one process and on two would then drift apart within twenty steps."""
+    for module in list(net.modules()):
+        if isinstance(getattr(module, "act", None), nn.LeakyReLU | nn.ReLU):
+            module.act = nn.SiLU()

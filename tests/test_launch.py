@@ -1,0 +1,95 @@
+"""launch.sh, torchrun and SLURM."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from common._cluster import Place, find_place
+from tests.helpers import ROOT, TIMEOUT, assert_same_run, column, environment, run
+
+TOY = ROOT / "tests/toy.py"
+
+
+def launch(*words, cwd=None, launcher=ROOT / "launch.sh", **env):
+    env = environment(**{"PYTHON": sys.executable, "PYTHONPATH": "", **env})
+    command = ["bash", launcher, *map(str, words)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=env, cwd=cwd, **options)
+
+
+def finish(process, code=0):
+    output = process.communicate(timeout=TIMEOUT)[0]
+    assert process.returncode == code, output
+    return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def test_a_copied_script_runs_from_its_own_folder(tmp_path):
+    (folder := tmp_path / "my experiments").mkdir()
+    shutil.copy(TOY, folder / "mine.py")
+    finish(launch("mine.py", "--stop_after", 2, cwd=folder))
+    (out_dir,) = (folder / "runs/mine").iterdir()
+    assert len(column(out_dir, "loss")) == 2
+    assert "no script called typo.py" in finish(launch("typo.py", cwd=folder), code=2)
+
+
+def test_a_python_without_the_requirements_gets_a_venv_once(tmp_path):
+    shutil.copy(ROOT / "launch.sh", tmp_path)
+    (tmp_path / "requirements.txt").write_text("pip>=1\n")  # which a new venv already has
+    (tmp_path / "which.py").write_text("import sys; print(sys.prefix)")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    options = {"launcher": tmp_path / "launch.sh", "PYTHON": str(tmp_path / "bare/bin/python")}
+    first, second = (finish(launch("which.py", **options, PIP_NO_INDEX="1")) for _ in range(2))
+    assert "installing" in first and second == f"{tmp_path / '.venv'}\n"
+    assert not list((tmp_path / "bare").rglob("pip*"))
+
+
+def test_slurm_variables(monkeypatch):
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
+    monkeypatch.setattr(os, "environ", {**job, "MASTER_ADDR": "127.0.0.1", "ENVIRONMENT": "BATCH"})
+    assert find_place() is None  # the batch script's own shell
+    os.environ["SLURM_STEP_ID"] = "0"
+    assert find_place() == Place(3, 4, 1, "tcp://127.0.0.1:20007")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    run(TOY, "--nproc", 2, "--out_dir", folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_equal_two_local_ranks(two_ranks, tmp_path):
+    job = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [launch(TOY, "--out_dir", tmp_path, **job, NODE_RANK=rank) for rank in "01"]
+    for node in nodes:
+        finish(node)
+    assert_same_run(two_ranks, tmp_path)
+
+
+@pytest.mark.slow
+def test_slurm_tasks_are_ranks_in_the_folder_of_the_job(two_ranks, tmp_path):
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    tasks = [launch(TOY, cwd=tmp_path, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
+    for task in tasks:
+        finish(task)
+    assert_same_run(two_ranks, tmp_path / "runs/toy/7")
+
+
+@pytest.mark.slow
+def test_a_slurm_job_stops_with_75_under_torchrun_and_continues_when_requeued(two_ranks, tmp_path):
+    job = {"SLURM_JOB_ID": "8", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
+    finish(launch(TOY, "--nproc", 2, "--fault", "term", "--at", 5, cwd=tmp_path, **job), code=75)
+    assert "after step 5" in finish(launch(TOY, "--nproc", 2, cwd=tmp_path, **job))
+    assert_same_run(two_ranks, tmp_path / "runs/toy/8")
