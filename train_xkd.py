@@ -1,7 +1,7 @@
 """XKD: a video encoder and an audio encoder from unlabelled videos with sound. Each is a masked
 autoencoder that also predicts the output of the other one's moving-average teacher.
 
-    bash launch.sh train_xkd.py                                    # the demo: two minutes on a CPU
+    bash launch.sh train_xkd.py                                    # the demo: a minute on a CPU
     bash launch.sh train_xkd.py --data_dir videos/ --transcode     # the published recipe
     bash launch.sh train_xkd.py --mode export --checkpoint RUN --output backbones/
     bash launch.sh train_xkd.py --mode predict --checkpoint RUN --input new/ --output features.npz
@@ -18,17 +18,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.data import audio, clip_augment
+from common.data.av_clips import (
+    MODALITIES,
+    ClipReader,
+    Pair,
+    PlainClips,
+    Shapes,
+    add_clip_flags,
+    read_data,
+    side_by_side,
+    spectrograms,
+)
 from common.data.clip_augment import ClipAugment
-from common.data.demo import demo_folder
-from common.data.demo_clips import write_sounding_digits
 from common.data.files import output_file, write_atomically
-from common.data.images import to_image
-from common.data.video_index import ClipReader, Videos, index_videos, read_splits
+from common.data.video_index import Videos, index_videos
 from common.data.xkd_config import XKDParser
 from common.errors import Unreadable, UserError
 from common.launch import command_line, launch
@@ -39,6 +46,7 @@ from common.nets.xkd_backbone import (
     patchify,
     pick,
     read_backbones,
+    transformer_size,
     unpatchify,
     xavier_,
 )
@@ -49,18 +57,10 @@ from common.resume import stored_args
 from common.run import Run, print_metrics
 from common.schedules import cosine
 
-MODALITIES = ("video", "audio")
 OTHER = {"video": "audio", "audio": "video"}
-Pair = dict[str, Tensor]  # one tensor for each modality
 
 # ---------------------------------------------------------------------------------------- flags
 
-SIZES = {  # width, depth, heads
-    "base_encoder": "768,12,12",
-    "large_encoder": "1024,24,16",
-    "base_decoder": "384,4,12",
-    "large_decoder": "512,8,16",
-}
 VARIANTS: dict[str, dict[str, Any]] = {
     "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
     "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
@@ -106,9 +106,9 @@ TINY = {
     "base_lr": 2e-3,
     "warmup_epochs": 12,
     "weight_decay": 0.05,
-    "epochs": 60,
+    "epochs": 40,
     "batch_size": 32,
-    "eval_every": 20,
+    "eval_every": 10,
     "workers": 0,
 }
 
@@ -119,27 +119,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     whole, count = flags.positive_int, flags.non_negative_int
     positive, amount = flags.positive_float, flags.non_negative_float
     share, switch = flags.share, flags.boolean
-
-    add = parser.group("data", modes=["train", "eval"])
-    add("--data_dir", None, "videos with sound, perhaps in train/ and val/", type=flags.path)
-    add("--val_share", 0.02, "held out if there is no val/", type=share)
-    add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
-    add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
-    add("--clips_per_video", 1, "clips an epoch; raise it for long videos", type=whole)
-    add("--transcode", False, "read from small copies, made in the first epoch", type=switch)
-    add("--shuffle_pairs", False, "a control: train with another video's sound", type=switch)
-    add = parser.group("machine", kind="machine")
-    add("--cache_dir", None, "for the index and copies; else below ~/.cache", type=flags.path)
-
-    add = parser.group("clips")
-    add("--clip_duration", 4.0, "seconds of video", type=positive)
-    add("--video_fps", 8.0, "frames taken a second", type=positive)
-    add("--crop_size", 112, "the frames' short side, and the global view's", type=whole)
-    add("--audio_clip_duration", None, "seconds of sound; by default, as of video", type=positive)
-    add("--audio_fps", 16000, "sample rate", type=whole)
-    add("--n_fft", 1024, "spectrogram window, in samples", type=whole)
-    add("--hop_length", 143, "spectrogram step, in samples", type=whole)
-    add("--n_mels", 80, "spectrogram bands", type=whole)
+    add_clip_flags(parser)
 
     add = parser.group("views", modes=["train"])
     add("--teacher_view", "global", "the published code uses local", choices=["global", "local"])
@@ -214,63 +194,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return args
 
 
-def transformer_size(args: Namespace, name: str) -> tuple[int, int, int]:
-    text = getattr(args, name)
-    words = SIZES.get(text, text).split(",")
-    if len(words) == 3 and all(word.strip().isdecimal() and int(word) for word in words):
-        width, depth, heads = map(int, words)
-        if width % heads == 0:
-            return width, depth, heads
-    raise UserError(
-        f"--{name} {text}: expected base_{name}, large_{name}, or WIDTH,DEPTH,HEADS with a width "
-        "that the heads divide"
-    )
-
-
-class Shapes:
-    """The sizes that follow from the flags: (T, H, W) for video, and (mel, time) for audio."""
-
-    def __init__(self, args: Namespace) -> None:
-        frames, side = round(args.clip_duration * args.video_fps), args.crop_size
-        local_side = int(side / args.spatial_ratio)
-        self.samples = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps)
-        self.local_samples = round(self.samples / args.audio_temporal_ratio)
-        self.whole: dict[str, tuple[int, ...]] = {
-            "video": (frames, side, side),
-            "audio": (args.n_mels, 1 + self.samples // args.hop_length),
-        }
-        self.local: dict[str, tuple[int, ...]] = {
-            "video": (round(frames / args.video_temporal_ratio), local_side, local_side),
-            "audio": (args.n_mels, 1 + self.local_samples // args.hop_length),
-        }
-        self.patch = {
-            "video": (args.vid_patch_temporal, *args.vid_patch_spatial),
-            "audio": tuple(args.spec_patch_spatial),
-        }
-        self.tokens = {m: math.prod(self.whole[m]) // math.prod(self.patch[m]) for m in MODALITIES}
-        self.visible = {
-            m: round(self.tokens[m] * (1 - getattr(args, f"{m}_mask_ratio"))) for m in MODALITIES
-        }
-
-
 def check_flags(args: Namespace) -> None:
-    transformer_size(args, "encoder")
-    transformer_size(args, "decoder")
+    transformer_size(args.encoder, "encoder")
+    transformer_size(args.decoder, "decoder")
     shapes = Shapes(args)
-    views = {
-        ("video", "--clip_duration, --video_fps, --crop_size or --vid_patch_*"): shapes.whole,
-        ("audio", "--clip_duration, --hop_length, --n_mels or --spec_patch_spatial"): shapes.whole,
-    }
-    has_local = args.local_views and args.mode == "train"
-    if has_local:
-        views["video", "--video_temporal_ratio or --spatial_ratio"] = shapes.local
-        views["audio", "--audio_temporal_ratio"] = shapes.local
-    for (m, remedy), sizes in views.items():
-        if any(size % p or not size for size, p in zip(sizes[m], shapes.patch[m], strict=True)):
-            raise UserError(
-                f"the {m} view {sizes[m]} does not divide into patches of {shapes.patch[m]}: "
-                f"change {remedy}"
-            )
+    has_local = args.local_views > 0 and args.mode == "train"
+    shapes.check(has_local)
     shortest = shapes.local_samples if has_local else shapes.samples
     ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
     weight = args.recon_coeff + args.align_coeff + args.cmkd_coeff
@@ -296,10 +225,6 @@ def check_flags(args: Namespace) -> None:
 
 
 # -------------------------------------------------------------------------------------- samples
-
-
-def spectrograms(waves: Tensor, args: Namespace) -> Tensor:
-    return audio.log_mel(waves, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
 
 
 class Samples:
@@ -362,43 +287,6 @@ class Samples:
         return whole, local, {m: batch[f"{m}_order"] for m in MODALITIES}
 
 
-class PlainClips:
-    """Evenly spaced clips of each video, centre-cropped. One clip is the middle one."""
-
-    def __init__(self, videos: Videos, args: Namespace, clips: int = 1, sound: bool = True) -> None:
-        shapes = Shapes(args)
-        self.videos, self.args = videos, args
-        self.reader = ClipReader(videos, shapes.whole["video"][0], shapes.samples, args, sound)
-        self.places = np.linspace(0, 1, clips) if clips > 1 else [0.5]
-
-    def __len__(self) -> int:
-        return len(self.videos)
-
-    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        clips = [self.reader.read(index, place) for place in self.places]
-        crops = [clip_augment.centre_crop(frames, self.args.crop_size) for frames, _ in clips]
-        return {
-            "video": torch.stack(crops),
-            "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),
-            "label": self.videos.records["label"][index],
-        }
-
-    def inputs(self, batch: Batch) -> Pair:
-        """[videos * clips, ...] for each backbone, from a batch or from one sample."""
-        pixels = batch["video"].to(distributed.device()).flatten(0, -5) / 255
-        waves = batch["audio"].to(distributed.device()).flatten(0, -2)
-        return {"video": clip_augment.normalise(pixels), "audio": spectrograms(waves, self.args)}
-
-
-def read_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
-    """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
-    root = args.data_dir or demo_folder("clips-1", write_sounding_digits, "--data_dir VIDEOS")
-    train, val = read_splits(root, args)
-    has_classes = train.records["label"][0] >= 0
-    known = PlainClips(train.at_most(args.eval_clips), args) if has_classes else None
-    return train, PlainClips(val.at_most(args.eval_clips), args), known
-
-
 # ---------------------------------------------------------------------------------------- model
 
 
@@ -436,7 +324,7 @@ class Network(nn.Module):
 
 
 def make_backbone(modality: str, args: Namespace) -> Backbone:
-    shapes, size = Shapes(args), transformer_size(args, "encoder")
+    shapes, size = Shapes(args), transformer_size(args.encoder, "encoder")
     return Backbone(shapes.whole[modality], shapes.patch[modality], *size)
 
 
@@ -490,7 +378,7 @@ class XKD(nn.Module):
         if args.variant == "MATS":
             self.teacher["audio"].backbone.encoder = self.teacher["video"].backbone.encoder
         self.students, self.teachers = nn.ModuleDict(self.student), nn.ModuleDict(self.teacher)
-        size = transformer_size(args, "decoder")
+        size = transformer_size(args.decoder, "decoder")
         decoders = {m: Decoder(self.student[m].backbone, *size) for m in MODALITIES}
         self.decoders = nn.ModuleDict(decoders)
         self.register_buffer("centres", torch.zeros(2, args.head[2]))
@@ -755,16 +643,8 @@ def pictures(model: XKD, val: PlainClips) -> list[Picture]:
                 guess = guess * deviation + mean
             masked, filled = patches.index_fill(1, hidden, 0), patches.index_copy(1, hidden, guess)
             panels = [unpatchify(p, backbone.patch, x.shape[2:]) for p in (patches, masked, filled)]
-            strip = torch.cat(panels, dim=-1).cpu()
-            if m == "video":
-                images = [to_image(frame) for frame in clip_augment.denormalise(strip)[0].unbind(1)]
-            else:
-                grey = (strip[0].flip(1) - float(x.min())) / float(x.max() - x.min() + 1e-6)
-                images = [to_image(grey.expand(3, -1, -1))]
-            size = (images[0].width * 128 // images[0].height, 128)
-            images = [image.resize(size, Image.Resampling.NEAREST) for image in images]
             caption = f"{val.videos.paths[index].name}, {m}: input, masked, reconstructed"
-            result.append(Picture(images if m == "video" else images[0], caption))
+            result.append(Picture(side_by_side(panels), caption))
     return result
 
 
@@ -877,7 +757,7 @@ def predict(args: Namespace) -> None:
 def write_backbones(model: XKD, folder: Path) -> None:
     """Four files with the published keys. Each also holds the flags and what its input must be."""
     args, shapes = model.args, Shapes(model.args)
-    width, depth, heads = transformer_size(args, "encoder")
+    width, depth, heads = transformer_size(args.encoder, "encoder")
     normalisation = {
         "video": (clip_augment.PIXEL_MEAN, clip_augment.PIXEL_STD),
         "audio": (audio.LOG_MEL_MEAN, audio.LOG_MEL_STD),

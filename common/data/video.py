@@ -36,8 +36,8 @@ def read_timeline(path: str | Path) -> Timeline:
         video, audio = _video_stream(container, path), container.streams.best("audio")
         spans: dict[int, list[tuple[float, float]]] = {s.index: [] for s in container.streams}
         damaged = False
-        for packet in container.demux():
-            if packet.size and packet.pts is not None and not packet.is_discard:
+        for packet in _demux(container, *container.streams):
+            if not packet.is_discard:
                 start = _seconds(packet)
                 end = start + float((packet.duration or 0) * packet.time_base)
                 spans[packet.stream.index].append((start, end))
@@ -112,6 +112,24 @@ def _seconds(item: Any) -> float:
     return item.pts * item.time_base.numerator / item.time_base.denominator
 
 
+def _is_numbered(stream: Any) -> bool:
+    """AVI only numbers its frames, as stored. For H.264, FFmpeg's guess at their times is wrong."""
+    codec = stream.codec_context and stream.codec_context.name
+    return stream.container.format.name == "avi" and codec in ("h264", "hevc")
+
+
+def _demux(container: Any, *streams: Any) -> Iterator[Any]:
+    is_avi = container.format.name == "avi"
+    for packet in container.demux(*streams):
+        if is_avi and packet.stream.type == "video" and packet.stream.codec_context:
+            if _is_numbered(packet.stream):
+                packet.pts = packet.dts
+            elif packet.pts is not None:  # the guess is late by the decoder's delay
+                packet.pts -= packet.stream.codec_context.has_b_frames
+        if packet.size and packet.pts is not None:
+            yield packet
+
+
 def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
     """The packets from a keyframe at or before `start` until safely after `end`."""
     beginning = float((stream.start_time or 0) * stream.time_base)
@@ -125,9 +143,7 @@ def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]
             from_beginning = True
         packets: list[Any] = []
         beyond = 0
-        for packet in container.demux(stream):
-            if not packet.size or packet.pts is None:
-                continue
+        for packet in _demux(container, stream):
             time = _seconds(packet)
             if packet.is_keyframe and time <= start and stream.type == "video":
                 packets.clear()
@@ -153,8 +169,7 @@ def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | Non
         raise Unreadable(path, "it has no frames with timestamps")
     chosen = shown[on_screen(shown, times)].tolist()
     wanted = set(chosen)
-    # AVI stamps frames in the order stored, not the order shown, so there we count them.
-    counted = iter(shown.tolist()) if container.format.name == "avi" else None
+    counted = iter(shown.tolist()) if _is_numbered(stream) else None
 
     decoder, scaler = stream.codec_context, VideoReformatter()
     decoder.thread_count = 1  # the loader's workers are the parallelism

@@ -1,10 +1,9 @@
-"""A folder of videos as a data set: a cached index, splits, classes, and clips cut from them."""
+"""A folder of videos as a data set: a cached index, splits and classes."""
 
 import json
-import math
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from common.loader import EvalLoader
 
 # Clips may lie between `start` and `end`, where the file has both picture and sound.
 _RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
-_MEMORY = 2**28  # bytes; a smaller set is decoded once, and kept
 
 
 class Videos:
@@ -72,11 +70,11 @@ def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool 
     return Videos(usable, np.array(records, _RECORD))
 
 
-def _cache(args: Namespace) -> Path:
+def cache_root(args: Namespace) -> Path:
     return Path(args.cache_dir) if args.cache_dir else cache_folder("videos")
 
 
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
     """Changes whenever the file does."""
     try:
         status = path.stat()
@@ -87,10 +85,10 @@ def _stamp(path: Path) -> str:
 
 def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
-    file = _cache(args) / f"index-1-{digest([root])}.json"
+    file = cache_root(args) / f"index-1-{digest([root])}.json"
     stamps, known = [], {}
     if distributed.is_main():
-        stamps = [_stamp(path) for path in paths]
+        stamps = [file_stamp(path) for path in paths]
         try:
             known = json.loads(file.read_text()) if file.exists() else {}
         except (OSError, ValueError) as error:
@@ -177,76 +175,3 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
         note = f"{len(classes)} classes, used only to evaluate"
     log.info(f"{len(train)} training and {len(val)} validation videos; {note}")
     return train, val
-
-
-class ClipReader:
-    """Cuts aligned clips from `videos`: `frames` pictures at `fps`, and `samples` of sound.
-
-    With `--transcode` they come from small copies, each made when its video is first read.
-    Without `sound`, files need none, and the clips are silent.
-    """
-
-    def __init__(
-        self, videos: Videos, frames: int, samples: int, args: Namespace, sound: bool = True
-    ) -> None:
-        self.videos, self.frames, self.samples, self.sound = videos, frames, samples, sound
-        self.side, self.fps, self.rate = args.crop_size, args.video_fps, args.audio_fps
-        self.copies = _cache(args) / "copies" if args.transcode else None
-        records = videos.records
-        pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
-        size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
-        self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if size < _MEMORY else None
-
-    def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
-        """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
-
-        `place`, from 0 to 1, puts the clip in the video, and `inner` puts the shorter of picture
-        and sound in the longer.
-        """
-        start, end, video_end, *_ = self.videos.records[index].item()
-        durations = self.frames / self.fps, self.samples / self.rate
-        span, longest = end - start, max(durations)
-        offset = place * max(span - longest, 0)
-        video_at, sound_at = (offset + inner * max(min(span, longest) - d, 0) for d in durations)
-        path, period = self.videos.paths[index], video_end - start
-        if self.copies:  # a copy has only every 1 / fps seconds' picture, so start on one of them
-            early = video_at % (1 / self.fps)
-            video_at, sound_at = video_at - early, sound_at - early
-            path, start = self._copy(path, start, period), 0
-        times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
-
-        if not self.sound:
-            return video.read_frames(path, times, self.side), np.zeros(self.samples, np.float32)
-        if self.kept is None:
-            return video.read_clip(
-                path, times, self.side, start + sound_at, self.samples, self.rate
-            )
-        if index not in self.kept:
-            shown = video.frame_times(path)
-            length = math.ceil(span * self.rate) + self.samples
-            whole = video.read_clip(path, shown, self.side, start, length, self.rate)
-            self.kept[index] = shown, *whole
-        shown, pictures, wave = self.kept[index]
-        first = max(round(sound_at * self.rate), 0)
-        return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
-
-    def _copy(self, path: Path, start: float, duration: float) -> Path:
-        assert self.copies
-        name = digest([_stamp(path), self.side, self.fps, self.rate])
-        copy = self.copies / name[:2] / f"{name}.mp4"
-        if copy.exists():
-            return copy
-
-        def pictures() -> Iterator[np.ndarray]:  # in pieces, since a video may last for hours
-            times = start + np.arange(math.ceil(duration * self.fps)) / self.fps
-            for first in range(0, len(times), 512):
-                yield from video.read_frames(path, times[first : first + 512], self.side)
-
-        length, piece = math.ceil(duration * self.rate), 60 * self.rate
-        sound = [
-            video.read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
-            for at in range(0, length, piece)
-        ]
-        options: dict[str, Any] = {"keyframe_every": 16, "sound_codec": "flac"}
-        video.write_video(copy, pictures(), self.fps, np.concatenate(sound), self.rate, **options)
-        return copy

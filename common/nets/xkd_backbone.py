@@ -14,6 +14,25 @@ from common.errors import UserError
 from common.precision import full_precision
 
 _EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
+_SIZES = {  # width, depth, heads
+    "base_encoder": "768,12,12",
+    "large_encoder": "1024,24,16",
+    "base_decoder": "384,4,12",
+    "large_decoder": "512,8,16",
+}
+
+
+def transformer_size(text: str, name: str) -> tuple[int, int, int]:
+    """Width, depth and heads from the value of --encoder or --decoder."""
+    words = _SIZES.get(text, text).split(",")
+    if len(words) == 3 and all(word.strip().isdecimal() and int(word) for word in words):
+        width, depth, heads = map(int, words)
+        if width % heads == 0:
+            return width, depth, heads
+    raise UserError(
+        f"--{name} {text}: expected base_{name}, large_{name}, or WIDTH,DEPTH,HEADS with a width "
+        "that the heads divide"
+    )
 
 
 def _patch_axes(count: int) -> list[int]:
