@@ -60,11 +60,13 @@ TINY = {
     "pretrained": False,
     "image_size": 48,
     "layers": ["layer1"],
+    "grid": 4,
+    "alphas": [1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0],
     "shift": 1,
     "lr_init": 0.2,
     "lr_decay": 0.1,
     "weight_decay": 0.001,
-    "epochs": 12,
+    "epochs": 10,
     "workers": 0,
 }
 SOLVER_FLAGS = {
@@ -459,28 +461,40 @@ def standardise(model: Encoder, study: Study, args: Namespace) -> None:
 
 
 def train_ridge(model: Encoder, study: Study, about: dict[str, Any], args: Namespace) -> None:
-    alphas, device = sorted(set(args.alphas or np.logspace(-2, 4, 13))), distributed.device()
     with Run(args, study.describe(), model=model.requires_grad_(False), about=about) as run:
         if run.step:
             log.info("this run is already complete")
             return
         features = extract(model, study.stimuli, study.keys, args)
-        readable = features[:, 0].isfinite().numpy()
         for subject in study.subjects:
-            data, own = (
-                subject.train.take(readable[subject.train.images]),
-                model.columns[subject.name],
-            )
-            x, y = features[data.images].to(device), torch.from_numpy(data.responses)
-            fit = fit_ridge(x, y, alphas, torch.from_numpy(data.repeats), args.cv)
-            usable = model.usable[own]
-            model.linear.weight[own] = fit.weight.where(usable[:, None], 0)
-            model.linear.bias[own] = fit.bias.where(usable, 0)
-            about["subjects"][subject.name]["alpha"] = fit.alpha.where(usable, torch.nan).cpu()
-            log.info(f"{subject.name}: median penalty {fit.alpha[usable].median():.3g} by {fit.cv}")
-            check_penalties(subject.name, fit.alpha[usable], fit.r2[usable], alphas)
+            about["subjects"][subject.name]["alpha"] = fit_subject(model, subject, features, args)
         run.step = 1
         validate(run, model, study, features, about)
+
+
+def fit_subject(model: Encoder, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
+    """Fill in one read-out, and return its penalties. With --layers, cross-validation also picks
+    each voxel's features: where one kind is of no use, a shared penalty cannot silence it."""
+    data = subject.train.take(features[subject.train.images, 0].isfinite().numpy())
+    x, y = features[data.images].to(distributed.device()), torch.from_numpy(data.responses)
+    alphas = sorted(set(args.alphas or np.logspace(-2, 4, 13)))
+    choices, split = {"all features": slice(None)}, model.tower.embedding_width
+    if args.layers:
+        choices |= {"the embedding alone": slice(split), "the layers alone": slice(split, None)}
+
+    own = model.columns[subject.name]
+    weight, bias, usable = model.linear.weight[own], model.linear.bias[own], model.usable[own]
+    alpha, r2, chosen = (torch.full_like(bias, value) for value in (torch.nan, -torch.inf, -1))
+    for number, columns in enumerate(choices.values()):
+        fit = fit_ridge(x[:, columns], y, alphas, torch.from_numpy(data.repeats), args.cv)
+        better = usable & (fit.r2 > r2)
+        weight[better] = 0
+        weight[better, columns], bias[better] = fit.weight[better], fit.bias[better]
+        alpha[better], r2[better], chosen[better] = fit.alpha[better], fit.r2[better], number
+    counts = [f"{(chosen == number).sum()} on {name}" for number, name in enumerate(choices)]
+    log.info(f"{subject.name}: median penalty {alpha.nanmedian():.3g}; voxels: {some(counts)}")
+    check_penalties(subject.name, alpha[usable], r2[usable], alphas)
+    return alpha.cpu()
 
 
 def check_penalties(subject: str, chosen: Tensor, r2: Tensor, alphas: list[float]) -> None:

@@ -56,12 +56,13 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
     """The header is optional, and so is a first column of names or of pandas' row numbers."""
     rows = read_table(path)
     first = rows[0][1]
-    counts_up = len(first) > 2 and first[1:] == [str(i) for i in range(len(first) - 1)]
     is_titled = bool(first[0] and _NAME_HEADING.fullmatch(first[0]))
-    if is_titled or counts_up or _number(first[-1]) is None:
-        rows = rows[1:]
-    is_named = is_titled or all(_number(cells[0]) is None for _, cells in rows)
-    skip = int(is_named or (not first[0] and (counts_up or _number(first[-1]) is None)))
+    is_numbered = len(first) > 2 and (_counts_up(first) or (not first[0] and _counts_up(first[1:])))
+    has_header = is_titled or is_numbered or _number(first[-1]) is None
+    rows = rows[has_header:]
+    names = [cells[0] for _, cells in rows]
+    is_index = has_header and not first[0]
+    skip = int(is_titled or is_index or all(_number(name) is None for name in names))
     if not rows or len(first) == skip:
         raise UserError(f"{path} holds no numbers")
     matrix = np.empty((len(rows), len(first) - skip), np.float32)
@@ -71,7 +72,11 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[skip + values.index(None)]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
-    return matrix, [cells[0] for _, cells in rows] if is_named else None
+    return matrix, names if skip and not (is_index and _counts_up(names)) else None
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
 
 
 def _number(cell: str) -> float | None:

@@ -1,0 +1,91 @@
+"""Ridge against scikit-learn and himalaya, and its memory at the size of one NSD subject.
+
+python -m tests.benchmarks.neural
+"""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from common.errors import require
+from common.ridge import fit_ridge
+from tests.benchmarks.timing import best_time
+
+ALPHAS = np.logspace(-2, 4, 13)
+IMAGES, HELD_OUT, FEATURES = 9000, 1000, 512
+
+
+def simulate(voxels):
+    """Unit-length features with a power-law spectrum, and voxels of varied reliability."""
+    torch.manual_seed(0)
+    spectrum = torch.arange(1, FEATURES + 1) ** -0.5
+    x = F.normalize(torch.randn(IMAGES + HELD_OUT, FEATURES) * spectrum, dim=1)
+    y = torch.empty(len(x), voxels)
+    for part in y.split(1000, dim=1):
+        signal = x @ torch.randn(FEATURES, part.shape[1])
+        share = 0.5 * torch.rand(part.shape[1])
+        part[:] = share**0.5 * signal / signal.std(0) + (1 - share) ** 0.5 * torch.randn(part.shape)
+    return x[:IMAGES], y[:IMAGES], x[IMAGES:], y[IMAGES:]
+
+
+def ours(x, y, cv="auto"):
+    fit = fit_ridge(x, y, ALPHAS, cv=cv)
+    return lambda new: F.linear(new, fit.weight, fit.bias)
+
+
+def ours_exact(x, y):
+    return ours(x, y, "loo")
+
+
+def scikit_learn(x, y):
+    peer = require("sklearn.linear_model", "this benchmark").RidgeCV(ALPHAS, alpha_per_target=True)
+    peer.fit(x.numpy(), y.numpy())
+    return lambda new: torch.from_numpy(peer.predict(new.numpy()))
+
+
+def himalaya(x, y):
+    require("himalaya.backend", "this benchmark").set_backend("torch")
+    peer = require("himalaya.ridge", "this benchmark").RidgeCV(ALPHAS, fit_intercept=True, cv=5)
+    return peer.fit(x, y).predict
+
+
+def measure(fit, data, repeats=1):
+    """CPU seconds, and the mean held-out R2."""
+    x, y, new_x, new_y = data
+    models = []
+    seconds = best_time(lambda: models.append(fit(x, y)), repeats)
+    error = (models[-1](new_x) - new_y).square().mean(0)
+    return seconds, float((1 - error / new_y.var(0, correction=0)).mean())
+
+
+def full_size():
+    seconds, r2 = measure(ours, simulate(40_000))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, r2, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def main():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+        seconds, r2, peak = fresh_process.submit(full_size).result()
+    print(
+        f"{IMAGES} x {FEATURES} x 40000 voxels: {seconds:.1f} s, held-out R2 {r2:.4f}, "
+        f"{peak:.2f} GB at the peak, data included (target under 4 GB)"
+    )
+    for peer, voxels, target in ((scikit_learn, 2000, 5), (himalaya, 500, 20)):
+        data = simulate(voxels)
+        measure(peer, [part[:100] for part in data])  # imports are not timed
+        theirs, their_r2 = measure(peer, data)
+        print(f"{voxels} voxels, {peer.__name__}: {theirs:.2f} s, held-out R2 {their_r2:.4f}")
+        for name, fit, note in (("auto", ours, f" (target {target}x)"), ("loo", ours_exact, "")):
+            seconds, r2 = measure(fit, data)
+            ratio = f"{theirs / seconds:.1f}x{note}"
+            print(f"  --cv {name}: {seconds:.2f} s, held-out R2 {r2:.4f}, {ratio}")
+
+
+if __name__ == "__main__":
+    main()

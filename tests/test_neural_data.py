@@ -1,0 +1,200 @@
+"""Reading studies: the layouts, bad input, and the feature cache."""
+
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import train_neural as script
+from common.data.arrays import read_column, read_matrix, read_nifti, read_pickle
+from common.data.responses import read_study
+from common.errors import UserError
+from common.nets.tower import Tower
+from tests import neural_files as files
+
+
+def parse(*flags):
+    return script.parse_args(["--preset", "tiny", *map(str, flags)])
+
+
+def read(*flags):
+    return read_study(parse(*flags), training=True)
+
+
+def assert_rows_fit_images(study, columns=slice(None), subject=0):
+    for split in (study.subjects[subject].train, study.subjects[subject].val):
+        colours = np.array([study.stimuli.read(index).getpixel((0, 0)) for index in split.images])
+        assert split.responses == pytest.approx((colours @ files.TUNING)[:, columns], abs=1e-5)
+
+
+@pytest.fixture
+def plain(tmp_path):
+    return files.write_plain(tmp_path)
+
+
+def test_rows_follow_natural_order_and_it_is_stated(plain, capsys):
+    assert_rows_fit_images(read(*plain[0], *plain[1]))
+    said = capsys.readouterr()
+    assert "natural order: img0.png, img1.png, img2.png" in said.out and "sorted()" in said.err
+
+
+def test_repeats_are_averaged_and_never_split(plain, tmp_path):
+    shown = np.random.default_rng(0).permutation([*range(50), *range(20), *range(10)])
+    np.save(tmp_path / "responses.npy", files.responses(shown))
+    (tmp_path / "ids.txt").write_text("stimulus_id\n" + "".join(f"img{i}\n" for i in shown))
+    study = read(*plain[0], "--stimulus_ids", tmp_path / "ids.txt", "--val_share", 0.2)
+    train, val = study.subjects[0].train, study.subjects[0].val
+    assert_rows_fit_images(study)
+    assert len(val.images) == 10 and sorted([*train.images, *val.images]) == list(range(50))
+    assert np.bincount([*train.repeats, *val.repeats]).tolist() == [0, 30, 10, 10]
+
+
+def test_a_renamed_copy_of_a_training_image_is_refused(plain, tmp_path):
+    shutil.copy(tmp_path / "images/img7.png", tmp_path / "val_images/img100.png")
+    with pytest.raises(UserError, match=r"1 scored images .* training images too.*img100"):
+        read(*plain[0], *plain[1])
+
+
+@pytest.mark.parametrize(
+    ("flag", "array", "message"),
+    [
+        ("--responses", np.ones((49, 6)), r"\(49, 6\).*\(50, voxels\)\. Give one row"),
+        ("--responses", np.ones((6, 50)), r"\(6, 50\).*\(50, voxels\).*transposed"),
+        ("--responses", np.ones((50, 6)), "6 constant ones, and no others"),
+        ("--responses", np.ones((50, 2, 3)), "expected a matrix"),
+        ("--responses", np.array([{}] * 50), "not a NumPy array of numbers"),
+        ("--val_responses", np.eye(11), "need the same voxels"),
+        ("--regions", np.ones(5), "5 labels, for 6 voxels"),
+        ("--noise_ceiling", np.full(6, 40.0), "Divide percentages"),
+        ("--noise_ceiling", np.ones(7), "7 noise ceilings"),
+        ("--stimulus_ids", np.arange(50), "50 ids name no image"),
+        ("--algonauts", np.ones(1), "different layouts"),
+    ],
+)
+def test_bad_input(plain, tmp_path, flag, array, message):
+    np.save(tmp_path / "bad.npy", array)
+    with pytest.raises(UserError, match=message):
+        read(*plain[0], *plain[1], flag, tmp_path / "bad.npy")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1.5,2,\n3,-4,5\n", None),
+        ("v1;v2;v3\r\n1.5;2;NaN\r\n3;-4;5\r\n", None),
+        (",0,1,2\n0,1.5,2,\n1,3,-4,5\n", None),
+        ("0,1,2\n1.5,2,\n3,-4,5\n", None),
+        (",a,b,c\n13,1.5,2,\n7,3,-4,5\n", ["13", "7"]),
+        ("a.png,1.5,2,NA\nb.png,3,-4,5\n", ["a.png", "b.png"]),
+        ("image_id,1,2,3\n007,1.5,2,nan\n8,3,-4,5\n", ["007", "8"]),
+    ],
+)
+def test_csv_responses(tmp_path, text, names):
+    (tmp_path / "r.csv").write_text(text)
+    matrix, found = read_matrix(tmp_path / "r.csv")
+    np.testing.assert_array_equal(matrix, [[1.5, 2, np.nan], [3, -4, 5]])
+    assert found == names
+
+
+def test_labels_as_text_and_as_numbers(tmp_path):
+    (tmp_path / "a.txt").write_text("ROI\nV1\n0\nupper left\n")
+    np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
+    assert read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
+    assert read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
+
+
+def test_algonauts(tmp_path):
+    files.write_algonauts(tmp_path)
+    study = read("--algonauts", tmp_path, "--val_share", 0.3)
+    first, second = study.subjects
+    assert_rows_fit_images(study)
+    assert_rows_fit_images(study, slice(5), subject=1)
+    assert len(study.stimuli) == 60 + 7  # the 20 images that both saw count once
+    assert (first.hemispheres, second.hemispheres) == ([2, 4], [2, 3])
+    assert first.regions == {"OFA": [0, 2], "FFA": [3]}
+    assert first.ceiling.tolist() == [0.9] * 6 and second.ceiling is None
+    next(tmp_path.glob("subj01/*/*/train-0003*")).unlink()
+    with pytest.raises(UserError, match="expected the image of row 3"):
+        read("--algonauts", tmp_path / "subj01")
+
+
+def test_published_hdf5(tmp_path, capsys):
+    flags = files.write_hdf5(tmp_path)
+    study = read(*flags, "--subject_id", "1,3")
+    for number, subject in enumerate(study.subjects):
+        assert_rows_fit_images(study, [0, 3, 4, 5], number)
+        assert (len(subject.train.images), len(subject.val.images)) == (30, 12)
+    (tmp_path / "cortex_subj_8.npy").unlink()
+    assert len(read(*flags).subjects[0].val.images) == 4
+    assert "all eight subjects" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_nifti(tmp_path, order):
+    volume = np.arange(24).reshape(2, 3, 4) - 1
+    files.write_nifti(tmp_path / "v.nii.gz", volume, order)
+    np.testing.assert_array_equal(read_nifti(tmp_path / "v.nii.gz"), volume)
+
+
+@given(
+    arrays.arrays(st.sampled_from(["?", "<i8", ">f4"]), arrays.array_shapes()), st.integers(2, 5)
+)
+def test_pickled_arrays(tmp_path_factory, array, protocol):
+    path = tmp_path_factory.getbasetemp() / "arrays.pkl"
+    path.write_bytes(pickle.dumps({np.int64(3): [array, array.T], "name": "V1"}, protocol))
+    loaded = read_pickle(path)
+    np.testing.assert_array_equal(loaded[3][0], array)
+    np.testing.assert_array_equal(loaded[3][1], array.T)
+    assert loaded["name"] == "V1"
+
+
+def test_a_pickle_cannot_call_anything(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    np.save(tmp_path / "mapping.npy", {1: Call()})
+    with pytest.raises(UserError, match="not a pickle of arrays and plain values"):
+        read_pickle(tmp_path / "mapping.npy")
+    assert not (tmp_path / "made").exists()
+
+
+def test_augmentation_has_the_published_ranges(plain):
+    args = parse(*plain[0], "--shift", 4)
+    samples = script.Samples(read_study(args, training=True), args)
+    drawn = [samples.load(0, np.random.default_rng(seed)) for seed in range(100)]
+    clean = samples.images.load(samples.shown[0], None)["image"].sum()
+    gains = [sample["image"].sum() / clean for sample in drawn]
+    assert 0.95 <= min(gains) < 0.96 and 1.04 < max(gains) <= 1.05
+    assert set(np.ravel([sample["offset"] for sample in drawn])) == set(range(-4, 5))
+    assert drawn[0]["noise"].std() == pytest.approx(0.05, rel=0.05)
+
+
+def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
+    args = parse(*plain[0], "--cache_dir", tmp_path / "cache")
+    model = script.Encoder(Tower(args), {"a": 1})
+
+    def extract():
+        study = read_study(args, training=True)
+        features = script.extract(model, study.stimuli, study.keys, args)
+        return features, "".join(capsys.readouterr())
+
+    first, said = extract()
+    assert "features of 0 of 50" in said
+    (tmp_path / "images/img0.png").rename(tmp_path / "images/img99.png")
+    renamed, said = extract()
+    assert "features of 50 of 50" in said and torch.equal(renamed, first.roll(-1, 0))
+    shutil.copy(tmp_path / "val_images/img100.png", tmp_path / "images/img1.png")
+    edited, said = extract()
+    assert "features of 49 of 50" in said and not torch.equal(edited[0], renamed[0])
+    for path in tmp_path.glob("cache/*/*.npz"):
+        path.write_bytes(path.read_bytes()[:-99])
+    repaired, said = extract()
+    assert "is damaged" in said
+    torch.testing.assert_close(repaired, edited)
