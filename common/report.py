@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -34,12 +34,26 @@ class Picture:
     caption: str = ""
 
 
+def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[Picture]]) -> None:
+    """A report of pictures alone, for a mode that has no run. In a run, use `run.show`."""
+    body = "".join(_section(name, pictures) for name, pictures in sections.items())
+    write_text(folder / "report.html", _page(title, body))
+
+
+def _page(title: str, body: str) -> str:
+    head = f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
+    return f"{head}<style>{_STYLE}</style><h1>{escape(title)}</h1>{body}"
+
+
+def _section(title: str, pictures: Sequence[Picture]) -> str:
+    return f"<h2>{escape(title)}</h2><section>{''.join(map(_figure, pictures))}</section>"
+
+
 def _add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
     """Sections are kept as files, so that they outlive a restart. One replaces its namesake."""
     key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
     path = folder / "pictures" / f"{step:08d}_{key}.html"
-    figures = "".join(_figure(picture) for picture in pictures)
-    write_text(path, f"<h2>{escape(title)}</h2><section>{figures}</section>")
+    write_text(path, _section(title, pictures))
     for old in path.parent.glob(f"*_{key}.html"):
         if old != path:
             old.unlink()
@@ -65,13 +79,9 @@ def _write(folder: Path, title: str, rows: Sequence[dict[str, Any]]) -> None:
     varying = {name: points for name, points in series.items() if len({v for _, v in points}) > 1}
     curves = "".join(_curve(name, points) for name, points in varying.items())
     sections = sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True)
-    write_text(
-        folder / "report.html",
-        f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
-        f"<style>{_STYLE}</style><h1>{escape(title)}</h1><table>{latest}</table>"
-        + (f"<h2>Curves</h2><section>{curves}</section>" if curves else "")
-        + "".join(path.read_text(encoding="utf-8") for path in sections),
-    )
+    body = f"<table>{latest}</table><h2>Curves</h2><section>{curves}</section>"
+    body += "".join(path.read_text(encoding="utf-8") for path in sections)
+    write_text(folder / "report.html", _page(title, body))
 
 
 def _figure(picture: Picture) -> str:
