@@ -1,0 +1,117 @@
+"""Tables of captions, and files of prompts."""
+
+import os
+import re
+import unicodedata
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from common.data.files import Row, read_lines, read_table
+from common.data.footage import square
+from common.data.images import read_image
+from common.data.video import VIDEO_SUFFIXES
+from common.errors import UserError
+
+_PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
+_CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
+
+
+def _columns(header: Sequence[str], pattern: str) -> list[int]:
+    titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
+    return [number for number, title in enumerate(titles) if re.fullmatch(pattern, title)]
+
+
+def _identity(path: str | Path) -> str:
+    """Alike for all spellings of a video's path: in any letter case, with or without its suffix."""
+    text = unicodedata.normalize("NFC", os.path.normpath(str(path).replace("\\", "/"))).casefold()
+    stem, suffix = os.path.splitext(text)
+    return stem if suffix in VIDEO_SUFFIXES else text
+
+
+def read_caption_table(
+    file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
+) -> tuple[list[list[str]], list[str]]:
+    """Each video's captions, and the names in the table that are none of `videos`.
+
+    Names are relative to the table or to one of `roots`. Rows for one video are alternatives.
+    """
+    (line, header), *rows = read_table(file)
+    names, texts = _columns(header, _PATH), _columns(header, _CAPTION)
+    if len(header) == 2 and not names and not texts:  # there is no header
+        rows, names, texts = [(line, header), *rows], [0], [1]
+    elif len(header) == 2 and len(names) + len(texts) == 1:
+        names, texts = names or [1 - texts[0]], texts or [1 - names[0]]
+    if not names or not texts:
+        raise UserError(f"{file}, line {line}: expected columns named 'path' and 'caption'")
+    known = {_identity(path) for path in videos}
+    captions: dict[str, list[str]] = defaultdict(list)
+    unknown = []
+    for line, cells in rows:
+        tries = [cells[column] for column in names if cells[column]]
+        if not tries:
+            raise UserError(f"{file}, line {line}: the video's name is empty")
+        places = (_identity(root / name) for name in tries for root in [Path(file).parent, *roots])
+        if place := next((place for place in places if place in known), None):
+            captions[place] += [" ".join(cells[i].split()) for i in texts if cells[i]]
+        else:
+            unknown.append(tries[0])
+    return [captions[_identity(path)] for path in videos], unknown
+
+
+class Prompt(NamedTuple):
+    text: str
+    images: list[Tensor]
+    name: str  # for the files that are made from it
+
+
+def read_prompts(args: Namespace) -> list[Prompt]:
+    """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
+    control1, control2 and so on. `--control` serves the prompts that have no images."""
+    if os.path.isfile(args.output):
+        raise UserError(f"--output: {args.output} is a file, not a folder")
+    prompts, wanted = [], len(args.controls)
+    for number, (text, files) in enumerate(_read_input(args.input)):
+        files = files or args.control
+        if len(files) != wanted and (files or args.fullvc):
+            raise UserError(
+                f"--control: {text!r} has {len(files)} images; the model takes {wanted}"
+            )
+        images = [square(read_image(file), args.image_size) for file in files]
+        words = "-".join(re.findall(r"\w+", text.lower()))[:50]
+        prompts.append(Prompt(text, images, f"{number:04d}_{words}"))
+    return prompts
+
+
+def _read_input(text: str) -> list[tuple[str, list[Path]]]:
+    suffix = os.path.splitext(text)[1].lower()
+    prompts: list[tuple[str, list[Path]]]
+    if not os.path.isfile(text):
+        if suffix in (".txt", ".csv", ".tsv") or (os.sep in text and os.path.isdir(text)):
+            raise UserError(f"--input: {text} is not a file. Give a prompt, or a file of prompts.")
+        prompts = [(text.strip(), [])] if text.strip() else []
+    elif suffix in (".csv", ".tsv"):
+        prompts = _prompt_rows(Path(text), read_table(text))
+    else:
+        prompts = [(line, []) for line in read_lines(text)]
+    if not prompts:
+        raise UserError(f"--input: {text!r} holds no prompt")
+    return prompts
+
+
+def _prompt_rows(file: Path, table: list[Row]) -> list[tuple[str, list[Path]]]:
+    (line, header), *rows = table
+    texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
+    if not texts:
+        raise UserError(f"{file}, line {line}: expected a column named 'prompt'")
+    return [
+        (
+            " ".join(cells[texts[0]].split()),
+            [file.parent / cells[i].replace("\\", "/") for i in controls if cells[i]],
+        )
+        for _, cells in rows
+    ]

@@ -1,0 +1,108 @@
+"""Video files, GIFs and folders of frames, all read as square frames chosen by their number."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common.data import video
+from common.data.files import PathList, list_files
+from common.data.images import IMAGE_SUFFIXES, read_image, to_tensor
+from common.errors import Unreadable, UserError
+
+FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
+_frame_times = functools.lru_cache(4096)(video.frame_times)
+
+
+class Crop(NamedTuple):
+    """A square with this share of the largest one's area. Its place runs from 0 to 1."""
+
+    share: float = 1.0
+    x: float = 0.5
+    y: float = 0.5
+
+
+CENTRE = Crop()
+
+
+def random_crop(least_share: float, rng: np.random.Generator) -> Crop:
+    return CENTRE if least_share == 1 else Crop(rng.uniform(least_share, 1), *rng.random(2))
+
+
+def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
+    """uint8 [3, size, size]"""
+    side = min(image.size) * math.sqrt(crop.share)
+    left, top = int(crop.x * (image.width - side)), int(crop.y * (image.height - side))
+    box = left, top, left + side, top + side
+    return to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, box))
+
+
+class Footage:
+    """Each path is a video file, a folder of frames or a single image, with `lengths` frames."""
+
+    def __init__(self, paths: Sequence[Path], lengths: Sequence[int], size: int) -> None:
+        self.paths, self.lengths, self.size = PathList(paths), np.array(lengths), size
+        self.starts = np.cumsum([0, *lengths])  # of each video, if all frames stood in one row
+
+    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
+        """uint8 [len(frames), 3, size, size]"""
+        path = self.paths[index]
+        try:
+            if _is_video_file(path):
+                pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
+                images = [Image.fromarray(frame) for frame in pixels]
+            else:
+                files = _files(path)
+                images = [read_image(files[frame]) for frame in frames]
+        except IndexError as error:
+            raise Unreadable(path, "it has lost frames since the start of the run") from error
+        return torch.stack([square(image, self.size, crop) for image in images])
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The video and the frame at this place in the row of all frames."""
+        index = int(np.searchsorted(self.starts, position, side="right")) - 1
+        return index, int(position - self.starts[index])
+
+    def stamps(self) -> Iterator[object]:
+        """Values that change whenever a file does."""
+        for path in self.paths:
+            for file in _files(path):
+                status = file.stat()
+                yield file, status.st_size, status.st_mtime_ns
+
+
+def _is_video_file(path: Path) -> bool:
+    return path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path)
+
+
+def _files(path: Path) -> list[Path]:
+    """A folder's frames in natural order, or else the one file."""
+    try:
+        return [
+            file for file in list_files(path, FRAME_SUFFIXES, "") if path in (file, file.parent)
+        ]
+    except UserError as error:
+        raise Unreadable(path, "it is gone, or has no frames any more") from error
+
+
+class Frames:
+    """Single frames as a data set: all of them, or `limit` evenly spaced ones."""
+
+    def __init__(self, footage: Footage, least_share: float = 1, limit: int | None = None) -> None:
+        self.footage, self.least_share = footage, least_share
+        self.total = int(footage.starts[-1])
+        self.count = min(limit or self.total, self.total)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        owner, frame = self.footage.locate(index * self.total // self.count)
+        return {"frame": self.footage.read(owner, [frame], random_crop(self.least_share, rng))[0]}

@@ -1,0 +1,184 @@
+"""Captions as numbers: CLIP's byte-level BPE (arXiv:2103.00020), or a frozen language model."""
+
+import functools
+import gzip
+import heapq
+import html
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ftfy
+import regex
+
+from common.data.files import read_text
+from common.errors import UserError, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
+_Word = tuple[str, ...]
+_END = "</w>"
+_SPECIALS = ["<|startoftext|>", "<|endoftext|>"]
+_CLIP_MERGES = 48_894  # its file lists more, which it never uses
+_PIECES = regex.compile(
+    "|".join(map(regex.escape, _SPECIALS)) + r"|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+",
+    regex.IGNORECASE,
+)
+# Each byte has a printable symbol. Their order is that of the ids.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SYMBOLS = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(256 + number) for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_ALPHABET = [symbol + end for end in ("", _END) for symbol in _SYMBOLS.values()]
+
+
+def _pieces(text: str) -> list[str]:
+    text = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return _PIECES.findall(" ".join(text.split()).lower())
+
+
+def _spell(piece: str) -> _Word:
+    if piece in _SPECIALS:
+        return (piece,)
+    *first, last = (_SYMBOLS[byte] for byte in piece.encode())
+    return (*first, last + _END)
+
+
+def _fuse(word: _Word, pair: tuple[str, str]) -> _Word:
+    fused, position = [], 0
+    while position < len(word):
+        width = 2 if word[position : position + 2] == pair else 1
+        fused.append("".join(word[position : position + width]))
+        position += width
+    return tuple(fused)
+
+
+def _padded(ids: Sequence[int], length: int) -> list[int]:
+    return [*ids, *[PAD] * length][:length]
+
+
+class Tokenizer:
+    """`merges` are strings like "t h", in order of rank. No start or end token is added."""
+
+    def __init__(self, merges: Sequence[str]) -> None:
+        self.merges = list(merges)
+        self._ranks = {tuple(merge.split()): rank for rank, merge in enumerate(merges)}
+        self._tokens = _ALPHABET + [merge.replace(" ", "") for merge in merges] + _SPECIALS
+        self._ids = {token: number for number, token in enumerate(self._tokens)}
+        self._encode_piece = functools.lru_cache(100_000)(self._merged)
+        self.size = len(self._tokens)
+
+    def encode(self, text: str) -> list[int]:
+        return [number for piece in _pieces(text) for number in self._encode_piece(piece)]
+
+    def row(self, text: str, length: int) -> list[int]:
+        return _padded(self.encode(text), length)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        byte_of = {symbol: byte for byte, symbol in _SYMBOLS.items()}
+        symbols = "".join(self._tokens[number] for number in ids if number != PAD)
+        return bytes(map(byte_of.__getitem__, symbols)).decode(errors="replace").replace(_END, " ")
+
+    def _merged(self, piece: str) -> list[int]:
+        word = _spell(piece)
+        while ranked := [pair for pair in pairwise(word) if pair in self._ranks]:
+            word = _fuse(word, min(ranked, key=self._ranks.__getitem__))
+        return [self._ids[token] for token in word]
+
+
+def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
+    """Fuse the most frequent pair (of equals, the first in lexical order) up to `limit` times."""
+    frequency = Counter(piece for text in texts for piece in _pieces(text))
+    words = {piece: _spell(piece) for piece in frequency}
+    counts: Counter[tuple[str, str]] = Counter()
+    holders: dict[tuple[str, str], set[str]] = defaultdict(set)
+    queue: list[tuple[int, tuple[str, str]]] = []  # also holds counts that are out of date
+
+    def tally(pieces: Iterable[str], sign: int) -> None:
+        changed = set()
+        for piece in pieces:
+            for pair in pairwise(words[piece]):
+                counts[pair] += sign * frequency[piece]
+                holders[pair].add(piece)
+                changed.add(pair)
+        for pair in changed:
+            heapq.heappush(queue, (-counts[pair], pair))
+
+    tally(words, 1)
+    merges: list[str] = []
+    while queue and len(merges) < limit:
+        count, pair = heapq.heappop(queue)
+        if count and -count == counts[pair]:
+            merges.append(" ".join(pair))
+            pieces = list(holders[pair])
+            tally(pieces, -1)
+            words.update({piece: _fuse(words[piece], pair) for piece in pieces})
+            tally(pieces, 1)
+    return merges
+
+
+def read_merges(path: str | Path) -> list[str]:
+    """CLIP's vocabulary file, plain or gzipped, or the merges.txt of a Hugging Face model."""
+    try:
+        zipped = str(path).endswith(".gz")
+        text = gzip.decompress(Path(path).read_bytes()).decode() if zipped else read_text(path)
+    except (OSError, EOFError, UnicodeDecodeError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    known, merges = set(_ALPHABET), []
+    lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1)]
+    for position, (number, pair) in enumerate(line for line in lines if line[1]):
+        if len(pair) == 2 and known.issuperset(pair):
+            merges.append(" ".join(pair))
+            known.add("".join(pair))
+        elif position:  # the first line may be a header
+            raise UserError(f"{path}, line {number}: expected two known tokens, as in 't h'")
+        if len(merges) == _CLIP_MERGES:
+            break
+    if not merges:
+        raise UserError(f"{path} holds no merges")
+    return merges
+
+
+def mean_pool(states: "Tensor", mask: "Tensor") -> "Tensor":
+    weights = mask[..., None].float()
+    return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+class LanguageModel:
+    """A frozen Hugging Face encoder. It is no Module, so that it stays out of checkpoints."""
+
+    def __init__(self, name: str, length: int) -> None:
+        from common import distributed
+
+        transformers = require("transformers", "--fixed_language_model")
+        with distributed.main_first():
+            try:
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+                model = transformers.AutoModel.from_pretrained(name)
+            except (OSError, ValueError) as error:
+                raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
+        if length > (limit := self._tokenizer.model_max_length):
+            raise UserError(f"--text_seq_len: {name} reads at most {limit} tokens")
+        self._model = model.float().requires_grad_(False).eval().to(distributed.device())
+        self.width: int = model.config.hidden_size
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, verbose=False)["input_ids"]
+
+    def row(self, text: str, length: int) -> list[int]:
+        """Cut by the model's own tokeniser, which keeps its end token."""
+        return _padded(
+            self._tokenizer(text, truncation=True, max_length=length)["input_ids"], length
+        )
+
+    def embed(self, ids: "Tensor") -> "Tensor":
+        """Padded ids [B, length] -> the mean of the last hidden states [B, width]"""
+        mask = ids != PAD
+        ids = ids.masked_fill(~mask, self._tokenizer.pad_token_id or 0)
+        states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+        return mean_pool(states, mask)

@@ -1,0 +1,97 @@
+"""The flag spellings and the dalle.pt files of github.com/snap-research/MMVID."""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common import checkpoint, flags
+from common.cli import Parser
+from common.errors import UserError
+
+_RENAMED = {
+    r"^(c?vae)\.model\.": r"\1.",
+    r"^transformer\.transformer\.": "transformer.",
+    r"^visual_pos_emb\.module_list\.": "visual_pos_emb.",
+    r"^image_pos_emb\.": "target_pos_emb.",
+}
+
+
+def add_spellings(parser: Parser) -> None:
+    add = parser.group("published spellings", kind="action")
+    add("--fp16", False, "sets --precision fp16", type=flags.boolean)
+    add("--log_root", None, "with --name, sets --out_dir", type=flags.path)
+    add("--name", None, "sets --out_dir to logs/NAME")
+    parser.alias("--sample_every", "--eval_every")
+    parser.alias("--save_every_n_steps", "--save_every")
+    parser.alias("--num_workers", "--workers")
+    parser.alias("--description", "--input")
+    parser.ignore("--use_html", "report.html is always written")
+    parser.ignore("--which_vae", "a VQGAN's sizes come from its weights")
+    parser.ignore("--which_tokenizer", "see --bpe_path and --fixed_language_model")
+    for name in "world_size rank dist_url dist_backend gpu_ids multiprocessing_distributed".split():
+        parser.ignore(f"--{name}", "launch.sh starts the processes; see --nproc")
+
+
+def apply_spellings(args: Namespace) -> None:
+    if args.fp16:
+        args.precision = "fp16"
+    if (args.name or args.log_root) and not args.out_dir:
+        args.out_dir = flags.path(f"{args.log_root or 'logs'}/{args.name or 'mmvid'}")
+
+
+def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Our keys for theirs, without the tensors that the published model never uses."""
+    weights = checkpoint.strip_wrappers(weights)
+    unused = ["vae.loss.", "cvae.loss."]
+    if "to_logits_rel.1.weight" not in weights:  # the autoregressive model
+        unused += ["special_emb.", "estimation_pos_emb."]
+    for pattern, replacement in _RENAMED.items():
+        weights = {re.sub(pattern, replacement, key): value for key, value in weights.items()}
+    return {key: value for key, value in weights.items() if not key.startswith(tuple(unused))}
+
+
+def take_architecture(args: Namespace) -> None:
+    """Set the flags that a published model or CLIP's text tower implies, unless they are given."""
+    implied = {"dim": 512} if args.which_transformer == "openai_clip_text" else {}
+    if source := args.checkpoint or args.dalle_path:
+        implied = _architecture(source)
+    vars(args).update({name: implied[name] for name in implied.keys() - args.given})
+
+
+def _architecture(path: str | Path) -> dict[str, Any]:
+    """The flags that rebuild a published model, from its shapes. Any other file gives none."""
+    saved = checkpoint.load(checkpoint.find(path), verify=False)
+    if "weights" not in saved:
+        return {}
+    weights, stated = from_published(saved["weights"]), saved.get("hparams") or {}
+
+    def count(pattern: str) -> int:
+        return next(n for n in range(len(weights) + 1) if pattern.format(n) not in weights)
+
+    axes = count("target_pos_emb.weights_{}")
+    levels = count("vae.encoder.down.{}.block.0.conv1.weight")
+    if not axes or not levels:
+        raise UserError(f"{path} is not an MMVID model with its VQGAN")
+    *_, grid, width = weights[f"target_pos_emb.weights_{axes - 1}"].shape
+    ar, visuals = "to_logits_rel.1.weight" not in weights, count("visual_pos_emb.{}.weights_0")
+    found = {
+        "ar": ar,
+        "dim": width,
+        "depth": count("transformer.resblocks.{}.ln_1.weight"),
+        "image_size": grid << levels - 1,
+        "num_targets": weights["target_pos_emb.weights_0"].shape[1] if axes == 3 else 1,
+        "visual": visuals > 0,
+        "num_visuals": visuals,
+        "use_separate_visual_emb": "visual_emb.weight" in weights and not ar,
+        "insert_sep": bool(stated.get("insert_sep")),
+    }
+    if "text_emb.weight" in weights:
+        return found | {"text_seq_len": len(weights["text_pos_emb.weight"]) - ar}
+    narrow = weights.get("text_feature_mapping.1.weight")
+    return found | {
+        "fixed_language_model": stated.get("fixed_language_model") or "roberta-large",
+        "text_emb_bottleneck": None if narrow is None else len(narrow),
+    }
