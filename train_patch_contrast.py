@@ -54,6 +54,7 @@ TINY = {
     "pairs": [6, 4, 1],
     "dim": 32,
     "mlp_dim": 128,
+    "head_activation": "gelu",  # ReLU's kink magnifies rounding, so that world sizes drift apart
     "drop_path_rate": 0.0,
     "colour": False,  # a model this small learns nothing through the colour steps
     "epochs": 10,
@@ -80,7 +81,7 @@ class Augmentation:
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    presets = {"tiny": TINY, "imagenet": IMAGENET}
+    presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
     count, share, usual = flags.positive_int, flags.share, Augmentation()
@@ -117,6 +118,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--drop_path_rate", 0.05, "stochastic depth of the last block", type=share)
     add("--dim", 128, "output width of projectors and predictors", type=count)
     add("--mlp_dim", 4096, "their hidden width", type=count)
+    add("--head_activation", "relu", "between their layers", choices=["relu", "gelu"])
     add("--projector_depth", 3, "linear layers", type=count)
     add("--predictor_depth", 2, "linear layers", type=count)
     add("--init", None, "start from these weights; published files work", type=flags.path)
@@ -318,7 +320,7 @@ def head(width: int, depth: int, args: Namespace) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(depth - 1):
         layers += [nn.Linear(width, args.mlp_dim, bias=False), nn.BatchNorm1d(args.mlp_dim)]
-        layers.append(nn.ReLU(inplace=True))
+        layers.append(nn.ReLU(inplace=True) if args.head_activation == "relu" else nn.GELU())
         width = args.mlp_dim
     layers += [nn.Linear(width, args.dim, bias=False), nn.BatchNorm1d(args.dim, affine=False)]
     for layer in layers:
@@ -428,10 +430,11 @@ def info_nce(
     positives = logits.diagonal(first, 1, 2)
     loss = ((logits.logsumexp(2) - positives) * shares).sum()
     with torch.no_grad():
+        wins = (logits >= positives[:, :, None]).sum(2) == 1  # a tie does not count
         return {
             "loss": loss,
             "uniform": len(queries) * ((~hidden).sum(1).log() * shares).sum(),  # if all keys tie
-            "top1": ((logits.amax(2) == positives) * shares).sum() / len(queries),
+            "top1": (wins * shares).sum() / len(queries),
             "cosine": (temp * positives * shares).sum() / len(queries),
             "spread": probes.spread(keys),
         }
@@ -446,7 +449,8 @@ def contrastive_loss(
     gathered = distributed.all_cat(torch.cat([keys.flatten(2), batch["weights"][:, :, None]], 2))
     keys, weights = gathered[:, :, :-1].unflatten(2, (2, -1)), gathered[:, :, -1]
 
-    losses, logged = [], {}
+    losses: list[Tensor] = []
+    logged: dict[str, Tensor] = {}
     by_level = [x.split(args.pairs, dim=1) for x in (queries, keys, weights, batch["cells"])]
     for side, pairs, q, k, w, cells in zip(args.cells, args.pairs, *by_level, strict=True):
         q, k = (x.flatten(0, 1).transpose(0, 1) for x in (q, k))
@@ -547,7 +551,8 @@ def image_features(backbone: ViT, loader: EvalLoader, args: Namespace) -> tuple[
         for batch in loader:
             mine.append((batch["index"].tolist(), backbone(batch["image"]).float().mean(1).cpu()))
     batches = sorted(itertools.chain(*distributed.all_objects(mine)), key=lambda part: part[0])
-    return torch.cat([x for _, x in batches]), [i for indices, _ in batches for i in indices]
+    features = torch.cat([x for _, x in batches]).to(distributed.device())
+    return features, [index for indices, _ in batches for index in indices]
 
 
 class Validation:
@@ -566,7 +571,9 @@ def evaluate(backbone: ViT, validation: Validation, args: Namespace) -> dict[str
         bank, voters = image_features(backbone, bank_loader, args)
         queries, asked = image_features(backbone, val_loader, args)
         names, labels = np.unique(bank_classes[voters], return_inverse=True)
-        winners = probes.knn_predict(queries, bank, torch.from_numpy(labels)).numpy()
+        winners = probes.knn_predict(
+            queries, bank, torch.tensor(labels, device=bank.device)
+        ).tolist()
         metrics["knn"] = (names[winners] == val_classes[asked]).mean()
         metrics["knn_majority"] = (names[np.bincount(labels).argmax()] == val_classes[asked]).mean()
     return metrics
@@ -607,7 +614,9 @@ def restore(args: Namespace) -> ViT:
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    if args.demo and args.val_root:  # and no training set, so no kNN
+    can_vote = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
+    if args.val_root and not can_vote:
+        log.info("no kNN probe: it needs the training images, as --data_root")
         val, bank = read_photos(args.val_root, "--val_root"), None
     elif args.demo and args.preset != "tiny":
         raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
@@ -702,7 +711,8 @@ def predict(args: Namespace) -> None:
     output = output_file(args.output, "features.npy")
     if output.suffix != ".npy":
         raise UserError(f"--output: {output} should be a folder or a .npy file")
-    backbone, paths = restore(args), []
+    backbone = restore(args)
+    paths: list[list[str]] = []
     by_patch, grid = args.features == "patch", args.image_size // backbone.patch_size
 
     def batches() -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from common.data.files import write_atomically
 from common.data.images import to_image
 
 _PANEL = 192  # pixels on a side of each image in a picture
+_PITCH = _PANEL + 6  # from one image to the next
 
 
 def knn_predict(
@@ -56,9 +57,9 @@ def pca_colours(tokens: Tensor) -> Tensor:
 def side_by_side(images: Iterable[Tensor]) -> Image.Image:
     """Square images [3, S, S] of any sizes, enlarged without smoothing."""
     panels = [to_image(pixels) for pixels in images]
-    sheet = Image.new("RGB", (_PANEL * len(panels), _PANEL))
+    sheet = Image.new("RGB", (_PITCH * (len(panels) - 1) + _PANEL, _PANEL), "white")
     for number, panel in enumerate(panels):
-        sheet.paste(panel.resize((_PANEL, _PANEL), Image.Resampling.NEAREST), (_PANEL * number, 0))
+        sheet.paste(panel.resize((_PANEL, _PANEL), Image.Resampling.NEAREST), (_PITCH * number, 0))
     return sheet
 
 
@@ -70,7 +71,7 @@ def draw_pairs(views: Tensor, pairs: Sequence[Sequence[int]], grid: int) -> Imag
         colour = tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number / len(pairs), 1, 1))
         centres = []
         for view, cell in enumerate(pair):
-            x, y = view * _PANEL + cell % grid * side, cell // grid * side
+            x, y = view * _PITCH + cell % grid * side, cell // grid * side
             draw.rectangle((x, y, x + side - 1, y + side - 1), outline=colour, width=2)
             centres.append((x + side / 2, y + side / 2))
         draw.line(centres, fill=colour)

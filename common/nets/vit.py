@@ -84,8 +84,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     about = saved.get("about")
     if about is None and _description(path).exists():
         about = read_json(_description(path))
-    if isinstance(about, dict) and "architecture" in about:
-        return weights, about["architecture"]["num_heads"]
+    match about:
+        case {"architecture": {"num_heads": int(heads)}}:
+            return weights, heads
     return weights, _PUBLISHED_HEADS.get(weights[needed[0]].shape[-1])
 
 

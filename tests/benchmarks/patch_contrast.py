@@ -1,0 +1,82 @@
+"""The patch-contrast loader against a plain torchvision pipeline, in CPU time on one thread.
+
+python -m tests.benchmarks.patch_contrast
+"""
+
+import tempfile
+import time
+from collections import Counter
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torch.utils.data import default_collate
+from torchvision import transforms as T
+
+import train_patch_contrast as pc
+from common.data import demo
+from common.data.photo_sets import read_photos
+from common.loader import _Source
+from common.sampler import _Shard
+
+BATCH, ROUNDS = 32, 20
+
+
+def plain_view(blur, solarize):
+    def gaussian(image):  # Pillow's, as published: torchvision's own is slower
+        return image.filter(ImageFilter.GaussianBlur(np.random.uniform(0.1, 2)))
+
+    steps = [
+        T.RandomResizedCrop(224, scale=(0.2, 1)),
+        T.RandomHorizontalFlip(),
+        T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+        T.RandomGrayscale(0.2),
+        T.RandomApply([gaussian], blur),
+        T.RandomSolarize(128, solarize),
+    ]
+    return T.Compose(steps)
+
+
+def plain_batch(paths, finish):
+    views = plain_view(1, 0), plain_view(0.1, 0.2)
+    images = (Image.open(path).convert("RGB") for path in paths)
+    return default_collate([[finish(view(image)) for view in views] for image in images])
+
+
+def main():
+    torch.set_num_threads(1)
+    seconds = Counter()
+
+    def timed(name, function):
+        def call(*arguments):
+            start = time.process_time()
+            result = function(*arguments)
+            seconds[name] += time.process_time() - start
+            return result
+
+        return call
+
+    with tempfile.TemporaryDirectory() as folder:
+        for number, photo in enumerate(demo.photos() * (BATCH // 2)):
+            photo.resize((640, 480)).save(f"{folder}/{number}.jpg", quality=90)
+        photos = read_photos(folder, "folder")
+        samples = pc.Samples(photos, pc.parse_args(["--data_root", folder]))
+        samples.match = timed("matching", samples.match)
+        source = _Source(samples, 0, [np.arange(BATCH)])  # all that a loader worker does
+        floats = T.Compose(
+            [T.ToTensor(), T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+        )
+        for epoch in range(ROUNDS):  # in turns, so that a busy machine slows all alike
+            timed("ours", source.__getitem__)(_Shard(epoch, list(range(BATCH)), 1, True))
+            timed("torchvision", plain_batch)(photos.paths, floats)
+            timed("torchvision, uint8", plain_batch)(photos.paths, T.PILToTensor())
+
+    for name, total in seconds.items():
+        print(f"{name:20} {1000 * total / BATCH / ROUNDS:6.2f} ms an image")
+    print(f"matching is {seconds['matching'] / seconds['ours']:.1%} of the loader's time")
+    for name in ("torchvision", "torchvision, uint8"):
+        print(f"the loader is {seconds[name] / seconds['ours']:.2f}x as fast as {name}")
+
+
+if __name__ == "__main__":
+    main()
