@@ -210,6 +210,7 @@ def check_flags(args: Namespace) -> None:
         "--teacher_view local needs --local_views 1 or more": args.teacher_view == "local"
         and not args.local_views,
         "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0": not weight,
+        "--eval_clips must be 0, or 2 or more": args.eval_clips == 1,
         "--betas must be below 1": max(args.betas) == 1,
         "--mode export needs --output": args.mode == "export" and not args.output,
     }
@@ -731,6 +732,8 @@ def predict(args: Namespace) -> None:
     """Write `paths`, and a row of features a video for each modality that --checkpoint has."""
     output = output_file(args.output or ".", "features.npz")
     weights = read_backbones(args.checkpoint, args.weights)
+    if "weights" in args.given and len(weights) == 1:
+        log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
     videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
     args.transcode = False  # each file is read once
     clips = PlainClips(videos, args, args.clips, sound="audio" in weights)

@@ -8,6 +8,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -198,6 +199,26 @@ def test_bad_files_are_listed_and_left_out(tmp_path, capsys):
         index_videos(folder, "--data_dir", args)
 
 
+@pytest.mark.parametrize("name", ["plain.mp4", "starts_at_2s.ts", "starts_at_2s.mkv", "mpeg4.avi"])
+def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
+    whole = np.fromfile(record(tmp_path / name, **CASES[name]), np.uint8)
+    rng, outcomes = np.random.default_rng(0), set()
+    for trial in range(int(os.environ.get("TRIALS", 12))):
+        damaged = whole.copy()
+        places = rng.integers(len(whole) if trial % 2 else 2000, size=3 ** (trial % 7))
+        damaged[places] = rng.integers(256, size=len(places))
+        damaged.tofile(tmp_path / name)
+        try:
+            times = video.frame_times(tmp_path / name)[0] + np.arange(8) / 2
+            frames, wave = video.read_clip(tmp_path / name, times, 16, times[1], 8000, 8000)
+        except Unreadable:
+            outcomes.add("refused")
+        else:
+            outcomes.add("read")
+            assert len(frames) == 8 and min(frames.shape[1:3]) == 16 and np.abs(wave).max() <= 1
+    assert "read" in outcomes
+
+
 def test_the_index_and_the_copies_notice_changes(tmp_path, monkeypatch):
     folder, opened, read_timeline = tmp_path / "videos", [], video.read_timeline
     monkeypatch.setattr(video, "read_timeline", lambda p: opened.append(p) or read_timeline(p))
@@ -211,7 +232,9 @@ def test_the_index_and_the_copies_notice_changes(tmp_path, monkeypatch):
 
     def look():
         opened.clear()
+        state = torch.get_rng_state()
         reader = ClipReader(index_videos(folder, "", args), 2, 100, args)
+        assert torch.get_rng_state().equal(state)
         levels = [round(reader.read(i, 0)[0].mean(), -1) for i in range(len(reader.videos))]
         return levels, [path.name for path in opened]
 

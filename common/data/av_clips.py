@@ -24,7 +24,7 @@ from common.loader import Batch
 
 MODALITIES = ("video", "audio")
 Pair = dict[str, Tensor]  # one tensor for each modality
-_MEMORY = 2**28  # bytes; a smaller set is decoded once, and kept
+_MEMORY = 2**28  # bytes; a smaller set of short videos is decoded once, and kept
 
 
 def add_clip_flags(parser: Parser) -> None:
@@ -112,7 +112,8 @@ class ClipReader:
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
         size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
-        self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if size < _MEMORY else None
+        is_small = size < _MEMORY and records["frames"].max() < 1000
+        self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if is_small else None
 
     def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
         """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
@@ -128,7 +129,7 @@ class ClipReader:
         path, period = self.videos.paths[index], video_end - start
         if self.copies:  # a copy has only every 1 / fps seconds' picture, so start on one of them
             early = video_at % (1 / self.fps)
-            video_at, sound_at = video_at - early, sound_at - early
+            video_at, sound_at = video_at - early, max(sound_at - early, 0)
             path, start = self._copy(path, start, period), 0
         times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
 
@@ -144,7 +145,7 @@ class ClipReader:
             whole = video.read_clip(path, shown, self.side, start, length, self.rate)
             self.kept[index] = shown, *whole
         shown, pictures, wave = self.kept[index]
-        first = max(round(sound_at * self.rate), 0)
+        first = round(sound_at * self.rate)
         return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
 
     def _copy(self, path: Path, start: float, duration: float) -> Path:
@@ -205,8 +206,8 @@ def read_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
     """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
     root = args.data_dir or demo_folder("clips-1", write_sounding_digits, "--data_dir VIDEOS")
     train, val = read_splits(root, args)
-    has_classes = train.records["label"][0] >= 0
-    known = PlainClips(train.at_most(args.eval_clips), args) if has_classes else None
+    some = train.at_most(args.eval_clips)
+    known = PlainClips(some, args) if len(set(some.records["label"])) > 1 else None
     return train, PlainClips(val.at_most(args.eval_clips), args), known
 
 

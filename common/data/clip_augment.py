@@ -49,7 +49,7 @@ class ClipAugment:
 
     def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         for _ in range(10):
-            area = height * width * rng.uniform(*self.crop_scale)
+            area = height * width * rng.uniform(self.crop_scale[0], self.crop_scale[1])
             aspect = (4 / 3) ** rng.uniform(-1, 1)
             h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < h <= height and 0 < w <= width:

@@ -19,7 +19,8 @@ def write_sounding_digits(folder: Path) -> None:
         for number in range(count):
             glyph = glyphs[number].resize((28, 28), Image.Resampling.BICUBIC)
             frames = []
-            for x, y in np.linspace(*rng.integers(1, 4, (2, 2)), 4).round().astype(int).tolist():
+            first, last = rng.integers(1, 4, (2, 2))
+            for x, y in np.linspace(first, last, 4).round().astype(int).tolist():
                 frame = Image.new("RGB", (32, 32))
                 frame.paste(glyph, (x, y))
                 frames.append(np.asarray(frame))

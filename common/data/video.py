@@ -50,7 +50,8 @@ def read_timeline(path: str | Path) -> Timeline:
             if damaged or last < 0.9 * claimed - 0.5:
                 raise Unreadable(path, f"it is cut off at {last:.1f} s of {claimed:.1f} s")
         frames = np.array(spans[video.index])
-        sound = np.array(spans[audio.index]) if audio and spans[audio.index] else None
+        has_sound = audio and audio.codec_context and spans[audio.index]
+        sound = np.array(spans[audio.index]) if has_sound else None
     span = None if sound is None else (float(sound.min()), float(sound.max()))
     return Timeline(np.unique(frames[:, 0]), float(frames.max()), span)
 
@@ -109,7 +110,8 @@ def _video_stream(container: Any, path: str | Path) -> Any:
 def _seconds(item: Any) -> float:
     if item.pts is None:
         return math.nan
-    return item.pts * item.time_base.numerator / item.time_base.denominator
+    unit = item.time_base
+    return item.pts * unit.numerator / unit.denominator
 
 
 def _is_numbered(stream: Any) -> bool:
@@ -133,7 +135,7 @@ def _demux(container: Any, *streams: Any) -> Iterator[Any]:
 def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
     """The packets from a keyframe at or before `start` until safely after `end`."""
     beginning = float((stream.start_time or 0) * stream.time_base)
-    back = 0.0
+    back, is_video = 0.0, stream.type == "video"
     while True:
         from_beginning = start - back < beginning - 1
         try:
@@ -145,7 +147,7 @@ def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]
         beyond = 0
         for packet in _demux(container, stream):
             time = _seconds(packet)
-            if packet.is_keyframe and time <= start and stream.type == "video":
+            if packet.is_keyframe and time <= start and is_video:
                 packets.clear()
             elif not packets and not from_beginning:
                 if time > start:
@@ -154,7 +156,7 @@ def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]
                     continue
             packets.append(packet)
             beyond += time > end
-            if beyond > _REORDER:
+            if beyond > (_REORDER if is_video else 1):
                 break
         if packets or from_beginning:
             return packets
@@ -164,7 +166,8 @@ def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]
 def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | None) -> np.ndarray:
     stream = _video_stream(container, path)
     packets = _packets(container, stream, times.min() + _SLACK, times.max() + _SLACK)
-    shown = np.unique([_seconds(packet) for packet in packets if not packet.is_discard])
+    stamps = [_seconds(packet) for packet in packets]
+    shown = np.unique([t for t, p in zip(stamps, packets, strict=True) if not p.is_discard])
     if not len(shown):
         raise Unreadable(path, "it has no frames with timestamps")
     chosen = shown[on_screen(shown, times)].tolist()
@@ -175,10 +178,10 @@ def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | Non
     decoder.thread_count = 1  # the loader's workers are the parallelism
     pictures: dict[float, np.ndarray] = {}
     size = None
-    for packet in [*packets, None]:
+    for packet, stamp in [*zip(packets, stamps, strict=True), (None, math.nan)]:
         if packet is not None and counted is None:
             # A frame that is neither wanted nor referred to need not be decoded.
-            decoder.skip_frame = "DEFAULT" if _seconds(packet) in wanted else "NONREF"
+            decoder.skip_frame = "DEFAULT" if stamp in wanted else "NONREF"
         for frame in stream.decode(packet):
             time = next(counted, math.nan) if counted else _seconds(frame)
             if time in wanted:
@@ -215,29 +218,30 @@ def _sound(container: Any, path: str | Path, start: float, samples: int, rate: i
             if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
                 raise
     wave = np.zeros(samples, np.float32)
-    for run in _unbroken(frames):
-        resampler = av.AudioResampler("fltp", run[0].layout, rate)
-        first = round((_seconds(run[0]) - start) * rate)
-        parts = [part.to_ndarray() for f in [*run, None] for part in resampler.resample(f)]
+    for time, queue in _unbroken(frames):
+        block, first = queue.read(), round((time - start) * rate)
+        resampler = av.AudioResampler("fltp", block.layout, rate)
+        parts = [part.to_ndarray() for part in resampler.resample(block) + resampler.resample(None)]
         if parts:  # the mean keeps unit gain, which FFmpeg's float downmix does not
             mono = np.concatenate(parts, axis=1).mean(0)[max(-first, 0) : max(samples - first, 0)]
             wave[max(first, 0) :][: len(mono)] = mono
     return np.nan_to_num(wave).clip(-1, 1)
 
 
-def _unbroken(frames: list[Any]) -> list[list[Any]]:
-    """Split audio frames where the clock jumps or the format changes."""
-    runs: list[list[Any]] = []
+def _unbroken(frames: list[Any]) -> list[tuple[float, Any]]:
+    """Audio frames joined until the clock jumps or the format changes, and when each run starts."""
+    runs: list[tuple[float, Any]] = []
     expected, kind = -math.inf, None
     for frame in frames:
         time = expected if frame.pts is None else _seconds(frame)
         this_kind = (frame.sample_rate, frame.layout.name, frame.format.name)
         if abs(time - expected) > 0.02 or this_kind != kind:
-            runs.append([])
+            runs.append((time, av.AudioFifo()))
             expected, kind = time, this_kind
-        runs[-1].append(frame)
+        frame.pts = None  # or the queue would insist on times that are exact to the sample
+        runs[-1][1].write(frame)
         expected += frame.samples / frame.sample_rate
-    return [run for run in runs if run[0].pts is not None]
+    return [(time, queue) for time, queue in runs if math.isfinite(time) and queue.samples]
 
 
 def write_video(

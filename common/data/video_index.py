@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from common import distributed, log
@@ -86,7 +87,8 @@ def file_stamp(path: Path) -> str:
 def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
     file = cache_root(args) / f"index-1-{digest([root])}.json"
-    stamps, known = [], {}
+    stamps: list[str] = []
+    known: dict[str, dict[str, Any]] = {}
     if distributed.is_main():
         stamps = [file_stamp(path) for path in paths]
         try:
@@ -100,7 +102,9 @@ def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, An
         loader = EvalLoader(_Scan([paths[index] for index in missing]), args, batch_size=32)
         quiet = None if distributed.is_main() else True
         share = len(missing) // distributed.world_size()
-        with tqdm(desc="indexing", total=share, leave=False, disable=quiet) as bar:
+        bar = tqdm(desc="indexing", total=share, leave=False, disable=quiet)
+        # Loading re-seeds PyTorch, and a model's first weights must not depend on the cache.
+        with bar, torch.random.fork_rng(devices=[]):
             for batch in loader:
                 for number, text in zip(batch["index"].tolist(), batch["entry"], strict=True):
                     found[stamps[missing[number]]] = json.loads(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from common import flags
 from common.cli import Parser
 from common.errors import UserError
 
@@ -69,8 +70,8 @@ class XKDParser(Parser):
         self._unused: list[str] = []
         add = self.group("published spellings", kind="action")
         for spelling in ("-c", "--config_file"):
-            add(spelling, None, "sets --config", dest="config", metavar="PATH")
-        self.alias("--output_dir", "--out_dir")
+            add(spelling, None, "sets --config", dest="config", type=flags.path)
+        add("--output_dir", None, "sets --out_dir", dest="out_dir", type=flags.path)
         add("--checkpoint_path", None, "sets --resume", dest="resume", metavar="PATH")
         self.alias("--num_workers", "--workers", _per_rank)
         for names, reason in _IGNORED.items():
