@@ -39,7 +39,7 @@ from common.loader import Batch, EvalLoader, TrainLoader
 from common.nets.tower import CLIP, Tower, is_local
 from common.optim import adamw, set_lr
 from common.precision import evaluating, full_precision
-from common.report import Picture
+from common.report import Picture, write_page
 from common.resume import stored_args
 from common.ridge import fit_ridge
 from common.run import Run, print_metrics
@@ -49,7 +49,6 @@ from common.voxel_report import (
     finite_mean,
     histogram,
     score_voxels,
-    write_page,
     write_scores,
 )
 
@@ -289,6 +288,9 @@ def restore(args: Namespace) -> tuple[Encoder, dict[str, Any]]:
     path = checkpoint.find(args.checkpoint)
     saved = checkpoint.load(path)
     if "model" in saved and "about" in saved:
+        for flag in ("backbone", "quick_gelu", "image_size", "layers", "grid"):
+            if getattr(args, flag) != saved["args"][flag]:
+                raise UserError(f"{path} was fitted with --{flag} {saved['args'][flag]}")
         subjects = saved["about"]["subjects"]
         tower = Tower(args, saved["about"]["tower"])
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
@@ -696,6 +698,7 @@ def interpret(args: Namespace) -> None:
     for name, projection in projections.items():
         pictures = write_interpretation(Path(args.output, name), projection, targets[name], bank)
         sections[f"{name}: the bank's images with the highest predictions"] = pictures
+    sections = {title: pictures for title, pictures in sections.items() if pictures}
     write_page(Path(args.output), f"What the voxels prefer in {args.bank}", sections)
     log.info(f"report: {Path(args.output, 'report.html')}")
 

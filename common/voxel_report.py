@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
-from common import report
 from common.data.files import write_atomically, write_csv
+from common.report import Picture
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 
@@ -69,7 +69,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> report.Picture:
+def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> Picture:
     """The distribution of r, in front of what chance gives."""
     edges = np.linspace(-1, 1, 81)
     counts = [np.histogram(_finite(values).clip(-1, 1), edges)[0] for values in (shuffled, r)]
@@ -77,7 +77,7 @@ def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> report.Picture:
     image = Image.new("RGB", (540, 200), "white")
     draw = ImageDraw.Draw(image, "RGBA")
     for heights, colour in zip(counts, ("#bbbbbb", "#1f6febc0"), strict=True):
-        for bar in np.flatnonzero(heights):
+        for bar in np.flatnonzero(heights).tolist():
             top = 178 - 160 * heights[bar] / tallest
             draw.rectangle((40 + 6 * bar, top, 44 + 6 * bar, 178), colour)
     draw.line([(40, 18), (40, 179), (520, 179)], "#555555")
@@ -85,7 +85,7 @@ def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> report.Picture:
     for tick in (-1, -0.5, 0, 0.5, 1):
         draw.text((280 + 240 * tick, 184), f"{tick:g}", "#555555", anchor="mt")
     caption = f"{name}: {len(_finite(r))} voxels by held-out r (blue), mean {finite_mean(r):.3f}"
-    return report.Picture(image, f"{caption}\ngrey: with the images shuffled")
+    return Picture(image, f"{caption}\ngrey: with the images shuffled")
 
 
 def contact_sheet(images: Sequence[Image.Image], side: int = 96) -> Image.Image:
@@ -96,10 +96,3 @@ def contact_sheet(images: Sequence[Image.Image], side: int = 96) -> Image.Image:
         row, column = divmod(number, columns)
         sheet.paste(ImageOps.pad(image, (side, side), color="white"), (column * step, row * step))
     return sheet
-
-
-def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[report.Picture]]) -> None:
-    """A report.html that belongs to no run."""
-    for heading, pictures in sections.items():
-        report._add_section(folder, 0, heading, pictures)
-    report._write(folder, title, [])

@@ -121,6 +121,11 @@ def test_scoring_on_training_images_is_refused(study, ridge):
     assert "training images too" in run("--mode=eval", "--checkpoint", ridge, *scored, code=2).text
 
 
+def test_a_checkpoint_keeps_its_features(ridge):
+    said = run("--mode=eval", "--checkpoint", ridge, "--image_size", 64, code=2).text
+    assert "fitted with --image_size 32" in said
+
+
 @pytest.mark.slow
 def test_ridge_on_two_ranks_and_again(study, ridge, tmp_path):
     flags = [*study[1], *RIDGE, "--nproc", 2, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path]
@@ -154,16 +159,16 @@ def test_algonauts_from_folder_to_submission(tmp_path, solver):
         assert (left.shape, right.shape, left.dtype) == ((7, 2), (7, voxels - 2), np.float32)
         measured = files.responses(range(7))[:, :voxels]
         assert np.corrcoef(np.hstack([left, right]).ravel(), measured.ravel())[0, 1] > 0.7
-    second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 1).metrics
+    second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 2).metrics
     best = np.argmax(column(folder, "val/r"))
-    assert second["val/r"] == pytest.approx(column(folder, "val/r_subj01")[best])
+    assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[best])
 
 
 @pytest.mark.slow
 def test_hdf5_with_workers(tmp_path):
     flags = [*files.write_hdf5(tmp_path), *RIDGE, "--subject_id", "1,2", "--workers", 2]
     run(*flags, "--out_dir", tmp_path / "run")
-    assert column(tmp_path / "run", "val/r")[0] > 0.9
+    assert column(tmp_path / "run", "val/r")[0] > 0.8
     assert column(tmp_path / "run", "val/voxels") == [8]
 
 

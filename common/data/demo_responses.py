@@ -24,7 +24,7 @@ def write_simulated_voxels(folder: Path) -> None:
         images = _pictures(split, count, rng)
         for number, image in enumerate(images):
             image.save(folder / split / f"{number:04d}.png")
-        signal = np.stack([np.ravel(image) for image in images]) @ fields
+        signal = np.stack([np.asarray(image).ravel() for image in images]) @ fields
         signal = (signal - signal.mean(0)) / signal.std(0)
         responses = ceiling**0.5 * signal + (1 - ceiling) ** 0.5 * rng.normal(size=signal.shape)
         np.save(folder / f"{split}.npy", responses.astype(np.float32))

@@ -34,7 +34,7 @@ def cached_features(
     """
     features, known = torch.zeros(len(keys), width), torch.zeros(len(keys))
     if distributed.is_main():
-        _read(folder, np.array(keys), features, known)
+        _read(folder, keys, features, known)
     features, known = distributed.all_sum(features), distributed.all_sum(known)
     missing = np.flatnonzero(known.numpy() == 0)
     log.info(f"features of {len(keys) - len(missing)} of {len(keys)} images are in {folder}")
@@ -55,12 +55,12 @@ def cached_features(
     return features
 
 
-def _read(folder: Path, keys: np.ndarray, features: Tensor, known: Tensor) -> None:
+def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) -> None:
     for path in sorted(folder.glob("*.npz")):
         try:
             with path.open("rb") as stream, np.load(stream) as file:
                 row_of = {key: row for row, key in enumerate(file["keys"])}
-                wanted = [i for i in np.flatnonzero(known.numpy() == 0) if keys[i] in row_of]
+                wanted = [i for i, key in enumerate(keys) if key in row_of]
                 if wanted:
                     rows = file["features"][[row_of[keys[i]] for i in wanted]]
                     features[wanted], known[wanted] = torch.from_numpy(rows), 1

@@ -242,7 +242,7 @@ def _hdf5_trials(path: str, ids: list[str], args: Namespace, number: int) -> Tri
         if missing := [name for name in images if name not in file]:
             raise UserError(f"--image_path: {args.image_path} lacks the images {some(missing)}")
     with open_hdf5(path, "--neural_activity_path") as file:
-        shapes = {getattr(file[name], "shape", ()) for name in ids}
+        shapes: set[tuple[int, ...]] = {getattr(file[name], "shape", ()) for name in ids}
         if len(shapes) > 1 or len(shape := shapes.pop()) != 1:
             raise UserError(f"{path}: expected a vector of one same length for each image")
         columns = _modelled_voxels(args, number, shape[0])

@@ -125,10 +125,8 @@ def read_study(args: Namespace, training: bool) -> Study:
     places = {name: place[key] for name, key in zip(names, keys, strict=True)}
     study = Study(Stimuli(name_of.values(), args.image_path), list(name_of), [])
 
-    # Fingerprints are as good as random, and depend on no seed, file name or order.
-    held_out = np.argsort(study.keys)[: round(args.val_share * len(study.keys))]
     while recordings:  # one at a time, so that only one subject's responses are held twice
-        subject = _split(recordings.pop(0), places, held_out, training)
+        subject = _split(recordings.pop(0), places, study.keys, args.val_share, training)
         study.refuse_overlap(subject, {study.keys[index] for index in subject.train.images})
         study.subjects.append(subject)
     return study
@@ -164,7 +162,7 @@ def _sources(args: Namespace, training: bool) -> Namespace:
 
 
 def _split(
-    recording: Recording, places: dict[str, int], held_out: np.ndarray, training: bool
+    recording: Recording, places: dict[str, int], keys: list[str], share: float, training: bool
 ) -> Subject:
     name, nothing = recording.name, Trials([], np.empty((0, recording.voxels), np.float32))
     train = _average_repeats(recording.train or nothing, places)
@@ -172,7 +170,9 @@ def _split(
         val = _average_repeats(recording.val, places)
     else:
         log.info(f"{name} has no set to score on, so stimuli are held out (--val_share)")
-        scored = np.isin(train.images, held_out)
+        # Fingerprints are as good as random, and depend on no seed, name, order or other subject.
+        order = sorted(train.images, key=lambda image: keys[image])
+        scored = np.isin(train.images, order[: round(share * len(order))])
         train, val = train.take(~scored), train.take(scored)
     if train.responses.shape[1] != val.responses.shape[1]:
         raise UserError(
