@@ -421,8 +421,10 @@ def loss_and_gradients(kinds):
         convert_sync_bn(model)
         net, ranks, rank = distributed.wrap(model), distributed.world_size(), distributed.rank()
         batch = {name: x.chunk(ranks)[rank] for name, x in random_batch(args, 8).items()}
-        loss, _ = pc.contrastive_loss(*net(batch["views"], batch["cells"]), batch, args)
-        loss.backward()
+        for _ in range(2):  # DDP notices an unused parameter only in the second step
+            loss = pc.contrastive_loss(*net(batch["views"], batch["cells"]), batch, args)[0]
+            loss.backward()
+            model.update_momentum_branch(0.9)
         gradients = [p.grad for p in model.parameters() if p.requires_grad]
         results[kind] = distributed.all_sum(loss) / ranks, nn.utils.parameters_to_vector(gradients)
     return results

@@ -86,6 +86,7 @@ def test_resume_is_exact(flags, trained, tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["workers"] == 1
 
 
+@pytest.mark.slow
 def test_two_ranks_take_steps_and_share_the_probes(flags, trained, tmp_path):
     run(*flags, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 3)
     assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss")[:3], rel=1e-5)
