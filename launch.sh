@@ -3,8 +3,8 @@
 # bash launch.sh test [pytest flags]  run the tests
 #
 # Uses $PYTHON, or the active Python, if it has the requirements. Otherwise it sets up .venv beside
-# this file, once. With NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or under SLURM, it hands
-# over to torchrun.
+# this file, once. With NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, under SLURM, or with
+# --max-restarts N among the flags, it hands over to torchrun.
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
@@ -66,7 +66,7 @@ export LAUNCH_SH=${BASH_SOURCE[0]}                 # for the commands that a scr
 if [[ $script == test ]]; then
     cd "$here"
     exec "$python" -m pytest "$@"
-elif [[ -n ${NNODES:-}${SLURM_JOB_ID:-} ]]; then
+elif [[ -n ${NNODES:-}${SLURM_JOB_ID:-} || " $*" == *" --max"[-_]restarts* ]]; then
     exec "$python" -m common._cluster "$script" "$@"
 else
     exec "$python" "$script" "$@"

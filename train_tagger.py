@@ -36,10 +36,10 @@ from common.errors import Unreadable, UserError, some
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.metrics import MultiLabelScorer, TagScores
-from common.nets import ml_danbooru
 from common.nets.backbones import Backbone, is_tresnet
+from common.nets.ml_danbooru import TaggerFile
 from common.nets.onnx_export import export_onnx
-from common.optim import EMA, adamw, set_lr
+from common.optim import EMA, adamw, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import stored_args
@@ -156,27 +156,22 @@ def in_updates(passes: int, args: Namespace) -> int:
 
 
 def check_flags(args: Namespace) -> None:
-    width = args.decoder_embedding
-    problems = {
-        "--decoder_embedding must be a multiple of the 8 heads": width >= 0
-        and (width % 8 or not width),
-        "--num_of_groups cannot be 0": args.num_of_groups == 0,
-        "--zsl needs --word_vectors FILE": args.zsl and not args.word_vectors,
-        "--word_vectors needs --zsl 1": args.word_vectors and not args.zsl,
-        "--zsl needs --use_ml_decoder 1": args.zsl and not args.use_ml_decoder,
-        "--zsl has no queries for --learn_query to learn": args.zsl and args.learn_query,
-        "--start_epoch and --start_step need --ckpt": (args.start_epoch or args.start_step)
-        and not args.ckpt,
-        "give --ckpt or --model_path, not both": args.mode == "train"
-        and args.ckpt
-        and args.model_path,
-        "--mean and --std take 1 or 3 numbers": {len(args.mean or [0]), len(args.std or [0])}
-        - {1, 3},
-        "--mode export needs --output": args.mode == "export" and not args.output,
-    }
-    for message, applies in problems.items():
-        if applies:
-            raise UserError(message)
+    if args.decoder_embedding == 0 or max(args.decoder_embedding, 0) % 8:
+        raise UserError("--decoder_embedding must be a multiple of the 8 attention heads")
+    if args.num_of_groups == 0:
+        raise UserError("--num_of_groups cannot be 0")
+    if args.zsl != bool(args.word_vectors):
+        raise UserError("--zsl 1 and --word_vectors FILE need each other")
+    if args.zsl and (args.learn_query or not args.use_ml_decoder):
+        raise UserError("--zsl needs --use_ml_decoder 1, and has no queries for --learn_query")
+    if (args.start_epoch or args.start_step) and not args.ckpt:
+        raise UserError("--start_epoch and --start_step need --ckpt")
+    if args.mode == "train" and args.ckpt and args.model_path:
+        raise UserError("give --ckpt or --model_path, not both")
+    if any(values and len(values) not in (1, 3) for values in (args.mean, args.std)):
+        raise UserError("--mean and --std take 1 or 3 numbers")
+    if args.mode == "export" and not args.output:
+        raise UserError("--mode export needs --output")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -365,14 +360,15 @@ class Tagger(nn.Module):
         self,
         args: Namespace,
         tags: list[str],
-        start: "Start | None" = None,
+        start: TaggerFile | None = None,
         vectors: Tensor | None = None,
         sizes: list[tuple[int, int]] | None = None,
     ) -> None:
         super().__init__()
         self.tags, num_tags = tags, len(tags)
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
-        pretrained = args.pretrained and not (start and start.about)
+        continues = start is not None and start.model_name == args.model_name
+        pretrained = args.pretrained and not continues
         self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, "--model_name")
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | PlainHead
@@ -384,7 +380,9 @@ class Tagger(nn.Module):
         else:
             self.head = PlainHead(features, num_tags, args)
 
-        expected = self.backbone.net.pretrained_cfg if pretrained else start.about if start else {}
+        expected = start.about if start and continues else {}
+        if pretrained:
+            expected = self.backbone.net.pretrained_cfg
         for name in ("mean", "std"):
             values = torch.tensor(getattr(args, name) or expected.get(name, [0.5]))
             self.register_buffer(name, values.float().view(-1, 1, 1), persistent=False)
@@ -395,37 +393,8 @@ class Tagger(nn.Module):
         return self.head(self.backbone((x - self.mean) / self.std))
 
 
-class Start:
-    """The weights in one of our checkpoints or exports, or in a published file, under our names.
-
-    `about` is what our files say of their model: tags, normalisation and thresholds.
-    """
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = checkpoint.find(path)
-        saved = checkpoint.load(self.path)
-        self.about: dict[str, Any] = saved.get("about", {})
-        self.live = ml_danbooru.translate(saved.get("model") or saved.get("state_dict") or saved)
-        self.ema = ml_danbooru.translate(saved["ema"]) if saved.get("ema") else self.live
-        if not self.about:  # the published EMA never tracked BatchNorm's statistics
-            self.ema = self.ema | {k: v for k, v in self.live.items() if ".running_" in k}
-        self.best = self.ema if self.about.get("weights") == "ema" else self.live
-        self.shape = (1, 1)
-        if self.about and "head.slots" in self.live:
-            groups, _, per_group = self.live["head.weight"].shape
-            self.shape = (groups, per_group)
-
-    def tags(self, args: Namespace) -> list[str]:
-        if self.about:
-            return self.about["tags"]
-        if args.class_map:
-            return read_vocabulary(args.class_map)
-        log.warn(f"{self.path} does not name its tags, so they are numbers. Pass --class_map.")
-        return [str(index) for index in range(len(self.live.get("head.bias", [0])))]
-
-
 @torch.no_grad()
-def fine_tune_from(model: Tagger, start: Start) -> None:
+def fine_tune_from(model: Tagger, start: TaggerFile) -> None:
     """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
     own, old, head, tags = model.state_dict(), start.best, model.head, model.tags
     per_tag = ["head.queries", "head.slots", "head.vectors"]
@@ -456,6 +425,9 @@ def fine_tune_from(model: Tagger, start: Start) -> None:
         head.weight[now] = weight[before]
     else:
         groups, _, per_group = head.weight.shape
+        log.info(
+            f"the head has {groups} groups: it keeps the old ones, whatever --num_of_groups is"
+        )
         group, column = (
             old["head.slots"][before] // start.shape[1],
             old["head.slots"][before] % start.shape[1],
@@ -470,16 +442,19 @@ def fine_tune_from(model: Tagger, start: Start) -> None:
     log.info(f"{len(kept)} tags keep what they learned, and {len(tags) - len(kept)} are new")
 
 
-def restore(args: Namespace, weights: str | None) -> tuple[Tagger, Start, dict[str, Any]]:
+def restore(args: Namespace, weights: str | None) -> tuple[Tagger, TaggerFile, dict[str, Any]]:
     """The model in --checkpoint, and what there is to know about it."""
-    start = Start(args.checkpoint)
-    about = {**start.about, "tags": start.tags(args)}
+    start = TaggerFile(args.checkpoint)
+    about = dict(start.about)
+    class_map = args.class_map if "class_map" in args.given else None
     vectors = start.live.get("head.vectors")
     if args.zsl and "word_vectors" in args.given:  # other tags, perhaps never seen in training
-        names = read_vocabulary(args.class_map) if "class_map" in args.given else None
+        names = read_vocabulary(class_map) if class_map else None
         about["tags"], array = read_word_vectors(args.word_vectors, names)
         about.pop("thresholds", None)
         vectors = start.live["head.vectors"] = start.ema["head.vectors"] = torch.from_numpy(array)
+    else:
+        about["tags"] = start.tags(class_map)
     args.pretrained = False
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []
     model = Tagger(args, about["tags"], start, vectors, sizes)
@@ -588,7 +563,9 @@ def eval_checkpoint(args: Namespace) -> None:
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
     if args.output and distributed.is_main():
-        write_per_tag(output_file(args.output, "per_tag.csv"), about["tags"], scores)
+        write_per_tag(
+            output_file(args.output, "per_tag.csv", b"tag,positives,"), about["tags"], scores
+        )
     print_metrics(metrics)
 
 
@@ -599,9 +576,9 @@ def train(args: Namespace) -> None:
     if args.log_dir:
         log.add_file(Path(args.log_dir, time.strftime("%Y-%m-%d-%H-%M-%S.log")))
     source = args.resume_from or args.ckpt or args.model_path
-    start = Start(source) if source else None
+    start = TaggerFile(source) if source else None
     train_labels, val_labels = read_training_data(
-        args, start.tags(args) if start and args.ckpt else None
+        args, start.tags(args.class_map) if start and args.ckpt else None
     )
     tags = train_labels.tags
     vectors = torch.from_numpy(read_word_vectors(args.word_vectors, tags)[1]) if args.zsl else None
@@ -629,6 +606,7 @@ def train(args: Namespace) -> None:
     peak_lr = args.lr * args.global_batch / 56 * args.gradient_accumulation_steps
     scales = {"backbone": args.backbone_lr_scale}
     optimizer = adamw(model, peak_lr, args.weight_decay, lr_scales=scales, eight_bit=args.adam_8bit)
+    optimizer = shard(optimizer, args.shard_optimizer)
     sizes = [sum(p.numel() for p in part.parameters()) for part in (model.backbone, model.head)]
     log.info(
         f"parameters: backbone {sizes[0]:,}, head {sizes[1]:,}; peak learning rate {peak_lr:.3g}"
@@ -687,7 +665,7 @@ def train(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     images = Samples(PathList(list_images(args.input, "--input")), args)
-    output = output_file(args.output, "tags.jsonl") if args.output else None
+    output = output_file(args.output, "tags.jsonl", b'{"path": ') if args.output else None
     model, _, about = restore(args, args.weights)
     thresholds = about.get("threshold", 0.75) if args.threshold is None else args.threshold
     if args.per_tag:
@@ -727,6 +705,8 @@ def export(args: Namespace) -> None:
     tag_list = output / "tags.txt"
     if output.suffix in paths:
         paths, tag_list = {output.suffix: output}, output.with_suffix(".tags.txt")
+    if tag_list.exists() and not any(output.glob("model.*")) and not output.is_file():
+        raise UserError(f"--output: {tag_list} exists, and is not from an export. Move it.")
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
         checkpoint.save_safetensors(path, model.state_dict(), args=stored_args(args), about=about)

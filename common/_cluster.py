@@ -3,6 +3,7 @@
 `python -m common._cluster SCRIPT [flags]` is how launch.sh hands over to torchrun.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -33,10 +34,10 @@ def find_place() -> Place | None:
 
 
 def _srun_size() -> tuple[int, int]:
-    """Tasks and nodes. A batch script's own shell sees the whole job's numbers, but is alone."""
+    """Tasks and nodes. A batch script or an interactive shell sees the job's, but is alone."""
     env = os.environ
     in_batch_shell = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
-    if "SLURM_PROCID" not in env or in_batch_shell:
+    if "SLURM_PROCID" not in env or in_batch_shell or "SLURM_PTY_PORT" in env:
         return 1, 1
     tasks = env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", "1"))
     nodes = env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", "1"))
@@ -54,15 +55,12 @@ def _master() -> tuple[str, int]:
     return host, int(env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
 
 
-def _torchrun_flags(command: list[str]) -> list[str]:
+def _torchrun_flags(nproc: str | None, max_restarts: str) -> list[str]:
     import torch
 
     env = os.environ
-    words = [word for arg in command for word in arg.split("=", 1)]
-    per_node = str(max(1, torch.cuda.device_count()))
-    if "--nproc" in words[:-1]:
-        per_node = words[words.index("--nproc") + 1]
-    flags = ["--nproc-per-node", per_node]
+    per_node = nproc or str(max(1, torch.cuda.device_count()))
+    flags = ["--nproc-per-node", per_node, "--max-restarts", max_restarts]
     nodes = int(env.get("NNODES") or _srun_size()[1])
     if nodes == 1:
         return [*flags, "--standalone", "--local-addr", "127.0.0.1"]
@@ -78,8 +76,14 @@ def _torchrun(command: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    parser = argparse.ArgumentParser("launch.sh", add_help=False, allow_abbrev=False)
+    parser.add_argument("--nproc")
+    parser.add_argument("--max-restarts", "--max_restarts", default="0")
+    own, command = parser.parse_known_args(command)
+    if "--device cpu" in " ".join(command).replace("=", " "):
+        own.nproc = own.nproc or "1"
     try:
-        flags = _torchrun_flags(command)
+        flags = _torchrun_flags(own.nproc, own.max_restarts)
     except KeyError as missing:
         needed = "NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or SLURM's variables"
         print(f"error: several nodes need {needed} ({missing} is unset too)", file=sys.stderr)

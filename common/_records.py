@@ -4,21 +4,17 @@ import fcntl
 import json
 import math
 import os
-import resource
 import shutil
 import sys
-import time
 import zlib
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
-from tqdm import tqdm
 
-from common import checkpoint, distributed, log, report, resume
+from common import checkpoint, log, report, resume
 from common.data.files import write_text
 from common.errors import UserError, require
 
@@ -139,37 +135,3 @@ def _rows_until(start: str | None, step: int) -> list[dict[str, Any]]:
         return [row for line in lines if line and (row := json.loads(line))["step"] <= step]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Repair or remove it.") from error
-
-
-class Progress:
-    """A bar on a terminal, and a plain line for each log row everywhere."""
-
-    def __init__(self, step: int, total: int) -> None:
-        shown = distributed.is_main() and sys.stderr.isatty()
-        self.bar = tqdm(initial=step, total=total, unit="step", disable=not shown, leave=False)
-        self.total, self.first_step = total, step
-        self.started = self.since = time.perf_counter()
-        self.samples, self.waited = 0, 0.0
-
-    def line(self, row: dict[str, Any]) -> dict[str, float]:
-        """Print a training row, and return the timings since the one before."""
-        now = time.perf_counter()
-        step, values = row["step"], {name: row[name] for name in row if name != "step"}
-        speed, wait = self.samples / (now - self.since), self.waited / (now - self.since)
-        left = (now - self.started) / (step - self.first_step) * (self.total - step)
-        memory = _peak_memory() / 2**30
-        self.since, self.samples, self.waited = now, 0, 0.0
-        log.info(
-            f"step {step}/{self.total}  {as_text(values)}  {speed:.1f} samples/s  "
-            f"data wait {wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"
-        )
-        self.bar.set_postfix_str(f"loss {row.get('loss', math.nan):.4g}, {speed:.0f} samples/s")
-        return {"samples_per_s": speed, "data_wait": wait, "peak_memory_gb": memory}
-
-
-def _peak_memory() -> int:
-    if distributed.device().type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )

@@ -132,7 +132,12 @@ def _run_folder(path: Path) -> Path:
 
 
 def _newest(folder: Path) -> Path | None:
-    candidates = [*folder.glob("best.pt"), *_steps(folder)]
+    steps, best = _steps(folder), list(folder.glob("best.pt"))
+    candidates = best + steps
+    if best and steps and _is_whole(best[0]):
+        best_step = load(best[0], verify=False).get("step", 0)
+        if _step_path(folder, best_step) > steps[-1]:
+            candidates = steps + best
     for path in reversed(candidates):
         if _is_whole(path):
             return path

@@ -84,6 +84,9 @@ def _add_shared(parser: "Parser", length: str) -> None:
     )
     add = parser.group("machine", kind="machine", modes=training)
     add("--compile", False, "torch.compile: a slow start, then faster steps", type=boolean)
+    add("--shard_optimizer", False, "split its state over the ranks (ZeRO)", type=boolean)
+    add = parser.group("machine", kind="action", modes=training)
+    add("--profile", None, "write a profiler trace of this many steps", type=positive_int)
 
     add = parser.group("logging and saving", kind="free", modes=training)
     add("--log_every", 20, "steps between log rows", type=positive_int)

@@ -1,6 +1,7 @@
 """From a command line to one function running on every rank, and back to an exit code."""
 
 import ctypes
+import errno
 import os
 import platform
 import resource
@@ -60,6 +61,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     except Exception as error:
         if "more than 1 value per channel" in str(error):
             _fail(2, f"error: {_LONE_SAMPLE_ADVICE}", place)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _fail(1, f"error: {error}. Free some space, then run the same command again.", place)
         message = traceback.format_exc().rstrip()
         if _is_out_of_memory(error):
             message += f"\n\nerror: out of memory. {_MEMORY_ADVICE}"
@@ -140,6 +143,8 @@ def _set_up(args: Namespace, place: Place) -> None:
         log._use_stderr()  # standard output is for results
     for note in args._flags.notes:
         log.info(note)
+    if args.nproc and args.nproc > place.world_size and args._flags.parallel:
+        log.warn(f"--nproc {args.nproc} has no effect: the launcher started {place.world_size}")
     if args._flags.training:
         if args.wandb:
             require("wandb", "--wandb")

@@ -2,8 +2,10 @@
 
 import functools
 import os
+import random
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 from common import distributed, log
 from common._signals import obey_only
 from common.errors import Unreadable, UserError, some
-from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _Shard, seed_everything
+from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _seed_cpu, _Shard
 
 Batch = dict[str, Any]
 _REPLACEMENTS = 50  # tries to find a readable sample in place of an unreadable one
@@ -78,7 +80,8 @@ class _Loader:
                     self.unreadable[path] = reason
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
-        check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+        if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):  # not predict
+            check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
 class TrainLoader(_Loader):
@@ -153,20 +156,17 @@ class _Source(torch.utils.data.Dataset):
 
     def __getitem__(self, shard: _Shard) -> tuple[Batch, _Shard, dict[str, str]] | UserError:
         unreadable: dict[str, str] = {}
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in a worker: the thread count changes the last bits of sums
         try:
-            loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
+            with _as_in_a_worker():
+                loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
         except UserError as error:
             return error  # if raised in a worker, it would arrive wrapped in a traceback
-        finally:
-            torch.set_num_threads(threads)
         samples = [sample for sample in loaded if sample is not None]
         return default_collate(samples) if samples else {}, shard, unreadable
 
     def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
         rng = _generator(self.seed, _SAMPLE if self.pools else _EVALUATION, epoch, index)
-        seed_everything(int(rng.integers(2**63)))
+        _seed_cpu(int(rng.integers(2**63)))
         for _ in range(_REPLACEMENTS):
             try:
                 return {"index": index, **self.dataset.load(index, rng)}
@@ -177,6 +177,21 @@ class _Source(torch.utils.data.Dataset):
             pool = next(pool for pool in self.pools if index in pool)
             index = int(rng.choice(pool))
         raise UserError(f"found no readable sample in {_REPLACEMENTS} tries: {some(unreadable)}")
+
+
+@contextmanager
+def _as_in_a_worker() -> Iterator[None]:
+    """One thread, since the count changes the last bits of sums, and no trace in the generators."""
+    threads = torch.get_num_threads()
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def _unchanged(value: Any) -> Any:

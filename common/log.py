@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 from tqdm import tqdm
@@ -9,7 +10,7 @@ from tqdm import tqdm
 from common import distributed
 
 _files: list[Path] = []
-_backlog: list[str] = []  # what was said before there was a run folder
+_backlog: deque[str] = deque(maxlen=10_000)  # for a file that is added later
 _keep_stdout_clean = False
 
 
@@ -22,16 +23,16 @@ def warn(message: str) -> None:
 
 
 def add_file(path: Path) -> None:
-    """Append later messages to `path` too, after those that no file has received yet."""
+    """Append later messages to `path` too, after those since the start, or since the last run."""
     if distributed.is_main():
         path.parent.mkdir(parents=True, exist_ok=True)
         _append(path, "".join(_backlog))
-        _backlog.clear()
         _files.append(path)
 
 
 def _close_files() -> None:
     _files.clear()
+    _backlog.clear()
 
 
 def _use_stderr() -> None:
@@ -48,8 +49,7 @@ def _say(message: str, to_stderr: bool) -> None:
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n"
     for path in _files:
         _append(path, line)
-    if not _files:
-        _backlog.append(line)
+    _backlog.append(line)
 
 
 def _append(path: Path, text: str) -> None:

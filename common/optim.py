@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from common import distributed
 from common.errors import require
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +47,15 @@ def adamw(
     if eight_bit:
         return require("bitsandbytes", "8-bit AdamW").optim.AdamW8bit(groups, lr=lr, betas=betas)
     return torch.optim.AdamW(groups, lr=lr, betas=betas, fused=True)
+
+
+def shard(optimizer: Optimizer, enabled: bool = True) -> Optimizer:
+    """A new optimiser of the same kind, of whose state each rank keeps only a part."""
+    if not enabled or distributed.world_size() == 1:
+        return optimizer
+    from common._sharded import Sharded  # slow to import
+
+    return Sharded(optimizer.param_groups, type(optimizer))
 
 
 def set_lr(

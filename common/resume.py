@@ -66,6 +66,8 @@ def _new_folder() -> Path:
     base = _default_folder()
     if "SLURM_JOB_ID" in os.environ:
         return base
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        raise UserError("--max-restarts needs --out_dir, or each restart would begin a new run")
     folder, attempt = base, 1
     while True:  # two jobs may start in the same second
         try:

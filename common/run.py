@@ -27,7 +27,8 @@ from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
 from common._backward import Backward
-from common._records import Progress, Records, as_json, as_text
+from common._progress import Progress
+from common._records import Records, as_json, as_text
 from common._signals import Stopped, on_stop
 from common.errors import RunError, UserError
 from common.loader import Batch, TrainLoader
@@ -35,6 +36,9 @@ from common.meters import _Meters
 from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything
 
 _SAVE_INTERVAL = 3600  # seconds
+# An evaluation can fail, or outlast the notice that a scheduler gives. If this much training is
+# unsaved, the step before an evaluation is saved.
+_SAVE_BEFORE_EVALUATION = 300
 
 
 def print_metrics(metrics: Mapping[str, float]) -> None:
@@ -90,6 +94,7 @@ class Run:
             self._records = Records(self.args, self.step)
             self._cleanup.callback(self._records.close)
         distributed.barrier()
+        self._cleanup.enter_context(on_stop(self._note_signal))
         log.info(f"run folder: {self.folder}")
         return self
 
@@ -100,16 +105,17 @@ class Run:
                 if self._records:
                     self._records.refresh_report()
                 log.info(f"report: {self.folder / 'report.html'}")
+                if distributed.all_sum(torch.tensor(int(self._signalled))):
+                    self._stop()  # the script may have a further stage
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
         args, total = self.args, loader.total_steps
         last = min(total, args.stop_after or total)
         self._announce(loader)
-        progress = Progress(self.step, total)
-        eval_every = args.eval_every * (1 if "iters" in args else loader.steps_per_epoch)
+        progress = Progress(args, self.step, total)
         passes = 0  # forward passes made for the current update
-        with on_stop(self._note_signal), progress.bar:
+        with progress:
             asked = time.perf_counter()
             for batch, shard in loader._between(self.step, last):
                 progress.waited += time.perf_counter() - asked
@@ -120,7 +126,7 @@ class Run:
                 done = self.step + 1
                 self._shard, self.epoch = shard, shard.epoch
                 self.epoch_ended = shard.closes_update and done % loader.steps_per_epoch == 0
-                self.eval_due = shard.closes_update and (done % eval_every == 0 or done == total)
+                self.eval_due = shard.closes_update and self._evaluates(done, loader)
                 yield batch
                 self._shard = None
                 passes = 0 if shard.closes_update else passes + 1
@@ -174,6 +180,10 @@ class Run:
         if self._records:
             report._add_section(self.folder, self.step + bool(self._shard), title, pictures)
 
+    def _evaluates(self, step: int, loader: TrainLoader) -> bool:
+        every = self.args.eval_every * (1 if "iters" in self.args else loader.steps_per_epoch)
+        return step % every == 0 or step == loader.total_steps
+
     def _note_signal(self, number: int) -> None:
         self._signalled = True
 
@@ -192,6 +202,9 @@ class Run:
             f"{args.gradient_accumulation_steps}, {precision._resolve(args)}, "
             f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
         )
+        sharded = any(hasattr(each, "consolidate_state_dict") for each in self._optimizers)
+        if args.shard_optimizer and not sharded:
+            log.warn("--shard_optimizer has no effect: it needs several ranks, and `optim.shard`")
         if self.step >= loader.total_steps:
             log.info("this run is already complete")
 
@@ -199,7 +212,7 @@ class Run:
         args = self.args
         self._count_skipped()
         self.step += 1
-        progress.bar.update()
+        progress.step()
         row_due = self.step % args.log_every == 0 or self.step == loader.total_steps
         if row_due or self.epoch_ended:
             self._meters.collect()
@@ -214,14 +227,19 @@ class Run:
             log.info(f"epoch {self.epoch + 1} means: {as_text(self._meters.take('epoch'))}")
         self._write_evaluations()
 
-        overdue = time.monotonic() - self._saved_at > _SAVE_INTERVAL
+        limit = (
+            _SAVE_BEFORE_EVALUATION if self._evaluates(self.step + 1, loader) else _SAVE_INTERVAL
+        )
+        overdue = time.monotonic() - self._saved_at > limit
         stop, overdue = distributed.all_sum(torch.tensor([self._signalled, overdue]).int()).tolist()
         if stop or overdue or (args.save_every and self.step % args.save_every == 0):
             self._save()
         if stop:
-            message = f"stopped by a signal after saving step {self.step}"
-            log.info(message)
-            raise Stopped(f"to continue, run again with --resume {self.folder}")
+            self._stop()
+
+    def _stop(self) -> None:
+        log.info(f"stopped by a signal after saving step {self.step}")
+        raise Stopped(f"to continue, run the same command with --out_dir {self.folder}")
 
     def _count_skipped(self) -> None:
         skipped, self._skipped = self._skipped, False
@@ -259,6 +277,9 @@ class Run:
 
     def _write_checkpoint(self, path: Path) -> None:
         self._meters.collect()
+        for optimizer in self._optimizers:
+            if hasattr(optimizer, "consolidate_state_dict"):
+                optimizer.consolidate_state_dict(to=0)
         if self._records:
             self._records.sync()
             state = {

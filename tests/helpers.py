@@ -9,12 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
-from common import distributed
+from common import _spawn, distributed
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 900
@@ -29,6 +31,7 @@ class Result:
     code: int
     stdout: str
     stderr: str
+    group: int  # the id of the job's process group
 
     @property
     def text(self):
@@ -55,7 +58,7 @@ def run(script, *flags, code=0, env=None, cwd=None):
         process.join(TIMEOUT)
         process.kill()
         streams = (Path(folder, name).read_text() for name in ("stdout", "stderr"))
-        result = Result(process.exitcode, *streams)
+        result = Result(process.exitcode, *streams, process.pid)
     assert result.code == code, result.text
     if code == 2:
         assert result.stderr.count("error:") == 1 and "Traceback" not in result.text, result.text
@@ -63,13 +66,59 @@ def run(script, *flags, code=0, env=None, cwd=None):
 
 
 def _as_main(argv, env, cwd, folder):
+    os.setsid()
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
+    if "FRESH_RANKS" not in env:
+        _spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
     runpy.run_path(argv[0], run_name="__main__")
+
+
+class _ForkedRank:
+    """Stands in for the launcher's Popen, to spare each rank its imports. `start`, and `run` with
+    FRESH_RANKS in `env`, use the real one."""
+
+    def __init__(self, command, env):
+        def main():
+            os.environ.update(env)
+            sys.argv = command[1:]
+            runpy.run_path(command[1], run_name="__main__")
+
+        self.process = multiprocessing.get_context("fork").Process(target=main)
+        self.process.start()
+        self.kill, self.wait = self.process.kill, self.process.join
+
+    def poll(self):
+        return self.process.exitcode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.process.pid, number)
+
+
+def assert_group_ends(group):
+    deadline = time.monotonic() + 10
+    while True:
+        listing = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat="], text=True)
+        states = [state for g, state in map(str.split, listing.splitlines()) if int(g) == group]
+        if all(state.startswith("Z") for state in states):
+            return
+        assert time.monotonic() < deadline, "processes were left behind"
+        time.sleep(0.1)
+
+
+def flip_a_bit(path):
+    """Damage a checkpoint in the middle of its largest tensor."""
+    with zipfile.ZipFile(path) as archive:
+        record = max(archive.infolist(), key=lambda r: ("/data/" in r.filename, r.file_size))
+        tensor = archive.read(record)
+    data = bytearray(path.read_bytes())
+    data[data.index(tensor, record.header_offset) + len(tensor) // 2] ^= 1
+    path.write_bytes(data)
 
 
 def start(script, *flags, env=None):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import struct
 import unicodedata
 
 import numpy as np
@@ -55,6 +56,8 @@ def as_dict(records):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
         CLEAN.removeprefix("path,tags\n"),
+        "c.png,\na.png,sky;red car\ncafé.jpg,tree\n",
+        "path,label,label2\na.png,sky,red car;\ncafé.jpg,tree,\nc.png,,\n",
         "My photos,\n\n" + CLEAN + ",\n",
         "sep=;\nFile Name;Labels\na.png;sky, red car\ncafé.jpg;tree\nc.png;\n",
         'tags,id,image\n"sky|red car",1,images\\A.PNG\ntree,2,images\\café.jpg\n,3,images\\c.png\n',
@@ -73,6 +76,19 @@ def test_spaces_separate_tags_only_where_nothing_else_does(folder):
     single = "path,tags\na.png,red car\n"
     assert read(folder, single, separator=",") == {"a.png": ["red car"]}
     assert read(folder, single, known_tags=["red car"]) == {"a.png": ["red car"]}
+
+
+def test_one_hot_columns_may_have_any_name(folder):
+    assert read(folder, "path,bottle,label\na.png,1,0\n") == {"a.png": ["bottle"]}
+    assert read(folder, "path,cat\na.png,1\nc.png,0\n") == {"a.png": ["cat"], "c.png": []}
+
+
+def test_the_given_folder_wins_over_the_one_beside_the_labels(folder):
+    (folder / "small").mkdir()
+    (folder / "small/a.png").touch()
+    (folder / "labels.csv").write_text("path,tags\nimages/a.png,x\nimages/c.png,y\n")
+    records = read_records(str(folder / "small"), str(folder / "labels.csv"))
+    assert [record.path for record in records] == [folder / "small/a.png", None]
 
 
 def test_sidecars(folder):
@@ -111,6 +127,7 @@ def test_published_json(folder, layout):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("l.csv", "a,sky\nc,tree\n", "line 1: expected a header"),
         ("l.csv", "", "l.csv is empty"),
         ("l.csv", "path,tags\n", "lists no images"),
         ("l.csv", "path,tags\na.png,sky\nc.png,sky,tree\n", "l.csv, line 3"),
@@ -195,6 +212,12 @@ def test_coco_mini_csv_and_json_agree(real_data):
     assert described[0] == described[1] and len(labels) == 325
 
 
+def test_the_index_is_arrays_that_forked_workers_do_not_copy(tmp_path):
+    labels = Labels([Record("", tmp_path / f"{i}.png", ["a"]) for i in range(9)], ["a"], "source")
+    arrays = labels.paths.array, labels.offsets, labels.indices
+    assert not any(array.dtype.hasobject for array in arrays)
+
+
 def test_files_are_listed_in_natural_order(tmp_path):
     for name in ("img10.JPG", "img2.png", ".hidden.png", "notes.txt", "__MACOSX/img1.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -211,6 +234,13 @@ def test_exif_rotation(tmp_path, suffix):
     upright = read_image(path)
     assert upright.size == read_size(path) == (16, 32)
     assert upright.getpixel((8, 4))[0] > 200 > upright.getpixel((8, 28))[0]
+
+
+def test_sloppy_exif_beside_the_orientation(tmp_path):
+    entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.new("RGB", (32, 16)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_image(tmp_path / "a.jpg").size == (16, 32)
 
 
 def test_alpha_sixteen_bits_and_truncation(tmp_path):

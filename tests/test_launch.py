@@ -93,3 +93,10 @@ def test_a_slurm_job_stops_with_75_under_torchrun_and_continues_when_requeued(tw
     finish(launch(TOY, "--nproc", 2, "--fault", "term", "--at", 5, cwd=tmp_path, **job), code=75)
     assert "after step 5" in finish(launch(TOY, "--nproc", 2, cwd=tmp_path, **job))
     assert_same_run(two_ranks, tmp_path / "runs/toy/8")
+
+
+@pytest.mark.slow
+def test_max_restarts_replaces_a_killed_worker(two_ranks, tmp_path):
+    flags = ["--nproc", 2, "--max-restarts", 1, "--save_every", 5, "--out_dir", tmp_path]
+    assert "after step 10" in finish(launch(TOY, *flags, "--fault", "kill", "--at", 12))
+    assert_same_run(two_ranks, tmp_path)

@@ -5,8 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
-import zipfile
 
 import pytest
 import torch
@@ -14,8 +12,10 @@ import yaml
 
 from tests.helpers import (
     ROOT,
+    assert_group_ends,
     assert_same_run,
     column,
+    flip_a_bit,
     kill_at_step,
     newest,
     read_rows,
@@ -107,12 +107,20 @@ def test_kill_on_three_ranks_without_sync_bn(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 
-def flip_a_bit(path):
-    with zipfile.ZipFile(path) as archive:
-        tensor = archive.read(max(archive.namelist(), key=lambda n: "/data/" in n))
-    data = bytearray(path.read_bytes())
-    data[data.index(tensor) + 1] ^= 1
-    path.write_bytes(data)
+@pytest.mark.slow
+def test_a_sharded_optimiser_changes_nothing_and_resumes_on_any_world_size(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--nproc", 2, "--shard_optimizer", "--stop_after", 7)
+    assert len(newest(tmp_path)["optimizer"]["state"]) == 5
+    assert (
+        "has no effect" in run(TOY, "--resume", tmp_path, "--nproc", 1, "--stop_after", 14).stderr
+    )
+    assert "has no effect" not in run(TOY, "--resume", tmp_path, "--nproc", 3).stderr
+    assert column(tmp_path, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
+
+
+def test_profile_writes_a_trace_of_that_many_steps(tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--profile", 3)
+    assert (tmp_path / "profile.json").read_text().count('"Optimizer.step#AdamW.step"') == 3
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 1000)])
@@ -138,6 +146,12 @@ def test_an_older_checkpoint_branches_off(plain, tmp_path):
     (branch,) = (tmp_path / "runs/toy").iterdir()
     assert_same_run(plain, branch)
     assert (plain / "log.txt").read_text() == before
+
+
+def test_best_is_resumed_when_it_is_the_newest(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--save_every", 5, "--fault", "kill", "--at", 8, code=-9)
+    assert "best.pt, after step 6" in run(TOY, "--out_dir", tmp_path).stdout
+    assert_same_run(plain, tmp_path)
 
 
 def test_changes_are_refused_by_name_but_epochs_may_grow(plain, tmp_path):
@@ -205,17 +219,6 @@ def test_a_signal_saves_and_exits_75(plain, tmp_path):
     assert_same_run(plain, tmp_path)
 
 
-def assert_group_ends(process):
-    deadline = time.monotonic() + 10
-    while True:
-        listing = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat="], text=True)
-        states = [s for g, s in map(str.split, listing.splitlines()) if int(g) == process.pid]
-        if all(state.startswith("Z") for state in states):
-            return
-        assert time.monotonic() < deadline, "processes were left behind"
-        time.sleep(0.1)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("send", "number"),
@@ -229,7 +232,7 @@ def test_signals_to_the_launcher_or_every_process(tmp_path, send, number):
     output = process.communicate(timeout=60)[0]
     assert process.returncode == 75 and "Traceback" not in output, output
     assert steps(tmp_path) == [column(tmp_path, "step")[-1]]
-    assert_group_ends(process)
+    assert_group_ends(process.pid)
 
 
 @pytest.mark.slow
@@ -242,7 +245,7 @@ def test_a_killed_launcher_leaves_no_orphans_and_a_folder_takes_one_job(tmp_path
     finally:
         process.kill()
     process.communicate(timeout=60)
-    assert_group_ends(process)
+    assert_group_ends(process.pid)
 
 
 @pytest.mark.slow
@@ -251,12 +254,23 @@ def test_a_killed_launcher_leaves_no_orphans_and_a_folder_takes_one_job(tmp_path
     [
         ("raise", 1, "ValueError: the injected"),
         ("kill", 1, "rank 1 was killed"),
-        ("term", 75, "--resume"),
+        ("term", 75, "to continue"),
     ],
 )
 def test_one_rank_fails_and_is_heard_once(fault, code, text):
-    result = run(TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code)
+    result = run(
+        TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code, env={"FRESH_RANKS": "1"}
+    )
     assert result.stderr.count(text) == 1 and "Connection" not in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_two_jobs_at_once_on_one_machine(tmp_path):
+    jobs = [start(TOY, "--nproc", 2, "--pause", 0.1, "--out_dir", tmp_path / name) for name in "ab"]
+    for job in jobs:
+        output = job.communicate(timeout=300)[0]
+        assert job.returncode == 0, output
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 @pytest.mark.slow

@@ -206,8 +206,15 @@ def test_augmentation_equals_torchvision_at_the_reference_magnitudes():
 def test_old_tags_keep_their_logits_on_a_changed_vocabulary(tmp_path, head, tags):
     old = tagger.Tagger(flags(head), TAGS).eval()
     nn.init.normal_(old.head.bias)
-    checkpoint.save(tmp_path / "old.pt", {"model": old.state_dict(), "about": {"tags": TAGS}})
-    start = tagger.Start(tmp_path / "old.pt")
+    checkpoint.save(
+        tmp_path / "old.pt",
+        {
+            "model": old.state_dict(),
+            "about": {"tags": TAGS},
+            "args": {"model_name": "tresnet_tiny"},
+        },
+    )
+    start = tagger.TaggerFile(tmp_path / "old.pt")
     new = tagger.Tagger(flags(head), tags, start).eval()
     tagger.fine_tune_from(new, start)
     images = torch.rand(2, 3, 48, 48)
@@ -218,10 +225,30 @@ def test_old_tags_keep_their_logits_on_a_changed_vocabulary(tmp_path, head, tags
     assert len(after[0].unique()) == len(tags)  # no two tags share an output
 
 
+def test_a_class_map_names_numbered_outputs_and_nothing_else(tmp_path):
+    (names := tmp_path / "names.txt").write_text("b\na\n")
+
+    def saved(tags):
+        state = {"model": {"head.bias": torch.zeros(2)}, "args": {"model_name": ""}}
+        checkpoint.save(tmp_path / "model.pt", {**state, "about": {"tags": tags}})
+        return tagger.TaggerFile(tmp_path / "model.pt")
+
+    assert saved(["0", "1"]).tags(names) == ["b", "a"]
+    with pytest.raises(UserError, match="--class_map"):
+        saved(["a", "b"]).tags(names)
+
+
+def test_a_vit_takes_any_bucket():
+    backbone = Backbone("test_vit", [(32, 32), (48, 32)], False, False, "--model_name")
+    assert backbone(torch.zeros(1, 3, 24, 40)).shape[1] == 6
+
+
 def test_fine_tuning_fails_if_nothing_fits(tmp_path):
     checkpoint.save(tmp_path / "other.pt", {"state_dict": {"encoder.weight": torch.ones(2, 2)}})
     with pytest.raises(UserError, match="no weight"):
-        tagger.fine_tune_from(tagger.Tagger(flags(), TAGS), tagger.Start(tmp_path / "other.pt"))
+        tagger.fine_tune_from(
+            tagger.Tagger(flags(), TAGS), tagger.TaggerFile(tmp_path / "other.pt")
+        )
 
 
 def test_published_flags_and_defaults():

@@ -12,7 +12,7 @@ from common.cli import Parser
 from common.errors import Unreadable
 from common.launch import launch
 from common.loader import EvalLoader, TrainLoader
-from common.optim import EMA, adamw, set_lr
+from common.optim import EMA, adamw, set_lr, shard
 from common.precision import evaluating
 from common.run import Run
 from common.schedules import cosine
@@ -52,6 +52,8 @@ class Points:
 
 
 def strike(fault, x):
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+        return x  # once is enough
     if fault == "raise":
         raise ValueError("the injected fault")
     if fault == "oom":
@@ -79,7 +81,7 @@ def train(args):
     if args.sync_bn:
         convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
-    ema, optimizer = EMA(model), adamw(model, 0.01, 0.1)
+    ema, optimizer = EMA(model), shard(adamw(model, 0.01, 0.1), args.shard_optimizer)
     with Run(args, {"samples": args.size}, model=model, ema=ema.model, optimizer=optimizer) as run:
         for batch in run.batches(loader):
             time.sleep(args.pause)

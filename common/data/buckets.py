@@ -1,7 +1,7 @@
 """Aspect-ratio buckets: groups of images that share one size of about the same area."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,8 +40,10 @@ def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
     """Group images by their headers. A bucket of fewer than `at_least` joins its nearest."""
     grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
     members: dict[Size, list[int]] = defaultdict(list)
-    for index, size in enumerate(_sizes(paths, range(len(paths)))):
-        members[area_size(_capped(size), side, grid)].append(index)
+    sizes = _sizes(paths, range(len(paths)))
+    usual = Counter(size for size in sizes if size).most_common(1) or [((1, 1), 0)]
+    for index, size in enumerate(sizes):  # an unreadable file needs readable ones to replace it
+        members[area_size(_capped(size or usual[0][0]), side, grid)].append(index)
     while len(members) > 1:
         rarest = min(members, key=lambda size: (len(members[size]), size))
         if len(members[rarest]) >= at_least:
@@ -73,23 +75,23 @@ def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
         log.warn(f"{file} omits {len(unlisted)} images, which are not trained on: {some(unlisted)}")
     buckets = []
     for indices in members.values():
-        sizes = sorted(_sizes(paths, indices[:51]), key=_log_ratio)
+        sizes = sorted(filter(None, _sizes(paths, indices[:51])), key=_log_ratio) or [(1, 1)]
         buckets.append((area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
     return buckets
 
 
-def _sizes(paths: PathList, indices: Sequence[int]) -> list[Size]:
+def _sizes(paths: PathList, indices: Sequence[int]) -> list[Size | None]:
     """The ranks share the reading."""
 
-    def size_or_square(index: int) -> Size:
+    def size_or_none(index: int) -> Size | None:
         try:
             return read_size(paths[index])
         except Unreadable:
-            return 1, 1  # the loader will name and count this file
+            return None  # the loader will name and count this file
 
     mine = np.array_split(indices, distributed.world_size())[distributed.rank()]
     with ThreadPoolExecutor(8) as pool:
-        sizes = list(pool.map(size_or_square, mine))
+        sizes = list(pool.map(size_or_none, mine))
     return [size for part in distributed.all_objects(sizes) for size in part]
 
 

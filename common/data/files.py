@@ -103,9 +103,11 @@ def _fitness(text: str, separator: str) -> int:
 
 
 def _without_preamble(rows: list[Row]) -> list[Row]:
-    """Start at the first row with two filled cells, if the table has such rows at all."""
+    """Start at the first row with two filled cells or a file name, if there is one."""
+    file_name = re.compile(r"\w\.(?!csv|xls)[a-z]\w{2,3}$", re.IGNORECASE)
     for start, (_, cells) in enumerate(rows[:20]):
-        if sum(map(bool, cells)) > 1 and not cells[0].startswith("#"):
+        is_data = sum(map(bool, cells)) > 1 or (len(cells) > 1 and file_name.search(cells[0]))
+        if is_data and not cells[0].startswith("#"):
             return rows[start:]
     return rows
 
@@ -180,14 +182,20 @@ def cache_folder(name: str) -> Path:
     return Path(home, "five-trainers", name)
 
 
-def output_file(output: str | Path, name: str) -> Path:
-    """`--output` as a file: `name` inside it if it is a folder. An existing file is replaced only
-    if it looks like an earlier result, so that a slip cannot destroy labels."""
+def output_file(output: str | Path, name: str, signature: bytes | None = None) -> Path:
+    """`--output` as a file: `name` inside it if it is a folder.
+
+    A slip must not destroy labels or responses. So an existing file is replaced only if it starts
+    with `signature` or, where the format has none, is called `name`.
+    """
     path = Path(output)
     if path.is_dir() or not (path.suffix or path.exists()):
-        return path / name
-    if path.exists() and path.name != name and path.suffix not in (".jsonl", ".npy", ".npz"):
-        raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
+        path = path / name
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            is_ours = file.read(len(signature)) == signature if signature else path.name == name
+        if not is_ours:
+            raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
     return path
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from common.data.files import list_files
@@ -15,6 +15,16 @@ from common.errors import Unreadable
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
 )
+# What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def list_images(root: str | Path, flag: str) -> list[Path]:
@@ -29,7 +39,9 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
             yield image
     except Image.UnidentifiedImageError as error:
         raise Unreadable(path, "not an image that Pillow knows") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds of error on a broken file
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
@@ -39,8 +51,10 @@ def read_image(path: str | Path) -> Image.Image:
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     """
     with _opened(path) as image:
+        turn = _TURNS.get(_orientation(image))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        if turn is not None:
+            image = image.transpose(turn)
         if image.mode.startswith("I") or image.mode == "F":
             values = np.asarray(image, dtype=np.float32)
             white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
@@ -54,11 +68,15 @@ def read_image(path: str | Path) -> Image.Image:
 def read_size(path: str | Path) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, from the header."""
     with _opened(path) as image:
-        # Pillow reports a TIFF's size upright already.
-        orientation = (
-            1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
-        )
-        return (image.height, image.width) if orientation in (5, 6, 7, 8) else image.size
+        return (image.height, image.width) if _orientation(image) > 4 else image.size
+
+
+def _orientation(image: Image.Image) -> int:
+    """Pillow turns a TIFF upright itself, and would decode a whole PNG in search of EXIF data."""
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return 1
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in _TURNS else 1
 
 
 def to_tensor(image: Image.Image) -> Tensor:

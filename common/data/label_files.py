@@ -10,10 +10,10 @@ from common import log
 from common.data.files import Row, read_json, read_table, read_text, write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
-from common.errors import UserError
+from common.errors import UserError, some
 
 _PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
-_TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?"
+_TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _SPLIT_COLUMN = r"split(name)?|set|subset|partition"
 _SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
@@ -41,8 +41,12 @@ def read_records(
     sidecar_suffix: str = ".txt",
     separator: str | None = None,
     known_tags: Collection[str] = (),
+    fallback_folders: Sequence[str] = (),
 ) -> list[Record]:
-    """Detect the format and read it. With no label file, tags come from sidecars."""
+    """Detect the format and read it. With no label file, tags come from sidecars.
+
+    With no `images`, those of a label file are sought beside it and in `fallback_folders`.
+    """
     if images and not Path(images).is_dir():
         raise UserError(f"{flags[0]}: {images} is not a folder")
     if labels is None:
@@ -59,13 +63,20 @@ def read_records(
         records = _from_coco(file, content)
     if not records:
         raise UserError(f"{flags[1]}: {file} lists no images")
-    roots = [Path(images), file.parent] if images else [file.parent]
-    paths = locate([record.name for record in records], roots, IMAGE_SUFFIXES)
+    names = [record.name for record in records]
+    paths = locate(names, [Path(images)], IMAGE_SUFFIXES) if images else []
     if not any(paths):
-        raise UserError(
-            f"none of the {len(records)} images in {file} (the first is {records[0].name}) is in "
-            f"{roots[0]}. Point {flags[0]} at their folder."
-        )
+        roots = [file.parent, *map(Path, fallback_folders)]
+        roots += [Path("/")] if any(name.startswith("/") for name in names) else []
+        paths = locate(names, roots, IMAGE_SUFFIXES)
+        if not any(paths):
+            raise UserError(
+                f"none of the {len(names)} images in {file} (the first is {names[0]}) is in "
+                f"{images or file.parent}. Point {flags[0]} at their folder."
+            )
+        if images:
+            example = next(path for path in paths if path)
+            log.warn(f"{flags[0]} {images} has none of the images in {file}; using {example} etc.")
     merged: dict[Path | str, Record] = {}  # an image may have one row for each of its tags
     for record, path in zip(records, paths, strict=True):
         record.path = path
@@ -174,40 +185,49 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
     header_line, header = rows[0]
     if len(header) < 2:
         raise UserError(f"{file}, line {header_line}: expected two columns, as in 'path,tags'")
-    if any(Path(cell).suffix.lower() in IMAGE_SUFFIXES for cell in header):
+    if any(map(_is_image_name, header)):
         header = [""] * len(header)  # there is none
     else:
         rows = rows[1:]
     titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
 
-    def column(pattern: str, among: Sequence[int]) -> int | None:
-        return next((i for i in among if titles[i] and re.fullmatch(pattern, titles[i])), None)
+    def titled(pattern: str, among: Sequence[int]) -> list[int]:
+        return [i for i in among if titles[i] and re.fullmatch(pattern, titles[i])]
 
     def holds_only(i: int, values: Collection[str]) -> bool:
         return all(cells[i].casefold() in values for _, cells in rows)
 
     columns = range(len(header))
-    first_row = rows[0][1] if rows else header
-    with_files = [i for i in columns if Path(first_row[i]).suffix.lower() in IMAGE_SUFFIXES]
-    paths = with_files[0] if with_files else column(_PATH_COLUMN, columns) or 0
+    with_files = [i for i in columns if rows and _is_image_name(rows[0][1][i])]
+    if not (candidates := with_files or titled(_PATH_COLUMN, columns)):
+        raise UserError(f"{file}, line {header_line}: expected a header, as in 'path,tags'")
+    paths = candidates[0]
     others = [i for i in columns if i != paths]
-    splits = column(_SPLIT_COLUMN, others)
+    splits = next(iter(titled(_SPLIT_COLUMN, others)), None)
     if splits is None and len(others) > 1 and holds_only(others[-1], {"train", "val"}):
         splits = others[-1]
     others = [i for i in others if i != splits]
-    tags = column(_TAG_COLUMN, others)
-    if tags is None and len(others) > 1 and all(holds_only(i, {"0", "1", ""}) for i in others):
-        lists = [[header[i] for i in others if cells[i] == "1"] for _, cells in rows]
-    elif tags is None and len(others) != 1:
+    tag_columns = titled(_TAG_COLUMN, others)
+
+    lists: list[list[str]] = [[] for _ in rows]
+    one_hot = [i for i in others if header[i] and holds_only(i, {"0", "1", "0.0", "1.0", ""})]
+    if one_hot and one_hot == others and (len(others) > 1 or not tag_columns):
+        lists = [[header[i] for i in others if cells[i].startswith("1")] for _, cells in rows]
+    elif not tag_columns and len(others) != 1:
         raise UserError(f"{file}, line {header_line}: name the column that holds the tags 'tags'")
     else:
-        tags = others[0] if tags is None else tags
-        if separator is None and titles[paths] == "imagename":  # the Kaggle layout
-            separator = None if any(re.search("[,;|]", row[tags]) for _, row in rows) else " "
-        lists = _split_tags(file, [cells[tags] for _, cells in rows], separator, known_tags)
-    return [
-        _record(file, row, paths, splits, names) for row, names in zip(rows, lists, strict=True)
-    ]
+        if unused := [header[i] for i in others if tag_columns and i not in tag_columns]:
+            log.info(f"{file}: the columns {some(unused)} are not used")
+        for i in tag_columns or others:
+            cells = [row[i] for _, row in rows]
+            is_kaggle = titles[paths] == "imagename" and not re.search("[,;|]", "".join(cells))
+            split = _split_tags(file, cells, separator or (" " if is_kaggle else None), known_tags)
+            lists = [old + new for old, new in zip(lists, split, strict=True)]
+    return [_record(file, row, paths, splits, tags) for row, tags in zip(rows, lists, strict=True)]
+
+
+def _is_image_name(cell: str) -> bool:
+    return Path(cell).suffix.lower() in IMAGE_SUFFIXES
 
 
 def _record(file: Path, row: Row, paths: int, splits: int | None, tags: list[str]) -> Record:

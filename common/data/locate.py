@@ -13,6 +13,7 @@ def locate(
     or accent encoding, lack its suffix, or begin with folders that the root already includes.
 
     One root and one number of leading folders serve the whole table: those that find the most.
+    To accept absolute names as they are, put Path("/") among the roots.
     """
     folders = _Folders(suffixes)
     parts = [
@@ -20,21 +21,12 @@ def locate(
     ]
     sample = parts[:: 1 + len(parts) // 100]
     layouts = [(root, skip) for skip in range(max(map(len, sample), default=1)) for root in roots]
-    if any(name.startswith("/") for name in names):
-        layouts.insert(0, (Path("/"), 0))
 
     def found(layout: tuple[Path, int]) -> int:
         return len({folders.find(layout[0], name[layout[1] :]) for name in sample} - {None})
 
     root, skip = max(layouts, key=found)
-    return [
-        folders.find(root, split[skip:]) or (Path(name) if _is_absolute_file(name) else None)
-        for name, split in zip(names, parts, strict=True)
-    ]
-
-
-def _is_absolute_file(name: str) -> bool:
-    return os.path.isabs(name) and os.path.isfile(name)
+    return [folders.find(root, name[skip:]) for name in parts]
 
 
 class _Folders:

@@ -58,8 +58,8 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
         _, val, (_, source) = _read_both(args)
         return Labels(val, tags, source)
     if not images:
-        images, labels = args.imgs_val or args.imgs_train, labels or args.label_val
-    return Labels(_read(args, images, labels, "val", tags), tags, labels or images)
+        images, labels = args.imgs_val, labels or args.label_val
+    return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
 
 
 def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, str]]:
@@ -79,7 +79,7 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
         raise UserError(f"{source} has no training images")
     if val_images or val_labels:
         known = {str(tag) for record in train for tag in record.tags}
-        val = _read(args, val_images or images, val_labels, "val", sorted(known))
+        val = _read(args, val_images, val_labels, "val", sorted(known))
         trained_on = {record.path for record in train}
         if both := [record.name for record in val if record.path in trained_on]:
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
@@ -94,9 +94,13 @@ def _read(
 ) -> list[Record]:
     """The records that have their files."""
     names = f"--imgs_{role}", f"--label_{role}"
-    records = read_records(images, labels, names, args.sidecar_suffix, args.tag_separator, known)
-    if role == "val" and any(record.split == "val" for record in records):
-        records = [record for record in records if record.split == "val"]
+    options = args.sidecar_suffix, args.tag_separator, known
+    records = read_records(images, labels, names, *options, [args.imgs_train or "."])
+    if role == "val" and any(record.split for record in records):
+        split = "val" if any(record.split == "val" for record in records) else "test"
+        records = [record for record in records if record.split == split]
+        if not records:
+            raise UserError(f"--label_val: {labels} has a split column, but no val or test rows")
     if missing := [record.name for record in records if record.path is None]:
         check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
         log.warn(f"{len(missing)} files for {labels or images} are missing: {some(missing, 20)}")

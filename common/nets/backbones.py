@@ -17,12 +17,13 @@ _TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
     "tresnet_l": ("tresnet_v2_l", {}),
     "tresnet_xl": ("tresnet_v2_l", {"layers": [3, 8, 34, 5]}),
 }
+_SIZE_OPTIONS = ("dynamic_img_pad", "dynamic_img_size", "img_size")
 
 
 def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) -> Any:
     """`timm.create_model`, with errors that name `flag`. It never falls back to random weights.
 
-    All ranks call this. `img_size` and `dynamic_img_size` reach only the models that take them.
+    All ranks call this. Options about the image size reach only the models that take them.
     """
     import timm
 
@@ -35,7 +36,7 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
             try:
                 return timm.create_model(name, pretrained=pretrained, **options)
             except Exception as error:
-                refused = [k for k in ("dynamic_img_size", "img_size") if f"'{k}'" in str(error)]
+                refused = [k for k in _SIZE_OPTIONS if f"'{k}'" in str(error)]
                 if isinstance(error, TypeError) and refused and refused[0] in options:
                     del options[refused[0]]
                     continue
@@ -88,7 +89,7 @@ class Backbone(nn.Module):
         else:
             options = {"img_size": sizes[0][0]}
             if len(set(sizes)) > 1:
-                options["dynamic_img_size"] = True
+                options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
             self.net = create_timm_model(name, pretrained, flag, num_classes=0, **options)
             self._probe(name, sizes, flag)
 

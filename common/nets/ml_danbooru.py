@@ -1,13 +1,16 @@
-"""The key layout of ML-Danbooru's and ML-Decoder's checkpoints, translated to the tagger's."""
+"""Reading a tagger's weights: ours, or those that ML-Danbooru and ML-Decoder publish."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.checkpoint import strip_wrappers
+from common import checkpoint, log
+from common.data.labels import read_vocabulary
+from common.errors import UserError
 
 _PARTS = {"0": "conv", "1": "bn", "2": "bn.act"}
 _HEAD = {
@@ -23,7 +26,7 @@ _HEAD = {
 
 def translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Published weights under our names. A bare timm backbone's keys gain their prefix."""
-    weights = strip_wrappers({k: v for k, v in state.items() if isinstance(v, Tensor)})
+    weights = checkpoint.strip_wrappers({k: v for k, v in state.items() if isinstance(v, Tensor)})
     if any(name.startswith("backbone.net.") for name in weights):
         return weights
     _join_xformers_projections(weights)
@@ -59,3 +62,42 @@ def _join_xformers_projections(weights: dict[str, Tensor]) -> None:
         keys = [f"{prefix}.in_proj_container.{part}_proj.{kind}" for part in "qkv"]
         if all(key in weights for key in keys):
             weights[f"{prefix}.in_proj_{kind}"] = torch.cat([weights.pop(key) for key in keys])
+
+
+class TaggerFile:
+    """The weights in one of our checkpoints or exports, or in a published file, under our names.
+
+    `about` is what our files say of their model: tags, normalisation and thresholds.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = checkpoint.find(path)
+        saved = checkpoint.load(self.path)
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.model_name: str | None = saved["args"]["model_name"] if self.about else None
+        self.live = translate(saved.get("model") or saved.get("state_dict") or saved)
+        self.ema = translate(saved["ema"]) if saved.get("ema") else self.live
+        if not self.about and self.ema is not self.live:  # its EMA never tracked BatchNorm
+            self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
+        self.best = self.ema if self.about.get("weights") == "ema" else self.live
+        self.shape = (1, 1)  # groups, and tags a group
+        if self.about and "head.slots" in self.live:
+            groups, _, per_group = self.live["head.weight"].shape
+            self.shape = (groups, per_group)
+
+    def tags(self, class_map: str | None) -> list[str]:
+        """The outputs' names. A class map names outputs that only have numbers."""
+        count = len(self.about["tags"] if self.about else self.live.get("head.bias", [0]))
+        numbers = [str(index) for index in range(count)]
+        own = self.about.get("tags", numbers)
+        if not class_map:
+            if own == numbers:
+                log.warn(f"{self.path} does not name its tags: pass --class_map for names")
+            return own
+        names = read_vocabulary(class_map)
+        if len(names) != count or own not in (numbers, names):
+            raise UserError(
+                f"--class_map: {class_map} has {len(names)} tags, which are not the {count} of "
+                f"{self.path}, in their order. To change the tags, fine-tune with --model_path."
+            )
+        return names
