@@ -50,7 +50,7 @@ from common.nets.xkd_backbone import (
     unpatchify,
     xavier_,
 )
-from common.optim import adamw, clip_each_, ema_update_, set_lr
+from common.optim import adamw, clip_each_, ema_update_, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import stored_args
@@ -677,6 +677,7 @@ def train(args: Namespace) -> None:
             module.checkpointing = args.grad_checkpointing
     net = distributed.wrap(model.to(distributed.device()), args.compile)
     optimizer = adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
+    optimizer = shard(optimizer, args.shard_optimizer)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     count = sum(parameter.numel() for parameter in trainable)
     log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")

@@ -203,7 +203,7 @@ def test_bad_files_are_listed_and_left_out(tmp_path, capsys):
 def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
     whole = np.fromfile(record(tmp_path / name, **CASES[name]), np.uint8)
     rng, outcomes = np.random.default_rng(0), set()
-    for trial in range(int(os.environ.get("TRIALS", 12))):
+    for trial in range(14):
         damaged = whole.copy()
         places = rng.integers(len(whole) if trial % 2 else 2000, size=3 ** (trial % 7))
         damaged[places] = rng.integers(256, size=len(places))
@@ -234,7 +234,7 @@ def test_the_index_and_the_copies_notice_changes(tmp_path, monkeypatch):
         opened.clear()
         state = torch.get_rng_state()
         reader = ClipReader(index_videos(folder, "", args), 2, 100, args)
-        assert torch.get_rng_state().equal(state)
+        assert torch.get_rng_state().equal(state)  # or a model's weights would depend on the cache
         levels = [round(reader.read(i, 0)[0].mean(), -1) for i in range(len(reader.videos))]
         return levels, [path.name for path in opened]
 

@@ -45,8 +45,8 @@ def trained(flags, tmp_path_factory):
     return folder
 
 
-def assert_same_losses(first, second):
-    for name in [*TERMS, "entropy_video", "batch_entropy_audio"]:
+def assert_same_losses(first, second, more=()):
+    for name in [*TERMS, *more]:
         assert column(second, name) == pytest.approx(column(first, name), rel=1e-4), name
 
 
@@ -72,10 +72,11 @@ def test_resume_is_exact_and_the_last_layer_rests(flags, trained, tmp_path):
 
 def test_two_ranks_match_one(flags, trained, tmp_path):
     run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2, "--cache_dir", tmp_path / "cache")
-    assert_same_losses(trained, tmp_path)
+    assert_same_losses(trained, tmp_path, ["entropy_video", "batch_entropy_audio"])
     assert read_rows(tmp_path)[-1] == pytest.approx(read_rows(trained)[-1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp_path):
     def predict(source, *more):
         output = tmp_path / "features.npz"
@@ -117,10 +118,9 @@ def test_shared_blocks_with_accumulation_checkpointing_and_copies(flags, tmp_pat
     flags = [*flags, "--variant", "MATS", "--mmd_group", 2, "--transcode"]
     run(SCRIPT, *flags, "--out_dir", tmp_path / "one")
     split = ["--batch_size", 4, "--gradient_accumulation_steps", 2, "--nproc", 2]
-    run(SCRIPT, *flags, *split, "--grad_checkpointing", "--out_dir", tmp_path / "two")
-    for name in TERMS:
-        expected = column(tmp_path / "one", name)
-        assert column(tmp_path / "two", name) == pytest.approx(expected, rel=1e-4), name
+    split += ["--shard_optimizer", "--grad_checkpointing"]
+    run(SCRIPT, *flags, *split, "--out_dir", tmp_path / "two")
+    assert_same_losses(tmp_path / "one", tmp_path / "two")
 
 
 @pytest.mark.slow

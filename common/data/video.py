@@ -3,7 +3,7 @@ own clock, so they stay aligned in any container, at any start time and frame ra
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -122,14 +122,16 @@ def _is_numbered(stream: Any) -> bool:
 
 def _demux(container: Any, *streams: Any) -> Iterator[Any]:
     is_avi = container.format.name == "avi"
-    for packet in container.demux(*streams):
-        if is_avi and packet.stream.type == "video" and packet.stream.codec_context:
-            if _is_numbered(packet.stream):
-                packet.pts = packet.dts
-            elif packet.pts is not None:  # the guess is late by the decoder's delay
-                packet.pts -= packet.stream.codec_context.has_b_frames
-        if packet.size and packet.pts is not None:
-            yield packet
+    # After the last packet, PyAV trips over any stream that first appeared in mid-file.
+    with suppress(IndexError):
+        for packet in container.demux(*streams):
+            if is_avi and packet.stream.type == "video" and packet.stream.codec_context:
+                if _is_numbered(packet.stream):
+                    packet.pts = packet.dts
+                elif packet.pts is not None:  # the guess is late by the decoder's delay
+                    packet.pts -= packet.stream.codec_context.has_b_frames
+            if packet.size and packet.pts is not None:
+                yield packet
 
 
 def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from common import distributed, log
@@ -102,9 +101,7 @@ def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, An
         loader = EvalLoader(_Scan([paths[index] for index in missing]), args, batch_size=32)
         quiet = None if distributed.is_main() else True
         share = len(missing) // distributed.world_size()
-        bar = tqdm(desc="indexing", total=share, leave=False, disable=quiet)
-        # Loading re-seeds PyTorch, and a model's first weights must not depend on the cache.
-        with bar, torch.random.fork_rng(devices=[]):
+        with tqdm(desc="indexing", total=share, leave=False, disable=quiet) as bar:
             for batch in loader:
                 for number, text in zip(batch["index"].tolist(), batch["entry"], strict=True):
                     found[stamps[missing[number]]] = json.loads(text)

@@ -129,9 +129,9 @@ def _converted(flag: str, value: Any) -> Any:
         return "auto" if value else "fp32"
     if flag == "head" and (widths := re.fullmatch(r"(\d+)-gelu-3-(\d+)-(\d+)-norm3", str(value))):
         return list(widths.groups())
-    if flag == "batch_size" and isinstance(value, int):  # published for one node
+    if flag == "batch_size" and str(value).isdecimal():  # published for one node
         names = ("GROUP_WORLD_SIZE", "NNODES", "SLURM_NNODES")
-        return value * next((int(os.environ[name]) for name in names if name in os.environ), 1)
+        return int(value) * int(next(filter(None, map(os.environ.get, names)), 1))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
