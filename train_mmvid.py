@@ -12,6 +12,7 @@ Han et al., "Show Me What and Tell Me How", arXiv:2203.02573. The manual is docs
 import argparse
 import copy
 import math
+import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ from common.nets.rates import Rate, add_optimizer_flags, new_optimizer
 from common.nets.token_sampling import draw_tokens, gumbel, pass_schedule, remask_counts
 from common.nets.transformer import AxialPositions, Transformer, load_clip_blocks
 from common.nets.vqgan import VQGAN, load_vqgan
-from common.nets.vqgan_training import CodeUsage, PatchGAN, count_tokens, evaluate_vqgan
+from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
 from common.optim import set_lr
 from common.precision import evaluating, full_precision
 from common.report import Picture
@@ -95,6 +96,7 @@ TINY = {
 ARCHITECTURE = ["ar", "dim", "depth", "heads", "image_size", "num_targets", "text_seq_len"]
 ARCHITECTURE += ["fixed_language_model", "text_emb_bottleneck", "controls", "insert_sep"]
 ARCHITECTURE += ["use_separate_visual_emb"]
+TERMS = ["msm", "rel", "vid", "dis"]
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -184,6 +186,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     captioned.resolve_data_flags(args)
     control_images.resolve_control_flags(args)
     check_flags(args)
+    note_idle_flags(args, parser)
     return args
 
 
@@ -233,6 +236,21 @@ def check_flags(args: Namespace) -> None:
     refuse(args.mode in ("predict", "export") and not args.output, "this --mode needs --output")
 
 
+def note_idle_flags(args: Namespace, parser: Parser) -> None:
+    """Say so when a flag was changed that other flags leave without effect."""
+    idle = [  # patterns of names, and when they are idle
+        (r"beta_.*|.*_prob|rel_no.*|mp_.*|mask_predict.*", "with --ar", args.ar),
+        ("loss_img_weight", "without --ar", not args.ar),
+        (vqgan_training.FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
+        ("which_tr.*|openai_clip.*|table_std|bpe_merges", "with --dalle_path", args.dalle_path),
+    ]
+    for name in sorted(args.given & vars(args).keys()):
+        changed = getattr(args, name) not in (parser.get_default(name), TINY.get(name))
+        for pattern, reason, applies in idle:
+            if applies and changed and re.fullmatch(pattern, name):
+                args._flags.notes.append(f"--{name} has no effect {reason}")
+
+
 def head_count(args: Namespace) -> int:
     return args.heads or max(1, args.dim // 64)
 
@@ -251,9 +269,8 @@ def loss_weights(args: Namespace) -> dict[str, float]:
 
 
 def choose(options: Sequence[str], odds: str, rng: np.random.Generator) -> str:
-    return options[
-        np.searchsorted(floats(odds).cumsum(), rng.random() * floats(odds).sum(), "right")
-    ]
+    limits = floats(odds).cumsum()
+    return options[np.searchsorted(limits, rng.random() * limits[-1], "right")]
 
 
 def draw_mask(grid: int, args: Namespace, rng: np.random.Generator) -> dict[str, Any]:
@@ -318,9 +335,9 @@ class Samples:
     def prefix(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
         args, videos = self.args, self.videos
         caption = videos.caption(index, rng, args, self.training)
-        ids = self.text.row(caption, args.text_seq_len)
+        text = {"caption": caption, "text": np.array(self.text.row(caption, args.text_seq_len))}
         if not self.controls:
-            return {"caption": caption, "text": torch.tensor(ids)}
+            return text
         images = []
         for control in self.controls:
             source = self.sources[control.folder]
@@ -335,12 +352,7 @@ class Samples:
         if self.training and args.visual_aug_mode and rng.random() < 0.9:
             controls[1:] = shift_colour(controls[1:], rng)
         visible = visible_cells(self.grid, args, rng, self.training)
-        return {
-            "caption": caption,
-            "text": torch.tensor(ids),
-            "controls": controls,
-            "visible": visible,
-        }
+        return text | {"controls": controls, "visible": visible}
 
     def corruption(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
         """VID's negative, as an `order` of frames: T is another clip's and T + 1 is `altered`."""
@@ -433,10 +445,9 @@ class VideoModel(nn.Module):
         self.visuals = max(len(args.controls), args.ar)
         time = [] if args.ar and args.num_targets == 1 else [args.num_targets]
         self.target_pos_emb = AxialPositions([*time, grid, grid], args.dim, args.table_std)
-        positions = [
+        self.visual_pos_emb = nn.ModuleList(
             AxialPositions([grid, grid], args.dim, args.table_std) for _ in range(self.visuals)
-        ]
-        self.visual_pos_emb = nn.ModuleList(positions)
+        )
         self.text_feature_mapping: nn.Module
         if isinstance(text, Tokenizer):
             self.text_emb = table(text.size + args.text_seq_len, args)
@@ -491,9 +502,8 @@ class MaskedModel(VideoModel):
         self.register_buffer("allowed", allowed, persistent=False)
 
     def embed_prefix(self, prefix: Tensor) -> Tensor:
-        special = (self.special_emb.weight + self.special_pos_emb.weight).expand(
-            len(prefix), -1, -1
-        )
+        special = self.special_emb.weight + self.special_pos_emb.weight
+        special = special.expand(len(prefix), -1, -1)
         parts = [special[:, :1], self.embed_text(prefix)]
         tokens = self.visual_emb or self.image_emb
         controls = self.control_ids(prefix).split(self.grid**2, 1)
@@ -539,11 +549,7 @@ class CausalModel(VideoModel):
         self.image_emb = table(self.codes, args)
         self.visual_emb = table(self.codes + self.visuals * self.grid**2, args)
         words = 0 if args.fixed_language_model else self.text_emb.num_embeddings
-        self.segments = {
-            "text": words,
-            "control": self.visual_emb.num_embeddings,
-            "msm": self.codes,
-        }
+        self.segments = {"text": words, "control": len(self.visual_emb.weight), "msm": self.codes}
         self.to_logits = head(sum(self.segments.values()), args)
 
     def labels(self, prefix: Tensor) -> dict[str, Tensor]:
@@ -564,14 +570,11 @@ class CausalModel(VideoModel):
 
     def forward(self, x: dict[str, Tensor]) -> dict[str, Tensor]:
         video = self.image_emb(x["target"]) + self.target_pos_emb()
-        states = self.transformer(
-            torch.cat([self.embed_prefix(x["prefix"]), video[:, :-1]], 1), "causal"
-        )
+        sequence = torch.cat([self.embed_prefix(x["prefix"]), video[:, :-1]], 1)
+        states = self.transformer(sequence, "causal")
         lengths = [self.visuals * self.grid**2, self.target_slots]
         parts = states.split([states.shape[1] - sum(lengths), *lengths], 1)
-        return {
-            name: self.logits(part, name) for name, part in zip(self.segments, parts, strict=True)
-        }
+        return {name: self.logits(parts[number], name) for number, name in enumerate(self.segments)}
 
 
 def new_blocks(args: Namespace) -> Transformer:
@@ -714,7 +717,7 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
         names += ["colour_acc", "direction_acc"]
     device = distributed.device()
     sums = torch.zeros(len(names), 2, dtype=torch.float64, device=device)
-    counts, clips = torch.zeros(model.codes + 1, dtype=torch.long, device=device), 0
+    counts, clips = torch.zeros(model.codes, dtype=torch.long, device=device), 0
     with evaluating(model, args):
         for batch in loader:
             x = prepare(batch, model, training=False)
@@ -732,9 +735,9 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
                 terms |= {"colour_acc": (right[0], known[0]), "direction_acc": (right[1], known[1])}
             for row, (values, weights) in zip(sums, map(terms.__getitem__, names), strict=True):
                 row += torch.stack([(values.double() * weights).sum(), weights.sum()])
-            counts += count_tokens(x["target"].where(x["masked"], model.codes), len(counts))
+            counts += x["target"][x["masked"]].bincount(minlength=model.codes)
             clips += len(x["target"])
-    sums, counts = distributed.all_sum(sums), distributed.all_sum(counts)[:-1]
+    sums, counts = distributed.all_sum(sums), distributed.all_sum(counts)
     metrics = dict(zip(names, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
     metrics["msm_baseline"] = float(torch.special.entr(counts / counts.sum()).sum())
     return metrics | {"clips": sum(distributed.all_objects(clips))}
@@ -791,11 +794,9 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGAN:
-    loader = TrainLoader(
-        Frames(videos.footage[""], args.random_resize_crop_lower_ratio), args, True
-    )
+    frames = Frames(videos.footage[""], args.random_resize_crop_lower_ratio)
     val = Frames(held_out.footage[""], limit=args.eval_num)
-    val_loader = EvalLoader(val, args)
+    loader, val_loader = TrainLoader(frames, args, drop_last=True), EvalLoader(val, args)
     seed_everything(args.seed)
     device = distributed.device()
     model, usage = vqgan_training.new_vqgan(args).to(device), CodeUsage(args.n_embed).to(device)
@@ -811,9 +812,7 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
-    log.info(
-        f"VQGAN: {parameter_count(model):,} parameters; rate {args.learning_rate:.3g}; no LPIPS"
-    )
+    log.info(f"VQGAN: {parameter_count(model):,} parameters; rate {args.learning_rate}; no LPIPS")
 
     data = videos.describe("training") | held_out.describe("validation")
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
@@ -828,9 +827,7 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
             pixel_loss = (F.l1_loss if args.pixel_loss == "l1" else F.mse_loss)(made, images)
             loss = pixel_loss + codebook_loss
             if fooling is not None:
-                weight = args.disc_weight * vqgan_training.adaptive_weight(
-                    pixel_loss, fooling, model
-                )
+                weight = args.disc_weight * adaptive_weight(pixel_loss, fooling, model)
                 loss = loss + weight * fooling
             usage.add(ids)
             if run.backward(loss, optimizer):
@@ -851,9 +848,8 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
             if run.eval_due:
                 run.log_eval(evaluate_vqgan(model, val_loader, args))
                 if distributed.is_main():
-                    run.show(
-                        page_title(run), vqgan_training.reconstructions(model, val, run.step + 1)
-                    )
+                    pairs = vqgan_training.reconstructions(model, val, run.step + 1)
+                    run.show(page_title(run), pairs)
     model.zero_grad()
     return model.requires_grad_(False).eval()
 
@@ -875,9 +871,7 @@ def first_stage(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     prepare_run(stage)
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
     if args.stop_after:
-        log.info(
-            "--stop_after counts the transformer's steps; for the VQGAN's use --mode train_vae"
-        )
+        log.info("--stop_after counts the transformer's steps, except with --mode train_vae")
     with Run(args):  # stores the flags, so that --resume RUN works during this stage too
         pass
     try:
@@ -954,7 +948,7 @@ def train(args: Namespace) -> None:
                 optimizer.step()
                 rate.observe(loss)
                 run.log(grad_norm=run.grad_norm)
-            names = means if args.ar else ["msm", "rel", "vid", "dis"]
+            names = means if args.ar else TERMS
             run.log(loss=loss, **{name: means.get(name, 0 * loss) for name in names})
 
             if run.eval_due:

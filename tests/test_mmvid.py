@@ -472,3 +472,8 @@ def test_a_published_command_line():
 def test_flags_that_cannot_work(flags, named):
     with pytest.raises(UserError, match=named):
         parse(flags)
+
+
+def test_flags_without_effect_are_named():
+    notes = parse("--ar --beta_rel 2 --beta_vid 0.5 --vae_path x --n_embed 9 --ch 16")._flags.notes
+    assert [note.split()[0] for note in notes] == ["--beta_rel", "--n_embed"]

@@ -1,5 +1,6 @@
 """Tables of captions, and files of prompts."""
 
+import csv
 import os
 import re
 import unicodedata
@@ -11,12 +12,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from common.data.files import Row, read_lines, read_table
+from common import log
+from common.data.files import read_lines, read_table
 from common.data.footage import square
 from common.data.images import read_image
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError
 
+NO_CAPTION = "a video"  # with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
 _CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
@@ -74,6 +77,8 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     control1, control2 and so on. `--control` serves the prompts that have no images."""
     if os.path.isfile(args.output):
         raise UserError(f"--output: {args.output} is a file, not a folder")
+    if args.video_only:
+        log.warn("the model was trained with --video_only, so a prompt only names the files")
     prompts, wanted = [], len(args.controls)
     for number, (text, files) in enumerate(_read_input(args.input)):
         files = files or args.control
@@ -83,7 +88,9 @@ def read_prompts(args: Namespace) -> list[Prompt]:
             )
         images = [square(read_image(file), args.image_size) for file in files]
         words = "-".join(re.findall(r"\w+", text.lower()))[:50]
-        prompts.append(Prompt(text, images, f"{number:04d}_{words}"))
+        prompts.append(
+            Prompt(NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
+        )
     return prompts
 
 
@@ -95,7 +102,7 @@ def _read_input(text: str) -> list[tuple[str, list[Path]]]:
             raise UserError(f"--input: {text} is not a file. Give a prompt, or a file of prompts.")
         prompts = [(text.strip(), [])] if text.strip() else []
     elif suffix in (".csv", ".tsv"):
-        prompts = _prompt_rows(Path(text), read_table(text))
+        prompts = _prompt_rows(Path(text))
     else:
         prompts = [(line, []) for line in read_lines(text)]
     if not prompts:
@@ -103,8 +110,11 @@ def _read_input(text: str) -> list[tuple[str, list[Path]]]:
     return prompts
 
 
-def _prompt_rows(file: Path, table: list[Row]) -> list[tuple[str, list[Path]]]:
-    (line, header), *rows = table
+def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
+    lines = read_lines(file)
+    if lines and _columns(lines[:1], _CAPTION):  # one column, so no mark is a separator
+        return [(",".join(cells), []) for cells in csv.reader(lines[1:])]
+    (line, header), *rows = read_table(file)
     texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
     if not texts:
         raise UserError(f"{file}, line {line}: expected a column named 'prompt'")

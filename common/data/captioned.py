@@ -13,7 +13,7 @@ import numpy as np
 from common import flags, log
 from common.cli import Parser
 from common.data import demo, demo_captions
-from common.data.caption_files import read_caption_table
+from common.data.caption_files import NO_CAPTION, read_caption_table
 from common.data.controls import Control
 from common.data.files import digest, list_files, read_lines
 from common.data.footage import FRAME_SUFFIXES, Footage
@@ -21,8 +21,6 @@ from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, some
 from common.loader import check_bad_share
-
-_NO_CAPTION = "a video"
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -41,7 +39,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--frame_step", 4, "a clip takes every such frame", type=flags.positive_int)
     add("--deterministic", False, "first caption, first frames", type=flags.boolean)
-    add("--video_only", False, f"every caption is '{_NO_CAPTION}'", type=flags.boolean)
+    add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
     add = parser.group("data")
     add("--image_size", 128, "side of the square frames", type=flags.positive_int)
     add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
@@ -199,7 +197,7 @@ def _read(
     _add_captions(videos, root, top, table)
     if args.video_only or not (need_captions or table or any(v.captions for v in videos)):
         for video in [video for video in videos if video.captions or not table]:
-            video.captions = [_NO_CAPTION]
+            video.captions = [NO_CAPTION]
     for name in folders:
         found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
         for video in videos:

@@ -18,6 +18,11 @@ from common.nets.vqgan import VQGAN
 from common.precision import evaluating
 from common.report import Picture
 
+FLAG_NAMES = (  # matches the flags below
+    "vae_(iters|batch_size|learning_rate)|ch|ch_mult|num_res_blocks|attn_resolutions|z_channels"
+    "|embed_dim|n_embed|norm_groups|pixel_loss|restart_every|disc_.*"
+)
+
 
 def add_vqgan_flags(parser: Parser) -> None:
     add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
@@ -108,7 +113,7 @@ class CodeUsage(nn.Module):
         self.register_buffer("counts", torch.zeros(codes, dtype=torch.long))
 
     def add(self, ids: Tensor) -> None:
-        self.counts += distributed.all_sum(count_tokens(ids, len(self.counts)))
+        self.counts += distributed.all_sum(_count_tokens(ids, len(self.counts)))
 
     @torch.no_grad()
     def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
@@ -121,7 +126,7 @@ class CodeUsage(nn.Module):
         self.counts.zero_()
 
 
-def count_tokens(ids: Tensor, codes: int) -> Tensor:
+def _count_tokens(ids: Tensor, codes: int) -> Tensor:
     """Like `bincount`, which would wait for the device."""
     return ids.new_zeros(codes).scatter_add_(0, ids.flatten(), torch.ones_like(ids).flatten())
 
@@ -139,7 +144,7 @@ def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[st
             sums[1] += (vqgan.decode(tokens) / 255 - frames).square().mean((1, 2, 3)).sum()
             sums[2] += frames.square().mean((1, 2, 3)).sum()
             total += frames.sum(0)
-            counts += count_tokens(tokens, vqgan.codes)
+            counts += _count_tokens(tokens, vqgan.codes)
     count, error, squares = distributed.all_sum(sums).tolist()
     variance = squares / count - float((distributed.all_sum(total) / count).square().mean())
     return {
