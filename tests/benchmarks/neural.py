@@ -78,7 +78,7 @@ def main():
     )
     for peer, voxels, target in ((scikit_learn, 2000, 5), (himalaya, 500, 20)):
         data = simulate(voxels)
-        measure(peer, [part[:100] for part in data])  # imports are not timed
+        measure(peer, [part[:100, :10] for part in data])  # imports are not timed
         theirs, their_r2 = measure(peer, data)
         print(f"{voxels} voxels, {peer.__name__}: {theirs:.2f} s, held-out R2 {their_r2:.4f}")
         for name, fit, note in (("auto", ours, f" (target {target}x)"), ("loo", ours_exact, "")):
