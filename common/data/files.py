@@ -56,10 +56,10 @@ def read_json(path: str | Path) -> Any:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
 
 
-def read_table(path: str | Path) -> list[Row]:
+def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     """The rows of a CSV or TSV file, from the header on, padded to the header's width.
 
-    The separator is detected. Blank rows, comments and titles above the header are left out.
+    The separator is detected. Blank rows and columns, comments and titles above the header are left out.
     """
     text = read_text(path)
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
@@ -91,6 +91,8 @@ def read_table(path: str | Path) -> list[Row]:
                 f"Put quotes around a cell that holds {separator!r}."
             )
         cells[:] = (cells + [""] * width)[:width]
+    if keep_blank_columns:
+        return rows
     used = [column for column in range(width) if any(cells[column] for _, cells in rows)]
     return [(line, [cells[column] for column in used]) for line, cells in rows]
 
