@@ -59,7 +59,7 @@ def read_json(path: str | Path) -> Any:
 def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     """The rows of a CSV or TSV file, from the header on, padded to the header's width.
 
-    The separator is detected. Blank rows and columns, comments and titles above the header are left out.
+    The separator is detected. Blank rows and columns, and titles above the header, are left out.
     """
     text = read_text(path)
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
