@@ -34,7 +34,7 @@ from common.errors import Unreadable, UserError
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.nets.vit import ViT, load_backbone, read_weights, save_backbone
-from common.optim import adamw, clip_each_, ema_update_, set_lr
+from common.optim import adamw, clip_each_, ema_update_, set_lr, shard
 from common.precision import evaluating
 from common.report import Picture
 from common.resume import stored_args
@@ -662,6 +662,7 @@ def train(args: Namespace) -> None:
     optimizer = adamw(
         model, peak_lr, args.weight_decay, decay_all=args.decay_all, no_decay=["cls_token"]
     )
+    optimizer = shard(optimizer, args.shard_optimizer)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     log.info(
         f"parameters: backbone {sum(p.numel() for p in model.backbone.parameters()):,}, "

@@ -88,7 +88,7 @@ def test_resume_is_exact(flags, trained, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_take_steps_and_share_the_probes(flags, trained, tmp_path):
-    run(*flags, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 3)
+    run(*flags, "--out_dir", tmp_path, "--nproc", 2, "--shard_optimizer", "--stop_after", 3)
     assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss")[:3], rel=1e-5)
     assert read_rows(tmp_path)[0] == pytest.approx(read_rows(trained)[0], rel=1e-5)
 
