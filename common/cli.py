@@ -214,8 +214,9 @@ class Parser(argparse.ArgumentParser):
         for key, value in self.read_config(path).items():
             name = str(key).lstrip("-").replace("-", "_")
             if value is None and f"--{name}" in self._option_string_actions:
-                if self.get_default(name) is None:
-                    cleared[name] = None
+                if self.get_default(name) is not None:
+                    raise UserError(f"{path}: {key} has no value")
+                cleared[name] = None
             elif isinstance(value, list):
                 words += [f"--{name}", *map(str, value)]
             else:

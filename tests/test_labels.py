@@ -93,7 +93,7 @@ def test_the_given_folder_wins_over_the_one_beside_the_labels(folder):
 
 def test_sidecars(folder):
     images = folder / "images"
-    (images / "a.txt").write_text("\ufeffsky,  saber \\(fate\\),\r\ntree\r\n")
+    (images / "a.txt").write_text("\ufeffsky,  saber\xa0\\(fate\\),\r\ntree\r\n")
     (images / "c.txt").write_text("")
     (images / "._a.png").write_text("litter")
     records = read_records(str(images), None)
@@ -138,6 +138,7 @@ def test_published_json(folder, layout):
         ("l.json", '[\n[1, "png", [0]]\n[2]]', "l.json, line 3"),
         ("l.json", '[[1, "png", [0]], [2, "png", [-1]]]', "record 2"),
         ("l.json", '{"images": []}', "categories"),
+        ("l.json", '{"images":[],"annotations":[],"categories":[{"id":1,"name":null}]}', "empty"),
         ("l.xlsx", b"PK\3\4\0\0", "not a text file"),
     ],
 )

@@ -119,7 +119,7 @@ def _read_sidecar(path: Path) -> list[str]:
 
 
 def _clean(tags: Sequence[str]) -> list[str]:
-    unescaped = (re.sub(r"\\([()])", r"\1", tag).strip() for tag in tags)
+    unescaped = (" ".join(re.sub(r"\\([()])", r"\1", tag).split()) for tag in tags)
     return [tag for tag in unescaped if tag]
 
 
@@ -165,16 +165,16 @@ def _from_coco(file: Path, content: Any) -> list[Record]:
             content[key] for key in ("categories", "images", "annotations")
         )
         place = "categories"
-        names = {category["id"]: str(category["name"]).strip() for category in categories}
+        names = {category["id"]: _clean([category["name"]])[0] for category in categories}
         place = "images"
         tags: dict[Any, list[str]] = {image["id"]: [] for image in images}
         records = [Record(str(image["file_name"]), None, tags[image["id"]]) for image in images]
         for number, annotation in enumerate(annotations, 1):
             place = f"annotation {number}"
             tags[annotation["image_id"]].append(names[annotation["category_id"]])
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError) as error:
         problem = (
-            f"no key or id {error}" if isinstance(error, KeyError) else "a wrong type of value"
+            f"no key or id {error}" if isinstance(error, KeyError) else "an empty or wrong value"
         )
         raise UserError(f"{file}, {place}: not COCO instances JSON ({problem})") from error
     return records
