@@ -56,7 +56,7 @@ TINY = {
     "mlp_dim": 128,
     "head_activation": "gelu",  # ReLU's kink magnifies rounding, so that world sizes drift apart
     "drop_path_rate": 0.0,
-    "colour": False,  # a model this small learns nothing through the colour steps
+    "colour": False,  # they are too hard for so small a model and so short a run
     "epochs": 10,
     "warmup_epoch": 0.25,
     "batch_size": 16,
