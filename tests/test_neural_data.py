@@ -93,6 +93,11 @@ def test_bad_input(plain, tmp_path, flag, array, message):
         (",a,b,c\n13,1.5,2,\n7,3,-4,5\n", ["13", "7"]),
         ("a.png,1.5,2,NA\nb.png,3,-4,5\n", ["a.png", "b.png"]),
         ("image_id,1,2,3\n007,1.5,2,nan\n8,3,-4,5\n", ["007", "8"]),
+        ("v1,v2,v3,,\n1.5,2,,,\n3,-4,5,,\n", None),
+        (",image,1,2,3\n,a,1.5,2,\n,b,3,-4,5\n", ["a", "b"]),
+        (",nsdId,a,b,c\n0,13,1.5,2,\n1,7,3,-4,5\n", ["13", "7"]),
+        ("image,a,b,c\nx,1.5,2,\ny,3,-4,5\nTotal,4.5,-2,5\n", ["x", "y"]),
+        (",a,b,c\n0,1.5,2,\n1,3,-4,5\nTOTAL,4.5,-2,5\n", None),
     ],
 )
 def test_csv_responses(tmp_path, text, names):
@@ -100,6 +105,28 @@ def test_csv_responses(tmp_path, text, names):
     matrix, found = read_matrix(tmp_path / "r.csv")
     np.testing.assert_array_equal(matrix, [[1.5, 2, np.nan], [3, -4, 5]])
     assert found == names
+
+
+@pytest.mark.parametrize("blank", range(4))
+@pytest.mark.parametrize("start", ["", "img{}.png,", "{},"])
+def test_csv_voxels_keep_their_numbers(tmp_path, blank, start):
+    """Neither a blank column nor one of row numbers moves them."""
+    expected = np.arange(12).reshape(3, 4) + 0.5
+    expected[:, blank] = np.nan
+    lines = [start.format(i) + ",".join(map(str, row)) for i, row in enumerate(expected)]
+    (tmp_path / "r.csv").write_text("\n".join(lines).replace("nan", ""))
+    np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0], expected)
+
+
+def test_a_slip_in_the_first_row_does_not_make_it_a_header(tmp_path):
+    (tmp_path / "r.csv").write_text("a.png,1.5,2x\nb.png,3,4\n")
+    with pytest.raises(UserError, match="line 1: '2x' is not a number"):
+        read_matrix(tmp_path / "r.csv")
+
+
+def test_val_share_beside_a_scored_set_is_reported(plain, capsys):
+    read(*plain[0], *plain[1], "--val_share", 0.3)
+    assert "--val_share has no effect" in capsys.readouterr().err
 
 
 def test_labels_as_text_and_as_numbers(tmp_path):

@@ -6,15 +6,19 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from common import log
 from common.data.files import read_table, write_atomically
 from common.errors import UserError
 
-_NAME_HEADING = re.compile(r"(stimul(us|i)|stim|image|img|file)?[ _]?(id|name|path)?s?", re.I)
+_NAME_HEADING = re.compile(
+    r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco)?[ _]?(id|name|path)?s?", re.I
+)
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 
@@ -53,30 +57,55 @@ def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
 
 
 def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
-    """The header is optional, and so is a first column of names or of pandas' row numbers."""
-    rows = read_table(path)
-    first = rows[0][1]
-    is_titled = bool(first[0] and _NAME_HEADING.fullmatch(first[0]))
-    is_numbered = len(first) > 2 and (_counts_up(first) or (not first[0] and _counts_up(first[1:])))
-    has_header = is_titled or is_numbered or _number(first[-1]) is None
-    rows = rows[has_header:]
-    names = [cells[0] for _, cells in rows]
-    is_index = has_header and not first[0]
-    skip = int(is_titled or is_index or all(_number(name) is None for name in names))
-    if not rows or len(first) == skip:
+    """The header is optional, and so are a column of row numbers and then one of names."""
+    rows = read_table(path, keep_blank_columns=True)
+    if len(rows) > 1 and re.fullmatch(r"(grand )?totals?:?|sum", rows[-1][1][0], re.I):
+        line, cells = rows.pop()
+        log.warn(f"{path}, line {line}: the {cells[0]!r} row is left out")
+    header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
+    if not rows:
         raise UserError(f"{path} holds no numbers")
-    matrix = np.empty((len(rows), len(first) - skip), np.float32)
+    columns = list(zip(*(cells for _, cells in rows), strict=True))
+    # Without a header, a blank column must stay, or every later voxel would change its number.
+    kept = [i for i, cells in enumerate(columns) if not header or header[i] or any(cells)]
+
+    names = None
+    while kept and names is None:
+        heading, column = header[kept[0]] if header else None, columns[kept[0]]
+        is_titled = _NAME_HEADING.fullmatch(heading or "")
+        if not is_titled and _counts_up(column) and (heading == "" or len(column) > 2):
+            log.info(f"{path}: column {kept[0] + 1} numbers the rows, and is left out")
+        elif is_titled or heading == "" or all(_number(cell) is None for cell in column):
+            names = list(column)
+        else:
+            break
+        del kept[0]
+    if not kept:
+        raise UserError(f"{path} holds no numbers")
+
+    matrix = np.empty((len(rows), len(kept)), np.float32)
     for row, (line, cells) in enumerate(rows):
-        values = [_number(cell) for cell in cells[skip:]]
+        values = [_number(cells[i]) for i in kept]
         if None in values:
-            cell = cells[skip + values.index(None)]
+            cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
-    return matrix, names if skip and not (is_index and _counts_up(names)) else None
+    return matrix, names
 
 
-def _counts_up(cells: list[str]) -> bool:
-    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
+def _is_header(cells: list[str]) -> bool:
+    """Whether a row titles a column of names, or has words or 0, 1, 2, ... above the voxels."""
+    if any(map(_NAME_HEADING.fullmatch, cells[:2])):
+        return True
+    filled = [cell for cell in cells if cell]
+    if len(cells) > 2 and len(filled) > 1 and _counts_up(filled):
+        return True
+    headings = [cell for cell in cells[1:] or cells if cell]  # the first cell may name an image
+    return bool(headings) and all(_number(cell) is None for cell in headings)
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    return any(all(cell == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
 
 
 def _number(cell: str) -> float | None:

@@ -117,6 +117,8 @@ def read_study(args: Namespace, training: bool) -> Study:
         recordings = read_algonauts(args, training)
     else:
         recordings = read_hdf5(args) if args.neural_activity_path else read_plain(args, training)
+    if "val_share" in args.given and not args.config and all(r.val for r in recordings):
+        log.warn("--val_share has no effect, since the data has its own set to score on")
     shown = (trials.images for r in recordings for trials in (r.train, r.val) if trials)
     names = list(dict.fromkeys(name for images in shown for name in images))
     keys = Stimuli(names, args.image_path).content_keys()
@@ -139,7 +141,7 @@ def _sources(args: Namespace, training: bool) -> Namespace:
         keep = {*args.given, *(_HDF5 if "neural_activity_path" in args.given else [])}
         for name in set(DATA_FLAGS) - keep:  # other data than the run's own
             setattr(args, name, None)
-    elif not training and "images" in args.given and not args.config:
+    elif not training and {"images", "responses", "stimulus_ids"} & args.given and not args.config:
         raise UserError("--mode eval takes the set to score as --val_images and --val_responses")
     if not any(getattr(args, name) for name in DATA_FLAGS):
         if not training and args.preset != "tiny":
