@@ -37,7 +37,7 @@ from common.errors import UserError, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.nets.tower import CLIP, Tower, is_local
-from common.optim import adamw, set_lr
+from common.optim import adamw, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture, write_page
 from common.resume import stored_args
@@ -70,7 +70,7 @@ TINY = {
 }
 SOLVER_FLAGS = {
     "adamw": "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after "
-    "gradient_accumulation_steps".split(),
+    "gradient_accumulation_steps shard_optimizer profile log_every eval_every save_every".split(),
     "ridge": ["alphas", "cv"],
 }
 
@@ -104,12 +104,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("--solver ridge", modes=["train"])
     help = "penalties to try; by default 13, from 0.01 to 10000"
     add("--alphas", None, help, type=flags.positive_float, nargs="+")
-    add(
-        "--cv",
-        "auto",
-        "leave-one-out, or its fast generalised form",
-        choices=["auto", "loo", "gcv"],
-    )
+    add("--cv", "auto", "leave-one-out, or its fast approximation", choices=["auto", "loo", "gcv"])
 
     add = parser.group("interpretation", kind="action", modes=["interpret"])
     add("--bank", None, "a folder of images to describe the voxels with", type=flags.path)
@@ -136,6 +131,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if not all(number.isdecimal() and int(number) > 0 for number in subjects_given):
         raise UserError(f"--subject_id: expected numbers from 1, not {some(subjects_given)}")
     args.subject_id = [int(number) for number in subjects_given] or None
+    if is_local(args.backbone) and "pretrained" not in args.given:
+        args.pretrained = True  # whatever the preset says
     check_flags(args)
     return args
 
@@ -151,20 +148,16 @@ def comma_list(words: list[Any] | None) -> list[str] | None:
 
 
 def check_flags(args: Namespace) -> None:
-    local = is_local(args.backbone)
-    problems = {
-        f"--mode {args.mode} needs --output": args.mode not in ("train", "eval")
-        and not args.output,
-        "--mode interpret needs --bank": args.mode == "interpret" and not args.bank,
-        "--quick_gelu is for a file of CLIP weights": args.quick_gelu is not None and not local,
-        "--pretrained 0 needs a timm name as --backbone": local
-        and not args.pretrained
-        and "pretrained" in args.given,
-        "--grid needs --layers": "grid" in args.given and not args.layers and not args.config,
-    }
-    for message, applies in problems.items():
-        if applies:
-            raise UserError(message)
+    if args.mode not in ("train", "eval") and not args.output:
+        raise UserError(f"--mode {args.mode} needs --output")
+    if args.mode == "interpret" and not args.bank:
+        raise UserError("--mode interpret needs --bank")
+    if args.quick_gelu is not None and not is_local(args.backbone):
+        raise UserError("--quick_gelu is for a file of CLIP weights")
+    if not args.pretrained and is_local(args.backbone):
+        raise UserError("--pretrained 0 needs a timm name as --backbone")
+    if "grid" in args.given and not args.layers and not args.config:
+        raise UserError("--grid needs --layers")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -282,13 +275,13 @@ def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) 
         )
 
 
-def restore(args: Namespace) -> tuple[Encoder, dict[str, Any]]:
-    """The model in --checkpoint, and what is known of its subjects. A .chkpt file holds a read-out
-    alone, so its tower comes from the flags."""
-    path = checkpoint.find(args.checkpoint)
+def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
+    """The model in `source` or --checkpoint, and what is known of its subjects. A .chkpt file holds
+    a read-out alone, so its tower comes from the flags."""
+    path = checkpoint.find(source or args.checkpoint)
     saved = checkpoint.load(path)
     if "model" in saved and "about" in saved:
-        for flag in ("backbone", "quick_gelu", "image_size", "layers", "grid"):
+        for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
             if getattr(args, flag) != saved["args"][flag]:
                 raise UserError(f"{path} was fitted with --{flag} {saved['args'][flag]}")
         subjects = saved["about"]["subjects"]
@@ -403,37 +396,40 @@ def train(args: Namespace) -> None:
         }
         for subject in study.subjects
     }
-    saved = checkpoint.load(args.resume_from, verify=False)["about"] if args.resume_from else {}
-    tower = Tower(args, saved.get("tower"))
+    tower = training_tower(args)
     model = Encoder(tower, {s.name: s.train.responses.shape[1] for s in study.subjects})
     model.usable = torch.from_numpy(np.concatenate([s.train.usable() for s in study.subjects]))
     model.to(distributed.device())
-    weights = "" if args.pretrained or is_local(args.backbone) else ", with random weights"
-    log.info(f"{tower.width} features from {args.backbone}{weights}")
+    # Inside a Run, a signal would wait for the end of this. The cache keeps what is finished.
+    features = extract(model, study.stimuli, study.keys, args)
 
-    about = {"tower": tower.spec, "subjects": subjects}
     solve = train_adamw if args.solver == "adamw" else train_ridge
-    solve(model, study, about, args)
+    solve(model, study, features, {"tower": tower.spec, "subjects": subjects}, args)
     bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
-    options = [
-        "--checkpoint",
-        args.out_dir,
-        "--bank",
-        bank,
-        "--output",
-        f"{args.out_dir}/interpret",
-    ]
+    paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
     log.info(f"scores of each voxel and region: {args.out_dir}/scores")
-    log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *options)}")
+    log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
 
 
-def train_adamw(model: Encoder, study: Study, about: dict[str, Any], args: Namespace) -> None:
+def training_tower(args: Namespace) -> Tower:
+    """A resumed run takes its tower from the checkpoint, and so needs no download."""
+    tower = restore(args, args.resume_from)[0].tower if args.resume_from else Tower(args)
+    weights = "" if args.pretrained else ", with random weights"
+    log.info(f"{tower.width} features from {args.backbone}{weights}")
+    if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
+        log.warn(f"{args.backbone} has random weights. For its trained ones, pass --pretrained 1.")
+    return tower
+
+
+def train_adamw(
+    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
+) -> None:
     standardise(model, study, args)
     net = distributed.wrap(model, args.compile)
     optimizer = adamw(model, args.lr_init, args.weight_decay, decay_all=True)
+    optimizer = shard(optimizer, args.shard_optimizer)
     voxels, augments = int(model.usable.sum()), args.gain or args.shift or args.noise
     with Run(args, study.describe(), model=model, optimizer=optimizer, about=about) as run:
-        features = extract(model, study.stimuli, study.keys, args)
         loader = TrainLoader(Samples(study, args, None if augments else features), args)
         for batch in run.batches(loader):
             with run.forward(net):
@@ -462,12 +458,13 @@ def standardise(model: Encoder, study: Study, args: Namespace) -> None:
             )
 
 
-def train_ridge(model: Encoder, study: Study, about: dict[str, Any], args: Namespace) -> None:
+def train_ridge(
+    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
+) -> None:
     with Run(args, study.describe(), model=model.requires_grad_(False), about=about) as run:
         if run.step:
             log.info("this run is already complete")
             return
-        features = extract(model, study.stimuli, study.keys, args)
         for subject in study.subjects:
             about["subjects"][subject.name]["alpha"] = fit_subject(model, subject, features, args)
         run.step = 1
@@ -542,6 +539,13 @@ def predict(args: Namespace) -> None:
     stimuli = Stimuli(list_images(source, "--input"))
     model, subjects = restore(args)
     paths = output_paths(args, list(subjects), ".npy")
+    for path in paths.values():  # measured responses can be called subj01.npy too
+        rows = path.with_suffix(".images.csv")
+        if path.suffix != ".npy":
+            raise UserError(f"--output: expected a folder or a .npy file, not {path.name}")
+        if path.exists() and not rows.exists():
+            raise UserError(f"--output: {path} exists, and is no prediction. Choose another name.")
+        output_file(rows, rows.name, signature=b"row,image")
     features = extract(model, stimuli, stimuli.content_keys(), args)
     for name, path in paths.items():
         responses = model.respond(name, features).cpu().numpy()
@@ -571,7 +575,8 @@ def output_paths(args: Namespace, subjects: list[str], suffix: str) -> dict[str,
     if len(set(paths.values())) < len(paths):
         raise UserError(f"--output must be a folder, since the model has {len(paths)} subjects")
     inputs = [*(args.responses or []), *(args.val_responses or []), args.checkpoint]
-    if taken := [path for path in paths.values() if str(path) in inputs]:
+    inputs = [Path(name).resolve() for name in inputs]
+    if taken := [path for path in paths.values() if path.resolve() in inputs]:
         raise UserError(f"--output would overwrite {taken[0]}. Choose another name.")
     return paths
 
@@ -712,9 +717,10 @@ def write_interpretation(
     write_array(folder / "projection.npy", blends[:voxels])
     write_array(folder / "blended_images.npy", blended[:voxels])
     names = [*(f"voxel {voxel}" for voxel in range(voxels)), *targets.names]
+    row_of = {name: row for row, name in enumerate(names)}  # a voxel with a sheet is there twice
     rows = [
         [name, place + 1, bank.names[image] if np.isfinite(response) else "", response]
-        for name, row in dict(zip(names, range(len(names)), strict=True)).items()
+        for name, row in row_of.items()
         for place, (image, response) in enumerate(zip(top[row], responses[row], strict=True))
     ]
     write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], rows)

@@ -22,7 +22,6 @@ class RidgeFit:
     alpha: Tensor  # [targets], the chosen penalties
     errors: Tensor  # [alphas, targets], cross-validated mean squared errors
     r2: Tensor  # [targets], the cross-validated share of variance explained at the chosen penalty
-    cv: str  # "loo" or "gcv"
 
 
 def fit_ridge(
@@ -52,7 +51,7 @@ def fit_ridge(
     weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
     lowest, choice = errors.min(0)
     alpha = design.alphas[choice].where(lowest.isfinite(), torch.nan)
-    return RidgeFit(weight, bias, alpha, errors, 1 - lowest / variance, cv)
+    return RidgeFit(weight, bias, alpha, errors, 1 - lowest / variance)
 
 
 class _Design:

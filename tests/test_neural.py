@@ -1,6 +1,7 @@
 """The encoder's arithmetic: reference values, plain versions and peers."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ import train_neural as script
 from common import checkpoint, ridge
 from common.augment import shift, smooth_resize
 from common.errors import UserError
+from common.nets.clip import _read_config
 from common.nets.tower import CLIP, Tower
 from common.optim import adamw, set_lr
-from common.voxel_report import score_voxels
+from common.voxel_report import finite_mean, score_voxels
 from tests.helpers import vector
 
 ALPHAS = [0.01, 0.1, 1.0, 10.0, 100.0]
@@ -121,6 +123,24 @@ def test_clip_files_in_openais_and_timms_layout(hub_clip, tmp_path):
         clip_tower(tmp_path / "other.pt")
 
 
+@pytest.mark.parametrize(
+    ("form", "tag", "quick"),
+    [("clip", "laion2b", False), ("clip", "openai", True), ("clip_quickgelu", "dfn2b", True)],
+)
+def test_timms_config_file_tells_the_activation(tmp_path, form, tag, quick):
+    config = {"architecture": f"vit_base_patch16_{form}_224", "pretrained_cfg": {"tag": tag}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert _read_config(tmp_path) == (None, quick)
+
+
+def test_the_demos_random_weights_never_pass_for_trained_ones(capsys):
+    assert parse("--backbone", "clip.pt").pretrained
+    args = parse("--backbone", "test_resnet")
+    args.resume_from = None
+    script.training_tower(args)
+    assert "--pretrained 1" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_default_tower_is_transformers_default_clip(tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -151,6 +171,9 @@ def test_preprocessing_reference(name, hub_clip):
     for gain, key in ((1, "rgb_at_points"), (1.05, "rgb_at_points_gain_1.05")):
         x = tower.normalise(gain * pixels).numpy()
         assert near(expected[key], tolerance) == x[:, rows, columns].T
+    x = tower.normalise(pixels).double().numpy()
+    assert near(expected["channel_mean"], tolerance) == x.mean((1, 2))
+    assert near(expected["channel_std"], tolerance) == x.std((1, 2))
 
 
 def test_defaults_and_schedule_are_the_published_ones():
@@ -175,6 +198,7 @@ def test_adamw_reference():
     linear.load_state_dict({name: double(inputs[name]) for name in ("weight", "bias")})
     optimizer = adamw(linear, args.lr_init, inputs["weight_decay"], decay_all=True)
     features = F.normalize(double(inputs["features"]))
+    assert linear(features).detach().numpy() == near(expected["initial_prediction"], tolerance)
     for epoch, wanted in enumerate(expected["loss_before_each_step"]):
         loss = script.squared_error(linear(features), double(inputs["targets"]), 2)
         assert loss.item() == pytest.approx(wanted, **tolerance)
@@ -276,6 +300,7 @@ def test_scores_reference():
     scores = score_voxels(double(inputs["prediction"]), double(inputs["target"]), ceiling)
     for ours, theirs in (("r", "pearson_r"), ("r2", "r2"), ("score", "score")):
         assert scores[ours] == near(expected[theirs], tolerance)
+    assert finite_mean(scores["score"]) == pytest.approx(expected["mean_score"], **tolerance)
 
 
 def test_unusable_voxels_score_nan_and_a_flat_prediction_scores_zero():

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -93,6 +94,17 @@ def test_predictions_are_in_the_users_units(study, ridge, tmp_path):
     assert table(tmp_path / "subj01.images.csv")[1]["image"] == str(images / "img101.png")
 
 
+def test_a_prediction_replaces_nothing_but_a_prediction(study, ridge, tmp_path):
+    predict = ["--mode", "predict", "--checkpoint", ridge, "--input", study[0] / "val_images"]
+    measured = shutil.copy(study[0] / "responses.npy", tmp_path / "subj01.npy")
+    for output in (tmp_path, study[0] / "responses.npy", tmp_path / "new.csv"):
+        assert "--output" in run(*predict, "--output", output, code=2).text
+    assert measured.read_bytes() == (study[0] / "responses.npy").read_bytes()
+    (tmp_path / "subj01.images.csv").write_text("row,image\n")  # as an earlier prediction has
+    run(*predict, "--output", tmp_path)
+    assert np.load(measured).shape == (11, 6)
+
+
 def test_an_export_scores_like_its_run(adamw, tmp_path):
     run("--mode", "export", "--checkpoint", adamw, "--output", tmp_path / "00003.chkpt")
     network = torch.load(tmp_path / "00003.chkpt", weights_only=True)["network"]
@@ -124,6 +136,32 @@ def test_scoring_on_training_images_is_refused(study, ridge):
 def test_a_checkpoint_keeps_its_features(ridge):
     said = run("--mode=eval", "--checkpoint", ridge, "--image_size", 64, code=2).text
     assert "fitted with --image_size 32" in said
+
+
+@pytest.mark.slow
+def test_eval_refuses_flags_that_it_would_ignore(study, ridge):
+    evaluate = functools.partial(run, "--mode=eval", "--checkpoint", ridge, code=2)
+    assert "--val_responses" in evaluate("--responses", study[0] / "val_responses.npy").text
+    assert "fitted with --pretrained False" in evaluate("--pretrained", 1).text
+
+
+@pytest.mark.slow
+def test_a_sharded_optimizer_resumes_and_matches(study, adamw, tmp_path):
+    flags = [*study[1], *ADAMW, "--nproc", 2, "--shard_optimizer", "--out_dir", tmp_path]
+    assert "no effect" not in run(*flags, "--stop_after", 9).text
+    run(*flags)
+    assert column(tmp_path, "loss") == pytest.approx(column(adamw, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_signal_stops_the_extraction(study, tmp_path):
+    script = (helpers.ROOT / "train_neural.py").read_text()
+    line = "        loader = EvalLoader(Images(stimuli, args), args)\n"
+    signalled = f"        import signal; signal.raise_signal(signal.SIGTERM)\n{line}"
+    (tmp_path / "copy.py").write_text(script.replace(line, signalled))
+    flags = [*study[1], *RIDGE, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path / "run"]
+    helpers.run(tmp_path / "copy.py", *flags, code=75)
+    assert not (tmp_path / "c").exists()
 
 
 @pytest.mark.slow

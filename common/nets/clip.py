@@ -85,6 +85,9 @@ def _read_config(folder: Path) -> tuple[int | None, bool]:
     if (folder / "open_clip_config.json").is_file():
         return None, read_json(folder / "open_clip_config.json")["model_cfg"].get("quick_gelu", 0)
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "architecture" in config:  # timm's, which files OpenAI's weights under GELU names too
+        tag = config.get("pretrained_cfg", {}).get("tag")
+        return None, "quickgelu" in config["architecture"] or tag == "openai"
     config = config.get("vision_config", config)
     return config.get("num_attention_heads"), config.get("hidden_act", "quick_gelu") == "quick_gelu"
 
