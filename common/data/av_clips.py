@@ -80,10 +80,7 @@ class Shapes:
     def check(self, has_local: bool) -> None:
         views = {
             ("video", "--clip_duration, --video_fps, --crop_size or --vid_patch_*"): self.whole,
-            (
-                "audio",
-                "--clip_duration, --hop_length, --n_mels or --spec_patch_spatial",
-            ): self.whole,
+            ("audio", "--clip_duration, --hop_length, --n_mels or --spec_patch_*"): self.whole,
         }
         if has_local:
             views["video", "--video_temporal_ratio or --spatial_ratio"] = self.local
