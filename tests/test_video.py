@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from argparse import Namespace
 from fractions import Fraction
 
 import av
@@ -13,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from common.cli import Parser
 from common.data import av_clips, video
 from common.data.av_clips import ClipReader
 from common.data.video_index import index_videos, read_splits
@@ -61,9 +61,11 @@ def record(
 
 
 def settings(tmp_path, **changes):
-    values = {"cache_dir": tmp_path / "cache", "workers": 0, "seed": 0, "global_batch": 1}
-    values |= {"max_bad_share": 0.1, "val_share": 0.25, "class_folders": True, "transcode": False}
-    return Namespace(**values | {"crop_size": 32, "video_fps": FPS, "audio_fps": RATE} | changes)
+    parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])
+    av_clips.add_clip_flags(parser)
+    parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
+    parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
+    return parser.resolve([])
 
 
 def clock_of(frames):

@@ -61,6 +61,7 @@ def test_what_a_run_leaves(trained):
     assert exports == ["epoch_0006"] * 4 + ["epoch_0010"] * 4
 
 
+@pytest.mark.slow
 def test_resume_is_exact_and_the_last_layer_rests(flags, trained, tmp_path):
     run(SCRIPT, *flags, "--out_dir", tmp_path, "--stop_after", 3)
     early, key = newest(tmp_path)["model"], "s.audio.head.last_layer.weight"
