@@ -1,7 +1,5 @@
 """Starting one process per rank on this machine, and seeing them all end."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess
