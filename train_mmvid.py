@@ -11,6 +11,7 @@ Han et al., "Show Me What and Tell Me How", arXiv:2203.02573. The manual is docs
 
 import argparse
 import copy
+import functools
 import math
 import re
 from argparse import Namespace
@@ -47,7 +48,7 @@ from common.nets.token_sampling import draw_tokens, gumbel, pass_schedule, remas
 from common.nets.transformer import AxialPositions, Transformer, load_clip_blocks
 from common.nets.vqgan import VQGAN, load_vqgan
 from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
-from common.optim import set_lr
+from common.optim import set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import prepare_run, stored_args
@@ -801,14 +802,15 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     device = distributed.device()
     model, usage = vqgan_training.new_vqgan(args).to(device), CodeUsage(args.n_embed).to(device)
     critic = PatchGAN(args.disc_width).to(device)
+    if device.type == "cuda":
+        nn.ModuleList([model, critic]).to(memory_format=torch.channels_last)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
         model.use_checkpointing()
-    net, critic_net = distributed.wrap(model, args.compile), distributed.wrap(critic)
-    optimizer, critic_optimizer = (
-        torch.optim.Adam(part.parameters(), args.learning_rate, (0.5, 0.9), fused=True)
-        for part in (model, critic)
-    )
+    net, critic_net = distributed.wrap(model, args.compile), distributed.wrap(critic, args.compile)
+    adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
+    optimizer = shard(adam(model.parameters()), args.shard_optimizer)
+    critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
@@ -925,7 +927,7 @@ def train(args: Namespace) -> None:
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = new_optimizer(parameters, args)
+    optimizer = shard(new_optimizer(parameters, args), args.shard_optimizer)
     log.info(
         f"transformer: {parameter_count(model):,} parameters, {parameter_count(blocks):,} of them "
         f"in the blocks; peak learning rate {args.learning_rate:.3g}"

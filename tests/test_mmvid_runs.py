@@ -63,7 +63,8 @@ def test_both_stages_leave_their_records(trained):
 
 
 def test_two_ranks_give_the_same_losses(data, trained, tmp_path):
-    run(*data, *BUSY, "--out_dir", tmp_path, "--nproc", 2, "--cache_dir", tmp_path / "cache")
+    machine = ["--nproc", 2, "--shard_optimizer", "--cache_dir", tmp_path / "cache"]
+    run(*data, *BUSY, *machine, "--out_dir", tmp_path)
     for stage in ("vqgan", ""):
         for one, two in zip(read_rows(trained / stage), read_rows(tmp_path / stage), strict=True):
             assert two == pytest.approx(one, rel=1e-4, abs=1e-6)

@@ -52,6 +52,8 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
         q, k, v = (conv(normed).flatten(2).mT[:, None] for conv in (self.q, self.k, self.v))
+        if x.is_cuda:  # the fused kernels need this layout
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         mixed = F.scaled_dot_product_attention(q, k, v)
         return x + self.proj_out(mixed[:, 0].mT.reshape(x.shape))
 
