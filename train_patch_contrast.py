@@ -28,8 +28,8 @@ from common import checkpoint, distributed, flags, log, probes
 from common.cli import Parser
 from common.data.files import output_file, write_csv
 from common.data.images import read_image, to_tensor
-from common.data.photo_sets import Photos, knn_bank, read_photos, read_split
-from common.data.views import Box, centre_view, colour_jitter, random_box, try_box
+from common.data.photo_sets import Photos, SingleViews, knn_bank, read_photos, read_split
+from common.data.views import Box, colour_jitter, random_box, try_box
 from common.errors import Unreadable, UserError
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
@@ -92,7 +92,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--val_images", 1000, "else hold out a tenth, up to this", type=flags.non_negative_int)
     add("--knn_images", 20000, "most images that vote; 0 is no kNN", type=flags.non_negative_int)
 
-    add = parser.group("views")
+    add = parser.group("views", modes=["train", "eval", "predict"])
     add("--image_size", 224, "side of a view", type=count)
     add = parser.group("views", modes=["train"])
     add("--cells", [16, 32, 112], "cell side of each level, in pixels", type=count, nargs="+")
@@ -101,10 +101,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--min_iou", usual.min_iou, "the two crops overlap by more than this", type=share)
     add("--colour", True, "0 turns off all the colour steps below", type=flags.boolean)
     add("--jitter", usual.jitter, "chance of colour jitter", type=share)
-    strengths = list(usual.jitter_strength)
-    add(
-        "--jitter_strength", strengths, "brightness, contrast, saturation, hue", type=share, nargs=4
-    )
+    strengths, steps = list(usual.jitter_strength), "brightness, contrast, saturation, hue"
+    add("--jitter_strength", strengths, steps, type=share, nargs=4)
     add("--greyscale", usual.greyscale, "chance of greyscale", type=share)
     add("--blur", list(usual.blur), "chance of blur in each view", type=share, nargs=2)
     add("--solarize", list(usual.solarize), "chance in each view", type=share, nargs=2)
@@ -187,8 +185,8 @@ def check_flags(args: Namespace) -> None:
             f"each of --cells {cells} must divide --image_size {size} "
             f"and be a multiple of --patch_size {patch}"
         )
-    if len(cells) != len(args.pairs) or len(set(cells)) < len(cells):
-        raise UserError(f"--cells {cells} must all differ, with one of --pairs {args.pairs} each")
+    if len(cells) != len(args.pairs) or cells != sorted(set(cells)):  # the strides go by position
+        raise UserError(f"--cells {cells} must increase, with one of --pairs {args.pairs} each")
     if width % 4 or width % heads:
         raise UserError(f"--width {width} must be a multiple of 4 and of --heads {heads}")
     if args.batch_size * min(args.pairs) < 2:
@@ -388,8 +386,8 @@ def initialise_from(model: PatchContrast, path: Path) -> None:
             checkpoint.load_weights(backbone, flat, path)
     else:
         checkpoint.load_weights(model, weights, path)
-    if heads not in (None, model.backbone.architecture["num_heads"]):
-        log.warn(f"{path} seems to have been trained with --heads {heads}, unlike this run")
+    if heads != (own := model.backbone.architecture["num_heads"]):
+        log.warn(f"--heads is {own}, but {path} was trained with {heads or 'an unknown number'}")
     log.info(f"starting from the {len(weights)} tensors of {path}")
 
 
@@ -484,11 +482,8 @@ class ProbePairs:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image, how, rng = (
-            read_image(self.paths[index]),
-            Augmentation(),
-            np.random.default_rng(index),
-        )
+        rng = np.random.default_rng(index)  # the loader's own follows --seed
+        image, how = read_image(self.paths[index]), Augmentation()
         a, b = two_boxes(image.size, how, rng)
         views = [a.view(image, self.side), b.view(image, self.side)]
         views += [recolour(view, number, how, rng) for number, view in enumerate(views)]
@@ -498,28 +493,12 @@ class ProbePairs:
         }
 
 
-class SingleViews:
-    """The centre of each image or, if `whole`, all of it squashed to a square."""
-
-    def __init__(self, photos: Photos, side: int, whole: bool = False) -> None:
-        self.paths, self.side, self.whole = photos.paths, side, whole
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.paths[index])
-        if self.whole:
-            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
-        return {"image": to_tensor(centre_view(image, self.side))}
-
-
 def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
     """For each token of `first` [B, N, D], the most similar token of `second`, by cosine."""
     return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
 
 
-def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
+def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
     """How often a token's nearest neighbour in the other view is the same place in the photo."""
     patch, grid = backbone.patch_size, args.image_size // backbone.patch_size
     names = ["", "_colour", "_raw_patches", "_same_index"]
@@ -542,41 +521,6 @@ def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[s
     titles = [f"{kind}{name}" for kind in ("correspondence", "within_one") for name in names]
     shares = {title: count / max(queries, 1) for title, count in zip(titles, hits, strict=True)}
     return {**shares, "token_spread": spread / images, "images": int(images)}
-
-
-def image_features(backbone: ViT, loader: EvalLoader, args: Namespace) -> tuple[Tensor, list[int]]:
-    """All ranks' mean patch tokens, and which images they are. No loss trains the class token."""
-    mine = []
-    with evaluating(backbone, args):
-        for batch in loader:
-            mine.append((batch["index"].tolist(), backbone(batch["image"]).float().mean(1).cpu()))
-    batches = sorted(itertools.chain(*distributed.all_objects(mine)), key=lambda part: part[0])
-    features = torch.cat([x for _, x in batches]).to(distributed.device())
-    return features, [index for indices, _ in batches for index in indices]
-
-
-class Validation:
-    """The loaders of the probes. They last for the run, so a bad file is named once by each."""
-
-    def __init__(self, val: Photos, bank: Photos | None, patch_size: int, args: Namespace) -> None:
-        self.pairs = EvalLoader(ProbePairs(val, args.image_size, patch_size), args)
-        sets = [bank, val] if bank else []
-        self.knn = [(EvalLoader(SingleViews(x, args.image_size), args), x.classes) for x in sets]
-
-
-def evaluate(backbone: ViT, validation: Validation, args: Namespace) -> dict[str, float]:
-    metrics = correspondence(backbone, validation.pairs, args)
-    if validation.knn:
-        (bank_loader, bank_classes), (val_loader, val_classes) = validation.knn
-        bank, voters = image_features(backbone, bank_loader, args)
-        queries, asked = image_features(backbone, val_loader, args)
-        names, labels = np.unique(bank_classes[voters], return_inverse=True)
-        winners = probes.knn_predict(
-            queries, bank, torch.tensor(labels, device=bank.device)
-        ).tolist()
-        metrics["knn"] = (names[winners] == val_classes[asked]).mean()
-        metrics["knn_majority"] = (names[np.bincount(labels).argmax()] == val_classes[asked]).mean()
-    return metrics
 
 
 def pictures(backbone: ViT, val: Photos, args: Namespace) -> dict[str, list[Picture]]:
@@ -605,7 +549,7 @@ def restore(args: Namespace) -> ViT:
     """The backbone in --checkpoint. It takes any --image_size that is whole patches."""
     path, heads = checkpoint.find(args.checkpoint), args.heads if "heads" in args.given else None
     backbone = load_backbone(path, args.branch == "momentum", heads)
-    if "image_size" not in args.given:
+    if "image_size" not in args.given or args.mode == "export":
         args.image_size = backbone.architecture["img_size"]
     if args.image_size % backbone.patch_size:
         raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
@@ -621,13 +565,15 @@ def eval_checkpoint(args: Namespace) -> None:
     elif args.demo and args.preset != "tiny":
         raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
     else:
-        photos, val = read_split(args)
+        stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
+        photos, val = read_split(args, stored.get("batch_size"))  # hold out what the run did
         bank = knn_bank(photos, val, args.knn_images)
     backbone = restore(args)
-    torch.manual_seed(args.seed)  # the network that the run began with
+    torch.manual_seed(args.seed)  # the network that a run without --init begins with
     untrained = ViT(backbone.architecture).to(distributed.device())
-    validation = Validation(val, bank, backbone.patch_size, args)
-    metrics, before = (evaluate(net, validation, args) for net in (backbone, untrained))
+    val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
+    knn = probes.KnnProbe(bank, val, args)
+    metrics, before = (evaluate(net, val_loader, args) | knn(net) for net in (backbone, untrained))
     baselines = {f"{k}_untrained": before[k] for k in ("correspondence", "knn") if k in before}
     print_metrics(metrics | baselines)
 
@@ -639,7 +585,8 @@ def train(args: Namespace) -> None:
     photos, val = read_split(args)
     log.info(f"{len(photos)} training images, {len(val)} validation images")
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
-    validation = Validation(val, knn_bank(photos, val, args.knn_images), args.patch_size, args)
+    val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
+    knn = probes.KnnProbe(knn_bank(photos, val, args.knn_images), val, args)
     start = checkpoint.find(args.init) if args.init and not args.resume_from else None
     if args.num_workers is not None:
         args.workers = -(-args.num_workers // distributed.world_size())
@@ -674,7 +621,7 @@ def train(args: Namespace) -> None:
         if distributed.is_main():
             for title, section in pictures(model.backbone, val, args).items():
                 run.show(title, section)
-        run.log_eval(evaluate(model.backbone, validation, args))
+        run.log_eval(evaluate(model.backbone, val_loader, args) | knn(model.backbone))
 
     data = photos.describe("training") | val.describe("validation")
     about = {"architecture": model.backbone.architecture}
@@ -733,8 +680,6 @@ def export(args: Namespace) -> None:
     output = output_file(args.output, "backbone.safetensors")
     if output.suffix not in (".safetensors", ".pth", ".pt"):
         raise UserError(f"--output: {output} should be a folder, or a .safetensors or .pth file")
-    if "image_size" in args.given:
-        log.warn("an export keeps the size it was trained at, whatever --image_size is")
     description = save_backbone(restore(args), output, stored_args(args))
     log.info(f"wrote {output} and {description}")
 

@@ -1,6 +1,8 @@
 """Looking at features that were trained without labels: kNN, pictures, and a file to take away."""
 
 import colorsys
+import itertools
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,16 +10,59 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw
-from torch import Tensor
+from torch import Tensor, nn
 
+from common import distributed
 from common.data.files import write_atomically
 from common.data.images import to_image
+from common.data.photo_sets import Photos, SingleViews
+from common.loader import EvalLoader
+from common.precision import evaluating
 
 _PANEL = 192  # pixels on a side of each image in a picture
 _PITCH = _PANEL + 6  # from one image to the next
 
 
-def knn_predict(
+class KnnProbe:
+    """How well the images of `bank` vote for the classes of `val`. No bank gives no values.
+
+    Keep one for the whole run, so that its loaders name a bad file once.
+    """
+
+    def __init__(self, bank: Photos | None, val: Photos, args: Namespace) -> None:
+        self._args, self._sets = args, [bank, val] if bank else []
+        self._loaders = [EvalLoader(SingleViews(x, args.image_size), args) for x in self._sets]
+
+    def __call__(self, backbone: nn.Module) -> dict[str, float]:
+        """All ranks call this. `backbone` turns uint8 images into patch tokens."""
+        if not self._sets:
+            return {}
+        (bank, bank_classes), (queries, truth) = (
+            self._features(backbone, loader, photos)
+            for loader, photos in zip(self._loaders, self._sets, strict=True)
+        )
+        names, labels = np.unique(bank_classes, return_inverse=True)
+        winners = _knn_predict(queries, bank, torch.tensor(labels, device=bank.device))
+        return {
+            "knn": (names[winners.tolist()] == truth).mean(),
+            "knn_majority": (names[np.bincount(labels).argmax()] == truth).mean(),
+        }
+
+    def _features(
+        self, backbone: nn.Module, loader: EvalLoader, photos: Photos
+    ) -> tuple[Tensor, np.ndarray]:
+        """The mean patch token and the class of each readable image, in order, from all ranks."""
+        mine = []
+        with evaluating(backbone, self._args):
+            for batch in loader:
+                means = backbone(batch["image"]).float().mean(1)
+                mine.append((batch["index"].tolist(), means.cpu()))
+        batches = sorted(itertools.chain(*distributed.all_objects(mine)), key=lambda part: part[0])
+        features = torch.cat([means for _, means in batches]).to(distributed.device())
+        return features, photos.classes[[index for indices, _ in batches for index in indices]]
+
+
+def _knn_predict(
     queries: Tensor, bank: Tensor, labels: Tensor, k: int = 20, temperature: float = 0.07
 ) -> Tensor:
     """Each query's class: its k nearest rows of `bank` vote with weight exp(cosine / temperature).
@@ -28,9 +73,8 @@ def knn_predict(
     for chunk in F.normalize(queries, dim=1).split(1024):
         cosines, nearest = (chunk @ bank.T).topk(min(k, len(bank)))
         votes = chunk.new_zeros(len(chunk), classes)
-        winners.append(
-            votes.scatter_add(1, labels[nearest], (cosines / temperature).exp()).argmax(1)
-        )
+        votes.scatter_add_(1, labels[nearest], (cosines / temperature).exp())
+        winners.append(votes.argmax(1))
     return torch.cat(winners)
 
 

@@ -21,7 +21,7 @@ from common import distributed, probes
 from common.data.photo_sets import knn_bank, read_photos, read_split
 from common.data.views import Box, _turn_hue, centre_view, random_box
 from common.errors import UserError
-from common.nets.vit import ViT, _position_table
+from common.nets.vit import ViT, _position_table, load_backbone
 from common.optim import clip_each_
 from common.schedules import cosine
 from common.sync_bn import convert_sync_bn
@@ -254,6 +254,22 @@ def test_backbone_equals_a_plain_vit():
     torch.testing.assert_close(vit(images), norm(x, "norm")[:, 1:])
 
 
+def test_heads_are_guessed_only_for_the_published_position_table(tmp_path, monkeypatch):
+    args, path, warnings = tiny("--width", 384, "--depth", 1), tmp_path / "bare.pth", []
+    weights = ViT(pc.architecture(args)).net.state_dict()
+    torch.save(weights, path)
+    assert load_backbone(path).architecture["num_heads"] == 8
+
+    weights["pos_embed"].normal_()  # learned, as in a ViT-S with 6 heads
+    torch.save(weights, path)
+    with pytest.raises(UserError, match="--heads"):
+        load_backbone(path)
+    assert load_backbone(path, heads=6).architecture["num_heads"] == 6
+    monkeypatch.setattr(pc.log, "warn", warnings.append)
+    pc.initialise_from(pc.PatchContrast(args), path)
+    assert len(warnings) == 1 and "--heads is 4" in warnings[0]
+
+
 def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
@@ -470,7 +486,7 @@ def test_knn_equals_scikit_learn(size):
     peer = KNeighborsClassifier(
         min(20, size), weights=lambda distance: np.exp((1 - distance) / 0.07), metric="cosine"
     )
-    found = probes.knn_predict(*map(torch.from_numpy, (queries, bank, labels)))
+    found = probes._knn_predict(*map(torch.from_numpy, (queries, bank, labels)))
     assert found.tolist() == peer.fit(bank, labels).predict(queries).tolist()
 
 
@@ -481,7 +497,7 @@ def test_correspondence_counts_hits_and_near_misses():
     partners = torch.arange(1, 17).view(1, 4, 4)  # one token to the right
     partners[:, :, 2:] = -1
     backbone.net.pos_embed.zero_()
-    metrics = pc.correspondence(backbone, [{"views": views, "partners": partners.flatten(1)}], args)
+    metrics = pc.evaluate(backbone, [{"views": views, "partners": partners.flatten(1)}], args)
     names = ["", "_colour", "_raw_patches", "_same_index"]
     assert [metrics[f"correspondence{name}"] for name in names] == [1, 0, 1, 0]
     assert [metrics[f"within_one{name}"] for name in names] == [1, 1, 1, 1]
@@ -541,6 +557,7 @@ def test_published_flags():
         "--patch_size 16",
         "--cells 8 16",
         "--cells 8 8 32",
+        "--cells 32 16 8",
         "--heads 5",
         "--batch_size 1",
         "--min_iou 1",

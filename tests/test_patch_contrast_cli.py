@@ -94,6 +94,17 @@ def test_two_ranks_take_steps_and_share_the_probes(flags, trained, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_ranks_accumulate_the_gradients_of_one(flags, tmp_path):
+    """Five batches an epoch, so the third update has one pass. Adam would hide a wrong scale."""
+    flags = [*flags, "--gradient_accumulation_steps", 2, "--knn_images", 0, "--stop_after", 4]
+    for ranks in ("1", "2"):
+        run(*flags, "--out_dir", tmp_path / ranks, "--nproc", ranks)
+    for name in ("loss", "grad_norm"):
+        alone, together = (column(tmp_path / ranks, name) for ranks in ("1", "2"))
+        assert len(alone) == 4 and together == pytest.approx(alone, rel=1e-3)
+
+
+@pytest.mark.slow
 def test_two_ranks_give_the_first_20_losses_of_one(tmp_path):
     for ranks in ("1", "2"):
         run("--out_dir", tmp_path / ranks, "--nproc", ranks, "--stop_after", 20, "--log_every", 1)
@@ -117,8 +128,19 @@ def test_eval_needs_no_training_images(trained, tmp_path):
     assert "val/knn" not in metrics
 
 
+def test_eval_holds_out_the_same_images_at_any_batch_size(trained, tmp_path):
+    saved = newest(trained)
+    saved["args"] |= {"val_root": None, "batch_size": 39}  # which leaves 2 of the 41
+    torch.save(saved, tmp_path / "held_out.pt")
+    result = run("--mode", "eval", "--checkpoint", tmp_path / "held_out.pt", "--batch_size", 8)
+    assert result.metrics["val/images"] == 2
+
+
 def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_path):
-    run("--mode", "export", "--checkpoint", trained, "--output", tmp_path)
+    result = run(
+        "--mode", "export", "--checkpoint", trained, "--output", tmp_path, "--image_size=9"
+    )
+    assert "--image_size has no effect" in result.stderr
     about = json.loads((tmp_path / "backbone.vit.json").read_text())
     vit = timm.create_model("vit_small_patch16_224", num_classes=0, **about["architecture"])
     vit.load_state_dict(load_file(tmp_path / "backbone.safetensors"))

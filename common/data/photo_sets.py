@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from common import log
 from common.data.demo import demo_folder
 from common.data.demo_photos import write_scenes
 from common.data.files import PathList, digest
-from common.data.images import list_images
+from common.data.images import list_images, read_image, to_tensor
+from common.data.views import Box, centre_view
 from common.errors import UserError, some
 
 
@@ -41,25 +43,44 @@ class Photos:
         return Photos(self.root, [self.paths[index] for index in np.sort(indices)])
 
 
+class SingleViews:
+    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
+
+    def __init__(self, photos: Photos, side: int, whole: bool = False) -> None:
+        self.photos, self.side, self.whole = photos, side, whole
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        image = read_image(self.photos.paths[index])
+        if self.whole:
+            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
+        return {"image": to_tensor(centre_view(image, self.side))}
+
+
 def read_photos(root: str | Path, flag: str) -> Photos:
     return Photos(Path(root), list_images(root, flag))
 
 
-def read_split(args: Namespace) -> tuple[Photos, Photos]:
-    """Training and validation photos, from --data_root, --val_root and --val_images."""
+def read_split(args: Namespace, batch_size: int | None = None) -> tuple[Photos, Photos]:
+    """Training and validation photos, from --data_root, --val_root and --val_images.
+
+    Holding out leaves a whole batch to train on: of `batch_size`, or else of --batch_size.
+    """
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
-        if val_root and args.mode == "train":
+        if val_root:
             raise UserError("--val_root needs training data too: give --data_root")
         folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
-        data_root, val_root = folder / "train", val_root or folder / "val"
+        data_root, val_root = folder / "train", folder / "val"
     train = read_photos(data_root, "--data_root")
     if val_root:
         val = read_photos(val_root, "--val_root")
         if both := sorted(set(val.paths) & set(train.paths)):
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
         return train, val
-    held_out = min(args.val_images, len(train) // 10, len(train) - args.batch_size)
+    held_out = min(args.val_images, len(train) // 10, len(train) - (batch_size or args.batch_size))
     if held_out <= 0:
         log.warn("no --val_root, and no image held out: the probe scores training images")
         return train, train.pick(1000)
@@ -70,8 +91,11 @@ def read_split(args: Namespace) -> tuple[Photos, Photos]:
 def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
     """The training images that vote in the kNN probe, if the two sets allow one."""
     known, wanted = set(train.classes.tolist()), set(val.classes.tolist())
-    if not limit or len(known) < 2 or "" in known | wanted or not known & wanted:
+    if not limit or "" in known | wanted:
         log.info("no kNN probe: it needs --knn_images above 0, and every image in a class folder")
+        return None
+    if len(known) < 2 or not known & wanted:
+        log.info("no kNN probe: it needs two training classes or more, and one in both sets")
         return None
     if set(val.paths) <= set(train.paths):
         log.info("no kNN probe: every validation image would find itself")

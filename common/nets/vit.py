@@ -87,7 +87,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     match about:
         case {"architecture": {"num_heads": int(heads)}}:
             return weights, heads
-    return weights, _PUBLISHED_HEADS.get(weights[needed[0]].shape[-1])
+    # Other ViTs, such as DINO's, have these very keys. They differ in having learned their table.
+    table = weights["backbone.net.pos_embed"]
+    return weights, None if table[0, 0].any() else _PUBLISHED_HEADS.get(table.shape[-1])
 
 
 def load_backbone(path: Path, momentum: bool = False, heads: int | None = None) -> ViT:
