@@ -1,0 +1,67 @@
+"""The tagger's model in the loop that one would write with timm and torchvision."""
+
+import contextlib
+import io
+import itertools
+
+import torch
+from PIL import Image
+from timm.loss import AsymmetricLossMultiLabel
+from timm.utils import ModelEmaV3
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision import transforms as T
+
+import train_tagger
+from tests.benchmarks.steps import Stopwatch, mark_the_bare_model, seconds_each
+
+
+class Photos(Dataset):
+    def __init__(self, labels, side):
+        self.labels = labels
+        self.transform = T.Compose([T.Resize((side, side)), T.RandAugment(), T.ToTensor()])
+
+    def __len__(self):
+        return len(self.labels.paths)
+
+    def __getitem__(self, index):
+        tags = torch.zeros(len(self.labels.tags))
+        tags[self.labels[index].tolist()] = 1
+        return self.transform(Image.open(self.labels.paths[index]).convert("RGB")), tags
+
+
+def time_usual_loop(flags, device, warm_up, steps):
+    torch.set_num_threads(1)
+    args, on_gpu = train_tagger.parse_args(flags), device == "cuda"
+    with contextlib.redirect_stdout(io.StringIO()):
+        labels, _ = train_tagger.read_training_data(args, None)
+    photos = Photos(labels, args.image_size)
+    options = {"batch_size": args.batch_size, "sampler": RandomSampler(photos, num_samples=10**6)}
+    loader = DataLoader(
+        photos, num_workers=1, multiprocessing_context="fork", pin_memory=on_gpu, **options
+    )
+
+    watch = Stopwatch(device)
+    mark_the_bare_model(watch)
+    model = train_tagger.Tagger(args, labels.tags).to(device)  # it normalises the images itself
+    ema = ModelEmaV3(model, decay=args.ema)
+    train_tagger.distributed.wrap(model)  # for the marks alone
+    criterion = AsymmetricLossMultiLabel(gamma_neg=4, gamma_pos=0, clip=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=1000)
+    losses = []
+    for done, (images, tags) in enumerate(itertools.islice(loader, warm_up + steps)):
+        if done == warm_up:
+            watch.restart("inputs")
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+            logits = model(images.to(device))
+        loss = criterion(logits.float(), tags.to(device)) / len(images)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+        optimizer.step()
+        schedule.step()
+        ema.update(model)
+        losses.append(loss.item())
+        watch.switch("run")
+    loading = seconds_each(iter(DataLoader(photos, **options)), max(8, 64 // args.batch_size))
+    return watch.timing(steps, loading, args.batch_size)
