@@ -1,0 +1,79 @@
+"""Run any script with faults: FAULTS='{"kill_after_pass": 3}' python tests/faulty.py SCRIPT [flags]
+
+Passes are backward passes of this process, counted from 1. Faults strike the last rank.
+"""
+
+import io
+import json
+import os
+import resource
+import runpy
+import signal
+import sys
+import threading
+import time
+
+import torch
+
+from common import distributed
+from common.loader import EvalLoader
+from common.run import Run
+
+FAULTS = json.loads(os.environ["FAULTS"])
+passes, saves = [], []
+backward, save, log_eval, iterate = Run.backward, torch.save, Run.log_eval, EvalLoader.__iter__
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def faulty_backward(run, loss, *optimizer):
+    passes.append(time.monotonic())
+    now = {name for name, value in FAULTS.items() if value == len(passes)}
+    if distributed.rank() == distributed.world_size() - 1:
+        if "kill_after_pass" in now:  # `delay` is in units of the last pass's time
+            threading.Timer(FAULTS["delay"] * (passes[-1] - passes[-2]), die).start()
+        if "signal_at_pass" in now:
+            target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
+            os.kill(target, signal.Signals[FAULTS["signal"]])
+        if "nan_at_pass" in now:
+            loss = loss * torch.nan
+        if "raise_at_pass" in now:
+            raise ValueError("the injected fault")
+    return backward(run, loss, *optimizer)
+
+
+def faulty_save(state, file, **options):
+    if options:  # PyTorch pickles a tensor for another rank
+        return save(state, file, **options)
+    saves.append(file)
+    if len(saves) == FAULTS.get("disk_full_at_save"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**13, 2**13))  # writes fail past this size
+    if len(saves) == FAULTS.get("kill_in_save"):
+        save(state, whole := io.BytesIO())
+        file.write(whole.getvalue()[: int(FAULTS["written"] * whole.tell())])
+        file.flush()
+        die()
+    return save(state, file)
+
+
+def faulty_iterate(loader):
+    for batch in iterate(loader):
+        yield batch
+        if passes and "kill_in_evaluation" in FAULTS:
+            die()
+
+
+def faulty_log_eval(run, *arguments, **options):
+    if passes and "kill_in_evaluation" in FAULTS:  # for an evaluation that needs no loader
+        die()
+    log_eval(run, *arguments, **options)
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ or "--nproc" not in sys.argv:  # not in the launcher
+        Run.backward, Run.log_eval = faulty_backward, faulty_log_eval
+        EvalLoader.__iter__, torch.save = faulty_iterate, faulty_save
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,124 @@
+"""The guarantees of a run under faults, for every script, through its command line."""
+
+import fcntl
+import json
+import os
+import random
+import shutil
+import signal
+
+import pytest
+import torch
+
+from tests.helpers import (
+    ROOT,
+    assert_group_ends,
+    assert_same_run,
+    column,
+    flip_a_bit,
+    newest,
+    run,
+)
+from tests.stages import FLAGS, STEPS, make_stage
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=FLAGS)
+def stage(request, tmp_path_factory):
+    """A stage, with the folder of its unbroken run."""
+    stage = make_stage(request.param, tmp_path_factory.mktemp(request.param))
+    stage.number, stage.whole = list(FLAGS).index(request.param), tmp_path_factory.mktemp("whole")
+    run(stage.script, *stage.command(), "--out_dir", stage.whole)
+    assert len(column(stage.whole, "loss")) == STEPS
+    if request.param == "mmvid":  # its first stage is a case of its own
+        stage.flags += ["--vae_path", stage.whole / "vqgan"]
+        stage.whole = tmp_path_factory.mktemp("whole")
+        run(stage.script, *stage.command(), "--out_dir", stage.whole)
+    return stage
+
+
+def run_with(faults, stage, *flags, ranks=1, code):
+    env = {"FAULTS": json.dumps(faults)}
+    command = [ROOT / stage.script, *stage.command(ranks), *flags]
+    result = run("tests/faulty.py", *command, code=code, env=env)
+    assert_group_ends(result.group)
+    return result
+
+
+def assert_follows(stage, folder, first_step):
+    expected, actual = (column(path, "loss")[: first_step + 20] for path in (stage.whole, folder))
+    assert len(actual) == first_step + 20 and actual == pytest.approx(expected, rel=1e-4)
+
+
+def test_nine_kills_lose_nothing(stage, tmp_path):
+    rng = random.Random(stage.number)
+    faults = [{"kill_after_pass": rng.randint(2, 6), "delay": rng.uniform(0, 2)} for _ in range(4)]
+    faults += [{"kill_in_save": rng.randint(1, 2), "written": rng.random()} for _ in range(3)]
+    faults += [{"kill_in_evaluation": True}] * 2
+    for fault in rng.sample(faults, len(faults)):
+        flags = ["--out_dir", tmp_path, "--workers", rng.randint(1, 2)]
+        run_with(fault, stage, *flags, code=-signal.SIGKILL)
+    assert "resuming from" in run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
+    assert_same_run(stage.whole, tmp_path)
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_a_signal_stops_two_ranks_and_one_resumes(stage, tmp_path):
+    name, to = (
+        ["SIGTERM", "SIGINT", "SIGUSR1"][stage.number % 3],
+        ["launcher", "rank"][stage.number % 2],
+    )
+    fault = {"signal_at_pass": 5, "signal": name, "to": to}
+    flags = ["--out_dir", tmp_path, "--workers", 1, "--shard_optimizer", "--save_every", 0]
+    result = run_with(fault, stage, *flags, ranks=2, code=75)
+    assert "Traceback" not in result.text and "has no effect" not in result.stderr
+    step = newest(tmp_path)["step"]
+    assert step == column(tmp_path, "step")[-1]
+    run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", step + 20)
+    assert_follows(stage, tmp_path, step)
+
+
+def test_one_rank_stops_and_two_resume(stage, tmp_path):
+    run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", 3)
+    run(stage.script, "--resume", tmp_path, "--nproc", 2, "--workers", 1, "--stop_after", 23)
+    assert_follows(stage, tmp_path, 3)
+
+
+def test_one_rank_has_a_nan_and_later_raises(stage, tmp_path):
+    faults = {"nan_at_pass": 3, "raise_at_pass": 15}
+    result = run_with(faults, stage, "--out_dir", tmp_path, ranks=2, code=1)
+    assert "step 2: no update" in result.stderr
+    assert result.stderr.count("Traceback") == result.stderr.count("ValueError: the injected") == 1
+    assert all(value.isfinite().all() for value in newest(tmp_path)["model"].values())
+
+
+def test_a_full_disk_a_damaged_checkpoint_and_a_second_job(stage, tmp_path):
+    command = [stage.script, *stage.command(), "--out_dir", tmp_path]
+    run(*command, "--stop_after", 6)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.pt")}
+    result = run_with({"disk_full_at_save": 1}, stage, "--out_dir", tmp_path, code=1)
+    assert "error: " in result.stderr and "too large" in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.pt")} == before
+
+    last = tmp_path / "checkpoints/step_00000006.pt"
+    flip_a_bit(last) if stage.number % 2 else os.truncate(last, last.stat().st_size // 2)
+    with (tmp_path / ".lock").open("w") as lock:  # as a running job holds it
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        assert "another job is running" in run(*command, code=2).stderr
+    assert "step_00000006.pt is damaged" in run(*command).stderr
+    assert_same_run(stage.whole, tmp_path)
+    assert torch.load(last.with_name("step_00000032.pt"), weights_only=True)["format"] == 1
+
+
+def test_changed_data_is_refused(stage, tmp_path):
+    folder = shutil.copytree(stage.whole, tmp_path / "run")
+    moves = [(path, path.with_stem("99")) for path in (stage.data / "train").glob("3.*")]
+    try:
+        for old, new in moves:
+            old.rename(new)
+        result = run(stage.script, *stage.command(), "--out_dir", folder, code=2)
+    finally:
+        for old, new in moves:
+            new.rename(old)
+    assert "the data has changed" in result.stderr and " was " in result.stderr
