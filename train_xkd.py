@@ -207,6 +207,7 @@ def check_flags(args: Namespace) -> None:
         "--spatial_ratio and --*_temporal_ratio must be 1 or more": min(ratios) < 1,
         "--virtual_crop_scale must be 1 or more": min(args.virtual_crop_scale) < 1,
         f"--n_fft must be below twice a view's {shortest} samples": args.n_fft >= 2 * shortest,
+        "--n_fft must be even": args.n_fft % 2,
         "--teacher_view local needs --local_views 1 or more": args.teacher_view == "local"
         and not args.local_views,
         "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0": not weight,
@@ -223,6 +224,17 @@ def check_flags(args: Namespace) -> None:
     for message, applies in problems.items():
         if applies:
             raise UserError(message)
+
+
+def warn_of_flags(args: Namespace) -> None:
+    if args.warmup_epochs > args.epochs:
+        log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
+    for m in MODALITIES:
+        ramps = getattr(args, f"{m}_warmup_teacher_temp")
+        if ramps and getattr(args, f"{m}_temp_epochs") > args.epochs:
+            log.warn(f"--{m}_temp_epochs is above --epochs, so the temperature never settles")
+    if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
+        log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -662,12 +674,7 @@ def train(args: Namespace) -> None:
     samples = Samples(videos, args)
     loader = TrainLoader(samples, args, drop_last=True)
     total, warmup = loader.total_steps, args.warmup_epochs * loader.steps_per_epoch
-    if args.warmup_epochs > args.epochs:
-        log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
-    for m in MODALITIES:
-        ramps = getattr(args, f"{m}_warmup_teacher_temp")
-        if ramps and getattr(args, f"{m}_temp_epochs") > args.epochs:
-            log.warn(f"--{m}_temp_epochs is above --epochs, so the temperature never settles")
+    warn_of_flags(args)
 
     model = XKD(args)
     if args.init and not args.resume_from:

@@ -211,6 +211,15 @@ def test_log_mel():
     check("row_sum", rows.sum(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_log_mel_ignores_autocast(dtype):
+    """Evaluation and prediction take it under autocast, and training does not."""
+    waves = torch.tensor([[1.0], [1e-4]]) * torch.sin(torch.arange(16000) * math.pi / 8)
+    with torch.autocast("cpu", dtype):
+        mixed = audio.log_mel(waves, 16000, 1024, 143, 80)
+    assert mixed.equal(audio.log_mel(waves, 16000, 1024, 143, 80))
+
+
 def test_spectrogram_crop():
     _, check = case("spectrogram_crop")
     x = torch.sin(0.9 * torch.arange(24.0)).view(1, 1, 4, 6)
@@ -258,6 +267,14 @@ def test_batched_colours_match_torchvision(seed):
         x = TF.rgb_to_grayscale(x, 3) if draw[8] else x
         x = TF.gaussian_blur(x, 5, draw[9]) if draw[9] else x
         torch.testing.assert_close(fast, x.transpose(0, 1), atol=1e-4, rtol=0)
+
+
+def test_the_smallest_views_are_blurred_too():
+    augment, rng = ClipAugment(16, [1, 1], [0] * 4, 0, 0, 1), np.random.default_rng(0)
+    clips = torch.from_numpy(rng.integers(256, size=(1, 3, 2, 16, 16), dtype=np.uint8))
+    draws = torch.from_numpy(augment.draw(rng))[None]
+    plain = TF.gaussian_blur(clips[0] / 255, 3, draws[0, 9].item())
+    torch.testing.assert_close(augment.recolour(clips, draws)[0], plain)
 
 
 @given(st.integers(0, 2**32), st.integers(16, 200), st.integers(16, 200))
@@ -448,11 +465,35 @@ def test_the_published_yaml(tmp_path, monkeypatch):
         ("--teacher_view local --local_views 0", "--local_views"),
         ("--time_scale 1.5 0.6", "--time_scale"),
         ("--n_fft 32768", "--n_fft"),
+        ("--n_fft 1023", "--n_fft must be even"),
     ],
 )
 def test_bad_flags_are_named(flags, message):
     with pytest.raises(UserError, match=message):
         parse("--preset", "paper", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--batch_size 64 --gradient_accumulation_steps 4", ""),
+        ("--batch_size 16", ""),
+        ("--batch_size 16 --gradient_accumulation_steps 2", "--mmd_group"),
+        ("--epochs 20", "--warmup_epochs"),
+        ("--epochs 20 --warmup_epochs 2 --variant MAS", "--audio_temp_epochs"),
+    ],
+)
+def test_doubtful_flags_are_named(flags, warning, capsys):
+    xkd.warn_of_flags(parse("--preset", "paper", *flags.split()))
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
+
+
+def test_training_flags_say_that_evaluation_ignores_them(tmp_path):
+    torch.save({}, tmp_path / "a.pt")
+    flags = ["--shuffle_pairs", "--clips_per_video", 2, "--transcode"]
+    notes = parse("--mode", "eval", "--checkpoint", tmp_path / "a.pt", *flags)._flags.notes
+    assert sorted(note.split()[0] for note in notes) == ["--clips_per_video", "--shuffle_pairs"]
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.precision import full_precision
+
 LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
 
 
@@ -29,7 +31,8 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     window = torch.hann_window(n_fft, device=waves.device)
     spectrum = torch.stft(waves, n_fft, hop, window=window, return_complex=True)
     power = spectrum.real.square() + spectrum.imag.square()
-    mel = mel_filters(rate, n_fft, n_mels, waves.device) @ power
+    with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
+        mel = mel_filters(rate, n_fft, n_mels, waves.device) @ power
     return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
 
 

@@ -72,7 +72,7 @@ class ClipAugment:
         if self.p_gray:
             x = x.lerp(_grey(x), draws[:, 8].view(-1, 1, 1, 1, 1))
         if self.p_blur:
-            x = _blur(x, draws[:, 9], radius=self.size // 20)
+            x = _blur(x, draws[:, 9], radius=max(1, self.size // 20))
         return x
 
 

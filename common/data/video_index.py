@@ -13,7 +13,7 @@ from tqdm import tqdm
 from common import distributed, log
 from common.data import video
 from common.data.files import PathList, cache_folder, digest, list_files, write_text
-from common.errors import RunError, Unreadable, UserError
+from common.errors import RunError, Unreadable, UserError, some
 from common.loader import EvalLoader
 
 # Clips may lie between `start` and `end`, where the file has both picture and sound.
@@ -146,10 +146,17 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     val_names = [name for name in ("val", "valid", "validation") if name in folders]
     if val_names and "train" not in folders:
         raise UserError(f"--data_dir: {root} has {val_names[0]}/, so it needs train/ too")
-    train_root = val_root = folders.get("train", root)
+    train_root = folders.get("train", root)
+    val_root = folders[val_names[0]] if val_names else train_root
+    unread = [
+        path.name
+        for path in sorted(set(root.glob("[!.]*")) - {train_root, val_root})
+        if path.is_dir() or path.suffix.lower() in video.VIDEO_SUFFIXES
+    ]
+    if unread and train_root != root:  # "train" may be meant as a class, beside "car"
+        log.warn(f"{root} has {train_root.name}/, so these are not read: {some(unread)}")
     train = index_videos(train_root, "--data_dir", args)
     if val_names:
-        val_root = folders[val_names[0]]
         val = index_videos(val_root, "--data_dir", args)
     else:
         count = max(2, round(args.val_share * len(train)))
