@@ -125,11 +125,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--table_std", 1.0, "first deviation of the embeddings", type=flags.positive_float)
     add("--bpe_merges", 8000, "most merges to learn from the captions", type=count)
     add("--start_iter", 0, "steps that --dalle_path has done", type=count)
-    add = parser.group("starting points")
+    model_modes = ["train", "eval", "predict", "export"]
+    add = parser.group("starting points", modes=model_modes)
     add("--dalle_path", None, "a whole model, ours or a published dalle.pt", type=flags.path)
     add("--bpe_path", None, "CLIP's merge file; else merges are learned", type=flags.path)
 
-    add = parser.group("model")
+    add = parser.group("model", modes=model_modes)
     add("--ar", False, "the autoregressive variant", type=flags.boolean)
     add("--dim", 768, "width; CLIP's text tower has 512", type=size)
     add("--depth", 12, "blocks", type=size)
@@ -181,6 +182,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         if args.mode == "train_vae":
             for name in {"iters", "batch_size", "learning_rate"} - args.given:
                 setattr(args, name, getattr(args, f"vae_{name}"))
+            args.vae_path = args.dalle_path = None
         if args.dalle_path and not args.checkpoint:
             parser.inherit(args, args.dalle_path, ARCHITECTURE)
         published.take_architecture(args)
@@ -218,7 +220,7 @@ def check_flags(args: Namespace) -> None:
         refuse(not floats(getattr(args, name)).any(), f"--{name} cannot be all 0")
     for name in "beta_dis pc_prob insert_sep use_separate_visual_emb debug".split():
         refuse(args.ar and getattr(args, name), f"--{name} does not apply to --ar")
-    refuse(args.negvc and "rel" not in terms, "--negvc needs --beta_rel above 0, and no --ar")
+    refuse(args.negvc and "rel" not in terms, "--negvc needs REL: --beta_rel, captions, no --ar")
     if args.mp_B > 1 or args.pnag_dynamic:
         refuse(not {"rel", "vid"} & {*terms}, "--mp_B and --pnag_dynamic need REL or VID as judge")
     if args.mode == "train" and args.batch_size == 1:
@@ -239,9 +241,17 @@ def check_flags(args: Namespace) -> None:
 
 def note_idle_flags(args: Namespace, parser: Parser) -> None:
     """Say so when a flag was changed that other flags leave without effect."""
+    terms, schedule = loss_weights(args), args.lr_scheduler
     idle = [  # patterns of names, and when they are idle
         (r"beta_.*|.*_prob|rel_no.*|mp_.*|mask_predict.*", "with --ar", args.ar),
         ("loss_img_weight", "without --ar", not args.ar),
+        ("vid_strategy_prob", "without the VID loss", "vid" not in terms),
+        ("dropout_vc", "with --fullvc or without controls", args.fullvc or not args.controls),
+        ("lr_scheduler.*", "with --no_lr_decay", args.no_lr_decay),
+        ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
+        ("lr_scheduler_step_size", f"with {schedule}", not schedule.startswith(("step", "cos"))),
+        ("disc_start|disc_width", "with --disc_weight 0", not args.disc_weight),
+        ("bpe_merges", "with a given vocabulary", args.bpe_path or args.fixed_language_model),
         (vqgan_training.FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
         ("which_tr.*|openai_clip.*|table_std|bpe_merges", "with --dalle_path", args.dalle_path),
     ]
@@ -250,6 +260,7 @@ def note_idle_flags(args: Namespace, parser: Parser) -> None:
         for pattern, reason, applies in idle:
             if applies and changed and re.fullmatch(pattern, name):
                 args._flags.notes.append(f"--{name} has no effect {reason}")
+                break
 
 
 def head_count(args: Namespace) -> int:
@@ -261,8 +272,9 @@ def loss_weights(args: Namespace) -> dict[str, float]:
     if args.ar:
         shares = {"text": not args.fixed_language_model, "control": 1, "msm": args.loss_img_weight}
         return {name: share / sum(shares.values()) for name, share in shares.items() if share}
+    rel = args.beta_rel if args.controls or not args.video_only else 0  # all prefixes are equal
     vid = args.beta_vid if args.num_targets > 1 else 0
-    weights = {"msm": args.beta_msm, "rel": args.beta_rel, "vid": vid, "dis": args.beta_dis}
+    weights = {"msm": args.beta_msm, "rel": rel, "vid": vid, "dis": args.beta_dis}
     return {name: weight for name, weight in weights.items() if weight}
 
 
@@ -410,7 +422,8 @@ def prepare(batch: Batch, model: "VideoModel", training: bool) -> dict[str, Tens
         swapped = targets[(rows + distance) % len(targets), batch["donor"][:, 1]]
         altered = torch.zeros_like(swapped)
         if new := [i for i, kind in enumerate(batch["corruption"]) if kind in ("colour", "affine")]:
-            altered[new] = model.vae.encode(batch["altered"][new])
+            at = torch.tensor(new).to(target.device, non_blocking=True)  # a list index would wait
+            altered[at] = model.vae.encode(batch["altered"][at])
         pool = torch.cat([target, swapped[:, None], altered[:, None]], 1)
         x["wrong_target"] = pool.take_along_dim(batch["order"][..., None], 1).flatten(1)
     return x
@@ -807,6 +820,8 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     convert_sync_bn(critic)
     if args.grad_checkpointing:
         model.use_checkpointing()
+    if args.compile and args.disc_weight:
+        vqgan_training.keep_last_layer_eager(model)
     net, critic_net = distributed.wrap(model, args.compile), distributed.wrap(critic, args.compile)
     adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
     optimizer = shard(adam(model.parameters()), args.shard_optimizer)
@@ -866,6 +881,8 @@ def train_vae(args: Namespace) -> None:
 
 def first_stage(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGAN:
     """Train the VQGAN in RUN/vqgan, or finish or just read the one that is there."""
+    if args.vae_batch_size % (ranks := distributed.world_size()):
+        raise UserError(f"--vae_batch_size must be a multiple of the {ranks} processes")
     stage = copy.copy(args)
     stage.mode, stage.out_dir = "train_vae", str(Path(args.out_dir, "vqgan"))
     stage.iters, stage.batch_size = args.vae_iters, args.vae_batch_size

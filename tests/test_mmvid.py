@@ -474,6 +474,37 @@ def test_flags_that_cannot_work(flags, named):
         parse(flags)
 
 
-def test_flags_without_effect_are_named():
-    notes = parse("--ar --beta_rel 2 --beta_vid 0.5 --vae_path x --n_embed 9 --ch 16")._flags.notes
-    assert [note.split()[0] for note in notes] == ["--beta_rel", "--n_embed"]
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--ar --beta_rel 2 --beta_vid 0.5 --vae_path x --n_embed 9 --ch 16", "beta_rel n_embed"),
+        ("--disc_start 5 --dropout_vc 0.3", "disc_start dropout_vc"),
+        ("--disc_start 5 --disc_weight 1 --dropout_vc 0.3 --visual", ""),
+        ("--lr_scheduler_step_size 5 --lr_scheduler_warmup 5", "lr_scheduler_step_size"),
+        ("--lr_scheduler steplr --lr_scheduler_warmup 5", "lr_scheduler_warmup"),
+        ("--no_lr_decay --lr_scheduler steplr", "lr_scheduler"),
+        ("--beta_vid 0 --vid_strategy_prob 1,0,0,0", "vid_strategy_prob"),
+        ("--bpe_path x --bpe_merges 5", "bpe_merges"),
+        ("--mode train_vae --dalle_path x --depth 3 --n_embed 9", "dalle_path depth"),
+    ],
+)
+def test_flags_without_effect_are_named(flags, idle):
+    assert sorted(note.split()[0][2:] for note in parse(flags)._flags.notes) == idle.split()
+
+
+def test_pretrained_blocks_keep_their_head_count_under_a_preset(tmp_path):
+    published_model(path := tmp_path / "dalle.pt", ar=False)
+    assert mmvid.head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
+    clip = "--preset tiny --which_transformer openai_clip_visual --dim 768 --depth 12"
+    assert [mmvid.head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
+
+
+def test_rel_is_off_when_all_prefixes_are_equal():
+    assert list(mmvid.loss_weights(parse("--video_only"))) == ["msm", "vid"]
+    assert "rel" in mmvid.loss_weights(parse("--video_only --visual"))
+
+
+def test_a_first_stage_batch_that_does_not_split_names_its_own_flag(monkeypatch):
+    monkeypatch.setattr(mmvid.distributed, "world_size", lambda: 16)
+    with pytest.raises(UserError, match="--vae_batch_size"):
+        mmvid.first_stage(parse("--preset paper"), None, None)

@@ -134,6 +134,13 @@ def test_caption_tables(tmp_path, table):
     assert captions == [["one, two", "three"], ["four"], []] and unknown == ["gone.mp4"]
 
 
+def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
+    write(tmp_path / "t.csv", "path,caption\nab.mp4,one\nab.gif,two\nAb,three\nab,both\n")
+    videos = [tmp_path / name for name in ("ab.mp4", "ab.gif", "Ab.mp4")]
+    captions, _ = read_caption_table(tmp_path / "t.csv", videos, [])
+    assert captions == [["one", "both"], ["two", "both"], ["three"]]
+
+
 def test_a_table_without_a_caption_column_is_refused(tmp_path):
     write(tmp_path / "t.csv", "path,label,score\na.mp4,x,1\n")
     with pytest.raises(UserError, match=r"t\.csv, line 1"):
@@ -241,6 +248,18 @@ def test_prompts(root):
             read(text)
     with pytest.raises(UserError, match="takes 1"):
         read("a", "--fullvc")
+
+
+def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
+    args = parse(root, "--controls frame mask")
+    args.input, args.output = str(root / "p.csv"), root / "out"
+    image = "person0#a#0.0/0.png"
+    write(root / "p.csv", f"prompt,control2,control1\none,mask/{image},video/{image}\ntwo,,\n")
+    assert [int(image[0, 0, 0]) for image in read_prompts(args)[0].images] == [0, 100]
+    assert "1 prompts are sampled without control images: two" in capsys.readouterr().err
+    write(root / "p.csv", f"prompt,control1\none,\n,{image}\n")
+    with pytest.raises(UserError, match="line 3: the prompt is empty"):
+        read_prompts(args)
 
 
 def test_the_judge_reads_demo_clips_as_their_captions_do(tmp_path):

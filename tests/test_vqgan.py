@@ -10,7 +10,13 @@ import torch
 from common import checkpoint
 from common.errors import UserError
 from common.nets.vqgan import VQGAN, Quantiser, load_vqgan
-from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, hinge_loss
+from common.nets.vqgan_training import (
+    CodeUsage,
+    PatchGAN,
+    adaptive_weight,
+    hinge_loss,
+    keep_last_layer_eager,
+)
 from tests.helpers import vector
 
 
@@ -169,3 +175,15 @@ def test_a_step_never_reads_the_device():
     usage.add(ids)
     usage.restart(model, latents, np.random.default_rng(0))
     assert all(p.grad is not None for p in [*model.parameters(), *critic.parameters()])
+
+
+@pytest.mark.slow
+def test_the_discriminator_can_join_a_compiled_run():
+    model, images = small(ch_mult=(1,)), torch.randn(2, 3, 4, 4)
+    keep_last_layer_eager(model)
+    model.compile(backend="aot_eager")
+    model(images)[0].mean().backward()  # a step before --disc_start
+    made = model(images)[0]
+    weight = adaptive_weight(3 * made.sum(), made.sum(), model)
+    made.mean().backward()
+    assert float(weight) == pytest.approx(3, rel=1e-3)

@@ -17,7 +17,7 @@ from common.data.files import read_lines, read_table
 from common.data.footage import square
 from common.data.images import read_image
 from common.data.video import VIDEO_SUFFIXES
-from common.errors import UserError
+from common.errors import UserError, some
 
 NO_CAPTION = "a video"  # with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
@@ -29,11 +29,12 @@ def _columns(header: Sequence[str], pattern: str) -> list[int]:
     return [number for number, title in enumerate(titles) if re.fullmatch(pattern, title)]
 
 
-def _identity(path: str | Path) -> str:
-    """Alike for all spellings of a video's path: in any letter case, with or without its suffix."""
-    text = unicodedata.normalize("NFC", os.path.normpath(str(path).replace("\\", "/"))).casefold()
+def _spellings(path: Path) -> list[tuple[str, str]]:
+    """A video's path from strict to loose: as it is, without its suffix, and in any letter case."""
+    text = unicodedata.normalize("NFC", os.path.normpath(str(path).replace("\\", "/")))
     stem, suffix = os.path.splitext(text)
-    return stem if suffix in VIDEO_SUFFIXES else text
+    stem = stem if suffix.lower() in VIDEO_SUFFIXES else text
+    return [("exact", text), ("stem", stem), ("any case", stem.casefold())]
 
 
 def read_caption_table(
@@ -51,19 +52,24 @@ def read_caption_table(
         names, texts = names or [1 - texts[0]], texts or [1 - names[0]]
     if not names or not texts:
         raise UserError(f"{file}, line {line}: expected columns named 'path' and 'caption'")
-    known = {_identity(path) for path in videos}
-    captions: dict[str, list[str]] = defaultdict(list)
+    known = defaultdict(list)
+    for number, path in enumerate(videos):
+        for spelling in _spellings(path):
+            known[spelling].append(number)
+    captions: list[list[str]] = [[] for _ in videos]
     unknown = []
     for line, cells in rows:
         tries = [cells[column] for column in names if cells[column]]
         if not tries:
             raise UserError(f"{file}, line {line}: the video's name is empty")
-        places = (_identity(root / name) for name in tries for root in [Path(file).parent, *roots])
-        if place := next((place for place in places if place in known), None):
-            captions[place] += [" ".join(cells[i].split()) for i in texts if cells[i]]
-        else:
+        places = (root / name for name in tries for root in [Path(file).parent, *roots])
+        spellings = (spelling for place in places for spelling in _spellings(place))
+        owners = next((known[spelling] for spelling in spellings if spelling in known), [])
+        for number in owners:
+            captions[number] += [" ".join(cells[i].split()) for i in texts if cells[i]]
+        if not owners:
             unknown.append(tries[0])
-    return [captions[_identity(path)] for path in videos], unknown
+    return captions, unknown
 
 
 class Prompt(NamedTuple):
@@ -91,6 +97,8 @@ def read_prompts(args: Namespace) -> list[Prompt]:
         prompts.append(
             Prompt(NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
         )
+    if wanted and (bare := [prompt.text for prompt in prompts if not prompt.images]):
+        log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
     return prompts
 
 
@@ -118,6 +126,9 @@ def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
     texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
     if not texts:
         raise UserError(f"{file}, line {line}: expected a column named 'prompt'")
+    if empty := [line for line, cells in rows if not cells[texts[0]].strip()]:
+        raise UserError(f"{file}, line {empty[0]}: the prompt is empty")
+    controls.sort(key=lambda column: int(re.sub(r"\D", "", header[column]) or 0))
     return [
         (
             " ".join(cells[texts[0]].split()),

@@ -54,8 +54,10 @@ def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def take_architecture(args: Namespace) -> None:
-    """Set the flags that a published model or CLIP's text tower implies, unless they are given."""
-    implied = {"dim": 512} if args.which_transformer == "openai_clip_text" else {}
+    """Set the flags that a published model or CLIP's blocks imply, unless they are given."""
+    implied: dict[str, Any] = {} if args.which_transformer == "scratch" else {"heads": None}
+    if args.which_transformer == "openai_clip_text":
+        implied["dim"] = 512
     if source := args.checkpoint or args.dalle_path:
         implied = _architecture(source)
     vars(args).update({name: implied[name] for name in implied.keys() - args.given})
@@ -80,6 +82,7 @@ def _architecture(path: str | Path) -> dict[str, Any]:
     found = {
         "ar": ar,
         "dim": width,
+        "heads": None,  # no shape reveals it, so a preset's count would load without an error
         "depth": count("transformer.resblocks.{}.ln_1.weight"),
         "image_size": grid << levels - 1,
         "num_targets": weights["target_pos_emb.weights_0"].shape[1] if axes == 3 else 1,

@@ -103,6 +103,12 @@ def adaptive_weight(pixel_loss: Tensor, generator_loss: Tensor, vqgan: VQGAN) ->
     return (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
 
 
+def keep_last_layer_eager(vqgan: VQGAN) -> None:
+    """`adaptive_weight` goes back through it twice, and a compiled graph allows that only once."""
+    layer = vqgan.decoder.conv_out
+    layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
+
+
 class CodeUsage(nn.Module):
     """Counts the codes that all ranks choose, to give the unused ones a new start."""
 
