@@ -1,5 +1,6 @@
 """Reading video and sound by timestamp, and the index of a folder."""
 
+import itertools
 import os
 import shutil
 from fractions import Fraction
@@ -88,6 +89,8 @@ CASES = {
     "gap_in_sound.mkv": {"gap": (2.0, 2.4)},
     "vp9_opus.webm": {"codecs": ("libvpx-vp9", "libopus")},
     "vp8_vorbis.ogg": {"codecs": ("libvpx", "vorbis"), "layout": "stereo"},
+    "starts_at_2s.ogg": {"codecs": ("libvpx", "libopus"), "start": 2},
+    "late_sound.ogg": {"codecs": ("libvpx", "vorbis"), "layout": "stereo", "late": 0.7},
     "mpeg2.mpg": {"codecs": ("mpeg2video", "mp2")},
     "mpeg4.avi": {"codecs": ("mpeg4", "pcm_s16le")},
     "hevc.mov": {"codecs": ("libx265", "aac")},
@@ -275,10 +278,56 @@ def test_folder_layouts(folders, sizes, classes, tmp_path):
         assert split.records["label"].tolist() == expected
 
 
-def test_real_formats(real_data, tmp_path, capsys):
+def test_videos_beside_a_train_folder_are_named(tmp_path, capsys):
+    root = tmp_path / "set"
+    for name in ("train/a.mp4", "train/b.mp4", "train/c.mp4", "car/a.mp4", "loose.mp4"):
+        video.write_video(root / name, np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
+    (root / "labels.csv").touch()
+    read_splits(root, settings(tmp_path))
+    assert "these are not read: car, loose.mp4\n" in capsys.readouterr().err
+    (root / "train").rename(root / "tram")
+    assert sum(map(len, read_splits(root, settings(tmp_path)))) == 5
+    assert "not read" not in capsys.readouterr().err
+
+
+def plainly_decoded(path, **stream):
+    with av.open(str(path)) as container:
+        for packet in container.demux(**stream):
+            yield from packet.decode() if packet.size else []
+
+
+def test_every_real_format_matches_a_plain_decode(real_data):
+    paths = sorted((real_data / "video_formats").iterdir())
+    assert len(paths) == 10
+    for path in paths:
+        *_, frame = itertools.islice(plainly_decoded(path, video=0), 20)
+        plain = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+        assert np.array_equal(video.read_frames(path, [frame.time])[0], plain), path.name
+        if path.stem in ("talker_no_audio", "talker_3_frames"):
+            assert video.read_timeline(path).sound is None
+            continue
+        blocks, resampler = list(plainly_decoded(path, audio=0)), av.AudioResampler("fltp")
+        planes = [part.to_ndarray() for block in blocks for part in resampler.resample(block)]
+        rate = blocks[0].sample_rate
+        plain = np.concatenate(planes, axis=1).mean(0)
+        first = max(blocks[0].time, 0)  # FFmpeg puts the screencast's sound 4 s early
+        for second in range(len(plain) // rate):
+            wave = video.read_sound(path, first + second, rate, rate)
+            level = plain[second * rate :][:rate].std()
+            assert wave.std() == pytest.approx(level, rel=0.1), (path.name, second)
+
+
+def test_every_real_talker_matches_the_upright_one(real_data, tmp_path):
     folder, args = real_data / "video_formats", settings(tmp_path, video_fps=8)
+    talkers = sorted(folder.glob("talker_*"))
+    assert len(talkers) == 7
+    first = video.read_frames(folder / "talker_upright.mp4", np.arange(3) / FPS, 32)
+    for path in talkers:
+        times = video.frame_times(path)[0] + np.arange(3) / FPS
+        assert np.abs(video.read_frames(path, times, 32) - first.astype(int)).mean() < 4, path.name
+
     videos = index_videos(folder, "--data_dir", args)
-    assert len(videos) == 8 and capsys.readouterr().err.count("it has no sound") == 2
+    assert len(videos) == 8
     reader = ClipReader(videos, 16, 2 * RATE, args)
     reader.kept = None
     clips = {path.name: reader.read(i, 0.5) for i, path in enumerate(videos.paths)}

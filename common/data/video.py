@@ -211,14 +211,9 @@ def _sound(container: Any, path: str | Path, start: float, samples: int, rate: i
     if stream is None or stream.codec_context is None:
         raise Unreadable(path, "it has no sound")
     lead = 0.2  # a decoder needs a few packets to settle after a seek
-    packets = _packets(container, stream, start - lead, start + samples / rate)
-    frames = []
-    for packet in [*packets, None]:
-        try:
-            frames += stream.decode(packet)
-        except av.InvalidDataError:
-            if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
-                raise
+    window = start - lead, start + samples / rate
+    is_ogg = container.format.name == "ogg"
+    frames = _counted_sound(path, *window) if is_ogg else _sought_sound(container, stream, *window)
     wave = np.zeros(samples, np.float32)
     for time, queue in _unbroken(frames):
         block, first = queue.read(), round((time - start) * rate)
@@ -228,6 +223,34 @@ def _sound(container: Any, path: str | Path, start: float, samples: int, rate: i
             mono = np.concatenate(parts, axis=1).mean(0)[max(-first, 0) : max(samples - first, 0)]
             wave[max(first, 0) :][: len(mono)] = mono
     return np.nan_to_num(wave).clip(-1, 1)
+
+
+def _sought_sound(container: Any, stream: Any, start: float, end: float) -> list[Any]:
+    frames: list[Any] = []
+    for packet in [*_packets(container, stream, start, end), None]:
+        try:
+            frames += stream.decode(packet)
+        except av.InvalidDataError:
+            if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
+                raise
+    return frames
+
+
+def _counted_sound(path: str | Path, start: float, end: float) -> list[Any]:
+    """Ogg gives times only to whole pages, and where a page has empty packets, FFmpeg's guesses
+    within it are seconds early. So the samples are counted, from a newly opened file."""
+    with _opened(path) as container:
+        stream, frames = container.streams.best("audio"), []
+        time = float((stream.start_time or 0) * stream.time_base)
+        for frame in (frame for packet in _demux(container, stream) for frame in packet.decode()):
+            time = max(time, _seconds(frame))
+            frame.pts = round(time / frame.time_base)
+            time += frame.samples / frame.sample_rate
+            if time > start:
+                frames.append(frame)
+            if time > end + 0.1:  # a resampler looks a little ahead
+                break
+    return frames
 
 
 def _unbroken(frames: list[Any]) -> list[tuple[float, Any]]:
