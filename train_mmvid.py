@@ -37,7 +37,7 @@ from common.data.files import output_file, write_csv
 from common.data.footage import Crop, Footage, Frames, random_crop
 from common.data.text import PAD, LanguageModel, Tokenizer
 from common.data.token_cache import TokenCache
-from common.errors import UserError
+from common.errors import Stopped, UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.nets import mmvid_published as published
@@ -52,7 +52,7 @@ from common.optim import set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import prepare_run, stored_args
-from common.run import Run, Stopped, print_metrics
+from common.run import Run, print_metrics
 from common.sampler import seed_everything
 from common.sync_bn import convert_sync_bn
 

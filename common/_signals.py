@@ -11,10 +11,6 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 EXIT_STOPPED = 75  # EX_TEMPFAIL: run the same command again
 
 
-class Stopped(BaseException):
-    """A signal ended the run, and whatever there was to save is saved."""
-
-
 @contextmanager
 def on_stop(handler: Callable[[int], object]) -> Iterator[None]:
     """Call `handler` with the signal's number when a stop signal arrives inside the block."""

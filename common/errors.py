@@ -14,6 +14,10 @@ class RunError(Exception):
     """A failure that we can explain, such as a full disk or a diverged loss (exit code 1)."""
 
 
+class Stopped(BaseException):
+    """A signal ended the run, and whatever there was to save is saved (exit code 75)."""
+
+
 class Unreadable(UserError):
     """One data file cannot be used. Loaders count these and go on; elsewhere it is a UserError."""
 

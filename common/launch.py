@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from common import _spawn, checkpoint, distributed, log
 from common._cluster import Place, find_place
-from common._signals import EXIT_STOPPED, Stopped, exit_with, on_stop
-from common.errors import RunError, UserError, require
+from common._signals import EXIT_STOPPED, exit_with, on_stop
+from common.errors import RunError, Stopped, UserError, require
 from common.resume import prepare_run
 from common.sampler import seed_everything
 

@@ -1,6 +1,7 @@
 """Batches for training and evaluation, with per-sample randomness and unreadable files counted."""
 
 import functools
+import gc
 import os
 import random
 from argparse import Namespace
@@ -62,7 +63,13 @@ class _Loader:
             worker_init_fn=functools.partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if self.args.workers else None,
         )
-        for result in loader:
+        # A worker must not free this process's garbage: PyAV's owns threads that a fork lacks.
+        gc.freeze()
+        try:
+            results = iter(loader)
+        finally:
+            gc.unfreeze()
+        for result in results:
             if isinstance(result, UserError):
                 raise result
             batch, shard, unreadable = result

@@ -113,8 +113,8 @@ def _curve(name: str, points: list[tuple[int, float]]) -> str:
         f'<text x="60" y="14" font-weight="bold">{escape(name)}</text>'
         '<path d="M60 25V140H290" fill="none" stroke="#bbb"/>'
         f'<polyline points="{line}" fill="none" stroke="#1f6feb" stroke-width="1.5"/>'
-        f'<text x="56" y="29" text-anchor="end">{high:.4g}</text>'
-        f'<text x="56" y="142" text-anchor="end">{low:.4g}</text>'
+        f'<text x="56" y="29" text-anchor="end">{high:.3g}</text>'
+        f'<text x="56" y="142" text-anchor="end">{low:.3g}</text>'
         f'<text x="60" y="154">{first}</text>'
         f'<text x="290" y="154" text-anchor="end">step {last}</text></svg>'
     )

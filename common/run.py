@@ -29,8 +29,8 @@ from common import checkpoint, distributed, log, precision, report, resume
 from common._backward import Backward
 from common._progress import Progress
 from common._records import Records, as_json, as_text
-from common._signals import Stopped, on_stop
-from common.errors import RunError, UserError
+from common._signals import on_stop
+from common.errors import RunError, Stopped, UserError
 from common.loader import Batch, TrainLoader
 from common.meters import _Meters
 from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything

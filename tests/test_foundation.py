@@ -1,6 +1,8 @@
 """The parts of `common` that need no run: sampler, flags, schedules, optimiser and collectives."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from common import checkpoint, distributed, report
 from common.data.files import write_atomically
 from common.errors import RunError, UserError
+from common.loader import EvalLoader
 from common.meters import AverageMeter
 from common.optim import EMA, adamw, clip_each_, set_lr
 from common.sampler import Sampler
@@ -177,6 +180,35 @@ def norm_results():
 def test_sync_bn_and_gather_on_two_ranks_equal_one_process():
     for result in on_ranks(norm_results):
         torch.testing.assert_close(result, norm_results(), rtol=1e-9, atol=1e-9)
+
+
+class Collects:
+    """Reports whether its process freed a piece of garbage from before the loader started."""
+
+    def __init__(self):
+        garbage = NotATensor()
+        garbage.cycle = garbage
+        self.garbage = weakref.ref(garbage)
+
+    def __len__(self):
+        return 1
+
+    def load(self, index, rng):
+        gc.collect()
+        return {"freed": self.garbage() is None, "draw": torch.rand(())}
+
+
+def loader_results():
+    gc.disable()
+    state = torch.get_rng_state()
+    batches = [list(EvalLoader(Collects(), toy.parse_args(["--workers", n]))) for n in "10"]
+    return batches, torch.equal(state, torch.get_rng_state())
+
+
+def test_a_loader_spares_the_garbage_and_the_generators_of_its_rank():
+    ([[forked], [inline]], undisturbed), *_ = on_ranks(loader_results, ranks=1)
+    assert not forked["freed"] and inline["freed"]
+    assert forked["draw"] == inline["draw"] and undisturbed
 
 
 class NotATensor:

@@ -61,7 +61,7 @@ def loss(tagger):
     logits = torch.randn(56, CLASSES, requires_grad=True)
     tags = torch.rand(56, CLASSES) < 30 / CLASSES
     timms, floats = AsymmetricLossMultiLabel(gamma_neg=4, gamma_pos=0, clip=0.05), tags.float()
-    torch.testing.assert_close(tagger.asymmetric_loss(logits, tags), timms(logits, floats) / 56)
+    torch.testing.assert_close(tagger.asymmetric_loss(logits, tags), timms(logits, floats))
     ours = best_time(lambda: tagger.asymmetric_loss(logits, tags).backward(), 20)
     theirs = best_time(lambda: timms(logits, floats).backward(), 20)
     compare("loss + gradient, 56 x 12,547 / timm", ours, theirs, 2)
