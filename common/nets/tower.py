@@ -74,6 +74,8 @@ class Tower(nn.Module):
 
     def parts(self, images: Tensor) -> list[Tensor]:
         """The embedding, then each layer's pooled map, as they come."""
+        if images.is_cuda:
+            images = images.contiguous(memory_format=torch.channels_last)
         embedding = self.net(images).float()
         if silent := [layer for layer in self.layers if layer not in self._maps]:
             raise UserError(f"--layers: the model never calls {some(silent)}; name a part of it")
