@@ -37,9 +37,9 @@ def write_files(folder, videos):
     (folder / "photos").mkdir()
     for number in range(80):
         photo = photos[number % len(photos)].rotate(number / 10).resize((640, 480))
-        photo.save(folder / "photos" / f"{number}.jpg", quality=90)
+        photo.save(folder / "photos" / f"{number:02}.jpg", quality=90)
         tags = ", ".join(f"t{tag}" for tag in rng.choice(TAGS, 30, replace=False))
-        (folder / "photos" / f"{number}.txt").write_text(tags)
+        (folder / "photos" / f"{number:02}.txt").write_text(tags)
     (folder / "tags.txt").write_text("\n".join(f"t{tag}" for tag in range(TAGS)))
     np.save(folder / "responses.npy", rng.standard_normal((80, VOXELS), np.float32))
 
