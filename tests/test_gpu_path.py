@@ -168,22 +168,24 @@ def test_half_precision_trains_with_float32_losses(stage, tmp_path, precision, d
 
 
 def train_compiled(stage, out_dir):
-    """Return the step at which each graph was compiled. A graph break is an error."""
+    """Return the step at which each graph was compiled, and the reasons for graph breaks."""
     compile_module, enter, runs, steps = nn.Module.compile, Run.__enter__, [], []
 
     def backend(graph, inputs):
         steps.append(runs[-1].step)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    whole = "train_vae" not in stage.flags  # the adaptive weight needs the last layer left out
     Run.__enter__ = lambda run: runs.append(run) or enter(run)
-    nn.Module.compile = lambda net: compile_module(net, backend=backend, fullgraph=True)
+    nn.Module.compile = lambda net: compile_module(net, backend=backend, fullgraph=whole)
     train(stage, out_dir, "--compile", "--stop_after", 8)
-    return steps
+    return steps, list(torch._dynamo.utils.counters["graph_break"])
 
 
 @pytest.mark.slow
 def test_compile_has_no_graph_break_and_settles(stage, tmp_path):
-    steps = in_new_process(train_compiled, stage, tmp_path)
+    steps, breaks = in_new_process(train_compiled, stage, tmp_path)
+    assert all("torch.compiler.disable" in why and "Conv2d" in why for why in breaks), breaks
     assert steps[0] == 0
     assert set(steps) <= {0, 3}, "only the first step and the first evaluation bring new inputs"
 
