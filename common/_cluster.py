@@ -5,11 +5,12 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 
-from common._signals import EXIT_STOPPED, STOP_SIGNALS
+from common._signals import EXIT_STOPPED
 
 
 @dataclass
@@ -18,13 +19,18 @@ class Place:
     world_size: int = 1
     local_rank: int = 0
     init_method: str = "env://"
+    attempt: int = 0
 
 
 def find_place() -> Place | None:
     """The place that a launcher gave this process, if one did."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+        place = Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
+        # Only one node, or a fixed set of nodes (which has no run id), counts restarts alike.
+        if env.get("GROUP_WORLD_SIZE") == "1" or env.get("TORCHELASTIC_RUN_ID") == "none":
+            place.attempt = int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
+        return place
     tasks, _ = _srun_size()
     if tasks > 1:
         host, port = _master()
@@ -88,7 +94,8 @@ def _torchrun(command: list[str]) -> int:
         needed = "NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or SLURM's variables"
         print(f"error: several nodes need {needed} ({missing} is unset too)", file=sys.stderr)
         return 2
-    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", ",".join(sig.name for sig in STOP_SIGNALS))
+    # torchrun passes SIGTERM on to its workers, but would die of SIGUSR1.
+    signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         run.run(run.parse_args([*flags, "--", *command]))
     except SignalException:

@@ -15,7 +15,8 @@ T = TypeVar("T")
 _device = torch.device("cpu")
 
 
-def _join(on: torch.device, rank: int, world_size: int, init_method: str) -> None:
+def _join(on: torch.device, rank: int, world_size: int, init_method: str, attempt: int = 0) -> None:
+    """`attempt` keeps a restarted job from reading the addresses that its dead ranks left."""
     global _device
     _device = on
     if on.type == "cuda":
@@ -23,7 +24,10 @@ def _join(on: torch.device, rank: int, world_size: int, init_method: str) -> Non
     if world_size > 1:
         # CPU tensors always travel by gloo, so that ranks can agree on things without a GPU sync.
         backend = "cpu:gloo,cuda:nccl" if on.type == "cuda" else "gloo"
-        dist.init_process_group(backend, init_method, timedelta(minutes=30), world_size, rank)
+        timeout = timedelta(minutes=30)
+        store = next(dist.rendezvous(init_method, rank, world_size, timeout=timeout))[0]
+        store = dist.PrefixStore(f"attempt{attempt}", store)
+        dist.init_process_group(backend, None, timeout, world_size, rank, store)
 
 
 def device() -> torch.device:

@@ -137,7 +137,7 @@ def _set_up(args: Namespace, place: Place) -> None:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
     if folder := os.environ.get(_spawn.FOLDER_VARIABLE):
         place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
-    distributed._join(device, place.rank, place.world_size, place.init_method)
+    distributed._join(device, place.rank, place.world_size, place.init_method, place.attempt)
 
     if not args._flags.training:
         log._use_stderr()  # standard output is for results

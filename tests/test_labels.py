@@ -260,10 +260,12 @@ def test_real_image_formats_match_their_references(real_data):
     for path in list_images(folder, "--x"):
         name = f"{path.stem[:-1]}1.jpg" if path.name.startswith("exif") else "cat_reference.png"
         image, reference = read_image(path), read_image(folder / name)
+        if "animated" in path.name:  # these pan over the photo
+            reference = reference.crop((0, 10, 150, 160))
         assert image.size == reference.size == read_size(path), path
         small = [np.asarray(i.convert("L").resize((12, 12)), float) for i in (image, reference)]
         opaque = small[0] < 235 if "alpha" in path.name else np.ones((12, 12), bool)
-        assert np.median(abs(small[0] - small[1])[opaque]) < 12, path
+        assert np.median(abs(small[0] - small[1])[opaque]) < 4, path
 
 
 def test_area_size_reference():

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import sys
 import pytest
 
 from common._cluster import Place, find_place
-from tests.helpers import ROOT, TIMEOUT, assert_same_run, column, environment, run
+from tests.helpers import ROOT, assert_same_run, column, environment, newest, run, wait_for_step
 
 TOY = ROOT / "tests/toy.py"
 
@@ -22,7 +23,7 @@ def launch(*words, cwd=None, launcher=ROOT / "launch.sh", **env):
 
 
 def finish(process, code=0):
-    output = process.communicate(timeout=TIMEOUT)[0]
+    output = process.communicate(timeout=300)[0]
     assert process.returncode == code, output
     return output
 
@@ -100,3 +101,23 @@ def test_max_restarts_replaces_a_killed_worker(two_ranks, tmp_path):
     flags = ["--nproc", 2, "--max-restarts", 1, "--save_every", 5, "--out_dir", tmp_path]
     assert "after step 10" in finish(launch(TOY, *flags, "--fault", "kill", "--at", 12))
     assert_same_run(two_ranks, tmp_path)
+
+
+@pytest.mark.slow
+def test_max_restarts_on_two_nodes(two_ranks, tmp_path):
+    job = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    flags = ["--max-restarts", 1, "--save_every", 5, "--fault", "kill", "--at", 12]
+    nodes = [launch(TOY, *flags, "--out_dir", tmp_path, **job, NODE_RANK=rank) for rank in "01"]
+    first, _ = map(finish, nodes)
+    assert "after step 10" in first
+    assert_same_run(two_ranks, tmp_path)
+
+
+@pytest.mark.slow
+def test_sigusr1_to_torchrun_saves(tmp_path):
+    flags = ["--epochs", 1000, "--pause", 0.02, "--out_dir", tmp_path]
+    process = launch(TOY, *flags, SLURM_JOB_ID="9")
+    wait_for_step(process, tmp_path, 3)
+    process.send_signal(signal.SIGUSR1)
+    finish(process, code=75)
+    assert newest(tmp_path)["step"] == column(tmp_path, "step")[-1]
