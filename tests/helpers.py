@@ -14,12 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from common import _spawn, distributed
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 900
+needs_fake_cuda = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="fake CUDA tensors need a driver in torch 2.9"
+)
 
 # Importing PyTorch takes longer than most tests, so new processes are forked from one that has.
 _forks = multiprocessing.get_context("forkserver")

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common import distributed
 from common.nets.vqgan import VQGAN
 from common.run import Run
-from tests.helpers import ROOT, column, newest, on_ranks
+from tests.helpers import ROOT, column, needs_fake_cuda, newest, on_ranks
 from tests.stages import FLAGS, make_stage
 
 # Code that the tiny presets turn off, and the published recipes use.
@@ -105,6 +105,7 @@ def one_step_on(device, stage, out_dir):
     return devices
 
 
+@needs_fake_cuda
 def test_no_tensor_is_left_on_the_cpu(stage, tmp_path):
     assert set(in_new_process(one_step_on, "cuda", stage, tmp_path)) == {"cuda"}
 

@@ -344,6 +344,7 @@ def test_model_and_loss_equal_the_plain_version(kind):
 
 
 @pytest.mark.parametrize("kind", ["weighted", "published"])
+@helpers.needs_fake_cuda
 def test_a_step_never_reads_the_device_or_mixes_devices(kind):
     args = tiny("--loss", kind)
     model = pc.PatchContrast(args).to("meta")
