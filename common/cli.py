@@ -178,7 +178,7 @@ class Parser(argparse.ArgumentParser):
         """A config file as {flag name: value}. Override this to read another layout."""
         try:
             values = yaml.safe_load(read_text(path))
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{path} is not valid YAML: {error}") from error
         if not isinstance(values, dict | None):
             raise UserError(f"{path}: expected lines of the form 'flag: value'")

@@ -91,9 +91,11 @@ def _fail(code: int, message: str, place: Place | None) -> NoReturn:
         if _spawn.FOLDER_VARIABLE in os.environ:
             _spawn.leave_last_words(code, message)
         else:
-            if place and place.local_rank > 0 and code != 1:
+            is_echo = place is not None and place.local_rank > 0
+            if is_echo and code == 2:
                 time.sleep(3)  # the node's first rank says the same, and its launcher then ends us
-            print(message, file=sys.stderr)
+            if not (is_echo and code == EXIT_STOPPED):
+                print(message, file=sys.stderr)
         if dist.is_initialized():  # an orderly shutdown would wait for peers that may be gone
             sys.stdout.flush()
             os._exit(code)

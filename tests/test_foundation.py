@@ -92,7 +92,17 @@ def test_bad_flags(words, message):
         toy.parse_args(words.split())
 
 
-@pytest.mark.parametrize("text", ["epochs: [", "- 1", "epoch: 3", "epochs: many", "epochs:"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epochs: [",
+        "- 1",
+        "epoch: 3",
+        "epochs: many",
+        "epochs:",
+        pytest.param("[" * 2000, id="nested"),
+    ],
+)
 def test_bad_config_is_named(tmp_path, text):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=r"bad\.yaml"):

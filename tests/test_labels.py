@@ -139,6 +139,7 @@ def test_published_json(folder, layout):
         ("l.json", '[[1, "png", [0]], [2, "png", [-1]]]', "record 2"),
         ("l.json", '{"images": []}', "categories"),
         ("l.json", '{"images":[],"annotations":[],"categories":[{"id":1,"name":null}]}', "empty"),
+        pytest.param("l.json", "[" * 100_000, "nested too deeply", id="nested"),
         ("l.xlsx", b"PK\3\4\0\0", "not a text file"),
     ],
 )

@@ -54,6 +54,8 @@ def read_json(path: str | Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply to be a data file") from error
 
 
 def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
