@@ -33,8 +33,9 @@ from common.data.captioned import Captioned
 from common.data.clip_pictures import side_by_side, spread_samples, tinted, write_clip
 from common.data.controls import Control, random_box, shift_colour, visible_cells, warp
 from common.data.demo_captions import judge
-from common.data.files import output_file, write_csv
+from common.data.files import output_file
 from common.data.footage import Crop, Footage, Frames, random_crop
+from common.data.tables import write_csv
 from common.data.text import PAD, LanguageModel, Tokenizer
 from common.data.token_cache import TokenCache
 from common.errors import Stopped, UserError

@@ -28,11 +28,12 @@ from common.augment import shift, smooth_resize
 from common.cli import Parser
 from common.data.arrays import write_array
 from common.data.feature_cache import cached_features
-from common.data.files import cache_folder, digest, output_file, write_atomically, write_csv
+from common.data.files import cache_folder, digest, output_file, write_atomically
 from common.data.images import list_images, to_tensor
 from common.data.response_layouts import HEMISPHERES, algonauts_images, algonauts_subjects
 from common.data.responses import DATA_FLAGS, Study, Subject, add_data_flags, read_study
 from common.data.stimuli import Stimuli
+from common.data.tables import write_csv
 from common.errors import UserError, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader

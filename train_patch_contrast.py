@@ -26,9 +26,10 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, probes
 from common.cli import Parser
-from common.data.files import output_file, write_csv
+from common.data.files import output_file
 from common.data.images import read_image, to_tensor
 from common.data.photo_sets import Photos, SingleViews, knn_bank, read_photos, read_split
+from common.data.tables import write_csv
 from common.data.views import Box, colour_jitter, random_box, try_box
 from common.errors import Unreadable, UserError
 from common.launch import command_line, launch

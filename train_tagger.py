@@ -27,10 +27,11 @@ from torch import Tensor, nn
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.data.buckets import Buckets, build_buckets, fit, read_buckets
-from common.data.files import PathList, output_file, write_csv, write_text
+from common.data.files import PathList, output_file, write_text
 from common.data.images import list_images, read_image, to_image, to_tensor
 from common.data.label_files import tag_key, write_sidecars
 from common.data.labels import Labels, read_vocabulary, read_word_vectors
+from common.data.tables import write_csv
 from common.data.tagged import add_data_flags, read_training_data, read_validation_data
 from common.errors import Unreadable, UserError, some
 from common.launch import command_line, launch

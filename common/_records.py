@@ -1,6 +1,5 @@
 """What rank 0 writes into the run folder, checkpoints aside, and what it shows on the terminal."""
 
-import fcntl
 import json
 import math
 import os
@@ -33,14 +32,13 @@ def as_text(values: Mapping[str, Any]) -> str:
 
 
 class Records:
-    """Takes the folder for one job, and winds its records back to the step that it resumes."""
+    """Winds the folder's records back to the step that it resumes."""
 
     def __init__(self, args: Namespace, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.folder = Path(args.out_dir)
         self.title = f"{args.method}: {self.folder.name}"
-        self._lock()
         log.add_file(self.folder / "log.txt")
         for leftover in [*self.folder.glob(".*.tmp"), *self.folder.glob("*/.*.tmp")]:
             leftover.unlink()
@@ -63,24 +61,6 @@ class Records:
                 project=args.wandb, dir=self.folder, config=settings, id=identity, resume="allow"
             )
             self.wandb.define_metric("*", step_metric="step")
-
-    def _lock(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock = (self.folder / ".lock").open("w")
-        except OSError as error:
-            raise UserError(
-                f"--out_dir: cannot write to {self.folder}: {error.strerror}"
-            ) from error
-        try:
-            # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise UserError(
-                f"another job is running in {self.folder}. Stop it, or choose another --out_dir."
-            ) from error
-        except OSError as error:
-            log.warn(f"cannot lock {self.folder} ({error.strerror}): start only one job in it")
 
     def _copy_code(self, step: int) -> None:
         """Code that was edited before a resume goes beside the first copy, never over it."""
@@ -123,7 +103,6 @@ class Records:
             self.wandb.finish()
         self.metrics.close()
         log._close_files()
-        self.lock.close()
 
 
 def _rows_until(start: str | None, step: int) -> list[dict[str, Any]]:

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-import yaml
-
 from common import checkpoint, flags, resume
-from common.data.files import read_text
+from common.data.tables import read_yaml
 from common.errors import UserError
 
 # What a resumed run does with a flag:
@@ -176,10 +174,7 @@ class Parser(argparse.ArgumentParser):
 
     def read_config(self, path: str) -> dict[str, Any]:
         """A config file as {flag name: value}. Override this to read another layout."""
-        try:
-            values = yaml.safe_load(read_text(path))
-        except (yaml.YAMLError, RecursionError) as error:
-            raise UserError(f"{path} is not valid YAML: {error}") from error
+        values = read_yaml(path)
         if not isinstance(values, dict | None):
             raise UserError(f"{path}: expected lines of the form 'flag: value'")
         return values or {}

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from common import _spawn, checkpoint, distributed, log
 from common._cluster import Place, find_place
+from common._lock import remove_unused_folders
 from common._signals import EXIT_STOPPED, exit_with, on_stop
 from common.errors import RunError, Stopped, UserError, require
 from common.resume import prepare_run
@@ -88,6 +89,7 @@ def _stop_now(number: int) -> None:
 
 def _fail(code: int, message: str, place: Place | None) -> NoReturn:
     with on_stop(lambda _: os._exit(code)):
+        remove_unused_folders()
         if _spawn.FOLDER_VARIABLE in os.environ:
             _spawn.leave_last_words(code, message)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoint, distributed, flags, log
+from common._lock import lock
 from common.errors import UserError
 
 
@@ -92,6 +93,7 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     folder = folder or _new_folder()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out_dir: {folder} is a file, not a folder")
+    lock(folder)  # first, or another job could save after we have chosen our checkpoint
     newest = checkpoint._newest(folder)
     if start and newest and start != newest and checkpoint._run_folder(start) == folder:
         raise UserError(

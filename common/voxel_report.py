@@ -9,7 +9,8 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
-from common.data.files import write_atomically, write_csv
+from common.data.files import write_atomically
+from common.data.tables import write_csv
 from common.report import Picture
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.data.buckets import area_size, build_buckets, fit, read_buckets
-from common.data.files import PathList, read_table, write_csv
+from common.data.files import PathList
 from common.data.images import list_images, read_image, read_size
 from common.data.label_files import Record, read_records
 from common.data.labels import (
@@ -22,6 +22,7 @@ from common.data.labels import (
     read_vocabulary,
     read_word_vectors,
 )
+from common.data.tables import read_table, write_csv
 from common.errors import Unreadable, UserError
 from tests.helpers import vector
 

@@ -1,6 +1,5 @@
 """Arrays from NumPy, CSV, NIfTI and pickle files. No file can make this code run anything."""
 
-import gzip
 import pickle
 import re
 import struct
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data.files import read_table, write_atomically
+from common.data._limits import FILE_BYTES, read_bytes, too_large
+from common.data.files import write_atomically
+from common.data.tables import read_table
 from common.errors import UserError
 
 _NAME_HEADING = re.compile(
@@ -32,10 +33,12 @@ def read_array(path: str | Path) -> np.ndarray:
         with loaded:
             if len(loaded.files) != 1:
                 raise UserError(f"{path} holds the arrays {loaded.files}. Save just one of them.")
+            if (size := loaded.zip.infolist()[0].file_size) > FILE_BYTES:
+                raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
             return loaded[loaded.files[0]]
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"{path} is damaged, or is not a NumPy array of numbers or text. Save it with np.save."
         ) from error
@@ -131,9 +134,8 @@ def read_column(path: str | Path) -> list[str]:
 def read_nifti(path: str | Path) -> np.ndarray:
     """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
     types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+    data = read_bytes(path)
     try:
-        data = Path(path).read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         if data[344:347] != b"n+1":
             raise ValueError("not a NIfTI-1 file")
         order = "<" if struct.unpack_from("<i", data)[0] == 348 else ">"
@@ -141,8 +143,8 @@ def read_nifti(path: str | Path) -> np.ndarray:
         dtype = order + types[struct.unpack_from(order + "h", data, 70)[0]]
         offset, slope, intercept = struct.unpack_from(order + "3f", data, 108)
         volume = np.frombuffer(data, dtype, int(np.prod(sizes[:axes])), int(offset))
-    except (OSError, EOFError, ValueError, KeyError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
+    except (ValueError, KeyError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
     volume = volume.reshape(sizes[:axes], order="F")
     return volume * slope + intercept if slope and np.isfinite(slope) else volume
 

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from common import distributed, log
-from common.data.files import PathList, read_json
+from common.data.files import PathList
 from common.data.images import read_size
+from common.data.tables import read_json
 from common.errors import Unreadable, UserError, some
 
 Size = tuple[int, int]  # width, height

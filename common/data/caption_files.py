@@ -13,9 +13,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from common import log
-from common.data.files import read_lines, read_table
 from common.data.footage import square
 from common.data.images import read_image
+from common.data.tables import read_lines, read_table
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, some
 

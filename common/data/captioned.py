@@ -13,10 +13,12 @@ import numpy as np
 from common import flags, log
 from common.cli import Parser
 from common.data import demo, demo_captions
+from common.data._limits import NOTE_BYTES
 from common.data.caption_files import NO_CAPTION, read_caption_table
 from common.data.controls import Control
-from common.data.files import digest, list_files, read_lines
+from common.data.files import digest, list_files
 from common.data.footage import FRAME_SUFFIXES, Footage
+from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, some
@@ -256,6 +258,7 @@ def _add_captions(videos: list[_Video], root: Path, top: Path, table: str | None
                 Path(f"{stem}.txt")
                 for stem in (root / "txt" / video.key, top / video.key, video.path)
             ]
-            captions.append(next((read_lines(file) for file in files if file.is_file()), []))
+            found = next((file for file in files if file.is_file()), None)
+            captions.append(read_lines(found, NOTE_BYTES) if found else [])
     for video, lines in zip(videos, captions, strict=True):
         video.captions = lines

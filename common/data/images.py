@@ -1,5 +1,7 @@
 """Image files as upright RGB, whatever their format."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +11,16 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
+from common.data._limits import FILE_BYTES, IMAGE_PIXELS, too_large
 from common.data.files import list_files
 from common.errors import Unreadable
 
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
 )
+# Pillow checks the header. Left alone, it would refuse a 200-megapixel photo.
+Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS // 2  # it warns above this, and refuses above twice this
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -35,8 +41,12 @@ def list_images(root: str | Path, flag: str) -> list[Path]:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
+        if (size := os.path.getsize(path)) > FILE_BYTES:
+            raise ValueError(too_large(size, FILE_BYTES))
         with Image.open(path) as image:
             yield image
+    except Image.DecompressionBombError as error:
+        raise Unreadable(path, f"it is over the limit of {IMAGE_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise Unreadable(path, "not an image that Pillow knows") from error
     except MemoryError:

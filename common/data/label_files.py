@@ -1,5 +1,6 @@
 """Reading tags from sidecars, CSV, COCO instances JSON and ML-Danbooru's JSON."""
 
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from common import log
-from common.data.files import Row, read_json, read_table, read_text, write_text
+from common.data._limits import NOTE_BYTES
+from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
+from common.data.tables import Row, read_json, read_table, read_text
 from common.errors import UserError, some
 
+_DISTINCT_TAGS = 2**20  # that are remembered: a million images repeat a few thousand
 _PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
 _TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _SPLIT_COLUMN = r"split(name)?|set|subset|partition"
@@ -24,11 +28,12 @@ class Record:
     """One image. Its tags are names, or class indices in the published JSON."""
 
     name: str  # as the label file spells it
-    path: Path | None  # None when the image, or its sidecar, is missing
+    path: str | None  # None when the image, or its sidecar, is missing
     tags: Sequence[str | int]
     split: str | None = None
 
 
+@functools.lru_cache(_DISTINCT_TAGS)
 def tag_key(tag: str) -> str:
     """Spellings with one key are one tag: `Red_Car` is `red car`."""
     return " ".join(tag.replace("_", " ").casefold().split()) or tag
@@ -77,7 +82,7 @@ def read_records(
         if images:
             example = next(path for path in paths if path)
             log.warn(f"{flags[0]} {images} has none of the images in {file}; using {example} etc.")
-    merged: dict[Path | str, Record] = {}  # an image may have one row for each of its tags
+    merged: dict[str, Record] = {}  # an image may have one row for each of its tags
     for record, path in zip(records, paths, strict=True):
         record.path = path
         first = merged.setdefault(path or record.name, record)
@@ -115,12 +120,16 @@ def _sidecar(image: Path, suffix: str) -> Path:
 
 
 def _read_sidecar(path: Path) -> list[str]:
-    return _clean(re.split(r"[,\n]", read_text(path)))
+    return _clean(re.split(r"[,\n]", read_text(path, NOTE_BYTES)))
 
 
 def _clean(tags: Sequence[str]) -> list[str]:
-    unescaped = (" ".join(re.sub(r"\\([()])", r"\1", tag).split()) for tag in tags)
-    return [tag for tag in unescaped if tag]
+    return list(filter(None, map(_unescaped, tags)))
+
+
+@functools.lru_cache(_DISTINCT_TAGS)
+def _unescaped(tag: str) -> str:
+    return " ".join(re.sub(r"\\([()])", r"\1", tag).split())
 
 
 def _from_sidecars(folder: str, flags: tuple[str, str], suffix: str) -> list[Record]:
@@ -128,7 +137,7 @@ def _from_sidecars(folder: str, flags: tuple[str, str], suffix: str) -> list[Rec
     for image in list_images(folder, flags[0]):
         sidecar = _sidecar(image, suffix)
         if sidecar.exists():
-            records.append(Record(str(image), image, _read_sidecar(sidecar)))
+            records.append(Record(str(image), str(image), _read_sidecar(sidecar)))
         else:
             records.append(Record(str(sidecar), None, []))
     if not any(record.path for record in records):
@@ -252,7 +261,7 @@ def _split_tags(
         return [_clean(row) for row in unquoted]
     if separator is None:
         known = set(map(tag_key, known_tags))
-        unknown = [cell for cell in cells if tag_key(cell) not in known]
+        unknown = [cell for cell in cells if not known or tag_key.__wrapped__(cell) not in known]
         counts = {mark: sum(mark in cell for cell in unknown) for mark in ",;|\n"}
         separator = max(counts, key=lambda mark: counts[mark])
         spaced = [cell for cell in unknown if " " in cell]

@@ -1,5 +1,6 @@
 """From tagged records to a vocabulary, a held-out split and compact arrays."""
 
+import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,16 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from common import log
-from common.data.files import (
-    PathList,
-    digest,
-    natural_key,
-    read_json,
-    read_lines,
-    read_table,
-    read_text,
-)
+from common.data.files import PathList, digest, natural_key
 from common.data.label_files import Record, tag_key
+from common.data.tables import read_json, read_lines, read_table, read_text
 from common.errors import UserError, some
 
 
@@ -67,7 +61,7 @@ class Labels:
         """For `Run(data=...)`."""
         return {
             f"the number of {name} images": len(self),
-            f"the checksum of the {name} file names": digest(path.name for path in self.paths),
+            f"the checksum of the {name} file names": digest(self.paths.names()),
             f"the checksum of the {name} tags": digest([*self.tags, self.offsets, self.indices]),
         }
 
@@ -77,16 +71,14 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
 
     `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
     """
-    numbers = [tag for record in records for tag in record.tags if isinstance(tag, int)]
-    if numbers:
+    uses = Counter(itertools.chain.from_iterable(record.tags for record in records))
+    if numbers := [tag for tag in uses if isinstance(tag, int)]:
         return [str(index) for index in range(size or max(numbers) + 1)]
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    counts: Counter[str] = Counter()
-    for record in records:
-        keys = {str(tag): tag_key(str(tag)) for tag in record.tags}
-        counts.update(set(keys.values()))
-        for tag, key in keys.items():
-            spellings[key][tag] += 1
+    for tag, count in uses.items():
+        spellings[tag_key(tag)][str(tag)] = count
+    keys = (set(map(tag_key, record.tags)) for record in records)
+    counts = Counter(itertools.chain.from_iterable(keys))  # images, not uses
     if merged := [" = ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
         log.info(f"{len(merged)} tags have several spellings, read as one: {some(merged)}")
     frequent = sorted(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 def locate(
     names: Sequence[str], roots: Sequence[Path], suffixes: Collection[str]
-) -> list[Path | None]:
+) -> list[str | None]:
     """Each name's file, or None. A name may use backslashes, differ from the file in letter case
     or accent encoding, lack its suffix, or begin with folders that the root already includes.
 
@@ -36,7 +36,7 @@ class _Folders:
         self.suffixes = suffixes
         self.listings: dict[str, dict[str, str]] = {}
 
-    def find(self, root: Path, parts: Sequence[str]) -> Path | None:
+    def find(self, root: Path, parts: Sequence[str]) -> str | None:
         path = str(root)
         for part in parts:
             listing = self._listing(path)
@@ -45,9 +45,7 @@ class _Folders:
                 return None
             path = os.path.join(path, name)
         is_media = os.path.splitext(path)[1].lower() in self.suffixes
-        return (
-            Path(os.path.normpath(path)) if parts and (is_media or os.path.isfile(path)) else None
-        )
+        return os.path.normpath(path) if parts and (is_media or os.path.isfile(path)) else None
 
     def _listing(self, folder: str) -> dict[str, str]:
         if folder not in self.listings:

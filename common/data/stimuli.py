@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from common import distributed
+from common.data._limits import read_bytes
 from common.data.files import PathList, digest
 from common.data.images import read_image
 from common.errors import Unreadable, UserError, require
@@ -62,8 +63,8 @@ class Stimuli:
             if self.archive:
                 pixels = np.asarray(self.read(index))
                 return digest([pixels.shape, pixels])
-            if data := self.names[index].read_bytes():
+            if data := read_bytes(self.names[index]):
                 return hashlib.sha256(data).hexdigest()[:16]
-        except (OSError, Unreadable):
+        except UserError:
             pass  # the loader will name and count it
         return digest([self.names[index]])

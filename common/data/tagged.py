@@ -39,7 +39,7 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
     if tags is None:
-        indexed = any(isinstance(tag, int) for record in train for tag in record.tags)
+        indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
         tags = build_vocabulary(train + val if indexed else train, args.min_count, args.num_classes)
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")

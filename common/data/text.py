@@ -1,10 +1,8 @@
 """Captions as numbers: CLIP's byte-level BPE (arXiv:2103.00020), or a frozen language model."""
 
 import functools
-import gzip
 import heapq
 import html
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING
 import ftfy
 import regex
 
-from common.data.files import read_text
+from common.data.tables import read_text
 from common.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -124,11 +122,7 @@ def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
 
 def read_merges(path: str | Path) -> list[str]:
     """CLIP's vocabulary file, plain or gzipped, or the merges.txt of a Hugging Face model."""
-    try:
-        zipped = str(path).endswith(".gz")
-        text = gzip.decompress(Path(path).read_bytes()).decode() if zipped else read_text(path)
-    except (OSError, EOFError, UnicodeDecodeError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+    text = read_text(path)
     known, merges = set(_ALPHABET), []
     lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1)]
     for position, (number, pair) in enumerate(line for line in lines if line[1]):

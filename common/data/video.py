@@ -13,6 +13,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from common.data._limits import FRAME_PIXELS, FRAME_RATIO
 from common.data.files import write_atomically
 from common.errors import Unreadable
 
@@ -103,8 +104,15 @@ def _video_stream(container: Any, path: str | Path) -> Any:
     for stream in container.streams.video:
         is_cover_art = stream.disposition & av.stream.Disposition.attached_pic
         if stream.codec_context is not None and not is_cover_art:
+            _check_size(path, stream.width * float(stream.sample_aspect_ratio or 1), stream.height)
             return stream
     raise Unreadable(path, "it has no video stream that can be decoded")
+
+
+def _check_size(path: str | Path, width: float, height: int) -> None:
+    if width * height > FRAME_PIXELS or max(width, height) > FRAME_RATIO * min(width, height) > 0:
+        limits = f"{FRAME_PIXELS:,} pixels, and {FRAME_RATIO} to 1"
+        raise Unreadable(path, f"its frames are {width:.0f} x {height}; the limits are {limits}")
 
 
 def _seconds(item: Any) -> float:

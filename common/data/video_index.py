@@ -39,7 +39,7 @@ class Videos:
 
     def describe(self, name: str) -> dict[str, Any]:
         """For `Run(data=...)`."""
-        fingerprint = digest([*(path.name for path in self.paths), self.records])
+        fingerprint = digest([*self.paths.names(), self.records])
         return {f"{name} videos": len(self), f"{name} fingerprint": fingerprint}
 
 

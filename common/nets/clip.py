@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common import checkpoint
-from common.data.files import read_json
+from common.data.tables import read_json
 from common.errors import UserError
 
 _FILE_NAMES = [

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from common import checkpoint
-from common.data.files import read_json, write_text
+from common.data.files import write_text
+from common.data.tables import read_json
 from common.errors import UserError
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,0 +1,41 @@
+"""One job to a run folder."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO
+
+from common import log
+from common.errors import UserError
+
+_held: dict[Path, IO[str]] = {}
+
+
+def lock(folder: Path) -> None:
+    """Create the folder, and keep other jobs out of it until this process ends."""
+    path = folder.resolve() / ".lock"
+    if path in _held:  # closing a second handle would release the lock
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = path.open("w")
+    except OSError as error:
+        raise UserError(f"--out_dir: cannot write to {folder}: {error.strerror}") from error
+    try:
+        # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise UserError(
+            f"another job is running in {folder}. Stop it, or choose another --out_dir."
+        ) from error
+    except OSError as error:
+        log.warn(f"cannot lock {folder} ({error.strerror}): start only one job in it")
+    _held[path] = file
+
+
+def remove_unused_folders() -> None:
+    """A job that was refused before it wrote anything leaves no folder behind."""
+    for path in reversed(_held):
+        if path.exists() and os.listdir(path.parent) == [path.name]:
+            path.unlink()
+            path.parent.rmdir()
