@@ -13,7 +13,6 @@ import argparse
 import copy
 import functools
 import math
-import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,32 +24,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
-from common.cli import Parser
-from common.data import captioned
+from common.cli import Parser, note_idle
 from common.data import controls as control_images
 from common.data.caption_files import read_prompts
-from common.data.captioned import Captioned
-from common.data.clip_pictures import side_by_side, spread_samples, tinted, write_clip
-from common.data.controls import Control, random_box, shift_colour, visible_cells, warp
+from common.data.captioned import (
+    Captioned,
+    add_data_flags,
+    read_training_data,
+    read_validation_data,
+    resolve_data_flags,
+)
+from common.data.controls import Control, random_cells, shift_colour, visible_cells, warp
 from common.data.demo_captions import judge
 from common.data.files import output_file
-from common.data.footage import Crop, Footage, Frames, random_crop
+from common.data.footage import Crop, Footage, Frames, random_crop, write_clip
 from common.data.tables import write_csv
 from common.data.text import PAD, LanguageModel, Tokenizer
 from common.data.token_cache import TokenCache
-from common.errors import Stopped, UserError
+from common.errors import Stopped, UserError, refuse_if
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader
+from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
 from common.nets import mmvid_published as published
 from common.nets import token_sampling, vqgan_training
 from common.nets.mmvid_parts import Parts, Saved
-from common.nets.rates import Rate, add_optimizer_flags, new_optimizer
 from common.nets.token_sampling import draw_tokens, gumbel, pass_schedule, remask_counts
 from common.nets.transformer import AxialPositions, Transformer, load_clip_blocks
 from common.nets.vqgan import VQGAN, load_vqgan
 from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
-from common.optim import set_lr, shard
+from common.optim import count_parameters, set_lr, shard
+from common.pictures import animation, tinted
 from common.precision import evaluating, full_precision
+from common.rates import Rate, add_optimizer_flags, new_optimizer
 from common.report import Picture
 from common.resume import prepare_run, stored_args
 from common.run import Run, print_metrics
@@ -114,7 +118,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(iters=200_000, batch_size=48, seed=42, workers=16)
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
-    captioned.add_data_flags(parser)
+    add_data_flags(parser)
     vqgan_training.add_vqgan_flags(parser)
     size, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
 
@@ -187,10 +191,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         if args.dalle_path and not args.checkpoint:
             parser.inherit(args, args.dalle_path, ARCHITECTURE)
         published.take_architecture(args)
-    captioned.resolve_data_flags(args)
+    resolve_data_flags(args)
     control_images.resolve_control_flags(args)
     check_flags(args)
-    note_idle_flags(args, parser)
+    note_idle_flags(args)
     return args
 
 
@@ -210,58 +214,49 @@ def floats(text: str) -> np.ndarray:
 
 
 def check_flags(args: Namespace) -> None:
-    def refuse(applies: object, message: str) -> None:
-        if applies:
-            raise UserError(message)
-
     terms, (low, high) = loss_weights(args), floats(args.msm_bernoulli_prob)
-    refuse(not terms, "--beta_msm or another loss weight must be above 0")
-    refuse(not low <= high <= 1, "--msm_bernoulli_prob needs LOW,HIGH with LOW <= HIGH <= 1")
+    refuse_if(not terms, "--beta_msm or another loss weight must be above 0")
+    refuse_if(not low <= high <= 1, "--msm_bernoulli_prob needs LOW,HIGH with LOW <= HIGH <= 1")
     for name in ("msm_strategy_prob", "vid_strategy_prob"):
-        refuse(not floats(getattr(args, name)).any(), f"--{name} cannot be all 0")
+        refuse_if(not floats(getattr(args, name)).any(), f"--{name} cannot be all 0")
     for name in "beta_dis pc_prob insert_sep use_separate_visual_emb debug".split():
-        refuse(args.ar and getattr(args, name), f"--{name} does not apply to --ar")
-    refuse(args.negvc and "rel" not in terms, "--negvc needs REL: --beta_rel, captions, no --ar")
+        refuse_if(args.ar and getattr(args, name), f"--{name} does not apply to --ar")
+    refuse_if(args.negvc and "rel" not in terms, "--negvc needs --beta_rel, captions and no --ar")
     if args.mp_B > 1 or args.pnag_dynamic:
-        refuse(not {"rel", "vid"} & {*terms}, "--mp_B and --pnag_dynamic need REL or VID as judge")
+        refuse_if(not {"rel", "vid"} & {*terms}, "--mp_B and --pnag_dynamic need REL or VID")
     if args.mode == "train" and args.batch_size == 1:
-        refuse("rel" in terms and not args.negvc, "--batch_size 1 needs --negvc, for a negative")
+        refuse_if("rel" in terms and not args.negvc, "--batch_size 1 needs --negvc for REL")
         swaps = "vid" in terms and floats(args.vid_strategy_prob)[0]
-        refuse(swaps, "--batch_size 1 has no clip to swap with: pass --vid_strategy_prob 0,1,1,1")
-    refuse(args.dim % head_count(args), f"--heads {head_count(args)} must divide --dim {args.dim}")
+        refuse_if(swaps, "--batch_size 1 has no clip to swap: pass --vid_strategy_prob 0,1,1,1")
+    refuse_if(args.dim % head_count(args), f"--heads {head_count(args)} must divide --dim")
     if args.fixed_language_model:
-        refuse(args.bpe_path, "give --bpe_path or --fixed_language_model, not both")
+        refuse_if(args.bpe_path, "give --bpe_path or --fixed_language_model, not both")
     else:
-        refuse(args.text_emb_bottleneck, "--text_emb_bottleneck needs --fixed_language_model")
+        refuse_if(args.text_emb_bottleneck, "--text_emb_bottleneck needs --fixed_language_model")
     if args.which_transformer == "scratch":
-        refuse(args.openai_clip_model_path, "--openai_clip_model_path needs --which_transformer")
-    refuse(args.start_iter and not args.dalle_path, "--start_iter needs --dalle_path")
-    refuse(args.start_iter >= args.iters, "--start_iter must be below --iters")
-    refuse(args.mode in ("predict", "export") and not args.output, "this --mode needs --output")
+        refuse_if(args.openai_clip_model_path, "--openai_clip_model_path needs --which_transformer")
+    refuse_if(args.start_iter and not args.dalle_path, "--start_iter needs --dalle_path")
+    refuse_if(args.start_iter >= args.iters, "--start_iter must be below --iters")
+    refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
 
 
-def note_idle_flags(args: Namespace, parser: Parser) -> None:
-    """Say so when a flag was changed that other flags leave without effect."""
-    terms, schedule = loss_weights(args), args.lr_scheduler
-    idle = [  # patterns of names, and when they are idle
-        (r"beta_.*|.*_prob|rel_no.*|mp_.*|mask_predict.*", "with --ar", args.ar),
+def note_idle_flags(args: Namespace) -> None:
+    schedule = args.lr_scheduler
+    for names, reason, applies in [
+        ("beta_* *_prob rel_no_* mp_* mask_predict_*", "with --ar", args.ar),
         ("loss_img_weight", "without --ar", not args.ar),
-        ("vid_strategy_prob", "without the VID loss", "vid" not in terms),
+        ("vid_strategy_prob", "without the VID loss", "vid" not in loss_weights(args)),
         ("dropout_vc", "with --fullvc or without controls", args.fullvc or not args.controls),
-        ("lr_scheduler.*", "with --no_lr_decay", args.no_lr_decay),
+        ("lr_scheduler*", "with --no_lr_decay", args.no_lr_decay),
         ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
         ("lr_scheduler_step_size", f"with {schedule}", not schedule.startswith(("step", "cos"))),
-        ("disc_start|disc_width", "with --disc_weight 0", not args.disc_weight),
+        ("disc_start disc_width", "with --disc_weight 0", not args.disc_weight),
         ("bpe_merges", "with a given vocabulary", args.bpe_path or args.fixed_language_model),
         (vqgan_training.FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
-        ("which_tr.*|openai_clip.*|table_std|bpe_merges", "with --dalle_path", args.dalle_path),
-    ]
-    for name in sorted(args.given & vars(args).keys()):
-        changed = getattr(args, name) not in (parser.get_default(name), TINY.get(name))
-        for pattern, reason, applies in idle:
-            if applies and changed and re.fullmatch(pattern, name):
-                args._flags.notes.append(f"--{name} has no effect {reason}")
-                break
+        ("which_tr* openai_clip* table_std bpe_merges", "with --dalle_path", args.dalle_path),
+    ]:
+        if applies:
+            note_idle(args, names, reason)
 
 
 def head_count(args: Namespace) -> int:
@@ -294,7 +289,7 @@ def draw_mask(grid: int, args: Namespace, rng: np.random.Generator) -> dict[str,
     if strategy == "random":
         masked[:] = rng.random(masked.shape) >= rng.uniform(*floats(args.msm_bernoulli_prob))
     elif strategy != "all":
-        masked[:] = random_box(grid, 0.2, 0.8, rng) == (strategy == "box")
+        masked[:] = random_cells(grid, 0.2, 0.8, rng) == (strategy == "box")
     if args.num_targets > 1 and rng.random() < args.pc_prob:
         revealed = rng.integers(1, args.num_targets // 2 + 1)
         masked[rng.permutation(args.num_targets)[:revealed]] = False
@@ -760,7 +755,7 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
 
 def pictures(model: VideoModel, val: Samples, args: Namespace, step: int) -> list[Picture]:
     """The sample page: some validation clips, each with its reconstruction and new clips."""
-    if not (batch := spread_samples(val, args.n_sample)):
+    if not (batch := as_batch(examples(val, args.n_sample))):
         return []
     prefix, real = prefix_ids(batch, model), batch["target"]
     columns = {"controls": batch["controls"][:, :, None]} if args.controls else {}
@@ -786,15 +781,28 @@ def pictures(model: VideoModel, val: Samples, args: Namespace, step: int) -> lis
         tokens, masked = torch.stack(history, -1).unflatten(2, (args.num_targets, -1)).mT
         columns["each frame, pass by pass"] = tinted(model.vae.decode(tokens), masked)
     return [
-        Picture(side_by_side(clips[number]), f"{caption}\n{title}; step {step}")
+        Picture(animation(clips[number]), f"{caption}\n{title}; step {step}")
         for number, caption in enumerate(batch["caption"])
         for title, clips in columns.items()
     ]
 
 
+def page_title(run: Run) -> str:
+    """A section replaces its namesake, so the page keeps ten, however long the run is."""
+    return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
+
+
+def validate(run: Run, model: VideoModel, val: Samples, loader: EvalLoader) -> None:
+    metrics = evaluate(model, loader, run.args)
+    if distributed.is_main():
+        with evaluating(model, run.args):
+            run.show(page_title(run), pictures(model, val, run.args, run.step + 1))
+    run.log_eval(metrics, score=-metrics["msm"])
+
+
 def eval_checkpoint(args: Namespace) -> None:
     saved = Saved(args.checkpoint)
-    videos = captioned.read_validation_data(args, need_captions=saved.has_transformer)
+    videos = read_validation_data(args, need_captions=saved.has_transformer)
     if saved.has_transformer:
         parts = Parts(args, saved)
         loader = EvalLoader(Samples(videos, parts, args, training=False), args, args.batch_size)
@@ -805,7 +813,7 @@ def eval_checkpoint(args: Namespace) -> None:
         print_metrics(evaluate_vqgan(vqgan, loader, args))
 
 
-# ----------------------------------------------------------------------------------------- loop
+# --------------------------------------------------------------------- the first stage: a VQGAN
 
 
 def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGAN:
@@ -830,7 +838,7 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
-    log.info(f"VQGAN: {parameter_count(model):,} parameters; rate {args.learning_rate}; no LPIPS")
+    log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}; no LPIPS")
 
     data = videos.describe("training") | held_out.describe("validation")
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
@@ -876,7 +884,7 @@ def train_vae(args: Namespace) -> None:
     if args.resume_from and "critic" not in checkpoint.load(args.resume_from, verify=False):
         raise UserError(f"{args.out_dir} holds a transformer's run. Choose another --out_dir.")
     vqgan_training.check_vqgan_flags(args)
-    train_vqgan(args, *captioned.read_training_data(args, need_captions=False))
+    train_vqgan(args, *read_training_data(args, need_captions=False))
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 
@@ -900,13 +908,7 @@ def first_stage(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
 
 
-def parameter_count(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
-def page_title(run: Run) -> str:
-    """A section replaces its namesake, so the page keeps ten, however long the run is."""
-    return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
+# ----------------------------------------------------------------------------------------- loop
 
 
 def train(args: Namespace) -> None:
@@ -918,7 +920,7 @@ def train(args: Namespace) -> None:
         return train_vae(args)
     if "model" not in stored:  # the first stage is not over
         args.resume_from = None
-    videos, held_out = captioned.read_training_data(args)
+    videos, held_out = read_training_data(args)
 
     # Whatever can fail comes before the first stage, which may take days.
     saved = Saved(source) if (source := args.resume_from or args.dalle_path) else None
@@ -944,11 +946,11 @@ def train(args: Namespace) -> None:
     if args.token_cache and samples.least_share == 1:
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = shard(new_optimizer(parameters, args), args.shard_optimizer)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = shard(new_optimizer(trainable, args), args.shard_optimizer)
     log.info(
-        f"transformer: {parameter_count(model):,} parameters, {parameter_count(blocks):,} of them "
-        f"in the blocks; peak learning rate {args.learning_rate:.3g}"
+        f"transformer: {count_parameters(model, trainable=True):,} parameters, "
+        f"{count_parameters(blocks):,} of them in the blocks; peak rate {args.learning_rate:.3g}"
     )
 
     about = {"merges": parts.merges}
@@ -963,20 +965,15 @@ def train(args: Namespace) -> None:
             loss, means = total_loss(terms, model.terms)
             if run.backward(loss):
                 if args.clip_grad_norm:
-                    nn.utils.clip_grads_with_norm_(parameters, args.clip_grad_norm, run.grad_norm)
+                    nn.utils.clip_grads_with_norm_(trainable, args.clip_grad_norm, run.grad_norm)
                 set_lr(optimizer, rate.at(run.step))
                 optimizer.step()
                 rate.observe(loss)
                 run.log(grad_norm=run.grad_norm)
             names = means if args.ar else TERMS
             run.log(loss=loss, **{name: means.get(name, 0 * loss) for name in names})
-
             if run.eval_due:
-                metrics = evaluate(model, val_loader, args)
-                run.log_eval(metrics, score=-metrics["msm"])
-                if distributed.is_main():
-                    with evaluating(model, args):
-                        run.show(page_title(run), pictures(model, val, args, run.step + 1))
+                validate(run, model, val, val_loader)
     prompt = ["--input", held_out.captions[0][0], "--output", run.folder / "clips"]
     command = command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
     log.info(f"to make clips: {command}")

@@ -25,33 +25,34 @@ from tqdm import tqdm
 
 from common import checkpoint, distributed, flags, log
 from common.augment import shift, smooth_resize
-from common.cli import Parser
+from common.cli import Parser, note_idle
 from common.data.arrays import write_array
 from common.data.feature_cache import cached_features
 from common.data.files import cache_folder, digest, output_file, write_atomically
 from common.data.images import list_images, to_tensor
 from common.data.response_layouts import HEMISPHERES, algonauts_images, algonauts_subjects
-from common.data.responses import DATA_FLAGS, Study, Subject, add_data_flags, read_study
+from common.data.responses import (
+    DATA_FLAGS,
+    Study,
+    Subject,
+    add_data_flags,
+    read_training_data,
+    read_validation_data,
+)
 from common.data.stimuli import Stimuli
 from common.data.tables import write_csv
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.nets.tower import CLIP, Tower, is_local
-from common.optim import adamw, set_lr, shard
+from common.optim import adamw, count_parameters, set_lr, shard
+from common.pictures import contact_sheet
 from common.precision import evaluating, full_precision
 from common.report import Picture, write_page
 from common.resume import stored_args
 from common.ridge import fit_ridge
 from common.run import Run, print_metrics
-from common.voxel_report import (
-    Scores,
-    contact_sheet,
-    finite_mean,
-    histogram,
-    score_voxels,
-    write_scores,
-)
+from common.voxel_report import Scores, finite_mean, histogram, score_voxels, write_scores
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -69,11 +70,10 @@ TINY = {
     "epochs": 10,
     "workers": 0,
 }
-SOLVER_FLAGS = {
-    "adamw": "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after "
-    "gradient_accumulation_steps shard_optimizer profile log_every eval_every save_every".split(),
-    "ridge": ["alphas", "cv"],
-}
+ADAMW_FLAGS = (
+    "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after profile "
+    "gradient_accumulation_steps shard_optimizer log_every eval_every save_every"
+)
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -93,7 +93,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--cache_dir", None, "for features; by default, below ~/.cache", type=flags.path)
 
     add = parser.group("training", modes=["train"])
-    add("--solver", "adamw", "as published, or far faster in closed form", choices=SOLVER_FLAGS)
+    add("--solver", "adamw", "as published, or far faster", choices=["adamw", "ridge"])
     add = parser.group("--solver adamw", modes=["train"])
     add("--lr_init", 3e-4, "learning rate", type=flags.positive_float)
     add("--lr_decay", 0.5, "what the rate shrinks by over the run", type=flags.positive_float)
@@ -149,19 +149,22 @@ def comma_list(words: list[Any] | None) -> list[str] | None:
 
 
 def check_flags(args: Namespace) -> None:
-    if args.mode not in ("train", "eval") and not args.output:
-        raise UserError(f"--mode {args.mode} needs --output")
-    if args.mode == "interpret" and not args.bank:
-        raise UserError("--mode interpret needs --bank")
-    if args.quick_gelu is not None and not is_local(args.backbone):
-        raise UserError("--quick_gelu is for a file of CLIP weights")
-    if not args.pretrained and is_local(args.backbone):
-        raise UserError("--pretrained 0 needs a timm name as --backbone")
-    if "grid" in args.given and not args.layers and not args.config:
-        raise UserError("--grid needs --layers")
+    if args.mode in ("predict", "interpret"):
+        refuse_if(not args.output, f"--mode {args.mode} needs --output")
+    refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
+    if is_local(args.backbone):
+        refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
+    else:
+        refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
+    if not args.layers:
+        refuse_if("grid" in args.given and not args.config, "--grid needs --layers")
+    idle = ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
+    note_idle(args, idle, f"with --solver {args.solver}")
 
 
 # -------------------------------------------------------------------------------------- samples
+
+NOISE_UNIT = 30  # one deviation of the noise, which travels as int8
 
 
 class Images:
@@ -208,16 +211,18 @@ class Samples:
         if self.features is not None:
             return {"features": self.features[image], "target": target}
         pixels = self.images.load(image, rng)["image"]
-        return {
-            "image": pixels * rng.uniform(1 - args.gain, 1 + args.gain),
+        return {  # bytes travel to the device four times as fast as floats
+            "image": pixels.round().byte(),
+            "gain": np.float32(rng.uniform(1 - args.gain, 1 + args.gain)),
             "offset": rng.integers(-args.shift, args.shift + 1, size=2),
-            "noise": args.noise * torch.randn(pixels.shape),
+            "noise": (NOISE_UNIT * torch.randn(pixels.shape)).round().clamp(-127, 127).char(),
             "target": target,
         }
 
 
-def augmented(batch: Batch, tower: Tower) -> Tensor:
-    return shift(tower.normalise(batch["image"]), batch["offset"]) + batch["noise"]
+def augmented(batch: Batch, tower: Tower, args: Namespace) -> Tensor:
+    pixels = shift(batch["image"], batch["offset"]) * batch["gain"].view(-1, 1, 1, 1)
+    return tower.normalise(pixels).add_(batch["noise"], alpha=args.noise / NOISE_UNIT)
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -308,6 +313,31 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     return model.to(distributed.device()), subjects
 
 
+def training_tower(args: Namespace) -> Tower:
+    """A resumed run takes its tower from the checkpoint, and so needs no download."""
+    tower = restore(args, args.resume_from)[0].tower if args.resume_from else Tower(args)
+    weights = "" if args.pretrained else ", with random weights"
+    log.info(f"{tower.width} features from {args.backbone}{weights}")
+    if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
+        log.warn(f"{args.backbone} has random weights. For its trained ones, pass --pretrained 1.")
+    return tower
+
+
+def standardise(model: Encoder, study: Study, args: Namespace) -> None:
+    for subject in study.subjects:
+        own = model.columns[subject.name]
+        std, mean = torch.std_mean(torch.from_numpy(subject.train.responses), dim=0)
+        std, mean, usable = std.to(model.spread), mean.to(model.centre), model.usable[own]
+        size = float(torch.hypot(mean, std)[usable].median())
+        if args.zscore:
+            model.centre[own], model.spread[own] = mean.where(usable, 0), std.where(usable, 1)
+        elif not 0.2 < size < 2:
+            log.warn(
+                f"the recipe expects z-scores, and {subject.name}'s responses are of size "
+                f"{size:.3g}. Pass --zscore, or --solver ridge."
+            )
+
+
 # ----------------------------------------------------------------------------------------- loss
 
 
@@ -347,15 +377,66 @@ def evaluate(
     return {**metrics, "voxels": int(np.isfinite(joined["r"]).sum()), "images": images}, scores
 
 
-def note_zero_ceilings(study: Study) -> None:
-    for subject in study.subjects:
-        if subject.ceiling is not None and (count := (subject.ceiling == 0).sum()):
-            log.warn(f"{count} ceilings of {subject.name} are 0: any positive r scores 100 there")
+class Targets:
+    """What gets a contact sheet: each region's mean read-out, and `voxels` or else the best."""
+
+    def __init__(
+        self, model: Encoder, subject: str, facts: dict[str, Any], voxels: list[int] | None = None
+    ) -> None:
+        weight, bias = model.read_out(subject)
+        usable = bias.isfinite().cpu().numpy()
+        r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
+        if bad := [v for v in voxels or [] if not (0 <= v < len(bias) and usable[v])]:
+            raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(bias)} or unusable")
+        best = [v for v in np.argsort(-r, kind="stable") if usable[v]][:8]
+        groups = {f"region {name}": members for name, members in facts["regions"].items()}
+        groups |= {f"voxel {voxel}": [voxel] for voxel in voxels or best}
+        groups = {name: [v for v in members if usable[v]] for name, members in groups.items()}
+        self.names = [name for name in groups if groups[name]]
+        self.r = [finite_mean(r[groups[name]]) for name in self.names]
+        self.weight = torch.stack([weight[groups[name]].mean(0) for name in self.names])
+        self.bias = torch.stack([bias[groups[name]].mean() for name in self.names])
+
+
+def pictures(targets: Targets, stimuli: Stimuli, top: np.ndarray) -> list[Picture]:
+    """A sheet for each target, of the stimuli in its row of `top`."""
+    result = []
+    for name, r, images in zip(targets.names, targets.r, top, strict=True):
+        sheet = contact_sheet([stimuli.read(image) for image in images])
+        result.append(Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}"))
+    return result
+
+
+def distributions(subjects: dict[str, Any]) -> list[Picture]:
+    return [
+        histogram(name, facts["r"].numpy(), facts["r_shuffled"].numpy())
+        for name, facts in subjects.items()
+        if "r" in facts
+    ]
+
+
+def validate(
+    run: Run, model: Encoder, study: Study, features: Tensor, about: dict[str, Any]
+) -> None:
+    """Score the model, and put the result in the checkpoint, the tables and the report."""
+    metrics, scores = evaluate(model, study.subjects, features)
+    for subject in study.subjects if distributed.is_main() else []:
+        name, facts = subject.name, about["subjects"][subject.name]
+        facts |= {key: torch.from_numpy(scores[name][key].copy()) for key in ("r", "r_shuffled")}
+        penalties = {"alpha": facts["alpha"].double().numpy()} if "alpha" in facts else {}
+        write_scores(run.folder / "scores" / name, scores[name] | penalties, subject.regions)
+        images = subject.val.images[features[subject.val.images, 0].isfinite().numpy()]
+        targets = Targets(model, name, facts)
+        predicted = F.linear(features[images].to(targets.bias), targets.weight, targets.bias)
+        top = images[predicted.topk(min(9, len(images)), dim=0).indices.T.cpu().numpy()]
+        sheets = pictures(targets, study.stimuli, top)
+        run.show(f"{name}: held-out images with the highest predictions", sheets)
+    run.show("Distribution of r", distributions(about["subjects"]) if distributed.is_main() else [])
+    run.log_eval(metrics, score=metrics["r"])
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    study = read_study(args, training=False)
-    note_zero_ceilings(study)
+    study = read_validation_data(args)
     model, known = restore(args)
     subjects = [subject for subject in study.subjects if subject.name in known]
     if not subjects or (len(subjects) < len(study.subjects) and "subject_id" in args.given):
@@ -379,97 +460,7 @@ def eval_checkpoint(args: Namespace) -> None:
     print_metrics(metrics)
 
 
-# ----------------------------------------------------------------------------------------- loop
-
-
-def train(args: Namespace) -> None:
-    other = "ridge" if args.solver == "adamw" else "adamw"
-    if not args.config and (idle := [f"--{n}" for n in SOLVER_FLAGS[other] if n in args.given]):
-        log.warn(f"no effect with --solver {args.solver}: {', '.join(idle)}")
-    study = read_study(args, training=True)
-    note_zero_ceilings(study)
-    subjects = {
-        subject.name: {
-            "voxels": subject.train.responses.shape[1],
-            "regions": subject.regions,
-            "hemispheres": subject.hemispheres,
-            "trained_on": [study.keys[image] for image in subject.train.images],
-        }
-        for subject in study.subjects
-    }
-    tower = training_tower(args)
-    model = Encoder(tower, {s.name: s.train.responses.shape[1] for s in study.subjects})
-    model.usable = torch.from_numpy(np.concatenate([s.train.usable() for s in study.subjects]))
-    model.to(distributed.device())
-    # Inside a Run, a signal would wait for the end of this. The cache keeps what is finished.
-    features = extract(model, study.stimuli, study.keys, args)
-
-    solve = train_adamw if args.solver == "adamw" else train_ridge
-    solve(model, study, features, {"tower": tower.spec, "subjects": subjects}, args)
-    bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
-    paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
-    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
-    log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
-
-
-def training_tower(args: Namespace) -> Tower:
-    """A resumed run takes its tower from the checkpoint, and so needs no download."""
-    tower = restore(args, args.resume_from)[0].tower if args.resume_from else Tower(args)
-    weights = "" if args.pretrained else ", with random weights"
-    log.info(f"{tower.width} features from {args.backbone}{weights}")
-    if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
-        log.warn(f"{args.backbone} has random weights. For its trained ones, pass --pretrained 1.")
-    return tower
-
-
-def train_adamw(
-    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
-) -> None:
-    standardise(model, study, args)
-    net = distributed.wrap(model, args.compile)
-    optimizer = adamw(model, args.lr_init, args.weight_decay, decay_all=True)
-    optimizer = shard(optimizer, args.shard_optimizer)
-    voxels, augments = int(model.usable.sum()), args.gain or args.shift or args.noise
-    with Run(args, study.describe(), model=model, optimizer=optimizer, about=about) as run:
-        loader = TrainLoader(Samples(study, args, None if augments else features), args)
-        for batch in run.batches(loader):
-            with run.forward(net):
-                predicted = net(augmented(batch, model.tower) if augments else batch["features"])
-            loss = squared_error(predicted, (batch["target"] - model.centre) / model.spread, voxels)
-            if run.backward(loss):
-                set_lr(optimizer, learning_rate(run.epoch, args))
-                optimizer.step()
-            run.log(loss=loss)
-            if run.eval_due:
-                validate(run, model, study, features, about)
-
-
-def standardise(model: Encoder, study: Study, args: Namespace) -> None:
-    for subject in study.subjects:
-        own = model.columns[subject.name]
-        std, mean = torch.std_mean(torch.from_numpy(subject.train.responses), dim=0)
-        std, mean, usable = std.to(model.spread), mean.to(model.centre), model.usable[own]
-        size = float(torch.hypot(mean, std)[usable].median())
-        if args.zscore:
-            model.centre[own], model.spread[own] = mean.where(usable, 0), std.where(usable, 1)
-        elif not 0.2 < size < 2:
-            log.warn(
-                f"the recipe expects z-scores, and {subject.name}'s responses are of size "
-                f"{size:.3g}. Pass --zscore, or --solver ridge."
-            )
-
-
-def train_ridge(
-    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
-) -> None:
-    with Run(args, study.describe(), model=model.requires_grad_(False), about=about) as run:
-        if run.step:
-            log.info("this run is already complete")
-            return
-        for subject in study.subjects:
-            about["subjects"][subject.name]["alpha"] = fit_subject(model, subject, features, args)
-        run.step = 1
-        validate(run, model, study, features, about)
+# ----------------------------------------------------------------------------- ridge regression
 
 
 def fit_subject(model: Encoder, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
@@ -509,24 +500,74 @@ def check_penalties(subject: str, chosen: Tensor, r2: Tensor, alphas: list[float
             )
 
 
-def validate(
-    run: Run, model: Encoder, study: Study, features: Tensor, about: dict[str, Any]
+def train_ridge(
+    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
 ) -> None:
-    """Score the model, and put the result in the checkpoint, the tables and the report."""
-    metrics, scores = evaluate(model, study.subjects, features)
-    for subject in study.subjects if distributed.is_main() else []:
-        name, facts = subject.name, about["subjects"][subject.name]
-        facts |= {key: torch.from_numpy(scores[name][key].copy()) for key in ("r", "r_shuffled")}
-        penalties = {"alpha": facts["alpha"].double().numpy()} if "alpha" in facts else {}
-        write_scores(run.folder / "scores" / name, scores[name] | penalties, subject.regions)
-        images = subject.val.images[features[subject.val.images, 0].isfinite().numpy()]
-        targets = Targets(model, name, facts)
-        predicted = F.linear(features[images].to(targets.bias), targets.weight, targets.bias)
-        top = images[predicted.topk(min(9, len(images)), dim=0).indices.T.cpu().numpy()]
-        pictures = targets.pictures(study.stimuli, top)
-        run.show(f"{name}: held-out images with the highest predictions", pictures)
-    run.show("Distribution of r", distributions(about["subjects"]) if distributed.is_main() else [])
-    run.log_eval(metrics, score=metrics["r"])
+    """The closed form is a run of one step."""
+    with Run(args, study.describe(), model=model.requires_grad_(False), about=about) as run:
+        if run.step:
+            log.info("this run is already complete")
+            return
+        for subject in study.subjects:
+            about["subjects"][subject.name]["alpha"] = fit_subject(model, subject, features, args)
+        run.step = 1
+        validate(run, model, study, features, about)
+    show_next_steps(study, args)
+
+
+# ----------------------------------------------------------------------------------------- loop
+
+
+def train(args: Namespace) -> None:
+    study = read_training_data(args)
+    subjects = {
+        subject.name: {
+            "voxels": subject.train.responses.shape[1],
+            "regions": subject.regions,
+            "hemispheres": subject.hemispheres,
+            "trained_on": [study.keys[image] for image in subject.train.images],
+        }
+        for subject in study.subjects
+    }
+    tower = training_tower(args)
+    model = Encoder(tower, {s.name: s.train.responses.shape[1] for s in study.subjects})
+    model.usable = torch.from_numpy(np.concatenate([s.train.usable() for s in study.subjects]))
+    model.to(distributed.device())
+    # Inside a Run, a signal would wait for the end of this. The cache keeps what is finished.
+    features = extract(model, study.stimuli, study.keys, args)
+    about = {"tower": tower.spec, "subjects": subjects}
+    if args.solver == "ridge":
+        return train_ridge(model, study, features, about, args)
+
+    voxels, augments = int(model.usable.sum()), args.gain or args.shift or args.noise
+    loader = TrainLoader(Samples(study, args, None if augments else features), args)
+    standardise(model, study, args)
+    net = distributed.wrap(model, args.compile)
+    optimizer = adamw(model, args.lr_init, args.weight_decay, decay_all=True)
+    optimizer = shard(optimizer, args.shard_optimizer)
+    count = count_parameters(model, trainable=True)
+    log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
+
+    with Run(args, study.describe(), model=model, optimizer=optimizer, about=about) as run:
+        for batch in run.batches(loader):
+            inputs = augmented(batch, tower, args) if augments else batch["features"]
+            with run.forward(net):
+                predicted = net(inputs)
+            loss = squared_error(predicted, (batch["target"] - model.centre) / model.spread, voxels)
+            if run.backward(loss):
+                set_lr(optimizer, learning_rate(run.epoch, args))
+                optimizer.step()
+            run.log(loss=loss)
+            if run.eval_due:
+                validate(run, model, study, features, about)
+    show_next_steps(study, args)
+
+
+def show_next_steps(study: Study, args: Namespace) -> None:
+    bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
+    paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
+    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
+    log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
 
 
 # ------------------------------------------------------------------------ prediction and export
@@ -599,44 +640,6 @@ def export(args: Namespace) -> None:
 # ------------------------------------------------------------------------------- interpretation
 
 
-class Targets:
-    """What gets a contact sheet: each region's mean read-out, and `voxels` or else the best."""
-
-    def __init__(
-        self, model: Encoder, subject: str, facts: dict[str, Any], voxels: list[int] | None = None
-    ) -> None:
-        weight, bias = model.read_out(subject)
-        usable = bias.isfinite().cpu().numpy()
-        r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
-        if bad := [v for v in voxels or [] if not (0 <= v < len(bias) and usable[v])]:
-            raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(bias)} or unusable")
-        best = [v for v in np.argsort(-r, kind="stable") if usable[v]][:8]
-        groups = {f"region {name}": members for name, members in facts["regions"].items()}
-        groups |= {f"voxel {voxel}": [voxel] for voxel in voxels or best}
-        groups = {name: [v for v in members if usable[v]] for name, members in groups.items()}
-        self.names = [name for name in groups if groups[name]]
-        self.r = [finite_mean(r[groups[name]]) for name in self.names]
-        self.weight = torch.stack([weight[groups[name]].mean(0) for name in self.names])
-        self.bias = torch.stack([bias[groups[name]].mean() for name in self.names])
-
-    def pictures(self, stimuli: Stimuli, top: np.ndarray) -> list[Picture]:
-        return [
-            Picture(
-                contact_sheet([stimuli.read(image) for image in images]),
-                name if np.isnan(r) else f"{name}, held-out r {r:.2f}",
-            )
-            for name, r, images in zip(self.names, self.r, top, strict=True)
-        ]
-
-
-def distributions(subjects: dict[str, Any]) -> list[Picture]:
-    return [
-        histogram(name, facts["r"].numpy(), facts["r_shuffled"].numpy())
-        for name, facts in subjects.items()
-        if "r" in facts
-    ]
-
-
 class Projection:
     """For each row of `weight`, a softmax blend of a bank's embeddings, and the bank's top images.
 
@@ -702,9 +705,9 @@ def interpret(args: Namespace) -> None:
 
     sections = {"Distribution of r": distributions(subjects)}
     for name, projection in projections.items():
-        pictures = write_interpretation(Path(args.output, name), projection, targets[name], bank)
-        sections[f"{name}: the bank's images with the highest predictions"] = pictures
-    sections = {title: pictures for title, pictures in sections.items() if pictures}
+        sheets = write_interpretation(Path(args.output, name), projection, targets[name], bank)
+        sections[f"{name}: the bank's images with the highest predictions"] = sheets
+    sections = {title: section for title, section in sections.items() if section}
     write_page(Path(args.output), f"What the voxels prefer in {args.bank}", sections)
     log.info(f"report: {Path(args.output, 'report.html')}")
 
@@ -725,14 +728,14 @@ def write_interpretation(
         for place, (image, response) in enumerate(zip(top[row], responses[row], strict=True))
     ]
     write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], rows)
-    pictures = targets.pictures(bank, top[voxels:])
-    for name, picture, count in zip(targets.names, pictures, blended[voxels:], strict=True):
+    sheets = pictures(targets, bank, top[voxels:])
+    for name, picture, count in zip(targets.names, sheets, blended[voxels:], strict=True):
         picture.caption += f"\nits projection blends {count:.1f} images"
         stem = quote(name.replace(" ", "_", 1), safe=" ")  # a label must not become a path
         with write_atomically(folder / "sheets" / f"{stem}.png") as path:
             assert isinstance(picture.image, Image.Image)
             picture.image.save(path, "png")
-    return pictures
+    return sheets
 
 
 def main() -> None:

@@ -25,17 +25,26 @@ from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, probes
-from common.cli import Parser
+from common.cli import Parser, note_idle
+from common.data.arrays import write_rows
 from common.data.files import output_file
 from common.data.images import read_image, to_tensor
-from common.data.photo_sets import Photos, SingleViews, knn_bank, read_photos, read_split
+from common.data.photo_sets import (
+    Photos,
+    SingleViews,
+    add_data_flags,
+    knn_bank,
+    read_photos,
+    read_training_data,
+)
 from common.data.tables import write_csv
 from common.data.views import Box, colour_jitter, random_box, try_box
-from common.errors import Unreadable, UserError
+from common.errors import UserError, refuse_if
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader
+from common.loader import EvalLoader, TrainLoader, examples
 from common.nets.vit import ViT, load_backbone, read_weights, save_backbone
-from common.optim import adamw, clip_each_, ema_update_, set_lr, shard
+from common.optim import adamw, clip_each_, count_parameters, ema_update_, set_lr, shard
+from common.pictures import draw_pairs, pca_colours, side_by_side
 from common.precision import evaluating
 from common.report import Picture
 from common.resume import stored_args
@@ -87,11 +96,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
     count, share, usual = flags.positive_int, flags.share, Augmentation()
 
-    add = parser.group("data", modes=["train", "eval"])
-    add("--data_root", None, "folder of training photos, flat or nested", type=flags.path)
-    add("--val_root", None, "folder of photos for the probes", type=flags.path)
-    add("--val_images", 1000, "else hold out a tenth, up to this", type=flags.non_negative_int)
-    add("--knn_images", 20000, "most images that vote; 0 is no kNN", type=flags.non_negative_int)
+    add_data_flags(parser)
 
     add = parser.group("views", modes=["train", "eval", "predict"])
     add("--image_size", 224, "side of a view", type=count)
@@ -152,10 +157,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         parser.alias(name, "--pairs", functools.partial(with_level, name, "pairs", level))
     parser.ignore("--dataset", "any folder works, and --preset imagenet has that set's recipe")
     args = parser.resolve(argv)
-    if args.mode == "train":
-        check_flags(args)
-    elif args.mode != "eval" and not args.output:
-        raise UserError(f"--mode {args.mode} needs --output")
+    check_flags(args)
     return args
 
 
@@ -179,23 +181,28 @@ def architecture(args: Namespace) -> dict[str, int]:
 
 
 def check_flags(args: Namespace) -> None:
-    size, patch, cells = args.image_size, args.patch_size, args.cells
+    refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
+    if args.mode != "train":
+        return
+    size, patch, cells, pairs = args.image_size, args.patch_size, args.cells, args.pairs
     width, heads = (architecture(args)[name] for name in ("embed_dim", "num_heads"))
-    if any(size % cell or cell % patch for cell in cells):
-        raise UserError(
-            f"each of --cells {cells} must divide --image_size {size} "
-            f"and be a multiple of --patch_size {patch}"
-        )
-    if len(cells) != len(args.pairs) or cells != sorted(set(cells)):  # the strides go by position
-        raise UserError(f"--cells {cells} must increase, with one of --pairs {args.pairs} each")
-    if width % 4 or width % heads:
-        raise UserError(f"--width {width} must be a multiple of 4 and of --heads {heads}")
-    if args.batch_size * min(args.pairs) < 2:
-        raise UserError("--batch_size 1 with --pairs 1 leaves a level no negatives. Raise either.")
-    if args.jitter_strength[3] > 0.5:
-        raise UserError("--jitter_strength: the last number, for hue, is at most 0.5")
-    if args.min_iou == 1 or args.drop_path_rate == 1:
-        raise UserError("--min_iou and --drop_path_rate must be below 1")
+    refuse_if(
+        any(size % cell or cell % patch for cell in cells),
+        f"each of --cells {cells} must divide --image_size {size} "
+        f"and be a multiple of --patch_size {patch}",
+    )
+    in_order = len(cells) == len(pairs) and cells == sorted(set(cells))  # strides go by position
+    refuse_if(not in_order, f"--cells {cells} must increase, with one of --pairs {pairs} each")
+    divides = width % 4 == width % heads == 0
+    refuse_if(not divides, f"--width {width} must be a multiple of 4 and of --heads {heads}")
+    refuse_if(args.batch_size * min(pairs) < 2, "--batch_size 1 with --pairs 1 has no negatives")
+    refuse_if(args.jitter_strength[3] > 0.5, "--jitter_strength: the last, for hue, is at most 0.5")
+    refuse_if(args.min_iou == 1, "--min_iou must be below 1")
+    refuse_if(args.drop_path_rate == 1, "--drop_path_rate must be below 1")
+    if not args.colour:
+        note_idle(args, "jitter* greyscale blur solarize", "without --colour 1")
+    if args.save_freq:
+        note_idle(args, "save_every", "with --save_freq")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -221,9 +228,9 @@ def make_levels(args: Namespace) -> list[Level]:
 
 def two_boxes(size: tuple[int, int], how: Augmentation, rng: np.random.Generator) -> list[Box]:
     """Two crops that overlap, each mirrored or not."""
-    first = random_box(size, how.min_scale, rng)
+    first = random_box(size, (how.min_scale, 1), rng)
     for draws in itertools.count():
-        second = try_box(size, how.min_scale, rng)
+        second = try_box(size, (how.min_scale, 1), rng)
         if second and first.iou(second) > how.min_iou:
             break
         if not second and draws >= 1000:  # a panorama, which no box fits
@@ -372,13 +379,17 @@ class PatchContrast(nn.Module):
             codes.append(torch.stack(rows, dim=1).unflatten(0, (-1, level.pairs)))
         return torch.cat(codes, dim=1)
 
-    def update_momentum_branch(self, momentum: float) -> None:
-        online = [*self.backbone.parameters(), *self.projectors.parameters()]
+    @functools.cached_property
+    def twins(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """The momentum branch's parameters, and those that they follow."""
         slow = [*self.momentum_backbone.parameters(), *self.momentum_projectors.parameters()]
-        ema_update_(slow, online, momentum)
+        return slow, [*self.backbone.parameters(), *self.projectors.parameters()]
+
+    def update_momentum_branch(self, momentum: float) -> None:
+        ema_update_(*self.twins, momentum)
 
 
-def initialise_from(model: PatchContrast, path: Path) -> None:
+def start_from(model: PatchContrast, path: Path) -> None:
     """Load a whole model, or a lone backbone into both branches."""
     weights, heads = read_weights(path)
     if all(name.startswith("backbone.") for name in weights):
@@ -390,6 +401,18 @@ def initialise_from(model: PatchContrast, path: Path) -> None:
     if heads != (own := model.backbone.architecture["num_heads"]):
         log.warn(f"--heads is {own}, but {path} was trained with {heads or 'an unknown number'}")
     log.info(f"starting from the {len(weights)} tensors of {path}")
+
+
+def restore(args: Namespace) -> ViT:
+    """The backbone in --checkpoint. It takes any --image_size that is whole patches."""
+    path, heads = checkpoint.find(args.checkpoint), args.heads if "heads" in args.given else None
+    backbone = load_backbone(path, args.branch == "momentum", heads)
+    if "image_size" not in args.given or args.mode == "export":
+        args.image_size = backbone.architecture["img_size"]
+    if args.image_size % backbone.patch_size:
+        raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
+    log.info(f"{path}: {backbone.architecture}")
+    return backbone.to(distributed.device()).eval()
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -528,34 +551,29 @@ def pictures(backbone: ViT, val: Photos, args: Namespace) -> dict[str, list[Pict
     """Training samples made of some validation photos: their pairs, and their tokens in colour."""
     samples, grid = Samples(val.pick(6), args), args.image_size // args.patch_size
     matches, maps = [], []
-    for index, path in enumerate(samples.paths):
-        try:
-            sample = samples.load(index, np.random.default_rng(index))
-        except Unreadable:
-            continue  # the loader has named it
-        views, ends = sample["views"], np.cumsum(args.pairs)
+    for sample in examples(samples, len(samples)):
+        path, views, ends = samples.paths[sample["index"]], sample["views"], np.cumsum(args.pairs)
         for side, level, end in zip(args.cells, samples.levels, ends, strict=True):
             own = slice(end - level.pairs, end)
             pairs = sample["cells"][own][sample["weights"][own] > 0].tolist()
             caption = f"{path.name}: {side} px cells, {len(pairs)} of {level.pairs} pairs"
-            matches.append(Picture(probes.draw_pairs(views, pairs, level.grid), caption))
+            matches.append(Picture(draw_pairs(views, pairs, level.grid), caption))
         with evaluating(backbone, args):
             tokens = backbone(views.to(distributed.device()))
-        colours = probes.pca_colours(tokens.unflatten(1, (grid, grid)))
-        maps.append(Picture(probes.side_by_side([*views, *colours]), path.name))
+        colours = pca_colours(tokens.unflatten(1, (grid, grid)))
+        maps.append(Picture(side_by_side([*views, *colours]), path.name))
     return {"Matched cells": matches, "Two views, and a PCA of their patch features": maps}
 
 
-def restore(args: Namespace) -> ViT:
-    """The backbone in --checkpoint. It takes any --image_size that is whole patches."""
-    path, heads = checkpoint.find(args.checkpoint), args.heads if "heads" in args.given else None
-    backbone = load_backbone(path, args.branch == "momentum", heads)
-    if "image_size" not in args.given or args.mode == "export":
-        args.image_size = backbone.architecture["img_size"]
-    if args.image_size % backbone.patch_size:
-        raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
-    log.info(f"{path}: {backbone.architecture}")
-    return backbone.to(distributed.device()).eval()
+def validate(
+    run: Run, backbone: ViT, val: Photos, loader: EvalLoader, knn: probes.KnnProbe
+) -> None:
+    """No score, so no best.pt: the probes watch a run, but are too crude to choose its result."""
+    metrics = evaluate(backbone, loader, run.args) | knn(backbone)
+    if distributed.is_main():
+        for title, section in pictures(backbone, val, run.args).items():
+            run.show(title, section)
+    run.log_eval(metrics)
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -567,7 +585,9 @@ def eval_checkpoint(args: Namespace) -> None:
         raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
     else:
         stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
-        photos, val = read_split(args, stored.get("batch_size"))  # hold out what the run did
+        photos, val = read_training_data(
+            args, stored.get("batch_size")
+        )  # hold out what the run did
         bank = knn_bank(photos, val, args.knn_images)
     backbone = restore(args)
     torch.manual_seed(args.seed)  # the network that a run without --init begins with
@@ -583,7 +603,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    photos, val = read_split(args)
+    photos, val = read_training_data(args)
     log.info(f"{len(photos)} training images, {len(val)} validation images")
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
@@ -595,13 +615,10 @@ def train(args: Namespace) -> None:
         args.save_every = (args.save_freq or 10) * loader.steps_per_epoch
     if args.warmup_epoch > args.epochs:
         log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")
-    colour_flags = {"jitter", "jitter_strength", "greyscale", "blur", "solarize"}
-    if not args.colour and colour_flags & args.given and "colour" not in args.given:
-        log.warn("the colour steps are off in this preset: pass --colour 1 for their flags to act")
 
     model = PatchContrast(args)
     if start:
-        initialise_from(model, start)
+        start_from(model, start)
     model.backbone.net.set_grad_checkpointing(args.grad_checkpointing)
     convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
@@ -613,22 +630,15 @@ def train(args: Namespace) -> None:
     optimizer = shard(optimizer, args.shard_optimizer)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     log.info(
-        f"parameters: backbone {sum(p.numel() for p in model.backbone.parameters()):,}, "
-        f"trainable {sum(p.numel() for p in trainable):,}; peak learning rate {peak_lr:.3g}"
+        f"parameters: backbone {count_parameters(model.backbone):,}, "
+        f"trainable {count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
     )
-
-    def validate(run: Run) -> None:
-        # No score, so no best.pt: the probes watch a run, but are too crude to choose its result.
-        if distributed.is_main():
-            for title, section in pictures(model.backbone, val, args).items():
-                run.show(title, section)
-        run.log_eval(evaluate(model.backbone, val_loader, args) | knn(model.backbone))
 
     data = photos.describe("training") | val.describe("validation")
     about = {"architecture": model.backbone.architecture}
     with Run(args, data, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
-            validate(run)
+            validate(run, model.backbone, val, val_loader, knn)
         for batch in run.batches(loader):
             with run.forward(net):
                 queries, keys = net(batch["views"], batch["cells"])
@@ -645,7 +655,7 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **signs)
             if run.eval_due:
-                validate(run)
+                validate(run, model.backbone, val, val_loader, knn)
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
     log.info(f"to export the backbone: {command}")
@@ -671,7 +681,7 @@ def predict(args: Namespace) -> None:
             yield tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
 
     with evaluating(backbone, args):
-        shape = probes.write_features(output, batches())
+        shape = write_rows(output, batches())
     write_csv(output.with_suffix(".paths.csv"), ["path"], paths)
     log.info(f"wrote {output}, of shape {shape}, and {output.with_suffix('.paths.csv')}")
 

@@ -25,7 +25,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
-from common.cli import Parser
+from common.cli import Parser, note_idle
 from common.data.buckets import Buckets, build_buckets, fit, read_buckets
 from common.data.files import PathList, output_file, write_text
 from common.data.images import list_images, read_image, to_image, to_tensor
@@ -33,14 +33,14 @@ from common.data.label_files import tag_key, write_sidecars
 from common.data.labels import Labels, read_vocabulary, read_word_vectors
 from common.data.tables import write_csv
 from common.data.tagged import add_data_flags, read_training_data, read_validation_data
-from common.errors import Unreadable, UserError, some
+from common.errors import UserError, refuse_if, some
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader
+from common.loader import EvalLoader, TrainLoader, examples
 from common.metrics import MultiLabelScorer, TagScores
 from common.nets.backbones import Backbone, is_tresnet
 from common.nets.ml_danbooru import TaggerFile
 from common.nets.onnx_export import export_onnx
-from common.optim import EMA, adamw, set_lr, shard
+from common.optim import EMA, adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import stored_args
@@ -81,12 +81,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_data_flags(parser)
 
     add = parser.group("images")
-    add(
-        "--image_size",
-        448,
-        "side of the square, or of its area with --arb",
-        type=flags.positive_int,
-    )
+    add("--image_size", 448, "side of the square; with --arb, of its area", type=flags.positive_int)
     add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
     add("--mean", None, "input mean; 0.5, or the pretrained model's", type=float, nargs="+")
     add("--std", None, "input deviation, likewise", type=flags.positive_float, nargs="+")
@@ -157,22 +152,24 @@ def in_updates(passes: int, args: Namespace) -> int:
 
 
 def check_flags(args: Namespace) -> None:
-    if args.decoder_embedding == 0 or max(args.decoder_embedding, 0) % 8:
-        raise UserError("--decoder_embedding must be a multiple of the 8 attention heads")
-    if args.num_of_groups == 0:
-        raise UserError("--num_of_groups cannot be 0")
-    if args.zsl != bool(args.word_vectors):
-        raise UserError("--zsl 1 and --word_vectors FILE need each other")
-    if args.zsl and (args.learn_query or not args.use_ml_decoder):
-        raise UserError("--zsl needs --use_ml_decoder 1, and has no queries for --learn_query")
-    if (args.start_epoch or args.start_step) and not args.ckpt:
-        raise UserError("--start_epoch and --start_step need --ckpt")
-    if args.mode == "train" and args.ckpt and args.model_path:
-        raise UserError("give --ckpt or --model_path, not both")
-    if any(values and len(values) not in (1, 3) for values in (args.mean, args.std)):
-        raise UserError("--mean and --std take 1 or 3 numbers")
-    if args.mode == "export" and not args.output:
-        raise UserError("--mode export needs --output")
+    width = args.decoder_embedding
+    refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
+    refuse_if(args.num_of_groups == 0, "--num_of_groups cannot be 0")
+    refuse_if(args.zsl != bool(args.word_vectors), "--zsl 1 and --word_vectors need each other")
+    if args.zsl:
+        refuse_if(not args.use_ml_decoder, "--zsl needs --use_ml_decoder 1")
+        refuse_if(args.learn_query, "--zsl has no queries for --learn_query")
+    starts_later = args.start_epoch or args.start_step
+    refuse_if(starts_later and not args.ckpt, "--start_epoch and --start_step need --ckpt")
+    if args.mode == "train":
+        refuse_if(args.ckpt and args.model_path, "give --ckpt or --model_path, not both")
+    for values in (args.mean, args.std):
+        refuse_if(values and len(values) not in (1, 3), "--mean and --std take 1 or 3 numbers")
+    if args.frelu and not is_tresnet(args.model_name):
+        note_idle(args, "frelu", "on other models than the TResNets")
+    if not args.use_ml_decoder:
+        names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
+        note_idle(args, names, "with --use_ml_decoder 0")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -395,7 +392,7 @@ class Tagger(nn.Module):
 
 
 @torch.no_grad()
-def fine_tune_from(model: Tagger, start: TaggerFile) -> None:
+def start_from(model: Tagger, start: TaggerFile) -> None:
     """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
     own, old, head, tags = model.state_dict(), start.best, model.head, model.tags
     per_tag = ["head.queries", "head.slots", "head.vectors"]
@@ -426,13 +423,9 @@ def fine_tune_from(model: Tagger, start: TaggerFile) -> None:
         head.weight[now] = weight[before]
     else:
         groups, _, per_group = head.weight.shape
-        log.info(
-            f"the head has {groups} groups: it keeps the old ones, whatever --num_of_groups is"
-        )
-        group, column = (
-            old["head.slots"][before] // start.shape[1],
-            old["head.slots"][before] % start.shape[1],
-        )
+        log.info(f"the head has {groups} groups: --num_of_groups cannot remove old ones")
+        old_slots = old["head.slots"][before]
+        group, column = old_slots // start.shape[1], old_slots % start.shape[1]
         head.queries[: start.shape[0]] = old["head.queries"]
         head.weight[group, :, column] = weight[group, :, column]
         taken = group * per_group + column
@@ -537,20 +530,29 @@ def chosen_tags(
 def pictures(model: Tagger, val: Samples, threshold: float, args: Namespace) -> list[Picture]:
     assert val.labels is not None
     result, tags = [], val.labels.tags
-    for index in np.unique(np.linspace(0, len(val) - 1, 16).astype(int)):
-        try:
-            pixels = val.load(index, np.random.default_rng(0))["image"]
-        except Unreadable:
-            continue  # the loader has named it
+    for sample in examples(val, 16):
+        index, pixels = sample["index"], sample["image"]
         with evaluating(model, args):
             probabilities = model(pixels[None].to(distributed.device()))[0].sigmoid().cpu()
         predicted = [f"{t} {p:.2f}" for t, p in chosen_tags(probabilities, threshold, tags).items()]
         true = [tags[tag] for tag in val.labels[index]]
-        caption = (
-            f"{val.paths[index].name}\npredicted: {some(predicted, 30)}\ntrue: {some(true, 30)}"
-        )
+        caption = val.paths[index].name
+        caption += f"\npredicted: {some(predicted, 30)}\ntrue: {some(true, 30)}"
         result.append(Picture(ImageOps.contain(to_image(pixels), (192, 192)), caption))
     return result
+
+
+def validate(
+    run: Run, models: dict[str, Tagger], val: Samples, loader: EvalLoader, about: dict[str, Any]
+) -> None:
+    """Score the models, and put the result in the checkpoint, a table and the report."""
+    metrics, winner, scores = evaluate(models, loader, run.args)
+    thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
+    about.update(weights=winner, threshold=scores.threshold, thresholds=thresholds.tolist())
+    if distributed.is_main():
+        write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
+        run.show("Validation images", pictures(models[winner], val, scores.threshold, run.args))
+    run.log_eval(metrics, score=metrics["mAP"])
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -564,9 +566,8 @@ def eval_checkpoint(args: Namespace) -> None:
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
     if args.output and distributed.is_main():
-        write_per_tag(
-            output_file(args.output, "per_tag.csv", b"tag,positives,"), about["tags"], scores
-        )
+        path = output_file(args.output, "per_tag.csv", signature=b"tag,positives,")
+        write_per_tag(path, about["tags"], scores)
     print_metrics(metrics)
 
 
@@ -578,9 +579,8 @@ def train(args: Namespace) -> None:
         log.add_file(Path(args.log_dir, time.strftime("%Y-%m-%d-%H-%M-%S.log")))
     source = args.resume_from or args.ckpt or args.model_path
     start = TaggerFile(source) if source else None
-    train_labels, val_labels = read_training_data(
-        args, start.tags(args.class_map) if start and args.ckpt else None
-    )
+    fixed_tags = start.tags(args.class_map) if start and args.ckpt else None
+    train_labels, val_labels = read_training_data(args, fixed_tags)
     tags = train_labels.tags
     vectors = torch.from_numpy(read_word_vectors(args.word_vectors, tags)[1]) if args.zsl else None
     samples, val = Samples(train_labels, args, training=True), Samples(val_labels, args)
@@ -592,9 +592,7 @@ def train(args: Namespace) -> None:
         if args.ckpt:
             checkpoint.load_weights(model, start.live, start.path)
         else:
-            fine_tune_from(model, start)
-    if "frelu" in args.given and args.frelu and not is_tresnet(args.model_name):
-        log.warn("--frelu has no effect: it applies to the TResNets alone")
+            start_from(model, start)
     if args.freeze_backbone:
         model.backbone.requires_grad_(False).eval()
     if args.grad_checkpointing:
@@ -608,9 +606,11 @@ def train(args: Namespace) -> None:
     scales = {"backbone": args.backbone_lr_scale}
     optimizer = adamw(model, peak_lr, args.weight_decay, lr_scales=scales, eight_bit=args.adam_8bit)
     optimizer = shard(optimizer, args.shard_optimizer)
-    sizes = [sum(p.numel() for p in part.parameters()) for part in (model.backbone, model.head)]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    focusing = args.gamma_neg, args.gamma_pos, args.margin
     log.info(
-        f"parameters: backbone {sizes[0]:,}, head {sizes[1]:,}; peak learning rate {peak_lr:.3g}"
+        f"parameters: backbone {count_parameters(model.backbone):,}, "
+        f"head {count_parameters(model.head):,}; peak learning rate {peak_lr:.3g}"
     )
 
     about: dict[str, Any] = {
@@ -628,14 +628,10 @@ def train(args: Namespace) -> None:
         for batch in run.batches(loader):
             with run.forward(net):
                 logits = net(batch["image"])
-            loss = asymmetric_loss(
-                logits, batch["tags"], args.gamma_neg, args.gamma_pos, args.margin
-            )
+            loss = asymmetric_loss(logits, batch["tags"], *focusing)
             if run.backward(loss):
                 if args.max_grad_norm:
-                    nn.utils.clip_grads_with_norm_(
-                        model.parameters(), args.max_grad_norm, run.grad_norm
-                    )
+                    nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
                 lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)
                 set_lr(optimizer, lr, beta1)
                 optimizer.step()
@@ -643,20 +639,8 @@ def train(args: Namespace) -> None:
                     ema.update(args.ema)
                 run.log(lr=lr, grad_norm=run.grad_norm, beta1=beta1)
             run.log(loss=loss)
-
             if run.eval_due:
-                models = {"live": model, "ema": ema.model}
-                metrics, winner, scores = evaluate(models, val_loader, args)
-                own = np.where(
-                    scores.positives >= FREQUENT, scores.best_threshold, scores.threshold
-                )
-                about.update(weights=winner, threshold=scores.threshold, thresholds=own.tolist())
-                run.log_eval(metrics, score=metrics["mAP"])
-                if distributed.is_main():
-                    write_per_tag(run.folder / "per_tag.csv", tags, scores)
-                    run.show(
-                        "Validation images", pictures(models[winner], val, scores.threshold, args)
-                    )
+                validate(run, {"live": model, "ema": ema.model}, val, val_loader, about)
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
     log.info(f"to tag an image: {command}")
 
@@ -690,11 +674,8 @@ def predict(args: Namespace) -> None:
         lines = [json.dumps({"path": str(path), "tags": scores}) for path, scores in found.items()]
         write_text(output, "\n".join(lines) + "\n")
     if args.sidecars:
-        write_sidecars(
-            {path: list(scores) for path, scores in found.items()},
-            args.sidecar_suffix,
-            args.sidecars,
-        )
+        names = {path: list(scores) for path, scores in found.items()}
+        write_sidecars(names, args.sidecar_suffix, args.sidecars)
 
 
 def export(args: Namespace) -> None:
@@ -715,9 +696,7 @@ def export(args: Namespace) -> None:
     if path := paths.get(".onnx"):
         example = torch.rand(3, 3, args.image_size, args.image_size)
         difference = export_onnx(model, example, path)
-        log.info(
-            f"wrote {path} and {tag_list}; its logits are within {difference:.1g} of PyTorch's"
-        )
+        log.info(f"wrote {path} and {tag_list}; logits are within {difference:.1g} of PyTorch's")
 
 
 def main() -> None:

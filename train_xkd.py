@@ -28,18 +28,19 @@ from common.data.av_clips import (
     Pair,
     PlainClips,
     Shapes,
-    add_clip_flags,
-    read_data,
-    side_by_side,
+    add_data_flags,
+    as_picture,
+    read_training_data,
     spectrograms,
 )
 from common.data.clip_augment import ClipAugment
 from common.data.files import output_file, write_atomically
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos, index_videos
 from common.data.xkd_config import XKDParser
-from common.errors import Unreadable, UserError
+from common.errors import UserError, refuse_if
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader
+from common.loader import Batch, EvalLoader, TrainLoader, examples, gather
 from common.nets.xkd_backbone import (
     Backbone,
     Transformer,
@@ -50,8 +51,9 @@ from common.nets.xkd_backbone import (
     unpatchify,
     xavier_,
 )
-from common.optim import adamw, clip_each_, ema_update_, set_lr, shard
+from common.optim import adamw, clip_each_, count_parameters, ema_update_, set_lr, shard
 from common.precision import evaluating, full_precision
+from common.probes import linear_probe
 from common.report import Picture
 from common.resume import stored_args
 from common.run import Run, print_metrics
@@ -106,7 +108,7 @@ TINY = {
     "base_lr": 2e-3,
     "warmup_epochs": 12,
     "weight_decay": 0.05,
-    "epochs": 40,
+    "epochs": 70,
     "batch_size": 32,
     "eval_every": 10,
     "workers": 0,
@@ -119,7 +121,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     whole, count = flags.positive_int, flags.non_negative_int
     positive, amount = flags.positive_float, flags.non_negative_float
     share, switch = flags.share, flags.boolean
-    add_clip_flags(parser)
+    add_data_flags(parser)
 
     add = parser.group("views", modes=["train"])
     add("--teacher_view", "global", "the published code uses local", choices=["global", "local"])
@@ -203,27 +205,21 @@ def check_flags(args: Namespace) -> None:
     shortest = shapes.local_samples if has_local else shapes.samples
     ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
     weight = args.recon_coeff + args.align_coeff + args.cmkd_coeff
-    problems = {
-        "--spatial_ratio and --*_temporal_ratio must be 1 or more": min(ratios) < 1,
-        "--virtual_crop_scale must be 1 or more": min(args.virtual_crop_scale) < 1,
-        f"--n_fft must be below twice a view's {shortest} samples": args.n_fft >= 2 * shortest,
-        "--n_fft must be even": args.n_fft % 2,
-        "--teacher_view local needs --local_views 1 or more": args.teacher_view == "local"
-        and not args.local_views,
-        "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0": not weight,
-        "--eval_clips must be 0, or 2 or more": args.eval_clips == 1,
-        "--betas must be below 1": max(args.betas) == 1,
-        "--mode export needs --output": args.mode == "export" and not args.output,
-    }
-    for m in MODALITIES:
-        message = f"--{m}_mask_ratio must hide some of the {shapes.tokens[m]} patches, but not all"
-        problems[message] = not 0 < shapes.visible[m] < shapes.tokens[m]
+    refuse_if(min(ratios) < 1, "--spatial_ratio and --*_temporal_ratio must be 1 or more")
+    refuse_if(min(args.virtual_crop_scale) < 1, "--virtual_crop_scale must be 1 or more")
+    refuse_if(args.n_fft >= 2 * shortest, f"--n_fft must be below {2 * shortest}, twice a view")
+    refuse_if(args.n_fft % 2, "--n_fft must be even")
+    if args.teacher_view == "local":
+        refuse_if(not args.local_views, "--teacher_view local needs --local_views 1 or more")
+    refuse_if(not weight, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
+    refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
+    refuse_if(max(args.betas) == 1, "--betas must be below 1")
+    for m, tokens in shapes.tokens.items():
+        message = f"--{m}_mask_ratio must hide some of the {tokens} patches, but not all"
+        refuse_if(not 0 < shapes.visible[m] < tokens, message)
     for name in ("global_crop_scale", "local_crop_scale", "freq_scale", "time_scale"):
         low, high = getattr(args, name)
-        problems[f"--{name} takes the lower number first"] = low > high
-    for message, applies in problems.items():
-        if applies:
-            raise UserError(message)
+        refuse_if(low > high, f"--{name} takes the lower number first")
 
 
 def warn_of_flags(args: Namespace) -> None:
@@ -497,7 +493,8 @@ def mmd(x: Tensor, y: Tensor) -> Tensor:
     # With the norms taken from this same product, a row's distance to itself is exactly 0.
     distances = F.relu(gram.diagonal()[:, None] + gram.diagonal() - 2 * gram)
     gammas = torch.logspace(-3, 3, 7, device=x.device)
-    kernel = (-gammas * distances[..., None]).exp().sum(-1)
+    exponents = (-gammas[:, None, None] * distances).clamp(min=-40)  # underflow is slow on a CPU
+    kernel = exponents.exp().sum(0)
     n = len(x)
     return kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()
 
@@ -570,10 +567,8 @@ def encode(model: XKD, clips: PlainClips, with_logits: bool) -> dict[str, Tensor
             if with_logits:
                 part |= {f"{m}_student": model.student[m].head(part[m]) for m in MODALITIES}
                 part |= {f"{m}_teacher": logits for m, logits in model.teach(inputs).items()}
-            parts.append({name: value.cpu() for name, value in part.items()})
-    parts = [part for of_rank in distributed.all_objects(parts) for part in of_rank]
-    parts.sort(key=lambda part: int(part["index"][0]))
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            parts.append(part)
+    return gather(parts)
 
 
 def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
@@ -595,15 +590,6 @@ def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
     return metrics
 
 
-def probe(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
-    """The accuracy of logistic regression on standardised features."""
-    from sklearn.linear_model import LogisticRegression
-
-    mean, deviation = train.mean(0), train.std(0) + 1e-6
-    classifier = LogisticRegression(max_iter=1000).fit((train - mean) / deviation, train_labels)
-    return classifier.score((val - mean) / deviation, val_labels)
-
-
 def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
     args, out = model.args, encode(model, val, with_logits=True)
     teacher = {m: out[f"{m}_teacher"].to(distributed.device()) for m in MODALITIES}
@@ -618,7 +604,8 @@ def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str,
     metrics |= retrieval(out["video_student"], out["audio_student"], labels)
     if known:
         fit = encode(model, known, with_logits=False)
-        metrics |= {f"{m}_probe": probe(fit[m], fit["label"], out[m], labels) for m in MODALITIES}
+        for m in MODALITIES:
+            metrics[f"{m}_probe"] = linear_probe(fit[m], fit["label"], out[m], labels)
     means = {m: targets[m].mean(0) for m in MODALITIES}
     metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
@@ -639,12 +626,9 @@ def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
 def pictures(model: XKD, val: PlainClips) -> list[Picture]:
     """Input, masked input and reconstruction: animated for video, and still for spectrograms."""
     result, rng = [], np.random.default_rng(0)
-    for index in np.unique(np.linspace(0, len(val) - 1, 4).astype(int)):
-        try:
-            inputs = val.inputs(val.load(index))
-        except Unreadable:
-            continue  # the loader has named it
-        for m, x in inputs.items():
+    for sample in examples(val, 4):
+        name = val.videos.paths[sample["index"]].name
+        for m, x in val.inputs(sample).items():
             backbone, count = model.student[m].backbone, model.visible[m]
             patches = patchify(x, backbone.patch)
             order = torch.from_numpy(rng.permutation(patches.shape[1]))[None].to(x.device)
@@ -656,13 +640,21 @@ def pictures(model: XKD, val: PlainClips) -> list[Picture]:
                 guess = guess * deviation + mean
             masked, filled = patches.index_fill(1, hidden, 0), patches.index_copy(1, hidden, guess)
             panels = [unpatchify(p, backbone.patch, x.shape[2:]) for p in (patches, masked, filled)]
-            caption = f"{val.videos.paths[index].name}, {m}: input, masked, reconstructed"
-            result.append(Picture(side_by_side(panels), caption))
+            result.append(Picture(as_picture(panels), f"{name}, {m}: input, masked, reconstructed"))
     return result
 
 
+def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) -> None:
+    """No score, so no best.pt: the probes watch a run, but are too crude to choose its result."""
+    metrics = evaluate(model, val, known)
+    if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
+        run.show("Masked reconstruction", pictures(model, val))
+        warn_of_collapse(metrics, run.args.head[2])
+    run.log_eval(metrics)
+
+
 def eval_checkpoint(args: Namespace) -> None:
-    _, val, known = read_data(args)
+    _, val, known = read_training_data(args)
     print_metrics(evaluate(restore(args), val, known))
 
 
@@ -670,7 +662,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    videos, val, known = read_data(args)
+    videos, val, known = read_training_data(args)
     samples = Samples(videos, args)
     loader = TrainLoader(samples, args, drop_last=True)
     total, warmup = loader.total_steps, args.warmup_epochs * loader.steps_per_epoch
@@ -686,7 +678,7 @@ def train(args: Namespace) -> None:
     optimizer = adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
     optimizer = shard(optimizer, args.shard_optimizer)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    count = sum(parameter.numel() for parameter in trainable)
+    count = count_parameters(model, trainable=True)
     log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
     ema = {m: (getattr(args, f"{m}_ema"), getattr(args, f"{m}_ema_final")) for m in MODALITIES}
@@ -694,7 +686,7 @@ def train(args: Namespace) -> None:
     data = videos.describe("training") | val.videos.describe("validation")
     with Run(args, data, model=model, optimizer=optimizer) as run:
         if run.step == 0:
-            run.log_eval(evaluate(model, val, known))
+            validate(run, model, val, known)
         for batch in run.batches(loader):
             whole, local, orders = samples.views(batch)
             with run.forward(net):
@@ -718,13 +710,8 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, grad_norm=run.grad_norm)
                 for m in MODALITIES:
                     run.log(**{f"ema_{m}": momenta[m], f"teacher_temp_{m}": temperatures[m]})
-
             if run.eval_due:
-                metrics = evaluate(model, val, known)
-                run.log_eval(metrics)
-                warn_of_collapse(metrics, args.head[2])
-                if distributed.is_main():
-                    run.show("Masked reconstruction", pictures(model, val))
+                validate(run, model, val, known)
             epochs = run.epoch + 1
             export_due = epochs % args.export_every == 0 or epochs == args.epochs
             if run.epoch_ended and export_due and distributed.is_main():
@@ -770,7 +757,7 @@ def write_backbones(model: XKD, folder: Path) -> None:
     args, shapes = model.args, Shapes(model.args)
     width, depth, heads = transformer_size(args.encoder, "encoder")
     normalisation = {
-        "video": (clip_augment.PIXEL_MEAN, clip_augment.PIXEL_STD),
+        "video": (IMAGENET_MEAN, IMAGENET_STD),
         "audio": (audio.LOG_MEL_MEAN, audio.LOG_MEL_STD),
     }
     for role, networks in (("student", model.student), ("teacher", model.teacher)):

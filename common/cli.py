@@ -7,19 +7,20 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from common import checkpoint, flags, resume
 from common.data.tables import read_yaml
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 
 # What a resumed run does with a flag:
 #   fixed    defines the run; a change is refused
 #   free     is stored, and may change
 #   machine  the same, but eval, predict and export do not inherit it
 #   action   belongs to one command, and is never stored
-Kind = Literal["fixed", "free", "machine", "action"]
+_Kind = Literal["fixed", "free", "machine", "action"]
 _UNSET = object()
 
 
@@ -27,11 +28,22 @@ _UNSET = object()
 class _Flags:
     """What the rest of `common` needs to know about a parse. It travels as `args._flags`."""
 
-    kinds: dict[str, Kind]  # of the flags that a run stores
+    kinds: dict[str, _Kind]  # of the flags that a run stores
     batch_per_process: bool
     training: bool
     parallel: bool
+    chosen: set[str]  # typed, or given in a config file with another value than the preset's
     notes: list[str] = field(default_factory=list)
+
+
+def note_idle(args: Namespace, names: str, reason: str) -> None:
+    """Say at start-up that these flags have no effect, if the user set any. * is a wildcard."""
+    notes = args._flags.notes
+    for name in sorted(args._flags.chosen):
+        start = f"--{name} has no effect "
+        is_named = any(fnmatchcase(name, pattern) for pattern in names.split())
+        if is_named and not any(note.startswith(start) for note in notes):
+            notes.append(start + reason)
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,14 +80,14 @@ class Parser(argparse.ArgumentParser):
         self.parallel_modes = [*train_modes, *parallel_modes]
         self.batch_per_process, self.checkpoint_flags = batch_per_process, checkpoint_flags
         self._groups: dict[str, argparse._ArgumentGroup] = {}
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[str, _Kind] = {}
         self._used_in: dict[str, Sequence[str]] = {}
         self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
         self._ignored: dict[str, str] = {}
         flags._add_shared(self, length)
 
     def group(
-        self, title: str, kind: Kind = "fixed", modes: Sequence[str] | None = None
+        self, title: str, kind: _Kind = "fixed", modes: Sequence[str] | None = None
     ) -> Callable[..., None]:
         """Return `add(flag, default, help, **argparse_options)` for flags that act in `modes`."""
         if title not in self._groups:
@@ -136,7 +148,8 @@ class Parser(argparse.ArgumentParser):
         preset = given.get("preset") or stored.get("preset")
         preset = preset or ("tiny" if demo and training else "paper")
         values = {action.dest: action.default for action in self._actions if action.dest != "help"}
-        args = Namespace(**{**values, **self.presets[preset], **stored, **given})
+        values |= self.presets[preset]
+        args = Namespace(**{**values, **stored, **given})
         names, notes = set(given), []
         for name, (target, convert) in self._aliases.items():
             if given.get(name) is not None and (name in typed or target not in typed):
@@ -149,8 +162,8 @@ class Parser(argparse.ArgumentParser):
                 notes.append(f"--{name} has no effect with --mode {mode}")
         for name in [*self._aliases, *self._ignored]:
             delattr(args, name)
-        if mode == "predict" and not args.input:
-            raise UserError("--mode predict needs --input")
+        refuse_if(mode == "predict" and not args.input, "--mode predict needs --input")
+        refuse_if(mode == "export" and not args.output, "--mode export needs --output")
 
         kinds = {name: self._kinds.get(name, "fixed") for name in vars(args)}
         kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
@@ -159,6 +172,7 @@ class Parser(argparse.ArgumentParser):
             self.batch_per_process,
             training,
             parallel=mode in self.parallel_modes,
+            chosen={name for name in given if name in typed or given[name] != values[name]},
             notes=notes,
         )
         args.preset, args.method, args.demo, args.given = preset, self.method, demo, names
@@ -222,7 +236,7 @@ class Parser(argparse.ArgumentParser):
             raise UserError(f"{path}: {error}") from error
 
     def _stored(
-        self, source: str | Path, kinds: Sequence[Kind], best: bool = True
+        self, source: str | Path, kinds: Sequence[_Kind], best: bool = True
     ) -> dict[str, Any]:
         """The flags of these kinds that a checkpoint holds. A published file holds none."""
         saved = checkpoint.load(checkpoint.find(source, best), verify=False)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _device = torch.device("cpu")
 
@@ -75,7 +75,7 @@ def all_cat(tensor: Tensor) -> Tensor:
     return tensor if world_size() == 1 else _AllCat.apply(tensor)
 
 
-def all_objects(value: T) -> list[T]:
+def all_objects(value: _T) -> list[_T]:
     """Every rank's value, in rank order."""
     if world_size() == 1:
         return [value]

@@ -29,6 +29,11 @@ class Unreadable(UserError):
         return f"cannot read {self.path}: {self.reason}"
 
 
+def refuse_if(applies: object, message: str) -> None:
+    if applies:
+        raise UserError(message)
+
+
 def require(package: str, purpose: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:

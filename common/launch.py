@@ -146,7 +146,7 @@ def _set_up(args: Namespace, place: Place) -> None:
     if not args._flags.training:
         log._use_stderr()  # standard output is for results
     for note in args._flags.notes:
-        log.info(note)
+        log.warn(note)
     if args.nproc and args.nproc > place.world_size and args._flags.parallel:
         log.warn(f"--nproc {args.nproc} has no effect: the launcher started {place.world_size}")
     if args._flags.training:

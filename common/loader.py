@@ -6,7 +6,7 @@ import os
 import random
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,7 +33,7 @@ class Dataset(Protocol):
         """
 
 
-def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
+def _check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
     """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
     if bad and (len(bad) >= total or len(bad) > args.max_bad_share * total):
         raise UserError(
@@ -51,14 +51,13 @@ class _Loader:
     def _iterate(
         self, source: "_Source", shards: Iterable[_Shard]
     ) -> Iterator[tuple[Batch, _Shard]]:
-        device = distributed.device()
         loader = DataLoader(
             source,
             batch_size=None,
             sampler=shards,
             collate_fn=_unchanged,
             num_workers=self.args.workers,
-            pin_memory=device.type == "cuda",
+            pin_memory=distributed.device().type == "cuda",
             generator=torch.Generator(),  # or starting it would advance the global generator
             worker_init_fn=functools.partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if self.args.workers else None,
@@ -74,10 +73,7 @@ class _Loader:
                 raise result
             batch, shard, unreadable = result
             self._found.update(unreadable)
-            for name, value in batch.items():
-                if isinstance(value, torch.Tensor):
-                    batch[name] = value.to(device, non_blocking=True)
-            yield batch, shard
+            yield _on_device(batch), shard
 
     def _count_unreadable(self, fate: str) -> None:
         """Name the bad files that any rank has met since the last call. All ranks call this."""
@@ -88,7 +84,7 @@ class _Loader:
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
         if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):  # not predict
-            check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+            _check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
 class TrainLoader(_Loader):
@@ -155,6 +151,39 @@ class EvalLoader(_Loader):
         self._count_unreadable("left out")
 
 
+def gather(parts: Sequence[Batch]) -> Batch:
+    """Join what all ranks made of an `EvalLoader`'s batches, on the CPU and in the set's order.
+
+    Each part holds tensors with a row a sample, and the batch's "index".
+    """
+    mine = [{name: value.cpu() for name, value in part.items()} for part in parts]
+    parts = [part for of_rank in distributed.all_objects(mine) for part in of_rank]
+    order = torch.cat([part["index"] for part in parts]).argsort()
+    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+
+
+def examples(dataset: Dataset, count: int) -> list[Batch]:
+    """Up to `count` evenly spaced samples for a report, always the same ones."""
+    samples = []
+    for index in np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist():
+        with suppress(Unreadable):  # the loader has named it
+            samples.append({"index": index, **dataset.load(index, np.random.default_rng(index))})
+    return samples
+
+
+def as_batch(samples: list[Batch]) -> Batch:
+    """Samples stacked, on the device."""
+    return _on_device(default_collate(samples)) if samples else {}
+
+
+def _on_device(batch: Batch) -> Batch:
+    device = distributed.device()
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in batch.items()
+    }
+
+
 class _Source(torch.utils.data.Dataset):
     """Makes whole batches. `pools` holds the replacements in training, and is None otherwise."""
 
@@ -169,7 +198,10 @@ class _Source(torch.utils.data.Dataset):
         except UserError as error:
             return error  # if raised in a worker, it would arrive wrapped in a traceback
         samples = [sample for sample in loaded if sample is not None]
-        return default_collate(samples) if samples else {}, shard, unreadable
+        batch = default_collate(samples) if samples else {}
+        if torch.utils.data.get_worker_info():
+            batch = {name: _ByCopy(x) if _ByCopy.suits(x) else x for name, x in batch.items()}
+        return batch, shard, unreadable
 
     def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
         rng = _generator(self.seed, _SAMPLE if self.pools else _EVALUATION, epoch, index)
@@ -184,6 +216,22 @@ class _Source(torch.utils.data.Dataset):
             pool = next(pool for pool in self.pools if index in pool)
             index = int(rng.choice(pool))
         raise UserError(f"found no readable sample in {_REPLACEMENTS} tries: {some(unreadable)}")
+
+
+class _ByCopy:
+    """Leaves a worker as bytes, and arrives as a tensor. Shared memory would cost the training
+    process a connection for each tensor, however small."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.array = tensor.numpy()
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        is_small = isinstance(value, torch.Tensor) and value.nbytes <= 2**14
+        return is_small and value.dtype != torch.bfloat16  # which NumPy lacks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.tensor, (self.array,)
 
 
 @contextmanager

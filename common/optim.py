@@ -12,7 +12,11 @@ from torch.optim import Optimizer
 from common import distributed
 from common.errors import require
 
-Model = TypeVar("Model", bound=nn.Module)
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def count_parameters(model: nn.Module, trainable: bool = False) -> int:
+    return sum(p.numel() for p in model.parameters() if p.requires_grad or not trainable)
 
 
 def adamw(
@@ -85,13 +89,13 @@ def ema_update_(averages: Iterable[Tensor], values: Iterable[Tensor], decay: flo
     torch._foreach_lerp_(list(averages), list(values), 1 - decay)
 
 
-class EMA(Generic[Model]):
+class EMA(Generic[_Model]):
     """A moving average of a model, BatchNorm statistics included, in `self.model`.
 
     Create it once the model is on its device, loaded and wrapped. It follows that model.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: _Model) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         pairs = [
             (average, value)

@@ -1,26 +1,16 @@
-"""Looking at features that were trained without labels: kNN, pictures, and a file to take away."""
+"""Scores for features that were trained without labels."""
 
-import colorsys
-import itertools
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
 from common import distributed
-from common.data.files import write_atomically
-from common.data.images import to_image
 from common.data.photo_sets import Photos, SingleViews
-from common.loader import EvalLoader
+from common.loader import EvalLoader, gather
 from common.precision import evaluating
-
-_PANEL = 192  # pixels on a side of each image in a picture
-_PITCH = _PANEL + 6  # from one image to the next
 
 
 class KnnProbe:
@@ -52,14 +42,13 @@ class KnnProbe:
         self, backbone: nn.Module, loader: EvalLoader, photos: Photos
     ) -> tuple[Tensor, np.ndarray]:
         """The mean patch token and the class of each readable image, in order, from all ranks."""
-        mine = []
         with evaluating(backbone, self._args):
-            for batch in loader:
-                means = backbone(batch["image"]).float().mean(1)
-                mine.append((batch["index"].tolist(), means.cpu()))
-        batches = sorted(itertools.chain(*distributed.all_objects(mine)), key=lambda part: part[0])
-        features = torch.cat([means for _, means in batches]).to(distributed.device())
-        return features, photos.classes[[index for indices, _ in batches for index in indices]]
+            parts = [
+                {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
+                for batch in loader
+            ]
+        rows = gather(parts)
+        return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
 
 
 def _knn_predict(
@@ -78,6 +67,15 @@ def _knn_predict(
     return torch.cat(winners)
 
 
+def linear_probe(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
+    """The accuracy of logistic regression on standardised features."""
+    from sklearn.linear_model import LogisticRegression
+
+    mean, deviation = train.mean(0), train.std(0) + 1e-6
+    classifier = LogisticRegression(max_iter=1000).fit((train - mean) / deviation, train_labels)
+    return classifier.score((val - mean) / deviation, val_labels)
+
+
 def spread(features: Tensor) -> Tensor:
     """How much unit-length features [..., d] vary: near 1 if they fill the sphere, 0 if collapsed.
 
@@ -85,52 +83,3 @@ def spread(features: Tensor) -> Tensor:
     """
     rows = F.normalize(features.detach().float().flatten(0, -2), dim=1)
     return (rows - rows.mean(0)).square().mean(0).sqrt().mean() * rows.shape[1] ** 0.5
-
-
-def pca_colours(tokens: Tensor) -> Tensor:
-    """[B, rows, columns, d] -> [B, 3, rows, columns], from 0 to 1: three principal components,
-    fitted to all the images together so that one colour means one thing."""
-    rows = tokens.float().flatten(0, 2).cpu()
-    rows = rows - rows.mean(0)
-    axes = torch.linalg.eigh(rows.T @ rows).eigenvectors[:, -3:].flip(1)
-    scores = rows @ (axes * axes.sum(0).sign())  # an axis has no sign of its own
-    colours = (0.5 + scores / (4 * scores.square().mean(0).sqrt() + 1e-12)).clamp(0, 1)
-    return colours.view(*tokens.shape[:3], 3).permute(0, 3, 1, 2)
-
-
-def side_by_side(images: Iterable[Tensor]) -> Image.Image:
-    """Square images [3, S, S] of any sizes, enlarged without smoothing."""
-    panels = [to_image(pixels) for pixels in images]
-    sheet = Image.new("RGB", (_PITCH * (len(panels) - 1) + _PANEL, _PANEL), "white")
-    for number, panel in enumerate(panels):
-        sheet.paste(panel.resize((_PANEL, _PANEL), Image.Resampling.NEAREST), (_PITCH * number, 0))
-    return sheet
-
-
-def draw_pairs(views: Tensor, pairs: Sequence[Sequence[int]], grid: int) -> Image.Image:
-    """Two views, with both cells of each pair outlined in one colour and joined by a line."""
-    sheet, side = side_by_side(views), _PANEL / grid
-    draw = ImageDraw.Draw(sheet)
-    for number, pair in enumerate(pairs):
-        colour = tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number / len(pairs), 1, 1))
-        centres = []
-        for view, cell in enumerate(pair):
-            x, y = view * _PITCH + cell % grid * side, cell // grid * side
-            draw.rectangle((x, y, x + side - 1, y + side - 1), outline=colour, width=2)
-            centres.append((x + side / 2, y + side / 2))
-        draw.line(centres, fill=colour)
-    return sheet
-
-
-def write_features(path: Path, batches: Iterable[Tensor]) -> tuple[int, ...]:
-    """Join batches in a float32 .npy file, with only one in memory at a time. Return its shape."""
-    shape: tuple[int, ...] = (0,)
-    with write_atomically(path) as temporary, temporary.open("wb") as file:
-        for batch in batches:
-            shape = (shape[0] + len(batch), *batch.shape[1:])
-            file.seek(0)  # NumPy leaves room in a header for the first axis to grow
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, 2)
-            file.write(batch.float().cpu().numpy().astype("<f4").tobytes())
-    return shape

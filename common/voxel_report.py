@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common.data.files import write_atomically
@@ -87,13 +87,3 @@ def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> Picture:
         draw.text((280 + 240 * tick, 184), f"{tick:g}", "#555555", anchor="mt")
     caption = f"{name}: {len(_finite(r))} voxels by held-out r (blue), mean {finite_mean(r):.3f}"
     return Picture(image, f"{caption}\ngrey: with the images shuffled")
-
-
-def contact_sheet(images: Sequence[Image.Image], side: int = 96) -> Image.Image:
-    """A square of thumbnails, in reading order."""
-    columns, step = math.ceil(math.sqrt(len(images))), side + 2
-    sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
-    for number, image in enumerate(images):
-        row, column = divmod(number, columns)
-        sheet.paste(ImageOps.pad(image, (side, side), color="white"), (column * step, row * step))
-    return sheet

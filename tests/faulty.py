@@ -34,12 +34,14 @@ def faulty_backward(run, loss, *optimizer):
     if distributed.rank() == distributed.world_size() - 1:
         if "kill_after_pass" in now:  # `delay` is in units of the last pass's time
             threading.Timer(FAULTS["delay"] * (passes[-1] - passes[-2]), die).start()
+            print(f"fault at {time.time()}", flush=True)
         if "signal_at_pass" in now:
             target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
             os.kill(target, signal.Signals[FAULTS["signal"]])
         if "nan_at_pass" in now:
             loss = loss * torch.nan
         if "raise_at_pass" in now:
+            print(f"fault at {time.time()}", flush=True)
             raise ValueError("the injected fault")
     return backward(run, loss, *optimizer)
 

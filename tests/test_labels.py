@@ -4,6 +4,7 @@ import csv
 import json
 import struct
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from common.data.buckets import area_size, build_buckets, fit, read_buckets
+from common.data.buckets import _area_size, build_buckets, fit, read_buckets
 from common.data.files import PathList
 from common.data.images import list_images, read_image, read_size
-from common.data.label_files import Record, read_records
+from common.data.label_files import Record, _read_records
 from common.data.labels import (
     Labels,
-    build_vocabulary,
-    hold_out,
+    _build_vocabulary,
+    _hold_out,
     read_vocabulary,
     read_word_vectors,
 )
@@ -40,11 +41,13 @@ def folder(tmp_path):
 
 def read(folder, content, name="labels.csv", **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return as_dict(read_records(str(folder / "images"), str(folder / name), **options))
+    return as_dict(_read_records(str(folder / "images"), str(folder / name), **options))
 
 
 def as_dict(records):
-    return {unicodedata.normalize("NFC", r.path.name): list(r.tags) for r in records if r.path}
+    return {
+        unicodedata.normalize("NFC", Path(r.path).name): list(r.tags) for r in records if r.path
+    }
 
 
 @pytest.mark.parametrize(
@@ -88,8 +91,8 @@ def test_the_given_folder_wins_over_the_one_beside_the_labels(folder):
     (folder / "small").mkdir()
     (folder / "small/a.png").touch()
     (folder / "labels.csv").write_text("path,tags\nimages/a.png,x\nimages/c.png,y\n")
-    records = read_records(str(folder / "small"), str(folder / "labels.csv"))
-    assert [record.path for record in records] == [folder / "small/a.png", None]
+    records = _read_records(str(folder / "small"), str(folder / "labels.csv"))
+    assert [record.path for record in records] == [str(folder / "small/a.png"), None]
 
 
 def test_sidecars(folder):
@@ -97,7 +100,7 @@ def test_sidecars(folder):
     (images / "a.txt").write_text("\ufeffsky,  saber\xa0\\(fate\\),\r\ntree\r\n")
     (images / "c.txt").write_text("")
     (images / "._a.png").write_text("litter")
-    records = read_records(str(images), None)
+    records = _read_records(str(images), None)
     assert as_dict(records) == {"a.png": ["sky", "saber (fate)", "tree"], "c.png": []}
     assert len(records) == 3  # the image with no sidecar is reported
 
@@ -168,8 +171,8 @@ def test_formulas_stay_text(tmp_path):
 def test_vocabulary_and_indices(tmp_path):
     rows = [["red_car", "sky"], ["Red Car", "red_car"], ["tree"]]
     records = [Record("", tmp_path / f"{i}.png", tags) for i, tags in enumerate(rows)]
-    assert build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
-    assert build_vocabulary(records, 2, None) == build_vocabulary(records, 1, 1) == ["red_car"]
+    assert _build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
+    assert _build_vocabulary(records, 2, None) == _build_vocabulary(records, 1, 1) == ["red_car"]
     labels = Labels(records, ["sky", "red car"], "source")
     assert [labels[i].tolist() for i in range(3)] == [[0, 1], [1], []]
     with pytest.raises(UserError, match="class 2, but there are only 2"):
@@ -200,7 +203,7 @@ def test_word_vectors(tmp_path):
 
 def test_held_out_images_stay_held_out_as_the_set_grows(tmp_path):
     records = [Record("", tmp_path / f"{i}.png", []) for i in range(1000)]
-    few, many = hold_out(records[:500], 0.1)[1], hold_out(records[::-1], 0.1)[1]
+    few, many = _hold_out(records[:500], 0.1)[1], _hold_out(records[::-1], 0.1)[1]
     assert 70 < len(many) < 130
     assert {r.path for r in few} == {r.path for r in many if int(r.path.stem) < 500}
 
@@ -209,16 +212,17 @@ def test_coco_mini_csv_and_json_agree(real_data):
     root = real_data / "coco_mini"
     described = []
     for file in ("train.csv", "annotations/instances_train.json"):
-        records = read_records(str(root / "train"), str(root / file))
-        labels = Labels(records, build_vocabulary(records, 1, None), file)
+        records = _read_records(str(root / "train"), str(root / file))
+        labels = Labels(records, _build_vocabulary(records, 1, None), file)
         described.append(labels.describe("training"))
     assert described[0] == described[1] and len(labels) == 325
 
 
-def test_the_index_is_arrays_that_forked_workers_do_not_copy(tmp_path):
-    labels = Labels([Record("", tmp_path / f"{i}.png", ["a"]) for i in range(9)], ["a"], "source")
-    arrays = labels.paths.array, labels.offsets, labels.indices
-    assert not any(array.dtype.hasobject for array in arrays)
+@given(st.lists(st.text("ab/é 1", min_size=1)))
+def test_a_path_list_gives_its_paths_back(names):
+    paths = PathList(names)
+    assert list(paths) == [Path(name) for name in names] and len(paths) == len(names)
+    assert not names or paths[-1] == Path(names[-1])
 
 
 def test_files_are_listed_in_natural_order(tmp_path):
@@ -272,7 +276,7 @@ def test_real_image_formats_match_their_references(real_data):
 
 def test_area_size_reference():
     inputs, expected, _ = vector("tagger", "area_resize")
-    assert [list(area_size(size, 448)) for size in inputs["sizes"]] == expected["integer_exact"]
+    assert [list(_area_size(size, 448)) for size in inputs["sizes"]] == expected["integer_exact"]
 
 
 @given(st.integers(1, 300), st.integers(1, 300))

@@ -89,6 +89,16 @@ def test_slurm_tasks_are_ranks_in_the_folder_of_the_job(two_ranks, tmp_path):
 
 
 @pytest.mark.slow
+def test_slurm_tasks_all_stop_with_75_and_continue_when_requeued(two_ranks, tmp_path):
+    job = {"SLURM_JOB_ID": "6", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0"}
+    for flags, code in ((["--fault", "term", "--at", 5], 75), ([], 0)):
+        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        for task in [launch(TOY, *flags, cwd=tmp_path, **job, SLURM_PROCID=n) for n in "01"]:
+            finish(task, code)
+    assert_same_run(two_ranks, tmp_path / "runs/toy/6")
+
+
+@pytest.mark.slow
 def test_a_slurm_job_stops_with_75_under_torchrun_and_continues_when_requeued(two_ranks, tmp_path):
     job = {"SLURM_JOB_ID": "8", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
     finish(launch(TOY, "--nproc", 2, "--fault", "term", "--at", 5, cwd=tmp_path, **job), code=75)

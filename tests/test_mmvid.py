@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 import train_mmvid as mmvid
 from common import checkpoint
-from common.data.controls import random_box, shift_colour, visible_cells, warp
+from common.data.controls import random_cells, shift_colour, visible_cells, warp
 from common.data.text import PAD, Tokenizer
 from common.errors import UserError
 from common.nets.mmvid_parts import Saved
-from common.nets.rates import Rate
 from common.nets.token_sampling import draw_tokens, pass_schedule, remask_counts
-from common.nets.transformer import Transformer, clip_blocks, load_clip_blocks
+from common.nets.transformer import Transformer, _clip_blocks, load_clip_blocks
 from common.nets.vqgan import VQGAN
+from common.optim import count_parameters
+from common.rates import Rate
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
 from tests.test_vqgan import close, formula, small
@@ -122,7 +123,7 @@ def test_published_size_and_cost():
     with torch.device("meta"):
         model = build(parse("--preset paper"), VQGAN(), vocabulary=49_408)
     parts = model, model.transformer, model.text_emb
-    assert [round(mmvid.parameter_count(part) / 1e6, 1) for part in parts] == [124.7, 85.1, 38.0]
+    assert [round(count_parameters(part, True) / 1e6, 1) for part in parts] == [124.7, 85.1, 38.0]
     assert 900 < benchmark.step_gflop(model, benchmark.published_batch("meta")) <= 1000
 
 
@@ -221,7 +222,7 @@ def test_pruning_and_checkpointing_change_nothing():
 
 @given(st.integers(1, 16), st.integers(0, 2**32))
 def test_a_random_box_is_one_rectangle_smaller_than_the_grid(grid, seed):
-    box = random_box(grid, 0.2, 0.8, np.random.default_rng(seed))
+    box = random_cells(grid, 0.2, 0.8, np.random.default_rng(seed))
     rows, columns = np.flatnonzero(box.any(1)), np.flatnonzero(box.any(0))
     assert box.sum() == len(rows) * len(columns) and max(len(rows), len(columns)) < grid
     assert (np.diff(rows) == 1).all() and (np.diff(columns) == 1).all()
@@ -413,8 +414,8 @@ def test_blocks_from_timms_clip(tmp_path):
         load_clip_blocks(Transformer(32, 3, 2), "visual", str(path))
     openai = {f"visual.transformer.{key}": value for key, value in blocks.state_dict().items()}
     openai |= {f"transformer.{key}": -value for key, value in blocks.state_dict().items()}
-    torch.testing.assert_close(clip_blocks(openai, "visual"), dict(blocks.state_dict()))
-    negated = {key: -value for key, value in clip_blocks(openai, "text").items()}
+    torch.testing.assert_close(_clip_blocks(openai, "visual"), dict(blocks.state_dict()))
+    negated = {key: -value for key, value in _clip_blocks(openai, "text").items()}
     torch.testing.assert_close(negated, dict(blocks.state_dict()))
 
 
@@ -426,7 +427,7 @@ def test_blocks_from_hugging_faces_clip():
     clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
     blocks, x = Transformer(32, 1, 2), torch.randn(2, 5, 32)
     for tower, model in {"visual": clip.vision_model, "text": clip.text_model}.items():
-        blocks.load_state_dict(clip_blocks(clip.state_dict(), tower))
+        blocks.load_state_dict(_clip_blocks(clip.state_dict(), tower))
         expected = model.encoder.layers[0](x, None)
         torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), expected)
 
@@ -477,7 +478,7 @@ def test_flags_that_cannot_work(flags, named):
 @pytest.mark.parametrize(
     ("flags", "idle"),
     [
-        ("--ar --beta_rel 2 --beta_vid 0.5 --vae_path x --n_embed 9 --ch 16", "beta_rel n_embed"),
+        ("--ar --beta_rel 2 --vae_path x --n_embed 9 --ch 16", "beta_rel ch n_embed"),
         ("--disc_start 5 --dropout_vc 0.3", "disc_start dropout_vc"),
         ("--disc_start 5 --disc_weight 1 --dropout_vc 0.3 --visual", ""),
         ("--lr_scheduler_step_size 5 --lr_scheduler_warmup 5", "lr_scheduler_step_size"),

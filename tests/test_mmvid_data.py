@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 import train_mmvid as mmvid
 from common.data import captioned, demo_captions
-from common.data.caption_files import read_caption_table, read_prompts
+from common.data.caption_files import _read_caption_table, read_prompts
 from common.data.footage import Footage, random_crop, square
 from common.data.token_cache import TokenCache
 from common.data.video import write_video
@@ -130,21 +130,21 @@ def test_subsets(root):
 def test_caption_tables(tmp_path, table):
     write(tmp_path / "t.csv", table)
     videos = [tmp_path / "clips" / name for name in ("a.mp4", "sub/é", "b.mp4")]
-    captions, unknown = read_caption_table(tmp_path / "t.csv", videos, [tmp_path / "clips"])
+    captions, unknown = _read_caption_table(tmp_path / "t.csv", videos, [tmp_path / "clips"])
     assert captions == [["one, two", "three"], ["four"], []] and unknown == ["gone.mp4"]
 
 
 def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
     write(tmp_path / "t.csv", "path,caption\nab.mp4,one\nab.gif,two\nAb,three\nab,both\n")
     videos = [tmp_path / name for name in ("ab.mp4", "ab.gif", "Ab.mp4")]
-    captions, _ = read_caption_table(tmp_path / "t.csv", videos, [])
+    captions, _ = _read_caption_table(tmp_path / "t.csv", videos, [])
     assert captions == [["one", "both"], ["two", "both"], ["three"]]
 
 
 def test_a_table_without_a_caption_column_is_refused(tmp_path):
     write(tmp_path / "t.csv", "path,label,score\na.mp4,x,1\n")
     with pytest.raises(UserError, match=r"t\.csv, line 1"):
-        read_caption_table(tmp_path / "t.csv", [], [])
+        _read_caption_table(tmp_path / "t.csv", [], [])
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.floats(0.01, 1), st.integers(0, 99))
@@ -263,12 +263,12 @@ def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
 
 
 def test_the_judge_reads_demo_clips_as_their_captions_do(tmp_path):
-    demo_captions.write_moving_digits(tmp_path, counts=(60, 40))
+    demo_captions._write_moving_digits(tmp_path, counts=(60, 40))
     flags = f"--image_size 32 --val_folder {tmp_path}/val"
     train, val = captioned.read_training_data(parse(tmp_path / "train", flags))
     assert not {lines[0] for lines in train.captions} & {lines[0] for lines in val.captions}
     clips = torch.stack([val.footage[""].read(index, range(4)) for index in range(len(val))])
-    colours, directions = list(demo_captions.COLOURS), list(demo_captions.DIRECTIONS)
+    colours, directions = list(demo_captions._COLOURS), list(demo_captions._DIRECTIONS)
     verdicts = [[colours[c], directions[d]] for c, d in demo_captions.judge(clips)]
     assert verdicts == [lines[0].split()[1::3] for lines in val.captions]
     assert (demo_captions.judge(clips[:, [0, 0]])[:, 1] == -1).all()

@@ -16,7 +16,7 @@ import train_neural as script
 from common import checkpoint, ridge
 from common.augment import shift, smooth_resize
 from common.errors import UserError
-from common.nets.clip import _read_config
+from common.nets._clip import _read_config
 from common.nets.tower import CLIP, Tower
 from common.optim import adamw, set_lr
 from common.voxel_report import finite_mean, score_voxels
@@ -215,7 +215,9 @@ def test_a_step_never_reads_the_device_and_leaves_the_tower_frozen():
     with torch.device("meta"):
         images, target = torch.zeros(4, 3, 48, 48), torch.zeros(4, 5)
         batch = {"image": images, "noise": images, "offset": torch.zeros(4, 2).long()}
-    script.squared_error(model(script.augmented(batch, model.tower)), target, 5).backward()
+        batch["gain"] = torch.ones(4)
+    inputs = script.augmented(batch, model.tower, parse())
+    script.squared_error(model(inputs), target, 5).backward()
     trained = [name for name, value in model.named_parameters() if value.grad is not None]
     assert trained == ["linear.weight", "linear.bias"]
     assert not any(module.training for module in model.tower.modules())

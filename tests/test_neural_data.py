@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import train_neural as script
-from common.data.arrays import read_column, read_matrix, read_nifti, read_pickle
-from common.data.responses import read_study
+from common.augment import shift
+from common.data.arrays import _read_column, _read_nifti, _read_pickle, read_matrix
+from common.data.responses import read_training_data
 from common.errors import UserError
+from common.loader import as_batch
 from common.nets.tower import Tower
 from tests import neural_files as files
 
@@ -24,7 +26,7 @@ def parse(*flags):
 
 
 def read(*flags):
-    return read_study(parse(*flags), training=True)
+    return read_training_data(parse(*flags))
 
 
 def assert_rows_fit_images(study, columns=slice(None), subject=0):
@@ -132,8 +134,8 @@ def test_val_share_beside_a_scored_set_is_reported(plain, capsys):
 def test_labels_as_text_and_as_numbers(tmp_path):
     (tmp_path / "a.txt").write_text("ROI\nV1\n0\nupper left\n")
     np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
-    assert read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
-    assert read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
+    assert _read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
+    assert _read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
 
 
 def test_algonauts(tmp_path):
@@ -166,7 +168,7 @@ def test_published_hdf5(tmp_path, capsys):
 def test_nifti(tmp_path, order):
     volume = np.arange(24).reshape(2, 3, 4) - 1
     files.write_nifti(tmp_path / "v.nii.gz", volume, order)
-    np.testing.assert_array_equal(read_nifti(tmp_path / "v.nii.gz"), volume)
+    np.testing.assert_array_equal(_read_nifti(tmp_path / "v.nii.gz"), volume)
 
 
 @given(
@@ -175,7 +177,7 @@ def test_nifti(tmp_path, order):
 def test_pickled_arrays(tmp_path_factory, array, protocol):
     path = tmp_path_factory.getbasetemp() / "arrays.pkl"
     path.write_bytes(pickle.dumps({np.int64(3): [array, array.T], "name": "V1"}, protocol))
-    loaded = read_pickle(path)
+    loaded = _read_pickle(path)
     np.testing.assert_array_equal(loaded[3][0], array)
     np.testing.assert_array_equal(loaded[3][1], array.T)
     assert loaded["name"] == "V1"
@@ -188,19 +190,24 @@ def test_a_pickle_cannot_call_anything(tmp_path):
 
     np.save(tmp_path / "mapping.npy", {1: Call()})
     with pytest.raises(UserError, match="not a pickle of arrays and plain values"):
-        read_pickle(tmp_path / "mapping.npy")
+        _read_pickle(tmp_path / "mapping.npy")
     assert not (tmp_path / "made").exists()
 
 
 def test_augmentation_has_the_published_ranges(plain):
     args = parse(*plain[0], "--shift", 4)
-    samples = script.Samples(read_study(args, training=True), args)
+    samples = script.Samples(read_training_data(args), args)
     drawn = [samples.load(0, np.random.default_rng(seed)) for seed in range(100)]
-    clean = samples.images.load(samples.shown[0], None)["image"].sum()
-    gains = [sample["image"].sum() / clean for sample in drawn]
+    gains = [sample["gain"] for sample in drawn]
     assert 0.95 <= min(gains) < 0.96 and 1.04 < max(gains) <= 1.05
     assert set(np.ravel([sample["offset"] for sample in drawn])) == set(range(-4, 5))
-    assert drawn[0]["noise"].std() == pytest.approx(0.05, rel=0.05)
+
+    batch, tower = as_batch(drawn), Tower(args)
+    assert batch["image"].dtype == torch.uint8 and batch["noise"].dtype == torch.int8
+    unrounded = samples.images.load(samples.shown[0], None)["image"]
+    plain = tower.normalise(unrounded * batch["gain"].view(-1, 1, 1, 1))
+    noise = script.augmented(batch, tower, args) - shift(plain, batch["offset"])
+    assert noise.std() == pytest.approx(0.05, rel=0.01) and noise.mean().abs() < 1e-3
 
 
 def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
@@ -208,7 +215,7 @@ def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
     model = script.Encoder(Tower(args), {"a": 1})
 
     def extract():
-        study = read_study(args, training=True)
+        study = read_training_data(args)
         features = script.extract(model, study.stimuli, study.keys, args)
         return features, "".join(capsys.readouterr())
 

@@ -18,8 +18,9 @@ from torch._subclasses import FakeTensorMode
 
 import train_patch_contrast as pc
 from common import distributed, probes
-from common.data.photo_sets import knn_bank, read_photos, read_split
-from common.data.views import Box, _turn_hue, centre_view, random_box
+from common.data.arrays import write_rows
+from common.data.photo_sets import knn_bank, read_photos, read_training_data
+from common.data.views import Box, _centre_view, _turn_hue, random_box
 from common.errors import UserError
 from common.nets.vit import ViT, _position_table, load_backbone
 from common.optim import clip_each_
@@ -149,7 +150,7 @@ def test_boxes_follow_the_published_distribution():
     quantiles = np.quantile([a.iou(b) for a, b in pairs], [0.05, 0.5, 0.95])
     assert quantiles == pytest.approx([0.25, 0.49, 0.80], abs=0.02)
     assert np.mean([[a.flipped, b.flipped] for a, b in pairs], 0) == pytest.approx(0.5, abs=0.04)
-    assert random_box((900, 30), 0.2, rng) == Box(430, 0, 40, 30)
+    assert random_box((900, 30), (0.2, 1), rng) == Box(430, 0, 40, 30)
 
 
 def test_matched_cells_and_probe_targets_show_the_same_place(tmp_path):
@@ -210,7 +211,7 @@ def test_centre_view_is_a_resize_and_a_centre_crop():
     pixels = np.random.default_rng(0).integers(256, size=(512, 640, 3), dtype=np.uint8)
     image = Image.fromarray(pixels)
     plain = image.resize((320, 256), Image.Resampling.BICUBIC).crop((48, 16, 272, 240))
-    assert np.array_equal(centre_view(image, 224), plain)
+    assert np.array_equal(_centre_view(image, 224), plain)
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -266,7 +267,7 @@ def test_heads_are_guessed_only_for_the_published_position_table(tmp_path, monke
         load_backbone(path)
     assert load_backbone(path, heads=6).architecture["num_heads"] == 6
     monkeypatch.setattr(pc.log, "warn", warnings.append)
-    pc.initialise_from(pc.PatchContrast(args), path)
+    pc.start_from(pc.PatchContrast(args), path)
     assert len(warnings) == 1 and "--heads is 4" in warnings[0]
 
 
@@ -506,7 +507,7 @@ def test_correspondence_counts_hits_and_near_misses():
 
 def test_features_file_grows_batch_by_batch(tmp_path):
     features = torch.randn(1003, 2, 3)
-    assert probes.write_features(tmp_path / "x.npy", features.split([3, 90, 910])) == (1003, 2, 3)
+    assert write_rows(tmp_path / "x.npy", features.split([3, 90, 910])) == (1003, 2, 3)
     assert np.array_equal(np.load(tmp_path / "x.npy"), features)
 
 
@@ -520,7 +521,7 @@ def touch(root, names):
 def test_held_out_images_survive_a_move_and_leave_a_batch(tmp_path):
     def held_out(folder, *flags):
         root = touch(tmp_path / folder, [f"{number}.jpg" for number in range(50)])
-        train, val = read_split(tiny("--data_root", root, *flags))
+        train, val = read_training_data(tiny("--data_root", root, *flags))
         return len(train), [path.name for path in val.paths], set(train.paths) & set(val.paths)
 
     size, names, both = held_out("here")

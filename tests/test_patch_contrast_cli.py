@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import train_patch_contrast as pc
 from common.data.images import read_image, to_tensor
-from common.data.views import centre_view
+from common.data.views import _centre_view
 from common.errors import UserError
 from common.nets.vit import load_backbone
 from tests import helpers
@@ -151,7 +151,7 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     with (tmp_path / "features.paths.csv").open() as file:
         paths = [row["path"] for row in csv.DictReader(file)]
     assert len(paths) == 40
-    images = torch.stack([to_tensor(centre_view(read_image(path), 32)) for path in paths]) / 255
+    images = torch.stack([to_tensor(_centre_view(read_image(path), 32)) for path in paths]) / 255
     mean, std = torch.tensor([about["mean"], about["std"]]).view(2, 3, 1, 1)
     tokens = vit.eval().forward_features((images - mean) / std)[:, 1:].detach()
     assert np.load(tmp_path / "features.npy") == pytest.approx(tokens.mean(1).numpy(), abs=1e-5)
@@ -179,7 +179,7 @@ def test_published_files_load(trained, data, tmp_path):
     torch.save(theirs, tmp_path / "last.pth")
     for file in (path, tmp_path / "last.pth"):
         model = pc.PatchContrast(pc.parse_args([]))
-        pc.initialise_from(model, file)
+        pc.start_from(model, file)
         torch.testing.assert_close(model.state_dict(), ours, rtol=0, atol=0)
     with pytest.raises(UserError, match="--heads"):
         load_backbone(path)
@@ -189,7 +189,7 @@ def test_published_files_load(trained, data, tmp_path):
     run("--mode", "export", "--checkpoint", path, *options)
     assert torch.equal(torch.load(flat)["cls_token"], ours["momentum_backbone.net.cls_token"])
     assert load_backbone(flat).architecture == model.backbone.architecture
-    pc.initialise_from(model, flat)
+    pc.start_from(model, flat)
     assert torch.equal(model.backbone.net.cls_token, ours["momentum_backbone.net.cls_token"])
     with pytest.raises(UserError, match="--branch"):
         load_backbone(flat, momentum=True)

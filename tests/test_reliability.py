@@ -4,8 +4,10 @@ import fcntl
 import json
 import os
 import random
+import re
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ from tests.helpers import (
     flip_a_bit,
     newest,
     run,
+    start,
+    wait_for_step,
 )
 from tests.stages import FLAGS, STEPS, make_stage
 
@@ -43,6 +47,8 @@ def run_with(faults, stage, *flags, ranks=1, code):
     command = [ROOT / stage.script, *stage.command(ranks), *flags]
     result = run("tests/faulty.py", *command, code=code, env=env)
     assert_group_ends(result.group)
+    if struck := re.search(r"fault at (\S+)", result.stdout):
+        assert time.time() - float(struck[1]) < 30, "the job outlived its rank"
     return result
 
 
@@ -62,6 +68,16 @@ def test_nine_kills_lose_nothing(stage, tmp_path):
     assert "resuming from" in run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
     assert_same_run(stage.whole, tmp_path)
     assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_kills_of_one_rank_in_two_lose_nothing(stage, tmp_path):
+    rng, flags = random.Random(stage.number), ["--workers", 1, "--out_dir", tmp_path / "killed"]
+    run(stage.script, *stage.command(2), "--out_dir", tmp_path / "whole", "--stop_after", 14)
+    for _ in range(2):
+        fault = {"kill_after_pass": rng.randint(6, 9), "delay": rng.uniform(0, 2)}
+        assert run_with(fault, stage, *flags, ranks=2, code=1).stderr.count("was killed") == 1
+    assert "resuming from" in run(stage.script, *stage.command(2), *flags, "--stop_after", 14).text
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 
 def test_a_signal_stops_two_ranks_and_one_resumes(stage, tmp_path):
@@ -109,6 +125,43 @@ def test_a_full_disk_a_damaged_checkpoint_and_a_second_job(stage, tmp_path):
     assert "step_00000006.pt is damaged" in run(*command).stderr
     assert_same_run(stage.whole, tmp_path)
     assert torch.load(last.with_name("step_00000032.pt"), weights_only=True)["format"] == 1
+
+
+def test_a_broken_file_on_two_ranks_is_named_and_passed_over(stage, tmp_path):
+    data = shutil.copytree(stage.data, tmp_path / "data")
+    (broken,) = (path for path in (data / "train").glob("3.*") if path.suffix != ".txt")
+    os.truncate(broken, broken.stat().st_size // 2)
+    flags = [str(word).replace(str(stage.data), str(data)) for word in stage.command(2)]
+    result = run(stage.script, *flags, "--out_dir", tmp_path / "run", "--stop_after", 4)
+    assert str(broken) in result.stderr
+    assert len(losses := column(tmp_path / "run", "loss")) == 4 and None not in losses
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("xkd", ["--warmup_epochs", "--epochs"]),
+        ("patch_contrast", ["--warmup_epoch", "--epochs"]),
+        ("mmvid", ["--lr_scheduler_warmup", "--iters"]),
+    ],
+)
+def test_a_warm_up_longer_than_the_run_is_named(tmp_path, name, flags):
+    stage = make_stage(name, tmp_path / "data")
+    lines = run(stage.script, *stage.command(), flags[0], 99, "--stop_after", 1).stderr.split("\n")
+    assert any(all(flag in line for flag in flags) for line in lines)
+
+
+def test_the_folder_is_locked_while_the_vqgan_trains(tmp_path):
+    stage = make_stage("mmvid", tmp_path / "data")
+    command = [stage.script, *stage.command(), "--vae_iters", 10**6, "--out_dir", tmp_path / "run"]
+    first = start(*command)
+    try:
+        wait_for_step(first, tmp_path / "run/vqgan", 1)
+        message = run(*command, code=2).stderr
+    finally:
+        first.kill()
+        first.communicate()
+    assert f"another job is running in {tmp_path / 'run'}." in message
 
 
 def test_changed_data_is_refused(stage, tmp_path):

@@ -179,6 +179,11 @@ def test_refusals(flags, message):
     assert message in run(TOY, *flags, code=2).stderr
 
 
+def test_a_refused_job_leaves_no_folder(tmp_path):
+    run(TOY, "--batch_size", 62, "--out_dir", tmp_path / "run", code=2)
+    assert not list(tmp_path.iterdir())
+
+
 def test_unreadable_samples_are_named_replaced_and_not_scored(tmp_path):
     result = run(TOY, "--bad", 3, 40, "--out_dir", tmp_path)
     assert "point3 " in result.stderr and "point40 " in result.stderr
@@ -199,6 +204,17 @@ def test_lasting_non_finite_loss_stops_with_advice():
     assert "error: step 12" in message and "bf16" in message and "Traceback" not in message
 
 
+@pytest.mark.slow
+def test_lasting_nan_under_fp16_stops_both_ranks_and_saves_no_bad_weights(tmp_path):
+    flags = ["--precision", "fp16", "--nproc", 2, "--epochs", 9, "--save_every", 1]
+    result = run(
+        TOY, *flags, "--fault", "nan", "--at", *range(8, 60), "--out_dir", tmp_path, code=1
+    )
+    assert result.stderr.count("error: step") == 1 and "bf16 or fp32" in result.stderr
+    assert all(value.isfinite().all() for value in newest(tmp_path)["model"].values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_out_of_memory_gives_advice():
     assert "--gradient_accumulation_steps" in run(TOY, "--fault", "oom", "--at", 1, code=1).stderr
 

@@ -82,7 +82,7 @@ def test_published_head_reference(xformers):
             for name, part in zip("qkv", state.pop(f"{at}.in_proj_{kind}").chunk(3), strict=True):
                 state[f"{at}.in_proj_container.{name}_proj.{kind}"] = part
     head = tagger.GroupHead(3, 5, (2, 3), flags("--decoder_embedding 16 --dropout 0.1")).eval()
-    checkpoint.load_weights(nn.ModuleDict({"head": head}), ml_danbooru.translate(state), "vector")
+    checkpoint.load_weights(nn.ModuleDict({"head": head}), ml_danbooru._translate(state), "vector")
     logits = head(filled(**inputs["features"]).flatten(2).transpose(1, 2))
     assert logits.detach().numpy() == pytest.approx(np.array(expected["logits"]), **tolerance)
 
@@ -92,7 +92,7 @@ def test_decay_groups_reference():
     head = nn.ModuleDict({"head": tagger.GroupHead(3, 5, (2, 3), flags())})
     names = {parameter: name for name, parameter in head.named_parameters()}
     decayed, exempt = adamw(head, 1, 1).param_groups
-    wanted = ml_danbooru.translate({f"head.{name}": torch.ones(1) for name in expected["decayed"]})
+    wanted = ml_danbooru._translate({f"head.{name}": torch.ones(1) for name in expected["decayed"]})
     assert {names[parameter] for parameter in decayed["params"]} == set(wanted)
     assert (len(exempt["params"]), exempt["weight_decay"]) == (expected["undecayed_count"], 0)
 
@@ -160,7 +160,7 @@ def test_published_backbone_keys(frelu):
     assert ("body.layer1.0.relu.depthwise_conv_bn.1.bias" in state) == frelu
     if not frelu:  # InPlaceABN
         own |= {k: v.abs() + 1e-5 for k, v in own.items() if k.endswith(".bn.weight")}
-    torch.testing.assert_close(ml_danbooru.translate(state), own, rtol=0, atol=0)
+    torch.testing.assert_close(ml_danbooru._translate(state), own, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_old_tags_keep_their_logits_on_a_changed_vocabulary(tmp_path, head, tags
     )
     start = tagger.TaggerFile(tmp_path / "old.pt")
     new = tagger.Tagger(flags(head), tags, start).eval()
-    tagger.fine_tune_from(new, start)
+    tagger.start_from(new, start)
     images = torch.rand(2, 3, 48, 48)
     before, after = old(images), new(images)
     for index, tag in enumerate(tags):
@@ -246,9 +246,7 @@ def test_a_vit_takes_any_bucket():
 def test_fine_tuning_fails_if_nothing_fits(tmp_path):
     checkpoint.save(tmp_path / "other.pt", {"state_dict": {"encoder.weight": torch.ones(2, 2)}})
     with pytest.raises(UserError, match="no weight"):
-        tagger.fine_tune_from(
-            tagger.Tagger(flags(), TAGS), tagger.TaggerFile(tmp_path / "other.pt")
-        )
+        tagger.start_from(tagger.Tagger(flags(), TAGS), tagger.TaggerFile(tmp_path / "other.pt"))
 
 
 def test_published_flags_and_defaults():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data import text
-from common.data.text import PAD, Tokenizer, learn_merges, mean_pool, read_merges
+from common.data.text import PAD, Tokenizer, _mean_pool, learn_merges, read_merges
 from common.errors import UserError
 from tests.helpers import vector
 
@@ -83,5 +83,5 @@ def test_merge_files(tmp_path):
 
 def test_mean_pooling():
     inputs, expected, _ = vector("mmvid", "mean_pooling")
-    pooled = mean_pool(torch.tensor(inputs["hidden"]), torch.tensor(inputs["mask"]))
+    pooled = _mean_pool(torch.tensor(inputs["hidden"]), torch.tensor(inputs["mask"]))
     torch.testing.assert_close(pooled, torch.tensor(expected))

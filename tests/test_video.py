@@ -16,7 +16,7 @@ from PIL import Image
 from common.cli import Parser
 from common.data import av_clips, video
 from common.data.av_clips import ClipReader
-from common.data.video_index import index_videos, read_splits
+from common.data.video_index import _read_splits, index_videos
 from common.errors import Unreadable, UserError
 
 FPS, RATE, EVENT = 25, 16000, 2.6  # a flash and a beep begin EVENT seconds into each file
@@ -63,7 +63,7 @@ def record(
 
 def settings(tmp_path, **changes):
     parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])
-    av_clips.add_clip_flags(parser)
+    av_clips.add_data_flags(parser)
     parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
     parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
     return parser.resolve([])
@@ -137,7 +137,7 @@ def test_a_variable_rate_gives_the_frame_on_screen(tmp_path):
 def test_on_screen_is_the_last_frame_shown(shown, time):
     shown = sorted(shown)
     expected = max([t for t in shown if t <= time], default=shown[0])
-    assert shown[video.on_screen(np.array(shown), [time])[0]] == expected
+    assert shown[video._on_screen(np.array(shown), [time])[0]] == expected
 
 
 @pytest.mark.parametrize("turn", [90, 180, -90])
@@ -271,7 +271,7 @@ def test_folder_layouts(folders, sizes, classes, tmp_path):
         (tmp_path / "set" / folder).mkdir(parents=True, exist_ok=True)
         for number in range(5):
             shutil.copy(tmp_path / "a.mp4", tmp_path / "set" / folder / f"{number}.MP4")
-    train, val = read_splits(tmp_path / "set", settings(tmp_path))
+    train, val = _read_splits(tmp_path / "set", settings(tmp_path))
     assert (len(train), len(val)) == sizes and not set(train.paths) & set(val.paths)
     for split in (train, val):
         expected = [int("dog" in path.parts) if classes else -1 for path in split.paths]
@@ -283,10 +283,10 @@ def test_videos_beside_a_train_folder_are_named(tmp_path, capsys):
     for name in ("train/a.mp4", "train/b.mp4", "train/c.mp4", "car/a.mp4", "loose.mp4"):
         video.write_video(root / name, np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
     (root / "labels.csv").touch()
-    read_splits(root, settings(tmp_path))
+    _read_splits(root, settings(tmp_path))
     assert "these are not read: car, loose.mp4\n" in capsys.readouterr().err
     (root / "train").rename(root / "tram")
-    assert sum(map(len, read_splits(root, settings(tmp_path)))) == 5
+    assert sum(map(len, _read_splits(root, settings(tmp_path)))) == 5
     assert "not read" not in capsys.readouterr().err
 
 

@@ -9,12 +9,12 @@ import torch
 
 from common import checkpoint
 from common.errors import UserError
-from common.nets.vqgan import VQGAN, Quantiser, load_vqgan
+from common.nets.vqgan import VQGAN, _Quantiser, load_vqgan
 from common.nets.vqgan_training import (
     CodeUsage,
     PatchGAN,
+    _hinge_loss,
     adaptive_weight,
-    hinge_loss,
     keep_last_layer_eager,
 )
 from tests.helpers import vector
@@ -53,7 +53,7 @@ def test_reference_values():
 
 def test_quantiser_values_and_gradients():
     inputs, expected, tolerance = vector("mmvid", "quantiser")
-    quantiser, z = Quantiser(4, 2), torch.tensor(inputs["z_bchw"], requires_grad=True)
+    quantiser, z = _Quantiser(4, 2), torch.tensor(inputs["z_bchw"], requires_grad=True)
     quantiser.embedding.weight.data = torch.tensor(inputs["codebook"])
     codes, ids, loss = quantiser(z)
     assert ids.flatten().tolist() == expected["ids"]
@@ -67,7 +67,7 @@ def test_quantiser_values_and_gradients():
 
 def test_hinge_loss():
     inputs, expected, tolerance = vector("mmvid", "hinge_loss")
-    close(hinge_loss(*map(torch.tensor, (inputs["real"], inputs["fake"]))), expected, tolerance)
+    close(_hinge_loss(*map(torch.tensor, (inputs["real"], inputs["fake"]))), expected, tolerance)
 
 
 @pytest.mark.parametrize(("level", "millions"), [(3, 68.2), (4, 72.1)])

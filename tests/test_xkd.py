@@ -17,6 +17,7 @@ from common import distributed
 from common.data import audio
 from common.data.clip_augment import ClipAugment
 from common.data.video_index import _RECORD, Videos
+from common.data.views import random_box
 from common.errors import UserError
 from common.nets.xkd_backbone import Backbone, patchify, pick, unpatchify
 from common.optim import clip_each_
@@ -204,7 +205,7 @@ def test_log_mel():
     check("value", silence.max())
 
     inputs, check = case("mel_filterbank")
-    rows = audio.mel_filters(16000, 1024, 80)[inputs["rows"]]
+    rows = audio._mel_filters(16000, 1024, 80)[inputs["rows"]]
     check("first_bin", (rows > 0).int().argmax(1))
     check("peak_bin", rows.argmax(1))
     check("peak", rows.amax(1))
@@ -280,7 +281,7 @@ def test_the_smallest_views_are_blurred_too():
 @given(st.integers(0, 2**32), st.integers(16, 200), st.integers(16, 200))
 def test_crops_stay_inside_and_treat_frames_alike(seed, height, width):
     rng, augment = np.random.default_rng(seed), ClipAugment(8, [0.5, 1], [0] * 4, 0.5, 0, 0)
-    top, left, h, w = augment._box(height, width, rng)
+    left, top, w, h, _ = random_box((width, height), augment.crop_scale, rng)
     assert 0 <= top <= height - h and 0 <= left <= width - w and 0.68 < w / h < 1.47
     frame = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
     clip = augment.crop(np.stack([frame, frame]), rng)

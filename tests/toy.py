@@ -57,7 +57,9 @@ def strike(fault, x):
     if fault == "raise":
         raise ValueError("the injected fault")
     if fault == "oom":
-        torch.empty(2**50)
+        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        # Linux would grant these untouched pages, and kill the process once it used them.
+        return [torch.empty(half, dtype=torch.uint8) for _ in range(3)]
     if fault in ("kill", "term"):
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGTERM)
     return x * torch.nan if fault == "nan" else x

@@ -5,11 +5,12 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from common import log
 from common.data._limits import FILE_BYTES, read_bytes, too_large
@@ -47,6 +48,20 @@ def read_array(path: str | Path) -> np.ndarray:
 def write_array(path: Path, array: np.ndarray) -> None:
     with write_atomically(path) as temporary, temporary.open("wb") as file:
         np.save(file, array)
+
+
+def write_rows(path: Path, batches: Iterable[Tensor]) -> tuple[int, ...]:
+    """Join batches in a float32 .npy file, with only one in memory at a time. Return its shape."""
+    shape: tuple[int, ...] = (0,)
+    with write_atomically(path) as temporary, temporary.open("wb") as file:
+        for batch in batches:
+            shape = (shape[0] + len(batch), *batch.shape[1:])
+            file.seek(0)  # NumPy leaves room in a header for the first axis to grow
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, 2)
+            file.write(batch.float().cpu().numpy().astype("<f4").tobytes())
+    return shape
 
 
 def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
@@ -118,7 +133,7 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def read_column(path: str | Path) -> list[str]:
+def _read_column(path: str | Path) -> list[str]:
     """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3"."""
     if Path(path).suffix.lower() in (".npy", ".npz"):
         table = np.asarray(read_array(path)).astype(str)
@@ -131,7 +146,7 @@ def read_column(path: str | Path) -> list[str]:
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", value) for value in table.ravel().tolist()]
 
 
-def read_nifti(path: str | Path) -> np.ndarray:
+def _read_nifti(path: str | Path) -> np.ndarray:
     """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
     types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
     data = read_bytes(path)
@@ -149,7 +164,7 @@ def read_nifti(path: str | Path) -> np.ndarray:
     return volume * slope + intercept if slope and np.isfinite(slope) else volume
 
 
-def read_pickle(path: str | Path) -> Any:
+def _read_pickle(path: str | Path) -> Any:
     """Arrays and plain values from a pickle, or from a .npy file of objects."""
     try:
         with Path(path).open("rb") as file:

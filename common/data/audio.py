@@ -14,7 +14,7 @@ LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
 
 
 @functools.cache
-def mel_filters(rate: int, n_fft: int, n_mels: int, device: torch.device | None = None) -> Tensor:
+def _mel_filters(rate: int, n_fft: int, n_mels: int, device: torch.device | None = None) -> Tensor:
     """Triangles of unit area on Slaney's scale, up to half the rate: [n_mels, n_fft // 2 + 1]."""
     per_log = 27 / math.log(6.4)  # the scale is linear up to 1000 Hz, which is 15 mel
     top = 15 + per_log * math.log(rate / 2000) if rate > 2000 else 3 * rate / 400
@@ -30,9 +30,9 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     """[B, samples] -> normalised [B, 1, n_mels, 1 + samples // hop], lowest band first."""
     window = torch.hann_window(n_fft, device=waves.device)
     spectrum = torch.stft(waves, n_fft, hop, window=window, return_complex=True)
-    power = spectrum.real.square() + spectrum.imag.square()
+    real, imaginary = torch.view_as_real(spectrum.mT).square().unbind(-1)  # time-major, as it lies
     with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
-        mel = mel_filters(rate, n_fft, n_mels, waves.device) @ power
+        mel = F.linear(real + imaginary, _mel_filters(rate, n_fft, n_mels, waves.device)).mT
     return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
 
 

@@ -14,20 +14,20 @@ from torch import Tensor
 from common import distributed, flags
 from common.cli import Parser
 from common.data import audio, clip_augment, video
+from common.data._demo_clips import write_sounding_digits
 from common.data.demo import demo_folder
-from common.data.demo_clips import write_sounding_digits
 from common.data.files import digest
-from common.data.images import to_image
-from common.data.video_index import Videos, cache_root, file_stamp, read_splits
+from common.data.video_index import Videos, _cache_root, _file_stamp, _read_splits
 from common.errors import UserError
 from common.loader import Batch
+from common.pictures import animation, side_by_side
 
 MODALITIES = ("video", "audio")
 Pair = dict[str, Tensor]  # one tensor for each modality
 _MEMORY = 2**28  # bytes; a smaller set of short videos is decoded once, and kept
 
 
-def add_clip_flags(parser: Parser) -> None:
+def add_data_flags(parser: Parser) -> None:
     whole, count, positive = flags.positive_int, flags.non_negative_int, flags.positive_float
     share, switch = flags.share, flags.boolean
     add = parser.group("data", modes=["train", "eval"])
@@ -106,7 +106,7 @@ class ClipReader:
     ) -> None:
         self.videos, self.frames, self.samples, self.sound = videos, frames, samples, sound
         self.side, self.fps, self.rate = args.crop_size, args.video_fps, args.audio_fps
-        self.copies = cache_root(args) / "copies" if args.transcode else None
+        self.copies = _cache_root(args) / "copies" if args.transcode else None
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
         size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
@@ -144,11 +144,11 @@ class ClipReader:
             self.kept[index] = shown, *whole
         shown, pictures, wave = self.kept[index]
         first = round(sound_at * self.rate)
-        return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
+        return pictures[video._on_screen(shown, times)], wave[first : first + self.samples]
 
     def _copy(self, path: Path, start: float, duration: float) -> Path:
         assert self.copies
-        name = digest([file_stamp(path), self.side, self.fps, self.rate])
+        name = digest([_file_stamp(path), self.side, self.fps, self.rate])
         copy = self.copies / name[:2] / f"{name}.mp4"
         if copy.exists():
             return copy
@@ -186,7 +186,7 @@ class PlainClips:
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
         clips = [self.reader.read(index, place) for place in self.places]
-        crops = [clip_augment.centre_crop(frames, self.args.crop_size) for frames, _ in clips]
+        crops = [clip_augment._centre_crop(frames, self.args.crop_size) for frames, _ in clips]
         return {
             "video": torch.stack(crops),
             "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),
@@ -200,23 +200,19 @@ class PlainClips:
         return {"video": clip_augment.normalise(pixels), "audio": spectrograms(waves, self.args)}
 
 
-def read_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
+def read_training_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
     """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
-    root = args.data_dir or demo_folder("clips-1", write_sounding_digits, "--data_dir VIDEOS")
-    train, val = read_splits(root, args)
+    root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
+    train, val = _read_splits(root, args)
     some = train.at_most(args.eval_clips)
     known = PlainClips(some, args) if len(set(some.records["label"])) > 1 else None
     return train, PlainClips(val.at_most(args.eval_clips), args), known
 
 
-def side_by_side(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:
+def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:
     """Normalised clips [1, 3, T, H, W] as an animation, or spectrograms as one image."""
-    strip = torch.cat(list(inputs), dim=-1).cpu()
-    if strip.ndim == 5:
-        frames = clip_augment.denormalise(strip)[0].unbind(1)
-    else:
-        low, high = float(inputs[0].min()), float(inputs[0].max())
-        frames = ((strip[0].flip(1).expand(3, -1, -1) - low) / (high - low + 1e-6),)
-    size = (strip.shape[-1] * 128 // strip.shape[-2], 128)
-    images = [to_image(frame).resize(size, Image.Resampling.NEAREST) for frame in frames]
-    return images if len(images) > 1 else images[0]
+    x = torch.cat(list(inputs))
+    if x.ndim == 5:
+        return animation(clip_augment._denormalise(x).transpose(1, 2))
+    low, high = x[0].min(), x[0].max()
+    return side_by_side((x.flip(2).expand(-1, 3, -1, -1) - low) / (high - low + 1e-6), 128)

@@ -15,23 +15,23 @@ from common.data.images import read_size
 from common.data.tables import read_json
 from common.errors import Unreadable, UserError, some
 
-Size = tuple[int, int]  # width, height
-Buckets = list[tuple[Size, np.ndarray]]  # each bucket's size, and the indices of its images
+_Size = tuple[int, int]  # width, height
+Buckets = list[tuple[_Size, np.ndarray]]  # each bucket's size, and the indices of its images
 _MAX_RATIO = 3  # longer images are squashed to this
 _MAX_CROP = 32  # pixels that may be cut off to fit a bucket
 
 
-def area_size(size: Size, side: int, grid: int = 8) -> Size:
+def _area_size(size: _Size, side: int, grid: int = 8) -> _Size:
     """The size with the same ratio and the area side x side, rounded down to the grid."""
     width, height = size
     exact = math.isqrt(side**2 * width // height), math.isqrt(side**2 * height // width)
     return max(grid, exact[0] // grid * grid), max(grid, exact[1] // grid * grid)
 
 
-def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
+def fit(image: Image.Image, size: _Size, side: int) -> Image.Image:
     """Resize to the area side x side and crop from the top left. An image that does not quite
     cover `size`, or would lose more than a margin, is stretched to it instead."""
-    resized = area_size(image.size, side, grid=1)
+    resized = _area_size(image.size, side, grid=1)
     if not all(0 <= have - want < _MAX_CROP for have, want in zip(resized, size, strict=True)):
         resized = size
     return image.resize(resized, Image.Resampling.BICUBIC).crop((0, 0, *size))
@@ -40,11 +40,11 @@ def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
 def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
     """Group images by their headers. A bucket of fewer than `at_least` joins its nearest."""
     grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
-    members: dict[Size, list[int]] = defaultdict(list)
+    members: dict[_Size, list[int]] = defaultdict(list)
     sizes = _sizes(paths, range(len(paths)))
     usual = Counter(size for size in sizes if size).most_common(1) or [((1, 1), 0)]
     for index, size in enumerate(sizes):  # an unreadable file needs readable ones to replace it
-        members[area_size(_capped(size or usual[0][0]), side, grid)].append(index)
+        members[_area_size(_capped(size or usual[0][0]), side, grid)].append(index)
     while len(members) > 1:
         rarest = min(members, key=lambda size: (len(members[size]), size))
         if len(members[rarest]) >= at_least:
@@ -77,14 +77,14 @@ def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
     buckets = []
     for indices in members.values():
         sizes = sorted(filter(None, _sizes(paths, indices[:51])), key=_log_ratio) or [(1, 1)]
-        buckets.append((area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
+        buckets.append((_area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
     return buckets
 
 
-def _sizes(paths: PathList, indices: Sequence[int]) -> list[Size | None]:
+def _sizes(paths: PathList, indices: Sequence[int]) -> list[_Size | None]:
     """The ranks share the reading."""
 
-    def size_or_none(index: int) -> Size | None:
+    def size_or_none(index: int) -> _Size | None:
         try:
             return read_size(paths[index])
         except Unreadable:
@@ -96,10 +96,10 @@ def _sizes(paths: PathList, indices: Sequence[int]) -> list[Size | None]:
     return [size for part in distributed.all_objects(sizes) for size in part]
 
 
-def _capped(size: Size) -> Size:
+def _capped(size: _Size) -> _Size:
     width, height = size
     return min(width, _MAX_RATIO * height), min(height, _MAX_RATIO * width)
 
 
-def _log_ratio(size: Size) -> float:
+def _log_ratio(size: _Size) -> float:
     return math.log(size[0] / size[1])

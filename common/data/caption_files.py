@@ -19,7 +19,7 @@ from common.data.tables import read_lines, read_table
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, some
 
-NO_CAPTION = "a video"  # with --video_only
+_NO_CAPTION = "a video"  # with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
 _CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
@@ -37,7 +37,7 @@ def _spellings(path: Path) -> list[tuple[str, str]]:
     return [("exact", text), ("stem", stem), ("any case", stem.casefold())]
 
 
-def read_caption_table(
+def _read_caption_table(
     file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
 ) -> tuple[list[list[str]], list[str]]:
     """Each video's captions, and the names in the table that are none of `videos`.
@@ -72,13 +72,13 @@ def read_caption_table(
     return captions, unknown
 
 
-class Prompt(NamedTuple):
+class _Prompt(NamedTuple):
     text: str
     images: list[Tensor]
     name: str  # for the files that are made from it
 
 
-def read_prompts(args: Namespace) -> list[Prompt]:
+def read_prompts(args: Namespace) -> list[_Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images."""
     if os.path.isfile(args.output):
@@ -95,7 +95,7 @@ def read_prompts(args: Namespace) -> list[Prompt]:
         images = [square(read_image(file), args.image_size) for file in files]
         words = "-".join(re.findall(r"\w+", text.lower()))[:50]
         prompts.append(
-            Prompt(NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
+            _Prompt(_NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
         )
     if wanted and (bare := [prompt.text for prompt in prompts if not prompt.images]):
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")

@@ -14,15 +14,15 @@ from common import flags, log
 from common.cli import Parser
 from common.data import demo, demo_captions
 from common.data._limits import NOTE_BYTES
-from common.data.caption_files import NO_CAPTION, read_caption_table
+from common.data.caption_files import _NO_CAPTION, _read_caption_table
 from common.data.controls import Control
 from common.data.files import digest, list_files
-from common.data.footage import FRAME_SUFFIXES, Footage
+from common.data.footage import _FRAME_SUFFIXES, Footage
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, some
-from common.loader import check_bad_share
+from common.loader import _check_bad_share
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -41,7 +41,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--frame_step", 4, "a clip takes every such frame", type=flags.positive_int)
     add("--deterministic", False, "first caption, first frames", type=flags.boolean)
-    add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
+    add("--video_only", False, f"every caption is '{_NO_CAPTION}'", type=flags.boolean)
     add = parser.group("data")
     add("--image_size", 128, "side of the square frames", type=flags.positive_int)
     add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
@@ -151,7 +151,7 @@ def _read_both(args: Namespace, need_captions: bool) -> tuple[list[_Video], list
     folder, val_folder, flag = args.image_text_folder, args.val_folder, "--image_text_folder"
     if args.demo:
         real_flags = f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]"
-        root = demo.demo_folder("moving-digits-1", demo_captions.write_moving_digits, real_flags)
+        root = demo.demo_folder("moving-digits-1", demo_captions._write_moving_digits, real_flags)
         folder, val_folder = root / "train", root / "val"
     train = _read(args, folder, args.captions, flag, need_captions, args.dataset_keys)
     if val_folder or args.val_captions:
@@ -199,7 +199,7 @@ def _read(
     _add_captions(videos, root, top, table)
     if args.video_only or not (need_captions or table or any(v.captions for v in videos)):
         for video in [video for video in videos if video.captions or not table]:
-            video.captions = [NO_CAPTION]
+            video.captions = [_NO_CAPTION]
     for name in folders:
         found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
         for video in videos:
@@ -229,15 +229,15 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[_
     """Video files, and folders of frames. With `stills`, every image also counts on its own."""
     if top.is_file():
         raise UserError(f"{flag}: {top} is a file, not a folder")
-    files = list_files(top, VIDEO_SUFFIXES | FRAME_SUFFIXES, flag)
-    images = [file for file in files if file.suffix.lower() in FRAME_SUFFIXES]
+    files = list_files(top, VIDEO_SUFFIXES | _FRAME_SUFFIXES, flag)
+    images = [file for file in files if file.suffix.lower() in _FRAME_SUFFIXES]
     with_videos = {file.parent for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
     singles = [(image, 1) for image in images if stills]
     if with_videos:
         index = index_videos(top, flag, args, need_sound=False)
         clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
         bad = sorted(map(str, set(clips) - set(index.paths)))
-        check_bad_share(bad, len(clips), "cannot be read", args)
+        _check_bad_share(bad, len(clips), "cannot be read", args)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     found = [_Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
     for folder, count in Counter(image.parent for image in images).items():
@@ -248,7 +248,9 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[_
 
 def _add_captions(videos: list[_Video], root: Path, top: Path, table: str | None) -> None:
     if table:
-        captions, unknown = read_caption_table(table, [video.path for video in videos], [top, root])
+        captions, unknown = _read_caption_table(
+            table, [video.path for video in videos], [top, root]
+        )
         if unknown:
             log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
     else:

@@ -1,7 +1,6 @@
 """Video augmentation in two halves. A loader worker crops and draws the random numbers; the device
 changes the colours of the whole batch. All frames of a clip are treated alike."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
+from common.data.views import random_box
 
 
-def centre_crop(frames: np.ndarray, size: int) -> Tensor:
+def _centre_crop(frames: np.ndarray, size: int) -> Tensor:
     """uint8 [T, H, W, 3] -> uint8 [3, T, size, size]"""
     top, left = (frames.shape[1] - size) // 2, (frames.shape[2] - size) // 2
     return torch.from_numpy(frames[:, top : top + size, left : left + size]).permute(3, 0, 1, 2)
@@ -20,12 +20,12 @@ def centre_crop(frames: np.ndarray, size: int) -> Tensor:
 
 def normalise(clips: Tensor) -> Tensor:
     """[B, 3, T, H, W] from 0 to 1 -> ImageNet's normalisation"""
-    channels = zip(clips.unbind(1), PIXEL_MEAN, PIXEL_STD, strict=True)
+    channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
 
 
-def denormalise(clips: Tensor) -> Tensor:
-    channels = zip(clips.unbind(1), PIXEL_MEAN, PIXEL_STD, strict=True)
+def _denormalise(clips: Tensor) -> Tensor:
+    channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
 
 
@@ -40,22 +40,13 @@ class ClipAugment:
 
     def crop(self, frames: np.ndarray, rng: np.random.Generator) -> Tensor:
         """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]."""
-        top, left, height, width = self._box(frames.shape[1], frames.shape[2], rng)
+        box = random_box((frames.shape[2], frames.shape[1]), self.crop_scale, rng)
+        left, top, width, height, _ = box
         cut = torch.from_numpy(frames[:, top : top + height, left : left + width].copy())
         size = (self.size, self.size)
         clip = F.interpolate(cut.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
         clip = clip.transpose(0, 1).contiguous()
         return clip.flip(-1) if rng.random() < self.p_flip else clip
-
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-        for _ in range(10):
-            area = height * width * rng.uniform(self.crop_scale[0], self.crop_scale[1])
-            aspect = (4 / 3) ** rng.uniform(-1, 1)
-            h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < h <= height and 0 < w <= width:
-                return int(rng.integers(height - h + 1)), int(rng.integers(width - w + 1)), h, w
-        h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
-        return (height - h) // 2, (width - w) // 2, h, w
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """For `recolour`: four jitter amounts, their order, grey or not, and a blur's sigma."""

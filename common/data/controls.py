@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import flags
-from common.cli import Parser
+from common.cli import Parser, note_idle
 from common.errors import UserError
 
 _VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
@@ -56,7 +56,7 @@ def resolve_control_flags(args: Namespace) -> None:
     if args.controls and args.num_visuals not in (None, len(args.controls)):
         raise UserError(f"--num_visuals {args.num_visuals}, but the controls are {args.controls}")
     if args.num_visuals and not args.controls:
-        args._flags.notes.append("--num_visuals has no effect without --visual")
+        note_idle(args, "num_visuals", "without --visual")
     for name in _NEED_CONTROLS:
         if getattr(args, name) and not args.controls:
             raise UserError(f"--{name} needs --controls or --visual")
@@ -84,7 +84,7 @@ class Control:
         self.folder = "" if match[3] in (None, "frame") else match[3]
 
 
-def random_box(grid: int, low: float, high: float, rng: np.random.Generator) -> np.ndarray:
+def random_cells(grid: int, low: float, high: float, rng: np.random.Generator) -> np.ndarray:
     """True inside a box with about that share of the area. Ten failed tries give no box."""
     box = np.zeros((grid, grid), bool)
     for _ in range(10):
@@ -105,11 +105,11 @@ def visible_cells(grid: int, args: Namespace, rng: np.random.Generator, training
     if training and not args.fullvc and rng.random() < args.dropout_vc:
         visible[:] = False
     if args.rand_visual and args.ar:
-        visible &= ~random_box(grid, 0.4, 0.8, rng)
+        visible &= ~random_cells(grid, 0.4, 0.8, rng)
     elif args.rand_visual and not training:
         visible[:, grid // 2 :] = False
     elif args.rand_visual and rng.random() < 0.95:
-        visible &= ~random_box(grid, 0.55, 0.85, rng)
+        visible &= ~random_cells(grid, 0.55, 0.85, rng)
 
     kept = np.zeros_like(visible) if args.vc_mode else visible
     if args.vc_mode == "face_8x8":

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from common.data.demo import DIGIT_NAMES, digits
 
-COLOURS = {
+_COLOURS = {
     "red": (1, 0.15, 0.15),
     "green": (0.15, 1, 0.15),
     "blue": (0.15, 0.15, 1),
     "yellow": (1, 1, 0.15),
 }
-DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+_DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
-def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
+def _write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
     """train/ and val/, in which a 16 px digit moves 4 px a frame over four 32 px frames.
 
     The two share neither a handwritten image nor a caption.
@@ -32,8 +32,8 @@ def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> 
                 glyph, colour, direction = rng.integers([len(glyphs), 4, 4])
                 if ((colour + classes[glyph] + direction) % 5 == 0) == (split == "val"):
                     break
-            name, tint = list(COLOURS.items())[colour]
-            word, step = list(DIRECTIONS.items())[direction]
+            name, tint = list(_COLOURS.items())[colour]
+            word, step = list(_DIRECTIONS.items())[direction]
             caption = f"a {name} {DIGIT_NAMES[classes[glyph]]} moves {word}\n"
             (folder / split / "txt" / f"{number}.txt").write_text(caption)
             ink = np.asarray(glyphs[glyph].resize((16, 16), Image.Resampling.BILINEAR))
@@ -48,19 +48,19 @@ def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> 
 
 
 def judge(clips: Tensor) -> Tensor:
-    """uint8 [B, T, 3, S, S] -> [B, 2]: places in COLOURS and DIRECTIONS, or -1 for no motion.
+    """uint8 [B, T, 3, S, S] -> [B, 2]: places in _COLOURS and _DIRECTIONS, or -1 for no motion.
 
     The colour is the tint nearest to the bright pixels' mean. The direction is the main axis along
     which their centre moves from the first frame to the last, by an eighth of the side or more.
     """
     pixels, side = clips.cpu() / 255, clips.shape[-1]
     weights = (pixels.amax(2) - 0.2).clamp(min=0)
-    tints = torch.tensor(list(COLOURS.values()))
+    tints = torch.tensor(list(_COLOURS.values()))
     mean = (pixels * weights[:, :, None]).sum((1, 3, 4))
     colour = (mean @ (tints / tints.norm(dim=1, keepdim=True)).T).argmax(1)
     profiles = torch.stack([weights.sum(2), weights.sum(3)], 2)  # along x and along y
     centres = (profiles * torch.arange(side)).sum(-1) / profiles.sum(-1)  # NaN in a dark frame
-    progress = (centres[:, -1] - centres[:, 0]) @ torch.tensor(list(DIRECTIONS.values())).float().T
+    progress = (centres[:, -1] - centres[:, 0]) @ torch.tensor(list(_DIRECTIONS.values())).float().T
     distance, direction = progress.max(1)
     colour, direction = colour.where(mean.any(1), -1), direction.where(distance >= side / 8, -1)
     return torch.stack([colour, direction], 1)

@@ -15,6 +15,7 @@ from common.data._limits import FILE_BYTES, IMAGE_PIXELS, too_large
 from common.data.files import list_files
 from common.errors import Unreadable
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
 )

@@ -9,9 +9,9 @@ from typing import Any
 
 from common import log
 from common.data._limits import NOTE_BYTES
+from common.data._locate import locate
 from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
-from common.data.locate import locate
 from common.data.tables import Row, read_json, read_table, read_text
 from common.errors import UserError, some
 
@@ -39,7 +39,7 @@ def tag_key(tag: str) -> str:
     return " ".join(tag.replace("_", " ").casefold().split()) or tag
 
 
-def read_records(
+def _read_records(
     images: str | None,
     labels: str | None,
     flags: tuple[str, str] = ("--images", "--labels"),

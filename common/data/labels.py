@@ -66,7 +66,7 @@ class Labels:
         }
 
 
-def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
+def _build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
     """The tags on at least `min_count` images, sorted, each in its most common spelling.
 
     `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
@@ -180,7 +180,7 @@ def _final_numbers(words: Sequence[str]) -> int:
     return len(words)
 
 
-def hold_out(records: Sequence[Record], share: float) -> tuple[list[Record], list[Record]]:
+def _hold_out(records: Sequence[Record], share: float) -> tuple[list[Record], list[Record]]:
     """(training, validation), chosen by a hash of each image's name: adding images, reordering
     the labels or moving the folder takes no image to the other side."""
     draws = [int(digest([os.path.basename(record.path or "")]), 16) / 16**16 for record in records]

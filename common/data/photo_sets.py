@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from common import log
+from common import flags, log
+from common.cli import Parser
+from common.data._demo_photos import write_scenes
 from common.data.demo import demo_folder
-from common.data.demo_photos import write_scenes
 from common.data.files import PathList, digest
 from common.data.images import list_images, read_image, to_tensor
-from common.data.views import Box, centre_view
+from common.data.views import Box, _centre_view
 from common.errors import UserError, some
+
+
+def add_data_flags(parser: Parser) -> None:
+    add = parser.group("data", modes=["train", "eval"])
+    add("--data_root", None, "folder of training photos, flat or nested", type=flags.path)
+    add("--val_root", None, "folder of photos for the probes", type=flags.path)
+    add("--val_images", 1000, "else hold out a tenth, up to this", type=flags.non_negative_int)
+    add("--knn_images", 20000, "most images that vote; 0 is no kNN", type=flags.non_negative_int)
 
 
 class Photos:
@@ -56,14 +65,14 @@ class SingleViews:
         image = read_image(self.photos.paths[index])
         if self.whole:
             return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
-        return {"image": to_tensor(centre_view(image, self.side))}
+        return {"image": to_tensor(_centre_view(image, self.side))}
 
 
 def read_photos(root: str | Path, flag: str) -> Photos:
     return Photos(Path(root), list_images(root, flag))
 
 
-def read_split(args: Namespace, batch_size: int | None = None) -> tuple[Photos, Photos]:
+def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[Photos, Photos]:
     """Training and validation photos, from --data_root, --val_root and --val_images.
 
     Holding out leaves a whole batch to train on: of `batch_size`, or else of --batch_size.

@@ -8,28 +8,28 @@ from pathlib import Path
 import numpy as np
 
 from common import log
-from common.data.arrays import read_array, read_column, read_matrix, read_nifti, read_pickle
+from common.data._locate import locate
+from common.data.arrays import _read_column, _read_nifti, _read_pickle, read_array, read_matrix
 from common.data.images import IMAGE_SUFFIXES, list_images
-from common.data.locate import locate
-from common.data.stimuli import open_hdf5
+from common.data.stimuli import _open_hdf5
 from common.errors import UserError, some
 
 HEMISPHERES = ("lh", "rh")
 
 
 @dataclass
-class Trials:
+class _Trials:
     images: list[str]  # the image that each row answers; it may repeat
     responses: np.ndarray  # float32 [rows, voxels]
 
 
 @dataclass
-class Recording:
+class _Recording:
     """One subject's data as the files have it. `train` is not read if nothing needs it."""
 
     name: str
-    train: Trials | None
-    val: Trials | None
+    train: _Trials | None
+    val: _Trials | None
     regions: dict[str, list[int]] = field(default_factory=dict)  # name: its voxels
     ceiling: np.ndarray | None = None
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
@@ -70,7 +70,7 @@ def _check_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndarra
 # ---------------------------------------------------------------------------------- plain files
 
 
-def read_plain(args: Namespace, training: bool) -> list[Recording]:
+def _read_plain(args: Namespace, training: bool) -> list[_Recording]:
     """--images with one --responses file for each subject, and the optional files."""
     count = len(args.responses or args.val_responses)
     for flag in ("val_responses", "regions", "noise_ceiling", "subject_id"):
@@ -80,13 +80,13 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
     for i, number in enumerate(args.subject_id or range(1, count + 1)):
         train = _plain_trials(args, "", i) if training or not args.val_images else None
         val = _plain_trials(args, "val_", i) if args.val_images else None
-        recording = Recording(_subject_name(number), train, val)
+        recording = _Recording(_subject_name(number), train, val)
         if args.regions:
             recording.regions = _plain_regions(args.regions[i], recording.voxels)
         if args.noise_ceiling:
             path = args.noise_ceiling[i]
             try:
-                values = np.array(read_column(path), np.float64)
+                values = np.array(_read_column(path), np.float64)
             except ValueError as error:
                 raise UserError(f"--noise_ceiling: {path}: {error}") from error
             recording.ceiling = _check_ceiling(values, recording.voxels, path)
@@ -94,7 +94,7 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
     return recordings
 
 
-def _plain_trials(args: Namespace, prefix: str, subject: int) -> Trials:
+def _plain_trials(args: Namespace, prefix: str, subject: int) -> _Trials:
     folder = getattr(args, f"{prefix}images")
     files, id_files = getattr(args, f"{prefix}responses"), getattr(args, f"{prefix}stimulus_ids")
     paths = list_images(folder, f"--{prefix}images")
@@ -104,7 +104,7 @@ def _plain_trials(args: Namespace, prefix: str, subject: int) -> Trials:
         if len(id_files) not in (1, len(files)):
             raise UserError(f"--{prefix}stimulus_ids takes one file, or one for each subject")
         source = id_files[subject % len(id_files)]
-        ids = read_column(source)
+        ids = _read_column(source)
         _check_rows(responses, files[subject], len(ids), f"stimulus ids in {source}")
     if ids is None:
         _check_rows(responses, source, len(paths), f"images in {folder}")
@@ -115,18 +115,18 @@ def _plain_trials(args: Namespace, prefix: str, subject: int) -> Trials:
                 f"in {folder}, natural order (img2 before img10, in any letter case) differs from "
                 f"that of Python's sorted(). If the rows follow that, give --{prefix}stimulus_ids."
             )
-        return Trials([str(path) for path in paths], responses)
+        return _Trials([str(path) for path in paths], responses)
     found = locate(ids, [Path(folder)], IMAGE_SUFFIXES)
     if missing := dict.fromkeys(name for name, path in zip(ids, found, strict=True) if not path):
         raise UserError(
             f"{source}: {len(missing)} ids name no image in {folder}: {some(missing)}. "
             "An id is a file's name, with or without its suffix."
         )
-    return Trials([str(path) for path in found], responses)
+    return _Trials([str(path) for path in found], responses)
 
 
 def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
-    labels = read_column(path)
+    labels = _read_column(path)
     if len(labels) != voxels:
         raise UserError(
             f"--regions: {path} has {len(labels)} labels, for {voxels} voxels. "
@@ -163,7 +163,7 @@ def algonauts_images(folder: Path, split: str) -> list[str]:
     return [str(path) for path in paths]
 
 
-def read_algonauts(args: Namespace, training: bool) -> list[Recording]:
+def _read_algonauts(args: Namespace, training: bool) -> list[_Recording]:
     folders = algonauts_subjects(args.algonauts)
     if not folders:
         raise UserError(f"--algonauts: {args.algonauts} holds no subj01/training_split or the like")
@@ -171,7 +171,7 @@ def read_algonauts(args: Namespace, training: bool) -> list[Recording]:
     for name in map(_subject_name, args.subject_id) if args.subject_id else folders:
         if name not in folders:
             raise UserError(f"--subject_id: {args.algonauts} has {some(folders, 8)}, not {name}")
-        folder, recording = folders[name], Recording(name, None, None)
+        folder, recording = folders[name], _Recording(name, None, None)
         if (folder / "test_split" / "test_fmri").is_dir():
             recording.val, recording.hemispheres = _algonauts_trials(folder, "test")
         if training or not recording.val:
@@ -185,19 +185,19 @@ def read_algonauts(args: Namespace, training: bool) -> list[Recording]:
     return recordings
 
 
-def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
+def _algonauts_trials(folder: Path, split: str) -> tuple[_Trials, list[int]]:
     images, halves = algonauts_images(folder, split), []
     for side in HEMISPHERES:
         path = folder / f"{split}_split" / f"{split}_fmri" / f"{side}_{split}_fmri.npy"
         halves.append(read_matrix(path)[0])
         _check_rows(halves[-1], path, len(images), f"{split} images")
-    return Trials(images, np.hstack(halves)), [half.shape[1] for half in halves]
+    return _Trials(images, np.hstack(halves)), [half.shape[1] for half in halves]
 
 
 def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:
     regions = {}
     for path in sorted(folder.glob("mapping_*.npy")):
-        kind, names = path.stem.removeprefix("mapping_"), read_pickle(path)
+        kind, names = path.stem.removeprefix("mapping_"), _read_pickle(path)
         masks = [read_array(folder / f"{side}.{kind}_challenge_space.npy") for side in HEMISPHERES]
         labels = np.hstack(masks)
         if labels.shape != (voxels,) or not isinstance(names, dict):
@@ -211,7 +211,7 @@ def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:
 # ---------------------------------------------------------------------------- BrainSCUBA's files
 
 
-def read_hdf5(args: Namespace) -> list[Recording]:
+def _read_hdf5(args: Namespace) -> list[_Recording]:
     """The images that all eight subjects saw are scored, if all eight files are there."""
     flag, pattern = "--neural_activity_path", args.neural_activity_path
     numbers = args.subject_id or [1]
@@ -221,7 +221,7 @@ def read_hdf5(args: Namespace) -> list[Recording]:
     ids = {}
     for number, path in files.items():
         if number in numbers or ("{}" in pattern and Path(path).exists()):
-            with open_hdf5(path, flag) as file:
+            with _open_hdf5(path, flag) as file:
                 ids[number] = set(file) - {"mask"}
     shared = set.intersection(*ids.values()) if len(ids) >= 8 else set()
     if not shared:
@@ -230,18 +230,18 @@ def read_hdf5(args: Namespace) -> list[Recording]:
     for number in numbers:
         train = _hdf5_trials(files[number], sorted(ids[number] - shared), args, number)
         val = _hdf5_trials(files[number], sorted(shared), args, number) if shared else None
-        recordings.append(Recording(_subject_name(number), train, val))
+        recordings.append(_Recording(_subject_name(number), train, val))
     return recordings
 
 
-def _hdf5_trials(path: str, ids: list[str], args: Namespace, number: int) -> Trials:
+def _hdf5_trials(path: str, ids: list[str], args: Namespace, number: int) -> _Trials:
     if not ids:
         raise UserError(f"--neural_activity_path: {path} holds no training responses")
     images = [name.zfill(12) for name in ids]
-    with open_hdf5(args.image_path, "--image_path") as file:
+    with _open_hdf5(args.image_path, "--image_path") as file:
         if missing := [name for name in images if name not in file]:
             raise UserError(f"--image_path: {args.image_path} lacks the images {some(missing)}")
-    with open_hdf5(path, "--neural_activity_path") as file:
+    with _open_hdf5(path, "--neural_activity_path") as file:
         shapes: set[tuple[int, ...]] = {getattr(file[name], "shape", ()) for name in ids}
         if len(shapes) > 1 or len(shape := shapes.pop()) != 1:
             raise UserError(f"{path}: expected a vector of one same length for each image")
@@ -249,7 +249,7 @@ def _hdf5_trials(path: str, ids: list[str], args: Namespace, number: int) -> Tri
         responses = np.empty((len(ids), len(columns)), np.float32)
         for row, name in enumerate(ids):
             responses[row] = file[name][()][columns]
-    return Trials(images, responses)
+    return _Trials(images, responses)
 
 
 def _modelled_voxels(args: Namespace, number: int, cortex: int) -> np.ndarray:
@@ -262,7 +262,7 @@ def _modelled_voxels(args: Namespace, number: int, cortex: int) -> np.ndarray:
         columns = columns[mask]
     if args.early_visual_path:
         volume = _subject_mask(args.volume_functional_path, number)
-        early = read_nifti(args.early_visual_path.replace("{}", str(number))) >= 1
+        early = _read_nifti(args.early_visual_path.replace("{}", str(number))) >= 1
         if early.shape != volume.shape or volume.sum() != len(columns):
             raise UserError(
                 f"--volume_functional_path selects {volume.sum()} voxels of {volume.shape}, but "
@@ -273,7 +273,7 @@ def _modelled_voxels(args: Namespace, number: int, cortex: int) -> np.ndarray:
 
 
 def _subject_mask(path: str, number: int) -> np.ndarray:
-    masks = read_pickle(path)
+    masks = _read_pickle(path)
     try:
         return np.asarray(masks[number - 1], bool)
     except (LookupError, TypeError, ValueError) as error:

@@ -10,9 +10,15 @@ import numpy as np
 from common import flags, log
 from common.cli import Parser
 from common.data import demo
-from common.data.demo_responses import write_simulated_voxels
+from common.data._demo_responses import write_simulated_voxels
 from common.data.files import digest
-from common.data.response_layouts import Recording, Trials, read_algonauts, read_hdf5, read_plain
+from common.data.response_layouts import (
+    _read_algonauts,
+    _read_hdf5,
+    _read_plain,
+    _Recording,
+    _Trials,
+)
 from common.data.stimuli import Stimuli
 from common.errors import UserError, some
 
@@ -110,13 +116,22 @@ class Study:
             )
 
 
-def read_study(args: Namespace, training: bool) -> Study:
+def read_training_data(args: Namespace) -> Study:
     """All ranks call this. Files with the same bytes are one stimulus."""
+    return _read_study(args, training=True)
+
+
+def read_validation_data(args: Namespace) -> Study:
+    """The scored sets alone: those that the command line names, or else the run's own."""
+    return _read_study(args, training=False)
+
+
+def _read_study(args: Namespace, training: bool) -> Study:
     args = _sources(args, training)
     if args.algonauts:
-        recordings = read_algonauts(args, training)
+        recordings = _read_algonauts(args, training)
     else:
-        recordings = read_hdf5(args) if args.neural_activity_path else read_plain(args, training)
+        recordings = _read_hdf5(args) if args.neural_activity_path else _read_plain(args, training)
     if "val_share" in args.given and not args.config and all(r.val for r in recordings):
         log.warn("--val_share has no effect, since the data has its own set to score on")
     shown = (trials.images for r in recordings for trials in (r.train, r.val) if trials)
@@ -131,6 +146,8 @@ def read_study(args: Namespace, training: bool) -> Study:
         subject = _split(recordings.pop(0), places, study.keys, args.val_share, training)
         study.refuse_overlap(subject, {study.keys[index] for index in subject.train.images})
         study.subjects.append(subject)
+        if subject.ceiling is not None and (count := (subject.ceiling == 0).sum()):
+            log.warn(f"{count} ceilings of {subject.name} are 0: any positive r scores 100 there")
     return study
 
 
@@ -164,9 +181,9 @@ def _sources(args: Namespace, training: bool) -> Namespace:
 
 
 def _split(
-    recording: Recording, places: dict[str, int], keys: list[str], share: float, training: bool
+    recording: _Recording, places: dict[str, int], keys: list[str], share: float, training: bool
 ) -> Subject:
-    name, nothing = recording.name, Trials([], np.empty((0, recording.voxels), np.float32))
+    name, nothing = recording.name, _Trials([], np.empty((0, recording.voxels), np.float32))
     train = _average_repeats(recording.train or nothing, places)
     if recording.val:
         val = _average_repeats(recording.val, places)
@@ -196,7 +213,7 @@ def _split(
     return Subject(name, train, val, recording.regions, recording.ceiling, recording.hemispheres)
 
 
-def _average_repeats(trials: Trials, places: dict[str, int]) -> Split:
+def _average_repeats(trials: _Trials, places: dict[str, int]) -> Split:
     shown = np.array([places[name] for name in trials.images], np.int64)
     images, rows, repeats = np.unique(shown, return_inverse=True, return_counts=True)
     if len(images) == len(shown):

@@ -16,7 +16,7 @@ from common.data.images import read_image
 from common.errors import Unreadable, UserError, require
 
 
-def open_hdf5(path: str | Path, flag: str) -> Any:
+def _open_hdf5(path: str | Path, flag: str) -> Any:
     h5py = require("h5py", flag)
     if not Path(path).is_file():
         raise UserError(f"{flag}: {path}: no such file")
@@ -40,7 +40,7 @@ class Stimuli:
         if self.archive is None:
             return read_image(self.names[index])
         if os.getpid() not in self._open_in:
-            self._open_in[os.getpid()] = open_hdf5(self.archive, "--image_path")
+            self._open_in[os.getpid()] = _open_hdf5(self.archive, "--image_path")
         name = str(self.names[index])
         try:
             pixels = self._open_in[os.getpid()][name][()]

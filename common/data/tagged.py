@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from common import flags, log
 from common.cli import Parser
 from common.data import demo
-from common.data.label_files import Record, read_records
-from common.data.labels import Labels, build_vocabulary, hold_out, read_vocabulary
+from common.data._demo_tags import write_tagged_digits
+from common.data.label_files import Record, _read_records
+from common.data.labels import Labels, _build_vocabulary, _hold_out, read_vocabulary
 from common.errors import UserError, some
-from common.loader import check_bad_share
+from common.loader import _check_bad_share
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -40,7 +41,9 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
         tags = read_vocabulary(args.class_map)
     if tags is None:
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
-        tags = build_vocabulary(train + val if indexed else train, args.min_count, args.num_classes)
+        tags = _build_vocabulary(
+            train + val if indexed else train, args.min_count, args.num_classes
+        )
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
     labels = Labels(train, tags, sources[0]), Labels(val, tags, sources[1])
@@ -69,7 +72,7 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
         if val_images or val_labels:
             raise UserError("--imgs_val and --label_val need training data too: give --imgs_train")
         real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
-        folder = demo.demo_folder("tagged-digits-1", demo.write_tagged_digits, real_flags)
+        folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
     source = labels or images
     records = _read(args, images, labels, "train")
@@ -84,7 +87,7 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
         if both := [record.name for record in val if record.path in trained_on]:
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
     elif not val:
-        train, val = hold_out(train, args.val_share)
+        train, val = _hold_out(train, args.val_share)
         log.info(f"no validation set given: holding out {len(val)} training images (--val_share)")
     return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
 
@@ -95,13 +98,13 @@ def _read(
     """The records that have their files."""
     names = f"--imgs_{role}", f"--label_{role}"
     options = args.sidecar_suffix, args.tag_separator, known
-    records = read_records(images, labels, names, *options, [args.imgs_train or "."])
+    records = _read_records(images, labels, names, *options, [args.imgs_train or "."])
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"
         records = [record for record in records if record.split == split]
         if not records:
             raise UserError(f"--label_val: {labels} has a split column, but no val or test rows")
     if missing := [record.name for record in records if record.path is None]:
-        check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
+        _check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
         log.warn(f"{len(missing)} files for {labels or images} are missing: {some(missing, 20)}")
     return [record for record in records if record.path and (record.tags or not args.drop_untagged)]

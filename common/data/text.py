@@ -138,7 +138,7 @@ def read_merges(path: str | Path) -> list[str]:
     return merges
 
 
-def mean_pool(states: "Tensor", mask: "Tensor") -> "Tensor":
+def _mean_pool(states: "Tensor", mask: "Tensor") -> "Tensor":
     weights = mask[..., None].float()
     return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
 
@@ -175,4 +175,4 @@ class LanguageModel:
         mask = ids != PAD
         ids = ids.masked_fill(~mask, self._tokenizer.pad_token_id or 0)
         states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return mean_pool(states, mask)
+        return _mean_pool(states, mask)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from common import distributed, log
 from common.data.files import cache_folder, digest, write_atomically
-from common.data.footage import CENTRE, Crop, Footage
+from common.data.footage import _CENTRE, Crop, Footage
 from common.errors import Unreadable
 from common.loader import EvalLoader
 from common.nets.vqgan import VQGAN
@@ -43,9 +43,9 @@ class TokenCache:
                 distributed.barrier()
         self.tokens = np.load(self.path, mmap_mode="r")
 
-    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
+    def read(self, index: int, frames: Sequence[int], crop: Crop = _CENTRE) -> Tensor:
         """[len(frames), n]"""
-        assert crop == CENTRE, "other crops have other tokens"
+        assert crop == _CENTRE, "other crops have other tokens"
         tokens = self.tokens[self.footage.starts[index] + np.asarray(frames)]
         if tokens.min() < 0:
             self.footage.read(index, frames)  # raises the reason, if it still holds

@@ -70,11 +70,11 @@ def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool 
     return Videos(usable, np.array(records, _RECORD))
 
 
-def cache_root(args: Namespace) -> Path:
+def _cache_root(args: Namespace) -> Path:
     return Path(args.cache_dir) if args.cache_dir else cache_folder("videos")
 
 
-def file_stamp(path: Path) -> str:
+def _file_stamp(path: Path) -> str:
     """Changes whenever the file does."""
     try:
         status = path.stat()
@@ -85,11 +85,11 @@ def file_stamp(path: Path) -> str:
 
 def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
-    file = cache_root(args) / f"index-1-{digest([root])}.json"
+    file = _cache_root(args) / f"index-1-{digest([root])}.json"
     stamps: list[str] = []
     known: dict[str, dict[str, Any]] = {}
     if distributed.is_main():
-        stamps = [file_stamp(path) for path in paths]
+        stamps = [_file_stamp(path) for path in paths]
         try:
             known = json.loads(file.read_text()) if file.exists() else {}
         except (OSError, ValueError) as error:
@@ -136,7 +136,7 @@ class _Scan:
         return {"entry": json.dumps(entry)}
 
 
-def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
+def _read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     """Training and validation videos: train/ and val/, or else `--val_share` is held out.
 
     With `--class_folders`, the first folder below a split names the class.

@@ -36,9 +36,9 @@ class Box(NamedTuple):
         return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else crop
 
 
-def try_box(size: tuple[int, int], min_scale: float, rng: np.random.Generator) -> Box | None:
-    """One draw of an area and a shape, placed at random. None if it does not fit the image."""
-    area = size[0] * size[1] * rng.uniform(min_scale, 1)
+def try_box(size: tuple[int, int], scale: Sequence[float], rng: np.random.Generator) -> Box | None:
+    """One draw of a shape, and of a share of the area within `scale`. None if it does not fit."""
+    area = size[0] * size[1] * rng.uniform(scale[0], scale[1])
     ratio = _RATIO ** rng.uniform(-1, 1)
     width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
     if not (0 < width <= size[0] and 0 < height <= size[1]):
@@ -47,16 +47,16 @@ def try_box(size: tuple[int, int], min_scale: float, rng: np.random.Generator) -
     return Box(int(left), int(top), width, height)
 
 
-def random_box(size: tuple[int, int], min_scale: float, rng: np.random.Generator) -> Box:
+def random_box(size: tuple[int, int], scale: Sequence[float], rng: np.random.Generator) -> Box:
     """RandomResizedCrop's rule: ten tries, then the largest centred box of an allowed shape."""
     for _ in range(10):
-        if box := try_box(size, min_scale, rng):
+        if box := try_box(size, scale, rng):
             return box
     width, height = min(size[0], round(size[1] * _RATIO)), min(size[1], round(size[0] * _RATIO))
     return Box((size[0] - width) // 2, (size[1] - height) // 2, width, height)
 
 
-def centre_view(image: Image.Image, side: int) -> Image.Image:
+def _centre_view(image: Image.Image, side: int) -> Image.Image:
     """The usual evaluation crop: the middle 224/256 of the short side, resized bicubically."""
     half, x, y = min(image.size) * 224 / 256 / 2, image.width / 2, image.height / 2
     box = (x - half, y - half, x + half, y + half)

@@ -24,7 +24,7 @@ _HEAD = {
 }
 
 
-def translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
+def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Published weights under our names. A bare timm backbone's keys gain their prefix."""
     weights = checkpoint.strip_wrappers({k: v for k, v in state.items() if isinstance(v, Tensor)})
     if any(name.startswith("backbone.net.") for name in weights):
@@ -75,8 +75,8 @@ class TaggerFile:
         saved = checkpoint.load(self.path)
         self.about: dict[str, Any] = saved.get("about", {})
         self.model_name: str | None = saved["args"]["model_name"] if self.about else None
-        self.live = translate(saved.get("model") or saved.get("state_dict") or saved)
-        self.ema = translate(saved["ema"]) if saved.get("ema") else self.live
+        self.live = _translate(saved.get("model") or saved.get("state_dict") or saved)
+        self.ema = _translate(saved["ema"]) if saved.get("ema") else self.live
         if not self.about and self.ema is not self.live:  # its EMA never tracked BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
         self.best = self.ema if self.about.get("weights") == "ema" else self.live

@@ -9,8 +9,8 @@ from torch import nn
 from common import checkpoint, log
 from common.data.text import LanguageModel, Tokenizer, learn_merges, read_merges
 from common.errors import UserError, some
-from common.nets.mmvid_published import from_published
-from common.nets.vqgan import VQGAN, load_vqgan, vqgan_from_weights
+from common.nets.mmvid_published import _from_published
+from common.nets.vqgan import VQGAN, _vqgan_from_weights, load_vqgan
 from common.nets.vqgan_training import check_vqgan_flags
 
 _FROZEN = ("vae.", "cvae.")
@@ -25,13 +25,13 @@ class Saved:
             raise UserError(f"{path} is neither our checkpoint nor a published dalle.pt")
         if "weights" not in saved and "model" not in saved:
             raise UserError(f"{path} has no transformer yet: its run is still training the VQGAN")
-        self.weights = from_published(saved["weights"]) if "weights" in saved else saved["model"]
+        self.weights = _from_published(saved["weights"]) if "weights" in saved else saved["model"]
         self.merges: list[str] | None = saved.get("about", {}).get("merges")
         self.has_transformer = "image_emb.weight" in self.weights
 
     def vqgan(self, prefix: str) -> VQGAN | None:
         found = any(key.startswith(prefix) for key in self.weights)
-        return vqgan_from_weights(self.weights, self.path, prefix) if found else None
+        return _vqgan_from_weights(self.weights, self.path, prefix) if found else None
 
     def load_into(self, model: nn.Module) -> None:
         """Load strictly, but for the VQGANs: the model has those that `Parts` chose."""

@@ -42,7 +42,7 @@ def apply_spellings(args: Namespace) -> None:
         args.out_dir = flags.path(f"{args.log_root or 'logs'}/{args.name or 'mmvid'}")
 
 
-def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def _from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our keys for theirs, without the tensors that the published model never uses."""
     weights = checkpoint.strip_wrappers(weights)
     unused = ["vae.loss.", "cvae.loss."]
@@ -68,7 +68,7 @@ def _architecture(path: str | Path) -> dict[str, Any]:
     saved = checkpoint.load(checkpoint.find(path), verify=False)
     if "weights" not in saved:
         return {}
-    weights, stated = from_published(saved["weights"]), saved.get("hparams") or {}
+    weights, stated = _from_published(saved["weights"]), saved.get("hparams") or {}
 
     def count(pattern: str) -> int:
         return next(n for n in range(len(weights) + 1) if pattern.format(n) not in weights)

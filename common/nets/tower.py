@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from common import checkpoint, log
 from common.data.files import digest
 from common.errors import UserError, some
+from common.nets._clip import read_clip
 from common.nets.backbones import create_timm_model
-from common.nets.clip import read_clip
 
 CLIP = "vit_base_patch32_clip_quickgelu_224.openai"
 

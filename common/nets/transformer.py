@@ -115,7 +115,7 @@ _RENAMED = {
 }
 
 
-def clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
+def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
     """The blocks of CLIP's "visual" or "text" tower, under the keys of a `Transformer`."""
     blocks = {}
     for key, value in weights.items():
@@ -146,6 +146,6 @@ def load_clip_blocks(model: Transformer, tower: str, path: str | None) -> None:
             remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
             raise UserError(f"{error}\n{remedy}") from error
         weights = clip.state_dict()
-    blocks = clip_blocks(checkpoint.strip_wrappers(weights), tower)
+    blocks = _clip_blocks(checkpoint.strip_wrappers(weights), tower)
     source = f"the {tower} tower of {Path(path) if path else 'CLIP'} (see --dim and --depth)"
     checkpoint.load_weights(model, blocks, source)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from common import checkpoint
 from common.data.files import write_text
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PUBLISHED_HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
 _PUBLISHED_PREFIXES = {
     r"base_encoder\.": "backbone.net.",
@@ -58,8 +58,8 @@ class ViT(nn.Module):
         nn.init.normal_(self.net.cls_token, std=0.02)
         table = _position_table(architecture["img_size"] // self.patch_size, self.width)
         self.net.pos_embed = nn.Parameter(table[None], requires_grad=False)
-        self.register_buffer("mean", 255 * torch.tensor(_MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(_STD).view(3, 1, 1), persistent=False)
+        for name, values in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.net.forward_features((images - self.mean) / self.std)[:, 1:]
@@ -119,7 +119,7 @@ def load_backbone(path: Path, momentum: bool = False, heads: int | None = None) 
 def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
     that gives the architecture and the input normalisation."""
-    about = {"architecture": backbone.architecture, "mean": _MEAN, "std": _STD}
+    about = {"architecture": backbone.architecture, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     weights = {name: value.cpu() for name, value in backbone.net.state_dict().items()}
     if path.suffix == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)

@@ -126,7 +126,7 @@ class _Decoder(nn.Module):
         return self.conv_out(F.silu(self.norm_out(x)))
 
 
-class Quantiser(nn.Module):
+class _Quantiser(nn.Module):
     def __init__(self, codes: int, width: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(codes, width)
@@ -161,7 +161,7 @@ class VQGAN(nn.Module):
         self.codes, self.stride = n_embed, 2 ** (len(widths) - 1)
         self.encoder = _Encoder([ch, *widths], num_res_blocks, attention, z_channels, groups)
         self.decoder = _Decoder(widths, num_res_blocks, attention, z_channels, groups)
-        self.quantize = Quantiser(n_embed, embed_dim)
+        self.quantize = _Quantiser(n_embed, embed_dim)
         self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
         if groups != 32:  # the one size that no shape reveals, and that taming never varies
@@ -200,7 +200,7 @@ class VQGAN(nn.Module):
                 module.recompute = True
 
 
-def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix: str) -> VQGAN:
+def _vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix: str) -> VQGAN:
     """A frozen VQGAN from the keys that start with `prefix`. They alone give its sizes."""
     own = {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
     own = {key: value for key, value in own.items() if not key.startswith("loss.")}
@@ -245,7 +245,7 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign]):
         saved = checkpoint.load(path)
     weights = checkpoint.strip_wrappers(saved.get("state_dict") or saved.get("model") or saved)
-    model = vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
+    model = _vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
     if image_size % model.stride:
         raise UserError(f"--image_size must be a multiple of {model.stride} for {path}")
     if (trained_at := saved.get("args", {}).get("image_size", image_size)) != image_size:

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from common import distributed, flags
 from common.cli import Parser
-from common.data.clip_pictures import side_by_side, spread_samples
 from common.data.footage import Frames
 from common.errors import UserError
-from common.loader import EvalLoader
+from common.loader import EvalLoader, as_batch, examples
 from common.nets.vqgan import VQGAN
+from common.pictures import side_by_side
 from common.precision import evaluating
 from common.report import Picture
 
-FLAG_NAMES = (  # matches the flags below
-    "vae_(iters|batch_size|learning_rate)|ch|ch_mult|num_res_blocks|attn_resolutions|z_channels"
-    "|embed_dim|n_embed|norm_groups|pixel_loss|restart_every|disc_.*"
+FLAG_NAMES = (  # of the flags below, for `note_idle`
+    "vae_iters vae_batch_size vae_learning_rate ch ch_mult num_res_blocks attn_resolutions "
+    "z_channels embed_dim n_embed norm_groups pixel_loss restart_every disc_*"
 )
 
 
@@ -62,7 +62,7 @@ def new_vqgan(args: Namespace) -> VQGAN:
     return VQGAN(args.ch, args.ch_mult, args.num_res_blocks, attention, *sizes)
 
 
-def hinge_loss(real: Tensor, fake: Tensor) -> Tensor:
+def _hinge_loss(real: Tensor, fake: Tensor) -> Tensor:
     return (F.relu(1 - real.float()).mean() + F.relu(1 + fake.float()).mean()) / 2
 
 
@@ -83,7 +83,7 @@ class PatchGAN(nn.Module):
 
     def forward(self, real: Tensor, fake: Tensor) -> Tensor:
         """Its own loss, which sends no gradient to the VQGAN."""
-        return hinge_loss(self.main(real), self.main(fake.detach()))
+        return _hinge_loss(self.main(real), self.main(fake.detach()))
 
     def generator_loss(self, fake: Tensor) -> Tensor:
         """The VQGAN's loss, which sends no gradient to this network."""
@@ -162,8 +162,8 @@ def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[st
 
 
 def reconstructions(vqgan: VQGAN, frames: Frames, step: int) -> list[Picture]:
-    if not (batch := spread_samples(frames, 8)):
+    if not (batch := as_batch(examples(frames, 8))):
         return []
     pairs = torch.stack([batch["frame"], vqgan.decode(vqgan.encode(batch["frame"]))], 1)
     caption = f"real, reconstructed; step {step}"
-    return [Picture(side_by_side(pair[:, None])[0], caption) for pair in pairs]
+    return [Picture(side_by_side(pair, 128), caption) for pair in pairs]

@@ -14,7 +14,7 @@ _RATE = 8000
 def write_sounding_digits(folder: Path) -> None:
     """train/<digit>/ and val/<digit>/: MP4 files of one second, 32 x 32 at 4 frames a second."""
     rng = np.random.default_rng(0)
-    for split, count in (("train", 480), ("val", 100)):
+    for split, count in (("train", 256), ("val", 64)):
         glyphs, classes = digits(split)
         for number in range(count):
             glyph = glyphs[number].resize((28, 28), Image.Resampling.BICUBIC)
@@ -25,7 +25,8 @@ def write_sounding_digits(folder: Path) -> None:
                 frame.paste(glyph, (x, y))
                 frames.append(np.asarray(frame))
             path = folder / split / DIGIT_NAMES[classes[number]] / f"{number}.mp4"
-            write_video(path, frames, 4, _call(classes[number], rng), _RATE)
+            sound = _call(classes[number], rng)
+            write_video(path, frames, 4, sound, _RATE, sound_codec="flac")  # twice as fast as AAC
 
 
 def _call(digit: int, rng: np.random.Generator) -> np.ndarray:
