@@ -4,7 +4,6 @@ import json
 import math
 import os
 import shutil
-import sys
 import zlib
 from argparse import Namespace
 from collections.abc import Mapping
@@ -46,7 +45,7 @@ class Records:
         if args.mode == "train":
             del settings["mode"]  # so that the file also serves as --config in the other modes
         write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-        self._copy_code(step)
+        self._copy_code(args._flags.script, step)
 
         self.rows = _rows_until(args.resume_from, step)
         path = self.folder / "metrics.jsonl"
@@ -62,11 +61,11 @@ class Records:
             )
             self.wandb.define_metric("*", step_metric="step")
 
-    def _copy_code(self, step: int) -> None:
+    def _copy_code(self, script: str | None, step: int) -> None:
         """Code that was edited before a resume goes beside the first copy, never over it."""
         package = Path(__file__).parent
         sources = {path.relative_to(package.parent): path for path in package.rglob("*.py")}
-        if script := getattr(sys.modules["__main__"], "__file__", None):
+        if script:
             sources[Path(Path(script).name)] = Path(script)
         for name, source in sources.items():
             target = self.folder / "code" / name

@@ -67,7 +67,8 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
             f"{path} is not a checkpoint of tensors and plain values, and nothing else is unpickled"
         ) from error
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is damaged, or is not a checkpoint ({error})") from error
+        reason = "" if isinstance(error, IndexError | KeyError) else f" ({error})"  # from any text
+        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > _FORMAT:

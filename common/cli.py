@@ -3,10 +3,12 @@ the settings stored with a checkpoint, the `--config` file, and the flags themse
 
 import argparse
 import difflib
+import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -33,7 +35,8 @@ class _Flags:
     training: bool
     parallel: bool
     chosen: set[str]  # typed, or given in a config file with another value than the preset's
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    script: str | None = None  # its file, which an installed command is not
 
 
 def note_idle(args: Namespace, names: str, reason: str) -> None:
@@ -133,6 +136,8 @@ class Parser(argparse.ArgumentParser):
         mode = given.get("mode", "train")
         training = mode in self.train_modes
         if training:
+            if given.get("checkpoint"):
+                raise UserError("--checkpoint needs a --mode, such as eval. To train on: --resume")
             source = resume._source(given.get("resume"), given.get("out_dir"))
             stored = (
                 self._stored(source, ("fixed", "free", "machine"), best=False) if source else {}
@@ -210,12 +215,20 @@ class Parser(argparse.ArgumentParser):
             if flag.startswith("--"):
                 flag = "--" + flag[2:].replace("-", "_")
                 if flag not in self._option_string_actions:
-                    close = difflib.get_close_matches(flag, self._option_string_actions, n=1)
-                    self.error(f"unknown flag {flag}" + "".join(f"; try {c}" for c in close))
+                    self.error(f"unknown flag {flag}{self._suggestion(flag)}")
             words.append(flag + equals + value)
         blank = Namespace(**{action.dest: _UNSET for action in self._actions})
-        parsed = vars(self.parse_args(words, blank))
-        return {name: value for name, value in parsed.items() if value is not _UNSET}
+        parsed, stray = self.parse_known_args(words, blank)
+        if stray:
+            meant = "--data" if os.path.isdir(stray[0]) else stray[0].partition("=")[0].lstrip("-")
+            self.error(f"{stray[0]} is no flag, nor the value of one{self._suggestion(meant)}")
+        return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
+
+    def _suggestion(self, flag: str) -> str:
+        close = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+        if re.fullmatch(r"--(data(_?(dir|root|path|set))?|images?|imgs_train|videos?)", flag):
+            close = [f"--{name}" for name in self.data_flags[:1]]  # each script has its own word
+        return "".join(f"; try {name}" for name in close)
 
     def _from_file(self, path: str) -> dict[str, Any]:
         words: list[str] = []
@@ -245,7 +258,8 @@ class Parser(argparse.ArgumentParser):
         method = saved["args"]["method"]
         if method != self.method:
             raise UserError(
-                f"{source} holds a {method} model, and this script is for {self.method}"
+                f"{source} holds a {method} model, and this script is for {self.method}. "
+                "Use the script that trained it."
             )
         names = {a.dest for a in self._actions if self._kinds.get(a.dest, "fixed") in kinds}
         return {name: value for name, value in saved["args"].items() if name in {*names, "preset"}}

@@ -45,6 +45,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     try:
         with on_stop(_stop_now):
             args = parse_args()
+            args._flags.script = getattr(parse_args, "__globals__", {}).get("__file__")
             if not args._flags.parallel:
                 if place and place.rank > 0:
                     sys.exit(0)

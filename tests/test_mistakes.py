@@ -1,0 +1,60 @@
+"""What a newcomer gets wrong. Each mistake gets one message, with no traceback, and exit code 2."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+from tests.helpers import run
+from tests.stages import write_photos
+
+PHOTOS = "--preset tiny --batch_size 8 --imgs_train data/train"
+MISTAKES = [  # the script, its flags, and what the message must say
+    ("tagger", "--bacth_size 8", "try --batch_size"),
+    ("tagger", "--batch 8", "unknown flag --batch"),
+    ("tagger", "batch_size=8", "--batch_size"),
+    ("tagger", "data/train", "--imgs_train"),
+    ("tagger", "--epochs ten", "--epochs: expected a whole number"),
+    ("tagger", "--lr", "--lr: expected one argument"),
+    ("tagger", "--mode test", "'eval'"),
+    ("tagger", "--device cuda", "no GPU"),
+    ("tagger", "--config nowhere.yaml", "nowhere.yaml"),
+    ("tagger", "--imgs_train dta", "--imgs_train"),
+    ("tagger", "--imgs_train data/train.npy", "not a folder"),
+    ("tagger", "--preset tiny --imgs_train data/train", "Lower --batch_size"),
+    ("tagger", f"{PHOTOS} --model_name resnet_18", "resnet18"),
+    ("tagger", f"{PHOTOS} --out_dir run --lr 0.1", "--lr was"),
+    ("tagger", "--resume data", "holds no checkpoint"),
+    ("tagger", "--mode predict --input data/val", "needs --checkpoint"),
+    ("tagger", "--mode predict --checkpoint run", "needs --input"),
+    ("tagger", "--mode predict --checkpoint run --input nowhere.jpg", "nowhere.jpg"),
+    ("tagger", "--mode eval --checkpoint run/config.yaml", "not a checkpoint"),
+    ("tagger", "--mode export --checkpoint run", "needs --output"),
+    ("tagger", f"{PHOTOS} --checkpoint run", "--resume"),
+    ("neural", "--images data/train", "needs --responses"),
+    ("neural", "--images data/train --responses transposed.npy", "transposed"),
+    ("neural", "--data_dir data", "--images"),
+    ("patch_contrast", "--mode export --checkpoint run --output out", "the script that trained it"),
+    ("patch_contrast", "--data_root data --image_size 100", "must divide --image_size 100"),
+    ("patch_contrast", "--data_root data --batch_size 7 --nproc 2", "2 processes"),
+    ("xkd", "--data_dir data", ".mp4"),
+    ("xkd", "--out_dir run", "belongs to a tagger run"),
+    ("mmvid", "--resume run", "holds a tagger model"),
+    ("mmvid", "--vae_path run", "VQGAN"),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("newcomer")
+    write_photos(folder / "data")
+    np.save(folder / "transposed.npy", np.load(folder / "data/train.npy").T)
+    run("train_tagger.py", *PHOTOS.split(), "--stop_after", 1, "--out_dir", "run", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize(("script", "flags", "advice"), MISTAKES)
+def test_one_useful_message(folder, script, flags, advice):
+    result = run(f"train_{script}.py", *shlex.split(flags), code=2, cwd=folder)
+    assert advice in result.stderr.partition("error:")[2]
+    assert not list(folder.glob("runs/*/*")), "it left a run folder behind"
