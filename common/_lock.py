@@ -9,9 +9,10 @@ from common import log
 from common.errors import UserError
 
 _held: dict[Path, IO[str]] = {}
+_created: set[Path] = set()
 
 
-def lock(folder: Path) -> None:
+def lock(folder: Path, is_new: bool) -> None:
     """Create the folder, and keep other jobs out of it until this process ends."""
     path = folder.resolve() / ".lock"
     if path in _held:  # closing a second handle would release the lock
@@ -31,11 +32,14 @@ def lock(folder: Path) -> None:
     except OSError as error:
         log.warn(f"cannot lock {folder} ({error.strerror}): start only one job in it")
     _held[path] = file
+    if is_new:
+        _created.add(path.parent)
 
 
 def remove_unused_folders() -> None:
-    """A job that was refused before it wrote anything leaves no folder behind."""
+    """A job that was refused before it wrote anything leaves nothing behind."""
     for path in reversed(_held):
         if path.exists() and os.listdir(path.parent) == [path.name]:
             path.unlink()
-            path.parent.rmdir()
+            if path.parent in _created:
+                path.parent.rmdir()

@@ -72,6 +72,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     if dist.is_initialized():
         distributed.barrier()
         dist.destroy_process_group()
+        _exit_rank(0)
     sys.exit(0)
 
 
@@ -99,10 +100,17 @@ def _fail(code: int, message: str, place: Place | None) -> NoReturn:
                 time.sleep(3)  # the node's first rank says the same, and its launcher then ends us
             if not (is_echo and code == EXIT_STOPPED):
                 print(message, file=sys.stderr)
-        if dist.is_initialized():  # an orderly shutdown would wait for peers that may be gone
-            sys.stdout.flush()
-            os._exit(code)
+        if dist.is_initialized():
+            _exit_rank(code)
     sys.exit(code)
+
+
+def _exit_rank(code: int) -> NoReturn:
+    """Python's orderly shutdown can wait for peers that are gone, and it aborts the process if one
+    of gloo's threads is still letting go of a tensor."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -90,10 +90,11 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
         home = checkpoint._run_folder(start)
         if (home / "config.yaml").exists() and checkpoint._newest(home) == start:
             folder = home
+    is_new = folder is None or not folder.exists()
     folder = folder or _new_folder()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out_dir: {folder} is a file, not a folder")
-    lock(folder)  # first, or another job could save after we have chosen our checkpoint
+    lock(folder, is_new)  # first, or another job could save after we have chosen a checkpoint
     newest = checkpoint._newest(folder)
     if start and newest and start != newest and checkpoint._run_folder(start) == folder:
         raise UserError(

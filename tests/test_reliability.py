@@ -88,7 +88,7 @@ def test_a_signal_stops_two_ranks_and_one_resumes(stage, tmp_path):
     fault = {"signal_at_pass": 5, "signal": name, "to": to}
     flags = ["--out_dir", tmp_path, "--workers", 1, "--shard_optimizer", "--save_every", 0]
     result = run_with(fault, stage, *flags, ranks=2, code=75)
-    assert "Traceback" not in result.text and "has no effect" not in result.stderr
+    assert "Traceback" not in result.text and "--shard_optimizer" not in result.stderr
     step = newest(tmp_path)["step"]
     assert step == column(tmp_path, "step")[-1]
     run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", step + 20)

@@ -339,3 +339,10 @@ def test_every_real_talker_matches_the_upright_one(real_data, tmp_path):
         match = np.correlate(wave, speech[800:-800])
         assert abs(match.argmax() - 800) < RATE / FPS, name
         assert wave.std() == pytest.approx(speech.std(), rel=0.1), name
+
+
+def test_the_same_frames_give_the_same_file(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(6, 24, 24, 3), dtype=np.uint8)
+    for number in range(20):
+        video.write_video(tmp_path / f"{number}.mp4", frames, 4, np.zeros(8000), 8000)
+    assert len({path.read_bytes() for path in tmp_path.glob("*.mp4")}) == 1

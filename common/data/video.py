@@ -293,6 +293,7 @@ def write_video(
     """
     with write_atomically(path) as temporary, av.open(str(temporary), "w", "mp4") as container:
         options = {"crf": str(crf), "g": str(keyframe_every), "preset": "fast", "threads": "1"}
+        options["x264-params"] = "cpu-independent=1"  # or AVX-512 gives other bytes every time
         video = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         audio: Any = None
         if sound is not None:
