@@ -44,6 +44,7 @@ from common.data.token_cache import TokenCache
 from common.errors import Stopped, UserError, refuse_if
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
+from common.mmvid_optim import Rate, add_optimizer_flags, new_optimizer
 from common.nets import mmvid_published as published
 from common.nets import token_sampling, vqgan_training
 from common.nets.mmvid_parts import Parts, Saved
@@ -51,10 +52,9 @@ from common.nets.token_sampling import draw_tokens, gumbel, pass_schedule, remas
 from common.nets.transformer import AxialPositions, Transformer, load_clip_blocks
 from common.nets.vqgan import VQGAN, load_vqgan
 from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
-from common.optim import count_parameters, set_lr, shard
+from common.optim import count_parameters, set_lr, shard, trainable_parameters
 from common.pictures import animation, tinted
 from common.precision import evaluating, full_precision
-from common.rates import Rate, add_optimizer_flags, new_optimizer
 from common.report import Picture
 from common.resume import prepare_run, stored_args
 from common.run import Run, print_metrics
@@ -120,7 +120,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
     add_data_flags(parser)
     vqgan_training.add_vqgan_flags(parser)
-    size, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
+    whole, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
 
     add = parser.group("starting points", modes=["train"])
     add("--vae_path", None, "a VQGAN, ours or taming's; else one is trained", type=flags.path)
@@ -137,12 +137,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("model", modes=model_modes)
     add("--ar", False, "the autoregressive variant", type=flags.boolean)
-    add("--dim", 768, "width; CLIP's text tower has 512", type=size)
-    add("--depth", 12, "blocks", type=size)
-    add("--heads", None, "by default, one for each 64 of the width", type=size)
-    add("--text_seq_len", 50, "tokens that a caption is cut to", type=size)
+    add("--dim", 768, "width; CLIP's text tower has 512", type=whole)
+    add("--depth", 12, "blocks", type=whole)
+    add("--heads", None, "by default, one for each 64 of the width", type=whole)
+    add("--text_seq_len", 50, "tokens that a caption is cut to", type=whole)
     add("--fixed_language_model", None, "a frozen Hugging Face encoder, in place of BPE")
-    add("--text_emb_bottleneck", None, "narrow its feature to this width", type=size)
+    add("--text_emb_bottleneck", None, "narrow its feature to this width", type=whole)
 
     control_images.add_control_flags(parser)
 
@@ -162,13 +162,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("training", modes=["train", "train_vae"])
     add("--learning_rate", 1e-4, "the peak rate", type=flags.positive_float)
     add_optimizer_flags(parser)
+    flags.add_grad_checkpointing(parser)
     add = parser.group("machine", kind="machine", modes=["train", "train_vae"])
-    add("--grad_checkpointing", False, "far less memory, a third more time", type=flags.boolean)
     add("--token_cache", True, "encode each frame once, and keep its tokens", type=flags.boolean)
 
     add = parser.group("sampling", kind="free")
-    add("--eval_num", 2048, "most validation clips (VQGAN: frames) to score", type=size)
-    add("--n_per_sample", 4, "clips for each prompt", type=size)
+    add("--eval_num", 2048, "most validation clips (VQGAN: frames) to score", type=whole)
+    add("--n_per_sample", 4, "clips for each prompt", type=whole)
     token_sampling.add_sampling_flags(parser)
     add = parser.group("sample page", kind="free", modes=["train"])
     add("--n_sample", 4, "validation clips on it", type=count)
@@ -778,6 +778,7 @@ def pictures(model: VideoModel, val: Samples, args: Namespace, step: int) -> lis
     if args.debug and isinstance(model, MaskedModel) and args.mp_T > 1:
         history: list[Tensor] = []
         mask_predict(model, prefix, args.mp_T, args, torch.Generator(prefix.device), history)
+        # Passes of [2, B, T * n] -> tokens and masks, each [B, T, passes, n].
         tokens, masked = torch.stack(history, -1).unflatten(2, (args.num_targets, -1)).mT
         columns["each frame, pass by pass"] = tinted(model.vae.decode(tokens), masked)
     return [
@@ -816,9 +817,9 @@ def eval_checkpoint(args: Namespace) -> None:
 # --------------------------------------------------------------------- the first stage: a VQGAN
 
 
-def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGAN:
+def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
     frames = Frames(videos.footage[""], args.random_resize_crop_lower_ratio)
-    val = Frames(held_out.footage[""], limit=args.eval_num)
+    val = Frames(val_videos.footage[""], limit=args.eval_num)
     loader, val_loader = TrainLoader(frames, args, drop_last=True), EvalLoader(val, args)
     seed_everything(args.seed)
     device = distributed.device()
@@ -840,7 +841,7 @@ def train_vqgan(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
     log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}; no LPIPS")
 
-    data = videos.describe("training") | held_out.describe("validation")
+    data = videos.describe("training") | val_videos.describe("validation")
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
     with Run(args, data, model=model, optimizer=optimizer, **state) as run:
         for batch in run.batches(loader):
@@ -888,10 +889,12 @@ def train_vae(args: Namespace) -> None:
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 
-def first_stage(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGAN:
+def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
     """Train the VQGAN in RUN/vqgan, or finish or just read the one that is there."""
     if args.vae_batch_size % (ranks := distributed.world_size()):
         raise UserError(f"--vae_batch_size must be a multiple of the {ranks} processes")
+    if args.vae_batch_size > (frames := len(Frames(videos.footage[""]))):
+        raise UserError(f"--vae_batch_size must be at most the {frames} training frames")
     stage = copy.copy(args)
     stage.mode, stage.out_dir = "train_vae", str(Path(args.out_dir, "vqgan"))
     stage.iters, stage.batch_size = args.vae_iters, args.vae_batch_size
@@ -903,7 +906,7 @@ def first_stage(args: Namespace, videos: Captioned, held_out: Captioned) -> VQGA
     with Run(args):  # stores the flags, so that --resume RUN works during this stage too
         pass
     try:
-        return train_vqgan(stage, videos, held_out)
+        return train_vqgan(stage, videos, val_videos)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
 
@@ -920,13 +923,13 @@ def train(args: Namespace) -> None:
         return train_vae(args)
     if "model" not in stored:  # the first stage is not over
         args.resume_from = None
-    videos, held_out = read_training_data(args)
+    videos, val_videos = read_training_data(args)
 
     # Whatever can fail comes before the first stage, which may take days.
     saved = Saved(source) if (source := args.resume_from or args.dalle_path) else None
     parts = Parts(args, saved, [caption for lines in videos.captions for caption in lines])
     samples = Samples(videos, parts, args, training=True)
-    val = Samples(held_out, parts, args, training=False)
+    val = Samples(val_videos, parts, args, training=False)
     loader = TrainLoader(samples, args, drop_last=True)
     val_loader = EvalLoader(val, args, args.batch_size)  # the same negatives on any world size
     seed_everything(args.seed + 1)
@@ -935,18 +938,19 @@ def train(args: Namespace) -> None:
         tower = args.which_transformer.removeprefix("openai_clip_")
         load_clip_blocks(blocks, tower, args.openai_clip_model_path)
 
-    parts.vae = parts.vae or first_stage(args, videos, held_out)
+    parts.vae = parts.vae or first_stage(args, videos, val_videos)
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
     model = (CausalModel if args.ar else MaskedModel)(args, parts, blocks)
     if saved:
         saved.load_into(model)
     del saved  # a copy of the weights
     model.to(distributed.device())
-    blocks.recompute = args.grad_checkpointing
+    if args.grad_checkpointing:
+        blocks.use_checkpointing()
     if args.token_cache and samples.least_share == 1:
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = trainable_parameters(model)
     optimizer = shard(new_optimizer(trainable, args), args.shard_optimizer)
     log.info(
         f"transformer: {count_parameters(model, trainable=True):,} parameters, "
@@ -954,7 +958,7 @@ def train(args: Namespace) -> None:
     )
 
     about = {"merges": parts.merges}
-    data = videos.describe("training") | held_out.describe("validation")
+    data = videos.describe("training") | val_videos.describe("validation")
     with Run(args, data, model=model, optimizer=optimizer, rate=rate.state, about=about) as run:
         run.step = run.step or args.start_iter
         for batch in run.batches(loader):
@@ -966,15 +970,16 @@ def train(args: Namespace) -> None:
             if run.backward(loss):
                 if args.clip_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.clip_grad_norm, run.grad_norm)
-                set_lr(optimizer, rate.at(run.step))
+                lr = rate.at(run.step)
+                set_lr(optimizer, lr)
                 optimizer.step()
                 rate.observe(loss)
-                run.log(grad_norm=run.grad_norm)
+                run.log(lr=lr, grad_norm=run.grad_norm)
             names = means if args.ar else TERMS
             run.log(loss=loss, **{name: means.get(name, 0 * loss) for name in names})
             if run.eval_due:
                 validate(run, model, val, val_loader)
-    prompt = ["--input", held_out.captions[0][0], "--output", run.folder / "clips"]
+    prompt = ["--input", val_videos.captions[0][0], "--output", run.folder / "clips"]
     command = command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
     log.info(f"to make clips: {command}")
 
@@ -1007,8 +1012,6 @@ def predict(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     """One safetensors file with the weights, the flags and the vocabulary."""
     path, saved = output_file(args.output, "model.safetensors"), Saved(args.checkpoint)
-    if path.suffix != ".safetensors":
-        raise UserError(f"--output: expected a folder or a .safetensors file, not {path}")
     about = {"merges": Parts(args, saved).merges if saved.has_transformer else None}
     checkpoint.save_safetensors(path, saved.weights, args=stored_args(args), about=about)
     log.info(f"wrote {path}")

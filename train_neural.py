@@ -78,7 +78,9 @@ ADAMW_FLAGS = (
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret"]
-    parser = Parser(__doc__, "neural", {"tiny": TINY}, data_flags=DATA_FLAGS, modes=modes)
+    parser = Parser(
+        __doc__, method="neural", presets={"tiny": TINY}, data_flags=DATA_FLAGS, modes=modes
+    )
     parser.set_defaults(epochs=100, batch_size=32)
     add_data_flags(parser)
 
@@ -274,7 +276,7 @@ def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) 
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         # Change this key whenever you change how an image is prepared.
         key = digest(["smooth_resize", args.image_size, precision, tower.fingerprint()])
-        folder = Path(args.cache_dir or cache_folder("features"), key)
+        folder = cache_folder("features", args.cache_dir) / key
         loader = EvalLoader(Images(stimuli, args), args)
         return cached_features(
             folder, keys, tower.width, loader, lambda batch: tower(tower.normalise(batch["image"]))
@@ -420,18 +422,19 @@ def validate(
 ) -> None:
     """Score the model, and put the result in the checkpoint, the tables and the report."""
     metrics, scores = evaluate(model, study.subjects, features)
-    for subject in study.subjects if distributed.is_main() else []:
-        name, facts = subject.name, about["subjects"][subject.name]
-        facts |= {key: torch.from_numpy(scores[name][key].copy()) for key in ("r", "r_shuffled")}
-        penalties = {"alpha": facts["alpha"].double().numpy()} if "alpha" in facts else {}
-        write_scores(run.folder / "scores" / name, scores[name] | penalties, subject.regions)
-        images = subject.val.images[features[subject.val.images, 0].isfinite().numpy()]
-        targets = Targets(model, name, facts)
-        predicted = F.linear(features[images].to(targets.bias), targets.weight, targets.bias)
-        top = images[predicted.topk(min(9, len(images)), dim=0).indices.T.cpu().numpy()]
-        sheets = pictures(targets, study.stimuli, top)
-        run.show(f"{name}: held-out images with the highest predictions", sheets)
-    run.show("Distribution of r", distributions(about["subjects"]) if distributed.is_main() else [])
+    if distributed.is_main():
+        for subject in study.subjects:
+            name, facts = subject.name, about["subjects"][subject.name]
+            facts |= {key: torch.tensor(scores[name][key]) for key in ("r", "r_shuffled")}
+            penalties = {"alpha": facts["alpha"].double().numpy()} if "alpha" in facts else {}
+            write_scores(run.folder / "scores" / name, scores[name] | penalties, subject.regions)
+            images = subject.val.images[features[subject.val.images, 0].isfinite().numpy()]
+            targets = Targets(model, name, facts)
+            predicted = F.linear(features[images].to(targets.bias), targets.weight, targets.bias)
+            top = images[predicted.topk(min(9, len(images)), dim=0).indices.T.cpu().numpy()]
+            sheets = pictures(targets, study.stimuli, top)
+            run.show(f"{name}: held-out images with the highest predictions", sheets)
+        run.show("Distribution of r", distributions(about["subjects"]))
     run.log_eval(metrics, score=metrics["r"])
 
 
@@ -507,11 +510,12 @@ def train_ridge(
     with Run(args, study.describe(), model=model.requires_grad_(False), about=about) as run:
         if run.step:
             log.info("this run is already complete")
-            return
-        for subject in study.subjects:
-            about["subjects"][subject.name]["alpha"] = fit_subject(model, subject, features, args)
-        run.step = 1
-        validate(run, model, study, features, about)
+        else:
+            for subject in study.subjects:
+                alpha = fit_subject(model, subject, features, args)
+                about["subjects"][subject.name]["alpha"] = alpha
+            run.step = 1
+            validate(run, model, study, features, about)
     show_next_steps(study, args)
 
 
@@ -555,8 +559,10 @@ def train(args: Namespace) -> None:
                 predicted = net(inputs)
             loss = squared_error(predicted, (batch["target"] - model.centre) / model.spread, voxels)
             if run.backward(loss):
-                set_lr(optimizer, learning_rate(run.epoch, args))
+                lr = learning_rate(run.epoch, args)
+                set_lr(optimizer, lr)
                 optimizer.step()
+                run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss)
             if run.eval_due:
                 validate(run, model, study, features, about)
@@ -583,8 +589,6 @@ def predict(args: Namespace) -> None:
     paths = output_paths(args, list(subjects), ".npy")
     for path in paths.values():  # measured responses can be called subj01.npy too
         rows = path.with_suffix(".images.csv")
-        if path.suffix != ".npy":
-            raise UserError(f"--output: expected a folder or a .npy file, not {path.name}")
         if path.exists() and not rows.exists():
             raise UserError(f"--output: {path} exists, and is no prediction. Choose another name.")
         output_file(rows, rows.name, signature=b"row,image")

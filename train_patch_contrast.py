@@ -36,6 +36,7 @@ from common.data.photo_sets import (
     knn_bank,
     read_photos,
     read_training_data,
+    read_validation_data,
 )
 from common.data.tables import write_csv
 from common.data.views import Box, colour_jitter, random_box, try_box
@@ -43,7 +44,15 @@ from common.errors import UserError, refuse_if
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader, examples
 from common.nets.vit import ViT, load_backbone, read_weights, save_backbone
-from common.optim import adamw, clip_each_, count_parameters, ema_update_, set_lr, shard
+from common.optim import (
+    adamw,
+    clip_each_,
+    count_parameters,
+    ema_update_,
+    set_lr,
+    shard,
+    trainable_parameters,
+)
 from common.pictures import draw_pairs, pca_colours, side_by_side
 from common.precision import evaluating
 from common.report import Picture
@@ -94,15 +103,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
-    count, share, usual = flags.positive_int, flags.share, Augmentation()
+    whole, share, usual = flags.positive_int, flags.share, Augmentation()
 
     add_data_flags(parser)
 
     add = parser.group("views", modes=["train", "eval", "predict"])
-    add("--image_size", 224, "side of a view", type=count)
+    add("--image_size", 224, "side of a view", type=whole)
     add = parser.group("views", modes=["train"])
-    add("--cells", [16, 32, 112], "cell side of each level, in pixels", type=count, nargs="+")
-    add("--pairs", [10, 10, 2], "pairs of cells an image, for each level", type=count, nargs="+")
+    add("--cells", [16, 32, 112], "cell side of each level, in pixels", type=whole, nargs="+")
+    add("--pairs", [10, 10, 2], "pairs of cells an image, for each level", type=whole, nargs="+")
     add("--min_scale", usual.min_scale, "smallest share of the photo in a crop", type=share)
     add("--min_iou", usual.min_iou, "the two crops overlap by more than this", type=share)
     add("--colour", True, "0 turns off all the colour steps below", type=flags.boolean)
@@ -115,16 +124,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("model", modes=["train"])
     add("--arch", "vit-small", "sets width, depth and heads", choices=list(SIZES))
-    add("--width", None, "overrides --arch", type=count)
-    add("--depth", None, "overrides --arch", type=count)
-    parser.group("model")("--heads", None, "overrides --arch, or a file's own", type=count)
-    add("--patch_size", 16, "side of a token, in pixels", type=count)
+    add("--width", None, "overrides --arch", type=whole)
+    add("--depth", None, "overrides --arch", type=whole)
+    parser.group("model")("--heads", None, "overrides --arch, or a file's own", type=whole)
+    add("--patch_size", 16, "side of a token, in pixels", type=whole)
     add("--drop_path_rate", 0.05, "stochastic depth of the last block", type=share)
-    add("--dim", 128, "output width of projectors and predictors", type=count)
-    add("--mlp_dim", 4096, "their hidden width", type=count)
+    add("--dim", 128, "output width of projectors and predictors", type=whole)
+    add("--mlp_dim", 4096, "their hidden width", type=whole)
     add("--head_activation", "relu", "between their layers", choices=["relu", "gelu"])
-    add("--projector_depth", 3, "linear layers", type=count)
-    add("--predictor_depth", 2, "linear layers", type=count)
+    add("--projector_depth", 3, "linear layers", type=whole)
+    add("--predictor_depth", 2, "linear layers", type=whole)
     add("--init", None, "start from these weights; published files work", type=flags.path)
 
     add = parser.group("training", modes=["train"])
@@ -138,8 +147,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--decay_all", False, "decay biases and norms too, as published", type=flags.boolean)
     add("--momentum_rate", 0.996, "of the momentum branch; it rises to 1", type=share)
     add("--clip_grad", True, "clip each gradient tensor to norm 3", type=flags.boolean)
-    add = parser.group("machine", kind="machine", modes=["train"])
-    add("--grad_checkpointing", False, "far less memory, a third more time", type=flags.boolean)
+    flags.add_grad_checkpointing(parser)
 
     add = parser.group("prediction", kind="action", modes=["eval", "predict", "export"])
     add("--branch", "online", "which backbone", choices=["online", "momentum"])
@@ -147,7 +155,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--features", "image", "one vector an image, or a grid", choices=["image", "patch"])
 
     add = parser.group("published spellings", kind="action", modes=["train"])
-    add("--save_freq", None, "--save_every in epochs; 10 if neither is given", type=count)
+    add("--save_freq", None, "--save_every in epochs; 10 if neither is given", type=whole)
     add("--num_workers", None, "--workers over all ranks", type=flags.non_negative_int)
     parser.alias("--nepoch", "--epochs")
     parser.alias("--print_freq", "--log_every")
@@ -526,7 +534,8 @@ def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, fl
     """How often a token's nearest neighbour in the other view is the same place in the photo."""
     patch, grid = backbone.patch_size, args.image_size // backbone.patch_size
     names = ["", "_colour", "_raw_patches", "_same_index"]
-    sums = torch.zeros(2 * len(names) + 3, dtype=torch.float64, device=distributed.device())
+    hits = torch.zeros(2 * len(names), dtype=torch.float64, device=distributed.device())
+    totals = hits.new_zeros(3)  # queries, spread, images
     for batch in loader:
         views, partners = batch["views"].unbind(1), batch["partners"]
         with evaluating(backbone, args):
@@ -537,13 +546,13 @@ def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, fl
         guesses, inside = torch.stack([*found, same]), partners >= 0
         rows, columns = guesses // grid - partners // grid, guesses % grid - partners % grid
         distance = torch.maximum(rows.abs(), columns.abs())
-        sums[:-3] += (torch.cat([distance == 0, distance <= 1]) & inside).sum((1, 2))
-        sums[-3] += inside.sum()
-        sums[-2] += sum(map(probes.spread, tokens[0]))
-        sums[-1] += len(partners)
-    *hits, queries, spread, images = distributed.all_sum(sums).tolist()
+        hits += (torch.cat([distance == 0, distance <= 1]) & inside).sum((1, 2))
+        totals[0] += inside.sum()
+        totals[1] += sum(map(probes.spread, tokens[0]))
+        totals[2] += len(partners)
+    queries, spread, images = distributed.all_sum(totals).tolist()
     titles = [f"{kind}{name}" for kind in ("correspondence", "within_one") for name in names]
-    shares = {title: count / max(queries, 1) for title, count in zip(titles, hits, strict=True)}
+    shares = dict(zip(titles, (distributed.all_sum(hits) / max(queries, 1)).tolist(), strict=True))
     return {**shares, "token_spread": spread / images, "images": int(images)}
 
 
@@ -577,18 +586,7 @@ def validate(
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    can_vote = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
-    if args.val_root and not can_vote:
-        log.info("no kNN probe: it needs the training images, as --data_root")
-        val, bank = read_photos(args.val_root, "--val_root"), None
-    elif args.demo and args.preset != "tiny":
-        raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
-    else:
-        stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
-        photos, val = read_training_data(
-            args, stored.get("batch_size")
-        )  # hold out what the run did
-        bank = knn_bank(photos, val, args.knn_images)
+    val, bank = read_validation_data(args)
     backbone = restore(args)
     torch.manual_seed(args.seed)  # the network that a run without --init begins with
     untrained = ViT(backbone.architecture).to(distributed.device())
@@ -619,7 +617,8 @@ def train(args: Namespace) -> None:
     model = PatchContrast(args)
     if start:
         start_from(model, start)
-    model.backbone.net.set_grad_checkpointing(args.grad_checkpointing)
+    if args.grad_checkpointing:
+        model.backbone.use_checkpointing()
     convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
     total, warmup = loader.total_steps, round(args.warmup_epoch * loader.steps_per_epoch)
@@ -628,7 +627,7 @@ def train(args: Namespace) -> None:
         model, peak_lr, args.weight_decay, decay_all=args.decay_all, no_decay=["cls_token"]
     )
     optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = trainable_parameters(model)
     log.info(
         f"parameters: backbone {count_parameters(model.backbone):,}, "
         f"trainable {count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
@@ -668,8 +667,6 @@ def predict(args: Namespace) -> None:
     """Write features.npy, and features.paths.csv with the image of each row."""
     photos = read_photos(args.input, "--input")
     output = output_file(args.output, "features.npy")
-    if output.suffix != ".npy":
-        raise UserError(f"--output: {output} should be a folder or a .npy file")
     backbone = restore(args)
     paths: list[list[str]] = []
     by_patch, grid = args.features == "patch", args.image_size // backbone.patch_size
@@ -688,9 +685,7 @@ def predict(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     """Write the backbone under timm's keys, and its architecture beside it."""
-    output = output_file(args.output, "backbone.safetensors")
-    if output.suffix not in (".safetensors", ".pth", ".pt"):
-        raise UserError(f"--output: {output} should be a folder, or a .safetensors or .pth file")
+    output = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
     description = save_backbone(restore(args), output, stored_args(args))
     log.info(f"wrote {output} and {description}")
 

@@ -40,7 +40,7 @@ from common.metrics import MultiLabelScorer, TagScores
 from common.nets.backbones import Backbone, is_tresnet
 from common.nets.ml_danbooru import TaggerFile
 from common.nets.onnx_export import export_onnx
-from common.optim import EMA, adamw, count_parameters, set_lr, shard
+from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
 from common.report import Picture
 from common.resume import stored_args
@@ -116,8 +116,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--gamma_neg", 4.0, "how far easy negatives are discounted", type=flags.non_negative_float)
     add("--gamma_pos", 0.0, "the same for positives", type=flags.non_negative_float)
     add("--margin", 0.05, "negatives below this probability cost nothing", type=flags.share)
-    add = parser.group("machine", kind="machine", modes=["train"])
-    add("--grad_checkpointing", False, "far less memory, a third more time", type=flags.boolean)
+    flags.add_grad_checkpointing(parser)
     add = parser.group("logging and saving", kind="free", modes=["train"])
     add("--log_dir", None, "also write a time-stamped log into this folder", type=flags.path)
 
@@ -367,7 +366,7 @@ class Tagger(nn.Module):
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
         continues = start is not None and start.model_name == args.model_name
         pretrained = args.pretrained and not continues
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, "--model_name")
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu)
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | PlainHead
         if vectors is not None:
@@ -606,7 +605,7 @@ def train(args: Namespace) -> None:
     scales = {"backbone": args.backbone_lr_scale}
     optimizer = adamw(model, peak_lr, args.weight_decay, lr_scales=scales, eight_bit=args.adam_8bit)
     optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = trainable_parameters(model)
     focusing = args.gamma_neg, args.gamma_pos, args.margin
     log.info(
         f"parameters: backbone {count_parameters(model.backbone):,}, "
@@ -637,7 +636,7 @@ def train(args: Namespace) -> None:
                 optimizer.step()
                 if (run.step + 1) % in_updates(args.ema_step, args) == 0:
                     ema.update(args.ema)
-                run.log(lr=lr, grad_norm=run.grad_norm, beta1=beta1)
+                run.log(lr=lr, beta1=beta1, grad_norm=run.grad_norm)
             run.log(loss=loss)
             if run.eval_due:
                 validate(run, {"live": model, "ema": ema.model}, val, val_loader, about)
@@ -650,7 +649,7 @@ def train(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     images = Samples(PathList(list_images(args.input, "--input")), args)
-    output = output_file(args.output, "tags.jsonl", b'{"path": ') if args.output else None
+    output = args.output and output_file(args.output, "tags.jsonl", b'{"path": ', also=[".json"])
     model, _, about = restore(args, args.weights)
     thresholds = about.get("threshold", 0.75) if args.threshold is None else args.threshold
     if args.per_tag:
@@ -687,6 +686,8 @@ def export(args: Namespace) -> None:
     tag_list = output / "tags.txt"
     if output.suffix in paths:
         paths, tag_list = {output.suffix: output}, output.with_suffix(".tags.txt")
+    elif output.suffix in (".pt", ".pth", ".ckpt"):
+        raise UserError(f"--output: {output} should be a folder, or end in .safetensors or .onnx")
     if tag_list.exists() and not any(output.glob("model.*")) and not output.is_file():
         raise UserError(f"--output: {tag_list} exists, and is not from an export. Move it.")
     write_text(tag_list, "\n".join(about["tags"]) + "\n")

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.data import audio, clip_augment
+from common.data.arrays import write_arrays
 from common.data.av_clips import (
     MODALITIES,
     ClipReader,
@@ -34,7 +35,7 @@ from common.data.av_clips import (
     spectrograms,
 )
 from common.data.clip_augment import ClipAugment
-from common.data.files import output_file, write_atomically
+from common.data.files import output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos, index_videos
 from common.data.xkd_config import XKDParser
@@ -51,7 +52,15 @@ from common.nets.xkd_backbone import (
     unpatchify,
     xavier_,
 )
-from common.optim import adamw, clip_each_, count_parameters, ema_update_, set_lr, shard
+from common.optim import (
+    adamw,
+    clip_each_,
+    count_parameters,
+    ema_update_,
+    set_lr,
+    shard,
+    trainable_parameters,
+)
 from common.precision import evaluating, full_precision
 from common.probes import linear_probe
 from common.report import Picture
@@ -179,8 +188,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--betas", [0.9, 0.95], "of AdamW", type=share, nargs=2)
     add("--clip_grad", 0.3, "largest norm of each tensor's gradient; 0 is off", type=amount)
     add("--freeze_last_layer", 0, "epochs for which the heads' last layers rest", type=count)
-    add = parser.group("machine", kind="machine", modes=["train"])
-    add("--grad_checkpointing", False, "far less memory, a third more time", type=switch)
+    flags.add_grad_checkpointing(parser)
     add = parser.group("logging and saving", kind="free", modes=["train"])
     add("--export_every", 50, "epochs between exports; the end has one too", type=whole)
 
@@ -432,6 +440,11 @@ class XKD(nn.Module):
         self.clips_seen += clips
         return entropies(targets, dict(zip(MODALITIES, sums[2:] / clips, strict=True)))
 
+    def use_checkpointing(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Transformer):
+                module.use_checkpointing()
+
     def update_teachers(self, momenta: dict[str, float]) -> None:
         # The blocks that MATS shares move twice, so their momentum is the product, as published.
         for i, m in enumerate(MODALITIES):
@@ -560,7 +573,7 @@ def encode(model: XKD, clips: PlainClips, with_logits: bool) -> dict[str, Tensor
     """Labels, the students' features and perhaps all logits, of every clip, on every rank."""
     parts = []
     with evaluating(model, model.args):
-        for batch in EvalLoader(clips, model.args):
+        for batch in clips.loader:
             inputs = clips.inputs(batch)
             part = {"index": batch["index"], "label": batch["label"]}
             part |= {m: model.student[m].backbone.features(inputs[m]) for m in MODALITIES}
@@ -671,13 +684,12 @@ def train(args: Namespace) -> None:
     model = XKD(args)
     if args.init and not args.resume_from:
         start_from(model, args.init)
-    for module in model.modules():
-        if isinstance(module, Transformer):
-            module.checkpointing = args.grad_checkpointing
+    if args.grad_checkpointing:
+        model.use_checkpointing()
     net = distributed.wrap(model.to(distributed.device()), args.compile)
     optimizer = adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
     optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = trainable_parameters(model)
     count = count_parameters(model, trainable=True)
     log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
@@ -694,7 +706,7 @@ def train(args: Namespace) -> None:
             teacher, temperatures = outputs[2], teacher_temperatures(args, run.epoch)
             targets = model.targets(teacher, temperatures)
             terms = losses(model, whole, orders, outputs, targets)
-            run.log(**terms, **model.observe(teacher, targets))
+            signs = model.observe(teacher, targets)
             if run.backward(terms["loss"]):
                 if args.clip_grad:
                     clip_each_(trainable, args.clip_grad)
@@ -710,6 +722,7 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, grad_norm=run.grad_norm)
                 for m in MODALITIES:
                     run.log(**{f"ema_{m}": momenta[m], f"teacher_temp_{m}": temperatures[m]})
+            run.log(**terms, **signs)
             if run.eval_due:
                 validate(run, model, val, known)
             epochs = run.epoch + 1
@@ -745,11 +758,10 @@ def predict(args: Namespace) -> None:
             for m, backbone in backbones.items():
                 rows = backbone.features(inputs[m]).unflatten(0, (-1, args.clips))
                 features[m].append(rows.mean(1).cpu())
-    arrays: dict[str, Any] = {m: torch.cat(rows).numpy() for m, rows in features.items()}
-    with write_atomically(output) as temporary, temporary.open("wb") as file:
-        np.savez(file, paths=np.array(paths), **arrays)
+    arrays = {m: torch.cat(rows).numpy() for m, rows in features.items()}
+    write_arrays(output, paths=paths, **arrays)
     shapes = ", ".join(f"{m} {list(array.shape)}" for m, array in arrays.items())
-    print(f"wrote {output}: paths, {shapes}")
+    log.info(f"wrote {output}: paths, {shapes}")
 
 
 def write_backbones(model: XKD, folder: Path) -> None:

@@ -1,1 +1,4 @@
-"""What the training scripts share: flags, launching, loading, checkpoints, schedules and logs."""
+"""What the training scripts share.
+
+A name or a module with a leading underscore is internal to this package, and may change.
+"""

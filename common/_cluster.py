@@ -55,9 +55,8 @@ def _master() -> tuple[str, int]:
     host = env.get("MASTER_ADDR")
     if host is None:
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
-        host = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[
-            0
-        ]
+        hosts = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True)
+        host = hosts.split()[0]
     return host, int(env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
 
 

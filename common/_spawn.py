@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from common._signals import EXIT_STOPPED, STOP_SIGNALS, on_stop
@@ -47,12 +48,12 @@ def spawn(count: int) -> int:
 def leave_last_words(code: int, message: str) -> None:
     """Called in a rank. Only the first failure is kept: the later ones are its echoes."""
     folder = Path(os.environ[FOLDER_VARIABLE])
-    mine = folder / f"error-{os.getpid()}"
-    mine.write_text(f"{code}\n{message}", errors="backslashreplace")
     try:
-        os.link(mine, folder / "first-error")
-    except FileExistsError:
-        mine.unlink()
+        with suppress(FileExistsError):
+            (folder / "code").symlink_to(str(code))  # atomic, and needs no room on the disk
+            (folder / "message").write_text(message, errors="backslashreplace")
+    except OSError:  # the disk is full
+        print(message, file=sys.stderr)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
@@ -78,10 +79,10 @@ def _explain(codes: list[int | None], folder: Path) -> int:
             return 1
         if code is not None and -code in STOP_SIGNALS:  # it was still importing
             return EXIT_STOPPED
-    if (folder / "first-error").exists():
-        code_line, _, message = (folder / "first-error").read_text().partition("\n")
-        print(message, file=sys.stderr)
-        return int(code_line)
+    if (folder / "code").is_symlink():
+        if (folder / "message").exists() and (message := (folder / "message").read_text()):
+            print(message, file=sys.stderr)
+        return int(os.readlink(folder / "code"))
     if any(codes):
         print(f"error: the ranks ended with the codes {codes}", file=sys.stderr)
         return 1

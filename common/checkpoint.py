@@ -90,7 +90,18 @@ def find(path: str | Path, best: bool = True) -> Path:
         return folder / "best.pt"
     if newest := _newest(folder):
         return newest
-    raise UserError(f"{path} holds no checkpoint")
+    inside = [*sorted(path.glob("*.safetensors")), *(p.parent for p in path.glob("*/config.yaml"))]
+    if best and len(inside) == 1 and inside[0].is_file():  # an export
+        return inside[0]
+    hint = f". Name one of: {some(sorted(inside, reverse=True))}" if inside else ""
+    raise UserError(f"{path} holds no checkpoint{hint}")
+
+
+def weights_in(saved: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The model's tensors in a loaded file, under whichever of the usual names it keeps them."""
+    nested = (saved.get(name) for name in ("model", "state_dict"))
+    weights = next((found for found in nested if isinstance(found, Mapping)), saved)
+    return strip_wrappers({k: value for k, value in weights.items() if isinstance(value, Tensor)})
 
 
 def strip_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ the settings stored with a checkpoint, the `--config` file, and the flags themse
 import argparse
 import difflib
 import os
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -24,6 +23,15 @@ from common.errors import UserError, refuse_if
 #   action   belongs to one command, and is never stored
 _Kind = Literal["fixed", "free", "machine", "action"]
 _UNSET = object()
+# Each script keeps its method's published words, so users mix them up.
+_DATA_WORDS = "data data_dir data_root data_path dataset images imgs_train videos".split()
+_SYNONYMS = [
+    ["lr", "learning_rate", "base_lr", "lr_base", "lr_init"],
+    ["epochs", "iters", "steps", "num_epochs"],
+    ["nproc", "gpus"],
+    ["workers", "num_workers"],
+    ["out_dir", "output_dir"],
+]
 
 
 @dataclass
@@ -54,8 +62,8 @@ class Parser(argparse.ArgumentParser):
 
     `method` marks checkpoints, so that another method's are refused. With none of `data_flags`
     given, `args.demo` is true. `length` is "epochs" or "iters". Modes outside `train_modes` read
-    `--checkpoint`, or the first given of `checkpoint_flags`. Modes outside these and
-    `parallel_modes` run in one process.
+    `--checkpoint`, or the first given of `checkpoint_flags`. Of those, only "eval" runs on several
+    ranks.
     """
 
     def __init__(
@@ -66,7 +74,6 @@ class Parser(argparse.ArgumentParser):
         data_flags: Sequence[str],
         modes: Sequence[str] = ("train", "eval", "predict", "export"),
         train_modes: Sequence[str] = ("train",),
-        parallel_modes: Sequence[str] = ("eval",),
         length: Literal["epochs", "iters"] = "epochs",
         batch_per_process: bool = False,
         checkpoint_flags: Sequence[str] = ("checkpoint",),
@@ -80,7 +87,7 @@ class Parser(argparse.ArgumentParser):
         self.method, self.data_flags = method, data_flags
         self.presets = {"paper": {}, **presets}
         self.modes, self.train_modes = modes, train_modes
-        self.parallel_modes = [*train_modes, *parallel_modes]
+        self.parallel_modes = [*train_modes, "eval"]
         self.batch_per_process, self.checkpoint_flags = batch_per_process, checkpoint_flags
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, _Kind] = {}
@@ -202,9 +209,17 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message.removeprefix('argument ')} (see --help)")
 
     def format_help(self) -> str:
+        """The method's own flags come before the shared ones, each with its default."""
+        last = ["machine", "logging and saving", "published spellings"]
+        order = {title: 1 + number for number, title in enumerate(last)}
+        order |= {"options": -3, "what to do": -2}
+        order |= {title: -1 for title in self._groups if title.startswith("data")}
+        self._action_groups.sort(key=lambda group: order.get(group.title or "", 0))
         for action in self._actions:
-            if action.default not in (None, argparse.SUPPRESS):
-                action.help = f"{(action.help or '').removesuffix(' [%(default)s]')} [%(default)s]"
+            if action.default not in (None, [], argparse.SUPPRESS):
+                values = action.default if isinstance(action.default, list) else [action.default]
+                note = f" [{' '.join(map(str, values))}]"
+                action.help = (action.help or "").removesuffix(note) + note
         return super().format_help()
 
     def _explicit(self, argv: Sequence[str]) -> dict[str, Any]:
@@ -215,20 +230,31 @@ class Parser(argparse.ArgumentParser):
             if flag.startswith("--"):
                 flag = "--" + flag[2:].replace("-", "_")
                 if flag not in self._option_string_actions:
-                    self.error(f"unknown flag {flag}{self._suggestion(flag)}")
+                    similar = self._similar(flag)
+                    self.error(f"unknown flag {flag}" + (f"; try {similar}" if similar else ""))
             words.append(flag + equals + value)
         blank = Namespace(**{action.dest: _UNSET for action in self._actions})
         parsed, stray = self.parse_known_args(words, blank)
         if stray:
-            meant = "--data" if os.path.isdir(stray[0]) else stray[0].partition("=")[0].lstrip("-")
-            self.error(f"{stray[0]} is no flag, nor the value of one{self._suggestion(meant)}")
+            self.error(f"{stray[0]} is no flag, nor the value of one; {self._remedy(stray[0])}")
         return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
 
-    def _suggestion(self, flag: str) -> str:
-        close = difflib.get_close_matches(flag, self._option_string_actions, n=1)
-        if re.fullmatch(r"--(data(_?(dir|root|path|set))?|images?|imgs_train|videos?)", flag):
-            close = [f"--{name}" for name in self.data_flags[:1]]  # each script has its own word
-        return "".join(f"; try {name}" for name in close)
+    def _similar(self, flag: str) -> str | None:
+        name, own = flag.lstrip("-"), self._option_string_actions
+        if name in _DATA_WORDS and self.data_flags:
+            return f"--{self.data_flags[0]}"
+        synonyms = [f"--{word}" for words in _SYNONYMS if name in words for word in words]
+        longer = [flag for flag in own if flag.startswith(f"--{name}_")]
+        close = difflib.get_close_matches(f"--{name}", own, n=1, cutoff=0.75)
+        return next((flag for flag in [*synonyms, *close, *longer] if flag in own), None)
+
+    def _remedy(self, word: str) -> str:
+        if word in self.modes:
+            return f"try --mode {word}"
+        if word.endswith((".yaml", ".yml")):
+            return f"try --config {word}"
+        flag = self._similar("data" if os.path.isdir(word) else word.partition("=")[0])
+        return f"try {flag}" if flag else "a value with spaces needs quotes"
 
     def _from_file(self, path: str) -> dict[str, Any]:
         words: list[str] = []
@@ -239,6 +265,8 @@ class Parser(argparse.ArgumentParser):
                 if self.get_default(name) is not None:
                     raise UserError(f"{path}: {key} has no value")
                 cleared[name] = None
+            elif isinstance(value, dict):
+                raise UserError(f"{path}: {key} should be a value or a list, not a section")
             elif isinstance(value, list):
                 words += [f"--{name}", *map(str, value)]
             else:

@@ -52,7 +52,7 @@ def _add_shared(parser: "Parser", length: str) -> None:
 
     add = parser.group("what to do", kind="action")
     add("--mode", "train", "what to do", choices=parser.modes)
-    add("--preset", None, "a set of defaults: paper with data, else tiny", choices=parser.presets)
+    add("--preset", None, "paper (the defaults in []) with data, else tiny", choices=parser.presets)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)
@@ -61,9 +61,9 @@ def _add_shared(parser: "Parser", length: str) -> None:
     add = parser.group("what to do", kind="action", modes=others)
     add("--checkpoint", None, "a file, or a run folder for its best, else newest", type=path)
     add = parser.group("what to do", kind="action", modes=["predict"])
-    add("--input", None, "what to predict on")
+    add("--input", None, "what to predict on; see the commands above")
     add = parser.group("what to do", kind="action", modes=others)
-    add("--output", None, "where the results go", type=path)
+    add("--output", None, "a folder for the results, or their one file", type=path)
 
     add = parser.group("training", modes=training)
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
@@ -97,3 +97,9 @@ def _add_shared(parser: "Parser", length: str) -> None:
     add("--wandb", None, "mirror the logs to this Weights & Biases project", metavar="PROJECT")
     add = parser.group("logging and saving", kind="free", modes=parallel)
     add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)
+
+
+def add_grad_checkpointing(parser: "Parser") -> None:
+    """For a script that trains its backbone."""
+    add = parser.group("machine", kind="machine", modes=parser.train_modes)
+    add("--grad_checkpointing", False, "far less memory, a third more time", type=boolean)

@@ -139,13 +139,16 @@ def _process_count(args: Namespace) -> int:
 
 
 def _set_up(args: Namespace, place: Place) -> None:
+    _tune_allocator()  # loader workers gain from it too
     if _uses_cuda(args):
+        if not torch.cuda.is_available():
+            raise UserError("PyTorch cannot use the GPU. Update its driver, or pass --device cpu.")
         device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
     else:
         device = torch.device("cpu")
-        _tune_memory()
+        _limit_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
     if folder := os.environ.get(_spawn.FOLDER_VARIABLE):
@@ -166,7 +169,7 @@ def _set_up(args: Namespace, place: Place) -> None:
     seed_everything(args.seed)
 
 
-def _tune_memory() -> None:
+def _tune_allocator() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     # By default, freed activations go back to the kernel, and every step faults them in again.
@@ -174,7 +177,11 @@ def _tune_memory() -> None:
     ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
     ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
-    # Make an allocation fail, which we can explain, before Linux kills the process in silence.
+
+def _limit_memory() -> None:
+    """Make an allocation fail, which we can explain, before Linux kills the process in silence."""
+    if sys.platform != "linux":
+        return
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and container.read_text().strip().isdigit():

@@ -35,7 +35,9 @@ class Dataset(Protocol):
 
 def _check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
     """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
-    if bad and (len(bad) >= total or len(bad) > args.max_bad_share * total):
+    if bad and len(bad) >= total:
+        raise UserError(f"{len(bad)} of {total} files {problem}: {some(bad)}")
+    if len(bad) > args.max_bad_share * total:
         raise UserError(
             f"{len(bad)} of {total} files {problem}: {some(bad)}. The limit is "
             f"{args.max_bad_share:.0%}: repair or remove them, or raise --max_bad_share."

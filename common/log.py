@@ -8,9 +8,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from common import distributed
+from common.errors import UserError
 
 _files: list[Path] = []
 _backlog: deque[str] = deque(maxlen=10_000)  # for a file that is added later
+_warned: set[str] = set()
 _keep_stdout_clean = False
 
 
@@ -22,11 +24,21 @@ def warn(message: str) -> None:
     _say(f"warning: {message}", to_stderr=True)
 
 
+def warn_once(kind: str, message: str) -> None:
+    """For what may hold for each of a million files."""
+    if kind not in _warned:
+        _warned.add(kind)
+        warn(f"{message} (said once)")
+
+
 def add_file(path: Path) -> None:
     """Append later messages to `path` too, after those since the start, or since the last run."""
     if distributed.is_main():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _append(path, "".join(_backlog))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _append(path, "".join(_backlog))
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(f"cannot write a log in {path.parent}: {error.strerror}") from error
         _files.append(path)
 
 

@@ -15,8 +15,13 @@ from common.errors import require
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
+def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def count_parameters(model: nn.Module, trainable: bool = False) -> int:
-    return sum(p.numel() for p in model.parameters() if p.requires_grad or not trainable)
+    parameters = trainable_parameters(model) if trainable else model.parameters()
+    return sum(parameter.numel() for parameter in parameters)
 
 
 def adamw(
@@ -53,7 +58,7 @@ def adamw(
     return torch.optim.AdamW(groups, lr=lr, betas=betas, fused=True)
 
 
-def shard(optimizer: Optimizer, enabled: bool = True) -> Optimizer:
+def shard(optimizer: Optimizer, enabled: bool) -> Optimizer:
     """A new optimiser of the same kind, of whose state each rank keeps only a part."""
     if not enabled or distributed.world_size() == 1:
         return optimizer

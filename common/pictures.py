@@ -24,13 +24,14 @@ def side_by_side(panels: Iterable[Tensor], height: int = 192) -> Image.Image:
     return sheet
 
 
-def animation(clips: Tensor, height: int = 128) -> list[Image.Image]:
+def animation(clips: Tensor) -> list[Image.Image]:
     """The frames of clips [clips, T, 3, H, W] that play side by side."""
-    return [side_by_side(frames, height) for frames in clips.unbind(1)]
+    return [side_by_side(frames, 128) for frames in clips.unbind(1)]
 
 
-def contact_sheet(images: Sequence[Image.Image], side: int = 96) -> Image.Image:
+def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
     """A square of thumbnails, in reading order."""
+    side = 96
     columns, step = math.ceil(math.sqrt(len(images))), side + 2
     sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
     for number, image in enumerate(images):

@@ -83,8 +83,10 @@ def _new_folder() -> Path:
 
 def _locate(args: Namespace) -> tuple[str, str | None]:
     source = _source(args.resume, args.out_dir)
-    start = checkpoint.find(source, best=False) if source else None
     folder = Path(args.out_dir) if args.out_dir else None
+    if source and (source / "config.yaml").exists() and folder in (None, source):
+        source, folder = None, source  # its newest checkpoint, once the folder is ours
+    start = checkpoint.find(source, best=False) if source else None
     if folder is None and start:
         # Going back to an older checkpoint must not overwrite what came after it.
         home = checkpoint._run_folder(start)

@@ -51,6 +51,15 @@ def _with_prefix(metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"val/{name}": v if isinstance(v, int) else float(v) for name, v in metrics.items()}
 
 
+def _match_layouts(optimizer: Optimizer) -> None:
+    """Fused Adam walks raw memory, and a run may be channels-last on one device but not another."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
+            if is_moment and value.is_floating_point() and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 class Run:
     """Saves `state` in every checkpoint, and restores it on entry if the run has one.
 
@@ -67,9 +76,7 @@ class Run:
         self.epoch = 0  # counted from 0
         self.epoch_ended = False  # this batch is its epoch's last
         self.eval_due = False  # --eval_every has come round, or this batch is the run's last
-        self.rng = _generator(
-            args.seed, _BATCH
-        )  # for draws about a whole batch; alike on all ranks
+        self.rng = _generator(args.seed, _BATCH)  # for a whole batch; alike on all ranks
         self.grad_norm = torch.zeros(())  # set when `backward` returns true
 
         self._data = dict(data or {})
@@ -239,6 +246,8 @@ class Run:
 
     def _stop(self) -> None:
         log.info(f"stopped by a signal after saving step {self.step}")
+        self._cleanup.close()
+        distributed.barrier()  # a scheduler may kill the other ranks as soon as one has exited
         raise Stopped(f"to continue, run the same command with --out_dir {self.folder}")
 
     def _count_skipped(self) -> None:
@@ -311,6 +320,8 @@ class Run:
                 checkpoint.load_weights(value, saved[name], path)
             else:
                 value.load_state_dict(saved[name])
+        for optimizer in self._optimizers:
+            _match_layouts(getattr(optimizer, "optim", optimizer))  # a sharded one wraps its own
         self.step = saved["step"]
         if path == checkpoint._step_path(self.folder, self.step):
             self._saved_step = self.step

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from common.data.files import write_atomically
+from common.data.arrays import write_arrays
 from common.data.tables import write_csv
 from common.report import Picture
 
@@ -40,8 +40,7 @@ def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None
 
 def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:
     """voxels.npz and voxels.csv, and regions.csv with means and medians."""
-    with write_atomically(folder / "voxels.npz") as path, path.open("wb") as file:
-        np.savez(file, **scores)  # type: ignore[arg-type]
+    write_arrays(folder / "voxels.npz", **scores)
     labels: list[list[str]] = [[] for _ in scores["r"]]
     for name, voxels in regions.items():
         for voxel in voxels:

@@ -38,6 +38,15 @@ def test_commands_parse(page, monkeypatch):
         assert importlib.import_module(script).parse_args(flags).method == script[len("train_") :]
 
 
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_a_page_names_only_flags_that_exist(script, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module(script.stem).parse_args(["--help"])
+    known = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
+    page = (ROOT / "docs" / f"{script.stem.removeprefix('train_')}.md").read_text()
+    assert set(re.findall(r"(?<![\w-])--[a-z]\w+\b(?!\*)", page)) - known <= {"--help", "--slow"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())

@@ -265,3 +265,13 @@ def test_report_keeps_text_as_text_and_replaces_a_section(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not any(text in page for text in ("<script", "<b>", "<i>", "<u>", "earlier", "http"))
+
+
+def test_a_config_means_what_the_command_line_would(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("epochs: 020\ndata: 1.10\nwandb: no\nnorm: off\n")
+    args = toy.parse_args(["--config", str(config)])
+    assert (args.epochs, args.data, args.wandb, args.norm) == (20, "1.10", "no", False)
+    for text, message in (("seed: 1\nseed: 2", "seed twice"), ("data: {a: 1}", "not a section")):
+        config.write_text(text)
+        with pytest.raises(UserError, match=message):
+            toy.parse_args(["--config", str(config)])

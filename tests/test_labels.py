@@ -58,6 +58,11 @@ def as_dict(records):
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
+        "Labels, March\n" + CLEAN,
+        "# made by hand, twice\n" + CLEAN,
+        "#" + CLEAN,
+        "#,path,tags\n1,a.png,sky;red car\n2,café.jpg,tree\n3,c.png,NA\n",
+        "path,sky,red car,tree\na.png,TRUE,TRUE,FALSE\ncafé.jpg,FALSE,FALSE,TRUE\nc.png,,,\n",
         CLEAN.replace(",", "\t"),
         CLEAN.removeprefix("path,tags\n"),
         "c.png,\na.png,sky;red car\ncafé.jpg,tree\n",
@@ -300,3 +305,37 @@ def test_buckets(tmp_path):
     (tmp_path / "arb.json").write_text('{"wide": [0, 99], "tall": ["2.jpg", 3]}')
     listed = plain(read_buckets(tmp_path / "arb.json", paths, 448))
     assert listed == {(512, 384): [0], (384, 512): [2, 3]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode() + "d.png,crème\n".encode("cp1252"), "line 5: not UTF-8"),
+        ('path\ttags\na.png\t"sky\ncafé.jpg\ttree\nc.png\t12" car\n', "line 2: a quotation mark"),
+        ("path,sky,tree\na.png,1,0\ncafé.jpg,n/a,1\nc.png,0,0\n", "line 3: expected 0 or 1"),
+    ],
+)
+def test_ambiguous_tables_name_their_line(folder, content, message):
+    with pytest.raises(UserError, match=message):
+        read(folder, content)
+
+
+def test_coco_images_with_one_id_are_refused(folder):
+    images = [{"id": 1, "file_name": name} for name in TRUTH]
+    content = json.dumps({"images": images, "categories": [], "annotations": []})
+    with pytest.raises(UserError, match="one id"):
+        read(folder, content, "labels.json")
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("i4", 255), ("i4", 65535), ("f4", 1), ("f4", 65535)])
+def test_32_bit_tiffs_fill_the_range(tmp_path, dtype, white):
+    Image.fromarray(np.array([[0, white * 0.4, white]], dtype)).save(tmp_path / "a.tif")
+    assert np.asarray(read_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 102, 255]
+
+
+def test_photos_in_formats_that_pillow_lacks_are_counted(folder, capsys):
+    for name in ("IMG_1.HEIC", "IMG_2.HEIC", "$Recycle.Bin/old.png"):
+        (folder / "images" / name).parent.mkdir(exist_ok=True)
+        (folder / "images" / name).touch()
+    assert len(list_images(folder / "images", "--photos")) == 3
+    assert "2 photos such as IMG_" in capsys.readouterr().err

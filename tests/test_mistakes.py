@@ -14,6 +14,13 @@ MISTAKES = [  # the script, its flags, and what the message must say
     ("tagger", "--batch 8", "unknown flag --batch"),
     ("tagger", "batch_size=8", "--batch_size"),
     ("tagger", "data/train", "--imgs_train"),
+    ("tagger", "predict", "try --mode predict"),
+    ("tagger", "--learning_rate 0.1", "try --lr"),
+    ("tagger", "--gpus 2", "try --nproc"),
+    ("tagger", "--log_dir transposed.npy", "cannot write a log"),
+    ("tagger", "--mode eval --checkpoint run --imgs_train data/val", "--imgs_val"),
+    ("tagger", "--mode eval --checkpoint .", "Name one of"),
+    ("tagger", "--mode predict --checkpoint run --input data --output tags.csv", ".jsonl"),
     ("tagger", "--epochs ten", "--epochs: expected a whole number"),
     ("tagger", "--lr", "--lr: expected one argument"),
     ("tagger", "--mode test", "'eval'"),
@@ -39,6 +46,10 @@ MISTAKES = [  # the script, its flags, and what the message must say
     ("patch_contrast", "--data_root data --batch_size 7 --nproc 2", "2 processes"),
     ("xkd", "--data_dir data", ".mp4"),
     ("xkd", "--out_dir run", "belongs to a tagger run"),
+    ("xkd", "--lr 0.1", "try --base_lr"),
+    ("mmvid", "--epochs 3", "try --iters"),
+    ("mmvid", "--mode predict --input a red ball", "quotes"),
+    ("mmvid", "--image_text_folder data/train", "holds images, not videos"),
     ("mmvid", "--resume run", "holds a tagger model"),
     ("mmvid", "--vae_path run", "VQGAN"),
 ]
@@ -58,3 +69,10 @@ def test_one_useful_message(folder, script, flags, advice):
     result = run(f"train_{script}.py", *shlex.split(flags), code=2, cwd=folder)
     assert advice in result.stderr.partition("error:")[2]
     assert not list(folder.glob("runs/*/*")), "it left a run folder behind"
+
+
+def test_an_export_folder_serves_as_a_checkpoint(folder):
+    export = ["--mode", "export", "--checkpoint", "run", "--output", "out/tagger.safetensors"]
+    run("train_tagger.py", *export, cwd=folder)
+    result = run("train_tagger.py", "--mode", "eval", "--checkpoint", "out", cwd=folder)
+    assert result.metrics["val/images"] == 4

@@ -16,12 +16,12 @@ from common import checkpoint
 from common.data.controls import random_cells, shift_colour, visible_cells, warp
 from common.data.text import PAD, Tokenizer
 from common.errors import UserError
+from common.mmvid_optim import Rate
 from common.nets.mmvid_parts import Saved
 from common.nets.token_sampling import draw_tokens, pass_schedule, remask_counts
 from common.nets.transformer import Transformer, _clip_blocks, load_clip_blocks
 from common.nets.vqgan import VQGAN
 from common.optim import count_parameters
-from common.rates import Rate
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
 from tests.test_vqgan import close, formula, small
@@ -212,7 +212,7 @@ def test_pruning_and_checkpointing_change_nothing():
     for kind in (mask | torch.eye(7, dtype=bool), "causal"):
         torch.testing.assert_close(blocks(x, kind, slice(3, 4)), blocks(x, kind)[:, 3:4])
     plain = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
-    blocks.recompute = True
+    blocks.use_checkpointing()
     lean = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
     torch.testing.assert_close(lean, plain)
 

@@ -202,6 +202,7 @@ def test_starting_from_other_weights(data, trained, tmp_path):
         ("--visual --vc_mode mask_8x8", "--vc_mode"),
         ("--controls mask", "--controls"),
         ("--video_only --negvc", "--negvc"),
+        ("--vae_batch_size 1000", "--vae_batch_size"),
         ("--image_size 30", "--image_size"),
         ("--frame_step 9", "14 have under 10 frames"),
     ],

@@ -232,3 +232,18 @@ def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
     repaired, said = extract()
     assert "is damaged" in said
     torch.testing.assert_close(repaired, edited)
+
+
+def test_numeric_ids_never_become_a_voxel(tmp_path):
+    table, path = np.array([[25, 0.5, 1.5], [11, 2.5, 3.5], [7, 4.5, 5.5]]), tmp_path / "r.csv"
+    np.savetxt(path, table, ["%d", "%f", "%f"], ",", header="image,v1,v2")
+    matrix, names = read_matrix(path)
+    assert names == ["25", "11", "7"] and matrix.tolist() == table[:, 1:].tolist()
+    np.savetxt(path, table, ["%d", "%f", "%f"], ",", header="picture,v1,v2", comments="")
+    with pytest.raises(UserError, match="title it image_id"):
+        read_matrix(path)
+
+
+def test_a_first_row_with_gaps_is_no_title(tmp_path):
+    (tmp_path / "r.csv").write_text("0.5,,\n1.5,2.5,3.5\n")
+    assert read_matrix(tmp_path / "r.csv")[0][:, 0].tolist() == [0.5, 1.5]

@@ -19,6 +19,7 @@ from tests.helpers import (
     column,
     flip_a_bit,
     newest,
+    read_rows,
     run,
     start,
     wait_for_step,
@@ -129,12 +130,28 @@ def test_a_full_disk_a_damaged_checkpoint_and_a_second_job(stage, tmp_path):
 
 def test_a_broken_file_on_two_ranks_is_named_and_passed_over(stage, tmp_path):
     data = shutil.copytree(stage.data, tmp_path / "data")
-    (broken,) = (path for path in (data / "train").glob("3.*") if path.suffix != ".txt")
-    os.truncate(broken, broken.stat().st_size // 2)
+    broken = [path for path in data.glob("*/3.*") if path.suffix != ".txt"]  # in both splits
+    for path in broken:
+        os.truncate(path, path.stat().st_size // 2)
     flags = [str(word).replace(str(stage.data), str(data)) for word in stage.command(2)]
-    result = run(stage.script, *flags, "--out_dir", tmp_path / "run", "--stop_after", 4)
-    assert str(broken) in result.stderr
+    more = ["--stop_after", 4, "--eval_every", 1, "--max_bad_share", 0.25]
+    result = run(stage.script, *flags, "--out_dir", tmp_path / "run", *more)
+    assert all(str(path) in result.stderr for path in broken)
     assert len(losses := column(tmp_path / "run", "loss")) == 4 and None not in losses
+    counts = {"val/images": 4, "val/clips": 2 if "--eval_num" in flags else 4, "val/frames": 24}
+    last = read_rows(tmp_path / "run")[-1]
+    assert [last[name] == count for name, count in counts.items() if name in last] == [True]
+
+
+def test_a_checkpoint_in_another_memory_layout_resumes_exactly(stage, tmp_path):
+    run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", 6)
+    saved = newest(tmp_path)
+    for state in saved["optimizer"]["state"].values():
+        for name, x in state.items():
+            state[name] = x.transpose(0, 1).contiguous().transpose(0, 1) if x.ndim > 1 else x
+    torch.save(saved, tmp_path / "checkpoints/step_00000006.pt")
+    run(stage.script, "--resume", tmp_path, "--stop_after", 9)
+    assert column(tmp_path, "loss") == column(stage.whole, "loss")[:9]
 
 
 @pytest.mark.parametrize(

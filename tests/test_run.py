@@ -254,10 +254,11 @@ def test_signals_to_the_launcher_or_every_process(tmp_path, send, number):
 @pytest.mark.slow
 def test_a_killed_launcher_leaves_no_orphans_and_a_folder_takes_one_job(tmp_path):
     flags = ["--workers", 1, "--epochs", 1000, "--pause", 0.02, "--out_dir", tmp_path]
-    process = start(TOY, *flags, "--nproc", 2)
+    process = start(TOY, *flags, "--nproc", 2, "--save_every", 1, "--keep", 0)
     try:
         wait_for_step(process, tmp_path, 3)
         assert "another job is running" in run(TOY, *flags, code=2).stderr
+        assert "another job is running" in run(TOY, "--resume", tmp_path, code=2).stderr
     finally:
         process.kill()
     process.communicate(timeout=60)
@@ -278,6 +279,14 @@ def test_one_rank_fails_and_is_heard_once(fault, code, text):
         TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code, env={"FRESH_RANKS": "1"}
     )
     assert result.stderr.count(text) == 1 and "Connection" not in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_a_full_disk_with_no_room_for_the_message_either(tmp_path):
+    process = start(TOY, "--nproc", 2, "--fault", "full", "--at", 3, "--out_dir", tmp_path)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 1 and output.count("error:") == 1, output
+    assert "Free some space" in output and "Traceback" not in output
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_frelu_reference():
 )
 def test_backbone_parameter_counts(name, plain, frelu):
     with torch.device("meta"):
-        nets = [Backbone(f"tresnet_{name}", [(448, 448)], False, on, "") for on in (False, True)]
+        nets = [Backbone(f"tresnet_{name}", [(448, 448)], False, on) for on in (False, True)]
     assert [count(net) for net in nets] == [plain, frelu]
 
 
@@ -168,7 +168,7 @@ def test_published_backbone_keys(frelu):
     [("test_convnext", 64, 4), ("test_vit", 32, 4), ("swin_tiny_patch4_window7_224", 64, 4)],
 )
 def test_timm_layouts_give_tokens_and_no_unused_parameter(name, size, tokens):
-    backbone = Backbone(name, [(size, size)], False, True, "--model_name")
+    backbone = Backbone(name, [(size, size)], False, True)
     output = backbone(torch.randn(2, 3, size, size))
     assert output.shape == (2, tokens, backbone.width)
     output.sum().backward()
@@ -239,7 +239,7 @@ def test_a_class_map_names_numbered_outputs_and_nothing_else(tmp_path):
 
 
 def test_a_vit_takes_any_bucket():
-    backbone = Backbone("test_vit", [(32, 32), (48, 32)], False, False, "--model_name")
+    backbone = Backbone("test_vit", [(32, 32), (48, 32)], False, False)
     assert backbone(torch.zeros(1, 3, 24, 40)).shape[1] == 6
 
 

@@ -1,6 +1,8 @@
 """The smallest script on `common`, with flags that inject faults. It tests the run guarantees."""
 
+import errno
 import os
+import resource
 import signal
 import time
 
@@ -31,7 +33,7 @@ def parse_args(argv=None):
     add = parser.group("faults", kind="action")
     add("--size", 61, "samples; 61 leaves a last batch of one", type=int)
     add("--pause", 0.0, "seconds to sleep in each step", type=float)
-    add("--fault", None, "strikes the last rank", choices=["nan", "raise", "kill", "term", "oom"])
+    add("--fault", None, "strikes the last rank: nan, raise, kill, term, oom or full")
     add("--at", [], "in these steps, counted from 1", type=int, nargs="*")
     return parser.resolve(argv)
 
@@ -60,6 +62,9 @@ def strike(fault, x):
         half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         # Linux would grant these untouched pages, and kill the process once it used them.
         return [torch.empty(half, dtype=torch.uint8) for _ in range(3)]
+    if fault == "full":  # from now on, no write to any file succeeds
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        raise OSError(errno.ENOSPC, "No space left on device")
     if fault in ("kill", "term"):
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGTERM)
     return x * torch.nan if fault == "nan" else x

@@ -11,7 +11,8 @@ from common.errors import UserError
 IMAGE_PIXELS = 400_000_000  # twice the largest phone camera
 FRAME_PIXELS = 140_000_000  # 16K video
 FRAME_RATIO = 100  # of a frame's longer side to its shorter one, which sets its scale
-FILE_BYTES = 8_000_000_000  # of a file that is read whole, once unpacked
+FILE_BYTES = 8_000_000_000  # of a file that is read whole
+STREAM_BYTES = 1_000_000_000  # of a gzip file once unpacked, or of a pipe
 NOTE_BYTES = 16_000_000  # of a config, or of one sample's tags or captions
 DEPTH = 100  # of folders, and of a config's levels
 CONFIG_VALUES = 100_000  # with its aliases spelled out
@@ -30,9 +31,11 @@ def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
             if (size := os.fstat(file.fileno()).st_size) > limit:
                 raise UserError(f"cannot read {path}: {too_large(size, limit)}")
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            if stream is not file or not size:  # neither gzip nor a pipe tells its size
+                limit = min(limit, STREAM_BYTES)
             while piece := stream.read(size + 1 if 0 < size < _PIECE else _PIECE):
                 data += piece
-                if len(data) > limit:  # neither a pipe nor a gzip file tells its size
+                if len(data) > limit:
                     raise UserError(f"cannot read {path}: it is over the limit of {limit:,} bytes")
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error

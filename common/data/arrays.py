@@ -50,6 +50,11 @@ def write_array(path: Path, array: np.ndarray) -> None:
         np.save(file, array)
 
 
+def write_arrays(path: Path, **arrays: Any) -> None:
+    with write_atomically(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, **arrays)
+
+
 def write_rows(path: Path, batches: Iterable[Tensor]) -> tuple[int, ...]:
     """Join batches in a float32 .npy file, with only one in memory at a time. Return its shape."""
     shape: tuple[int, ...] = (0,)
@@ -108,6 +113,13 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
+    whole = (matrix == matrix.round()).all(0)
+    could_be_ids = names is None and len(set(matrix[:, 0])) == len(matrix) > 2
+    if could_be_ids and len(kept) > 1 and whole[0] and not whole[1:].any():
+        raise UserError(
+            f"{path}: column {kept[0] + 1} alone has whole numbers. If they are ids, title it "
+            "image_id. If it is a voxel, save the matrix as .npy."
+        )
     return matrix, names
 
 

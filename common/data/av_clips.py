@@ -1,5 +1,6 @@
 """Aligned clips of picture and sound: their flags and sizes, and cutting them from videos."""
 
+import functools
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -16,10 +17,10 @@ from common.cli import Parser
 from common.data import audio, clip_augment, video
 from common.data._demo_clips import write_sounding_digits
 from common.data.demo import demo_folder
-from common.data.files import digest
-from common.data.video_index import Videos, _cache_root, _file_stamp, _read_splits
+from common.data.files import cache_folder, digest
+from common.data.video_index import Videos, _file_stamp, _read_splits
 from common.errors import UserError
-from common.loader import Batch
+from common.loader import Batch, EvalLoader
 from common.pictures import animation, side_by_side
 
 MODALITIES = ("video", "audio")
@@ -106,7 +107,7 @@ class ClipReader:
     ) -> None:
         self.videos, self.frames, self.samples, self.sound = videos, frames, samples, sound
         self.side, self.fps, self.rate = args.crop_size, args.video_fps, args.audio_fps
-        self.copies = _cache_root(args) / "copies" if args.transcode else None
+        self.copies = cache_folder("videos", args.cache_dir) / "copies" if args.transcode else None
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
         size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
@@ -180,6 +181,11 @@ class PlainClips:
         self.videos, self.args = videos, args
         self.reader = ClipReader(videos, shapes.whole["video"][0], shapes.samples, args, sound)
         self.places = np.linspace(0, 1, clips) if clips > 1 else [0.5]
+
+    @functools.cached_property
+    def loader(self) -> EvalLoader:
+        """One for the whole run, so that a bad file is named once."""
+        return EvalLoader(self, self.args)
 
     def __len__(self) -> int:
         return len(self.videos)

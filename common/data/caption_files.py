@@ -15,7 +15,7 @@ from torch import Tensor
 from common import log
 from common.data.footage import square
 from common.data.images import read_image
-from common.data.tables import read_lines, read_table
+from common.data.tables import _heading, read_lines, read_table
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, some
 
@@ -25,8 +25,7 @@ _CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
 
 def _columns(header: Sequence[str], pattern: str) -> list[int]:
-    titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
-    return [number for number, title in enumerate(titles) if re.fullmatch(pattern, title)]
+    return [number for number, cell in enumerate(header) if re.fullmatch(pattern, _heading(cell))]
 
 
 def _spellings(path: Path) -> list[tuple[str, str]]:
@@ -121,7 +120,10 @@ def _read_input(text: str) -> list[tuple[str, list[Path]]]:
 def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
     lines = read_lines(file)
     if lines and _columns(lines[:1], _CAPTION):  # one column, so no mark is a separator
-        return [(",".join(cells), []) for cells in csv.reader(lines[1:])]
+        try:
+            return [(",".join(cells), []) for cells in csv.reader(lines[1:])]
+        except csv.Error as error:
+            raise UserError(f"{file}: {error}") from error
     (line, header), *rows = read_table(file)
     texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
     if not texts:

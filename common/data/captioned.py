@@ -136,6 +136,8 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> tuple[Cap
 def read_validation_data(args: Namespace, need_captions: bool = True) -> Captioned:
     """The set that the command line names, or else the one that the run was validated on."""
     folder, table = args.val_folder, args.val_captions
+    if not (folder or table or args.config) and {"image_text_folder", "captions"} & args.given:
+        raise UserError("--mode eval takes the set to score as --val_folder and --val_captions")
     if "val_folder" in args.given and "val_captions" not in args.given:
         table = None
     elif "val_captions" in args.given and "val_folder" not in args.given:
@@ -239,6 +241,8 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[_
         bad = sorted(map(str, set(clips) - set(index.paths)))
         _check_bad_share(bad, len(clips), "cannot be read", args)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
+    if not (stills or with_videos) and {image.parent for image in images} == {top}:
+        raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
     found = [_Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
     for folder, count in Counter(image.parent for image in images).items():
         if folder not in with_videos:  # or else they are thumbnails

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from common import distributed, log
-from common.data.files import digest, write_atomically
+from common.data.arrays import write_arrays
+from common.data.files import digest
 from common.errors import RunError
 from common.loader import Batch, EvalLoader
 
@@ -50,7 +51,8 @@ def cached_features(
             raise RunError("the backbone's features are not finite. Try --precision fp32.")
         features[indices] = rows.where(readable[:, None], torch.nan)
         if distributed.is_main() and readable.any():
-            _write(folder, [keys[i] for i in indices[readable.numpy()]], rows[readable])
+            new = [keys[i] for i in indices[readable.numpy()]]
+            write_arrays(folder / f"{digest(new)}.npz", keys=new, features=rows[readable].numpy())
         log.info(f"extracted {start + len(indices)} of {len(missing)}")
     return features
 
@@ -66,8 +68,3 @@ def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) ->
                     features[wanted], known[wanted] = torch.from_numpy(rows), 1
         except (zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError) as error:
             log.warn(f"{path} is damaged ({error}); its features are computed again")
-
-
-def _write(folder: Path, keys: list[str], rows: Tensor) -> None:
-    with write_atomically(folder / f"{digest(keys)}.npz") as path, path.open("wb") as file:
-        np.savez(file, keys=np.array(keys), features=rows.numpy())

@@ -4,17 +4,20 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from common import log
 from common.data._limits import DEPTH
 from common.errors import RunError, UserError
 
-_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini", "__pycache__"}
+_LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
+_LITTER |= {"__pycache__", "lost+found", "system volume information"}
+_CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 
 
 def natural_key(name: str | Path) -> list[Any]:
@@ -48,6 +51,8 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
             raise UserError(f"{flag}: {root} is nested too deeply: the limit is {DEPTH} folders")
         subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
+        if ".jpg" in suffixes and (other := [n for n in names if n.lower().endswith(_CAMERA)]):
+            log.warn(f"{folder}: {len(other)} photos such as {other[0]} are skipped: convert them")
         found += [Path(folder, name) for name in wanted if not _is_litter(name)]
     if not found:
         raise UserError(f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
@@ -55,7 +60,7 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 class PathList:
@@ -91,17 +96,20 @@ def digest(items: Iterable[object]) -> str:
     return state.hexdigest()[:16]
 
 
-def cache_folder(name: str) -> Path:
-    """Where things go that can be made again: below $XDG_CACHE_HOME, or ~/.cache."""
+def cache_folder(name: str, chosen: str | None = None) -> Path:
+    """Where things go that can be made again: the `chosen` folder, or else below ~/.cache."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "five-trainers", name)
+    return Path(chosen) if chosen else Path(home, "five-trainers", name)
 
 
-def output_file(output: str | Path, name: str, signature: bytes | None = None) -> Path:
+def output_file(
+    output: str | Path, name: str, signature: bytes | None = None, also: Sequence[str] = ()
+) -> Path:
     """`--output` as a file: `name` inside it if it is a folder.
 
-    A slip must not destroy labels or responses. So an existing file is replaced only if it starts
-    with `signature` or, where the format has none, is called `name`.
+    Its suffix must be that of `name`, or in `also`. A slip must not destroy labels or responses,
+    so an existing file is replaced only if it starts with `signature` or, where the format has
+    none, is called `name`.
     """
     path = Path(output)
     if path.is_dir() or not (path.suffix or path.exists()):
@@ -111,6 +119,8 @@ def output_file(output: str | Path, name: str, signature: bytes | None = None) -
             is_ours = file.read(len(signature)) == signature if signature else path.name == name
         if not is_ours:
             raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
+    if path.suffix not in (suffixes := [Path(name).suffix, *also]):
+        raise UserError(f"--output: {path} should be a folder, or end in {' or '.join(suffixes)}")
     return path
 
 

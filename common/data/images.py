@@ -62,13 +62,15 @@ def read_image(path: str | Path) -> Image.Image:
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     """
     with _opened(path) as image:
-        turn = _TURNS.get(_orientation(image))
+        turn, kind = _TURNS.get(_orientation(image)), image.format
         image.load()
         if turn is not None:
             image = image.transpose(turn)
         if image.mode.startswith("I") or image.mode == "F":
             values = np.asarray(image, dtype=np.float32)
-            white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+            white = 65535
+            if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # they state no range
+                white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
             image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             background = Image.new("RGBA", image.size, "white")

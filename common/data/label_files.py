@@ -12,13 +12,14 @@ from common.data._limits import NOTE_BYTES
 from common.data._locate import locate
 from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
-from common.data.tables import Row, read_json, read_table, read_text
+from common.data.tables import Row, _heading, read_json, read_table, read_text
 from common.errors import UserError, some
 
 _DISTINCT_TAGS = 2**20  # that are remembered: a million images repeat a few thousand
 _PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
 _TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _SPLIT_COLUMN = r"split(name)?|set|subset|partition"
+_YES, _NO = {"1", "1.0", "true"}, {"0", "0.0", "false", ""}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -42,7 +43,7 @@ def tag_key(tag: str) -> str:
 def _read_records(
     images: str | None,
     labels: str | None,
-    flags: tuple[str, str] = ("--images", "--labels"),
+    flags: tuple[str, str] = ("--imgs_train", "--label_train"),
     sidecar_suffix: str = ".txt",
     separator: str | None = None,
     known_tags: Collection[str] = (),
@@ -120,7 +121,10 @@ def _sidecar(image: Path, suffix: str) -> Path:
 
 
 def _read_sidecar(path: Path) -> list[str]:
-    return _clean(re.split(r"[,\n]", read_text(path, NOTE_BYTES)))
+    tags = _clean(re.split("[,\n\N{FULLWIDTH COMMA}]", read_text(path, NOTE_BYTES)))
+    if len(tags) == 1 and re.search(r"\w; ?\w", tags[0]):
+        log.warn_once("separator", f"{path}: {tags[0]!r} is one tag. Put commas between tags.")
+    return tags
 
 
 def _clean(tags: Sequence[str]) -> list[str]:
@@ -178,6 +182,8 @@ def _from_coco(file: Path, content: Any) -> list[Record]:
         place = "images"
         tags: dict[Any, list[str]] = {image["id"]: [] for image in images}
         records = [Record(str(image["file_name"]), None, tags[image["id"]]) for image in images]
+        if len(tags) < len({record.name for record in records}):
+            raise UserError(f"{file}, images: several files have one id, which mixes their tags")
         for number, annotation in enumerate(annotations, 1):
             place = f"annotation {number}"
             tags[annotation["image_id"]].append(names[annotation["category_id"]])
@@ -198,7 +204,7 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
         header = [""] * len(header)  # there is none
     else:
         rows = rows[1:]
-    titles = [re.sub(r"[\W_]", "", title.casefold()) for title in header]
+    titles = [_heading(title) for title in header]
 
     def titled(pattern: str, among: Sequence[int]) -> list[int]:
         return [i for i in among if titles[i] and re.fullmatch(pattern, titles[i])]
@@ -219,18 +225,22 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
     tag_columns = titled(_TAG_COLUMN, others)
 
     lists: list[list[str]] = [[] for _ in rows]
-    one_hot = [i for i in others if header[i] and holds_only(i, {"0", "1", "0.0", "1.0", ""})]
+    one_hot = [i for i in others if header[i] and holds_only(i, _YES | _NO)]
     if one_hot and one_hot == others and (len(others) > 1 or not tag_columns):
-        lists = [[header[i] for i in others if cells[i].startswith("1")] for _, cells in rows]
+        lists = [[header[i] for i in others if row[i].casefold() in _YES] for _, row in rows]
     elif not tag_columns and len(others) != 1:
+        cells = [(line, row[i]) for line, row in rows for i in others]
+        odd = [(line, cell) for line, cell in cells if cell.casefold() not in _YES | _NO]
+        if 0 < len(odd) < len(cells) / 2:
+            raise UserError(f"{file}, line {odd[0][0]}: expected 0 or 1, not {odd[0][1]!r}")
         raise UserError(f"{file}, line {header_line}: name the column that holds the tags 'tags'")
     else:
         if unused := [header[i] for i in others if tag_columns and i not in tag_columns]:
             log.info(f"{file}: the columns {some(unused)} are not used")
         for i in tag_columns or others:
-            cells = [row[i] for _, row in rows]
-            is_kaggle = titles[paths] == "imagename" and not re.search("[,;|]", "".join(cells))
-            split = _split_tags(file, cells, separator or (" " if is_kaggle else None), known_tags)
+            texts = ["" if row[i] in ("NA", "#N/A") else row[i] for _, row in rows]  # R, Excel
+            is_kaggle = titles[paths] == "imagename" and not re.search("[,;|]", "".join(texts))
+            split = _split_tags(file, texts, separator or (" " if is_kaggle else None), known_tags)
             lists = [old + new for old, new in zip(lists, split, strict=True)]
     return [_record(file, row, paths, splits, tags) for row, tags in zip(rows, lists, strict=True)]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common import flags, log
+from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data._demo_photos import write_scenes
 from common.data.demo import demo_folder
@@ -95,6 +95,19 @@ def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[
         return train, train.pick(1000)
     log.info(f"no --val_root given: holding out {held_out} training images (--val_images)")
     return train.without_pick(held_out), train.pick(held_out)
+
+
+def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
+    """The photos to score, which by default are the run's own, and those that vote in kNN."""
+    can_vote = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
+    if args.val_root and not can_vote:
+        log.info("no kNN probe: it needs the training images, as --data_root")
+        return read_photos(args.val_root, "--val_root"), None
+    if args.demo and args.preset != "tiny":
+        raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
+    stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
+    train, val = read_training_data(args, stored.get("batch_size"))  # hold out what the run did
+    return val, knn_bank(train, val, args.knn_images)
 
 
 def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:

@@ -6,17 +6,26 @@ import io
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from common import log
 from common.data._limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
 from common.data.files import write_text
 from common.errors import UserError
 
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
+_DATUM = re.compile(
+    r"\w\.(?!csv|xls)[a-z]\w{2,3}$"  # a file's name
+    r"|^-?\d+\.\d+(e[-+]?\d+)?$"
+    r"|^#(N/A|\S+[!?])$",  # a spreadsheet's error
+    re.IGNORECASE,
+)
+_HEADING = re.compile(r"(image|video|file)(path|name|id)?|path|(tag|label|caption|prompt)s?")
 
 
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
@@ -34,9 +43,20 @@ def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
         except UnicodeDecodeError:
             continue
         if "\0" not in text and not data.startswith(b"PK\3\4"):
+            if encoding == "cp1252":
+                _doubt_windows_text(path, data)
             text = re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
             return unicodedata.normalize("NFC", text)
     raise UserError(f"{path} is not a text file that we can read. Save it as UTF-8 text or CSV.")
+
+
+def _doubt_windows_text(path: str | Path, data: bytes) -> None:
+    """Nearly any bytes are valid Windows-1252, so it is a guess."""
+    as_utf8 = data.decode(errors="replace")
+    line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
+    if not as_utf8.replace("\ufffd", "").isascii():
+        raise UserError(f"{path}, line {line}: not UTF-8, unlike other parts. Save it as UTF-8.")
+    log.warn_once("encoding", f"{path}, line {line}: not UTF-8, so we assume Windows-1252")
 
 
 def read_lines(path: str | Path, max_bytes: int = FILE_BYTES) -> list[str]:
@@ -55,9 +75,25 @@ def read_json(path: str | Path) -> Any:
         raise UserError(f"{path} is not valid JSON ({error})") from error
 
 
+class _LiteralLoader(yaml.SafeLoader):
+    """YAML 1.1 reads 020 as 16, 1.10 as 1.1 and no as false. Such values stay text here."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        is_converted = isinstance(node, yaml.ScalarNode) and not isinstance(value, str | None)
+        return node.value if is_converted and str(value).lower() != node.value.lower() else value
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if repeated := [key for key, count in keys.items() if count > 1]:
+            raise ValueError(f"it sets {repeated[0]} twice")
+        return node
+
+
 def read_yaml(path: str | Path) -> Any:
     try:
-        content = yaml.safe_load(read_text(path, NOTE_BYTES))
+        content = yaml.load(read_text(path, NOTE_BYTES), _LiteralLoader)
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply: the limit is {DEPTH} levels") from error
     except (yaml.YAMLError, ValueError) as error:
@@ -84,7 +120,7 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
-        separator = max(",\t;|", key=lambda candidate: _fitness(text, candidate))
+        separator = max("\t,;|" if "\t" in text else ",;|", key=lambda mark: _fitness(text, mark))
     lines = [line + "\n" for line in text.split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
@@ -92,8 +128,8 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     try:
         for cells in reader:
             spanned = lines[line - 1 : reader.line_num]
-            if len(spanned) > 1 and sum(part.count('"') for part in spanned) % 2:
-                raise csv.Error("a quotation mark is never closed")
+            if len(spanned) > 1:
+                _check_quotes(spanned, separator)
             if any(cell.strip() for cell in cells):
                 rows.append((line, [cell.strip() for cell in cells]))
             line = reader.line_num + 1
@@ -116,6 +152,14 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     return [(line, [cells[column] for column in used]) for line, cells in rows]
 
 
+def _check_quotes(lines: list[str], separator: str) -> None:
+    """A stray quotation mark would swallow the rows after it."""
+    try:
+        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise csv.Error("a quotation mark is never closed") from error
+
+
 def _fitness(text: str, separator: str) -> int:
     """How many of the first rows this separator cuts into one same number of cells."""
     unquoted = re.sub(r'"[^"]*"', "", text[:50_000])
@@ -124,13 +168,29 @@ def _fitness(text: str, separator: str) -> int:
 
 
 def _without_preamble(rows: list[Row]) -> list[Row]:
-    """Start at the first row with two filled cells or a file name, if there is one."""
-    file_name = re.compile(r"\w\.(?!csv|xls)[a-z]\w{2,3}$", re.IGNORECASE)
-    for start, (_, cells) in enumerate(rows[:20]):
-        is_data = sum(map(bool, cells)) > 1 or (len(cells) > 1 and file_name.search(cells[0]))
-        if is_data and not cells[0].startswith("#"):
+    """Start at the header or, if there is none, at the first row that is no title or comment."""
+    for start, (line, cells) in enumerate(rows[:20]):
+        below = rows[start + 1][1] if start + 1 < len(rows) else []
+        if len(cells) > 1 and _is_data(cells[:1]):
             return rows[start:]
+        is_title = sum(map(bool, cells)) < 2 or (_is_header(below) and not _is_header(cells))
+        heads_data = len(below) == len(cells) and _is_data(below)  # np.savetxt puts # before it
+        if not is_title and (heads_data or not cells[0].startswith("#")):
+            return [(line, [cells[0].lstrip("# "), *cells[1:]]), *rows[start + 1 :]]
     return rows
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(_DATUM.search(cell) for cell in cells)
+
+
+def _is_header(cells: list[str]) -> bool:
+    return sum(bool(_HEADING.fullmatch(_heading(cell))) for cell in cells) > 1
+
+
+def _heading(cell: str) -> str:
+    """A column's title, for matching: `File Name` is `filename`."""
+    return re.sub(r"[\W_]", "", cell.casefold())
 
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

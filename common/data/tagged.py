@@ -55,6 +55,8 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
     """The set that the command line names, or else the one that the run was validated on."""
     images = args.imgs_val if "imgs_val" in args.given else None
     labels = args.label_val if "label_val" in args.given else None
+    if not images and not labels and {"imgs_train", "label_train"} & args.given and not args.config:
+        raise UserError("--mode eval takes the set to score as --imgs_val and --label_val")
     if not images and not labels and not (args.imgs_val or args.label_val):
         if args.demo and args.preset != "tiny":
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")

@@ -12,7 +12,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import distributed, log
-from common.data.files import cache_folder, digest, write_atomically
+from common.data.arrays import write_array
+from common.data.files import cache_folder, digest
 from common.data.footage import _CENTRE, Crop, Footage
 from common.errors import Unreadable
 from common.loader import EvalLoader
@@ -30,7 +31,7 @@ class TokenCache:
         if distributed.is_main():
             weights = (value.cpu().numpy() for value in vqgan.state_dict().values())
             key = digest(chain([_VERSION, footage.size], weights, footage.stamps()))
-        folder = Path(args.cache_dir) if args.cache_dir else cache_folder("tokens")
+        folder = cache_folder("tokens", args.cache_dir)
         self.path = folder / f"tokens-{distributed.all_objects(key)[0]}.npy"
         shape = int(footage.starts[-1]), (footage.size // vqgan.stride) ** 2
         if not all(distributed.all_objects(_is_whole(self.path, shape))):
@@ -38,8 +39,7 @@ class TokenCache:
             tokens = _encode(footage, vqgan, shape, args)
             for writes in (distributed.is_main(), True):  # nodes need not share a disk
                 if writes and not _is_whole(self.path, shape):
-                    with write_atomically(self.path) as temporary, temporary.open("wb") as file:
-                        np.save(file, tokens)
+                    write_array(self.path, tokens)
                 distributed.barrier()
         self.tokens = np.load(self.path, mmap_mode="r")
 

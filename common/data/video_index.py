@@ -70,10 +70,6 @@ def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool 
     return Videos(usable, np.array(records, _RECORD))
 
 
-def _cache_root(args: Namespace) -> Path:
-    return Path(args.cache_dir) if args.cache_dir else cache_folder("videos")
-
-
 def _file_stamp(path: Path) -> str:
     """Changes whenever the file does."""
     try:
@@ -85,7 +81,7 @@ def _file_stamp(path: Path) -> str:
 
 def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
-    file = _cache_root(args) / f"index-1-{digest([root])}.json"
+    file = cache_folder("videos", args.cache_dir) / f"index-1-{digest([root])}.json"
     stamps: list[str] = []
     known: dict[str, dict[str, Any]] = {}
     if distributed.is_main():

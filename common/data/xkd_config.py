@@ -123,10 +123,12 @@ def _match(table: dict[str, Any], key: str) -> tuple[re.Match[str], Any] | None:
 
 
 def _converted(flag: str, value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+\.\d*|[\d.]+e[-+]?\d+", value):
+        value = float(value)
     if flag == "variant":
         return str(value).removeprefix("XKD_")
     if flag == "precision":
-        return "auto" if value else "fp32"
+        return "fp32" if str(value).lower() in ("false", "no", "off", "0", "none") else "auto"
     if flag == "head" and (widths := re.fullmatch(r"(\d+)-gelu-3-(\d+)-(\d+)-norm3", str(value))):
         return list(widths.groups())
     if flag == "batch_size" and str(value).isdecimal():  # published for one node

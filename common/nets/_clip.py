@@ -56,8 +56,7 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
         if not found:
             raise UserError(f"--backbone: {path} holds none of {', '.join(_FILE_NAMES)}")
         path = found[0]
-    state = checkpoint.load(path)
-    state = checkpoint.strip_wrappers(state.get("state_dict", state.get("model", state)))
+    state = checkpoint.weights_in(checkpoint.load(path))
     try:
         weights = _timm_layout(state)
         width, _, patch, _ = weights["patch_embed.proj.weight"].shape

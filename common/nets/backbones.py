@@ -70,9 +70,10 @@ class Backbone(nn.Module):
     """
 
     def __init__(
-        self, name: str, sizes: Sequence[tuple[int, int]], pretrained: bool, frelu: bool, flag: str
+        self, name: str, sizes: Sequence[tuple[int, int]], pretrained: bool, frelu: bool
     ) -> None:
         super().__init__()
+        flag = "--model_name"
         self.net: Any
         if is_tresnet(name):
             if bad := [side for size in sizes for side in size if side % 4 or side <= 16]:

@@ -26,7 +26,7 @@ _HEAD = {
 
 def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Published weights under our names. A bare timm backbone's keys gain their prefix."""
-    weights = checkpoint.strip_wrappers({k: v for k, v in state.items() if isinstance(v, Tensor)})
+    weights = checkpoint.weights_in(state)
     if any(name.startswith("backbone.net.") for name in weights):
         return weights
     _join_xformers_projections(weights)
@@ -48,9 +48,8 @@ def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _body_key(name: str) -> str:
-    name = re.sub(
-        r"(conv\d)\.0(?=\.\d\.)", r"\1", name
-    )  # a strided convolution is nested once more
+    # A strided convolution is nested once more.
+    name = re.sub(r"(conv\d)\.0(?=\.\d\.)", r"\1", name)
     name = re.sub(r"(conv\d|downsample\.\d)\.([012])\.", lambda m: f"{m[1]}.{_PARTS[m[2]]}.", name)
     name = re.sub(r"depthwise_conv_bn\.([01])\.", lambda m: f"{_PARTS[m[1]]}.", name)
     return name.replace(".relu.", ".act.")
@@ -75,7 +74,7 @@ class TaggerFile:
         saved = checkpoint.load(self.path)
         self.about: dict[str, Any] = saved.get("about", {})
         self.model_name: str | None = saved["args"]["model_name"] if self.about else None
-        self.live = _translate(saved.get("model") or saved.get("state_dict") or saved)
+        self.live = _translate(saved)
         self.ema = _translate(saved["ema"]) if saved.get("ema") else self.live
         if not self.about and self.ema is not self.live:  # its EMA never tracked BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}

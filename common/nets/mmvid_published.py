@@ -84,7 +84,7 @@ def _architecture(path: str | Path) -> dict[str, Any]:
         "dim": width,
         "heads": None,  # no shape reveals it, so a preset's count would load without an error
         "depth": count("transformer.resblocks.{}.ln_1.weight"),
-        "image_size": grid << levels - 1,
+        "image_size": grid * 2 ** (levels - 1),
         "num_targets": weights["target_pos_emb.weights_0"].shape[1] if axes == 3 else 1,
         "visual": visuals > 0,
         "num_visuals": visuals,

@@ -12,12 +12,12 @@ from common.cli import Parser
 
 
 def add_sampling_flags(parser: Parser) -> None:
-    size, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
+    whole, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
     add = parser.group("sampling", kind="free")
     add("--temperature", 1.0, "lower is safer and duller", type=flags.positive_float)
-    add("--top_k", None, "draw from this many likeliest codes; 1 is greedy", type=size)
-    add("--mp_T", 20, "mask-predict passes", type=size)
-    add("--mp_B", 1, "beams: candidates in each pass, judged by REL and VID", type=size)
+    add("--top_k", None, "draw from this many likeliest codes; 1 is greedy", type=whole)
+    add("--mp_T", 20, "mask-predict passes", type=whole)
+    add("--mp_B", 1, "beams: candidates in each pass, judged by REL and VID", type=whole)
     add("--pnag_dynamic", False, "keep the best pass; stop after 5 worse", type=flags.boolean)
     phases = {
         "n": ("share masked again", flags.share, [10, 10, 30], [0.9, 0.1, 0.125, 0.0625]),

@@ -60,7 +60,7 @@ class Transformer(nn.Module):
 
     def __init__(self, width: int, depth: int, heads: int) -> None:
         super().__init__()
-        self.width, self.heads, self.recompute = width, heads, False
+        self.width, self.heads, self._recompute = width, heads, False
         self.resblocks = nn.ModuleList(_Block(width, heads, depth) for _ in range(depth))
 
     def forward(
@@ -73,11 +73,14 @@ class Transformer(nn.Module):
         """
         for number, block in enumerate(self.resblocks):
             wanted = rows if number == len(self.resblocks) - 1 else _ALL
-            if self.recompute and torch.is_grad_enabled():
+            if self._recompute and torch.is_grad_enabled():
                 x = recomputed(block, x, mask, wanted, None, use_reentrant=False)
             else:
                 x = block(x, mask, wanted, None if cache is None else cache[number])
         return x
+
+    def use_checkpointing(self) -> None:
+        self._recompute = True
 
     def new_cache(self, batch: int, slots: int, device: torch.device) -> Tensor:
         """Room for keys and values: [depth, 2, batch, heads, slots, width of a head]."""
@@ -135,8 +138,7 @@ def load_clip_blocks(model: Transformer, tower: str, path: str | None) -> None:
     """Load a tower strictly from a state dict or safetensors file, or else ViT-B/32 from timm."""
     flag = "--which_transformer"
     if path:
-        saved = checkpoint.load(path)
-        weights = saved.get("state_dict") or saved.get("model") or saved
+        weights = checkpoint.weights_in(checkpoint.load(path))
     elif tower == "text":
         raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")
     else:
@@ -146,6 +148,6 @@ def load_clip_blocks(model: Transformer, tower: str, path: str | None) -> None:
             remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
             raise UserError(f"{error}\n{remedy}") from error
         weights = clip.state_dict()
-    blocks = _clip_blocks(checkpoint.strip_wrappers(weights), tower)
+    blocks = _clip_blocks(weights, tower)
     source = f"the {tower} tower of {Path(path) if path else 'CLIP'} (see --dim and --depth)"
     checkpoint.load_weights(model, blocks, source)

@@ -64,15 +64,16 @@ class ViT(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.net.forward_features((images - self.mean) / self.std)[:, 1:]
 
+    def use_checkpointing(self) -> None:
+        self.net.set_grad_checkpointing()
+
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
     and the number of attention heads if it is known: no tensor's shape shows it."""
     saved = checkpoint.load(path)
-    found = saved.get("model") or saved.get("state_dict") or saved
-    tensors = {name: value for name, value in found.items() if isinstance(value, Tensor)}
     weights = {}
-    for name, value in checkpoint.strip_wrappers(tensors).items():
+    for name, value in checkpoint.weights_in(saved).items():
         for old, new in _PUBLISHED_PREFIXES.items():
             name = re.sub(f"^{old}", new, name)
         weights[name] = value

@@ -244,7 +244,7 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
             raise UserError(f"{path} is not a checkpoint of a VQGAN ({error})") from error
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign]):
         saved = checkpoint.load(path)
-    weights = checkpoint.strip_wrappers(saved.get("state_dict") or saved.get("model") or saved)
+    weights = checkpoint.weights_in(saved)
     model = _vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
     if image_size % model.stride:
         raise UserError(f"--image_size must be a multiple of {model.stride} for {path}")

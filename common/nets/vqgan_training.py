@@ -26,23 +26,23 @@ FLAG_NAMES = (  # of the flags below, for `note_idle`
 
 def add_vqgan_flags(parser: Parser) -> None:
     add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
-    size = flags.positive_int
-    add("--vae_iters", 100_000, "its --iters", type=size)
-    add("--vae_batch_size", 24, "its --batch_size, in frames", type=size)
+    whole = flags.positive_int
+    add("--vae_iters", 100_000, "its --iters", type=whole)
+    add("--vae_batch_size", 24, "its --batch_size, in frames", type=whole)
     add("--vae_learning_rate", 1.08e-4, "its --learning_rate", type=flags.positive_float)
-    add("--ch", 128, "width of the first level", type=size)
-    add("--ch_mult", [1, 1, 2, 2, 4], "widths; each level halves the side", type=size, nargs="+")
-    add("--num_res_blocks", 2, "blocks a level", type=size)
-    add("--attn_resolutions", [16], "levels with these sides have attention", type=size, nargs="*")
-    add("--z_channels", 256, "width of the encoder's output", type=size)
-    add("--embed_dim", 256, "width of a code", type=size)
-    add("--n_embed", 1024, "codes", type=size)
-    add("--norm_groups", 32, "of GroupNorm; it must divide --ch", type=size)
+    add("--ch", 128, "width of the first level", type=whole)
+    add("--ch_mult", [1, 1, 2, 2, 4], "widths; a level halves the side", type=whole, nargs="+")
+    add("--num_res_blocks", 2, "blocks a level", type=whole)
+    add("--attn_resolutions", [16], "the sides that have attention", type=whole, nargs="*")
+    add("--z_channels", 256, "width of the encoder's output", type=whole)
+    add("--embed_dim", 256, "width of a code", type=whole)
+    add("--n_embed", 1024, "codes", type=whole)
+    add("--norm_groups", 32, "of GroupNorm; it must divide --ch", type=whole)
     add("--pixel_loss", "l1", "l2 learns faster in short runs", choices=["l1", "l2"])
     add("--restart_every", 25, "steps between code restarts; 0 is off", type=flags.non_negative_int)
     add("--disc_weight", 0.8, "of the PatchGAN loss; 0 is off", type=flags.non_negative_float)
     add("--disc_start", None, "its first step; by default half way", type=flags.non_negative_int)
-    add("--disc_width", 64, "of the PatchGAN's first layer", type=size)
+    add("--disc_width", 64, "of the PatchGAN's first layer", type=whole)
 
 
 def check_vqgan_flags(args: Namespace) -> None:

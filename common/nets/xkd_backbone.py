@@ -1,7 +1,7 @@
 """A ViT over the patches of a video or a spectrogram, with the keys of XKD's published files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -77,13 +77,16 @@ class Transformer(nn.Module):
         super().__init__()
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
-        self.heads, self.checkpointing = heads, False
+        self.heads, self._recompute = heads, False
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
-            saves_memory = self.checkpointing and x.requires_grad
+            saves_memory = self._recompute and x.requires_grad
             x = recompute(block, x, use_reentrant=False) if saves_memory else block(x)
         return x
+
+    def use_checkpointing(self) -> None:
+        self._recompute = True
 
     def forward_with_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Also the last block's attention from CLS to the patches, [B, heads, patches]."""
@@ -159,9 +162,7 @@ class Backbone(nn.Module):
 def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
     """{modality: weights} from an exported or published backbone, or of a run's two `role`s."""
     path = checkpoint.find(path)
-    saved = checkpoint.load(path)
-    weights = saved.get("model", saved)
-    weights = checkpoint.strip_wrappers(weights) if isinstance(weights, Mapping) else {}
+    weights = checkpoint.weights_in(checkpoint.load(path))
     found = {}
     for modality, embedding in _EMBEDDINGS.items():
         for prefix in ("", f"{role}s.{modality}.backbone."):

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import itertools
+import os
 import resource
 import sys
 import tempfile
@@ -59,6 +60,8 @@ class Stopwatch:
     def restart(self, part):
         self.switch(part)
         self.seconds.clear()
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()  # cuDNN has tried its algorithms by now
 
     def timing(self, steps, loading, batch):
         if self.device == "cuda":
@@ -68,6 +71,11 @@ class Stopwatch:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         parts = {part: total / steps for part, total in self.seconds.items()}
         return Timing(parts, loading, batch, peak)
+
+
+def workers_for(device):
+    """On the CPU, waiting for data takes no CPU time. A GPU's wall time would include it."""
+    return max(1, os.cpu_count() - 1) if device == "cuda" else 1
 
 
 def seconds_each(batches, count):
@@ -119,7 +127,7 @@ def mark_the_bare_model(watch):
 
 
 def time_script(script, flags, device, warm_up, steps):
-    """Run the script's command line with one loader worker. This takes over the process."""
+    """Run the script's command line and time it. This takes over the process."""
     watch, found, batches, enter = Stopwatch(device), [], Run.batches, Run.__enter__
 
     def past_the_first_evaluation(run):
@@ -131,7 +139,7 @@ def time_script(script, flags, device, warm_up, steps):
         alone = loader._between(0, loader.total_steps)
         seconds_each(alone, min(loader.steps_per_epoch, 50))  # fills the loader's caches
         loading = seconds_each(alone, max(8, 64 // size))
-        run.args.workers = 1
+        run.args.workers = workers_for(device)
         for done, batch in enumerate(batches(run, loader)):
             if done == warm_up:
                 watch.restart("inputs")
@@ -150,6 +158,7 @@ def time_script(script, flags, device, warm_up, steps):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         sys.argv = [script, *flags, "--device", device, "--out_dir", folder]
         sys.argv += ["--nproc", "1", "--workers", "0", "--eval_every", "100000"]
+        sys.argv += ["--save_every", "0", *["--export_every", "100000"] * ("xkd" in script)]
         with contextlib.suppress(SystemExit):
             importlib.import_module(script).main()
     assert found, f"{script} ended before its steps were timed"

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 import train_tagger
-from tests.benchmarks.steps import Stopwatch, mark_the_bare_model, seconds_each
+from tests.benchmarks.steps import Stopwatch, mark_the_bare_model, seconds_each, workers_for
 
 
 class Photos(Dataset):
@@ -36,9 +36,12 @@ def time_usual_loop(flags, device, warm_up, steps):
         labels, _ = train_tagger.read_training_data(args, None)
     photos = Photos(labels, args.image_size)
     options = {"batch_size": args.batch_size, "sampler": RandomSampler(photos, num_samples=10**6)}
-    loader = DataLoader(
-        photos, num_workers=1, multiprocessing_context="fork", pin_memory=on_gpu, **options
-    )
+    workers = {"num_workers": workers_for(device), "multiprocessing_context": "fork"}
+    loader = DataLoader(photos, pin_memory=on_gpu, **workers, **options)
+    torch.backends.cudnn.benchmark = True
+    has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    half = torch.bfloat16 if has_bf16 else torch.float16
+    scaler = torch.amp.GradScaler(device, enabled=not has_bf16)
 
     watch = Stopwatch(device)
     mark_the_bare_model(watch)
@@ -52,13 +55,15 @@ def time_usual_loop(flags, device, warm_up, steps):
     for done, (images, tags) in enumerate(itertools.islice(loader, warm_up + steps)):
         if done == warm_up:
             watch.restart("inputs")
-        with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(device, half, enabled=on_gpu):
             logits = model(images.to(device))
         loss = criterion(logits.float(), tags.to(device)) / len(images)
         optimizer.zero_grad()
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         schedule.step()
         ema.update(model)
         losses.append(loss.item())

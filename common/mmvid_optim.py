@@ -15,15 +15,15 @@ _LEAST = 1e-6
 
 
 def add_optimizer_flags(parser: Parser) -> None:
-    size, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
+    whole, count, amount = flags.positive_int, flags.non_negative_int, flags.non_negative_float
     add = parser.group("training", modes=["train"])
     add("--optimizer", "adam", "adamw also has beta2 0.95", choices=["adam", "adamw"])
     add("--weight_decay", 0.0, "on all parameters", type=amount)
     add("--clip_grad_norm", 1.0, "clip the global norm; 0 is off", type=amount)
     add("--lr_scheduler", _SCHEDULES[0], "warm-ups are logarithmic", choices=_SCHEDULES)
     add("--lr_scheduler_warmup", 5000, "scheduler steps", type=count)
-    add("--lr_scheduler_step_size", 10_000, "of steplr and cosineannealinglr", type=size)
-    add("--lr_scheduler_every", None, "updates a scheduler step; 1, on plateau 200", type=size)
+    add("--lr_scheduler_step_size", 10_000, "of steplr and cosineannealinglr", type=whole)
+    add("--lr_scheduler_every", None, "updates a scheduler step; 1, on plateau 200", type=whole)
     add("--no_lr_decay", False, "a constant rate", type=flags.boolean)
 
 
