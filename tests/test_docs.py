@@ -21,7 +21,7 @@ def commands(text):
     text = re.sub(r"\\+\n", " ", text)
     for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
         text = text.replace(f"${name} ", f"{value} ").replace(f"${name}\n", f"{value}\n")
-    for script, flags in re.findall(r"launch\.sh (train_\w+)\.py([^`|\n]*)", text):
+    for script, flags in re.findall(r"(?:launch\.sh |`)(train_\w+)\.py([^`|\n]*)", text):
         # launch.sh takes this flag for itself.
         yield script, shlex.split(re.sub(r"--max-restarts \d+", "", flags), comments=True)
 
