@@ -81,6 +81,7 @@ TINY = {
     "pixel_loss": "l2",
     "disc_weight": 0.0,
     "disc_width": 16,
+    "disc_activation": "silu",  # a kink magnifies rounding, so that world sizes drift apart
     "which_transformer": "scratch",
     "dim": 64,
     "depth": 2,
@@ -250,7 +251,7 @@ def note_idle_flags(args: Namespace) -> None:
         ("lr_scheduler*", "with --no_lr_decay", args.no_lr_decay),
         ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
         ("lr_scheduler_step_size", f"with {schedule}", not schedule.startswith(("step", "cos"))),
-        ("disc_start disc_width", "with --disc_weight 0", not args.disc_weight),
+        ("disc_start disc_width disc_activation", "with --disc_weight 0", not args.disc_weight),
         ("bpe_merges", "with a given vocabulary", args.bpe_path or args.fixed_language_model),
         (vqgan_training.FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
         ("which_tr* openai_clip* table_std bpe_merges", "with --dalle_path", args.dalle_path),
@@ -516,8 +517,8 @@ class MaskedModel(VideoModel):
         special = special.expand(len(prefix), -1, -1)
         parts = [special[:, :1], self.embed_text(prefix)]
         tokens = self.visual_emb or self.image_emb
-        controls = self.control_ids(prefix).split(self.grid**2, 1)
-        for ids, positions in zip(controls, self.visual_pos_emb, strict=False):
+        controls = self.control_ids(prefix).unflatten(1, (self.visuals, self.grid**2)).unbind(1)
+        for ids, positions in zip(controls, self.visual_pos_emb, strict=True):
             parts.append(tokens(ids.where(ids != PAD, self.codes)) + positions())
             if self.insert_sep:
                 parts.append(tokens.weight[-1].expand(len(prefix), 1, -1))
@@ -824,7 +825,7 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     seed_everything(args.seed)
     device = distributed.device()
     model, usage = vqgan_training.new_vqgan(args).to(device), CodeUsage(args.n_embed).to(device)
-    critic = PatchGAN(args.disc_width).to(device)
+    critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     if device.type == "cuda":
         nn.ModuleList([model, critic]).to(memory_format=torch.channels_last)
     convert_sync_bn(critic)

@@ -86,6 +86,7 @@ def test_a_copy_runs_on_two_ranks_and_resumes(script, tmp_path):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """A wheel's content, in a folder of its own. It uses this environment's other packages."""
+    pytest.importorskip("setuptools", minversion="70.1")  # which builds wheels by itself
     folder = tmp_path_factory.mktemp("package")
     source = shutil.copytree(ROOT / "common", folder / "source/common").parent
     for path in [*SCRIPTS, ROOT / "pyproject.toml", ROOT / "requirements.txt", ROOT / "README.md"]:

@@ -43,6 +43,7 @@ def add_vqgan_flags(parser: Parser) -> None:
     add("--disc_weight", 0.8, "of the PatchGAN loss; 0 is off", type=flags.non_negative_float)
     add("--disc_start", None, "its first step; by default half way", type=flags.non_negative_int)
     add("--disc_width", 64, "of the PatchGAN's first layer", type=whole)
+    add("--disc_activation", "leaky_relu", "between its layers", choices=["leaky_relu", "silu"])
 
 
 def check_vqgan_flags(args: Namespace) -> None:
@@ -69,13 +70,14 @@ def _hinge_loss(real: Tensor, fake: Tensor) -> Tensor:
 class PatchGAN(nn.Module):
     """Scores overlapping patches as real or reconstructed (Isola et al., arXiv:1611.07004)."""
 
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int = 64, activation: str = "leaky_relu") -> None:
         super().__init__()
-        self.main = nn.Sequential(nn.Conv2d(3, width, 4, 2, 1), nn.LeakyReLU(0.2))
+        act = nn.SiLU() if activation == "silu" else nn.LeakyReLU(0.2)
+        self.main = nn.Sequential(nn.Conv2d(3, width, 4, 2, 1), act)
         for stride in (2, 2, 1):
             conv = nn.Conv2d(width, 2 * width, 4, stride, 1, bias=False)
             width *= 2
-            self.main += nn.Sequential(conv, nn.BatchNorm2d(width), nn.LeakyReLU(0.2))
+            self.main += nn.Sequential(conv, nn.BatchNorm2d(width), act)
         self.main.append(nn.Conv2d(width, 1, 4, 1, 1))
         for layer in self.main:
             if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
