@@ -54,7 +54,7 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
     if verify and (problem := _damage(path, legacy_ok=True)):
         raise UserError(f"{path} is damaged ({problem})")
     try:
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
                 fields = json.loads((file.metadata() or {}).get("fields", "{}"))
             state = {"model": safetensors.torch.load_file(path), **fields}
@@ -99,9 +99,11 @@ def find(path: str | Path, best: bool = True) -> Path:
 
 def weights_in(saved: Mapping[str, Any]) -> dict[str, Tensor]:
     """The model's tensors in a loaded file, under whichever of the usual names it keeps them."""
-    nested = (saved.get(name) for name in ("model", "state_dict"))
-    weights = next((found for found in nested if isinstance(found, Mapping)), saved)
-    return strip_wrappers({k: value for k, value in weights.items() if isinstance(value, Tensor)})
+    for found in (saved.get("model"), saved.get("state_dict"), saved):
+        entries = found.items() if isinstance(found, Mapping) else []
+        if weights := {name: value for name, value in entries if isinstance(value, Tensor)}:
+            return strip_wrappers(weights)
+    return {}
 
 
 def strip_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -61,6 +61,10 @@ def as_dict(records):
         "Labels, March\n" + CLEAN,
         "# made by hand, twice\n" + CLEAN,
         "#" + CLEAN,
+        "# from example.com, March\n" + CLEAN,
+        "#old.png,bad\n" + CLEAN.removeprefix("path,tags\n"),
+        CLEAN.replace(",", ",\t"),
+        CLEAN.replace("sky;red car", '"sky;\nred car" '),
         "#,path,tags\n1,a.png,sky;red car\n2,café.jpg,tree\n3,c.png,NA\n",
         "path,sky,red car,tree\na.png,TRUE,TRUE,FALSE\ncafé.jpg,FALSE,FALSE,TRUE\nc.png,,,\n",
         CLEAN.replace(",", "\t"),
@@ -312,6 +316,7 @@ def test_buckets(tmp_path):
     [
         (CLEAN.encode() + "d.png,crème\n".encode("cp1252"), "line 5: not UTF-8"),
         ('path\ttags\na.png\t"sky\ncafé.jpg\ttree\nc.png\t12" car\n', "line 2: a quotation mark"),
+        ("path,sky,is_valid\na.png,1,True\nc.png,0,False\n", "line 1: name the column"),
         ("path,sky,tree\na.png,1,0\ncafé.jpg,n/a,1\nc.png,0,0\n", "line 3: expected 0 or 1"),
     ],
 )
@@ -339,3 +344,7 @@ def test_photos_in_formats_that_pillow_lacks_are_counted(folder, capsys):
         (folder / "images" / name).touch()
     assert len(list_images(folder / "images", "--photos")) == 3
     assert "2 photos such as IMG_" in capsys.readouterr().err
+
+
+def test_windows_text_that_is_partly_valid_utf_8_by_chance(folder):
+    assert read(folder, "path,tag\na.png,“CAFÉ”\n".encode("cp1252")) == {"a.png": ["“CAFÉ”"]}

@@ -18,7 +18,6 @@ MISTAKES = [  # the script, its flags, and what the message must say
     ("tagger", "--learning_rate 0.1", "try --lr"),
     ("tagger", "--gpus 2", "try --nproc"),
     ("tagger", "--log_dir transposed.npy", "cannot write a log"),
-    ("tagger", "--mode eval --checkpoint run --imgs_train data/val", "--imgs_val"),
     ("tagger", "--mode eval --checkpoint .", "Name one of"),
     ("tagger", "--mode predict --checkpoint run --input data --output tags.csv", ".jsonl"),
     ("tagger", "--epochs ten", "--epochs: expected a whole number"),
@@ -76,3 +75,10 @@ def test_an_export_folder_serves_as_a_checkpoint(folder):
     run("train_tagger.py", *export, cwd=folder)
     result = run("train_tagger.py", "--mode", "eval", "--checkpoint", "out", cwd=folder)
     assert result.metrics["val/images"] == 4
+
+
+def test_scoring_the_training_folder_says_that_it_takes_the_held_out_part(folder):
+    flags = ["--mode", "eval", "--checkpoint", "run", "--imgs_train", "data/train"]
+    result = run("train_tagger.py", *flags, cwd=folder)
+    assert result.metrics["val/images"] == 4
+    assert "give --imgs_val" in result.stderr and "no effect" not in result.stderr

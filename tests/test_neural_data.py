@@ -244,6 +244,16 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
         read_matrix(path)
 
 
-def test_a_first_row_with_gaps_is_no_title(tmp_path):
-    (tmp_path / "r.csv").write_text("0.5,,\n1.5,2.5,3.5\n")
-    assert read_matrix(tmp_path / "r.csv")[0][:, 0].tolist() == [0.5, 1.5]
+@pytest.mark.parametrize(
+    ("text", "first_voxel"),
+    [
+        ("0.5,,\n1.5,2.5,3.5\n", [0.5, 1.5]),
+        ("0.5,\t1.5\n2.5,\t3.5\n", [0.5, 2.5]),
+        ("#0.1,0.2\n0.5,1.5\n2.5,3.5\n", [0.5, 2.5]),
+        ("# subject, 1\n0.5,1.5\n2.5,3.5\n", [0.5, 2.5]),
+        ("3,0,NA\n7,NA,2\n5,2,3\n", [3, 7, 5]),
+    ],
+)
+def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
+    (tmp_path / "r.csv").write_text(text)
+    assert read_matrix(tmp_path / "r.csv")[0][:, 0].tolist() == first_voxel

@@ -113,9 +113,10 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
-    whole = (matrix == matrix.round()).all(0)
-    could_be_ids = names is None and len(set(matrix[:, 0])) == len(matrix) > 2
-    if could_be_ids and len(kept) > 1 and whole[0] and not whole[1:].any():
+    whole = ((matrix == matrix.round()) | np.isnan(matrix)).all(0)
+    others = whole[1:][(matrix[:, 1:] != matrix[0, 1:]).any(0)]  # a constant voxel tells nothing
+    could_be_ids = names is None and len(np.unique(matrix[:, 0])) == len(matrix) > 2
+    if could_be_ids and whole[0] and len(others) and not others.any():
         raise UserError(
             f"{path}: column {kept[0] + 1} alone has whole numbers. If they are ids, title it "
             "image_id. If it is a voxel, save the matrix as .npy."

@@ -26,12 +26,13 @@ from common.loader import _check_bad_share
 
 
 def add_data_flags(parser: Parser) -> None:
-    add = parser.group("data", modes=["train", "train_vae"])
+    add = parser.group("data", modes=["train", "train_vae", "eval"])
     add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
     add("--captions", None, "CSV of path,caption; by default txt/ or sidecars", type=flags.path)
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
-    add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
     add("--val_share", 0.05, "held out if there is no validation set", type=flags.share)
+    add = parser.group("data", modes=["train", "train_vae"])
+    add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
     add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
     add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
@@ -136,8 +137,6 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> tuple[Cap
 def read_validation_data(args: Namespace, need_captions: bool = True) -> Captioned:
     """The set that the command line names, or else the one that the run was validated on."""
     folder, table = args.val_folder, args.val_captions
-    if not (folder or table or args.config) and {"image_text_folder", "captions"} & args.given:
-        raise UserError("--mode eval takes the set to score as --val_folder and --val_captions")
     if "val_folder" in args.given and "val_captions" not in args.given:
         table = None
     elif "val_captions" in args.given and "val_folder" not in args.given:
@@ -146,6 +145,8 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
         return Captioned(_read(args, folder, table, "--val_folder", need_captions), args.image_size)
     if args.demo and args.preset != "tiny":
         raise UserError("--mode eval needs --val_folder or --val_captions")
+    if {"image_text_folder", "captions"} & args.given:
+        log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
     return Captioned(_read_both(args, need_captions)[1], args.image_size)
 
 

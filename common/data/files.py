@@ -112,14 +112,14 @@ def output_file(
     none, is called `name`.
     """
     path = Path(output)
-    if path.is_dir() or not (path.suffix or path.exists()):
+    if path.is_dir() or not (path.suffix[1:2].isalpha() or path.exists()):  # as in lr0.001
         path = path / name
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             is_ours = file.read(len(signature)) == signature if signature else path.name == name
         if not is_ours:
             raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
-    if path.suffix not in (suffixes := [Path(name).suffix, *also]):
+    if path.suffix.lower() not in (suffixes := [Path(name).suffix, *also]):
         raise UserError(f"--output: {path} should be a folder, or end in {' or '.join(suffixes)}")
     return path
 

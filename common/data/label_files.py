@@ -225,8 +225,9 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
     tag_columns = titled(_TAG_COLUMN, others)
 
     lists: list[list[str]] = [[] for _ in rows]
-    one_hot = [i for i in others if header[i] and holds_only(i, _YES | _NO)]
-    if one_hot and one_hot == others and (len(others) > 1 or not tag_columns):
+    spellings = {"0", "1", "0.0", "1.0", ""}, {"false", "true", ""}  # a mix is tags and metadata
+    one_hot = any(all(header[i] and holds_only(i, marks) for i in others) for marks in spellings)
+    if one_hot and others and (len(others) > 1 or not tag_columns):
         lists = [[header[i] for i in others if row[i].casefold() in _YES] for _, row in rows]
     elif not tag_columns and len(others) != 1:
         cells = [(line, row[i]) for line, row in rows for i in others]

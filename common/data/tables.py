@@ -54,7 +54,7 @@ def _doubt_windows_text(path: str | Path, data: bytes) -> None:
     """Nearly any bytes are valid Windows-1252, so it is a guess."""
     as_utf8 = data.decode(errors="replace")
     line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
-    if not as_utf8.replace("\ufffd", "").isascii():
+    if re.search("[\xa0-\xff\u0800-\ufffc]|[\u0100-\u07ff]{2}", as_utf8):  # too apt to be chance
         raise UserError(f"{path}, line {line}: not UTF-8, unlike other parts. Save it as UTF-8.")
     log.warn_once("encoding", f"{path}, line {line}: not UTF-8, so we assume Windows-1252")
 
@@ -120,7 +120,8 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
-        separator = max("\t,;|" if "\t" in text else ",;|", key=lambda mark: _fitness(text, mark))
+        has_tabs = re.search(r"[^,;|\s]\t *\S", text[:50_000])  # and not as padding
+        separator = max("\t,;|" if has_tabs else ",\t;|", key=lambda mark: _fitness(text, mark))
     lines = [line + "\n" for line in text.split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
@@ -154,6 +155,7 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
 
 def _check_quotes(lines: list[str], separator: str) -> None:
     """A stray quotation mark would swallow the rows after it."""
+    lines = [re.sub('" +', '"', line) for line in lines]
     try:
         list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
@@ -171,12 +173,14 @@ def _without_preamble(rows: list[Row]) -> list[Row]:
     """Start at the header or, if there is none, at the first row that is no title or comment."""
     for start, (line, cells) in enumerate(rows[:20]):
         below = rows[start + 1][1] if start + 1 < len(rows) else []
-        if len(cells) > 1 and _is_data(cells[:1]):
-            return rows[start:]
+        if cells[0].startswith("#") and not _DATUM.fullmatch(cells[0]):
+            cells = [cells[0].lstrip("# "), *cells[1:]]  # np.savetxt writes its header so
+            are_words = all(re.fullmatch(r"([^\W\d][\w-]*)?", cell) for cell in cells)
+            if not (are_words and len(below) == len(cells) and _is_data(below)):
+                continue
         is_title = sum(map(bool, cells)) < 2 or (_is_header(below) and not _is_header(cells))
-        heads_data = len(below) == len(cells) and _is_data(below)  # np.savetxt puts # before it
-        if not is_title and (heads_data or not cells[0].startswith("#")):
-            return [(line, [cells[0].lstrip("# "), *cells[1:]]), *rows[start + 1 :]]
+        if not is_title or (len(cells) > 1 and _is_data(cells[:1])):
+            return [(line, cells), *rows[start + 1 :]]
     return rows
 
 

@@ -14,10 +14,11 @@ from common.loader import _check_bad_share
 
 
 def add_data_flags(parser: Parser) -> None:
-    add = parser.group("data", modes=["train"])
+    add = parser.group("data", modes=["train", "eval"])
     add("--imgs_train", None, "folder of training images", type=flags.path)
     add("--label_train", None, "CSV or JSON of their tags; by default, sidecars", type=flags.path)
     add("--val_share", 0.1, "held out if there is no validation set", type=flags.share)
+    add = parser.group("data", modes=["train"])
     add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
     add("--num_classes", None, "by default, as many as the labels have", type=flags.positive_int)
     add = parser.group("data", modes=["train", "eval"])
@@ -55,11 +56,11 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
     """The set that the command line names, or else the one that the run was validated on."""
     images = args.imgs_val if "imgs_val" in args.given else None
     labels = args.label_val if "label_val" in args.given else None
-    if not images and not labels and {"imgs_train", "label_train"} & args.given and not args.config:
-        raise UserError("--mode eval takes the set to score as --imgs_val and --label_val")
     if not images and not labels and not (args.imgs_val or args.label_val):
         if args.demo and args.preset != "tiny":
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
+        if {"imgs_train", "label_train"} & args.given:
+            log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
         _, val, (_, source) = _read_both(args)
         return Labels(val, tags, source)
     if not images:

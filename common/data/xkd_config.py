@@ -91,7 +91,7 @@ class XKDParser(Parser):
         values: dict[str, Any] = {}
         for key, value in _leaves(config):
             if only := _match(_ONLY, key):
-                if str(value).lower() != str(only[1]).lower():
+                if re.sub("^(yes|on)$", "true", str(value).lower()) != str(only[1]).lower():
                     raise UserError(f"{path}: {key} must be {only[1]}, not {value}")
                 continue
             known = _match(_FLAGS, key)

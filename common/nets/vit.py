@@ -122,7 +122,7 @@ def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     that gives the architecture and the input normalisation."""
     about = {"architecture": backbone.architecture, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     weights = {name: value.cpu() for name, value in backbone.net.state_dict().items()}
-    if path.suffix == ".safetensors":
+    if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)
     else:
         checkpoint.save(path, weights)

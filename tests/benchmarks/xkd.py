@@ -16,7 +16,8 @@ from torch.utils.data import default_collate
 from torchvision.transforms import ColorJitter, RandomResizedCrop
 
 import train_xkd
-from common.data import audio, av_clips, clip_augment, demo, video
+from common.data import audio, av_clips, demo, video
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
 
 SECONDS, FPS, CLIPS = 10, 30, 30
@@ -46,7 +47,7 @@ def plain_view(images, size, scale, p_gray, p_blur, rng):
             image = jitters[i](image, amounts[i])
         pixels = TF.to_tensor(TF.rgb_to_grayscale(image, 3) if grey else image)
         pixels = TF.gaussian_blur(pixels, 9, sigma) if blur else pixels
-        frames.append(TF.normalize(pixels, clip_augment.PIXEL_MEAN, clip_augment.PIXEL_STD))
+        frames.append(TF.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD))
     return torch.stack(frames, dim=1)
 
 
