@@ -100,9 +100,8 @@ def find(path: str | Path, best: bool = True) -> Path:
 def weights_in(saved: Mapping[str, Any]) -> dict[str, Tensor]:
     """The model's tensors in a loaded file, under whichever of the usual names it keeps them."""
     for found in (saved.get("model"), saved.get("state_dict"), saved):
-        entries = found.items() if isinstance(found, Mapping) else []
-        if weights := {name: value for name, value in entries if isinstance(value, Tensor)}:
-            return strip_wrappers(weights)
+        if isinstance(found, Mapping) and any(isinstance(x, Tensor) for x in found.values()):
+            return strip_wrappers({name: x for name, x in found.items() if isinstance(x, Tensor)})
     return {}
 
 
