@@ -571,17 +571,18 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 
 def encode(model: XKD, clips: PlainClips, with_logits: bool) -> dict[str, Tensor]:
     """Labels, the students' features and perhaps all logits, of every clip, on every rank."""
-    parts = []
+
+    def outputs(batch: Batch) -> Batch:
+        inputs = clips.inputs(batch)
+        part = {"index": batch["index"], "label": batch["label"]}
+        part |= {m: model.student[m].backbone.features(inputs[m]) for m in MODALITIES}
+        if with_logits:
+            part |= {f"{m}_student": model.student[m].head(part[m]) for m in MODALITIES}
+            part |= {f"{m}_teacher": logits for m, logits in model.teach(inputs).items()}
+        return part
+
     with evaluating(model, model.args):
-        for batch in clips.loader:
-            inputs = clips.inputs(batch)
-            part = {"index": batch["index"], "label": batch["label"]}
-            part |= {m: model.student[m].backbone.features(inputs[m]) for m in MODALITIES}
-            if with_logits:
-                part |= {f"{m}_student": model.student[m].head(part[m]) for m in MODALITIES}
-                part |= {f"{m}_teacher": logits for m, logits in model.teach(inputs).items()}
-            parts.append(part)
-    return gather(parts)
+        return gather(map(outputs, clips.loader))
 
 
 def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:

@@ -153,15 +153,16 @@ class EvalLoader(_Loader):
         self._count_unreadable("left out")
 
 
-def gather(parts: Sequence[Batch]) -> Batch:
+def gather(parts: Iterable[Batch]) -> Batch:
     """Join what all ranks made of an `EvalLoader`'s batches, on the CPU and in the set's order.
 
-    Each part holds tensors with a row a sample, and the batch's "index".
+    Each part holds tensors with a row a sample, and the batch's "index". Given a generator, only
+    one part is on the device at a time.
     """
     mine = [{name: value.cpu() for name, value in part.items()} for part in parts]
-    parts = [part for of_rank in distributed.all_objects(mine) for part in of_rank]
-    order = torch.cat([part["index"] for part in parts]).argsort()
-    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+    found = [part for of_rank in distributed.all_objects(mine) for part in of_rank]
+    order = torch.cat([part["index"] for part in found]).argsort()
+    return {name: torch.cat([part[name] for part in found])[order] for name in found[0]}
 
 
 def examples(dataset: Dataset, count: int) -> list[Batch]:

@@ -43,11 +43,10 @@ class KnnProbe:
     ) -> tuple[Tensor, np.ndarray]:
         """The mean patch token and the class of each readable image, in order, from all ranks."""
         with evaluating(backbone, self._args):
-            parts = [
+            rows = gather(
                 {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
                 for batch in loader
-            ]
-        rows = gather(parts)
+            )
         return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
 
 

@@ -12,7 +12,7 @@ from tests.helpers import assert_same_run, column, kill_at_step, newest, run, ve
 from tests.test_tagger import published_name
 
 SCRIPT = "train_tagger.py"
-_COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 255)}
+COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 255)}
 SMALL = ["--preset", "tiny", "--batch_size", 8, "--epochs", 4, "--log_every", 1, "--eval_every", 2]
 
 
@@ -22,9 +22,9 @@ def photos(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
     for number in range(48):
         pixels = rng.integers(60, size=(40, 60, 3) if number % 3 else (60, 40, 3), dtype=np.uint8)
-        tags = [tag for tag in _COLOURS if rng.random() < 0.5]
+        tags = [tag for tag in COLOURS if rng.random() < 0.5]
         for stripe, tag in enumerate(tags):
-            pixels[12 * stripe : 12 * stripe + 10] = _COLOURS[tag]
+            pixels[12 * stripe : 12 * stripe + 10] = COLOURS[tag]
         Image.fromarray(pixels).save(folder / f"{number}.png")
         (folder / f"{number}.txt").write_text(", ".join(tags))
     return folder
@@ -110,7 +110,7 @@ def test_a_safetensors_export_alone_predicts_the_same(trained, photos, tmp_path)
         "--checkpoint",
     ]
     assert run(*command, tmp_path / "m.safetensors").stdout == run(*command, trained).stdout
-    assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(_COLOURS)
+    assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(COLOURS)
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_published_data_flags_and_checkpoint(photos, tmp_path):
 
 @pytest.mark.slow
 def test_zero_shot_scores_a_tag_that_it_never_saw(photos, tmp_path):
-    lines = [f"{tag} {' '.join(str(c / 255) for c in colour)}" for tag, colour in _COLOURS.items()]
+    lines = [f"{tag} {' '.join(str(c / 255) for c in colour)}" for tag, colour in COLOURS.items()]
     (tmp_path / "seen.txt").write_text("\n".join(lines))
     (tmp_path / "new.txt").write_text("crimson 1 0 0\nred 1 0 0\nyellow 1 1 0\nblack 0 0 0\n")
     flags = ["--zsl", 1, "--word_vectors", tmp_path / "seen.txt", "--out_dir", tmp_path]

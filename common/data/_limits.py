@@ -25,18 +25,18 @@ def too_large(size: int, limit: int) -> str:
 
 def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
     """A whole file, unpacked if it is gzipped."""
-    data = bytearray()
     try:
         with open(path, "rb") as file:
             if (size := os.fstat(file.fileno()).st_size) > limit:
                 raise UserError(f"cannot read {path}: {too_large(size, limit)}")
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            if stream is not file or not size:  # neither gzip nor a pipe tells its size
-                limit = min(limit, STREAM_BYTES)
-            while piece := stream.read(size + 1 if 0 < size < _PIECE else _PIECE):
+            if stream is file and size:
+                return file.read()
+            data, limit = bytearray(), min(limit, STREAM_BYTES)  # gzip and pipes tell no size
+            while piece := stream.read(_PIECE):
                 data += piece
                 if len(data) > limit:
                     raise UserError(f"cannot read {path}: it is over the limit of {limit:,} bytes")
+            return bytes(data)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
-    return bytes(data)

@@ -113,15 +113,21 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
-    whole = ((matrix == matrix.round()) | np.isnan(matrix)).all(0)
-    others = whole[1:][(matrix[:, 1:] != matrix[0, 1:]).any(0)]  # a constant voxel tells nothing
-    could_be_ids = names is None and len(np.unique(matrix[:, 0])) == len(matrix) > 2
-    if could_be_ids and whole[0] and len(others) and not others.any():
+    if names is None and _starts_with_ids(matrix):
         raise UserError(
             f"{path}: column {kept[0] + 1} alone has whole numbers. If they are ids, title it "
             "image_id. If it is a voxel, save the matrix as .npy."
         )
     return matrix, names
+
+
+def _starts_with_ids(matrix: np.ndarray) -> bool:
+    """Whether the first column has distinct whole numbers, and the voxels beside it do not."""
+    if len(matrix) < 3 or len(np.unique(matrix[:, 0])) < len(matrix):
+        return False
+    whole = ((matrix == matrix.round()) | np.isnan(matrix)).all(0)
+    others = whole[1:][(matrix[:, 1:] != matrix[0, 1:]).any(0)]  # a constant voxel tells nothing
+    return bool(whole[0] and len(others) and not others.any())
 
 
 def _is_header(cells: list[str]) -> bool:
