@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from common import checkpoint, log, report, resume
-from common.data.files import write_text
+from common.data.files import _TEMPORARY_NAME, write_text
 from common.errors import UserError, require
 
 
@@ -39,8 +39,7 @@ class Records:
         self.folder = Path(args.out_dir)
         self.title = f"{args.method}: {self.folder.name}"
         log.add_file(self.folder / "log.txt")
-        for leftover in [*self.folder.glob(".*.tmp"), *self.folder.glob("*/.*.tmp")]:
-            leftover.unlink()
+        _remove_leftovers(self.folder)
         settings = {"mode": args.mode, **resume._settings(args)}
         if args.mode == "train":
             del settings["mode"]  # so that the file also serves as --config in the other modes
@@ -102,6 +101,16 @@ class Records:
             self.wandb.finish()
         self.metrics.close()
         log._close_files()
+
+
+def _remove_leftovers(run_folder: Path) -> None:
+    """Remove the files that a killed job was writing. A run nested in this one may be alive."""
+    for folder, subfolders, names in os.walk(run_folder):
+        if ".lock" in names and Path(folder) != run_folder:
+            subfolders.clear()
+            continue
+        for name in filter(_TEMPORARY_NAME.fullmatch, names):
+            Path(folder, name).unlink(missing_ok=True)
 
 
 def _rows_until(start: str | None, step: int) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Run any script with faults: FAULTS='{"kill_after_pass": 3}' python tests/faulty.py SCRIPT [flags]
 
 Passes are backward passes of this process, counted from 1. Faults strike the last rank.
+`kill_after_pass` strikes after a delay, but within two passes however slow the machine is.
 """
 
 import io
@@ -35,6 +36,8 @@ def faulty_backward(run, loss, *optimizer):
         if "kill_after_pass" in now:  # `delay` is in units of the last pass's time
             threading.Timer(FAULTS["delay"] * (passes[-1] - passes[-2]), die).start()
             print(f"fault at {time.time()}", flush=True)
+        if FAULTS.get("kill_after_pass") == len(passes) - 2:
+            die()
         if "signal_at_pass" in now:
             target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
             os.kill(target, signal.Signals[FAULTS["signal"]])

@@ -58,6 +58,13 @@ def assert_follows(stage, folder, first_step):
     assert len(actual) == first_step + 20 and actual == pytest.approx(expected, rel=1e-4)
 
 
+def outputs(folder):
+    """Scores, tables, pictures, exports and any leftover: all that holds no time or folder name."""
+    varying = ("checkpoints/step_", "best.pt", "tensorboard/", "log.", "config.", "report.")
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in files.items() if not name.startswith(varying)}
+
+
 def test_nine_kills_lose_nothing(stage, tmp_path):
     rng = random.Random(stage.number)
     faults = [{"kill_after_pass": rng.randint(2, 6), "delay": rng.uniform(0, 2)} for _ in range(4)]
@@ -68,7 +75,7 @@ def test_nine_kills_lose_nothing(stage, tmp_path):
         run_with(fault, stage, *flags, code=-signal.SIGKILL)
     assert "resuming from" in run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
     assert_same_run(stage.whole, tmp_path)
-    assert not list(tmp_path.rglob("*.tmp"))
+    assert outputs(tmp_path) == outputs(stage.whole)
 
 
 def test_kills_of_one_rank_in_two_lose_nothing(stage, tmp_path):

@@ -85,6 +85,16 @@ def test_resume_is_exact_in_mid_epoch_twice_and_after_a_kill(noisy, tmp_path):
     assert_same_run(noisy, tmp_path)
 
 
+def test_a_start_removes_half_written_files_at_any_depth_and_nothing_else(tmp_path):
+    leftovers = [".best.pt.7.tmp", "checkpoints/.step_1.pt.70.tmp", "a/b/c/d/.scores.csv.700.tmp"]
+    others = [".notes.tmp", "a/notes.7.tmp", "a/inner_run/.lock", "a/inner_run/b/.best.pt.7.tmp"]
+    for name in leftovers + others:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    run(TOY, "--out_dir", tmp_path, "--stop_after", 1)
+    assert [name for name in leftovers + others if (tmp_path / name).exists()] == others
+
+
 def test_two_ranks_follow_one_and_resume_on_one(plain, tmp_path):
     run(TOY, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 15)
     run(TOY, "--resume", tmp_path, "--nproc", 1, "--workers", 1)
