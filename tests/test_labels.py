@@ -343,7 +343,8 @@ def test_photos_in_formats_that_pillow_lacks_are_counted(folder, capsys):
         (folder / "images" / name).parent.mkdir(exist_ok=True)
         (folder / "images" / name).touch()
     assert len(list_images(folder / "images", "--photos")) == 3
-    assert "2 photos such as IMG_" in capsys.readouterr().err
+    list_images(folder / "images", "--photos")
+    assert capsys.readouterr().err.count("2 photos such as IMG_") == 1
 
 
 def test_windows_text_that_is_partly_valid_utf_8_by_chance(folder):

@@ -100,6 +100,11 @@ def test_bad_input(plain, tmp_path, flag, array, message):
         (",nsdId,a,b,c\n0,13,1.5,2,\n1,7,3,-4,5\n", ["13", "7"]),
         ("image,a,b,c\nx,1.5,2,\ny,3,-4,5\nTotal,4.5,-2,5\n", ["x", "y"]),
         (",a,b,c\n0,1.5,2,\n1,3,-4,5\nTOTAL,4.5,-2,5\n", None),
+        ("1,5;2,0;\n3;-4,0;5,0\n", None),
+        ("v1\tv2\tv3\n1,500\t2\t\n3\t-0,4E+01\t5\n", None),
+        ("a.png;1,5;2;\nb.png;3,0;-4;5\n", ["a.png", "b.png"]),
+        ('"1,5",2,\n3,-4,5\n', None),
+        ("a;1.png,1.5,2,\nb.png,3,-4,5\n", ["a;1.png", "b.png"]),
     ],
 )
 def test_csv_responses(tmp_path, text, names):
@@ -117,6 +122,24 @@ def test_csv_voxels_keep_their_numbers(tmp_path, blank, start):
     expected[:, blank] = np.nan
     lines = [start.format(i) + ",".join(map(str, row)) for i, row in enumerate(expected)]
     (tmp_path / "r.csv").write_text("\n".join(lines).replace("nan", ""))
+    np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0], expected)
+
+
+@pytest.mark.parametrize("text", ["1,500;2\n3;-14,250\n", "1,5;2\n3;4.5\n", '"1,500",2\n3,4\n'])
+def test_a_comma_that_may_mark_thousands_is_refused(tmp_path, text):
+    (tmp_path / "r.csv").write_text(text)
+    with pytest.raises(UserError, match=r"r.csv, line 1: the comma in '1,5.*decimals or thousands"):
+        read_matrix(tmp_path / "r.csv")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_decimal_commas_give_the_matrix_that_points_do(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    expected = rng.normal(size=rng.integers(2, 6, 2)).round(2).astype(np.float32)
+    expected[1:, 1:][rng.random(expected[1:, 1:].shape) < 0.2] = np.nan
+    separator = rng.choice([";", "\t"])
+    text = "\r\n".join(separator.join(f"{value:.2f}" for value in row) for row in expected)
+    (tmp_path / "r.csv").write_text(text.replace(".", ",").replace("nan", ""))
     np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0], expected)
 
 
@@ -248,6 +271,8 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
     ("text", "first_voxel"),
     [
         ("0.5,,\n1.5,2.5,3.5\n", [0.5, 1.5]),
+        ("0,5;;\n1,5;2,5;3,5\n", [0.5, 1.5]),
+        ("0,5;1,5\n7;3\n4;5\n", [0.5, 7, 4]),
         ("0.5,\t1.5\n2.5,\t3.5\n", [0.5, 2.5]),
         ("#0.1,0.2\n0.5,1.5\n2.5,3.5\n", [0.5, 2.5]),
         ("# subject, 1\n0.5,1.5\n2.5,3.5\n", [0.5, 2.5]),

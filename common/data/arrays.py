@@ -15,7 +15,7 @@ from torch import Tensor
 from common import log
 from common.data._limits import FILE_BYTES, read_bytes, too_large
 from common.data.files import write_atomically
-from common.data.tables import read_table
+from common.data.tables import Row, read_table
 from common.errors import UserError
 
 _NAME_HEADING = re.compile(
@@ -23,6 +23,8 @@ _NAME_HEADING = re.compile(
 )
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+_COMMA_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?\d+,\d+(e[-+]?\d+)?", re.I)
+_THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}")
 
 
 def read_array(path: str | Path) -> np.ndarray:
@@ -81,7 +83,7 @@ def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
 
 def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
     """The header is optional, and so are a column of row numbers and then one of names."""
-    rows = read_table(path, keep_blank_columns=True)
+    rows = _with_decimal_points(read_table(path, is_matrix=True), path)
     if len(rows) > 1 and re.fullmatch(r"(grand )?totals?:?|sum", rows[-1][1][0], re.I):
         line, cells = rows.pop()
         log.warn(f"{path}, line {line}: the {cells[0]!r} row is left out")
@@ -119,6 +121,28 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             "image_id. If it is a voxel, save the matrix as .npy."
         )
     return matrix, names
+
+
+def _with_decimal_points(rows: list[Row], path: str | Path) -> list[Row]:
+    """Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500."""
+    places = [
+        (line, cells, column)
+        for line, cells in rows
+        for column, cell in enumerate(cells)
+        if "," in cell and _COMMA_NUMBER.fullmatch(cell)
+    ]
+    if not places:
+        return rows
+    has_points = any("." in cell and _number(cell) for _, cells in rows for cell in cells)
+    if has_points or all(_THOUSANDS.fullmatch(cells[column]) for _, cells, column in places):
+        line, cells, column = places[0]
+        raise UserError(
+            f"{path}, line {line}: the comma in {cells[column]!r} may mark decimals or thousands. "
+            "Write every number like -1234.5."
+        )
+    for _, cells, column in places:
+        cells[column] = cells[column].replace(",", ".")
+    return rows
 
 
 def _starts_with_ids(matrix: np.ndarray) -> bool:
@@ -161,7 +185,8 @@ def _read_column(path: str | Path) -> list[str]:
         if _NAME_HEADING.fullmatch(table[0, 0]) or _VALUE_HEADING.fullmatch(table[0, 0]):
             table = table[1:]
     if table.squeeze().ndim > 1:
-        raise UserError(f"{path}: expected one column, not a table of shape {table.shape}")
+        hint = ". Write 0.5 for 0,5." if table.shape[1] == 2 else ""
+        raise UserError(f"{path}: expected one column, not a table of shape {table.shape}{hint}")
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", value) for value in table.ravel().tolist()]
 
 

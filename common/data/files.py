@@ -53,7 +53,8 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
         subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
         if ".jpg" in suffixes and (other := [n for n in names if n.lower().endswith(_CAMERA)]):
-            log.warn(f"{folder}: {len(other)} photos such as {other[0]} are skipped: convert them")
+            message = f"{folder}: {len(other)} photos such as {other[0]} are skipped: convert them"
+            log.warn_once(f"skipped in {folder}", message)  # frames are listed at every read
         found += [Path(folder, name) for name in wanted if not _is_litter(name)]
     if not found:
         raise UserError(f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")

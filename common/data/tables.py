@@ -21,7 +21,7 @@ from common.errors import UserError
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
 _DATUM = re.compile(
     r"\w\.(?!csv|xls)[a-z]\w{2,3}$"  # a file's name
-    r"|^-?\d+\.\d+(e[-+]?\d+)?$"
+    r"|^-?\d+[.,]\d+(e[-+]?\d+)?$"
     r"|^#(N/A|\S+[!?])$",  # a spreadsheet's error
     re.IGNORECASE,
 )
@@ -111,17 +111,19 @@ def read_yaml(path: str | Path) -> Any:
     return content
 
 
-def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
+def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
     """The rows of a CSV or TSV file, from the header on, padded to the header's width.
 
     The separator is detected. Blank rows and columns, and titles above the header, are left out.
+    A matrix keeps its blank columns, and a comma between its semicolons belongs to a number.
     """
     text = read_text(path)
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
         has_tabs = re.search(r"[^,;|\s]\t *\S", text[:50_000])  # and not as padding
-        separator = max("\t,;|" if has_tabs else ",\t;|", key=lambda mark: _fitness(text, mark))
+        marks = ("\t" if has_tabs else "") + (";" if is_matrix else "") + ",\t;|"
+        separator = max(marks, key=lambda mark: _fitness(text, mark))  # the first wins a tie
     lines = [line + "\n" for line in text.split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
@@ -147,7 +149,7 @@ def read_table(path: str | Path, keep_blank_columns: bool = False) -> list[Row]:
                 f"Put quotes around a cell that holds {separator!r}."
             )
         cells[:] = (cells + [""] * width)[:width]
-    if keep_blank_columns:
+    if is_matrix:
         return rows
     used = [column for column in range(width) if any(cells[column] for _, cells in rows)]
     return [(line, [cells[column] for column in used]) for line, cells in rows]
