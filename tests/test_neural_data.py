@@ -104,7 +104,8 @@ def test_bad_input(plain, tmp_path, flag, array, message):
         ("v1\tv2\tv3\n1,500\t2\t\n3\t-0,4E+01\t5\n", None),
         ("a.png;1,5;2;\nb.png;3,0;-4;5\n", ["a.png", "b.png"]),
         ('"1,5",2,\n3,-4,5\n', None),
-        ("a;1.png,1.5,2,\nb.png,3,-4,5\n", ["a;1.png", "b.png"]),
+        ("a;1.png,1.5,2,\nb;2.png,3,-4,5\n", ["a;1.png", "b;2.png"]),
+        ('image,a,b,c\n"1,2",1.5,2,\n"1,3",3,-4,5\n', ["1,2", "1,3"]),
     ],
 )
 def test_csv_responses(tmp_path, text, names):
@@ -141,6 +142,22 @@ def test_decimal_commas_give_the_matrix_that_points_do(tmp_path, seed):
     text = "\r\n".join(separator.join(f"{value:.2f}" for value in row) for row in expected)
     (tmp_path / "r.csv").write_text(text.replace(".", ",").replace("nan", ""))
     np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0], expected)
+
+
+def test_commas_that_may_be_separators_are_never_taken_in_silence(tmp_path, capsys):
+    (path := tmp_path / "r.csv").write_text("v1\n0,5\n-1,25\n")
+    assert read_matrix(path)[0].tolist() == [[0, 5], [-1, 25]]
+    assert "If 0,5 means 0.5" in capsys.readouterr().err
+    with pytest.raises(UserError, match="If 0,5 means"):
+        _read_column(path)
+    path.write_text("a,b;\n1,2;\n3,4;\n")
+    with pytest.raises(UserError, match="'2;' is not a number"):
+        read_matrix(path)
+
+
+def test_a_first_row_with_one_number_is_no_title(tmp_path):
+    (tmp_path / "r.csv").write_text(",0.5\n1.5,2.5\n")
+    np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0], [[np.nan, 0.5], [1.5, 2.5]])
 
 
 def test_a_slip_in_the_first_row_does_not_make_it_a_header(tmp_path):
@@ -271,7 +288,9 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
     ("text", "first_voxel"),
     [
         ("0.5,,\n1.5,2.5,3.5\n", [0.5, 1.5]),
-        ("0,5;;\n1,5;2,5;3,5\n", [0.5, 1.5]),
+        ("\N{MINUS SIGN}0,5;;\n1,5;2,5;3,5\n", [-0.5, 1.5]),
+        ("3,,\n1.5,2.5,3.5\n", [3, 1.5]),
+        ("0,5;,5\n1,5;2,5\n", [0.5, 1.5]),
         ("0,5;1,5\n7;3\n4;5\n", [0.5, 7, 4]),
         ("0.5,\t1.5\n2.5,\t3.5\n", [0.5, 2.5]),
         ("#0.1,0.2\n0.5,1.5\n2.5,3.5\n", [0.5, 2.5]),

@@ -23,8 +23,6 @@ _NAME_HEADING = re.compile(
 )
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
-_COMMA_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?\d+,\d+(e[-+]?\d+)?", re.I)
-_THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}")
 
 
 def read_array(path: str | Path) -> np.ndarray:
@@ -83,7 +81,7 @@ def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
 
 def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
     """The header is optional, and so are a column of row numbers and then one of names."""
-    rows = _with_decimal_points(read_table(path, is_matrix=True), path)
+    rows = read_table(path, is_matrix=True)
     if len(rows) > 1 and re.fullmatch(r"(grand )?totals?:?|sum", rows[-1][1][0], re.I):
         line, cells = rows.pop()
         log.warn(f"{path}, line {line}: the {cells[0]!r} row is left out")
@@ -115,6 +113,9 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
+    _check_commas(rows, kept, path)
+    if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
+        log.warn(f"{path} is read as two columns of whole numbers. If 0,5 means 0.5, write it so.")
     if names is None and _starts_with_ids(matrix):
         raise UserError(
             f"{path}: column {kept[0] + 1} alone has whole numbers. If they are ids, title it "
@@ -123,26 +124,18 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
     return matrix, names
 
 
-def _with_decimal_points(rows: list[Row], path: str | Path) -> list[Row]:
+def _check_commas(rows: list[Row], columns: list[int], path: str | Path) -> None:
     """Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500."""
-    places = [
-        (line, cells, column)
-        for line, cells in rows
-        for column, cell in enumerate(cells)
-        if "," in cell and _COMMA_NUMBER.fullmatch(cell)
-    ]
-    if not places:
-        return rows
-    has_points = any("." in cell and _number(cell) for _, cells in rows for cell in cells)
-    if has_points or all(_THOUSANDS.fullmatch(cells[column]) for _, cells, column in places):
-        line, cells, column = places[0]
+    found = [(line, cells[i]) for line, cells in rows for i in columns if "," in cells[i]]
+    if not found:
+        return
+    has_points = any("." in cells[i] for _, cells in rows for i in columns)
+    if has_points or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", cell) for _, cell in found):
+        line, cell = found[0]
         raise UserError(
-            f"{path}, line {line}: the comma in {cells[column]!r} may mark decimals or thousands. "
+            f"{path}, line {line}: the comma in {cell!r} may mark decimals or thousands. "
             "Write every number like -1234.5."
         )
-    for _, cells, column in places:
-        cells[column] = cells[column].replace(",", ".")
-    return rows
 
 
 def _starts_with_ids(matrix: np.ndarray) -> bool:
@@ -170,8 +163,10 @@ def _counts_up(cells: Sequence[str]) -> bool:
 
 
 def _number(cell: str) -> float | None:
+    if cell.lower() in _MISSING:
+        return np.nan
     try:
-        return np.nan if cell.lower() in _MISSING else float(cell.replace("\N{MINUS SIGN}", "-"))
+        return float(cell.replace("\N{MINUS SIGN}", "-").replace(",", "."))
     except ValueError:
         return None
 
@@ -185,7 +180,7 @@ def _read_column(path: str | Path) -> list[str]:
         if _NAME_HEADING.fullmatch(table[0, 0]) or _VALUE_HEADING.fullmatch(table[0, 0]):
             table = table[1:]
     if table.squeeze().ndim > 1:
-        hint = ". Write 0.5 for 0,5." if table.shape[1] == 2 else ""
+        hint = ". If 0,5 means 0.5, write it so." if table.shape[1] == 2 else ""
         raise UserError(f"{path}: expected one column, not a table of shape {table.shape}{hint}")
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", value) for value in table.ravel().tolist()]
 

@@ -21,10 +21,11 @@ from common.errors import UserError
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
 _DATUM = re.compile(
     r"\w\.(?!csv|xls)[a-z]\w{2,3}$"  # a file's name
-    r"|^-?\d+[.,]\d+(e[-+]?\d+)?$"
+    r"|^-?\d+\.\d+(e[-+]?\d+)?$"
     r"|^#(N/A|\S+[!?])$",  # a spreadsheet's error
     re.IGNORECASE,
 )
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?\d*[.,]?\d+([eE][-+]?\d+)?")
 _HEADING = re.compile(r"(image|video|file)(path|name|id)?|path|(tag|label|caption|prompt)s?")
 
 
@@ -122,7 +123,8 @@ def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
         has_tabs = re.search(r"[^,;|\s]\t *\S", text[:50_000])  # and not as padding
-        marks = ("\t" if has_tabs else "") + (";" if is_matrix else "") + ",\t;|"
+        has_decimal_commas = is_matrix and re.search(r";\S?\d+,\d|\d,\d+;\S", text[:50_000])
+        marks = ("\t" if has_tabs else "") + (";" if has_decimal_commas else "") + ",\t;|"
         separator = max(marks, key=lambda mark: _fitness(text, mark))  # the first wins a tie
     lines = [line + "\n" for line in text.split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -138,7 +140,7 @@ def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}") from error
-    rows = _without_preamble(rows)
+    rows = _without_preamble(rows, is_matrix)
     if not rows:
         raise UserError(f"{path} is empty")
     width = len(rows[0][1])
@@ -171,7 +173,7 @@ def _fitness(text: str, separator: str) -> int:
     return max((counts.count(count) for count in counts if count), default=0)
 
 
-def _without_preamble(rows: list[Row]) -> list[Row]:
+def _without_preamble(rows: list[Row], is_matrix: bool) -> list[Row]:
     """Start at the header or, if there is none, at the first row that is no title or comment."""
     for start, (line, cells) in enumerate(rows[:20]):
         below = rows[start + 1][1] if start + 1 < len(rows) else []
@@ -181,7 +183,8 @@ def _without_preamble(rows: list[Row]) -> list[Row]:
             if not (are_words and len(below) == len(cells) and _is_data(below)):
                 continue
         is_title = sum(map(bool, cells)) < 2 or (_is_header(below) and not _is_header(cells))
-        if not is_title or (len(cells) > 1 and _is_data(cells[:1])):
+        is_lone_number = is_matrix and _NUMBER.fullmatch("".join(cells))
+        if not is_title or (len(cells) > 1 and (is_lone_number or _is_data(cells[:1]))):
             return [(line, cells), *rows[start + 1 :]]
     return rows
 
