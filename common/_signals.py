@@ -33,10 +33,19 @@ def exit_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+@contextmanager
+def stops_held_back() -> Iterator[None]:
+    """Stop signals wait until the block ends. A process forked in it is deaf to them from birth."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def obey_only(parent: int) -> None:
-    """For loader workers. Ctrl-C and SLURM signal every process of a job, but the rank still
-    needs its batches until it has saved."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """For loader workers, forked under `stops_held_back`. Ctrl-C and SLURM signal every process
+    of a job, but the rank still needs its batches until it has saved."""
     exit_with(parent)
 
     def wait_for_parent() -> None:

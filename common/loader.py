@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from common import distributed, log
-from common._signals import obey_only
+from common._signals import obey_only, stops_held_back
 from common.errors import Unreadable, UserError, some
 from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _seed_cpu, _Shard
 
@@ -67,7 +67,8 @@ class _Loader:
         # A worker must not free this process's garbage: PyAV's owns threads that a fork lacks.
         gc.freeze()
         try:
-            results = iter(loader)
+            with stops_held_back():
+                results = iter(loader)
         finally:
             gc.unfreeze()
         for result in results:

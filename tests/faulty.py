@@ -16,13 +16,14 @@ import time
 
 import torch
 
-from common import distributed
+from common import distributed, loader
 from common.loader import EvalLoader
 from common.run import Run
 
 FAULTS = json.loads(os.environ["FAULTS"])
 passes, saves = [], []
 backward, save, log_eval, iterate = Run.backward, torch.save, Run.log_eval, EvalLoader.__iter__
+start_worker = loader._start_worker
 
 
 def die():
@@ -41,6 +42,9 @@ def faulty_backward(run, loss, *optimizer):
         if "signal_at_pass" in now:
             target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
             os.kill(target, signal.Signals[FAULTS["signal"]])
+            while not run._signalled:  # the launcher passes it on in its own time
+                assert time.monotonic() < passes[-1] + 30, "the signal never reached the rank"
+                time.sleep(0.01)
         if "nan_at_pass" in now:
             loss = loss * torch.nan
         if "raise_at_pass" in now:
@@ -63,8 +67,14 @@ def faulty_save(state, file, **options):
     return save(state, file)
 
 
-def faulty_iterate(loader):
-    for batch in iterate(loader):
+def faulty_start_worker(*arguments):
+    if passes and "signal_as_a_worker_starts" in FAULTS:  # to every process, as SLURM does
+        os.killpg(0, signal.SIGTERM)
+    start_worker(*arguments)
+
+
+def faulty_iterate(batches):
+    for batch in iterate(batches):
         yield batch
         if passes and "kill_in_evaluation" in FAULTS:
             die()
@@ -80,5 +90,6 @@ if __name__ == "__main__":
     if "RANK" in os.environ or "--nproc" not in sys.argv:  # not in the launcher
         Run.backward, Run.log_eval = faulty_backward, faulty_log_eval
         EvalLoader.__iter__, torch.save = faulty_iterate, faulty_save
+        loader._start_worker = faulty_start_worker
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
