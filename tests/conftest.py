@@ -37,6 +37,11 @@ def private_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def fixed_seed():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("REAL_DATA"):

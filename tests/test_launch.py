@@ -1,6 +1,8 @@
 """launch.sh, torchrun and SLURM."""
 
+import contextlib
 import os
+import random
 import shutil
 import signal
 import socket
@@ -29,9 +31,12 @@ def finish(process, code=0):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+    """One below those that the kernel hands out, so that no other test's ranks take it first."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return str(port)
+    raise AssertionError("no free port")
 
 
 def test_a_copied_script_runs_from_its_own_folder(tmp_path):

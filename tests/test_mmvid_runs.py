@@ -1,5 +1,6 @@
 """The real command line: both stages, resuming, two ranks, prediction and the published size."""
 
+import json
 import signal
 
 import av
@@ -95,9 +96,9 @@ def test_a_checkpoint_alone_predicts_and_evaluates(trained, data, tmp_path):
 def test_a_run_that_stops_in_the_first_stage_goes_on_through_both(data, tmp_path, stop):
     flags = [*data, "--vae_iters", 40, "--iters", 3, "--save_every", 3, "--out_dir"]
     run(*flags, tmp_path / "whole")
-    process = helpers.start("train_mmvid.py", *flags, folder := tmp_path / "broken")
-    helpers.wait_for_step(process, folder / "vqgan", 5)
-    process.send_signal(stop)
+    env = {"FAULTS": json.dumps({"signal_at_pass": 6, "signal": stop.name, "to": "rank"})}
+    script, folder = helpers.ROOT / "train_mmvid.py", tmp_path / "broken"
+    process = helpers.start("tests/faulty.py", script, *flags, folder, env=env)
     said = process.communicate()[0]
     assert newest(folder / "vqgan")["step"] < 40
     if stop == signal.SIGTERM:

@@ -80,6 +80,7 @@ def running(script, *flags):
 
 def measure_start(folder, count, steps=200):
     flags = ["--label_train", write_labelled_set(folder, count), "--out_dir", folder / "run"]
+    flags += ["--epochs", 100, "--eval_every", 100]  # an evaluation has workers of its own
     began = time.perf_counter()
     with running("train_tagger.py", *SMALL.split(), *flags) as (pid, wait_for):
         wait_for(1)
