@@ -8,13 +8,14 @@ from typing import IO
 from common import log
 from common.errors import UserError
 
+LOCK_FILE = ".lock"
 _held: dict[Path, IO[str]] = {}
 _created: set[Path] = set()
 
 
 def lock(folder: Path, is_new: bool) -> None:
     """Create the folder, and keep other jobs out of it until this process ends."""
-    path = folder.resolve() / ".lock"
+    path = folder.resolve() / LOCK_FILE
     if path in _held:  # closing a second handle would release the lock
         return
     try:

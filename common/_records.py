@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from common import checkpoint, log, report, resume
+from common._lock import LOCK_FILE
 from common.data.files import _TEMPORARY_NAME, write_text
 from common.errors import UserError, require
 
@@ -106,7 +107,7 @@ class Records:
 def _remove_leftovers(run_folder: Path) -> None:
     """Remove the files that a killed job was writing. A run nested in this one may be alive."""
     for folder, subfolders, names in os.walk(run_folder):
-        if ".lock" in names and Path(folder) != run_folder:
+        if LOCK_FILE in names and Path(folder) != run_folder:
             subfolders.clear()
             continue
         for name in filter(_TEMPORARY_NAME.fullmatch, names):

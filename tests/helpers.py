@@ -69,6 +69,12 @@ def run(script, *flags, code=0, env=None, cwd=None):
     return result
 
 
+def run_faulty(faults, script, *flags, code):
+    """`run`, with faults that tests/faulty.py injects."""
+    env = {"FAULTS": json.dumps(faults)}
+    return run("tests/faulty.py", ROOT / script, *flags, code=code, env=env)
+
+
 def _as_main(argv, env, cwd, folder):
     os.setsid()
     os.environ.clear()

@@ -1,6 +1,5 @@
 """The real command line: both stages, resuming, two ranks, prediction and the published size."""
 
-import json
 import signal
 
 import av
@@ -96,13 +95,12 @@ def test_a_checkpoint_alone_predicts_and_evaluates(trained, data, tmp_path):
 def test_a_run_that_stops_in_the_first_stage_goes_on_through_both(data, tmp_path, stop):
     flags = [*data, "--vae_iters", 40, "--iters", 3, "--save_every", 3, "--out_dir"]
     run(*flags, tmp_path / "whole")
-    env = {"FAULTS": json.dumps({"signal_at_pass": 6, "signal": stop.name, "to": "rank"})}
-    script, folder = helpers.ROOT / "train_mmvid.py", tmp_path / "broken"
-    process = helpers.start("tests/faulty.py", script, *flags, folder, env=env)
-    said = process.communicate()[0]
+    fault = {"signal_at_pass": 6, "signal": stop.name, "to": "rank"}
+    folder, code = tmp_path / "broken", 75 if stop == signal.SIGTERM else -stop
+    said = helpers.run_faulty(fault, "train_mmvid.py", *flags, folder, code=code).text
     assert newest(folder / "vqgan")["step"] < 40
     if stop == signal.SIGTERM:
-        assert process.returncode == 75 and said.rstrip().endswith(f"--resume {folder}")
+        assert said.rstrip().endswith(f"--resume {folder}")
         early = ["--checkpoint", folder, "--input", "a", "--output", tmp_path]
         assert "no transformer yet" in run("--mode", "predict", *early, code=2).text
         assert "--dim was 16" in run(*flags, folder, "--dim", 32, code=2).text

@@ -1,7 +1,6 @@
 """The guarantees of a run under faults, for every script, through its command line."""
 
 import fcntl
-import json
 import os
 import random
 import re
@@ -13,7 +12,6 @@ import pytest
 import torch
 
 from tests.helpers import (
-    ROOT,
     assert_group_ends,
     assert_same_run,
     column,
@@ -21,6 +19,7 @@ from tests.helpers import (
     newest,
     read_rows,
     run,
+    run_faulty,
     start,
     wait_for_step,
 )
@@ -44,9 +43,7 @@ def stage(request, tmp_path_factory):
 
 
 def run_with(faults, stage, *flags, ranks=1, code):
-    env = {"FAULTS": json.dumps(faults)}
-    command = [ROOT / stage.script, *stage.command(ranks), *flags]
-    result = run("tests/faulty.py", *command, code=code, env=env)
+    result = run_faulty(faults, stage.script, *stage.command(ranks), *flags, code=code)
     assert_group_ends(result.group)
     if struck := re.search(r"fault at (\S+)", result.stdout):
         assert time.time() - float(struck[1]) < 30, "the job outlived its rank"
@@ -76,6 +73,7 @@ def test_nine_kills_lose_nothing(stage, tmp_path):
     assert "resuming from" in run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
     assert_same_run(stage.whole, tmp_path)
     assert outputs(tmp_path) == outputs(stage.whole)
+    assert not list(tmp_path.rglob("*.tmp"))
 
 
 def test_kills_of_one_rank_in_two_lose_nothing(stage, tmp_path):

@@ -20,6 +20,7 @@ from tests.helpers import (
     newest,
     read_rows,
     run,
+    run_faulty,
     start,
     wait_for_step,
 )
@@ -246,8 +247,8 @@ def test_a_signal_saves_and_exits_75(plain, tmp_path):
 
 
 def test_a_signal_spares_an_evaluation_worker_that_is_just_starting(plain, tmp_path):
-    env = {"FAULTS": '{"signal_as_a_worker_starts": true}'}
-    run("tests/faulty.py", ROOT / TOY, "--workers", 1, "--out_dir", tmp_path, code=75, env=env)
+    fault = {"signal_as_a_worker_starts": True}
+    run_faulty(fault, TOY, "--workers", 1, "--out_dir", tmp_path, code=75)
     assert steps(tmp_path) == [6]
     run(TOY, "--out_dir", tmp_path)
     assert_same_run(plain, tmp_path)

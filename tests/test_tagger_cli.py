@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.helpers import ROOT, assert_same_run, column, newest, run, vector
+from tests.helpers import assert_same_run, column, newest, run, run_faulty, vector
 from tests.test_tagger import published_name
 
 SCRIPT = "train_tagger.py"
@@ -64,10 +64,8 @@ def test_kill_and_exact_resume_with_dropout_buckets_and_accumulation(photos, tmp
     flags = [*SMALL, "--imgs_train", photos, "--dropout", 0.1, "--arb", "auto", "--save_every", 2]
     flags += ["--gradient_accumulation_steps", 2, "--epochs", 6]
     run(SCRIPT, *flags, "--out_dir", tmp_path / "whole")
-    killed = [ROOT / SCRIPT, *flags, "--workers", 2, "--out_dir", tmp_path / "killed"]
-    run(
-        "tests/faulty.py", *killed, code=-9, env={"FAULTS": '{"kill_after_pass": 15, "delay": 0.5}'}
-    )
+    fault = {"kill_after_pass": 15, "delay": 0.5}
+    run_faulty(fault, SCRIPT, *flags, "--workers", 2, "--out_dir", tmp_path / "killed", code=-9)
     run(SCRIPT, *flags, "--out_dir", tmp_path / "killed", "--grad_checkpointing")
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
     again = run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "whole").metrics

@@ -19,7 +19,8 @@ _DISTINCT_TAGS = 2**20  # that are remembered: a million images repeat a few tho
 _PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
 _TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _SPLIT_COLUMN = r"split(name)?|set|subset|partition"
-_YES, _NO = {"1", "1.0", "true"}, {"0", "0.0", "false", ""}
+_BITS, _BOOLEANS = {"0", "0.0", "1", "1.0", ""}, {"false", "true", ""}
+_YES = {"1", "1.0", "true"}
 _SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -225,13 +226,13 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
     tag_columns = titled(_TAG_COLUMN, others)
 
     lists: list[list[str]] = [[] for _ in rows]
-    spellings = {"0", "1", "0.0", "1.0", ""}, {"false", "true", ""}  # a mix is tags and metadata
+    spellings = _BITS, _BOOLEANS  # a mix is tags and metadata
     one_hot = any(all(header[i] and holds_only(i, marks) for i in others) for marks in spellings)
     if one_hot and others and (len(others) > 1 or not tag_columns):
         lists = [[header[i] for i in others if row[i].casefold() in _YES] for _, row in rows]
     elif not tag_columns and len(others) != 1:
         cells = [(line, row[i]) for line, row in rows for i in others]
-        odd = [(line, cell) for line, cell in cells if cell.casefold() not in _YES | _NO]
+        odd = [(line, cell) for line, cell in cells if cell.casefold() not in _BITS | _BOOLEANS]
         if 0 < len(odd) < len(cells) / 2:
             raise UserError(f"{file}, line {odd[0][0]}: expected 0 or 1, not {odd[0][1]!r}")
         raise UserError(f"{file}, line {header_line}: name the column that holds the tags 'tags'")
