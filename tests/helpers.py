@@ -17,8 +17,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from common import _spawn, distributed
-
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 900
 needs_fake_cuda = pytest.mark.skipif(
@@ -83,7 +81,10 @@ def _as_main(argv, env, cwd, folder):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
+    sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
     if "FRESH_RANKS" not in env:
+        from common import _spawn  # late, since PYTHONPATH may name another `common`
+
         _spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
     runpy.run_path(argv[0], run_name="__main__")
 
@@ -176,6 +177,8 @@ def on_ranks(function, *arguments, ranks=2):
 
 
 def _as_rank(function, arguments, rank, ranks, folder):
+    from common import distributed
+
     distributed._join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
     torch.save(function(*arguments), Path(folder, f"{rank}.pt"))
     distributed.barrier()

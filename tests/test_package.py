@@ -1,8 +1,6 @@
 """The installed package, copies of the scripts, and the names that copies rely on."""
 
 import ast
-import importlib
-import inspect
 import os
 import re
 import shutil
@@ -13,6 +11,7 @@ import zipfile
 import pytest
 
 from tests.helpers import ROOT, column, environment, newest
+from tests.public_names import FILE, defined, public_names, still_holds
 from tests.stages import make_stage
 from tests.test_launch import finish, launch
 
@@ -23,20 +22,11 @@ NAMES = """TINY parse_args check_flags Samples restore evaluate pictures validat
     train predict export main""".split()
 
 
-def defined(path):
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
-            yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
-
-
 @each_script
 def test_the_scripts_have_one_shape(script):
     text = script.read_text()
     assert [title for title in re.findall(r"# -+ (.+)", text) if title in SECTIONS] == SECTIONS
-    assert [name for name in defined(script) if name in NAMES] == NAMES
+    assert [name for name in defined(ast.parse(text).body) if name in NAMES] == NAMES
     nodes = list(ast.walk(ast.parse(text)))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.name for node in nodes if isinstance(node, ast.alias)}
@@ -45,31 +35,13 @@ def test_the_scripts_have_one_shape(script):
     assert not private, "a copy could not rely on these"
 
 
-def signature(function):
-    """Without annotations, whose spelling depends on the Python version."""
-    found = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return re.sub(r"\w+\.<locals>\.| at 0x\w+", "", str(inspect.Signature(bare)))
+def test_every_listed_name_resolves_with_its_arguments():
+    assert [line for line in FILE.read_text().splitlines() if not still_holds(line)] == []
 
 
-def public_names():
-    for path in sorted(ROOT.glob("common/**/[!_]*.py")):
-        module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for name in dict.fromkeys(defined(path)):
-            if name.startswith("_") or name not in vars(module):
-                continue
-            value, title = getattr(module, name), f"{module.__name__}.{name}"
-            is_own = getattr(value, "__module__", None) == module.__name__
-            yield title + signature(value) if is_own and inspect.isfunction(value) else title
-            for member, method in vars(value).items() if is_own and inspect.isclass(value) else []:
-                if inspect.isfunction(method) and (member == "__init__" or member[0] != "_"):
-                    is_written_here = method.__code__.co_filename == str(path)
-                    yield from [f"{title}.{member}{signature(method)}"] * is_written_here
-
-
-def test_public_names_change_only_on_purpose():
-    """Users' copies depend on every line of that file. Add lines, or optional arguments."""
-    assert list(public_names()) == (ROOT / "tests/public_names.txt").read_text().splitlines()
+def test_new_public_names_are_listed():
+    """Each one is a promise. If it is worth that, run `python -m tests.public_names`."""
+    assert set(public_names()) <= set(FILE.read_text().splitlines())
 
 
 @pytest.mark.slow

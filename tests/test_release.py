@@ -1,0 +1,111 @@
+"""The release, taken from git, beside today's code. What its users wrote and stored must work."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from common import checkpoint
+from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
+from tests.public_names import FILE
+from tests.stages import FLAGS, STEPS, make_stage
+
+pytestmark = pytest.mark.slow
+RELEASE = "11e5f5d"
+STORED_STEPS = 20
+EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
+    "neural": ("", "subj01.chkpt"),
+    "xkd": ("", "video_teacher.safetensors"),
+    "patch_contrast": ("", "backbone.safetensors"),
+    "tagger": ("model.safetensors", "model.safetensors"),
+    "vqgan": ("", "model.safetensors"),
+    "mmvid": ("", "model.safetensors"),
+}
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the git history back to {RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+def run_released(release, script, *flags):
+    return run(release / script, *flags, env={"PYTHONPATH": str(release), "FRESH_RANKS": "1"})
+
+
+@pytest.fixture(scope="module", params=FLAGS)
+def stage(request, release, tmp_path_factory):
+    """A stage, with a run that the release left unfinished, and three ways to run its script."""
+    stage = make_stage(request.param, tmp_path_factory.mktemp(request.param))
+    stage.name, stage.stored = request.param, tmp_path_factory.mktemp("stored")
+    copy = shutil.copy(release / stage.script, tmp_path_factory.mktemp("user"))
+    stage.released = lambda *flags: run_released(release, stage.script, *flags)
+    stage.copied = lambda *flags: run(copy, *flags)
+    stage.today = lambda *flags: run(stage.script, *flags)
+    stage.released(*stage.command(), "--out_dir", stage.stored, "--stop_after", STORED_STEPS)
+    assert len(column(stage.stored, "loss")) == STORED_STEPS
+    assert not (stage.stored / "code/common/_moved.py").exists(), "that was today's code"
+    return stage
+
+
+def test_the_list_of_names_holds_all_of_the_release(release):
+    listed = run_released(release, ROOT / "tests/public_names.py").stdout.splitlines()
+    assert "common.nets.vqgan:VQGAN.encode(self, pixels)" in listed
+    assert {"common.run:Run.forward(self, *nets)", "common.run:Run.eval_due"} <= set(listed)
+    assert set(listed) <= set(FILE.read_text().splitlines())
+
+
+@pytest.mark.parametrize("script", ["today", "copied"])
+def test_training_gives_the_bits_of_the_release(stage, script, tmp_path):
+    getattr(stage, script)(*stage.command(), "--out_dir", tmp_path, "--stop_after", STORED_STEPS)
+    assert_same_run(stage.stored, tmp_path)
+    assert newest(stage.stored)["args"].items() <= newest(tmp_path)["args"].items()
+
+
+def test_a_stored_run_resumes(stage, tmp_path):
+    then, now = (shutil.copytree(stage.stored, tmp_path / name) for name in ("then", "now"))
+    stage.released("--resume", then)
+    stage.today("--resume", now)
+    assert read_rows(now)[-1]["step"] == STEPS
+    assert_same_run(then, now)
+
+
+def test_a_stored_run_evaluates(stage):
+    flags = ["--mode", "eval", "--checkpoint", stage.stored]
+    expected = stage.released(*flags).metrics
+    assert stage.copied(*flags).metrics == expected
+    assert stage.today(*flags).metrics.items() >= expected.items()
+
+
+def predictions(script, stage, source, folder):
+    given = "clip 1" if stage.name == "mmvid" else stage.data / "val"
+    script("--mode", "predict", "--checkpoint", source, "--input", given, "--output", folder)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_stored_run_exports_and_both_predict(stage, tmp_path):
+    output, name = EXPORTS[stage.name]
+    for script in ("released", "today", "copied"):
+        flags = ["--checkpoint", stage.stored, "--output", tmp_path / script / output]
+        getattr(stage, script)("--mode", "export", *flags)
+        then, now = (checkpoint.load(tmp_path / each / name) for each in ("released", script))
+        weights = "network" if stage.name == "neural" else "model"
+        torch.testing.assert_close(now[weights], then[weights], rtol=0, atol=0)
+    export = tmp_path / "released" / name
+    if stage.name == "vqgan":  # which has nothing to predict
+        flags = ["--mode", "eval", "--checkpoint", export]
+        assert stage.today(*flags).metrics == stage.released(*flags).metrics
+        return
+    for kind, source in (("run", stage.stored), ("export", export)):
+        expected = predictions(stage.released, stage, source, tmp_path / f"{kind} then")
+        assert expected
+        for script in ("today", "copied"):
+            found = predictions(getattr(stage, script), stage, source, tmp_path / kind / script)
+            assert found.items() >= expected.items()
