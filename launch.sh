@@ -67,7 +67,7 @@ if [[ $script == test ]]; then
     cd "$here"
     exec "$python" -m pytest "$@"
 elif [[ -n ${NNODES:-}${SLURM_JOB_ID:-} || " $*" == *" --max"[-_]restarts* ]]; then
-    exec "$python" -m common._cluster "$script" "$@"
+    exec "$python" -m common._run.cluster "$script" "$@"
 else
     exec "$python" "$script" "$@"
 fi

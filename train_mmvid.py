@@ -25,37 +25,37 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser, note_idle
-from common.data import controls as control_images
-from common.data.caption_files import read_prompts
-from common.data.captioned import (
+from common.data.files import output_file
+from common.data.tables import write_csv
+from common.errors import Stopped, UserError, refuse_if
+from common.launch import command_line, launch
+from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
+from common.methods.mmvid import controls as control_images
+from common.methods.mmvid import published, vqgan_training
+from common.methods.mmvid import sampling as token_sampling
+from common.methods.mmvid.caption_files import read_prompts
+from common.methods.mmvid.controls import Control, random_cells, shift_colour, visible_cells, warp
+from common.methods.mmvid.data import (
     Captioned,
     add_data_flags,
     read_training_data,
     read_validation_data,
     resolve_data_flags,
 )
-from common.data.controls import Control, random_cells, shift_colour, visible_cells, warp
-from common.data.demo_captions import judge
-from common.data.files import output_file
-from common.data.footage import Crop, Footage, Frames, random_crop, write_clip
-from common.data.tables import write_csv
-from common.data.text import PAD, LanguageModel, Tokenizer
-from common.data.token_cache import TokenCache
-from common.errors import Stopped, UserError, refuse_if
-from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
-from common.mmvid_optim import Rate, add_optimizer_flags, new_optimizer
-from common.nets import mmvid_published as published
-from common.nets import token_sampling, vqgan_training
-from common.nets.mmvid_parts import Parts, Saved
-from common.nets.token_sampling import draw_tokens, gumbel, pass_schedule, remask_counts
-from common.nets.transformer import AxialPositions, Transformer, load_clip_blocks
-from common.nets.vqgan import VQGAN, load_vqgan
-from common.nets.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
+from common.methods.mmvid.demo import judge
+from common.methods.mmvid.footage import Crop, Footage, Frames, random_crop, write_clip
+from common.methods.mmvid.frozen import Parts, Saved
+from common.methods.mmvid.model import AxialPositions, Transformer, load_clip_blocks
+from common.methods.mmvid.optim import Rate, add_optimizer_flags, new_optimizer
+from common.methods.mmvid.report import tinted
+from common.methods.mmvid.sampling import draw_tokens, gumbel, pass_schedule, remask_counts
+from common.methods.mmvid.text import PAD, LanguageModel, Tokenizer
+from common.methods.mmvid.token_cache import TokenCache
+from common.methods.mmvid.vqgan import VQGAN, load_vqgan
+from common.methods.mmvid.vqgan_training import CodeUsage, PatchGAN, adaptive_weight, evaluate_vqgan
 from common.optim import count_parameters, set_lr, shard, trainable_parameters
-from common.pictures import animation, tinted
 from common.precision import evaluating, full_precision
-from common.report import Picture
+from common.report import Picture, animation
 from common.resume import prepare_run, stored_args
 from common.run import Run, print_metrics
 from common.sampler import seed_everything

@@ -24,14 +24,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from common import checkpoint, distributed, flags, log
-from common.augment import shift, smooth_resize
 from common.cli import Parser, note_idle
 from common.data.arrays import write_array
-from common.data.feature_cache import cached_features
 from common.data.files import cache_folder, digest, output_file, write_atomically
 from common.data.images import list_images, to_tensor
-from common.data.response_layouts import HEMISPHERES, algonauts_images, algonauts_subjects
-from common.data.responses import (
+from common.data.tables import write_csv
+from common.errors import UserError, refuse_if, some
+from common.launch import command_line, launch
+from common.loader import Batch, EvalLoader, TrainLoader
+from common.methods.neural.augment import shift, smooth_resize
+from common.methods.neural.data import (
     DATA_FLAGS,
     Study,
     Subject,
@@ -39,20 +41,24 @@ from common.data.responses import (
     read_training_data,
     read_validation_data,
 )
-from common.data.stimuli import Stimuli
-from common.data.tables import write_csv
-from common.errors import UserError, refuse_if, some
-from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader
-from common.nets.tower import CLIP, Tower, is_local
+from common.methods.neural.feature_cache import cached_features
+from common.methods.neural.layouts import HEMISPHERES, algonauts_images, algonauts_subjects
+from common.methods.neural.model import CLIP, Tower, is_local
+from common.methods.neural.report import (
+    Scores,
+    contact_sheet,
+    finite_mean,
+    histogram,
+    score_voxels,
+    write_scores,
+)
+from common.methods.neural.ridge import fit_ridge
+from common.methods.neural.stimuli import Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
-from common.pictures import contact_sheet
 from common.precision import evaluating, full_precision
 from common.report import Picture, write_page
 from common.resume import stored_args
-from common.ridge import fit_ridge
 from common.run import Run, print_metrics
-from common.voxel_report import Scores, finite_mean, histogram, score_voxels, write_scores
 
 # ---------------------------------------------------------------------------------------- flags
 

@@ -24,12 +24,18 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log, probes
+from common import checkpoint, distributed, flags, log
+from common.augment import Box, colour_jitter, random_box, try_box
 from common.cli import Parser, note_idle
 from common.data.arrays import write_rows
 from common.data.files import output_file
 from common.data.images import read_image, to_tensor
-from common.data.photo_sets import (
+from common.data.tables import write_csv
+from common.errors import UserError, refuse_if
+from common.launch import command_line, launch
+from common.loader import EvalLoader, TrainLoader, examples
+from common.methods.patch_contrast import probes
+from common.methods.patch_contrast.data import (
     Photos,
     SingleViews,
     add_data_flags,
@@ -38,12 +44,8 @@ from common.data.photo_sets import (
     read_training_data,
     read_validation_data,
 )
-from common.data.tables import write_csv
-from common.data.views import Box, colour_jitter, random_box, try_box
-from common.errors import UserError, refuse_if
-from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader, examples
-from common.nets.vit import ViT, load_backbone, read_weights, save_backbone
+from common.methods.patch_contrast.model import ViT, load_backbone, read_weights, save_backbone
+from common.methods.patch_contrast.report import draw_pairs, pca_colours
 from common.optim import (
     adamw,
     clip_each_,
@@ -53,9 +55,8 @@ from common.optim import (
     shard,
     trainable_parameters,
 )
-from common.pictures import draw_pairs, pca_colours, side_by_side
 from common.precision import evaluating
-from common.report import Picture
+from common.report import Picture, side_by_side
 from common.resume import stored_args
 from common.run import Run, print_metrics
 from common.schedules import cosine

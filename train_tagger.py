@@ -26,20 +26,20 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser, note_idle
-from common.data.buckets import Buckets, build_buckets, fit, read_buckets
 from common.data.files import PathList, output_file, write_text
 from common.data.images import list_images, read_image, to_image, to_tensor
 from common.data.label_files import tag_key, write_sidecars
-from common.data.labels import Labels, read_vocabulary, read_word_vectors
 from common.data.tables import write_csv
-from common.data.tagged import add_data_flags, read_training_data, read_validation_data
 from common.errors import UserError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader, examples
-from common.metrics import MultiLabelScorer, TagScores
-from common.nets.backbones import Backbone, is_tresnet
-from common.nets.ml_danbooru import TaggerFile
-from common.nets.onnx_export import export_onnx
+from common.methods.tagger.buckets import Buckets, build_buckets, fit, read_buckets
+from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
+from common.methods.tagger.labels import Labels, read_vocabulary, read_word_vectors
+from common.methods.tagger.metrics import MultiLabelScorer, TagScores
+from common.methods.tagger.model import Backbone, is_tresnet
+from common.methods.tagger.onnx_export import export_onnx
+from common.methods.tagger.published import TaggerFile
 from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
 from common.report import Picture

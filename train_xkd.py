@@ -21,9 +21,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
-from common.data import audio, clip_augment
+from common.data import audio
 from common.data.arrays import write_arrays
-from common.data.av_clips import (
+from common.data.files import output_file
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
+from common.data.video_index import Videos, index_videos
+from common.errors import UserError, refuse_if
+from common.launch import command_line, launch
+from common.loader import Batch, EvalLoader, TrainLoader, examples, gather
+from common.methods.xkd import augment as clip_augment
+from common.methods.xkd.augment import ClipAugment
+from common.methods.xkd.data import (
     MODALITIES,
     ClipReader,
     Pair,
@@ -34,15 +42,7 @@ from common.data.av_clips import (
     read_training_data,
     spectrograms,
 )
-from common.data.clip_augment import ClipAugment
-from common.data.files import output_file
-from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.video_index import Videos, index_videos
-from common.data.xkd_config import XKDParser
-from common.errors import UserError, refuse_if
-from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader, examples, gather
-from common.nets.xkd_backbone import (
+from common.methods.xkd.model import (
     Backbone,
     Transformer,
     patchify,
@@ -52,6 +52,8 @@ from common.nets.xkd_backbone import (
     unpatchify,
     xavier_,
 )
+from common.methods.xkd.probes import linear_probe
+from common.methods.xkd.published import XKDParser
 from common.optim import (
     adamw,
     clip_each_,
@@ -62,7 +64,6 @@ from common.optim import (
     trainable_parameters,
 )
 from common.precision import evaluating, full_precision
-from common.probes import linear_probe
 from common.report import Picture
 from common.resume import stored_args
 from common.run import Run, print_metrics

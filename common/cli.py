@@ -89,6 +89,7 @@ class Parser(argparse.ArgumentParser):
         self.modes, self.train_modes = modes, train_modes
         self.parallel_modes = [*train_modes, "eval"]
         self.batch_per_process, self.checkpoint_flags = batch_per_process, checkpoint_flags
+        self.notes: list[str] = []  # warnings to give at start-up
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, _Kind] = {}
         self._used_in: dict[str, Sequence[str]] = {}
@@ -140,6 +141,10 @@ class Parser(argparse.ArgumentParser):
         typed = self._explicit(sys.argv[1:] if argv is None else argv)
         config = self._from_file(typed["config"]) if typed.get("config") else {}
         given = {**config, **typed}
+        if folder := self.run_folder(given):
+            given["out_dir"] = folder
+        if str(given.get("resume")).lower() in ("", "0", "false"):
+            del given["resume"]
         mode = given.get("mode", "train")
         training = mode in self.train_modes
         if training:
@@ -162,7 +167,7 @@ class Parser(argparse.ArgumentParser):
         values = {action.dest: action.default for action in self._actions if action.dest != "help"}
         values |= self.presets[preset]
         args = Namespace(**{**values, **stored, **given})
-        names, notes = set(given), []
+        names, notes = set(given), list(self.notes)
         for name, (target, convert) in self._aliases.items():
             if given.get(name) is not None and (name in typed or target not in typed):
                 setattr(args, target, convert(given[name], args))
@@ -204,6 +209,10 @@ class Parser(argparse.ArgumentParser):
         if not isinstance(values, dict | None):
             raise UserError(f"{path}: expected lines of the form 'flag: value'")
         return values or {}
+
+    def run_folder(self, given: dict[str, Any]) -> str | None:
+        """The folder that the given flags name. Override this if others than --out_dir can."""
+        return given.get("out_dir")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message.removeprefix('argument ')} (see --help)")

@@ -17,10 +17,11 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from common import _spawn, checkpoint, distributed, log
-from common._cluster import Place, find_place
-from common._lock import remove_unused_folders
-from common._signals import EXIT_STOPPED, exit_with, on_stop
+from common import checkpoint, distributed, log
+from common._run import spawn as _spawn
+from common._run.cluster import Place, find_place
+from common._run.lock import remove_unused_folders
+from common._run.signals import EXIT_STOPPED, exit_with, on_stop
 from common.errors import RunError, Stopped, UserError, require
 from common.resume import prepare_run
 from common.sampler import seed_everything

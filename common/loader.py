@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from common import distributed, log
-from common._signals import obey_only, stops_held_back
+from common._run.signals import obey_only, stops_held_back
 from common.errors import Unreadable, UserError, some
 from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _seed_cpu, _Shard
 
@@ -33,7 +33,7 @@ class Dataset(Protocol):
         """
 
 
-def _check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
+def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
     """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
     if bad and len(bad) >= total:
         raise UserError(f"{len(bad)} of {total} files {problem}: {some(bad)}")
@@ -87,7 +87,7 @@ class _Loader:
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
         if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):  # not predict
-            _check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+            check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
 class TrainLoader(_Loader):

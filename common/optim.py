@@ -62,7 +62,7 @@ def shard(optimizer: Optimizer, enabled: bool) -> Optimizer:
     """A new optimiser of the same kind, of whose state each rank keeps only a part."""
     if not enabled or distributed.world_size() == 1:
         return optimizer
-    from common._sharded import Sharded  # slow to import
+    from common._run.sharded import Sharded  # slow to import
 
     return Sharded(optimizer.param_groups, type(optimizer))
 

@@ -4,16 +4,19 @@ import base64
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from common.data.files import write_text
+from common.data.images import to_image
 
+_GAP = 6  # pixels between two panels
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
 section { display: flex; flex-wrap: wrap; gap: 16px }
@@ -32,6 +35,22 @@ class Picture:
 
     image: Image.Image | Sequence[Image.Image]
     caption: str = ""
+
+
+def side_by_side(panels: Iterable[Tensor], height: int = 192) -> Image.Image:
+    """Images [3, H, W], as uint8 or from 0 to 1, brought to one height without smoothing."""
+    images = [to_image(pixels) for pixels in panels]
+    widths = [image.width * height // image.height for image in images]
+    sheet, left = Image.new("RGB", (sum(widths) + _GAP * (len(widths) - 1), height), "white"), 0
+    for image, width in zip(images, widths, strict=True):
+        sheet.paste(image.resize((width, height), Image.Resampling.NEAREST), (left, 0))
+        left += width + _GAP
+    return sheet
+
+
+def animation(clips: Tensor) -> list[Image.Image]:
+    """The frames of clips [clips, T, 3, H, W] that play side by side."""
+    return [side_by_side(frames, 128) for frames in clips.unbind(1)]
 
 
 def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[Picture]]) -> None:

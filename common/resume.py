@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoint, distributed, flags, log
-from common._lock import lock
+from common._run.lock import lock
 from common.errors import UserError
 
 

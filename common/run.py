@@ -26,10 +26,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
-from common._backward import Backward
-from common._progress import Progress
-from common._records import Records, as_json, as_text
-from common._signals import on_stop
+from common._run.backward import Backward
+from common._run.progress import Progress
+from common._run.records import Records, as_json, as_text
+from common._run.signals import on_stop
 from common.errors import RunError, Stopped, UserError
 from common.loader import Batch, TrainLoader
 from common.meters import _Meters

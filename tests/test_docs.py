@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from common.cli import Parser
-from common.nets import mmvid_published
+from common.methods.mmvid import published as mmvid_published
 from tests.helpers import ROOT, column, newest, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

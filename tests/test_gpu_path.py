@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import distributed
-from common.nets.vqgan import VQGAN
+from common.methods.mmvid.vqgan import VQGAN
 from common.run import Run
 from tests.helpers import ROOT, column, needs_fake_cuda, newest, on_ranks
 from tests.stages import FLAGS, make_stage

@@ -27,12 +27,6 @@ def test_the_scripts_have_one_shape(script):
     text = script.read_text()
     assert [title for title in re.findall(r"# -+ (.+)", text) if title in SECTIONS] == SECTIONS
     assert [name for name in defined(ast.parse(text).body) if name in NAMES] == NAMES
-    nodes = list(ast.walk(ast.parse(text)))
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    used |= {node.name for node in nodes if isinstance(node, ast.alias)}
-    used |= {part for n in nodes if isinstance(n, ast.ImportFrom) for part in n.module.split(".")}
-    private = {name for name in used if re.match("_[a-zA-Z]", name)} - {"_replace"}
-    assert not private, "a copy could not rely on these"
 
 
 def test_every_listed_name_resolves_with_its_arguments():

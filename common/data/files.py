@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data._limits import DEPTH
+from common.data.limits import DEPTH
 from common.errors import RunError, UserError
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}

@@ -11,8 +11,8 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from common.data._limits import FILE_BYTES, IMAGE_PIXELS, too_large
 from common.data.files import list_files
+from common.data.limits import FILE_BYTES, IMAGE_PIXELS, too_large
 from common.errors import Unreadable
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

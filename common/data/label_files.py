@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from common import log
-from common.data._limits import NOTE_BYTES
-from common.data._locate import locate
 from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
-from common.data.tables import Row, _heading, read_json, read_table, read_text
+from common.data.limits import NOTE_BYTES
+from common.data.locate import locate
+from common.data.tables import Row, heading_key, read_json, read_table, read_text
 from common.errors import UserError, some
 
 _DISTINCT_TAGS = 2**20  # that are remembered: a million images repeat a few thousand
@@ -41,7 +41,7 @@ def tag_key(tag: str) -> str:
     return " ".join(tag.replace("_", " ").casefold().split()) or tag
 
 
-def _read_records(
+def read_records(
     images: str | None,
     labels: str | None,
     flags: tuple[str, str] = ("--imgs_train", "--label_train"),
@@ -205,7 +205,7 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
         header = [""] * len(header)  # there is none
     else:
         rows = rows[1:]
-    titles = [_heading(title) for title in header]
+    titles = [heading_key(title) for title in header]
 
     def titled(pattern: str, among: Sequence[int]) -> list[int]:
         return [i for i in among if titles[i] and re.fullmatch(pattern, titles[i])]

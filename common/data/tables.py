@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from common import log
-from common.data._limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
 from common.data.files import write_text
+from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
 from common.errors import UserError
 
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
@@ -194,10 +194,10 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return sum(bool(_HEADING.fullmatch(_heading(cell))) for cell in cells) > 1
+    return sum(bool(_HEADING.fullmatch(heading_key(cell))) for cell in cells) > 1
 
 
-def _heading(cell: str) -> str:
+def heading_key(cell: str) -> str:
     """A column's title, for matching: `File Name` is `filename`."""
     return re.sub(r"[\W_]", "", cell.casefold())
 

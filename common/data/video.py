@@ -13,8 +13,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from common.data._limits import FRAME_PIXELS, FRAME_RATIO
 from common.data.files import write_atomically
+from common.data.limits import FRAME_PIXELS, FRAME_RATIO
 from common.errors import Unreadable
 
 VIDEO_SUFFIXES = frozenset(
@@ -62,7 +62,7 @@ def frame_times(path: str | Path) -> np.ndarray:
     return read_timeline(path).frame_times
 
 
-def _on_screen(shown: np.ndarray, times: Sequence[float] | np.ndarray) -> np.ndarray:
+def on_screen(shown: np.ndarray, times: Sequence[float] | np.ndarray) -> np.ndarray:
     """For each time, the index of the last frame `shown` by then, or else of the first frame."""
     return (np.searchsorted(shown, np.asarray(times) + _SLACK, side="right") - 1).clip(0)
 
@@ -180,7 +180,7 @@ def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | Non
     shown = np.unique([t for t, p in zip(stamps, packets, strict=True) if not p.is_discard])
     if not len(shown):
         raise Unreadable(path, "it has no frames with timestamps")
-    chosen = shown[_on_screen(shown, times)].tolist()
+    chosen = shown[on_screen(shown, times)].tolist()
     wanted = set(chosen)
     counted = iter(shown.tolist()) if _is_numbered(stream) else None
 
@@ -204,7 +204,7 @@ def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | Non
         raise Unreadable(path, f"no frame near {times.min():.2f} s can be decoded")
     # Some packets hold no picture, such as a repeat, or what precedes a cut's first keyframe.
     decoded = sorted(pictures)
-    return np.stack([pictures[decoded[i]] for i in _on_screen(np.array(decoded), chosen)])
+    return np.stack([pictures[decoded[i]] for i in on_screen(np.array(decoded), chosen)])
 
 
 def _size(frame: Any, pixel_aspect: Fraction | None, short_side: int | None) -> tuple[int, int]:

@@ -10,9 +10,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_mmvid as mmvid
-from common.data.text import Tokenizer
-from common.nets.token_sampling import draw_tokens
-from common.nets.vqgan import VQGAN
+from common.methods.mmvid.sampling import draw_tokens
+from common.methods.mmvid.text import Tokenizer
+from common.methods.mmvid.vqgan import VQGAN
 
 PUBLISHED_GFLOP = 1527
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from common.errors import require
-from common.ridge import fit_ridge
+from common.methods.neural.ridge import fit_ridge
 from tests.benchmarks.timing import best_time
 
 ALPHAS = np.logspace(-2, 4, 13)

@@ -15,8 +15,8 @@ from torchvision import transforms as T
 
 import train_patch_contrast as pc
 from common.data import demo
-from common.data.photo_sets import read_photos
 from common.loader import _Source
+from common.methods.patch_contrast.data import read_photos
 from common.sampler import _Shard
 
 BATCH, ROUNDS = 32, 20

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from common import distributed
-from common.data import av_clips
+from common.methods.xkd import data as av_clips
 from common.run import Run
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.metrics import MultiLabelScorer
+from common.methods.tagger.metrics import MultiLabelScorer
 from tests.benchmarks.timing import best_time, compare
 
 CLASSES = 12547

@@ -16,9 +16,10 @@ from torch.utils.data import default_collate
 from torchvision.transforms import ColorJitter, RandomResizedCrop
 
 import train_xkd
-from common.data import audio, av_clips, demo, video
+from common.data import audio, demo, video
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
+from common.methods.xkd import data as av_clips
 
 SECONDS, FPS, CLIPS = 10, 30, 30
 

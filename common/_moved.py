@@ -1,0 +1,89 @@
+"""Released import paths, and where each lives now. Nothing is imported until it is asked for."""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# An old path gives the very module that took its place. "module:name" is a name that left it.
+MOVED = {
+    "common.data.av_clips": "common.methods.xkd.data",
+    "common.data.buckets": "common.methods.tagger.buckets",
+    "common.data.caption_files": "common.methods.mmvid.caption_files",
+    "common.data.captioned": "common.methods.mmvid.data",
+    "common.data.clip_augment": "common.methods.xkd.augment",
+    "common.data.controls": "common.methods.mmvid.controls",
+    "common.data.demo_captions": "common.methods.mmvid.demo",
+    "common.data.feature_cache": "common.methods.neural.feature_cache",
+    "common.data.footage": "common.methods.mmvid.footage",
+    "common.data.labels": "common.methods.tagger.labels",
+    "common.data.photo_sets": "common.methods.patch_contrast.data",
+    "common.data.response_layouts": "common.methods.neural.layouts",
+    "common.data.responses": "common.methods.neural.data",
+    "common.data.stimuli": "common.methods.neural.stimuli",
+    "common.data.tagged": "common.methods.tagger.data",
+    "common.data.text": "common.methods.mmvid.text",
+    "common.data.token_cache": "common.methods.mmvid.token_cache",
+    "common.data.views": "common.augment",
+    "common.data.xkd_config": "common.methods.xkd.published",
+    "common.metrics": "common.methods.tagger.metrics",
+    "common.mmvid_optim": "common.methods.mmvid.optim",
+    "common.nets.backbones": "common.backbones",
+    "common.nets.ml_danbooru": "common.methods.tagger.published",
+    "common.nets.mmvid_parts": "common.methods.mmvid.frozen",
+    "common.nets.mmvid_published": "common.methods.mmvid.published",
+    "common.nets.onnx_export": "common.methods.tagger.onnx_export",
+    "common.nets.token_sampling": "common.methods.mmvid.sampling",
+    "common.nets.tower": "common.methods.neural.model",
+    "common.nets.transformer": "common.methods.mmvid.model",
+    "common.nets.vit": "common.methods.patch_contrast.model",
+    "common.nets.vqgan": "common.methods.mmvid.vqgan",
+    "common.nets.vqgan_training": "common.methods.mmvid.vqgan_training",
+    "common.nets.xkd_backbone": "common.methods.xkd.model",
+    "common.pictures": "common.report",
+    "common.probes": "common.methods.patch_contrast.probes",
+    "common.ridge": "common.methods.neural.ridge",
+    "common.voxel_report": "common.methods.neural.report",
+    "common.augment:shift": "common.methods.neural.augment",
+    "common.augment:smooth_resize": "common.methods.neural.augment",
+    "common.data.arrays:read_matrix": "common.methods.neural.matrices",
+    "common.nets.backbones:Backbone": "common.methods.tagger.model",
+    "common.nets.backbones:FReLU": "common.methods.tagger.model",
+    "common.nets.backbones:is_tresnet": "common.methods.tagger.model",
+    "common.pictures:contact_sheet": "common.methods.neural.report",
+    "common.pictures:draw_pairs": "common.methods.patch_contrast.report",
+    "common.pictures:pca_colours": "common.methods.patch_contrast.report",
+    "common.pictures:tinted": "common.methods.mmvid.report",
+    "common.probes:linear_probe": "common.methods.xkd.probes",
+}
+_EMPTIED_PACKAGE = "common.nets"
+
+
+class MovedModules:
+    """The import hook for the modules in `MOVED`."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == _EMPTIED_PACKAGE:
+            return ModuleSpec(name, None, is_package=True)
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes a blank module, which `exec_module` then replaces."""
+
+    def exec_module(self, blank: ModuleType) -> None:
+        sys.modules[blank.__name__] = importlib.import_module(MOVED[blank.__name__])
+        keep_moved_names(blank.__name__)
+
+
+def keep_moved_names(old_path: str) -> None:
+    """Let the module at `old_path` still offer the names that have left it."""
+    module = sys.modules[old_path]
+
+    def find(name: str) -> Any:
+        if home := MOVED.get(f"{old_path}:{name}"):
+            return getattr(importlib.import_module(home), name)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    if any(key.startswith(f"{old_path}:") for key in MOVED):
+        vars(module)["__getattr__"] = find

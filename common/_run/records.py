@@ -1,0 +1,125 @@
+"""What rank 0 writes into the run folder, checkpoints aside, and what it shows on the terminal."""
+
+import json
+import math
+import os
+import shutil
+import zlib
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common import checkpoint, log, report, resume
+from common._run.lock import LOCK_FILE
+from common.data.files import _TEMPORARY_NAME, write_text
+from common.errors import UserError, require
+
+
+def as_json(values: Mapping[str, Any]) -> str:
+    """One line of strict JSON, which has no NaN: a value that is not finite becomes null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+    return json.dumps(finite)
+
+
+def as_text(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.5g}" for name, value in values.items())
+
+
+class Records:
+    """Winds the folder's records back to the step that it resumes."""
+
+    def __init__(self, args: Namespace, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.folder = Path(args.out_dir)
+        self.title = f"{args.method}: {self.folder.name}"
+        log.add_file(self.folder / "log.txt")
+        _remove_leftovers(self.folder)
+        settings = {"mode": args.mode, **resume._settings(args)}
+        if args.mode == "train":
+            del settings["mode"]  # so that the file also serves as --config in the other modes
+        write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+        self._copy_code(args._flags.script, step)
+
+        self.rows = _rows_until(args.resume_from, step)
+        path = self.folder / "metrics.jsonl"
+        write_text(path, "".join(as_json(row) + "\n" for row in self.rows))
+        self.metrics = path.open("a", buffering=1)
+        report._drop_sections_after(self.folder, step)
+        self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else 0)
+        self.wandb = None
+        if args.wandb:
+            identity = f"{self.folder.name}-{zlib.crc32(bytes(self.folder)):08x}"
+            self.wandb = require("wandb", "--wandb").init(
+                project=args.wandb, dir=self.folder, config=settings, id=identity, resume="allow"
+            )
+            self.wandb.define_metric("*", step_metric="step")
+
+    def _copy_code(self, script: str | None, step: int) -> None:
+        """Code that was edited before a resume goes beside the first copy, never over it."""
+        package = Path(__file__).parents[1]
+        sources = {path.relative_to(package.parent): path for path in package.rglob("*.py")}
+        if script:
+            sources[Path(Path(script).name)] = Path(script)
+        for name, source in sources.items():
+            target = self.folder / "code" / name
+            if target.exists() and target.read_bytes() == source.read_bytes():
+                continue
+            if target.exists() and step > 0:
+                target = self.folder / "code" / f"from_step_{step}" / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+
+    def write(self, row: dict[str, Any], extra: Mapping[str, float] | None = None) -> None:
+        """`extra` holds timings, which stay out of metrics.jsonl so that runs can be compared."""
+        line = as_json(row)
+        self.metrics.write(line + "\n")
+        self.rows.append(json.loads(line))
+        values = {**row, **(extra or {})}
+        for name, value in values.items():
+            if name != "step":
+                self.board.add_scalar(name, value, row["step"])
+        if self.wandb:
+            self.wandb.log(values)
+
+    def refresh_report(self) -> None:
+        report._write(self.folder, self.title, self.rows)
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the records."""
+        os.fsync(self.metrics.fileno())
+        self.board.flush()
+
+    def close(self) -> None:
+        self.board.close()
+        if self.wandb:
+            self.wandb.finish()
+        self.metrics.close()
+        log._close_files()
+
+
+def _remove_leftovers(run_folder: Path) -> None:
+    """Remove the files that a killed job was writing. A run nested in this one may be alive."""
+    for folder, subfolders, names in os.walk(run_folder):
+        if LOCK_FILE in names and Path(folder) != run_folder:
+            subfolders.clear()
+            continue
+        for name in filter(_TEMPORARY_NAME.fullmatch, names):
+            Path(folder, name).unlink(missing_ok=True)
+
+
+def _rows_until(start: str | None, step: int) -> list[dict[str, Any]]:
+    path = checkpoint._run_folder(Path(start)) / "metrics.jsonl" if start else None
+    if path is None or not path.exists():
+        return []
+    *lines, _ = path.read_text().split("\n")  # a kill may have torn the last line
+    try:
+        return [row for line in lines if line and (row := json.loads(line))["step"] <= step]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Repair or remove it.") from error

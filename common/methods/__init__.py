@@ -1,0 +1,1 @@
+"""One folder for each script, with all that serves only that script."""

@@ -1,0 +1,170 @@
+"""What training a VQGAN needs: flags, the PatchGAN and its losses, code restarts and scores."""
+
+import math
+from argparse import Namespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import distributed, flags
+from common.cli import Parser
+from common.errors import UserError
+from common.loader import EvalLoader, as_batch, examples
+from common.methods.mmvid.footage import Frames
+from common.methods.mmvid.vqgan import VQGAN
+from common.precision import evaluating
+from common.report import Picture, side_by_side
+
+FLAG_NAMES = (  # of the flags below, for `note_idle`
+    "vae_iters vae_batch_size vae_learning_rate ch ch_mult num_res_blocks attn_resolutions "
+    "z_channels embed_dim n_embed norm_groups pixel_loss restart_every disc_*"
+)
+
+
+def add_vqgan_flags(parser: Parser) -> None:
+    add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
+    whole = flags.positive_int
+    add("--vae_iters", 100_000, "its --iters", type=whole)
+    add("--vae_batch_size", 24, "its --batch_size, in frames", type=whole)
+    add("--vae_learning_rate", 1.08e-4, "its --learning_rate", type=flags.positive_float)
+    add("--ch", 128, "width of the first level", type=whole)
+    add("--ch_mult", [1, 1, 2, 2, 4], "widths; a level halves the side", type=whole, nargs="+")
+    add("--num_res_blocks", 2, "blocks a level", type=whole)
+    add("--attn_resolutions", [16], "the sides that have attention", type=whole, nargs="*")
+    add("--z_channels", 256, "width of the encoder's output", type=whole)
+    add("--embed_dim", 256, "width of a code", type=whole)
+    add("--n_embed", 1024, "codes", type=whole)
+    add("--norm_groups", 32, "of GroupNorm; it must divide --ch", type=whole)
+    add("--pixel_loss", "l1", "l2 learns faster in short runs", choices=["l1", "l2"])
+    add("--restart_every", 25, "steps between code restarts; 0 is off", type=flags.non_negative_int)
+    add("--disc_weight", 0.8, "of the PatchGAN loss; 0 is off", type=flags.non_negative_float)
+    add("--disc_start", None, "its first step; by default half way", type=flags.non_negative_int)
+    add("--disc_width", 64, "of the PatchGAN's first layer", type=whole)
+    add("--disc_activation", "leaky_relu", "between its layers", choices=["leaky_relu", "silu"])
+
+
+def check_vqgan_flags(args: Namespace) -> None:
+    stride = 2 ** (len(args.ch_mult) - 1)
+    if args.image_size % stride:
+        raise UserError(f"--image_size must be a multiple of {stride}, given --ch_mult")
+    if args.ch % args.norm_groups:
+        raise UserError(f"--norm_groups {args.norm_groups} must divide --ch {args.ch}")
+    if args.disc_weight and args.image_size < 24:
+        raise UserError("the PatchGAN needs an --image_size of 24 or more: pass --disc_weight 0")
+
+
+def new_vqgan(args: Namespace) -> VQGAN:
+    levels = range(len(args.ch_mult))
+    attention = [level for level in levels if args.image_size >> level in args.attn_resolutions]
+    sizes = args.z_channels, args.embed_dim, args.n_embed, args.norm_groups
+    return VQGAN(args.ch, args.ch_mult, args.num_res_blocks, attention, *sizes)
+
+
+def _hinge_loss(real: Tensor, fake: Tensor) -> Tensor:
+    return (F.relu(1 - real.float()).mean() + F.relu(1 + fake.float()).mean()) / 2
+
+
+class PatchGAN(nn.Module):
+    """Scores overlapping patches as real or reconstructed (Isola et al., arXiv:1611.07004)."""
+
+    def __init__(self, width: int = 64, activation: str = "leaky_relu") -> None:
+        super().__init__()
+        act = nn.SiLU() if activation == "silu" else nn.LeakyReLU(0.2)
+        self.main = nn.Sequential(nn.Conv2d(3, width, 4, 2, 1), act)
+        for stride in (2, 2, 1):
+            conv = nn.Conv2d(width, 2 * width, 4, stride, 1, bias=False)
+            width *= 2
+            self.main += nn.Sequential(conv, nn.BatchNorm2d(width), act)
+        self.main.append(nn.Conv2d(width, 1, 4, 1, 1))
+        for layer in self.main:
+            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
+
+    def forward(self, real: Tensor, fake: Tensor) -> Tensor:
+        """Its own loss, which sends no gradient to the VQGAN."""
+        return _hinge_loss(self.main(real), self.main(fake.detach()))
+
+    def generator_loss(self, fake: Tensor) -> Tensor:
+        """The VQGAN's loss, which sends no gradient to this network."""
+        self.requires_grad_(False)
+        loss = -self.main(fake).float().mean()
+        self.requires_grad_(True)
+        return loss
+
+
+def adaptive_weight(pixel_loss: Tensor, generator_loss: Tensor, vqgan: VQGAN) -> Tensor:
+    """The factor that makes both losses pull equally on the last layer, over the global batch."""
+    last, scale = vqgan.decoder.conv_out.weight, 128  # unscaled, fp16 gradients would underflow
+    norms = []
+    for loss in (pixel_loss, generator_loss):
+        (gradient,) = torch.autograd.grad(scale * loss, last, retain_graph=True)
+        norms.append(distributed.all_sum(gradient).norm() / (scale * distributed.world_size()))
+    return (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
+
+
+def keep_last_layer_eager(vqgan: VQGAN) -> None:
+    """`adaptive_weight` goes back through it twice, and a compiled graph allows that only once."""
+    layer = vqgan.decoder.conv_out
+    layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
+
+
+class CodeUsage(nn.Module):
+    """Counts the codes that all ranks choose, to give the unused ones a new start."""
+
+    counts: Tensor
+
+    def __init__(self, codes: int) -> None:
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(codes, dtype=torch.long))
+
+    def add(self, ids: Tensor) -> None:
+        self.counts += distributed.all_sum(_count_tokens(ids, len(self.counts)))
+
+    @torch.no_grad()
+    def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
+        """Move each code that was unused since the last call next to a random encoder output."""
+        table = vqgan.quantize.embedding.weight
+        outputs = distributed.all_cat(latents.float()).permute(0, 2, 3, 1).flatten(0, 2)
+        chosen = torch.from_numpy(rng.integers(len(outputs), size=len(table))).to(table.device)
+        noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
+        table.copy_(torch.where(self.counts[:, None] == 0, outputs[chosen] + noise, table))
+        self.counts.zero_()
+
+
+def _count_tokens(ids: Tensor, codes: int) -> Tensor:
+    """Like `bincount`, which would wait for the device."""
+    return ids.new_zeros(codes).scatter_add_(0, ids.flatten(), torch.ones_like(ids).flatten())
+
+
+def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[str, float]:
+    """PSNR of the pooled squared error, beside that of these frames' own mean frame."""
+    device = distributed.device()
+    sums = torch.zeros(3, dtype=torch.float64, device=device)  # frames, errors, squares
+    total = torch.zeros(3, args.image_size, args.image_size, dtype=torch.float64, device=device)
+    counts = torch.zeros(vqgan.codes, dtype=torch.long, device=device)
+    with evaluating(vqgan, args):
+        for batch in loader:
+            tokens, frames = vqgan.encode(batch["frame"]), batch["frame"].double() / 255
+            sums[0] += len(frames)
+            sums[1] += (vqgan.decode(tokens) / 255 - frames).square().mean((1, 2, 3)).sum()
+            sums[2] += frames.square().mean((1, 2, 3)).sum()
+            total += frames.sum(0)
+            counts += _count_tokens(tokens, vqgan.codes)
+    count, error, squares = distributed.all_sum(sums).tolist()
+    variance = squares / count - float((distributed.all_sum(total) / count).square().mean())
+    return {
+        "psnr": -10 * math.log10(max(error / count, 1e-10)),
+        "psnr_mean_frame": -10 * math.log10(max(variance, 1e-10)),
+        "codes_used": int(distributed.all_sum(counts).count_nonzero()),
+        "frames": int(count),
+    }
+
+
+def reconstructions(vqgan: VQGAN, frames: Frames, step: int) -> list[Picture]:
+    if not (batch := as_batch(examples(frames, 8))):
+        return []
+    pairs = torch.stack([batch["frame"], vqgan.decode(vqgan.encode(batch["frame"]))], 1)
+    caption = f"real, reconstructed; step {step}"
+    return [Picture(side_by_side(pair, 128), caption) for pair in pairs]

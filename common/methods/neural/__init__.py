@@ -1,0 +1,1 @@
+"""All that serves only train_neural.py."""

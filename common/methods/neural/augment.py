@@ -1,0 +1,48 @@
+"""Image geometry on tensors."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def shift(images: Tensor, offsets: Tensor) -> Tensor:
+    """Shift each of [B, C, H, W] by its own whole (dy, dx) in `offsets` [B, 2].
+
+    Positive offsets move the content up and left. The edges repeat, and nothing wraps around.
+    """
+    height, width = images.shape[2:]
+    rows = (torch.arange(height, device=images.device) + offsets[:, :1]).clamp(0, height - 1)
+    columns = (torch.arange(width, device=images.device) + offsets[:, 1:]).clamp(0, width - 1)
+    sources = rows[:, :, None] * width + columns[:, None, :]
+    sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)
+    return images.flatten(2).gather(2, sources).view(images.shape)
+
+
+def smooth_resize(pixels: Tensor, side: int) -> Tensor:
+    """Squash [C, H, W] to a float32 square, with scikit-image's arithmetic: a Gaussian blur
+    against aliasing, then linear interpolation, both with mirrored edges."""
+    pixels = pixels.contiguous().float()
+    height, width = pixels.shape[1:]
+    if (height, width) == (side, side):
+        return pixels
+    return _resize_matrix(height, side) @ (pixels @ _resize_matrix(width, side).T)
+
+
+@functools.lru_cache(maxsize=32)
+def _resize_matrix(old: int, new: int) -> Tensor:
+    """[new, old]: the blur and the interpolation along one axis, as one linear map."""
+    sigma = max(0.0, (old / new - 1) / 2)
+    radius = int(4 * sigma + 0.5)
+    taps = np.arange(-radius, radius + 1)
+    kernel = np.exp(-0.5 * (taps / sigma) ** 2) if radius else np.ones(1)
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    left = np.floor(centres).astype(int)
+    period = max(1, 2 * (old - 1))
+    matrix = np.zeros((new, old))
+    for neighbour in (left, left + 1):
+        sources = (neighbour + taps) % period
+        weights = (1 - abs(centres - neighbour)) * kernel / kernel.sum()
+        np.add.at(matrix, (np.arange(new)[:, None], np.minimum(sources, period - sources)), weights)
+    return torch.from_numpy(matrix).float()

@@ -1,0 +1,93 @@
+"""Arrays from NIfTI and pickle files. No file can make this code run anything."""
+
+import pickle
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data.limits import read_bytes
+from common.errors import UserError
+
+
+def _read_nifti(path: str | Path) -> np.ndarray:
+    """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
+    types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+    data = read_bytes(path)
+    try:
+        if data[344:347] != b"n+1":
+            raise ValueError("not a NIfTI-1 file")
+        order = "<" if struct.unpack_from("<i", data)[0] == 348 else ">"
+        axes, *sizes = struct.unpack_from(order + "8h", data, 40)
+        dtype = order + types[struct.unpack_from(order + "h", data, 70)[0]]
+        offset, slope, intercept = struct.unpack_from(order + "3f", data, 108)
+        volume = np.frombuffer(data, dtype, int(np.prod(sizes[:axes])), int(offset))
+    except (ValueError, KeyError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    volume = volume.reshape(sizes[:axes], order="F")
+    return volume * slope + intercept if slope and np.isfinite(slope) else volume
+
+
+def _read_pickle(path: str | Path) -> Any:
+    """Arrays and plain values from a pickle, or from a .npy file of objects."""
+    try:
+        with Path(path).open("rb") as file:
+            if file.peek(6).startswith(b"\x93NUMPY"):
+                version = np.lib.format.read_magic(file)
+                file.read(int.from_bytes(file.read(2 if version[0] == 1 else 4), "little"))
+            return _unwrapped(_PlainUnpickler(file).load())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # a broken pickle can raise anything
+        raise UserError(f"{path} is not a pickle of arrays and plain values ({error})") from error
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports nothing. Stand-ins take NumPy's place, and build arrays from the bytes alone."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        stand_ins = {
+            "dtype": _Type,
+            "ndarray": None,
+            "_reconstruct": _Array,
+            "_frombuffer": _from_bytes,
+            "scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
+        }
+        if module.partition(".")[0] == "numpy" and name in stand_ins:
+            return stand_ins[name]
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, encoding: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+class _Type:
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # the byte order
+
+
+class _Array:
+    def __init__(self, *placeholders: object) -> None:
+        self.value: Any = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, kind, fortran, data = state
+        if isinstance(data, list):  # an array of objects
+            self.value = data if shape else data[0]
+        else:
+            self.value = _from_bytes(data, kind, shape, "F" if fortran else "C")
+
+
+def _from_bytes(data: bytes, kind: _Type, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, np.dtype(kind.code)).reshape(shape, order=order)
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, _Array):
+        return _unwrapped(value.value)
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return [_unwrapped(item) for item in value] if isinstance(value, list | tuple) else value

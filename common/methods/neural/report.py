@@ -1,0 +1,99 @@
+"""Scores of single voxels, and the tables and pictures that show them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageOps
+from torch import Tensor
+
+from common.data.arrays import write_arrays
+from common.data.tables import write_csv
+from common.report import Picture
+
+Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
+
+
+def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None = None) -> Scores:
+    """Pearson's "r" and "r2" over the rows of [images, voxels] and, given ceilings, the Algonauts
+    "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
+    order = torch.randperm(len(measured), generator=torch.Generator().manual_seed(0))
+    others = torch.empty_like(order).scatter_(0, order, order.roll(1)).to(predicted.device)
+    parts = []
+    for p, y in zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True):
+        p, y = p.double(), y.to(p.device).double()
+        error = (p - y).square().sum(0)
+        usable = error.isfinite() & (y.amin(0) < y.amax(0))
+        p, y = p - p.mean(0), y - y.mean(0)
+        total = y.square().sum(0)
+        norms = (p.square().sum(0) * total).sqrt().clamp(min=1e-300)  # a flat prediction has r = 0
+        values = [(p * y).sum(0) / norms, 1 - error / total, (p[others] * y).sum(0) / norms]
+        parts.append(torch.stack(values).where(usable, torch.nan))
+    r, r2, r_shuffled = torch.cat(parts, dim=1).cpu().numpy()
+    scores = {"r": r, "r2": r2, "r_shuffled": r_shuffled}
+    if ceiling is not None:
+        scores["score"] = 100 * np.minimum(r.clip(min=0) ** 2 / np.maximum(ceiling, 1e-14), 1)
+    return scores
+
+
+def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:
+    """voxels.npz and voxels.csv, and regions.csv with means and medians."""
+    write_arrays(folder / "voxels.npz", **scores)
+    labels: list[list[str]] = [[] for _ in scores["r"]]
+    for name, voxels in regions.items():
+        for voxel in voxels:
+            labels[voxel].append(name)
+    table = np.stack(list(scores.values()), axis=1).round(6).tolist()
+    rows = [[voxel, ";".join(labels[voxel]), *values] for voxel, values in enumerate(table)]
+    write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], rows)
+
+    names = [name for name in ("r", "r2", "score") if name in scores]
+    rows = []
+    for region, voxels in [("all", range(len(labels))), *regions.items()]:
+        rows.append([region, len(voxels), int(np.isfinite(scores["r"][voxels]).sum())])
+        for name in names:
+            values = _finite(scores[name][voxels])
+            summary = [values.mean(), np.median(values)] if len(values) else [math.nan] * 2
+            rows[-1] += np.round(summary, 6).tolist()
+    header = [f"{name}_{kind}" for name in names for kind in ("mean", "median")]
+    write_csv(folder / "regions.csv", ["region", "voxels", "scored", *header], rows)
+
+
+def finite_mean(values: np.ndarray) -> float:
+    return float(_finite(values).mean()) if np.isfinite(values).any() else math.nan
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]
+
+
+def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> Picture:
+    """The distribution of r, in front of what chance gives."""
+    edges = np.linspace(-1, 1, 81)
+    counts = [np.histogram(_finite(values).clip(-1, 1), edges)[0] for values in (shuffled, r)]
+    tallest = max(1, int(np.max(counts)))
+    image = Image.new("RGB", (540, 200), "white")
+    draw = ImageDraw.Draw(image, "RGBA")
+    for heights, colour in zip(counts, ("#bbbbbb", "#1f6febc0"), strict=True):
+        for bar in np.flatnonzero(heights).tolist():
+            top = 178 - 160 * heights[bar] / tallest
+            draw.rectangle((40 + 6 * bar, top, 44 + 6 * bar, 178), colour)
+    draw.line([(40, 18), (40, 179), (520, 179)], "#555555")
+    draw.text((36, 18), str(tallest), "#555555", anchor="rm")
+    for tick in (-1, -0.5, 0, 0.5, 1):
+        draw.text((280 + 240 * tick, 184), f"{tick:g}", "#555555", anchor="mt")
+    caption = f"{name}: {len(_finite(r))} voxels by held-out r (blue), mean {finite_mean(r):.3f}"
+    return Picture(image, f"{caption}\ngrey: with the images shuffled")
+
+
+def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
+    """A square of thumbnails, in reading order."""
+    side = 96
+    columns, step = math.ceil(math.sqrt(len(images))), side + 2
+    sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
+    for number, image in enumerate(images):
+        row, column = divmod(number, columns)
+        sheet.paste(ImageOps.pad(image, (side, side), color="white"), (column * step, row * step))
+    return sheet

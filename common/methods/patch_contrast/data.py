@@ -1,0 +1,137 @@
+"""Folders of photos without labels: which to train on, which to probe, and any class folders."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from common import checkpoint, flags, log
+from common.augment import Box
+from common.cli import Parser
+from common.data.demo import demo_folder
+from common.data.files import PathList, digest
+from common.data.images import list_images, read_image, to_tensor
+from common.errors import UserError, some
+from common.methods.patch_contrast.demo import write_scenes
+
+
+def add_data_flags(parser: Parser) -> None:
+    add = parser.group("data", modes=["train", "eval"])
+    add("--data_root", None, "folder of training photos, flat or nested", type=flags.path)
+    add("--val_root", None, "folder of photos for the probes", type=flags.path)
+    add("--val_images", 1000, "else hold out a tenth, up to this", type=flags.non_negative_int)
+    add("--knn_images", 20000, "most images that vote; 0 is no kNN", type=flags.non_negative_int)
+
+
+class Photos:
+    """Images below `root`. An image's class is the first folder on the way down to it."""
+
+    def __init__(self, root: Path, paths: Sequence[Path]) -> None:
+        self.root, self.paths = root, PathList(paths)
+        names = [path.parts[len(root.parts) :] for path in paths]
+        self.classes = np.array([parts[0] if len(parts) > 1 else "" for parts in names])
+        # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
+        self._keys = np.array([int(digest(parts), 16) for parts in names], np.uint64)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def pick(self, count: int) -> "Photos":
+        """`count` of the images, or all if there are no more."""
+        return self._subset(np.argsort(self._keys)[:count])
+
+    def without_pick(self, count: int) -> "Photos":
+        return self._subset(np.argsort(self._keys)[count:])
+
+    def describe(self, role: str) -> dict[str, int | str]:
+        return {f"{role} images": len(self), f"{role} file names": digest([self._keys])}
+
+    def _subset(self, indices: np.ndarray) -> "Photos":
+        return Photos(self.root, [self.paths[index] for index in np.sort(indices)])
+
+
+class SingleViews:
+    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
+
+    def __init__(self, photos: Photos, side: int, whole: bool = False) -> None:
+        self.photos, self.side, self.whole = photos, side, whole
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        image = read_image(self.photos.paths[index])
+        if self.whole:
+            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
+        return {"image": to_tensor(_centre_view(image, self.side))}
+
+
+def read_photos(root: str | Path, flag: str) -> Photos:
+    return Photos(Path(root), list_images(root, flag))
+
+
+def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[Photos, Photos]:
+    """Training and validation photos, from --data_root, --val_root and --val_images.
+
+    Holding out leaves a whole batch to train on: of `batch_size`, or else of --batch_size.
+    """
+    data_root, val_root = args.data_root, args.val_root
+    if args.demo:
+        if val_root:
+            raise UserError("--val_root needs training data too: give --data_root")
+        folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
+        data_root, val_root = folder / "train", folder / "val"
+    train = read_photos(data_root, "--data_root")
+    if val_root:
+        val = read_photos(val_root, "--val_root")
+        if both := sorted(set(val.paths) & set(train.paths)):
+            log.warn(f"{len(both)} validation images are training images too: {some(both)}")
+        return train, val
+    held_out = min(args.val_images, len(train) // 10, len(train) - (batch_size or args.batch_size))
+    if held_out <= 0:
+        log.warn("no --val_root, and no image held out: the probe scores training images")
+        return train, train.pick(1000)
+    log.info(f"no --val_root given: holding out {held_out} training images (--val_images)")
+    return train.without_pick(held_out), train.pick(held_out)
+
+
+def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
+    """The photos to score, which by default are the run's own, and those that vote in kNN."""
+    can_vote = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
+    if args.val_root and not can_vote:
+        log.info("no kNN probe: it needs the training images, as --data_root")
+        return read_photos(args.val_root, "--val_root"), None
+    if args.demo and args.preset != "tiny":
+        raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
+    stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
+    train, val = read_training_data(args, stored.get("batch_size"))  # hold out what the run did
+    return val, knn_bank(train, val, args.knn_images)
+
+
+def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
+    """The training images that vote in the kNN probe, if the two sets allow one."""
+    known, wanted = set(train.classes.tolist()), set(val.classes.tolist())
+    if not limit or "" in known | wanted:
+        log.info("no kNN probe: it needs --knn_images above 0, and every image in a class folder")
+        return None
+    if len(known) < 2 or not known & wanted:
+        log.info("no kNN probe: it needs two training classes or more, and one in both sets")
+        return None
+    if set(val.paths) <= set(train.paths):
+        log.info("no kNN probe: every validation image would find itself")
+        return None
+    if unknown := sorted(wanted - known):
+        log.warn(f"kNN cannot get these classes right, as training lacks them: {some(unknown)}")
+    bank = train.pick(limit)
+    log.info(f"kNN probe: {len(bank)} images vote for {len(known)} classes ({some(sorted(known))})")
+    return bank
+
+
+def _centre_view(image: Image.Image, side: int) -> Image.Image:
+    """The usual evaluation crop: the middle 224/256 of the short side, resized bicubically."""
+    half, x, y = min(image.size) * 224 / 256 / 2, image.width / 2, image.height / 2
+    box = (x - half, y - half, x + half, y + half)
+    return image.resize((side, side), Image.Resampling.BICUBIC, box)

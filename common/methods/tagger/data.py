@@ -1,0 +1,113 @@
+"""A tagged image set, from its flags to its training and validation labels."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from common import flags, log
+from common.cli import Parser
+from common.data import demo
+from common.data.label_files import Record, read_records
+from common.errors import UserError, some
+from common.loader import check_bad_share
+from common.methods.tagger.demo import write_tagged_digits
+from common.methods.tagger.labels import Labels, _build_vocabulary, _hold_out, read_vocabulary
+
+
+def add_data_flags(parser: Parser) -> None:
+    add = parser.group("data", modes=["train", "eval"])
+    add("--imgs_train", None, "folder of training images", type=flags.path)
+    add("--label_train", None, "CSV or JSON of their tags; by default, sidecars", type=flags.path)
+    add("--val_share", 0.1, "held out if there is no validation set", type=flags.share)
+    add = parser.group("data", modes=["train"])
+    add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
+    add("--num_classes", None, "by default, as many as the labels have", type=flags.positive_int)
+    add = parser.group("data", modes=["train", "eval"])
+    add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
+    add("--label_val", None, "CSV or JSON of their tags; by default, sidecars", type=flags.path)
+    add("--tag_separator", None, "between the tags in a CSV cell; by default, detected")
+    add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
+    add = parser.group("data")
+    add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
+    add("--sidecar_suffix", ".txt", "of the tag files beside the images", type=_suffix)
+
+
+def _suffix(text: str) -> str:
+    return "." + text.lstrip(".")
+
+
+def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Labels, Labels]:
+    """Training and validation labels, over `tags`, --class_map or else the training tags."""
+    train, val, sources = _read_both(args)
+    if tags is None and args.class_map:
+        tags = read_vocabulary(args.class_map)
+    if tags is None:
+        indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
+        tags = _build_vocabulary(
+            train + val if indexed else train, args.min_count, args.num_classes
+        )
+    if args.num_classes and args.num_classes != len(tags):
+        raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
+    labels = Labels(train, tags, sources[0]), Labels(val, tags, sources[1])
+    log.info(f"{len(train)} training images, {len(val)} validation images, {len(tags)} tags")
+    return labels
+
+
+def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
+    """The set that the command line names, or else the one that the run was validated on."""
+    images = args.imgs_val if "imgs_val" in args.given else None
+    labels = args.label_val if "label_val" in args.given else None
+    if not images and not labels and not (args.imgs_val or args.label_val):
+        if args.demo and args.preset != "tiny":
+            raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
+        if {"imgs_train", "label_train"} & args.given:
+            log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
+        _, val, (_, source) = _read_both(args)
+        return Labels(val, tags, source)
+    if not images:
+        images, labels = args.imgs_val, labels or args.label_val
+    return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
+
+
+def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, str]]:
+    images, labels = args.imgs_train, args.label_train
+    val_images, val_labels = args.imgs_val, args.label_val
+    if args.demo:
+        if val_images or val_labels:
+            raise UserError("--imgs_val and --label_val need training data too: give --imgs_train")
+        real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
+        folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
+        images, val_images = str(folder / "train"), str(folder / "val")
+    source = labels or images
+    records = _read(args, images, labels, "train")
+    train = [record for record in records if record.split in (None, "train")]
+    val = [record for record in records if record.split == "val"]
+    if not train:
+        raise UserError(f"{source} has no training images")
+    if val_images or val_labels:
+        known = {str(tag) for record in train for tag in record.tags}
+        val = _read(args, val_images, val_labels, "val", sorted(known))
+        trained_on = {record.path for record in train}
+        if both := [record.name for record in val if record.path in trained_on]:
+            log.warn(f"{len(both)} validation images are training images too: {some(both)}")
+    elif not val:
+        train, val = _hold_out(train, args.val_share)
+        log.info(f"no validation set given: holding out {len(val)} training images (--val_share)")
+    return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
+
+
+def _read(
+    args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
+) -> list[Record]:
+    """The records that have their files."""
+    names = f"--imgs_{role}", f"--label_{role}"
+    options = args.sidecar_suffix, args.tag_separator, known
+    records = read_records(images, labels, names, *options, [args.imgs_train or "."])
+    if role == "val" and any(record.split for record in records):
+        split = "val" if any(record.split == "val" for record in records) else "test"
+        records = [record for record in records if record.split == split]
+        if not records:
+            raise UserError(f"--label_val: {labels} has a split column, but no val or test rows")
+    if missing := [record.name for record in records if record.path is None]:
+        check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
+        log.warn(f"{len(missing)} files for {labels or images} are missing: {some(missing, 20)}")
+    return [record for record in records if record.path and (record.tags or not args.drop_untagged)]

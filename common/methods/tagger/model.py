@@ -1,0 +1,122 @@
+"""The tagger's backbones: timm's, and TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.backbones import create_timm_model
+from common.errors import UserError
+
+# ML-Danbooru's names, which are not timm's: its `tresnet_l` is timm's `tresnet_v2_l`.
+_TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "tresnet_tiny": ("tresnet_m", {"layers": [1, 1, 1, 1], "width_factor": 0.25}),
+    "tresnet_m": ("tresnet_m", {}),
+    "tresnet_d": ("tresnet_v2_l", {"layers": [3, 6, 14, 3]}),
+    "tresnet_l": ("tresnet_v2_l", {}),
+    "tresnet_xl": ("tresnet_v2_l", {"layers": [3, 8, 34, 5]}),
+}
+
+
+def is_tresnet(name: str) -> bool:
+    return name in _TRESNETS
+
+
+class FReLU(nn.Module):
+    """max(x, BN(depthwise convolution(x))). With `as_relu` it starts as a plain ReLU."""
+
+    def __init__(self, channels: int, as_relu: bool = False) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+        self.bn = nn.BatchNorm2d(channels)
+        nn.init.kaiming_normal_(self.conv.weight, mode="fan_out")
+        nn.init.constant_(self.bn.weight, 0.0 if as_relu else 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.maximum(x, self.bn(self.conv(x)))
+
+
+class Backbone(nn.Module):
+    """Any timm model, or a published TResNet, as images [B, 3, H, W] -> tokens [B, N, width].
+
+    `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets.
+    """
+
+    def __init__(
+        self, name: str, sizes: Sequence[tuple[int, int]], pretrained: bool, frelu: bool
+    ) -> None:
+        super().__init__()
+        flag = "--model_name"
+        self.net: Any
+        if is_tresnet(name):
+            if bad := [side for size in sizes for side in size if side % 4 or side <= 16]:
+                raise UserError(f"--image_size: {name} needs multiples of 4 above 16, not {bad[0]}")
+            timm_name, options = _TRESNETS[name]
+            if pretrained and options:
+                raise UserError(f"--pretrained: {name} has no weights; tresnet_m and tresnet_l do")
+            self.net = create_timm_model(timm_name, pretrained, flag, num_classes=0, **options)
+            self.width: int = self.net.num_features
+            if frelu:
+                _use_frelu(self.net, as_relu=pretrained)
+            elif name == "tresnet_tiny":
+                _use_silu(self.net)
+        else:
+            options = {"img_size": sizes[0][0]}
+            if len(set(sizes)) > 1:
+                options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
+            self.net = create_timm_model(name, pretrained, flag, num_classes=0, **options)
+            self._probe(name, sizes, flag)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.net.forward_features(images)
+        if features.ndim == 3:
+            return features[:, getattr(self.net, "num_prefix_tokens", 0) :]
+        if getattr(self.net, "output_fmt", "NCHW") == "NHWC":
+            return features.flatten(1, 2)
+        return features.flatten(2).transpose(1, 2)
+
+    def use_checkpointing(self) -> None:
+        try:
+            self.net.set_grad_checkpointing()
+        except (AssertionError, AttributeError) as error:
+            raise UserError(
+                "--grad_checkpointing: timm does not offer it for this model"
+            ) from error
+
+    def _probe(self, name: str, sizes: Sequence[tuple[int, int]], flag: str) -> None:
+        """Try the sizes, learn the width, and freeze what only timm's classifier uses: DDP fails
+        on a parameter that gets no gradient."""
+        self.eval()
+        for width, height in {sizes[0], min(sizes), max(sizes)}:
+            try:
+                tokens = self(torch.zeros(1, 3, height, width))
+            except (AssertionError, RuntimeError, ValueError, AttributeError) as error:
+                raise UserError(
+                    f"{flag}: {name} gives no features for {width} x {height} images ({error}). "
+                    "Change the model, or the images' size."
+                ) from error
+        self.width = tokens.shape[-1]
+        tokens.sum().backward()
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter.grad is not None)
+            parameter.grad = None
+        self.train()
+
+
+def _use_frelu(net: Any, as_relu: bool) -> None:
+    """Replace every activation but those inside squeeze-excitation."""
+    for module in list(net.modules()):
+        if isinstance(getattr(module, "act", None), nn.LeakyReLU):  # a norm with its activation
+            module.act = FReLU(module.num_features, as_relu)
+        elif hasattr(module, "downsample"):  # a residual block
+            last = module.conv3 if hasattr(module, "conv3") else module.conv2
+            module.act = FReLU(last.out_channels, as_relu)
+
+
+def _use_silu(net: Any) -> None:
+    """At a kink, rounding can switch a gradient on or off. At the tiny preset's high rate, runs on
+    one process and on two would then drift apart within twenty steps."""
+    for module in list(net.modules()):
+        if isinstance(getattr(module, "act", None), nn.LeakyReLU | nn.ReLU):
+            module.act = nn.SiLU()

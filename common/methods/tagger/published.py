@@ -1,0 +1,102 @@
+"""Reading a tagger's weights: ours, or those that ML-Danbooru and ML-Decoder publish."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import checkpoint, log
+from common.errors import UserError
+from common.methods.tagger.labels import read_vocabulary
+
+_PARTS = {"0": "conv", "1": "bn", "2": "bn.act"}
+_HEAD = {
+    r"decoder\.embed_standart": "decoder.embed",
+    r"decoder\.query_embed\.weight": "queries",
+    r"decoder\.duplicate_pooling_bias": "bias",
+    r"decoder\.duplicate_pooling": "weight",
+    r"multihead_attn\.proj\.": "multihead_attn.out_proj.",
+    r"multihead_attn": "attention",
+    r"(?<=^head\.)fc\.": "",
+}
+
+
+def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Published weights under our names. A bare timm backbone's keys gain their prefix."""
+    weights = checkpoint.weights_in(state)
+    if any(name.startswith("backbone.net.") for name in weights):
+        return weights
+    _join_xformers_projections(weights)
+    # Without FReLU the published networks use InPlaceABN, whose scale is |weight| + eps.
+    inplace_abn = "body.conv1.1.weight" in weights and not any("depthwise" in k for k in weights)
+    result = {}
+    for name, value in weights.items():
+        if name.startswith("head."):
+            for pattern, ours in _HEAD.items():
+                name = re.sub(pattern, ours, name)
+        else:
+            name = "backbone.net." + (_body_key(name) if name.startswith("body.") else name)
+            if inplace_abn and name.endswith(".bn.weight"):
+                value = value.abs() + 1e-5
+        result[name] = value
+    if "head.queries" in result and "head.bias" in result:
+        result["head.slots"] = torch.arange(len(result["head.bias"]))
+    return result
+
+
+def _body_key(name: str) -> str:
+    # A strided convolution is nested once more.
+    name = re.sub(r"(conv\d)\.0(?=\.\d\.)", r"\1", name)
+    name = re.sub(r"(conv\d|downsample\.\d)\.([012])\.", lambda m: f"{m[1]}.{_PARTS[m[2]]}.", name)
+    name = re.sub(r"depthwise_conv_bn\.([01])\.", lambda m: f"{_PARTS[m[1]]}.", name)
+    return name.replace(".relu.", ".act.")
+
+
+def _join_xformers_projections(weights: dict[str, Tensor]) -> None:
+    for name in [name for name in weights if ".in_proj_container.q_proj." in name]:
+        prefix, _, kind = name.partition(".in_proj_container.q_proj.")
+        keys = [f"{prefix}.in_proj_container.{part}_proj.{kind}" for part in "qkv"]
+        if all(key in weights for key in keys):
+            weights[f"{prefix}.in_proj_{kind}"] = torch.cat([weights.pop(key) for key in keys])
+
+
+class TaggerFile:
+    """The weights in one of our checkpoints or exports, or in a published file, under our names.
+
+    `about` is what our files say of their model: tags, normalisation and thresholds.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = checkpoint.find(path)
+        saved = checkpoint.load(self.path)
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.model_name: str | None = saved["args"]["model_name"] if self.about else None
+        self.live = _translate(saved)
+        self.ema = _translate(saved["ema"]) if saved.get("ema") else self.live
+        if not self.about and self.ema is not self.live:  # its EMA never tracked BatchNorm
+            self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
+        self.best = self.ema if self.about.get("weights") == "ema" else self.live
+        self.shape = (1, 1)  # groups, and tags a group
+        if self.about and "head.slots" in self.live:
+            groups, _, per_group = self.live["head.weight"].shape
+            self.shape = (groups, per_group)
+
+    def tags(self, class_map: str | None) -> list[str]:
+        """The outputs' names. A class map names outputs that only have numbers."""
+        count = len(self.about["tags"] if self.about else self.live.get("head.bias", [0]))
+        numbers = [str(index) for index in range(count)]
+        own = self.about.get("tags", numbers)
+        if not class_map:
+            if own == numbers:
+                log.warn(f"{self.path} does not name its tags: pass --class_map for names")
+            return own
+        names = read_vocabulary(class_map)
+        if len(names) != count or own not in (numbers, names):
+            raise UserError(
+                f"--class_map: {class_map} has {len(names)} tags, which are not the {count} of "
+                f"{self.path}, in their order. To change the tags, fine-tune with --model_path."
+            )
+        return names

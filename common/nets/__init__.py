@@ -1,1 +1,0 @@
-"""Stock network parts, and the key layouts of published weights."""

@@ -1,0 +1,189 @@
+import copy
+import sys
+import types
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+from common import checkpoint
+from common.errors import UserError
+from common.methods.mmvid.vqgan import VQGAN, _Quantiser, load_vqgan
+from common.methods.mmvid.vqgan_training import (
+    CodeUsage,
+    PatchGAN,
+    _hinge_loss,
+    adaptive_weight,
+    keep_last_layer_eager,
+)
+from tests.helpers import vector
+
+
+def formula(key, shape):
+    """The weights that the reference values were computed with."""
+    i = torch.arange(int(np.prod(shape)))
+    values = ((31 * i * i + 17 * i + zlib.crc32(key.encode())) % 1009 - 504) / 5040
+    return values.reshape(shape) + (len(shape) == 1 and key.endswith(".weight"))
+
+
+def close(actual, expected, tolerance):
+    expected = torch.tensor(expected, dtype=actual.dtype)
+    torch.testing.assert_close(actual, expected, atol=tolerance["abs"], rtol=0)
+
+
+def small(**changes):
+    sizes = {"ch": 8, "ch_mult": (1, 2), "num_res_blocks": 1, "attention": (), "groups": 4}
+    return VQGAN(**{**sizes, "z_channels": 4, "embed_dim": 3, "n_embed": 16, **changes})
+
+
+def test_reference_values():
+    inputs, expected, tolerance = vector("mmvid", "vqgan_tiny")
+    model = VQGAN(32, (1, 2), 1, attention=[1], z_channels=4, embed_dim=4, n_embed=16)
+    weights = {key: formula(key, value.shape) for key, value in model.state_dict().items()}
+    model.load_state_dict(weights)
+    assert len(weights) == expected["tensors"]
+    assert sum(value.numel() for value in weights.values()) == expected["parameters"]
+    pixels = ((7 * torch.arange(192) ** 2 + 3) % 256).byte().view(1, 3, 8, 8)
+    close(model(pixels / 127.5 - 1)[3][0, 0], expected["latent_channel0"], tolerance)
+    assert model.encode(pixels).tolist() == [expected["ids"]]
+    decoded = model.decode(torch.tensor([inputs["decode_ids"]]))[0, :, 3] / 255
+    close(decoded, expected["decoded_row3_rgb"], {"abs": 0.5 / 255 + tolerance["abs"]})
+
+
+def test_quantiser_values_and_gradients():
+    inputs, expected, tolerance = vector("mmvid", "quantiser")
+    quantiser, z = _Quantiser(4, 2), torch.tensor(inputs["z_bchw"], requires_grad=True)
+    quantiser.embedding.weight.data = torch.tensor(inputs["codebook"])
+    codes, ids, loss = quantiser(z)
+    assert ids.flatten().tolist() == expected["ids"]
+    close(codes, expected["z_q"], tolerance)
+    close(loss, expected["loss"], tolerance)
+    assert torch.autograd.grad(codes.sum(), z)[0].eq(1).all()  # straight through
+    loss.backward()
+    close(z.grad, expected["legacy"]["grad_z"], tolerance)
+    close(quantiser.embedding.weight.grad, expected["legacy"]["grad_codebook"], tolerance)
+
+
+def test_hinge_loss():
+    inputs, expected, tolerance = vector("mmvid", "hinge_loss")
+    close(_hinge_loss(*map(torch.tensor, (inputs["real"], inputs["fake"]))), expected, tolerance)
+
+
+@pytest.mark.parametrize(("level", "millions"), [(3, 68.2), (4, 72.1)])
+def test_published_sizes(level, millions):
+    with torch.device("meta"):
+        model = VQGAN(attention=[level])
+    assert len(model.state_dict()) == 343
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
+
+
+def test_a_lightning_checkpoint_is_built_from_its_keys(tmp_path, monkeypatch):
+    model = small(ch=32, ch_mult=(1, 1, 2), attention=[2], groups=32)
+    module = types.ModuleType("lightning_callbacks")
+    module.Callback = type("Callback", (), {"__module__": module.__name__})
+    callback = module.Callback()
+    callback.best = 0.5
+    weights = model.state_dict() | {"loss.discriminator.main.0.weight": torch.zeros(1)}
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, module.__name__, module)
+        state = {"state_dict": weights, "callbacks": {module.Callback: callback}}
+        torch.save(state, tmp_path / "last.ckpt")
+    loaded = load_vqgan(tmp_path / "last.ckpt", 16)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+    assert not any(p.requires_grad for p in loaded.parameters())
+    with pytest.raises(UserError, match="multiple of 4"):
+        load_vqgan(tmp_path / "last.ckpt", 18)
+
+    del weights["decoder.up.2.attn.0.q.bias"]
+    torch.save({"state_dict": weights}, tmp_path / "partial.ckpt")
+    torch.save({"state_dict": {"a": torch.zeros(1)}}, tmp_path / "other.ckpt")
+    (tmp_path / "text.ckpt").write_text("hello")
+    problems = {"partial": "1 missing", "other": "holds no VQGAN", "text": "not a checkpoint"}
+    for name, message in problems.items():
+        with pytest.raises(UserError, match=message):
+            load_vqgan(tmp_path / f"{name}.ckpt", 16)
+
+
+def test_our_files_keep_the_norm_groups(tmp_path):
+    model, images = small(groups=2), torch.randn(2, 3, 8, 8)
+    checkpoint.save_safetensors(tmp_path / "vae.safetensors", model.state_dict())
+    assert torch.equal(load_vqgan(tmp_path / "vae.safetensors", 8)(images)[0], model(images)[0])
+
+
+def test_autocast_does_not_change_tokens():
+    model, pixels = small(), torch.randint(256, (2, 3, 3, 8, 8), dtype=torch.uint8)
+    with torch.autocast("cpu", torch.bfloat16):
+        tokens = model.encode(pixels)
+    assert tokens.shape == (2, 3, 16) and torch.equal(tokens, model.encode(pixels))
+
+
+def test_checkpointing_keeps_the_gradients():
+    plain, images = small(), torch.randn(2, 3, 8, 8)
+    lean = copy.deepcopy(plain)
+    lean.use_checkpointing()
+    for model in (plain, lean):
+        made, loss, *_ = model(images)
+        (made.square().mean() + loss).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (plain, lean)))
+
+
+def test_only_unused_codes_restart():
+    model, usage = small(), CodeUsage(16)
+    before = model.quantize.embedding.weight.clone()
+    usage.add(torch.tensor([[0, 3]]))
+    usage.add(torch.tensor([[3, 5]]))
+    usage.restart(model, torch.full((2, 3, 2, 2), 7.0), np.random.default_rng(0))
+    after, used = (
+        model.quantize.embedding.weight,
+        torch.isin(torch.arange(16), torch.tensor([0, 3, 5])),
+    )
+    assert torch.equal(after[used], before[used])
+    assert (after[~used] - 7).abs().max() < 0.05 and len(after[~used].unique(dim=0)) == 13
+    assert not usage.counts.any()
+
+
+def test_each_adversarial_loss_trains_one_network():
+    model, critic, images = small(), PatchGAN(4), torch.randn(2, 3, 24, 24)
+    assert {key.split(".")[1] for key in critic.state_dict()} == set("0 2 3 5 6 8 9 11".split())
+    made = model(images)[0]
+    critic(images, made).backward()
+    assert all(p.grad is None for p in model.parameters())
+    assert all(p.grad is not None for p in critic.parameters())
+    critic.zero_grad()
+    pixel, fooling = (made - images).abs().mean(), critic.generator_loss(made)
+    last = model.decoder.conv_out.weight
+    norms = [torch.autograd.grad(v, last, retain_graph=True)[0].norm() for v in (pixel, fooling)]
+    torch.testing.assert_close(adaptive_weight(pixel, fooling, model), norms[0] / (norms[1] + 1e-4))
+    fooling.backward()
+    assert last.grad.any() and all(p.grad is None for p in critic.parameters())
+
+
+def test_a_step_never_reads_the_device():
+    with torch.device("meta"):
+        model, critic, usage, images = (
+            small(),
+            PatchGAN(4),
+            CodeUsage(16),
+            torch.zeros(2, 3, 24, 24),
+        )
+    made, loss, ids, latents = model(images)
+    fooling = critic.generator_loss(made)
+    (
+        loss + adaptive_weight(made.mean(), fooling, model) * fooling + critic(images, made)
+    ).backward()
+    usage.add(ids)
+    usage.restart(model, latents, np.random.default_rng(0))
+    assert all(p.grad is not None for p in [*model.parameters(), *critic.parameters()])
+
+
+@pytest.mark.slow
+def test_the_discriminator_can_join_a_compiled_run():
+    model, images = small(ch_mult=(1,)), torch.randn(2, 3, 4, 4)
+    keep_last_layer_eager(model)
+    model.compile(backend="aot_eager")
+    model(images)[0].mean().backward()  # a step before --disc_start
+    made = model(images)[0]
+    weight = adaptive_weight(3 * made.sum(), made.sum(), model)
+    made.mean().backward()
+    assert float(weight) == pytest.approx(3, rel=1e-3)

@@ -1,0 +1,250 @@
+"""train_neural.py, through its command line."""
+
+import csv
+import functools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests import helpers
+from tests.helpers import assert_same_run, column, newest
+from tests.methods.neural import files
+
+run = functools.partial(helpers.run, "train_neural.py")
+SMALL = ["--preset", "tiny", "--image_size", 32, "--grid", 1, "--batch_size", 8]
+RIDGE = [*SMALL, "--solver", "ridge"]
+ADAMW = [*SMALL, "--epochs", 3, "--log_every", 1, "--zscore", "--lr_init", 0.05]
+BAD = [False, True, False, False, True, False]
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """One voxel has a NaN, one is constant, and all are far from z-scores."""
+    root = tmp_path_factory.mktemp("study")
+    train, val = files.write_plain(root)
+    for name in ("val_responses.npy", "responses.npy"):
+        responses = 10 * np.load(root / name) + 50
+        np.save(root / name, responses)
+    responses[5, 1], responses[:, 4] = np.nan, 3
+    np.save(root / "responses.npy", responses)
+    (root / "regions.txt").write_text("<b>/../red\n<b>/../red\n0\n=V2\nempty\n0\n")
+    np.save(root / "ceiling.npy", np.ones(6))
+    extras = ["--regions", root / "regions.txt", "--noise_ceiling", root / "ceiling.npy"]
+    return root, [*train, *val, *extras]
+
+
+@pytest.fixture(scope="module")
+def ridge(study):
+    root, data = study
+    result = run(*data, *RIDGE, "--out_dir", root / "ridge")
+    assert "1 voxels with NaN or infinity and 1 constant" in result.stderr
+    return root / "ridge"
+
+
+@pytest.fixture(scope="module")
+def adamw(study):
+    root, data = study
+    run(*data, *ADAMW, "--out_dir", root / "adamw")
+    return root / "adamw"
+
+
+def test_scores_are_saved_for_voxels_and_regions(ridge):
+    assert column(ridge, "val/r")[0] > 0.9 and column(ridge, "val/voxels") == [4]
+    with np.load(ridge / "scores/subj01/voxels.npz") as scores:
+        assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha"}
+        assert all(np.isnan(values).tolist() == BAD for values in scores.values())
+        r = scores["r"]
+    assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[0])
+    assert [row["r"] == "nan" for row in table(ridge / "scores/subj01/voxels.csv")] == BAD
+    regions = table(ridge / "scores/subj01/regions.csv")
+    assert [row["region"] for row in regions] == ["all", "<b>/../red", "'=V2", "empty"]
+    assert float(regions[1]["r_mean"]) == pytest.approx(r[0], abs=1e-6)
+    report = (ridge / "report.html").read_text()
+    assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>" not in report
+
+
+def test_two_ranks_match_one(study, adamw, tmp_path):
+    run(*study[1], *ADAMW, "--nproc", 2, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path)
+    assert len(column(adamw, "loss")) == 21
+    for name in ("loss", "val/r"):
+        assert column(tmp_path, name) == pytest.approx(column(adamw, name), rel=1e-4)
+
+
+def test_resume_is_exact(study, adamw, tmp_path):
+    run(*study[1], *ADAMW, "--stop_after", 9, "--save_loc", tmp_path, "--exp_name", "s{}")
+    run("--resume", 1, "--save_loc", tmp_path, "--exp_name", "s{}", "--workers", 1)
+    assert_same_run(adamw, tmp_path / "s1")
+
+
+def test_predictions_are_in_the_users_units(study, ridge, tmp_path):
+    images = study[0] / "val_images"
+    run("--mode", "predict", "--checkpoint", ridge, "--input", images, "--output", tmp_path)
+    predicted, measured = np.load(tmp_path / "subj01.npy"), np.load(study[0] / "val_responses.npy")
+    assert np.isnan(predicted).all(0).tolist() == BAD
+    r2 = np.nanmean(1 - ((predicted - measured) ** 2).mean(0) / measured.var(0))
+    assert r2 > 0.5 and r2 == pytest.approx(column(ridge, "val/r2")[0], abs=1e-4)
+    assert table(tmp_path / "subj01.images.csv")[1]["image"] == str(images / "img101.png")
+
+
+def test_a_prediction_replaces_nothing_but_a_prediction(study, ridge, tmp_path):
+    predict = ["--mode", "predict", "--checkpoint", ridge, "--input", study[0] / "val_images"]
+    measured = shutil.copy(study[0] / "responses.npy", tmp_path / "subj01.npy")
+    for output in (tmp_path, study[0] / "responses.npy", tmp_path / "new.csv"):
+        assert "--output" in run(*predict, "--output", output, code=2).text
+    assert measured.read_bytes() == (study[0] / "responses.npy").read_bytes()
+    (tmp_path / "subj01.images.csv").write_text("row,image\n")  # as an earlier prediction has
+    run(*predict, "--output", tmp_path)
+    assert np.load(measured).shape == (11, 6)
+
+
+def test_an_export_scores_like_its_run(adamw, tmp_path):
+    run("--mode", "export", "--checkpoint", adamw, "--output", tmp_path / "00003.chkpt")
+    network = torch.load(tmp_path / "00003.chkpt", weights_only=True)["network"]
+    assert list(network) == ["linear.weight", "linear.bias"]
+    assert network["linear.weight"].isnan().all(1).tolist() == BAD
+    metrics = run("--mode", "eval", "--checkpoint", tmp_path / "00003.chkpt").metrics
+    best = np.argmax(column(adamw, "val/r"))
+    for name in ("val/r", "val/r2"):
+        assert metrics[name] == pytest.approx(column(adamw, name)[best], abs=1e-5)
+    assert metrics["val/r2"] > 0
+
+
+def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
+    bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
+    run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
+    rows = table(tmp_path / "subj01/top_images.csv")
+    colour = Image.open(next(r["image"] for r in rows if r["target"] == "voxel 0")).getpixel((0, 0))
+    assert colour @ files.TUNING[:, 0] >= np.sort(files.responses(range(50))[:, 0])[-4]
+    assert np.isnan(np.load(tmp_path / "subj01/projection.npy")).all(1).tolist() == BAD
+    assert len(list(tmp_path.glob("subj01/sheets/*.png"))) == 3
+    assert (tmp_path / "report.html").read_text().count("<img") == 4
+
+
+def test_scoring_on_training_images_is_refused(study, ridge):
+    scored = ["--val_images", study[0] / "images", "--val_responses", study[0] / "responses.npy"]
+    assert "training images too" in run("--mode=eval", "--checkpoint", ridge, *scored, code=2).text
+
+
+def test_a_checkpoint_keeps_its_features(ridge):
+    said = run("--mode=eval", "--checkpoint", ridge, "--image_size", 64, code=2).text
+    assert "fitted with --image_size 32" in said
+
+
+@pytest.mark.slow
+def test_eval_refuses_flags_that_it_would_ignore(study, ridge):
+    evaluate = functools.partial(run, "--mode=eval", "--checkpoint", ridge, code=2)
+    assert "--val_responses" in evaluate("--responses", study[0] / "val_responses.npy").text
+    assert "fitted with --pretrained False" in evaluate("--pretrained", 1).text
+
+
+@pytest.mark.slow
+def test_a_sharded_optimizer_resumes_and_matches(study, adamw, tmp_path):
+    flags = [*study[1], *ADAMW, "--nproc", 2, "--shard_optimizer", "--out_dir", tmp_path]
+    assert "no effect" not in run(*flags, "--stop_after", 9).text
+    run(*flags)
+    assert column(tmp_path, "loss") == pytest.approx(column(adamw, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_signal_stops_the_extraction(study, tmp_path):
+    script = (helpers.ROOT / "train_neural.py").read_text()
+    line = "        loader = EvalLoader(Images(stimuli, args), args)\n"
+    signalled = f"        import signal; signal.raise_signal(signal.SIGTERM)\n{line}"
+    (tmp_path / "copy.py").write_text(script.replace(line, signalled))
+    flags = [*study[1], *RIDGE, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path / "run"]
+    helpers.run(tmp_path / "copy.py", *flags, code=75)
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.slow
+def test_ridge_on_two_ranks_and_again(study, ridge, tmp_path):
+    flags = [*study[1], *RIDGE, "--nproc", 2, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path]
+    run(*flags)
+    torch.testing.assert_close(newest(tmp_path)["model"], newest(ridge)["model"], atol=0.01, rtol=0)
+    assert "already complete" in run(*flags).stdout
+    assert column(tmp_path, "val/r") == pytest.approx(column(ridge, "val/r"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_published_file_loads(study, ridge, tmp_path):
+    weights = {k: v for k, v in newest(ridge)["model"].items() if k.startswith("linear.")}
+    torch.save({"network": weights}, tmp_path / "00100.chkpt")
+    flags = ["--mode", "eval", "--checkpoint", tmp_path / "00100.chkpt", *study[1][4:8], *SMALL]
+    run(*flags, "--output", tmp_path)
+    r, expected = (np.load(f / "subj01/voxels.npz")["r"] for f in (tmp_path, ridge / "scores"))
+    assert r[[0, 2, 3, 5]] == pytest.approx(expected[[0, 2, 3, 5]], abs=1e-5)
+    assert "does not fit" in run(*flags, "--grid", 2, code=2).text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [RIDGE, [*ADAMW, "--epochs", 8]], ids=["ridge", "adamw"])
+def test_algonauts_from_folder_to_submission(tmp_path, solver):
+    data, folder, output = tmp_path / "data", tmp_path / "run", tmp_path / "submission"
+    files.write_algonauts(data)
+    run("--algonauts", data, *solver, "--val_share", 0.2, "--out_dir", folder)
+    assert min(column(folder, f"val/r_subj0{number}")[-1] for number in (1, 2)) > 0.7
+    run("--mode", "predict", "--checkpoint", folder, "--input", data, "--output", output)
+    for name, voxels in (("subj01", 6), ("subj02", 5)):
+        left, right = (np.load(output / name / f"{side}_pred_test.npy") for side in ("lh", "rh"))
+        assert (left.shape, right.shape, left.dtype) == ((7, 2), (7, voxels - 2), np.float32)
+        measured = files.responses(range(7))[:, :voxels]
+        assert np.corrcoef(np.hstack([left, right]).ravel(), measured.ravel())[0, 1] > 0.7
+    second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 2).metrics
+    best = np.argmax(column(folder, "val/r"))
+    assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[best])
+
+
+@pytest.mark.slow
+def test_hdf5_with_workers(tmp_path):
+    flags = [*files.write_hdf5(tmp_path), *RIDGE, "--subject_id", "1,2", "--workers", 2]
+    run(*flags, "--out_dir", tmp_path / "run")
+    assert column(tmp_path / "run", "val/r")[0] > 0.8
+    assert column(tmp_path / "run", "val/voxels") == [8]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [RIDGE, ADAMW], ids=["ridge", "adamw"])
+def test_unreadable_images_are_named_and_left_out(tmp_path, solver):
+    train, val = files.write_plain(tmp_path)
+    for name in ("images/img3.png", "val_images/img104.png"):
+        (tmp_path / name).write_bytes(b"")
+    said = run(*train, *val, *solver, "--out_dir", tmp_path / "run").stderr
+    assert "img3.png" in said and "img104.png" in said
+    assert column(tmp_path / "run", "val/images")[-1] == 10
+    assert column(tmp_path / "run", "val/r")[-1] > 0.7
+
+
+@pytest.mark.slow
+def test_cached_features_train_like_images_that_hardly_change(study, tmp_path):
+    for noise in (0, 1e-9):
+        plain = ["--gain", 0, "--shift", 0, "--noise", noise]
+        run(*study[1], *ADAMW, *plain, "--out_dir", tmp_path / str(noise))
+    cached, computed = (column(tmp_path / name, "loss") for name in ("0", "1e-09"))
+    assert cached == pytest.approx(computed, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("solver", "lowest"), [("adamw", 70), ("ridge", 85)])
+def test_the_demo_recovers_its_voxels(tmp_path, solver, lowest):
+    run("--solver", solver, "--out_dir", tmp_path)
+    assert column(tmp_path, "val/score")[-1] > lowest
+    assert abs(column(tmp_path, "val/r_shuffled")[-1]) < 0.1
+
+
+@pytest.mark.slow
+def test_macaque_v4(real_data, tmp_path):
+    flags = ["--backbone", "resnet18.a1_in1k", "--solver", "ridge", "--image_size", 112]
+    for prefix, split in (("", "train"), ("val_", "val")):
+        folder = real_data / "v4_responses" / split
+        flags += [f"--{prefix}images", folder / "images"]
+        flags += [f"--{prefix}responses", folder / "responses.npy"]
+    run(*flags, "--layers", "layer2,layer3", "--grid", 3, "--workers", 0, "--out_dir", tmp_path)
+    assert column(tmp_path, "val/r")[0] >= 0.57

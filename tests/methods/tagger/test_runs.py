@@ -1,0 +1,252 @@
+"""The tagger through its command line."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.helpers import assert_same_run, column, newest, run, run_faulty, vector
+from tests.methods.tagger.test_script import published_name
+
+SCRIPT = "train_tagger.py"
+COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 255)}
+SMALL = ["--preset", "tiny", "--batch_size", 8, "--epochs", 4, "--log_every", 1, "--eval_every", 2]
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Wide and tall noise with coloured stripes, tagged in sidecars."""
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(48):
+        pixels = rng.integers(60, size=(40, 60, 3) if number % 3 else (60, 40, 3), dtype=np.uint8)
+        tags = [tag for tag in COLOURS if rng.random() < 0.5]
+        for stripe, tag in enumerate(tags):
+            pixels[12 * stripe : 12 * stripe + 10] = COLOURS[tag]
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(", ".join(tags))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    result = run(SCRIPT, *SMALL, "--imgs_train", photos, "--out_dir", folder)
+    assert "holding out" in result.stdout and "--mode predict" in result.stdout
+    return folder
+
+
+def predictions(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_it_learns_and_reports(trained):
+    losses = column(trained, "loss")
+    assert len(losses) >= 20 and np.mean(losses[-5:]) < np.mean(losses[:5])
+    assert column(trained, "val/mAP")[-1] > column(trained, "val/mAP_prior")[-1]
+    page = (trained / "report.html").read_text()
+    assert "true: " in page and "&lt;b&gt;green" in page and "<b>" not in page
+    assert "'=blue_ish" in (trained / "per_tag.csv").read_text()
+
+
+def test_two_ranks_follow_one(photos, trained, tmp_path):
+    flags = [*SMALL, "--imgs_train", photos, "--out_dir", tmp_path, "--batch_size", 4]
+    run(SCRIPT, *flags, "--nproc", 2, "--stop_after", 14)
+    assert "global batch 8" in run(SCRIPT, *flags).stdout  # the same command, on one process
+    assert column(tmp_path, "loss")[:20] == pytest.approx(column(trained, "loss")[:20], rel=1e-4)
+    assert column(tmp_path, "val/images") == column(trained, "val/images")
+
+
+@pytest.mark.slow
+def test_kill_and_exact_resume_with_dropout_buckets_and_accumulation(photos, tmp_path):
+    flags = [*SMALL, "--imgs_train", photos, "--dropout", 0.1, "--arb", "auto", "--save_every", 2]
+    flags += ["--gradient_accumulation_steps", 2, "--epochs", 6]
+    run(SCRIPT, *flags, "--out_dir", tmp_path / "whole")
+    fault = {"kill_after_pass": 15, "delay": 0.5}
+    run_faulty(fault, SCRIPT, *flags, "--workers", 2, "--out_dir", tmp_path / "killed", code=-9)
+    run(SCRIPT, *flags, "--out_dir", tmp_path / "killed", "--grad_checkpointing")
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
+    again = run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "whole").metrics
+    assert again["val/mAP"] == pytest.approx(max(column(tmp_path / "whole", "val/mAP")))
+
+
+def test_eval_repeats_the_best_score_and_takes_other_data(trained, photos, tmp_path):
+    metrics = run(SCRIPT, "--mode", "eval", "--checkpoint", trained).metrics
+    assert metrics["val/mAP"] == pytest.approx(max(column(trained, "val/mAP")))
+    (tmp_path / "val.csv").write_text("path,tags\n0.png,red\n1.png,unheard-of\n")
+    flags = ["--imgs_val", photos, "--label_val", tmp_path / "val.csv", "--output", tmp_path]
+    result = run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags)
+    assert (result.metrics["val/images"], result.metrics["val/tags_scored"]) == (2, 1)
+    assert "unheard-of" in result.stderr and "red,1," in (tmp_path / "per_tag.csv").read_text()
+
+
+def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
+    for number in (2, 10):
+        shutil.copy(photos / f"{number}.png", tmp_path)
+    (labels := tmp_path / "2.txt").write_text("mine, Red")
+    command = [SCRIPT, "--mode", "predict", "--checkpoint", trained, "--input", tmp_path]
+    command += ["--threshold", 0]
+    assert "2.txt exists" in run(*command, "--output", labels, code=2).stderr
+    result = run(*command, "--sidecars", "--spaces", "--output", tmp_path / "tags.jsonl")
+    rows = predictions(tmp_path / "tags.jsonl")
+    assert [row["path"] for row in rows] == [str(tmp_path / "2.png"), str(tmp_path / "10.png")]
+    assert list(rows[1]["tags"].values()) == sorted(rows[1]["tags"].values(), reverse=True)
+    assert (tmp_path / "10.txt").read_text() == ", ".join(rows[1]["tags"]) + "\n"
+    assert labels.read_text() == "mine, Red" and "=blue ish 0." in result.stdout
+    run(*command, "--sidecars", "append")
+    assert labels.read_text().startswith("mine, Red, ") and labels.read_text().count(",") == 3
+
+
+def test_a_safetensors_export_alone_predicts_the_same(trained, photos, tmp_path):
+    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path / "m.safetensors")
+    command = [
+        SCRIPT,
+        "--mode",
+        "predict",
+        "--input",
+        photos / "1.png",
+        "--per_tag",
+        "--checkpoint",
+    ]
+    assert run(*command, tmp_path / "m.safetensors").stdout == run(*command, trained).stdout
+    assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(COLOURS)
+
+
+@pytest.mark.slow
+def test_onnx_export_matches_predict(trained, photos, tmp_path):
+    pytest.importorskip("onnxscript")
+    runtime = pytest.importorskip("onnxruntime")
+    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
+    flags = ["--input", photos / "1.png", "--threshold", 0, "--output", tmp_path / "p.jsonl"]
+    run(SCRIPT, "--mode", "predict", "--checkpoint", trained, *flags)
+    image = Image.open(photos / "1.png").resize((48, 48), Image.Resampling.BILINEAR)
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
+    (logits,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": pixels})
+    scores = dict(
+        zip(
+            (tmp_path / "tags.txt").read_text().splitlines(),
+            1 / (1 + np.exp(-logits[0])),
+            strict=True,
+        )
+    )
+    assert scores == pytest.approx(predictions(tmp_path / "p.jsonl")[0]["tags"], abs=1e-3)
+
+
+def test_fine_tuning_takes_the_architecture_and_freezes_on_request(trained, photos, tmp_path):
+    (tmp_path / "tags.txt").write_text("new\nred\n")
+    flags = ["--imgs_train", photos, "--model_path", trained, "--class_map", tmp_path / "tags.txt"]
+    flags += ["--freeze_backbone", "--batch_size", 8, "--workers", 0, "--out_dir", tmp_path]
+    assert "1 tags keep what they learned" in run(SCRIPT, *flags, "--stop_after", 1).stdout
+    run(SCRIPT, *flags, "--stop_after", 2)
+    old, new = torch.load(trained / "best.pt"), newest(tmp_path)["model"]
+    old = old["ema" if old["about"]["weights"] == "ema" else "model"]
+    assert all(torch.equal(new[name], old[name]) for name in new if name.startswith("backbone"))
+    assert not torch.equal(new["head.decoder.embed.weight"], old["head.decoder.embed.weight"])
+
+
+@pytest.mark.slow
+def test_published_data_flags_and_checkpoint(photos, tmp_path):
+    for number in range(24):
+        (tmp_path / f"{number:04d}").mkdir()
+        Image.open(photos / f"{number}.png").save(tmp_path / f"{number:04d}/{number}.webp")
+    records = [[number, "png", [number % 2, 2]] for number in range(24)]
+    files = {"train": records[:20], "val": records[20:], "class": {"0": "a", "1": "b", "2": "c"}}
+    files["arb"] = {"tall": list(range(0, 20, 3)), "wide": [n for n in range(20) if n % 3]}
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    model = ["--model_name", "tresnet_tiny", "--use_ml_decoder", 0, "--image_size", 48, "-j", 0]
+    flags = ["--imgs_train", tmp_path, "--imgs_val", tmp_path, "--arb", tmp_path / "arb.json"]
+    flags += ["--label_train", tmp_path / "train.json", "--label_val", tmp_path / "val.json"]
+    flags += [*model, "--batch_size", 4, "--epochs", 2, "--log_step", 1, "--ema_step", 2]
+    run(SCRIPT, *flags, "--out_dir", tmp_path / "a", "--log_dir", tmp_path / "logs")
+    assert "val/mAP" in next((tmp_path / "logs").glob("20*.log")).read_text()
+
+    state = newest(tmp_path / "a")
+    published = {
+        key: {published_name(k): v for k, v in state[key].items()} for key in ("model", "ema")
+    }
+    torch.save(published, ckpt := tmp_path / "tresnet-2-6.ckpt")
+    start = ["--ckpt", ckpt, "--class_map", tmp_path / "class.json"]
+    run(SCRIPT, *flags, *start, "--start_epoch", 1, "--start_step", 2, "--out_dir", tmp_path / "b")
+    assert column(tmp_path / "b", "lr") == column(tmp_path / "a", "lr")[8:]
+    command = ["--mode", "predict", "--input", photos / "1.png", "--threshold", 0, *start, *model]
+    assert "c 0." in run(SCRIPT, *command).stdout
+    assert "does not fit" in run(SCRIPT, *command, "--frelu", "no", code=2).stderr
+
+
+@pytest.mark.slow
+def test_zero_shot_scores_a_tag_that_it_never_saw(photos, tmp_path):
+    lines = [f"{tag} {' '.join(str(c / 255) for c in colour)}" for tag, colour in COLOURS.items()]
+    (tmp_path / "seen.txt").write_text("\n".join(lines))
+    (tmp_path / "new.txt").write_text("crimson 1 0 0\nred 1 0 0\nyellow 1 1 0\nblack 0 0 0\n")
+    flags = ["--zsl", 1, "--word_vectors", tmp_path / "seen.txt", "--out_dir", tmp_path]
+    run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, "--epochs", 1)
+    flags = [
+        "--word_vectors",
+        tmp_path / "new.txt",
+        "--threshold",
+        0,
+        "--output",
+        tmp_path / "p.jsonl",
+    ]
+    run(SCRIPT, "--mode", "predict", "--checkpoint", tmp_path, "--input", photos / "1.png", *flags)
+    scores = predictions(tmp_path / "p.jsonl")[0]["tags"]
+    assert len(scores) == 4 and scores["crimson"] == scores["red"] != scores["black"]
+
+
+@pytest.mark.slow
+def test_rate_scaling_reference_and_8_bit_adam(photos, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    inputs, expected, _ = vector("tagger", "lr_scaling")
+    # 28 x 4 ranks x 3 passes is the same update as 42 x 1 x 8.
+    flags = ["--lr", inputs["lr"], "--batch_size", 42, "--gradient_accumulation_steps", 8]
+    flags += ["--val_share", 0, "--epochs", 10, "--adam_8bit", "--out_dir", tmp_path]
+    run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, "--stop_after", 1)
+    run(SCRIPT, "--resume", tmp_path, "--stop_after", 3)
+    assert max(column(tmp_path, "lr")) == pytest.approx(expected["peak"])
+    assert "torch.uint8" in str(newest(tmp_path)["optimizer"]["state"])
+
+
+def test_bad_files_are_named_up_to_a_share(photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "1.png").write_bytes((folder / "1.png").read_bytes()[:200])
+    (folder / "2.txt").unlink()
+    command = [SCRIPT, *SMALL, "--imgs_train", folder, "--epochs", 1]
+    result = run(*command)
+    assert "1.png" in result.stderr and "2.txt" in result.stderr
+    assert "--max_bad_share" in run(*command, "--max_bad_share", 0.01, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--batch_size", 56], "fewer than the global batch of 56"),
+        (["--model_name", "resnet81"], "--model_name: timm has no model"),
+        (["--image_size", 50], "--image_size"),
+        (["--image_size", 32, "--batch_size", 1], "BatchNorm"),
+        (["--model_name", "test_resnet", "--pretrained"], "cannot load the pretrained weights"),
+    ],
+)
+def test_refusals(photos, tmp_path, flags, message):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    assert (
+        message in run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, code=2, env=offline).stderr
+    )
+
+
+@pytest.mark.slow
+def test_the_demo_learns(tmp_path):
+    assert "demo set" in run(SCRIPT, "--batch_size", 56, "--out_dir", tmp_path).stdout
+    assert column(tmp_path, "val/mAP")[-1] >= 80
+
+
+@pytest.mark.slow
+def test_the_published_default_takes_real_steps(real_data, tmp_path):
+    flags = ["--label_train", real_data / "coco_mini/train.csv", "--num_classes", 12547]
+    flags += ["--batch_size", 1, "--stop_after", 2, "--log_every", 1, "--workers", 0]
+    result = run(SCRIPT, *flags, "--out_dir", tmp_path)
+    assert "backbone 44,662,976, head 24,144,131" in result.stdout
+    assert all(300 < loss < 500 for loss in column(tmp_path, "loss"))
+    shutil.rmtree(tmp_path / "checkpoints")  # a gigabyte

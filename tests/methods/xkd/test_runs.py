@@ -1,0 +1,150 @@
+"""train_xkd.py through its command line."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from common import checkpoint
+from common.data.video import write_video
+from common.methods.xkd.model import Backbone
+from tests.helpers import assert_same_run, column, newest, read_rows, run
+
+SCRIPT = "train_xkd.py"
+TERMS = "loss recon_video recon_audio cmkd_video cmkd_audio align_student align_teacher".split()
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    """Two classes of 1.5 s clips, and a file without sound."""
+    folder, rng = tmp_path_factory.mktemp("videos"), np.random.default_rng(0)
+    for split, count in (("train", 17), ("val", 5)):
+        for number in range(count):
+            frames = rng.integers(256, size=(6, 16, 24, 3), dtype=np.uint8) // (1 + number % 2)
+            sound = np.sin(np.arange(12000) / (1 + number % 2)) / 3 + rng.normal(0, 0.1, 12000)
+            write_video(folder / split / f"c{number % 2}" / f"{number}.mp4", frames, 4, sound, 8000)
+    write_video(folder / "val" / "c0" / "silent.mp4", frames, 4)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def flags(videos):
+    """20 steps, with every augmentation and schedule at work."""
+    words = """--preset tiny --batch_size 8 --epochs 10 --warmup_epochs 2 --log_every 1
+        --encoder 16,1,2 --head 16 8 32 --local_color 0.4 0.4 0.4 0.2 --local_p_blur 0.5
+        --local_p_gray 0.2 --global_p_flip 0.5 --freeze_last_layer 2 --weight_decay_final 0.1
+        --video_warmup_teacher_temp 0.3 --video_temp_epochs 4 --export_every 6"""
+    return ["--data_dir", videos, *words.split()]
+
+
+@pytest.fixture(scope="module")
+def trained(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert "silent.mp4: it has no sound" in run(SCRIPT, *flags, "--out_dir", folder).stderr
+    return folder
+
+
+def assert_same_losses(first, second, more=()):
+    for name in [*TERMS, *more]:
+        assert column(second, name) == pytest.approx(column(first, name), rel=1e-4), name
+
+
+def test_what_a_run_leaves(trained):
+    evaluations = [row for row in read_rows(trained) if "val/pair_gap" in row]
+    assert [row["step"] for row in evaluations] == [0, 20]
+    assert evaluations[1]["val/clips"] == 5 and evaluations[1]["val/audio_probe"] == 1
+    assert all(len(column(trained, name)) == 20 for name in TERMS)
+    assert column(trained, "teacher_temp_video")[::6] == pytest.approx([0.3, 0.35, 0.35, 0.35])
+    assert (trained / "report.html").read_text().count("input, masked, reconstructed") == 8
+    exports = sorted(path.parent.name for path in trained.glob("backbones/*/*.safetensors"))
+    assert exports == ["epoch_0006"] * 4 + ["epoch_0010"] * 4
+
+
+@pytest.mark.slow
+def test_resume_is_exact_and_the_last_layer_rests(flags, trained, tmp_path):
+    run(SCRIPT, *flags, "--out_dir", tmp_path, "--stop_after", 3)
+    early, key = newest(tmp_path)["model"], "s.audio.head.last_layer.weight"
+    assert early[f"student{key}"].equal(early[f"teacher{key}"])
+    run(SCRIPT, "--resume", tmp_path, "--workers", 2)
+    assert_same_run(trained, tmp_path)
+    assert not newest(tmp_path)["model"][f"student{key}"].equal(early[f"student{key}"])
+
+
+def test_two_ranks_match_one(flags, trained, tmp_path):
+    run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2, "--cache_dir", tmp_path / "cache")
+    assert_same_losses(trained, tmp_path, ["entropy_video", "batch_entropy_audio"])
+    assert read_rows(tmp_path)[-1] == pytest.approx(read_rows(trained)[-1], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp_path):
+    def predict(source, *more):
+        output = tmp_path / "features.npz"
+        arguments = ["--checkpoint", source, "--input", videos / "val", "--output", output]
+        run(SCRIPT, "--mode", "predict", *arguments, *more)
+        return dict(np.load(output))
+
+    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
+    both = predict(trained, "--weights", "teacher")
+    assert both["video"].shape == both["audio"].shape == (5, 16) and both["audio"].std(0).all()
+
+    alone = predict(tmp_path / "video_teacher.safetensors")  # this needs no sound
+    assert set(alone) == {"paths", "video"} and len(alone["paths"]) == 6
+    assert alone["video"][np.isin(alone["paths"], both["paths"])] == pytest.approx(
+        both["video"], abs=1e-5
+    )
+
+    saved = checkpoint.load(tmp_path / "audio_teacher.safetensors")
+    Backbone(**saved["about"]["backbone"]).load_state_dict(saved["model"])
+    torch.save(saved["model"], tmp_path / "aud_teacher.pth.tar")  # bare, as published
+    bare = predict(tmp_path / "aud_teacher.pth.tar", "--preset", "tiny", "--encoder", "16,1,2")
+    assert bare["audio"] == pytest.approx(both["audio"], abs=1e-5)
+
+
+def test_a_folder_without_sound_is_refused(videos, tmp_path):
+    shutil.copy(videos / "val" / "c0" / "silent.mp4", tmp_path)
+    result = run(SCRIPT, "--data_dir", tmp_path, code=2)
+    assert "silent.mp4: it has no sound" in result.stderr and "--data_dir" in result.stderr
+
+
+@pytest.mark.slow
+def test_eval_repeats_the_last_evaluation(trained):
+    metrics = run(SCRIPT, "--mode", "eval", "--checkpoint", trained).metrics
+    assert {"step": 20, **metrics} == read_rows(trained)[-1]
+
+
+@pytest.mark.slow
+def test_shared_blocks_with_accumulation_checkpointing_and_copies(flags, tmp_path):
+    flags = [*flags, "--variant", "MATS", "--mmd_group", 2, "--transcode"]
+    run(SCRIPT, *flags, "--out_dir", tmp_path / "one")
+    split = ["--batch_size", 4, "--gradient_accumulation_steps", 2, "--nproc", 2]
+    split += ["--shard_optimizer", "--grad_checkpointing"]
+    run(SCRIPT, *flags, *split, "--out_dir", tmp_path / "two")
+    assert_same_losses(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision(precision, flags, trained, tmp_path):
+    run(SCRIPT, *flags, "--out_dir", tmp_path, "--precision", precision, "--stop_after", 2)
+    assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss")[:2], rel=0.02)
+
+
+@pytest.mark.slow
+def test_starting_from_backbones(flags, trained, tmp_path):
+    files = sorted(trained.glob("backbones/epoch_0010/*_student.safetensors"))
+    flags = [*flags, "--init", *files, "--local_views", 0, "--stop_after", 1]  # its rate is 0
+    run(SCRIPT, *flags, "--out_dir", tmp_path)
+    key = "s.video.backbone.enc_pos_embed"
+    assert newest(tmp_path)["model"][f"teacher{key}"].equal(
+        newest(trained)["model"][f"student{key}"]
+    )
+    assert "--init" in run(SCRIPT, *flags, "--variant", "MAS", code=2).stderr
+
+
+@pytest.mark.slow
+def test_the_demo_learns_the_pairing(tmp_path):
+    assert "demo set" in run(SCRIPT, "--out_dir", tmp_path).stdout
+    gaps = column(tmp_path, "val/pair_gap")
+    assert abs(gaps[0]) < 0.1 and gaps[-1] >= 1 and column(tmp_path, "val/a2v_r1")[-1] > 0.5

@@ -1,0 +1,68 @@
+"""Flags, presets and config files."""
+
+import pytest
+
+from common.errors import UserError
+from tests import toy
+
+
+def test_precedence_is_preset_then_config_then_command_line(tmp_path):
+    config = tmp_path / "flags.yaml"
+    config.write_text(
+        "\ufeffbatch-size: 3\r\ndropout: 1e-1\r\nbad: [1, 2]\r\nnorm: no\r\nnproc:\r\n"
+    )
+    args = toy.parse_args(["--config", str(config), "--batch-size=5"])
+    assert (args.epochs, args.batch_size, args.dropout, args.bad) == (4, 5, 0.1, [1, 2])
+    assert args.demo and args.norm is False
+    args = toy.parse_args(["--data", "x"])
+    assert (args.preset, args.epochs, args.demo) == ("paper", 10, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--batch 3", "unknown flag --batch; try --batch_size"),
+        ("--epochs 0", "--epochs: expected a whole number above 0"),
+        ("--dropout nan", "--dropout: expected a number from 0 to 1"),
+        ("--norm maybe", "--norm: expected true or false"),
+        ("--mode eval", "needs --checkpoint"),
+        ("--resume 1", "--out_dir"),
+        ("--config missing.yaml", "missing.yaml"),
+    ],
+)
+def test_bad_flags(words, message):
+    with pytest.raises(UserError, match=message):
+        toy.parse_args(words.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epochs: [",
+        "- 1",
+        "epoch: 3",
+        "epochs: many",
+        "epochs:",
+        pytest.param("[" * 2000, id="nested"),
+    ],
+)
+def test_bad_config_is_named(tmp_path, text):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=r"bad\.yaml"):
+        toy.parse_args(["--config", str(tmp_path / "bad.yaml")])
+
+
+def test_a_flag_of_another_mode_says_so():
+    assert toy.parse_args(["--input", "x"])._flags.notes == [
+        "--input has no effect with --mode train"
+    ]
+
+
+def test_a_config_means_what_the_command_line_would(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("epochs: 020\ndata: 1.10\nwandb: no\nnorm: off\n")
+    args = toy.parse_args(["--config", str(config)])
+    assert (args.epochs, args.data, args.wandb, args.norm) == (20, "1.10", "no", False)
+    for text, message in (("seed: 1\nseed: 2", "seed twice"), ("data: {a: 1}", "not a section")):
+        config.write_text(text)
+        with pytest.raises(UserError, match=message):
+            toy.parse_args(["--config", str(config)])

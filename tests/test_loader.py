@@ -1,0 +1,43 @@
+"""What a loader must leave alone."""
+
+import gc
+import weakref
+
+import torch
+
+from common.loader import EvalLoader
+from tests import toy
+from tests.helpers import on_ranks
+
+
+class Garbage:
+    pass
+
+
+class Collects:
+    """Reports whether its process freed a piece of garbage from before the loader started."""
+
+    def __init__(self):
+        garbage = Garbage()
+        garbage.cycle = garbage
+        self.garbage = weakref.ref(garbage)
+
+    def __len__(self):
+        return 1
+
+    def load(self, index, rng):
+        gc.collect()
+        return {"freed": self.garbage() is None, "draw": torch.rand(())}
+
+
+def loader_results():
+    gc.disable()
+    state = torch.get_rng_state()
+    batches = [list(EvalLoader(Collects(), toy.parse_args(["--workers", n]))) for n in "10"]
+    return batches, torch.equal(state, torch.get_rng_state())
+
+
+def test_a_loader_spares_the_garbage_and_the_generators_of_its_rank():
+    ([[forked], [inline]], undisturbed), *_ = on_ranks(loader_results, ranks=1)
+    assert not forked["freed"] and inline["freed"]
+    assert forked["draw"] == inline["draw"] and undisturbed

@@ -1,0 +1,47 @@
+"""Which samples make each batch."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from common.sampler import Sampler
+from tests.helpers import vector
+
+
+@given(
+    st.integers(1, 60), st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.integers(0, 9)
+)
+def test_ranks_share_each_sample_once_with_weights_that_make_the_mean(
+    size, ranks, each, passes, seed
+):
+    assume(size >= ranks * each)
+    sampler = Sampler(size, ranks * each, seed, passes)
+    seen = []
+    for step in range(sampler.steps_per_epoch):
+        weights = np.zeros(size)
+        for rank in range(ranks):
+            shards = list(sampler._shards(step, step + 1, rank, ranks))
+            assert [shard.closes_update for shard in shards] == [False] * (len(shards) - 1) + [True]
+            for shard in shards:
+                weights[shard.indices] += shard.weight / len(shard.indices) / ranks
+        used = np.flatnonzero(weights)
+        assert weights[used] == pytest.approx(1 / len(used))
+        seen += used.tolist()
+    assert sorted(seen) == list(range(size))
+
+
+def test_order_changes_with_epoch_and_seed_and_drop_last_drops():
+    orders = [np.concatenate(Sampler(50, 8, s).batches(e)).tolist() for s in (0, 1) for e in (0, 1)]
+    assert len(set(map(tuple, orders))) == 4
+    assert [len(batch) for batch in Sampler(50, 8, 0, drop_last=True).batches(0)] == [8] * 6
+
+
+def test_buckets_reference():
+    inputs, expected, _ = vector("tagger", "buckets")
+    buckets = [np.array(ids) for ids in inputs["buckets"].values()]
+    for epoch in range(2):
+        batches = Sampler(7, inputs["global_batch"], 0, buckets=buckets).batches(epoch)
+        assert sum(map(len, batches)) == expected["length"]
+        assert set(np.concatenate(batches)) == set(np.concatenate(buckets))
+        assert all(any(set(batch) <= set(bucket) for bucket in buckets) for batch in batches)
