@@ -1,9 +1,9 @@
 """Text, JSON, YAML and CSV files, as people, spreadsheets, Windows and macOS save them."""
 
-import codecs
 import csv
 import io
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_bytes
+from ftfy.badness import is_bad
 
 from common import log
 from common.data.files import write_text
 from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
 _DATUM = re.compile(
@@ -32,32 +34,22 @@ _HEADING = re.compile(r"(image|video|file)(path|name|id)?|path|(tag|label|captio
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, with plain line ends and composed accents."""
     data = read_bytes(path, max_bytes)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text and not data.startswith(b"PK\3\4"):
-            if encoding == "cp1252":
-                _doubt_windows_text(path, data)
-            text = re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
-            return unicodedata.normalize("NFC", text)
-    raise UserError(f"{path} is not a text file that we can read. Save it as UTF-8 text or CSV.")
-
-
-def _doubt_windows_text(path: str | Path, data: bytes) -> None:
-    """Nearly any bytes are valid Windows-1252, so it is a guess."""
-    as_utf8 = data.decode(errors="replace")
-    line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
-    if re.search("[\xa0-\xff\u0800-\ufffc]|[\u0100-\u07ff]{2}", as_utf8):  # too apt to be chance
-        raise UserError(f"{path}, line {line}: not UTF-8, unlike other parts. Save it as UTF-8.")
-    log.warn_once("encoding", f"{path}, line {line}: not UTF-8, so we assume Windows-1252")
+    # Left to itself, the library takes a sidecar as short as "niño" or "€5" for another script.
+    encodings = ["utf_16_le", "utf_16_be"] if b"\0" in data[:2] else ["utf_8", "utf_16", "cp1252"]
+    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    reading = min(readings, key=lambda each: (len(str(each)), str(each)), default=None)
+    if reading is None or "\0" in str(reading):
+        raise UserError(
+            f"{path} is not a text file that we can read. Save it as UTF-8 text or CSV."
+        )
+    text = str(reading)
+    if reading.encoding == "cp1252":
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        problem = f"{path}, line {line}: not UTF-8"
+        refuse_if(is_bad(text), f"{problem}, unlike other parts. Save it as UTF-8.")
+        log.warn_once("encoding", f"{problem}, so we assume Windows-1252")
+    text = re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
+    return unicodedata.normalize("NFC", text)
 
 
 def read_lines(path: str | Path, max_bytes: int = FILE_BYTES) -> list[str]:
@@ -99,13 +91,15 @@ def read_yaml(path: str | Path) -> Any:
         raise UserError(f"{path} is nested too deeply: the limit is {DEPTH} levels") from error
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
-    waiting, count = [(content, 0)], 0
+    waiting = [(content, 0)]  # values, each with its depth
+    count = 0
     while waiting:  # aliases can make a short file endless
         value, depth = waiting.pop()
         if depth > DEPTH:
             raise UserError(f"{path} is nested too deeply: the limit is {DEPTH} levels")
         if isinstance(value, dict | list | tuple):
-            if (count := count + len(value)) > CONFIG_VALUES:
+            count += len(value)
+            if count > CONFIG_VALUES:
                 raise UserError(f"{path} has too many values: the limit is {CONFIG_VALUES:,}")
             items = value.values() if isinstance(value, dict) else value
             waiting += [(item, depth + 1) for item in items]
@@ -120,7 +114,8 @@ def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
     """
     text = read_text(path)
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
-        text, separator = text[declared.end() - 1 :], declared[1]
+        separator = declared[1]
+        text = text[declared.end() - 1 :]
     else:
         has_tabs = re.search(r"[^,;|\s]\t *\S", text[:50_000])  # and not as padding
         has_decimal_commas = is_matrix and re.search(r";\S?\d+,\d|\d,\d+;\S", text[:50_000])
@@ -158,7 +153,7 @@ def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
 
 
 def _check_quotes(lines: list[str], separator: str) -> None:
-    """A stray quotation mark would swallow the rows after it."""
+    """Refuse a stray quotation mark, which would swallow the rows after it."""
     lines = [re.sub('" +', '"', line) for line in lines]
     try:
         list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
