@@ -2,8 +2,6 @@
 the settings stored with a checkpoint, the `--config` file, and the flags themselves."""
 
 import argparse
-import difflib
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from common import checkpoint, flags, resume
+from common._run import config, hints
 from common.data.tables import read_yaml
 from common.errors import UserError, refuse_if
 
@@ -23,20 +22,12 @@ from common.errors import UserError, refuse_if
 #   action   belongs to one command, and is never stored
 _Kind = Literal["fixed", "free", "machine", "action"]
 _UNSET = object()
-# Each script keeps its method's published words, so users mix them up.
-_DATA_WORDS = "data data_dir data_root data_path dataset images imgs_train videos".split()
-_SYNONYMS = [
-    ["lr", "learning_rate", "base_lr", "lr_base", "lr_init"],
-    ["epochs", "iters", "steps", "num_epochs"],
-    ["nproc", "gpus"],
-    ["workers", "num_workers"],
-    ["out_dir", "output_dir"],
-]
+_ADDING = (argparse._AppendAction, argparse._CountAction)  # these add to the value that they find
 
 
 @dataclass
 class _Flags:
-    """What the rest of `common` needs to know about a parse. It travels as `args._flags`."""
+    """What the rest of `common` needs to know about the command line, as `args._flags`."""
 
     kinds: dict[str, _Kind]  # of the flags that a run stores
     batch_per_process: bool
@@ -44,7 +35,7 @@ class _Flags:
     parallel: bool
     chosen: set[str]  # typed, or given in a config file with another value than the preset's
     notes: list[str]
-    script: str | None = None  # its file, which an installed command is not
+    script: str | None = None  # the file that defines `parse_args`
 
 
 def note_idle(args: Namespace, names: str, reason: str) -> None:
@@ -84,18 +75,21 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self.method, self.data_flags = method, data_flags
+        self.method = method
+        self.data_flags = data_flags
         self.presets = {"paper": {}, **presets}
-        self.modes, self.train_modes = modes, train_modes
+        self.modes = modes
+        self.train_modes = train_modes
         self.parallel_modes = [*train_modes, "eval"]
-        self.batch_per_process, self.checkpoint_flags = batch_per_process, checkpoint_flags
+        self.batch_per_process = batch_per_process
+        self.checkpoint_flags = checkpoint_flags
         self.notes: list[str] = []  # warnings to give at start-up
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, _Kind] = {}
         self._used_in: dict[str, Sequence[str]] = {}
         self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
         self._ignored: dict[str, str] = {}
-        flags._add_shared(self, length)
+        flags._add_shared(self, length, self.parallel_modes, batch_per_process)
 
     def group(
         self, title: str, kind: _Kind = "fixed", modes: Sequence[str] | None = None
@@ -105,14 +99,15 @@ class Parser(argparse.ArgumentParser):
             self._groups[title] = self.add_argument_group(title)
 
         def add(flag: str, default: Any, help: str, **options: Any) -> None:
+            if options.get("action") == "store_true":  # as our switches do, it takes false too
+                options = {**options, "action": "store", "type": flags.boolean}
             if options.get("type") is flags.boolean:
                 options = {"nargs": "?", "const": True, "metavar": "BOOL", **options}
-            elif "choices" not in options:
+            elif "choices" not in options and options.get("action", "store") == "store":
                 options.setdefault("metavar", "PATH" if options.get("type") is flags.path else "X")
-            name = (
-                self._groups[title].add_argument(flag, default=default, help=help, **options).dest
-            )
-            self._kinds[name], self._used_in[name] = kind, modes or self.modes
+            action = self._groups[title].add_argument(flag, default=default, help=help, **options)
+            self._kinds[action.dest] = kind
+            self._used_in[action.dest] = modes or self.modes
 
         return add
 
@@ -139,8 +134,8 @@ class Parser(argparse.ArgumentParser):
         """Parse. Beside the flags, the result has `method`, `demo` and `given` (the names of the
         flags on the command line or in the config file)."""
         typed = self._explicit(sys.argv[1:] if argv is None else argv)
-        config = self._from_file(typed["config"]) if typed.get("config") else {}
-        given = {**config, **typed}
+        from_file = self._from_file(typed["config"]) if typed.get("config") else {}
+        given = {**from_file, **typed}
         if folder := self.run_folder(given):
             given["out_dir"] = folder
         if str(given.get("resume")).lower() in ("", "0", "false"):
@@ -148,51 +143,37 @@ class Parser(argparse.ArgumentParser):
         mode = given.get("mode", "train")
         training = mode in self.train_modes
         if training:
-            if given.get("checkpoint"):
-                raise UserError("--checkpoint needs a --mode, such as eval. To train on: --resume")
-            source = resume._source(given.get("resume"), given.get("out_dir"))
-            stored = (
-                self._stored(source, ("fixed", "free", "machine"), best=False) if source else {}
-            )
+            stored = self._stored_by_resumed_run(given)
         else:
             paths = [given[name] for name in self.checkpoint_flags if given.get(name)]
-            if not paths:
-                raise UserError(f"--mode {mode} needs --checkpoint: a file or a run folder")
+            refuse_if(not paths, f"--mode {mode} needs --checkpoint: a file or a run folder")
             given["checkpoint"] = paths[0]
             stored = self._stored(paths[0], ("fixed", "free"))
 
         demo = not any({**stored, **given}.get(name) for name in self.data_flags)
-        preset = given.get("preset") or stored.get("preset")
-        preset = preset or ("tiny" if demo and training else "paper")
-        values = {action.dest: action.default for action in self._actions if action.dest != "help"}
-        values |= self.presets[preset]
-        args = Namespace(**{**values, **stored, **given})
-        names, notes = set(given), list(self.notes)
-        for name, (target, convert) in self._aliases.items():
-            if given.get(name) is not None and (name in typed or target not in typed):
-                setattr(args, target, convert(given[name], args))
-                names.add(target)
-        for name in given:
-            if name in self._ignored:
-                notes.append(f"--{name} has no effect: {self._ignored[name]}")
-            elif name in typed and mode not in self._used_in.get(name, self.modes):
-                notes.append(f"--{name} has no effect with --mode {mode}")
-        for name in [*self._aliases, *self._ignored]:
-            delattr(args, name)
+        default_preset = "tiny" if demo and training else "paper"
+        preset = given.get("preset") or stored.get("preset") or default_preset
+        defaults = {each.dest: each.default for each in self._actions if each.dest != "help"}
+        defaults |= self.presets[preset]
+        args = Namespace(**{**defaults, **stored, **given})
+        set_by_alias = self._apply_aliases(args, given, typed)
         refuse_if(mode == "predict" and not args.input, "--mode predict needs --input")
         refuse_if(mode == "export" and not args.output, "--mode export needs --output")
 
         kinds = {name: self._kinds.get(name, "fixed") for name in vars(args)}
-        kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
+        stored_kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
         args._flags = _Flags(
-            {**kinds, "preset": "free"},
-            self.batch_per_process,
-            training,
+            kinds={**stored_kinds, "preset": "free"},
+            batch_per_process=self.batch_per_process,
+            training=training,
             parallel=mode in self.parallel_modes,
-            chosen={name for name in given if name in typed or given[name] != values[name]},
-            notes=notes,
+            chosen={name for name in given if name in typed or given[name] != defaults[name]},
+            notes=self.notes + self._idle_notes(given, typed, mode),
         )
-        args.preset, args.method, args.demo, args.given = preset, self.method, demo, names
+        args.preset = preset
+        args.method = self.method
+        args.demo = demo
+        args.given = set(given) | set_by_alias
         return args
 
     def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
@@ -219,11 +200,12 @@ class Parser(argparse.ArgumentParser):
 
     def format_help(self) -> str:
         """The method's own flags come before the shared ones, each with its default."""
+        data = [title for title in self._groups if title.startswith("data")]
+        first = ["options", "what to do", *data]
         last = ["machine", "logging and saving", "published spellings"]
-        order = {title: 1 + number for number, title in enumerate(last)}
-        order |= {"options": -3, "what to do": -2}
-        order |= {title: -1 for title in self._groups if title.startswith("data")}
-        self._action_groups.sort(key=lambda group: order.get(group.title or "", 0))
+        order = [*first, *(title for title in self._groups if title not in first + last), *last]
+        places: dict[str | None, int] = {title: place for place, title in enumerate(order)}
+        self._action_groups.sort(key=lambda group: places.get(group.title, len(first)))
         for action in self._actions:
             if action.default not in (None, [], argparse.SUPPRESS):
                 values = action.default if isinstance(action.default, list) else [action.default]
@@ -233,57 +215,63 @@ class Parser(argparse.ArgumentParser):
 
     def _explicit(self, argv: Sequence[str]) -> dict[str, Any]:
         """The values of the flags in `argv`, without any defaults."""
+        known = self._option_string_actions
+        spellings = {f"--{each.dest}": flag for flag, each in known.items() if each.nargs != 0}
+        spellings |= {config.with_underscores(flag): flag for flag in known if flag[:2] == "--"}
         words = []
         for word in argv:
             flag, equals, value = word.partition("=")
             if flag.startswith("--"):
-                flag = "--" + flag[2:].replace("-", "_")
-                if flag not in self._option_string_actions:
-                    similar = self._similar(flag)
+                flag = config.with_underscores(flag)
+                if flag not in spellings:
+                    similar = hints.similar_flag(flag, known, self.data_flags)
                     self.error(f"unknown flag {flag}" + (f"; try {similar}" if similar else ""))
+                flag = spellings[flag]
             words.append(flag + equals + value)
-        blank = Namespace(**{action.dest: _UNSET for action in self._actions})
-        parsed, stray = self.parse_known_args(words, blank)
+        blank = {each.dest: None if isinstance(each, _ADDING) else _UNSET for each in self._actions}
+        parsed, stray = self.parse_known_args(words, Namespace(**blank))
         if stray:
-            self.error(f"{stray[0]} is no flag, nor the value of one; {self._remedy(stray[0])}")
-        return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
-
-    def _similar(self, flag: str) -> str | None:
-        name, own = flag.lstrip("-"), self._option_string_actions
-        if name in _DATA_WORDS and self.data_flags:
-            return f"--{self.data_flags[0]}"
-        synonyms = [f"--{word}" for words in _SYNONYMS if name in words for word in words]
-        longer = [flag for flag in own if flag.startswith(f"--{name}_")]
-        close = difflib.get_close_matches(f"--{name}", own, n=1, cutoff=0.75)
-        return next((flag for flag in [*synonyms, *close, *longer] if flag in own), None)
-
-    def _remedy(self, word: str) -> str:
-        if word in self.modes:
-            return f"try --mode {word}"
-        if word.endswith((".yaml", ".yml")):
-            return f"try --config {word}"
-        flag = self._similar("data" if os.path.isdir(word) else word.partition("=")[0])
-        return f"try {flag}" if flag else "a value with spaces needs quotes"
+            advice = hints.stray_word_advice(stray[0], known, self.data_flags, self.modes)
+            self.error(f"{stray[0]} is no flag, nor the value of one; {advice}")
+        found = vars(parsed)
+        return {name: found[name] for name in found if found[name] is not blank.get(name, _UNSET)}
 
     def _from_file(self, path: str) -> dict[str, Any]:
-        words: list[str] = []
-        cleared: dict[str, None] = {}
-        for key, value in self.read_config(path).items():
-            name = str(key).lstrip("-").replace("-", "_")
-            if value is None and f"--{name}" in self._option_string_actions:
-                if self.get_default(name) is not None:
-                    raise UserError(f"{path}: {key} has no value")
-                cleared[name] = None
-            elif isinstance(value, dict):
-                raise UserError(f"{path}: {key} should be a value or a list, not a section")
-            elif isinstance(value, list):
-                words += [f"--{name}", *map(str, value)]
-            else:
-                words.append(f"--{name}={value}")
+        entries = self.read_config(path)
         try:
-            return {**cleared, **self._explicit(words)}
+            words, values = config.translate(entries, self._option_string_actions)
+            return {**values, **self._explicit(words)}
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
+
+    def _apply_aliases(
+        self, args: Namespace, given: dict[str, Any], typed: dict[str, Any]
+    ) -> set[str]:
+        """Replace the published spellings in `args` by our flags, and return those flags."""
+        targets = set()
+        for name, (target, convert) in self._aliases.items():
+            is_overridden = target in typed and name not in typed
+            if given.get(name) is not None and not is_overridden:
+                setattr(args, target, convert(given[name], args))
+                targets.add(target)
+        for name in [*self._aliases, *self._ignored]:
+            delattr(args, name)
+        return targets
+
+    def _idle_notes(self, given: dict[str, Any], typed: dict[str, Any], mode: str) -> list[str]:
+        notes = []
+        for name in given:
+            if name in self._ignored:
+                notes.append(f"--{name} has no effect: {self._ignored[name]}")
+            elif name in typed and mode not in self._used_in.get(name, self.modes):
+                notes.append(f"--{name} has no effect with --mode {mode}")
+        return notes
+
+    def _stored_by_resumed_run(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("checkpoint"):
+            raise UserError("--checkpoint needs a --mode, such as eval. To train on: --resume")
+        source = resume._source(given.get("resume"), given.get("out_dir"))
+        return self._stored(source, ("fixed", "free", "machine"), best=False) if source else {}
 
     def _stored(
         self, source: str | Path, kinds: Sequence[_Kind], best: bool = True
@@ -298,5 +286,6 @@ class Parser(argparse.ArgumentParser):
                 f"{source} holds a {method} model, and this script is for {self.method}. "
                 "Use the script that trained it."
             )
-        names = {a.dest for a in self._actions if self._kinds.get(a.dest, "fixed") in kinds}
+        names = {each.dest for each in self._actions}
+        names = {name for name in names if self._kinds.get(name, "fixed") in kinds}
         return {name: value for name, value in saved["args"].items() if name in {*names, "preset"}}

@@ -3,11 +3,19 @@
 import argparse
 import math
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from common.cli import Parser
+
+class _Parser(Protocol):
+    """The part of `cli.Parser` that adds flags."""
+
+    modes: Sequence[str]
+    train_modes: Sequence[str]
+    presets: dict[str, dict[str, Any]]
+
+    @property
+    def group(self) -> Callable[..., Callable[..., None]]: ...
 
 
 def _number(kind: type, accept: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
@@ -46,20 +54,23 @@ def path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def _add_shared(parser: "Parser", length: str) -> None:
-    training, parallel = parser.train_modes, parser.parallel_modes
+def _add_shared(
+    parser: _Parser, length: str, parallel: Sequence[str], batch_per_process: bool
+) -> None:
+    training = parser.train_modes
     others = [mode for mode in parser.modes if mode not in training]
 
     add = parser.group("what to do", kind="action")
     add("--mode", "train", "what to do", choices=parser.modes)
-    add("--preset", None, "paper (the defaults in []) with data, else tiny", choices=parser.presets)
+    preset = "by default paper, whose values stand in []; with no data flag, tiny"
+    add("--preset", None, preset, choices=parser.presets)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
-    add("--checkpoint", None, "a file, or a run folder for its best, else newest", type=path)
+    add("--checkpoint", None, "a file, or a run folder: its best, else its newest", type=path)
     add = parser.group("what to do", kind="action", modes=["predict"])
     add("--input", None, "what to predict on; see the commands above")
     add = parser.group("what to do", kind="action", modes=others)
@@ -69,7 +80,7 @@ def _add_shared(parser: "Parser", length: str) -> None:
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
     add("--gradient_accumulation_steps", 1, "forward passes an update", type=positive_int)
     add = parser.group("training")
-    scope = "in each process" if parser.batch_per_process else "over all processes"
+    scope = "in each process" if batch_per_process else "over all processes"
     add("--batch_size", 32, f"samples a forward pass, {scope}", type=positive_int)
     add("--seed", 0, "fixes weights, order and augmentation", type=non_negative_int)
 
@@ -84,14 +95,14 @@ def _add_shared(parser: "Parser", length: str) -> None:
     )
     add = parser.group("machine", kind="machine", modes=training)
     add("--compile", False, "torch.compile: a slow start, then faster steps", type=boolean)
-    add("--shard_optimizer", False, "split its state over the ranks (ZeRO)", type=boolean)
+    add("--shard_optimizer", False, "split optimiser state over the ranks (ZeRO)", type=boolean)
     add = parser.group("machine", kind="action", modes=training)
     add("--profile", None, "write a profiler trace of this many steps", type=positive_int)
 
     add = parser.group("logging and saving", kind="free", modes=training)
     add("--log_every", 20, "steps between log rows", type=positive_int)
     unit = "epochs" if length == "epochs" else "steps"
-    add("--eval_every", 1, f"{unit} between evaluations; the end has one too", type=positive_int)
+    add("--eval_every", 1, f"{unit} between evaluations, and one at the end", type=positive_int)
     add("--save_every", 2000, "steps between checkpoints; 0 is hourly only", type=non_negative_int)
     add("--keep", 3, "checkpoints to keep; 0 keeps all", type=non_negative_int)
     add("--wandb", None, "mirror the logs to this Weights & Biases project", metavar="PROJECT")
@@ -99,7 +110,7 @@ def _add_shared(parser: "Parser", length: str) -> None:
     add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)
 
 
-def add_grad_checkpointing(parser: "Parser") -> None:
+def add_grad_checkpointing(parser: _Parser) -> None:
     """For a script that trains its backbone."""
     add = parser.group("machine", kind="machine", modes=parser.train_modes)
-    add("--grad_checkpointing", False, "far less memory, a third more time", type=boolean)
+    add("--grad_checkpointing", False, "recompute activations to save memory", type=boolean)

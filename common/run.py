@@ -30,7 +30,8 @@ from common._run.backward import Backward
 from common._run.progress import Progress
 from common._run.records import Records, as_json, as_text
 from common._run.signals import on_stop
-from common.errors import RunError, Stopped, UserError
+from common._run.state import check_same_data, restore_state, state_dicts, with_stored_names
+from common.errors import RunError, Stopped
 from common.loader import Batch, TrainLoader
 from common.meters import _Meters
 from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything
@@ -51,15 +52,6 @@ def _with_prefix(metrics: Mapping[str, float]) -> dict[str, float]:
     return {f"val/{name}": v if isinstance(v, int) else float(v) for name, v in metrics.items()}
 
 
-def _match_layouts(optimizer: Optimizer) -> None:
-    """Fused Adam walks raw memory, and a run may be channels-last on one device but not another."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            is_moment = isinstance(value, Tensor) and value.shape == parameter.shape
-            if is_moment and value.is_floating_point() and value.stride() != parameter.stride():
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
 class Run:
     """Saves `state` in every checkpoint, and restores it on entry if the run has one.
 
@@ -71,7 +63,8 @@ class Run:
     def __init__(
         self, args: Namespace, data: Mapping[str, Any] | None = None, **state: Any
     ) -> None:
-        self.args, self.folder = args, Path(args.out_dir)
+        self.args = args
+        self.folder = Path(args.out_dir)
         self.step = 0  # updates done; inside the loop, the index of the update being made
         self.epoch = 0  # counted from 0
         self.epoch_ended = False  # this batch is its epoch's last
@@ -85,11 +78,12 @@ class Run:
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
-        self._state = {**state, **own}
+        self._state = with_stored_names(state) | own
         self._records: Records | None = None
         self._shard: _Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
-        self._skipped = self._signalled = False
+        self._skipped = False  # a gradient of this step was not finite
+        self._signalled = False  # a stop signal has reached this rank
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._cleanup = ExitStack()
@@ -117,10 +111,10 @@ class Run:
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
-        args, total = self.args, loader.total_steps
-        last = min(total, args.stop_after or total)
+        total = loader.total_steps
+        last = min(total, self.args.stop_after or total)
         self._announce(loader)
-        progress = Progress(args, self.step, total)
+        progress = Progress(self.args, self.step, total)
         passes = 0  # forward passes made for the current update
         with progress:
             asked = time.perf_counter()
@@ -131,7 +125,8 @@ class Run:
                     self._backward.open_update(self._optimizers)
                 self._seed(passes)
                 done = self.step + 1
-                self._shard, self.epoch = shard, shard.epoch
+                self._shard = shard
+                self.epoch = shard.epoch
                 self.epoch_ended = shard.closes_update and done % loader.steps_per_epoch == 0
                 self.eval_due = shard.closes_update and self._evaluates(done, loader)
                 yield batch
@@ -185,7 +180,8 @@ class Run:
     def show(self, title: str, pictures: Sequence[report.Picture]) -> None:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""
         if self._records:
-            report._add_section(self.folder, self.step + bool(self._shard), title, pictures)
+            step = self.step + 1 if self._shard else self.step  # with the update under way
+            report._add_section(self.folder, step, title, pictures)
 
     def _evaluates(self, step: int, loader: TrainLoader) -> bool:
         every = self.args.eval_every * (1 if "iters" in self.args else loader.steps_per_epoch)
@@ -195,14 +191,15 @@ class Run:
         self._signalled = True
 
     def _seed(self, passes: int) -> None:
-        """With fresh seeds for every pass there is no random state to save, or to disturb."""
+        """Every pass gets its own seeds, so a checkpoint needs no random state."""
         key = (self.step, passes)
         self.rng = _generator(self.args.seed, _BATCH, *key)
         dropout = _generator(self.args.seed, _DROPOUT, *key, distributed.rank())
         seed_everything(int(dropout.integers(2**63)))
 
     def _announce(self, loader: TrainLoader) -> None:
-        args, ranks = self.args, distributed.world_size()
+        args = self.args
+        ranks = distributed.world_size()
         log.info(
             f"global batch {args.global_batch} ({args.global_batch // ranks} x {ranks} "
             f"{distributed.device().type} processes), accumulation "
@@ -216,11 +213,16 @@ class Run:
             log.info("this run is already complete")
 
     def _finish_step(self, loader: TrainLoader, progress: Progress) -> None:
-        args = self.args
+        self._backward.adjust_scale()
         self._count_skipped()
         self.step += 1
         progress.step()
-        row_due = self.step % args.log_every == 0 or self.step == loader.total_steps
+        self._write_training_row(loader, progress)
+        self._write_evaluations()
+        self._save_or_stop(loader)
+
+    def _write_training_row(self, loader: TrainLoader, progress: Progress) -> None:
+        row_due = self.step % self.args.log_every == 0 or self.step == loader.total_steps
         if row_due or self.epoch_ended:
             self._meters.collect()
             loader._count_unreadable("replaced")
@@ -232,14 +234,16 @@ class Run:
                 self._records.write(row, progress.line(row))
         if self.epoch_ended:
             log.info(f"epoch {self.epoch + 1} means: {as_text(self._meters.take('epoch'))}")
-        self._write_evaluations()
 
-        limit = (
-            _SAVE_BEFORE_EVALUATION if self._evaluates(self.step + 1, loader) else _SAVE_INTERVAL
-        )
+    def _save_or_stop(self, loader: TrainLoader) -> None:
+        """Ranks see signals and clocks at different moments, so they agree before they act."""
+        evaluates_next = self._evaluates(self.step + 1, loader)
+        limit = _SAVE_BEFORE_EVALUATION if evaluates_next else _SAVE_INTERVAL
         overdue = time.monotonic() - self._saved_at > limit
-        stop, overdue = distributed.all_sum(torch.tensor([self._signalled, overdue]).int()).tolist()
-        if stop or overdue or (args.save_every and self.step % args.save_every == 0):
+        votes = torch.tensor([self._signalled, overdue]).int()
+        stop, overdue = distributed.all_sum(votes).tolist()
+        scheduled = self.args.save_every and self.step % self.args.save_every == 0
+        if stop or overdue or scheduled:
             self._save()
         if stop:
             self._stop()
@@ -251,10 +255,10 @@ class Run:
         raise Stopped(f"to continue, run the same command with --out_dir {self.folder}")
 
     def _count_skipped(self) -> None:
-        skipped, self._skipped = self._skipped, False
-        in_a_row = self._progress["skipped_in_a_row"] + 1 if skipped else 0
+        in_a_row = self._progress["skipped_in_a_row"] + 1 if self._skipped else 0
         self._progress["skipped_in_a_row"] = in_a_row
-        if skipped:
+        if self._skipped:
+            self._skipped = False
             self._meters.discard(self.step)
             log.warn(f"step {self.step + 1}: no update, since the loss or a gradient is not finite")
         if in_a_row >= (30 if self._backward.fp16 else 10):  # fp16 needs steps to find its scale
@@ -264,16 +268,17 @@ class Run:
             )
 
     def _write_evaluations(self) -> None:
-        evaluations, self._evaluations = self._evaluations, []
         improved = False
-        for metrics, score in evaluations:
+        for metrics, score in self._evaluations:
             log.info(f"step {self.step}  {as_text(metrics)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})
                 self._records.refresh_report()
             best = self._progress["best"]
             if score is not None and math.isfinite(score) and (best is None or score > best):
-                self._progress["best"], improved = float(score), True
+                self._progress["best"] = float(score)
+                improved = True
+        self._evaluations = []
         if improved:
             self._write_checkpoint(self.folder / "best.pt")
 
@@ -282,7 +287,8 @@ class Run:
             self._write_checkpoint(checkpoint._step_path(self.folder, self.step))
             if distributed.is_main():
                 checkpoint._prune(self.folder, self.step, self.args.keep)
-            self._saved_step, self._saved_at = self.step, time.monotonic()
+            self._saved_step = self.step
+            self._saved_at = time.monotonic()
 
     def _write_checkpoint(self, path: Path) -> None:
         self._meters.collect()
@@ -291,37 +297,15 @@ class Run:
                 optimizer.consolidate_state_dict(to=0)
         if self._records:
             self._records.sync()
-            state = {
-                name: value if isinstance(value, dict) else value.state_dict()
-                for name, value in self._state.items()
-            }
             head = {"format": checkpoint._FORMAT, "step": self.step, "data": self._data}
-            checkpoint.save(path, {**head, "args": resume.stored_args(self.args), **state})
+            head["args"] = resume.stored_args(self.args)
+            checkpoint.save(path, head | state_dicts(self._state))
         distributed.barrier()
 
     def _restore(self, path: Path) -> None:
         saved = checkpoint.load(path)
-        changes = [
-            f"{name} was {saved['data'][name]}, now {value}"
-            for name, value in self._data.items()
-            if saved["data"].get(name, value) != value
-        ]
-        if changes:
-            raise UserError(
-                f"the data has changed since {path}: {'; '.join(changes)}. "
-                "Restore it, or start anew in another --out_dir."
-            )
-        for name, value in self._state.items():
-            if name not in saved:
-                raise UserError(f"{path} has no '{name}'. Was it written by another script?")
-            if isinstance(value, dict):
-                value.update(saved[name])
-            elif isinstance(value, nn.Module):
-                checkpoint.load_weights(value, saved[name], path)
-            else:
-                value.load_state_dict(saved[name])
-        for optimizer in self._optimizers:
-            _match_layouts(getattr(optimizer, "optim", optimizer))  # a sharded one wraps its own
+        check_same_data(saved["data"], self._data, path)
+        restore_state(self._state, saved, path)
         self.step = saved["step"]
         if path == checkpoint._step_path(self.folder, self.step):
             self._saved_step = self.step

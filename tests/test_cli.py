@@ -2,6 +2,7 @@
 
 import pytest
 
+import train_tagger
 from common.errors import UserError
 from tests import toy
 
@@ -66,3 +67,24 @@ def test_a_config_means_what_the_command_line_would(tmp_path):
         config.write_text(text)
         with pytest.raises(UserError, match=message):
             toy.parse_args(["--config", str(config)])
+
+
+@pytest.mark.parametrize("flag", ["wandb", "arb", "sidecars", "tag_separator", "resume"])
+def test_false_in_a_config_switches_a_text_flag_off(tmp_path, flag):
+    (config := tmp_path / "c.yaml").write_text(f"{flag}: false")
+    assert getattr(train_tagger.parse_args(["--config", str(config)]), flag) is None
+
+
+def test_true_in_a_config_is_no_name(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("sidecars: true\nwandb: 'false'\nxformers: true")
+    args = train_tagger.parse_args(["--config", str(config)])
+    assert (args.sidecars, args.wandb) == ("new", "false")
+    refusals = {
+        "wandb: true": "wandb needs a value, not true",
+        "model_name: false": "model_name needs a value, and cannot be switched off",
+        "epochs: false": "--epochs: expected a whole number",
+    }
+    for text, message in refusals.items():
+        config.write_text(text)
+        with pytest.raises(UserError, match=f"c.yaml: {message}"):
+            train_tagger.parse_args(["--config", str(config)])

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import ROOT, column, environment, newest
+from tests.helpers import ROOT, assert_same_run, column, environment, newest, run
 from tests.public_names import FILE, defined, public_names, still_holds
 from tests.stages import make_stage
 from tests.test_launch import finish, launch
@@ -18,8 +18,8 @@ from tests.test_launch import finish, launch
 SCRIPTS = sorted(ROOT.glob("train_*.py"))
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 SECTIONS = ["flags", "samples", "model", "loss", "evaluation", "loop", "prediction and export"]
-NAMES = """TINY parse_args check_flags Samples restore evaluate pictures validate eval_checkpoint
-    train predict export main""".split()
+NAMES = """TINY parse_args Samples restore evaluate validate eval_checkpoint train predict export
+    main""".split()
 
 
 @each_script
@@ -47,6 +47,39 @@ def test_a_copy_runs_on_two_ranks_and_resumes(script, tmp_path):
     (folder,) = (tmp_path / "runs/my idea").iterdir()
     finish(launch("my idea.py", "--resume", folder, "--nproc", 1, "--stop_after", 3, cwd=tmp_path))
     assert len(column(folder, "loss")) == 3
+
+
+@pytest.mark.slow
+@each_script
+def test_any_file_of_a_method_can_be_copied_beside_its_script(script, tmp_path):
+    method = script.stem.removeprefix("train_")
+    stage = make_stage(method, tmp_path / "data")
+    flags = [*stage.command(), "--stop_after", 4]  # which includes an evaluation
+    run(script, *flags, "--out_dir", tmp_path / "original")
+    source = script.read_text()
+    package = f"common.methods.{method}"
+    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
+    edits = []  # (file, import line, what the user makes of it)
+    for node in imports:
+        start = f"from {node.module} import"
+        if node.module == package:
+            edits += [
+                (alias.name, "\n\n# ---", f"\nimport {ast.unparse(alias)}\n\n# ---")
+                for alias in node.names
+            ]
+        elif node.module.startswith(package):
+            name = node.module.removeprefix(f"{package}.")
+            edits.append((name, start, f"from {name} import"))
+    names = [name for name, *_ in edits]
+    assert names and len(names) == len(set(names)), "one import for each file"
+
+    for name, old, new in edits:
+        (folder := tmp_path / f"with {name}").mkdir()
+        shutil.copy(ROOT / "common/methods" / method / f"{name}.py", folder)
+        (folder / "idea.py").write_text(source.replace(old, new, 1))
+        run(folder / "idea.py", *flags, "--out_dir", folder / "run")
+        assert (folder / "run/code" / f"{name}.py").exists()
+        assert_same_run(tmp_path / "original", folder / "run")
 
 
 @pytest.fixture(scope="module")

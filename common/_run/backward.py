@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ class Backward:
         self.fp16 = precision._resolve(args) == "fp16"
         self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
         self.recomputes = getattr(args, "grad_checkpointing", False)
-        self.buffers = list({id(b): b for module in modules for b in module.buffers()}.values())
-        self.before_update, self.before_backward = _Copy(self.buffers), _Copy(self.buffers)
+        self.buffers = list(nn.ModuleList(modules).buffers())
+        self.before_update = _Copy(self.buffers)
+        self.before_backward = _Copy(self.buffers)
         self.losses: list[Tensor] = []
+        self.unscaled: list[Any] = []
 
     def open_update(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
@@ -37,10 +40,10 @@ class Backward:
 
     def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, bool]:
         """Unscale. Return the gradient norm, and whether all is finite on all ranks."""
-        for optimizer in optimizers:
-            self.scaler.unscale_(optimizer)
-        self.scaler.update()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        # The scaler takes each optimiser once a step, but a script may update with one twice.
+        self.unscaled.append(SimpleNamespace(param_groups=groups))
+        self.scaler.unscale_(self.unscaled[-1])
         grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
         norm = nn.utils.get_total_norm(grads, foreach=True)
         finite = (norm + torch.stack(self.losses).sum()).isfinite()
@@ -49,6 +52,12 @@ class Backward:
         if failures:
             self.before_update.restore()  # the forward pass may have put NaN into BatchNorm
         return norm, not failures
+
+    def adjust_scale(self) -> None:
+        """Only between steps: within one, another optimiser may still hold scaled gradients."""
+        if self.unscaled:
+            self.scaler.update()
+        self.unscaled = []
 
     def share_buffers(self) -> None:
         """Give every rank the statistics of rank 0, which are the ones that get saved."""

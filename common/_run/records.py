@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import zlib
 from argparse import Namespace
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 import yaml
 
 from common import checkpoint, log, report, resume
+from common._run.code_copy import CodeCopy
 from common._run.lock import LOCK_FILE
 from common.data.files import _TEMPORARY_NAME, write_text
 from common.errors import UserError, require
@@ -32,7 +32,7 @@ def as_text(values: Mapping[str, Any]) -> str:
 
 
 class Records:
-    """Winds the folder's records back to the step that it resumes."""
+    """The log, config, code, metrics and report. Anything after the resumed `step` is dropped."""
 
     def __init__(self, args: Namespace, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -45,9 +45,10 @@ class Records:
         if args.mode == "train":
             del settings["mode"]  # so that the file also serves as --config in the other modes
         write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-        self._copy_code(args._flags.script, step)
+        resumed = checkpoint._run_folder(Path(args.resume_from)) if args.resume_from else None
+        self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
-        self.rows = _rows_until(args.resume_from, step)
+        self.rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
         path = self.folder / "metrics.jsonl"
         write_text(path, "".join(as_json(row) + "\n" for row in self.rows))
         self.metrics = path.open("a", buffering=1)
@@ -60,21 +61,6 @@ class Records:
                 project=args.wandb, dir=self.folder, config=settings, id=identity, resume="allow"
             )
             self.wandb.define_metric("*", step_metric="step")
-
-    def _copy_code(self, script: str | None, step: int) -> None:
-        """Code that was edited before a resume goes beside the first copy, never over it."""
-        package = Path(__file__).parents[1]
-        sources = {path.relative_to(package.parent): path for path in package.rglob("*.py")}
-        if script:
-            sources[Path(Path(script).name)] = Path(script)
-        for name, source in sources.items():
-            target = self.folder / "code" / name
-            if target.exists() and target.read_bytes() == source.read_bytes():
-                continue
-            if target.exists() and step > 0:
-                target = self.folder / "code" / f"from_step_{step}" / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
 
     def write(self, row: dict[str, Any], extra: Mapping[str, float] | None = None) -> None:
         """`extra` holds timings, which stay out of metrics.jsonl so that runs can be compared."""
@@ -93,6 +79,7 @@ class Records:
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the records."""
+        self.code.add_late_imports()
         os.fsync(self.metrics.fileno())
         self.board.flush()
 
@@ -114,12 +101,12 @@ def _remove_leftovers(run_folder: Path) -> None:
             Path(folder, name).unlink(missing_ok=True)
 
 
-def _rows_until(start: str | None, step: int) -> list[dict[str, Any]]:
-    path = checkpoint._run_folder(Path(start)) / "metrics.jsonl" if start else None
-    if path is None or not path.exists():
+def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
+    if not path.exists():
         return []
     *lines, _ = path.read_text().split("\n")  # a kill may have torn the last line
     try:
-        return [row for line in lines if line and (row := json.loads(line))["step"] <= step]
+        rows = [json.loads(line) for line in lines if line]
+        return [row for row in rows if row["step"] <= step]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Repair or remove it.") from error

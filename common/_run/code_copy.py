@@ -1,0 +1,91 @@
+"""The run folder's copy of the code. code/ holds the first version, and code/from_step_N/ the
+whole of a later one."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from common import log
+from common.errors import some
+
+_PACKAGE = Path(__file__).parents[1]
+_LATER = "from_step_"
+
+
+class CodeCopy:
+    """Copies the code into `run_folder`, unless the copy that it continues from is the same.
+
+    `resumed_folder` is the folder of the checkpoint that holds `step`.
+    """
+
+    def __init__(
+        self, script: str | None, run_folder: Path, resumed_folder: Path, step: int
+    ) -> None:
+        last_version = _last_version(resumed_folder / "code", step)
+        before = _read_version(last_version) if step else {}
+        # The script may not have imported a helper yet that it imported last time.
+        beside = _main_file().parent
+        paths = {name: beside / name for name in before if name.parts[0] != _PACKAGE.name}
+        paths |= {path.relative_to(_PACKAGE.parent): path for path in _PACKAGE.rglob("*.py")}
+        paths |= _imported_from_beside()
+        if script:
+            paths[Path(Path(script).name)] = Path(script)
+        now = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+        if step == 0 or resumed_folder != run_folder:
+            self.folder = run_folder / "code"
+        elif now == before:
+            self.folder = last_version
+        else:
+            self.folder = run_folder / "code" / f"{_LATER}{step}"
+            if self.folder.exists():  # from an attempt that saved no further step
+                shutil.rmtree(self.folder)
+        if before and now != before:
+            changed = [name for name in {*before, *now} if before.get(name) != now.get(name)]
+            changed.sort(
+                key=lambda name: (name.parts[0] == _PACKAGE.name, name)
+            )  # the user's first
+            log.warn(f"the code has changed: {some(changed, 10)}. It is kept in {self.folder}")
+        if now != before or self.folder != last_version:
+            for name, content in now.items():
+                self._write(name, content)
+
+    def add_late_imports(self) -> None:
+        for name, path in _imported_from_beside().items():
+            if path.is_file() and not (self.folder / name).exists():
+                self._write(name, path.read_bytes())
+
+    def _write(self, name: Path, content: bytes) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(content)
+
+
+def _last_version(code: Path, step: int) -> Path:
+    starts = [int(path.name.removeprefix(_LATER)) for path in code.glob(f"{_LATER}*[0-9]")]
+    starts = [start for start in starts if start <= step]
+    return code / f"{_LATER}{max(starts)}" if starts else code
+
+
+def _read_version(folder: Path) -> dict[Path, bytes]:
+    names = [path.relative_to(folder) for path in folder.rglob("*.py")]
+    own = [name for name in names if not name.parts[0].startswith(_LATER)]
+    return {name: (folder / name).read_bytes() for name in own}
+
+
+def _main_file() -> Path:
+    return Path(getattr(sys.modules["__main__"], "__file__", "no file")).resolve()
+
+
+def _imported_from_beside() -> dict[Path, Path]:
+    """The program, and the modules that Python found in its folder: {path in the copy: file}."""
+    main = _main_file()
+    found = {Path(main.name): main} if main.suffix == ".py" else {}  # not an installed command
+    neighbours = {path.stem for path in main.parent.iterdir()} - {_PACKAGE.name}
+    for name, module in list(sys.modules.items()):
+        parts = name.split(".")
+        if parts[0] not in neighbours or not getattr(module, "__file__", None):
+            continue
+        for candidate in (Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")):
+            if (main.parent / candidate).resolve() == Path(str(module.__file__)).resolve():
+                found[candidate] = main.parent / candidate
+    return found
