@@ -67,7 +67,8 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
             f"{path} is not a checkpoint of tensors and plain values, and nothing else is unpickled"
         ) from error
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
-        reason = "" if isinstance(error, IndexError | KeyError) else f" ({error})"  # from any text
+        says_nothing = isinstance(error, IndexError | KeyError)  # any text file raises these
+        reason = "" if says_nothing else f" ({error})"
         raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
@@ -90,10 +91,12 @@ def find(path: str | Path, best: bool = True) -> Path:
         return folder / "best.pt"
     if newest := _newest(folder):
         return newest
-    inside = [*sorted(path.glob("*.safetensors")), *(p.parent for p in path.glob("*/config.yaml"))]
-    if best and len(inside) == 1 and inside[0].is_file():  # an export
-        return inside[0]
-    hint = f". Name one of: {some(sorted(inside, reverse=True))}" if inside else ""
+    exports = list(path.glob("*.safetensors"))
+    runs = [config.parent for config in path.glob("*/config.yaml")]
+    if best and len(exports) == 1 and not runs:
+        return exports[0]
+    choices = sorted(exports + runs, reverse=True)
+    hint = f". Name one of: {some(choices)}" if choices else ""
     raise UserError(f"{path} holds no checkpoint{hint}")
 
 
@@ -113,8 +116,9 @@ def strip_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
     """Load strictly, and name the keys that do not fit."""
-    weights, own = strip_wrappers(weights), model.state_dict()
-    weights = {name: own[name] for name in own if name.endswith("num_batches_tracked")} | weights
+    own = model.state_dict()
+    counters = {name: own[name] for name in own if name.endswith("num_batches_tracked")}
+    weights = counters | strip_wrappers(weights)  # older files lack BatchNorm's counters
     problems = {
         "missing": [name for name in own if name not in weights],
         "unexpected": [name for name in weights if name not in own],
@@ -145,12 +149,13 @@ def _run_folder(path: Path) -> Path:
 
 
 def _newest(folder: Path) -> Path | None:
-    steps, best = _steps(folder), list(folder.glob("best.pt"))
-    candidates = best + steps
-    if best and steps and _is_whole(best[0]):
-        best_step = load(best[0], verify=False).get("step", 0)
-        if _step_path(folder, best_step) > steps[-1]:
-            candidates = steps + best
+    """The whole checkpoint with the highest step, which may be best.pt."""
+    candidates = _steps(folder)
+    best = folder / "best.pt"
+    if best.exists():
+        best_step = load(best, verify=False).get("step", 0) if _is_whole(best) else 0
+        is_newest = candidates and _step_path(folder, best_step) > candidates[-1]
+        candidates = [*candidates, best] if is_newest else [best, *candidates]
     for path in reversed(candidates):
         if _is_whole(path):
             return path
@@ -163,7 +168,7 @@ def _newest(folder: Path) -> Path | None:
 
 
 def _prune(folder: Path, step: int, keep: int) -> None:
-    """Keep the `keep` newest checkpoints up to `step`. Any later one is damaged, and not ours."""
+    """Keep the `keep` newest checkpoints up to `step`. A later one is damaged, and stays."""
     older = [path for path in _steps(folder) if path <= _step_path(folder, step)]
     for path in older[:-keep] if keep else []:
         path.unlink()
@@ -177,7 +182,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _report_damage() -> None:
-    """Name the files that `find` passed over. It often runs before the ranks know who speaks."""
+    """Name the files that `find` passed over. It runs too early to log them itself."""
     for path, problem in _passed_over.items():
         log.warn(f"{path} is damaged ({problem}); using an earlier checkpoint")
     _passed_over.clear()

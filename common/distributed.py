@@ -99,7 +99,7 @@ def wrap(model: nn.Module, compile: bool = False) -> nn.Module:
 
 
 def _mean_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A ring sums in an order that follows DDP's buckets, and those differ just after a resume."""
+    """Average in a fixed order. gloo's order follows DDP's buckets, which change on a resume."""
     parts = all_cat(bucket.buffer()[None])
     future: torch.futures.Future[Tensor] = torch.futures.Future()
     future.set_result(sum(parts[1:], parts[0]) / len(parts))

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from common import checkpoint, distributed, log
-from common._run import spawn as _spawn
+from common._run import spawn
 from common._run.cluster import Place, find_place
 from common._run.lock import remove_unused_folders
 from common._run.signals import EXIT_STOPPED, exit_with, on_stop
@@ -39,8 +39,8 @@ _LONE_SAMPLE_ADVICE = (
 def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], None]) -> NoReturn:
     """Parse the flags, start or join the ranks, and call the function named after `--mode`."""
     place = find_place()
-    if _spawn.PARENT_VARIABLE in os.environ:
-        exit_with(int(os.environ[_spawn.PARENT_VARIABLE]))
+    if spawn.PARENT_VARIABLE in os.environ:
+        exit_with(int(os.environ[spawn.PARENT_VARIABLE]))
     elif "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with(os.getppid())
     try:
@@ -51,8 +51,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                 if place and place.rank > 0:
                     sys.exit(0)
                 place = Place()
-            elif place is None and (count := _process_count(args)) > 1:
-                sys.exit(_spawn.spawn(count))
+            elif place is None and _process_count(args) > 1:
+                sys.exit(spawn.spawn(_process_count(args)))
             _set_up(args, place or Place())
             modes[args.mode](args)
     except Stopped as stop:
@@ -93,13 +93,13 @@ def _stop_now(number: int) -> None:
 def _fail(code: int, message: str, place: Place | None) -> NoReturn:
     with on_stop(lambda _: os._exit(code)):
         remove_unused_folders()
-        if _spawn.FOLDER_VARIABLE in os.environ:
-            _spawn.leave_last_words(code, message)
+        if spawn.FOLDER_VARIABLE in os.environ:
+            spawn.report_failure(code, message)
         else:
-            is_echo = place is not None and place.local_rank > 0
-            if is_echo and code == 2:
-                time.sleep(3)  # the node's first rank says the same, and its launcher then ends us
-            if not (is_echo and code == EXIT_STOPPED):
+            is_follower = place is not None and place.local_rank > 0
+            if is_follower and code == 2:
+                time.sleep(3)  # let the node's first rank give the message; we are then killed
+            if not (is_follower and code == EXIT_STOPPED):
                 print(message, file=sys.stderr)
         if dist.is_initialized():
             _exit_rank(code)
@@ -107,8 +107,8 @@ def _fail(code: int, message: str, place: Place | None) -> NoReturn:
 
 
 def _exit_rank(code: int) -> NoReturn:
-    """Python's orderly shutdown can wait for peers that are gone, and it aborts the process if one
-    of gloo's threads is still letting go of a tensor."""
+    """Exit without Python's shutdown, which can wait for ranks that are gone, and which aborts the
+    process if one of gloo's threads is still freeing a tensor."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
@@ -152,7 +152,7 @@ def _set_up(args: Namespace, place: Place) -> None:
         _limit_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
-    if folder := os.environ.get(_spawn.FOLDER_VARIABLE):
+    if folder := os.environ.get(spawn.FOLDER_VARIABLE):
         place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
     distributed._join(device, place.rank, place.world_size, place.init_method, place.attempt)
 
@@ -174,7 +174,7 @@ def _tune_allocator() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     # By default, freed activations go back to the kernel, and every step faults them in again.
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, mmap_threshold = -1, -3  # glibc's numbers for these two settings
     ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
     ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 

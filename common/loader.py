@@ -46,7 +46,8 @@ def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespac
 
 class _Loader:
     def __init__(self, dataset: Dataset, args: Namespace) -> None:
-        self.dataset, self.args = dataset, args
+        self.dataset = dataset
+        self.args = args
         self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
@@ -64,7 +65,8 @@ class _Loader:
             worker_init_fn=functools.partial(_start_worker, os.getpid()),
             multiprocessing_context="fork" if self.args.workers else None,
         )
-        # A worker must not free this process's garbage: PyAV's owns threads that a fork lacks.
+        # A worker must not free this process's garbage: PyAV's objects would wait for threads
+        # that a forked process does not have.
         gc.freeze()
         try:
             with stops_held_back():
@@ -86,7 +88,8 @@ class _Loader:
                     self.unreadable[path] = reason
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
-        if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):  # not predict
+        # Prediction goes on past any share of bad files, unless they are all there is.
+        if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):
             check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
@@ -143,11 +146,11 @@ class EvalLoader(_Loader):
     def __iter__(self) -> Iterator[Batch]:
         # Whole batches are dealt out in turn, so rank 0 has the first samples.
         size = self.batch_size
-        batches = [
-            b[start : start + size] for b in self.buckets for start in range(0, len(b), size)
-        ]
+        batches = []
+        for bucket in self.buckets:
+            batches += [bucket[start : start + size] for start in range(0, len(bucket), size)]
         mine = batches[distributed.rank() :: distributed.world_size()]
-        shards = (_Shard(0, indices.tolist(), 1, True) for indices in mine)
+        shards = (_Shard(0, batch.tolist(), weight=1, closes_update=True) for batch in mine)
         for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
             if batch:
                 yield batch
@@ -169,7 +172,8 @@ def gather(parts: Iterable[Batch]) -> Batch:
 def examples(dataset: Dataset, count: int) -> list[Batch]:
     """Up to `count` evenly spaced samples for a report, always the same ones."""
     samples = []
-    for index in np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist():
+    indices = np.linspace(0, len(dataset) - 1, count).astype(int)
+    for index in np.unique(indices).tolist():
         with suppress(Unreadable):  # the loader has named it
             samples.append({"index": index, **dataset.load(index, np.random.default_rng(index))})
     return samples
@@ -192,7 +196,9 @@ class _Source(torch.utils.data.Dataset):
     """Makes whole batches. `pools` holds the replacements in training, and is None otherwise."""
 
     def __init__(self, dataset: Dataset, seed: int, pools: list[np.ndarray] | None) -> None:
-        self.dataset, self.seed, self.pools = dataset, seed, pools
+        self.dataset = dataset
+        self.seed = seed
+        self.pools = pools
 
     def __getitem__(self, shard: _Shard) -> tuple[Batch, _Shard, dict[str, str]] | UserError:
         unreadable: dict[str, str] = {}
@@ -240,7 +246,7 @@ class _ByCopy:
 
 @contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    """One thread, since the count changes the last bits of sums, and no trace in the generators."""
+    """Use one thread, as the count changes the last bits of sums. Restore the generators after."""
     threads = torch.get_num_threads()
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     torch.set_num_threads(1)

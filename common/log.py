@@ -1,4 +1,4 @@
-"""Messages for the terminal and the log file. Only rank 0 speaks."""
+"""Messages for the terminal and the log file. Only rank 0 writes them."""
 
 import sys
 import time
@@ -25,14 +25,14 @@ def warn(message: str) -> None:
 
 
 def warn_once(kind: str, message: str) -> None:
-    """For what may hold for each of a million files."""
+    """Give only the first warning of a `kind`, for what may apply to each of a million files."""
     if kind not in _warned:
         _warned.add(kind)
         warn(f"{message} (said once)")
 
 
 def add_file(path: Path) -> None:
-    """Append later messages to `path` too, after those since the start, or since the last run."""
+    """Write messages to `path` too, starting with those that no finished run has logged."""
     if distributed.is_main():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ class AverageMeter:
 
 
 class _Meters:
-    """Logged tensors wait on their device until `collect`, so that logging costs no step a sync."""
+    """Logged tensors wait on their device until `collect`, so logging never stalls a step."""
 
     def __init__(self) -> None:
         self.spans: dict[str, dict[str, AverageMeter]] = {"row": {}, "epoch": {}}
@@ -43,7 +43,10 @@ class _Meters:
         device = distributed.device()
         tensors = [value.to(device) for *_, value in self._waiting]
         numbers = torch.stack(tensors).tolist() if tensors else []
-        mine = [(*entry[:3], number) for entry, number in zip(self._waiting, numbers, strict=True)]
+        mine = [
+            (step, name, weight, number)
+            for (step, name, weight, _), number in zip(self._waiting, numbers, strict=True)
+        ]
         self._waiting = []
         steps: dict[tuple[int, str], AverageMeter] = defaultdict(AverageMeter)
         for entries in distributed.all_objects(mine):

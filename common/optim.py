@@ -42,7 +42,9 @@ def adamw(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decays = decay_all or (parameter.ndim > 1 and not name.endswith(endings))
-            members[decays, (lr_scales or {}).get(name.partition(".")[0], 1.0)].append(parameter)
+            child = name.partition(".")[0]
+            scale = (lr_scales or {}).get(child, 1.0)
+            members[decays, scale].append(parameter)
     groups: list[dict[str, Any]] = [
         {
             "params": parameters,
@@ -59,7 +61,7 @@ def adamw(
 
 
 def shard(optimizer: Optimizer, enabled: bool) -> Optimizer:
-    """A new optimiser of the same kind, of whose state each rank keeps only a part."""
+    """A new optimiser of the same kind, with its state split over the ranks."""
     if not enabled or distributed.world_size() == 1:
         return optimizer
     from common._run.sharded import Sharded  # slow to import
@@ -85,7 +87,8 @@ def clip_each_(parameters: Iterable[Tensor], max_norm: float) -> None:
     `torch.nn.utils.clip_grads_with_norm_` with `run.grad_norm`."""
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
     norms = torch.stack(torch._foreach_norm(grads))
-    torch._foreach_mul_(grads, (max_norm / (norms + 1e-6)).clamp(max=1).unbind())
+    factors = (max_norm / (norms + 1e-6)).clamp(max=1)
+    torch._foreach_mul_(grads, factors.unbind())
 
 
 @torch.no_grad()

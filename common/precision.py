@@ -35,7 +35,7 @@ def full_precision(device: torch.device) -> torch.autocast:
 
 @contextmanager
 def evaluating(model: nn.Module, args: Namespace) -> Iterator[None]:
-    """Eval mode, no gradients and autocast. Afterwards each submodule is in its mode of before."""
+    """Eval mode, no gradients and autocast. Each submodule gets its own mode back after."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

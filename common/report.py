@@ -41,7 +41,8 @@ def side_by_side(panels: Iterable[Tensor], height: int = 192) -> Image.Image:
     """Images [3, H, W], as uint8 or from 0 to 1, brought to one height without smoothing."""
     images = [to_image(pixels) for pixels in panels]
     widths = [image.width * height // image.height for image in images]
-    sheet, left = Image.new("RGB", (sum(widths) + _GAP * (len(widths) - 1), height), "white"), 0
+    sheet = Image.new("RGB", (sum(widths) + _GAP * (len(widths) - 1), height), "white")
+    left = 0
     for image, width in zip(images, widths, strict=True):
         sheet.paste(image.resize((width, height), Image.Resampling.NEAREST), (left, 0))
         left += width + _GAP
@@ -69,7 +70,7 @@ def _section(title: str, pictures: Sequence[Picture]) -> str:
 
 
 def _add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
-    """Sections are kept as files, so that they outlive a restart. One replaces its namesake."""
+    """Keep a section as a file, to outlive a restart. It replaces any of the same title."""
     key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
     path = folder / "pictures" / f"{step:08d}_{key}.html"
     write_text(path, _section(title, pictures))
@@ -118,8 +119,9 @@ def _figure(picture: Picture) -> str:
 
 
 def _curve(name: str, points: list[tuple[int, float]]) -> str:
-    """A small SVG plot. Drawing these with matplotlib would take longer than a demo's epoch."""
-    points = [*points[: -1 : 1 + len(points) // 500], points[-1]]
+    """A small SVG plot. A plotting library would take longer for these than a demo's epoch."""
+    stride = 1 + len(points) // 500
+    points = [*points[:-1:stride], points[-1]]
     first, last = points[0][0], points[-1][0]
     low, high = min(value for _, value in points), max(value for _, value in points)
     line = " ".join(

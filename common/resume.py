@@ -17,9 +17,8 @@ def prepare_run(args: Namespace) -> None:
 
     `launch` calls this. Call it yourself for a further stage that has a run folder of its own.
     """
-    args.out_dir, args.resume_from = distributed.all_objects(
-        _locate(args) if distributed.is_main() else (None, None)
-    )[0]
+    found = _locate(args.resume, args.out_dir) if distributed.is_main() else (None, None)
+    args.out_dir, args.resume_from = distributed.all_objects(found)[0]
     ranks = distributed.world_size()
     args.global_batch = args.batch_size * (ranks if args._flags.batch_per_process else 1)
     if args.resume_from:
@@ -81,11 +80,13 @@ def _new_folder() -> Path:
             raise UserError(f"cannot create {folder}: {error.strerror}. Set --out_dir.") from error
 
 
-def _locate(args: Namespace) -> tuple[str, str | None]:
-    source = _source(args.resume, args.out_dir)
-    folder = Path(args.out_dir) if args.out_dir else None
+def _locate(resume: str | None, out_dir: str | None) -> tuple[str, str | None]:
+    """Choose and lock the run folder. Return it, and the checkpoint to continue from."""
+    source = _source(resume, out_dir)
+    folder = Path(out_dir) if out_dir else None
     if source and (source / "config.yaml").exists() and folder in (None, source):
-        source, folder = None, source  # its newest checkpoint, once the folder is ours
+        folder = source
+        source = None  # its newest checkpoint is chosen below, under the lock
     start = checkpoint.find(source, best=False) if source else None
     if folder is None and start:
         # Going back to an older checkpoint must not overwrite what came after it.

@@ -61,11 +61,13 @@ class Sampler:
                 f"the training set has {size} samples, fewer than the global batch of "
                 f"{batch_size}. Lower --batch_size."
             )
-        self.batch_size, self.seed, self.accumulation = batch_size, seed, accumulation
+        self.batch_size = batch_size
+        self.seed = seed
+        self.accumulation = accumulation
         rng = _generator(seed, _PADDING)
         self._pools = [np.arange(size)] if buckets is None else [self._pad(b, rng) for b in buckets]
-        whole = math.floor if drop_last else math.ceil
-        self.batches_per_epoch = whole(sum(map(len, self._pools)) / batch_size)
+        rounded = math.floor if drop_last else math.ceil
+        self.batches_per_epoch = rounded(sum(map(len, self._pools)) / batch_size)
         self.steps_per_epoch = math.ceil(self.batches_per_epoch / accumulation)
 
     def _pad(self, bucket: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -92,7 +94,8 @@ class Sampler:
             samples = sum(map(len, window))
             for number, batch in enumerate(window, 1):
                 indices, count = _split(batch, rank, ranks)
-                yield _Shard(epoch, indices, count * ranks / samples, number == len(window))
+                weight = count * ranks / samples  # DDP divides by the ranks again
+                yield _Shard(epoch, indices, weight, closes_update=number == len(window))
 
 
 def _split(batch: np.ndarray, rank: int, ranks: int) -> tuple[list[int], float]:

@@ -29,7 +29,8 @@ class _SyncBatchNorm(nn.Module):
         super().__init__()
         if norm.momentum is None or not norm.track_running_stats:
             raise ValueError("synchronised BatchNorm needs running statistics with a momentum")
-        self.eps, self.momentum, self.training = norm.eps, norm.momentum, norm.training
+        self.eps, self.momentum = norm.eps, norm.momentum
+        self.training = norm.training
         self.weight, self.bias = norm.weight, norm.bias
         for name, buffer in norm.named_buffers(recurse=False):
             self.register_buffer(name, buffer)
@@ -60,10 +61,12 @@ def _global_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Count, mean and biased variance per channel, merged from each rank's own."""
     var, mean = torch.var_mean(_at_least_float32(x), [0, *range(2, x.ndim)], correction=0)
     count = torch.full_like(mean, x.numel() // x.shape[1])
-    counts, means, variances = distributed.all_cat(torch.stack([count, mean, var])[None]).unbind(1)
+    own = torch.stack([count, mean, var])  # [3, C]
+    counts, means, variances = distributed.all_cat(own[None]).unbind(1)  # each [ranks, C]
     count = counts.sum(0)
     mean = (counts * means).sum(0) / count
-    return count, mean, (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    return count, mean, var
 
 
 class _Normalise(torch.autograd.Function):
@@ -86,12 +89,17 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, count, mean, inverse_std = ctx.saved_tensors
-        dims, shape = [0, *range(2, x.ndim)], [1, -1] + [1] * (x.ndim - 2)
+        dims = [0, *range(2, x.ndim)]  # all but the channels
+        shape = [1, -1] + [1] * (x.ndim - 2)  # broadcasts a value for each channel
         grad = _at_least_float32(grad)
         normalised = (x - mean.view(shape)) * inverse_std.view(shape)
-        grad_bias, grad_weight = grad.sum(dims), (grad * normalised).sum(dims)
-        shift, tilt = distributed.all_sum(torch.stack([grad_bias, grad_weight])) / count
+        grad_bias = grad.sum(dims)
+        grad_weight = (grad * normalised).sum(dims)
+        # What flows through the mean and the variance involves the samples of every rank.
+        via_mean, via_var = distributed.all_sum(torch.stack([grad_bias, grad_weight])) / count
         scale = inverse_std if weight is None else inverse_std * weight
-        grad_x = (grad - shift.view(shape) - normalised * tilt.view(shape)) * scale.view(shape)
+        grad_x = (grad - via_mean.view(shape) - normalised * via_var.view(shape)) * scale.view(
+            shape
+        )
         affine = (None, None) if weight is None else (grad_weight, grad_bias)
         return grad_x.to(x.dtype), *affine, None, None, None, None

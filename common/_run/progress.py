@@ -24,9 +24,11 @@ class Progress:
     def __init__(self, args: Namespace, step: int, total: int) -> None:
         shown = distributed.is_main() and sys.stderr.isatty()
         self.bar = tqdm(initial=step, total=total, unit="step", disable=not shown, leave=False)
-        self.args, self.total, self.first_step = args, total, step
+        self.args = args
+        self.first_step, self.total = step, total
         self.started = self.since = time.perf_counter()
-        self.samples, self.waited = 0, 0.0
+        self.samples = 0  # since the last row
+        self.waited = 0.0  # seconds spent waiting for them
         self.starved_rows = 0
         self.profiler: profiler.profile | None = None
 
@@ -57,11 +59,14 @@ class Progress:
     def line(self, row: dict[str, Any]) -> dict[str, float]:
         """Print a training row, and return the timings since the one before."""
         now = time.perf_counter()
-        step, values = row["step"], {name: row[name] for name in row if name != "step"}
-        speed, wait = self.samples / (now - self.since), self.waited / (now - self.since)
+        step = row["step"]
+        values = {name: row[name] for name in row if name != "step"}
+        speed = self.samples / (now - self.since)
+        wait = self.waited / (now - self.since)
         left = (now - self.started) / (step - self.first_step) * (self.total - step)
         memory = _peak_memory() / 2**30
-        self.since, self.samples, self.waited = now, 0, 0.0
+        self.since = now
+        self.samples = self.waited = 0
         log.info(
             f"step {step}/{self.total}  {as_text(values)}  {speed:.1f} samples/s  "
             f"data wait {wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"

@@ -35,7 +35,7 @@ def exit_with(parent: int) -> None:
 
 @contextmanager
 def stops_held_back() -> Iterator[None]:
-    """Stop signals wait until the block ends. A process forked in it is deaf to them from birth."""
+    """Stop signals wait until the block ends. A process forked in it starts with them blocked."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -44,8 +44,11 @@ def stops_held_back() -> Iterator[None]:
 
 
 def obey_only(parent: int) -> None:
-    """For loader workers, forked under `stops_held_back`. Ctrl-C and SLURM signal every process
-    of a job, but the rank still needs its batches until it has saved."""
+    """Make a loader worker ignore stop signals from anyone but its rank.
+
+    Ctrl-C and SLURM signal every process of a job, but the rank needs its batches until it has
+    saved. The worker must have been forked under `stops_held_back`.
+    """
     exit_with(parent)
 
     def wait_for_parent() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common._run.signals import EXIT_STOPPED, STOP_SIGNALS, on_stop
 
-FOLDER_VARIABLE = "SPAWN_FOLDER"  # where the ranks meet, and leave their last words
+FOLDER_VARIABLE = "SPAWN_FOLDER"  # where the ranks meet, and report a failure
 PARENT_VARIABLE = "SPAWN_PARENT"
 
 
@@ -32,11 +32,10 @@ def spawn(count: int) -> int:
             PARENT_VARIABLE: str(os.getpid()),
         }
         try:
-            for rank in map(str, range(count)):
-                command = [sys.executable, *sys.orig_argv[1:]]
-                ranks.append(
-                    subprocess.Popen(command, env={**env, "RANK": rank, "LOCAL_RANK": rank})
-                )
+            command = [sys.executable, *sys.orig_argv[1:]]
+            for rank in range(count):
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                ranks.append(subprocess.Popen(command, env=env | place))
             codes = _wait(ranks)
         finally:
             for process in ranks:
@@ -45,8 +44,8 @@ def spawn(count: int) -> int:
         return _explain(codes, Path(folder))
 
 
-def leave_last_words(code: int, message: str) -> None:
-    """Called in a rank. Only the first failure is kept: the later ones are its echoes."""
+def report_failure(code: int, message: str) -> None:
+    """Called in a rank. Only the first failure is kept, since it causes the later ones."""
     folder = Path(os.environ[FOLDER_VARIABLE])
     try:
         with suppress(FileExistsError):

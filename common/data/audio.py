@@ -30,9 +30,10 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     """[B, samples] -> normalised [B, 1, n_mels, 1 + samples // hop], lowest band first."""
     window = torch.hann_window(n_fft, device=waves.device)
     spectrum = torch.stft(waves, n_fft, hop, window=window, return_complex=True)
-    real, imaginary = torch.view_as_real(spectrum.mT).square().unbind(-1)  # time-major, as it lies
+    squares = torch.view_as_real(spectrum.mT).square()  # [B, time, bins, 2], the order in memory
+    power = squares[..., 0] + squares[..., 1]
     with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
-        mel = F.linear(real + imaginary, _mel_filters(rate, n_fft, n_mels, waves.device)).mT
+        mel = F.linear(power, _mel_filters(rate, n_fft, n_mels, waves.device)).mT  # [B, mel, time]
     return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
 
 

@@ -44,7 +44,8 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
 
     found, seen = [], set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # a link back to where we have been
+        real = os.path.realpath(folder)
+        if real in seen:  # a link back to where we have been
             subfolders.clear()
             continue
         seen.add(real)
@@ -52,7 +53,8 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
             raise UserError(f"{flag}: {root} is nested too deeply: the limit is {DEPTH} folders")
         subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
-        if ".jpg" in suffixes and (other := [n for n in names if n.lower().endswith(_CAMERA)]):
+        other = [name for name in names if name.lower().endswith(_CAMERA)]
+        if other and ".jpg" in suffixes:
             message = f"{folder}: {len(other)} photos such as {other[0]} are skipped: convert them"
             log.warn_once(f"skipped in {folder}", message)  # frames are listed at every read
         found += [Path(folder, name) for name in wanted if not _is_litter(name)]
@@ -70,7 +72,8 @@ class PathList:
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
         names = [os.fsencode(path) for path in paths]
-        self._bytes, self._starts = b"".join(names), np.cumsum([0, *map(len, names)])
+        self._bytes = b"".join(names)
+        self._starts = np.cumsum([0, *map(len, names)])
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -82,7 +85,7 @@ class PathList:
         return (self[index] for index in range(len(self)))
 
     def names(self) -> Iterator[str]:
-        """Without their folders, which may move."""
+        """The files' names without their folders, which may move."""
         return (os.path.basename(self._text(index)) for index in range(len(self)))
 
     def _text(self, index: int) -> str:
@@ -114,14 +117,16 @@ def output_file(
     none, is called `name`.
     """
     path = Path(output)
-    if path.is_dir() or not (path.suffix[1:2].isalpha() or path.exists()):  # as in lr0.001
+    has_suffix = path.suffix[1:2].isalpha()  # a folder may be called lr0.001
+    if path.is_dir() or not (has_suffix or path.exists()):
         path = path / name
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             is_ours = file.read(len(signature)) == signature if signature else path.name == name
         if not is_ours:
             raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
-    if path.suffix.lower() not in (suffixes := [Path(name).suffix, *also]):
+    suffixes = [Path(name).suffix, *also]
+    if path.suffix.lower() not in suffixes:
         raise UserError(f"--output: {path} should be a folder, or end in {' or '.join(suffixes)}")
     return path
 

@@ -62,7 +62,8 @@ def read_image(path: str | Path) -> Image.Image:
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     """
     with _opened(path) as image:
-        turn, kind = _TURNS.get(_orientation(image)), image.format
+        turn = _TURNS.get(_orientation(image))
+        kind = image.format
         image.load()
         if turn is not None:
             image = image.transpose(turn)
@@ -71,7 +72,8 @@ def read_image(path: str | Path) -> Image.Image:
             white = 65535
             if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # they state no range
                 white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-            image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+            levels = (values * (255 / white)).round().clip(0, 255)
+            image = Image.fromarray(levels.astype(np.uint8))
         if image.has_transparency_data:
             background = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(background, image.convert("RGBA"))

@@ -15,7 +15,7 @@ from common.data.locate import locate
 from common.data.tables import Row, heading_key, read_json, read_table, read_text
 from common.errors import UserError, some
 
-_DISTINCT_TAGS = 2**20  # that are remembered: a million images repeat a few thousand
+_DISTINCT_TAGS = 2**20  # to cache, since a million images repeat a few thousand tags
 _PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
 _TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _SPLIT_COLUMN = r"split(name)?|set|subset|partition"
@@ -215,18 +215,19 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
 
     columns = range(len(header))
     with_files = [i for i in columns if rows and _is_image_name(rows[0][1][i])]
-    if not (candidates := with_files or titled(_PATH_COLUMN, columns)):
+    candidates = with_files or titled(_PATH_COLUMN, columns)
+    if not candidates:
         raise UserError(f"{file}, line {header_line}: expected a header, as in 'path,tags'")
-    paths = candidates[0]
-    others = [i for i in columns if i != paths]
-    splits = next(iter(titled(_SPLIT_COLUMN, others)), None)
-    if splits is None and len(others) > 1 and holds_only(others[-1], {"train", "val"}):
-        splits = others[-1]
-    others = [i for i in others if i != splits]
+    path_column = candidates[0]
+    others = [i for i in columns if i != path_column]
+    split_column = next(iter(titled(_SPLIT_COLUMN, others)), None)
+    if split_column is None and len(others) > 1 and holds_only(others[-1], {"train", "val"}):
+        split_column = others[-1]
+    others = [i for i in others if i != split_column]
     tag_columns = titled(_TAG_COLUMN, others)
 
     lists: list[list[str]] = [[] for _ in rows]
-    spellings = _BITS, _BOOLEANS  # a mix is tags and metadata
+    spellings = _BITS, _BOOLEANS  # columns that mix the two hold tags and metadata
     one_hot = any(all(header[i] and holds_only(i, marks) for i in others) for marks in spellings)
     if one_hot and others and (len(others) > 1 or not tag_columns):
         lists = [[header[i] for i in others if row[i].casefold() in _YES] for _, row in rows]
@@ -241,30 +242,35 @@ def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) 
             log.info(f"{file}: the columns {some(unused)} are not used")
         for i in tag_columns or others:
             texts = ["" if row[i] in ("NA", "#N/A") else row[i] for _, row in rows]  # R, Excel
-            is_kaggle = titles[paths] == "imagename" and not re.search("[,;|]", "".join(texts))
+            is_kaggle = titles[path_column] == "imagename" and not re.search(
+                "[,;|]", "".join(texts)
+            )
             split = _split_tags(file, texts, separator or (" " if is_kaggle else None), known_tags)
             lists = [old + new for old, new in zip(lists, split, strict=True)]
-    return [_record(file, row, paths, splits, tags) for row, tags in zip(rows, lists, strict=True)]
+    tagged = zip(rows, lists, strict=True)
+    return [_record(file, row, path_column, split_column, tags) for row, tags in tagged]
 
 
 def _is_image_name(cell: str) -> bool:
     return Path(cell).suffix.lower() in IMAGE_SUFFIXES
 
 
-def _record(file: Path, row: Row, paths: int, splits: int | None, tags: list[str]) -> Record:
+def _record(
+    file: Path, row: Row, path_column: int, split_column: int | None, tags: list[str]
+) -> Record:
     line, cells = row
-    if not cells[paths]:
+    if not cells[path_column]:
         raise UserError(f"{file}, line {line}: the image's name is empty")
-    split = "" if splits is None else cells[splits].casefold()
+    split = "" if split_column is None else cells[split_column].casefold()
     if split not in _SPLITS:
         raise UserError(f"{file}, line {line}: the split is {split!r}, not train, val or test")
-    return Record(cells[paths], None, tags, _SPLITS[split])
+    return Record(cells[path_column], None, tags, _SPLITS[split])
 
 
 def _split_tags(
     file: Path, cells: list[str], separator: str | None, known_tags: Collection[str]
 ) -> list[list[str]]:
-    """One separator serves the whole column, since tags may contain the others."""
+    """Each cell's tags. The whole column has one separator, since tags may contain the others."""
     if all(cell[:1] + cell[-1:] in ("[]", "") for cell in cells):  # [sky, red car] or ['sky']
         items = [cell[1:-1].split(separator or ",") for cell in cells]
         unquoted = [

@@ -34,7 +34,8 @@ class Timeline:
 def read_timeline(path: str | Path) -> Timeline:
     """Measured from the packets, without decoding them: headers omit or misstate these numbers."""
     with _opened(path) as container:
-        video, audio = _video_stream(container, path), container.streams.best("audio")
+        video = _video_stream(container, path)
+        audio = container.streams.best("audio")
         spans: dict[int, list[tuple[float, float]]] = {s.index: [] for s in container.streams}
         damaged = False
         for packet in _demux(container, *container.streams):
@@ -145,7 +146,8 @@ def _demux(container: Any, *streams: Any) -> Iterator[Any]:
 def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
     """The packets from a keyframe at or before `start` until safely after `end`."""
     beginning = float((stream.start_time or 0) * stream.time_base)
-    back, is_video = 0.0, stream.type == "video"
+    is_video = stream.type == "video"
+    back = 0.0  # seconds before `start` to seek to
     while True:
         from_beginning = start - back < beginning - 1
         try:
@@ -184,7 +186,8 @@ def _frames(container: Any, path: str | Path, times: np.ndarray, side: int | Non
     wanted = set(chosen)
     counted = iter(shown.tolist()) if _is_numbered(stream) else None
 
-    decoder, scaler = stream.codec_context, VideoReformatter()
+    scaler = VideoReformatter()
+    decoder = stream.codec_context
     decoder.thread_count = 1  # the loader's workers are the parallelism
     pictures: dict[float, np.ndarray] = {}
     size = None
@@ -224,11 +227,13 @@ def _sound(container: Any, path: str | Path, start: float, samples: int, rate: i
     frames = _counted_sound(path, *window) if is_ogg else _sought_sound(container, stream, *window)
     wave = np.zeros(samples, np.float32)
     for time, queue in _unbroken(frames):
-        block, first = queue.read(), round((time - start) * rate)
+        block = queue.read()
+        first = round((time - start) * rate)  # its place in `wave`
         resampler = av.AudioResampler("fltp", block.layout, rate)
         parts = [part.to_ndarray() for part in resampler.resample(block) + resampler.resample(None)]
         if parts:  # the mean keeps unit gain, which FFmpeg's float downmix does not
-            mono = np.concatenate(parts, axis=1).mean(0)[max(-first, 0) : max(samples - first, 0)]
+            mono = np.concatenate(parts, axis=1).mean(0)
+            mono = mono[max(-first, 0) : max(samples - first, 0)]
             wave[max(first, 0) :][: len(mono)] = mono
     return np.nan_to_num(wave).clip(-1, 1)
 
@@ -248,7 +253,8 @@ def _counted_sound(path: str | Path, start: float, end: float) -> list[Any]:
     """Ogg gives times only to whole pages, and where a page has empty packets, FFmpeg's guesses
     within it are seconds early. So the samples are counted, from a newly opened file."""
     with _opened(path) as container:
-        stream, frames = container.streams.best("audio"), []
+        stream = container.streams.best("audio")
+        frames = []
         time = float((stream.start_time or 0) * stream.time_base)
         for frame in (frame for packet in _demux(container, stream) for frame in packet.decode()):
             time = max(time, _seconds(frame))
