@@ -18,7 +18,7 @@ from common.data.images import list_images, read_image, read_size
 from common.data.label_files import read_records
 from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.errors import Unreadable, UserError
-from common.methods.neural.formats import _read_nifti
+from common.methods.neural.formats import read_nifti
 from tests.helpers import run
 
 
@@ -56,7 +56,7 @@ def test_video_frames(tmp_path, monkeypatch):
         video.read_timeline(tmp_path / "a.mp4")
 
 
-@pytest.mark.parametrize("read", [read_table, read_json, read_image, _read_nifti])
+@pytest.mark.parametrize("read", [read_table, read_json, read_image, read_nifti])
 def test_file_size(tmp_path, read):
     with pytest.raises(UserError, match=r"huge\.csv.*limit is 8,000,000,000"):
         read(sparse(tmp_path / "huge.csv", _limits.FILE_BYTES + 1))

@@ -1,4 +1,4 @@
-"""Image geometry on tensors."""
+"""The published shift and resize of images, on tensors."""
 
 import functools
 
@@ -15,8 +15,8 @@ def shift(images: Tensor, offsets: Tensor) -> Tensor:
     height, width = images.shape[2:]
     rows = (torch.arange(height, device=images.device) + offsets[:, :1]).clamp(0, height - 1)
     columns = (torch.arange(width, device=images.device) + offsets[:, 1:]).clamp(0, width - 1)
-    sources = rows[:, :, None] * width + columns[:, None, :]
-    sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)
+    sources = rows[:, :, None] * width + columns[:, None, :]  # [B, H, W], into a flat image
+    sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)  # [B, C, H * W]
     return images.flatten(2).gather(2, sources).view(images.shape)
 
 
@@ -44,5 +44,6 @@ def _resize_matrix(old: int, new: int) -> Tensor:
     for neighbour in (left, left + 1):
         sources = (neighbour + taps) % period
         weights = (1 - abs(centres - neighbour)) * kernel / kernel.sum()
-        np.add.at(matrix, (np.arange(new)[:, None], np.minimum(sources, period - sources)), weights)
+        mirrored = np.minimum(sources, period - sources)  # [new, taps]
+        np.add.at(matrix, (np.arange(new)[:, None], mirrored), weights)
     return torch.from_numpy(matrix).float()

@@ -1,77 +1,33 @@
 """A study, from its flags to each subject's training and scored responses, split by stimulus."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from common import flags, log
-from common.cli import Parser
-from common.data import demo
+from common import log
 from common.data.files import digest
 from common.errors import UserError, some
-from common.methods.neural.demo import write_simulated_voxels
-from common.methods.neural.layouts import (
-    _read_algonauts,
-    _read_hdf5,
-    _read_plain,
-    _Recording,
-    _Trials,
-)
+from common.methods.neural import data_flags
+from common.methods.neural.hdf5 import read_hdf5
+from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_plain
 from common.methods.neural.stimuli import Stimuli
 
-_PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
-_PLAIN += ["regions", "noise_ceiling"]
-_HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_functional_path"]
-_HDF5 += ["early_visual_path"]
-DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
-_NEEDS = [
-    ("images", "responses"),
-    ("responses", "images"),
-    ("val_images", "val_responses"),
-    ("val_responses", "val_images"),
-    ("stimulus_ids", "images"),
-    ("val_stimulus_ids", "val_images"),
-    ("neural_activity_path", "image_path"),
-    ("image_path", "neural_activity_path"),
-    ("early_visual_path", "volume_functional_path"),
-    ("volume_functional_path", "early_visual_path"),
-]
-
-
-def add_data_flags(parser: Parser) -> None:
-    one, each = {"type": flags.path}, {"type": flags.path, "nargs": "+"}
-    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
-    add("--images", None, "folder of stimuli, in natural order: img2 before img10", **one)
-    add("--responses", None, ".npy or CSV of shape (images, voxels)", **each)
-    add("--stimulus_ids", None, "each row's image name, for repeats or another order", **each)
-    add("--val_images", None, "the stimuli to score on", **one)
-    add("--val_responses", None, "their responses", **each)
-    add("--val_stimulus_ids", None, "their rows' image names", **each)
-    add("--val_share", 0.1, "of the stimuli, held out if there are no others", type=flags.share)
-    add("--regions", None, "a label for each voxel; 0 is none", **each)
-    add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **each)
-    add = parser.group("data in other layouts", modes=["train", "eval"])
-    add("--algonauts", None, "the Algonauts 2023 folder, or one subject's", **one)
-    add("--subject_id", None, "as in 1,2; by default all in --algonauts, or 1", nargs="+")
-    add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **one)
-    add("--image_path", None, "HDF5 images, as in image_data.h5py", **one)
-    add("--double_mask_path", None, "the voxels to model, as in double_mask_HCP.pkl", **one)
-    add("--volume_functional_path", None, "the same as volumes: volume_to_functional.pkl", **one)
-    add("--early_visual_path", None, "voxels to drop: subj0{}/prf-visualrois.nii.gz", **one)
+DATA_FLAGS = data_flags.DATA_FLAGS  # the released name
+add_data_flags = data_flags.add_data_flags  # the released name
 
 
 @dataclass
 class Split:
     """One row for each stimulus, with its repeats averaged."""
 
-    images: np.ndarray  # places in the study's stimuli
+    images: np.ndarray  # indices into the study's stimuli
     responses: np.ndarray  # float32 [images, voxels]
-    repeats: np.ndarray
+    repeats: np.ndarray  # how many trials each row averages
 
     def take(self, rows: np.ndarray) -> "Split":
+        """The rows where the mask `rows` is true."""
         if rows.all():
             return self
         return Split(self.images[rows], self.responses[rows], self.repeats[rows])
@@ -87,15 +43,15 @@ class Subject:
     name: str
     train: Split  # empty if only the scored set was read
     val: Split
-    regions: dict[str, list[int]]
-    ceiling: np.ndarray | None
-    hemispheres: list[int] | None
+    regions: dict[str, list[int]]  # each region's voxels
+    ceiling: np.ndarray | None  # each voxel's explainable share of variance
+    hemispheres: list[int] | None  # their sizes, if the voxels are left then right
 
 
 @dataclass
 class Study:
     stimuli: Stimuli  # of all subjects, each once
-    keys: list[str]  # their content
+    keys: list[str]  # a fingerprint of each stimulus's content
     subjects: list[Subject]
 
     def describe(self) -> dict[str, str]:
@@ -127,72 +83,51 @@ def read_validation_data(args: Namespace) -> Study:
 
 
 def _read_study(args: Namespace, training: bool) -> Study:
-    args = _sources(args, training)
-    if args.algonauts:
-        recordings = _read_algonauts(args, training)
+    sources = data_flags.data_sources(args, training)
+    if sources.algonauts:
+        recordings = read_algonauts(sources.algonauts, sources.subject_id, training)
+    elif sources.neural_activity_path:
+        recordings = read_hdf5(sources)
     else:
-        recordings = _read_hdf5(args) if args.neural_activity_path else _read_plain(args, training)
-    if "val_share" in args.given and not args.config and all(r.val for r in recordings):
+        recordings = read_plain(sources, training)
+    if "val_share" in args.given and not args.config and all(each.val for each in recordings):
         log.warn("--val_share has no effect, since the data has its own set to score on")
-    shown = (trials.images for r in recordings for trials in (r.train, r.val) if trials)
-    names = list(dict.fromkeys(name for images in shown for name in images))
-    keys = Stimuli(names, args.image_path).content_keys()
-    name_of = dict(zip(keys, names, strict=True))
-    place = {key: index for index, key in enumerate(name_of)}
-    places = {name: place[key] for name, key in zip(names, keys, strict=True)}
-    study = Study(Stimuli(name_of.values(), args.image_path), list(name_of), [])
+
+    # Number the stimuli by their content, so that two names for the same image share an index.
+    sets = (trials for each in recordings for trials in (each.train, each.val) if trials)
+    names = list(dict.fromkeys(name for trials in sets for name in trials.images))
+    keys = Stimuli(names, sources.image_path).content_keys()
+    name_of_key = dict(zip(keys, names, strict=True))
+    index_of_key = {key: index for index, key in enumerate(name_of_key)}
+    index_of = {name: index_of_key[key] for name, key in zip(names, keys, strict=True)}
+    study = Study(Stimuli(name_of_key.values(), sources.image_path), list(name_of_key), [])
 
     while recordings:  # one at a time, so that only one subject's responses are held twice
-        subject = _split(recordings.pop(0), places, study.keys, args.val_share, training)
+        subject = _split(recordings.pop(0), index_of, study.keys, args.val_share, training)
         study.refuse_overlap(subject, {study.keys[index] for index in subject.train.images})
         study.subjects.append(subject)
-        if subject.ceiling is not None and (count := (subject.ceiling == 0).sum()):
+        if subject.ceiling is not None and (subject.ceiling == 0).any():
+            count = (subject.ceiling == 0).sum()
             log.warn(f"{count} ceilings of {subject.name} are 0: any positive r scores 100 there")
     return study
 
 
-def _sources(args: Namespace, training: bool) -> Namespace:
-    """The flags that say where the data is, checked, and with the demo's filled in."""
-    args = copy.copy(args)
-    if not training and {"val_images", "algonauts", "neural_activity_path"} & args.given:
-        keep = {*args.given, *(_HDF5 if "neural_activity_path" in args.given else [])}
-        for name in set(DATA_FLAGS) - keep:  # other data than the run's own
-            setattr(args, name, None)
-    elif not training and {"images", "responses", "stimulus_ids"} & args.given and not args.config:
-        raise UserError("--mode eval takes the set to score as --val_images and --val_responses")
-    if not any(getattr(args, name) for name in DATA_FLAGS):
-        if not training and args.preset != "tiny":
-            raise UserError("--mode eval needs data: --val_images and --val_responses, or a layout")
-        real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
-        folder = demo.demo_folder("simulated-voxels-1", write_simulated_voxels, real_flags)
-        args.images, args.responses = folder / "train", [folder / "train.npy"]
-        args.val_images, args.val_responses = folder / "val", [folder / "val.npy"]
-        args.regions, args.noise_ceiling = [folder / "regions.txt"], [folder / "ceiling.npy"]
-    layouts = [[n for n in names if getattr(args, n)] for names in (_PLAIN, ["algonauts"], _HDF5)]
-    if len(mixed := [f"--{names[0]}" for names in layouts if names]) > 1:
-        raise UserError(f"{' and '.join(mixed)} belong to different layouts. Give one of them.")
-    for flag, other in _NEEDS:
-        if getattr(args, flag) and not getattr(args, other):
-            raise UserError(f"--{flag} needs --{other}")
-    plain = args.images or (args.val_images and not training)
-    if not (plain or args.algonauts or args.neural_activity_path):
-        raise UserError(f"{mixed[0]} needs data too: give --images and --responses, or a layout")
-    return args
-
-
 def _split(
-    recording: _Recording, places: dict[str, int], keys: list[str], share: float, training: bool
+    recording: Recording, index_of: dict[str, int], keys: list[str], share: float, training: bool
 ) -> Subject:
-    name, nothing = recording.name, _Trials([], np.empty((0, recording.voxels), np.float32))
-    train = _average_repeats(recording.train or nothing, places)
+    """Average the repeats and, if the recording has no set to score on, hold out `share` of it."""
+    name = recording.name
+    no_trials = Trials([], np.empty((0, recording.voxels), np.float32))
+    train = _average_repeats(recording.train or no_trials, index_of)
     if recording.val:
-        val = _average_repeats(recording.val, places)
+        val = _average_repeats(recording.val, index_of)
     else:
         log.info(f"{name} has no set to score on, so stimuli are held out (--val_share)")
         # Fingerprints are as good as random, and depend on no seed, name, order or other subject.
         order = sorted(train.images, key=lambda image: keys[image])
         scored = np.isin(train.images, order[: round(share * len(order))])
         train, val = train.take(~scored), train.take(scored)
+
     if train.responses.shape[1] != val.responses.shape[1]:
         raise UserError(
             f"{name}'s training responses have shape {train.responses.shape} and the scored ones "
@@ -203,18 +138,27 @@ def _split(
         raise UserError(f"{name} has {sizes}, and needs 3 of each. Add some or change --val_share.")
     trials = train.repeats.sum() + val.repeats.sum()
     log.info(f"{name}: {sizes} from {trials} rows, {recording.voxels} voxels")
-    for role, split in (("training", train), ("scored", val)):
-        if len(split.images) and len(bad := np.flatnonzero(~split.usable())):
-            broken = (~np.isfinite(split.responses[:, bad])).any(0).sum()
-            problem = f"{broken} voxels with NaN or infinity and {len(bad) - broken} constant ones"
-            if len(bad) == recording.voxels:
-                raise UserError(f"{name}'s {role} responses have {problem}, and no others")
-            log.warn(f"{name}'s {role} responses have {problem}; they stay NaN: {some(bad)}")
+    _check_voxels(train, f"{name}'s training responses")
+    _check_voxels(val, f"{name}'s scored responses")
     return Subject(name, train, val, recording.regions, recording.ceiling, recording.hemispheres)
 
 
-def _average_repeats(trials: _Trials, places: dict[str, int]) -> Split:
-    shown = np.array([places[name] for name in trials.images], np.int64)
+def _check_voxels(split: Split, what: str) -> None:
+    """Warn of unusable voxels, and refuse a set that has no others."""
+    if not len(split.images):
+        return
+    unusable = np.flatnonzero(~split.usable())
+    not_finite = (~np.isfinite(split.responses[:, unusable])).any(0).sum()
+    constant = len(unusable) - not_finite
+    problem = f"{what} have {not_finite} voxels with NaN or infinity and {constant} constant ones"
+    if len(unusable) and len(unusable) == split.responses.shape[1]:
+        raise UserError(f"{problem}, and no others")
+    if len(unusable):
+        log.warn(f"{problem}; they stay NaN: {some(unusable)}")
+
+
+def _average_repeats(trials: Trials, index_of: dict[str, int]) -> Split:
+    shown = np.array([index_of[name] for name in trials.images], np.int64)
     images, rows, repeats = np.unique(shown, return_inverse=True, return_counts=True)
     if len(images) == len(shown):
         return Split(shown, np.require(trials.responses, requirements=["C", "W"]), repeats)

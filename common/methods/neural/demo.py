@@ -9,12 +9,13 @@ from common.data.demo import digits, photos
 
 _COLOURS = {"red": (255, 60, 60), "green": (60, 255, 60), "blue": (60, 60, 255)}
 _PLACES = {"upper left": (0, 0), "upper right": (0, 1), "lower left": (1, 0), "lower right": (1, 1)}
-_SIDE, _VOXELS_A_REGION = 48, 20
+_SIDE = 48
+_VOXELS_A_REGION = 20
 
 
 def write_simulated_voxels(folder: Path) -> None:
-    """A voxel prefers one colour anywhere, or brightness around one place. It sees the pixels and
-    no model's features, and its noise is known, so its ceiling is too."""
+    """A voxel prefers one colour anywhere, or brightness around one place. Its response is linear
+    in the pixels, plus noise of a known size, which gives its noise ceiling."""
     rng = np.random.default_rng(0)
     regions = np.repeat([*_COLOURS, *_PLACES], _VOXELS_A_REGION)
     fields = np.stack([_receptive_field(region, rng).ravel() for region in regions], axis=1)
@@ -43,14 +44,15 @@ def _receptive_field(region: str, rng: np.random.Generator) -> np.ndarray:
 
 def _pictures(split: str, count: int, rng: np.random.Generator) -> list[Image.Image]:
     backgrounds = [photo.point(lambda value: value // 6) for photo in photos()]
-    glyphs, half, images = digits(split)[0], _SIDE // 2, []
+    glyphs = digits(split)[0]
+    images = []
     for _ in range(count):
         photo = backgrounds[rng.integers(2)]
         left, top = rng.integers([photo.width - _SIDE, photo.height - _SIDE]).tolist()
         image = photo.crop((left, top, left + _SIDE, top + _SIDE))
         for corner in rng.permutation(4)[: rng.integers(1, 4)]:
             mask = glyphs[rng.integers(len(glyphs))].resize((20, 20), Image.Resampling.BICUBIC)
-            x, y = half * np.array(divmod(corner, 2)) + rng.integers(5, size=2)
+            x, y = _SIDE // 2 * np.array(divmod(corner, 2)) + rng.integers(5, size=2)
             image.paste(list(_COLOURS.values())[rng.integers(3)], (x, y, x + 20, y + 20), mask)
         images.append(image)
     return images

@@ -33,20 +33,26 @@ def cached_features(
     `keys[i]` stands for the content of the loader's sample i. All ranks call this, and share the
     work on the samples that `folder` lacks. Only rank 0 needs to see the folder.
     """
-    features, known = torch.zeros(len(keys), width), torch.zeros(len(keys))
+    features = torch.zeros(len(keys), width)
+    known = torch.zeros(len(keys))
     if distributed.is_main():
         _read(folder, keys, features, known)
     features, known = distributed.all_sum(features), distributed.all_sum(known)
     missing = np.flatnonzero(known.numpy() == 0)
     log.info(f"features of {len(keys) - len(missing)} of {len(keys)} images are in {folder}")
+
+    # Each rank fills the rows of its own batches, and a sum over the ranks joins them.
     for start in range(0, len(missing), _FILE_ROWS):
         indices = missing[start : start + _FILE_ROWS]
-        rows, done = torch.zeros(len(indices), width), torch.zeros(len(indices))
+        rows = torch.zeros(len(indices), width)
+        done = torch.zeros(len(indices))
         loader.buckets = [indices]
         for batch in loader:
             places = np.searchsorted(indices, batch["index"].cpu().numpy())
-            rows[places], done[places] = compute(batch).cpu(), 1
-        rows, readable = distributed.all_sum(rows), distributed.all_sum(done) > 0
+            rows[places] = compute(batch).cpu()
+            done[places] = 1
+        rows = distributed.all_sum(rows)
+        readable = distributed.all_sum(done) > 0
         if not rows.isfinite().all():
             raise RunError("the backbone's features are not finite. Try --precision fp32.")
         features[indices] = rows.where(readable[:, None], torch.nan)
@@ -57,6 +63,11 @@ def cached_features(
     return features
 
 
+def readable_rows(features: Tensor) -> np.ndarray:
+    """A mask of the rows of `cached_features` whose image could be read."""
+    return features[:, 0].isfinite().numpy()
+
+
 def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) -> None:
     for path in sorted(folder.glob("*.npz")):
         try:
@@ -65,6 +76,7 @@ def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) ->
                 wanted = [i for i, key in enumerate(keys) if key in row_of]
                 if wanted:
                     rows = file["features"][[row_of[keys[i]] for i in wanted]]
-                    features[wanted], known[wanted] = torch.from_numpy(rows), 1
+                    features[wanted] = torch.from_numpy(rows)
+                    known[wanted] = 1
         except (zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError) as error:
             log.warn(f"{path} is damaged ({error}); its features are computed again")

@@ -1,4 +1,4 @@
-"""Arrays from NIfTI and pickle files. No file can make this code run anything."""
+"""Arrays from HDF5, NIfTI and pickle files. No file can make this code run anything."""
 
 import pickle
 import struct
@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 
 from common.data.limits import read_bytes
-from common.errors import UserError
+from common.errors import UserError, require
 
 
-def _read_nifti(path: str | Path) -> np.ndarray:
+def open_hdf5(path: str | Path, flag: str) -> Any:
+    h5py = require("h5py", flag)
+    if not Path(path).is_file():
+        raise UserError(f"{flag}: {path}: no such file")
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        raise UserError(f"{flag}: {path} is not a readable HDF5 file ({error})") from error
+
+
+def read_nifti(path: str | Path) -> np.ndarray:
     """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
     types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
     data = read_bytes(path)
@@ -29,7 +39,7 @@ def _read_nifti(path: str | Path) -> np.ndarray:
     return volume * slope + intercept if slope and np.isfinite(slope) else volume
 
 
-def _read_pickle(path: str | Path) -> Any:
+def read_pickle(path: str | Path) -> Any:
     """Arrays and plain values from a pickle, or from a .npy file of objects."""
     try:
         with Path(path).open("rb") as file:

@@ -1,4 +1,4 @@
-"""Three layouts of stimuli and responses: plain files, Algonauts 2023, and BrainSCUBA's HDF5."""
+"""What a layout's reader returns, and the readers of plain files and of Algonauts 2023."""
 
 import re
 from argparse import Namespace
@@ -12,26 +12,25 @@ from common.data.arrays import read_array
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
 from common.errors import UserError, some
-from common.methods.neural.formats import _read_nifti, _read_pickle
-from common.methods.neural.matrices import _read_column, read_matrix
-from common.methods.neural.stimuli import _open_hdf5
+from common.methods.neural.formats import read_pickle
+from common.methods.neural.matrices import read_column, read_matrix
 
 HEMISPHERES = ("lh", "rh")
 
 
 @dataclass
-class _Trials:
-    images: list[str]  # the image that each row answers; it may repeat
+class Trials:
+    images: list[str]  # the image shown in each row; it may repeat
     responses: np.ndarray  # float32 [rows, voxels]
 
 
 @dataclass
-class _Recording:
-    """One subject's data as the files have it. `train` is not read if nothing needs it."""
+class Recording:
+    """One subject's data as the files have it. `train` is None if only `val` was needed."""
 
     name: str
-    train: _Trials | None
-    val: _Trials | None
+    train: Trials | None = None
+    val: Trials | None = None
     regions: dict[str, list[int]] = field(default_factory=dict)  # name: its voxels
     ceiling: np.ndarray | None = None
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
@@ -43,7 +42,7 @@ class _Recording:
         return trials.responses.shape[1]
 
 
-def _subject_name(number: int) -> str:
+def subject_name(number: int) -> str:
     return f"subj{number:02d}"
 
 
@@ -72,23 +71,29 @@ def _check_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndarra
 # ---------------------------------------------------------------------------------- plain files
 
 
-def _read_plain(args: Namespace, training: bool) -> list[_Recording]:
+def read_plain(args: Namespace, training: bool) -> list[Recording]:
     """--images with one --responses file for each subject, and the optional files."""
     count = len(args.responses or args.val_responses)
     for flag in ("val_responses", "regions", "noise_ceiling", "subject_id"):
-        if (values := getattr(args, flag)) and len(values) != count:
+        values = getattr(args, flag)
+        if values and len(values) != count:
             raise UserError(f"--{flag} has {len(values)} values, for {count} subjects' responses")
+
     recordings = []
-    for i, number in enumerate(args.subject_id or range(1, count + 1)):
-        train = _plain_trials(args, "", i) if training or not args.val_images else None
-        val = _plain_trials(args, "val_", i) if args.val_images else None
-        recording = _Recording(_subject_name(number), train, val)
+    for subject, number in enumerate(args.subject_id or range(1, count + 1)):
+        recording = Recording(subject_name(number))
+        if training or not args.val_images:
+            files = (args.images, args.responses, args.stimulus_ids)
+            recording.train = _plain_trials(*files, subject, ("--images", "--stimulus_ids"))
+        if args.val_images:
+            files = (args.val_images, args.val_responses, args.val_stimulus_ids)
+            recording.val = _plain_trials(*files, subject, ("--val_images", "--val_stimulus_ids"))
         if args.regions:
-            recording.regions = _plain_regions(args.regions[i], recording.voxels)
+            recording.regions = _plain_regions(args.regions[subject], recording.voxels)
         if args.noise_ceiling:
-            path = args.noise_ceiling[i]
+            path = args.noise_ceiling[subject]
             try:
-                values = np.array(_read_column(path), np.float64)
+                values = np.array(read_column(path), np.float64)
             except ValueError as error:
                 raise UserError(f"--noise_ceiling: {path}: {error}") from error
             recording.ceiling = _check_ceiling(values, recording.voxels, path)
@@ -96,18 +101,21 @@ def _read_plain(args: Namespace, training: bool) -> list[_Recording]:
     return recordings
 
 
-def _plain_trials(args: Namespace, prefix: str, subject: int) -> _Trials:
-    folder = getattr(args, f"{prefix}images")
-    files, id_files = getattr(args, f"{prefix}responses"), getattr(args, f"{prefix}stimulus_ids")
-    paths = list_images(folder, f"--{prefix}images")
+def _plain_trials(
+    folder: str, files: list[str], id_files: list[str], subject: int, flag_names: tuple[str, str]
+) -> Trials:
+    """Match the rows of `files[subject]` to the images in `folder`."""
+    images_flag, ids_flag = flag_names
+    paths = list_images(folder, images_flag)
     source = files[subject]
     responses, ids = read_matrix(source)
     if id_files:
         if len(id_files) not in (1, len(files)):
-            raise UserError(f"--{prefix}stimulus_ids takes one file, or one for each subject")
-        source = id_files[subject % len(id_files)]
-        ids = _read_column(source)
+            raise UserError(f"{ids_flag} takes one file, or one for each subject")
+        source = id_files[subject] if len(id_files) > 1 else id_files[0]
+        ids = read_column(source)
         _check_rows(responses, files[subject], len(ids), f"stimulus ids in {source}")
+
     if ids is None:
         _check_rows(responses, source, len(paths), f"images in {folder}")
         order = some((path.name for path in paths), 3)
@@ -115,20 +123,22 @@ def _plain_trials(args: Namespace, prefix: str, subject: int) -> _Trials:
         if paths != sorted(paths, key=str):
             log.warn(
                 f"in {folder}, natural order (img2 before img10, in any letter case) differs from "
-                f"that of Python's sorted(). If the rows follow that, give --{prefix}stimulus_ids."
+                f"that of Python's sorted(). If the rows follow that, give {ids_flag}."
             )
-        return _Trials([str(path) for path in paths], responses)
+        return Trials([str(path) for path in paths], responses)
+
     found = locate(ids, [Path(folder)], IMAGE_SUFFIXES)
-    if missing := dict.fromkeys(name for name, path in zip(ids, found, strict=True) if not path):
+    missing = dict.fromkeys(name for name, path in zip(ids, found, strict=True) if not path)
+    if missing:
         raise UserError(
             f"{source}: {len(missing)} ids name no image in {folder}: {some(missing)}. "
             "An id is a file's name, with or without its suffix."
         )
-    return _Trials([str(path) for path in found], responses)
+    return Trials([str(path) for path in found], responses)
 
 
 def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
-    labels = _read_column(path)
+    labels = read_column(path)
     if len(labels) != voxels:
         raise UserError(
             f"--regions: {path} has {len(labels)} labels, for {voxels} voxels. "
@@ -147,12 +157,12 @@ def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
 def algonauts_subjects(root: str | Path) -> dict[str, Path]:
     """The subjects' folders by name, if `root` is one of them or holds some."""
     root = Path(root)
-    folders = [root, *sorted(root.glob("subj[0-9][0-9]"))]
-    return {
-        folder.name if re.fullmatch(r"subj\d\d", folder.name) else _subject_name(1): folder
-        for folder in folders
-        if (folder / "training_split").is_dir() or (folder / "test_split").is_dir()
-    }
+    folders = {}
+    for folder in [root, *sorted(root.glob("subj[0-9][0-9]"))]:
+        if (folder / "training_split").is_dir() or (folder / "test_split").is_dir():
+            name = folder.name if re.fullmatch(r"subj\d\d", folder.name) else subject_name(1)
+            folders[name] = folder
+    return folders
 
 
 def algonauts_images(folder: Path, split: str) -> list[str]:
@@ -165,21 +175,23 @@ def algonauts_images(folder: Path, split: str) -> list[str]:
     return [str(path) for path in paths]
 
 
-def _read_algonauts(args: Namespace, training: bool) -> list[_Recording]:
-    folders = algonauts_subjects(args.algonauts)
+def read_algonauts(root: str, numbers: list[int] | None, training: bool) -> list[Recording]:
+    """The subjects with these `numbers`, or else all that `root` holds."""
+    folders = algonauts_subjects(root)
     if not folders:
-        raise UserError(f"--algonauts: {args.algonauts} holds no subj01/training_split or the like")
+        raise UserError(f"--algonauts: {root} holds no subj01/training_split or the like")
     recordings = []
-    for name in map(_subject_name, args.subject_id) if args.subject_id else folders:
+    for name in map(subject_name, numbers) if numbers else folders:
         if name not in folders:
-            raise UserError(f"--subject_id: {args.algonauts} has {some(folders, 8)}, not {name}")
-        folder, recording = folders[name], _Recording(name, None, None)
+            raise UserError(f"--subject_id: {root} has {some(folders, 8)}, not {name}")
+        folder = folders[name]
+        recording = Recording(name)
         if (folder / "test_split" / "test_fmri").is_dir():
             recording.val, recording.hemispheres = _algonauts_trials(folder, "test")
         if training or not recording.val:
             recording.train, recording.hemispheres = _algonauts_trials(folder, "training")
         ceilings = folder / "test_split" / "noise_ceiling"
-        if recording.val and ceilings.is_dir():  # they hold for the test images' repeats alone
+        if recording.val and ceilings.is_dir():  # these ceilings are valid for the test set only
             halves = [read_array(ceilings / f"{side}_noise_ceiling.npy") for side in HEMISPHERES]
             recording.ceiling = _check_ceiling(np.hstack(halves), recording.voxels, ceilings)
         recording.regions = _algonauts_regions(folder / "roi_masks", recording.voxels)
@@ -187,19 +199,21 @@ def _read_algonauts(args: Namespace, training: bool) -> list[_Recording]:
     return recordings
 
 
-def _algonauts_trials(folder: Path, split: str) -> tuple[_Trials, list[int]]:
-    images, halves = algonauts_images(folder, split), []
+def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
+    images = algonauts_images(folder, split)
+    halves = []
     for side in HEMISPHERES:
         path = folder / f"{split}_split" / f"{split}_fmri" / f"{side}_{split}_fmri.npy"
         halves.append(read_matrix(path)[0])
         _check_rows(halves[-1], path, len(images), f"{split} images")
-    return _Trials(images, np.hstack(halves)), [half.shape[1] for half in halves]
+    return Trials(images, np.hstack(halves)), [half.shape[1] for half in halves]
 
 
 def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:
     regions = {}
     for path in sorted(folder.glob("mapping_*.npy")):
-        kind, names = path.stem.removeprefix("mapping_"), _read_pickle(path)
+        kind = path.stem.removeprefix("mapping_")
+        names = read_pickle(path)  # {label: region}
         masks = [read_array(folder / f"{side}.{kind}_challenge_space.npy") for side in HEMISPHERES]
         labels = np.hstack(masks)
         if labels.shape != (voxels,) or not isinstance(names, dict):
@@ -208,75 +222,3 @@ def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:
             if label != 0 and (labels == label).any():
                 regions[str(name)] = np.flatnonzero(labels == label).tolist()
     return regions
-
-
-# ---------------------------------------------------------------------------- BrainSCUBA's files
-
-
-def _read_hdf5(args: Namespace) -> list[_Recording]:
-    """The images that all eight subjects saw are scored, if all eight files are there."""
-    flag, pattern = "--neural_activity_path", args.neural_activity_path
-    numbers = args.subject_id or [1]
-    if len(numbers) > 1 and "{}" not in pattern:
-        raise UserError(f"{flag} needs {{}} in place of the subject's number")
-    files = {number: pattern.replace("{}", str(number)) for number in {*numbers, *range(1, 9)}}
-    ids = {}
-    for number, path in files.items():
-        if number in numbers or ("{}" in pattern and Path(path).exists()):
-            with _open_hdf5(path, flag) as file:
-                ids[number] = set(file) - {"mask"}
-    shared = set.intersection(*ids.values()) if len(ids) >= 8 else set()
-    if not shared:
-        log.warn("the published test set needs the files of all eight subjects, so it is not used")
-    recordings = []
-    for number in numbers:
-        train = _hdf5_trials(files[number], sorted(ids[number] - shared), args, number)
-        val = _hdf5_trials(files[number], sorted(shared), args, number) if shared else None
-        recordings.append(_Recording(_subject_name(number), train, val))
-    return recordings
-
-
-def _hdf5_trials(path: str, ids: list[str], args: Namespace, number: int) -> _Trials:
-    if not ids:
-        raise UserError(f"--neural_activity_path: {path} holds no training responses")
-    images = [name.zfill(12) for name in ids]
-    with _open_hdf5(args.image_path, "--image_path") as file:
-        if missing := [name for name in images if name not in file]:
-            raise UserError(f"--image_path: {args.image_path} lacks the images {some(missing)}")
-    with _open_hdf5(path, "--neural_activity_path") as file:
-        shapes: set[tuple[int, ...]] = {getattr(file[name], "shape", ()) for name in ids}
-        if len(shapes) > 1 or len(shape := shapes.pop()) != 1:
-            raise UserError(f"{path}: expected a vector of one same length for each image")
-        columns = _modelled_voxels(args, number, shape[0])
-        responses = np.empty((len(ids), len(columns)), np.float32)
-        for row, name in enumerate(ids):
-            responses[row] = file[name][()][columns]
-    return _Trials(images, responses)
-
-
-def _modelled_voxels(args: Namespace, number: int, cortex: int) -> np.ndarray:
-    """Those in the double mask, less early visual cortex."""
-    columns = np.arange(cortex)
-    if args.double_mask_path:
-        mask = _subject_mask(args.double_mask_path, number)
-        if mask.shape != (cortex,):
-            raise UserError(f"--double_mask_path: a mask of {mask.shape}, for {cortex} voxels")
-        columns = columns[mask]
-    if args.early_visual_path:
-        volume = _subject_mask(args.volume_functional_path, number)
-        early = _read_nifti(args.early_visual_path.replace("{}", str(number))) >= 1
-        if early.shape != volume.shape or volume.sum() != len(columns):
-            raise UserError(
-                f"--volume_functional_path selects {volume.sum()} voxels of {volume.shape}, but "
-                f"there are {len(columns)}, and --early_visual_path has shape {early.shape}"
-            )
-        columns = columns[~early[volume]]
-    return columns
-
-
-def _subject_mask(path: str, number: int) -> np.ndarray:
-    masks = _read_pickle(path)
-    try:
-        return np.asarray(masks[number - 1], bool)
-    except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"{path} has no mask for subject {number}") from error

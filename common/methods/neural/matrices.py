@@ -41,9 +41,11 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
     # Without a header, a blank column must stay, or every later voxel would change its number.
     kept = [i for i, cells in enumerate(columns) if not header or header[i] or any(cells)]
 
+    # Take off the leading columns that number or name the rows.
     names = None
     while kept and names is None:
-        heading, column = header[kept[0]] if header else None, columns[kept[0]]
+        heading = header[kept[0]] if header else None
+        column = columns[kept[0]]
         is_titled = _NAME_HEADING.fullmatch(heading or "")
         if not is_titled and _counts_up(column) and (heading == "" or len(column) > 2):
             log.info(f"{path}: column {kept[0] + 1} numbers the rows, and is left out")
@@ -62,6 +64,8 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             cell = cells[kept[values.index(None)]]
             raise UserError(f"{path}, line {line}: {cell!r} is not a number, such as -1234.5")
         matrix[row] = values
+
+    # Refuse, or warn of, what could have been meant in another way.
     _check_commas(rows, kept, path)
     if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
         log.warn(f"{path} is read as two columns of whole numbers. If 0,5 means 0.5, write it so.")
@@ -120,7 +124,7 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _read_column(path: str | Path) -> list[str]:
+def read_column(path: str | Path) -> list[str]:
     """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3"."""
     if Path(path).suffix.lower() in (".npy", ".npz"):
         table = np.asarray(read_array(path)).astype(str)

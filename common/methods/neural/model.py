@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, log
+from common import checkpoint, flags, log
 from common.backbones import create_timm_model
 from common.data.files import digest
 from common.errors import UserError, some
@@ -27,11 +27,16 @@ def is_local(backbone: str) -> bool:
     )
 
 
+def name_or_path(text: str) -> str:
+    """The type of `--backbone`."""
+    return flags.path(text) if is_local(text) else text
+
+
 class Tower(nn.Module):
     """Normalised images [B, 3, S, S] -> float32 features [B, width] of unit length.
 
     It is built from --backbone, --pretrained, --quick_gelu, --image_size, --layers and --grid.
-    Given the `spec` of an earlier tower, it reads no weights and waits for that tower's.
+    Given the `spec` of an earlier tower, it reads no weights: the caller loads that tower's.
     """
 
     mean: Tensor
@@ -43,19 +48,25 @@ class Tower(nn.Module):
         if spec:
             self.net = create_timm_model(spec["name"], False, "--backbone", **spec["options"])
         elif is_local(args.backbone):
-            self.net, spec = _from_file(args)
+            self.net, spec = _from_file(args.backbone, args.quick_gelu, args.image_size)
         else:
-            self.net, spec = _from_timm(args)
-        if not spec["projects"]:
+            self.net, spec = _from_timm(args.backbone, args.pretrained, args.image_size)
+        if not spec["projects"]:  # its head is a classifier, not CLIP's projection
             self.net.reset_classifier(0)
-        self.spec, self.layers, self.grid = spec, list(args.layers or []), args.grid
+        self.spec = spec
+        self.layers = list(args.layers or [])
+        self.grid = args.grid
         for name in ("mean", "std"):
             values = torch.tensor(self.net.pretrained_cfg[name]).view(-1, 1, 1)
             self.register_buffer(name, values.float())
+
+        # During a forward pass, a hook on each of the layers leaves its pooled map here.
         self._maps: dict[str, Tensor] = {}
         for layer in self.layers:
             self._find(layer).register_forward_hook(functools.partial(self._pool, layer))
         self.requires_grad_(False).eval()
+
+        # One blank image shows how many features there are.
         try:
             parts = self.parts(torch.zeros(1, 3, args.image_size, args.image_size))
         except (AssertionError, RuntimeError, ValueError) as error:
@@ -73,7 +84,7 @@ class Tower(nn.Module):
         return (pixels / 255 - self.mean) / self.std
 
     def parts(self, images: Tensor) -> list[Tensor]:
-        """The embedding, then each layer's pooled map, as they come."""
+        """The embedding, then each layer's pooled map: all [B, features], and not yet scaled."""
         if images.is_cuda:
             images = images.contiguous(memory_format=torch.channels_last)
         embedding = self.net(images).float()
@@ -83,7 +94,8 @@ class Tower(nn.Module):
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """One vector of unit length, in which every part is equally long."""
-        return torch.cat([F.normalize(part, dim=1) for part in parts], 1) / math.sqrt(len(parts))
+        unit_parts = [F.normalize(part, dim=1) for part in parts]
+        return torch.cat(unit_parts, dim=1) / math.sqrt(len(parts))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.join(self.parts(images))
@@ -105,9 +117,9 @@ class Tower(nn.Module):
 
     def _pool(self, layer: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.ndim == 3:  # a transformer's tokens
-            tokens = output[:, getattr(self.net, "num_prefix_tokens", 0) :]
+            tokens = output[:, getattr(self.net, "num_prefix_tokens", 0) :]  # [B, patches, C]
             side = math.isqrt(tokens.shape[1])
-            output = tokens.transpose(1, 2).unflatten(2, (side, side))
+            output = tokens.transpose(1, 2).unflatten(2, (side, side))  # [B, C, side, side]
         elif not isinstance(output, Tensor) or output.ndim != 4:
             raise UserError(f"--layers: the output of {layer} is not a spatial map")
         elif getattr(self.net, "output_fmt", "NCHW") == "NHWC":
@@ -115,21 +127,22 @@ class Tower(nn.Module):
         self._maps[layer] = F.adaptive_avg_pool2d(output.float(), self.grid).flatten(1)
 
 
-def _from_timm(args: Namespace) -> tuple[Any, dict[str, Any]]:
-    options = {"img_size": args.image_size}
-    net = create_timm_model(args.backbone, args.pretrained, "--backbone", **options)
-    name, tag = net.pretrained_cfg["architecture"], net.pretrained_cfg.get("tag") or ""
+def _from_timm(backbone: str, pretrained: bool, image_size: int) -> tuple[Any, dict[str, Any]]:
+    options = {"img_size": image_size}
+    net = create_timm_model(backbone, pretrained, "--backbone", **options)
+    name = net.pretrained_cfg["architecture"]
+    tag = net.pretrained_cfg.get("tag") or ""
     if tag == "openai" and name.startswith("vit") and "quickgelu" not in name:
-        log.warn(f"OpenAI trained with QuickGELU, and {name} has GELU: take its quickgelu namesake")
+        log.warn(f"OpenAI trained with QuickGELU, and {name} has GELU: use its quickgelu variant")
     projects = "clip" in name + tag and "ft_in" not in tag  # then timm's head is CLIP's projection
-    return net, {"name": args.backbone, "options": options, "projects": projects}
+    return net, {"name": backbone, "options": options, "projects": projects}
 
 
-def _from_file(args: Namespace) -> tuple[Any, dict[str, Any]]:
-    options, weights = read_clip(Path(args.backbone), args.quick_gelu)
-    if options["img_size"] != args.image_size:
-        raise UserError(f"{args.backbone} needs --image_size {options['img_size']}")
+def _from_file(path: str, quick_gelu: bool | None, image_size: int) -> tuple[Any, dict[str, Any]]:
+    options, weights = read_clip(Path(path), quick_gelu)
+    if options["img_size"] != image_size:
+        raise UserError(f"{path} needs --image_size {options['img_size']}")
     net = create_timm_model(CLIP, False, "--backbone", **options)
-    checkpoint.load_weights(net, weights, args.backbone)
-    log.info(f"{args.backbone}: {options['depth']} blocks with {options['act_layer']}")
+    checkpoint.load_weights(net, weights, path)
+    log.info(f"{path}: {options['depth']} blocks with {options['act_layer']}")
     return net, {"name": CLIP, "options": options, "projects": True}

@@ -1,4 +1,4 @@
-"""CLIP's image tower (Radford et al., arXiv:2103.00020) from a local file, as a timm ViT."""
+"""BrainSCUBA's flag spellings and .chkpt files, and local files of CLIP weights."""
 
 import math
 import re
@@ -8,9 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import checkpoint
+from common import checkpoint, flags
+from common.cli import Parser
 from common.data.tables import read_json
-from common.errors import UserError
+from common.errors import UserError, some
+from common.methods.neural.layouts import subject_name
+
+# ----------------------------------------------------------------------------------- BrainSCUBA
+
+
+class PublishedParser(Parser):
+    """A Parser whose run folder may also be named by --save_loc and --exp_name."""
+
+    def run_folder(self, given: dict[str, Any]) -> str | None:
+        save_loc, exp_name = given.get("save_loc"), given.get("exp_name")
+        if given.get("mode", "train") != "train" or not (save_loc or exp_name):
+            return given.get("out_dir")
+        if given.get("out_dir"):
+            raise UserError("give --out_dir, or --save_loc and --exp_name, but not both")
+        subjects = "_".join(comma_list(given.get("subject_id")) or ["1"])
+        name = (exp_name or "subject_{}_ICLR").replace("{}", subjects)
+        return flags.path(str(Path(save_loc or "results", name)))
+
+
+def add_published_flags(parser: Parser) -> None:
+    add = parser.group("published spellings", kind="action", modes=["train"])
+    add("--save_loc", None, "the run folder is SAVE_LOC/EXP_NAME", type=flags.path)
+    add("--exp_name", None, "the run folder's name in --save_loc; {} becomes the subject")
+    parser.alias("--gpus", "--nproc")
+
+
+def comma_list(words: list[Any] | None) -> list[str] | None:
+    """The distinct items of a flag, typed as "a,b" or "a b". "none" clears a preset's list."""
+    text = " ".join(map(str, words or []))
+    items = [item for item in text.replace(",", " ").split() if item != "none"]
+    return list(dict.fromkeys(items)) or None
+
+
+def subject_numbers(words: list[Any] | None) -> list[int] | None:
+    """The numbers in --subject_id."""
+    items = comma_list(words) or []
+    if not all(item.isdecimal() and int(item) > 0 for item in items):
+        raise UserError(f"--subject_id: expected numbers from 1, not {some(items)}")
+    return [int(item) for item in items] or None
+
+
+def read_chkpt(
+    saved: dict[str, Any], path: Path, subject_id: list[int] | None
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """A loaded .chkpt's weight and bias, and its subject's facts by name. Only our exports store
+    those: a published file is taken to be of the first of `subject_id`, or of subject 1."""
+    network = checkpoint.strip_wrappers(saved.get("network", {}))
+    if set(network) != {"linear.weight", "linear.bias"}:
+        raise UserError(f"{path} is neither a checkpoint of this script nor a published .chkpt")
+    weight, bias = network["linear.weight"], network["linear.bias"]
+    name = subject_name(subject_id[0] if subject_id else 1)
+    return weight, bias, saved.get("subjects", {name: {"voxels": len(bias), "regions": {}}})
+
+
+# ------------------------------------------------------ CLIP (Radford et al., arXiv:2103.00020)
 
 _FILE_NAMES = [
     "model.safetensors",
@@ -18,6 +74,7 @@ _FILE_NAMES = [
     "pytorch_model.bin",
     "open_clip_pytorch_model.bin",
 ]
+_HEADS = {1280: 16, 1408: 16, 1664: 16}  # by width; the other models have a head for 64 channels
 _FROM_OPENAI = {
     "conv1": "patch_embed.proj",
     "class_embedding": "cls_token",
@@ -62,13 +119,14 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
         width, _, patch, _ = weights["patch_embed.proj.weight"].shape
         heads, stated_quick_gelu = _read_config(path.parent)
         quick_gelu = stated_quick_gelu if quick_gelu is None else quick_gelu
+        mlp_width = len(weights["blocks.0.mlp.fc1.weight"])
         options = {
             "img_size": patch * math.isqrt(weights["pos_embed"].shape[1] - 1),
             "patch_size": patch,
             "embed_dim": width,
             "depth": sum(name.endswith(".norm1.weight") for name in weights),
-            "num_heads": heads or {1280: 16, 1408: 16, 1664: 16}.get(width, max(1, width // 64)),
-            "mlp_ratio": (len(weights["blocks.0.mlp.fc1.weight"]) + 0.5) / width,  # rounded down
+            "num_heads": heads or _HEADS.get(width, max(1, width // 64)),
+            "mlp_ratio": (mlp_width + 0.5) / width,  # timm rounds width * mlp_ratio down
             "num_classes": len(weights["head.weight"]),
             "act_layer": "quick_gelu" if quick_gelu else "gelu",
         }
@@ -84,7 +142,7 @@ def _read_config(folder: Path) -> tuple[int | None, bool]:
     if (folder / "open_clip_config.json").is_file():
         return None, read_json(folder / "open_clip_config.json")["model_cfg"].get("quick_gelu", 0)
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    if "architecture" in config:  # timm's, which files OpenAI's weights under GELU names too
+    if "architecture" in config:  # timm's file; it lists OpenAI's weights under GELU names too
         tag = config.get("pretrained_cfg", {}).get("tag")
         return None, "quickgelu" in config["architecture"] or tag == "openai"
     config = config.get("vision_config", config)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,22 +21,36 @@ def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None
     """Pearson's "r" and "r2" over the rows of [images, voxels] and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
     order = torch.randperm(len(measured), generator=torch.Generator().manual_seed(0))
-    others = torch.empty_like(order).scatter_(0, order, order.roll(1)).to(predicted.device)
-    parts = []
-    for p, y in zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True):
-        p, y = p.double(), y.to(p.device).double()
-        error = (p - y).square().sum(0)
-        usable = error.isfinite() & (y.amin(0) < y.amax(0))
-        p, y = p - p.mean(0), y - y.mean(0)
-        total = y.square().sum(0)
-        norms = (p.square().sum(0) * total).sqrt().clamp(min=1e-300)  # a flat prediction has r = 0
-        values = [(p * y).sum(0) / norms, 1 - error / total, (p[others] * y).sum(0) / norms]
-        parts.append(torch.stack(values).where(usable, torch.nan))
+    others = torch.empty_like(order)
+    others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
+    others = others.to(predicted.device)
+
+    # A block of voxels at a time, to keep the float64 copies small.
+    blocks = zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True)
+    parts = [_correlations(*block, others) for block in blocks]
     r, r2, r_shuffled = torch.cat(parts, dim=1).cpu().numpy()
     scores = {"r": r, "r2": r2, "r_shuffled": r_shuffled}
     if ceiling is not None:
         scores["score"] = 100 * np.minimum(r.clip(min=0) ** 2 / np.maximum(ceiling, 1e-14), 1)
     return scores
+
+
+def _correlations(predicted: Tensor, measured: Tensor, others: Tensor) -> Tensor:
+    """[3, voxels]: r, r2, and r with the predictions in the order `others`."""
+    predicted = predicted.double()
+    measured = measured.to(predicted.device).double()
+    error = (predicted - measured).square().sum(0)  # [voxels]
+    usable = error.isfinite() & (measured.amin(0) < measured.amax(0))
+
+    predicted = predicted - predicted.mean(0)
+    measured = measured - measured.mean(0)
+    total = measured.square().sum(0)
+    norms = (predicted.square().sum(0) * total).sqrt()
+    norms = norms.clamp(min=1e-300)  # so a constant prediction has r = 0
+    r = (predicted * measured).sum(0) / norms
+    r2 = 1 - error / total
+    r_shuffled = (predicted[others] * measured).sum(0) / norms
+    return torch.stack([r, r2, r_shuffled]).where(usable, torch.nan)
 
 
 def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:
@@ -69,6 +84,15 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
+def distributions(subjects: dict[str, Any]) -> list[Picture]:
+    """A histogram for each of a checkpoint's subjects that has been scored."""
+    return [
+        histogram(name, facts["r"].numpy(), facts["r_shuffled"].numpy())
+        for name, facts in subjects.items()
+        if "r" in facts
+    ]
+
+
 def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> Picture:
     """The distribution of r, in front of what chance gives."""
     edges = np.linspace(-1, 1, 81)
@@ -91,8 +115,10 @@ def histogram(name: str, r: np.ndarray, shuffled: np.ndarray) -> Picture:
 def contact_sheet(images: Sequence[Image.Image]) -> Image.Image:
     """A square of thumbnails, in reading order."""
     side = 96
-    columns, step = math.ceil(math.sqrt(len(images))), side + 2
-    sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
+    step = side + 2
+    columns = math.ceil(math.sqrt(len(images)))
+    rows = math.ceil(len(images) / columns)
+    sheet = Image.new("RGB", (columns * step, rows * step), "white")
     for number, image in enumerate(images):
         row, column = divmod(number, columns)
         sheet.paste(ImageOps.pad(image, (side, side), color="white"), (column * step, row * step))

@@ -3,16 +3,73 @@
 Generalised cross-validation: Golub, Heath and Wahba, Technometrics 21:215, 1979.
 """
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from common import distributed
+from common import distributed, log
+from common.errors import some
+from common.methods.neural.data import Subject
+from common.methods.neural.feature_cache import readable_rows
 
 _CHUNK = 2**23  # target values in the work space at a time
+
+
+def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
+    """Fill in one subject's read-out in the script's `model`, and return each voxel's penalty."""
+    train = subject.train.take(readable_rows(features)[subject.train.images])
+    features = features[train.images].to(distributed.device())  # [images, features]
+    responses = torch.from_numpy(train.responses)  # [images, voxels]
+    repeats = torch.from_numpy(train.repeats)
+    alphas = sorted(set(args.alphas or np.logspace(-2, 4, 13)))
+
+    # With --layers, cross-validation also picks each voxel's features. One penalty for all of them
+    # could not switch off a kind that is of no use.
+    feature_sets = {"all features": slice(None)}
+    if args.layers:
+        feature_sets["the embedding alone"] = slice(model.tower.embedding_width)
+        feature_sets["the layers alone"] = slice(model.tower.embedding_width, None)
+
+    voxels = model.columns[subject.name]
+    weight, bias = model.linear.weight[voxels], model.linear.bias[voxels]  # views, written in place
+    usable = model.usable[voxels]
+    best_alpha = torch.full_like(bias, torch.nan)
+    best_r2 = torch.full_like(bias, -torch.inf)
+    best_set = torch.full_like(bias, -1)
+    for number, columns in enumerate(feature_sets.values()):
+        fit = fit_ridge(features[:, columns], responses, alphas, repeats, args.cv)
+        better = usable & (fit.r2 > best_r2)  # bool [voxels]
+        weight[better] = 0
+        weight[better, columns] = fit.weight[better]
+        bias[better] = fit.bias[better]
+        best_alpha[better] = fit.alpha[better]
+        best_r2[better] = fit.r2[better]
+        best_set[better] = number
+
+    counts = [f"{(best_set == number).sum()} on {name}" for number, name in enumerate(feature_sets)]
+    log.info(f"{subject.name}: median penalty {best_alpha.nanmedian():.3g}; voxels: {some(counts)}")
+    check_penalties(subject.name, best_alpha[usable], best_r2[usable], alphas)
+    return best_alpha.cpu()
+
+
+def check_penalties(subject: str, chosen: Tensor, r2: Tensor, alphas: list[float]) -> None:
+    """Warn if many voxels chose a penalty at an end of `alphas`."""
+    predictable = r2 > 0.01
+    if predictable.any():  # a voxel of pure noise is right to take the largest penalty
+        chosen = chosen[predictable]
+    for end, alpha in (("smallest", alphas[0]), ("largest", alphas[-1])):
+        count = int((chosen == alpha).sum())
+        if len(alphas) > 1 and count > 0.05 * len(chosen):
+            log.warn(
+                f"{subject}: {count} of the {len(chosen)} best predicted voxels take the {end} "
+                f"penalty, {alpha:g}. Extend --alphas beyond it."
+            )
 
 
 @dataclass
@@ -30,8 +87,8 @@ def fit_ridge(
     """Minimise sum_i counts_i (y_i - w x_i - b)^2 + alpha |w|^2 for each column of `y`.
 
     `cv` is "loo", the exact leave-one-out error, or "gcv", which gives every row the mean leverage
-    and so needs no pass over the data for each penalty. "auto" takes "gcv" from ten rows a feature
-    on, where leverages are small and the two hardly differ.
+    and so needs no pass over the data for each penalty. "auto" takes "gcv" given at least ten rows
+    a feature, where leverages are small and the two hardly differ.
 
     The work is done on the device and in the precision of `x`. `y` may stay on the CPU, and a
     column with NaN affects no other. All ranks call this with the same data, and share the columns.
@@ -39,16 +96,23 @@ def fit_ridge(
     if cv == "auto":
         cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
     counts = torch.ones(len(x)) if counts is None else counts
-    weight, errors = x.new_zeros(y.shape[1], x.shape[1]), x.new_zeros(len(alphas), y.shape[1])
-    bias, variance = x.new_zeros(y.shape[1]), x.new_zeros(y.shape[1])
+    targets = y.shape[1]
+    weight = x.new_zeros(targets, x.shape[1])
+    bias = x.new_zeros(targets)
+    errors = x.new_zeros(len(alphas), targets)
+    variance = x.new_zeros(targets)
+
+    # Each rank solves its own chunks of targets, and a sum over the ranks joins them.
     with _without_tf32():
         design = _Design(x, counts.to(x.device), alphas)
         width = max(1, _CHUNK // len(x))
-        for start in range(0, y.shape[1], width)[distributed.rank() :: distributed.world_size()]:
+        starts = range(0, targets, width)
+        for start in starts[distributed.rank() :: distributed.world_size()]:
             part = slice(start, start + width)
             solution = design.solve(y[:, part].to(x), cv)
             weight[part], bias[part], errors[:, part], variance[part] = solution
     weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
+
     lowest, choice = errors.min(0)
     alpha = design.alphas[choice].where(lowest.isfinite(), torch.nan)
     return RidgeFit(weight, bias, alpha, errors, 1 - lowest / variance)
@@ -60,39 +124,45 @@ class _Design:
 
     def __init__(self, features: Tensor, counts: Tensor, alphas: Sequence[float]) -> None:
         counts = counts.double()
-        shares, scale = counts / counts.sum(), counts.sqrt()[:, None]
-        mean = shares @ features.double()
-        x = (features - mean).mul_(scale)
+        shares = counts / counts.sum()  # [rows]
+        scale = counts.sqrt()[:, None]  # [rows, 1]
+        mean = shares @ features.double()  # [features]
+        x = (features - mean).mul_(scale)  # centred and weighted, [rows, features]
+
         tall = len(x) > x.shape[1]
         values, vectors = torch.linalg.eigh(x.T @ x if tall else x @ x.T)
         kept = values > 1e-12 * values[-1].clamp(min=1e-12)
         values, vectors = values[kept], vectors[:, kept]
         basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
-        to_weights = vectors * values.sqrt() if tall else x.T @ basis
+        to_weights = vectors * values.sqrt() if tall else x.T @ basis  # [features, rank]
 
         # Residuals and leverages are built from what each penalty leaves unfitted. Subtracting a
         # near-perfect fit instead would leave only rounding errors.
         penalties = x.new_tensor(alphas)[:, None]
         unfitted = penalties / (values + penalties)  # [alphas, rank]
-        self.spans_all = len(values) >= len(x) - 1
+        self.spans_all = len(values) >= len(x) - 1  # then no target lies outside the basis
         squares = basis.square()
         outside = 0 if self.spans_all else (1 - shares - squares.sum(1)).clamp(min=0)
         self.slack = (outside + unfitted @ squares.T).to(features)  # 1 - leverage, [alphas, rows]
-        self.unfitted, self.alphas = unfitted.to(features), penalties[:, 0].to(features)
-        self.basis, self.to_weights = basis.to(features), to_weights.to(features)
-        self.values, self.mean = values.to(features), mean.to(features)
+        self.alphas = penalties[:, 0].to(features)
+        self.unfitted = unfitted.to(features)
+        self.values, self.basis = values.to(features), basis.to(features)
+        self.to_weights = to_weights.to(features)
         self.shares, self.scale = shares.to(features), scale.to(features)
+        self.mean = mean.to(features)
 
     def solve(self, y: Tensor, cv: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Weights, biases, each penalty's errors, and the variances, for some targets."""
         mean = self.shares @ y
-        y = (y - mean).mul_(self.scale)
+        y = (y - mean).mul_(self.scale)  # centred and weighted, [rows, targets]
         total = y.square().sum(0)
-        inside = self.basis.T @ y
+        inside = self.basis.T @ y  # the targets' coordinates in the basis, [rank, targets]
+
         if cv == "gcv":
             squares = inside.square()
             outside = 0 if self.spans_all else (total - squares.sum(0)).clamp(min=0)
-            errors = (outside + self.unfitted.square() @ squares) / self.slack.mean(1)[:, None] ** 2
+            residual_squares = outside + self.unfitted.square() @ squares  # [alphas, targets]
+            errors = residual_squares / self.slack.mean(1)[:, None] ** 2
         else:
             rest = torch.zeros_like(y) if self.spans_all else y - self.basis @ inside
             errors = y.new_empty(len(self.alphas), y.shape[1])
@@ -100,9 +170,12 @@ class _Design:
                 residuals = torch.addmm(rest, self.basis, unfitted[:, None] * inside)
                 errors[row] = slack**-2 @ residuals.square_()
         errors /= len(y)
-        alpha = self.alphas[errors.argmin(0)]
-        weight = (self.to_weights @ (inside / (self.values[:, None] + alpha))).T
-        return weight, mean - weight @ self.mean, errors, total / len(y)
+
+        alpha = self.alphas[errors.argmin(0)]  # [targets]
+        shrunk = inside / (self.values[:, None] + alpha)  # [rank, targets]
+        weight = (self.to_weights @ shrunk).T  # [targets, features]
+        bias = mean - weight @ self.mean
+        return weight, bias, errors, total / len(y)
 
 
 @contextmanager

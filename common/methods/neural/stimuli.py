@@ -13,24 +13,16 @@ from common import distributed
 from common.data.files import PathList, digest
 from common.data.images import read_image
 from common.data.limits import read_bytes
-from common.errors import Unreadable, UserError, require
-
-
-def _open_hdf5(path: str | Path, flag: str) -> Any:
-    h5py = require("h5py", flag)
-    if not Path(path).is_file():
-        raise UserError(f"{flag}: {path}: no such file")
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        raise UserError(f"{flag}: {path} is not a readable HDF5 file ({error})") from error
+from common.errors import Unreadable, UserError
+from common.methods.neural.formats import open_hdf5
 
 
 class Stimuli:
     """`names` are paths or, with an `archive`, the names of its uint8 [H, W, 3] datasets."""
 
     def __init__(self, names: Iterable[str | Path], archive: str | None = None) -> None:
-        self.names, self.archive = PathList(names), archive
+        self.names = PathList(names)
+        self.archive = archive
         self._open_in: dict[int, Any] = {}  # by process id: a forked worker needs its own handle
 
     def __len__(self) -> int:
@@ -40,7 +32,7 @@ class Stimuli:
         if self.archive is None:
             return read_image(self.names[index])
         if os.getpid() not in self._open_in:
-            self._open_in[os.getpid()] = _open_hdf5(self.archive, "--image_path")
+            self._open_in[os.getpid()] = open_hdf5(self.archive, "--image_path")
         name = str(self.names[index])
         try:
             pixels = self._open_in[os.getpid()][name][()]

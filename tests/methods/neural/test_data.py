@@ -16,8 +16,8 @@ from common.errors import UserError
 from common.loader import as_batch
 from common.methods.neural.augment import shift
 from common.methods.neural.data import read_training_data
-from common.methods.neural.formats import _read_nifti, _read_pickle
-from common.methods.neural.matrices import _read_column, read_matrix
+from common.methods.neural.formats import read_nifti, read_pickle
+from common.methods.neural.matrices import read_column, read_matrix
 from common.methods.neural.model import Tower
 from tests.methods.neural import files
 
@@ -150,7 +150,7 @@ def test_commas_that_may_be_separators_are_never_taken_in_silence(tmp_path, caps
     assert read_matrix(path)[0].tolist() == [[0, 5], [-1, 25]]
     assert "If 0,5 means 0.5" in capsys.readouterr().err
     with pytest.raises(UserError, match="If 0,5 means"):
-        _read_column(path)
+        read_column(path)
     path.write_text("a,b;\n1,2;\n3,4;\n")
     with pytest.raises(UserError, match="'2;' is not a number"):
         read_matrix(path)
@@ -175,8 +175,8 @@ def test_val_share_beside_a_scored_set_is_reported(plain, capsys):
 def test_labels_as_text_and_as_numbers(tmp_path):
     (tmp_path / "a.txt").write_text("ROI\nV1\n0\nupper left\n")
     np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
-    assert _read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
-    assert _read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
+    assert read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
+    assert read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
 
 
 def test_algonauts(tmp_path):
@@ -209,7 +209,7 @@ def test_published_hdf5(tmp_path, capsys):
 def test_nifti(tmp_path, order):
     volume = np.arange(24).reshape(2, 3, 4) - 1
     files.write_nifti(tmp_path / "v.nii.gz", volume, order)
-    np.testing.assert_array_equal(_read_nifti(tmp_path / "v.nii.gz"), volume)
+    np.testing.assert_array_equal(read_nifti(tmp_path / "v.nii.gz"), volume)
 
 
 @given(
@@ -218,7 +218,7 @@ def test_nifti(tmp_path, order):
 def test_pickled_arrays(tmp_path_factory, array, protocol):
     path = tmp_path_factory.getbasetemp() / "arrays.pkl"
     path.write_bytes(pickle.dumps({np.int64(3): [array, array.T], "name": "V1"}, protocol))
-    loaded = _read_pickle(path)
+    loaded = read_pickle(path)
     np.testing.assert_array_equal(loaded[3][0], array)
     np.testing.assert_array_equal(loaded[3][1], array.T)
     assert loaded["name"] == "V1"
@@ -231,7 +231,7 @@ def test_a_pickle_cannot_call_anything(tmp_path):
 
     np.save(tmp_path / "mapping.npy", {1: Call()})
     with pytest.raises(UserError, match="not a pickle of arrays and plain values"):
-        _read_pickle(tmp_path / "mapping.npy")
+        read_pickle(tmp_path / "mapping.npy")
     assert not (tmp_path / "made").exists()
 
 

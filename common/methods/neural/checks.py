@@ -1,0 +1,62 @@
+"""Checks that the flags agree with each other, and that a checkpoint fits the flags and data."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from common import log
+from common.cli import note_idle
+from common.errors import UserError, refuse_if, some
+from common.methods.neural.data import Study, Subject
+from common.methods.neural.model import is_local
+
+ADAMW_FLAGS = (
+    "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after profile "
+    "gradient_accumulation_steps shard_optimizer log_every eval_every save_every"
+)
+
+
+def check_flags(args: Namespace) -> None:
+    if args.mode in ("predict", "interpret"):
+        refuse_if(not args.output, f"--mode {args.mode} needs --output")
+    if args.mode == "interpret":
+        refuse_if(not args.bank, "--mode interpret needs --bank")
+        message = f"--output: {args.output} is a run folder. Name a new folder, or one in it."
+        refuse_if(Path(args.output, "config.yaml").exists(), message)
+    if is_local(args.backbone):
+        refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
+    else:
+        refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
+    if not args.layers:
+        refuse_if("grid" in args.given and not args.config, "--grid needs --layers")
+    idle = ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
+    note_idle(args, idle, f"with --solver {args.solver}")
+
+
+def check_feature_flags(args: Namespace, stored: dict[str, Any], path: Path) -> None:
+    """A read-out fits only the features that it was fitted on."""
+    for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
+        if getattr(args, flag) != stored[flag]:
+            raise UserError(f"{path} was fitted with --{flag} {stored[flag]}")
+
+
+def subjects_to_score(
+    study: Study, fitted: dict[str, Any], path: str, needs_all: bool
+) -> list[Subject]:
+    """The study's subjects that are among the `fitted` ones of the checkpoint at `path`."""
+    subjects = [subject for subject in study.subjects if subject.name in fitted]
+    if not subjects or (needs_all and len(subjects) < len(study.subjects)):
+        in_data = some(subject.name for subject in study.subjects)
+        raise UserError(f"the model is of {some(fitted)}, the data of {in_data}: set --subject_id")
+    for subject in subjects:
+        facts = fitted[subject.name]
+        shape = subject.val.responses.shape
+        if facts["voxels"] != shape[1]:
+            raise UserError(
+                f"{path} has {facts['voxels']} voxels, but {subject.name}'s responses "
+                f"have shape {shape}"
+            )
+        if "trained_on" not in facts:
+            log.warn(f"{path} does not list its training images: overlap is not checked")
+        study.refuse_overlap(subject, set(facts.get("trained_on", [])))
+    return subjects

@@ -1,0 +1,184 @@
+"""What voxels and regions prefer: sheets of their top images, and BrainSCUBA's projection.
+
+`model` is the script's Encoder, and `facts` are what a checkpoint stores about one subject.
+"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from common import log
+from common.data.arrays import write_array
+from common.data.files import write_atomically
+from common.data.tables import write_csv
+from common.errors import UserError, some
+from common.loader import EvalLoader
+from common.methods.neural.data import Subject
+from common.methods.neural.feature_cache import readable_rows
+from common.methods.neural.report import contact_sheet, distributions, finite_mean
+from common.methods.neural.stimuli import Stimuli
+from common.precision import evaluating
+from common.report import Picture, write_page
+
+
+class Targets:
+    """The read-outs that get a sheet: each region's mean, and `voxels` or else the best eight."""
+
+    def __init__(
+        self, model: Any, subject: str, facts: dict[str, Any], voxels: list[int] | None = None
+    ) -> None:
+        weight, bias = model.read_out(subject)  # [voxels, features], [voxels]
+        usable = bias.isfinite().cpu().numpy()
+        r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
+        if not voxels:
+            voxels = [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
+        if bad := [voxel for voxel in voxels if not (0 <= voxel < len(bias) and usable[voxel])]:
+            raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(bias)} or unusable")
+
+        groups = {}  # each target's usable voxels
+        for region, members in facts["regions"].items():
+            groups[f"region {region}"] = [voxel for voxel in members if usable[voxel]]
+        groups |= {f"voxel {voxel}": [voxel] for voxel in voxels}
+        self.names = [name for name in groups if groups[name]]
+        self.r = [finite_mean(r[groups[name]]) for name in self.names]
+        self.weight = torch.stack([weight[groups[name]].mean(0) for name in self.names])
+        self.bias = torch.stack([bias[groups[name]].mean() for name in self.names])
+
+
+def pictures(targets: Targets, stimuli: Stimuli, top: np.ndarray) -> list[Picture]:
+    """A sheet for each target, of the stimuli in its row of `top`."""
+    sheets = []
+    for name, r, images in zip(targets.names, targets.r, top, strict=True):
+        sheet = contact_sheet([stimuli.read(image) for image in images])
+        sheets.append(Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}"))
+    return sheets
+
+
+def held_out_sheets(
+    model: Any, subject: Subject, facts: dict[str, Any], stimuli: Stimuli, features: Tensor
+) -> list[Picture]:
+    """For each target, the nine scored images with the highest predictions."""
+    targets = Targets(model, subject.name, facts)
+    images = subject.val.images[readable_rows(features)[subject.val.images]]
+    features = features[images].to(targets.bias)
+    predicted = F.linear(features, targets.weight, targets.bias)  # [images, targets]
+    top = predicted.topk(min(9, len(images)), dim=0).indices.T  # [targets, 9]
+    return pictures(targets, stimuli, images[top.cpu().numpy()])
+
+
+class Projection:
+    """For each row of `weight`, a softmax blend of a bank's embeddings, and the bank's top images.
+
+    The bank passes through in batches of any size. An image counts by exp(logit - peak), where the
+    peak is the largest logit so far. The sums are rescaled when a larger one comes.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, width: int, scale: float, top: int) -> None:
+        rows = len(weight)
+        self.weight, self.bias = weight, bias
+        self.scale = scale
+        self.top = top
+        self.norm = weight.norm(dim=1, keepdim=True)  # weights of 0 prefer nothing, and give NaN
+        self.peak = weight.new_full((rows, 1), -torch.inf)
+        self.mass = weight.new_zeros(rows, 1)  # the sum of exp(logit - peak)
+        self.square_mass = weight.new_zeros(rows, 1)  # the sum of its squares
+        self.length = weight.new_zeros(rows, 1)  # the weighted sum of the embeddings' lengths
+        self.direction = weight.new_zeros(rows, width)  # the weighted sum of their directions
+        self.top_responses = weight.new_empty(rows, 0)
+        self.top_images = self.top_responses.long()
+
+    def add(self, features: Tensor, embeddings: Tensor, images: Tensor) -> None:
+        """`features` are what the weights apply to, and the raw `embeddings` are blended."""
+        products = self.weight @ features.T  # [rows, images]
+        logits = self.scale * products / self.norm  # scaled cosines, as features have length 1
+        peak = torch.maximum(self.peak, logits.amax(1, keepdim=True))  # [rows, 1]
+        shares = (logits - peak).exp()  # [rows, images]
+        rescale = (self.peak - peak).exp()  # [rows, 1]
+        self.peak = peak
+        self.mass = rescale * self.mass + shares.sum(1, keepdim=True)
+        self.square_mass = rescale**2 * self.square_mass + shares.square().sum(1, keepdim=True)
+        self.length = rescale * self.length + shares @ embeddings.norm(dim=1, keepdim=True)
+        self.direction.mul_(rescale).addmm_(shares, F.normalize(embeddings, dim=1))
+
+        # The new top images are the best of the old ones and this batch.
+        responses = torch.cat([self.top_responses, products + self.bias[:, None]], dim=1)
+        images = torch.cat([self.top_images, images.expand_as(products)], dim=1)
+        self.top_responses, places = responses.topk(min(self.top, responses.shape[1]), dim=1)
+        self.top_images = images.gather(1, places)  # [rows, top]
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        """The blends, whose length and direction are averaged separately, and the effective number
+        of images in each."""
+        blends = self.length / self.mass * F.normalize(self.direction, dim=1)  # [rows, width]
+        return blends, (self.mass**2 / self.square_mass)[:, 0]
+
+
+def write_preferences(
+    model: Any, subjects: dict[str, Any], bank: Stimuli, loader: EvalLoader, args: Namespace
+) -> None:
+    """Pass the bank's images, from `loader`, through the model once, and fill --output."""
+    output = Path(args.output)
+    tower = model.tower
+    width = tower.embedding_width
+
+    # A subject's projection has a row for every voxel, and then one for each target.
+    targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
+    projections = {}
+    for name in subjects:
+        weight, bias = model.read_out(name)
+        weight = torch.cat([weight, targets[name].weight])
+        bias = torch.cat([bias, targets[name].bias])
+        projections[name] = Projection(weight, bias, width, args.logit_scale, args.top)
+
+    with tqdm(total=len(bank), unit="image", disable=None, leave=False) as progress:
+        for batch in loader:
+            with evaluating(tower, args):
+                parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
+            for projection in projections.values():
+                projection.add(tower.join(parts), parts[0], batch["index"])
+            progress.update(len(batch["index"]))
+
+    sections = {"Distribution of r": distributions(subjects)}
+    for name, projection in projections.items():
+        sheets = write_interpretation(output / name, projection, targets[name], bank)
+        sections[f"{name}: the bank's images with the highest predictions"] = sheets
+    sections = {title: section for title, section in sections.items() if section}
+    write_page(output, f"What the voxels prefer in {args.bank}", sections)
+    log.info(f"report: {output / 'report.html'}")
+
+
+def write_interpretation(
+    folder: Path, projection: Projection, targets: Targets, bank: Stimuli
+) -> list[Picture]:
+    """Write one subject's arrays, table and sheets, and return the sheets."""
+    voxels = len(projection.weight) - len(targets.names)
+    blends, counts = (values.cpu().numpy() for values in projection.result())
+    write_array(folder / "projection.npy", blends[:voxels])
+    write_array(folder / "blended_images.npy", counts[:voxels])
+
+    top = projection.top_images.cpu().numpy()  # [voxels + targets, top]
+    responses = projection.top_responses.cpu().numpy()
+    names = [f"voxel {voxel}" for voxel in range(voxels)] + targets.names
+    row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too
+    table = []
+    for name, row in row_of.items():
+        for rank, (image, response) in enumerate(zip(top[row], responses[row], strict=True), 1):
+            table.append([name, rank, bank.names[image] if np.isfinite(response) else "", response])
+    write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], table)
+
+    sheets = pictures(targets, bank, top[voxels:])
+    for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):
+        picture.caption += f"\nits projection blends {count:.1f} images"
+        stem = quote(name.replace(" ", "_", 1), safe=" ")  # a label must not become a path
+        with write_atomically(folder / "sheets" / f"{stem}.png") as path:
+            assert isinstance(picture.image, Image.Image)
+            picture.image.save(path, "png")
+    return sheets
