@@ -117,6 +117,41 @@ def test_an_export_scores_like_its_run(adamw, tmp_path):
     assert metrics["val/r2"] > 0
 
 
+def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tmp_path):
+    """The copy learns a factor on all outputs. It also has its own copy of predict.py."""
+    source = (helpers.ROOT / "train_neural.py").read_text()
+    for old, new in {
+        "self.tower = tower": "self.tower = tower; self.factor = nn.Parameter(torch.tensor(3.0))",
+        "return self.linear(features)": "return self.factor * self.linear(features)",
+        "spread = self.spread[columns]": "spread = self.factor.detach() * self.spread[columns]",
+        "from common.methods.neural import predict as": "import predict as",
+    }.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (tmp_path / "edited.py").write_text(source)
+    source = (helpers.ROOT / "common/methods/neural/predict.py").read_text()
+    (tmp_path / "predict.py").write_text(source.replace("wrote", "the copy wrote"))
+    edited, folder = functools.partial(helpers.run, tmp_path / "edited.py"), tmp_path / "run"
+
+    edited(*study[1], *ADAMW, "--epochs", 1, "--out_dir", folder)
+    state = newest(folder)["model"]
+    assert state["factor"] != 3
+    assert "does not fit" in run("--mode=eval", "--checkpoint", folder, code=2).text
+    r2 = edited("--mode=eval", "--checkpoint", folder).metrics["val/r2"]
+    assert r2 == pytest.approx(column(folder, "val/r2")[-1])
+
+    flags = ["--checkpoint", folder, "--output", tmp_path]
+    edited("--mode=predict", *flags, "--input", study[0] / "val_images")
+    predicted, measured = np.load(tmp_path / "subj01.npy"), np.load(study[0] / "val_responses.npy")
+    errors = ((predicted - measured) ** 2).mean(0)
+    assert np.nanmean(1 - errors / measured.var(0)) == pytest.approx(r2, rel=1e-3)
+
+    assert "the copy wrote" in edited("--mode=export", *flags).text
+    exported = torch.load(tmp_path / "subj01.chkpt", weights_only=True)["network"]["linear.weight"]
+    expected = state["factor"] * state["spread"][:, None] * state["linear.weight"]
+    torch.testing.assert_close(exported[state["usable"]], expected[state["usable"]])
+
+
 def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
     run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
@@ -126,6 +161,11 @@ def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     assert np.isnan(np.load(tmp_path / "subj01/projection.npy")).all(1).tolist() == BAD
     assert len(list(tmp_path.glob("subj01/sheets/*.png"))) == 3
     assert (tmp_path / "report.html").read_text().count("<img") == 4
+
+
+def test_interpret_leaves_a_runs_own_report_alone(study, ridge):
+    flags = ["--checkpoint", ridge, "--bank", study[0] / "images", "--output", ridge]
+    assert "is a run folder" in run("--mode=interpret", *flags, code=2).text
 
 
 def test_scoring_on_training_images_is_refused(study, ridge):
