@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
@@ -202,9 +201,8 @@ def augmented(batch: Batch, tower: Tower, args: Namespace) -> Tensor:
 class Encoder(nn.Module):
     """A frozen image model (the tower), and a linear read-out of its features for each voxel.
 
-    Training calls `forward`, which predicts (response - centre) / spread. Scores and predictions
-    come from `respond`, and exports from `read_out`, both in the responses' own units. A change to
-    the model belongs in all three.
+    `forward` predicts (response - centre) / spread. Training, scores and predictions all use it.
+    Export and interpretation need a linear model, whose weights `read_out` gives.
     """
 
     usable: Tensor  # bool [V], false for a voxel that is constant or not finite in training
@@ -239,9 +237,13 @@ class Encoder(nn.Module):
         return weight * spread[:, None], bias * spread + self.centre[columns]
 
     def respond(self, subject: str, features: Tensor) -> Tensor:
-        """Features [images, D] -> one subject's responses [images, voxels]."""
-        weight, bias = self.read_out(subject)
-        return F.linear(features.to(weight.device), weight, bias)
+        """Features [images, D] -> one subject's responses [images, voxels], in their own units."""
+        columns = self.columns[subject]
+        chunks = features.to(self.centre.device).split(256)  # each gives all subjects' voxels
+        with evaluating(self, Namespace(precision="fp32")):
+            outputs = torch.cat([self.forward(chunk)[:, columns].clone() for chunk in chunks])
+        spread = self.spread[columns].where(self.usable[columns], torch.nan)
+        return outputs.mul_(spread).add_(self.centre[columns])
 
 
 def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) -> Tensor:

@@ -4,6 +4,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 from common import log
 from common.cli import note_idle
 from common.errors import UserError, refuse_if, some
@@ -38,6 +41,19 @@ def check_feature_flags(args: Namespace, stored: dict[str, Any], path: Path) -> 
     for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
         if getattr(args, flag) != stored[flag]:
             raise UserError(f"{path} was fitted with --{flag} {stored[flag]}")
+
+
+def check_read_out(model: Any, subject: str) -> None:
+    """An edited copy of the script may have a model that is not its linear read-out."""
+    weight, bias = model.read_out(subject)
+    features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
+    linear = F.linear(features, weight, bias)  # [4, voxels]
+    largest_error = (model.respond(subject, features) - linear).nan_to_num().abs().max()
+    if largest_error > 0.01 * linear.nan_to_num().abs().max():  # a GPU's TF32 rounds at 0.001
+        raise UserError(
+            "export and interpret need a linear model, but Encoder.read_out does not give what "
+            "Encoder.forward computes. Edit it to match, or use the checkpoint with --mode predict."
+        )
 
 
 def subjects_to_score(

@@ -21,6 +21,7 @@ from common.data.files import write_atomically
 from common.data.tables import write_csv
 from common.errors import UserError, some
 from common.loader import EvalLoader
+from common.methods.neural.checks import check_read_out
 from common.methods.neural.data import Subject
 from common.methods.neural.feature_cache import readable_rows
 from common.methods.neural.report import contact_sheet, distributions, finite_mean
@@ -133,6 +134,7 @@ def write_preferences(
     targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
     projections = {}
     for name in subjects:
+        check_read_out(model, name)
         weight, bias = model.read_out(name)
         weight = torch.cat([weight, targets[name].weight])
         bias = torch.cat([bias, targets[name].bias])

@@ -10,6 +10,7 @@ from common.data.files import output_file
 from common.data.images import list_images
 from common.data.tables import write_csv
 from common.errors import UserError, some
+from common.methods.neural.checks import check_read_out
 from common.methods.neural.layouts import HEMISPHERES, algonauts_images, algonauts_subjects
 from common.methods.neural.model import CLIP
 from common.methods.neural.stimuli import Stimuli
@@ -65,6 +66,7 @@ def write_read_outs(restore: Callable, args: Namespace) -> None:
     model, subjects = restore(args)
     extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
     for name, path in output_paths(args, list(subjects), ".chkpt").items():
+        check_read_out(model, name)
         weight, bias = model.read_out(name)
         network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
         checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})

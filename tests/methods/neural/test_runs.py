@@ -123,14 +123,13 @@ def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tm
     for old, new in {
         "self.tower = tower": "self.tower = tower; self.factor = nn.Parameter(torch.tensor(3.0))",
         "return self.linear(features)": "return self.factor * self.linear(features)",
-        "spread = self.spread[columns]": "spread = self.factor.detach() * self.spread[columns]",
         "from common.methods.neural import predict as": "import predict as",
     }.items():
         assert source.count(old) == 1
         source = source.replace(old, new)
     (tmp_path / "edited.py").write_text(source)
-    source = (helpers.ROOT / "common/methods/neural/predict.py").read_text()
-    (tmp_path / "predict.py").write_text(source.replace("wrote", "the copy wrote"))
+    predict = (helpers.ROOT / "common/methods/neural/predict.py").read_text()
+    (tmp_path / "predict.py").write_text(predict.replace("wrote", "the copy wrote"))
     edited, folder = functools.partial(helpers.run, tmp_path / "edited.py"), tmp_path / "run"
 
     edited(*study[1], *ADAMW, "--epochs", 1, "--out_dir", folder)
@@ -146,6 +145,12 @@ def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tm
     errors = ((predicted - measured) ** 2).mean(0)
     assert np.nanmean(1 - errors / measured.var(0)) == pytest.approx(r2, rel=1e-3)
 
+    assert "need a linear model" in edited("--mode=export", *flags, code=2).text
+    assert not (tmp_path / "subj01.chkpt").exists()
+    read_out = "self.linear.weight.detach()", "self.linear.bias.detach()"
+    for part in read_out:
+        source = source.replace(part, f"self.factor.detach() * {part}")
+    (tmp_path / "edited.py").write_text(source)
     assert "the copy wrote" in edited("--mode=export", *flags).text
     exported = torch.load(tmp_path / "subj01.chkpt", weights_only=True)["network"]["linear.weight"]
     expected = state["factor"] * state["spread"][:, None] * state["linear.weight"]
