@@ -12,10 +12,10 @@ docs/patch_contrast.md.
 import copy
 import functools
 import itertools
+import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,47 +24,41 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log
+from common import checkpoint, distributed, flags, log, optim
 from common.augment import Box, colour_jitter, random_box, try_box
-from common.cli import Parser, note_idle
-from common.data.arrays import write_rows
-from common.data.files import output_file
+from common.cli import Parser
 from common.data.images import read_image, to_tensor
-from common.data.tables import write_csv
-from common.errors import UserError, refuse_if
+from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader, examples
-from common.methods.patch_contrast import probes
+from common.loader import EvalLoader, TrainLoader
+from common.methods.patch_contrast import published
+from common.methods.patch_contrast.checks import refuse_bad_flags
 from common.methods.patch_contrast.data import (
     Photos,
-    SingleViews,
     add_data_flags,
     knn_bank,
-    read_photos,
     read_training_data,
     read_validation_data,
 )
-from common.methods.patch_contrast.model import ViT, load_backbone, read_weights, save_backbone
-from common.methods.patch_contrast.report import draw_pairs, pca_colours
-from common.optim import (
-    adamw,
-    clip_each_,
-    count_parameters,
-    ema_update_,
-    set_lr,
-    shard,
-    trainable_parameters,
+from common.methods.patch_contrast.model import SIZES, ViT, architecture, restore_vit, start_from
+from common.methods.patch_contrast.predict import add_output_flags, write_backbone, write_features
+from common.methods.patch_contrast.probes import (
+    KnnProbe,
+    count_hits,
+    nearest_tokens,
+    patches,
+    spread,
+    true_partners,
 )
+from common.methods.patch_contrast.report import draw_samples
 from common.precision import evaluating
-from common.report import Picture, side_by_side
-from common.resume import stored_args
+from common.report import Picture
 from common.run import Run, print_metrics
 from common.schedules import cosine
 from common.sync_bn import convert_sync_bn
 
 # ---------------------------------------------------------------------------------------- flags
 
-SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
 IMAGENET = {"epochs": 200, "warmup_epoch": 30.0, "batch_size": 512, "drop_path_rate": 0.1}
 TINY = {
     "arch": "vit-micro",
@@ -76,7 +70,7 @@ TINY = {
     "mlp_dim": 128,
     "head_activation": "gelu",  # ReLU's kink magnifies rounding, so that world sizes drift apart
     "drop_path_rate": 0.0,
-    "colour": False,  # they are too hard for so small a model and so short a run
+    "colour": False,  # the colour steps are too hard for so small a model and so short a run
     "epochs": 10,
     "warmup_epoch": 0.25,
     "batch_size": 16,
@@ -89,7 +83,7 @@ TINY = {
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The published settings. Each is a flag; the probe always uses these values."""
+    """The published settings. Each has a flag of its name; the probe keeps these values."""
 
     min_scale: float = 0.2
     min_iou: float = 0.2
@@ -104,131 +98,76 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
-    whole, share, usual = flags.positive_int, flags.share, Augmentation()
-
     add_data_flags(parser)
 
+    paper = Augmentation()
     add = parser.group("views", modes=["train", "eval", "predict"])
-    add("--image_size", 224, "side of a view", type=whole)
+    add("--image_size", 224, "side of a view, in pixels", type=positive_int)
     add = parser.group("views", modes=["train"])
-    add("--cells", [16, 32, 112], "cell side of each level, in pixels", type=whole, nargs="+")
-    add("--pairs", [10, 10, 2], "pairs of cells an image, for each level", type=whole, nargs="+")
-    add("--min_scale", usual.min_scale, "smallest share of the photo in a crop", type=share)
-    add("--min_iou", usual.min_iou, "the two crops overlap by more than this", type=share)
-    add("--colour", True, "0 turns off all the colour steps below", type=flags.boolean)
-    add("--jitter", usual.jitter, "chance of colour jitter", type=share)
-    strengths, steps = list(usual.jitter_strength), "brightness, contrast, saturation, hue"
-    add("--jitter_strength", strengths, steps, type=share, nargs=4)
-    add("--greyscale", usual.greyscale, "chance of greyscale", type=share)
-    add("--blur", list(usual.blur), "chance of blur in each view", type=share, nargs=2)
-    add("--solarize", list(usual.solarize), "chance in each view", type=share, nargs=2)
+    add("--cells", [16, 32, 112], "each level's cell side, in pixels", type=positive_int, nargs="+")
+    add("--pairs", [10, 10, 2], "each level's cell pairs per image", type=positive_int, nargs="+")
+    add("--min_scale", paper.min_scale, "smallest share of the photo in a crop", type=share)
+    add("--min_iou", paper.min_iou, "the IoU of the two crops must exceed this", type=share)
+    add("--colour", True, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
+    add("--jitter", paper.jitter, "chance of colour jitter", type=share)
+    about = "largest change of brightness, contrast, saturation and hue"
+    add("--jitter_strength", list(paper.jitter_strength), about, type=share, nargs=4)
+    add("--greyscale", paper.greyscale, "chance of greyscale", type=share)
+    add("--blur", list(paper.blur), "chance of blur in each view", type=share, nargs=2)
+    add("--solarize", list(paper.solarize), "chance to solarize each view", type=share, nargs=2)
 
+    add = parser.group("model")
+    add("--heads", None, "attention heads; overrides --arch or --checkpoint", type=positive_int)
     add = parser.group("model", modes=["train"])
-    add("--arch", "vit-small", "sets width, depth and heads", choices=list(SIZES))
-    add("--width", None, "overrides --arch", type=whole)
-    add("--depth", None, "overrides --arch", type=whole)
-    parser.group("model")("--heads", None, "overrides --arch, or a file's own", type=whole)
-    add("--patch_size", 16, "side of a token, in pixels", type=whole)
+    add("--arch", "vit-small", "sets the backbone's width, depth and heads", choices=list(SIZES))
+    add("--width", None, "width of a token; overrides --arch", type=positive_int)
+    add("--depth", None, "number of transformer blocks; overrides --arch", type=positive_int)
+    add("--patch_size", 16, "side of a token, in pixels", type=positive_int)
     add("--drop_path_rate", 0.05, "stochastic depth of the last block", type=share)
-    add("--dim", 128, "output width of projectors and predictors", type=whole)
-    add("--mlp_dim", 4096, "their hidden width", type=whole)
-    add("--head_activation", "relu", "between their layers", choices=["relu", "gelu"])
-    add("--projector_depth", 3, "linear layers", type=whole)
-    add("--predictor_depth", 2, "linear layers", type=whole)
+    add("--dim", 128, "output width of projectors and predictors", type=positive_int)
+    add("--mlp_dim", 4096, "hidden width of projectors and predictors", type=positive_int)
+    about = "activation in projectors and predictors"
+    add("--head_activation", "relu", about, choices=["relu", "gelu"])
+    add("--projector_depth", 3, "linear layers in a projector", type=positive_int)
+    add("--predictor_depth", 2, "linear layers in a predictor", type=positive_int)
     add("--init", None, "start from these weights; published files work", type=flags.path)
 
     add = parser.group("training", modes=["train"])
-    add("--loss", "weighted", "by overlap, or a plain mean", choices=["weighted", "published"])
-    add("--temp", 0.1, "temperature of the loss", type=flags.positive_float)
-    add("--lr_base", 1e-3, "peak rate for 256 images; it is scaled", type=flags.positive_float)
-    add("--min_lr", 1e-6, "rate at the end", type=flags.non_negative_float)
-    add("--warmup_epoch", 10.0, "epochs of warm-up", type=flags.non_negative_float)
-    add("--weight_decay", 0.05, "at the start", type=flags.non_negative_float)
-    add("--weight_decay_end", 0.05, "at the end", type=flags.non_negative_float)
-    add("--decay_all", False, "decay biases and norms too, as published", type=flags.boolean)
-    add("--momentum_rate", 0.996, "of the momentum branch; it rises to 1", type=share)
-    add("--clip_grad", True, "clip each gradient tensor to norm 3", type=flags.boolean)
+    about = "weight each pair by its overlap, or take the published plain mean"
+    add("--loss", "weighted", about, choices=["weighted", "published"])
+    add("--temp", 0.1, "temperature of the loss", type=positive_float)
+    add("--lr_base", 1e-3, "peak learning rate per 256 images in an update", type=positive_float)
+    add("--min_lr", 1e-6, "learning rate at the end", type=non_negative_float)
+    add("--warmup_epoch", 10.0, "epochs of warm-up", type=non_negative_float)
+    add("--weight_decay", 0.05, "weight decay at the start", type=non_negative_float)
+    add("--weight_decay_end", 0.05, "weight decay at the end", type=non_negative_float)
+    add("--decay_all", False, "decay biases and norms too, as published", type=boolean)
+    add("--momentum_rate", 0.996, "EMA rate of the momentum branch; it rises to 1", type=share)
+    add("--clip_grad", True, "clip each gradient tensor to norm 3", type=boolean)
     flags.add_grad_checkpointing(parser)
 
-    add = parser.group("prediction", kind="action", modes=["eval", "predict", "export"])
-    add("--branch", "online", "which backbone", choices=["online", "momentum"])
-    add = parser.group("prediction", kind="action", modes=["predict"])
-    add("--features", "image", "one vector an image, or a grid", choices=["image", "patch"])
-
-    add = parser.group("published spellings", kind="action", modes=["train"])
-    add("--save_freq", None, "--save_every in epochs; 10 if neither is given", type=whole)
-    add("--num_workers", None, "--workers over all ranks", type=flags.non_negative_int)
-    parser.alias("--nepoch", "--epochs")
-    parser.alias("--print_freq", "--log_every")
-    for level, name in enumerate(["--divide_size", "--divide_size2"], start=1):
-        parser.alias(name, "--cells", functools.partial(with_level, name, "cells", level))
-    for level, name in enumerate(["--max_size", "--max_size2", "--max_size3"]):
-        parser.alias(name, "--pairs", functools.partial(with_level, name, "pairs", level))
-    parser.ignore("--dataset", "any folder works, and --preset imagenet has that set's recipe")
+    add_output_flags(parser)
+    published.add_spellings(parser)
     args = parser.resolve(argv)
-    check_flags(args)
+    refuse_bad_flags(args, architecture)
     return args
-
-
-def with_level(flag: str, name: str, level: int, value: list[int], args: Namespace) -> list[int]:
-    """The list in `args.name`, with one level's entry replaced."""
-    values = getattr(args, name)
-    if len(value) != 1 or level >= len(values):
-        raise UserError(f"{flag} takes one number, for entry {level + 1} of --{name} {values}")
-    return [*values[:level], *value, *values[level + 1 :]]
-
-
-def architecture(args: Namespace) -> dict[str, int]:
-    width, depth, heads = SIZES[args.arch]
-    return {
-        "img_size": args.image_size,
-        "patch_size": args.patch_size,
-        "embed_dim": args.width or width,
-        "depth": args.depth or depth,
-        "num_heads": args.heads or heads,
-    }
-
-
-def check_flags(args: Namespace) -> None:
-    refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
-    if args.mode != "train":
-        return
-    size, patch, cells, pairs = args.image_size, args.patch_size, args.cells, args.pairs
-    width, heads = (architecture(args)[name] for name in ("embed_dim", "num_heads"))
-    refuse_if(
-        any(size % cell or cell % patch for cell in cells),
-        f"each of --cells {cells} must divide --image_size {size} "
-        f"and be a multiple of --patch_size {patch}",
-    )
-    in_order = len(cells) == len(pairs) and cells == sorted(set(cells))  # strides go by position
-    refuse_if(not in_order, f"--cells {cells} must increase, with one of --pairs {pairs} each")
-    divides = width % 4 == width % heads == 0
-    refuse_if(not divides, f"--width {width} must be a multiple of 4 and of --heads {heads}")
-    refuse_if(args.batch_size * min(pairs) < 2, "--batch_size 1 with --pairs 1 has no negatives")
-    refuse_if(args.jitter_strength[3] > 0.5, "--jitter_strength: the last, for hue, is at most 0.5")
-    refuse_if(args.min_iou == 1, "--min_iou must be below 1")
-    refuse_if(args.drop_path_rate == 1, "--drop_path_rate must be below 1")
-    if not args.colour:
-        note_idle(args, "jitter* greyscale blur solarize", "without --colour 1")
-    if args.save_freq:
-        note_idle(args, "save_every", "with --save_freq")
 
 
 # -------------------------------------------------------------------------------------- samples
 
-Stride = tuple[int, int, int]  # (m, low, high): m times the crops' IoU, rounded down and clamped
+Stride = tuple[int, int, int]  # (scale, low, high): int(scale * the crops' IoU), clamped
 
 
 class Level(NamedTuple):
     grid: int  # cells on a side of a view
-    pairs: int
+    pairs: int  # matched pairs of cells that an image gives
     row_stride: Stride = (1, 1, 1)
     column_stride: Stride = (1, 1, 1)
 
 
 def make_levels(args: Namespace) -> list[Level]:
     """The first two levels skip cells, so that their few pairs spread over the overlap."""
-    strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}
+    strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}  # level: [rows, columns]
     return [
         Level(args.image_size // cell, pairs, *strides.get(number, []))
         for number, (cell, pairs) in enumerate(zip(args.cells, args.pairs, strict=True))
@@ -252,7 +191,7 @@ def two_boxes(size: tuple[int, int], how: Augmentation, rng: np.random.Generator
 def recolour(
     view: Image.Image, number: int, how: Augmentation, rng: np.random.Generator
 ) -> Image.Image:
-    """The colour steps of view 0 or 1."""
+    """Apply the colour steps. `number` is 0 for the first view and 1 for the second."""
     if rng.random() < how.jitter:
         view = colour_jitter(view, how.jitter_strength, rng)
     if rng.random() < how.greyscale:
@@ -268,46 +207,57 @@ def overlaps(
     span1: tuple[int, int], span2: tuple[int, int], grid: int, step: int
 ) -> list[tuple[int, int, int]]:
     """Along one axis: (cell of view 1, cell of view 2, shared length), for every `step`-th cell of
-    view 1 from the first that overlaps. A span is (start, length) in the source image.
+    view 1 from the first that overlaps. A span is a crop's (start, length) in the photo.
 
     Lengths are in 1/grid of a pixel, which makes them whole numbers and the matching exact.
     """
-    (start1, side1), (start2, side2) = span1, span2
-    offset, found = grid * (start1 - start2), []
-    for i in range(max(-offset // side1, 0), grid, step):
-        low, high = offset + i * side1, offset + (i + 1) * side1  # from the start of view 2
-        for j in range(max(low // side2, 0), min(-(-high // side2), grid)):
-            found.append((i, j, min(high, (j + 1) * side2) - max(low, j * side2)))
+    (start1, side1), (start2, side2) = span1, span2  # in these units, a cell is `side` long
+    offset = grid * (start1 - start2)
+    found = []
+    for cell1 in range(max(-offset // side1, 0), grid, step):
+        low = offset + cell1 * side1  # the cell's edges, from the start of view 2
+        high = low + side1
+        for cell2 in range(max(low // side2, 0), min(math.ceil(high / side2), grid)):
+            shared = min(high, (cell2 + 1) * side2) - max(low, cell2 * side2)
+            found.append((cell1, cell2, shared))
     return found
 
 
 def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
     """The level's most overlapping pairs, as (cell of view 1, cell of view 2, weight).
 
-    Two cells share (row overlap) x (column overlap). The weight is that area over the sum of their
-    own, so it is 0.5 for equal cells. Missing pairs are padded with (0, 0, 0).
+    The weight is the area that two cells share over the sum of their own, so it is 0.5 for equal
+    cells. Missing pairs are padded with (0, 0, 0).
     """
-    n, iou = level.grid, a.iou(b)
+    grid, iou = level.grid, a.iou(b)
     strides = (level.row_stride, level.column_stride)
-    row_step, column_step = (min(max(int(m * iou), low), high) for m, low, high in strides)
-    rows = overlaps((a.top, a.height), (b.top, b.height), n, row_step)
-    columns = overlaps((a.left, a.width), (b.left, b.width), n, column_step)
-    columns = [
-        (n - 1 - i if a.flipped else i, n - 1 - j if b.flipped else j, x) for i, j, x in columns
-    ]
+    row_step, column_step = (min(max(int(scale * iou), low), high) for scale, low, high in strides)
+    rows = overlaps((a.top, a.height), (b.top, b.height), grid, row_step)
+    columns = overlaps((a.left, a.width), (b.left, b.width), grid, column_step)
+
     areas = a.area + b.area
-    pairs = [
-        (r1 * n + c1, r2 * n + c2, y * x / areas) for r1, r2, y in rows for c1, c2, x in columns
-    ]
-    pairs.sort(key=lambda pair: -pair[2])  # stable, so ties keep the order of the source image
-    return (pairs + [(0, 0, 0.0)] * level.pairs)[: level.pairs]
+    pairs = []
+    for (row1, row2, height), (column1, column2, width) in itertools.product(rows, columns):
+        cell1 = row1 * grid + (grid - 1 - column1 if a.flipped else column1)
+        cell2 = row2 * grid + (grid - 1 - column2 if b.flipped else column2)
+        pairs.append((cell1, cell2, height * width / areas))
+    pairs.sort(key=lambda pair: -pair[2])  # stable, so ties keep their order in the photo
+    padding = [(0, 0, 0.0)] * level.pairs
+    return (pairs + padding)[: level.pairs]
 
 
 class Samples:
-    """views [2, 3, S, S]; cells [K, 2] and weights [K], for the K pairs of all levels in turn."""
+    """Two views of a photo, and the K matched pairs of all levels in turn. A batch of B holds:
+
+    views    [B, 2, 3, S, S]  uint8, from 0 to 255; the backbone normalises them
+    cells    [B, K, 2]        a pair's cell in each view, numbered row by row
+    weights  [B, K]           how much a pair's cells overlap; 0 marks padding
+    """
 
     def __init__(self, photos: Photos, args: Namespace) -> None:
-        self.paths, self.side, self.colour = photos.paths, args.image_size, args.colour
+        self.paths = photos.paths
+        self.side = args.image_size
+        self.colour = args.colour
         self.levels = make_levels(args)
         self.how = Augmentation(*(getattr(args, field.name) for field in fields(Augmentation)))
 
@@ -330,8 +280,13 @@ class Samples:
 # ---------------------------------------------------------------------------------------- model
 
 
+def make_backbone(sizes: dict[str, int], drop_path_rate: float = 0.0) -> ViT:
+    """Every mode builds its backbones here, so a change also reaches eval, predict and export."""
+    return ViT(sizes, drop_path_rate)
+
+
 def head(width: int, depth: int, args: Namespace) -> nn.Sequential:
-    """A projector or a predictor."""
+    """A projector or a predictor: an MLP of `depth` linear layers, each with BatchNorm."""
     layers: list[nn.Module] = []
     for _ in range(depth - 1):
         layers += [nn.Linear(width, args.mlp_dim, bias=False), nn.BatchNorm1d(args.mlp_dim)]
@@ -346,10 +301,11 @@ def head(width: int, depth: int, args: Namespace) -> nn.Sequential:
 
 def pool(tokens: Tensor, grid: int) -> Tensor:
     """Average a square of tokens [B, N, D] into cells [B, grid * grid, D]."""
-    block = round(tokens.shape[1] ** 0.5) // grid
+    block = math.isqrt(tokens.shape[1]) // grid  # tokens on a side of a cell
     if block == 1:
         return tokens
-    return tokens.unflatten(1, (grid, block, grid, block)).mean((2, 4)).flatten(1, 2)
+    blocks = tokens.unflatten(1, (grid, block, grid, block))  # [B, grid, block, grid, block, D]
+    return blocks.mean((2, 4)).flatten(1, 2)
 
 
 class PatchContrast(nn.Module):
@@ -358,134 +314,129 @@ class PatchContrast(nn.Module):
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.levels = make_levels(args)
-        self.backbone = ViT(architecture(args), args.drop_path_rate)
+        self.backbone = make_backbone(architecture(args), args.drop_path_rate)
         self.projectors, self.predictors = nn.ModuleList(), nn.ModuleList()
         for _ in self.levels:
             self.projectors.append(head(self.backbone.width, args.projector_depth, args))
             self.predictors.append(head(args.dim, args.predictor_depth, args))
-        self.momentum_backbone = ViT(architecture(args)).requires_grad_(False)
+        self.momentum_backbone = make_backbone(architecture(args)).requires_grad_(False)
         self.momentum_backbone.load_state_dict(self.backbone.state_dict())
         self.momentum_projectors = copy.deepcopy(self.projectors).requires_grad_(False)
 
     def forward(self, views: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Queries and keys, each [B, K, 2 views, dim]."""
-        images = views.flatten(0, 1)
+        images = views.flatten(0, 1)  # [2B, 3, S, S]
         queries = self.encode(self.backbone(images), cells, self.projectors, self.predictors)
         with torch.no_grad():
             keys = self.encode(self.momentum_backbone(images), cells, self.momentum_projectors)
         return queries, keys
 
     def encode(self, tokens: Tensor, cells: Tensor, *stages: nn.ModuleList) -> Tensor:
-        by_level, codes = cells.split([level.pairs for level in self.levels], dim=1), []
-        for number, (level, chosen) in enumerate(zip(self.levels, by_level, strict=True)):
-            features = pool(tokens, level.grid)
-            index = chosen.mT.flatten(0, 1)[:, :, None].expand(-1, -1, features.shape[2])
-            features = features.gather(1, index).unflatten(0, (-1, 2))  # [B, 2, K, D]
+        """Pick the matched cells from `tokens` [2B, N, D], and apply their level's heads."""
+        level_cells = cells.split([level.pairs for level in self.levels], dim=1)
+        codes = []
+        for number, level in enumerate(self.levels):
+            features = pool(tokens, level.grid)  # [2B, grid * grid, D]
+            index = level_cells[number].mT.flatten(0, 1)  # [2B, pairs]
+            index = index[:, :, None].expand(-1, -1, features.shape[2])  # [2B, pairs, D]
+            features = features.gather(1, index).unflatten(0, (-1, 2))  # [B, 2, pairs, D]
             # One view at a time, since each has BatchNorm statistics of its own.
-            rows = [view.flatten(0, 1) for view in features.unbind(1)]
-            for stage in stages:
-                rows = [stage[number](view) for view in rows]
-            codes.append(torch.stack(rows, dim=1).unflatten(0, (-1, level.pairs)))
-        return torch.cat(codes, dim=1)
+            views = [view.flatten(0, 1) for view in features.unbind(1)]  # 2 x [B * pairs, D]
+            for heads in stages:
+                views = [heads[number](view) for view in views]  # 2 x [B * pairs, dim]
+            codes.append(torch.stack(views, dim=1).unflatten(0, (-1, level.pairs)))
+        return torch.cat(codes, dim=1)  # [B, K, 2, dim]
 
     @functools.cached_property
     def twins(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The momentum branch's parameters, and those that they follow."""
-        slow = [*self.momentum_backbone.parameters(), *self.momentum_projectors.parameters()]
-        return slow, [*self.backbone.parameters(), *self.projectors.parameters()]
+        """The momentum branch's parameters, and the online ones that they follow."""
+        momentum = [*self.momentum_backbone.parameters(), *self.momentum_projectors.parameters()]
+        online = [*self.backbone.parameters(), *self.projectors.parameters()]
+        return momentum, online
 
     def update_momentum_branch(self, momentum: float) -> None:
-        ema_update_(*self.twins, momentum)
-
-
-def start_from(model: PatchContrast, path: Path) -> None:
-    """Load a whole model, or a lone backbone into both branches."""
-    weights, heads = read_weights(path)
-    if all(name.startswith("backbone.") for name in weights):
-        flat = {name.removeprefix("backbone."): value for name, value in weights.items()}
-        for backbone in (model.backbone, model.momentum_backbone):
-            checkpoint.load_weights(backbone, flat, path)
-    else:
-        checkpoint.load_weights(model, weights, path)
-    if heads != (own := model.backbone.architecture["num_heads"]):
-        log.warn(f"--heads is {own}, but {path} was trained with {heads or 'an unknown number'}")
-    log.info(f"starting from the {len(weights)} tensors of {path}")
+        optim.ema_update_(*self.twins, momentum)
 
 
 def restore(args: Namespace) -> ViT:
-    """The backbone in --checkpoint. It takes any --image_size that is whole patches."""
-    path, heads = checkpoint.find(args.checkpoint), args.heads if "heads" in args.given else None
-    backbone = load_backbone(path, args.branch == "momentum", heads)
-    if "image_size" not in args.given or args.mode == "export":
-        args.image_size = backbone.architecture["img_size"]
-    if args.image_size % backbone.patch_size:
-        raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
-    log.info(f"{path}: {backbone.architecture}")
-    return backbone.to(distributed.device()).eval()
+    return restore_vit(args, make_backbone)
 
 
 # ----------------------------------------------------------------------------------------- loss
 
 
 def false_negatives(cells: Tensor, weights: Tensor, first: int) -> Tensor:
-    """[own rows, all rows]: padding, and rows of the same image that share a cell with this one.
+    """The keys to hide from each query: padding, and pairs of its image that share a cell with it.
 
-    `cells` [B, K, 2] are this rank's, and begin at row `first` of all ranks' `weights`.
+    `cells` [B, pairs, 2] are this rank's R rows, and begin at row `first` of all ranks' `weights`.
     """
     images, pairs, _ = cells.shape
-    shares_cell = (cells[:, :, None] == cells[:, None]).any(3)
-    same_image = torch.eye(images, dtype=torch.bool, device=cells.device)
-    twins = (same_image[:, None, :, None] & shares_cell[:, :, None]).view(images * pairs, -1)
-    hidden = F.pad(twins, (first, len(weights) - first - len(twins))) | (weights == 0)
-    hidden.diagonal(first).fill_(False)  # a row's own positive
+    rows = images * pairs
+    shares_cell = (cells[:, :, None] == cells[:, None]).any(3)  # [B, pairs, pairs]
+    same_image = torch.eye(images, dtype=torch.bool, device=cells.device)  # [B, B]
+    repeats = same_image[:, None, :, None] & shares_cell[:, :, None]  # [B, pairs, B, pairs]
+    repeats = F.pad(repeats.view(rows, rows), (first, len(weights) - first - rows))  # [R, all rows]
+    hidden = repeats | (weights == 0)
+    hidden.diagonal(first).fill_(False)  # a query always sees its positive
     return hidden
 
 
 def info_nce(
     queries: Tensor, keys: Tensor, weights: Tensor, cells: Tensor, temp: float, published: bool
 ) -> dict[str, Tensor]:
-    """One level's loss and signs of health, summed or averaged over the directions.
+    """One level's loss, summed over the two directions, and statistics that show a collapse.
 
-    Unit-length `queries` [directions, own rows, dim] meet all ranks' `keys`, row for row.
+    This rank's unit-length `queries` [2, R, dim] meet all ranks' `keys` [2, all rows, dim].
     """
-    rows = queries.shape[1]
-    first = distributed.rank() * rows
-    logits = (queries / temp) @ keys.mT
+    directions, rows, _ = queries.shape
+    first = distributed.rank() * rows  # the positive of query i is key first + i
+    logits = (queries / temp) @ keys.mT  # [2, R, all rows]
     if published:  # the published weights cancel, which leaves a plain mean, padding included
-        weights, hidden = torch.ones_like(weights), weights.new_zeros(1, len(weights)).bool()
+        weights = torch.ones_like(weights)
+        hidden = weights.new_zeros(1, len(weights), dtype=torch.bool)
     else:
         hidden = false_negatives(cells, weights, first)
         logits = logits.masked_fill(hidden, -torch.inf)
+
     # Each row's share of the global loss, times the ranks that DDP will average over.
     shares = weights[first : first + rows] * distributed.world_size() / weights.sum().clamp(1e-9)
-    positives = logits.diagonal(first, 1, 2)
-    loss = ((logits.logsumexp(2) - positives) * shares).sum()
+    positives = logits.diagonal(first, 1, 2)  # [2, R]
+    cross_entropy = logits.logsumexp(2) - positives  # [2, R]
+    loss = (cross_entropy * shares).sum()
     with torch.no_grad():
         wins = (logits >= positives[:, :, None]).sum(2) == 1  # a tie does not count
+        visible_keys = (~hidden).sum(1)
         return {
             "loss": loss,
-            "uniform": len(queries) * ((~hidden).sum(1).log() * shares).sum(),  # if all keys tie
-            "top1": (wins * shares).sum() / len(queries),
-            "cosine": (temp * positives * shares).sum() / len(queries),
-            "spread": probes.spread(keys),
+            "uniform": directions * (visible_keys.log() * shares).sum(),  # the loss if all keys tie
+            "top1": (wins * shares).sum() / directions,
+            "cosine": (temp * positives * shares).sum() / directions,
+            "spread": spread(keys),
         }
 
 
 def contrastive_loss(
     queries: Tensor, keys: Tensor, batch: dict[str, Tensor], args: Namespace
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Both directions of every level, each level counting by its pairs; and values to log."""
-    queries = F.normalize(queries.float(), dim=3)
+    """The mean of the levels' InfoNCE losses, weighted by their --pairs; and values to log."""
+    queries = F.normalize(queries.float(), dim=3)  # [B, K, 2, dim]
     keys = F.normalize(keys.float(), dim=3).flip(2)  # a view's queries meet the other view's keys
-    gathered = distributed.all_cat(torch.cat([keys.flatten(2), batch["weights"][:, :, None]], 2))
-    keys, weights = gathered[:, :, :-1].unflatten(2, (2, -1)), gathered[:, :, -1]
+
+    # The keys of all ranks serve as negatives. Their weights travel in the same message.
+    packed = torch.cat([keys.flatten(2), batch["weights"][:, :, None]], dim=2)
+    packed = distributed.all_cat(packed)  # [ranks * B, K, 2 * dim + 1]
+    keys = packed[:, :, :-1].unflatten(2, (2, -1))  # [ranks * B, K, 2, dim]
+    weights = packed[:, :, -1]  # [ranks * B, K]
 
     losses: list[Tensor] = []
     logged: dict[str, Tensor] = {}
-    by_level = [x.split(args.pairs, dim=1) for x in (queries, keys, weights, batch["cells"])]
-    for side, pairs, q, k, w, cells in zip(args.cells, args.pairs, *by_level, strict=True):
-        q, k = (x.flatten(0, 1).transpose(0, 1) for x in (q, k))
-        values = info_nce(q, k, w.flatten(), cells, args.temp, args.loss == "published")
+    plain_mean = args.loss == "published"
+    by_level = [each.split(args.pairs, dim=1) for each in (queries, keys, weights, batch["cells"])]
+    for side, pairs, *level in zip(args.cells, args.pairs, *by_level, strict=True):
+        queries, keys, weights, cells = level
+        queries = queries.flatten(0, 1).transpose(0, 1)  # [2, B * pairs, dim]
+        keys = keys.flatten(0, 1).transpose(0, 1)  # [2, ranks * B * pairs, dim]
+        values = info_nce(queries, keys, weights.flatten(), cells, args.temp, plain_mean)
         losses.append(values["loss"] * pairs / sum(args.pairs))
         logged |= {f"cell{side}/{name}": value for name, value in values.items()}
     return torch.stack(losses).sum(), logged
@@ -494,91 +445,63 @@ def contrastive_loss(
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
-    """For each token of view 1, the token of view 2 that holds its centre, or -1."""
-    centres = (np.arange(grid) + 0.5) / grid
-    y = (a.top + centres * a.height - b.top) / b.height
-    x = (a.left + (centres[::-1] if a.flipped else centres) * a.width - b.left) / b.width
-    rows, columns = np.floor(y * grid)[:, None], np.floor(x * grid)
-    columns = grid - 1 - columns if b.flipped else columns
-    inside = (rows >= 0) & (rows < grid) & (columns >= 0) & (columns < grid)
-    return np.where(inside, rows * grid + columns, -1).astype(np.int64).flatten()
-
-
 class ProbePairs:
-    """One fixed pair of views an image, plain and then recoloured. No flag or seed changes it."""
+    """Two fixed views of each photo, plain and then recoloured. No flag or seed changes them."""
 
     def __init__(self, photos: Photos, side: int, patch_size: int) -> None:
-        self.paths, self.side, self.grid = photos.paths, side, side // patch_size
+        self.paths = photos.paths
+        self.side = side
+        self.grid = side // patch_size
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        rng = np.random.default_rng(index)  # the loader's own follows --seed
-        image, how = read_image(self.paths[index]), Augmentation()
-        a, b = two_boxes(image.size, how, rng)
+        rng = np.random.default_rng(index)  # the loader's generator would follow --seed
+        image = read_image(self.paths[index])
+        a, b = two_boxes(image.size, Augmentation(), rng)
         views = [a.view(image, self.side), b.view(image, self.side)]
-        views += [recolour(view, number, how, rng) for number, view in enumerate(views)]
+        views += [recolour(view, number, Augmentation(), rng) for number, view in enumerate(views)]
         return {
-            "views": torch.stack([to_tensor(view) for view in views]),
-            "partners": true_partners(a, b, self.grid),
+            "views": torch.stack([to_tensor(view) for view in views]),  # [4, 3, S, S]
+            "partners": true_partners(a, b, self.grid),  # [N], with -1 outside the second view
         }
-
-
-def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
-    """For each token of `first` [B, N, D], the most similar token of `second`, by cosine."""
-    return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
 
 
 def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
     """How often a token's nearest neighbour in the other view is the same place in the photo."""
-    patch, grid = backbone.patch_size, args.image_size // backbone.patch_size
-    names = ["", "_colour", "_raw_patches", "_same_index"]
-    hits = torch.zeros(2 * len(names), dtype=torch.float64, device=distributed.device())
-    totals = hits.new_zeros(3)  # queries, spread, images
+    grid = args.image_size // backbone.patch_size
+    hits = torch.zeros(8, dtype=torch.float64, device=distributed.device())
+    totals = hits.new_zeros(3)  # tokens that have a partner, summed spread, images
     for batch in loader:
-        views, partners = batch["views"].unbind(1), batch["partners"]
+        views = batch["views"].unbind(1)
+        partners = batch["partners"]  # [B, N]
         with evaluating(backbone, args):
-            tokens = [backbone(view) for view in views]
-        raw = [F.unfold((v - backbone.mean) / backbone.std, patch, stride=patch) for v in views[:2]]
-        same = torch.arange(grid * grid, device=partners.device).expand_as(partners)
-        found = [nearest_tokens(*pair) for pair in (tokens[:2], tokens[2:], [x.mT for x in raw])]
-        guesses, inside = torch.stack([*found, same]), partners >= 0
-        rows, columns = guesses // grid - partners // grid, guesses % grid - partners % grid
-        distance = torch.maximum(rows.abs(), columns.abs())
-        hits += (torch.cat([distance == 0, distance <= 1]) & inside).sum((1, 2))
-        totals[0] += inside.sum()
-        totals[1] += sum(map(probes.spread, tokens[0]))
+            tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
+        plain = nearest_tokens(tokens[0], tokens[1])
+        colour = nearest_tokens(tokens[2], tokens[3])
+        raw_patches = nearest_tokens(patches(backbone, views[0]), patches(backbone, views[1]))
+        same_index = torch.arange(grid * grid, device=partners.device).expand_as(partners)
+        hits += count_hits([plain, colour, raw_patches, same_index], partners, grid)
+        totals[0] += (partners >= 0).sum()
+        totals[1] += sum(map(spread, tokens[0]))
         totals[2] += len(partners)
-    queries, spread, images = distributed.all_sum(totals).tolist()
-    titles = [f"{kind}{name}" for kind in ("correspondence", "within_one") for name in names]
-    shares = dict(zip(titles, (distributed.all_sum(hits) / max(queries, 1)).tolist(), strict=True))
-    return {**shares, "token_spread": spread / images, "images": int(images)}
+
+    queries, total_spread, images = distributed.all_sum(totals).tolist()
+    rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
+    names = """correspondence correspondence_colour correspondence_raw_patches
+        correspondence_same_index within_one within_one_colour within_one_raw_patches
+        within_one_same_index""".split()
+    metrics = dict(zip(names, rates, strict=True))
+    return metrics | {"token_spread": total_spread / images, "images": int(images)}
 
 
 def pictures(backbone: ViT, val: Photos, args: Namespace) -> dict[str, list[Picture]]:
-    """Training samples made of some validation photos: their pairs, and their tokens in colour."""
-    samples, grid = Samples(val.pick(6), args), args.image_size // args.patch_size
-    matches, maps = [], []
-    for sample in examples(samples, len(samples)):
-        path, views, ends = samples.paths[sample["index"]], sample["views"], np.cumsum(args.pairs)
-        for side, level, end in zip(args.cells, samples.levels, ends, strict=True):
-            own = slice(end - level.pairs, end)
-            pairs = sample["cells"][own][sample["weights"][own] > 0].tolist()
-            caption = f"{path.name}: {side} px cells, {len(pairs)} of {level.pairs} pairs"
-            matches.append(Picture(draw_pairs(views, pairs, level.grid), caption))
-        with evaluating(backbone, args):
-            tokens = backbone(views.to(distributed.device()))
-        colours = pca_colours(tokens.unflatten(1, (grid, grid)))
-        maps.append(Picture(side_by_side([*views, *colours]), path.name))
-    return {"Matched cells": matches, "Two views, and a PCA of their patch features": maps}
+    return draw_samples(backbone, Samples(val.pick(6), args), args)
 
 
-def validate(
-    run: Run, backbone: ViT, val: Photos, loader: EvalLoader, knn: probes.KnnProbe
-) -> None:
-    """No score, so no best.pt: the probes watch a run, but are too crude to choose its result."""
+def validate(run: Run, backbone: ViT, val: Photos, loader: EvalLoader, knn: KnnProbe) -> None:
+    """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, loader, run.args) | knn(backbone)
     if distributed.is_main():
         for title, section in pictures(backbone, val, run.args).items():
@@ -589,13 +512,16 @@ def validate(
 def eval_checkpoint(args: Namespace) -> None:
     val, bank = read_validation_data(args)
     backbone = restore(args)
-    torch.manual_seed(args.seed)  # the network that a run without --init begins with
-    untrained = ViT(backbone.architecture).to(distributed.device())
+    torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
+    untrained = make_backbone(backbone.architecture).to(distributed.device())
     val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
-    knn = probes.KnnProbe(bank, val, args)
-    metrics, before = (evaluate(net, val_loader, args) | knn(net) for net in (backbone, untrained))
-    baselines = {f"{k}_untrained": before[k] for k in ("correspondence", "knn") if k in before}
-    print_metrics(metrics | baselines)
+    knn = KnnProbe(bank, val, args)
+
+    metrics = evaluate(backbone, val_loader, args) | knn(backbone)
+    metrics["correspondence_untrained"] = evaluate(untrained, val_loader, args)["correspondence"]
+    if bank:
+        metrics["knn_untrained"] = knn(untrained)["knn"]
+    print_metrics(metrics)
 
 
 # ----------------------------------------------------------------------------------------- loop
@@ -606,32 +532,30 @@ def train(args: Namespace) -> None:
     log.info(f"{len(photos)} training images, {len(val)} validation images")
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
-    knn = probes.KnnProbe(knn_bank(photos, val, args.knn_images), val, args)
-    start = checkpoint.find(args.init) if args.init and not args.resume_from else None
-    if args.num_workers is not None:
-        args.workers = -(-args.num_workers // distributed.world_size())
-    if args.save_freq or args.save_every is None:
-        args.save_every = (args.save_freq or 10) * loader.steps_per_epoch
+    knn = KnnProbe(knn_bank(photos, val, args.knn_images), val, args)
+    published.convert_units(args, loader.steps_per_epoch)
     if args.warmup_epoch > args.epochs:
         log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")
 
     model = PatchContrast(args)
-    if start:
-        start_from(model, start)
+    if args.init and not args.resume_from:
+        start_from(model, checkpoint.find(args.init))
     if args.grad_checkpointing:
         model.backbone.use_checkpointing()
     convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
-    total, warmup = loader.total_steps, round(args.warmup_epoch * loader.steps_per_epoch)
+
+    total_steps = loader.total_steps
+    warmup_steps = round(args.warmup_epoch * loader.steps_per_epoch)
     peak_lr = args.lr_base * args.global_batch * args.gradient_accumulation_steps / 256
-    optimizer = adamw(
+    optimizer = optim.adamw(
         model, peak_lr, args.weight_decay, decay_all=args.decay_all, no_decay=["cls_token"]
     )
-    optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = trainable_parameters(model)
+    optimizer = optim.shard(optimizer, args.shard_optimizer)
+    trainable = optim.trainable_parameters(model)
     log.info(
-        f"parameters: backbone {count_parameters(model.backbone):,}, "
-        f"trainable {count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
+        f"parameters: backbone {optim.count_parameters(model.backbone):,}, trainable "
+        f"{optim.count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
     )
 
     data = photos.describe("training") | val.describe("validation")
@@ -639,23 +563,24 @@ def train(args: Namespace) -> None:
     with Run(args, data, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
             validate(run, model.backbone, val, val_loader, knn)
-        for batch in run.batches(loader):
+        for batch in run.batches(loader):  # see Samples for what a batch holds
             with run.forward(net):
                 queries, keys = net(batch["views"], batch["cells"])
-            loss, signs = contrastive_loss(queries, keys, batch, args)
-            if run.backward(loss):
+            loss, level_values = contrastive_loss(queries, keys, batch, args)
+            if run.backward(loss):  # true once the gradients of an update are complete
                 if args.clip_grad:
-                    clip_each_(trainable, 3.0)
-                lr = cosine(run.step, total, peak_lr, args.min_lr, warmup)
-                decay = cosine(run.step, total, args.weight_decay, args.weight_decay_end)
-                set_lr(optimizer, lr, weight_decay=decay)
+                    optim.clip_each_(trainable, 3.0)
+                lr = cosine(run.step, total_steps, peak_lr, args.min_lr, warmup_steps)
+                decay = cosine(run.step, total_steps, args.weight_decay, args.weight_decay_end)
+                optim.set_lr(optimizer, lr, weight_decay=decay)
                 optimizer.step()
-                momentum = cosine(run.step + 1, total, args.momentum_rate, 1)  # for the next keys
-                model.update_momentum_branch(momentum)
+                momentum = cosine(run.step + 1, total_steps, args.momentum_rate, 1)
+                model.update_momentum_branch(momentum)  # for the keys of the next step
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
-            run.log(loss=loss, **signs)
+            run.log(loss=loss, **level_values)
             if run.eval_due:
                 validate(run, model.backbone, val, val_loader, knn)
+
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
     log.info(f"to export the backbone: {command}")
@@ -665,30 +590,19 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    """Write features.npy, and features.paths.csv with the image of each row."""
-    photos = read_photos(args.input, "--input")
-    output = output_file(args.output, "features.npy")
-    backbone = restore(args)
-    paths: list[list[str]] = []
-    by_patch, grid = args.features == "patch", args.image_size // backbone.patch_size
-
-    def batches() -> Iterator[Tensor]:
-        for batch in EvalLoader(SingleViews(photos, args.image_size, whole=by_patch), args):
-            paths.extend([str(photos.paths[index])] for index in batch["index"].tolist())
-            tokens = backbone(batch["image"]).float()
-            yield tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
-
-    with evaluating(backbone, args):
-        shape = write_rows(output, batches())
-    write_csv(output.with_suffix(".paths.csv"), ["path"], paths)
-    log.info(f"wrote {output}, of shape {shape}, and {output.with_suffix('.paths.csv')}")
+    write_features(args, restore)
 
 
 def export(args: Namespace) -> None:
-    """Write the backbone under timm's keys, and its architecture beside it."""
-    output = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
-    description = save_backbone(restore(args), output, stored_args(args))
-    log.info(f"wrote {output} and {description}")
+    write_backbone(args, restore)
+
+
+# Released names, for programs that import this script. A copy can drop them.
+with_level = published.with_level
+
+
+def check_flags(args: Namespace) -> None:
+    refuse_bad_flags(args, architecture)
 
 
 def main() -> None:

@@ -22,15 +22,18 @@ def add_data_flags(parser: Parser) -> None:
     add = parser.group("data", modes=["train", "eval"])
     add("--data_root", None, "folder of training photos, flat or nested", type=flags.path)
     add("--val_root", None, "folder of photos for the probes", type=flags.path)
-    add("--val_images", 1000, "else hold out a tenth, up to this", type=flags.non_negative_int)
-    add("--knn_images", 20000, "most images that vote; 0 is no kNN", type=flags.non_negative_int)
+    about = "without --val_root, hold out a tenth of the photos, but at most this many"
+    add("--val_images", 1000, about, type=flags.non_negative_int)
+    about = "most training photos that vote in the kNN probe; 0 turns it off"
+    add("--knn_images", 20000, about, type=flags.non_negative_int)
 
 
 class Photos:
     """Images below `root`. An image's class is the first folder on the way down to it."""
 
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
-        self.root, self.paths = root, PathList(paths)
+        self.root = root
+        self.paths = PathList(paths)
         names = [path.parts[len(root.parts) :] for path in paths]
         self.classes = np.array([parts[0] if len(parts) > 1 else "" for parts in names])
         # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
@@ -57,7 +60,9 @@ class SingleViews:
     """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
     def __init__(self, photos: Photos, side: int, whole: bool = False) -> None:
-        self.photos, self.side, self.whole = photos, side, whole
+        self.photos = photos
+        self.side = side
+        self.whole = whole
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -90,7 +95,9 @@ def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[
         if both := sorted(set(val.paths) & set(train.paths)):
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
         return train, val
-    held_out = min(args.val_images, len(train) // 10, len(train) - (batch_size or args.batch_size))
+
+    spare = len(train) - (batch_size or args.batch_size)
+    held_out = min(args.val_images, len(train) // 10, spare)
     if held_out <= 0:
         log.warn("no --val_root, and no image held out: the probe scores training images")
         return train, train.pick(1000)
@@ -132,6 +139,7 @@ def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
 
 def _centre_view(image: Image.Image, side: int) -> Image.Image:
     """The usual evaluation crop: the middle 224/256 of the short side, resized bicubically."""
-    half, x, y = min(image.size) * 224 / 256 / 2, image.width / 2, image.height / 2
+    half = min(image.size) * 224 / 256 / 2
+    x, y = image.width / 2, image.height / 2
     box = (x - half, y - half, x + half, y + half)
     return image.resize((side, side), Image.Resampling.BICUBIC, box)

@@ -19,7 +19,8 @@ def write_scenes(folder: Path) -> None:
         glyphs, _ = demo.digits(split)
         parts = [photo.crop((start, 0, end, photo.height)) for photo in demo.photos()]
         for number in range(count):
-            part, side = parts[number % 2], int(rng.integers(_SIDE, 2 * _SIDE))
+            part = parts[number % 2]
+            side = int(rng.integers(_SIDE, 2 * _SIDE))
             left, top = rng.integers([part.width - side, part.height - side]).tolist()
             scene = part.resize((_SIDE, _SIDE), box=(left, top, left + side, top + side))
             for glyph in rng.integers(len(glyphs), size=3):

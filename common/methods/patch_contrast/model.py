@@ -2,30 +2,36 @@
 
 import json
 import math
-import re
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common import checkpoint
+from common import checkpoint, distributed, log
 from common.data.files import write_text
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError
+from common.methods.patch_contrast.published import checkpoint_name, guess_heads
 
-_PUBLISHED_HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
-_PUBLISHED_PREFIXES = {
-    r"base_encoder\.": "backbone.net.",
-    r"momentum_encoder\.": "momentum_backbone.net.",
-    r"(projector|predictor)_patch\.": r"\1s.0.",
-    r"(projector|predictor)_divide_32\.": r"\1s.1.",
-    r"(projector|predictor)_divide_112\.": r"\1s.2.",
-    r"projector_patch_momentum\.": "momentum_projectors.0.",
-    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
-    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
-}
+# The width, depth and attention heads of each --arch.
+SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
+_ADDED = "added."  # in an export, marks the tensors that an edited backbone has beside timm's
+
+
+def architecture(args: Namespace) -> dict[str, int]:
+    """The backbone's sizes that the flags ask for, under timm's names."""
+    width, depth, heads = SIZES[args.arch]
+    return {
+        "img_size": args.image_size,
+        "patch_size": args.patch_size,
+        "embed_dim": args.width or width,
+        "depth": args.depth or depth,
+        "num_heads": args.heads or heads,
+    }
 
 
 def _position_table(grid: int, width: int) -> Tensor:
@@ -51,7 +57,8 @@ class ViT(nn.Module):
 
         super().__init__()
         self.architecture = architecture
-        self.width, self.patch_size = architecture["embed_dim"], architecture["patch_size"]
+        self.width = architecture["embed_dim"]
+        self.patch_size = architecture["patch_size"]
         self.net = VisionTransformer(
             **architecture, num_classes=0, drop_path_rate=drop_path_rate, dynamic_img_size=True
         )
@@ -62,7 +69,8 @@ class ViT(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.net.forward_features((images - self.mean) / self.std)[:, 1:]
+        tokens = self.net.forward_features((images - self.mean) / self.std)
+        return tokens[:, 1:]  # without the class token
 
     def use_checkpointing(self) -> None:
         self.net.set_grad_checkpointing()
@@ -72,13 +80,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
     and the number of attention heads if it is known: no tensor's shape shows it."""
     saved = checkpoint.load(path)
-    weights = {}
-    for name, value in checkpoint.weights_in(saved).items():
-        for old, new in _PUBLISHED_PREFIXES.items():
-            name = re.sub(f"^{old}", new, name)
-        weights[name] = value
-    if "cls_token" in weights:
-        weights = {f"backbone.net.{name}": value for name, value in weights.items()}
+    weights = {checkpoint_name(name): value for name, value in checkpoint.weights_in(saved).items()}
+    if "cls_token" in weights:  # a lone backbone, under timm's keys
+        weights = {f"backbone.{_name_in_backbone(name)}": value for name, value in weights.items()}
     needed = ["backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"]
     if not all(name in weights for name in needed):
         raise UserError(f"{path} holds no ViT: it has no pos_embed, or no patch_embed.proj.weight")
@@ -89,45 +93,89 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     match about:
         case {"architecture": {"num_heads": int(heads)}}:
             return weights, heads
-    # Other ViTs, such as DINO's, have these very keys. They differ in having learned their table.
-    table = weights["backbone.net.pos_embed"]
-    return weights, None if table[0, 0].any() else _PUBLISHED_HEADS.get(table.shape[-1])
+    return weights, guess_heads(weights["backbone.net.pos_embed"])
 
 
-def load_backbone(path: Path, momentum: bool = False, heads: int | None = None) -> ViT:
-    """The online or the momentum backbone of a file that `read_weights` takes, loaded strictly."""
+def load_backbone(
+    path: Path, momentum: bool = False, heads: int | None = None, build: Callable[..., ViT] = ViT
+) -> ViT:
+    """The online or momentum backbone of a file that `read_weights` takes, made by `build`."""
     weights, known_heads = read_weights(path)
-    prefix = "momentum_backbone.net." if momentum else "backbone.net."
-    flat = {k.removeprefix(prefix): value for k, value in weights.items() if k.startswith(prefix)}
-    if not flat:
+    weights = _below(weights, "momentum_backbone." if momentum else "backbone.")
+    if not weights:
         raise UserError(f"--branch momentum: {path} holds one backbone only. Leave the flag out.")
-    width, _, patch_size, _ = flat["patch_embed.proj.weight"].shape
+
+    width, _, patch_size, _ = weights["net.patch_embed.proj.weight"].shape
     heads = heads or known_heads
     if not heads or width % heads:
         raise UserError(f"{path} needs --heads: the number it was trained with, dividing {width}")
-    architecture = {
-        "img_size": patch_size * math.isqrt(flat["pos_embed"].shape[1] - 1),
+    sizes = {
+        "img_size": patch_size * math.isqrt(weights["net.pos_embed"].shape[1] - 1),
         "patch_size": patch_size,
         "embed_dim": width,
-        "depth": sum(name.endswith(".attn.qkv.weight") for name in flat),
+        "depth": sum(name.endswith(".attn.qkv.weight") for name in weights),
         "num_heads": heads,
     }
-    backbone = ViT(architecture)
-    checkpoint.load_weights(backbone.net, flat, path)
+    backbone = build(sizes)
+
+    own = backbone.state_dict()
+    for name in [name for name in weights if name not in own and not name.startswith("net.")]:
+        log.warn(f"{path}: leaving out {name}, which this script's backbone does not have")
+        del weights[name]
+    checkpoint.load_weights(backbone, weights, path)
     return backbone
+
+
+def restore_vit(args: Namespace, build: Callable[..., ViT]) -> ViT:
+    """The backbone in --checkpoint, on the device. Its size is the default of --image_size."""
+    path = checkpoint.find(args.checkpoint)
+    heads = args.heads if "heads" in args.given else None
+    backbone = load_backbone(path, args.branch == "momentum", heads, build)
+    if "image_size" not in args.given or args.mode == "export":
+        args.image_size = backbone.architecture["img_size"]
+    if args.image_size % backbone.patch_size:
+        raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
+    log.info(f"{path}: {backbone.architecture}")
+    return backbone.to(distributed.device()).eval()
+
+
+def start_from(model: Any, path: Path) -> None:
+    """Load a whole model into the script's `model`, or a lone backbone into both its branches."""
+    weights, heads = read_weights(path)
+    if all(name.startswith("backbone.") for name in weights):
+        for backbone in (model.backbone, model.momentum_backbone):
+            checkpoint.load_weights(backbone, _below(weights, "backbone."), path)
+    else:
+        checkpoint.load_weights(model, weights, path)
+    own = model.backbone.architecture["num_heads"]
+    if heads != own:
+        log.warn(f"--heads is {own}, but {path} was trained with {heads or 'an unknown number'}")
+    log.info(f"starting from the {len(weights)} tensors of {path}")
 
 
 def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
     that gives the architecture and the input normalisation."""
     about = {"architecture": backbone.architecture, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-    weights = {name: value.cpu() for name, value in backbone.net.state_dict().items()}
+    weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)
     else:
         checkpoint.save(path, weights)
     write_text(_description(path), json.dumps(about, indent=2) + "\n")
     return _description(path)
+
+
+def _name_in_export(name: str) -> str:
+    return name.removeprefix("net.") if name.startswith("net.") else _ADDED + name
+
+
+def _name_in_backbone(name: str) -> str:
+    return name.removeprefix(_ADDED) if name.startswith(_ADDED) else f"net.{name}"
+
+
+def _below(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
 
 def _description(path: Path) -> Path:

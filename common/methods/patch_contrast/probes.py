@@ -8,9 +8,45 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed
+from common.augment import Box
 from common.loader import EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
+from common.methods.patch_contrast.model import ViT
 from common.precision import evaluating
+
+
+def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
+    """For each token of view 1, the token of view 2 that holds its centre, or -1."""
+    centres = (np.arange(grid) + 0.5) / grid
+    across = centres[::-1] if a.flipped else centres
+    y = (a.top + centres * a.height - b.top) / b.height  # from 0 to 1 inside crop b
+    x = (a.left + across * a.width - b.left) / b.width
+    rows = np.floor(y * grid)[:, None]  # [grid, 1]
+    columns = np.floor(x * grid)  # [grid]
+    columns = grid - 1 - columns if b.flipped else columns
+    inside = (rows >= 0) & (rows < grid) & (columns >= 0) & (columns < grid)
+    return np.where(inside, rows * grid + columns, -1).astype(np.int64).flatten()
+
+
+def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
+    """For each token of `first` [B, N, D], the most similar token of `second`, by cosine."""
+    return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
+
+
+def patches(backbone: ViT, images: Tensor) -> Tensor:
+    """The normalised pixels under each token: [B, N, 3 * patch_size ** 2]."""
+    pixels = (images - backbone.mean) / backbone.std
+    return F.unfold(pixels, backbone.patch_size, stride=backbone.patch_size).mT
+
+
+def count_hits(guesses: list[Tensor], partners: Tensor, grid: int) -> Tensor:
+    """The exact hits of each guess [B, N] at `partners`, then the hits of each within one token."""
+    guessed = torch.stack(guesses)  # [guesses, B, N]
+    rows_off = (guessed // grid - partners // grid).abs()
+    columns_off = (guessed % grid - partners % grid).abs()
+    distance = torch.maximum(rows_off, columns_off)
+    hits = torch.cat([distance == 0, distance <= 1]) & (partners >= 0)  # [2 * guesses, B, N]
+    return hits.sum((1, 2))
 
 
 class KnnProbe:
@@ -20,17 +56,16 @@ class KnnProbe:
     """
 
     def __init__(self, bank: Photos | None, val: Photos, args: Namespace) -> None:
-        self._args, self._sets = args, [bank, val] if bank else []
-        self._loaders = [EvalLoader(SingleViews(x, args.image_size), args) for x in self._sets]
+        self._args = args
+        sets = [bank, val] if bank else []
+        self._sets = [(each, EvalLoader(SingleViews(each, args.image_size), args)) for each in sets]
 
     def __call__(self, backbone: nn.Module) -> dict[str, float]:
         """All ranks call this. `backbone` turns uint8 images into patch tokens."""
         if not self._sets:
             return {}
-        (bank, bank_classes), (queries, truth) = (
-            self._features(backbone, loader, photos)
-            for loader, photos in zip(self._loaders, self._sets, strict=True)
-        )
+        bank, bank_classes = self._features(backbone, *self._sets[0])
+        queries, truth = self._features(backbone, *self._sets[1])
         names, labels = np.unique(bank_classes, return_inverse=True)
         winners = _knn_predict(queries, bank, torch.tensor(labels, device=bank.device))
         return {
@@ -39,7 +74,7 @@ class KnnProbe:
         }
 
     def _features(
-        self, backbone: nn.Module, loader: EvalLoader, photos: Photos
+        self, backbone: nn.Module, photos: Photos, loader: EvalLoader
     ) -> tuple[Tensor, np.ndarray]:
         """The mean patch token and the class of each readable image, in order, from all ranks."""
         with evaluating(backbone, self._args):
@@ -57,7 +92,9 @@ def _knn_predict(
 
     This is the protocol of DINO (Caron et al., arXiv:2104.14294).
     """
-    bank, classes, winners = F.normalize(bank, dim=1), int(labels.max()) + 1, []
+    bank = F.normalize(bank, dim=1)
+    classes = int(labels.max()) + 1
+    winners = []
     for chunk in F.normalize(queries, dim=1).split(1024):
         cosines, nearest = (chunk @ bank.T).topk(min(k, len(bank)))
         votes = chunk.new_zeros(len(chunk), classes)
@@ -72,4 +109,5 @@ def spread(features: Tensor) -> Tensor:
     It is the mean standard deviation of a dimension, times sqrt(d).
     """
     rows = F.normalize(features.detach().float().flatten(0, -2), dim=1)
-    return (rows - rows.mean(0)).square().mean(0).sqrt().mean() * rows.shape[1] ** 0.5
+    deviations = (rows - rows.mean(0)).square().mean(0).sqrt()  # [d]
+    return deviations.mean() * rows.shape[1] ** 0.5

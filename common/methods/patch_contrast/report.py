@@ -1,24 +1,53 @@
 """The pictures in the report."""
 
 import colorsys
+from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
+from torch import Tensor, nn
 
-from common.report import side_by_side
+from common import distributed
+from common.loader import examples
+from common.precision import evaluating
+from common.report import Picture, side_by_side
+
+
+def draw_samples(backbone: nn.Module, samples: Any, args: Namespace) -> dict[str, list[Picture]]:
+    """For each of the script's `samples`: its matched cells, and its tokens in colour."""
+    grid = args.image_size // args.patch_size
+    matches, maps = [], []
+    for sample in examples(samples, len(samples)):
+        name = samples.paths[sample["index"]].name
+        views = sample["views"]
+        start = 0
+        for side, level in zip(args.cells, samples.levels, strict=True):
+            own = slice(start, start + level.pairs)
+            start += level.pairs
+            pairs = sample["cells"][own][sample["weights"][own] > 0].tolist()  # without padding
+            caption = f"{name}: {side} px cells, {len(pairs)} of {level.pairs} pairs"
+            matches.append(Picture(draw_pairs(views, pairs, level.grid), caption))
+
+        with evaluating(backbone, args):
+            tokens = backbone(views.to(distributed.device()))  # [2, N, D]
+        colours = pca_colours(tokens.unflatten(1, (grid, grid)))
+        maps.append(Picture(side_by_side([*views, *colours]), name))
+    return {"Matched cells": matches, "Two views, and a PCA of their patch features": maps}
 
 
 def draw_pairs(views: Tensor, pairs: Sequence[Sequence[int]], grid: int) -> Image.Image:
     """Two square views, with both cells of each pair outlined in one colour and joined."""
     sheet = side_by_side(views)
-    draw, side = ImageDraw.Draw(sheet), sheet.height / grid
+    draw = ImageDraw.Draw(sheet)
+    side = sheet.height / grid
     for number, pair in enumerate(pairs):
         colour = tuple(round(255 * v) for v in colorsys.hsv_to_rgb(number / len(pairs), 1, 1))
         centres = []
         for view, cell in enumerate(pair):
-            x, y = view * (sheet.width - sheet.height) + cell % grid * side, cell // grid * side
+            x = view * (sheet.width - sheet.height) + cell % grid * side
+            y = cell // grid * side
             draw.rectangle((x, y, x + side - 1, y + side - 1), outline=colour, width=2)
             centres.append((x + side / 2, y + side / 2))
         draw.line(centres, fill=colour)
@@ -32,5 +61,6 @@ def pca_colours(tokens: Tensor) -> Tensor:
     rows = rows - rows.mean(0)
     axes = torch.linalg.eigh(rows.T @ rows).eigenvectors[:, -3:].flip(1)
     scores = rows @ (axes * axes.sum(0).sign())  # an axis has no sign of its own
-    colours = (0.5 + scores / (4 * scores.square().mean(0).sqrt() + 1e-12)).clamp(0, 1)
+    deviations = scores.square().mean(0).sqrt()
+    colours = (0.5 + scores / (4 * deviations + 1e-12)).clamp(0, 1)
     return colours.view(*tokens.shape[:3], 3).permute(0, 3, 1, 2)
