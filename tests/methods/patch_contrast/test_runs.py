@@ -161,6 +161,45 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     assert np.load(tmp_path / "grid.npy").shape == (40, 6, 6, 64)
 
 
+EDITED_BACKBONE = """
+class Shifted(ViT):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.shift = nn.Parameter(torch.full([self.width], 100.0))
+
+    def forward(self, images):
+        return super().forward(images) + self.shift
+
+
+"""
+
+
+def test_an_edited_copy_evaluates_predicts_and_exports_its_own_model(flags, data, tmp_path):
+    source = (helpers.ROOT / SCRIPT).read_text().replace("return ViT(", "return Shifted(")
+    copy, folder = tmp_path / "shifted.py", tmp_path / "run"
+    copy.write_text(source.replace("def make_backbone", EDITED_BACKBONE + "def make_backbone"))
+    helpers.run(copy, *flags, "--batch_size", 20, "--epochs", 1, "--out_dir", folder)
+    shift = newest(folder)["model"]["backbone.shift"]
+    assert (shift != 100).any()
+
+    metrics = helpers.run(copy, "--mode", "eval", "--checkpoint", folder).metrics
+    for name in ("val/correspondence", "val/knn"):
+        assert metrics.pop(f"{name}_untrained") == column(folder, name)[0]
+    assert metrics == pytest.approx(scores(folder))
+
+    export = tmp_path / "backbone.safetensors"
+    helpers.run(copy, "--mode", "export", "--checkpoint", folder, "--output", export)
+    assert torch.equal(load_file(export)["added.shift"], shift)
+
+    predict = ["--mode", "predict", "--input", data / "val", "--output", tmp_path]
+    assert "leaving out shift" in run(*predict, "--checkpoint", folder).stderr
+    unshifted = np.load(tmp_path / "features.npy")
+    for weights in (folder, export):
+        helpers.run(copy, *predict, "--checkpoint", weights)
+        features = np.load(tmp_path / "features.npy")
+        assert features == pytest.approx(unshifted + shift.numpy(), abs=1e-4)
+
+
 def published_name(name):
     part, index, rest = name.split(".", 2)
     if index == "net":

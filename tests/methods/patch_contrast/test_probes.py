@@ -1,0 +1,37 @@
+"""The kNN and correspondence probes."""
+
+import numpy as np
+import pytest
+import torch
+
+import train_patch_contrast as pc
+from common.methods.patch_contrast import probes
+from common.methods.patch_contrast.model import ViT
+from tests.methods.patch_contrast.inputs import tiny
+
+
+@pytest.mark.parametrize("size", [7, 60])
+def test_knn_equals_scikit_learn(size):
+    from sklearn.neighbors import KNeighborsClassifier
+
+    rng = np.random.default_rng(0)
+    queries, bank = rng.normal(size=(1100, 5)), rng.normal(size=(size, 5))
+    labels = rng.integers(4, size=size)
+    peer = KNeighborsClassifier(
+        min(20, size), weights=lambda distance: np.exp((1 - distance) / 0.07), metric="cosine"
+    )
+    found = probes._knn_predict(*map(torch.from_numpy, (queries, bank, labels)))
+    assert found.tolist() == peer.fit(bank, labels).predict(queries).tolist()
+
+
+def test_correspondence_counts_hits_and_near_misses():
+    args = tiny()
+    backbone, view = ViT(pc.architecture(args)), torch.randint(256, (3, 32, 32), dtype=torch.uint8)
+    views = torch.stack([view, view.roll(8, 2), view, view.roll(16, 2)])[None]
+    partners = torch.arange(1, 17).view(1, 4, 4)  # one token to the right
+    partners[:, :, 2:] = -1
+    backbone.net.pos_embed.zero_()
+    metrics = pc.evaluate(backbone, [{"views": views, "partners": partners.flatten(1)}], args)
+    names = ["", "_colour", "_raw_patches", "_same_index"]
+    assert [metrics[f"correspondence{name}"] for name in names] == [1, 0, 1, 0]
+    assert [metrics[f"within_one{name}"] for name in names] == [1, 1, 1, 1]
