@@ -15,7 +15,7 @@ import itertools
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -259,7 +259,15 @@ class Samples:
         self.side = args.image_size
         self.colour = args.colour
         self.levels = make_levels(args)
-        self.how = Augmentation(*(getattr(args, field.name) for field in fields(Augmentation)))
+        self.how = Augmentation(
+            min_scale=args.min_scale,
+            min_iou=args.min_iou,
+            jitter=args.jitter,
+            jitter_strength=args.jitter_strength,
+            greyscale=args.greyscale,
+            blur=args.blur,
+            solarize=args.solarize,
+        )
 
     def __len__(self) -> int:
         return len(self.paths)
