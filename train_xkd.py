@@ -10,7 +10,6 @@ Sarkar and Etemad, AAAI 2024, arXiv:2211.13929. The manual is docs/xkd.md.
 """
 
 import copy
-import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -20,17 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log
-from common.data import audio
-from common.data.arrays import write_arrays
-from common.data.files import output_file
-from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.video_index import Videos, index_videos
-from common.errors import UserError, refuse_if
+from common import checkpoint, distributed, flags, log, optim
+from common.data.audio import crop_spectrograms, draw_spectrogram_box
+from common.data.video_index import Videos
+from common.errors import UserError
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader, examples, gather
-from common.methods.xkd import augment as clip_augment
-from common.methods.xkd.augment import ClipAugment
+from common.loader import Batch, TrainLoader
+from common.methods.xkd.augment import add_augment_flags, make_augments, normalise
+from common.methods.xkd.checks import check_flags, warn_of_flags
 from common.methods.xkd.data import (
     MODALITIES,
     ClipReader,
@@ -38,208 +34,112 @@ from common.methods.xkd.data import (
     PlainClips,
     Shapes,
     add_data_flags,
-    as_picture,
     read_training_data,
     spectrograms,
 )
+from common.methods.xkd.demo import TINY
 from common.methods.xkd.model import (
     Backbone,
-    Transformer,
+    Decoder,
+    Head,
+    moments,
     patchify,
     pick,
-    read_backbones,
     transformer_size,
-    unpatchify,
-    xavier_,
 )
-from common.methods.xkd.probes import linear_probe
-from common.methods.xkd.published import XKDParser
-from common.optim import (
-    adamw,
-    clip_each_,
-    count_parameters,
-    ema_update_,
-    set_lr,
-    shard,
-    trainable_parameters,
-)
-from common.precision import evaluating, full_precision
-from common.report import Picture
-from common.resume import stored_args
+from common.methods.xkd.predict import write_backbones, write_features
+from common.methods.xkd.probes import encode, entropies, linear_probe, pair_gap, retrieval
+from common.methods.xkd.published import VARIANTS, XKDParser, start_from
+from common.methods.xkd.report import pictures, warn_of_collapse
 from common.run import Run, print_metrics
 from common.schedules import cosine
 
-OTHER = {"video": "audio", "audio": "video"}
-
 # ---------------------------------------------------------------------------------------- flags
-
-VARIANTS: dict[str, dict[str, Any]] = {
-    "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
-    "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
-    "MAS": {
-        "local_views": 3,
-        "video_warmup_teacher_temp": 0.09,
-        "video_teacher_temp": 0.11,
-        "audio_warmup_teacher_temp": 0.04,
-        "audio_teacher_temp": 0.06,
-    },
-}
-TINY = {
-    "clip_duration": 1.0,
-    "video_fps": 4.0,
-    "crop_size": 16,
-    "audio_fps": 8000,
-    "n_fft": 256,
-    "hop_length": 126,
-    "n_mels": 32,
-    "video_temporal_ratio": 2.0,
-    "audio_temporal_ratio": 4 / 3,
-    "spatial_ratio": 1.0,
-    "global_crop_scale": [0.85, 1.0],
-    "local_crop_scale": [0.75, 1.0],
-    "global_color": [0.0] * 4,
-    "local_color": [0.0] * 4,
-    "global_p_flip": 0.0,
-    "local_p_flip": 0.0,
-    "local_p_gray": 0.0,
-    "local_p_blur": 0.0,
-    "freq_scale": [0.85, 1.15],
-    "time_scale": [0.85, 1.15],
-    "encoder": "48,2,2",
-    "decoder": "16,1,2",
-    "head": [64, 32, 256],
-    "vid_patch_temporal": 2,
-    "vid_patch_spatial": [8, 8],
-    "spec_patch_spatial": [32, 8],
-    **{f"{m}_mask_ratio": 0.5 for m in MODALITIES},
-    **{f"{m}_teacher_temp": 0.35 for m in MODALITIES},
-    **{f"{m}_student_temp": 1.0 for m in MODALITIES},
-    **{f"{m}_ema": 0.99 for m in MODALITIES},
-    "base_lr": 2e-3,
-    "warmup_epochs": 12,
-    "weight_decay": 0.05,
-    "epochs": 70,
-    "batch_size": 32,
-    "eval_every": 10,
-    "workers": 0,
-}
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = XKDParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
     parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
-    whole, count = flags.positive_int, flags.non_negative_int
-    positive, amount = flags.positive_float, flags.non_negative_float
-    share, switch = flags.share, flags.boolean
     add_data_flags(parser)
+    add_augment_flags(parser)
+    size, count = flags.positive_int, flags.non_negative_int
+    positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
 
-    add = parser.group("views", modes=["train"])
-    add("--teacher_view", "global", "the published code uses local", choices=["global", "local"])
-    add("--local_views", None, "for each modality; 1, or 3 in MAS and MATS", type=count)
+    add = parser.group("global view: the full clip, masked for the students", modes=["train"])
+    add("--video_mask_ratio", 0.85, "share of the video's patches that is hidden", type=share)
+    add("--audio_mask_ratio", 0.8, "share of the spectrogram's patches that is hidden", type=share)
+    add("--global_vol", 0.1, "jitter of the sound's gain", type=share)
+
+    add = parser.group("local views: short crops, never masked", modes=["train"])
+    add("--local_views", None, "number for each modality; 1, or 3 in MAS and MATS", type=count)
     add("--spatial_ratio", 1.16, "global side / local side", type=positive)
-    for m, ratio in zip(MODALITIES, (0.85, 0.8), strict=True):
-        add(f"--{m}_temporal_ratio", 4.0, "global duration / local duration", type=positive)
-        add(f"--{m}_mask_ratio", ratio, "share of the global view that is hidden", type=share)
-    for view, area, grey, blur, gain in (
-        ("global", [0.2, 1.0], 0.0, 0.0, 0.1),
-        ("local", [0.08, 0.4], 0.2, 0.5, 0.2),
-    ):
-        jitter = "jitter of brightness, contrast, saturation and hue"
-        add(f"--{view}_crop_scale", area, "range of the crop's area", type=share, nargs=2)
-        add(f"--{view}_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
-        add(f"--{view}_p_flip", 0.5, "chance of mirroring", type=share)
-        add(f"--{view}_p_gray", grey, "chance of greyscale", type=share)
-        add(f"--{view}_p_blur", blur, "chance of blur", type=share)
-        add(f"--{view}_vol", gain, "jitter of the sound's gain", type=share)
-    add("--virtual_crop_scale", [1.0, 1.5], "local spectrogram's canvas", type=positive, nargs=2)
-    add("--freq_scale", [0.6, 1.5], "range of its crop's height", type=positive, nargs=2)
-    add("--time_scale", [0.6, 1.5], "range of its crop's width", type=positive, nargs=2)
+    add("--video_temporal_ratio", 4.0, "global duration / local duration, of video", type=positive)
+    add("--audio_temporal_ratio", 4.0, "global duration / local duration, of sound", type=positive)
+    add("--local_vol", 0.2, "jitter of the sound's gain", type=share)
+    canvas = "height and width that the spectrogram is padded to before its crop, as multiples"
+    add("--virtual_crop_scale", [1.0, 1.5], canvas, type=positive, nargs=2)
+    add("--freq_scale", [0.6, 1.5], "range of a spectrogram crop's height", type=positive, nargs=2)
+    add("--time_scale", [0.6, 1.5], "range of a spectrogram crop's width", type=positive, nargs=2)
 
     add = parser.group("model")
     add("--variant", "XKD", "MAS: students share blocks; MATS: teachers too", choices=VARIANTS)
-    add("--encoder", "base_encoder", "large_encoder, or WIDTH,DEPTH,HEADS")
-    add("--decoder", "base_decoder", "large_decoder, or WIDTH,DEPTH,HEADS")
-    add("--head", [2048, 256, 8192], "hidden, bottleneck and output widths", type=whole, nargs=3)
-    add("--vid_patch_temporal", 4, "frames a patch", type=whole)
-    add("--vid_patch_spatial", [16, 16], "its height and width", type=whole, nargs=2)
-    add("--spec_patch_spatial", [4, 16], "bands and steps a patch", type=whole, nargs=2)
-    add("--cm_attn_mode", "mean", "how attention is refined", choices=["mean", "softmax"])
+    add("--encoder", "base_encoder", "base_encoder, large_encoder, or WIDTH,DEPTH,HEADS")
+    add("--decoder", "base_decoder", "base_decoder, large_decoder, or WIDTH,DEPTH,HEADS")
+    add("--head", [2048, 256, 8192], "hidden, bottleneck and output widths", type=size, nargs=3)
+    add("--vid_patch_temporal", 4, "frames in a video patch", type=size)
+    add("--vid_patch_spatial", [16, 16], "height and width of a video patch", type=size, nargs=2)
+    add("--spec_patch_spatial", [4, 16], "bands and steps in an audio patch", type=size, nargs=2)
+    add("--cm_attn_mode", "mean", "scaling of cross-modal attention", choices=["mean", "softmax"])
+
+    add = parser.group("loss", modes=["train"])
+    add("--recon_coeff", 5.0, "weight of reconstruction", type=non_negative)
+    add("--cmkd_coeff", 1.0, "weight of cross-modal distillation", type=non_negative)
+    add("--align_coeff", 1.0, "weight of alignment; at 0, small models collapse", type=non_negative)
+    add("--norm_pix_loss", True, "reconstruct standardised patches", type=flags.boolean)
+    add("--mmd_group", 32, "number of clips that are aligned together", type=size)
+    add("--video_student_temp", 0.1, "the video student's temperature", type=positive)
+    add("--audio_student_temp", 0.1, "the audio student's temperature", type=positive)
+
+    add = parser.group("teachers: a lower temperature gives sharper targets", modes=["train"])
+    view = "the view that the teachers see; the published code uses local"
+    add("--teacher_view", "global", view, choices=["global", "local"])
+    add("--video_teacher_temp", None, "video targets' temperature; set by --variant", type=positive)
+    add("--audio_teacher_temp", None, "audio targets' temperature; set by --variant", type=positive)
+    add("--video_warmup_teacher_temp", None, "video targets' first temperature", type=positive)
+    add("--audio_warmup_teacher_temp", None, "audio targets' first temperature", type=positive)
+    add("--video_temp_epochs", 30, "epochs of the video temperature's warm-up", type=count)
+    add("--audio_temp_epochs", 30, "epochs of the audio temperature's warm-up", type=count)
+    add("--video_ema", 0.997, "the video teacher's momentum; lower it for short runs", type=share)
+    add("--audio_ema", 0.997, "the audio teacher's momentum; lower it for short runs", type=share)
+    add("--video_ema_final", 1.0, "the video teacher's momentum at the end", type=share)
+    add("--audio_ema_final", 1.0, "the audio teacher's momentum at the end", type=share)
+    add("--center_momentum", [0.9, 0.9], "momenta of video and audio centres", type=share, nargs=2)
 
     add = parser.group("training", modes=["train"])
     add("--init", [], "start from these backbones, ours or published", type=flags.path, nargs="*")
-    add("--recon_coeff", 5.0, "weight of reconstruction", type=amount)
-    add("--align_coeff", 1.0, "weight of alignment; small models collapse without", type=amount)
-    add("--cmkd_coeff", 1.0, "weight of distillation", type=amount)
-    add("--mmd_group", 32, "clips that are aligned together", type=whole)
-    add("--norm_pix_loss", True, "reconstruct standardised patches", type=switch)
-    add("--center_momentum", [0.9, 0.9], "of the video and audio centres", type=share, nargs=2)
-    for m in MODALITIES:
-        add(f"--{m}_student_temp", 0.1, "the student's temperature", type=positive)
-        add(f"--{m}_teacher_temp", None, "lower is sharper; set by --variant", type=positive)
-        add(f"--{m}_warmup_teacher_temp", None, "its value in the first epoch", type=positive)
-        add(f"--{m}_temp_epochs", 30, "epochs from that to the other", type=count)
-        add(f"--{m}_ema", 0.997, "the teacher's momentum; lower it for short runs", type=share)
-        add(f"--{m}_ema_final", 1.0, "and at the end", type=share)
-    add("--base_lr", 1e-4, "peak rate; it is not scaled with the batch", type=positive)
-    add("--warmup_lr", 0.0, "first rate", type=amount)
-    add("--final_lr", 0.0, "last rate", type=amount)
-    add("--warmup_epochs", 30, "epochs until the peak", type=count)
-    add("--weight_decay", 0.3, "at the start", type=amount)
-    add("--weight_decay_final", None, "at the end; by default the same", type=amount)
-    add("--betas", [0.9, 0.95], "of AdamW", type=share, nargs=2)
-    add("--clip_grad", 0.3, "largest norm of each tensor's gradient; 0 is off", type=amount)
-    add("--freeze_last_layer", 0, "epochs for which the heads' last layers rest", type=count)
+    add("--base_lr", 1e-4, "peak learning rate; it is not scaled with the batch", type=positive)
+    add("--warmup_lr", 0.0, "learning rate of the first step", type=non_negative)
+    add("--final_lr", 0.0, "learning rate at the end", type=non_negative)
+    add("--warmup_epochs", 30, "epochs until the learning rate peaks", type=count)
+    add("--weight_decay", 0.3, "weight decay at the start", type=non_negative)
+    add("--weight_decay_final", None, "weight decay at the end, if it differs", type=non_negative)
+    add("--betas", [0.9, 0.95], "AdamW's betas", type=share, nargs=2)
+    add("--clip_grad", 0.3, "largest norm of each tensor's gradient; 0 is off", type=non_negative)
+    add("--freeze_last_layer", 0, "epochs for which the heads' last layers are frozen", type=count)
     flags.add_grad_checkpointing(parser)
     add = parser.group("logging and saving", kind="free", modes=["train"])
-    add("--export_every", 50, "epochs between exports; the end has one too", type=whole)
+    add("--export_every", 50, "epochs between exports; the end has one too", type=size)
 
     add = parser.group("prediction", kind="action", modes=["predict"])
-    add("--weights", "student", "which of a run's backbones", choices=["student", "teacher"])
-    add("--clips", 3, "evenly spaced clips to average over", type=whole)
-    args = parser.resolve(argv)
+    add("--weights", "student", "which of a run's backbones to use", choices=["student", "teacher"])
+    add("--clips", 3, "evenly spaced clips to average over", type=size)
 
-    for name, value in VARIANTS[args.variant].items():
+    args = parser.resolve(argv)
+    for name, value in VARIANTS[args.variant].items():  # the defaults that depend on --variant
         if getattr(args, name) is None:
             setattr(args, name, value)
     check_flags(args)
     return args
-
-
-def check_flags(args: Namespace) -> None:
-    transformer_size(args.encoder, "encoder")
-    transformer_size(args.decoder, "decoder")
-    shapes = Shapes(args)
-    has_local = args.local_views > 0 and args.mode == "train"
-    shapes.check(has_local)
-    shortest = shapes.local_samples if has_local else shapes.samples
-    ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
-    weight = args.recon_coeff + args.align_coeff + args.cmkd_coeff
-    refuse_if(min(ratios) < 1, "--spatial_ratio and --*_temporal_ratio must be 1 or more")
-    refuse_if(min(args.virtual_crop_scale) < 1, "--virtual_crop_scale must be 1 or more")
-    refuse_if(args.n_fft >= 2 * shortest, f"--n_fft must be below {2 * shortest}, twice a view")
-    refuse_if(args.n_fft % 2, "--n_fft must be even")
-    if args.teacher_view == "local":
-        refuse_if(not args.local_views, "--teacher_view local needs --local_views 1 or more")
-    refuse_if(not weight, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
-    refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
-    refuse_if(max(args.betas) == 1, "--betas must be below 1")
-    for m, tokens in shapes.tokens.items():
-        message = f"--{m}_mask_ratio must hide some of the {tokens} patches, but not all"
-        refuse_if(not 0 < shapes.visible[m] < tokens, message)
-    for name in ("global_crop_scale", "local_crop_scale", "freq_scale", "time_scale"):
-        low, high = getattr(args, name)
-        refuse_if(low > high, f"--{name} takes the lower number first")
-
-
-def warn_of_flags(args: Namespace) -> None:
-    if args.warmup_epochs > args.epochs:
-        log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
-    for m in MODALITIES:
-        ramps = getattr(args, f"{m}_warmup_teacher_temp")
-        if ramps and getattr(args, f"{m}_temp_epochs") > args.epochs:
-            log.warn(f"--{m}_temp_epochs is above --epochs, so the temperature never settles")
-    if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
-        log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -249,91 +149,84 @@ class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
     def __init__(self, videos: Videos, args: Namespace) -> None:
-        self.videos, self.args, self.shapes = videos, args, Shapes(args)
-        self.reader = ClipReader(videos, self.shapes.whole["video"][0], self.shapes.samples, args)
-        names = ("crop_scale", "color", "p_flip", "p_gray", "p_blur")
-        self.whole, self.local = (
-            ClipAugment(sizes["video"][1], *(getattr(args, f"{view}_{name}") for name in names))
-            for view, sizes in (("global", self.shapes.whole), ("local", self.shapes.local))
-        )
+        self.videos = videos
+        self.args = args
+        self.shapes = Shapes(args)
+        self.reader = ClipReader(videos, self.shapes.frames, self.shapes.samples, args)
         self.partners = np.random.default_rng(args.seed).permutation(len(videos))
+        self.global_augment, self.local_augment = make_augments(args, self.shapes.local_side)
+        self.whole, self.local = self.global_augment, self.local_augment  # the released names
 
     def __len__(self) -> int:
         return len(self.videos) * self.args.clips_per_video
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        args, shapes, index = self.args, self.shapes, index % len(self.videos)
+        """A batch stacks these entries, so its frames are uint8 and its sound is a waveform."""
+        args, shapes = self.args, self.shapes
+        index %= len(self.videos)
         frames, wave = self.reader.read(index, rng.random(), rng.random())
         if args.shuffle_pairs:
             _, wave = self.reader.read(self.partners[index], rng.random())
+
+        # The global view. A student sees only the patches that come first in its random order.
         sample = {
-            "video": self.whole.crop(frames, rng),
-            "colour": self.whole.draw(rng),
-            "audio": wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol),
-            # The first patches of each order are the visible ones.
-            **{f"{m}_order": rng.permutation(shapes.tokens[m]) for m in MODALITIES},
+            "video": self.global_augment.crop(frames, rng),  # uint8 [3, T, H, W]
+            "colour": self.global_augment.draw(rng),  # the random numbers for `recolour`
+            "audio": wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol),  # [samples]
+            "video_order": rng.permutation(shapes.tokens["video"]),  # [patches]
+            "audio_order": rng.permutation(shapes.tokens["audio"]),  # [patches]
         }
-        length, samples = shapes.local["video"][0], shapes.local_samples
+
+        # The local views. Picture and sound are cut at independent times.
+        box_scales = [args.freq_scale, args.time_scale]
         for view in range(args.local_views):
-            first = rng.integers(len(frames) - length + 1)
-            sample[f"video{view}"] = self.local.crop(frames[first : first + length], rng)
-            sample[f"colour{view}"] = self.local.draw(rng)
-            first = 100 * rng.integers((len(wave) - samples) // 100 + 1)
+            start = rng.integers(len(frames) - shapes.local_frames + 1)
+            local_frames = frames[start : start + shapes.local_frames]
+            sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
+            sample[f"colour{view}"] = self.local_augment.draw(rng)
+            start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
             gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
-            sample[f"audio{view}"] = wave[first : first + samples] * gain
-            scales = [args.freq_scale, args.time_scale]
-            sample[f"box{view}"] = audio.draw_spectrogram_box(
-                rng, shapes.local["audio"], args.virtual_crop_scale, scales
+            sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
+            sample[f"box{view}"] = draw_spectrogram_box(
+                rng, shapes.local_view["audio"], args.virtual_crop_scale, box_scales
             )
         return sample
 
     def views(self, batch: Batch) -> tuple[Pair, Pair, Pair]:
-        """The global views [B, ...], the local ones [L * B, ...], and the orders of masking."""
-        pixels = self.whole.recolour(batch["video"], batch["colour"])
-        whole = {
-            "video": clip_augment.normalise(pixels),
-            "audio": spectrograms(batch["audio"], self.args),
+        """The global view, the L local views, and the orders of masking, each by modality."""
+        pixels = self.global_augment.recolour(batch["video"], batch["colour"])  # from 0 to 1
+        global_view = {
+            "video": normalise(pixels),  # [B, 3, T, H, W]
+            "audio": spectrograms(batch["audio"], self.args),  # [B, 1, mel, time]
         }
-        local = {}
-        if self.args.local_views:
-            clips, colours, waves, boxes = (
-                torch.cat([batch[f"{name}{view}"] for view in range(self.args.local_views)])
-                for name in ("video", "colour", "audio", "box")
-            )
-            local["video"] = clip_augment.normalise(self.local.recolour(clips, colours))
-            local["audio"] = audio.crop_spectrograms(spectrograms(waves, self.args), boxes)
-        return whole, local, {m: batch[f"{m}_order"] for m in MODALITIES}
+        orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
+        if not self.args.local_views:
+            return global_view, {}, orders
+
+        def joined(name: str) -> Tensor:
+            return torch.cat([batch[f"{name}{view}"] for view in range(self.args.local_views)])
+
+        pixels = self.local_augment.recolour(joined("video"), joined("colour"))
+        log_mels = spectrograms(joined("audio"), self.args)
+        local_views = {
+            "video": normalise(pixels),  # [L * B, 3, t, h, w]
+            "audio": crop_spectrograms(log_mels, joined("box")),  # [L * B, 1, mel, time]
+        }
+        return global_view, local_views, orders
 
 
 # ---------------------------------------------------------------------------------------- model
 
 
-class Head(nn.Module):
-    """DINO's projection head, with one LayerNorm for both hidden layers and standardised logits."""
-
-    def __init__(self, width: int, hidden: int, bottleneck: int, outputs: int) -> None:
-        super().__init__()
-        norm = nn.LayerNorm(hidden)
-        layers = [
-            nn.Linear(width, hidden),
-            nn.Linear(hidden, hidden),
-            nn.Linear(hidden, bottleneck),
-        ]
-        for layer in layers:
-            nn.init.normal_(layer.weight, std=0.02)
-            nn.init.zeros_(layer.bias)
-        self.mlp = nn.Sequential(layers[0], norm, nn.GELU(), layers[1], norm, nn.GELU(), layers[2])
-        self.last_layer = nn.Linear(bottleneck, outputs, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = F.normalize(self.mlp(x).float(), dim=-1)
-        with full_precision(x.device):  # the temperatures would magnify half-precision rounding
-            logits = F.linear(x, F.normalize(self.last_layer.weight, dim=1))
-            return F.layer_norm(logits, logits.shape[-1:])
+def make_backbone(modality: str, args: Namespace) -> Backbone:
+    """A ViT. Training and prediction both build theirs here."""
+    shapes = Shapes(args)
+    width, depth, heads = transformer_size(args.encoder, "encoder")
+    return Backbone(shapes.global_view[modality], shapes.patch[modality], width, depth, heads)
 
 
 class Network(nn.Module):
-    """A student or a teacher."""
+    """A student or a teacher. The head turns a pooled token [B, D] into logits [B, K]."""
 
     def __init__(self, modality: str, args: Namespace) -> None:
         super().__init__()
@@ -341,134 +234,113 @@ class Network(nn.Module):
         self.head = Head(self.backbone.width, *args.head)
 
 
-def make_backbone(modality: str, args: Namespace) -> Backbone:
-    shapes, size = Shapes(args), transformer_size(args.encoder, "encoder")
-    return Backbone(shapes.whole[modality], shapes.patch[modality], *size)
-
-
-class Decoder(nn.Module):
-    def __init__(self, backbone: Backbone, width: int, depth: int, heads: int) -> None:
-        super().__init__()
-        self.embed = nn.Linear(backbone.width, width)
-        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + math.prod(backbone.grid), width))
-        self.transformer = Transformer(width, depth, heads)
-        self.output = nn.Linear(width, backbone.patch_values)
-        self.apply(xavier_)
-
-    def forward(self, encoded: Tensor, order: Tensor) -> Tensor:
-        """CLS and the first patches of `order` -> the values of the rest of `order`."""
-        seen = encoded.shape[1]
-        blanks = self.mask_token.expand(len(order), 1 + order.shape[1] - seen, -1)
-        # Attention ignores order, so the positions go to the tokens and nothing is unshuffled.
-        positions = pick(self.positions, F.pad(order + 1, (1, 0)))
-        x = torch.cat([self.embed(encoded), blanks], dim=1) + positions
-        return self.output(self.transformer(x)[:, seen:])
-
-
 def refine(tokens: Tensor, attention: Tensor, other: Tensor, mode: str) -> Tensor:
     """Pool tokens [B, N, D] by cross-modal attention, keeping the length of their plain mean.
 
-    That is the outer product of the two CLS attentions [B, heads, patches], averaged over the
-    other modality's patches. So the other modality gives one number a head.
+    Cross-modal attention is the outer product of this modality's CLS attention and the `other`
+    one's, averaged over the other's patches. So the other modality gives one number a head.
     """
-    cross = attention * other.mean(2, keepdim=True)
+    cross = attention * other.mean(2, keepdim=True)  # [B, heads, N]
     if mode == "softmax":
         cross = cross.softmax(2)
     else:
         cross = cross / attention.mean(2, keepdim=True).clamp(min=1e-30)
-    pooled = (cross.mean(1)[..., None] * tokens).mean(1)
+    weights = cross.mean(1)[..., None]  # [B, N, 1]
+    pooled = (weights * tokens).mean(1)  # [B, D]
     return F.normalize(pooled, dim=1, eps=1e-30) * tokens.mean(1).norm(dim=1, keepdim=True)
 
 
 class XKD(nn.Module):
-    centres: Tensor
-    logit_sums: Tensor
-    clips_seen: Tensor
+    """For each modality: a student, its decoder, its teacher, and that teacher's centre.
+
+    Shapes: B clips, L local views, N patches of which V are visible, width D, and K logits.
+    """
+
+    centres: Tensor  # [2, K]: moving averages of the video and the audio teacher's logits
+    logit_sums: Tensor  # [2, K]: their sums since the last update, over all ranks
+    clips_seen: Tensor  # the number of clips in those sums
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
-        self.args, self.visible = args, Shapes(args).visible
-        self.student = {m: Network(m, args) for m in MODALITIES}
-        if args.variant != "XKD":
+        self.args = args
+        self.visible = Shapes(args).visible  # how many patches each student sees
+        self.student = {modality: Network(modality, args) for modality in MODALITIES}
+        if args.variant in ("MAS", "MATS"):
             self.student["audio"].backbone.encoder = self.student["video"].backbone.encoder
-        self.teacher = {m: copy.deepcopy(self.student[m]).requires_grad_(False) for m in MODALITIES}
+        self.teacher = {modality: copy.deepcopy(self.student[modality]) for modality in MODALITIES}
         if args.variant == "MATS":
             self.teacher["audio"].backbone.encoder = self.teacher["video"].backbone.encoder
-        self.students, self.teachers = nn.ModuleDict(self.student), nn.ModuleDict(self.teacher)
         size = transformer_size(args.decoder, "decoder")
-        decoders = {m: Decoder(self.student[m].backbone, *size) for m in MODALITIES}
-        self.decoders = nn.ModuleDict(decoders)
+        self.decoder = {name: Decoder(self.student[name].backbone, *size) for name in MODALITIES}
+
+        # Register the three dicts, so that their weights are moved and saved.
+        self.students = nn.ModuleDict(self.student)
+        self.teachers = nn.ModuleDict(self.teacher).requires_grad_(False)
+        self.decoders = nn.ModuleDict(self.decoder)
         self.register_buffer("centres", torch.zeros(2, args.head[2]))
-        # The teachers' logits since the last update, over all ranks and forward passes.
         self.register_buffer("logit_sums", torch.zeros(2, args.head[2]), persistent=False)
         self.register_buffer("clips_seen", torch.zeros(()), persistent=False)
 
     def forward(self, whole: Pair, local: Pair, orders: Pair) -> tuple[Pair, Pair, Pair]:
-        """The hidden patches as predicted, student logits [1 + L, B, K], teacher logits [B, K]."""
-        size = len(whole["video"])
-        first_local = {m: views[:size] for m, views in local.items()}
-        teacher = self.teach(first_local if self.args.teacher_view == "local" else whole)
-        predicted, student = {}, {}
-        for m, network in self.student.items():
-            encoded = network.backbone(whole[m], orders[m][:, : self.visible[m]])
-            predicted[m] = self.decoders[m](encoded, orders[m])
-            pooled = encoded[:, 1:].float().mean(1)
+        """`whole` is the global view, and `local` holds the local views: see `Samples.views`."""
+        batch_size = len(whole["video"])
+        first_local = {modality: views[:batch_size] for modality, views in local.items()}
+        teacher_logits = self.teach(first_local if self.args.teacher_view == "local" else whole)
+
+        predicted, student_logits = {}, {}
+        for modality, student in self.student.items():
+            order = orders[modality]  # [B, N]
+            visible = order[:, : self.visible[modality]]  # [B, V]
+            encoded = student.backbone(whole[modality], visible)  # [B, 1 + V, D], CLS first
+            predicted[modality] = self.decoders[modality](encoded, order)  # [B, N - V, values]
+            pooled = encoded[:, 1:].float().mean(1)  # [B, D]
             if local:
-                pooled = torch.cat([pooled, network.backbone.features(local[m])])
-            student[m] = network.head(pooled).unflatten(0, (-1, size))
-        return predicted, student, teacher
+                pooled = torch.cat([pooled, student.backbone.features(local[modality])])
+            logits = student.head(pooled)  # [(1 + L) * B, K]
+            student_logits[modality] = logits.unflatten(0, (-1, batch_size))  # [1 + L, B, K]
+        return predicted, student_logits, teacher_logits
 
     @torch.no_grad()
     def teach(self, views: Pair) -> Pair:
-        seen = {m: self.teacher[m].backbone.tokens_and_attention(views[m]) for m in MODALITIES}
-        return {
-            m: self.teacher[m].head(refine(*seen[m], seen[OTHER[m]][1], self.args.cm_attn_mode))
-            for m in MODALITIES
-        }
+        """The teachers' logits [B, K] for unmasked views."""
+        video, audio = self.teacher["video"], self.teacher["audio"]
+        video_tokens, video_attention = video.backbone.tokens_and_attention(views["video"])
+        audio_tokens, audio_attention = audio.backbone.tokens_and_attention(views["audio"])
+        mode = self.args.cm_attn_mode
+        video_pooled = refine(video_tokens, video_attention, audio_attention, mode)  # [B, D]
+        audio_pooled = refine(audio_tokens, audio_attention, video_attention, mode)  # [B, D]
+        return {"video": video.head(video_pooled), "audio": audio.head(audio_pooled)}
 
     def targets(self, teacher: Pair, temperatures: dict[str, float]) -> Pair:
+        """The teachers' logits as probabilities [B, K], centred and sharpened as in DINO."""
         return {
-            m: ((teacher[m] - centre) / temperatures[m]).softmax(-1)
-            for m, centre in zip(MODALITIES, self.centres, strict=True)
+            modality: ((teacher[modality] - centre) / temperatures[modality]).softmax(-1)
+            for modality, centre in zip(MODALITIES, self.centres, strict=True)
         }
 
     def observe(self, teacher: Pair, targets: Pair) -> dict[str, Tensor]:
-        """Note the teachers' logits for the centres, and return their targets' entropies."""
-        rows = torch.stack([pair[m] for pair in (teacher, targets) for m in MODALITIES])
-        sums, clips = distributed.all_sum(rows.sum(1)), rows.shape[1] * distributed.world_size()
+        """Add the teachers' logits to the sums for the centres. Return the targets' entropies."""
+        rows = torch.stack([teacher["video"], teacher["audio"], targets["video"], targets["audio"]])
+        sums = distributed.all_sum(rows.sum(1))  # [4, K]; stacked, so that one all-reduce serves
+        clips = rows.shape[1] * distributed.world_size()
         self.logit_sums += sums[:2]
         self.clips_seen += clips
-        return entropies(targets, dict(zip(MODALITIES, sums[2:] / clips, strict=True)))
+        return entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
 
     def use_checkpointing(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Transformer):
-                module.use_checkpointing()
+        for modality in MODALITIES:
+            self.student[modality].backbone.encoder.use_checkpointing()
+            self.decoder[modality].transformer.use_checkpointing()
 
     def update_teachers(self, momenta: dict[str, float]) -> None:
         # The blocks that MATS shares move twice, so their momentum is the product, as published.
-        for i, m in enumerate(MODALITIES):
-            ema_update_(self.teacher[m].parameters(), self.student[m].parameters(), momenta[m])
-            mean = self.logit_sums[i] / self.clips_seen
-            self.centres[i].lerp_(mean, 1 - self.args.center_momentum[i])
+        for row, modality in enumerate(MODALITIES):
+            teacher, student = self.teacher[modality], self.student[modality]
+            optim.ema_update_(teacher.parameters(), student.parameters(), momenta[modality])
+            mean_logits = self.logit_sums[row] / self.clips_seen
+            self.centres[row].lerp_(mean_logits, 1 - self.args.center_momentum[row])
         self.logit_sums.zero_()
         self.clips_seen.zero_()
-
-
-def start_from(model: XKD, paths: list[str]) -> None:
-    """Load backbones into the students and their teachers."""
-    found = [(path, *item) for path in paths for item in read_backbones(path, "student").items()]
-    for path, m, weights in found:
-        checkpoint.load_weights(model.student[m].backbone, weights, path)
-    for path, m, weights in found:
-        loaded = model.student[m].backbone.state_dict()
-        if not all(loaded[name].equal(value.float()) for name, value in weights.items()):
-            raise UserError(
-                f"--init: a later file overwrites {path}. Give one file a modality, and with "
-                "--variant MAS or MATS only files that have the same blocks."
-            )
-    model.teachers.load_state_dict(model.students.state_dict())
 
 
 def restore(args: Namespace) -> XKD:
@@ -484,10 +356,6 @@ def restore(args: Namespace) -> XKD:
 # ----------------------------------------------------------------------------------------- loss
 
 
-def moments(patches: Tensor) -> tuple[Tensor, Tensor]:
-    return patches.mean(-1, keepdim=True), (patches.var(-1, keepdim=True) + 1e-6).sqrt()
-
-
 def reconstruction_loss(predicted: Tensor, patches: Tensor, standardise: bool) -> Tensor:
     if standardise:
         mean, deviation = moments(patches)
@@ -496,176 +364,122 @@ def reconstruction_loss(predicted: Tensor, patches: Tensor, standardise: bool) -
 
 
 def distillation_loss(student: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """Every student view [views, B, K] predicts the other modality's targets [B, K]."""
-    return -(targets * (student / temperature).log_softmax(-1)).sum(-1).mean()
+    """The cross-entropy of each view's logits [views, B, K] with the other modality's targets."""
+    log_p = (student / temperature).log_softmax(-1)
+    return -(targets * log_p).sum(-1).mean()
 
 
 def mmd(x: Tensor, y: Tensor) -> Tensor:
-    """Squared maximum mean discrepancy between two sets of rows, under seven Gaussian kernels."""
+    """Squared maximum mean discrepancy of rows [n, K] and [m, K], under seven Gaussian kernels."""
+    n = len(x)
     rows = torch.cat([x, y])
-    gram = rows @ rows.T
+    gram = rows @ rows.T  # [n + m, n + m]
     # With the norms taken from this same product, a row's distance to itself is exactly 0.
-    distances = F.relu(gram.diagonal()[:, None] + gram.diagonal() - 2 * gram)
+    distances = F.relu(gram.diagonal()[:, None] + gram.diagonal() - 2 * gram)  # squared
     gammas = torch.logspace(-3, 3, 7, device=x.device)
     exponents = (-gammas[:, None, None] * distances).clamp(min=-40)  # underflow is slow on a CPU
-    kernel = exponents.exp().sum(0)
-    n = len(x)
+    kernel = exponents.exp().sum(0)  # [n + m, n + m]
     return kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()
 
 
 def alignment_loss(video: Tensor, sound: Tensor, group: int) -> Tensor:
-    """The MMD of logits [views, B, K] within each `group` clips of the global batch.
+    """The MMD of logits [views, B, K], averaged over groups of `group` clips of the global batch.
 
-    Its strength depends on the number of rows, so that must not depend on the world size.
+    An MMD's strength depends on its number of rows, so that must not depend on the world size.
     """
     logits = torch.stack([video, sound]).permute(2, 0, 1, 3)  # [B, 2, views, K]
     if len(logits) % group:  # groups cross ranks
         logits = distributed.all_cat(logits)
-    losses = [
-        mmd(part[:, 0].flatten(0, 1), part[:, 1].flatten(0, 1)) * len(part)
-        for part in logits.split(group)
-    ]
-    return torch.stack(losses).sum() / len(logits)
+    sums = []
+    for clips in logits.split(group):
+        video_rows = clips[:, 0].flatten(0, 1)  # [group * views, K]
+        audio_rows = clips[:, 1].flatten(0, 1)
+        sums.append(mmd(video_rows, audio_rows) * len(clips))
+    return torch.stack(sums).sum() / len(logits)
 
 
 def losses(
     model: XKD, whole: Pair, orders: Pair, outputs: tuple[Pair, Pair, Pair], targets: Pair
 ) -> dict[str, Tensor]:
-    """The six terms, and their weighted mean as "loss"."""
-    args, (predicted, student, teacher) = model.args, outputs
-    terms = {}
-    for m in MODALITIES:
-        patches = patchify(whole[m], model.student[m].backbone.patch)
-        hidden = pick(patches, orders[m][:, model.visible[m] :])
-        terms[f"recon_{m}"] = reconstruction_loss(predicted[m], hidden, args.norm_pix_loss)
-        temperature = getattr(args, f"{m}_student_temp")
-        terms[f"cmkd_{m}"] = distillation_loss(student[m], targets[OTHER[m]], temperature)
-    terms["align_student"] = alignment_loss(student["video"], student["audio"], args.mmd_group)
-    terms["align_teacher"] = alignment_loss(
-        teacher["video"][None], teacher["audio"][None], args.mmd_group
-    )
-    weights = {kind: getattr(args, f"{kind}_coeff") for kind in ("recon", "cmkd", "align")}
-    weighted = torch.stack([weights[name.split("_")[0]] * term for name, term in terms.items()])
-    return {"loss": weighted.sum() / (2 * sum(weights.values())), **terms}
+    """The total as "loss", and the terms to log. `whole` is the global view."""
+    args = model.args
+    predicted, student, teacher = outputs
 
+    def reconstruction(modality: str) -> Tensor:
+        patches = patchify(whole[modality], model.student[modality].backbone.patch)
+        hidden = orders[modality][:, model.visible[modality] :]  # [B, N - V]
+        return reconstruction_loss(predicted[modality], pick(patches, hidden), args.norm_pix_loss)
 
-def entropies(targets: Pair, means: Pair) -> dict[str, Tensor]:
-    """Of each clip's target, and of the mean target. They differ by what targets say of a clip."""
-    return {
-        f"{name}_{m}": torch.special.entr(values[m]).sum(-1).mean()
-        for name, values in (("entropy", targets), ("batch_entropy", means))
-        for m in MODALITIES
+    video, audio = student["video"], student["audio"]  # logits [1 + L, B, K]
+    video_teacher, audio_teacher = teacher["video"][None], teacher["audio"][None]  # [1, B, K]
+    terms = {
+        "recon_video": reconstruction("video"),
+        "cmkd_video": distillation_loss(video, targets["audio"], args.video_student_temp),
+        "recon_audio": reconstruction("audio"),
+        "cmkd_audio": distillation_loss(audio, targets["video"], args.audio_student_temp),
+        "align_student": alignment_loss(video, audio, args.mmd_group),
+        "align_teacher": alignment_loss(video_teacher, audio_teacher, args.mmd_group),
     }
+    # The paper's recon_coeff * recon + cmkd_coeff * cmkd + align_coeff * align, over the sum of the
+    # coefficients. Each of the three is the mean of two terms, hence the 2. Add a new term here.
+    weighted = [
+        args.recon_coeff * terms["recon_video"],
+        args.cmkd_coeff * terms["cmkd_video"],
+        args.recon_coeff * terms["recon_audio"],
+        args.cmkd_coeff * terms["cmkd_audio"],
+        args.align_coeff * terms["align_student"],
+        args.align_coeff * terms["align_teacher"],
+    ]
+    coefficients = args.recon_coeff + args.cmkd_coeff + args.align_coeff
+    loss = torch.stack(weighted).sum() / (2 * coefficients)
+    return {"loss": loss, **terms}
 
 
 def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
-    result = {}
-    for m in MODALITIES:
-        final, epochs = getattr(args, f"{m}_teacher_temp"), getattr(args, f"{m}_temp_epochs")
-        first = getattr(args, f"{m}_warmup_teacher_temp") or final
-        result[m] = cosine(epoch, epochs, final, final, warmup=epochs, start=first)
-    return result
+    def ramp(first: float | None, final: float, epochs: int) -> float:
+        """A line from `first` to `final`, and then constant."""
+        return cosine(epoch, epochs, final, final, warmup=epochs, start=first or final)
+
+    video = ramp(args.video_warmup_teacher_temp, args.video_teacher_temp, args.video_temp_epochs)
+    audio = ramp(args.audio_warmup_teacher_temp, args.audio_teacher_temp, args.audio_temp_epochs)
+    return {"video": video, "audio": audio}
 
 
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def encode(model: XKD, clips: PlainClips, with_logits: bool) -> dict[str, Tensor]:
-    """Labels, the students' features and perhaps all logits, of every clip, on every rank."""
-
-    def outputs(batch: Batch) -> Batch:
-        inputs = clips.inputs(batch)
-        part = {"index": batch["index"], "label": batch["label"]}
-        part |= {m: model.student[m].backbone.features(inputs[m]) for m in MODALITIES}
-        if with_logits:
-            part |= {f"{m}_student": model.student[m].head(part[m]) for m in MODALITIES}
-            part |= {f"{m}_teacher": logits for m, logits in model.teach(inputs).items()}
-        return part
-
-    with evaluating(model, model.args):
-        return gather(map(outputs, clips.loader))
-
-
-def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
-    """The distillation loss over all mismatched pairs, less that over the true pairs."""
-    log_p = (student / temperature).log_softmax(-1)
-    true = -(targets * log_p).sum(1).mean()
-    any_pair = -(targets.mean(0) * log_p.mean(0)).sum()
-    return float(any_pair - true) * len(student) / max(len(student) - 1, 1)
-
-
-def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
-    """Recall by the cosine of centred logits. A hit is a clip of the same label."""
-    video, sound = (F.normalize(x - x.mean(0), dim=1) for x in (video, sound))
-    similarity = sound @ video.T
-    metrics = {"r1_chance": float((labels[:, None] == labels).float().mean())}
-    for name, scores in (("a2v", similarity), ("v2a", similarity.T)):
-        hits = labels[scores.topk(min(5, len(labels))).indices] == labels[:, None]
-        metrics |= {f"{name}_r{k}": float(hits[:, :k].any(1).float().mean()) for k in (1, 5)}
-    return metrics
-
-
 def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
-    args, out = model.args, encode(model, val, with_logits=True)
-    teacher = {m: out[f"{m}_teacher"].to(distributed.device()) for m in MODALITIES}
-    final = {m: getattr(args, f"{m}_teacher_temp") for m in MODALITIES}
-    targets = {m: values.cpu() for m, values in model.targets(teacher, final).items()}
-    gaps = [
-        pair_gap(out[f"{m}_student"], targets[OTHER[m]], getattr(args, f"{m}_student_temp"))
-        for m in MODALITIES
-    ]
-    metrics = {"pair_gap": sum(gaps) / 2}
-    labels = out["label" if known else "index"]
-    metrics |= retrieval(out["video_student"], out["audio_student"], labels)
+    """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
+    args = model.args
+    encoded = encode(model, val, with_logits=True)  # a row a clip, on the CPU
+    teacher_logits = {
+        "video": encoded["video_teacher"].to(distributed.device()),
+        "audio": encoded["audio_teacher"].to(distributed.device()),
+    }
+    temperatures = {"video": args.video_teacher_temp, "audio": args.audio_teacher_temp}
+    targets = model.targets(teacher_logits, temperatures)
+    targets = {modality: rows.cpu() for modality, rows in targets.items()}
+
+    video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
+    audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
+    metrics = {"pair_gap": (video_gap + audio_gap) / 2}
+    labels = encoded["label" if known else "index"]
+    metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
     if known:
         fit = encode(model, known, with_logits=False)
-        for m in MODALITIES:
-            metrics[f"{m}_probe"] = linear_probe(fit[m], fit["label"], out[m], labels)
-    means = {m: targets[m].mean(0) for m in MODALITIES}
+        metrics["video_probe"] = linear_probe(fit["video"], fit["label"], encoded["video"], labels)
+        metrics["audio_probe"] = linear_probe(fit["audio"], fit["label"], encoded["audio"], labels)
+    means = {modality: rows.mean(0) for modality, rows in targets.items()}
     metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
 
 
-def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
-    for m in MODALITIES:
-        each, overall = metrics[f"entropy_{m}"], metrics[f"batch_entropy_{m}"]
-        if overall - each < 0.1:
-            remedy = "lower" if each > math.log(outputs) / 2 else "raise"
-            log.warn(
-                f"the {m} teacher has collapsed: all clips get nearly the same target (entropy "
-                f"{each:.2f}; uniform is {math.log(outputs):.2f}). If this lasts, {remedy} "
-                f"--{m}_teacher_temp, and check that sound and picture belong together."
-            )
-
-
-def pictures(model: XKD, val: PlainClips) -> list[Picture]:
-    """Input, masked input and reconstruction: animated for video, and still for spectrograms."""
-    result, rng = [], np.random.default_rng(0)
-    for sample in examples(val, 4):
-        name = val.videos.paths[sample["index"]].name
-        for m, x in val.inputs(sample).items():
-            backbone, count = model.student[m].backbone, model.visible[m]
-            patches = patchify(x, backbone.patch)
-            order = torch.from_numpy(rng.permutation(patches.shape[1]))[None].to(x.device)
-            with evaluating(model, model.args):
-                guess = model.decoders[m](backbone(x, order[:, :count]), order).float()
-            hidden = order[0, count:]
-            if model.args.norm_pix_loss:  # it predicts a patch's pattern, and not its level
-                mean, deviation = moments(patches[:, hidden])
-                guess = guess * deviation + mean
-            masked, filled = patches.index_fill(1, hidden, 0), patches.index_copy(1, hidden, guess)
-            panels = [unpatchify(p, backbone.patch, x.shape[2:]) for p in (patches, masked, filled)]
-            result.append(Picture(as_picture(panels), f"{name}, {m}: input, masked, reconstructed"))
-    return result
-
-
 def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) -> None:
-    """No score, so no best.pt: the probes watch a run, but are too crude to choose its result."""
     metrics = evaluate(model, val, known)
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
         run.show("Masked reconstruction", pictures(model, val))
-        warn_of_collapse(metrics, run.args.head[2])
-    run.log_eval(metrics)
+        warn_of_collapse(metrics, outputs=run.args.head[2])
+    run.log_eval(metrics)  # with no score, so no best.pt: the probes are too crude to choose one
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -680,7 +494,8 @@ def train(args: Namespace) -> None:
     videos, val, known = read_training_data(args)
     samples = Samples(videos, args)
     loader = TrainLoader(samples, args, drop_last=True)
-    total, warmup = loader.total_steps, args.warmup_epochs * loader.steps_per_epoch
+    steps = loader.total_steps
+    warmup = args.warmup_epochs * loader.steps_per_epoch
     warn_of_flags(args)
 
     model = XKD(args)
@@ -689,48 +504,53 @@ def train(args: Namespace) -> None:
     if args.grad_checkpointing:
         model.use_checkpointing()
     net = distributed.wrap(model.to(distributed.device()), args.compile)
-    optimizer = adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
-    optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = trainable_parameters(model)
-    count = count_parameters(model, trainable=True)
+    optimizer = optim.adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
+    optimizer = optim.shard(optimizer, args.shard_optimizer)
+    trainable = optim.trainable_parameters(model)
+    count = optim.count_parameters(model, trainable=True)
     log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
-    ema = {m: (getattr(args, f"{m}_ema"), getattr(args, f"{m}_ema_final")) for m in MODALITIES}
 
     data = videos.describe("training") | val.videos.describe("validation")
     with Run(args, data, model=model, optimizer=optimizer) as run:
         if run.step == 0:
             validate(run, model, val, known)
         for batch in run.batches(loader):
-            whole, local, orders = samples.views(batch)
+            global_view, local_views, orders = samples.views(batch)
             with run.forward(net):
-                outputs = net(whole, local, orders)
-            teacher, temperatures = outputs[2], teacher_temperatures(args, run.epoch)
-            targets = model.targets(teacher, temperatures)
-            terms = losses(model, whole, orders, outputs, targets)
-            signs = model.observe(teacher, targets)
-            if run.backward(terms["loss"]):
+                outputs = net(global_view, local_views, orders)
+            _, _, teacher_logits = outputs
+            temperatures = teacher_temperatures(args, run.epoch)
+            targets = model.targets(teacher_logits, temperatures)
+            terms = losses(model, global_view, orders, outputs, targets)
+            target_entropies = model.observe(teacher_logits, targets)
+
+            if run.backward(terms["loss"]):  # true once an update's gradients are accumulated
                 if args.clip_grad:
-                    clip_each_(trainable, args.clip_grad)
+                    optim.clip_each_(trainable, args.clip_grad)
                 if run.epoch < args.freeze_last_layer:
                     for student in model.student.values():
                         student.head.last_layer.weight.grad = None
-                lr = cosine(run.step, total, args.base_lr, args.final_lr, warmup, args.warmup_lr)
-                decay = cosine(run.step, total, args.weight_decay, final_decay)
-                set_lr(optimizer, lr, weight_decay=decay)
+                lr = cosine(run.step, steps, args.base_lr, args.final_lr, warmup, args.warmup_lr)
+                decay = cosine(run.step, steps, args.weight_decay, final_decay)
+                optim.set_lr(optimizer, lr, weight_decay=decay)
                 optimizer.step()
-                momenta = {m: cosine(run.step, total, *ema[m]) for m in MODALITIES}
-                model.update_teachers(momenta)
+
+                # The teachers and their centres follow, as moving averages.
+                ema_video = cosine(run.step, steps, args.video_ema, args.video_ema_final)
+                ema_audio = cosine(run.step, steps, args.audio_ema, args.audio_ema_final)
+                model.update_teachers({"video": ema_video, "audio": ema_audio})
                 run.log(lr=lr, weight_decay=decay, grad_norm=run.grad_norm)
-                for m in MODALITIES:
-                    run.log(**{f"ema_{m}": momenta[m], f"teacher_temp_{m}": temperatures[m]})
-            run.log(**terms, **signs)
+                run.log(ema_video=ema_video, teacher_temp_video=temperatures["video"])
+                run.log(ema_audio=ema_audio, teacher_temp_audio=temperatures["audio"])
+            run.log(**terms, **target_entropies)
+
             if run.eval_due:
                 validate(run, model, val, known)
-            epochs = run.epoch + 1
-            export_due = epochs % args.export_every == 0 or epochs == args.epochs
+            epochs_done = run.epoch + 1
+            export_due = epochs_done % args.export_every == 0 or epochs_done == args.epochs
             if run.epoch_ended and export_due and distributed.is_main():
-                write_backbones(model, run.folder / "backbones" / f"epoch_{epochs:04d}")
+                write_backbones(model, run.folder / "backbones" / f"epoch_{epochs_done:04d}")
     command = ["--mode", "predict", "--checkpoint", run.folder, "--input", val.videos.paths[0]]
     log.info(f"for a video's features: {command_line(*command)}")
 
@@ -739,53 +559,15 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    """Write `paths`, and a row of features a video for each modality that --checkpoint has."""
-    output = output_file(args.output or ".", "features.npz")
-    weights = read_backbones(args.checkpoint, args.weights)
-    if "weights" in args.given and len(weights) == 1:
-        log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
-    videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
-    args.transcode = False  # each file is read once
-    clips = PlainClips(videos, args, args.clips, sound="audio" in weights)
-    backbones = {m: make_backbone(m, args) for m in weights}
-    for m, backbone in backbones.items():
-        checkpoint.load_weights(backbone, weights[m], args.checkpoint)
-
-    paths: list[str] = []
-    features: dict[str, list[Tensor]] = {m: [] for m in backbones}
-    with evaluating(nn.ModuleDict(backbones).to(distributed.device()), args):
-        for batch in EvalLoader(clips, args, math.ceil(min(args.batch_size, 32) / args.clips)):
-            inputs = clips.inputs(batch)
-            paths += [str(videos.paths[index]) for index in batch["index"].tolist()]
-            for m, backbone in backbones.items():
-                rows = backbone.features(inputs[m]).unflatten(0, (-1, args.clips))
-                features[m].append(rows.mean(1).cpu())
-    arrays = {m: torch.cat(rows).numpy() for m, rows in features.items()}
-    write_arrays(output, paths=paths, **arrays)
-    shapes = ", ".join(f"{m} {list(array.shape)}" for m, array in arrays.items())
-    log.info(f"wrote {output}: paths, {shapes}")
-
-
-def write_backbones(model: XKD, folder: Path) -> None:
-    """Four files with the published keys. Each also holds the flags and what its input must be."""
-    args, shapes = model.args, Shapes(model.args)
-    width, depth, heads = transformer_size(args.encoder, "encoder")
-    normalisation = {
-        "video": (IMAGENET_MEAN, IMAGENET_STD),
-        "audio": (audio.LOG_MEL_MEAN, audio.LOG_MEL_STD),
-    }
-    for role, networks in (("student", model.student), ("teacher", model.teacher)):
-        for m, network in networks.items():
-            size = {"width": width, "depth": depth, "heads": heads}
-            backbone = {"sizes": shapes.whole[m], "patch": shapes.patch[m], **size}
-            about = {"backbone": backbone, "mean": normalisation[m][0], "std": normalisation[m][1]}
-            path, weights = folder / f"{m}_{role}.safetensors", network.backbone.state_dict()
-            checkpoint.save_safetensors(path, weights, args=stored_args(args), about=about)
-    log.info(f"wrote the four backbones to {folder}")
+    write_features(args, make_backbone)
 
 
 def export(args: Namespace) -> None:
     write_backbones(restore(args), Path(args.output))
+
+
+# Released names, for programs that import this script. A copy can drop them.
+OTHER = {"video": "audio", "audio": "video"}
 
 
 def main() -> None:

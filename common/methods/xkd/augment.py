@@ -1,6 +1,7 @@
 """Video augmentation in two halves. A loader worker crops and draws the random numbers; the device
 changes the colours of the whole batch. All frames of a clip are treated alike."""
 
+from argparse import Namespace
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.augment import random_box
+from common.cli import Parser
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
+from common.flags import share
 
 
-def _centre_crop(frames: np.ndarray, size: int) -> Tensor:
+def add_augment_flags(parser: Parser) -> None:
+    add = parser.group("video augmentation, of the global and the local views", modes=["train"])
+    jitter = "jitter of brightness, contrast, saturation and hue"
+    add("--global_crop_scale", [0.2, 1.0], "range of the crop's area", type=share, nargs=2)
+    add("--global_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
+    add("--global_p_flip", 0.5, "chance of mirroring", type=share)
+    add("--global_p_gray", 0.0, "chance of greyscale", type=share)
+    add("--global_p_blur", 0.0, "chance of blur", type=share)
+    add("--local_crop_scale", [0.08, 0.4], "range of the crop's area", type=share, nargs=2)
+    add("--local_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
+    add("--local_p_flip", 0.5, "chance of mirroring", type=share)
+    add("--local_p_gray", 0.2, "chance of greyscale", type=share)
+    add("--local_p_blur", 0.5, "chance of blur", type=share)
+
+
+def centre_crop(frames: np.ndarray, size: int) -> Tensor:
     """uint8 [T, H, W, 3] -> uint8 [3, T, size, size]"""
     top, left = (frames.shape[1] - size) // 2, (frames.shape[2] - size) // 2
-    return torch.from_numpy(frames[:, top : top + size, left : left + size]).permute(3, 0, 1, 2)
+    cut = frames[:, top : top + size, left : left + size]
+    return torch.from_numpy(cut).permute(3, 0, 1, 2)
 
 
 def normalise(clips: Tensor) -> Tensor:
@@ -24,7 +43,8 @@ def normalise(clips: Tensor) -> Tensor:
     return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
 
 
-def _denormalise(clips: Tensor) -> Tensor:
+def denormalise(clips: Tensor) -> Tensor:
+    """The inverse of `normalise`."""
     channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
 
@@ -43,28 +63,52 @@ class ClipAugment:
         box = random_box((frames.shape[2], frames.shape[1]), self.crop_scale, rng)
         left, top, width, height, _ = box
         cut = torch.from_numpy(frames[:, top : top + height, left : left + width].copy())
-        size = (self.size, self.size)
-        clip = F.interpolate(cut.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
-        clip = clip.transpose(0, 1).contiguous()
+        cut = cut.permute(0, 3, 1, 2)  # [T, 3, height, width]
+        clip = F.interpolate(cut, (self.size, self.size), mode="bilinear", antialias=True)
+        clip = clip.transpose(0, 1).contiguous()  # [3, T, size, size]
         return clip.flip(-1) if rng.random() < self.p_flip else clip
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """For `recolour`: four jitter amounts, their order, grey or not, and a blur's sigma."""
         uniform = rng.random(7)
         amounts = (2 * uniform[:4] - 1) * self.color
+        order = rng.permutation(4)
+        is_grey = uniform[4] < self.p_gray
         sigma = 0.1 + 1.9 * uniform[6] if uniform[5] < self.p_blur else 0
-        return np.array([*amounts, *rng.permutation(4), uniform[4] < self.p_gray, sigma], "f4")
+        return np.array([*amounts, *order, is_grey, sigma], "f4")
 
     def recolour(self, clips: Tensor, draws: Tensor) -> Tensor:
         """uint8 [B, 3, T, H, W] and draws [B, 10] -> floats from 0 to 1"""
         x = clips / 255
         if any(self.color):
-            x = _jitter(x, draws[:, :4], draws[:, 4:8])
+            x = _jitter(x, amounts=draws[:, :4], order=draws[:, 4:8])
         if self.p_gray:
-            x = x.lerp(_grey(x), draws[:, 8].view(-1, 1, 1, 1, 1))
+            is_grey = draws[:, 8].view(-1, 1, 1, 1, 1)
+            x = x.lerp(_grey(x), is_grey)
         if self.p_blur:
-            x = _blur(x, draws[:, 9], radius=max(1, self.size // 20))
+            x = _blur(x, sigmas=draws[:, 9], radius=max(1, self.size // 20))
         return x
+
+
+def make_augments(args: Namespace, local_side: int) -> tuple[ClipAugment, ClipAugment]:
+    """The augmentation of the global view, and that of the local views."""
+    global_augment = ClipAugment(
+        size=args.crop_size,
+        crop_scale=args.global_crop_scale,
+        color=args.global_color,
+        p_flip=args.global_p_flip,
+        p_gray=args.global_p_gray,
+        p_blur=args.global_p_blur,
+    )
+    local_augment = ClipAugment(
+        size=local_side,
+        crop_scale=args.local_crop_scale,
+        color=args.local_color,
+        p_flip=args.local_p_flip,
+        p_gray=args.local_p_gray,
+        p_blur=args.local_p_blur,
+    )
+    return global_augment, local_augment
 
 
 def _grey(x: Tensor) -> Tensor:
@@ -75,6 +119,7 @@ def _jitter(x: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
     """Each clip has its own order. Brightness, contrast and saturation are one formula, a blend
     with black, mean grey or grey, so three blends either side of the hue shift cover all orders."""
     amounts = amounts[..., None, None, None, None]
+    # How many steps after the hue shift each jitter comes, from -3 to 3.
     after_hue = (order - order[:, 3:])[..., None, None, None, None]
     for slot in range(-3, 4):
         if slot == 0:
@@ -88,11 +133,13 @@ def _jitter(x: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
 
 
 def _shift_hue(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn the hue as HSV defines it. One turn is the full colour circle."""
     red, green, blue = x.split(1, dim=1)
     value = x.amax(1, keepdim=True)
     chroma = value - x.amin(1, keepdim=True)
-    sixths = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    sixths = torch.where(value == red, green - blue, sixths) / chroma.clamp(min=1e-8) + 6 * turns
+    hue = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = torch.where(value == red, green - blue, hue)
+    sixths = hue / chroma.clamp(min=1e-8) + 6 * turns  # the new hue, in sixths of a turn
     k = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1).remainder_(6)
     return value - chroma * torch.minimum(k, 4 - k).clamp_(0, 1)
 
@@ -101,8 +148,11 @@ def _blur(x: Tensor, sigmas: Tensor, radius: int) -> Tensor:
     """A Gaussian with reflected edges, as one [size, size] matrix a clip. Sigma 0 is no blur."""
     last = x.shape[-1] - 1
     offsets = torch.arange(-radius, radius + 1, device=x.device)
-    kernels = (-0.5 * (offsets / sigmas[:, None].clamp(min=1e-3)) ** 2).softmax(1)
+    sigmas = sigmas[:, None].clamp(min=1e-3)
+    kernels = (-0.5 * (offsets / sigmas) ** 2).softmax(1)  # [B, taps]
     pixels = torch.arange(last + 1, device=x.device)
-    sources = last - (last - (pixels[:, None] + offsets).abs()).abs()
-    matrices = torch.einsum("bk,iks->bis", kernels, (sources[..., None] == pixels).float())
+    sources = (pixels[:, None] + offsets).abs()  # [size, taps], reflected at the first pixel
+    sources = last - (last - sources).abs()  # and at the last
+    one_hot = (sources[..., None] == pixels).float()  # [size, taps, size]
+    matrices = torch.einsum("bk,iks->bis", kernels, one_hot)  # [B, size, size]
     return torch.einsum("bih,bcthw,bjw->bctij", matrices, x, matrices)

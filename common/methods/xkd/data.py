@@ -20,9 +20,9 @@ from common.data.files import cache_folder, digest
 from common.data.video_index import Videos, file_stamp
 from common.errors import UserError
 from common.loader import Batch, EvalLoader
-from common.methods.xkd import augment as clip_augment
+from common.methods.xkd.augment import centre_crop, denormalise, normalise
 from common.methods.xkd.demo import write_sounding_digits
-from common.methods.xkd.splits import _read_splits
+from common.methods.xkd.splits import read_splits
 from common.report import animation, side_by_side
 
 MODALITIES = ("video", "audio")
@@ -31,70 +31,83 @@ _MEMORY = 2**28  # bytes; a smaller set of short videos is decoded once, and kep
 
 
 def add_data_flags(parser: Parser) -> None:
-    whole, count, positive = flags.positive_int, flags.non_negative_int, flags.positive_float
-    share, switch = flags.share, flags.boolean
+    size, count = flags.positive_int, flags.non_negative_int
+    positive, switch = flags.positive_float, flags.boolean
     add = parser.group("data", modes=["train", "eval"])
     add("--data_dir", None, "videos with sound, perhaps in train/ and val/", type=flags.path)
-    add("--val_share", 0.02, "held out if there is no val/", type=share)
+    add("--val_share", 0.02, "share of the videos held out if there is no val/", type=flags.share)
     add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
     add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
     add("--transcode", False, "read from small copies, made in the first epoch", type=switch)
     add = parser.group("data", modes=["train"])
-    add("--clips_per_video", 1, "clips an epoch; raise it for long videos", type=whole)
+    add("--clips_per_video", 1, "clips of each video an epoch; raise it for long videos", type=size)
     add("--shuffle_pairs", False, "a control: train with another video's sound", type=switch)
     add = parser.group("machine", kind="machine")
-    add("--cache_dir", None, "for the index and copies; else below ~/.cache", type=flags.path)
+    cache = "folder for the video index and the small copies; by default below ~/.cache"
+    add("--cache_dir", None, cache, type=flags.path)
 
     add = parser.group("clips")
     add("--clip_duration", 4.0, "seconds of video", type=positive)
     add("--video_fps", 8.0, "frames taken a second", type=positive)
-    add("--crop_size", 112, "the frames' short side, and the global view's", type=whole)
-    add("--audio_clip_duration", None, "seconds of sound; by default, as of video", type=positive)
-    add("--audio_fps", 16000, "sample rate", type=whole)
-    add("--n_fft", 1024, "spectrogram window, in samples", type=whole)
-    add("--hop_length", 143, "spectrogram step, in samples", type=whole)
-    add("--n_mels", 80, "spectrogram bands", type=whole)
+    add("--crop_size", 112, "short side of the frames, and side of the global view", type=size)
+    add("--audio_clip_duration", None, "seconds of sound, if not --clip_duration", type=positive)
+    add("--audio_fps", 16000, "sample rate of the sound", type=size)
+    add("--n_fft", 1024, "spectrogram window, in samples", type=size)
+    add("--hop_length", 143, "spectrogram step, in samples", type=size)
+    add("--n_mels", 80, "spectrogram bands", type=size)
 
 
 class Shapes:
     """The sizes that follow from the flags: (T, H, W) for video, and (mel, time) for audio."""
 
     def __init__(self, args: Namespace) -> None:
-        frames, side = round(args.clip_duration * args.video_fps), args.crop_size
-        local_side = int(side / args.spatial_ratio)
+        self.frames = round(args.clip_duration * args.video_fps)
         self.samples = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps)
-        self.local_samples = round(self.samples / args.audio_temporal_ratio)
-        self.whole: dict[str, tuple[int, ...]] = {
-            "video": (frames, side, side),
+        self.global_view: dict[str, tuple[int, ...]] = {
+            "video": (self.frames, args.crop_size, args.crop_size),
             "audio": (args.n_mels, 1 + self.samples // args.hop_length),
         }
-        self.local: dict[str, tuple[int, ...]] = {
-            "video": (round(frames / args.video_temporal_ratio), local_side, local_side),
+
+        self.local_frames = round(self.frames / args.video_temporal_ratio)
+        self.local_side = int(args.crop_size / args.spatial_ratio)
+        self.local_samples = round(self.samples / args.audio_temporal_ratio)
+        self.local_view: dict[str, tuple[int, ...]] = {
+            "video": (self.local_frames, self.local_side, self.local_side),
             "audio": (args.n_mels, 1 + self.local_samples // args.hop_length),
         }
+        self.whole, self.local = self.global_view, self.local_view  # the released names
+
         self.patch = {
             "video": (args.vid_patch_temporal, *args.vid_patch_spatial),
             "audio": tuple(args.spec_patch_spatial),
         }
-        self.tokens = {m: math.prod(self.whole[m]) // math.prod(self.patch[m]) for m in MODALITIES}
-        self.visible = {
-            m: round(self.tokens[m] * (1 - getattr(args, f"{m}_mask_ratio"))) for m in MODALITIES
+        self.tokens = {  # the patches of a global view
+            modality: math.prod(self.global_view[modality]) // math.prod(self.patch[modality])
+            for modality in MODALITIES
+        }
+        self.visible = {  # how many of those are not masked
+            "video": round(self.tokens["video"] * (1 - args.video_mask_ratio)),
+            "audio": round(self.tokens["audio"] * (1 - args.audio_mask_ratio)),
         }
 
     def check(self, has_local: bool) -> None:
-        views = {
-            ("video", "--clip_duration, --video_fps, --crop_size or --vid_patch_*"): self.whole,
-            ("audio", "--clip_duration, --hop_length, --n_mels or --spec_patch_*"): self.whole,
-        }
-        if has_local:
-            views["video", "--video_temporal_ratio or --spatial_ratio"] = self.local
-            views["audio", "--audio_temporal_ratio"] = self.local
-        for (m, remedy), sizes in views.items():
-            if any(size % p or not size for size, p in zip(sizes[m], self.patch[m], strict=True)):
+        """Refuse a view that does not divide into patches."""
+
+        def check_view(view: dict[str, tuple[int, ...]], modality: str, remedy: str) -> None:
+            sizes, patch = view[modality], self.patch[modality]
+            if any(size % length or not size for size, length in zip(sizes, patch, strict=True)):
                 raise UserError(
-                    f"the {m} view {sizes[m]} does not divide into patches of {self.patch[m]}: "
+                    f"the {modality} view {sizes} does not divide into patches of {patch}: "
                     f"change {remedy}"
                 )
+
+        video_flags = "--clip_duration, --video_fps, --crop_size or --vid_patch_*"
+        audio_flags = "--clip_duration, --hop_length, --n_mels or --spec_patch_*"
+        check_view(self.global_view, "video", video_flags)
+        check_view(self.global_view, "audio", audio_flags)
+        if has_local:
+            check_view(self.local_view, "video", "--video_temporal_ratio or --spatial_ratio")
+            check_view(self.local_view, "audio", "--audio_temporal_ratio")
 
 
 class ClipReader:
@@ -107,31 +120,43 @@ class ClipReader:
     def __init__(
         self, videos: Videos, frames: int, samples: int, args: Namespace, sound: bool = True
     ) -> None:
-        self.videos, self.frames, self.samples, self.sound = videos, frames, samples, sound
-        self.side, self.fps, self.rate = args.crop_size, args.video_fps, args.audio_fps
+        self.videos = videos
+        self.frames, self.side, self.fps = frames, args.crop_size, args.video_fps
+        self.sound, self.samples, self.rate = sound, samples, args.audio_fps
         self.copies = cache_folder("videos", args.cache_dir) / "copies" if args.transcode else None
+
+        # A small set is kept in memory, as {index: (frame times, frames, wave)}.
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
-        size = 3 * pixels + 4 * self.rate * (records["end"] - records["start"]).sum()
-        is_small = size < _MEMORY and records["frames"].max() < 1000
+        seconds = (records["end"] - records["start"]).sum()
+        decoded_bytes = 3 * pixels + 4 * self.rate * seconds
+        is_small = decoded_bytes < _MEMORY and records["frames"].max() < 1000
         self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if is_small else None
 
     def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
         """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
 
-        `place`, from 0 to 1, puts the clip in the video, and `inner` puts the shorter of picture
-        and sound in the longer.
+        `place`, from 0 to 1, is where the clip lies in the video. If picture and sound differ in
+        length, `inner`, from 0 to 1, is where the shorter lies in the longer.
         """
+        path = self.videos.paths[index]
         start, end, video_end, *_ = self.videos.records[index].item()
-        durations = self.frames / self.fps, self.samples / self.rate
-        span, longest = end - start, max(durations)
-        offset = place * max(span - longest, 0)
-        video_at, sound_at = (offset + inner * max(min(span, longest) - d, 0) for d in durations)
-        path, period = self.videos.paths[index], video_end - start
-        if self.copies:  # a copy has only every 1 / fps seconds' picture, so start on one of them
+        span = end - start  # the seconds that have both picture and sound
+        period = video_end - start  # the frames loop after this long
+
+        # Where picture and sound begin, in seconds after `start`.
+        video_seconds = self.frames / self.fps
+        sound_seconds = self.samples / self.rate
+        clip_seconds = min(span, max(video_seconds, sound_seconds))
+        offset = place * (span - clip_seconds)
+        video_at = offset + inner * max(clip_seconds - video_seconds, 0)
+        sound_at = offset + inner * max(clip_seconds - sound_seconds, 0)
+        if self.copies:  # a copy has a frame only every 1 / fps seconds, so start on one of those
             early = video_at % (1 / self.fps)
-            video_at, sound_at = video_at - early, max(sound_at - early, 0)
-            path, start = self._copy(path, start, period), 0
+            video_at -= early
+            sound_at = max(sound_at - early, 0)
+            path = self._copy(path, start, period)
+            start = 0
         times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
 
         if not self.sound:
@@ -143,13 +168,14 @@ class ClipReader:
         if index not in self.kept:
             shown = video.frame_times(path)
             length = math.ceil(span * self.rate) + self.samples
-            whole = video.read_clip(path, shown, self.side, start, length, self.rate)
-            self.kept[index] = shown, *whole
+            pictures, wave = video.read_clip(path, shown, self.side, start, length, self.rate)
+            self.kept[index] = shown, pictures, wave
         shown, pictures, wave = self.kept[index]
         first = round(sound_at * self.rate)
         return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
 
     def _copy(self, path: Path, start: float, duration: float) -> Path:
+        """The path of a video's small copy, which is written if it is not there yet."""
         assert self.copies
         name = digest([file_stamp(path), self.side, self.fps, self.rate])
         copy = self.copies / name[:2] / f"{name}.mp4"
@@ -161,7 +187,8 @@ class ClipReader:
             for first in range(0, len(times), 512):
                 yield from video.read_frames(path, times[first : first + 512], self.side)
 
-        length, piece = math.ceil(duration * self.rate), 60 * self.rate
+        length = math.ceil(duration * self.rate)
+        piece = 60 * self.rate
         sound = [
             video.read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
             for at in range(0, length, piece)
@@ -172,6 +199,7 @@ class ClipReader:
 
 
 def spectrograms(waves: Tensor, args: Namespace) -> Tensor:
+    """[B, samples] -> normalised log-mel values [B, 1, mel, time]"""
     return audio.log_mel(waves, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
 
 
@@ -180,8 +208,9 @@ class PlainClips:
 
     def __init__(self, videos: Videos, args: Namespace, clips: int = 1, sound: bool = True) -> None:
         shapes = Shapes(args)
-        self.videos, self.args = videos, args
-        self.reader = ClipReader(videos, shapes.whole["video"][0], shapes.samples, args, sound)
+        self.videos = videos
+        self.args = args
+        self.reader = ClipReader(videos, shapes.frames, shapes.samples, args, sound)
         self.places = np.linspace(0, 1, clips) if clips > 1 else [0.5]
 
     @functools.cached_property
@@ -194,10 +223,10 @@ class PlainClips:
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
         clips = [self.reader.read(index, place) for place in self.places]
-        crops = [clip_augment._centre_crop(frames, self.args.crop_size) for frames, _ in clips]
+        crops = [centre_crop(frames, self.args.crop_size) for frames, _ in clips]
         return {
-            "video": torch.stack(crops),
-            "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),
+            "video": torch.stack(crops),  # uint8 [clips, 3, T, H, W]
+            "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),  # [clips, samples]
             "label": self.videos.records["label"][index],
         }
 
@@ -205,15 +234,16 @@ class PlainClips:
         """[videos * clips, ...] for each backbone, from a batch or from one sample."""
         pixels = batch["video"].to(distributed.device()).flatten(0, -5) / 255
         waves = batch["audio"].to(distributed.device()).flatten(0, -2)
-        return {"video": clip_augment.normalise(pixels), "audio": spectrograms(waves, self.args)}
+        return {"video": normalise(pixels), "audio": spectrograms(waves, self.args)}
 
 
 def read_training_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
     """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
     root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
-    train, val = _read_splits(root, args)
-    some = train.at_most(args.eval_clips)
-    known = PlainClips(some, args) if len(set(some.records["label"])) > 1 else None
+    train, val = read_splits(root, args)
+    probe_videos = train.at_most(args.eval_clips)
+    has_classes = len(set(probe_videos.records["label"])) > 1
+    known = PlainClips(probe_videos, args) if has_classes else None
     return train, PlainClips(val.at_most(args.eval_clips), args), known
 
 
@@ -221,6 +251,7 @@ def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:
     """Normalised clips [1, 3, T, H, W] as an animation, or spectrograms as one image."""
     x = torch.cat(list(inputs))
     if x.ndim == 5:
-        return animation(clip_augment._denormalise(x).transpose(1, 2))
+        return animation(denormalise(x).transpose(1, 2))
     low, high = x[0].min(), x[0].max()
-    return side_by_side((x.flip(2).expand(-1, 3, -1, -1) - low) / (high - low + 1e-6), 128)
+    x = x.flip(2).expand(-1, 3, -1, -1)  # grey, with the lowest band at the bottom
+    return side_by_side((x - low) / (high - low + 1e-6), 128)

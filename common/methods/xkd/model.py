@@ -1,4 +1,5 @@
-"""A ViT over the patches of a video or a spectrogram, with the keys of XKD's published files."""
+"""The stock networks: a ViT over the patches of a video or a spectrogram, with the keys of XKD's
+published files, MAE's decoder and DINO's head."""
 
 import math
 from collections.abc import Sequence
@@ -35,6 +36,11 @@ def transformer_size(text: str, name: str) -> tuple[int, int, int]:
     )
 
 
+def _grid(sizes: Sequence[int], patch: Sequence[int]) -> tuple[int, ...]:
+    """The number of patches along each axis."""
+    return tuple(size // length for size, length in zip(sizes, patch, strict=True))
+
+
 def _patch_axes(count: int) -> list[int]:
     """From (B, C, grid, patch, grid, patch, ...) to (B, grid..., patch..., C)."""
     return [0, *range(2, 2 + 2 * count, 2), *range(3, 2 + 2 * count, 2), 1]
@@ -42,20 +48,31 @@ def _patch_axes(count: int) -> list[int]:
 
 def patchify(x: Tensor, patch: Sequence[int]) -> Tensor:
     """[B, C, *sizes] -> [B, patches, values], with the channel last within a patch."""
-    split = [n for size, p in zip(x.shape[2:], patch, strict=True) for n in (size // p, p)]
-    x = x.reshape(*x.shape[:2], *split).permute(_patch_axes(len(patch)))
+    split = []
+    for size, length in zip(x.shape[2:], patch, strict=True):
+        split += [size // length, length]
+    x = x.reshape(*x.shape[:2], *split)  # [B, C, grid, patch, grid, patch, ...]
+    x = x.permute(_patch_axes(len(patch)))  # [B, grid..., patch..., C]
     return x.flatten(1, len(patch)).flatten(2)
 
 
 def unpatchify(patches: Tensor, patch: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    grid = [size // p for size, p in zip(sizes, patch, strict=True)]
+    """[B, patches, values] -> [B, C, *sizes]"""
     axes = _patch_axes(len(patch))
-    x = patches.reshape(len(patches), *grid, *patch, -1).movedim(list(range(len(axes))), axes)
+    x = patches.reshape(len(patches), *_grid(sizes, patch), *patch, -1)  # [B, grid..., patch..., C]
+    x = x.movedim(list(range(len(axes))), axes)  # [B, C, grid, patch, grid, patch, ...]
     return x.reshape(len(patches), -1, *sizes)
 
 
+def moments(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each patch, [B, patches, 1]."""
+    mean = patches.mean(-1, keepdim=True)
+    variance = patches.var(-1, keepdim=True)
+    return mean, (variance + 1e-6).sqrt()
+
+
 def pick(tokens: Tensor, indices: Tensor) -> Tensor:
-    """[B or 1, N, D] and [B, K] -> [B, K, D]"""
+    """The tokens [B or 1, N, D] at `indices` [B, count], as [B, count, D]."""
     indices = indices[..., None].expand(-1, -1, tokens.shape[2])
     return tokens.expand(len(indices), -1, -1).gather(1, indices)
 
@@ -77,7 +94,8 @@ class Transformer(nn.Module):
         super().__init__()
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
-        self.heads, self._recompute = heads, False
+        self.heads = heads
+        self._recompute = False
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -95,10 +113,11 @@ class Transformer(nn.Module):
             x = block(x)
         with full_precision(x.device):
             # One query needs no attention map, nor even the keys: q.(W x) is (q W).x
-            inputs = last.get_submodule("norm1")(x.float())
-            weights = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, x.shape[2])
-            query = torch.einsum("bd,hed->bhe", inputs[:, 0], weights[0])
-            scores = torch.einsum("bhe,hed->bhd", query, weights[1]) @ inputs.mT
+            inputs = last.get_submodule("norm1")(x.float())  # [B, 1 + N, width]
+            qkv = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, x.shape[2])
+            query = torch.einsum("bd,hed->bhe", inputs[:, 0], qkv[0])  # [B, heads, head width]
+            projected = torch.einsum("bhe,hed->bhd", query, qkv[1])  # [B, heads, width]
+            scores = projected @ inputs.mT  # [B, heads, 1 + N]
             attention = (scores / math.sqrt(query.shape[2])).softmax(-1)
         return last(x), attention[..., 1:]
 
@@ -113,8 +132,9 @@ class Backbone(nn.Module):
         self, sizes: Sequence[int], patch: Sequence[int], width: int, depth: int, heads: int
     ) -> None:
         super().__init__()
-        self.patch, self.width = tuple(patch), width
-        self.grid = tuple(size // p for size, p in zip(sizes, patch, strict=True))
+        self.patch = tuple(patch)
+        self.width = width
+        self.grid = _grid(sizes, patch)
         self.modality = "video" if len(patch) == 3 else "audio"
         self.patch_values = math.prod(patch) * (3 if self.modality == "video" else 1)
         embedding = nn.ModuleDict({"proj": nn.Linear(self.patch_values, width)})
@@ -128,20 +148,24 @@ class Backbone(nn.Module):
     def positions(self, sizes: Sequence[int]) -> Tensor:
         """The patches' rows of the table, [1, patches, width], for an input of these sizes."""
         table = self.enc_pos_embed[:, 1:]
-        grid = tuple(size // p for size, p in zip(sizes, self.patch, strict=True))
+        grid = _grid(sizes, self.patch)
         if grid == self.grid:
             return table
+        # As in DINO, the 0.1 keeps rounding from making the new grid one too small.
         pairs = zip(grid, self.grid, strict=True)
         factors = [1.0 if new == old else (new + 0.1) / old for new, old in pairs]
         mode = "trilinear" if self.modality == "video" else "bicubic"
-        table = F.interpolate(table.mT.unflatten(2, self.grid), scale_factor=factors, mode=mode)
+        table = table.mT.unflatten(2, self.grid)  # [1, width, *self.grid]
+        table = F.interpolate(table, scale_factor=factors, mode=mode)  # [1, width, *grid]
         return table.flatten(2).mT
 
     def embed(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
-        patches, positions = patchify(x, self.patch), self.positions(x.shape[2:])
+        patches = patchify(x, self.patch)  # [B, N, values]
+        positions = self.positions(x.shape[2:])  # [1, N, width]
         if visible is not None:  # hidden patches are never embedded
             patches, positions = pick(patches, visible), pick(positions, visible)
-        tokens = self.get_submodule(f"{_EMBEDDINGS[self.modality]}.proj")(patches) + positions
+        projection = self.get_submodule(f"{_EMBEDDINGS[self.modality]}.proj")
+        tokens = projection(patches) + positions
         cls = self.cls_token + self.enc_pos_embed[:, :1]
         return torch.cat([cls.expand(len(x), -1, -1), tokens], dim=1)
 
@@ -150,7 +174,7 @@ class Backbone(nn.Module):
         return self.encoder_norm(self.encoder(self.embed(x, visible)))
 
     def features(self, x: Tensor) -> Tensor:
-        """The mean patch token."""
+        """The mean patch token, [B, width]."""
         return self(x)[:, 1:].float().mean(1)
 
     def tokens_and_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,8 +183,59 @@ class Backbone(nn.Module):
         return self.encoder_norm(tokens)[:, 1:].float(), attention
 
 
+class Decoder(nn.Module):
+    """MAE's decoder, which predicts the values of the hidden patches."""
+
+    def __init__(self, backbone: Backbone, width: int, depth: int, heads: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(backbone.width, width)
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + math.prod(backbone.grid), width))
+        self.transformer = Transformer(width, depth, heads)
+        self.output = nn.Linear(width, backbone.patch_values)
+        self.apply(xavier_)
+
+    def forward(self, encoded: Tensor, order: Tensor) -> Tensor:
+        """`encoded` holds CLS and the first V patches of `order` [B, N]. Predict the others."""
+        seen = encoded.shape[1]  # 1 + V
+        hidden = 1 + order.shape[1] - seen
+        mask_tokens = self.mask_token.expand(len(order), hidden, -1)  # [B, N - V, width]
+        # Attention ignores order, so the positions go to the tokens and nothing is unshuffled.
+        rows = F.pad(order + 1, (1, 0))  # [B, 1 + N]; row 0 is the position of CLS
+        positions = pick(self.positions, rows)
+        x = torch.cat([self.embed(encoded), mask_tokens], dim=1) + positions  # [B, 1 + N, width]
+        return self.output(self.transformer(x)[:, seen:])  # [B, N - V, values]
+
+
+class Head(nn.Module):
+    """DINO's projection head, with one LayerNorm for both hidden layers and standardised logits."""
+
+    def __init__(self, width: int, hidden: int, bottleneck: int, outputs: int) -> None:
+        super().__init__()
+        norm = nn.LayerNorm(hidden)
+        layers = [
+            nn.Linear(width, hidden),
+            nn.Linear(hidden, hidden),
+            nn.Linear(hidden, bottleneck),
+        ]
+        for layer in layers:
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        self.mlp = nn.Sequential(layers[0], norm, nn.GELU(), layers[1], norm, nn.GELU(), layers[2])
+        self.last_layer = nn.Linear(bottleneck, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.normalize(self.mlp(x).float(), dim=-1)
+        with full_precision(x.device):  # the temperatures would magnify half-precision rounding
+            logits = F.linear(x, F.normalize(self.last_layer.weight, dim=1))
+            return F.layer_norm(logits, logits.shape[-1:])
+
+
 def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
-    """{modality: weights} from an exported or published backbone, or of a run's two `role`s."""
+    """{modality: weights} from an exported or published backbone, or from a run.
+
+    `role` chooses between a run's "student" and "teacher" backbones.
+    """
     path = checkpoint.find(path)
     weights = checkpoint.weights_in(checkpoint.load(path))
     found = {}

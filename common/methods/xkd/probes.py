@@ -1,6 +1,85 @@
 """Scores for features that were trained without labels."""
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from common.loader import Batch, gather
+from common.methods.xkd.data import Pair, PlainClips
+from common.precision import evaluating
+
+
+def encode(model: Any, clips: PlainClips, with_logits: bool) -> dict[str, Tensor]:
+    """What the script's `XKD` makes of every clip: a row a clip, on the CPU of every rank.
+
+    "video" and "audio" are the students' features. The keys that name a network are its logits.
+    """
+    video, audio = model.student["video"], model.student["audio"]
+
+    def encode_batch(batch: Batch) -> Batch:
+        inputs = clips.inputs(batch)
+        rows = {"index": batch["index"], "label": batch["label"]}
+        rows["video"] = video.backbone.features(inputs["video"])  # [B, D]
+        rows["audio"] = audio.backbone.features(inputs["audio"])
+        if with_logits:
+            rows["video_student"] = video.head(rows["video"])  # [B, K]
+            rows["audio_student"] = audio.head(rows["audio"])
+            teacher_logits = model.teach(inputs)
+            rows["video_teacher"] = teacher_logits["video"]
+            rows["audio_teacher"] = teacher_logits["audio"]
+        return rows
+
+    with evaluating(model, model.args):
+        return gather(map(encode_batch, clips.loader))
+
+
+def entropies(targets: Pair, means: Pair) -> dict[str, Tensor]:
+    """The mean entropy of the targets [B, K], and the entropy of their mean [K].
+
+    The two are equal if all clips get the same target, which means that a teacher has collapsed.
+    """
+
+    def entropy(probabilities: Tensor) -> Tensor:
+        return torch.special.entr(probabilities).sum(-1).mean()
+
+    return {
+        "entropy_video": entropy(targets["video"]),
+        "entropy_audio": entropy(targets["audio"]),
+        "batch_entropy_video": entropy(means["video"]),
+        "batch_entropy_audio": entropy(means["audio"]),
+    }
+
+
+def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
+    """The distillation loss over all mismatched pairs, less that over the true pairs."""
+    clips = len(student)
+    log_p = (student / temperature).log_softmax(-1)  # [clips, K]
+    true_pairs = -(targets * log_p).sum(1).mean()
+    all_pairs = -(targets.mean(0) * log_p.mean(0)).sum()
+    # One in `clips` of all pairs is a true one. The factor takes those out.
+    return float(all_pairs - true_pairs) * clips / max(clips - 1, 1)
+
+
+def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
+    """Recall by the cosine of centred logits [clips, K]. A hit is a clip of the same label."""
+    video = F.normalize(video - video.mean(0), dim=1)
+    sound = F.normalize(sound - sound.mean(0), dim=1)
+    similarity = sound @ video.T  # [sounds, videos]
+
+    def recall(scores: Tensor, k: int) -> float:
+        nearest = scores.topk(min(5, len(labels))).indices  # one ranking, so ties fall one way
+        hits = labels[nearest[:, :k]] == labels[:, None]  # [clips, k]
+        return float(hits.any(1).float().mean())
+
+    return {
+        "r1_chance": float((labels[:, None] == labels).float().mean()),
+        "a2v_r1": recall(similarity, 1),
+        "a2v_r5": recall(similarity, 5),
+        "v2a_r1": recall(similarity.T, 1),
+        "v2a_r5": recall(similarity.T, 5),
+    }
 
 
 def linear_probe(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:

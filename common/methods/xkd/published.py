@@ -1,5 +1,7 @@
-"""XKD's published settings: the nested YAML layout and the spellings of its flags."""
+"""What XKD published: its variants, nested YAML layout and flag spellings, and its backbones as
+a start for training."""
 
+import math
 import os
 import re
 from argparse import Namespace
@@ -8,10 +10,23 @@ from typing import Any
 
 import torch
 
-from common import flags
+from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
+from common.methods.xkd.model import read_backbones
 
+# The defaults that depend on --variant.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
+    "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
+    "MAS": {
+        "local_views": 3,
+        "video_warmup_teacher_temp": 0.09,
+        "video_teacher_temp": 0.11,
+        "audio_warmup_teacher_temp": 0.04,
+        "audio_teacher_temp": 0.06,
+    },
+}
 _SAME_NAME = (
     "clip_duration video_fps crop_size clips_per_video audio_clip_duration audio_fps n_fft "
     "hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr vid_patch_spatial "
@@ -46,10 +61,10 @@ _FLAGS = {
     r"print_freq": "log_every",
 }
 _ONLY = {  # settings that have one value here
-    r"apply_cls_token": True,
-    r"global_views_number": 1,
+    r"apply_cls_token": "True",
+    r"global_views_number": "1",
     r"optimizer\.name": "adamw",
-    r"(weight_decay|vid_ema|aud_ema)\.warmup_epochs": 0,
+    r"(weight_decay|vid_ema|aud_ema)\.warmup_epochs": "0",
 }
 _IGNORED = {
     "db": "--data_dir names the data",
@@ -81,19 +96,23 @@ class XKDParser(Parser):
         config = super().read_config(path)
         if not any(isinstance(value, dict) for value in config.values()):
             return config
+
         values: dict[str, Any] = {}
         unused = []
         for key, value in _leaves(config):
-            if only := _match(_ONLY, key):
-                if re.sub("^(yes|on)$", "true", str(value).lower()) != str(only[1]).lower():
-                    raise UserError(f"{path}: {key} must be {only[1]}, not {value}")
+            required = _look_up(_ONLY, key)
+            if required is not None:
+                spelled = re.sub("^(yes|on)$", "true", str(value).lower())
+                if spelled != required.lower():
+                    raise UserError(f"{path}: {key} must be {required}, not {value}")
                 continue
-            known = _match(_FLAGS, key)
-            flag = known[0].expand(known[1]) if known else key
+            translated = _look_up(_FLAGS, key)
+            flag = translated or key
             if f"--{flag}" not in self._option_string_actions:
                 unused.append(key)
                 continue
-            value = _converted(flag, value) if known else value
+            if translated:
+                value = _converted(flag, value)
             if values.setdefault(flag, value) != value:
                 raise UserError(
                     f"{path}: {key} is {value}, but another key sets --{flag} to {values[flag]}"
@@ -104,6 +123,7 @@ class XKDParser(Parser):
 
 
 def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested dicts, with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}.")
@@ -111,28 +131,51 @@ def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{name}", value
 
 
-def _match(table: dict[str, Any], key: str) -> tuple[re.Match[str], Any] | None:
-    for pattern, meaning in table.items():
+def _look_up(table: dict[str, str], key: str) -> str | None:
+    """The entry of the first pattern that ends `key`, with the pattern's groups filled in."""
+    for pattern, entry in table.items():
         if found := re.search(rf"\b{pattern}$", key):
-            return found, meaning
+            return found.expand(entry)
     return None
 
 
 def _converted(flag: str, value: Any) -> Any:
+    """A published value, as our flag takes it."""
     if isinstance(value, str) and re.fullmatch(r"\d+\.\d*|[\d.]+e[-+]?\d+", value):
         value = float(value)
     if flag == "variant":
         return str(value).removeprefix("XKD_")
     if flag == "precision":
         return "fp32" if str(value).lower() in ("false", "no", "off", "0", "none") else "auto"
-    if flag == "head" and (widths := re.fullmatch(r"(\d+)-gelu-3-(\d+)-(\d+)-norm3", str(value))):
+    widths = re.fullmatch(r"(\d+)-gelu-3-(\d+)-(\d+)-norm3", str(value))
+    if flag == "head" and widths:
         return list(widths.groups())
     if flag == "batch_size" and str(value).isdecimal():  # published for one node
-        names = ("GROUP_WORLD_SIZE", "NNODES", "SLURM_NNODES")
-        return int(value) * int(next(filter(None, map(os.environ.get, names)), 1))
+        get = os.environ.get
+        nodes = get("GROUP_WORLD_SIZE") or get("NNODES") or get("SLURM_NNODES") or 1
+        return int(value) * int(nodes)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _per_rank(workers: int, args: Namespace) -> int:
     """The published number is for a whole node."""
-    return -(-workers // (args.nproc or torch.cuda.device_count() or 1))
+    ranks = args.nproc or torch.cuda.device_count() or 1
+    return math.ceil(workers / ranks)
+
+
+def start_from(model: Any, paths: list[str]) -> None:
+    """Load backbones, ours or published, into the students and teachers of the script's `XKD`."""
+    loaded = []
+    for path in paths:
+        for modality, weights in read_backbones(path, "student").items():
+            backbone = model.student[modality].backbone
+            checkpoint.load_weights(backbone, weights, path)
+            loaded.append((path, backbone, weights))
+    for path, backbone, weights in loaded:
+        current = backbone.state_dict()
+        if not all(current[name].equal(value.float()) for name, value in weights.items()):
+            raise UserError(
+                f"--init: a later file overwrites {path}. Give one file a modality, and with "
+                "--variant MAS or MATS only files that have the same blocks."
+            )
+    model.teachers.load_state_dict(model.students.state_dict())

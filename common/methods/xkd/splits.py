@@ -12,32 +12,18 @@ from common.data.video_index import Videos, index_videos
 from common.errors import UserError, some
 
 
-def _read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
+def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     """Training and validation videos: train/ and val/, or else `--val_share` is held out.
 
     With `--class_folders`, the first folder below a split names the class.
     """
     root = Path(root)
-    folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
-    val_names = [name for name in ("val", "valid", "validation") if name in folders]
-    if val_names and "train" not in folders:
-        raise UserError(f"--data_dir: {root} has {val_names[0]}/, so it needs train/ too")
-    train_root = folders.get("train", root)
-    val_root = folders[val_names[0]] if val_names else train_root
-    unread = [
-        path.name
-        for path in sorted(set(root.glob("[!.]*")) - {train_root, val_root})
-        if path.is_dir() or path.suffix.lower() in video.VIDEO_SUFFIXES
-    ]
-    if unread and train_root != root:  # "train" may be meant as a class, beside "car"
-        log.warn(f"{root} has {train_root.name}/, so these are not read: {some(unread)}")
+    train_root, val_root = _split_folders(root)
     train = index_videos(train_root, "--data_dir", args)
-    if val_names:
+    if val_root:
         val = index_videos(val_root, "--data_dir", args)
     else:
-        count = max(2, round(args.val_share * len(train)))
-        order = np.argsort([digest([path.relative_to(train_root)]) for path in train.paths])
-        train, val = train.subset(np.sort(order[count:])), train.subset(np.sort(order[:count]))
+        train, val = _hold_out(train, train_root, args.val_share)
         log.info(f"{root} has no val/ folder, so {len(val)} videos are held out (--val_share)")
     if len(train) < 1 or len(val) < 2:
         raise UserError(
@@ -45,17 +31,50 @@ def _read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
             "and the least is 1 and 2"
         )
 
-    parts = [
-        [path.relative_to(top).parts for path in split.paths]
-        for split, top in ((train, train_root), (val, val_root))
-    ]
-    train_classes, val_classes = ({names[0] for names in split} for split in parts)
-    in_folders = all(len(names) > 1 for split in parts for names in split)
+    train_classes = _class_names(train, train_root)
+    val_classes = _class_names(val, val_root or train_root)
     note = "no classes, so retrieval is by clip and there are no probes"
-    if args.class_folders and in_folders and len(train_classes) > 1 and train_classes & val_classes:
-        classes = {name: i for i, name in enumerate(sorted(train_classes | val_classes))}
-        for split, files in zip((train, val), parts, strict=True):
-            split.records["label"] = [classes[names[0]] for names in files]
-        note = f"{len(classes)} classes, used only to evaluate"
+    if args.class_folders and len(set(train_classes)) > 1 and set(train_classes) & set(val_classes):
+        names = sorted({*train_classes, *val_classes})
+        labels = {name: label for label, name in enumerate(names)}
+        train.records["label"] = [labels[name] for name in train_classes]
+        val.records["label"] = [labels[name] for name in val_classes]
+        note = f"{len(names)} classes, used only to evaluate"
     log.info(f"{len(train)} training and {len(val)} validation videos; {note}")
     return train, val
+
+
+def _split_folders(root: Path) -> tuple[Path, Path | None]:
+    """The folder of the training videos, and that of the validation videos if there is one."""
+    folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
+    val_root = folders.get("val") or folders.get("valid") or folders.get("validation")
+    if "train" not in folders:
+        if val_root:
+            name = val_root.name.lower()
+            raise UserError(f"--data_dir: {root} has {name}/, so it needs train/ too")
+        return root, None
+
+    train_root = folders["train"]
+    unread = [
+        path.name
+        for path in sorted(root.glob("[!.]*"))
+        if path not in (train_root, val_root)
+        and (path.is_dir() or path.suffix.lower() in video.VIDEO_SUFFIXES)
+    ]
+    if unread:  # "train" may be meant as a class, beside "car"
+        log.warn(f"{root} has {train_root.name}/, so these are not read: {some(unread)}")
+    return train_root, val_root
+
+
+def _hold_out(videos: Videos, root: Path, share: float) -> tuple[Videos, Videos]:
+    """Training and validation videos, chosen by a hash of their paths below `root`."""
+    count = max(2, round(share * len(videos)))
+    order = np.argsort([digest([path.relative_to(root)]) for path in videos.paths])
+    return videos.subset(np.sort(order[count:])), videos.subset(np.sort(order[:count]))
+
+
+def _class_names(videos: Videos, root: Path) -> list[str]:
+    """Each video's first folder below `root`. The list is empty if any lies in `root` itself."""
+    paths = [path.relative_to(root).parts for path in videos.paths]
+    in_folders = all(len(parts) > 1 for parts in paths)
+    return [parts[0] for parts in paths] if in_folders else []

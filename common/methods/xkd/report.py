@@ -1,0 +1,60 @@
+"""What an evaluation shows beside its numbers: reconstructions, and a warning of collapse."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import log
+from common.loader import examples
+from common.methods.xkd.data import PlainClips, as_picture
+from common.methods.xkd.model import moments, patchify, unpatchify
+from common.precision import evaluating
+from common.report import Picture
+
+
+def pictures(model: Any, val: PlainClips) -> list[Picture]:
+    """What the script's `XKD` reconstructs: animated for video, and still for spectrograms."""
+    rng = np.random.default_rng(0)
+    result = []
+    for sample in examples(val, 4):
+        name = val.videos.paths[sample["index"]].name
+        for modality, view in val.inputs(sample).items():
+            picture = as_picture(_panels(model, modality, view, rng))
+            result.append(Picture(picture, f"{name}, {modality}: input, masked, reconstructed"))
+    return result
+
+
+def _panels(model: Any, modality: str, view: Tensor, rng: np.random.Generator) -> list[Tensor]:
+    """One view [1, C, ...], the same with patches hidden, and the same with those predicted."""
+    backbone = model.student[modality].backbone
+    patches = patchify(view, backbone.patch)  # [1, N, values]
+    order = torch.from_numpy(rng.permutation(patches.shape[1]))[None].to(view.device)  # [1, N]
+    visible = order[:, : model.visible[modality]]
+    hidden = order[0, model.visible[modality] :]
+    with evaluating(model, model.args):
+        predicted = model.decoders[modality](backbone(view, visible), order).float()
+    if model.args.norm_pix_loss:  # it predicts standardised patches, so borrow the true moments
+        mean, deviation = moments(patches[:, hidden])
+        predicted = predicted * deviation + mean
+    masked = patches.index_fill(1, hidden, 0)
+    filled = patches.index_copy(1, hidden, predicted)
+    return [unpatchify(each, backbone.patch, view.shape[2:]) for each in (patches, masked, filled)]
+
+
+def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
+    """`outputs` is the number of logits that a head gives."""
+    uniform = math.log(outputs)
+    for modality, entropy, batch_entropy, flag in (
+        ("video", metrics["entropy_video"], metrics["batch_entropy_video"], "--video_teacher_temp"),
+        ("audio", metrics["entropy_audio"], metrics["batch_entropy_audio"], "--audio_teacher_temp"),
+    ):
+        if batch_entropy - entropy < 0.1:
+            remedy = "lower" if entropy > uniform / 2 else "raise"
+            log.warn(
+                f"the {modality} teacher has collapsed: all clips get nearly the same target "
+                f"(entropy {entropy:.2f}; uniform is {uniform:.2f}). If this lasts, {remedy} "
+                f"{flag}, and check that sound and picture belong together."
+            )
