@@ -19,7 +19,7 @@ import train_xkd
 from common.data import audio, demo, video
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
-from common.methods.xkd import data as av_clips
+from common.methods.xkd import data
 
 SECONDS, FPS, CLIPS = 10, 30, 30
 
@@ -81,7 +81,7 @@ def plain_load(path, rng):
 
 def main():
     torch.set_num_threads(1)
-    av_clips._MEMORY = 0  # as for a set that is too large to keep
+    data._MEMORY = 0  # as for a set that is too large to keep
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "clip.mp4")
         write_source(path)

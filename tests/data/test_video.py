@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 from fractions import Fraction
 
 import av
@@ -17,9 +16,6 @@ from common.cli import Parser
 from common.data import video
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError
-from common.methods.xkd import data as av_clips
-from common.methods.xkd.data import ClipReader
-from common.methods.xkd.splits import _read_splits
 
 FPS, RATE, EVENT = 25, 16000, 2.6  # a flash and a beep begin EVENT seconds into each file
 
@@ -63,23 +59,20 @@ def record(
     return path
 
 
-def settings(tmp_path, **changes):
-    parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])
-    av_clips.add_data_flags(parser)
-    parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
-    parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
-    return parser.resolve([])
+def write_grey(path, level):
+    """A second of one grey level. The level is the file's modification time too."""
+    video.write_video(path, np.full((4, 32, 32, 3), level, np.uint8), 4, np.zeros(RATE))
+    os.utime(path, (level, level))
+
+
+def settings(tmp_path):
+    args = Parser(None, "test", {"tiny": {}}, data_flags=[]).resolve(["--workers", "0"])
+    args.cache_dir = tmp_path / "cache"
+    return args
 
 
 def clock_of(frames):
     return frames[:, :8].mean((1, 2, 3)) / 50
-
-
-def flash_and_beep(frames, wave):
-    """When each begins, in seconds from the clip's start."""
-    bright, loud = frames[:, -8:].mean((1, 2, 3)) > 128, np.abs(wave) > 0.2
-    assert bright.any() and loud.any()
-    return bright.argmax() / FPS, loud.argmax() / RATE
 
 
 CASES = {
@@ -101,21 +94,6 @@ CASES = {
     "stereo.mp4": {"layout": "stereo"},
     "surround.mkv": {"codecs": ("libx264", "flac"), "layout": "5.1"},
 }
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_flash_and_a_beep_stay_within_one_frame(name, tmp_path, monkeypatch):
-    path = record(tmp_path / name, **CASES[name])
-    for memory, transcode in ((0, False), (2**28, False), (0, True)):
-        monkeypatch.setattr(av_clips, "_MEMORY", memory)
-        args = settings(tmp_path, transcode=transcode)
-        reader = ClipReader(index_videos(path, "--input", args), 2 * FPS, 2 * RATE, args)
-        for place in (0.45, 0.73, 1):
-            frames, wave = reader.read(0, place)
-            flash, beep = flash_and_beep(frames, wave)
-            assert abs(flash - beep) <= 1.01 / FPS, (memory, transcode, place)
-            middle = wave[round((beep + 0.1) * RATE) :][:3200]
-            assert middle.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)  # unit gain in any layout
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "times" not in CASES[name]])
@@ -148,24 +126,6 @@ def test_rotation_is_applied(turn, tmp_path):
     shown = video.read_frames(record(tmp_path / "b.mp4", turn=turn), [EVENT], short_side=16)
     assert stored.shape == (1, 16, 32, 3)
     assert np.array_equal(shown, np.rot90(stored, turn // 90, axes=(1, 2)))
-
-
-def test_a_short_clip_loops_its_frames_and_pads_its_sound(tmp_path, monkeypatch):
-    path = record(tmp_path / "a.mp4")
-    for memory, transcode in ((0, False), (2**28, False), (0, True)):
-        monkeypatch.setattr(av_clips, "_MEMORY", memory)
-        args = settings(tmp_path, video_fps=2, transcode=transcode)
-        frames, wave = ClipReader(index_videos(path, "", args), 14, 7 * RATE, args).read(0, 0.9)
-        assert clock_of(frames) == pytest.approx(np.arange(14) / 2 % 4, abs=0.09)
-        assert len(wave) == 7 * RATE and wave[: 4 * RATE].any() and not wave[65000:].any()
-
-
-def test_the_shorter_window_lies_inside_the_longer(tmp_path):
-    args = settings(tmp_path)
-    reader = ClipReader(index_videos(record(tmp_path / "a.mp4"), "", args), 75, 2 * RATE, args)
-    for inner in (0, 1):
-        flash, beep = flash_and_beep(*reader.read(0, 1, inner))
-        assert flash - beep == pytest.approx(inner, abs=1 / FPS)
 
 
 def test_written_videos_and_gifs_read_back(tmp_path):
@@ -226,70 +186,28 @@ def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
     assert "read" in outcomes
 
 
-def test_the_index_and_the_copies_notice_changes(tmp_path, monkeypatch):
+def test_the_index_notices_changes(tmp_path, monkeypatch):
     folder, opened, read_timeline = tmp_path / "videos", [], video.read_timeline
     monkeypatch.setattr(video, "read_timeline", lambda p: opened.append(p) or read_timeline(p))
-    monkeypatch.setattr(av_clips, "_MEMORY", 0)
-    args = settings(tmp_path, transcode=True)
-
-    def write(name, level):
-        frames = np.full((4, 32, 32, 3), level, np.uint8)
-        video.write_video(folder / name, frames, 4, np.zeros(RATE))
-        os.utime(folder / name, (level, level))
+    args = settings(tmp_path)
 
     def look():
         opened.clear()
         state = torch.get_rng_state()
-        reader = ClipReader(index_videos(folder, "", args), 2, 100, args)
+        videos = index_videos(folder, "", args)
         assert torch.get_rng_state().equal(state)  # or a model's weights would depend on the cache
-        levels = [round(reader.read(i, 0)[0].mean(), -1) for i in range(len(reader.videos))]
-        return levels, [path.name for path in opened]
+        return [path.name for path in videos.paths], [path.name for path in opened]
 
-    write("a.mp4", 50)
-    write("b.mp4", 100)
-    assert look() == ([50, 100], ["a.mp4", "b.mp4"])
-    assert look() == ([50, 100], [])
-    write("b.mp4", 150)
-    write("c.mp4", 200)
+    write_grey(folder / "a.mp4", 50)
+    write_grey(folder / "b.mp4", 100)
+    assert look() == (["a.mp4", "b.mp4"], ["a.mp4", "b.mp4"])
+    assert look() == (["a.mp4", "b.mp4"], [])
+    write_grey(folder / "b.mp4", 150)
+    write_grey(folder / "c.mp4", 200)
     (folder / "a.mp4").unlink()
-    assert look() == ([150, 200], ["b.mp4", "c.mp4"])
+    assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
     next(args.cache_dir.glob("index*")).write_text('{"cut')
-    assert look() == ([150, 200], ["b.mp4", "c.mp4"])
-
-
-@pytest.mark.parametrize(
-    ("folders", "sizes", "classes"),
-    [
-        ([""], (3, 2), 0),
-        (["cat", "dog/2024"], (8, 2), 2),
-        (["", "cat", "dog"], (11, 4), 0),
-        (["train/cat", "train/dog", "val/dog", "test/cat"], (10, 5), 2),
-        (["Train", "Validation"], (5, 5), 0),
-    ],
-)
-def test_folder_layouts(folders, sizes, classes, tmp_path):
-    video.write_video(tmp_path / "a.mp4", np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
-    for folder in folders:
-        (tmp_path / "set" / folder).mkdir(parents=True, exist_ok=True)
-        for number in range(5):
-            shutil.copy(tmp_path / "a.mp4", tmp_path / "set" / folder / f"{number}.MP4")
-    train, val = _read_splits(tmp_path / "set", settings(tmp_path))
-    assert (len(train), len(val)) == sizes and not set(train.paths) & set(val.paths)
-    for split in (train, val):
-        expected = [int("dog" in path.parts) if classes else -1 for path in split.paths]
-        assert split.records["label"].tolist() == expected
-
-
-def test_videos_beside_a_train_folder_are_named(tmp_path, capsys):
-    root = tmp_path / "set"
-    for name in ("train/a.mp4", "train/b.mp4", "train/c.mp4", "car/a.mp4", "loose.mp4"):
-        video.write_video(root / name, np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
-    (root / "labels.csv").touch()
-    _read_splits(root, settings(tmp_path))
-    assert "these are not read: car, loose.mp4\n" in capsys.readouterr().err
-    (root / "train").rename(root / "tram")
-    assert sum(map(len, _read_splits(root, settings(tmp_path)))) == 5
-    assert "not read" not in capsys.readouterr().err
+    assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
 
 
 def plainly_decoded(path, **stream):
@@ -319,28 +237,14 @@ def test_every_real_format_matches_a_plain_decode(real_data):
             assert wave.std() == pytest.approx(level, rel=0.1), (path.name, second)
 
 
-def test_every_real_talker_matches_the_upright_one(real_data, tmp_path):
-    folder, args = real_data / "video_formats", settings(tmp_path, video_fps=8)
+def test_every_real_talker_matches_the_upright_one(real_data):
+    folder = real_data / "video_formats"
     talkers = sorted(folder.glob("talker_*"))
     assert len(talkers) == 7
     first = video.read_frames(folder / "talker_upright.mp4", np.arange(3) / FPS, 32)
     for path in talkers:
         times = video.frame_times(path)[0] + np.arange(3) / FPS
         assert np.abs(video.read_frames(path, times, 32) - first.astype(int)).mean() < 4, path.name
-
-    videos = index_videos(folder, "--data_dir", args)
-    assert len(videos) == 8
-    reader = ClipReader(videos, 16, 2 * RATE, args)
-    reader.kept = None
-    clips = {path.name: reader.read(i, 0.5) for i, path in enumerate(videos.paths)}
-    assert all(frames.std() > 5 and wave.any() for frames, wave in clips.values())
-    upright, speech = clips["talker_upright.mp4"]
-    for name in (name for name in clips if name.startswith("talker")):
-        frames, wave = clips[name]
-        assert np.abs(frames - upright.astype(int)).mean() < 4, name
-        match = np.correlate(wave, speech[800:-800])
-        assert abs(match.argmax() - 800) < RATE / FPS, name
-        assert wave.std() == pytest.approx(speech.std(), rel=0.1), name
 
 
 def test_the_same_frames_give_the_same_file(tmp_path):

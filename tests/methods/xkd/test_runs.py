@@ -1,5 +1,6 @@
 """train_xkd.py through its command line."""
 
+import re
 import shutil
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from common import checkpoint
 from common.data.video import write_video
 from common.methods.xkd.model import Backbone
-from tests.helpers import assert_same_run, column, newest, read_rows, run
+from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
 
 SCRIPT = "train_xkd.py"
 TERMS = "loss recon_video recon_audio cmkd_video cmkd_audio align_student align_teacher".split()
@@ -100,6 +101,49 @@ def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp
     torch.save(saved["model"], tmp_path / "aud_teacher.pth.tar")  # bare, as published
     bare = predict(tmp_path / "aud_teacher.pth.tar", "--preset", "tiny", "--encoder", "16,1,2")
     assert bare["audio"] == pytest.approx(both["audio"], abs=1e-5)
+
+
+def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(flags, videos, tmp_path):
+    """The copy's backbones have one more weight, and give features that are 100 too high."""
+    shifted = """
+class Shifted(Backbone):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.shift = nn.Parameter(torch.tensor(100.0))
+
+    def forward(self, x, visible=None):
+        return super().forward(x, visible) + self.shift
+
+
+def make_backbone("""
+    text = (ROOT / SCRIPT).read_text().replace("\ndef make_backbone(", shifted)
+    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
+    script.write_text(text.replace("return Backbone(", "return Shifted("))
+    run(script, *flags, "--out_dir", folder, "--stop_after", 2)
+
+    assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/clips"] == 5
+    assert "shift" in run(SCRIPT, "--mode", "eval", "--checkpoint", folder, code=2).stderr
+    run(script, "--mode", "export", "--checkpoint", folder, "--output", tmp_path)
+    export = tmp_path / "audio_student.safetensors"
+    learned = newest(folder)["model"]["students.audio.backbone.shift"]
+    assert checkpoint.load(export)["model"]["shift"] == learned != 100
+    for source in (folder, export):
+        output = tmp_path / f"{source.stem}.npz"
+        arguments = ["--checkpoint", source, "--input", videos / "val", "--output", output]
+        run(script, "--mode", "predict", *arguments)
+        assert np.load(output)["audio"].mean() == pytest.approx(100, abs=1)
+
+
+def test_copies_of_the_folders_files_train_alike(flags, trained, tmp_path):
+    text = (ROOT / SCRIPT).read_text()
+    names = re.findall(r"common\.methods\.xkd\.(\w+)", text)
+    assert "model" in names and len(names) == len(set(names)), "one import a file"
+    for name in names:
+        shutil.copy(ROOT / f"common/methods/xkd/{name}.py", tmp_path)
+    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
+    script.write_text(text.replace("common.methods.xkd.", ""))
+    run(script, *flags, "--out_dir", folder, "--stop_after", 2, "--grad_checkpointing")
+    assert column(folder, "loss") == column(trained, "loss")[:2]
 
 
 def test_a_folder_without_sound_is_refused(videos, tmp_path):

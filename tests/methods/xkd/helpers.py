@@ -1,0 +1,35 @@
+"""Reference cases and flags, for the tests of XKD."""
+
+import numpy as np
+import pytest
+import torch
+
+import train_xkd as xkd
+from common.cli import Parser
+from common.methods.xkd.data import add_data_flags
+from tests.data.test_video import FPS, RATE
+from tests.helpers import vector
+
+
+def case(name):
+    """A reference case's inputs, and `check(key, actual)`."""
+    inputs, expected, tolerance = vector("xkd", name)
+
+    def check(key, actual):
+        actual = actual.tolist() if isinstance(actual, torch.Tensor) else actual
+        assert np.array(actual) == pytest.approx(np.array(expected[key]), **tolerance), key
+
+    return inputs, check
+
+
+def parse(*flags):
+    return xkd.parse_args([*map(str, flags)])
+
+
+def settings(tmp_path, **changes):
+    """The data flags alone, set to suit the files that `record` writes."""
+    parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])
+    add_data_flags(parser)
+    parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
+    parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
+    return parser.resolve([])
