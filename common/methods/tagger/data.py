@@ -1,5 +1,6 @@
 """A tagged image set, from its flags to its training and validation labels."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -10,7 +11,8 @@ from common.data.label_files import Record, read_records
 from common.errors import UserError, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
-from common.methods.tagger.labels import Labels, _build_vocabulary, _hold_out, read_vocabulary
+from common.methods.tagger.labels import Labels, build_vocabulary, read_vocabulary
+from common.methods.tagger.splits import hold_out, hold_out_rule
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -29,6 +31,9 @@ def add_data_flags(parser: Parser) -> None:
     add = parser.group("data")
     add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
     add("--sidecar_suffix", ".txt", "of the tag files beside the images", type=_suffix)
+    add = parser.group("data", kind="free", modes=["train", "eval"])
+    rules = ["path", "name"]
+    add("--hold_out_by", None, "what to hash if file names repeat; new runs: path", choices=rules)
 
 
 def _suffix(text: str) -> str:
@@ -36,15 +41,18 @@ def _suffix(text: str) -> str:
 
 
 def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Labels, Labels]:
-    """Training and validation labels, over `tags`, --class_map or else the training tags."""
-    train, val, sources = _read_both(args)
+    """Training and validation labels, over `tags`, --class_map or else the training tags.
+
+    This settles `args.hold_out_by`, for the run to store. Parsing is too early for that, since the
+    checkpoint that a run continues is not yet known.
+    """
+    args.hold_out_by = hold_out_rule(args, getattr(args, "resume_from", None))
+    train, val, sources = _read_both(args, args.hold_out_by)
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
     if tags is None:
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
-        tags = _build_vocabulary(
-            train + val if indexed else train, args.min_count, args.num_classes
-        )
+        tags = build_vocabulary(train + val if indexed else train, args.min_count, args.num_classes)
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
     labels = Labels(train, tags, sources[0]), Labels(val, tags, sources[1])
@@ -61,14 +69,14 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
         if {"imgs_train", "label_train"} & args.given:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
-        _, val, (_, source) = _read_both(args)
+        _, val, (_, source) = _read_both(args, hold_out_rule(args, args.checkpoint))
         return Labels(val, tags, source)
     if not images:
         images, labels = args.imgs_val, labels or args.label_val
     return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
 
 
-def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, str]]:
+def _read_both(args: Namespace, rule: str) -> tuple[list[Record], list[Record], tuple[str, str]]:
     images, labels = args.imgs_train, args.label_train
     val_images, val_labels = args.imgs_val, args.label_val
     if args.demo:
@@ -90,7 +98,9 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
         if both := [record.name for record in val if record.path in trained_on]:
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
     elif not val:
-        train, val = _hold_out(train, args.val_share)
+        folders = [images] if images else []
+        folders += [os.path.dirname(labels)] if labels else []
+        train, val = hold_out(train, args.val_share, rule, folders)
         log.info(f"no validation set given: holding out {len(val)} training images (--val_share)")
     return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
 

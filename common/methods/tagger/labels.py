@@ -1,7 +1,6 @@
-"""From tagged records to a vocabulary, a held-out split and compact arrays."""
+"""From tagged records to a vocabulary and compact arrays."""
 
 import itertools
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +17,14 @@ from common.errors import UserError, some
 class Labels:
     """Images and their tags' indices, in arrays that forked workers share.
 
-    Tags outside the vocabulary are named and left out. `source` names the labels in messages.
+    Records without a path are left out. So are tags outside the vocabulary, with a warning.
+    `source` names the labels in messages.
     """
 
     def __init__(self, records: Sequence[Record], tags: Sequence[str], source: str) -> None:
         self.tags = list(tags)
-        records = sorted(records, key=lambda record: natural_key(record.path or ""))
+        records = [record for record in records if record.path]
+        records.sort(key=lambda record: natural_key(record.path or ""))
         index = {tag_key(tag): i for i, tag in enumerate(tags)} | {t: i for i, t in enumerate(tags)}
         unknown: Counter[str] = Counter()
         rows = []
@@ -66,7 +67,7 @@ class Labels:
         }
 
 
-def _build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
+def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
     """The tags on at least `min_count` images, sorted, each in its most common spelling.
 
     `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
@@ -178,15 +179,3 @@ def _final_numbers(words: Sequence[str]) -> int:
         except ValueError:
             return count
     return len(words)
-
-
-def _hold_out(records: Sequence[Record], share: float) -> tuple[list[Record], list[Record]]:
-    """(training, validation), chosen by a hash of each image's name: adding images, reordering
-    the labels or moving the folder takes no image to the other side."""
-    draws = [int(digest([os.path.basename(record.path or "")]), 16) / 16**16 for record in records]
-    limit = max(share, min(draws))  # at least one image
-    train = [record for record, draw in zip(records, draws, strict=True) if draw > limit]
-    val = [record for record, draw in zip(records, draws, strict=True) if draw <= limit]
-    if not train:
-        raise UserError(f"--val_share {share} leaves none of the {len(records)} images to train on")
-    return train, val

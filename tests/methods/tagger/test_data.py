@@ -12,19 +12,19 @@ from common.errors import UserError
 from common.methods.tagger.buckets import _area_size, build_buckets, fit, read_buckets
 from common.methods.tagger.labels import (
     Labels,
-    _build_vocabulary,
-    _hold_out,
+    build_vocabulary,
     read_vocabulary,
     read_word_vectors,
 )
+from common.methods.tagger.splits import hold_out
 from tests.helpers import vector
 
 
 def test_vocabulary_and_indices(tmp_path):
     rows = [["red_car", "sky"], ["Red Car", "red_car"], ["tree"]]
     records = [Record("", tmp_path / f"{i}.png", tags) for i, tags in enumerate(rows)]
-    assert _build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
-    assert _build_vocabulary(records, 2, None) == _build_vocabulary(records, 1, 1) == ["red_car"]
+    assert build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
+    assert build_vocabulary(records, 2, None) == build_vocabulary(records, 1, 1) == ["red_car"]
     labels = Labels(records, ["sky", "red car"], "source")
     assert [labels[i].tolist() for i in range(3)] == [[0, 1], [1], []]
     with pytest.raises(UserError, match="class 2, but there are only 2"):
@@ -55,7 +55,7 @@ def test_word_vectors(tmp_path):
 
 def test_held_out_images_stay_held_out_as_the_set_grows(tmp_path):
     records = [Record("", tmp_path / f"{i}.png", []) for i in range(1000)]
-    few, many = _hold_out(records[:500], 0.1)[1], _hold_out(records[::-1], 0.1)[1]
+    few, many = hold_out(records[:500], 0.1)[1], hold_out(records[::-1], 0.1)[1]
     assert 70 < len(many) < 130
     assert {r.path for r in few} == {r.path for r in many if int(r.path.stem) < 500}
 
@@ -86,3 +86,10 @@ def test_buckets(tmp_path):
     (tmp_path / "arb.json").write_text('{"wide": [0, 99], "tall": ["2.jpg", 3]}')
     listed = plain(read_buckets(tmp_path / "arb.json", paths, 448))
     assert listed == {(512, 384): [0], (384, 512): [2, 3]}
+
+
+def test_a_record_without_a_path_shifts_no_tags():
+    records = [Record("a", "a.png", ["sky"]), Record("b", None, ["car"]), Record("c", "c.png", [])]
+    labels = Labels(records, ["sky", "car"], "source")
+    assert [path.name for path in labels.paths] == ["a.png", "c.png"]
+    assert [labels[i].tolist() for i in range(len(labels))] == [[0], []]
