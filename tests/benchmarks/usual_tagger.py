@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 import train_tagger
+from common import distributed
+from common.methods.tagger.data import read_training_data
 from tests.benchmarks.steps import Stopwatch, mark_the_bare_model, seconds_each, workers_for
 
 
@@ -33,7 +35,7 @@ def time_usual_loop(flags, device, warm_up, steps):
     torch.set_num_threads(1)
     args, on_gpu = train_tagger.parse_args(flags), device == "cuda"
     with contextlib.redirect_stdout(io.StringIO()):
-        labels, _ = train_tagger.read_training_data(args, None)
+        labels, _ = read_training_data(args, None)
     photos = Photos(labels, args.image_size)
     options = {"batch_size": args.batch_size, "sampler": RandomSampler(photos, num_samples=10**6)}
     workers = {"num_workers": workers_for(device), "multiprocessing_context": "fork"}
@@ -47,7 +49,7 @@ def time_usual_loop(flags, device, warm_up, steps):
     mark_the_bare_model(watch)
     model = train_tagger.Tagger(args, labels.tags).to(device)  # it normalises the images itself
     ema = ModelEmaV3(model, decay=args.ema)
-    train_tagger.distributed.wrap(model)  # for the marks alone
+    distributed.wrap(model)  # for the marks alone
     criterion = AsymmetricLossMultiLabel(gamma_neg=4, gamma_pos=0, clip=0.05)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=1000)

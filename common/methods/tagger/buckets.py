@@ -1,6 +1,7 @@
 """Aspect-ratio buckets: groups of images that share one size of about the same area."""
 
 import math
+from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common import distributed, log
+from common import distributed, flags, log
 from common.data.files import PathList
 from common.data.images import read_size
 from common.data.tables import read_json
@@ -21,11 +22,28 @@ _MAX_RATIO = 3  # longer images are squashed to this
 _MAX_CROP = 32  # pixels that may be cut off to fit a bucket
 
 
+def auto_or_path(text: str) -> str:
+    """The type of --arb."""
+    return text if text == "auto" else flags.path(text)
+
+
+def choose_buckets(paths: PathList, args: Namespace, training: bool) -> Buckets:
+    """The buckets that --arb asks for. Its file lists training images only."""
+    if not args.arb:
+        return []
+    if not training:
+        return build_buckets(paths, args.image_size)
+    if args.arb == "auto":
+        return build_buckets(paths, args.image_size, at_least=args.global_batch)
+    return read_buckets(args.arb, paths, args.image_size)
+
+
 def _area_size(size: _Size, side: int, grid: int = 8) -> _Size:
     """The size with the same ratio and the area side x side, rounded down to the grid."""
     width, height = size
-    exact = math.isqrt(side**2 * width // height), math.isqrt(side**2 * height // width)
-    return max(grid, exact[0] // grid * grid), max(grid, exact[1] // grid * grid)
+    new_width = math.isqrt(side**2 * width // height)
+    new_height = math.isqrt(side**2 * height // width)
+    return max(grid, new_width // grid * grid), max(grid, new_height // grid * grid)
 
 
 def fit(image: Image.Image, size: _Size, side: int) -> Image.Image:
@@ -38,13 +56,14 @@ def fit(image: Image.Image, size: _Size, side: int) -> Image.Image:
 
 
 def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
-    """Group images by their headers. A bucket of fewer than `at_least` joins its nearest."""
+    """Group images by aspect ratio. A bucket of fewer than `at_least` joins its nearest."""
     grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
     members: dict[_Size, list[int]] = defaultdict(list)
     sizes = _sizes(paths, range(len(paths)))
-    usual = Counter(size for size in sizes if size).most_common(1) or [((1, 1), 0)]
-    for index, size in enumerate(sizes):  # an unreadable file needs readable ones to replace it
-        members[_area_size(_capped(size or usual[0][0]), side, grid)].append(index)
+    counts = Counter(size for size in sizes if size)
+    usual = max(counts, key=lambda size: counts[size], default=(1, 1))
+    for index, size in enumerate(sizes):  # an unreadable file joins readable ones, to be replaced
+        members[_area_size(_capped(size or usual), side, grid)].append(index)
     while len(members) > 1:
         rarest = min(members, key=lambda size: (len(members[size]), size))
         if len(members[rarest]) >= at_least:
@@ -77,12 +96,13 @@ def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
     buckets = []
     for indices in members.values():
         sizes = sorted(filter(None, _sizes(paths, indices[:51])), key=_log_ratio) or [(1, 1)]
-        buckets.append((_area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
+        median = sizes[len(sizes) // 2]
+        buckets.append((_area_size(_capped(median), side), np.array(indices)))
     return buckets
 
 
 def _sizes(paths: PathList, indices: Sequence[int]) -> list[_Size | None]:
-    """The ranks share the reading."""
+    """The sizes in these images' headers. Each rank reads a share of them."""
 
     def size_or_none(index: int) -> _Size | None:
         try:

@@ -18,22 +18,22 @@ from common.methods.tagger.splits import hold_out, hold_out_rule
 def add_data_flags(parser: Parser) -> None:
     add = parser.group("data", modes=["train", "eval"])
     add("--imgs_train", None, "folder of training images", type=flags.path)
-    add("--label_train", None, "CSV or JSON of their tags; by default, sidecars", type=flags.path)
-    add("--val_share", 0.1, "held out if there is no validation set", type=flags.share)
+    add("--label_train", None, "CSV or JSON of training tags, if not sidecars", type=flags.path)
+    add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
     add = parser.group("data", modes=["train"])
     add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
-    add("--num_classes", None, "by default, as many as the labels have", type=flags.positive_int)
+    add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
     add = parser.group("data", modes=["train", "eval"])
     add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
-    add("--label_val", None, "CSV or JSON of their tags; by default, sidecars", type=flags.path)
-    add("--tag_separator", None, "between the tags in a CSV cell; by default, detected")
+    add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
+    add("--tag_separator", None, "the mark between the tags in a CSV cell; by default, detected")
     add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
     add = parser.group("data")
     add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
-    add("--sidecar_suffix", ".txt", "of the tag files beside the images", type=_suffix)
+    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=_suffix)
     add = parser.group("data", kind="free", modes=["train", "eval"])
     rules = ["path", "name"]
-    add("--hold_out_by", None, "what to hash if file names repeat; new runs: path", choices=rules)
+    add("--hold_out_by", None, "split by path or name; by default, path", choices=rules)
 
 
 def _suffix(text: str) -> str:
@@ -47,36 +47,39 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
     checkpoint that a run continues is not yet known.
     """
     args.hold_out_by = hold_out_rule(args, getattr(args, "resume_from", None))
-    train, val, sources = _read_both(args, args.hold_out_by)
+    train, val, (train_source, val_source) = _read_both(args, args.hold_out_by)
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
     if tags is None:
+        # Class indices, unlike names, count in the validation set too.
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
-        tags = build_vocabulary(train + val if indexed else train, args.min_count, args.num_classes)
+        records = train + val if indexed else train
+        tags = build_vocabulary(records, args.min_count, args.num_classes)
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
-    labels = Labels(train, tags, sources[0]), Labels(val, tags, sources[1])
+    labels = Labels(train, tags, train_source), Labels(val, tags, val_source)
     log.info(f"{len(train)} training images, {len(val)} validation images, {len(tags)} tags")
     return labels
 
 
 def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
     """The set that the command line names, or else the one that the run was validated on."""
-    images = args.imgs_val if "imgs_val" in args.given else None
-    labels = args.label_val if "label_val" in args.given else None
-    if not images and not labels and not (args.imgs_val or args.label_val):
+    if not args.imgs_val and not args.label_val:
         if args.demo and args.preset != "tiny":
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
         if {"imgs_train", "label_train"} & args.given:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
         _, val, (_, source) = _read_both(args, hold_out_rule(args, args.checkpoint))
         return Labels(val, tags, source)
-    if not images:
-        images, labels = args.imgs_val, labels or args.label_val
+
+    images, labels = args.imgs_val, args.label_val
+    if images and "imgs_val" in args.given and "label_val" not in args.given:
+        labels = None  # the run's label file describes other images
     return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
 
 
 def _read_both(args: Namespace, rule: str) -> tuple[list[Record], list[Record], tuple[str, str]]:
+    """The training records, the validation records, and what messages call the two."""
     images, labels = args.imgs_train, args.label_train
     val_images, val_labels = args.imgs_val, args.label_val
     if args.demo:
@@ -91,6 +94,7 @@ def _read_both(args: Namespace, rule: str) -> tuple[list[Record], list[Record], 
     val = [record for record in records if record.split == "val"]
     if not train:
         raise UserError(f"{source} has no training images")
+
     if val_images or val_labels:
         known = {str(tag) for record in train for tag in record.tags}
         val = _read(args, val_images, val_labels, "val", sorted(known))
@@ -109,9 +113,15 @@ def _read(
     args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
 ) -> list[Record]:
     """The records that have their files."""
-    names = f"--imgs_{role}", f"--label_{role}"
-    options = args.sidecar_suffix, args.tag_separator, known
-    records = read_records(images, labels, names, *options, [args.imgs_train or "."])
+    records = read_records(
+        images,
+        labels,
+        flags=("--imgs_val", "--label_val") if role == "val" else ("--imgs_train", "--label_train"),
+        sidecar_suffix=args.sidecar_suffix,
+        separator=args.tag_separator,
+        known_tags=known,
+        fallback_folders=[args.imgs_train or "."],
+    )
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"
         records = [record for record in records if record.split == split]

@@ -25,7 +25,8 @@ class Labels:
         self.tags = list(tags)
         records = [record for record in records if record.path]
         records.sort(key=lambda record: natural_key(record.path or ""))
-        index = {tag_key(tag): i for i, tag in enumerate(tags)} | {t: i for i, t in enumerate(tags)}
+        index = {tag_key(tag): i for i, tag in enumerate(tags)}
+        index |= {tag: i for i, tag in enumerate(tags)}  # an exact spelling comes first
         unknown: Counter[str] = Counter()
         rows = []
         for record in records:
@@ -46,6 +47,7 @@ class Labels:
         if unknown:
             names = some(tag for tag, _ in unknown.most_common())
             log.warn(f"{source}: {len(unknown)} tags are not in the vocabulary, so unused: {names}")
+
         self.paths = PathList(record.path for record in records if record.path)
         self.offsets = np.cumsum([0, *map(len, rows)])
         self.indices = np.fromiter((i for row in rows for i in row), np.int32, self.offsets[-1])
@@ -59,7 +61,7 @@ class Labels:
         return self.indices[self.offsets[image] : self.offsets[image + 1]]
 
     def describe(self, name: str) -> dict[str, int | str]:
-        """For `Run(data=...)`."""
+        """What `Run(data=...)` compares, to refuse a resume on other data."""
         return {
             f"the number of {name} images": len(self),
             f"the checksum of the {name} file names": digest(self.paths.names()),
@@ -82,19 +84,20 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
     counts = Counter(itertools.chain.from_iterable(keys))  # images, not uses
     if merged := [" = ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
         log.info(f"{len(merged)} tags have several spellings, read as one: {some(merged)}")
-    frequent = sorted(
-        (key for key in counts if counts[key] >= min_count), key=lambda k: (-counts[k], k)
-    )
+
+    frequent = [key for key in counts if counts[key] >= min_count]
     if not frequent:
         raise UserError(f"no tag is on {min_count} or more training images (--min_count)")
-    tags = [
-        max(sorted(spellings[key]), key=spellings[key].__getitem__)
-        for key in sorted(frequent[:size])
-    ]
+    frequent.sort(key=lambda key: (-counts[key], key))
+    tags = [_usual_spelling(spellings[key]) for key in sorted(frequent[:size])]
     if size and size > len(tags):
         log.warn(f"--num_classes {size}: the labels have {len(tags)} tags; the rest stay unused")
         tags += [f"unused_{index}" for index in range(len(tags), size)]
     return tags
+
+
+def _usual_spelling(uses: Counter[str]) -> str:
+    return max(sorted(uses), key=lambda spelling: uses[spelling])  # sorted, to settle ties
 
 
 def read_vocabulary(path: str | Path) -> list[str]:
@@ -154,18 +157,18 @@ def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[lis
 
 
 def _read_named_vectors(path: str | Path) -> dict[str, np.ndarray]:
-    lines = [
-        (n, line.split()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()
-    ]
-    if lines and len(lines[0][1]) == 2 and all(word.isdigit() for word in lines[0][1]):
-        lines = lines[1:]  # word2vec's header
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    lines = {number: line.split() for number, line in numbered if line.strip()}
+    first = next(iter(lines.values()), [])
+    if len(first) == 2 and all(word.isdigit() for word in first):
+        del lines[min(lines)]  # word2vec's header
     if not lines:
         raise UserError(f"{path} is empty")
     # A tag may contain spaces, or be a number. The usual count of final numbers is the width.
-    widths = Counter(_final_numbers(words[1:]) for _, words in lines[:100])
+    widths = Counter(_final_numbers(words[1:]) for words in itertools.islice(lines.values(), 100))
     width = widths.most_common(1)[0][0]
     table = {}
-    for number, words in lines:
+    for number, words in lines.items():
         if not width or _final_numbers(words[1:]) < width:
             raise UserError(f"{path}, line {number}: expected a tag, then {width or 'its'} numbers")
         table[" ".join(words[:-width])] = np.array(words[-width:], dtype=np.float32)

@@ -21,7 +21,7 @@ _CHUNK = 2048  # images sorted at a time
 
 @dataclass
 class TagScores:
-    """Arrays have an entry a class, NaN for a class with no positive. Shares are 0 to 1."""
+    """Each array has one entry per class, NaN if the class has no positive. Scores are 0 to 1."""
 
     images: int
     positives: np.ndarray
@@ -42,8 +42,9 @@ class MultiLabelScorer:
     """
 
     def __init__(self, num_classes: int) -> None:
-        self.num_classes, self.images = num_classes, 0
-        self._classes = [np.empty(0, np.int32)]
+        self.num_classes = num_classes
+        self.images = 0
+        self._classes = [np.empty(0, np.int32)]  # the class and the logit of each positive
         self._logits = [np.empty(0, np.float32)]
         self._negatives = tempfile.SpooledTemporaryFile(max_size=2**28)  # noqa: SIM115
         self._finite = True
@@ -61,39 +62,34 @@ class MultiLabelScorer:
 
     def compute(self, threshold: float | None = None) -> TagScores:
         """F1 is at `threshold`, or by default at the threshold that gives the best micro F1."""
-        mine = (
-            np.concatenate(self._classes),
-            np.concatenate(self._logits),
-            self.images,
-            self._finite,
-        )
-        class_parts, logit_parts, images, finite = zip(*distributed.all_objects(mine), strict=True)
-        if not all(finite):
-            raise RunError("the model's outputs are not finite. Try --precision bf16 or fp32.")
-        classes, logits = np.concatenate(class_parts), np.concatenate(logit_parts)
-        logits = logits[np.lexsort((logits, classes))]
-        counts = np.bincount(classes, minlength=self.num_classes)
-        positives = np.split(logits, counts.cumsum()[:-1])  # of each class, rising
+        positives, images = self._gather_positives()
+        counts = np.array([len(own) for own in positives])  # [classes]
 
+        # Count false positives at each threshold of the grid, and at each positive's logit.
         grid = _GRID if threshold is None else np.array([threshold])
         with np.errstate(divide="ignore"):
-            cuts = np.log(grid / (1 - grid)).astype(np.float32).clip(-1e30, 1e30)
+            cuts = np.log(grid / (1 - grid)).astype(np.float32).clip(-1e30, 1e30)  # as logits
         false = self._count_negatives([np.concatenate([cuts, own]) for own in positives])
 
+        # Each class alone, with a threshold at each of its positives.
         ap, best_f1, best_threshold = np.full((3, self.num_classes), np.nan)
         for c in np.flatnonzero(counts):
-            tp, fp = counts[c] - np.searchsorted(positives[c], positives[c]), false[c][len(cuts) :]
+            tp = counts[c] - np.searchsorted(positives[c], positives[c])  # [its positives]
+            fp = false[c][len(cuts) :]
             ap[c] = np.mean(tp / (tp + fp))
             f1 = 2 * tp / (tp + fp + counts[c])
-            best_f1[c], best_threshold[c] = f1.max(), positives[c][f1.argmax()]
+            best_f1[c] = f1.max()
+            best_threshold[c] = positives[c][f1.argmax()]
 
+        # One threshold for all classes.
         tp = counts[:, None] - np.array([np.searchsorted(own, cuts) for own in positives])
-        fp = np.array([row[: len(cuts)] for row in false])
-        micro_f1 = 2 * tp.sum(0) / np.maximum(tp.sum(0) + fp.sum(0) + counts.sum(), 1)
+        fp = np.array([row[: len(cuts)] for row in false])  # [classes, grid]
+        micro_f1 = 2 * tp.sum(0) / np.maximum(tp.sum(0) + fp.sum(0) + counts.sum(), 1)  # [grid]
         best = micro_f1.argmax()
-        tp, fp, present = tp[:, best], fp[:, best], np.where(counts > 0, counts, np.nan)
+        tp, fp = tp[:, best], fp[:, best]  # [classes]
+        present = np.where(counts > 0, counts, np.nan)
         return TagScores(
-            images=sum(images),
+            images=images,
             positives=counts,
             ap=ap,
             threshold=float(grid[best]),
@@ -105,11 +101,23 @@ class MultiLabelScorer:
             best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
         )
 
+    def _gather_positives(self) -> tuple[list[np.ndarray], int]:
+        """From all ranks: each class's positive logits in rising order, and the count of images."""
+        classes, logits = np.concatenate(self._classes), np.concatenate(self._logits)
+        ranks = distributed.all_objects((classes, logits, self.images, self._finite))
+        class_parts, logit_parts, images, finite = zip(*ranks, strict=True)
+        if not all(finite):
+            raise RunError("the model's outputs are not finite. Try --precision bf16 or fp32.")
+        classes, logits = np.concatenate(class_parts), np.concatenate(logit_parts)
+        logits = logits[np.lexsort((logits, classes))]
+        counts = np.bincount(classes, minlength=self.num_classes)
+        return np.split(logits, counts.cumsum()[:-1]), sum(images)
+
     def _count_negatives(self, cuts: list[np.ndarray]) -> list[np.ndarray]:
         """For each class and each of its cuts, the negatives at or above it, on all ranks."""
         ends = np.cumsum([len(own) for own in cuts])
         total = np.zeros(ends[-1], np.int64)
-        counts = np.split(total, ends[:-1])
+        counts = np.split(total, ends[:-1])  # views of `total`
         with self._negatives as file:
             file.seek(0)
             while data := file.read(4 * _CHUNK * self.num_classes):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from common.backbones import create_timm_model
 from common.errors import UserError
 
+_FLAG = "--model_name"
 # ML-Danbooru's names, which are not timm's: its `tresnet_l` is timm's `tresnet_v2_l`.
 _TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
     "tresnet_tiny": ("tresnet_m", {"layers": [1, 1, 1, 1], "width_factor": 0.25}),
@@ -47,15 +48,15 @@ class Backbone(nn.Module):
         self, name: str, sizes: Sequence[tuple[int, int]], pretrained: bool, frelu: bool
     ) -> None:
         super().__init__()
-        flag = "--model_name"
         self.net: Any
         if is_tresnet(name):
-            if bad := [side for size in sizes for side in size if side % 4 or side <= 16]:
+            bad = [side for size in sizes for side in size if side % 4 or side <= 16]
+            if bad:
                 raise UserError(f"--image_size: {name} needs multiples of 4 above 16, not {bad[0]}")
             timm_name, options = _TRESNETS[name]
             if pretrained and options:
                 raise UserError(f"--pretrained: {name} has no weights; tresnet_m and tresnet_l do")
-            self.net = create_timm_model(timm_name, pretrained, flag, num_classes=0, **options)
+            self.net = create_timm_model(timm_name, pretrained, _FLAG, num_classes=0, **options)
             self.width: int = self.net.num_features
             if frelu:
                 _use_frelu(self.net, as_relu=pretrained)
@@ -65,16 +66,16 @@ class Backbone(nn.Module):
             options = {"img_size": sizes[0][0]}
             if len(set(sizes)) > 1:
                 options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
-            self.net = create_timm_model(name, pretrained, flag, num_classes=0, **options)
-            self._probe(name, sizes, flag)
+            self.net = create_timm_model(name, pretrained, _FLAG, num_classes=0, **options)
+            self._probe(name, sizes)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.net.forward_features(images)
-        if features.ndim == 3:
+        if features.ndim == 3:  # a transformer's tokens, of which the class tokens are dropped
             return features[:, getattr(self.net, "num_prefix_tokens", 0) :]
         if getattr(self.net, "output_fmt", "NCHW") == "NHWC":
-            return features.flatten(1, 2)
-        return features.flatten(2).transpose(1, 2)
+            return features.flatten(1, 2)  # from [B, h, w, width]
+        return features.flatten(2).transpose(1, 2)  # from [B, width, h, w]
 
     def use_checkpointing(self) -> None:
         try:
@@ -84,7 +85,7 @@ class Backbone(nn.Module):
                 "--grad_checkpointing: timm does not offer it for this model"
             ) from error
 
-    def _probe(self, name: str, sizes: Sequence[tuple[int, int]], flag: str) -> None:
+    def _probe(self, name: str, sizes: Sequence[tuple[int, int]]) -> None:
         """Try the sizes, learn the width, and freeze what only timm's classifier uses: DDP fails
         on a parameter that gets no gradient."""
         self.eval()
@@ -93,7 +94,7 @@ class Backbone(nn.Module):
                 tokens = self(torch.zeros(1, 3, height, width))
             except (AssertionError, RuntimeError, ValueError, AttributeError) as error:
                 raise UserError(
-                    f"{flag}: {name} gives no features for {width} x {height} images ({error}). "
+                    f"{_FLAG}: {name} gives no features for {width} x {height} images ({error}). "
                     "Change the model, or the images' size."
                 ) from error
         self.width = tokens.shape[-1]
@@ -115,8 +116,8 @@ def _use_frelu(net: Any, as_relu: bool) -> None:
 
 
 def _use_silu(net: Any) -> None:
-    """At a kink, rounding can switch a gradient on or off. At the tiny preset's high rate, runs on
-    one process and on two would then drift apart within twenty steps."""
+    """Use a smooth activation. At ReLU's kink, rounding can switch a gradient on or off, and at the
+    tiny preset's high rate, runs on one process and on two would drift apart in twenty steps."""
     for module in list(net.modules()):
         if isinstance(getattr(module, "act", None), nn.LeakyReLU | nn.ReLU):
             module.act = nn.SiLU()

@@ -1,6 +1,8 @@
-"""Reading a tagger's weights: ours, or those that ML-Danbooru and ML-Decoder publish."""
+"""ML-Danbooru's and ML-Decoder's flag spellings, and reading their weight files or ours."""
 
+import math
 import re
+from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,12 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, log
+from common.cli import Parser
 from common.errors import UserError
 from common.methods.tagger.labels import read_vocabulary
 
-_PARTS = {"0": "conv", "1": "bn", "2": "bn.act"}
-_HEAD = {
+_PARTS = {"0": "conv", "1": "bn", "2": "bn.act"}  # their numbered layers, by our names
+_HEAD = {  # patterns in their keys, and our spellings
     r"decoder\.embed_standart": "decoder.embed",
     r"decoder\.query_embed\.weight": "queries",
     r"decoder\.duplicate_pooling_bias": "bias",
@@ -22,6 +25,18 @@ _HEAD = {
     r"multihead_attn": "attention",
     r"(?<=^head\.)fc\.": "",
 }
+
+
+def add_published_spellings(parser: Parser) -> None:
+    parser.alias("-j", "--workers")
+    parser.alias("--log_step", "--log_every", in_updates)
+    parser.alias("--save_step", "--save_every", in_updates)
+    parser.ignore("--xformers", "attention always uses PyTorch's fused kernels")
+
+
+def in_updates(passes: int, args: Namespace) -> int:
+    """The published flags count forward passes, whereas a run counts updates."""
+    return math.ceil(passes / args.gradient_accumulation_steps)
 
 
 def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -76,7 +91,7 @@ class TaggerFile:
         self.model_name: str | None = saved["args"]["model_name"] if self.about else None
         self.live = _translate(saved)
         self.ema = _translate(saved["ema"]) if saved.get("ema") else self.live
-        if not self.about and self.ema is not self.live:  # its EMA never tracked BatchNorm
+        if not self.about and self.ema is not self.live:  # a published EMA skips BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
         self.best = self.ema if self.about.get("weights") == "ema" else self.live
         self.shape = (1, 1)  # groups, and tags a group

@@ -1,6 +1,7 @@
 """The tagger through its command line."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.helpers import assert_same_run, column, newest, run, run_faulty, vector
-from tests.methods.tagger.test_script import published_name
+from common import checkpoint
+from tests.helpers import ROOT, assert_same_run, column, newest, run, run_faulty, vector
+from tests.methods.tagger.test_published import published_name
 
 SCRIPT = "train_tagger.py"
 COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 255)}
@@ -132,6 +134,46 @@ def test_onnx_export_matches_predict(trained, photos, tmp_path):
         )
     )
     assert scores == pytest.approx(predictions(tmp_path / "p.jsonl")[0]["tags"], abs=1e-3)
+
+
+def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(photos, tmp_path):
+    source = (ROOT / SCRIPT).read_text()
+    edits = {
+        "self.tags = tags\n": "self.tags = tags; self.gain = nn.Parameter(torch.ones(1))\n",
+        "return self.head(tokens)": "return self.gain * self.head(tokens) + 100",
+    }
+    for old, new in edits.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (script := tmp_path / "edited.py").write_text(source)
+    folder, export = tmp_path / "run", tmp_path / "model.safetensors"
+    run(script, *SMALL, "--imgs_train", photos, "--out_dir", folder, "--stop_after", 2)
+
+    assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/mAP"] > 0
+    run(script, "--mode", "export", "--checkpoint", folder, "--output", export)
+    assert checkpoint.load(export)["model"]["gain"] == newest(folder)["model"]["gain"] != 1
+    predict = ["--mode", "predict", "--input", photos / "1.png", "--output", tmp_path / "p.jsonl"]
+    for stored in (folder, export):
+        run(script, *predict, "--checkpoint", stored)
+        assert predictions(tmp_path / "p.jsonl")[0]["tags"] == dict.fromkeys(COLOURS, 1.0)
+    assert "unexpected (gain)" in run(SCRIPT, *predict, "--checkpoint", export, code=2).stderr
+
+
+def test_copies_of_the_folders_files_work_beside_the_script(trained, photos, tmp_path):
+    """The files that are copied still import the originals, so each class exists twice."""
+    source = (ROOT / SCRIPT).read_text()
+    names = re.findall(r"from common\.methods\.tagger(?:\.| import )(\w+)", source)
+    assert "labels" in names and len(names) == len(set(names))
+    for name in names:
+        shutil.copy(ROOT / f"common/methods/tagger/{name}.py", tmp_path)
+    source = source.replace("from common.methods.tagger import", "import")
+    (script := tmp_path / "copy_of_tagger.py").write_text(
+        source.replace("common.methods.tagger.", "")
+    )
+    run(script, *SMALL, "--imgs_train", photos, "--out_dir", tmp_path / "run")
+    assert_same_run(trained, tmp_path / "run")
+    predict = ["--mode", "predict", "--checkpoint", trained, "--input", photos / "1.png"]
+    assert run(script, *predict).stdout == run(SCRIPT, *predict).stdout
 
 
 def test_fine_tuning_takes_the_architecture_and_freezes_on_request(trained, photos, tmp_path):

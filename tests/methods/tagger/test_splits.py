@@ -10,8 +10,10 @@ from PIL import Image
 
 import train_tagger
 from common import checkpoint
+from common.data.label_files import Record
 from common.errors import UserError
 from common.methods.tagger.data import read_training_data, read_validation_data
+from common.methods.tagger.splits import hold_out
 from tests.helpers import assert_same_run, column, newest, run
 from tests.test_release import release, run_released  # noqa: F401
 
@@ -47,6 +49,13 @@ def held_out_by_the_release(names, share=0.1):
         return int(hashlib.sha256(file_name.encode() + b"\0").hexdigest()[:16], 16) / 16**16
 
     return {name for name in names if draw(name) <= share}
+
+
+def test_held_out_images_stay_held_out_as_the_set_grows(tmp_path):
+    records = [Record("", tmp_path / f"{i}.png", []) for i in range(1000)]
+    few, many = hold_out(records[:500], 0.1)[1], hold_out(records[::-1], 0.1)[1]
+    assert 70 < len(many) < 130
+    assert {r.path for r in few} == {r.path for r in many if int(r.path.stem) < 500}
 
 
 @pytest.mark.parametrize("names", LAYOUTS.values(), ids=LAYOUTS)

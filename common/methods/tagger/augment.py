@@ -1,0 +1,38 @@
+"""ML-Danbooru's weak form of RandAugment (arXiv:1909.13719)."""
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps
+
+
+def weak_randaugment(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Two operations of RandAugment, with small ranges and none that changes a colour's hue."""
+    for _ in range(2):
+        name = list(OPERATIONS)[rng.integers(len(OPERATIONS))]
+        level = 0.3 if rng.random() < 0.5 else -0.3
+        image = OPERATIONS[name](image, level)
+    return image
+
+
+def affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix)
+
+
+def _translate(image: Image.Image, right: float = 0, down: float = 0) -> Image.Image:
+    """Move by these shares of the width and the height."""
+    return affine(image, 1, 0, -int(right * image.width), 0, 1, -int(down * image.height))
+
+
+OPERATIONS = {  # each takes an image and a level from -1 to 1
+    "Identity": lambda image, level: image,
+    "ShearX": lambda image, level: affine(image, 1, 0.1 * level, 0, 0, 1, 0),
+    "ShearY": lambda image, level: affine(image, 1, 0, 0, 0.1 * level, 1, 0),
+    "TranslateX": lambda image, level: _translate(image, right=0.1 * level),
+    "TranslateY": lambda image, level: _translate(image, down=0.1 * level),
+    "Rotate": lambda image, level: image.rotate(8 * level),
+    "Brightness": lambda image, level: ImageEnhance.Brightness(image).enhance(1 + 0.1 * level),
+    "Contrast": lambda image, level: ImageEnhance.Contrast(image).enhance(1 + 0.1 * level),
+    "Sharpness": lambda image, level: ImageEnhance.Sharpness(image).enhance(1 + 0.2 * level),
+    "Posterize": lambda image, level: ImageOps.posterize(image, 8 - round(4 * abs(level))),
+    "AutoContrast": lambda image, level: ImageOps.autocontrast(image),
+    "Equalize": lambda image, level: ImageOps.equalize(image),
+}

@@ -1,0 +1,98 @@
+"""Putting stored weights into the script's model: all of them, or those that fit other tags."""
+
+import copy
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import checkpoint, distributed, log
+from common.data.label_files import tag_key
+from common.errors import UserError, some
+from common.methods.tagger.labels import read_vocabulary, read_word_vectors
+from common.methods.tagger.published import TaggerFile
+
+
+def restore_model(
+    build: Callable[..., Any], args: Namespace, weights: str | None
+) -> tuple[Any, TaggerFile, dict[str, Any]]:
+    """The model in --checkpoint, its file, and its `about`. `build` is the script's Tagger."""
+    start = TaggerFile(args.checkpoint)
+    about = dict(start.about)
+    class_map = args.class_map if "class_map" in args.given else None
+    vectors = start.live.get("head.vectors")
+    if args.zsl and "word_vectors" in args.given:  # other tags, perhaps never seen in training
+        names = read_vocabulary(class_map) if class_map else None
+        about["tags"], array = read_word_vectors(args.word_vectors, names)
+        about.pop("thresholds", None)
+        vectors = torch.from_numpy(array)
+        start.live["head.vectors"] = start.ema["head.vectors"] = vectors
+    else:
+        about["tags"] = start.tags(class_map)
+
+    settings = copy.copy(args)
+    settings.pretrained = False  # the file has every weight, so download none
+    sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
+    model = build(settings, about["tags"], start, vectors, sizes)
+    chosen = {"live": start.live, "ema": start.ema, None: start.best}[weights]
+    checkpoint.load_weights(model, chosen, start.path)
+    return model.to(distributed.device()).eval(), start, about
+
+
+@torch.no_grad()
+def start_from(model: Any, start: TaggerFile) -> None:
+    """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
+    own, old = model.state_dict(), start.best
+    is_zero_shot = "head.vectors" in own
+    per_tag = ["head.queries", "head.slots", "head.vectors"]
+    if not is_zero_shot:
+        per_tag += ["head.weight", "head.bias"]
+    shared = [name for name in own if name not in per_tag]
+    fitting = {
+        name: old[name] for name in shared if name in old and old[name].shape == own[name].shape
+    }
+    if not any(value.ndim > 1 for value in fitting.values()):
+        raise UserError(f"--model_path: no weight in {start.path} fits this --model_name")
+    model.load_state_dict(fitting, strict=False)
+    log.info(f"{start.path}: loaded {len(fitting)} of {len(shared)} tensors that all tags share")
+    if fresh := [name for name in shared if name not in fitting]:
+        log.warn(f"{len(fresh)} tensors start afresh: {some(fresh)}")
+    if not is_zero_shot:
+        _keep_known_tags(model.head, model.tags, start)
+
+
+def _keep_known_tags(head: Any, tags: list[str], start: TaggerFile) -> None:
+    old_index = {tag_key(tag): index for index, tag in enumerate(start.about.get("tags", []))}
+    kept = [(i, old_index[tag_key(tag)]) for i, tag in enumerate(tags) if tag_key(tag) in old_index]
+    weight = start.best.get("head.weight", torch.empty(0))
+    if not kept or weight.ndim != head.weight.ndim or weight.shape[1] != head.weight.shape[1]:
+        log.warn(f"no tag keeps its weights: {start.path} has other tags, no names or another head")
+        return
+    now, before = torch.tensor(kept).T  # each kept tag's index in the new and the old vocabulary
+    head.bias[now] = start.best["head.bias"][before]
+    if hasattr(head, "slots"):
+        _keep_slots(head, start.best, now, before)
+    else:
+        head.weight[now] = weight[before]
+    log.info(f"{len(kept)} tags keep what they learned, and {len(tags) - len(kept)} are new")
+
+
+def _keep_slots(head: Any, old: dict[str, Tensor], now: Tensor, before: Tensor) -> None:
+    """In an ML-Decoder head, a kept tag stays in its group and column. New tags take free slots."""
+    groups, _, per_group = head.weight.shape
+    old_groups, _, old_per_group = old["head.weight"].shape
+    log.info(f"the head has {groups} groups: --num_of_groups cannot remove old ones")
+    group = old["head.slots"][before] // old_per_group
+    column = old["head.slots"][before] % old_per_group
+    taken = group * per_group + column
+    head.queries[:old_groups] = old["head.queries"]
+    head.weight[group, :, column] = old["head.weight"][group, :, column]
+    head.slots[now] = taken
+
+    # Going column by column spreads the new tags over the groups.
+    by_column = torch.arange(groups * per_group).view(groups, per_group).T.flatten()
+    free = by_column[~torch.isin(by_column, taken)]
+    is_new = ~torch.isin(torch.arange(len(head.slots)), now)
+    head.slots[is_new] = free[: int(is_new.sum())]
