@@ -140,7 +140,7 @@ def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(photos
     source = (ROOT / SCRIPT).read_text()
     edits = {
         "self.tags = tags\n": "self.tags = tags; self.gain = nn.Parameter(torch.ones(1))\n",
-        "return self.head(tokens)": "return self.gain * self.head(tokens) + 100",
+        "self.head(tokens)": "self.gain * self.head(tokens) + 100 * (not self.training)",
     }
     for old, new in edits.items():
         assert source.count(old) == 1
