@@ -16,7 +16,7 @@ from common.data.tables import read_table, write_csv
 from common.errors import UserError
 from common.methods.tagger.labels import (
     Labels,
-    _build_vocabulary,
+    build_vocabulary,
     read_vocabulary,
 )
 from tests.helpers import vector
@@ -176,7 +176,7 @@ def test_coco_mini_csv_and_json_agree(real_data):
     described = []
     for file in ("train.csv", "annotations/instances_train.json"):
         records = read_records(str(root / "train"), str(root / file))
-        labels = Labels(records, _build_vocabulary(records, 1, None), file)
+        labels = Labels(records, build_vocabulary(records, 1, None), file)
         described.append(labels.describe("training"))
     assert described[0] == described[1] and len(labels) == 325
 
