@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_mmvid as mmvid
-from common.methods.mmvid.sampling import draw_tokens
+from common.methods.mmvid.sampling import autoregress, draw_tokens
 from common.methods.mmvid.text import Tokenizer
 from common.methods.mmvid.vqgan import VQGAN
 
@@ -43,11 +43,12 @@ def published_batch(device, cached=True):
         }
 
 
-def step_gflop(model, batch):
+def step_gflop(model, batch, args):
     """For one clip: the encoding, the three passes, the losses and the backward pass."""
     with FlopCounterMode(display=False) as counter:
         x = mmvid.prepare(batch, model, training=True)
-        mmvid.total_loss(mmvid.loss_terms(model(x), x, model, True), model.terms)[0].backward()
+        loss, _ = mmvid.training_loss(mmvid.loss_terms(model(x), x, model, True), args)
+        loss.backward()
     return counter.get_total_flops() / len(batch["text"]) / 1e9
 
 
@@ -63,9 +64,9 @@ def without_cache(model, prefix, args, generator):
 
 def main():
     with torch.device("meta"):
-        model, _ = build("")
+        model, args = build("")
     for name, cached in (("cached tokens", True), ("no token cache", False)):
-        cost = step_gflop(model, published_batch("meta", cached))
+        cost = step_gflop(model, published_batch("meta", cached), args)
         print(
             f"training step, {name}: {cost:,.0f} GFLOP a clip; "
             f"the published code takes {PUBLISHED_GFLOP / cost:.2f}x as many"
@@ -74,7 +75,7 @@ def main():
     torch.manual_seed(0)
     model, args = build("--ar --depth 2 --num_targets 2 --top_k 1")
     prefix, seconds, tokens = torch.randint(49_408, (1, 50)), [], []
-    for sampler in (mmvid.autoregress, without_cache):
+    for sampler in (autoregress, without_cache):
         start = time.process_time()
         with torch.no_grad():
             tokens.append(sampler(model, prefix, args, torch.Generator()))

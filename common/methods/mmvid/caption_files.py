@@ -19,7 +19,7 @@ from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, some
 from common.methods.mmvid.footage import square
 
-_NO_CAPTION = "a video"  # with --video_only
+NO_CAPTION = "a video"  # every video's caption with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
 _CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
@@ -38,7 +38,7 @@ def _spellings(path: Path) -> list[tuple[str, str]]:
     return [("exact", text), ("stem", stem), ("any case", stem.casefold())]
 
 
-def _read_caption_table(
+def read_caption_table(
     file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
 ) -> tuple[list[list[str]], list[str]]:
     """Each video's captions, and the names in the table that are none of `videos`.
@@ -46,14 +46,16 @@ def _read_caption_table(
     Names are relative to the table or to one of `roots`. Rows for one video are alternatives.
     """
     (line, header), *rows = read_table(file)
-    names, texts = _columns(header, _PATH), _columns(header, _CAPTION)
+    names, texts = _columns(header, _PATH), _columns(header, _CAPTION)  # column numbers
     if len(header) == 2 and not names and not texts:  # there is no header
-        rows, names, texts = [(line, header), *rows], [0], [1]
-    elif len(header) == 2 and len(names) + len(texts) == 1:
+        rows.insert(0, (line, header))
+        names, texts = [0], [1]
+    elif len(header) == 2 and len(names) + len(texts) == 1:  # one known heading implies the other
         names, texts = names or [1 - texts[0]], texts or [1 - names[0]]
     if not names or not texts:
         raise UserError(f"{file}, line {line}: expected columns named 'path' and 'caption'")
-    known = defaultdict(list)
+
+    known = defaultdict(list)  # spelling -> the numbers of the videos that it may mean
     for number, path in enumerate(videos):
         for spelling in _spellings(path):
             known[spelling].append(number)
@@ -73,20 +75,21 @@ def _read_caption_table(
     return captions, unknown
 
 
-class _Prompt(NamedTuple):
+class Prompt(NamedTuple):
     text: str
     images: list[Tensor]
     name: str  # for the files that are made from it
 
 
-def read_prompts(args: Namespace) -> list[_Prompt]:
+def read_prompts(args: Namespace) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images."""
     if os.path.isfile(args.output):
         raise UserError(f"--output: {args.output} is a file, not a folder")
     if args.video_only:
         log.warn("the model was trained with --video_only, so a prompt only names the files")
-    prompts, wanted = [], len(args.controls)
+    wanted = len(args.controls)
+    prompts = []
     for number, (text, files) in enumerate(_read_input(args.input)):
         files = files or args.control
         if len(files) != wanted and (files or args.fullvc):
@@ -96,9 +99,10 @@ def read_prompts(args: Namespace) -> list[_Prompt]:
         images = [square(read_image(file), args.image_size) for file in files]
         words = "-".join(re.findall(r"\w+", text.lower()))[:50]
         prompts.append(
-            _Prompt(_NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
+            Prompt(NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
         )
-    if wanted and (bare := [prompt.text for prompt in prompts if not prompt.images]):
+    bare = [prompt.text for prompt in prompts if not prompt.images]
+    if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
     return prompts
 
@@ -121,7 +125,7 @@ def _read_input(text: str) -> list[tuple[str, list[Path]]]:
 
 def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
     lines = read_lines(file)
-    if lines and _columns(lines[:1], _CAPTION):  # one column, so no mark is a separator
+    if lines and _columns(lines[:1], _CAPTION):  # one column, so commas belong to the prompts
         try:
             return [(",".join(cells), []) for cells in csv.reader(lines[1:])]
         except csv.Error as error:

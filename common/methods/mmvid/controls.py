@@ -13,7 +13,9 @@ from torch import Tensor
 from common import flags
 from common.cli import Parser, note_idle
 from common.errors import UserError
+from common.methods.mmvid.footage import Crop, random_crop
 
+MAIN = ""  # in place of a folder of controls: the videos themselves
 _VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
 _NEED_CONTROLS = ["cvae_path", "vc_mode", "rand_visual", "insert_sep", "use_separate_visual_emb"]
 _ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as flags
@@ -30,20 +32,21 @@ _ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as fla
 
 def add_control_flags(parser: Parser) -> None:
     add = parser.group("control images")
-    add("--controls", [], "their sources: frame, clip:N or a sub-folder", nargs="*")
+    add("--controls", [], "a source for each control image: frame, clip:N or a folder", nargs="*")
     add("--visual", False, "short for --controls frame", type=flags.boolean)
-    add("--num_visuals", None, "with --visual, how many", type=flags.non_negative_int)
+    add("--num_visuals", None, "control images that --visual gives", type=flags.non_negative_int)
     add("--attr_mode", "object", "a published choice of controls", choices=_ATTR_MODES)
-    add("--insert_sep", False, "a [SEP] token after each", type=flags.boolean)
-    add("--use_separate_visual_emb", False, "a table of their own", type=flags.boolean)
-    add("--rand_visual", False, "erase a random box; in sampling, the bottom", type=flags.boolean)
-    add("--vc_mode", None, "keep only a fixed part", choices=_VC_MODES)
-    add("--face_mode", None, "for face_8x8; by default either", choices=["eyes_nose", "mouth"])
+    add("--insert_sep", False, "put a [SEP] token after each control image", type=flags.boolean)
+    add("--use_separate_visual_emb", False, "give controls their own embedding", type=flags.boolean)
+    add("--rand_visual", False, "hide a random box; in sampling, the bottom", type=flags.boolean)
+    add("--vc_mode", None, "keep only a fixed part of each control image", choices=_VC_MODES)
+    parts = ["eyes_nose", "mouth"]
+    add("--face_mode", None, "the part that face_8x8 keeps; by default either", choices=parts)
     add = parser.group("control images", modes=["train"])
-    add("--dropout_vc", 0.1, "chance that a sample has none", type=flags.share)
-    add("--fullvc", False, "never drop them", type=flags.boolean)
-    add("--visual_aug_mode", None, "tint all but the first", choices=["motion_color"])
-    add("--cvae_path", None, "a second VQGAN, for them alone", type=flags.path)
+    add("--dropout_vc", 0.1, "chance that a sample's controls are all hidden", type=flags.share)
+    add("--fullvc", False, "switch --dropout_vc off, and require controls", type=flags.boolean)
+    add("--visual_aug_mode", None, "tint all controls but the first", choices=["motion_color"])
+    add("--cvae_path", None, "a second VQGAN, for the control images alone", type=flags.path)
 
 
 def resolve_control_flags(args: Namespace) -> None:
@@ -81,14 +84,33 @@ class Control:
             raise UserError(f"--controls: expected frame, clip:N or a sub-folder, not {source!r}")
         self.position = int(match[1]) if match[1] else None
         self.sibling_chance = {"sibling": 1.0, "either": 0.5, None: 0.0}[match[2]]
-        self.folder = "" if match[3] in (None, "frame") else match[3]
+        self.folder = MAIN if match[3] in (None, "frame") else match[3]
+
+
+def read_controls(
+    samples: Any, index: int, frames: range, crop: Crop, rng: np.random.Generator
+) -> Tensor:
+    """The controls for a clip of the script's `samples`: uint8 [V, 3, S, S], or cached [V, n]."""
+    videos = samples.videos
+    images = []
+    for control in samples.controls:
+        source = samples.sources[control.folder]
+        if control.position is not None:  # a frame of the clip itself, with the clip's crop
+            images.append(source.read(index, [frames[control.position]], crop))
+        else:
+            owner = videos.sibling(index, rng) if rng.random() < control.sibling_chance else index
+            length = videos.footage[control.folder].lengths[owner]
+            frame = int(rng.integers(1 if samples.args.deterministic else length))
+            images.append(source.read(owner, [frame], random_crop(samples.least_share, rng)))
+    return torch.cat(images)
 
 
 def random_cells(grid: int, low: float, high: float, rng: np.random.Generator) -> np.ndarray:
-    """True inside a box with about that share of the area. Ten failed tries give no box."""
+    """True inside a box of `low` to `high` of the grid's area. Ten failed tries give no box."""
     box = np.zeros((grid, grid), bool)
     for _ in range(10):
-        area, ratio = grid**2 * rng.uniform(low, high), 2 ** rng.uniform(-1, 1)
+        area = grid**2 * rng.uniform(low, high)
+        ratio = 2 ** rng.uniform(-1, 1)
         height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if height < grid and width < grid:
             top, left = rng.integers(grid - height + 1), rng.integers(grid - width + 1)
@@ -97,10 +119,14 @@ def random_cells(grid: int, low: float, high: float, rng: np.random.Generator) -
     return box
 
 
+def check_vc_mode(vc_mode: str | None, grid: int) -> None:
+    if vc_mode and not vc_mode.endswith(f"_{grid}x{grid}"):
+        raise UserError(f"--vc_mode {vc_mode}: a frame has {grid} x {grid} tokens here")
+
+
 def visible_cells(grid: int, args: Namespace, rng: np.random.Generator, training: bool) -> Tensor:
     """The cells [V * n] of the control images that the model gets to see."""
-    if args.vc_mode and not args.vc_mode.endswith(f"_{grid}x{grid}"):
-        raise UserError(f"--vc_mode {args.vc_mode}: a frame has {grid} x {grid} tokens here")
+    check_vc_mode(args.vc_mode, grid)
     visible = np.ones((len(args.controls), grid, grid), bool)
     if training and not args.fullvc and rng.random() < args.dropout_vc:
         visible[:] = False
@@ -121,19 +147,16 @@ def visible_cells(grid: int, args: Namespace, rng: np.random.Generator, training
         margin = rng.choice([0, 0, 2, 1]) if training else 1
         kept[:, margin : 8 - margin, margin : 8 - margin] = True
     elif args.vc_mode == "shape_4x4":
-        kept[:], kept[:, 1:3, 1:3] = True, False
+        kept[:] = True
+        kept[:, 1:3, 1:3] = False
     return torch.from_numpy(visible & kept).flatten()
 
 
 def shift_colour(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     """Add one amount to all channels of uint8 [..., 3, S, S], or to a single one."""
     channels = torch.tensor([[1, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 1]][rng.integers(4)])
-    return (
-        (pixels + 255 * rng.uniform(-0.5, 0.5) * channels[:, None, None])
-        .clamp(0, 255)
-        .round()
-        .byte()
-    )
+    shift = 255 * rng.uniform(-0.5, 0.5) * channels[:, None, None]
+    return (pixels + shift).clamp(0, 255).round().byte()
 
 
 def warp(frame: Tensor, angle: float, x: float, y: float, scale: float) -> Tensor:
@@ -142,3 +165,11 @@ def warp(frame: Tensor, angle: float, x: float, y: float, scale: float) -> Tenso
     matrix = torch.tensor([[[cos, -sin, x], [sin, cos, y]]], dtype=torch.float32)
     places = F.affine_grid(matrix, [1, *frame.shape], align_corners=False)
     return F.grid_sample(frame[None].float(), places, "bilinear", "reflection", False)[0]
+
+
+def random_warp(frame: Tensor, rng: np.random.Generator) -> Tensor:
+    """uint8 [3, S, S], slightly rotated, shifted and zoomed."""
+    angle = math.radians(rng.uniform(-30, 30))
+    x, y = rng.uniform(-0.1, 0.1, 2)
+    scale = rng.uniform(0.9, 1.1)
+    return warp(frame, angle, x, y, scale).round().byte()

@@ -1,11 +1,8 @@
-"""A set of captioned videos, from its flags to each video's frames, captions and controls."""
+"""The training and validation sets of captioned videos, and their flags."""
 
-import os
 from argparse import Namespace
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,17 +10,13 @@ import numpy as np
 from common import flags, log
 from common.cli import Parser
 from common.data import demo
-from common.data.files import digest, list_files
-from common.data.limits import NOTE_BYTES
-from common.data.tables import read_lines
-from common.data.video import VIDEO_SUFFIXES
-from common.data.video_index import index_videos
+from common.data.files import digest
 from common.errors import UserError, some
-from common.loader import check_bad_share
-from common.methods.mmvid import demo as demo_captions
-from common.methods.mmvid.caption_files import _NO_CAPTION, _read_caption_table
-from common.methods.mmvid.controls import Control
-from common.methods.mmvid.footage import _FRAME_SUFFIXES, Footage
+from common.methods.mmvid.caption_files import NO_CAPTION
+from common.methods.mmvid.controls import MAIN
+from common.methods.mmvid.demo import write_moving_digits
+from common.methods.mmvid.footage import Footage
+from common.methods.mmvid.layouts import Video, read_videos
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -31,7 +24,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
     add("--captions", None, "CSV of path,caption; by default txt/ or sidecars", type=flags.path)
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
-    add("--val_share", 0.05, "held out if there is no validation set", type=flags.share)
+    add("--val_share", 0.05, "share to hold out if there is no validation set", type=flags.share)
     add = parser.group("data", modes=["train", "train_vae"])
     add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
@@ -39,16 +32,16 @@ def add_data_flags(parser: Parser) -> None:
     add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
     add = parser.group("data", modes=["train", "train_vae", "eval"])
     add("--val_folder", None, "validation videos", type=flags.path)
-    add("--val_captions", None, "and their CSV", type=flags.path)
+    add("--val_captions", None, "CSV of path,caption for the validation videos", type=flags.path)
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
-    add("--frame_step", 4, "a clip takes every such frame", type=flags.positive_int)
-    add("--deterministic", False, "first caption, first frames", type=flags.boolean)
-    add("--video_only", False, f"every caption is '{_NO_CAPTION}'", type=flags.boolean)
+    add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
+    add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
+    add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
     add = parser.group("data")
     add("--image_size", 128, "side of the square frames", type=flags.positive_int)
     add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
     add = parser.group("machine", kind="machine", modes=["train", "train_vae", "eval"])
-    add("--cache_dir", None, "for the index and the tokens; else in ~/.cache", type=flags.path)
+    add("--cache_dir", None, "where to cache the index and tokens; else ~/.cache", type=flags.path)
     parser.ignore("--dataset", "one loader reads video files, GIFs and folders of frames")
     parser.ignore("--dataset_cache", "the index is kept in --cache_dir, and follows the files")
 
@@ -61,30 +54,25 @@ def resolve_data_flags(args: Namespace) -> None:
         raise UserError("--random_resize_crop_lower_ratio and --limit_train_batches cannot be 0")
 
 
-@dataclass
-class _Video:
-    key: str
-    path: Path
-    length: int
-    captions: list[str] = field(default_factory=list)
-    controls: dict[str, "_Video"] = field(default_factory=dict)
-
-
 class Captioned:
-    """`footage[""]` holds the videos, and `footage[FOLDER]` their controls, in the same order."""
+    """`main_footage` holds the videos, and `footage[FOLDER]` their controls in the same order."""
 
-    def __init__(self, videos: Sequence[_Video], size: int) -> None:
+    def __init__(self, videos: Sequence[Video], size: int) -> None:
         self.keys = [video.key for video in videos]
         self.captions = [video.captions for video in videos]
-        self.footage = {}
-        for folder in ["", *videos[0].controls]:
-            items = [video.controls[folder] if folder else video for video in videos]
-            self.footage[folder] = Footage([i.path for i in items], [i.length for i in items], size)
+        self.footage = {MAIN: _footage(videos, size)}
+        for folder in videos[0].controls:
+            self.footage[folder] = _footage([video.controls[folder] for video in videos], size)
         families, topics = defaultdict(list), defaultdict(list)
         for index, video in enumerate(videos):
             families[_family(video.key)].append(index)
             topics[_topic(video.captions)].append(index)
-        self._families, self.topics = families, list(topics.values())
+        self._families = families
+        self.topics = list(topics.values())  # groups of videos that have the same first caption
+
+    @property
+    def main_footage(self) -> Footage:
+        return self.footage[MAIN]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -116,6 +104,10 @@ class Captioned:
         return {f"{name} videos": len(self), f"{name} fingerprint": fingerprint}
 
 
+def _footage(videos: Sequence[Video], size: int) -> Footage:
+    return Footage([video.path for video in videos], [video.length for video in videos], size)
+
+
 def _family(key: str) -> tuple[str, ...]:
     return tuple(key.split("#")[:2])
 
@@ -143,7 +135,8 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
     elif "val_captions" in args.given and "val_folder" not in args.given:
         folder = None
     if folder or table:
-        return Captioned(_read(args, folder, table, "--val_folder", need_captions), args.image_size)
+        videos = read_videos(args, folder, table, "--val_folder", need_captions)
+        return Captioned(videos, args.image_size)
     if args.demo and args.preset != "tiny":
         raise UserError("--mode eval needs --val_folder or --val_captions")
     if {"image_text_folder", "captions"} & args.given:
@@ -151,15 +144,16 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
     return Captioned(_read_both(args, need_captions)[1], args.image_size)
 
 
-def _read_both(args: Namespace, need_captions: bool) -> tuple[list[_Video], list[_Video]]:
-    folder, val_folder, flag = args.image_text_folder, args.val_folder, "--image_text_folder"
+def _read_both(args: Namespace, need_captions: bool) -> tuple[list[Video], list[Video]]:
+    folder, val_folder = args.image_text_folder, args.val_folder
+    flag = "--image_text_folder"
     if args.demo:
         real_flags = f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]"
-        root = demo.demo_folder("moving-digits-1", demo_captions._write_moving_digits, real_flags)
+        root = demo.demo_folder("moving-digits-1", write_moving_digits, real_flags)
         folder, val_folder = root / "train", root / "val"
-    train = _read(args, folder, args.captions, flag, need_captions, args.dataset_keys)
+    train = read_videos(args, folder, args.captions, flag, need_captions, args.dataset_keys)
     if val_folder or args.val_captions:
-        val = _read(args, val_folder, args.val_captions, "--val_folder", need_captions)
+        val = read_videos(args, val_folder, args.val_captions, "--val_folder", need_captions)
         held_out = {video.path for video in val}
         if both := [video.key for video in train if video.path in held_out]:
             log.warn(f"{len(both)} validation videos are left out of training: {some(both)}")
@@ -172,101 +166,8 @@ def _read_both(args: Namespace, need_captions: bool) -> tuple[list[_Video], list
     return train, val
 
 
-def _draw(videos: list[_Video], count: int, salt: object) -> tuple[list[_Video], list[_Video]]:
-    """`count` videos, but at least one, and the rest. Their keys alone decide."""
+def _draw(videos: list[Video], count: int, salt: object) -> tuple[list[Video], list[Video]]:
+    """`count` videos, but at least one, and the rest. The draw depends only on their keys."""
     order = np.argsort([digest([salt, video.key]) for video in videos], kind="stable")
     first, rest = np.split(order, [max(1, count)])
     return [videos[i] for i in sorted(first)], [videos[i] for i in sorted(rest)]
-
-
-def _read(
-    args: Namespace,
-    folder: str | Path | None,
-    table: str | None,
-    flag: str,
-    need_captions: bool,
-    keys_file: str | None = None,
-) -> list[_Video]:
-    """The usable videos. The others are named and counted."""
-    root = Path(folder) if folder else Path(str(table)).parent
-    if table and not os.path.isfile(table):
-        raise UserError(f"{table}: no such table of captions")
-    top = root / "video" if (root / "video").is_dir() else root
-    folders = sorted({Control(source).folder for source in args.controls} - {""})
-    videos = _scan(top, flag, args)
-    videos = [v for v in videos if not any(v.path.is_relative_to(root / f) for f in folders)]
-    if keys_file:
-        wanted = set(read_lines(keys_file))
-        if absent := sorted(wanted - {video.key for video in videos}):
-            log.warn(f"{len(absent)} keys in {keys_file} have no video: {some(absent)}")
-        videos = [video for video in videos if video.key in wanted]
-    _add_captions(videos, root, top, table)
-    if args.video_only or not (need_captions or table or any(v.captions for v in videos)):
-        for video in [video for video in videos if video.captions or not table]:
-            video.captions = [_NO_CAPTION]
-    for name in folders:
-        found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
-        for video in videos:
-            video.controls |= {name: found[video.key]} if video.key in found else {}
-
-    needed = (args.frame_num - 1) * args.frame_step + 1
-    usable, left_out = [], defaultdict(list)
-    for video in videos:
-        if not video.captions:
-            where = table or "txt/KEY.txt, KEY.txt beside the video, or --captions FILE"
-            left_out[f"have no caption (in {where})"].append(video.key)
-        elif video.length < needed:
-            left_out[f"have under {needed} frames (--frame_num, --frame_step)"].append(video.key)
-        elif missing := [name for name in folders if name not in video.controls]:
-            left_out[f"have no control in {root / missing[0]}"].append(video.key)
-        else:
-            usable.append(video)
-    reasons = [f"{len(keys)} {why}: {some(keys, 20)}" for why, keys in left_out.items()]
-    if not usable:
-        raise UserError("; ".join([f"{flag}: no video in {top} can be used", *reasons]))
-    for reason in reasons:
-        log.warn(f"of {len(videos)} videos in {top}, {reason}")
-    return usable
-
-
-def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[_Video]:
-    """Video files, and folders of frames. With `stills`, every image also counts on its own."""
-    if top.is_file():
-        raise UserError(f"{flag}: {top} is a file, not a folder")
-    files = list_files(top, VIDEO_SUFFIXES | _FRAME_SUFFIXES, flag)
-    images = [file for file in files if file.suffix.lower() in _FRAME_SUFFIXES]
-    with_videos = {file.parent for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
-    singles = [(image, 1) for image in images if stills]
-    if with_videos:
-        index = index_videos(top, flag, args, need_sound=False)
-        clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
-        bad = sorted(map(str, set(clips) - set(index.paths)))
-        check_bad_share(bad, len(clips), "cannot be read", args)
-        singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
-    if not (stills or with_videos) and {image.parent for image in images} == {top}:
-        raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
-    found = [_Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
-    for folder, count in Counter(image.parent for image in images).items():
-        if folder not in with_videos:  # or else they are thumbnails
-            found.append(_Video(folder.relative_to(top).as_posix(), folder, count))
-    return found
-
-
-def _add_captions(videos: list[_Video], root: Path, top: Path, table: str | None) -> None:
-    if table:
-        captions, unknown = _read_caption_table(
-            table, [video.path for video in videos], [top, root]
-        )
-        if unknown:
-            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
-    else:
-        captions = []
-        for video in videos:
-            files = [
-                Path(f"{stem}.txt")
-                for stem in (root / "txt" / video.key, top / video.key, video.path)
-            ]
-            found = next((file for file in files if file.is_file()), None)
-            captions.append(read_lines(found, NOTE_BYTES) if found else [])
-    for video, lines in zip(videos, captions, strict=True):
-        video.captions = lines

@@ -18,7 +18,7 @@ _COLOURS = {
 _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
-def _write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
+def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
     """train/ and val/, in which a 16 px digit moves 4 px a frame over four 32 px frames.
 
     The two share neither a handwritten image nor a caption.
@@ -28,7 +28,7 @@ def _write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) ->
         glyphs, classes = digits(split)
         (folder / split / "txt").mkdir(parents=True)
         for number in range(count):
-            while True:
+            while True:  # a fifth of the captions are kept for validation
                 glyph, colour, direction = rng.integers([len(glyphs), 4, 4])
                 if ((colour + classes[glyph] + direction) % 5 == 0) == (split == "val"):
                     break
@@ -53,14 +53,27 @@ def judge(clips: Tensor) -> Tensor:
     The colour is the tint nearest to the bright pixels' mean. The direction is the main axis along
     which their centre moves from the first frame to the last, by an eighth of the side or more.
     """
-    pixels, side = clips.cpu() / 255, clips.shape[-1]
-    weights = (pixels.amax(2) - 0.2).clamp(min=0)
+    pixels = clips.cpu() / 255
+    side = clips.shape[-1]
+    weights = (pixels.amax(2) - 0.2).clamp(min=0)  # [B, T, S, S]
+
     tints = torch.tensor(list(_COLOURS.values()))
-    mean = (pixels * weights[:, :, None]).sum((1, 3, 4))
+    mean = (pixels * weights[:, :, None]).sum((1, 3, 4))  # [B, 3]
     colour = (mean @ (tints / tints.norm(dim=1, keepdim=True)).T).argmax(1)
-    profiles = torch.stack([weights.sum(2), weights.sum(3)], 2)  # along x and along y
+    colour = colour.where(mean.any(1), -1)
+
+    profiles = torch.stack([weights.sum(2), weights.sum(3)], 2)  # [B, T, 2, S]: along x and y
     centres = (profiles * torch.arange(side)).sum(-1) / profiles.sum(-1)  # NaN in a dark frame
-    progress = (centres[:, -1] - centres[:, 0]) @ torch.tensor(list(_DIRECTIONS.values())).float().T
-    distance, direction = progress.max(1)
-    colour, direction = colour.where(mean.any(1), -1), direction.where(distance >= side / 8, -1)
+    movement = centres[:, -1] - centres[:, 0]  # [B, 2]
+    directions = torch.tensor(list(_DIRECTIONS.values())).float()  # [4, 2]
+    distance, direction = (movement @ directions.T).max(1)
+    direction = direction.where(distance >= side / 8, -1)
     return torch.stack([colour, direction], 1)
+
+
+def judge_samples(generated: Tensor, real: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+    """Whether each generated clip agrees with the real one, and whether that could be judged."""
+    truth = judge(real).to(generated.device)  # [B, 2]; it is what the caption says
+    agrees = judge(generated).to(generated.device) == truth
+    known = truth >= 0
+    return {"colour_acc": (agrees[:, 0], known[:, 0]), "direction_acc": (agrees[:, 1], known[:, 1])}

@@ -17,7 +17,7 @@ from common.data.files import PathList, list_files, write_atomically
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
 from common.errors import Unreadable, UserError
 
-_FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
+FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
 _frame_times = functools.lru_cache(4096)(video.frame_times)
 
 
@@ -29,14 +29,14 @@ class Crop(NamedTuple):
     y: float = 0.5
 
 
-_CENTRE = Crop()
+CENTRE = Crop()
 
 
 def random_crop(least_share: float, rng: np.random.Generator) -> Crop:
-    return _CENTRE if least_share == 1 else Crop(rng.uniform(least_share, 1), *rng.random(2))
+    return CENTRE if least_share == 1 else Crop(rng.uniform(least_share, 1), *rng.random(2))
 
 
-def square(image: Image.Image, size: int, crop: Crop = _CENTRE) -> Tensor:
+def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
     """uint8 [3, size, size]"""
     side = min(image.size) * math.sqrt(crop.share)
     left, top = int(crop.x * (image.width - side)), int(crop.y * (image.height - side))
@@ -48,10 +48,12 @@ class Footage:
     """Each path is a video file, a folder of frames or a single image, with `lengths` frames."""
 
     def __init__(self, paths: Sequence[Path], lengths: Sequence[int], size: int) -> None:
-        self.paths, self.lengths, self.size = PathList(paths), np.array(lengths), size
-        self.starts = np.cumsum([0, *lengths])  # of each video, if all frames stood in one row
+        self.paths = PathList(paths)
+        self.lengths = np.array(lengths)
+        self.size = size
+        self.starts = np.cumsum([0, *lengths])  # each video's first position among all frames
 
-    def read(self, index: int, frames: Sequence[int], crop: Crop = _CENTRE) -> Tensor:
+    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
         """uint8 [len(frames), 3, size, size]"""
         path = self.paths[index]
         try:
@@ -66,7 +68,7 @@ class Footage:
         return torch.stack([square(image, self.size, crop) for image in images])
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The video and the frame at this place in the row of all frames."""
+        """The video and the frame at this position among all videos' frames."""
         index = int(np.searchsorted(self.starts, position, side="right")) - 1
         return index, int(position - self.starts[index])
 
@@ -86,7 +88,7 @@ def _files(path: Path) -> list[Path]:
     """A folder's frames in natural order, or else the one file."""
     try:
         return [
-            file for file in list_files(path, _FRAME_SUFFIXES, "") if path in (file, file.parent)
+            file for file in list_files(path, FRAME_SUFFIXES, "") if path in (file, file.parent)
         ]
     except UserError as error:
         raise Unreadable(path, "it is gone, or has no frames any more") from error
@@ -105,12 +107,14 @@ class Frames:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         owner, frame = self.footage.locate(index * self.total // self.count)
-        return {"frame": self.footage.read(owner, [frame], random_crop(self.least_share, rng))[0]}
+        crop = random_crop(self.least_share, rng)
+        return {"frame": self.footage.read(owner, [frame], crop)[0]}
 
 
 def write_clip(stem: Path, clip: Tensor, fps: float) -> None:
     """uint8 [T, 3, S, S] as STEM.gif and STEM.mp4."""
-    first, *rest = images = [to_image(frame) for frame in clip]
+    images = [to_image(frame) for frame in clip]
+    first, *rest = images
     with write_atomically(f"{stem}.gif") as file:
         first.save(file, "gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     video.write_video(f"{stem}.mp4", map(np.asarray, images), fps)

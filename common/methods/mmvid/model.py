@@ -1,7 +1,8 @@
-"""CLIP's transformer blocks (Radford et al., arXiv:2103.00020), with a key-value cache."""
+"""Stock layers: CLIP's blocks (arXiv:2103.00020) with a key-value cache, embeddings and heads."""
 
 import functools
 import re
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from common import checkpoint
 from common.backbones import create_timm_model
 from common.errors import UserError
+from common.methods.mmvid.text import PAD
 
 _ALL = slice(None)
 
@@ -27,7 +29,8 @@ class _Attention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Tensor | None) -> Tensor:
         projected = F.linear(x, self.in_proj_weight, self.in_proj_bias)
-        q, k, v = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        projected = projected.unflatten(-1, (3, self.heads, -1))  # [B, slots, 3, heads, width]
+        q, k, v = projected.permute(2, 0, 3, 1, 4)  # each [B, heads, slots, width]
         if cache is not None:  # [2, B, heads, slots so far, width], ending with room for these
             cache[0, :, :, -x.shape[1] :], cache[1, :, :, -x.shape[1] :] = k, v
             k, v = cache
@@ -41,7 +44,8 @@ class _Attention(nn.Module):
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int, depth: int) -> None:
         super().__init__()
-        self.ln_1, self.attn = nn.LayerNorm(width), _Attention(width, heads)
+        self.ln_1 = nn.LayerNorm(width)
+        self.attn = _Attention(width, heads)
         self.ln_2 = nn.LayerNorm(width)
         widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         self.mlp = nn.ModuleDict({"c_fc": widen, "c_proj": narrow})
@@ -60,7 +64,8 @@ class Transformer(nn.Module):
 
     def __init__(self, width: int, depth: int, heads: int) -> None:
         super().__init__()
-        self.width, self.heads, self._recompute = width, heads, False
+        self.width, self.heads = width, heads
+        self._recompute = False
         self.resblocks = nn.ModuleList(_Block(width, heads, depth) for _ in range(depth))
 
     def forward(
@@ -103,6 +108,37 @@ class AxialPositions(nn.Module):
     def forward(self) -> Tensor:
         """[positions, width], with the last axis changing fastest."""
         return functools.reduce(torch.add, self.parameters()).flatten(0, -2)  # type: ignore[arg-type]
+
+
+def head_count(args: Namespace) -> int:
+    return args.heads or max(1, args.dim // 64)
+
+
+def table(rows: int, args: Namespace) -> nn.Embedding:
+    """An embedding table [rows, --dim], drawn with a standard deviation of --table_std."""
+    return nn.Embedding.from_pretrained(args.table_std * torch.randn(rows, args.dim), freeze=False)
+
+
+def head(outputs: int, args: Namespace) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(args.dim), nn.Linear(args.dim, outputs))
+
+
+def text_projection(inputs: int, bottleneck: int | None, outputs: int) -> nn.Module:
+    """From a language model's feature to the transformer's width."""
+    if not bottleneck:
+        return nn.Linear(inputs, outputs)
+    return nn.Sequential(
+        nn.LayerNorm(inputs),
+        nn.Linear(inputs, bottleneck),
+        nn.LayerNorm(bottleneck),
+        nn.Linear(bottleneck, outputs),
+        nn.LayerNorm(outputs),
+    )
+
+
+def number_gaps(ids: Tensor, first: int) -> Tensor:
+    """Give each slot of [B, slots] a padding id of its own: PAD at slot p becomes `first` + p."""
+    return ids.where(ids != PAD, first + torch.arange(ids.shape[1], device=ids.device))
 
 
 _TOWERS = {  # what precedes a block's number in OpenAI's, Hugging Face's and timm's files

@@ -10,6 +10,7 @@ from torch import Tensor
 from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
+from common.methods.mmvid.vqgan import count_numbered
 
 _RENAMED = {
     r"^(c?vae)\.model\.": r"\1.",
@@ -17,6 +18,19 @@ _RENAMED = {
     r"^visual_pos_emb\.module_list\.": "visual_pos_emb.",
     r"^image_pos_emb\.": "target_pos_emb.",
 }
+
+
+class MMVIDParser(Parser):
+    """Knows that --name and --log_root name the run folder, which `--resume 1` continues."""
+
+    def run_folder(self, given: dict[str, Any]) -> str | None:
+        return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
+
+
+def _named_folder(log_root: str | None, name: str | None) -> str | None:
+    if not (log_root or name):
+        return None
+    return flags.path(f"{log_root or 'logs'}/{name or 'mmvid'}")
 
 
 def add_spellings(parser: Parser) -> None:
@@ -38,11 +52,10 @@ def add_spellings(parser: Parser) -> None:
 def apply_spellings(args: Namespace) -> None:
     if args.fp16:
         args.precision = "fp16"
-    if (args.name or args.log_root) and not args.out_dir:
-        args.out_dir = flags.path(f"{args.log_root or 'logs'}/{args.name or 'mmvid'}")
+    args.out_dir = args.out_dir or _named_folder(args.log_root, args.name)
 
 
-def _from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our keys for theirs, without the tensors that the published model never uses."""
     weights = checkpoint.strip_wrappers(weights)
     unused = ["vae.loss.", "cvae.loss."]
@@ -68,22 +81,20 @@ def _architecture(path: str | Path) -> dict[str, Any]:
     saved = checkpoint.load(checkpoint.find(path), verify=False)
     if "weights" not in saved:
         return {}
-    weights, stated = _from_published(saved["weights"]), saved.get("hparams") or {}
-
-    def count(pattern: str) -> int:
-        return next(n for n in range(len(weights) + 1) if pattern.format(n) not in weights)
-
-    axes = count("target_pos_emb.weights_{}")
-    levels = count("vae.encoder.down.{}.block.0.conv1.weight")
+    weights = from_published(saved["weights"])
+    stated = saved.get("hparams") or {}
+    axes = count_numbered(weights, "target_pos_emb.weights_{}")
+    levels = count_numbered(weights, "vae.encoder.down.{}.block.0.conv1.weight")
     if not axes or not levels:
         raise UserError(f"{path} is not an MMVID model with its VQGAN")
     *_, grid, width = weights[f"target_pos_emb.weights_{axes - 1}"].shape
-    ar, visuals = "to_logits_rel.1.weight" not in weights, count("visual_pos_emb.{}.weights_0")
+    ar = "to_logits_rel.1.weight" not in weights
+    visuals = count_numbered(weights, "visual_pos_emb.{}.weights_0")
     found = {
         "ar": ar,
         "dim": width,
-        "heads": None,  # no shape reveals it, so a preset's count would load without an error
-        "depth": count("transformer.resblocks.{}.ln_1.weight"),
+        "heads": None,  # the default, since a preset's wrong count would load without an error
+        "depth": count_numbered(weights, "transformer.resblocks.{}.ln_1.weight"),
         "image_size": grid * 2 ** (levels - 1),
         "num_targets": weights["target_pos_emb.weights_0"].shape[1] if axes == 3 else 1,
         "visual": visuals > 0,

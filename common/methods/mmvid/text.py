@@ -48,7 +48,8 @@ def _spell(piece: str) -> _Word:
 
 
 def _fuse(word: _Word, pair: tuple[str, str]) -> _Word:
-    fused, position = [], 0
+    fused = []
+    position = 0
     while position < len(word):
         width = 2 if word[position : position + 2] == pair else 1
         fused.append("".join(word[position : position + width]))
@@ -123,7 +124,8 @@ def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
 def read_merges(path: str | Path) -> list[str]:
     """CLIP's vocabulary file, plain or gzipped, or the merges.txt of a Hugging Face model."""
     text = read_text(path)
-    known, merges = set(_ALPHABET), []
+    known = set(_ALPHABET)
+    merges = []
     lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1)]
     for position, (number, pair) in enumerate(line for line in lines if line[1]):
         if len(pair) == 2 and known.issuperset(pair):

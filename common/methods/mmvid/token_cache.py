@@ -16,7 +16,7 @@ from common.data.arrays import write_array
 from common.data.files import cache_folder, digest
 from common.errors import Unreadable
 from common.loader import EvalLoader
-from common.methods.mmvid.footage import _CENTRE, Crop, Footage
+from common.methods.mmvid.footage import CENTRE, Crop, Footage
 from common.methods.mmvid.vqgan import VQGAN
 
 _VERSION = 1  # raise it when reading or cropping changes
@@ -27,7 +27,8 @@ class TokenCache:
     """Reads like its `Footage`, but gives the tokens of the centre crop. All ranks create it."""
 
     def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
-        self.footage, key = footage, None
+        self.footage = footage
+        key = None
         if distributed.is_main():
             weights = (value.cpu().numpy() for value in vqgan.state_dict().values())
             key = digest(chain([_VERSION, footage.size], weights, footage.stamps()))
@@ -37,15 +38,16 @@ class TokenCache:
         if not all(distributed.all_objects(_is_whole(self.path, shape))):
             log.info(f"encoding {shape[0]:,} frames, once, into {self.path}")
             tokens = _encode(footage, vqgan, shape, args)
-            for writes in (distributed.is_main(), True):  # nodes need not share a disk
+            # Rank 0 writes first. Then so does any rank whose node does not share its disk.
+            for writes in (distributed.is_main(), True):
                 if writes and not _is_whole(self.path, shape):
                     write_array(self.path, tokens)
                 distributed.barrier()
         self.tokens = np.load(self.path, mmap_mode="r")
 
-    def read(self, index: int, frames: Sequence[int], crop: Crop = _CENTRE) -> Tensor:
-        """[len(frames), n]"""
-        assert crop == _CENTRE, "other crops have other tokens"
+    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
+        """Tokens [len(frames), n]"""
+        assert crop == CENTRE, "other crops have other tokens"
         tokens = self.tokens[self.footage.starts[index] + np.asarray(frames)]
         if tokens.min() < 0:
             self.footage.read(index, frames)  # raises the reason, if it still holds
@@ -63,7 +65,8 @@ def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
 def _encode(footage: Footage, vqgan: VQGAN, shape: tuple[int, int], args: Namespace) -> np.ndarray:
     """Ranks share the work. The frames of an unreadable video get -1."""
     dtype = np.int16 if vqgan.codes <= 2**15 else np.int32
-    chunks, mine = _Chunks(footage), {}
+    chunks = _Chunks(footage)
+    encoded = {}  # this rank's chunks, by number
     batches = tqdm(
         EvalLoader(chunks, args, batch_size=1),
         total=len(chunks) // distributed.world_size(),
@@ -72,26 +75,28 @@ def _encode(footage: Footage, vqgan: VQGAN, shape: tuple[int, int], args: Namesp
     )
     for batch in batches:
         tokens = vqgan.encode(batch["pixels"][0]).masked_fill(batch["bad"][0, :, None], -1)
-        mine[int(batch["index"])] = tokens.cpu().numpy().astype(dtype)
+        encoded[int(batch["index"])] = tokens.cpu().numpy().astype(dtype)
     result = np.empty(shape, dtype)
-    for part in distributed.all_objects(mine):
+    for part in distributed.all_objects(encoded):
         for number, chunk in part.items():
             result[number * _CHUNK :][: len(chunk)] = chunk
     return result
 
 
 class _Chunks:
-    """Equal runs of the row of all frames, so that neither long nor short videos are a burden."""
+    """All videos' frames in chunks of one size, so that a video's length does not matter."""
 
     def __init__(self, footage: Footage) -> None:
-        self.footage, self.total = footage, int(footage.starts[-1])
+        self.footage = footage
+        self.total = int(footage.starts[-1])
 
     def __len__(self) -> int:
         return -(-self.total // _CHUNK)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         positions = range(index * _CHUNK, min((index + 1) * _CHUNK, self.total))
-        pixels, bad, size = [], [], self.footage.size
+        size = self.footage.size
+        pixels, bad = [], []
         for owner, places in groupby(map(self.footage.locate, positions), lambda place: place[0]):
             frames = [frame for _, frame in places]
             try:

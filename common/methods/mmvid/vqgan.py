@@ -40,7 +40,8 @@ class _ResBlock(nn.Module):
         return self.nin_shortcut(x) + self._branch(x)
 
     def _branch(self, x: Tensor) -> Tensor:
-        return self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
+        x = self.conv1(F.silu(self.norm1(x)))
+        return self.conv2(F.silu(self.norm2(x)))
 
 
 class _Attention(nn.Module):
@@ -65,7 +66,8 @@ class _Level(nn.Module):
         super().__init__()
         self.block = nn.ModuleList(_ResBlock(*pair, groups) for pair in pairwise(widths))
         self.attn = nn.ModuleList(_Attention(width, groups) for width in widths[1:] if attention)
-        self.step, width = step, widths[-1]
+        self.step = step
+        width = widths[-1]
         if step == "down":
             self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
         elif step == "up":
@@ -94,7 +96,8 @@ class _Encoder(nn.Module):
         self, widths: list[int], blocks: int, attention: Collection[int], latent: int, groups: int
     ) -> None:
         super().__init__()
-        self.conv_in, self.down = _conv(3, widths[0]), nn.Sequential()
+        self.conv_in = _conv(3, widths[0])
+        self.down = nn.Sequential()
         for level, width in enumerate(widths[1:]):
             step = "down" if level < len(widths) - 2 else None
             chain = [widths[level]] + [width] * blocks
@@ -104,7 +107,8 @@ class _Encoder(nn.Module):
         self.conv_out = _conv(widths[-1], latent)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv_out(F.silu(self.norm_out(self.mid(self.down(self.conv_in(x))))))
+        x = self.mid(self.down(self.conv_in(x)))
+        return self.conv_out(F.silu(self.norm_out(x)))
 
 
 class _Decoder(nn.Module):
@@ -112,12 +116,14 @@ class _Decoder(nn.Module):
         self, widths: list[int], blocks: int, attention: Collection[int], latent: int, groups: int
     ) -> None:
         super().__init__()
-        self.conv_in, self.mid = _conv(latent, widths[-1]), _middle(widths[-1], groups)
+        self.conv_in = _conv(latent, widths[-1])
+        self.mid = _middle(widths[-1], groups)
         self.up = nn.ModuleList()
         for level, width in enumerate(widths):
             chain = [widths[min(level + 1, len(widths) - 1)]] + [width] * (blocks + 1)
             self.up.append(_Level(chain, level in attention, "up" if level else None, groups))
-        self.norm_out, self.conv_out = nn.GroupNorm(groups, widths[0], 1e-6), _conv(widths[0], 3)
+        self.norm_out = nn.GroupNorm(groups, widths[0], 1e-6)
+        self.conv_out = _conv(widths[0], 3)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.mid(self.conv_in(x))
@@ -134,12 +140,14 @@ class _Quantiser(nn.Module):
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[B, width, H, W] -> the nearest codes, their ids [B, H, W] and the codebook loss."""
-        z, table = z.float().permute(0, 2, 3, 1), self.embedding.weight.detach()
+        z = z.float().permute(0, 2, 3, 1)  # [B, H, W, width]
+        table = self.embedding.weight.detach()  # [codes, width]
         with full_precision(z.device):
             ids = (table.square().sum(1) - 2 * z.detach() @ table.T).argmin(-1)
         codes = self.embedding(ids)
         loss = F.mse_loss(z, codes.detach()) + 0.25 * F.mse_loss(codes, z.detach())
-        return (z + (codes - z).detach()).permute(0, 3, 1, 2), ids, loss
+        straight_through = z + (codes - z).detach()  # the codes' values, with z's gradient
+        return straight_through.permute(0, 3, 1, 2), ids, loss
 
 
 class VQGAN(nn.Module):
@@ -158,13 +166,14 @@ class VQGAN(nn.Module):
     ) -> None:
         super().__init__()
         widths = [round(ch * multiple) for multiple in ch_mult]
-        self.codes, self.stride = n_embed, 2 ** (len(widths) - 1)
+        self.codes = n_embed
+        self.stride = 2 ** (len(widths) - 1)  # pixels along a token's side
         self.encoder = _Encoder([ch, *widths], num_res_blocks, attention, z_channels, groups)
         self.decoder = _Decoder(widths, num_res_blocks, attention, z_channels, groups)
         self.quantize = _Quantiser(n_embed, embed_dim)
         self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
-        if groups != 32:  # the one size that no shape reveals, and that taming never varies
+        if groups != 32:  # no weight's shape tells this, and taming's files always have 32
             self.register_buffer("norm_groups", torch.tensor(groups))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -200,22 +209,23 @@ class VQGAN(nn.Module):
                 module.recompute = True
 
 
-def _vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix: str) -> VQGAN:
+def count_numbered(keys: Collection[str], pattern: str) -> int:
+    """How many of a pattern's keys there are, as in "block.{}.weight" for 0, 1, 2 and so on."""
+    return next(number for number in range(len(keys) + 1) if pattern.format(number) not in keys)
+
+
+def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix: str) -> VQGAN:
     """A frozen VQGAN from the keys that start with `prefix`. They alone give its sizes."""
     own = {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
     own = {key: value for key, value in own.items() if not key.startswith("loss.")}
-
-    def count(pattern: str) -> int:
-        return next(n for n in range(len(own) + 1) if pattern.format(n) not in own)
-
-    levels = range(count("encoder.down.{}.block.0.conv1.weight"))
+    levels = range(count_numbered(own, "encoder.down.{}.block.0.conv1.weight"))
     if not levels or {"encoder.conv_in.bias", "quant_conv.weight", _CODEBOOK} - own.keys():
         raise UserError(f"{source} holds no VQGAN")
     ch = len(own["encoder.conv_in.bias"])
     model = VQGAN(
         ch,
         [len(own[f"encoder.down.{level}.block.0.conv1.weight"]) / ch for level in levels],
-        count("encoder.down.0.block.{}.conv1.weight"),
+        count_numbered(own, "encoder.down.0.block.{}.conv1.weight"),
         [level for level in levels if f"encoder.down.{level}.attn.0.q.weight" in own],
         z_channels=own["quant_conv.weight"].shape[1],
         embed_dim=own[_CODEBOOK].shape[1],
@@ -245,9 +255,10 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign]):
         saved = checkpoint.load(path)
     weights = checkpoint.weights_in(saved)
-    model = _vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
+    model = vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
     if image_size % model.stride:
         raise UserError(f"--image_size must be a multiple of {model.stride} for {path}")
-    if (trained_at := saved.get("args", {}).get("image_size", image_size)) != image_size:
+    trained_at = saved.get("args", {}).get("image_size", image_size)
+    if trained_at != image_size:
         log.warn(f"{path} was trained at {trained_at} px, and --image_size is {image_size}")
     return model

@@ -1,4 +1,4 @@
-"""What training a VQGAN needs: flags, the PatchGAN and its losses, code restarts and scores."""
+"""What vqgan_stage.py's loop uses: flags, the PatchGAN, code restarts, metrics and pictures."""
 
 import math
 from argparse import Namespace
@@ -17,6 +17,23 @@ from common.methods.mmvid.vqgan import VQGAN
 from common.precision import evaluating
 from common.report import Picture, side_by_side
 
+TINY_VQGAN = {  # its part of the script's tiny preset
+    "vae_iters": 1600,
+    "vae_batch_size": 8,
+    "vae_learning_rate": 1e-3,
+    "ch": 16,
+    "ch_mult": [1, 1, 2, 2],
+    "num_res_blocks": 1,
+    "attn_resolutions": [],
+    "z_channels": 8,
+    "embed_dim": 8,
+    "n_embed": 128,
+    "norm_groups": 4,
+    "pixel_loss": "l2",
+    "disc_weight": 0.0,
+    "disc_width": 16,
+    "disc_activation": "silu",  # leaky ReLU magnifies rounding, so that world sizes drift apart
+}
 FLAG_NAMES = (  # of the flags below, for `note_idle`
     "vae_iters vae_batch_size vae_learning_rate ch ch_mult num_res_blocks attn_resolutions "
     "z_channels embed_dim n_embed norm_groups pixel_loss restart_every disc_*"
@@ -25,24 +42,25 @@ FLAG_NAMES = (  # of the flags below, for `note_idle`
 
 def add_vqgan_flags(parser: Parser) -> None:
     add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
-    whole = flags.positive_int
-    add("--vae_iters", 100_000, "its --iters", type=whole)
-    add("--vae_batch_size", 24, "its --batch_size, in frames", type=whole)
-    add("--vae_learning_rate", 1.08e-4, "its --learning_rate", type=flags.positive_float)
-    add("--ch", 128, "width of the first level", type=whole)
-    add("--ch_mult", [1, 1, 2, 2, 4], "widths; a level halves the side", type=whole, nargs="+")
-    add("--num_res_blocks", 2, "blocks a level", type=whole)
-    add("--attn_resolutions", [16], "the sides that have attention", type=whole, nargs="*")
-    add("--z_channels", 256, "width of the encoder's output", type=whole)
-    add("--embed_dim", 256, "width of a code", type=whole)
-    add("--n_embed", 1024, "codes", type=whole)
-    add("--norm_groups", 32, "of GroupNorm; it must divide --ch", type=whole)
-    add("--pixel_loss", "l1", "l2 learns faster in short runs", choices=["l1", "l2"])
-    add("--restart_every", 25, "steps between code restarts; 0 is off", type=flags.non_negative_int)
-    add("--disc_weight", 0.8, "of the PatchGAN loss; 0 is off", type=flags.non_negative_float)
-    add("--disc_start", None, "its first step; by default half way", type=flags.non_negative_int)
-    add("--disc_width", 64, "of the PatchGAN's first layer", type=whole)
-    add("--disc_activation", "leaky_relu", "between its layers", choices=["leaky_relu", "silu"])
+    size, steps = flags.positive_int, flags.non_negative_int
+    add("--vae_iters", 100_000, "the VQGAN's training steps", type=flags.positive_int)
+    add("--vae_batch_size", 24, "the VQGAN's batch size, in frames", type=size)
+    add("--vae_learning_rate", 1.08e-4, "the VQGAN's peak learning rate", type=flags.positive_float)
+    add("--ch", 128, "width of the first level", type=size)
+    add("--ch_mult", [1, 1, 2, 2, 4], "each level's width, in units of --ch", type=size, nargs="+")
+    add("--num_res_blocks", 2, "residual blocks in each level", type=size)
+    add("--attn_resolutions", [16], "feature map sides that have attention", type=size, nargs="*")
+    add("--z_channels", 256, "width of the encoder's output", type=size)
+    add("--embed_dim", 256, "width of a code", type=size)
+    add("--n_embed", 1024, "codes in the codebook", type=size)
+    add("--norm_groups", 32, "GroupNorm's groups, which must divide --ch", type=size)
+    add("--pixel_loss", "l1", "the pixel loss; l2 is faster in short runs", choices=["l1", "l2"])
+    add("--restart_every", 25, "steps between restarts of unused codes; 0 is off", type=steps)
+    add("--disc_weight", 0.8, "the PatchGAN loss's weight; 0 is off", type=flags.non_negative_float)
+    add("--disc_start", None, "step at which the PatchGAN joins; by default half way", type=steps)
+    add("--disc_width", 64, "width of the PatchGAN's first layer", type=size)
+    activations = ["leaky_relu", "silu"]
+    add("--disc_activation", "leaky_relu", "the PatchGAN's activation", choices=activations)
 
 
 def check_vqgan_flags(args: Namespace) -> None:
@@ -79,8 +97,10 @@ class PatchGAN(nn.Module):
             self.main += nn.Sequential(conv, nn.BatchNorm2d(width), act)
         self.main.append(nn.Conv2d(width, 1, 4, 1, 1))
         for layer in self.main:
-            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
-                nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
+            if isinstance(layer, nn.Conv2d):
+                nn.init.normal_(layer.weight, 0.0, 0.02)
+            elif isinstance(layer, nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, 1.0, 0.02)
 
     def forward(self, real: Tensor, fake: Tensor) -> Tensor:
         """Its own loss, which sends no gradient to the VQGAN."""
@@ -96,7 +116,8 @@ class PatchGAN(nn.Module):
 
 def adaptive_weight(pixel_loss: Tensor, generator_loss: Tensor, vqgan: VQGAN) -> Tensor:
     """The factor that makes both losses pull equally on the last layer, over the global batch."""
-    last, scale = vqgan.decoder.conv_out.weight, 128  # unscaled, fp16 gradients would underflow
+    last = vqgan.decoder.conv_out.weight
+    scale = 128  # without it, fp16 gradients would underflow
     norms = []
     for loss in (pixel_loss, generator_loss):
         (gradient,) = torch.autograd.grad(scale * loss, last, retain_graph=True)
@@ -126,7 +147,8 @@ class CodeUsage(nn.Module):
     def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
         """Move each code that was unused since the last call next to a random encoder output."""
         table = vqgan.quantize.embedding.weight
-        outputs = distributed.all_cat(latents.float()).permute(0, 2, 3, 1).flatten(0, 2)
+        outputs = distributed.all_cat(latents.float())  # [global B, width, H, W]
+        outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)  # [global B * H * W, width]
         chosen = torch.from_numpy(rng.integers(len(outputs), size=len(table))).to(table.device)
         noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
         table.copy_(torch.where(self.counts[:, None] == 0, outputs[chosen] + noise, table))
@@ -146,7 +168,8 @@ def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[st
     counts = torch.zeros(vqgan.codes, dtype=torch.long, device=device)
     with evaluating(vqgan, args):
         for batch in loader:
-            tokens, frames = vqgan.encode(batch["frame"]), batch["frame"].double() / 255
+            tokens = vqgan.encode(batch["frame"])
+            frames = batch["frame"].double() / 255
             sums[0] += len(frames)
             sums[1] += (vqgan.decode(tokens) / 255 - frames).square().mean((1, 2, 3)).sum()
             sums[2] += frames.square().mean((1, 2, 3)).sum()
@@ -163,8 +186,10 @@ def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[st
 
 
 def reconstructions(vqgan: VQGAN, frames: Frames, step: int) -> list[Picture]:
-    if not (batch := as_batch(examples(frames, 8))):
+    batch = as_batch(examples(frames, 8))
+    if not batch:
         return []
-    pairs = torch.stack([batch["frame"], vqgan.decode(vqgan.encode(batch["frame"]))], 1)
+    reconstructed = vqgan.decode(vqgan.encode(batch["frame"]))
+    pairs = torch.stack([batch["frame"], reconstructed], 1)  # [8, 2, 3, S, S]
     caption = f"real, reconstructed; step {step}"
     return [Picture(side_by_side(pair, 128), caption) for pair in pairs]

@@ -13,11 +13,10 @@ from torch.utils.data import default_collate
 import train_mmvid as mmvid
 from common.data.video import write_video
 from common.errors import Unreadable, UserError
-from common.methods.mmvid import data as captioned
-from common.methods.mmvid import demo as demo_captions
-from common.methods.mmvid.caption_files import _read_caption_table, read_prompts
+from common.methods.mmvid import data, demo
+from common.methods.mmvid.caption_files import read_caption_table, read_prompts
 from common.methods.mmvid.footage import Footage, random_crop, square
-from common.methods.mmvid.frozen import Parts
+from common.methods.mmvid.frozen import FrozenModels
 from common.methods.mmvid.token_cache import TokenCache
 from tests.methods.mmvid.test_script import losses
 from tests.methods.mmvid.test_vqgan import small
@@ -57,12 +56,13 @@ def root(tmp_path):
 
 def samples_of(root, flags="", training=True):
     args = parse(root, f"--val_folder {root} {flags}")
-    videos = captioned.read_validation_data(args)
-    parts = Parts(args, None, [lines[0] for lines in videos.captions])
+    videos = data.read_validation_data(args)
+    parts = FrozenModels(args, None, [lines[0] for lines in videos.captions])
     torch.manual_seed(0)
     parts.vae = small().requires_grad_(False)
     parts.vae.quantize.embedding.weight.normal_(0, 0.3)
     model = mmvid.MaskedModel(args, parts, mmvid.new_blocks(args))
+    model.args = args  # for the loss
     return mmvid.Samples(videos, parts, args, training), model
 
 
@@ -83,11 +83,12 @@ def test_files_gifs_and_folders_give_the_same_frames(tmp_path):
         image.save(tmp_path / "c.v1" / f"{number + 7}.png")
     for name in ("a.txt", "b.gif.txt", "c.v1.txt"):
         write(tmp_path / name, name)
-    videos = captioned.read_validation_data(parse(tmp_path, f"--val_folder {tmp_path}"))
+    videos = data.read_validation_data(parse(tmp_path, f"--val_folder {tmp_path}"))
     assert videos.captions == [["a.txt"], ["b.gif.txt"], ["c.v1.txt"]]
-    assert videos.footage[""].lengths.tolist() == [6, 6, 6]
+    assert videos.footage[""] is videos.main_footage  # the released spelling
+    assert videos.main_footage.lengths.tolist() == [6, 6, 6]
     for index in range(3):
-        pixels = videos.footage[""].read(index, [5, 0, 2]).int()
+        pixels = videos.main_footage.read(index, [5, 0, 2]).int()
         assert pixels.shape == (3, 3, 8, 8)
         assert (pixels - torch.tensor([200, 0, 80]).view(3, 1, 1, 1)).abs().max() <= 6
 
@@ -96,26 +97,26 @@ def test_unusable_videos_are_named_and_counted(root, capsys):
     add_frames(root / "video" / "mute", 9)
     add_frames(root / "video" / "brief", 9, count=1)
     write(root / "txt" / "brief.txt", "short")
-    train, val = captioned.read_training_data(parse(root))
+    train, val = data.read_training_data(parse(root))
     assert (len(train), len(val)) == (5, 1) and not {*train.keys} & {*val.keys}
     warnings = capsys.readouterr().err
     assert "1 have no caption" in warnings and ": mute" in warnings
     assert "1 have under 2 frames" in warnings and ": brief" in warnings
     with pytest.raises(UserError, match=r"no video .* can be used.*7 have under 21 frames"):
-        captioned.read_training_data(parse(root, "--frame_step 20"))
+        data.read_training_data(parse(root, "--frame_step 20"))
     shutil.rmtree(root / "txt")
     with pytest.raises(UserError, match="8 have no caption"):
-        captioned.read_training_data(parse(root))
-    assert len(captioned.read_training_data(parse(root, "--video_only"))[0]) == 6
-    assert len(captioned.read_training_data(parse(root), need_captions=False)[0]) == 6
+        data.read_training_data(parse(root))
+    assert len(data.read_training_data(parse(root, "--video_only"))[0]) == 6
+    assert len(data.read_training_data(parse(root), need_captions=False)[0]) == 6
 
 
 def test_subsets(root):
     write(root / "keys.txt", "person0#a#0.0\nperson0#a#1.0\nperson1#a#5.0\n")
-    train, val = captioned.read_training_data(parse(root, f"--dataset_keys {root}/keys.txt"))
+    train, val = data.read_training_data(parse(root, f"--dataset_keys {root}/keys.txt"))
     assert sorted(key[-3] for key in train.keys + val.keys) == ["0", "1", "5"]
     args = parse(root, "--limit_train_batches 0.6")
-    first, again = (captioned.read_training_data(args)[0].keys for _ in range(2))
+    first, again = (data.read_training_data(args)[0].keys for _ in range(2))
     assert len(first) == 3 and first == again
 
 
@@ -131,21 +132,21 @@ def test_subsets(root):
 def test_caption_tables(tmp_path, table):
     write(tmp_path / "t.csv", table)
     videos = [tmp_path / "clips" / name for name in ("a.mp4", "sub/é", "b.mp4")]
-    captions, unknown = _read_caption_table(tmp_path / "t.csv", videos, [tmp_path / "clips"])
+    captions, unknown = read_caption_table(tmp_path / "t.csv", videos, [tmp_path / "clips"])
     assert captions == [["one, two", "three"], ["four"], []] and unknown == ["gone.mp4"]
 
 
 def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
     write(tmp_path / "t.csv", "path,caption\nab.mp4,one\nab.gif,two\nAb,three\nab,both\n")
     videos = [tmp_path / name for name in ("ab.mp4", "ab.gif", "Ab.mp4")]
-    captions, _ = _read_caption_table(tmp_path / "t.csv", videos, [])
+    captions, _ = read_caption_table(tmp_path / "t.csv", videos, [])
     assert captions == [["one", "both"], ["two", "both"], ["three"]]
 
 
 def test_a_table_without_a_caption_column_is_refused(tmp_path):
     write(tmp_path / "t.csv", "path,label,score\na.mp4,x,1\n")
     with pytest.raises(UserError, match=r"t\.csv, line 1"):
-        _read_caption_table(tmp_path / "t.csv", [], [])
+        read_caption_table(tmp_path / "t.csv", [], [])
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.floats(0.01, 1), st.integers(0, 99))
@@ -264,13 +265,13 @@ def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
 
 
 def test_the_judge_reads_demo_clips_as_their_captions_do(tmp_path):
-    demo_captions._write_moving_digits(tmp_path, counts=(60, 40))
+    demo.write_moving_digits(tmp_path, counts=(60, 40))
     flags = f"--image_size 32 --val_folder {tmp_path}/val"
-    train, val = captioned.read_training_data(parse(tmp_path / "train", flags))
+    train, val = data.read_training_data(parse(tmp_path / "train", flags))
     assert not {lines[0] for lines in train.captions} & {lines[0] for lines in val.captions}
-    clips = torch.stack([val.footage[""].read(index, range(4)) for index in range(len(val))])
-    colours, directions = list(demo_captions._COLOURS), list(demo_captions._DIRECTIONS)
-    verdicts = [[colours[c], directions[d]] for c, d in demo_captions.judge(clips)]
+    clips = torch.stack([val.main_footage.read(index, range(4)) for index in range(len(val))])
+    colours, directions = list(demo._COLOURS), list(demo._DIRECTIONS)
+    verdicts = [[colours[c], directions[d]] for c, d in demo.judge(clips)]
     assert verdicts == [lines[0].split()[1::3] for lines in val.captions]
-    assert (demo_captions.judge(clips[:, [0, 0]])[:, 1] == -1).all()
-    assert (demo_captions.judge(0 * clips) == -1).all()
+    assert (demo.judge(clips[:, [0, 0]])[:, 1] == -1).all()
+    assert (demo.judge(0 * clips) == -1).all()

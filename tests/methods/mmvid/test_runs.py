@@ -1,5 +1,6 @@
 """The real command line: both stages, resuming, two ranks, prediction and the published size."""
 
+import shutil
 import signal
 
 import av
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 import train_mmvid as mmvid
+from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid.text import PAD, LanguageModel
 from tests import helpers
@@ -75,6 +77,62 @@ def test_resuming_is_exact(data, trained, tmp_path):
     assert (newest(tmp_path)["step"], newest(tmp_path / "vqgan")["step"]) == (3, 4)
     run("--resume", tmp_path, "--workers", 1, "--token_cache", 0)
     assert_same_run(trained, tmp_path)
+
+
+def test_a_published_name_resumes_with_the_stored_settings(data, trained, tmp_path):
+    folder = tmp_path / "logs" / "foo"
+    run(*data, *BUSY, "--name", "foo", "--stop_after", 3, cwd=tmp_path)
+    run("--name", "foo", "--resume", 1, "--stop_after", 4, cwd=tmp_path)
+    assert newest(folder)["step"] == 4
+    run("--name", "foo", "--log_root", folder.parent, "--resume", 1, "--stop_after", 5)
+    assert newest(folder)["step"] == 5
+    write(tmp_path / "flags.yaml", f"name: foo\nlog_root: {folder.parent}\nresume: true\n")
+    run("--config", tmp_path / "flags.yaml")
+    assert_same_run(trained, folder)
+
+
+def test_resume_false_does_not_continue_a_vqgans_run(data, trained, tmp_path):
+    folder = shutil.copytree(trained / "vqgan", tmp_path / "vqgan")
+    flags = [*data, *BUSY, "--iters", 4, "--learning_rate", 1e-3, "--out_dir", folder]
+    assert "holds a VQGAN" in run(*flags, "--resume", "false", code=2).text
+
+
+def replaced(text, old, new):
+    assert text.count(old) == 1, old
+    return text.replace(old, new)
+
+
+def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
+    source = (helpers.ROOT / "train_mmvid.py").read_text()
+    gain = "self.gain = nn.Parameter(torch.ones(()))"
+    size = 'terms["size"] = logits["msm"].square().mean(-1), x["masked"]'
+    for old, new in {
+        "self.insert_sep = args.insert_sep": f"self.insert_sep = args.insert_sep; {gain}",
+        "video = self.image_emb(tokens)": "video = self.gain * self.image_emb(tokens)",
+        "    return terms\n": f"    {size}\n    return terms\n",
+        "args.beta_dis * dis": 'args.beta_dis * dis + 3 * means["size"]',
+        " sampling, vqgan_stage\n": " vqgan_stage\nimport sampling\n",
+    }.items():
+        source = replaced(source, old, new)
+    script, folder = tmp_path / "idea.py", tmp_path / "run"
+    script.write_text(source)
+    sampler = (helpers.ROOT / "common/methods/mmvid/sampling.py").read_text()
+    black = replaced(sampler, "return model.vae.decode", "return 0 * model.vae.decode")
+    (tmp_path / "sampling.py").write_text(black)
+
+    helpers.run(script, *data, "--vae_path", trained, "--iters", 2, "--out_dir", folder)
+    row = read_rows(folder)[0]
+    total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 3 * row["size"]
+    assert row["size"] > 0 and row["loss"] == pytest.approx(total)
+    helpers.run(script, "--mode", "export", "--checkpoint", folder, "--output", tmp_path)
+    assert checkpoint.load(tmp_path / "model.safetensors")["model"]["gain"] != 1
+    model = ["--checkpoint", tmp_path / "model.safetensors"]
+    metrics = helpers.run(script, "--mode", "eval", *model).metrics
+    assert metrics | {"step": 2} == read_rows(folder)[-1]
+    asked = ["--mode", "predict", *model, "--input", "a", "--output", tmp_path]
+    helpers.run(script, *asked)
+    assert Image.open(tmp_path / "0000_a_0.gif").convert("L").getextrema() == (0, 0)
+    assert "gain" in run(*asked, code=2).text
 
 
 def test_a_checkpoint_alone_predicts_and_evaluates(trained, data, tmp_path):
@@ -238,11 +296,11 @@ def test_the_published_size_takes_a_step():
     optimizer = mmvid.new_optimizer([p for p in model.parameters() if p.requires_grad], args)
     before = model.transformer.resblocks[0].attn.in_proj_weight.clone()
     x = mmvid.prepare(batch, model, training=True)
-    loss, means = mmvid.total_loss(mmvid.loss_terms(model(x), x, model, True), model.terms)
+    loss, means = mmvid.training_loss(mmvid.loss_terms(model(x), x, model, True), args)
     loss.backward()
     optimizer.step()
     after = model.transformer.resblocks[0].attn.in_proj_weight
-    assert all(0 < mean < 10 for mean in means.values())
+    assert all(0 < means[name] < 10 for name in model.terms)
     assert after.isfinite().all() and not torch.equal(after, before)
 
 

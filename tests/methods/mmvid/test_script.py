@@ -1,6 +1,5 @@
-"""The method: reference values, masks, negatives, losses, samplers and schedules."""
+"""The method: reference values, masks, negatives and losses."""
 
-from argparse import Namespace
 from collections import Counter
 from types import SimpleNamespace
 
@@ -12,13 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import train_mmvid as mmvid
-from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid.controls import random_cells, shift_colour, visible_cells, warp
-from common.methods.mmvid.frozen import Saved
-from common.methods.mmvid.model import Transformer, _clip_blocks, load_clip_blocks
-from common.methods.mmvid.optim import Rate
-from common.methods.mmvid.sampling import draw_tokens, pass_schedule, remask_counts
+from common.methods.mmvid.frozen import SavedModel
 from common.methods.mmvid.text import PAD, Tokenizer
 from common.methods.mmvid.vqgan import VQGAN
 from common.optim import count_parameters
@@ -39,7 +34,9 @@ def build(args, vae=None, vocabulary=10):
     text.size = vocabulary
     parts = SimpleNamespace(text=text, vae=vae, cvae=None, grid=args.image_size // vae.stride)
     kind = mmvid.CausalModel if args.ar else mmvid.MaskedModel
-    return kind(args, parts, mmvid.new_blocks(args))
+    model = kind(args, parts, mmvid.new_blocks(args))
+    model.args = args  # for the loss
+    return model
 
 
 def published_model(path, ar):
@@ -68,7 +65,7 @@ def published_model(path, ar):
     weights |= {f"vae.model.{key}": value for key, value in small().state_dict().items()}
     weights["vae.model.loss.perceptual_loss.lin0.weight"] = torch.zeros(1)
     torch.save({"iter": 5, "hparams": {}, "vae_params": None, "weights": weights}, path)
-    args, saved = parse(f"--mode eval --dalle_path {path}"), Saved(path)
+    args, saved = parse(f"--mode eval --dalle_path {path}"), SavedModel(path)
     model = build(args, saved.vqgan("vae."))
     saved.load_into(model)
     return model
@@ -87,7 +84,7 @@ def test_masked_reference_values(tmp_path):
     x |= {"wrong_prefix": x["prefix"].flip(0), "wrong_target": torch.tensor(inputs["vid_negative"])}
     logits = model(x)
     close(logits["msm"][0, 1], expected["token_logits_row0_pos1"], tolerance)
-    loss, means = mmvid.total_loss(mmvid.loss_terms(logits, x, model, True), model.terms)
+    loss, means = mmvid.training_loss(mmvid.loss_terms(logits, x, model, True), model.args)
     for name in ("msm", "rel", "vid"):
         close(means[name], expected[name], tolerance)
     for name in ("rel", "vid"):
@@ -102,7 +99,7 @@ def test_autoregressive_reference_values(tmp_path):
     x["masked"] = torch.ones(2, 8, dtype=bool)
     logits = model(x)
     close(logits["msm"][0, 3], expected["next_logits"], tolerance)
-    loss, _ = mmvid.total_loss(mmvid.loss_terms(logits, x, model, True), model.terms)
+    loss, _ = mmvid.training_loss(mmvid.loss_terms(logits, x, model, True), model.args)
     close(loss, expected["loss"], tolerance)
 
 
@@ -124,7 +121,7 @@ def test_published_size_and_cost():
         model = build(parse("--preset paper"), VQGAN(), vocabulary=49_408)
     parts = model, model.transformer, model.text_emb
     assert [round(count_parameters(part, True) / 1e6, 1) for part in parts] == [124.7, 85.1, 38.0]
-    assert 900 < benchmark.step_gflop(model, benchmark.published_batch("meta")) <= 1000
+    assert 900 < benchmark.step_gflop(model, benchmark.published_batch("meta"), model.args) <= 1000
 
 
 def batch_of(size, frames=2, cells=4, **changes):
@@ -145,7 +142,7 @@ def batch_of(size, frames=2, cells=4, **changes):
 
 def losses(model, batch, skip_all_masked=True):
     x = mmvid.prepare(batch, model, training=True)
-    return mmvid.total_loss(mmvid.loss_terms(model(x), x, model, skip_all_masked), model.terms)
+    return mmvid.training_loss(mmvid.loss_terms(model(x), x, model, skip_all_masked), model.args)
 
 
 @pytest.mark.parametrize("size", [2, 3, 6, 7])
@@ -179,6 +176,21 @@ def test_an_empty_mask_costs_nothing():
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
 
 
+@pytest.mark.parametrize(
+    "flags", ["--beta_dis 0.7", "--beta_msm 0", "--beta_rel 0", "--ar", "--ar --loss_img_weight 0"]
+)
+def test_the_released_total_loss_gives_the_same_bits(flags):
+    model, batch = build(parse(f"{SMALL} {flags}")), batch_of(4)
+    if model.args.ar:
+        del batch["masked"]
+    x = mmvid.prepare(batch, model, training=True)
+    terms = mmvid.loss_terms(model(x), x, model, True)
+    loss, means = mmvid.training_loss(terms, model.args)
+    released_loss, released_means = mmvid.total_loss(terms, model.terms)
+    assert loss == released_loss and list(released_means) == list(model.terms)
+    assert {name: mean for name, mean in means.items() if mean} == released_means
+
+
 def test_dis_has_its_worked_value_and_a_gradient():
     logits = torch.tensor([[[1.0, 0, 0]], [[0, 0, 1]]], requires_grad=True)
     x = {"masked": torch.ones(2, 1, dtype=bool), "rows": torch.arange(2)}
@@ -205,16 +217,6 @@ def test_every_parameter_trains_and_no_step_reads_the_device(flags):
         0
     ].backward()
     assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
-
-
-def test_pruning_and_checkpointing_change_nothing():
-    blocks, x, mask = Transformer(16, 2, 2), torch.randn(2, 7, 16), torch.rand(7, 7) < 0.8
-    for kind in (mask | torch.eye(7, dtype=bool), "causal"):
-        torch.testing.assert_close(blocks(x, kind, slice(3, 4)), blocks(x, kind)[:, 3:4])
-    plain = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
-    blocks.use_checkpointing()
-    lean = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
-    torch.testing.assert_close(lean, plain)
 
 
 # ---------------------------------------------------------------------------------------- masks
@@ -292,220 +294,3 @@ def test_pixel_corruptions():
     assert shifts.min() < -120 and shifts.max() > 120
     changed = {tuple(row.nonzero().flatten().tolist()) for row in shifts}
     assert changed - {()} == {(0,), (1,), (2,), (0, 1, 2)}
-
-
-# ------------------------------------------------------------------------------------- sampling
-
-
-def test_mask_predict_schedules():
-    inputs, expected, _ = vector("mmvid", "mask_predict_counts")
-    args = parse()
-    assert [remask_counts(slots, args, 22) for slots in inputs["free_tokens"]] == expected
-    assert remask_counts(512, args, 80)[49:] == [32] * 31
-    inputs, expected, tolerance = vector("mmvid", "mask_predict_noise")
-    assert pass_schedule(Namespace(**inputs), "t", 8) == pytest.approx(expected, **tolerance)
-
-
-def test_tokens_follow_their_probabilities():
-    logits = torch.tensor([0.1, 0.2, 0.7]).log().expand(20_000, 3)
-    cases = {"": [0.1, 0.2, 0.7], "--top_k 2": [0, 2 / 9, 7 / 9]}
-    cases["--temperature 0.5"] = [1 / 54, 4 / 54, 49 / 54]
-    for flags, expected in cases.items():
-        tokens, confidence = draw_tokens(logits, 0, parse(flags), torch.Generator())
-        close(tokens.bincount(minlength=3) / len(tokens), expected, {"abs": 0.01})
-        torch.testing.assert_close(confidence.exp(), torch.tensor(expected)[tokens])
-    assert draw_tokens(logits, 9, parse(), torch.Generator())[0].bincount()[0] > 5000
-
-
-@torch.no_grad()
-def spied_passes(flags, passes):
-    """The result, the state after each later pass, and each pass's input and score."""
-    args, calls, history = parse(f"{SMALL} --image_size 8 {flags}"), [], []
-    model = build(args)
-    fill = model.fill
-
-    def spy(prefix, tokens, masked):
-        logits = fill(prefix, tokens, masked)
-        calls.append((tokens, masked, logits["rel"].sigmoid() + logits["vid"].sigmoid()))
-        return logits
-
-    model.fill, prefix = spy, torch.tensor([[1, 2, 3], [4, 5, PAD]])
-    result = mmvid.mask_predict(model, prefix, passes, args, torch.Generator(), history)
-    assert result.shape == (2, 32) and result.max() < model.codes
-    return result, history, calls
-
-
-@pytest.mark.parametrize("passes", [1, 55])
-def test_any_number_of_passes(passes):
-    counts = [32, *remask_counts(32, parse(), passes - 1)]
-    assert [int(masked[0].sum()) for _, masked, _ in spied_passes("", passes)[2]] == counts
-
-
-def test_beams_start_alike_and_the_best_goes_on():
-    result, history, calls = spied_passes("--mp_B 3", 6)
-    for (after, chosen_mask), (tokens, masked, score) in zip(history, calls[1:], strict=True):
-        tokens, masked = tokens.view(2, 3, -1), masked.view(2, 3, -1)
-        assert (tokens == tokens[:, :1]).all() and (masked != masked[:, :1]).any()
-        assert torch.equal(chosen_mask.bool(), masked[[0, 1], score.view(2, 3).argmax(1)])
-        assert torch.equal(after[chosen_mask == 0], tokens[:, 0][chosen_mask == 0])
-    assert torch.equal(result, history[-1][0])
-
-
-def test_dynamic_sampling_keeps_each_clips_best_pass():
-    result, history, calls = spied_passes("--pnag_dynamic", 200)
-    assert len(history) < 199
-    for clip in range(2):
-        scores, best = [float(score[clip]) for *_, score in calls[1:]], 0
-        for number, score in enumerate(scores):
-            best = number if score > scores[best] and number - best <= 5 else best
-        assert torch.equal(result[clip], history[best][0, clip])
-
-
-@pytest.mark.parametrize("flags", ["--top_k 1", "--num_targets 1"])
-@torch.no_grad()
-def test_the_key_value_cache_gives_the_same_tokens(flags):
-    args = parse(f"{SMALL} --image_size 8 --ar --table_std 1 {flags}")
-    model, prefix = build(args), torch.tensor([[1, 2, 3], [4, 5, PAD]])
-    tokens = mmvid.autoregress(model, prefix, args, torch.Generator())
-    assert torch.equal(tokens, benchmark.without_cache(model, prefix, args, torch.Generator()))
-    assert len(tokens.unique()) > 3
-    if args.top_k:
-        assert torch.equal(model({"prefix": prefix, "target": tokens})["msm"].argmax(-1), tokens)
-
-
-# ---------------------------------------------------------------------------- rates, CLIP, flags
-
-
-def test_reference_rates():
-    inputs, expected, tolerance = vector("mmvid", "lr_schedules")
-    flags = "--preset paper --iters 20000"
-    for kind, rates in expected.items():
-        rate = Rate(parse(f"{flags} --lr_scheduler {kind}"))
-        assert [rate.at(step) for step in inputs["updates"]] == pytest.approx(rates, **tolerance)
-    assert Rate(parse(f"{flags} --lr_scheduler_every 3")).at(301) == Rate(parse(flags)).at(100)
-    assert Rate(parse(f"{flags} --no_lr_decay")).at(0) == 1e-4
-
-
-def test_the_plateau_schedule_is_pytorchs_on_window_means():
-    rate = Rate(parse("--lr_scheduler reducelronplateau --lr_scheduler_every 2"))
-    optimizer = torch.optim.SGD([torch.zeros(1)], rate.at(0))
-    options = {"factor": 0.5, "patience": 2, "cooldown": 5, "min_lr": 1e-6}
-    plain = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **options)
-    for window in torch.rand(150, 2, generator=torch.Generator()):
-        for loss in window:
-            rate.observe(loss)
-        plain.step(window.mean())
-        assert rate.at(0) == optimizer.param_groups[0]["lr"]
-    assert rate.at(0) == 1e-6
-
-
-def test_blocks_from_timms_clip(tmp_path):
-    import timm
-
-    sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "act_layer": "quick_gelu"}
-    clip = timm.create_model("vit_base_patch32_clip_224", **sizes)
-    for parameter in clip.parameters():
-        parameter.data.normal_(0, 0.2)
-    blocks, x, path = Transformer(32, 2, 2), torch.randn(2, 5, 32), tmp_path / "clip.safetensors"
-    checkpoint.save_safetensors(path, clip.state_dict())
-    load_clip_blocks(blocks, "visual", str(path))
-    torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), clip.blocks(x))
-    with pytest.raises(UserError, match="--depth"):
-        load_clip_blocks(Transformer(32, 3, 2), "visual", str(path))
-    openai = {f"visual.transformer.{key}": value for key, value in blocks.state_dict().items()}
-    openai |= {f"transformer.{key}": -value for key, value in blocks.state_dict().items()}
-    torch.testing.assert_close(_clip_blocks(openai, "visual"), dict(blocks.state_dict()))
-    negated = {key: -value for key, value in _clip_blocks(openai, "text").items()}
-    torch.testing.assert_close(negated, dict(blocks.state_dict()))
-
-
-@pytest.mark.slow
-def test_blocks_from_hugging_faces_clip():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
-    sizes["num_hidden_layers"] = 1
-    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
-    blocks, x = Transformer(32, 1, 2), torch.randn(2, 5, 32)
-    for tower, model in {"visual": clip.vision_model, "text": clip.text_model}.items():
-        blocks.load_state_dict(_clip_blocks(clip.state_dict(), tower))
-        expected = model.encoder.layers[0](x, None)
-        torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), expected)
-
-
-def test_a_published_command_line():
-    args = parse(
-        "--name face --log_root /logs --image_text_folder /data --dataset vox --visual --fullvc "
-        "--attr_mode image+video33 --num_visuals 4 --vc_mode face2_8x8 --use_html --fp16 "
-        "--visual_aug_mode motion_color --which_vae vqgan1024 --which_tokenizer simple "
-        "--rel_no_fully_masked --sample_every 7 --save_every_n_steps 0 --num_workers 3 "
-        "--dist_url tcp://localhost:10001 --world_size 1 --multiprocessing_distributed"
-    )
-    assert args.controls == ["frame", "clip:0", "clip:3", "clip:6"]
-    assert (args.out_dir, args.precision) == ("/logs/face", "fp16")
-    assert (args.eval_every, args.save_every, args.workers, args.batch_size) == (7, 0, 3, 48)
-    assert parse("--which_transformer openai_clip_text").dim == 512
-    stage = parse("--mode train_vae --iters 5")
-    assert (stage.iters, stage.batch_size, stage.learning_rate) == (5, 8, 1e-3)
-
-
-@pytest.mark.parametrize(
-    ("flags", "named"),
-    [
-        ("--batch_size 1", "--negvc"),
-        ("--batch_size 1 --negvc", "--vid_strategy_prob"),
-        ("--msm_strategy_prob 1,2", "--msm_strategy_prob"),
-        ("--msm_strategy_prob 1,-2,1,1", "--msm_strategy_prob"),
-        ("--vid_strategy_prob 0,0,0,0", "--vid_strategy_prob"),
-        ("--msm_bernoulli_prob 0.9,0.1", "--msm_bernoulli_prob"),
-        ("--beta_msm 0 --beta_rel 0 --beta_vid 0", "--beta_msm"),
-        ("--ar --beta_dis 1", "--beta_dis"),
-        ("--ar --mp_B 2", "--mp_B"),
-        ("--heads 5", "--heads"),
-        ("--vc_mode mask_8x8", "--visual"),
-        ("--controls clip:4", "--frame_num"),
-        ("--controls clip:x", "--controls"),
-        ("--controls frame --num_visuals 2", "--num_visuals"),
-        ("--frame_num 2", "--num_targets"),
-        ("--start_iter 3", "--dalle_path"),
-        ("--text_emb_bottleneck 8", "--fixed_language_model"),
-    ],
-)
-def test_flags_that_cannot_work(flags, named):
-    with pytest.raises(UserError, match=named):
-        parse(flags)
-
-
-@pytest.mark.parametrize(
-    ("flags", "idle"),
-    [
-        ("--ar --beta_rel 2 --vae_path x --n_embed 9 --ch 16", "beta_rel ch n_embed"),
-        ("--disc_start 5 --dropout_vc 0.3", "disc_start dropout_vc"),
-        ("--disc_start 5 --disc_weight 1 --dropout_vc 0.3 --visual", ""),
-        ("--lr_scheduler_step_size 5 --lr_scheduler_warmup 5", "lr_scheduler_step_size"),
-        ("--lr_scheduler steplr --lr_scheduler_warmup 5", "lr_scheduler_warmup"),
-        ("--no_lr_decay --lr_scheduler steplr", "lr_scheduler"),
-        ("--beta_vid 0 --vid_strategy_prob 1,0,0,0", "vid_strategy_prob"),
-        ("--bpe_path x --bpe_merges 5", "bpe_merges"),
-        ("--mode train_vae --dalle_path x --depth 3 --n_embed 9", "dalle_path depth"),
-    ],
-)
-def test_flags_without_effect_are_named(flags, idle):
-    assert sorted(note.split()[0][2:] for note in parse(flags)._flags.notes) == idle.split()
-
-
-def test_pretrained_blocks_keep_their_head_count_under_a_preset(tmp_path):
-    published_model(path := tmp_path / "dalle.pt", ar=False)
-    assert mmvid.head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
-    clip = "--preset tiny --which_transformer openai_clip_visual --dim 768 --depth 12"
-    assert [mmvid.head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
-
-
-def test_rel_is_off_when_all_prefixes_are_equal():
-    assert list(mmvid.loss_weights(parse("--video_only"))) == ["msm", "vid"]
-    assert "rel" in mmvid.loss_weights(parse("--video_only --visual"))
-
-
-def test_a_first_stage_batch_that_does_not_split_names_its_own_flag(monkeypatch):
-    monkeypatch.setattr(mmvid.distributed, "world_size", lambda: 16)
-    with pytest.raises(UserError, match="--vae_batch_size"):
-        mmvid.first_stage(parse("--preset paper"), None, None)

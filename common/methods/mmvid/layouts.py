@@ -1,0 +1,122 @@
+"""Finding videos on disk, each with its captions and control images."""
+
+import os
+from argparse import Namespace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from common import log
+from common.data.files import list_files
+from common.data.limits import NOTE_BYTES
+from common.data.tables import read_lines
+from common.data.video import VIDEO_SUFFIXES
+from common.data.video_index import index_videos
+from common.errors import UserError, some
+from common.loader import check_bad_share
+from common.methods.mmvid.caption_files import NO_CAPTION, read_caption_table
+from common.methods.mmvid.controls import MAIN, Control
+from common.methods.mmvid.footage import FRAME_SUFFIXES
+
+
+@dataclass
+class Video:
+    key: str  # its path below the folder of videos, without a suffix
+    path: Path
+    length: int  # in frames
+    captions: list[str] = field(default_factory=list)
+    controls: dict[str, "Video"] = field(default_factory=dict)
+
+
+def read_videos(
+    args: Namespace,
+    folder: str | Path | None,
+    table: str | None,
+    flag: str,
+    need_captions: bool,
+    keys_file: str | None = None,
+) -> list[Video]:
+    """The usable videos. The others are named and counted."""
+    root = Path(folder) if folder else Path(str(table)).parent
+    if table and not os.path.isfile(table):
+        raise UserError(f"{table}: no such table of captions")
+    top = root / "video" if (root / "video").is_dir() else root
+    folders = sorted({Control(source).folder for source in args.controls} - {MAIN})
+    videos = _scan(top, flag, args)
+    videos = [v for v in videos if not any(v.path.is_relative_to(root / f) for f in folders)]
+    if keys_file:
+        wanted = set(read_lines(keys_file))
+        if absent := sorted(wanted - {video.key for video in videos}):
+            log.warn(f"{len(absent)} keys in {keys_file} have no video: {some(absent)}")
+        videos = [video for video in videos if video.key in wanted]
+
+    _add_captions(videos, root, top, table)
+    if args.video_only or not (need_captions or table or any(v.captions for v in videos)):
+        for video in [video for video in videos if video.captions or not table]:
+            video.captions = [NO_CAPTION]
+    for name in folders:
+        found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
+        for video in videos:
+            if video.key in found:
+                video.controls[name] = found[video.key]
+
+    needed = (args.frame_num - 1) * args.frame_step + 1
+    usable, left_out = [], defaultdict(list)
+    for video in videos:
+        if not video.captions:
+            where = table or "txt/KEY.txt, KEY.txt beside the video, or --captions FILE"
+            left_out[f"have no caption (in {where})"].append(video.key)
+        elif video.length < needed:
+            left_out[f"have under {needed} frames (--frame_num, --frame_step)"].append(video.key)
+        elif missing := [name for name in folders if name not in video.controls]:
+            left_out[f"have no control in {root / missing[0]}"].append(video.key)
+        else:
+            usable.append(video)
+    reasons = [f"{len(keys)} {why}: {some(keys, 20)}" for why, keys in left_out.items()]
+    if not usable:
+        raise UserError("; ".join([f"{flag}: no video in {top} can be used", *reasons]))
+    for reason in reasons:
+        log.warn(f"of {len(videos)} videos in {top}, {reason}")
+    return usable
+
+
+def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
+    """Video files, and folders of frames. With `stills`, every image also counts on its own."""
+    if top.is_file():
+        raise UserError(f"{flag}: {top} is a file, not a folder")
+    files = list_files(top, VIDEO_SUFFIXES | FRAME_SUFFIXES, flag)
+    images = [file for file in files if file.suffix.lower() in FRAME_SUFFIXES]
+    with_videos = {file.parent for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
+    singles = [(image, 1) for image in images if stills]
+    if with_videos:
+        index = index_videos(top, flag, args, need_sound=False)
+        clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+        bad = sorted(map(str, set(clips) - set(index.paths)))
+        check_bad_share(bad, len(clips), "cannot be read", args)
+        singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
+    if not (stills or with_videos) and {image.parent for image in images} == {top}:
+        raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
+    found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
+    for folder, count in Counter(image.parent for image in images).items():
+        if folder not in with_videos:  # images beside video files are thumbnails
+            found.append(Video(folder.relative_to(top).as_posix(), folder, count))
+    return found
+
+
+def _add_captions(videos: list[Video], root: Path, top: Path, table: str | None) -> None:
+    if table:
+        paths = [video.path for video in videos]
+        captions, unknown = read_caption_table(table, paths, [top, root])
+        if unknown:
+            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
+    else:
+        captions = []
+        for video in videos:
+            files = [
+                Path(f"{stem}.txt")
+                for stem in (root / "txt" / video.key, top / video.key, video.path)
+            ]
+            found = next((file for file in files if file.is_file()), None)
+            captions.append(read_lines(found, NOTE_BYTES) if found else [])
+    for video, lines in zip(videos, captions, strict=True):
+        video.captions = lines

@@ -1,0 +1,180 @@
+"""The first stage: training a VQGAN, on its own or before the transformer.
+
+The network is in vqgan.py. Its flags, discriminator and metrics are in vqgan_training.py.
+"""
+
+import copy
+import functools
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from common import checkpoint, distributed, log
+from common.errors import Stopped, UserError
+from common.loader import EvalLoader, TrainLoader
+from common.methods.mmvid import vqgan_training
+from common.methods.mmvid.data import Captioned, read_training_data, read_validation_data
+from common.methods.mmvid.footage import Frames
+from common.methods.mmvid.report import page_title
+from common.methods.mmvid.vqgan import VQGAN, load_vqgan
+from common.optim import count_parameters, set_lr, shard
+from common.resume import prepare_run
+from common.run import Run, print_metrics
+from common.sampler import seed_everything
+from common.sync_bn import convert_sync_bn
+
+_WARMUP_STEPS = 20
+_RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
+
+
+def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
+    """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
+    frames = Frames(videos.main_footage, args.random_resize_crop_lower_ratio)
+    val = Frames(val_videos.main_footage, limit=args.eval_num)
+    loader = TrainLoader(frames, args, drop_last=True)
+    val_loader = EvalLoader(val, args)
+
+    # The VQGAN, and the critic (discriminator) that tells its reconstructions from real frames.
+    seed_everything(args.seed)
+    device = distributed.device()
+    model = vqgan_training.new_vqgan(args).to(device)
+    usage = vqgan_training.CodeUsage(args.n_embed).to(device)
+    critic = vqgan_training.PatchGAN(args.disc_width, args.disc_activation).to(device)
+    if device.type == "cuda":
+        torch.nn.ModuleList([model, critic]).to(memory_format=torch.channels_last)
+    convert_sync_bn(critic)
+    if args.grad_checkpointing:
+        model.use_checkpointing()
+    if args.compile and args.disc_weight:
+        vqgan_training.keep_last_layer_eager(model)
+    net = distributed.wrap(model, args.compile)
+    critic_net = distributed.wrap(critic, args.compile)
+
+    adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
+    optimizer = shard(adam(model.parameters()), args.shard_optimizer)
+    critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
+    pixel_distance = F.l1_loss if args.pixel_loss == "l1" else F.mse_loss
+    disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
+    if args.disc_weight and disc_start >= args.iters:
+        log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
+    log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}; no LPIPS")
+
+    description = videos.describe("training") | val_videos.describe("validation")
+    state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
+    with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+        for batch in run.batches(loader):
+            images = batch["frame"] / 127.5 - 1  # [B, 3, S, S], from -1 to 1
+            adversarial = args.disc_weight > 0 and run.step >= disc_start
+            warmup = (run.step + 1) / _WARMUP_STEPS
+            decay = 2 - 2 * run.step / args.iters  # from 1 to 0 over the second half
+            lr = args.learning_rate * min(warmup, 1, decay)
+
+            # The VQGAN's update: pixel loss + codebook loss + weight * generator loss.
+            with run.forward(net):
+                reconstructed, codebook_loss, ids, latents = net(images)
+                if adversarial:
+                    generator_loss = critic.generator_loss(reconstructed)
+            pixel_loss = pixel_distance(reconstructed, images)
+            loss = pixel_loss + codebook_loss
+            if adversarial:
+                balance = vqgan_training.adaptive_weight(pixel_loss, generator_loss, model)
+                weight = args.disc_weight * balance
+                loss = loss + weight * generator_loss
+            usage.add(ids)
+            if run.backward(loss, optimizer):
+                set_lr(optimizer, lr)
+                optimizer.step()
+                may_restart = args.restart_every and run.step < _RESTART_SHARE * args.iters
+                if may_restart and run.step % args.restart_every == 0:
+                    usage.restart(model, latents, run.rng)
+            run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
+
+            # The critic's update: a hinge loss on the same frames and reconstructions.
+            if adversarial:
+                with run.forward(critic_net):
+                    critic_loss = critic_net(images, reconstructed)
+                if run.backward(critic_loss, critic_optimizer):
+                    set_lr(critic_optimizer, lr)
+                    critic_optimizer.step()
+                run.log(generator=generator_loss, generator_weight=weight)
+                run.log(discriminator=critic_loss)
+
+            if run.eval_due:
+                run.log_eval(vqgan_training.evaluate_vqgan(model, val_loader, args))
+                if distributed.is_main():
+                    pairs = vqgan_training.reconstructions(model, val, run.step + 1)
+                    run.show(page_title(run), pairs)
+    model.zero_grad()
+    return model.requires_grad_(False).eval()
+
+
+def take_vqgan_recipe(args: Namespace) -> None:
+    """With --mode train_vae, the --vae_* flags are the defaults of the plain ones."""
+    if "iters" not in args.given:
+        args.iters = args.vae_iters
+    if "batch_size" not in args.given:
+        args.batch_size = args.vae_batch_size
+    if "learning_rate" not in args.given:
+        args.learning_rate = args.vae_learning_rate
+    args.vae_path = args.dalle_path = None
+
+
+def train_vae(args: Namespace) -> None:
+    """--mode train_vae: the VQGAN as a run of its own."""
+    if args.resume_from and "critic" not in checkpoint.load(args.resume_from, verify=False):
+        raise UserError(f"{args.out_dir} holds a transformer's run. Choose another --out_dir.")
+    vqgan_training.check_vqgan_flags(args)
+    stage = copy.copy(args)
+    stage.mode = "train_vae"  # `--resume RUN` gets here without a --mode
+    train_vqgan(stage, *read_training_data(stage, need_captions=False))
+    log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
+
+
+def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
+    """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
+    ranks = distributed.world_size()
+    if args.vae_batch_size % ranks:
+        raise UserError(f"--vae_batch_size must be a multiple of the {ranks} processes")
+    frame_count = len(Frames(videos.main_footage))
+    if args.vae_batch_size > frame_count:
+        raise UserError(f"--vae_batch_size must be at most the {frame_count} training frames")
+
+    stage = copy.copy(args)
+    stage.mode = "train_vae"
+    stage.out_dir = str(Path(args.out_dir, "vqgan"))
+    stage.iters = args.vae_iters
+    stage.batch_size = args.vae_batch_size
+    stage.learning_rate = args.vae_learning_rate
+    stage.resume = stage.stop_after = None
+    prepare_run(stage)
+    log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
+    if args.stop_after:
+        log.info("--stop_after counts the transformer's steps, except with --mode train_vae")
+    with Run(args):  # stores the flags, so that --resume RUN works during this stage too
+        pass
+    try:
+        return train_vqgan(stage, videos, val_videos)
+    except Stopped:
+        raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
+
+
+def stored_stage(args: Namespace) -> str | None:
+    """What the checkpoint that --mode train would continue holds: "vqgan" or "transformer".
+
+    None means that there is no checkpoint, or only the flags that `first_stage` stored.
+    """
+    stored = checkpoint.load(args.resume_from, verify=False) if args.resume_from else {}
+    if "critic" not in stored:
+        return "transformer" if "model" in stored else None
+    if not args.resume:
+        raise UserError(f"{args.out_dir} holds a VQGAN's run. Choose another --out_dir.")
+    return "vqgan"
+
+
+def eval_vqgan_checkpoint(args: Namespace) -> None:
+    videos = read_validation_data(args, need_captions=False)
+    vqgan = load_vqgan(args.checkpoint, args.image_size).to(distributed.device())
+    loader = EvalLoader(Frames(videos.main_footage, limit=args.eval_num), args)
+    print_metrics(vqgan_training.evaluate_vqgan(vqgan, loader, args))
