@@ -39,7 +39,8 @@ def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> 
             ink = np.asarray(glyphs[glyph].resize((16, 16), Image.Resampling.BILINEAR))
             travel = 12 * np.array(step)
             start = rng.integers(np.maximum(0, -travel), 17 - np.maximum(0, travel))
-            (frames := folder / split / "video" / str(number)).mkdir(parents=True)
+            frames = folder / split / "video" / str(number)
+            frames.mkdir(parents=True)
             for time in range(4):
                 x, y = start + time * travel // 3
                 canvas = np.zeros((32, 32, 3), np.uint8)

@@ -158,7 +158,8 @@ class LanguageModel:
                 model = transformers.AutoModel.from_pretrained(name)
             except (OSError, ValueError) as error:
                 raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
-        if length > (limit := self._tokenizer.model_max_length):
+        limit = self._tokenizer.model_max_length
+        if length > limit:
             raise UserError(f"--text_seq_len: {name} reads at most {limit} tokens")
         self._model = model.float().requires_grad_(False).eval().to(distributed.device())
         self.width: int = model.config.hidden_size
