@@ -25,13 +25,14 @@ from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, optim
-from common.augment import Box, colour_jitter, random_box, try_box
+from common.augment import Box, random_box, try_box
 from common.cli import Parser
 from common.data.images import read_image, to_tensor
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.methods.patch_contrast import published
+from common.methods.patch_contrast.augment import colour_jitter
 from common.methods.patch_contrast.checks import refuse_bad_flags
 from common.methods.patch_contrast.data import (
     Photos,

@@ -20,12 +20,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, optim
-from common.data.audio import crop_spectrograms, draw_spectrogram_box
 from common.data.video_index import Videos
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
-from common.methods.xkd.augment import add_augment_flags, make_augments, normalise
+from common.methods.xkd import augment
 from common.methods.xkd.checks import check_flags, warn_of_flags
 from common.methods.xkd.data import (
     MODALITIES,
@@ -34,6 +33,7 @@ from common.methods.xkd.data import (
     PlainClips,
     Shapes,
     add_data_flags,
+    alias_of,
     read_training_data,
     spectrograms,
 )
@@ -61,7 +61,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = XKDParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
     parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
     add_data_flags(parser)
-    add_augment_flags(parser)
+    augment.add_augment_flags(parser)
     size, count = flags.positive_int, flags.non_negative_int
     positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
 
@@ -148,14 +148,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
+    whole, local = alias_of("global_augment"), alias_of("local_augment")  # the released names
+
     def __init__(self, videos: Videos, args: Namespace) -> None:
         self.videos = videos
         self.args = args
         self.shapes = Shapes(args)
         self.reader = ClipReader(videos, self.shapes.frames, self.shapes.samples, args)
         self.partners = np.random.default_rng(args.seed).permutation(len(videos))
-        self.global_augment, self.local_augment = make_augments(args, self.shapes.local_side)
-        self.whole, self.local = self.global_augment, self.local_augment  # the released names
+        self.global_augment, self.local_augment = augment.make_augments(
+            args, self.shapes.local_side
+        )
 
     def __len__(self) -> int:
         return len(self.videos) * self.args.clips_per_video
@@ -187,7 +190,7 @@ class Samples:
             start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
             gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
             sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
-            sample[f"box{view}"] = draw_spectrogram_box(
+            sample[f"box{view}"] = augment.draw_spectrogram_box(
                 rng, shapes.local_view["audio"], args.virtual_crop_scale, box_scales
             )
         return sample
@@ -196,7 +199,7 @@ class Samples:
         """The global view, the L local views, and the orders of masking, each by modality."""
         pixels = self.global_augment.recolour(batch["video"], batch["colour"])  # from 0 to 1
         global_view = {
-            "video": normalise(pixels),  # [B, 3, T, H, W]
+            "video": augment.normalise(pixels),  # [B, 3, T, H, W]
             "audio": spectrograms(batch["audio"], self.args),  # [B, 1, mel, time]
         }
         orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
@@ -209,8 +212,8 @@ class Samples:
         pixels = self.local_augment.recolour(joined("video"), joined("colour"))
         log_mels = spectrograms(joined("audio"), self.args)
         local_views = {
-            "video": normalise(pixels),  # [L * B, 3, t, h, w]
-            "audio": crop_spectrograms(log_mels, joined("box")),  # [L * B, 1, mel, time]
+            "video": augment.normalise(pixels),  # [L * B, 3, t, h, w]
+            "audio": augment.crop_spectrograms(log_mels, joined("box")),  # [L * B, 1, mel, t]
         }
         return global_view, local_views, orders
 

@@ -48,6 +48,9 @@ MOVED = {
     "common.augment:shift": "common.methods.neural.augment",
     "common.augment:smooth_resize": "common.methods.neural.augment",
     "common.data.arrays:read_matrix": "common.methods.neural.matrices",
+    "common.data.audio:crop_spectrograms": "common.methods.xkd.augment",
+    "common.data.audio:draw_spectrogram_box": "common.methods.xkd.augment",
+    "common.data.views:colour_jitter": "common.methods.patch_contrast.augment",
     "common.nets.backbones:Backbone": "common.methods.tagger.model",
     "common.nets.backbones:FReLU": "common.methods.tagger.model",
     "common.nets.backbones:is_tresnet": "common.methods.tagger.model",
@@ -76,14 +79,18 @@ class MovedModules:
         keep_moved_names(blank.__name__)
 
 
-def keep_moved_names(old_path: str) -> None:
-    """Let the module at `old_path` still offer the names that have left it."""
-    module = sys.modules[old_path]
+def keep_moved_names(path: str) -> None:
+    """Let the module at `path` still offer the names that have left it, under any of its paths."""
+    module = sys.modules[path]
+    paths = {module.__name__, *(old for old, new in MOVED.items() if new == module.__name__)}
+    homes = {key.partition(":")[2]: MOVED[key] for key in MOVED if key.rpartition(":")[0] in paths}
 
     def find(name: str) -> Any:
-        if home := MOVED.get(f"{old_path}:{name}"):
-            return getattr(importlib.import_module(home), name)
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        if name not in homes:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
 
-    if any(key.startswith(f"{old_path}:") for key in MOVED):
+    if homes:
         vars(module)["__getattr__"] = find
+        # `from common.pictures import *` gives these names too.
+        vars(module)["__all__"] = [name for name in [*vars(module), *homes] if name[0] != "_"]

@@ -103,6 +103,8 @@ from common.data import text
 from common.data.arrays import read_matrix
 from common.nets import vqgan
 from common.pictures import side_by_side, tinted
+from common.data.views import *
+assert Box and colour_jitter
 assert common.nets.vqgan is vqgan is sys.modules["common.methods.mmvid.vqgan"]
 assert not hasattr(common.pictures, "no_such_name")
 """

@@ -18,7 +18,7 @@ from tests.test_launch import finish, launch
 SCRIPTS = sorted(ROOT.glob("train_*.py"))
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 SECTIONS = ["flags", "samples", "model", "loss", "evaluation", "loop", "prediction and export"]
-NAMES = """TINY parse_args Samples restore evaluate validate eval_checkpoint train predict export
+NAMES = """parse_args Samples restore evaluate validate eval_checkpoint train predict export
     main""".split()
 
 

@@ -1,4 +1,4 @@
-"""Log-mel spectrograms and their random crops, for whole batches on any device."""
+"""Log-mel spectrograms, for whole batches on any device."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common._moved import keep_moved_names
 from common.precision import full_precision
 
 LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
@@ -37,39 +38,4 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
 
 
-def draw_spectrogram_box(
-    rng: np.random.Generator,
-    shape: tuple[int, ...],
-    canvas_scale: list[float],
-    scales: list[list[float]],
-) -> np.ndarray:
-    """A random box on a zero canvas that has the spectrogram at its centre.
-
-    The result is [[top, height], [left, width]], counted from the spectrogram's own corner.
-    """
-    box = []
-    for size, stretch, (low, high) in zip(shape, canvas_scale, scales, strict=True):
-        canvas = int(size * stretch)
-        length = min(max(int(size * rng.uniform(low, high)), 1), canvas)
-        box.append([rng.integers(canvas - length + 1) - (canvas - size) // 2, length])
-    return np.array(box)
-
-
-def crop_spectrograms(spectrograms: Tensor, boxes: Tensor) -> Tensor:
-    """Cut each [1, mel, time] spectrogram to its own box, and resize that to [mel, time]."""
-    rows = _bicubic_weights(boxes[:, 0], spectrograms.shape[2])
-    columns = _bicubic_weights(boxes[:, 1], spectrograms.shape[3])
-    return rows[:, None] @ spectrograms @ columns.mT[:, None]
-
-
-def _bicubic_weights(spans: Tensor, size: int) -> Tensor:
-    """PyTorch's bicubic resize (align_corners=True) of each span, as matrices [B, size, size]."""
-    first, last = spans[:, 0, None, None], spans[:, 1, None, None] - 1
-    position = torch.linspace(0, 1, size, device=spans.device)[:, None] * last
-    taps = position.floor() + torch.arange(-1, 3, device=spans.device)
-    d = (position - taps).abs()
-    weights = torch.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
-    source = first + torch.minimum(F.relu(taps.long()), last)
-    on_canvas = (source < 0) | (source >= size)
-    matrices = weights.new_zeros(len(spans), size, size)
-    return matrices.scatter_add(2, source.clamp(0, size - 1), weights.masked_fill(on_canvas, 0))
+keep_moved_names(__name__)

@@ -1,5 +1,5 @@
-"""Video augmentation in two halves. A loader worker crops and draws the random numbers; the device
-changes the colours of the whole batch. All frames of a clip are treated alike."""
+"""Augmentation in two halves. A loader worker crops frames and draws the random numbers. The device
+changes colours, alike for all frames of a clip, and crops spectrograms, for the whole batch."""
 
 from argparse import Namespace
 from dataclasses import dataclass
@@ -156,3 +156,41 @@ def _blur(x: Tensor, sigmas: Tensor, radius: int) -> Tensor:
     one_hot = (sources[..., None] == pixels).float()  # [size, taps, size]
     matrices = torch.einsum("bk,iks->bis", kernels, one_hot)  # [B, size, size]
     return torch.einsum("bih,bcthw,bjw->bctij", matrices, x, matrices)
+
+
+def draw_spectrogram_box(
+    rng: np.random.Generator,
+    shape: tuple[int, ...],
+    canvas_scale: list[float],
+    scales: list[list[float]],
+) -> np.ndarray:
+    """A random box on a zero canvas that has the spectrogram at its centre.
+
+    The result is [[top, height], [left, width]], counted from the spectrogram's own corner.
+    """
+    box = []
+    for size, stretch, (low, high) in zip(shape, canvas_scale, scales, strict=True):
+        canvas = int(size * stretch)
+        length = min(max(int(size * rng.uniform(low, high)), 1), canvas)
+        box.append([rng.integers(canvas - length + 1) - (canvas - size) // 2, length])
+    return np.array(box)
+
+
+def crop_spectrograms(spectrograms: Tensor, boxes: Tensor) -> Tensor:
+    """Cut each [1, mel, time] spectrogram to its own box, and resize that to [mel, time]."""
+    rows = _bicubic_weights(boxes[:, 0], spectrograms.shape[2])
+    columns = _bicubic_weights(boxes[:, 1], spectrograms.shape[3])
+    return rows[:, None] @ spectrograms @ columns.mT[:, None]
+
+
+def _bicubic_weights(spans: Tensor, size: int) -> Tensor:
+    """PyTorch's bicubic resize (align_corners=True) of each span, as matrices [B, size, size]."""
+    first, last = spans[:, 0, None, None], spans[:, 1, None, None] - 1
+    position = torch.linspace(0, 1, size, device=spans.device)[:, None] * last
+    taps = position.floor() + torch.arange(-1, 3, device=spans.device)
+    d = (position - taps).abs()
+    weights = torch.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    source = first + torch.minimum(F.relu(taps.long()), last)
+    on_canvas = (source < 0) | (source >= size)
+    matrices = weights.new_zeros(len(spans), size, size)
+    return matrices.scatter_add(2, source.clamp(0, size - 1), weights.masked_fill(on_canvas, 0))

@@ -57,8 +57,15 @@ def add_data_flags(parser: Parser) -> None:
     add("--n_mels", 80, "spectrogram bands", type=size)
 
 
+def alias_of(name: str) -> Any:
+    """A second name for an attribute, to read it or to set it."""
+    return property(lambda self: getattr(self, name), lambda self, new: setattr(self, name, new))
+
+
 class Shapes:
     """The sizes that follow from the flags: (T, H, W) for video, and (mel, time) for audio."""
+
+    whole, local = alias_of("global_view"), alias_of("local_view")  # the released names
 
     def __init__(self, args: Namespace) -> None:
         self.frames = round(args.clip_duration * args.video_fps)
@@ -75,7 +82,6 @@ class Shapes:
             "video": (self.local_frames, self.local_side, self.local_side),
             "audio": (args.n_mels, 1 + self.local_samples // args.hop_length),
         }
-        self.whole, self.local = self.global_view, self.local_view  # the released names
 
         self.patch = {
             "video": (args.vid_patch_temporal, *args.vid_patch_spatial),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_patch_contrast as pc
-from common.augment import _turn_hue
+from common.methods.patch_contrast.augment import _turn_hue
 from common.methods.patch_contrast.data import (
     _centre_view,
 )

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data import audio
+from common.methods.xkd import augment
 from tests.methods.xkd.helpers import case
 
 
@@ -50,17 +51,17 @@ def test_log_mel_ignores_autocast(dtype):
 def test_spectrogram_crop():
     _, check = case("spectrogram_crop")
     x = torch.sin(0.9 * torch.arange(24.0)).view(1, 1, 4, 6)
-    check("output", audio.crop_spectrograms(x, torch.tensor([[[1, 3], [-1, 7]]]))[0, 0])
+    check("output", augment.crop_spectrograms(x, torch.tensor([[[1, 3], [-1, 7]]]))[0, 0])
 
 
 @given(st.integers(0, 2**32))
 def test_batched_spectrogram_crops_match_interpolate(seed):
     rng = np.random.default_rng(seed)
     x = torch.from_numpy(rng.normal(size=(1, 1, 8, 14))).float()
-    box = audio.draw_spectrogram_box(rng, (8, 14), [1.0, 1.5], [[0.6, 1.5], [0.6, 1.5]])
+    box = augment.draw_spectrogram_box(rng, (8, 14), [1.0, 1.5], [[0.6, 1.5], [0.6, 1.5]])
     (top, height), (left, width) = box
     cut = F.pad(x, (3, 4))[..., top : top + height, left + 3 : left + 3 + width]
     assert cut.shape[2:] == (height, width)
     plain = F.interpolate(cut, (8, 14), mode="bicubic", align_corners=True)
-    fast = audio.crop_spectrograms(x, torch.from_numpy(box)[None])
+    fast = augment.crop_spectrograms(x, torch.from_numpy(box)[None])
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=0)
