@@ -83,7 +83,11 @@ def keep_moved_names(path: str) -> None:
     """Let the module at `path` still offer the names that have left it, under any of its paths."""
     module = sys.modules[path]
     paths = {module.__name__, *(old for old, new in MOVED.items() if new == module.__name__)}
-    homes = {key.partition(":")[2]: MOVED[key] for key in MOVED if key.rpartition(":")[0] in paths}
+    homes = {}
+    for key, home in MOVED.items():
+        old_path, _, name = key.partition(":")
+        if name and old_path in paths:
+            homes[name] = home
 
     def find(name: str) -> Any:
         if name not in homes:

@@ -36,6 +36,9 @@ def save(path: str | Path, state: Mapping[str, Any]) -> None:
             torch.save(dict(state), file)
         except RuntimeError as error:  # how torch reports a failed write
             raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+    with torch.serialization.safe_globals(_NUMPY_SCALARS):
+        if others := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            log.warn(f"{path} will not load: it needs {some(others)}. Save tensors instead.")
 
 
 def save_safetensors(path: str | Path, weights: Mapping[str, Tensor], **fields: Any) -> None:

@@ -99,8 +99,8 @@ class Parser(argparse.ArgumentParser):
             self._groups[title] = self.add_argument_group(title)
 
         def add(flag: str, default: Any, help: str, **options: Any) -> None:
-            if options.get("action") == "store_true":  # as our switches do, it takes false too
-                options = {**options, "action": "store", "type": flags.boolean}
+            if options.get("action") == "store_true" or options.get("type") is bool:
+                options = {**options, "action": "store", "type": flags.boolean}  # takes false too
             if options.get("type") is flags.boolean:
                 options = {"nargs": "?", "const": True, "metavar": "BOOL", **options}
             elif "choices" not in options and options.get("action", "store") == "store":
@@ -128,17 +128,20 @@ class Parser(argparse.ArgumentParser):
         """Accept a published flag that has no meaning here, and say so when it is used."""
         add = self.group("published spellings", kind="action")
         add(spelling, None, f"no effect: {reason}", nargs="*")
-        self._ignored[spelling.lstrip("-")] = reason
+        self._ignored[self._option_string_actions[spelling].dest] = reason
 
     def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
         """Parse. Beside the flags, the result has `method`, `demo` and `given` (the names of the
         flags on the command line or in the config file)."""
+        required = [each for each in self._actions if each.required]
+        for action in required:  # a config file or a resumed run may supply it
+            action.required = False
         typed = self._explicit(sys.argv[1:] if argv is None else argv)
         from_file = self._from_file(typed["config"]) if typed.get("config") else {}
         given = {**from_file, **typed}
         if folder := self.run_folder(given):
             given["out_dir"] = folder
-        if str(given.get("resume")).lower() in ("", "0", "false"):
+        if str(given.get("resume")).lower() in resume._OFF:
             del given["resume"]
         mode = given.get("mode", "train")
         training = mode in self.train_modes
@@ -154,9 +157,11 @@ class Parser(argparse.ArgumentParser):
         default_preset = "tiny" if demo and training else "paper"
         preset = given.get("preset") or stored.get("preset") or default_preset
         defaults = {each.dest: each.default for each in self._actions if each.dest != "help"}
-        defaults |= self.presets[preset]
+        defaults |= {name.replace("-", "_"): value for name, value in self.presets[preset].items()}
         args = Namespace(**{**defaults, **stored, **given})
         set_by_alias = self._apply_aliases(args, given, typed)
+        for action in required:
+            refuse_if(getattr(args, action.dest) is None, f"--{action.dest} is needed")
         refuse_if(mode == "predict" and not args.input, "--mode predict needs --input")
         refuse_if(mode == "export" and not args.output, "--mode export needs --output")
 
@@ -287,5 +292,7 @@ class Parser(argparse.ArgumentParser):
                 "Use the script that trained it."
             )
         names = {each.dest for each in self._actions}
-        names = {name for name in names if self._kinds.get(name, "fixed") in kinds}
-        return {name: value for name, value in saved["args"].items() if name in {*names, "preset"}}
+        names = {"preset", *(name for name in names if self._kinds.get(name, "fixed") in kinds)}
+        stored = {name: value for name, value in saved["args"].items() if name in names}
+        paths = [each.dest for each in self._actions if each.type is Path]  # stored as text
+        return stored | {name: Path(stored[name]) for name in paths if stored.get(name)}

@@ -11,6 +11,8 @@ from common import checkpoint, distributed, flags, log
 from common._run.lock import lock
 from common.errors import UserError
 
+_OFF = ("", "0", "false")  # as a value of --resume
+
 
 def prepare_run(args: Namespace) -> None:
     """Set `args.out_dir`, `args.global_batch` and `args.resume_from` (a checkpoint, or None).
@@ -41,12 +43,13 @@ def stored_args(args: Namespace) -> dict[str, Any]:
 
 def _settings(args: Namespace) -> dict[str, Any]:
     """The flags that a run stores."""
-    return {name: getattr(args, name) for name in args._flags.kinds}
+    values = {name: getattr(args, name) for name in args._flags.kinds}
+    return {name: str(x) if isinstance(x, Path) else x for name, x in values.items()}
 
 
 def _source(resume: str | None, out_dir: str | None) -> Path | None:
     """The path that `--resume` names. As published, 0 is off and 1 is this run's folder."""
-    if resume is None or resume.lower() in ("", "0", "false"):
+    if resume is None or resume.lower() in _OFF:
         return None
     if resume.lower() not in ("1", "true"):
         return Path(flags.path(resume))

@@ -37,8 +37,7 @@ from common.meters import _Meters
 from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything
 
 _SAVE_INTERVAL = 3600  # seconds
-# An evaluation can fail, or outlast the notice that a scheduler gives. If this much training is
-# unsaved, the step before an evaluation is saved.
+# Save before an evaluation if this many seconds are unsaved, since it may fail or be killed.
 _SAVE_BEFORE_EVALUATION = 300
 
 

@@ -98,8 +98,7 @@ class _Normalise(torch.autograd.Function):
         # What flows through the mean and the variance involves the samples of every rank.
         via_mean, via_var = distributed.all_sum(torch.stack([grad_bias, grad_weight])) / count
         scale = inverse_std if weight is None else inverse_std * weight
-        grad_x = (grad - via_mean.view(shape) - normalised * via_var.view(shape)) * scale.view(
-            shape
-        )
+        centred = grad - via_mean.view(shape) - normalised * via_var.view(shape)
+        grad_x = centred * scale.view(shape)
         affine = (None, None) if weight is None else (grad_weight, grad_bias)
         return grad_x.to(x.dtype), *affine, None, None, None, None

@@ -63,11 +63,31 @@ def test_those_flags_work_in_a_config(tmp_path):
 
 
 def test_a_run_stores_such_flags_and_its_config_repeats_them(tmp_path):
-    flag = '    add("--my-switch", False, "", action="store_true")\n    add("--dropout"'
-    script = edited_toy(tmp_path, ('    add("--dropout"', flag))
-    run(script, "--my-switch", "--stop_after", 1, "--out_dir", tmp_path / "a")
+    added = """
+    from pathlib import Path
+    add("--my-switch", False, "", action="store_true")
+    add("--typed", True, "", type=bool)
+    add("--untyped", True, "")
+    add("--fast", "slow", "", action="store_const", const="fast")
+    add("--notes", None, "", type=Path, required=True)
+    parser.ignore("--old-flag", "it is gone")
+    add("--dropout\""""
+    used = ("def train(args):", "def train(args):\n    assert args.notes.name == 'n.txt'")
+    script = edited_toy(tmp_path, ('\n    add("--dropout"', added), used)
+    assert "--notes is needed" in run(script, code=2).text
+    (tmp_path / "c.yaml").write_text("typed: false\nuntyped: false\nfast: true")
+    flags = ["--config", tmp_path / "c.yaml", "--my-switch", "--notes", "n.txt", "--old-flag"]
+    run(script, *flags, "--stop_after", 1, "--out_dir", tmp_path / "a")
+    run(script, "--resume", tmp_path / "a", "--stop_after", 2)
     run(script, "--config", tmp_path / "a/config.yaml", "--epochs", 1, "--out_dir", tmp_path / "b")
-    assert newest(tmp_path / "b")["args"]["my_switch"] is True
+    expected = {
+        "my_switch": True,
+        "typed": False,
+        "untyped": False,
+        "fast": "fast",
+        "notes": "n.txt",
+    }
+    assert newest(tmp_path / "b")["args"].items() >= expected.items()
 
 
 # -------------------------------------------------------------------------------------------- state
@@ -96,8 +116,15 @@ def test_a_run_that_was_stored_without_such_state_resumes_and_says_so(tmp_path):
     assert "has no 'scaler', so that starts afresh" in result.stderr
 
 
+def test_state_that_would_not_load_again_is_named(tmp_path):
+    state = "optimizer=optimizer, scaler=None, mine={'a': torch.ones(2).numpy()}) as"
+    script = edited_toy(tmp_path, ("optimizer=optimizer) as", state))
+    said = run(script, "--stop_after", 1).stderr
+    assert "cannot save scaler" in said and "will not load: it needs numpy" in said
+
+
 def test_state_that_cannot_be_saved_is_refused_before_training(tmp_path):
-    with pytest.raises(UserError, match="cannot save queue, a Tensor"):
+    with pytest.raises(UserError, match="cannot save queue"):
         Run(toy.parse_args(["--out_dir", str(tmp_path)]), queue=torch.zeros(3))
 
 
@@ -135,8 +162,9 @@ def test_each_version_of_the_code_is_kept_whole_and_changes_are_named(tmp_path):
     assert files_in(code) == first
     edits = {"added.py": "A = 1\n", "helper.py": "import added\n", "late.py": "A = 22\n"}
     assert files_in(code / "from_step_7") == first | edits
+    (code / "from_step_7_old2").mkdir()  # the user's own
     assert "changed" not in train_until(9)
-    assert [path.name for path in code.glob("from_*")] == ["from_step_7"]
+    assert not (code / "from_step_8").exists()
 
     shutil.copy(code / "late.py", tmp_path)  # going back is a change too, also in a new folder
     flags = ["--resume", code.parent, "--out_dir", tmp_path / "branch", "--stop_after", 10]

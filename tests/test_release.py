@@ -70,11 +70,11 @@ def test_training_gives_the_bits_of_the_release(stage, script, tmp_path):
 
 
 def test_a_stored_run_resumes(stage, tmp_path):
-    then, now = (shutil.copytree(stage.stored, tmp_path / name) for name in ("then", "now"))
-    stage.released("--resume", then)
-    stage.today("--resume", now)
-    assert read_rows(now)[-1]["step"] == STEPS
-    assert_same_run(then, now)
+    for script in ("released", "today", "copied"):
+        folder = shutil.copytree(stage.stored, tmp_path / script)
+        getattr(stage, script)("--resume", folder)
+        assert read_rows(folder)[-1]["step"] == STEPS
+        assert_same_run(tmp_path / "released", folder)
 
 
 def test_a_stored_run_evaluates(stage):

@@ -41,7 +41,7 @@ class Backward:
     def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, bool]:
         """Unscale. Return the gradient norm, and whether all is finite on all ranks."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        # The scaler takes each optimiser once a step, but a script may update with one twice.
+        # GradScaler unscales an optimiser only once a step, so each call gets a fresh stand-in.
         self.unscaled.append(SimpleNamespace(param_groups=groups))
         self.scaler.unscale_(self.unscaled[-1])
         grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]

@@ -22,32 +22,31 @@ class CodeCopy:
         self, script: str | None, run_folder: Path, resumed_folder: Path, step: int
     ) -> None:
         last_version = _last_version(resumed_folder / "code", step)
-        before = _read_version(last_version) if step else {}
+        stored = _read_version(last_version) if step else {}
         # The script may not have imported a helper yet that it imported last time.
         beside = _main_file().parent
-        paths = {name: beside / name for name in before if name.parts[0] != _PACKAGE.name}
+        paths = {name: beside / name for name in stored if name.parts[0] != _PACKAGE.name}
         paths |= {path.relative_to(_PACKAGE.parent): path for path in _PACKAGE.rglob("*.py")}
         paths |= _imported_from_beside()
         if script:
             paths[Path(Path(script).name)] = Path(script)
-        now = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        current = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
         if step == 0 or resumed_folder != run_folder:
             self.folder = run_folder / "code"
-        elif now == before:
+        elif current == stored:
             self.folder = last_version
         else:
             self.folder = run_folder / "code" / f"{_LATER}{step}"
             if self.folder.exists():  # from an attempt that saved no further step
                 shutil.rmtree(self.folder)
-        if before and now != before:
-            changed = [name for name in {*before, *now} if before.get(name) != now.get(name)]
-            changed.sort(
-                key=lambda name: (name.parts[0] == _PACKAGE.name, name)
-            )  # the user's first
+        if stored and current != stored:
+            names = sorted({*stored, *current})
+            changed = [name for name in names if stored.get(name) != current.get(name)]
+            changed.sort(key=lambda name: name.parts[0] == _PACKAGE.name)  # the user's files first
             log.warn(f"the code has changed: {some(changed, 10)}. It is kept in {self.folder}")
-        if now != before or self.folder != last_version:
-            for name, content in now.items():
+        if current != stored or self.folder != last_version:
+            for name, content in current.items():
                 self._write(name, content)
 
     def add_late_imports(self) -> None:
@@ -61,8 +60,8 @@ class CodeCopy:
 
 
 def _last_version(code: Path, step: int) -> Path:
-    starts = [int(path.name.removeprefix(_LATER)) for path in code.glob(f"{_LATER}*[0-9]")]
-    starts = [start for start in starts if start <= step]
+    endings = [path.name.removeprefix(_LATER) for path in code.glob(f"{_LATER}*")]
+    starts = [int(ending) for ending in endings if ending.isdigit() and int(ending) <= step]
     return code / f"{_LATER}{max(starts)}" if starts else code
 
 

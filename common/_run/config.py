@@ -33,11 +33,15 @@ def translate(
             refuse_if(action.default is not None, f"{key} has no value")
             values[action.dest] = None
         elif action.nargs == 0:  # one of argparse's own switches, such as store_true
-            setting = value if isinstance(value, int) else _as_boolean(key, value)
-            if flag == f"--{action.dest}":
-                values[action.dest] = setting
-            elif setting:
+            if isinstance(action.default, bool):
+                value = _as_boolean(key, value)
+            is_stored_form = action.const is None or value in (action.const, action.default)
+            if flag == f"--{action.dest}" and is_stored_form:
+                values[action.dest] = value
+            elif _as_boolean(key, value):
                 words.append(flag)
+        elif isinstance(value, bool) and isinstance(action.default, bool):
+            values[action.dest] = value
         elif value is False and _takes_text(action):
             refuse_if(action.default, f"{key} needs a value, and cannot be switched off")
             values[action.dest] = action.default

@@ -16,10 +16,16 @@ _RENAMED = {name: f"script_{name}" for name in ("format", "step", "meters", "sca
 
 
 def with_stored_names(state: Mapping[str, Any]) -> dict[str, Any]:
+    stored = {}
     for name, value in state.items():
-        if not (isinstance(value, dict) or hasattr(value, "state_dict")):
-            raise UserError(f"Run cannot save {name}, a {type(value).__name__}. Put it in a dict.")
-    return {_RENAMED.get(name, name): value for name, value in state.items()}
+        problem = f"Run cannot save {name}: give it a module, an optimiser or a dict of tensors"
+        if isinstance(value, dict) or hasattr(value, "state_dict"):
+            stored[_RENAMED.get(name, name)] = value
+        elif name in _RENAMED:  # the first release accepted anything under these names
+            log.warn(problem)
+        else:
+            raise UserError(problem)
+    return stored
 
 
 def state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from typing import Any
 
 import yaml
 from charset_normalizer import from_bytes
-from ftfy.badness import is_bad
 
 from common import log
 from common.data.files import write_text
@@ -21,6 +20,7 @@ from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, rea
 from common.errors import UserError, refuse_if
 
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
+_REAL_UTF8 = re.compile("[\xa0-\xff\u0800-\ufffc]|[\u0100-\u07ff]{2}")  # hardly valid by chance
 _DATUM = re.compile(
     r"\w\.(?!csv|xls)[a-z]\w{2,3}$"  # a file's name
     r"|^-?\d+\.\d+(e[-+]?\d+)?$"
@@ -34,21 +34,20 @@ _HEADING = re.compile(r"(image|video|file)(path|name|id)?|path|(tag|label|captio
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, with plain line ends and composed accents."""
     data = read_bytes(path, max_bytes)
-    # Left to itself, the library takes a sidecar as short as "niño" or "€5" for another script.
+    # The library's own choice takes a sidecar as short as "niño" or "€5" for another script. So
+    # UTF-16 without a mark needs a zero byte, and the shortest reading wins: valid UTF-8 is that.
     encodings = ["utf_16_le", "utf_16_be"] if b"\0" in data[:2] else ["utf_8", "utf_16", "cp1252"]
     readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     reading = min(readings, key=lambda each: (len(str(each)), str(each)), default=None)
     if reading is None or "\0" in str(reading):
-        raise UserError(
-            f"{path} is not a text file that we can read. Save it as UTF-8 text or CSV."
-        )
-    text = str(reading)
-    if reading.encoding == "cp1252":
-        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise UserError(f"{path} is not a text file that we can read. Save it as UTF-8.")
+    if reading.encoding == "cp1252":  # nearly any bytes are valid in it, so it is a guess
+        as_utf8 = data.decode(errors="replace")
+        line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
         problem = f"{path}, line {line}: not UTF-8"
-        refuse_if(is_bad(text), f"{problem}, unlike other parts. Save it as UTF-8.")
+        refuse_if(_REAL_UTF8.search(as_utf8), f"{problem}, unlike other parts. Save it as UTF-8.")
         log.warn_once("encoding", f"{problem}, so we assume Windows-1252")
-    text = re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", str(reading)).removesuffix("\x1a")
     return unicodedata.normalize("NFC", text)
 
 

@@ -7,7 +7,21 @@ from hypothesis import strategies as st
 from common.data.tables import read_text
 from common.errors import UserError
 
-LATIN = ["sky", "1girl", "^_^", "@_@", ">_o", "\\n/", ";d", "niño", "é", "€5", "5°", "“CAFÉ”"]
+LATIN = [
+    "sky",
+    "1girl",
+    "^_^",
+    "@_@",
+    ">_o",
+    "\\n/",
+    ";d",
+    "niño",
+    "é",
+    "€5",
+    "5°",
+    "“CAFÉ”",
+    "Â la",
+]
 OTHERS = ["猫", "女の子", "красный", "😀", "★", "하늘"]
 
 
