@@ -5,8 +5,9 @@
     bash launch.sh train_patch_contrast.py --mode export --checkpoint RUN --output backbone/
     bash launch.sh train_patch_contrast.py --mode predict --checkpoint RUN --input new --output out
 
-The method is Multi-Grained Contrast: Shen, Chen and Wang, arXiv:2407.02014. The manual is
-docs/patch_contrast.md.
+Each crop is cut into square cells at several sizes, called levels. Two cells that show the same
+place are a positive pair. The method is Multi-Grained Contrast: Shen, Chen and Wang,
+arXiv:2407.02014. The manual is docs/patch_contrast.md.
 """
 
 import copy
@@ -31,28 +32,11 @@ from common.data.images import read_image, to_tensor
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.patch_contrast import published
-from common.methods.patch_contrast.augment import colour_jitter
-from common.methods.patch_contrast.checks import refuse_bad_flags
-from common.methods.patch_contrast.data import (
-    Photos,
-    add_data_flags,
-    knn_bank,
-    read_training_data,
-    read_validation_data,
-)
+from common.methods.patch_contrast import augment, data, probes, published, report
+from common.methods.patch_contrast.checks import check_flags
+from common.methods.patch_contrast.geometry import overlaps, true_partners
 from common.methods.patch_contrast.model import SIZES, ViT, architecture, restore_vit, start_from
 from common.methods.patch_contrast.predict import add_output_flags, write_backbone, write_features
-from common.methods.patch_contrast.probes import (
-    KnnProbe,
-    count_hits,
-    nearest_tokens,
-    patches,
-    spread,
-    true_partners,
-)
-from common.methods.patch_contrast.report import draw_samples
-from common.precision import evaluating
 from common.report import Picture
 from common.run import Run, print_metrics
 from common.schedules import cosine
@@ -99,7 +83,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
-    add_data_flags(parser)
+    data.add_data_flags(parser)
 
     paper = Augmentation()
     add = parser.group("views", modes=["train", "eval", "predict"])
@@ -150,13 +134,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_output_flags(parser)
     published.add_spellings(parser)
     args = parser.resolve(argv)
-    refuse_bad_flags(args, architecture)
+    check_flags(args, architecture)
     return args
 
 
 # -------------------------------------------------------------------------------------- samples
 
-Stride = tuple[int, int, int]  # (scale, low, high): int(scale * the crops' IoU), clamped
+Stride = tuple[int, int, int]  # (scale, low, high): use every n-th cell, n = scale * IoU, clamped
 
 
 class Level(NamedTuple):
@@ -194,7 +178,7 @@ def recolour(
 ) -> Image.Image:
     """Apply the colour steps. `number` is 0 for the first view and 1 for the second."""
     if rng.random() < how.jitter:
-        view = colour_jitter(view, how.jitter_strength, rng)
+        view = augment.colour_jitter(view, how.jitter_strength, rng)
     if rng.random() < how.greyscale:
         view = view.convert("L").convert("RGB")
     if rng.random() < how.blur[number]:
@@ -202,26 +186,6 @@ def recolour(
     if rng.random() < how.solarize[number]:
         view = ImageOps.solarize(view, 128)
     return view
-
-
-def overlaps(
-    span1: tuple[int, int], span2: tuple[int, int], grid: int, step: int
-) -> list[tuple[int, int, int]]:
-    """Along one axis: (cell of view 1, cell of view 2, shared length), for every `step`-th cell of
-    view 1 from the first that overlaps. A span is a crop's (start, length) in the photo.
-
-    Lengths are in 1/grid of a pixel, which makes them whole numbers and the matching exact.
-    """
-    (start1, side1), (start2, side2) = span1, span2  # in these units, a cell is `side` long
-    offset = grid * (start1 - start2)
-    found = []
-    for cell1 in range(max(-offset // side1, 0), grid, step):
-        low = offset + cell1 * side1  # the cell's edges, from the start of view 2
-        high = low + side1
-        for cell2 in range(max(low // side2, 0), min(math.ceil(high / side2), grid)):
-            shared = min(high, (cell2 + 1) * side2) - max(low, cell2 * side2)
-            found.append((cell1, cell2, shared))
-    return found
 
 
 def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
@@ -233,6 +197,7 @@ def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
     grid, iou = level.grid, a.iou(b)
     strides = (level.row_stride, level.column_stride)
     row_step, column_step = (min(max(int(scale * iou), low), high) for scale, low, high in strides)
+    # Along each axis: (cell of view 1, cell of view 2, the length that they share).
     rows = overlaps((a.top, a.height), (b.top, b.height), grid, row_step)
     columns = overlaps((a.left, a.width), (b.left, b.width), grid, column_step)
 
@@ -250,12 +215,12 @@ def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
 class Samples:
     """Two views of a photo, and the K matched pairs of all levels in turn. A batch of B holds:
 
-    views    [B, 2, 3, S, S]  uint8, from 0 to 255; the backbone normalises them
+    views    [B, 2, 3, S, S]  uint8, 0 to 255, of --image_size S; the backbone normalises them
     cells    [B, K, 2]        a pair's cell in each view, numbered row by row
     weights  [B, K]           how much a pair's cells overlap; 0 marks padding
     """
 
-    def __init__(self, photos: Photos, args: Namespace) -> None:
+    def __init__(self, photos: data.Photos, args: Namespace) -> None:
         self.paths = photos.paths
         self.side = args.image_size
         self.colour = args.colour
@@ -335,7 +300,8 @@ class PatchContrast(nn.Module):
     def forward(self, views: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Queries and keys, each [B, K, 2 views, dim]."""
         images = views.flatten(0, 1)  # [2B, 3, S, S]
-        queries = self.encode(self.backbone(images), cells, self.projectors, self.predictors)
+        tokens = self.backbone(images)  # [2B, N patches, width D]
+        queries = self.encode(tokens, cells, self.projectors, self.predictors)
         with torch.no_grad():
             keys = self.encode(self.momentum_backbone(images), cells, self.momentum_projectors)
         return queries, keys
@@ -377,9 +343,9 @@ def restore(args: Namespace) -> ViT:
 def false_negatives(cells: Tensor, weights: Tensor, first: int) -> Tensor:
     """The keys to hide from each query: padding, and pairs of its image that share a cell with it.
 
-    `cells` [B, pairs, 2] are this rank's R rows, and begin at row `first` of all ranks' `weights`.
+    A row is a pair. This rank's R = B * pairs rows begin at row `first` of all ranks' `weights`.
     """
-    images, pairs, _ = cells.shape
+    images, pairs, _ = cells.shape  # [B, pairs, 2]
     rows = images * pairs
     shares_cell = (cells[:, :, None] == cells[:, None]).any(3)  # [B, pairs, pairs]
     same_image = torch.eye(images, dtype=torch.bool, device=cells.device)  # [B, B]
@@ -407,7 +373,7 @@ def info_nce(
         hidden = false_negatives(cells, weights, first)
         logits = logits.masked_fill(hidden, -torch.inf)
 
-    # Each row's share of the global loss, times the ranks that DDP will average over.
+    # Each row's share of the global loss, times the number of ranks, which DDP divides by.
     shares = weights[first : first + rows] * distributed.world_size() / weights.sum().clamp(1e-9)
     positives = logits.diagonal(first, 1, 2)  # [2, R]
     cross_entropy = logits.logsumexp(2) - positives  # [2, R]
@@ -420,7 +386,7 @@ def info_nce(
             "uniform": directions * (visible_keys.log() * shares).sum(),  # the loss if all keys tie
             "top1": (wins * shares).sum() / directions,
             "cosine": (temp * positives * shares).sum() / directions,
-            "spread": spread(keys),
+            "spread": probes.spread(keys),
         }
 
 
@@ -441,8 +407,8 @@ def contrastive_loss(
     logged: dict[str, Tensor] = {}
     plain_mean = args.loss == "published"
     by_level = [each.split(args.pairs, dim=1) for each in (queries, keys, weights, batch["cells"])]
-    for side, pairs, *level in zip(args.cells, args.pairs, *by_level, strict=True):
-        queries, keys, weights, cells = level
+    levels = zip(args.cells, args.pairs, *by_level, strict=True)
+    for side, pairs, queries, keys, weights, cells in levels:
         queries = queries.flatten(0, 1).transpose(0, 1)  # [2, B * pairs, dim]
         keys = keys.flatten(0, 1).transpose(0, 1)  # [2, ranks * B * pairs, dim]
         values = info_nce(queries, keys, weights.flatten(), cells, args.temp, plain_mean)
@@ -457,7 +423,7 @@ def contrastive_loss(
 class ProbePairs:
     """Two fixed views of each photo, plain and then recoloured. No flag or seed changes them."""
 
-    def __init__(self, photos: Photos, side: int, patch_size: int) -> None:
+    def __init__(self, photos: data.Photos, side: int, patch_size: int) -> None:
         self.paths = photos.paths
         self.side = side
         self.grid = side // patch_size
@@ -479,37 +445,16 @@ class ProbePairs:
 
 def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
     """How often a token's nearest neighbour in the other view is the same place in the photo."""
-    grid = args.image_size // backbone.patch_size
-    hits = torch.zeros(8, dtype=torch.float64, device=distributed.device())
-    totals = hits.new_zeros(3)  # tokens that have a partner, summed spread, images
-    for batch in loader:
-        views = batch["views"].unbind(1)
-        partners = batch["partners"]  # [B, N]
-        with evaluating(backbone, args):
-            tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
-        plain = nearest_tokens(tokens[0], tokens[1])
-        colour = nearest_tokens(tokens[2], tokens[3])
-        raw_patches = nearest_tokens(patches(backbone, views[0]), patches(backbone, views[1]))
-        same_index = torch.arange(grid * grid, device=partners.device).expand_as(partners)
-        hits += count_hits([plain, colour, raw_patches, same_index], partners, grid)
-        totals[0] += (partners >= 0).sum()
-        totals[1] += sum(map(spread, tokens[0]))
-        totals[2] += len(partners)
-
-    queries, total_spread, images = distributed.all_sum(totals).tolist()
-    rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
-    names = """correspondence correspondence_colour correspondence_raw_patches
-        correspondence_same_index within_one within_one_colour within_one_raw_patches
-        within_one_same_index""".split()
-    metrics = dict(zip(names, rates, strict=True))
-    return metrics | {"token_spread": total_spread / images, "images": int(images)}
+    return probes.correspondence(backbone, loader, args)
 
 
-def pictures(backbone: ViT, val: Photos, args: Namespace) -> dict[str, list[Picture]]:
-    return draw_samples(backbone, Samples(val.pick(6), args), args)
+def pictures(backbone: ViT, val: data.Photos, args: Namespace) -> dict[str, list[Picture]]:
+    return report.draw_samples(backbone, Samples(val.pick(6), args), args)
 
 
-def validate(run: Run, backbone: ViT, val: Photos, loader: EvalLoader, knn: KnnProbe) -> None:
+def validate(
+    run: Run, backbone: ViT, val: data.Photos, loader: EvalLoader, knn: probes.KnnProbe
+) -> None:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, loader, run.args) | knn(backbone)
     if distributed.is_main():
@@ -519,12 +464,12 @@ def validate(run: Run, backbone: ViT, val: Photos, loader: EvalLoader, knn: KnnP
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    val, bank = read_validation_data(args)
+    val, bank = data.read_validation_data(args)
     backbone = restore(args)
     torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
     untrained = make_backbone(backbone.architecture).to(distributed.device())
     val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
-    knn = KnnProbe(bank, val, args)
+    knn = probes.KnnProbe(bank, val, args)
 
     metrics = evaluate(backbone, val_loader, args) | knn(backbone)
     metrics["correspondence_untrained"] = evaluate(untrained, val_loader, args)["correspondence"]
@@ -537,11 +482,11 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    photos, val = read_training_data(args)
+    photos, val = data.read_training_data(args)
     log.info(f"{len(photos)} training images, {len(val)} validation images")
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
-    knn = KnnProbe(knn_bank(photos, val, args.knn_images), val, args)
+    knn = probes.KnnProbe(data.knn_bank(photos, val, args.knn_images), val, args)
     published.convert_units(args, loader.steps_per_epoch)
     if args.warmup_epoch > args.epochs:
         log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")
@@ -567,14 +512,14 @@ def train(args: Namespace) -> None:
         f"{optim.count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
     )
 
-    data = photos.describe("training") | val.describe("validation")
+    described = photos.describe("training") | val.describe("validation")
     about = {"architecture": model.backbone.architecture}
-    with Run(args, data, model=model, optimizer=optimizer, about=about) as run:
+    with Run(args, described, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
             validate(run, model.backbone, val, val_loader, knn)
         for batch in run.batches(loader):  # see Samples for what a batch holds
-            with run.forward(net):
-                queries, keys = net(batch["views"], batch["cells"])
+            with run.forward(net):  # autocast
+                queries, keys = net(batch["views"], batch["cells"])  # each [B, K, 2, dim]
             loss, level_values = contrastive_loss(queries, keys, batch, args)
             if run.backward(loss):  # true once the gradients of an update are complete
                 if args.clip_grad:
@@ -582,7 +527,7 @@ def train(args: Namespace) -> None:
                 lr = cosine(run.step, total_steps, peak_lr, args.min_lr, warmup_steps)
                 decay = cosine(run.step, total_steps, args.weight_decay, args.weight_decay_end)
                 optim.set_lr(optimizer, lr, weight_decay=decay)
-                optimizer.step()
+                optimizer.step()  # `run` clears the gradients
                 momentum = cosine(run.step + 1, total_steps, args.momentum_rate, 1)
                 model.update_momentum_branch(momentum)  # for the keys of the next step
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
@@ -607,11 +552,8 @@ def export(args: Namespace) -> None:
 
 
 # Released names, for programs that import this script. A copy can drop them.
+nearest_tokens = probes.nearest_tokens
 with_level = published.with_level
-
-
-def check_flags(args: Namespace) -> None:
-    refuse_bad_flags(args, architecture)
 
 
 def main() -> None:

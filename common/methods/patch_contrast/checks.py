@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from common.cli import note_idle
 from common.errors import refuse_if
+from common.methods.patch_contrast.model import architecture
 
 
-def refuse_bad_flags(args: Namespace, architecture: Callable[[Namespace], dict[str, int]]) -> None:
-    """`architecture` is the function from which the script takes its backbone's sizes."""
+def check_flags(args: Namespace, sizes_of: Callable[..., dict[str, int]] = architecture) -> None:
+    """`sizes_of` is the script's `architecture`, which a copy may have changed."""
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode != "train":
         return
@@ -23,7 +24,7 @@ def refuse_bad_flags(args: Namespace, architecture: Callable[[Namespace], dict[s
     in_order = len(cells) == len(pairs) and cells == sorted(set(cells))
     refuse_if(not in_order, f"--cells {cells} must increase, with one of --pairs {pairs} each")
 
-    sizes = architecture(args)
+    sizes = sizes_of(args)
     width, heads = sizes["embed_dim"], sizes["num_heads"]
     divides = width % 4 == 0 and width % heads == 0
     refuse_if(not divides, f"--width {width} must be a multiple of 4 and of --heads {heads}")

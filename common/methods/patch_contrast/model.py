@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +16,21 @@ from common.data.files import write_text
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError
-from common.methods.patch_contrast.published import checkpoint_name, guess_heads
 
 # The width, depth and attention heads of each --arch.
 SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
 _ADDED = "added."  # in an export, marks the tensors that an edited backbone has beside timm's
+_PUBLISHED_HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
+_PUBLISHED_PREFIXES = {
+    r"base_encoder\.": "backbone.net.",
+    r"momentum_encoder\.": "momentum_backbone.net.",
+    r"(projector|predictor)_patch\.": r"\1s.0.",
+    r"(projector|predictor)_divide_32\.": r"\1s.1.",
+    r"(projector|predictor)_divide_112\.": r"\1s.2.",
+    r"projector_patch_momentum\.": "momentum_projectors.0.",
+    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
+    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
+}
 
 
 def architecture(args: Namespace) -> dict[str, int]:
@@ -80,7 +91,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
     and the number of attention heads if it is known: no tensor's shape shows it."""
     saved = checkpoint.load(path)
-    weights = {checkpoint_name(name): value for name, value in checkpoint.weights_in(saved).items()}
+    weights = checkpoint.weights_in(saved)
+    for theirs, ours in _PUBLISHED_PREFIXES.items():
+        weights = {re.sub(f"^{theirs}", ours, name): value for name, value in weights.items()}
     if "cls_token" in weights:  # a lone backbone, under timm's keys
         weights = {f"backbone.{_name_in_backbone(name)}": value for name, value in weights.items()}
     needed = ["backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"]
@@ -93,7 +106,9 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     match about:
         case {"architecture": {"num_heads": int(heads)}}:
             return weights, heads
-    return weights, guess_heads(weights["backbone.net.pos_embed"])
+    # Other ViTs, such as DINO's, have the same keys, but their class token's position is not zero.
+    table = weights["backbone.net.pos_embed"]
+    return weights, None if table[0, 0].any() else _PUBLISHED_HEADS.get(table.shape[-1])
 
 
 def load_backbone(
@@ -113,7 +128,7 @@ def load_backbone(
         "img_size": patch_size * math.isqrt(weights["net.pos_embed"].shape[1] - 1),
         "patch_size": patch_size,
         "embed_dim": width,
-        "depth": sum(name.endswith(".attn.qkv.weight") for name in weights),
+        "depth": sum(name.endswith(".attn.qkv.weight") for name in _below(weights, "net.")),
         "num_heads": heads,
     }
     backbone = build(sizes)
@@ -156,7 +171,9 @@ def start_from(model: Any, path: Path) -> None:
 def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
     that gives the architecture and the input normalisation."""
-    about = {"architecture": backbone.architecture, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    mean = [round(value / 255, 6) for value in backbone.mean.flatten().tolist()]
+    std = [round(value / 255, 6) for value in backbone.std.flatten().tolist()]
+    about = {"architecture": backbone.architecture, "mean": mean, "std": std}
     weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)

@@ -8,24 +8,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed
-from common.augment import Box
 from common.loader import EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
 from common.methods.patch_contrast.model import ViT
 from common.precision import evaluating
 
+_RATES = """
+    correspondence  correspondence_colour  correspondence_raw_patches  correspondence_same_index
+    within_one      within_one_colour      within_one_raw_patches      within_one_same_index
+""".split()
 
-def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
-    """For each token of view 1, the token of view 2 that holds its centre, or -1."""
-    centres = (np.arange(grid) + 0.5) / grid
-    across = centres[::-1] if a.flipped else centres
-    y = (a.top + centres * a.height - b.top) / b.height  # from 0 to 1 inside crop b
-    x = (a.left + across * a.width - b.left) / b.width
-    rows = np.floor(y * grid)[:, None]  # [grid, 1]
-    columns = np.floor(x * grid)  # [grid]
-    columns = grid - 1 - columns if b.flipped else columns
-    inside = (rows >= 0) & (rows < grid) & (columns >= 0) & (columns < grid)
-    return np.where(inside, rows * grid + columns, -1).astype(np.int64).flatten()
+
+def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
+    """The share of tokens that find their partner, in batches of the script's `ProbePairs`."""
+    grid = args.image_size // backbone.patch_size
+    hits = torch.zeros(len(_RATES), dtype=torch.float64, device=distributed.device())
+    totals = hits.new_zeros(3)  # tokens that have a partner, summed spread, images
+    for batch in loader:
+        views = batch["views"].unbind(1)  # two plain views, then the same two recoloured
+        partners = batch["partners"]  # [B, N]
+        with evaluating(backbone, args):
+            tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
+        plain = nearest_tokens(tokens[0], tokens[1])
+        colour = nearest_tokens(tokens[2], tokens[3])
+        raw_patches = nearest_tokens(_patches(backbone, views[0]), _patches(backbone, views[1]))
+        same_index = torch.arange(grid * grid, device=partners.device).expand_as(partners)
+        guesses = torch.stack([plain, colour, raw_patches, same_index])  # [4, B, N]
+
+        rows_off = (guesses // grid - partners // grid).abs()
+        columns_off = (guesses % grid - partners % grid).abs()
+        distance = torch.maximum(rows_off, columns_off)
+        is_hit = torch.cat([distance == 0, distance <= 1]) & (partners >= 0)  # [8, B, N]
+        hits += is_hit.sum((1, 2))
+        totals[0] += (partners >= 0).sum()
+        totals[1] += sum(map(spread, tokens[0]))
+        totals[2] += len(partners)
+
+    queries, total_spread, images = distributed.all_sum(totals).tolist()
+    rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
+    metrics = dict(zip(_RATES, rates, strict=True))
+    return metrics | {"token_spread": total_spread / images, "images": int(images)}
 
 
 def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
@@ -33,20 +55,10 @@ def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
     return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
 
 
-def patches(backbone: ViT, images: Tensor) -> Tensor:
+def _patches(backbone: ViT, images: Tensor) -> Tensor:
     """The normalised pixels under each token: [B, N, 3 * patch_size ** 2]."""
     pixels = (images - backbone.mean) / backbone.std
     return F.unfold(pixels, backbone.patch_size, stride=backbone.patch_size).mT
-
-
-def count_hits(guesses: list[Tensor], partners: Tensor, grid: int) -> Tensor:
-    """The exact hits of each guess [B, N] at `partners`, then the hits of each within one token."""
-    guessed = torch.stack(guesses)  # [guesses, B, N]
-    rows_off = (guessed // grid - partners // grid).abs()
-    columns_off = (guessed % grid - partners % grid).abs()
-    distance = torch.maximum(rows_off, columns_off)
-    hits = torch.cat([distance == 0, distance <= 1]) & (partners >= 0)  # [2 * guesses, B, N]
-    return hits.sum((1, 2))
 
 
 class KnnProbe:

@@ -1,27 +1,12 @@
-"""The published code's flag spellings, and the names in its weight files."""
+"""The published code's flag spellings."""
 
 import math
-import re
 from argparse import Namespace
 from functools import partial
-
-from torch import Tensor
 
 from common import distributed, flags
 from common.cli import Parser
 from common.errors import UserError
-
-_HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
-_PREFIXES = {
-    r"base_encoder\.": "backbone.net.",
-    r"momentum_encoder\.": "momentum_backbone.net.",
-    r"(projector|predictor)_patch\.": r"\1s.0.",
-    r"(projector|predictor)_divide_32\.": r"\1s.1.",
-    r"(projector|predictor)_divide_112\.": r"\1s.2.",
-    r"projector_patch_momentum\.": "momentum_projectors.0.",
-    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
-    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
-}
 
 
 def add_spellings(parser: Parser) -> None:
@@ -51,17 +36,3 @@ def convert_units(args: Namespace, steps_per_epoch: int) -> None:
         args.workers = math.ceil(args.num_workers / distributed.world_size())
     if args.save_freq or args.save_every is None:
         args.save_every = (args.save_freq or 10) * steps_per_epoch
-
-
-def checkpoint_name(name: str) -> str:
-    """What our checkpoints call a published tensor. Any other name stays as it is."""
-    for theirs, ours in _PREFIXES.items():
-        name = re.sub(f"^{theirs}", ours, name)
-    return name
-
-
-def guess_heads(position_table: Tensor) -> int | None:
-    """The attention heads of a published backbone, or None for a ViT from elsewhere."""
-    # Other ViTs, such as DINO's, have the same keys, but their class token's position is not zero.
-    is_learned = position_table[0, 0].any()
-    return None if is_learned else _HEADS.get(position_table.shape[-1])

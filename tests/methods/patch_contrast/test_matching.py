@@ -14,9 +14,7 @@ from PIL import Image
 
 import train_patch_contrast as pc
 from common.augment import Box, random_box
-from common.methods.patch_contrast.data import (
-    read_photos,
-)
+from common.methods.patch_contrast.data import read_photos
 from tests.methods.patch_contrast.inputs import cases, tiny, vector
 
 PAPER_LEVELS = pc.make_levels(pc.parse_args(["--preset", "paper"]))

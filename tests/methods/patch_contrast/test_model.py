@@ -1,5 +1,8 @@
 """The backbone, the heads and the momentum branch."""
 
+import copy
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch import nn
 
 import train_patch_contrast as pc
 from common.errors import UserError
-from common.methods.patch_contrast.model import ViT, _position_table, load_backbone
+from common.methods.patch_contrast.model import ViT, _position_table, load_backbone, save_backbone
 from tests.methods.patch_contrast.inputs import cases, random_batch, tiny, vector
 
 
@@ -103,3 +106,16 @@ def test_momentum_branch_starts_equal_and_follows_slowly():
     for name, parameter in model.named_parameters():
         if name.startswith("momentum_"):
             torch.testing.assert_close(parameter, slow[name] + 0.1)
+
+
+def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_path):
+    def build(sizes):
+        backbone = ViT(sizes)
+        backbone.neck = copy.deepcopy(backbone.net.blocks[0])
+        backbone.mean.fill_(127.5)
+        return backbone
+
+    backbone, path = build(pc.architecture(tiny())), tmp_path / "backbone.safetensors"
+    about = json.loads(save_backbone(backbone, path, {}).read_text())
+    assert (about["mean"], about["std"]) == ([0.5] * 3, [0.229, 0.224, 0.225])
+    torch.testing.assert_close(load_backbone(path, build=build).state_dict(), backbone.state_dict())
