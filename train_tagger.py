@@ -30,7 +30,7 @@ from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.methods.tagger import augment
 from common.methods.tagger import predict as prediction
-from common.methods.tagger.buckets import auto_or_path, choose_buckets, fit
+from common.methods.tagger.buckets import auto_or_path, build_buckets, fit, read_buckets
 from common.methods.tagger.checks import check_flags
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
 from common.methods.tagger.labels import Labels, read_word_vectors
@@ -152,7 +152,11 @@ class Samples:
         self.training = training
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
-        buckets = choose_buckets(self.paths, args, training)
+        buckets = []
+        if args.arb and training and args.arb != "auto":  # its file lists training images only
+            buckets = read_buckets(args.arb, self.paths, self.side)
+        elif args.arb:
+            buckets = build_buckets(self.paths, self.side, args.global_batch if training else 1)
         self.buckets = [indices for _, indices in buckets] or None
         self.sizes = [size for size, _ in buckets]
         self.bucket_of = np.zeros(len(self.paths), np.int32)
@@ -173,7 +177,7 @@ class Samples:
         if self.labels is None:
             return {"image": to_tensor(image)}
         tags = np.zeros(len(self.labels.tags), bool)
-        tags[self.labels[index]] = True
+        tags[self.labels[index]] = True  # indices -> multi-hot
         return {"image": to_tensor(image), "tags": torch.from_numpy(tags)}
 
 
@@ -288,7 +292,7 @@ def group_shape(
     num_tags: int, num_of_groups: int, at_least: tuple[int, int] = (1, 1)
 ) -> tuple[int, int]:
     """G groups and K tags a group, with room for every tag."""
-    min_groups, min_per_group = at_least
+    min_groups, min_per_group = at_least  # the shape of the head that is being fine-tuned
     wanted = num_of_groups if num_of_groups > 0 else 256
     groups = max(min(wanted, num_tags), min_groups)
     per_group = (num_tags + groups - 1) // groups
@@ -342,7 +346,7 @@ class Tagger(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         x = images.contiguous(memory_format=torch.channels_last)
         x = x if x.is_floating_point() else x / 255
-        tokens = self.backbone((x - self.mean) / self.std)  # [B, N, features]
+        tokens = self.backbone((x - self.mean) / self.std)  # [B, N positions, features]
         return self.head(tokens)
 
 
@@ -447,7 +451,7 @@ def train(args: Namespace) -> None:
 
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
-    start = TaggerFile(source) if source else None
+    start = TaggerFile(source) if source else None  # the stored weights and tags to start from
     fixed_tags = start.tags(args.class_map) if start and args.ckpt else None
     train_labels, val_labels = read_training_data(args, fixed_tags)
     tags = train_labels.tags
@@ -475,8 +479,8 @@ def train(args: Namespace) -> None:
         convert_sync_bn(model)
     model.to(distributed.device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
-    ema = EMA(model)
-    ema_every = in_updates(args.ema_step, args)
+    ema = EMA(model)  # a moving average of the "live" weights; both are evaluated
+    ema_every = in_updates(args.ema_step, args)  # an update may accumulate several batches
 
     # Optimiser. The rate grows with the images in an update; the published batch has 56.
     peak_lr = args.lr * args.global_batch / 56 * args.gradient_accumulation_steps
@@ -502,20 +506,16 @@ def train(args: Namespace) -> None:
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
 
-        for batch in run.batches(loader):
-            with run.forward(net):
+        for batch in run.batches(loader):  # all epochs; the batch is on the device
+            with run.forward(net):  # autocast; ranks share gradients in an update's last pass
                 logits = net(batch["image"])  # uint8 [B, 3, H, W] -> [B, tags]
             loss = asymmetric_loss(
-                logits,
-                batch["tags"],
-                gamma_neg=args.gamma_neg,
-                gamma_pos=args.gamma_pos,
-                margin=args.margin,
+                logits, batch["tags"], args.gamma_neg, args.gamma_pos, args.margin
             )
             if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
-                lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)
+                lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)  # and Adam's momentum
                 set_lr(optimizer, lr, beta1)
                 optimizer.step()  # `run` clears the gradients before the next update
                 if (run.step + 1) % ema_every == 0:

@@ -1,8 +1,8 @@
 """Aspect-ratio buckets: groups of images that share one size of about the same area."""
 
 import math
-from argparse import Namespace
-from collections import Counter, defaultdict
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,17 +27,6 @@ def auto_or_path(text: str) -> str:
     return text if text == "auto" else flags.path(text)
 
 
-def choose_buckets(paths: PathList, args: Namespace, training: bool) -> Buckets:
-    """The buckets that --arb asks for. Its file lists training images only."""
-    if not args.arb:
-        return []
-    if not training:
-        return build_buckets(paths, args.image_size)
-    if args.arb == "auto":
-        return build_buckets(paths, args.image_size, at_least=args.global_batch)
-    return read_buckets(args.arb, paths, args.image_size)
-
-
 def _area_size(size: _Size, side: int, grid: int = 8) -> _Size:
     """The size with the same ratio and the area side x side, rounded down to the grid."""
     width, height = size
@@ -60,8 +49,7 @@ def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
     grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
     members: dict[_Size, list[int]] = defaultdict(list)
     sizes = _sizes(paths, range(len(paths)))
-    counts = Counter(size for size in sizes if size)
-    usual = max(counts, key=lambda size: counts[size], default=(1, 1))
+    usual = statistics.mode([size for size in sizes if size] or [(1, 1)])
     for index, size in enumerate(sizes):  # an unreadable file joins readable ones, to be replaced
         members[_area_size(_capped(size or usual), side, grid)].append(index)
     while len(members) > 1:

@@ -1,18 +1,21 @@
 """A tagged image set, from its flags to its training and validation labels."""
 
 import os
+import unicodedata
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from common import flags, log
+from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data import demo
+from common.data.files import digest
 from common.data.label_files import Record, read_records
 from common.errors import UserError, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
 from common.methods.tagger.labels import Labels, build_vocabulary, read_vocabulary
-from common.methods.tagger.splits import hold_out, hold_out_rule
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -20,20 +23,18 @@ def add_data_flags(parser: Parser) -> None:
     add("--imgs_train", None, "folder of training images", type=flags.path)
     add("--label_train", None, "CSV or JSON of training tags, if not sidecars", type=flags.path)
     add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
-    add = parser.group("data", modes=["train"])
-    add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
-    add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
-    add = parser.group("data", modes=["train", "eval"])
     add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
     add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
     add("--tag_separator", None, "the mark between the tags in a CSV cell; by default, detected")
     add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
+    add = parser.group("data", modes=["train"])
+    add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
+    add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
     add = parser.group("data")
     add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
     add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=_suffix)
     add = parser.group("data", kind="free", modes=["train", "eval"])
-    rules = ["path", "name"]
-    add("--hold_out_by", None, "split by path or name; by default, path", choices=rules)
+    add("--hold_out_by", None, "split by path (the default) or name", choices=["path", "name"])
 
 
 def _suffix(text: str) -> str:
@@ -41,13 +42,10 @@ def _suffix(text: str) -> str:
 
 
 def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Labels, Labels]:
-    """Training and validation labels, over `tags`, --class_map or else the training tags.
-
-    This settles `args.hold_out_by`, for the run to store. Parsing is too early for that, since the
-    checkpoint that a run continues is not yet known.
-    """
-    args.hold_out_by = hold_out_rule(args, getattr(args, "resume_from", None))
-    train, val, (train_source, val_source) = _read_both(args, args.hold_out_by)
+    """Training and validation labels, over `tags`, --class_map or else the training tags."""
+    # For the run to store. Parsing is too early: the checkpoint to continue is not yet known.
+    args.hold_out_by = _hold_out_rule(args)
+    train, val, (train_source, val_source) = _read_both(args)
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
     if tags is None:
@@ -69,7 +67,7 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
         if {"imgs_train", "label_train"} & args.given:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
-        _, val, (_, source) = _read_both(args, hold_out_rule(args, args.checkpoint))
+        _, val, (_, source) = _read_both(args)
         return Labels(val, tags, source)
 
     images, labels = args.imgs_val, args.label_val
@@ -78,7 +76,7 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
     return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
 
 
-def _read_both(args: Namespace, rule: str) -> tuple[list[Record], list[Record], tuple[str, str]]:
+def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, str]]:
     """The training records, the validation records, and what messages call the two."""
     images, labels = args.imgs_train, args.label_train
     val_images, val_labels = args.imgs_val, args.label_val
@@ -104,7 +102,7 @@ def _read_both(args: Namespace, rule: str) -> tuple[list[Record], list[Record], 
     elif not val:
         folders = [images] if images else []
         folders += [os.path.dirname(labels)] if labels else []
-        train, val = hold_out(train, args.val_share, rule, folders)
+        train, val = _hold_out(train, args.val_share, _hold_out_rule(args), folders)
         log.info(f"no validation set given: holding out {len(val)} training images (--val_share)")
     return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
 
@@ -131,3 +129,47 @@ def _read(
         check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
         log.warn(f"{len(missing)} files for {labels or images} are missing: {some(missing, 20)}")
     return [record for record in records if record.path and (record.tags or not args.drop_untagged)]
+
+
+def _hold_out_rule(args: Namespace) -> str:
+    """--hold_out_by, or else the rule of the checkpoint that is resumed or scored, or "path"."""
+    if "hold_out_by" not in args:  # a script with data flags of its own cannot store a rule
+        return "name"
+    if args.hold_out_by:
+        return args.hold_out_by
+    source = getattr(args, "resume_from", None) or args.checkpoint
+    saved = checkpoint.load(checkpoint.find(source), verify=False) if source else {}
+    if "about" not in saved:  # a new run, or a published file
+        return "path"
+    return saved["args"].get("hold_out_by") or "name"  # version 0.1.0 stored no rule
+
+
+def _hold_out(
+    records: Sequence[Record], share: float, rule: str = "path", folders: Sequence[str] = ()
+) -> tuple[list[Record], list[Record]]:
+    """(training, validation), chosen by a hash of each image's file name.
+
+    With the rule "path", a name that repeats gives way to the image's path, counted from the
+    first of `folders` that holds all the images. So the split survives a move of the data.
+    """
+    paths = [record.path or "" for record in records]
+    keys = [os.path.basename(path) for path in paths]
+    counts = Counter(keys)
+    names_repeat = len(counts) < len(keys)
+    if names_repeat and rule == "path":
+        # The images' common folder is the last resort, since it can change as the set grows.
+        shared = os.path.commonpath([os.path.abspath(path) for path in paths])
+        root = next((folder for folder in folders if Path(shared).is_relative_to(folder)), shared)
+        for index, name in enumerate(keys):
+            if counts[name] > 1:
+                keys[index] = unicodedata.normalize("NFC", os.path.relpath(paths[index], root))
+
+    draws = [int(digest([key]), 16) / 16**16 for key in keys]  # from 0 to 1
+    limit = max(share, min(draws))  # at least one image
+    train = [record for record, draw in zip(records, draws, strict=True) if draw > limit]
+    val = [record for record, draw in zip(records, draws, strict=True) if draw <= limit]
+    if not train:
+        problem = f"--val_share {share} leaves none of the {len(records)} images to train on"
+        hint = ". Their names repeat: try --hold_out_by path"
+        raise UserError(problem + hint if names_repeat and rule == "name" else problem)
+    return train, val

@@ -1,6 +1,6 @@
 """From tagged records to a vocabulary and compact arrays."""
 
-import itertools
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,14 +74,13 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
 
     `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
     """
-    uses = Counter(itertools.chain.from_iterable(record.tags for record in records))
+    uses = Counter(tag for record in records for tag in record.tags)
     if numbers := [tag for tag in uses if isinstance(tag, int)]:
         return [str(index) for index in range(size or max(numbers) + 1)]
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for tag, count in uses.items():
-        spellings[tag_key(tag)][str(tag)] = count
-    keys = (set(map(tag_key, record.tags)) for record in records)
-    counts = Counter(itertools.chain.from_iterable(keys))  # images, not uses
+    spellings = defaultdict(list)
+    for tag in uses:
+        spellings[tag_key(tag)].append(str(tag))
+    counts = Counter(key for record in records for key in set(map(tag_key, record.tags)))  # images
     if merged := [" = ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
         log.info(f"{len(merged)} tags have several spellings, read as one: {some(merged)}")
 
@@ -89,15 +88,12 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
     if not frequent:
         raise UserError(f"no tag is on {min_count} or more training images (--min_count)")
     frequent.sort(key=lambda key: (-counts[key], key))
-    tags = [_usual_spelling(spellings[key]) for key in sorted(frequent[:size])]
+    kept = sorted(frequent[:size])
+    tags = [min(spellings[key], key=lambda tag: (-uses[tag], tag)) for key in kept]
     if size and size > len(tags):
         log.warn(f"--num_classes {size}: the labels have {len(tags)} tags; the rest stay unused")
         tags += [f"unused_{index}" for index in range(len(tags), size)]
     return tags
-
-
-def _usual_spelling(uses: Counter[str]) -> str:
-    return max(sorted(uses), key=lambda spelling: uses[spelling])  # sorted, to settle ties
 
 
 def read_vocabulary(path: str | Path) -> list[str]:
@@ -117,11 +113,10 @@ def read_vocabulary(path: str | Path) -> list[str]:
             raise UserError(f'{path}: expected {{"0": "sky", "1": ...}} ({error!r})') from error
     elif suffix in (".csv", ".tsv"):
         (line, header), *rows = read_table(path)
-        titles = [title.casefold() for title in header]
-        column = next((i for i, title in enumerate(titles) if title in ("name", "tag")), None)
-        if column is None:
+        columns = [i for i, title in enumerate(header) if title.casefold() in ("name", "tag")]
+        if not columns:
             raise UserError(f"{path}, line {line}: expected a column called 'name'")
-        tags = [cells[column] for _, cells in rows]
+        tags = [cells[columns[0]] for _, cells in rows]
     else:
         tags = read_lines(path)
     if not tags or not all(isinstance(tag, str) and tag for tag in tags):
@@ -165,8 +160,7 @@ def _read_named_vectors(path: str | Path) -> dict[str, np.ndarray]:
     if not lines:
         raise UserError(f"{path} is empty")
     # A tag may contain spaces, or be a number. The usual count of final numbers is the width.
-    widths = Counter(_final_numbers(words[1:]) for words in itertools.islice(lines.values(), 100))
-    width = widths.most_common(1)[0][0]
+    width = statistics.mode(_final_numbers(words[1:]) for words in list(lines.values())[:100])
     table = {}
     for number, words in lines.items():
         if not width or _final_numbers(words[1:]) < width:

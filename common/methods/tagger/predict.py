@@ -17,8 +17,6 @@ from common.methods.tagger.onnx_export import export_onnx
 from common.precision import evaluating
 from common.resume import stored_args
 
-_UNFITTED_THRESHOLD = 0.75  # for a published file, or a run that has had no evaluation
-
 
 def chosen_tags(
     probabilities: Tensor, thresholds: Tensor | float, tags: list[str]
@@ -32,7 +30,12 @@ def chosen_tags(
 def tag_images(model: nn.Module, about: dict[str, Any], images: Any, args: Namespace) -> None:
     """Print the tags of `images`, the script's Samples, and write --output and --sidecars."""
     output = args.output and output_file(args.output, "tags.jsonl", b'{"path": ', also=[".json"])
-    thresholds = _thresholds(about, args.threshold, args.per_tag)
+    # A published file, or a run that has had no evaluation, has no fitted threshold.
+    thresholds = about.get("threshold", 0.75) if args.threshold is None else args.threshold
+    if args.per_tag:
+        if "thresholds" not in about or args.threshold is not None:
+            raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
+        thresholds = torch.tensor(about["thresholds"])
     tags = about["tags"]
     if args.spaces:  # short tags such as ^_^ and o_o are faces, and keep their underscore
         tags = [tag.replace("_", " ") if len(tag) > 3 else tag for tag in tags]
@@ -55,14 +58,6 @@ def tag_images(model: nn.Module, about: dict[str, Any], images: Any, args: Names
         write_sidecars(names, args.sidecar_suffix, args.sidecars)
 
 
-def _thresholds(about: dict[str, Any], given: float | None, per_tag: bool) -> Tensor | float:
-    if per_tag:
-        if "thresholds" not in about or given is not None:
-            raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
-        return torch.tensor(about["thresholds"])
-    return about.get("threshold", _UNFITTED_THRESHOLD) if given is None else given
-
-
 def export_model(model: Any, about: dict[str, Any], args: Namespace) -> None:
     """Write model.safetensors, model.onnx and tags.txt into a folder, or one kind by its suffix."""
     output = Path(args.output)
@@ -78,9 +73,8 @@ def export_model(model: Any, about: dict[str, Any], args: Namespace) -> None:
 
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
-        settings = stored_args(args) | {"pretrained": False}  # the file has every weight
         about = about | {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
-        checkpoint.save_safetensors(path, model.state_dict(), args=settings, about=about)
+        checkpoint.save_safetensors(path, model.state_dict(), args=stored_args(args), about=about)
         log.info(f"wrote {path} and {tag_list}")
     if path := paths.get(".onnx"):
         example = torch.rand(3, 3, args.image_size, args.image_size)

@@ -89,8 +89,9 @@ class TaggerFile:
         saved = checkpoint.load(self.path)
         self.about: dict[str, Any] = saved.get("about", {})
         self.model_name: str | None = saved["args"]["model_name"] if self.about else None
-        self.live = _translate(saved)
-        self.ema = _translate(saved["ema"]) if saved.get("ema") else self.live
+        read = checkpoint.weights_in if self.about else _translate  # ours may have any backbone
+        self.live = read(saved)
+        self.ema = read(saved["ema"]) if saved.get("ema") else self.live
         if not self.about and self.ema is not self.live:  # a published EMA skips BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
         self.best = self.ema if self.about.get("weights") == "ema" else self.live

@@ -1,6 +1,5 @@
 """Putting stored weights into the script's model: all of them, or those that fit other tags."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -32,10 +31,9 @@ def restore_model(
     else:
         about["tags"] = start.tags(class_map)
 
-    settings = copy.copy(args)
-    settings.pretrained = False  # the file has every weight, so download none
+    args.pretrained = False  # the file has every weight, so download none
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
-    model = build(settings, about["tags"], start, vectors, sizes)
+    model = build(args, about["tags"], start, vectors, sizes)
     chosen = {"live": start.live, "ema": start.ema, None: start.best}[weights]
     checkpoint.load_weights(model, chosen, start.path)
     return model.to(distributed.device()).eval(), start, about
@@ -50,14 +48,13 @@ def start_from(model: Any, start: TaggerFile) -> None:
     if not is_zero_shot:
         per_tag += ["head.weight", "head.bias"]
     shared = [name for name in own if name not in per_tag]
-    fitting = {
-        name: old[name] for name in shared if name in old and old[name].shape == own[name].shape
-    }
+    fresh = [name for name in shared if name not in old or old[name].shape != own[name].shape]
+    fitting = {name: old[name] for name in shared if name not in fresh}
     if not any(value.ndim > 1 for value in fitting.values()):
         raise UserError(f"--model_path: no weight in {start.path} fits this --model_name")
     model.load_state_dict(fitting, strict=False)
     log.info(f"{start.path}: loaded {len(fitting)} of {len(shared)} tensors that all tags share")
-    if fresh := [name for name in shared if name not in fitting]:
+    if fresh:
         log.warn(f"{len(fresh)} tensors start afresh: {some(fresh)}")
     if not is_zero_shot:
         _keep_known_tags(model.head, model.tags, start)

@@ -12,8 +12,7 @@ import train_tagger
 from common import checkpoint
 from common.data.label_files import Record
 from common.errors import UserError
-from common.methods.tagger.data import read_training_data, read_validation_data
-from common.methods.tagger.splits import hold_out
+from common.methods.tagger.data import _hold_out, read_training_data, read_validation_data
 from tests.helpers import assert_same_run, column, newest, run
 from tests.test_release import release, run_released  # noqa: F401
 
@@ -53,7 +52,7 @@ def held_out_by_the_release(names, share=0.1):
 
 def test_held_out_images_stay_held_out_as_the_set_grows(tmp_path):
     records = [Record("", tmp_path / f"{i}.png", []) for i in range(1000)]
-    few, many = hold_out(records[:500], 0.1)[1], hold_out(records[::-1], 0.1)[1]
+    few, many = _hold_out(records[:500], 0.1)[1], _hold_out(records[::-1], 0.1)[1]
     assert 70 < len(many) < 130
     assert {r.path for r in few} == {r.path for r in many if int(r.path.stem) < 500}
 
@@ -111,6 +110,13 @@ def test_a_published_checkpoint_is_scored_on_the_split_of_a_new_run(tmp_path):
     flags = ["--mode", "eval", "--ckpt", tmp_path / "published.ckpt", "--imgs_train", folder]
     val = read_validation_data(train_tagger.parse_args(list(map(str, flags))), ["sky"])
     assert {str(path.relative_to(folder)) for path in val.paths} == held_out(folder)
+
+
+def test_a_program_gets_the_training_split_of_a_run_that_stored_no_rule(tmp_path):
+    pets = write_set(tmp_path / "pets", PETS)
+    checkpoint.save(tmp_path / "old.pt", {"about": {}, "args": {"method": "tagger"}})
+    flags = ["--mode", "eval", "--checkpoint", tmp_path / "old.pt", "--imgs_train", pets]
+    assert held_out(pets, *flags) == held_out_by_the_release(PETS)
 
 
 @pytest.fixture(scope="module")

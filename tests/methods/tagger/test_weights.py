@@ -8,7 +8,7 @@ import train_tagger as tagger
 from common import checkpoint
 from common.errors import UserError
 from common.methods.tagger import published
-from common.methods.tagger.weights import start_from
+from common.methods.tagger.weights import restore_model, start_from
 from tests.methods.tagger.test_script import TAGS, flags
 
 
@@ -40,3 +40,17 @@ def test_fine_tuning_fails_if_nothing_fits(tmp_path):
     checkpoint.save(tmp_path / "other.pt", {"state_dict": {"encoder.weight": torch.ones(2, 2)}})
     with pytest.raises(UserError, match="no weight"):
         start_from(tagger.Tagger(flags(), TAGS), published.TaggerFile(tmp_path / "other.pt"))
+
+
+def test_a_copy_with_a_backbone_of_its_own_restores_it(tmp_path):
+    def build(*_):
+        return nn.ModuleDict({"backbone": nn.Conv2d(3, 4, 1)})
+
+    live, ema = build().state_dict(), build().state_dict()
+    saved = {"model": live, "ema": ema, "about": {"tags": TAGS}, "args": {"model_name": "mine"}}
+    args = flags()
+    args.checkpoint = tmp_path / "own.pt"
+    checkpoint.save(args.checkpoint, saved)
+    for weights, expected in (("live", live), ("ema", ema)):
+        model, _, _ = restore_model(build, args, weights)
+        torch.testing.assert_close(model.state_dict(), expected)
