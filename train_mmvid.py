@@ -30,20 +30,11 @@ from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
 from common.methods.mmvid import checks, controls, data, published, report, sampling, vqgan_stage
+from common.methods.mmvid import model as layers
 from common.methods.mmvid.caption_files import read_prompts
 from common.methods.mmvid.demo import judge_samples
 from common.methods.mmvid.footage import Crop, Footage, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
-from common.methods.mmvid.model import (
-    AxialPositions,
-    Transformer,
-    head,
-    head_count,
-    load_clip_blocks,
-    number_gaps,
-    table,
-    text_projection,
-)
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
 from common.methods.mmvid.predict import add_prediction_flags, export_model, write_predictions
 from common.methods.mmvid.text import PAD
@@ -177,7 +168,7 @@ def draw_mask(grid: int, args: Namespace, rng: np.random.Generator) -> dict[str,
         kept_share = rng.uniform(*checks.floats(args.msm_bernoulli_prob))
         masked[:] = noise >= kept_share
     elif strategy in ("box", "outside"):
-        box = controls.random_cells(grid, 0.2, 0.8, rng)
+        box = controls.random_cells(grid, 0.2, 0.8, rng)  # 20 to 80% of the frame
         masked[:] = box if strategy == "box" else ~box
     if args.num_targets > 1 and rng.random() < args.pc_prob:
         revealed = rng.integers(1, args.num_targets // 2 + 1)
@@ -246,14 +237,14 @@ class Samples:
     def prefix(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
         args = self.args
         caption = self.videos.caption(index, rng, args, self.training)
-        text = {"caption": caption, "text": np.array(self.text.row(caption, args.text_seq_len))}
-        if not self.controls:
-            return text
-        images = controls.read_controls(self, index, frames, crop, rng)
-        if self.training and args.visual_aug_mode and rng.random() < 0.9:
-            images[1:] = controls.shift_colour(images[1:], rng)
-        visible = controls.visible_cells(self.grid, args, rng, self.training)
-        return text | {"controls": images, "visible": visible}
+        prefix = {"caption": caption, "text": np.array(self.text.row(caption, args.text_seq_len))}
+        if self.controls:
+            images = controls.read_controls(self, index, frames, crop, rng)
+            if self.training and args.visual_aug_mode and rng.random() < 0.9:
+                images[1:] = controls.shift_colour(images[1:], rng)
+            prefix["controls"] = images
+            prefix["visible"] = controls.visible_cells(self.grid, args, rng, self.training)
+        return prefix
 
     def corruption(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
         """A plan for VID's negative, which `corrupt_clips` carries out. `order` [T] picks frames:
@@ -308,20 +299,20 @@ def corrupt_clips(batch: Batch, all_clips: Tensor, rows: Tensor, vqgan: VQGAN) -
 
 
 def prepare(batch: Batch, model: "VideoModel", training: bool) -> dict[str, Tensor]:
-    """A batch as the model's inputs: tokens, with a wrong prefix for REL and a wrong target for
-    VID. In training, those come from the global batch, which is that of all ranks."""
+    """The `x` that the model and the losses read: `prefix`, `target` and `masked` [B, T * n], with
+    a `wrong_prefix` for REL and a `wrong_target` for VID, which draw on the batch's other clips."""
     prefix = prefix_ids(batch, model)  # [B, L + V * n]
     clips = as_tokens(batch["target"], model.vae)  # [B, T, n]
     inputs = {"prefix": prefix, "target": clips.flatten(1)}
     if "masked" not in batch:  # --ar predicts every token, and needs no negatives
         return inputs | {"masked": torch.ones_like(inputs["target"], dtype=torch.bool)}
 
-    gather = distributed.all_cat if training else torch.clone
+    gather = distributed.all_cat if training else torch.clone  # training pools all ranks' clips
     all_clips = gather(clips)  # [global B, T, n]
     first_row = distributed.rank() * len(clips) if training else 0
     rows = first_row + torch.arange(len(clips), device=clips.device)  # this rank's, in all_clips
     inputs |= {"masked": batch["masked"], "informative": batch["informative"]}
-    inputs |= {"all_targets": all_clips.flatten(1), "rows": rows}
+    inputs |= {"all_targets": all_clips.flatten(1), "rows": rows}  # for DIS
     if "negative_text" in batch:
         inputs["wrong_prefix"] = prefix_ids(batch, model, "negative_")
     elif "rel" in model.terms:
@@ -340,7 +331,7 @@ class VideoModel(nn.Module):
 
     text: Any  # a Tokenizer, or a frozen LanguageModel
 
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: Transformer) -> None:
+    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
         super().__init__()
         assert parts.vae
         grid = parts.grid
@@ -353,19 +344,19 @@ class VideoModel(nn.Module):
         self.target_slots = args.num_targets * grid**2  # T * n
         self.visuals = max(len(args.controls), int(args.ar))  # V; --ar has slots for at least one
 
-        time_axis = [] if args.ar and args.num_targets == 1 else [args.num_targets]
-        self.target_pos_emb = AxialPositions([*time_axis, grid, grid], args.dim, args.table_std)
+        axes = [grid, grid] if args.ar and args.num_targets == 1 else [args.num_targets, grid, grid]
+        self.target_pos_emb = layers.AxialPositions(axes, args.dim, args.table_std)
         self.visual_pos_emb = nn.ModuleList(
-            AxialPositions([grid, grid], args.dim, args.table_std) for _ in range(self.visuals)
+            layers.AxialPositions(axes[-2:], args.dim, args.table_std) for _ in range(self.visuals)
         )
         self.text = parts.text
-        self.has_language_model = bool(args.fixed_language_model)
-        if self.has_language_model:
+        self._has_language_model = bool(args.fixed_language_model)
+        if self._has_language_model:
             widths = self.text.width, args.text_emb_bottleneck, args.dim
-            self.text_feature_mapping = text_projection(*widths)
+            self.text_feature_mapping = layers.text_projection(*widths)
         else:  # each slot has a padding id of its own, and --ar has one more slot, for [BOS]
-            self.text_emb = table(self.text.size + args.text_seq_len, args)
-            self.text_pos_emb = table(args.text_seq_len + int(args.ar), args)
+            self.text_emb = layers.table(self.text.size + args.text_seq_len, args)
+            self.text_pos_emb = layers.table(args.text_seq_len + int(args.ar), args)
 
     @property
     def control_vae(self) -> VQGAN:
@@ -374,9 +365,9 @@ class VideoModel(nn.Module):
     def embed_text(self, prefix: Tensor, start_token: bool = False) -> Tensor:
         """[B, L, D] from BPE ids, or [B, 1, D] from a language model."""
         ids = prefix[:, : self.text_slots]
-        if self.has_language_model:
+        if self._has_language_model:
             return self.text_feature_mapping(self.text.embed(ids))[:, None].float()
-        ids = number_gaps(ids, self.text.size)
+        ids = layers.number_gaps(ids, self.text.size)  # PAD becomes the padding id of its slot
         if start_token:
             ids = F.pad(ids, (1, 0))  # [BOS] is id 0
         return self.text_emb(ids) + self.text_pos_emb.weight
@@ -389,25 +380,26 @@ class VideoModel(nn.Module):
 
 class MaskedModel(VideoModel):
     """Reads [REL] caption controls [ST1] [VID] target. Ids K and K + 1 are [MASK] and [SEP].
-    The states at [REL] and [VID] give those two logits. [ST1] has no loss."""
+    The states at [REL] and [VID] give those two logits. [ST1] is a spare slot, with no loss."""
 
     allowed: Tensor  # [slots, slots]: true where a row may attend to a column
 
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: Transformer) -> None:
+    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
         self.insert_sep = args.insert_sep
-        self.special_emb = table(5, args)  # [REL], [ST1], [VID] and two unused rows, as published
-        self.special_pos_emb = table(5, args)
-        self.image_emb = table(self.codes + 2, args)
-        self.visual_emb = table(self.codes + 2, args) if args.use_separate_visual_emb else None
+        self.special_emb = layers.table(5, args)  # [REL], [ST1], [VID], two unused as published
+        self.special_pos_emb = layers.table(5, args)
+        size = self.codes + 2  # with [MASK] and [SEP]
+        self.image_emb = layers.table(size, args)
+        self.visual_emb = layers.table(size, args) if args.use_separate_visual_emb else None
 
         # A head without a loss is frozen, since DDP fails on a parameter that gets no gradient.
         predicts_tokens = "msm" in self.terms or "dis" in self.terms
-        self.to_logits = head(self.codes, args).requires_grad_(predicts_tokens)
-        self.to_logits_rel = head(1, args).requires_grad_("rel" in self.terms)
-        self.to_logits_vid = head(1, args).requires_grad_("vid" in self.terms)
+        self.to_logits = layers.head(self.codes, args).requires_grad_(predicts_tokens)
+        self.to_logits_rel = layers.head(1, args).requires_grad_("rel" in self.terms)
+        self.to_logits_vid = layers.head(1, args).requires_grad_("vid" in self.terms)
 
-        text_slots = 1 if self.has_language_model else args.text_seq_len
+        text_slots = 1 if args.fixed_language_model else args.text_seq_len
         control_slots = self.visuals * (self.grid**2 + int(args.insert_sep))
         self.vid_slot = 1 + text_slots + control_slots + 1
         slots = self.vid_slot + 1 + self.target_slots
@@ -463,17 +455,18 @@ class CausalModel(VideoModel):
     """Reads [BOS] caption controls target, and predicts each next id. The head has a range of
     outputs for each of these three `segments`. The target's is called "msm" here too."""
 
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: Transformer) -> None:
+    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
-        self.image_emb = table(self.codes, args)
-        self.visual_emb = table(self.codes + self.visuals * self.grid**2, args)
-        words = 0 if self.has_language_model else self.text_emb.num_embeddings
+        self.image_emb = layers.table(self.codes, args)
+        self.visual_emb = layers.table(self.codes + self.visuals * self.grid**2, args)
+        words = 0 if args.fixed_language_model else self.text_emb.num_embeddings
         self.segments = {"text": words, "control": len(self.visual_emb.weight), "msm": self.codes}
-        self.to_logits = head(sum(self.segments.values()), args)
+        self.to_logits = layers.head(sum(self.segments.values()), args)
 
     def labels(self, prefix: Tensor) -> dict[str, Tensor]:
-        text = number_gaps(prefix[:, : self.text_slots], self.segments["text"] - self.text_slots)
-        return {"text": text, "control": number_gaps(self.control_ids(prefix), self.codes)}
+        vocabulary = self.segments["text"] - self.text_slots
+        text = layers.number_gaps(prefix[:, : self.text_slots], vocabulary)
+        return {"text": text, "control": layers.number_gaps(self.control_ids(prefix), self.codes)}
 
     def embed_prefix(self, prefix: Tensor) -> Tensor:
         positions = torch.cat([positions() for positions in self.visual_pos_emb])  # [V * n, D]
@@ -502,12 +495,16 @@ class CausalModel(VideoModel):
         }
 
 
-def new_blocks(args: Namespace) -> Transformer:
-    return Transformer(args.dim, args.depth, head_count(args))
+def new_blocks(args: Namespace) -> layers.Transformer:
+    return layers.Transformer(args.dim, args.depth, layers.head_count(args))
+
+
+def new_model(args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> VideoModel:
+    return (CausalModel if args.ar else MaskedModel)(args, parts, blocks)
 
 
 def restore(args: Namespace, saved: SavedModel, parts: FrozenModels) -> VideoModel:
-    model = (CausalModel if args.ar else MaskedModel)(args, parts, new_blocks(args))
+    model = new_model(args, parts, new_blocks(args))
     saved.load_into(model)
     return model.to(distributed.device()).eval()
 
@@ -540,7 +537,7 @@ def binary_loss(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
 
 
 def dis_loss(logits: Tensor, x: dict[str, Tensor], codebook: Tensor) -> Term:
-    """InfoNCE: a clip's expected codes must be nearer to its own codes than to other clips'."""
+    """InfoNCE at temperature 0.1: a clip's expected codes must be nearest to its own true ones."""
     with full_precision(logits.device):
         codes = F.normalize(codebook - codebook.mean(0), dim=1)  # [K, code width]
         expected = logits.float().softmax(-1) @ codes * x["masked"][..., None]  # 0 if not masked
@@ -690,13 +687,13 @@ def train(args: Namespace) -> None:
     blocks = new_blocks(args)
     if not saved and args.which_transformer != "scratch":
         tower = args.which_transformer.removeprefix("openai_clip_")
-        load_clip_blocks(blocks, tower, args.openai_clip_model_path)
+        layers.load_clip_blocks(blocks, tower, args.openai_clip_model_path)
 
     # The first stage trains a VQGAN, unless one is given.
     frozen.vae = frozen.vae or vqgan_stage.first_stage(args, videos, val_videos)
 
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
-    model = (CausalModel if args.ar else MaskedModel)(args, frozen, blocks)
+    model = new_model(args, frozen, blocks)
     if saved:
         saved.load_into(model)
     del saved  # frees its copy of the weights
@@ -705,7 +702,7 @@ def train(args: Namespace) -> None:
         blocks.use_checkpointing()
     if args.token_cache and samples.least_share == 1:  # random crops cannot be cached
         samples.cache_tokens(model)
-    net = distributed.wrap(model, args.compile)
+    net = distributed.wrap(model, args.compile)  # the same weights, under DDP and torch.compile
     trainable = trainable_parameters(model)
     optimizer = shard(new_optimizer(trainable, args), args.shard_optimizer)
     log.info(
@@ -719,11 +716,11 @@ def train(args: Namespace) -> None:
         run.step = run.step or args.start_iter
         for batch in run.batches(loader):
             inputs = prepare(batch, model, training=True)
-            with run.forward(net):
+            with run.forward(net):  # in mixed precision
                 logits = net(inputs)
             terms = loss_terms(logits, inputs, model, args.rel_no_fully_masked)
             loss, means = training_loss(terms, args)
-            if run.backward(loss):
+            if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.clip_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.clip_grad_norm, run.grad_norm)
                 lr = schedule.at(run.step)
@@ -746,7 +743,7 @@ def predict(args: Namespace) -> None:
     prompts = read_prompts(args)
     saved = SavedModel(args.checkpoint)
     frozen = FrozenModels(args, saved, [prompt.text for prompt in prompts])
-    write_predictions(restore(args, saved, frozen), sampling.generate, prompts, args)
+    write_predictions(restore(args, saved, frozen), prefix_ids, sampling.generate, prompts, args)
 
 
 def export(args: Namespace) -> None:
@@ -755,6 +752,8 @@ def export(args: Namespace) -> None:
 
 # Released names, for programs that import this script. A copy can drop them.
 numbers, floats = checks.numbers, checks.floats
+head, head_count = layers.head, layers.head_count
+table, number_gaps = layers.table, layers.number_gaps
 generate, mask_predict, autoregress = sampling.generate, sampling.mask_predict, sampling.autoregress
 train_vae, train_vqgan = vqgan_stage.train_vae, vqgan_stage.train_vqgan
 first_stage, page_title = vqgan_stage.first_stage, report.page_title

@@ -16,7 +16,7 @@ from common import log
 from common.data.images import read_image
 from common.data.tables import heading_key, read_lines, read_table
 from common.data.video import VIDEO_SUFFIXES
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.footage import square
 
 NO_CAPTION = "a video"  # every video's caption with --video_only
@@ -25,9 +25,8 @@ _CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
 
 def _columns(header: Sequence[str], pattern: str) -> list[int]:
-    return [
-        number for number, cell in enumerate(header) if re.fullmatch(pattern, heading_key(cell))
-    ]
+    keys = map(heading_key, header)
+    return [number for number, key in enumerate(keys) if re.fullmatch(pattern, key)]
 
 
 def _spellings(path: Path) -> list[tuple[str, str]]:
@@ -63,8 +62,7 @@ def read_caption_table(
     unknown = []
     for line, cells in rows:
         tries = [cells[column] for column in names if cells[column]]
-        if not tries:
-            raise UserError(f"{file}, line {line}: the video's name is empty")
+        refuse_if(not tries, f"{file}, line {line}: the video's name is empty")
         places = (root / name for name in tries for root in [Path(file).parent, *roots])
         spellings = (spelling for place in places for spelling in _spellings(place))
         owners = next((known[spelling] for spelling in spellings if spelling in known), [])
@@ -84,8 +82,7 @@ class Prompt(NamedTuple):
 def read_prompts(args: Namespace) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images."""
-    if os.path.isfile(args.output):
-        raise UserError(f"--output: {args.output} is a file, not a folder")
+    refuse_if(os.path.isfile(args.output), f"--output: {args.output} is a file, not a folder")
     if args.video_only:
         log.warn("the model was trained with --video_only, so a prompt only names the files")
     wanted = len(args.controls)
@@ -93,14 +90,13 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     for number, (text, files) in enumerate(_read_input(args.input)):
         files = files or args.control
         if len(files) != wanted and (files or args.fullvc):
-            raise UserError(
-                f"--control: {text!r} has {len(files)} images; the model takes {wanted}"
-            )
+            problem = f"{text!r} has {len(files)} images; the model takes {wanted}"
+            raise UserError(f"--control: {problem}")
         images = [square(read_image(file), args.image_size) for file in files]
         words = "-".join(re.findall(r"\w+", text.lower()))[:50]
-        prompts.append(
-            Prompt(NO_CAPTION if args.video_only else text, images, f"{number:04d}_{words}")
-        )
+        caption = NO_CAPTION if args.video_only else text
+        prompts.append(Prompt(caption, images, f"{number:04d}_{words}"))
+    refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
     bare = [prompt.text for prompt in prompts if not prompt.images]
     if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
@@ -109,18 +105,12 @@ def read_prompts(args: Namespace) -> list[Prompt]:
 
 def _read_input(text: str) -> list[tuple[str, list[Path]]]:
     suffix = os.path.splitext(text)[1].lower()
-    prompts: list[tuple[str, list[Path]]]
-    if not os.path.isfile(text):
-        if suffix in (".txt", ".csv", ".tsv") or (os.sep in text and os.path.isdir(text)):
-            raise UserError(f"--input: {text} is not a file. Give a prompt, or a file of prompts.")
-        prompts = [(text.strip(), [])] if text.strip() else []
-    elif suffix in (".csv", ".tsv"):
-        prompts = _prompt_rows(Path(text))
-    else:
-        prompts = [(line, []) for line in read_lines(text)]
-    if not prompts:
-        raise UserError(f"--input: {text!r} holds no prompt")
-    return prompts
+    if os.path.isfile(text):
+        is_table = suffix in (".csv", ".tsv")
+        return _prompt_rows(Path(text)) if is_table else [(line, []) for line in read_lines(text)]
+    if suffix in (".txt", ".csv", ".tsv") or (os.sep in text and os.path.isdir(text)):
+        raise UserError(f"--input: {text} is not a file. Give a prompt, or a file of prompts.")
+    return [(text.strip(), [])] if text.strip() else []
 
 
 def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
@@ -132,15 +122,12 @@ def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
             raise UserError(f"{file}: {error}") from error
     (line, header), *rows = read_table(file)
     texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
-    if not texts:
-        raise UserError(f"{file}, line {line}: expected a column named 'prompt'")
-    if empty := [line for line, cells in rows if not cells[texts[0]].strip()]:
-        raise UserError(f"{file}, line {empty[0]}: the prompt is empty")
+    refuse_if(not texts, f"{file}, line {line}: expected a column named 'prompt'")
     controls.sort(key=lambda column: int(re.sub(r"\D", "", header[column]) or 0))
-    return [
-        (
-            " ".join(cells[texts[0]].split()),
-            [file.parent / cells[i].replace("\\", "/") for i in controls if cells[i]],
-        )
-        for _, cells in rows
-    ]
+    prompts = []
+    for line, cells in rows:
+        text = " ".join(cells[texts[0]].split())
+        refuse_if(not text, f"{file}, line {line}: the prompt is empty")
+        images = [file.parent / cells[i].replace("\\", "/") for i in controls if cells[i]]
+        prompts.append((text, images))
+    return prompts

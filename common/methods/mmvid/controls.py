@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common import flags
 from common.cli import Parser, note_idle
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 from common.methods.mmvid.footage import Crop, random_crop
 
 MAIN = ""  # in place of a folder of controls: the videos themselves
@@ -65,8 +65,7 @@ def resolve_control_flags(args: Namespace) -> None:
             raise UserError(f"--{name} needs --controls or --visual")
     if args.visual_aug_mode and len(args.controls) < 2:
         raise UserError("--visual_aug_mode needs two or more --controls")
-    if args.face_mode and args.vc_mode != "face_8x8":
-        raise UserError("--face_mode needs --vc_mode face_8x8")
+    refuse_if(args.face_mode and args.vc_mode != "face_8x8", "--face_mode needs --vc_mode face_8x8")
     for position in (Control(source).position for source in args.controls):
         if position is not None and position >= args.frame_num:
             raise UserError(f"--controls clip:{position} needs a --frame_num above {position}")

@@ -11,7 +11,7 @@ from common import flags, log
 from common.cli import Parser
 from common.data import demo
 from common.data.files import digest
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.caption_files import NO_CAPTION
 from common.methods.mmvid.controls import MAIN
 from common.methods.mmvid.demo import write_moving_digits
@@ -25,18 +25,17 @@ def add_data_flags(parser: Parser) -> None:
     add("--captions", None, "CSV of path,caption; by default txt/ or sidecars", type=flags.path)
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=flags.share)
-    add = parser.group("data", modes=["train", "train_vae"])
-    add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
-    add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
-    add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
-    add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
-    add = parser.group("data", modes=["train", "train_vae", "eval"])
     add("--val_folder", None, "validation videos", type=flags.path)
     add("--val_captions", None, "CSV of path,caption for the validation videos", type=flags.path)
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
     add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
     add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
+    add = parser.group("data", modes=["train", "train_vae"])
+    add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
+    add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
+    add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
+    add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
     add = parser.group("data")
     add("--image_size", 128, "side of the square frames", type=flags.positive_int)
     add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
@@ -60,19 +59,16 @@ class Captioned:
     def __init__(self, videos: Sequence[Video], size: int) -> None:
         self.keys = [video.key for video in videos]
         self.captions = [video.captions for video in videos]
-        self.footage = {MAIN: _footage(videos, size)}
+        self.main_footage = _footage(videos, size)
+        self.footage = {MAIN: self.main_footage}
         for folder in videos[0].controls:
             self.footage[folder] = _footage([video.controls[folder] for video in videos], size)
-        families, topics = defaultdict(list), defaultdict(list)
+        self._families = defaultdict(list)
+        topics = defaultdict(list)
         for index, video in enumerate(videos):
-            families[_family(video.key)].append(index)
+            self._families[_family(video.key)].append(index)
             topics[_topic(video.captions)].append(index)
-        self._families = families
         self.topics = list(topics.values())  # groups of videos that have the same first caption
-
-    @property
-    def main_footage(self) -> Footage:
-        return self.footage[MAIN]
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -161,8 +157,7 @@ def _read_both(args: Namespace, need_captions: bool) -> tuple[list[Video], list[
     else:
         val, train = _draw(train, round(args.val_share * len(train)), "val")
         log.info(f"no validation set given: holding out {len(val)} videos (--val_share)")
-    if not train:
-        raise UserError(f"{flag}: no video is left for training, beside the {len(val)} held out")
+    refuse_if(not train, f"{flag}: no video is left for training, beside the {len(val)} held out")
     return train, val
 
 

@@ -57,7 +57,7 @@ class Footage:
         """uint8 [len(frames), 3, size, size]"""
         path = self.paths[index]
         try:
-            if _is_video_file(path):
+            if path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path):
                 pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
                 images = [Image.fromarray(frame) for frame in pixels]
             else:
@@ -80,18 +80,13 @@ class Footage:
                 yield file, status.st_size, status.st_mtime_ns
 
 
-def _is_video_file(path: Path) -> bool:
-    return path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path)
-
-
 def _files(path: Path) -> list[Path]:
     """A folder's frames in natural order, or else the one file."""
     try:
-        return [
-            file for file in list_files(path, FRAME_SUFFIXES, "") if path in (file, file.parent)
-        ]
+        files = list_files(path, FRAME_SUFFIXES, "")
     except UserError as error:
         raise Unreadable(path, "it is gone, or has no frames any more") from error
+    return [file for file in files if path in (file, file.parent)]
 
 
 class Frames:

@@ -12,7 +12,7 @@ from common.data.limits import NOTE_BYTES
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.mmvid.caption_files import NO_CAPTION, read_caption_table
 from common.methods.mmvid.controls import MAIN, Control
@@ -38,8 +38,7 @@ def read_videos(
 ) -> list[Video]:
     """The usable videos. The others are named and counted."""
     root = Path(folder) if folder else Path(str(table)).parent
-    if table and not os.path.isfile(table):
-        raise UserError(f"{table}: no such table of captions")
+    refuse_if(table and not os.path.isfile(table), f"{table}: no such table of captions")
     top = root / "video" if (root / "video").is_dir() else root
     folders = sorted({Control(source).folder for source in args.controls} - {MAIN})
     videos = _scan(top, flag, args)
@@ -50,10 +49,17 @@ def read_videos(
             log.warn(f"{len(absent)} keys in {keys_file} have no video: {some(absent)}")
         videos = [video for video in videos if video.key in wanted]
 
-    _add_captions(videos, root, top, table)
-    if args.video_only or not (need_captions or table or any(v.captions for v in videos)):
-        for video in [video for video in videos if video.captions or not table]:
-            video.captions = [NO_CAPTION]
+    if table:
+        captions, unknown = read_caption_table(table, [video.path for video in videos], [top, root])
+        if unknown:
+            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
+    else:
+        captions = [_caption_lines(video, root, top) for video in videos]
+    uncaptioned = args.video_only or not (need_captions or table or any(captions))
+    for video, lines in zip(videos, captions, strict=True):
+        is_listed = lines or not table  # a table also selects the videos
+        video.captions = [NO_CAPTION] if uncaptioned and is_listed else lines
+
     for name in folders:
         found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
         for video in videos:
@@ -82,15 +88,14 @@ def read_videos(
 
 def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
     """Video files, and folders of frames. With `stills`, every image also counts on its own."""
-    if top.is_file():
-        raise UserError(f"{flag}: {top} is a file, not a folder")
+    refuse_if(top.is_file(), f"{flag}: {top} is a file, not a folder")
     files = list_files(top, VIDEO_SUFFIXES | FRAME_SUFFIXES, flag)
     images = [file for file in files if file.suffix.lower() in FRAME_SUFFIXES]
-    with_videos = {file.parent for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
+    clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    with_videos = {clip.parent for clip in clips}
     singles = [(image, 1) for image in images if stills]
     if with_videos:
         index = index_videos(top, flag, args, need_sound=False)
-        clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
         bad = sorted(map(str, set(clips) - set(index.paths)))
         check_bad_share(bad, len(clips), "cannot be read", args)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
@@ -103,20 +108,8 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[V
     return found
 
 
-def _add_captions(videos: list[Video], root: Path, top: Path, table: str | None) -> None:
-    if table:
-        paths = [video.path for video in videos]
-        captions, unknown = read_caption_table(table, paths, [top, root])
-        if unknown:
-            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
-    else:
-        captions = []
-        for video in videos:
-            files = [
-                Path(f"{stem}.txt")
-                for stem in (root / "txt" / video.key, top / video.key, video.path)
-            ]
-            found = next((file for file in files if file.is_file()), None)
-            captions.append(read_lines(found, NOTE_BYTES) if found else [])
-    for video, lines in zip(videos, captions, strict=True):
-        video.captions = lines
+def _caption_lines(video: Video, root: Path, top: Path) -> list[str]:
+    for stem in (root / "txt" / video.key, top / video.key, video.path):
+        if Path(f"{stem}.txt").is_file():
+            return read_lines(f"{stem}.txt", NOTE_BYTES)
+    return []

@@ -21,18 +21,10 @@ def add_optimizer_flags(parser: Parser) -> None:
     add("--clip_grad_norm", 1.0, "largest gradient norm; 0 is off", type=flags.non_negative_float)
     add("--lr_scheduler", _SCHEDULES[0], "the schedule; warm-up is logarithmic", choices=_SCHEDULES)
     add("--lr_scheduler_warmup", 5000, "scheduler steps of warm-up", type=flags.non_negative_int)
-    add(
-        "--lr_scheduler_step_size",
-        10_000,
-        "scheduler steps until steplr halves the rate, or cosineannealinglr reaches its floor",
-        type=flags.positive_int,
-    )
-    add(
-        "--lr_scheduler_every",
-        None,
-        "updates in a scheduler step; by default 1, or 200 with reducelronplateau",
-        type=flags.positive_int,
-    )
+    period = "scheduler steps until steplr halves the rate, or cosineannealinglr reaches its floor"
+    add("--lr_scheduler_step_size", 10_000, period, type=flags.positive_int)
+    every = "updates in a scheduler step; by default 1, or 200 with reducelronplateau"
+    add("--lr_scheduler_every", None, every, type=flags.positive_int)
     add("--no_lr_decay", False, "keep the learning rate constant", type=flags.boolean)
 
 

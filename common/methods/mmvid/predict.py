@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from common import checkpoint, distributed, flags, log
+from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data.files import output_file
 from common.data.tables import write_csv
+from common.loader import Batch, as_batch
 from common.methods.mmvid.caption_files import Prompt
 from common.methods.mmvid.controls import visible_cells
 from common.methods.mmvid.footage import write_clip
@@ -28,31 +30,29 @@ def add_prediction_flags(parser: Parser) -> None:
     add("--fps", 4.0, "frames a second in the GIF and MP4 files", type=flags.positive_float)
 
 
-def _prefix(model: Any, prompt: Prompt, args: Namespace, rng: np.random.Generator) -> Tensor:
-    """[L + V * n]: the prompt's ids, then its controls' tokens, with PAD for hidden ones."""
-    text = torch.tensor(model.text.row(prompt.text, args.text_seq_len))
-    if not prompt.images:
-        return torch.cat([text, text.new_full([len(args.controls) * model.grid**2], PAD)])
-    images = torch.stack(prompt.images).to(distributed.device())  # uint8 [V, 3, S, S]
-    tokens = model.control_vae.encode(images).flatten().cpu()  # [V * n]
-    visible = visible_cells(model.grid, args, rng, training=False)
-    return torch.cat([text, tokens.where(visible, PAD)])
-
-
 def write_predictions(
-    model: Any, generate: Callable[..., Tensor], prompts: Sequence[Prompt], args: Namespace
+    model: Any,
+    prefix_ids: Callable[[Batch, Any], Tensor],
+    generate: Callable[..., Tensor],
+    prompts: Sequence[Prompt],
+    args: Namespace,
 ) -> None:
-    """Write --n_per_sample clips for each prompt, from the script's model and its sampler."""
+    """Write --n_per_sample clips for each prompt. The model and both functions are the script's."""
     rng = np.random.default_rng(args.seed)
     prefixes, rows = [], []
     for prompt in prompts:
-        prefixes += [_prefix(model, prompt, args, rng)] * args.n_per_sample
+        sample: Batch = {"caption": prompt.text}
+        sample["text"] = np.array(model.text.row(prompt.text, args.text_seq_len))
+        if prompt.images:
+            sample["controls"] = torch.stack(prompt.images)  # uint8 [V, 3, S, S]
+            sample["visible"] = visible_cells(model.grid, args, rng, training=False)
+        prefixes += [prefix_ids(as_batch([sample]), model)[0]] * args.n_per_sample
         rows += [(f"{prompt.name}_{number}", prompt.text) for number in range(args.n_per_sample)]
 
     with evaluating(model, args):
         for first in range(0, len(rows), args.batch_size):
             batch = slice(first, first + args.batch_size)
-            prefix = torch.stack(prefixes[batch]).to(distributed.device())
+            prefix = pad_sequence(prefixes[batch], batch_first=True, padding_value=PAD)
             clips = generate(model, prefix, args, seed=first)  # uint8 [B, T, 3, S, S]
             for (name, _), clip in zip(rows[batch], clips, strict=True):
                 stem = Path(args.output, name)

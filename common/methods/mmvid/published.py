@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common import checkpoint, flags
 from common.cli import Parser
-from common.errors import UserError
+from common.errors import refuse_if
 from common.methods.mmvid.vqgan import count_numbered
 
 _RENAMED = {
@@ -85,8 +85,7 @@ def _architecture(path: str | Path) -> dict[str, Any]:
     stated = saved.get("hparams") or {}
     axes = count_numbered(weights, "target_pos_emb.weights_{}")
     levels = count_numbered(weights, "vae.encoder.down.{}.block.0.conv1.weight")
-    if not axes or not levels:
-        raise UserError(f"{path} is not an MMVID model with its VQGAN")
+    refuse_if(not axes or not levels, f"{path} is not an MMVID model with its VQGAN")
     *_, grid, width = weights[f"target_pos_emb.weights_{axes - 1}"].shape
     ar = "to_logits_rel.1.weight" not in weights
     visuals = count_numbered(weights, "visual_pos_emb.{}.weights_0")

@@ -41,10 +41,7 @@ def sample_page(
     generate: Callable[..., Tensor],
     mask_predict: Callable[..., Tensor],
 ) -> list[Picture]:
-    """Each clip of a validation batch, its reconstruction, and new clips for its `prefix`.
-
-    The model and the two samplers are the script's.
-    """
+    """Each validation clip, its reconstruction, and new clips from the script's samplers."""
     columns = {}  # title -> uint8 [B, clips side by side, frames, 3, S, S]
     if args.controls:
         columns["controls"] = batch["controls"][:, :, None]

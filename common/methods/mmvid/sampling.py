@@ -159,8 +159,8 @@ def autoregress(model: Any, prefix: Tensor, args: Namespace, generator: torch.Ge
 def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int = 0) -> Tensor:
     """One clip for each prefix: uint8 [B, T, 3, S, S]. With `passes` 0, --mp_T decides."""
     generator = torch.Generator(prefix.device).manual_seed(args.seed * 1_000_003 + seed)
-    if args.ar:
-        tokens = autoregress(model, prefix, args, generator)
-    else:
+    if hasattr(model, "fill"):  # the masked model
         tokens = mask_predict(model, prefix, passes or args.mp_T, args, generator)
+    else:
+        tokens = autoregress(model, prefix, args, generator)
     return model.vae.decode(tokens.unflatten(1, (args.num_targets, -1)))

@@ -7,16 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import ftfy
 import regex
+from torch import Tensor
 
+from common import distributed
 from common.data.tables import read_text
-from common.errors import UserError, require
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from common.errors import UserError, refuse_if, require
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
 _Word = tuple[str, ...]
@@ -123,11 +121,11 @@ def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
 
 def read_merges(path: str | Path) -> list[str]:
     """CLIP's vocabulary file, plain or gzipped, or the merges.txt of a Hugging Face model."""
-    text = read_text(path)
     known = set(_ALPHABET)
     merges = []
-    lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1)]
-    for position, (number, pair) in enumerate(line for line in lines if line[1]):
+    lines = [line.split() for line in read_text(path).split("\n")]
+    numbered = [(number, pair) for number, pair in enumerate(lines, 1) if pair]
+    for position, (number, pair) in enumerate(numbered):
         if len(pair) == 2 and known.issuperset(pair):
             merges.append(" ".join(pair))
             known.add("".join(pair))
@@ -135,12 +133,11 @@ def read_merges(path: str | Path) -> list[str]:
             raise UserError(f"{path}, line {number}: expected two known tokens, as in 't h'")
         if len(merges) == _CLIP_MERGES:
             break
-    if not merges:
-        raise UserError(f"{path} holds no merges")
+    refuse_if(not merges, f"{path} holds no merges")
     return merges
 
 
-def _mean_pool(states: "Tensor", mask: "Tensor") -> "Tensor":
+def _mean_pool(states: Tensor, mask: Tensor) -> Tensor:
     weights = mask[..., None].float()
     return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
 
@@ -149,8 +146,6 @@ class LanguageModel:
     """A frozen Hugging Face encoder. It is no Module, so that it stays out of checkpoints."""
 
     def __init__(self, name: str, length: int) -> None:
-        from common import distributed
-
         transformers = require("transformers", "--fixed_language_model")
         with distributed.main_first():
             try:
@@ -159,8 +154,7 @@ class LanguageModel:
             except (OSError, ValueError) as error:
                 raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
         limit = self._tokenizer.model_max_length
-        if length > limit:
-            raise UserError(f"--text_seq_len: {name} reads at most {limit} tokens")
+        refuse_if(length > limit, f"--text_seq_len: {name} reads at most {limit} tokens")
         self._model = model.float().requires_grad_(False).eval().to(distributed.device())
         self.width: int = model.config.hidden_size
 
@@ -169,11 +163,10 @@ class LanguageModel:
 
     def row(self, text: str, length: int) -> list[int]:
         """Cut by the model's own tokeniser, which keeps its end token."""
-        return _padded(
-            self._tokenizer(text, truncation=True, max_length=length)["input_ids"], length
-        )
+        ids = self._tokenizer(text, truncation=True, max_length=length)["input_ids"]
+        return _padded(ids, length)
 
-    def embed(self, ids: "Tensor") -> "Tensor":
+    def embed(self, ids: Tensor) -> Tensor:
         """Padded ids [B, length] -> the mean of the last hidden states [B, width]"""
         mask = ids != PAD
         ids = ids.masked_fill(~mask, self._tokenizer.pad_token_id or 0)

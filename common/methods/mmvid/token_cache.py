@@ -37,7 +37,7 @@ class TokenCache:
         shape = int(footage.starts[-1]), (footage.size // vqgan.stride) ** 2
         if not all(distributed.all_objects(_is_whole(self.path, shape))):
             log.info(f"encoding {shape[0]:,} frames, once, into {self.path}")
-            tokens = _encode(footage, vqgan, shape, args)
+            tokens = _encode(footage, vqgan, args)
             # Rank 0 writes first. Then so does any rank whose node does not share its disk.
             for writes in (distributed.is_main(), True):
                 if writes and not _is_whole(self.path, shape):
@@ -62,11 +62,11 @@ def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
         return False
 
 
-def _encode(footage: Footage, vqgan: VQGAN, shape: tuple[int, int], args: Namespace) -> np.ndarray:
+def _encode(footage: Footage, vqgan: VQGAN, args: Namespace) -> np.ndarray:
     """Ranks share the work. The frames of an unreadable video get -1."""
     dtype = np.int16 if vqgan.codes <= 2**15 else np.int32
     chunks = _Chunks(footage)
-    encoded = {}  # this rank's chunks, by number
+    encoded = {}  # by the chunk's number
     batches = tqdm(
         EvalLoader(chunks, args, batch_size=1),
         total=len(chunks) // distributed.world_size(),
@@ -76,11 +76,9 @@ def _encode(footage: Footage, vqgan: VQGAN, shape: tuple[int, int], args: Namesp
     for batch in batches:
         tokens = vqgan.encode(batch["pixels"][0]).masked_fill(batch["bad"][0, :, None], -1)
         encoded[int(batch["index"])] = tokens.cpu().numpy().astype(dtype)
-    result = np.empty(shape, dtype)
     for part in distributed.all_objects(encoded):
-        for number, chunk in part.items():
-            result[number * _CHUNK :][: len(chunk)] = chunk
-    return result
+        encoded |= part
+    return np.concatenate([encoded[number] for number in range(len(chunks))])
 
 
 class _Chunks:

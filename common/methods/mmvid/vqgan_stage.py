@@ -1,7 +1,4 @@
-"""The first stage: training a VQGAN, on its own or before the transformer.
-
-The network is in vqgan.py. Its flags, discriminator and metrics are in vqgan_training.py.
-"""
+"""The first stage: training a VQGAN, on its own or before the transformer."""
 
 import copy
 import functools
@@ -12,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from common import checkpoint, distributed, log
-from common.errors import Stopped, UserError
+from common.errors import Stopped, UserError, refuse_if
 from common.loader import EvalLoader, TrainLoader
 from common.methods.mmvid import vqgan_training
 from common.methods.mmvid.data import Captioned, read_training_data, read_validation_data
@@ -168,8 +165,7 @@ def stored_stage(args: Namespace) -> str | None:
     stored = checkpoint.load(args.resume_from, verify=False) if args.resume_from else {}
     if "critic" not in stored:
         return "transformer" if "model" in stored else None
-    if not args.resume:
-        raise UserError(f"{args.out_dir} holds a VQGAN's run. Choose another --out_dir.")
+    refuse_if(not args.resume, f"{args.out_dir} holds a VQGAN's run. Choose another --out_dir.")
     return "vqgan"
 
 

@@ -141,7 +141,9 @@ class CodeUsage(nn.Module):
         self.register_buffer("counts", torch.zeros(codes, dtype=torch.long))
 
     def add(self, ids: Tensor) -> None:
-        self.counts += distributed.all_sum(_count_tokens(ids, len(self.counts)))
+        ids = ids.flatten()  # `bincount` would wait for the device, and `scatter_add` does not
+        counts = torch.zeros_like(self.counts).scatter_add(0, ids, torch.ones_like(ids))
+        self.counts += distributed.all_sum(counts)
 
     @torch.no_grad()
     def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
@@ -153,11 +155,6 @@ class CodeUsage(nn.Module):
         noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
         table.copy_(torch.where(self.counts[:, None] == 0, outputs[chosen] + noise, table))
         self.counts.zero_()
-
-
-def _count_tokens(ids: Tensor, codes: int) -> Tensor:
-    """Like `bincount`, which would wait for the device."""
-    return ids.new_zeros(codes).scatter_add_(0, ids.flatten(), torch.ones_like(ids).flatten())
 
 
 def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[str, float]:
@@ -174,7 +171,7 @@ def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[st
             sums[1] += (vqgan.decode(tokens) / 255 - frames).square().mean((1, 2, 3)).sum()
             sums[2] += frames.square().mean((1, 2, 3)).sum()
             total += frames.sum(0)
-            counts += _count_tokens(tokens, vqgan.codes)
+            counts += tokens.flatten().bincount(minlength=vqgan.codes)
     count, error, squares = distributed.all_sum(sums).tolist()
     variance = squares / count - float((distributed.all_sum(total) / count).square().mean())
     return {

@@ -111,6 +111,7 @@ def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
         "video = self.image_emb(tokens)": "video = self.gain * self.image_emb(tokens)",
         "    return terms\n": f"    {size}\n    return terms\n",
         "args.beta_dis * dis": 'args.beta_dis * dis + 3 * means["size"]',
+        'return batch["text"]': 'print("own prefix"); return batch["text"]',
         " sampling, vqgan_stage\n": " vqgan_stage\nimport sampling\n",
     }.items():
         source = replaced(source, old, new)
@@ -130,7 +131,7 @@ def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
     metrics = helpers.run(script, "--mode", "eval", *model).metrics
     assert metrics | {"step": 2} == read_rows(folder)[-1]
     asked = ["--mode", "predict", *model, "--input", "a", "--output", tmp_path]
-    helpers.run(script, *asked)
+    assert "own prefix" in helpers.run(script, *asked).text
     assert Image.open(tmp_path / "0000_a_0.gif").convert("L").getextrema() == (0, 0)
     assert "gain" in run(*asked, code=2).text
 

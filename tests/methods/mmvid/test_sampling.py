@@ -78,6 +78,13 @@ def test_dynamic_sampling_keeps_each_clips_best_pass():
         assert torch.equal(result[clip], history[best][0, clip])
 
 
+@torch.no_grad()
+def test_the_model_decides_which_sampler_runs():
+    masked, causal, prefix = parse(SMALL), parse(f"{SMALL} --ar"), torch.tensor([[1, 2, 3]])
+    for model in (build(masked), build(causal)):
+        assert torch.equal(*(sampling.generate(model, prefix, a, 0) for a in (masked, causal)))
+
+
 @pytest.mark.parametrize("flags", ["--top_k 1", "--num_targets 1"])
 @torch.no_grad()
 def test_the_key_value_cache_gives_the_same_tokens(flags):
