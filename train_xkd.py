@@ -38,15 +38,7 @@ from common.methods.xkd.data import (
     spectrograms,
 )
 from common.methods.xkd.demo import TINY
-from common.methods.xkd.model import (
-    Backbone,
-    Decoder,
-    Head,
-    moments,
-    patchify,
-    pick,
-    transformer_size,
-)
+from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
 from common.methods.xkd.predict import write_backbones, write_features
 from common.methods.xkd.probes import encode, entropies, linear_probe, pair_gap, retrieval
 from common.methods.xkd.published import VARIANTS, XKDParser, start_from
@@ -155,10 +147,10 @@ class Samples:
         self.args = args
         self.shapes = Shapes(args)
         self.reader = ClipReader(videos, self.shapes.frames, self.shapes.samples, args)
+        local_side = self.shapes.local_view["video"][1]
+        self.global_augment, self.local_augment = augment.make_augments(args, local_side)
+        # With --shuffle_pairs, each video takes its partner's sound.
         self.partners = np.random.default_rng(args.seed).permutation(len(videos))
-        self.global_augment, self.local_augment = augment.make_augments(
-            args, self.shapes.local_side
-        )
 
     def __len__(self) -> int:
         return len(self.videos) * self.args.clips_per_video
@@ -167,7 +159,7 @@ class Samples:
         """A batch stacks these entries, so its frames are uint8 and its sound is a waveform."""
         args, shapes = self.args, self.shapes
         index %= len(self.videos)
-        frames, wave = self.reader.read(index, rng.random(), rng.random())
+        frames, wave = self.reader.read(index, rng.random(), rng.random())  # at a random time
         if args.shuffle_pairs:
             _, wave = self.reader.read(self.partners[index], rng.random())
 
@@ -180,7 +172,7 @@ class Samples:
             "audio_order": rng.permutation(shapes.tokens["audio"]),  # [patches]
         }
 
-        # The local views. Picture and sound are cut at independent times.
+        # The local views, cut at independent times. Sound starts on a multiple of 100 samples.
         box_scales = [args.freq_scale, args.time_scale]
         for view in range(args.local_views):
             start = rng.integers(len(frames) - shapes.local_frames + 1)
@@ -240,8 +232,8 @@ class Network(nn.Module):
 def refine(tokens: Tensor, attention: Tensor, other: Tensor, mode: str) -> Tensor:
     """Pool tokens [B, N, D] by cross-modal attention, keeping the length of their plain mean.
 
-    Cross-modal attention is the outer product of this modality's CLS attention and the `other`
-    one's, averaged over the other's patches. So the other modality gives one number a head.
+    That is the outer product of this modality's CLS attention [B, heads, N] and the `other` one's,
+    averaged over the other's patches. So the other modality gives one number a head.
     """
     cross = attention * other.mean(2, keepdim=True)  # [B, heads, N]
     if mode == "softmax":
@@ -274,18 +266,18 @@ class XKD(nn.Module):
         if args.variant == "MATS":
             self.teacher["audio"].backbone.encoder = self.teacher["video"].backbone.encoder
         size = transformer_size(args.decoder, "decoder")
-        self.decoder = {name: Decoder(self.student[name].backbone, *size) for name in MODALITIES}
+        decoders = {name: Decoder(self.student[name].backbone, *size) for name in MODALITIES}
 
-        # Register the three dicts, so that their weights are moved and saved.
+        # `students` and `teachers` register the same networks, so that they are moved and saved.
         self.students = nn.ModuleDict(self.student)
         self.teachers = nn.ModuleDict(self.teacher).requires_grad_(False)
-        self.decoders = nn.ModuleDict(self.decoder)
+        self.decoders = nn.ModuleDict(decoders)
         self.register_buffer("centres", torch.zeros(2, args.head[2]))
         self.register_buffer("logit_sums", torch.zeros(2, args.head[2]), persistent=False)
         self.register_buffer("clips_seen", torch.zeros(()), persistent=False)
 
     def forward(self, whole: Pair, local: Pair, orders: Pair) -> tuple[Pair, Pair, Pair]:
-        """`whole` is the global view, and `local` holds the local views: see `Samples.views`."""
+        """Takes what `Samples.views` returns, so `whole` is the global view."""
         batch_size = len(whole["video"])
         first_local = {modality: views[:batch_size] for modality, views in local.items()}
         teacher_logits = self.teach(first_local if self.args.teacher_view == "local" else whole)
@@ -331,9 +323,10 @@ class XKD(nn.Module):
         return entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
 
     def use_checkpointing(self) -> None:
-        for modality in MODALITIES:
-            self.student[modality].backbone.encoder.use_checkpointing()
-            self.decoder[modality].transformer.use_checkpointing()
+        modules: list[Any] = [*self.students.modules(), *self.decoders.modules()]
+        for module in modules:
+            if hasattr(module, "use_checkpointing"):  # each Transformer
+                module.use_checkpointing()
 
     def update_teachers(self, momenta: dict[str, float]) -> None:
         # The blocks that MATS shares move twice, so their momentum is the product, as published.
@@ -411,7 +404,8 @@ def losses(
     def reconstruction(modality: str) -> Tensor:
         patches = patchify(whole[modality], model.student[modality].backbone.patch)
         hidden = orders[modality][:, model.visible[modality] :]  # [B, N - V]
-        return reconstruction_loss(predicted[modality], pick(patches, hidden), args.norm_pix_loss)
+        patches = patches.take_along_dim(hidden[..., None], dim=1)  # [B, N - V, values]
+        return reconstruction_loss(predicted[modality], patches, args.norm_pix_loss)
 
     video, audio = student["video"], student["audio"]  # logits [1 + L, B, K]
     video_teacher, audio_teacher = teacher["video"][None], teacher["audio"][None]  # [1, B, K]
@@ -423,24 +417,22 @@ def losses(
         "align_student": alignment_loss(video, audio, args.mmd_group),
         "align_teacher": alignment_loss(video_teacher, audio_teacher, args.mmd_group),
     }
-    # The paper's recon_coeff * recon + cmkd_coeff * cmkd + align_coeff * align, over the sum of the
-    # coefficients. Each of the three is the mean of two terms, hence the 2. Add a new term here.
-    weighted = [
-        args.recon_coeff * terms["recon_video"],
-        args.cmkd_coeff * terms["cmkd_video"],
-        args.recon_coeff * terms["recon_audio"],
-        args.cmkd_coeff * terms["cmkd_audio"],
-        args.align_coeff * terms["align_student"],
-        args.align_coeff * terms["align_teacher"],
-    ]
-    coefficients = args.recon_coeff + args.cmkd_coeff + args.align_coeff
-    loss = torch.stack(weighted).sum() / (2 * coefficients)
-    return {"loss": loss, **terms}
+    # Add a new term at the end. Another order of these six changes the last bit of the sum.
+    total = (
+        args.recon_coeff * terms["recon_video"]
+        + args.align_coeff * terms["align_student"]
+        + args.align_coeff * terms["align_teacher"]  # it has no gradient
+        + args.cmkd_coeff * terms["cmkd_video"]
+        + args.recon_coeff * terms["recon_audio"]
+        + args.cmkd_coeff * terms["cmkd_audio"]
+    )
+    weight = 2 * (args.recon_coeff + args.cmkd_coeff + args.align_coeff)  # each weighs two terms
+    return {"loss": total / weight, **terms}
 
 
 def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
     def ramp(first: float | None, final: float, epochs: int) -> float:
-        """A line from `first` to `final`, and then constant."""
+        """A line from `first` to `final`. The cosine after it is flat, as its ends are equal."""
         return cosine(epoch, epochs, final, final, warmup=epochs, start=first or final)
 
     video = ramp(args.video_warmup_teacher_temp, args.video_teacher_temp, args.video_temp_epochs)
@@ -522,7 +514,7 @@ def train(args: Namespace) -> None:
             global_view, local_views, orders = samples.views(batch)
             with run.forward(net):
                 outputs = net(global_view, local_views, orders)
-            _, _, teacher_logits = outputs
+            _, _, teacher_logits = outputs  # after the predicted patches and the students' logits
             temperatures = teacher_temperatures(args, run.epoch)
             targets = model.targets(teacher_logits, temperatures)
             terms = losses(model, global_view, orders, outputs, targets)
@@ -562,7 +554,7 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    write_features(args, make_backbone)
+    write_features(args, make_backbone, PlainClips)
 
 
 def export(args: Namespace) -> None:

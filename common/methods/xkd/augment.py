@@ -30,23 +30,10 @@ def add_augment_flags(parser: Parser) -> None:
     add("--local_p_blur", 0.5, "chance of blur", type=share)
 
 
-def centre_crop(frames: np.ndarray, size: int) -> Tensor:
-    """uint8 [T, H, W, 3] -> uint8 [3, T, size, size]"""
-    top, left = (frames.shape[1] - size) // 2, (frames.shape[2] - size) // 2
-    cut = frames[:, top : top + size, left : left + size]
-    return torch.from_numpy(cut).permute(3, 0, 1, 2)
-
-
 def normalise(clips: Tensor) -> Tensor:
     """[B, 3, T, H, W] from 0 to 1 -> ImageNet's normalisation"""
     channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
-
-
-def denormalise(clips: Tensor) -> Tensor:
-    """The inverse of `normalise`."""
-    channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
-    return torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
 
 
 @dataclass
@@ -92,23 +79,11 @@ class ClipAugment:
 
 def make_augments(args: Namespace, local_side: int) -> tuple[ClipAugment, ClipAugment]:
     """The augmentation of the global view, and that of the local views."""
-    global_augment = ClipAugment(
-        size=args.crop_size,
-        crop_scale=args.global_crop_scale,
-        color=args.global_color,
-        p_flip=args.global_p_flip,
-        p_gray=args.global_p_gray,
-        p_blur=args.global_p_blur,
-    )
-    local_augment = ClipAugment(
-        size=local_side,
-        crop_scale=args.local_crop_scale,
-        color=args.local_color,
-        p_flip=args.local_p_flip,
-        p_gray=args.local_p_gray,
-        p_blur=args.local_p_blur,
-    )
-    return global_augment, local_augment
+    chances = args.global_p_flip, args.global_p_gray, args.global_p_blur
+    for_global = ClipAugment(args.crop_size, args.global_crop_scale, args.global_color, *chances)
+    chances = args.local_p_flip, args.local_p_gray, args.local_p_blur
+    for_local = ClipAugment(local_side, args.local_crop_scale, args.local_color, *chances)
+    return for_global, for_local
 
 
 def _grey(x: Tensor) -> Tensor:

@@ -11,14 +11,6 @@ from common.methods.xkd.model import transformer_size
 def check_flags(args: Namespace) -> None:
     transformer_size(args.encoder, "encoder")
     transformer_size(args.decoder, "decoder")
-    _check_views(args)
-    has_a_loss = args.recon_coeff or args.align_coeff or args.cmkd_coeff
-    refuse_if(not has_a_loss, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
-    refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
-    refuse_if(max(args.betas) == 1, "--betas must be below 1")
-
-
-def _check_views(args: Namespace) -> None:
     shapes = Shapes(args)
     has_local = args.local_views > 0 and args.mode == "train"
     shapes.check(has_local)
@@ -31,6 +23,10 @@ def _check_views(args: Namespace) -> None:
     refuse_if(args.n_fft % 2, "--n_fft must be even")
     if args.teacher_view == "local":
         refuse_if(not args.local_views, "--teacher_view local needs --local_views 1 or more")
+    has_a_loss = args.recon_coeff or args.align_coeff or args.cmkd_coeff
+    refuse_if(not has_a_loss, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
+    refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
+    refuse_if(max(args.betas) == 1, "--betas must be below 1")
 
     for flag, modality in (("--video_mask_ratio", "video"), ("--audio_mask_ratio", "audio")):
         tokens = shapes.tokens[modality]

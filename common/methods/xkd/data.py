@@ -17,10 +17,11 @@ from common.cli import Parser
 from common.data import audio, video
 from common.data.demo import demo_folder
 from common.data.files import cache_folder, digest
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos, file_stamp
 from common.errors import UserError
 from common.loader import Batch, EvalLoader
-from common.methods.xkd.augment import centre_crop, denormalise, normalise
+from common.methods.xkd.augment import normalise
 from common.methods.xkd.demo import write_sounding_digits
 from common.methods.xkd.splits import read_splits
 from common.report import animation, side_by_side
@@ -76,10 +77,10 @@ class Shapes:
         }
 
         self.local_frames = round(self.frames / args.video_temporal_ratio)
-        self.local_side = int(args.crop_size / args.spatial_ratio)
+        local_side = int(args.crop_size / args.spatial_ratio)
         self.local_samples = round(self.samples / args.audio_temporal_ratio)
         self.local_view: dict[str, tuple[int, ...]] = {
-            "video": (self.local_frames, self.local_side, self.local_side),
+            "video": (self.local_frames, local_side, local_side),
             "audio": (args.n_mels, 1 + self.local_samples // args.hop_length),
         }
 
@@ -98,22 +99,17 @@ class Shapes:
 
     def check(self, has_local: bool) -> None:
         """Refuse a view that does not divide into patches."""
-
-        def check_view(view: dict[str, tuple[int, ...]], modality: str, remedy: str) -> None:
-            sizes, patch = view[modality], self.patch[modality]
-            if any(size % length or not size for size, length in zip(sizes, patch, strict=True)):
-                raise UserError(
-                    f"the {modality} view {sizes} does not divide into patches of {patch}: "
-                    f"change {remedy}"
-                )
-
         video_flags = "--clip_duration, --video_fps, --crop_size or --vid_patch_*"
         audio_flags = "--clip_duration, --hop_length, --n_mels or --spec_patch_*"
-        check_view(self.global_view, "video", video_flags)
-        check_view(self.global_view, "audio", audio_flags)
+        views = [(self.global_view, "video", video_flags), (self.global_view, "audio", audio_flags)]
         if has_local:
-            check_view(self.local_view, "video", "--video_temporal_ratio or --spatial_ratio")
-            check_view(self.local_view, "audio", "--audio_temporal_ratio")
+            views.append((self.local_view, "video", "--video_temporal_ratio or --spatial_ratio"))
+            views.append((self.local_view, "audio", "--audio_temporal_ratio"))
+        for view, modality, remedy in views:
+            sizes, patch = view[modality], self.patch[modality]
+            if any(size % length or not size for size, length in zip(sizes, patch, strict=True)):
+                problem = f"the {modality} view {sizes} does not divide into patches of {patch}"
+                raise UserError(f"{problem}: change {remedy}")
 
 
 class ClipReader:
@@ -209,6 +205,12 @@ def spectrograms(waves: Tensor, args: Namespace) -> Tensor:
     return audio.log_mel(waves, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
 
 
+def _centre_crop(frames: np.ndarray, size: int) -> Tensor:
+    top, left = (frames.shape[1] - size) // 2, (frames.shape[2] - size) // 2
+    crop = frames[:, top : top + size, left : left + size]  # [T, size, size, 3]
+    return torch.from_numpy(crop).permute(3, 0, 1, 2)
+
+
 class PlainClips:
     """Evenly spaced clips of each video, centre-cropped. One clip is the middle one."""
 
@@ -229,7 +231,7 @@ class PlainClips:
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
         clips = [self.reader.read(index, place) for place in self.places]
-        crops = [centre_crop(frames, self.args.crop_size) for frames, _ in clips]
+        crops = [_centre_crop(frames, self.args.crop_size) for frames, _ in clips]
         return {
             "video": torch.stack(crops),  # uint8 [clips, 3, T, H, W]
             "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),  # [clips, samples]
@@ -257,7 +259,8 @@ def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:
     """Normalised clips [1, 3, T, H, W] as an animation, or spectrograms as one image."""
     x = torch.cat(list(inputs))
     if x.ndim == 5:
-        return animation(denormalise(x).transpose(1, 2))
+        mean, std = x.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+        return animation(x.transpose(1, 2) * std + mean)
     low, high = x[0].min(), x[0].max()
     x = x.flip(2).expand(-1, 3, -1, -1)  # grey, with the lowest band at the bottom
     return side_by_side((x - low) / (high - low + 1e-6), 128)

@@ -3,6 +3,7 @@ published files, MAE's decoder and DINO's head."""
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -66,9 +67,8 @@ def unpatchify(patches: Tensor, patch: Sequence[int], sizes: Sequence[int]) -> T
 
 def moments(patches: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation of each patch, [B, patches, 1]."""
-    mean = patches.mean(-1, keepdim=True)
     variance = patches.var(-1, keepdim=True)
-    return mean, (variance + 1e-6).sqrt()
+    return patches.mean(-1, keepdim=True), (variance + 1e-6).sqrt()
 
 
 def pick(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -213,11 +213,7 @@ class Head(nn.Module):
     def __init__(self, width: int, hidden: int, bottleneck: int, outputs: int) -> None:
         super().__init__()
         norm = nn.LayerNorm(hidden)
-        layers = [
-            nn.Linear(width, hidden),
-            nn.Linear(hidden, hidden),
-            nn.Linear(hidden, bottleneck),
-        ]
+        layers = [nn.Linear(*sizes) for sizes in pairwise([width, hidden, hidden, bottleneck])]
         for layer in layers:
             nn.init.normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)

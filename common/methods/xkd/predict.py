@@ -21,20 +21,15 @@ from common.methods.xkd.model import read_backbones, transformer_size
 from common.precision import evaluating
 from common.resume import stored_args
 
-_NORMALISATION: dict[str, dict[str, Any]] = {
-    "video": {"mean": IMAGENET_MEAN, "std": IMAGENET_STD},
-    "audio": {"mean": LOG_MEL_MEAN, "std": LOG_MEL_STD},
-}
 
-
-def write_features(args: Namespace, make_backbone: Callable[[str, Namespace], Any]) -> None:
+def write_features(args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]) -> None:
     """Write `paths`, and a row of features a video for each modality that --checkpoint has."""
     output = output_file(args.output or ".", "features.npz")
     weights = read_backbones(args.checkpoint, args.weights)
     if "weights" in args.given and len(weights) == 1:
         log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
     videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
-    clips = PlainClips(videos, args, args.clips, sound="audio" in weights)
+    clips = make_clips(videos, args, args.clips, sound="audio" in weights)
     clips.reader.copies = None  # each file is read once, so --transcode would not pay
 
     backbones = {modality: make_backbone(modality, args) for modality in weights}
@@ -64,11 +59,13 @@ def write_backbones(model: Any, folder: Path) -> None:
     size and normalisation of its input."""
     shapes = Shapes(model.args)
     width, depth, heads = transformer_size(model.args.encoder, "encoder")
+    mean = {"video": IMAGENET_MEAN, "audio": LOG_MEL_MEAN}
+    std = {"video": IMAGENET_STD, "audio": LOG_MEL_STD}
     for role, networks in (("student", model.student), ("teacher", model.teacher)):
         for modality, network in networks.items():
             geometry = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
             arguments = {**geometry, "width": width, "depth": depth, "heads": heads}
-            about = {"backbone": arguments, **_NORMALISATION[modality]}
+            about = {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
             path = folder / f"{modality}_{role}.safetensors"
             weights = network.backbone.state_dict()
             checkpoint.save_safetensors(path, weights, args=stored_args(model.args), about=about)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from common import log
 from common.loader import examples
@@ -22,26 +21,24 @@ def pictures(model: Any, val: PlainClips) -> list[Picture]:
     for sample in examples(val, 4):
         name = val.videos.paths[sample["index"]].name
         for modality, view in val.inputs(sample).items():
-            picture = as_picture(_panels(model, modality, view, rng))
-            result.append(Picture(picture, f"{name}, {modality}: input, masked, reconstructed"))
+            backbone = model.student[modality].backbone
+            patches = patchify(view, backbone.patch)  # [1, N, values]
+            order = torch.tensor(rng.permutation(patches.shape[1])[None], device=view.device)
+            visible = order[:, : model.visible[modality]]  # [1, V]
+            hidden = order[0, model.visible[modality] :]  # [N - V]
+            with evaluating(model, model.args):
+                predicted = model.decoders[modality](backbone(view, visible), order).float()
+            if model.args.norm_pix_loss:  # it predicts standardised patches; borrow true moments
+                mean, deviation = moments(patches[:, hidden])
+                predicted = predicted * deviation + mean
+
+            masked = patches.index_fill(1, hidden, 0)
+            filled = patches.index_copy(1, hidden, predicted)
+            sizes = view.shape[2:]
+            panels = [unpatchify(each, backbone.patch, sizes) for each in (patches, masked, filled)]
+            caption = f"{name}, {modality}: input, masked, reconstructed"
+            result.append(Picture(as_picture(panels), caption))
     return result
-
-
-def _panels(model: Any, modality: str, view: Tensor, rng: np.random.Generator) -> list[Tensor]:
-    """One view [1, C, ...], the same with patches hidden, and the same with those predicted."""
-    backbone = model.student[modality].backbone
-    patches = patchify(view, backbone.patch)  # [1, N, values]
-    order = torch.from_numpy(rng.permutation(patches.shape[1]))[None].to(view.device)  # [1, N]
-    visible = order[:, : model.visible[modality]]
-    hidden = order[0, model.visible[modality] :]
-    with evaluating(model, model.args):
-        predicted = model.decoders[modality](backbone(view, visible), order).float()
-    if model.args.norm_pix_loss:  # it predicts standardised patches, so borrow the true moments
-        mean, deviation = moments(patches[:, hidden])
-        predicted = predicted * deviation + mean
-    masked = patches.index_fill(1, hidden, 0)
-    filled = patches.index_copy(1, hidden, predicted)
-    return [unpatchify(each, backbone.patch, view.shape[2:]) for each in (patches, masked, filled)]
 
 
 def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:

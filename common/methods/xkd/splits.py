@@ -22,8 +22,11 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     train = index_videos(train_root, "--data_dir", args)
     if val_root:
         val = index_videos(val_root, "--data_dir", args)
-    else:
-        train, val = _hold_out(train, train_root, args.val_share)
+    else:  # hold some out, by a hash of their paths
+        count = max(2, round(args.val_share * len(train)))
+        order = np.argsort([digest([path.relative_to(train_root)]) for path in train.paths])
+        val = train.subset(np.sort(order[:count]))
+        train = train.subset(np.sort(order[count:]))
         log.info(f"{root} has no val/ folder, so {len(val)} videos are held out (--val_share)")
     if len(train) < 1 or len(val) < 2:
         raise UserError(
@@ -64,13 +67,6 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
     if unread:  # "train" may be meant as a class, beside "car"
         log.warn(f"{root} has {train_root.name}/, so these are not read: {some(unread)}")
     return train_root, val_root
-
-
-def _hold_out(videos: Videos, root: Path, share: float) -> tuple[Videos, Videos]:
-    """Training and validation videos, chosen by a hash of their paths below `root`."""
-    count = max(2, round(share * len(videos)))
-    order = np.argsort([digest([path.relative_to(root)]) for path in videos.paths])
-    return videos.subset(np.sort(order[count:])), videos.subset(np.sort(order[:count]))
 
 
 def _class_names(videos: Videos, root: Path) -> list[str]:

@@ -146,6 +146,18 @@ def test_copies_of_the_folders_files_train_alike(flags, trained, tmp_path):
     assert column(folder, "loss") == column(trained, "loss")[:2]
 
 
+def test_prediction_uses_an_edited_copy_of_the_data_file(trained, videos, tmp_path):
+    """The copy's spectrograms are all zero, so every video gets the same audio features."""
+    source = (ROOT / "common/methods/xkd/data.py").read_text()
+    (tmp_path / "data.py").write_text(source.replace("audio.log_mel(", "0 * audio.log_mel("))
+    script, output = tmp_path / "my_idea.py", tmp_path / "features.npz"
+    script.write_text((ROOT / SCRIPT).read_text().replace("common.methods.xkd.data", "data"))
+    arguments = ["--checkpoint", trained, "--input", videos / "val", "--output", output]
+    run(script, "--mode", "predict", *arguments)
+    features = np.load(output)
+    assert features["audio"].std(0).max() < 1e-5 < features["video"].std(0).max()
+
+
 def test_a_folder_without_sound_is_refused(videos, tmp_path):
     shutil.copy(videos / "val" / "c0" / "silent.mp4", tmp_path)
     result = run(SCRIPT, "--data_dir", tmp_path, code=2)

@@ -12,6 +12,7 @@ import train_xkd as xkd
 from common import distributed
 from common.data.video_index import _RECORD, Videos
 from common.methods.xkd.data import MODALITIES, Shapes
+from common.methods.xkd.model import Transformer
 from common.optim import clip_each_
 from common.schedules import cosine
 from tests.helpers import on_ranks
@@ -190,6 +191,13 @@ def test_teacher_momentum(variant, momentum):
     block = next(model.teacher["video"].backbone.encoder.parameters())
     assert block[0].item() == pytest.approx(momentum)
     assert model.teacher["audio"].head.last_layer.weight[0, 0].item() == pytest.approx(0.8)
+
+
+def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
+    model = xkd.XKD(parse())
+    added = model.student["video"].neck = Transformer(8, 1, 2)
+    model.use_checkpointing()
+    assert added._recompute and model.decoders["audio"].transformer._recompute
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():
