@@ -25,12 +25,10 @@ from common.data.images import list_images, to_tensor
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import checks, interpretation, published, report, ridge
+from common.methods.neural import checks, data, interpretation, published, report, ridge
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import shift, smooth_resize
-from common.methods.neural.data import Study, Subject, read_training_data, read_validation_data
-from common.methods.neural.data_flags import DATA_FLAGS, add_data_flags
-from common.methods.neural.feature_cache import cached_features, readable_rows
+from common.methods.neural.feature_cache import cached_features
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.stimuli import Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
@@ -58,10 +56,10 @@ TINY = {
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret"]
     parser = published.PublishedParser(
-        __doc__, method="neural", presets={"tiny": TINY}, data_flags=DATA_FLAGS, modes=modes
+        __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
     )
     parser.set_defaults(epochs=100, batch_size=32)
-    add_data_flags(parser)
+    data.add_data_flags(parser)
 
     add = parser.group("features")
     add("--backbone", CLIP, "a timm name, or a file or folder of CLIP weights", type=name_or_path)
@@ -97,10 +95,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
 
-    published.add_published_flags(parser)
-    args = parser.resolve(argv)
-    args.layers = published.comma_list(args.layers)
-    args.subject_id = published.subject_numbers(args.subject_id)
+    args = published.resolve(parser, argv)
     if is_local(args.backbone) and "pretrained" not in args.given:
         args.pretrained = True  # a file of weights overrides a preset's random ones
     checks.check_flags(args)
@@ -110,6 +105,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 # -------------------------------------------------------------------------------------- samples
 
 # In shapes, B is the batch, S is --image_size, D counts features and V all subjects' voxels.
+# A study has the stimuli (the images that were shown) and subjects. A subject's `train` and `val`
+# splits each have `images`, as indices into the stimuli, and `responses` [images, voxels].
 
 NOISE_UNIT = 30  # noise is stored as int8, in which this is one standard deviation
 
@@ -145,7 +142,7 @@ class Samples:
     Given the stimuli's `features`, a batch holds only those, as float32 [B, D], and the target.
     """
 
-    def __init__(self, study: Study, args: Namespace, features: Tensor | None = None) -> None:
+    def __init__(self, study: data.Study, args: Namespace, features: Tensor | None = None) -> None:
         self.args = args
         self.images = Images(study.stimuli, args)
         self.features = features
@@ -158,7 +155,7 @@ class Samples:
             self.rows[split.images, subject] = np.arange(len(split.images))
         is_shown = (self.rows >= 0).any(1)
         if features is not None:
-            is_shown &= readable_rows(features)
+            is_shown &= features[:, 0].isfinite().numpy()  # NaN if the image cannot be read
         self.shown = np.flatnonzero(is_shown)
 
     def __len__(self) -> int:
@@ -201,8 +198,9 @@ def augmented(batch: Batch, tower: Tower, args: Namespace) -> Tensor:
 class Encoder(nn.Module):
     """A frozen image model (the tower), and a linear read-out of its features for each voxel.
 
-    `forward` predicts (response - centre) / spread. Training, scores and predictions all use it.
-    Export and interpretation need a linear model, whose weights `read_out` gives.
+    The features are the tower's embedding and the pooled maps of --layers, joined to unit length.
+    `forward` predicts (response - centre) / spread. Scores and predictions call it on cached
+    features. Export and interpretation need a linear model, whose weights `read_out` gives.
     """
 
     usable: Tensor  # bool [V], false for a voxel that is constant or not finite in training
@@ -239,7 +237,8 @@ class Encoder(nn.Module):
     def respond(self, subject: str, features: Tensor) -> Tensor:
         """Features [images, D] -> one subject's responses [images, voxels], in their own units."""
         columns = self.columns[subject]
-        chunks = features.to(self.centre.device).split(256)  # each gives all subjects' voxels
+        # Small chunks, and copies of one subject's columns, keep [images, V] out of memory.
+        chunks = features.to(self.centre.device).split(256)
         with evaluating(self, Namespace(precision="fp32")):
             outputs = torch.cat([self.forward(chunk)[:, columns].clone() for chunk in chunks])
         spread = self.spread[columns].where(self.usable[columns], torch.nan)
@@ -247,7 +246,7 @@ class Encoder(nn.Module):
 
 
 def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) -> Tensor:
-    """The features [stimuli, D] without augmentation, from the cache as far as it has them."""
+    """The features [stimuli, D] without augmentation, cached under each image's key in `keys`."""
     tower = model.tower
     device = distributed.device().type
 
@@ -256,7 +255,7 @@ def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) 
 
     with evaluating(tower, args):
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        # Change this key whenever you change how an image is prepared.
+        # Change this key whenever you edit how an image is prepared, or the code of the tower.
         key = digest(["smooth_resize", args.image_size, precision, tower.fingerprint()])
         folder = cache_folder("features", args.cache_dir) / key
         loader = EvalLoader(Images(stimuli, args), args)
@@ -268,7 +267,9 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     path = checkpoint.find(source or args.checkpoint)
     saved = checkpoint.load(path)
     if "model" in saved and "about" in saved:
-        checks.check_feature_flags(args, saved["args"], path)
+        for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
+            if getattr(args, flag) != saved["args"][flag]:
+                raise UserError(f"{path} was fitted with --{flag} {saved['args'][flag]}")
         subjects = saved["about"]["subjects"]
         tower = Tower(args, saved["about"]["tower"])
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
@@ -296,7 +297,7 @@ def training_tower(args: Namespace) -> Tower:
     return tower
 
 
-def standardise(model: Encoder, study: Study, args: Namespace) -> None:
+def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
     """With --zscore, set each voxel's centre and spread. Without it, warn if they are needed."""
     for subject in study.subjects:
         columns = model.columns[subject.name]
@@ -333,14 +334,13 @@ def learning_rate(epoch: int, args: Namespace) -> float:
 
 
 def evaluate(
-    model: Encoder, subjects: list[Subject], features: Tensor
+    model: Encoder, subjects: list[data.Subject], features: Tensor
 ) -> tuple[dict[str, float], dict[str, report.Scores]]:
     """The metrics, and each subject's scores of single voxels. Every rank computes all of them."""
-    readable = readable_rows(features)
     scores = {}
     images = 0
     for subject in subjects:
-        val = subject.val.take(readable[subject.val.images])
+        val = subject.val.readable(features)
         if len(val.images) < 3:
             raise UserError(f"fewer than 3 of {subject.name}'s scored images can be read")
         predicted = model.respond(subject.name, features[val.images])  # [images, voxels]
@@ -362,7 +362,7 @@ def evaluate(
 
 
 def validate(
-    run: Run, model: Encoder, study: Study, features: Tensor, about: dict[str, Any]
+    run: Run, model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any]
 ) -> None:
     """Score the model, and put the result in the checkpoint (`about`), tables and the report."""
     metrics, scores = evaluate(model, study.subjects, features)
@@ -376,14 +376,14 @@ def validate(
                 table["alpha"] = facts["alpha"].double().numpy()
             report.write_scores(run.folder / "scores" / subject.name, table, subject.regions)
 
-            sheets = interpretation.held_out_sheets(model, subject, facts, study.stimuli, features)
+            sheets = interpretation.held_out_sheets(model, subject, table, study.stimuli, features)
             run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
         run.show("Distribution of r", report.distributions(about["subjects"]))
     run.log_eval(metrics, score=metrics["r"])
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    study = read_validation_data(args)
+    study = data.read_validation_data(args)
     model, fitted = restore(args)
     subjects = checks.subjects_to_score(study, fitted, args.checkpoint, "subject_id" in args.given)
     features = extract(model, study.stimuli, study.keys, args)
@@ -399,7 +399,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    study = read_training_data(args)
+    study = data.read_training_data(args)
     subjects: dict[str, Any] = {
         subject.name: {
             "voxels": subject.train.responses.shape[1],
@@ -429,9 +429,11 @@ def train(args: Namespace) -> None:
     standardise(model, study, args)
     usable_voxels = int(usable.sum())
 
-    net = distributed.wrap(model, args.compile)
+    net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
     optimizer = adamw(model, args.lr_init, args.weight_decay, decay_all=True)
     optimizer = shard(optimizer, args.shard_optimizer)
+    if count_parameters(tower, trainable=True):
+        log.warn("the tower is not frozen: `extract` its features again before each `validate`")
     count = count_parameters(model, trainable=True)
     log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
 
@@ -446,7 +448,7 @@ def train(args: Namespace) -> None:
             if run.backward(loss):  # true once the update's gradients are complete and finite
                 lr = learning_rate(run.epoch, args)
                 set_lr(optimizer, lr)
-                optimizer.step()
+                optimizer.step()  # `run` clears the gradients
                 run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss)
 
@@ -456,7 +458,7 @@ def train(args: Namespace) -> None:
 
 
 def train_ridge(
-    model: Encoder, study: Study, features: Tensor, about: dict[str, Any], args: Namespace
+    model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any], args: Namespace
 ) -> None:
     """Fit each subject's read-out in closed form, and record that as a run of one step."""
     model.requires_grad_(False)
@@ -472,7 +474,7 @@ def train_ridge(
     show_next_steps(study, args)
 
 
-def show_next_steps(study: Study, args: Namespace) -> None:
+def show_next_steps(study: data.Study, args: Namespace) -> None:
     bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
     paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
     log.info(f"scores of each voxel and region: {args.out_dir}/scores")
@@ -489,7 +491,8 @@ def predict(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     """Write each subject's read-out as a published .chkpt."""
-    prediction.write_read_outs(restore, args)
+    model, subjects = restore(args)
+    prediction.write_read_outs(model, subjects, args)
 
 
 def interpret(args: Namespace) -> None:

@@ -1,11 +1,11 @@
 """Checks that the flags agree with each other, and that a checkpoint fits the flags and data."""
 
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from common import log
 from common.cli import note_idle
@@ -22,10 +22,7 @@ ADAMW_FLAGS = (
 def check_flags(args: Namespace) -> None:
     if args.mode in ("predict", "interpret"):
         refuse_if(not args.output, f"--mode {args.mode} needs --output")
-    if args.mode == "interpret":
-        refuse_if(not args.bank, "--mode interpret needs --bank")
-        message = f"--output: {args.output} is a run folder. Name a new folder, or one in it."
-        refuse_if(Path(args.output, "config.yaml").exists(), message)
+    refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
     if is_local(args.backbone):
         refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
     else:
@@ -36,15 +33,8 @@ def check_flags(args: Namespace) -> None:
     note_idle(args, idle, f"with --solver {args.solver}")
 
 
-def check_feature_flags(args: Namespace, stored: dict[str, Any], path: Path) -> None:
-    """A read-out fits only the features that it was fitted on."""
-    for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
-        if getattr(args, flag) != stored[flag]:
-            raise UserError(f"{path} was fitted with --{flag} {stored[flag]}")
-
-
-def check_read_out(model: Any, subject: str) -> None:
-    """An edited copy of the script may have a model that is not its linear read-out."""
+def checked_read_out(model: Any, subject: str) -> tuple[Tensor, Tensor]:
+    """`model.read_out(subject)`, unless an edited model computes something else."""
     weight, bias = model.read_out(subject)
     features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
     linear = F.linear(features, weight, bias)  # [4, voxels]
@@ -54,6 +44,7 @@ def check_read_out(model: Any, subject: str) -> None:
             "export and interpret need a linear model, but Encoder.read_out does not give what "
             "Encoder.forward computes. Edit it to match, or use the checkpoint with --mode predict."
         )
+    return weight, bias
 
 
 def subjects_to_score(

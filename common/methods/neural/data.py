@@ -1,21 +1,57 @@
 """A study, from its flags to each subject's training and scored responses, split by stimulus."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
-from common import log
+from common import flags, log
+from common.cli import Parser
+from common.data.demo import demo_folder
 from common.data.files import digest
-from common.errors import UserError, some
-from common.methods.neural import data_flags
+from common.errors import UserError, refuse_if, some
+from common.methods.neural.demo import write_simulated_voxels
 from common.methods.neural.hdf5 import read_hdf5
 from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_plain
 from common.methods.neural.stimuli import Stimuli
 
-DATA_FLAGS = data_flags.DATA_FLAGS  # the released name
-add_data_flags = data_flags.add_data_flags  # the released name
+_PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
+_PLAIN += ["regions", "noise_ceiling"]
+_HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_functional_path"]
+_HDF5 += ["early_visual_path"]
+DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
+_PAIRS = [("images", "responses"), ("val_images", "val_responses")]  # each needs the other
+_PAIRS += [("neural_activity_path", "image_path"), ("early_visual_path", "volume_functional_path")]
+_NEEDS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
+_NEEDS |= {"stimulus_ids": "images", "val_stimulus_ids": "val_images"}
+
+
+def add_data_flags(parser: Parser) -> None:
+    path = {"type": flags.path}
+    paths = {"type": flags.path, "nargs": "+"}
+    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
+    add("--images", None, "folder of stimuli, in natural order: img2 before img10", **path)
+    add("--responses", None, ".npy or CSV of shape (images, voxels)", **paths)
+    add("--stimulus_ids", None, "each row's image name, for repeats or another order", **paths)
+    add("--val_images", None, "folder of the stimuli to score on", **path)
+    add("--val_responses", None, "the responses to --val_images", **paths)
+    add("--val_stimulus_ids", None, "the image name of each row of --val_responses", **paths)
+    add("--val_share", 0.1, "share of stimuli held out if there is no scored set", type=flags.share)
+    add("--regions", None, "a region label for each voxel; 0 is no region", **paths)
+    add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
+
+    add = parser.group("data in other layouts", modes=["train", "eval"])
+    add("--algonauts", None, "the Algonauts 2023 folder, or one subject's folder in it", **path)
+    add("--subject_id", None, "subjects, as in 1,2; by default all in --algonauts, or 1", nargs="+")
+    add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **path)
+    add("--image_path", None, "HDF5 images, as in image_data.h5py", **path)
+    add("--double_mask_path", None, "the voxels to model, as in double_mask_HCP.pkl", **path)
+    help = "the modelled voxels' places in the volume, as in volume_to_functional.pkl"
+    add("--volume_functional_path", None, help, **path)
+    add("--early_visual_path", None, "voxels to drop, as in subj0{}/prf-visualrois.nii.gz", **path)
 
 
 @dataclass
@@ -31,6 +67,10 @@ class Split:
         if rows.all():
             return self
         return Split(self.images[rows], self.responses[rows], self.repeats[rows])
+
+    def readable(self, features: Tensor) -> "Split":
+        """The rows whose image could be read. The others have NaN in the study's `features`."""
+        return self.take(features[self.images, 0].isfinite().numpy())
 
     def usable(self) -> np.ndarray:
         """The voxels that are finite and not constant."""
@@ -83,7 +123,7 @@ def read_validation_data(args: Namespace) -> Study:
 
 
 def _read_study(args: Namespace, training: bool) -> Study:
-    sources = data_flags.data_sources(args, training)
+    sources = _sources(args, training)
     if sources.algonauts:
         recordings = read_algonauts(sources.algonauts, sources.subject_id, training)
     elif sources.neural_activity_path:
@@ -112,6 +152,42 @@ def _read_study(args: Namespace, training: bool) -> Study:
     return study
 
 
+def _sources(args: Namespace, training: bool) -> Namespace:
+    """A copy of `args` whose data flags name one whole layout: the demo's, if they named none."""
+    sources = copy.copy(args)
+
+    # Data on the command line of --mode eval replaces the run's own.
+    if not training and {"val_images", "algonauts", "neural_activity_path"} & args.given:
+        inherited = _HDF5 if "neural_activity_path" in args.given else []
+        for name in set(DATA_FLAGS) - {*args.given, *inherited}:
+            setattr(sources, name, None)
+    elif not training and {"images", "responses", "stimulus_ids"} & args.given and not args.config:
+        raise UserError("--mode eval takes the set to score as --val_images and --val_responses")
+
+    if not any(getattr(sources, name) for name in DATA_FLAGS):
+        if not training and args.preset != "tiny":
+            raise UserError("--mode eval needs data: --val_images and --val_responses, or a layout")
+        real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
+        folder = demo_folder("simulated-voxels-1", write_simulated_voxels, real_flags)
+        sources.images, sources.responses = folder / "train", [folder / "train.npy"]
+        sources.val_images, sources.val_responses = folder / "val", [folder / "val.npy"]
+        sources.regions = [folder / "regions.txt"]
+        sources.noise_ceiling = [folder / "ceiling.npy"]
+
+    given = [name for name in DATA_FLAGS if getattr(sources, name)]
+    first_flags = []  # one for each layout that is in use
+    for layout in (_PLAIN, ["algonauts"], _HDF5):
+        first_flags += [f"--{name}" for name in given if name in layout][:1]
+    mixed = " and ".join(first_flags)
+    refuse_if(len(first_flags) > 1, f"{mixed} belong to different layouts. Give one of them.")
+    for flag, needed in _NEEDS.items():
+        refuse_if(flag in given and needed not in given, f"--{flag} needs --{needed}")
+    has_plain_files = "images" in given or ("val_images" in given and not training)
+    if not (has_plain_files or "algonauts" in given or "neural_activity_path" in given):
+        raise UserError(f"--{given[0]} needs data too: give --images and --responses, or a layout")
+    return sources
+
+
 def _split(
     recording: Recording, index_of: dict[str, int], keys: list[str], share: float, training: bool
 ) -> Subject:
@@ -138,23 +214,22 @@ def _split(
         raise UserError(f"{name} has {sizes}, and needs 3 of each. Add some or change --val_share.")
     trials = train.repeats.sum() + val.repeats.sum()
     log.info(f"{name}: {sizes} from {trials} rows, {recording.voxels} voxels")
-    _check_voxels(train, f"{name}'s training responses")
+    if len(train.images):
+        _check_voxels(train, f"{name}'s training responses")
     _check_voxels(val, f"{name}'s scored responses")
     return Subject(name, train, val, recording.regions, recording.ceiling, recording.hemispheres)
 
 
 def _check_voxels(split: Split, what: str) -> None:
     """Warn of unusable voxels, and refuse a set that has no others."""
-    if not len(split.images):
-        return
     unusable = np.flatnonzero(~split.usable())
+    if not len(unusable):
+        return
     not_finite = (~np.isfinite(split.responses[:, unusable])).any(0).sum()
     constant = len(unusable) - not_finite
     problem = f"{what} have {not_finite} voxels with NaN or infinity and {constant} constant ones"
-    if len(unusable) and len(unusable) == split.responses.shape[1]:
-        raise UserError(f"{problem}, and no others")
-    if len(unusable):
-        log.warn(f"{problem}; they stay NaN: {some(unusable)}")
+    refuse_if(len(unusable) == split.responses.shape[1], f"{problem}, and no others")
+    log.warn(f"{problem}; they stay NaN: {some(unusable)}")
 
 
 def _average_repeats(trials: Trials, index_of: dict[str, int]) -> Split:

@@ -34,11 +34,10 @@ def cached_features(
     work on the samples that `folder` lacks. Only rank 0 needs to see the folder.
     """
     features = torch.zeros(len(keys), width)
-    known = torch.zeros(len(keys))
     if distributed.is_main():
-        _read(folder, keys, features, known)
-    features, known = distributed.all_sum(features), distributed.all_sum(known)
-    missing = np.flatnonzero(known.numpy() == 0)
+        _read(folder, keys, features)
+    features = distributed.all_sum(features)
+    missing = np.flatnonzero(features[:, 0].isnan().numpy())
     log.info(f"features of {len(keys) - len(missing)} of {len(keys)} images are in {folder}")
 
     # Each rank fills the rows of its own batches, and a sum over the ranks joins them.
@@ -63,12 +62,9 @@ def cached_features(
     return features
 
 
-def readable_rows(features: Tensor) -> np.ndarray:
-    """A mask of the rows of `cached_features` whose image could be read."""
-    return features[:, 0].isfinite().numpy()
-
-
-def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) -> None:
+def _read(folder: Path, keys: Sequence[str], features: Tensor) -> None:
+    """Fill `features` from the folder, with NaN in the rows that it lacks."""
+    features.fill_(torch.nan)
     for path in sorted(folder.glob("*.npz")):
         try:
             with path.open("rb") as stream, np.load(stream) as file:
@@ -77,6 +73,5 @@ def _read(folder: Path, keys: Sequence[str], features: Tensor, known: Tensor) ->
                 if wanted:
                     rows = file["features"][[row_of[keys[i]] for i in wanted]]
                     features[wanted] = torch.from_numpy(rows)
-                    known[wanted] = 1
         except (zipfile.BadZipFile, OSError, ValueError, KeyError, EOFError) as error:
             log.warn(f"{path} is damaged ({error}); its features are computed again")

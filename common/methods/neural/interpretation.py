@@ -21,10 +21,9 @@ from common.data.files import write_atomically
 from common.data.tables import write_csv
 from common.errors import UserError, some
 from common.loader import EvalLoader
-from common.methods.neural.checks import check_read_out
+from common.methods.neural.checks import checked_read_out
 from common.methods.neural.data import Subject
-from common.methods.neural.feature_cache import readable_rows
-from common.methods.neural.report import contact_sheet, distributions, finite_mean
+from common.methods.neural.report import Scores, contact_sheet, distributions, finite_mean
 from common.methods.neural.stimuli import Stimuli
 from common.precision import evaluating
 from common.report import Picture, write_page
@@ -37,42 +36,52 @@ class Targets:
         self, model: Any, subject: str, facts: dict[str, Any], voxels: list[int] | None = None
     ) -> None:
         weight, bias = model.read_out(subject)  # [voxels, features], [voxels]
-        usable = bias.isfinite().cpu().numpy()
         r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
-        if not voxels:
-            voxels = [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
-        if bad := [voxel for voxel in voxels if not (0 <= voxel < len(bias) and usable[voxel])]:
-            raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(bias)} or unusable")
+        groups = _groups(subject, facts["regions"], r, bias.isfinite().tolist(), voxels)
+        self.names = list(groups)
+        self.r = [finite_mean(r[group]) for group in groups.values()]
+        self.weight = torch.stack([weight[group].mean(0) for group in groups.values()])
+        self.bias = torch.stack([bias[group].mean() for group in groups.values()])
 
-        groups = {}  # each target's usable voxels
-        for region, members in facts["regions"].items():
-            groups[f"region {region}"] = [voxel for voxel in members if usable[voxel]]
-        groups |= {f"voxel {voxel}": [voxel] for voxel in voxels}
-        self.names = [name for name in groups if groups[name]]
-        self.r = [finite_mean(r[groups[name]]) for name in self.names]
-        self.weight = torch.stack([weight[groups[name]].mean(0) for name in self.names])
-        self.bias = torch.stack([bias[groups[name]].mean() for name in self.names])
+
+def _groups(
+    subject: str, regions: dict, r: np.ndarray, usable: list[bool], voxels: list[int] | None
+) -> dict[str, list[int]]:
+    """Each target's name and usable voxels."""
+    voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
+    if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
+        raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(r)} or unusable")
+    groups = {}
+    for region, members in regions.items():
+        if kept := [voxel for voxel in members if usable[voxel]]:
+            groups[f"region {region}"] = kept
+    return groups | {f"voxel {voxel}": [voxel] for voxel in voxels}
+
+
+def _sheet(name: str, r: float, images: np.ndarray, stimuli: Stimuli) -> Picture:
+    sheet = contact_sheet([stimuli.read(image) for image in images])
+    return Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}")
 
 
 def pictures(targets: Targets, stimuli: Stimuli, top: np.ndarray) -> list[Picture]:
     """A sheet for each target, of the stimuli in its row of `top`."""
-    sheets = []
-    for name, r, images in zip(targets.names, targets.r, top, strict=True):
-        sheet = contact_sheet([stimuli.read(image) for image in images])
-        sheets.append(Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}"))
-    return sheets
+    rows = zip(targets.names, targets.r, top, strict=True)
+    return [_sheet(name, r, images, stimuli) for name, r, images in rows]
 
 
 def held_out_sheets(
-    model: Any, subject: Subject, facts: dict[str, Any], stimuli: Stimuli, features: Tensor
+    model: Any, subject: Subject, scores: Scores, stimuli: Stimuli, features: Tensor
 ) -> list[Picture]:
-    """For each target, the nine scored images with the highest predictions."""
-    targets = Targets(model, subject.name, facts)
-    images = subject.val.images[readable_rows(features)[subject.val.images]]
-    features = features[images].to(targets.bias)
-    predicted = F.linear(features, targets.weight, targets.bias)  # [images, targets]
-    top = predicted.topk(min(9, len(images)), dim=0).indices.T  # [targets, 9]
-    return pictures(targets, stimuli, images[top.cpu().numpy()])
+    """For each target, the nine scored images with the highest predictions, by any model."""
+    images = subject.val.readable(features).images
+    predicted = model.respond(subject.name, features[images]).cpu()  # [images, voxels]
+    usable = predicted[0].isfinite().tolist()
+    r = scores["r"]
+    sheets = []
+    for name, voxels in _groups(subject.name, subject.regions, r, usable, None).items():
+        top = predicted[:, voxels].mean(1).topk(min(9, len(images))).indices
+        sheets.append(_sheet(name, finite_mean(r[voxels]), images[top.numpy()], stimuli))
+    return sheets
 
 
 class Projection:
@@ -127,6 +136,8 @@ def write_preferences(
 ) -> None:
     """Pass the bank's images, from `loader`, through the model once, and fill --output."""
     output = Path(args.output)
+    if (output / "config.yaml").exists():
+        raise UserError(f"--output: {output} is a run folder. Name a new folder, or one in it.")
     tower = model.tower
     width = tower.embedding_width
 
@@ -134,8 +145,7 @@ def write_preferences(
     targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
     projections = {}
     for name in subjects:
-        check_read_out(model, name)
-        weight, bias = model.read_out(name)
+        weight, bias = checked_read_out(model, name)
         weight = torch.cat([weight, targets[name].weight])
         bias = torch.cat([bias, targets[name].bias])
         projections[name] = Projection(weight, bias, width, args.logit_scale, args.top)

@@ -56,9 +56,9 @@ class Tower(nn.Module):
         self.spec = spec
         self.layers = list(args.layers or [])
         self.grid = args.grid
-        for name in ("mean", "std"):
-            values = torch.tensor(self.net.pretrained_cfg[name]).view(-1, 1, 1)
-            self.register_buffer(name, values.float())
+        config = self.net.pretrained_cfg
+        self.register_buffer("mean", torch.tensor(config["mean"]).float().view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(config["std"]).float().view(-1, 1, 1))
 
         # During a forward pass, a hook on each of the layers leaves its pooled map here.
         self._maps: dict[str, Tensor] = {}

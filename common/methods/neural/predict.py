@@ -1,8 +1,9 @@
-"""Predictions, Algonauts submissions and exports, by the script's `restore` and `extract`."""
+"""Predictions, Algonauts submissions and exports. `restore` and `extract` are the script's."""
 
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from common import checkpoint, flags, log
 from common.data.arrays import write_array
@@ -10,7 +11,7 @@ from common.data.files import output_file
 from common.data.images import list_images
 from common.data.tables import write_csv
 from common.errors import UserError, some
-from common.methods.neural.checks import check_read_out
+from common.methods.neural.checks import checked_read_out
 from common.methods.neural.layouts import HEMISPHERES, algonauts_images, algonauts_subjects
 from common.methods.neural.model import CLIP
 from common.methods.neural.stimuli import Stimuli
@@ -60,14 +61,12 @@ def write_submission(
         log.info(f"wrote the predictions for {len(stimuli)} images to {Path(args.output, name)}")
 
 
-def write_read_outs(restore: Callable, args: Namespace) -> None:
+def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> None:
     """Write a .chkpt for each subject. The published code reads its "network". The other entries
     let the script build and check the tower again."""
-    model, subjects = restore(args)
     extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
     for name, path in output_paths(args, list(subjects), ".chkpt").items():
-        check_read_out(model, name)
-        weight, bias = model.read_out(name)
+        weight, bias = checked_read_out(model, name)
         network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
         checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})
         log.info(f"wrote {path}")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,20 @@ class PublishedParser(Parser):
         return flags.path(str(Path(save_loc or "results", name)))
 
 
-def add_published_flags(parser: Parser) -> None:
+def resolve(parser: Parser, argv: list[str] | None) -> Namespace:
+    """Add the published spellings, parse, and split the lists in --layers and --subject_id."""
     add = parser.group("published spellings", kind="action", modes=["train"])
     add("--save_loc", None, "the run folder is SAVE_LOC/EXP_NAME", type=flags.path)
     add("--exp_name", None, "the run folder's name in --save_loc; {} becomes the subject")
     parser.alias("--gpus", "--nproc")
+
+    args = parser.resolve(argv)
+    args.layers = comma_list(args.layers)
+    numbers = comma_list(args.subject_id) or []
+    if not all(number.isdecimal() and int(number) > 0 for number in numbers):
+        raise UserError(f"--subject_id: expected numbers from 1, not {some(numbers)}")
+    args.subject_id = [int(number) for number in numbers] or None
+    return args
 
 
 def comma_list(words: list[Any] | None) -> list[str] | None:
@@ -43,14 +53,6 @@ def comma_list(words: list[Any] | None) -> list[str] | None:
     text = " ".join(map(str, words or []))
     items = [item for item in text.replace(",", " ").split() if item != "none"]
     return list(dict.fromkeys(items)) or None
-
-
-def subject_numbers(words: list[Any] | None) -> list[int] | None:
-    """The numbers in --subject_id."""
-    items = comma_list(words) or []
-    if not all(item.isdecimal() and int(item) > 0 for item in items):
-        raise UserError(f"--subject_id: expected numbers from 1, not {some(items)}")
-    return [int(item) for item in items] or None
 
 
 def read_chkpt(

@@ -25,32 +25,28 @@ def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None
     others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
     others = others.to(predicted.device)
 
-    # A block of voxels at a time, to keep the float64 copies small.
-    blocks = zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True)
-    parts = [_correlations(*block, others) for block in blocks]
-    r, r2, r_shuffled = torch.cat(parts, dim=1).cpu().numpy()
-    scores = {"r": r, "r2": r2, "r_shuffled": r_shuffled}
+    # Predictions x and measurements y, a block of voxels at a time, to keep float64 copies small.
+    parts = []
+    for x, y in zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True):
+        x = x.double()
+        y = y.to(x.device).double()
+        error = (x - y).square().sum(0)  # [voxels]
+        usable = error.isfinite() & (y.amin(0) < y.amax(0))
+
+        x = x - x.mean(0)
+        y = y - y.mean(0)
+        total = y.square().sum(0)
+        norms = (x.square().sum(0) * total).sqrt().clamp(min=1e-300)  # so a constant x has r = 0
+        r = (x * y).sum(0) / norms
+        r2 = 1 - error / total
+        r_shuffled = (x[others] * y).sum(0) / norms
+        parts.append(torch.stack([r, r2, r_shuffled]).where(usable, torch.nan))  # [3, voxels]
+
+    scores = dict(zip(("r", "r2", "r_shuffled"), torch.cat(parts, 1).cpu().numpy(), strict=True))
     if ceiling is not None:
-        scores["score"] = 100 * np.minimum(r.clip(min=0) ** 2 / np.maximum(ceiling, 1e-14), 1)
+        explained = scores["r"].clip(min=0) ** 2
+        scores["score"] = 100 * np.minimum(explained / np.maximum(ceiling, 1e-14), 1)
     return scores
-
-
-def _correlations(predicted: Tensor, measured: Tensor, others: Tensor) -> Tensor:
-    """[3, voxels]: r, r2, and r with the predictions in the order `others`."""
-    predicted = predicted.double()
-    measured = measured.to(predicted.device).double()
-    error = (predicted - measured).square().sum(0)  # [voxels]
-    usable = error.isfinite() & (measured.amin(0) < measured.amax(0))
-
-    predicted = predicted - predicted.mean(0)
-    measured = measured - measured.mean(0)
-    total = measured.square().sum(0)
-    norms = (predicted.square().sum(0) * total).sqrt()
-    norms = norms.clamp(min=1e-300)  # so a constant prediction has r = 0
-    r = (predicted * measured).sum(0) / norms
-    r2 = 1 - error / total
-    r_shuffled = (predicted[others] * measured).sum(0) / norms
-    return torch.stack([r, r2, r_shuffled]).where(usable, torch.nan)
 
 
 def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:

@@ -16,14 +16,13 @@ from torch import Tensor
 from common import distributed, log
 from common.errors import some
 from common.methods.neural.data import Subject
-from common.methods.neural.feature_cache import readable_rows
 
 _CHUNK = 2**23  # target values in the work space at a time
 
 
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
     """Fill in one subject's read-out in the script's `model`, and return each voxel's penalty."""
-    train = subject.train.take(readable_rows(features)[subject.train.images])
+    train = subject.train.readable(features)
     features = features[train.images].to(distributed.device())  # [images, features]
     responses = torch.from_numpy(train.responses)  # [images, voxels]
     repeats = torch.from_numpy(train.repeats)
@@ -146,9 +145,11 @@ class _Design:
         self.slack = (outside + unfitted @ squares.T).to(features)  # 1 - leverage, [alphas, rows]
         self.alphas = penalties[:, 0].to(features)
         self.unfitted = unfitted.to(features)
-        self.values, self.basis = values.to(features), basis.to(features)
+        self.values = values.to(features)
+        self.basis = basis.to(features)
         self.to_weights = to_weights.to(features)
-        self.shares, self.scale = shares.to(features), scale.to(features)
+        self.shares = shares.to(features)
+        self.scale = scale.to(features)
         self.mean = mean.to(features)
 
     def solve(self, y: Tensor, cv: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -157,6 +157,17 @@ def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tm
     torch.testing.assert_close(exported[state["usable"]], expected[state["usable"]])
 
 
+def test_a_copy_with_a_hidden_layer_and_a_trained_tower_gets_sheets_and_a_warning(study, tmp_path):
+    source = (helpers.ROOT / "train_neural.py").read_text()
+    layers = "nn.Sequential(nn.Linear(tower.width, 8), nn.GELU(), nn.Linear(8, total))"
+    source = source.replace("nn.Linear(tower.width, total)", layers)
+    source = source.replace("self.tower = tower", "self.tower = tower.requires_grad_()")
+    (tmp_path / "edited.py").write_text(source)
+    flags = [*study[1], *ADAMW, "--epochs", 1, "--out_dir", tmp_path / "run"]
+    assert "the tower is not frozen" in helpers.run(tmp_path / "edited.py", *flags).stderr
+    assert "voxel 0, held-out r" in (tmp_path / "run/report.html").read_text()
+
+
 def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
     run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
