@@ -1,5 +1,6 @@
 """The release, taken from git, beside today's code. What its users wrote and stored must work."""
 
+import platform
 import shutil
 import subprocess
 
@@ -55,6 +56,15 @@ def stage(request, release, tmp_path_factory):
     return stage
 
 
+def assert_same_training(stage, then, now):
+    if stage.name != "xkd" or platform.machine() == "x86_64":
+        return assert_same_run(then, now)
+    # XKD adds its six terms in the order that the release's `sum` has on x86. Elsewhere the last
+    # bit of the logged total may differ, though no gradient can.
+    assert column(now, "loss") == pytest.approx(column(then, "loss"), rel=1e-6)
+    torch.testing.assert_close(newest(now)["model"], newest(then)["model"], rtol=0, atol=0)
+
+
 def test_the_list_of_names_holds_all_of_the_release(release):
     listed = run_released(release, ROOT / "tests/public_names.py").stdout.splitlines()
     assert "common.nets.vqgan:VQGAN.encode(self, pixels)" in listed
@@ -65,7 +75,7 @@ def test_the_list_of_names_holds_all_of_the_release(release):
 @pytest.mark.parametrize("script", ["today", "copied"])
 def test_training_gives_the_bits_of_the_release(stage, script, tmp_path):
     getattr(stage, script)(*stage.command(), "--out_dir", tmp_path, "--stop_after", STORED_STEPS)
-    assert_same_run(stage.stored, tmp_path)
+    assert_same_training(stage, stage.stored, tmp_path)
     assert newest(stage.stored)["args"].items() <= newest(tmp_path)["args"].items()
 
 
@@ -74,7 +84,7 @@ def test_a_stored_run_resumes(stage, tmp_path):
         folder = shutil.copytree(stage.stored, tmp_path / script)
         getattr(stage, script)("--resume", folder)
         assert read_rows(folder)[-1]["step"] == STEPS
-        assert_same_run(tmp_path / "released", folder)
+        assert_same_training(stage, tmp_path / "released", folder)
 
 
 def test_a_stored_run_evaluates(stage):
