@@ -17,6 +17,7 @@ MOVED = {
     "common.data.demo_captions": "common.methods.mmvid.demo",
     "common.data.feature_cache": "common.methods.neural.feature_cache",
     "common.data.footage": "common.methods.mmvid.footage",
+    "common.data.label_files": "common.methods.tagger.label_files",
     "common.data.labels": "common.methods.tagger.labels",
     "common.data.photo_sets": "common.methods.patch_contrast.data",
     "common.data.response_layouts": "common.methods.neural.layouts",

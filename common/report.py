@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from common import log
 from common.data.files import write_text
 from common.data.images import to_image
 
@@ -27,6 +28,7 @@ img { max-width: 90vw; image-rendering: pixelated }
 svg text { font-size: 11px; fill: #555 }
 td { padding: 1px 16px 1px 0 }
 """
+_readings: dict[str, str] = {}  # sections from `show_reading`, by title
 
 
 @dataclass
@@ -60,7 +62,15 @@ def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[Picture
     write_text(folder / "report.html", _page(title, body))
 
 
+def show_reading(title: str, lines: Sequence[str]) -> None:
+    """Say how a user's file was read, in the log and at the end of this job's report."""
+    log.info("\n  ".join([f"{title}:", *lines]))
+    text = "\n".join(lines)
+    _readings[title] = f"<h2>{escape(title)}</h2><pre>{escape(text)}</pre>"
+
+
 def _page(title: str, body: str) -> str:
+    body += "".join(_readings.values())
     head = f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
     return f"{head}<style>{_STYLE}</style><h1>{escape(title)}</h1>{body}"
 

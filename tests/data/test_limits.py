@@ -15,10 +15,10 @@ from PIL import Image
 from common.data import arrays, video
 from common.data import limits as _limits
 from common.data.images import list_images, read_image, read_size
-from common.data.label_files import read_records
 from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.errors import Unreadable, UserError
 from common.methods.neural.formats import read_nifti
+from common.methods.tagger.label_files import read_records
 from tests.helpers import run
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from common import log
 from common.data.files import PathList, digest, natural_key
-from common.data.label_files import Record, tag_key
 from common.data.tables import read_json, read_lines, read_table, read_text
 from common.errors import UserError, some
+from common.methods.tagger.label_files import Record, tag_key
 
 
 class Labels:

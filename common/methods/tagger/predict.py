@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from common import checkpoint, log
 from common.data.files import output_file, write_text
-from common.data.label_files import write_sidecars
 from common.errors import UserError
 from common.loader import EvalLoader
+from common.methods.tagger.label_files import write_sidecars
 from common.methods.tagger.onnx_export import export_onnx
 from common.precision import evaluating
 from common.resume import stored_args

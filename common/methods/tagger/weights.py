@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, distributed, log
-from common.data.label_files import tag_key
 from common.errors import UserError, some
+from common.methods.tagger.label_files import tag_key
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
 from common.methods.tagger.published import TaggerFile
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.data.label_files import Record
 from common.errors import UserError
+from common.methods.tagger.label_files import Record
 from common.methods.tagger.labels import (
     Labels,
     build_vocabulary,
