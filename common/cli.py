@@ -2,6 +2,7 @@
 the settings stored with a checkpoint, the `--config` file, and the flags themselves."""
 
 import argparse
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from common import checkpoint, flags, resume
-from common._run import config, hints
+from common._run import config, folder, hints
 from common.data.tables import read_yaml
 from common.errors import UserError, refuse_if
 
@@ -35,6 +36,9 @@ class _Flags:
     parallel: bool
     chosen: set[str]  # typed, or given in a config file with another value than the preset's
     notes: list[str]
+    paths: set[str]  # the flags whose values are absolute paths, which may move
+    data: set[str]  # the flags in groups whose title starts with "data"
+    run_files: Sequence[str]
     script: str | None = None  # the file that defines `parse_args`
 
 
@@ -48,13 +52,21 @@ def note_idle(args: Namespace, names: str, reason: str) -> None:
             notes.append(start + reason)
 
 
+def _holds_paths(action: argparse.Action, args: Namespace) -> bool:
+    value = getattr(args, action.dest, None)
+    values = value if isinstance(value, list) else [value]
+    are_paths = [isinstance(item, str | Path) and os.path.isabs(item) for item in values]
+    return action.type not in (None, str) and bool(values) and all(are_paths)
+
+
 class Parser(argparse.ArgumentParser):
     """An ArgumentParser that already has the shared flags.
 
     `method` marks checkpoints, so that another method's are refused. With none of `data_flags`
     given, `args.demo` is true. `length` is "epochs" or "iters". Modes outside `train_modes` read
     `--checkpoint`, or the first given of `checkpoint_flags`. Of those, only "eval" runs on several
-    ranks.
+    ranks, unless a script adds to `parallel_modes`. To `run_files` it adds the names or patterns
+    that it writes into a run folder, so that a folder with such files of the user's is refused.
     """
 
     def __init__(
@@ -81,12 +93,14 @@ class Parser(argparse.ArgumentParser):
         self.modes = modes
         self.train_modes = train_modes
         self.parallel_modes = [*train_modes, "eval"]
+        self.run_files = list(folder.RUN_FILES)
         self.batch_per_process = batch_per_process
         self.checkpoint_flags = checkpoint_flags
         self.notes: list[str] = []  # warnings to give at start-up
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, _Kind] = {}
         self._used_in: dict[str, Sequence[str]] = {}
+        self._data_names: set[str] = set()
         self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
         self._ignored: dict[str, str] = {}
         flags._add_shared(self, length, self.parallel_modes, batch_per_process)
@@ -108,6 +122,8 @@ class Parser(argparse.ArgumentParser):
             action = self._groups[title].add_argument(flag, default=default, help=help, **options)
             self._kinds[action.dest] = kind
             self._used_in[action.dest] = modes or self.modes
+            if title.startswith("data"):
+                self._data_names.add(action.dest)
 
         return add
 
@@ -139,8 +155,8 @@ class Parser(argparse.ArgumentParser):
         typed = self._explicit(sys.argv[1:] if argv is None else argv)
         from_file = self._from_file(typed["config"]) if typed.get("config") else {}
         given = {**from_file, **typed}
-        if folder := self.run_folder(given):
-            given["out_dir"] = folder
+        if out_dir := self.run_folder(given):
+            given["out_dir"] = out_dir
         if str(given.get("resume")).lower() in resume._OFF:
             del given["resume"]
         mode = given.get("mode", "train")
@@ -174,6 +190,9 @@ class Parser(argparse.ArgumentParser):
             parallel=mode in self.parallel_modes,
             chosen={name for name in given if name in typed or given[name] != defaults[name]},
             notes=self.notes + self._idle_notes(given, typed, mode),
+            paths={each.dest for each in self._actions if _holds_paths(each, args)},
+            data=self._data_names,
+            run_files=self.run_files,
         )
         args.preset = preset
         args.method = self.method

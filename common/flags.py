@@ -106,7 +106,7 @@ def _add_shared(
     add("--save_every", 2000, "steps between checkpoints; 0 is hourly only", type=non_negative_int)
     add("--keep", 3, "checkpoints to keep; 0 keeps all", type=non_negative_int)
     add("--wandb", None, "mirror the logs to this Weights & Biases project", metavar="PROJECT")
-    add = parser.group("logging and saving", kind="free", modes=parallel)
+    add = parser.group("logging and saving", kind="free", modes=[*training, "eval"])
     add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)
 
 

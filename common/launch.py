@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 
 from common import checkpoint, distributed, log
-from common._run import spawn
+from common._run import spawn, streams
 from common._run.cluster import Place, find_place
 from common._run.lock import remove_unused_folders
 from common._run.signals import EXIT_STOPPED, exit_with, on_stop
+from common.data import outputs
 from common.errors import RunError, Stopped, UserError, require
 from common.resume import prepare_run
 from common.sampler import seed_everything
@@ -38,6 +39,7 @@ _LONE_SAMPLE_ADVICE = (
 
 def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], None]) -> NoReturn:
     """Parse the flags, start or join the ranks, and call the function named after `--mode`."""
+    streams.outlive_readers()
     place = find_place()
     if spawn.PARENT_VARIABLE in os.environ:
         exit_with(int(os.environ[spawn.PARENT_VARIABLE]))
@@ -55,6 +57,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                 sys.exit(spawn.spawn(_process_count(args)))
             _set_up(args, place or Place())
             modes[args.mode](args)
+            outputs._add_missing_receipts()
     except Stopped as stop:
         _fail(EXIT_STOPPED, str(stop), place)
     except UserError as error:
@@ -136,7 +139,7 @@ def _process_count(args: Namespace) -> int:
         raise UserError(
             f"--nproc {args.nproc}: there are {gpus} GPUs. Lower it, or use --device cpu."
         )
-    return args.nproc or (1 if args.demo else gpus)
+    return args.nproc or (1 if args.demo and args.mode != "predict" else gpus)
 
 
 def _set_up(args: Namespace, place: Place) -> None:

@@ -2,10 +2,11 @@
 
 import functools
 import gc
+import itertools
 import os
 import random
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
@@ -89,7 +90,8 @@ class _Loader:
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
         # Prediction goes on past any share of bad files, unless they are all there is.
-        if self.args._flags.parallel or len(self.unreadable) >= len(self.dataset):
+        is_limited = self.args._flags.parallel and self.args.mode != "predict"
+        if is_limited or len(self.unreadable) >= len(self.dataset):
             check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
@@ -139,22 +141,41 @@ class EvalLoader(_Loader):
         ranks = distributed.world_size()
         if "global_batch" in args:
             per_rank = args.global_batch // ranks
+        elif args._flags.batch_per_process or args.mode == "predict":
+            per_rank = args.batch_size  # so predictions come from the same batches on any --nproc
         else:
-            per_rank = args.batch_size // (1 if args._flags.batch_per_process else ranks)
+            per_rank = args.batch_size // ranks
         self.batch_size = batch_size or max(1, per_rank)
 
     def __iter__(self) -> Iterator[Batch]:
-        # Whole batches are dealt out in turn, so rank 0 has the first samples.
-        size = self.batch_size
-        batches = []
-        for bucket in self.buckets:
-            batches += [bucket[start : start + size] for start in range(0, len(bucket), size)]
-        mine = batches[distributed.rank() :: distributed.world_size()]
-        shards = (_Shard(0, batch.tolist(), weight=1, closes_update=True) for batch in mine)
-        for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
-            if batch:
-                yield batch
+        yield from filter(None, self._share_of(self._batches()))
         self._count_unreadable("left out")
+
+    def map(
+        self, compute: Callable[[Batch], Sequence[dict[str, Any]]], skip: Collection[int] = ()
+    ) -> Iterator[list[dict[str, Any]]]:
+        """On every rank, what any rank computed from each batch, in order and as soon as it is
+        done: a dict a sample, with its "index" added. The samples in `skip` are left out."""
+        batches = [[index for index in batch if index not in skip] for batch in self._batches()]
+        batches = [batch for batch in batches if batch]
+        turns = range(0, len(batches), distributed.world_size())
+        for _, batch in itertools.zip_longest(turns, self._share_of(batches)):
+            pairs = zip(batch["index"].tolist(), compute(batch), strict=True) if batch else []
+            rows = [{"index": index, **row} for index, row in pairs]
+            yield from filter(None, distributed.all_objects(rows))
+        self._count_unreadable("left out")
+
+    def _batches(self) -> list[list[int]]:
+        size = self.batch_size
+        lists = [bucket.tolist() for bucket in self.buckets]
+        return [each[start : start + size] for each in lists for start in range(0, len(each), size)]
+
+    def _share_of(self, batches: list[list[int]]) -> Iterator[Batch]:
+        """Whole batches are dealt out in turn, so rank 0 has the first samples."""
+        mine = batches[distributed.rank() :: distributed.world_size()]
+        shards = (_Shard(0, batch, weight=1, closes_update=True) for batch in mine)
+        for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
+            yield batch
 
 
 def gather(parts: Iterable[Batch]) -> Batch:

@@ -3,12 +3,10 @@
 import base64
 import hashlib
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -18,6 +16,7 @@ from common.data.files import write_text
 from common.data.images import to_image
 
 _GAP = 6  # pixels between two panels
+_POINTS = 500  # the most that a curve keeps
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
 section { display: flex; flex-wrap: wrap; gap: 16px }
@@ -27,6 +26,7 @@ figcaption { display: table-caption; caption-side: bottom; white-space: pre-line
 img { max-width: 90vw; image-rendering: pixelated }
 svg text { font-size: 11px; fill: #555 }
 td { padding: 1px 16px 1px 0 }
+.alert { padding: 12px; background: #fde8e8; border-left: 4px solid #c00 }
 """
 _readings: dict[str, str] = {}  # sections from `show_reading`, by title
 
@@ -95,22 +95,36 @@ def _drop_sections_after(folder: Path, step: int) -> None:
             path.unlink()
 
 
-def _write(folder: Path, title: str, rows: Sequence[dict[str, Any]]) -> None:
-    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for row in rows:
-        for name, value in row.items():
-            if name not in ("step", "epoch") and isinstance(value, int | float):
-                series[name].append((row["step"], value))
-    latest = "".join(
-        f"<tr><td>{escape(name)}<td>{points[-1][1]:.5g}<td>step {points[-1][0]}"
-        for name, points in series.items()
-        if name.startswith("val/")
-    )
-    varying = {name: points for name, points in series.items() if len({v for _, v in points}) > 1}
-    curves = "".join(_curve(name, points) for name, points in varying.items())
-    sections = sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True)
-    body = f"<table>{latest}</table><h2>Curves</h2><section>{curves}</section>"
-    body += "".join(path.read_text(encoding="utf-8") for path in sections)
+class _Series:
+    """A curve of evenly spaced points. It is thinned as it grows, so drawing costs no more."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[int, float]] = []
+        self.count = 0
+        self.stride = 1
+
+    def add(self, step: int, value: float) -> None:
+        self.last = step, value
+        if self.count % self.stride == 0:
+            self.points.append(self.last)
+        self.count += 1
+        if len(self.points) > _POINTS:
+            del self.points[1::2]
+            self.stride *= 2
+
+
+def _write(folder: Path, title: str, series: Mapping[str, _Series], alerts: Iterable[str]) -> None:
+    body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
+    latest = curves = ""
+    for name, each in series.items():
+        step, value = each.last
+        if name.startswith("val/"):
+            latest += f"<tr><td>{escape(name)}<td>{value:.5g}<td>step {step}"
+        if any(other != value for _, other in each.points):
+            curves += _curve(name, sorted({*each.points, each.last}))
+    body += f"<table>{latest}</table><h2>Curves</h2><section>{curves}</section>"
+    for path in sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True):
+        body += path.read_text(encoding="utf-8")
     write_text(folder / "report.html", _page(title, body))
 
 
@@ -130,8 +144,6 @@ def _figure(picture: Picture) -> str:
 
 def _curve(name: str, points: list[tuple[int, float]]) -> str:
     """A small SVG plot. A plotting library would take longer for these than a demo's epoch."""
-    stride = 1 + len(points) // 500
-    points = [*points[:-1:stride], points[-1]]
     first, last = points[0][0], points[-1][0]
     low, high = min(value for _, value in points), max(value for _, value in points)
     line = " ".join(

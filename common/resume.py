@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoint, distributed, flags, log
+from common._run.folder import check_branched, has_moved, refuse_other_files
 from common._run.lock import lock
 from common.errors import UserError
 
@@ -19,15 +20,16 @@ def prepare_run(args: Namespace) -> None:
 
     `launch` calls this. Call it yourself for a further stage that has a run folder of its own.
     """
-    found = _locate(args.resume, args.out_dir) if distributed.is_main() else (None, None)
+    found = _locate(args) if distributed.is_main() else (None, None)
     args.out_dir, args.resume_from = distributed.all_objects(found)[0]
     ranks = distributed.world_size()
     args.global_batch = args.batch_size * (ranks if args._flags.batch_per_process else 1)
     if args.resume_from:
         saved = checkpoint.load(args.resume_from, verify=False)
         if "step" not in saved or "format" not in saved:
-            raise UserError(f"--resume: {args.resume_from} holds weights only, not a training run")
-        _check_unchanged(args, saved["args"])
+            flag = "--resume" if args.resume else "--out_dir"
+            raise UserError(f"{flag}: {args.resume_from} holds weights only, not a training run")
+        _check_unchanged(args, saved["args"], saved["progress"].get("starting_files", {}))
     if args.global_batch % ranks:
         raise UserError(
             f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "
@@ -83,10 +85,10 @@ def _new_folder() -> Path:
             raise UserError(f"cannot create {folder}: {error.strerror}. Set --out_dir.") from error
 
 
-def _locate(resume: str | None, out_dir: str | None) -> tuple[str, str | None]:
+def _locate(args: Namespace) -> tuple[str, str | None]:
     """Choose and lock the run folder. Return it, and the checkpoint to continue from."""
-    source = _source(resume, out_dir)
-    folder = Path(out_dir) if out_dir else None
+    source = _source(args.resume, args.out_dir)
+    folder = Path(args.out_dir) if args.out_dir else None
     if source and (source / "config.yaml").exists() and folder in (None, source):
         folder = source
         source = None  # its newest checkpoint is chosen below, under the lock
@@ -102,16 +104,21 @@ def _locate(resume: str | None, out_dir: str | None) -> tuple[str, str | None]:
         raise UserError(f"--out_dir: {folder} is a file, not a folder")
     lock(folder, is_new)  # first, or another job could save after we have chosen a checkpoint
     newest = checkpoint._newest(folder)
-    if start and newest and start != newest and checkpoint._run_folder(start) == folder:
-        raise UserError(
-            f"--resume {start} would overwrite the later checkpoints in {folder}. "
-            "Give another --out_dir to branch off, or resume the folder."
-        )
+    if not newest:
+        refuse_other_files(folder, args._flags.run_files)
+    elif source and start and not start.samefile(newest):
+        if not folder.samefile(checkpoint._run_folder(start)):
+            check_branched(folder, source)
+        else:
+            raise UserError(
+                f"--resume {start} would overwrite the later checkpoints in {folder}. "
+                "Give another --out_dir to branch off, or resume the folder."
+            )
     start = newest or start
     return str(folder), str(start) if start else None
 
 
-def _check_unchanged(args: Namespace, stored: dict[str, Any]) -> None:
+def _check_unchanged(args: Namespace, stored: dict[str, Any], files: dict[str, Any]) -> None:
     where = Path(args.resume_from)
     if stored["method"] != args.method:
         raise UserError(f"{where} belongs to a {stored['method']} run. Choose another --out_dir.")
@@ -125,6 +132,8 @@ def _check_unchanged(args: Namespace, stored: dict[str, Any]) -> None:
             continue
         if name in ("epochs", "iters") and value > old:
             log.warn(f"--{name} grows from {old} to {value}, which stretches the schedules")
+        elif has_moved(name, old, args, files):
+            log.info(f"--{name} has moved from {old} to {value}")
         else:
             changes.append(f"--{name} was {old}, now {value}")
     if changes:

@@ -27,6 +27,7 @@ from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
 from common._run.backward import Backward
+from common._run.folder import starting_files
 from common._run.progress import Progress
 from common._run.records import Records, as_json, as_text
 from common._run.signals import on_stop
@@ -76,12 +77,14 @@ class Run:
         self._backward = Backward(args, [v for v in state.values() if isinstance(v, nn.Module)])
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
+        self._progress["alerts"] = {}  # from `compare`, by the score's name
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
         self._state = with_stored_names(state) | own
         self._records: Records | None = None
         self._shard: _Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
         self._skipped = False  # a gradient of this step was not finite
+        self._is_cut_short = False  # by --stop_after
         self._signalled = False  # a stop signal has reached this rank
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
@@ -90,21 +93,25 @@ class Run:
     def __enter__(self) -> "Run":
         if self.args.resume_from:
             self._restore(Path(self.args.resume_from))
+        elif distributed.is_main():
+            self._progress["starting_files"] = starting_files(self.args)
         if distributed.is_main():
             self._records = Records(self.args, self.step)
             self._cleanup.callback(self._records.close)
         distributed.barrier()
         self._cleanup.enter_context(on_stop(self._note_signal))
-        log.info(f"run folder: {self.folder}")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         with self._cleanup:
             if kind is None:
                 self._save()
+                alerts = [] if self._is_cut_short else list(self._progress["alerts"].values())
                 if self._records:
-                    self._records.refresh_report()
+                    self._records.refresh_report(alerts)
                 log.info(f"report: {self.folder / 'report.html'}")
+                for alert in alerts:
+                    log.warn(alert)
                 if distributed.all_sum(torch.tensor(int(self._signalled))):
                     self._stop()  # the script may have a further stage
 
@@ -112,6 +119,7 @@ class Run:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
         total = loader.total_steps
         last = min(total, self.args.stop_after or total)
+        self._is_cut_short = last < total and self.step < total
         self._announce(loader)
         progress = Progress(self.args, self.step, total)
         passes = 0  # forward passes made for the current update
@@ -175,6 +183,18 @@ class Run:
         self._evaluations.append((_with_prefix(metrics), score))
         if self._shard is None:
             self._write_evaluations()
+
+    def compare(
+        self, name: str, value: float, baseline: float, source: str, lower_is_better: bool = False
+    ) -> None:
+        """Set a score beside its baseline, whose `source` is, say, "the untrained model". If the
+        last one of that `name` is no better, the run ends with a warning, in its report too."""
+        self._progress["alerts"].pop(name, None)
+        if not (value < baseline if lower_is_better else value > baseline):
+            self._progress["alerts"][name] = (
+                f"this run learned nothing: val/{name} ended at {value:.4g}, no better than the "
+                f"{baseline:.4g} of {source}. Check the learning rate, the length and the data."
+            )
 
     def show(self, title: str, pictures: Sequence[report.Picture]) -> None:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""

@@ -1,5 +1,6 @@
 """The smallest script on `common`, with flags that inject faults. It tests the run guarantees."""
 
+import copy
 import errno
 import os
 import resource
@@ -11,7 +12,9 @@ from torch import nn
 
 from common import distributed, flags
 from common.cli import Parser
+from common.data.files import output_file, write_text
 from common.errors import Unreadable
+from common.job import Job
 from common.launch import launch
 from common.loader import EvalLoader, TrainLoader
 from common.optim import EMA, adamw, set_lr, shard
@@ -23,6 +26,8 @@ from common.sync_bn import convert_sync_bn
 
 def parse_args(argv=None):
     parser = Parser(__doc__, "toy", {"tiny": {"epochs": 4}}, data_flags=["data"])
+    parser.parallel_modes.append("predict")
+    parser.run_files.append("scores/*.csv")
     parser.set_defaults(batch_size=12, workers=0, log_every=1)
     add = parser.group("toy")
     add("--data", None, "only selects the preset")
@@ -30,6 +35,8 @@ def parse_args(argv=None):
     add("--sync_bn", True, "synchronise BatchNorm", type=flags.boolean)
     add("--norm", True, "use BatchNorm", type=flags.boolean)
     add("--bad", [], "unreadable samples", type=int, nargs="*")
+    add("--start", None, "a starting file, which is not read", type=flags.path)
+    add("--baseline", 1e9, "the error to beat", type=float)
     add = parser.group("faults", kind="action")
     add("--size", 61, "samples; 61 leaves a last batch of one", type=int)
     add("--pause", 0.0, "seconds to sleep in each step", type=float)
@@ -104,7 +111,27 @@ def train(args):
             if run.eval_due:
                 metrics = evaluate(ema.model, val_loader, args)
                 run.log_eval(metrics, score=-metrics["error"])
+                run.compare("error", metrics["error"], args.baseline, "a guess", True)
+
+
+def predict(args):
+    def compute(batch):
+        if set(batch["index"].tolist()) & set(args.at):
+            time.sleep(0.5)  # for rank 0 to keep the batches before this one
+            strike(args.fault, None)
+        pairs = zip(batch["x"], batch["y"], strict=True)
+        return [{"x": x.numpy(), "y": float(y)} for x, y in pairs]
+
+    output = output_file(args.output, "rows.txt")
+    faultless = copy.copy(args)
+    faultless.fault = faultless.at = None
+    with Job(output, faultless, [args.input]) as job:
+        for row in job.run(EvalLoader(Points(args), args), compute):
+            print(row["index"], flush=True)
+        if distributed.is_main():
+            lines = [f"{row['index']} {row['x'].tolist()} {row['y']}\n" for row in job.rows()]
+            write_text(output, "".join(lines))
 
 
 if __name__ == "__main__":
-    launch(parse_args, train=train)
+    launch(parse_args, train=train, predict=predict)

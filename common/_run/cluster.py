@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from common._run import streams
 from common._run.signals import EXIT_STOPPED
 
 
@@ -95,6 +96,7 @@ def _torchrun(command: list[str]) -> int:
         return 2
     # torchrun passes SIGTERM on to its workers, but would die of SIGUSR1.
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
+    streams.outlive_readers()
     try:
         run.run(run.parse_args([*flags, "--", *command]))
     except SignalException:

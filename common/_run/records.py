@@ -5,7 +5,9 @@ import math
 import os
 import zlib
 from argparse import Namespace
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import yaml
 
 from common import checkpoint, log, report, resume
 from common._run.code_copy import CodeCopy
+from common._run.folder import holds_a_run
 from common._run.lock import LOCK_FILE
 from common.data.files import _TEMPORARY_NAME, write_text
 from common.errors import UserError, require
@@ -39,8 +42,9 @@ class Records:
 
         self.folder = Path(args.out_dir)
         self.title = f"{args.method}: {self.folder.name}"
-        log.add_file(self.folder / "log.txt")
         _remove_leftovers(self.folder)
+        log.info(f"run folder: {self.folder}")  # this line marks it as one
+        log.add_file(self.folder / "log.txt")
         settings = {"mode": args.mode, **resume._settings(args)}
         if args.mode == "train":
             del settings["mode"]  # so that the file also serves as --config in the other modes
@@ -48,9 +52,12 @@ class Records:
         resumed = checkpoint._run_folder(Path(args.resume_from)) if args.resume_from else None
         self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
-        self.rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
+        rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
+        self.series: dict[str, report._Series] = defaultdict(report._Series)
+        for row in rows:
+            self._plot(row)
         path = self.folder / "metrics.jsonl"
-        write_text(path, "".join(as_json(row) + "\n" for row in self.rows))
+        write_text(path, "".join(as_json(row) + "\n" for row in rows))
         self.metrics = path.open("a", buffering=1)
         report._drop_sections_after(self.folder, step)
         self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else 0)
@@ -66,7 +73,7 @@ class Records:
         """`extra` holds timings, which stay out of metrics.jsonl so that runs can be compared."""
         line = as_json(row)
         self.metrics.write(line + "\n")
-        self.rows.append(json.loads(line))
+        self._plot(json.loads(line))
         values = {**row, **(extra or {})}
         for name, value in values.items():
             if name != "step":
@@ -74,8 +81,13 @@ class Records:
         if self.wandb:
             self.wandb.log(values)
 
-    def refresh_report(self) -> None:
-        report._write(self.folder, self.title, self.rows)
+    def _plot(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name not in ("step", "epoch") and isinstance(value, int | float):
+                self.series[name].add(row["step"], value)
+
+    def refresh_report(self, alerts: Iterable[str] = ()) -> None:
+        report._write(self.folder, self.title, self.series, alerts)
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the records."""
@@ -93,12 +105,15 @@ class Records:
 
 def _remove_leftovers(run_folder: Path) -> None:
     """Remove the files that a killed job was writing. A run nested in this one may be alive."""
+    was_a_run = holds_a_run(run_folder)  # or else what has content is the user's
     for folder, subfolders, names in os.walk(run_folder):
         if LOCK_FILE in names and Path(folder) != run_folder:
             subfolders.clear()
             continue
         for name in filter(_TEMPORARY_NAME.fullmatch, names):
-            Path(folder, name).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                if was_a_run or not Path(folder, name).stat().st_size:
+                    Path(folder, name).unlink()
 
 
 def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Demo sets, made from the handwritten digits and the two photos that ship with scikit-learn."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from PIL import Image
 
 from common import distributed, log
 from common.data.files import cache_folder
+from common.data.outputs import check_writable
 from common.errors import UserError
 
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -19,6 +21,12 @@ def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Pa
     """Announce the demo, and return its folder. `write` fills the folder the first time, so
     change `name` when you change what `write` does."""
     folder = cache_folder("demo") / name
+    try:
+        if not folder.exists():
+            check_writable(folder, "$XDG_CACHE_HOME")
+    except (UserError, OSError) as error:
+        folder = Path(tempfile.gettempdir(), f"five-trainers-{os.getuid()}", name)
+        log.warn_once("cache", f"{error}. The demo set goes to {folder} instead.")
     log.info(
         f"no data given, so this is the demo set, in {folder}\nfor your own data: {real_flags}"
     )

@@ -1,10 +1,9 @@
 """Listing folders as Windows and macOS leave them, naming caches, and writing safely."""
 
-import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,17 @@ from typing import Any
 import numpy as np
 
 from common import log
+from common.data import outputs
+from common.data.fingerprints import digest as digest  # released here
 from common.data.limits import DEPTH
-from common.errors import RunError, UserError
+from common.errors import RunError, Unreadable, UserError
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
+_EXPORT_MARK = rb'"fields":"{\"format\": '  # in the header that `save_safetensors` writes
+_HEADER_BYTES = 4096
 
 
 def natural_key(name: str | Path) -> list[Any]:
@@ -92,39 +95,46 @@ class PathList:
         return os.fsdecode(self._bytes[self._starts[index] : self._starts[index + 1]])
 
 
-def digest(items: Iterable[object]) -> str:
-    """A short fingerprint of arrays, names or numbers, for `Run(data=...)` and cache keys."""
-    state = hashlib.sha256()
-    for item in items:
-        state.update(item.tobytes() if isinstance(item, np.ndarray) else os.fsencode(str(item)))
-        state.update(b"\0")
-    return state.hexdigest()[:16]
-
-
 def cache_folder(name: str, chosen: str | None = None) -> Path:
     """Where things go that can be made again: the `chosen` folder, or else below ~/.cache."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(chosen) if chosen else Path(home, "five-trainers", name)
 
 
-def output_file(
-    output: str | Path, name: str, signature: bytes | None = None, also: Sequence[str] = ()
-) -> Path:
-    """`--output` as a file: `name` inside it if it is a folder.
+@contextmanager
+def optional_cache() -> Iterator[None]:
+    """Around a write to a cache. If it fails, that costs one warning and never the run."""
+    try:
+        yield
+    except Unreadable:
+        raise
+    except (OSError, UserError, RunError) as error:
+        log.warn_once("cache", f"{error}. Set --cache_dir, or every start will do this work again.")
 
-    Its suffix must be that of `name`, or in `also`. A slip must not destroy labels or responses,
-    so an existing file is replaced only if it starts with `signature` or, where the format has
-    none, is called `name`.
+
+def output_file(
+    output: str | Path,
+    name: str,
+    signature: bytes | None = None,
+    also: Sequence[str] = (),
+    is_ours: Callable[[Path], bool] | None = None,
+) -> Path:
+    """`--output` as a file, claimed: `name` inside it if it is a folder.
+
+    Its suffix must be that of `name`, or in `also`. A file with no receipt counts as ours if
+    `is_ours` says so, if it starts with `signature`, or if it is one of our safetensors files.
     """
     path = Path(output)
     has_suffix = path.suffix[1:2].isalpha()  # a folder may be called lr0.001
     if path.is_dir() or not (has_suffix or path.exists()):
         path = path / name
-    if path.is_file() and path.stat().st_size:
+
+    def is_signed(path: Path) -> bool:
         with path.open("rb") as file:
-            is_ours = file.read(len(signature)) == signature if signature else path.name == name
-        if not is_ours:
-            raise UserError(f"--output: {path} exists. Remove it, or choose another name.")
+            start = file.read(_HEADER_BYTES)
+        return start.startswith(signature) if signature else _EXPORT_MARK in start
+
+    outputs.claim([path], is_ours=is_ours or is_signed)
     suffixes = [Path(name).suffix, *also]
     if path.suffix.lower() not in suffixes:
         raise UserError(f"--output: {path} should be a folder, or end in {' or '.join(suffixes)}")
@@ -141,6 +151,7 @@ def write_atomically(path: str | Path) -> Iterator[Path]:
         try:
             yield temporary
             _sync(temporary)
+            outputs._add_receipt(path, temporary)
             temporary.replace(path)
             _sync(path.parent)
         finally:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import uuid
 from argparse import Namespace
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ import numpy as np
 from tqdm import tqdm
 
 from common import distributed, log
-from common.data import video
-from common.data.files import PathList, cache_folder, digest, list_files, write_text
-from common.errors import RunError, Unreadable, UserError
-from common.loader import EvalLoader
+from common.data import fingerprints, video
+from common.data.files import PathList, cache_folder, digest, list_files, optional_cache
+from common.errors import Unreadable, UserError
+from common.loader import Batch, EvalLoader
 
 # Clips may lie between `start` and `end`, where the file has both picture and sound.
 _RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
+_STAMP_BYTES = 2**16  # read from each file at every start
 
 
 class Videos:
@@ -40,14 +43,18 @@ class Videos:
     def describe(self, name: str) -> dict[str, Any]:
         """For `Run(data=...)`."""
         fingerprint = digest([*self.paths.names(), self.records])
-        return {f"{name} videos": len(self), f"{name} fingerprint": fingerprint}
+        return {
+            f"{name} videos": len(self),
+            f"{name} fingerprint": fingerprint,
+            f"{name} file contents": fingerprints.of_files(self.paths),
+        }
 
 
 def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool = True) -> Videos:
     """The usable videos below `root`. The others are listed and left out. All ranks call this."""
     paths = list_files(os.path.abspath(root), video.VIDEO_SUFFIXES, flag)
     usable, records = [], []
-    for path, entry in zip(paths, _entries(paths, os.path.abspath(root), args), strict=True):
+    for path, entry in zip(paths, _entries(paths, args), strict=True):
         problem = entry.get("problem")
         if not problem:
             start, end = entry["video"]
@@ -71,46 +78,55 @@ def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool 
 
 
 def file_stamp(path: Path) -> str:
-    """Changes whenever the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return str(path)  # reading it will say what is wrong
-    return digest([path, status.st_size, status.st_mtime_ns])
+    """Changes whenever the video does, and stays when it moves."""
+    return fingerprints.of_file(path, _STAMP_BYTES)
 
 
-def _entries(paths: list[Path], root: str, args: Namespace) -> list[dict[str, Any]]:
-    """Each file's timeline or problem. Only new, changed and unreadable files are opened."""
-    file = cache_folder("videos", args.cache_dir) / f"index-1-{digest([root])}.json"
-    stamps: list[str] = []
+def _entries(paths: list[Path], args: Namespace) -> list[dict[str, Any]]:
+    """Each file's timeline or problem. Only new, changed and unreadable files are indexed."""
+    mine = paths[distributed.rank() :: distributed.world_size()]
+    with ThreadPoolExecutor(16) as threads:  # on a network, each file costs a wait
+        shares = distributed.all_objects(list(threads.map(file_stamp, mine)))
+    stamps = [shares[index % len(shares)][index // len(shares)] for index in range(len(paths))]
+
+    folder = cache_folder("videos", args.cache_dir) / f"index-{fingerprints.of_code(_Scan)}"
+    known = _read_index(folder, set(stamps)) if distributed.is_main() else {}
+    known = distributed.all_objects(known)[0]
+    entries = [known.get(stamp, {}) for stamp in stamps]
+    indexed = {index for index, entry in enumerate(entries) if entry}
+    if len(indexed) == len(paths):
+        return entries
+
+    def parse(batch: Batch) -> list[dict[str, Any]]:
+        return [json.loads(text) for text in batch["entry"]]
+
+    file = folder / f"{uuid.uuid4().hex}.jsonl"  # of this job alone, so jobs can share the folder
+    quiet = None if distributed.is_main() else True
+    with tqdm(desc="indexing", total=len(paths) - len(indexed), leave=False, disable=quiet) as bar:
+        for rows in EvalLoader(_Scan(paths), args, batch_size=32).map(parse, skip=indexed):
+            found = {row.pop("index"): row for row in rows}
+            for index, entry in found.items():
+                entries[index] = entry
+            readable = {stamps[index]: row for index, row in found.items() if "problem" not in row}
+            if readable and distributed.is_main():
+                with optional_cache():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    with file.open("a") as lines:
+                        lines.write(json.dumps(readable) + "\n")
+            bar.update(len(rows))
+    return entries
+
+
+def _read_index(folder: Path, stamps: set[str]) -> dict[str, dict[str, Any]]:
     known: dict[str, dict[str, Any]] = {}
-    if distributed.is_main():
-        stamps = [file_stamp(path) for path in paths]
+    for file in folder.glob("*.jsonl"):
         try:
-            known = json.loads(file.read_text()) if file.exists() else {}
+            *lines, _ = file.read_text().split("\n")  # a kill may have torn the last line
+            for entries in map(json.loads, lines):
+                known |= {stamp: entries[stamp] for stamp in entries if stamp in stamps}
         except (OSError, ValueError) as error:
-            log.warn(f"making {file} anew: {error}")
-    stamps, known = distributed.all_objects((stamps, known))[0]
-    missing = [index for index, stamp in enumerate(stamps) if stamp not in known]
-    if missing:
-        found = {}
-        loader = EvalLoader(_Scan([paths[index] for index in missing]), args, batch_size=32)
-        quiet = None if distributed.is_main() else True
-        share = len(missing) // distributed.world_size()
-        with tqdm(desc="indexing", total=share, leave=False, disable=quiet) as bar:
-            for batch in loader:
-                for number, text in zip(batch["index"].tolist(), batch["entry"], strict=True):
-                    found[stamps[missing[number]]] = json.loads(text)
-                bar.update(len(batch["entry"]))
-        for part in distributed.all_objects(found):
-            known |= part
-        readable = {stamp: known[stamp] for stamp in stamps if "problem" not in known[stamp]}
-        if distributed.is_main():
-            try:
-                write_text(file, json.dumps(readable))
-            except (UserError, RunError) as error:
-                log.warn(f"{error}. Set --cache_dir, or every start will index the videos again.")
-    return [known[stamp] for stamp in stamps]
+            log.warn(f"{file} is damaged ({error}), so its videos are indexed anew")
+    return known
 
 
 class _Scan:
