@@ -1,5 +1,6 @@
 """A folder of videos as training and validation sets, with any classes."""
 
+import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from common.data import video
 from common.data.files import digest
 from common.data.video_index import Videos, index_videos
 from common.errors import UserError, some
+
+_WORDS = "val|valid|validation|test|testing|eval|evaluation"
+_HELD_OUT = re.compile(rf"(?<![a-z])({_WORDS})[ _-]?(set|data)?[0-9]*(?![a-z])")
 
 
 def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
@@ -34,15 +38,38 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
             "and the least is 1 and 2"
         )
 
-    train_classes = _class_names(train, train_root)
-    val_classes = _class_names(val, val_root or train_root)
-    note = "no classes, so retrieval is by clip and there are no probes"
-    if args.class_folders and len(set(train_classes)) > 1 and set(train_classes) & set(val_classes):
+    train_folders = _folders(train, train_root)
+    val_folders = _folders(val, val_root or train_root)
+    _warn_of_inner_splits(train_folders if val_root else train_folders + val_folders, train_root)
+
+    train_classes = [folders[0] for folders in train_folders if folders]
+    val_classes = [folders[0] for folders in val_folders if folders]
+    loose = len(train) + len(val) - len(train_classes) - len(val_classes)
+    if not args.class_folders:
+        reason = "--class_folders is false"
+    elif len(set(train_classes)) < 2:
+        reason = "the training videos are in fewer than two subfolders"
+    elif loose:
+        reason = f"{loose} videos are in no class folder"
+    elif set(train_classes).isdisjoint(val_classes):
+        reason = "no validation folder has the name of a training folder"
+    else:
+        reason = None
+
+    if reason:
+        note = f"no classes, so retrieval is by clip and there are no probes ({reason})"
+    else:
         names = sorted({*train_classes, *val_classes})
         labels = {name: label for label, name in enumerate(names)}
         train.records["label"] = [labels[name] for name in train_classes]
         val.records["label"] = [labels[name] for name in val_classes]
-        note = f"{len(names)} classes, used only to evaluate"
+        note = f"{len(names)} classes, used only to evaluate: {some(names)}"
+        unseen = sorted(set(val_classes) - set(train_classes))
+        if val_root and unseen:
+            log.warn(
+                f"{val_root} has classes that {train_root.name}/ lacks, and that the probes "
+                f"therefore miss: {some(unseen)}. Rename them, or give --class_folders false."
+            )
     log.info(f"{len(train)} training and {len(val)} validation videos; {note}")
     return train, val
 
@@ -51,13 +78,14 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
     """The folder of the training videos, and that of the validation videos if there is one."""
     folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
     val_root = folders.get("val") or folders.get("valid") or folders.get("validation")
-    if "train" not in folders:
+    train_root = folders.get("train")
+    if val_root and not train_root:  # without val/, "training" may be a class
+        train_root = folders.get("training")
+    if not train_root:
         if val_root:
-            name = val_root.name.lower()
-            raise UserError(f"--data_dir: {root} has {name}/, so it needs train/ too")
+            raise UserError(f"--data_dir: {root} has {val_root.name}/, so it needs train/ too")
         return root, None
 
-    train_root = folders["train"]
     unread = [
         path.name
         for path in sorted(root.glob("[!.]*"))
@@ -69,8 +97,23 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
     return train_root, val_root
 
 
-def _class_names(videos: Videos, root: Path) -> list[str]:
-    """Each video's first folder below `root`. The list is empty if any lies in `root` itself."""
-    paths = [path.relative_to(root).parts for path in videos.paths]
-    in_folders = all(len(parts) > 1 for parts in paths)
-    return [parts[0] for parts in paths] if in_folders else []
+def _folders(videos: Videos, root: Path) -> list[tuple[str, ...]]:
+    """For each video, the names of the folders from `root` down to it."""
+    return [path.relative_to(root).parts[:-1] for path in videos.paths]
+
+
+def _warn_of_inner_splits(folders: list[tuple[str, ...]], root: Path) -> None:
+    """Name the folders below `root` that look held out, such as cat/val/ or val_256/."""
+    every = {Path(*names[: depth + 1]) for names in set(folders) for depth in range(len(names))}
+    have_train = {folder.parent for folder in every if "train" in folder.name.lower()}
+    held_out = []
+    for folder in sorted(every):
+        name = folder.name.lower()
+        # Within a longer name the word may belong to a class, as in "test drive".
+        if _HELD_OUT.fullmatch(name) or (_HELD_OUT.search(name) and folder.parent in have_train):
+            held_out.append(str(folder))
+    if held_out:
+        log.warn(
+            f"these folders in {root} look held out, but are trained on: {some(held_out)}. "
+            "To keep splits apart, give a --data_dir that holds them as train/ and val/."
+        )

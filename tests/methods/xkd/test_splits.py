@@ -18,6 +18,7 @@ from tests.methods.xkd.helpers import settings
         (["", "cat", "dog"], (11, 4), 0),
         (["train/cat", "train/dog", "val/dog", "test/cat"], (10, 5), 2),
         (["Train", "Validation"], (5, 5), 0),
+        (["training/cat", "training/dog", "valid/cat", "testing/cat"], (10, 5), 2),
     ],
 )
 def test_folder_layouts(folders, sizes, classes, tmp_path):
@@ -43,3 +44,32 @@ def test_videos_beside_a_train_folder_are_named(tmp_path, capsys):
     (root / "train").rename(root / "tram")
     assert sum(map(len, read_splits(root, settings(tmp_path)))) == 5
     assert "not read" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("folders", "warning", "note"),
+    [
+        ("training testing", "trained on: testing.", ""),
+        ("train_256 val_256", "trained on: val_256.", ""),
+        ("TrainSet TestSet", "trained on: TestSet.", ""),
+        ("balanced_train_segments eval_segments", "trained on: eval_segments.", ""),
+        ("videos/train videos/val", "trained on: videos/val.", "fewer than two subfolders"),
+        ("cat/train cat/test dog/train dog/val", "trained on: cat/test, dog/val.", ""),
+        ("cat dog test", "trained on: test.", ""),
+        ("train/cat train/dog val/cat val/Dog", "probes therefore miss: Dog.", "3 classes"),
+        ("train/cat train/dog val", "", "2 videos are in no class folder"),
+        ("train/cat train/dog val/0 val/1", "", "no validation folder has the name"),
+        ("training contest festival", "", "evaluate: contest, festival, training"),
+        ("test_drive parking", "", "2 classes"),
+    ],
+)
+def test_doubtful_layouts_are_named(folders, warning, note, tmp_path, capsys):
+    video.write_video(tmp_path / "a.mp4", np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
+    for folder in folders.split():
+        (tmp_path / "set" / folder).mkdir(parents=True)
+        for name in ("a.mp4", "b.mp4") if "/" in folders else ("a.mp4", "b.mp4", "c.mp4"):
+            shutil.copy(tmp_path / "a.mp4", tmp_path / "set" / folder / name)
+    read_splits(tmp_path / "set", settings(tmp_path))
+    said = capsys.readouterr()
+    assert warning in said.err if warning else not said.err
+    assert note in said.out
