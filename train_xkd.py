@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, optim
 from common.data.video_index import Videos
-from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
 from common.methods.xkd import augment
@@ -40,8 +39,15 @@ from common.methods.xkd.data import (
 from common.methods.xkd.demo import TINY
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
 from common.methods.xkd.predict import write_backbones, write_features
-from common.methods.xkd.probes import encode, entropies, linear_probe, pair_gap, retrieval
-from common.methods.xkd.published import VARIANTS, XKDParser, start_from
+from common.methods.xkd.probes import (
+    encode,
+    entropies,
+    linear_probe,
+    pair_gap,
+    probe_students,
+    retrieval,
+)
+from common.methods.xkd.published import VARIANTS, XKDParser, is_run, load_published, start_from
 from common.methods.xkd.report import pictures, warn_of_collapse
 from common.run import Run, print_metrics
 from common.schedules import cosine
@@ -64,6 +70,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("local views: short crops, never masked", modes=["train"])
     add("--local_views", None, "number for each modality; 1, or 3 in MAS and MATS", type=count)
+    add("--audio_local_views", None, "number for sound, if it differs; published: 1", type=count)
     add("--spatial_ratio", 1.16, "global side / local side", type=positive)
     add("--video_temporal_ratio", 4.0, "global duration / local duration, of video", type=positive)
     add("--audio_temporal_ratio", 4.0, "global duration / local duration, of sound", type=positive)
@@ -130,6 +137,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     for name, value in VARIANTS[args.variant].items():  # the defaults that depend on --variant
         if getattr(args, name) is None:
             setattr(args, name, value)
+    if args.audio_local_views is None:
+        args.audio_local_views = args.local_views
     check_flags(args)
     return args
 
@@ -174,17 +183,19 @@ class Samples:
 
         # The local views, cut at independent times. Sound starts on a multiple of 100 samples.
         box_scales = [args.freq_scale, args.time_scale]
-        for view in range(args.local_views):
-            start = rng.integers(len(frames) - shapes.local_frames + 1)
-            local_frames = frames[start : start + shapes.local_frames]
-            sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
-            sample[f"colour{view}"] = self.local_augment.draw(rng)
-            start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
-            gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
-            sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
-            sample[f"box{view}"] = augment.draw_spectrogram_box(
-                rng, shapes.local_view["audio"], args.virtual_crop_scale, box_scales
-            )
+        for view in range(max(args.local_views, args.audio_local_views)):
+            if view < args.local_views:
+                start = rng.integers(len(frames) - shapes.local_frames + 1)
+                local_frames = frames[start : start + shapes.local_frames]
+                sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
+                sample[f"colour{view}"] = self.local_augment.draw(rng)
+            if view < args.audio_local_views:
+                start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
+                gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
+                sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
+                sample[f"box{view}"] = augment.draw_spectrogram_box(
+                    rng, shapes.local_view["audio"], args.virtual_crop_scale, box_scales
+                )
         return sample
 
     def views(self, batch: Batch) -> tuple[Pair, Pair, Pair]:
@@ -195,18 +206,17 @@ class Samples:
             "audio": spectrograms(batch["audio"], self.args),  # [B, 1, mel, time]
         }
         orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
-        if not self.args.local_views:
-            return global_view, {}, orders
 
-        def joined(name: str) -> Tensor:
-            return torch.cat([batch[f"{name}{view}"] for view in range(self.args.local_views)])
+        def joined(name: str, count: int) -> Tensor:
+            return torch.cat([batch[f"{name}{view}"] for view in range(count)])
 
-        pixels = self.local_augment.recolour(joined("video"), joined("colour"))
-        log_mels = spectrograms(joined("audio"), self.args)
-        local_views = {
-            "video": augment.normalise(pixels),  # [L * B, 3, t, h, w]
-            "audio": augment.crop_spectrograms(log_mels, joined("box")),  # [L * B, 1, mel, t]
-        }
+        local_views = {}
+        if count := self.args.local_views:
+            pixels = self.local_augment.recolour(joined("video", count), joined("colour", count))
+            local_views["video"] = augment.normalise(pixels)  # [L * B, 3, t, h, w]
+        if count := self.args.audio_local_views:
+            log_mels = spectrograms(joined("audio", count), self.args)  # [L * B, 1, mel, t]
+            local_views["audio"] = augment.crop_spectrograms(log_mels, joined("box", count))
         return global_view, local_views, orders
 
 
@@ -249,6 +259,7 @@ class XKD(nn.Module):
     """For each modality: a student, its decoder, its teacher, and that teacher's centre.
 
     Shapes: B clips, L local views, N patches of which V are visible, width D, and K logits.
+    Each modality has its own L, N and V.
     """
 
     centres: Tensor  # [2, K]: moving averages of the video and the audio teacher's logits
@@ -289,7 +300,7 @@ class XKD(nn.Module):
             encoded = student.backbone(whole[modality], visible)  # [B, 1 + V, D], CLS first
             predicted[modality] = self.decoders[modality](encoded, order)  # [B, N - V, values]
             pooled = encoded[:, 1:].float().mean(1)  # [B, D]
-            if local:
+            if modality in local:
                 pooled = torch.cat([pooled, student.backbone.features(local[modality])])
             logits = student.head(pooled)  # [(1 + L) * B, K]
             student_logits[modality] = logits.unflatten(0, (-1, batch_size))  # [1 + L, B, K]
@@ -341,11 +352,11 @@ class XKD(nn.Module):
 
 def restore(args: Namespace) -> XKD:
     path = checkpoint.find(args.checkpoint)
-    saved = checkpoint.load(path)
-    if "step" not in saved or "model" not in saved:
-        raise UserError(f"--mode {args.mode} needs a training checkpoint, and {path} is not one")
     model = XKD(args)
-    checkpoint.load_weights(model, saved["model"], path)
+    if is_run(path):
+        checkpoint.load_weights(model, checkpoint.load(path)["model"], path)
+    else:
+        load_published(model, path)  # the backbones alone
     return model.to(distributed.device())
 
 
@@ -382,14 +393,15 @@ def alignment_loss(video: Tensor, sound: Tensor, group: int) -> Tensor:
     """The MMD of logits [views, B, K], averaged over groups of `group` clips of the global batch.
 
     An MMD's strength depends on its number of rows, so that must not depend on the world size.
+    Each view gives a row, even if one modality has more views than the other.
     """
-    logits = torch.stack([video, sound]).permute(2, 0, 1, 3)  # [B, 2, views, K]
+    logits = torch.cat([video, sound]).transpose(0, 1)  # [B, video views + audio views, K]
     if len(logits) % group:  # groups cross ranks
         logits = distributed.all_cat(logits)
     sums = []
     for clips in logits.split(group):
-        video_rows = clips[:, 0].flatten(0, 1)  # [group * views, K]
-        audio_rows = clips[:, 1].flatten(0, 1)
+        video_rows = clips[:, : len(video)].flatten(0, 1)  # [group * views, K]
+        audio_rows = clips[:, len(video) :].flatten(0, 1)
         sums.append(mmd(video_rows, audio_rows) * len(clips))
     return torch.stack(sums).sum() / len(logits)
 
@@ -479,7 +491,11 @@ def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) ->
 
 def eval_checkpoint(args: Namespace) -> None:
     _, val, known = read_training_data(args)
-    print_metrics(evaluate(restore(args), val, known))
+    model = restore(args)
+    if is_run(args.checkpoint):
+        print_metrics(evaluate(model, val, known))
+    else:  # the other scores need trained heads
+        print_metrics(probe_students(model, val, known))
 
 
 # ----------------------------------------------------------------------------------------- loop

@@ -12,7 +12,8 @@ def check_flags(args: Namespace) -> None:
     transformer_size(args.encoder, "encoder")
     transformer_size(args.decoder, "decoder")
     shapes = Shapes(args)
-    has_local = args.local_views > 0 and args.mode == "train"
+    local_counts = args.local_views, args.audio_local_views
+    has_local = any(local_counts) and args.mode == "train"
     shapes.check(has_local)
 
     ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
@@ -22,7 +23,8 @@ def check_flags(args: Namespace) -> None:
     refuse_if(args.n_fft >= limit, f"--n_fft must be below {limit}, twice a view's sound samples")
     refuse_if(args.n_fft % 2, "--n_fft must be even")
     if args.teacher_view == "local":
-        refuse_if(not args.local_views, "--teacher_view local needs --local_views 1 or more")
+        message = "--teacher_view local needs --local_views and --audio_local_views of 1 or more"
+        refuse_if(not all(local_counts), message)
     has_a_loss = args.recon_coeff or args.align_coeff or args.cmkd_coeff
     refuse_if(not has_a_loss, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
     refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")

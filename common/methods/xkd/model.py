@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from common import checkpoint
-from common.errors import UserError
+from common.errors import UserError, some
 from common.precision import full_precision
 
 _EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
@@ -228,18 +228,37 @@ class Head(nn.Module):
 
 
 def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
-    """{modality: weights} from an exported or published backbone, or from a run.
+    """{modality: weights} from one backbone's file or a training checkpoint, ours or published.
 
-    `role` chooses between a run's "student" and "teacher" backbones.
+    `role` chooses between a checkpoint's "student" and "teacher" backbones.
     """
     path = checkpoint.find(path)
     weights = checkpoint.weights_in(checkpoint.load(path))
     found = {}
     for modality, embedding in _EMBEDDINGS.items():
-        for prefix in ("", f"{role}s.{modality}.backbone."):
-            if f"{prefix}{embedding}.proj.weight" in weights:
-                names = [name for name in weights if name.startswith(prefix)]
-                found[modality] = {name.removeprefix(prefix): weights[name] for name in names}
+        ending = f"{embedding}.proj.weight"
+        prefixes = [name.removesuffix(ending) for name in weights if name.endswith(ending)]
+        if not prefixes:
+            continue
+        alone = [prefix for prefix in prefixes if prefix in ("", f"{role}s.{modality}.backbone.")]
+        prefix = alone[0] if alone else _prefix_of_role(prefixes, role, path)
+        names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
+        if not alone:  # in a published checkpoint, a head or a decoder may have the same prefix
+            parts = (embedding, "cls_token", "enc_pos_embed", "encoder", "encoder_norm")
+            names = [name for name in names if name.split(".")[0] in parts]
+        found[modality] = {name: weights[prefix + name] for name in names}
     if not found:
         raise UserError(f"{path} holds no XKD backbone")
     return found
+
+
+def _prefix_of_role(prefixes: list[str], role: str, path: Path) -> str:
+    """Of the key prefixes of one modality's backbones, the one that names the role."""
+    chosen = [prefix for prefix in prefixes if role in prefix.lower()]
+    if len(chosen) != 1:
+        places = some(prefix.rstrip(".") for prefix in prefixes)
+        raise UserError(
+            f"{path}: cannot tell which backbone is XKD's {role}, among those under {places}. "
+            "Give a file that holds one backbone."
+        )
+    return chosen[0]

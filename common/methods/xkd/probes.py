@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.errors import UserError
 from common.loader import Batch, gather
 from common.methods.xkd.data import Pair, PlainClips
 from common.precision import evaluating
@@ -89,3 +90,18 @@ def linear_probe(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: T
     mean, deviation = train.mean(0), train.std(0) + 1e-6
     classifier = LogisticRegression(max_iter=1000).fit((train - mean) / deviation, train_labels)
     return classifier.score((val - mean) / deviation, val_labels)
+
+
+def probe_students(model: Any, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
+    """The scores that need only the students' backbones. The probes are fitted on `known`."""
+    if known is None:
+        raise UserError("published backbones are scored by probes, so --data_dir needs classes")
+    fit = encode(model, known, with_logits=False)
+    scored = encode(model, val, with_logits=False)
+    labels = scored["label"]
+    return {
+        "video_probe": linear_probe(fit["video"], fit["label"], scored["video"], labels),
+        "audio_probe": linear_probe(fit["audio"], fit["label"], scored["audio"], labels),
+        "probe_chance": int(labels.bincount().max()) / len(labels),  # always the largest class
+        "clips": len(labels),
+    }

@@ -1,18 +1,21 @@
-"""What XKD published: its variants, nested YAML layout and flag spellings, and its backbones as
-a start for training."""
+"""What XKD published: its variants, nested YAML layout and flag spellings, and loading its
+backbones into the script's model."""
 
 import math
 import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
+from common.methods.xkd.data import MODALITIES
 from common.methods.xkd.model import read_backbones
 
 # The defaults that depend on --variant.
@@ -60,11 +63,25 @@ _FLAGS = {
     r"apex": "precision",
     r"print_freq": "log_every",
 }
-_ONLY = {  # settings that have one value here
+_AUDIO_VIEWS = {r"aud_aug_kwargs\.num_local_views": "audio_local_views"}
+_ONLY = {  # settings that have one value here; another is refused
     r"apply_cls_token": "True",
     r"global_views_number": "1",
     r"optimizer\.name": "adamw",
     r"(weight_decay|vid_ema|aud_ema)\.warmup_epochs": "0",
+}
+_BUILT_IN = {  # what is always done here; another value is listed as having no effect
+    r"(return_video|return_audio|use_shuffle|drop_last|normalize|totensor|voljitter)": "True",
+    r"(pad_missing|trim_pad|timewarp)": "False",
+    r"global\.randcrop": "False",
+    r"local\.randcrop": "True",
+    r"(vid|aud)_transform": "global_local",
+    r"train\.(split|aug_mode)": "train",
+    r"train\.mode": "clip",
+    r"(lr|weight_decay|vid_ema|aud_ema)\.name": "cosine",
+    r"(wrap_window|warmup)": "0",
+    r"masking_fn": "random_masking",
+    r"align_loss": "mmd",
 }
 _IGNORED = {
     "db": "--data_dir names the data",
@@ -97,22 +114,29 @@ class XKDParser(Parser):
         if not any(isinstance(value, dict) for value in config.values()):
             return config
 
+        entries = dict(_leaves(config))
+        nodes = _nodes(entries.pop("num_node", None), path)
+        # Equal counts set --local_views alone, so that typing that flag changes both.
+        view_counts = {str(entries[key]) for key in entries if key.endswith("num_local_views")}
+        has_flag = "--audio_local_views" in self._option_string_actions  # a copy may lack it
+        table = _AUDIO_VIEWS | _FLAGS if len(view_counts) > 1 and has_flag else _FLAGS
+
         values: dict[str, Any] = {}
         unused = []
-        for key, value in _leaves(config):
+        for key, value in entries.items():
             required = _look_up(_ONLY, key)
-            if required is not None:
-                spelled = re.sub("^(yes|on)$", "true", str(value).lower())
-                if spelled != required.lower():
-                    raise UserError(f"{path}: {key} must be {required}, not {value}")
+            if required is not None and not _spells(value, required):
+                raise UserError(f"{path}: {key} must be {required}, not {value}")
+            always = required or _look_up(_BUILT_IN, key)
+            if always is not None and _spells(value, always):
                 continue
-            translated = _look_up(_FLAGS, key)
+            translated = _look_up(table, key)
             flag = translated or key
             if f"--{flag}" not in self._option_string_actions:
                 unused.append(key)
                 continue
             if translated:
-                value = _converted(flag, value)
+                value = _converted(flag, value, nodes)
             if values.setdefault(flag, value) != value:
                 raise UserError(
                     f"{path}: {key} is {value}, but another key sets --{flag} to {values[flag]}"
@@ -139,10 +163,29 @@ def _look_up(table: dict[str, str], key: str) -> str | None:
     return None
 
 
-def _converted(flag: str, value: Any) -> Any:
+def _spells(value: Any, word: str) -> bool:
+    """Whether a YAML value is this word, in any of YAML's spellings."""
+    spelled = str(value).lower()
+    synonyms = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+    return synonyms.get(spelled, spelled) == word.lower()
+
+
+def _nodes(num_node: Any, path: str) -> int:
+    """The nodes that `batch_size` is meant for: the file's `num_node`, or else this job's."""
+    if num_node is None:
+        get = os.environ.get
+        return int(get("GROUP_WORLD_SIZE") or get("NNODES") or get("SLURM_NNODES") or 1)
+    if not str(num_node).isdecimal() or int(num_node) < 1:
+        raise UserError(f"{path}: num_node must be a whole number, 1 or more, not {num_node}")
+    return int(num_node)
+
+
+def _converted(flag: str, value: Any, nodes: int) -> Any:
     """A published value, as our flag takes it."""
     if isinstance(value, str) and re.fullmatch(r"\d+\.\d*|[\d.]+e[-+]?\d+", value):
         value = float(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if flag == "variant":
         return str(value).removeprefix("XKD_")
     if flag == "precision":
@@ -151,10 +194,8 @@ def _converted(flag: str, value: Any) -> Any:
     if flag == "head" and widths:
         return list(widths.groups())
     if flag == "batch_size" and str(value).isdecimal():  # published for one node
-        get = os.environ.get
-        nodes = get("GROUP_WORLD_SIZE") or get("NNODES") or get("SLURM_NNODES") or 1
-        return int(value) * int(nodes)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return int(value) * nodes
+    return value
 
 
 def _per_rank(workers: int, args: Namespace) -> int:
@@ -172,10 +213,37 @@ def start_from(model: Any, paths: list[str]) -> None:
             checkpoint.load_weights(backbone, weights, path)
             loaded.append((path, backbone, weights))
     for path, backbone, weights in loaded:
-        current = backbone.state_dict()
-        if not all(current[name].equal(value.float()) for name, value in weights.items()):
+        if not _holds(backbone, weights):
             raise UserError(
                 f"--init: a later file overwrites {path}. Give one file a modality, and with "
                 "--variant MAS or MATS only files that have the same blocks."
             )
     model.teachers.load_state_dict(model.students.state_dict())
+
+
+def is_run(path: str | Path) -> bool:
+    """Whether this is one of our runs, or a training checkpoint from one."""
+    saved = checkpoint.load(checkpoint.find(path), verify=False)
+    return "step" in saved and "model" in saved
+
+
+def load_published(model: Any, path: Path) -> None:
+    """Load the four backbones of a published checkpoint.pth.tar into the script's `XKD`."""
+    for role, networks in (("student", model.student), ("teacher", model.teacher)):
+        weights = read_backbones(path, role)
+        if len(weights) < len(MODALITIES):
+            mode = model.args.mode
+            raise UserError(f"--mode {mode} needs a training checkpoint, and {path} is not one")
+        for modality in MODALITIES:
+            checkpoint.load_weights(networks[modality].backbone, weights[modality], path)
+        if not _holds(networks["video"].backbone, weights["video"]):
+            raise UserError(
+                f"the {role}s in {path} do not share their blocks, as --variant "
+                f"{model.args.variant} has them do. --variant XKD reads the files of every variant."
+            )
+
+
+def _holds(backbone: nn.Module, weights: dict[str, Tensor]) -> bool:
+    """False if loading the other modality has overwritten blocks that the two share."""
+    current = backbone.state_dict()
+    return all(current[name].equal(value.float()) for name, value in weights.items())

@@ -1,5 +1,7 @@
 """Reference cases and flags, for the tests of XKD."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -33,3 +35,17 @@ def settings(tmp_path, **changes):
     parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
     parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
     return parser.resolve([])
+
+
+def save_as_published(weights, folder, layout="module.{short}_{role}.backbone.", **more):
+    """Our model's weights in a checkpoint.pth.tar, with the backbones' keys after `layout`."""
+
+    def prefix(found):
+        return layout.format(role=found[1], modality=found[2], short=found[2][:3])
+
+    ours = re.compile(r"(student|teacher)s\.(video|audio)\.(?:backbone\.)?")
+    model = {ours.sub(prefix, name): value for name, value in weights.items()}
+    optimizer = {"state": {}, "param_groups": [{"lr": np.float64(1e-4), "betas": (0.9, 0.95)}]}
+    state = {"model": model, "optimizer": optimizer, "epoch": 800, "amp": {"scale": 65536.0}}
+    torch.save(state | more, folder / "checkpoint.pth.tar")
+    return folder / "checkpoint.pth.tar"

@@ -19,6 +19,8 @@ from tests.methods.xkd.helpers import parse
         ("--encoder 50,2,4", "--encoder"),
         ("--decoder huge", "--decoder"),
         ("--teacher_view local --local_views 0", "--local_views"),
+        ("--teacher_view local --audio_local_views 0", "--audio_local_views"),
+        ("--local_views 0 --audio_local_views 1 --audio_temporal_ratio 3", "--audio_temporal"),
         ("--time_scale 1.5 0.6", "--time_scale"),
         ("--n_fft 32768", "--n_fft"),
         ("--n_fft 1023", "--n_fft must be even"),

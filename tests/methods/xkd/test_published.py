@@ -1,11 +1,21 @@
-"""The published YAML layout and flag spellings."""
+"""The published YAML layout, flag spellings and checkpoint."""
+
+from argparse import Namespace
 
 import pytest
+import torch
 import yaml
 
+import train_xkd as xkd
+from common import checkpoint
 from common.errors import UserError
-from tests.methods.xkd.helpers import parse
+from common.methods.xkd.model import read_backbones
+from common.methods.xkd.probes import probe_students
+from common.methods.xkd.published import XKDParser, start_from
+from common.resume import stored_args
+from tests.methods.xkd.helpers import parse, save_as_published
 
+SMALL = ["--preset", "tiny", "--encoder", "8,1,2", "--head", 4, 4, 4]
 NESTED = """
 name: xkd
 num_workers: 6
@@ -62,3 +72,116 @@ def test_the_published_yaml(tmp_path, monkeypatch):
         path.write_text(NESTED.replace(old, new))
         with pytest.raises(UserError, match=message):
             parse("--config-file", path)
+
+
+def parse_yaml(folder, text, *flags):
+    (folder / "xkd.yaml").write_text(text)
+    return parse("-c", folder / "xkd.yaml", "--data_dir", "x", *flags)
+
+
+@pytest.mark.parametrize(
+    ("video", "audio", "flags", "expected"),
+    [
+        (3, 1, [], (3, 1)),
+        (0, 2, [], (0, 2)),
+        (3, 1, ["--local_views", 2], (2, 1)),
+        (1, 1, ["--local_views", 2], (2, 2)),
+    ],
+)
+def test_each_modality_has_its_count_of_views(video, audio, flags, expected, tmp_path):
+    entries = [f"vid_aug_kwargs: {{num_local_views: {video}}}"]
+    entries += [f"aud_aug_kwargs: {{num_local_views: {audio}}}"]
+    for order in (entries, entries[::-1]):
+        args = parse_yaml(tmp_path, "\n".join(order), *flags)
+        assert (args.local_views, args.audio_local_views) == expected
+
+
+def test_a_script_with_one_count_of_views_refuses_two(tmp_path):
+    parser = XKDParser(None, "xkd", {}, data_flags=[])
+    parser.add_argument("--local_views")
+    path = tmp_path / "xkd.yaml"
+    path.write_text("vid_aug_kwargs: {num_local_views: 3}\naud_aug_kwargs: {num_local_views: 1}")
+    with pytest.raises(UserError, match="another key sets --local_views to 3"):
+        parser.read_config(str(path))
+
+
+def test_num_node_gives_the_batch_on_any_cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNODES", "2")
+    assert parse_yaml(tmp_path, NESTED + "num_node: 3").batch_size == 384
+    assert parse_yaml(tmp_path, NESTED + "num_node: 3", "--batch_size", 8).batch_size == 8
+    for count in ("0", "1.5", "two"):
+        with pytest.raises(UserError, match=f"num_node must be .*, not {count}"):
+            parse_yaml(tmp_path, f"{NESTED}num_node: {count}")
+
+
+def test_only_settings_that_are_not_followed_are_listed(tmp_path):
+    text = "lr: {name: step}\nlocal: {randcrop: yes, timewarp: on}\nglobal: {randcrop: off}"
+    (note,) = parse_yaml(tmp_path, text)._flags.notes
+    assert note.endswith("no effect: lr.name, local.timewarp")
+
+
+@pytest.mark.parametrize("variant", ["XKD", "MAS", "MATS"])
+def test_the_real_files_give_the_variants_defaults(variant, real_data):
+    name = "xkd.yaml" if variant == "XKD" else f"xkd_{variant.lower()}.yaml"
+    path = real_data / "published_formats/xkd" / name
+    args = parse("-c", path, "--data_dir", "x", "--nproc", 4)
+    defaults = parse("--variant", variant, "--data_dir", "x", "--nproc", 4)
+    expected = stored_args(defaults) | {"audio_local_views": 1, "workers": 16}
+    expected |= {"audio_clip_duration": 4, "weight_decay_final": 0.3}
+    if variant != "MAS":
+        expected |= {"video_warmup_teacher_temp": 0.1, "audio_warmup_teacher_temp": 0.07}
+    assert stored_args(args) == expected
+    assert (args.batch_size, args.local_views) == (256, 1 if variant == "XKD" else 3)
+
+
+def random_model(variant):
+    model = xkd.XKD(parse(*SMALL, "--variant", variant))
+    for weight in model.parameters():
+        weight.data.normal_()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("XKD", "module.{short}_{role}.backbone."),
+        ("MAS", "{role}_{modality}."),
+        ("MATS", "module.{role}.{short}_encoder."),
+    ],
+)
+def test_a_published_checkpoint_gives_its_backbones(variant, layout, tmp_path):
+    model = random_model(variant)
+    path = save_as_published(model.state_dict(), tmp_path, layout)
+    for read_as in {"XKD", variant}:
+        flags = ["--checkpoint", path, "--output", tmp_path / read_as, "--variant", read_as]
+        xkd.export(parse(*SMALL, "--mode", "export", *flags))
+        for role, networks in (("student", model.student), ("teacher", model.teacher)):
+            for modality, network in networks.items():
+                saved = checkpoint.load(tmp_path / read_as / f"{modality}_{role}.safetensors")
+                expected = network.backbone.state_dict()
+                torch.testing.assert_close(saved["model"], expected, rtol=0, atol=0)
+
+    started = random_model(variant)
+    start_from(started, [path])
+    expected = model.student["audio"].backbone.cls_token
+    assert started.teacher["audio"].backbone.cls_token.equal(expected)
+
+
+def test_published_checkpoints_that_cannot_serve(tmp_path):
+    model = random_model("MAS")
+    path = save_as_published(model.state_dict(), tmp_path)
+    args = parse(*SMALL, "--mode", "eval", "--checkpoint", path, "--variant", "MATS")
+    with pytest.raises(UserError, match=r"the teachers in .* do not share their blocks"):
+        xkd.restore(args)
+    with pytest.raises(UserError, match="--data_dir needs classes"):
+        probe_students(model, None, None)
+
+    torch.save(model.student["video"].backbone.state_dict(), path)
+    with pytest.raises(UserError, match="--mode eval needs a training checkpoint"):
+        xkd.restore(args)
+    save_as_published(model.state_dict(), tmp_path, "{short}_{role:.1}.")
+    with pytest.raises(UserError, match="XKD's student, among those under vid_s, vid_t"):
+        read_backbones(path, "student")
+    save_as_published(model.state_dict(), tmp_path, args=Namespace())
+    with pytest.raises(UserError, match="nothing else is unpickled"):
+        read_backbones(path, "student")

@@ -11,6 +11,7 @@ from common import checkpoint
 from common.data.video import write_video
 from common.methods.xkd.model import Backbone
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
+from tests.methods.xkd.helpers import save_as_published
 
 SCRIPT = "train_xkd.py"
 TERMS = "loss recon_video recon_audio cmkd_video cmkd_audio align_student align_teacher".split()
@@ -103,6 +104,23 @@ def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp
     assert bare["audio"] == pytest.approx(both["audio"], abs=1e-5)
 
 
+@pytest.mark.slow
+def test_a_published_checkpoint_gives_the_runs_probes_and_features(videos, trained, tmp_path):
+    path = save_as_published(newest(trained)["model"], tmp_path)
+    source = ["--checkpoint", path, "--preset", "tiny", "--encoder", "16,1,2"]
+    metrics = run(SCRIPT, "--mode", "eval", *source, "--data_dir", videos).metrics
+    last = read_rows(trained)[-1]
+    expected = {name: last[name] for name in ("val/video_probe", "val/audio_probe", "val/clips")}
+    assert metrics == {**expected, "val/probe_chance": 0.6}
+
+    predict = ["--mode", "predict", "--input", videos / "val", "--weights", "teacher"]
+    run(SCRIPT, *predict, *source, "--output", tmp_path / "theirs.npz")
+    run(SCRIPT, *predict, "--checkpoint", trained, "--output", tmp_path / "ours.npz")
+    theirs, ours = np.load(tmp_path / "theirs.npz"), np.load(tmp_path / "ours.npz")
+    for modality in ("video", "audio"):
+        assert theirs[modality] == pytest.approx(ours[modality], abs=1e-5)
+
+
 def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(flags, videos, tmp_path):
     """The copy's backbones have one more weight, and give features that are 100 too high."""
     shifted = """
@@ -171,8 +189,11 @@ def test_eval_repeats_the_last_evaluation(trained):
 
 
 @pytest.mark.slow
-def test_shared_blocks_with_accumulation_checkpointing_and_copies(flags, tmp_path):
-    flags = [*flags, "--variant", "MATS", "--mmd_group", 2, "--transcode"]
+def test_shared_blocks_and_unequal_views_with_accumulation_checkpointing_and_copies(
+    flags, tmp_path
+):
+    flags = [*flags, "--variant", "MATS", "--audio_local_views", 1]
+    flags += ["--mmd_group", 2, "--transcode"]
     run(SCRIPT, *flags, "--out_dir", tmp_path / "one")
     split = ["--batch_size", 4, "--gradient_accumulation_steps", 2, "--nproc", 2]
     split += ["--shard_optimizer", "--grad_checkpointing"]

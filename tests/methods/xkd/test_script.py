@@ -137,15 +137,15 @@ def test_the_published_size_on_the_meta_device(variant, count, views):
         assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
 
 
-def alignment_and_gradient(group):
+def alignment_and_gradient(group, audio_views):
     logits = torch.randn(2, 3, 12, 5, generator=torch.Generator().manual_seed(0))
     mine = logits.chunk(distributed.world_size(), dim=2)[distributed.rank()].requires_grad_()
-    loss = xkd.alignment_loss(*mine, group) / distributed.world_size()
+    loss = xkd.alignment_loss(mine[0], mine[1, :audio_views], group) / distributed.world_size()
     return loss.detach(), torch.autograd.grad(loss, mine)[0]
 
 
 def alignments():
-    return [alignment_and_gradient(group) for group in (3, 4, 5, 32)]
+    return [alignment_and_gradient(group, views) for group in (3, 4, 5, 32) for views in (3, 2)]
 
 
 def test_alignment_groups_ignore_the_world_size():
@@ -154,6 +154,51 @@ def test_alignment_groups_ignore_the_world_size():
         torch.testing.assert_close(torch.cat([first[1], second[1]], dim=2), gradient)
     far_apart = 100 * torch.eye(24).view(2, 1, 12, 24)
     assert xkd.alignment_loss(*far_apart, 4).item() == pytest.approx(7 / 4 + 7 / 4)
+
+
+def test_well_separated_rows_of_unequal_views():
+    video, sound = (100 * torch.eye(192)).view(6, 32, 192).split([4, 2])
+    assert xkd.alignment_loss(video, sound, 32).item() == pytest.approx(7 / 128 + 7 / 64)
+
+
+def plain_mmd(x, y):
+    def kernel(a, b):
+        distances = (a[:, None] - b).double().square().sum(-1)
+        return sum((-(10.0**power) * distances).exp() for power in range(-3, 4)).mean()
+
+    return kernel(x, x) + kernel(y, y) - 2 * kernel(x, y)
+
+
+@pytest.mark.parametrize(("video_views", "audio_views"), [(3, 1), (0, 2), (1, 0)])
+def test_unequal_views_against_a_plain_loss(video_views, audio_views):
+    torch.manual_seed(0)
+    counts = ["--local_views", video_views, "--audio_local_views", audio_views]
+    args = parse("--variant", "MAS", "--encoder", "16,1,2", *counts)
+    model, (samples, batch) = xkd.XKD(args), make_batch(args)
+    terms = all_losses(model, samples, batch)
+
+    whole, local, orders = samples.views(batch)
+    teacher = model.teach(whole)
+    temperatures = xkd.teacher_temperatures(args, 0)
+    rows, cmkd = {}, 0
+    for modality, count in (("video", video_views), ("audio", audio_views)):
+        student, other = model.student[modality], xkd.OTHER[modality]
+        visible = orders[modality][:, : model.visible[modality]]
+        tokens = [student.backbone(whole[modality], visible)]
+        tokens += [student.backbone(local[modality][4 * n : 4 * n + 4]) for n in range(count)]
+        views = [student.head(each[:, 1:].mean(1)) for each in tokens]
+        targets = (teacher[other] / temperatures[other]).softmax(1)
+        cmkd += sum(F.cross_entropy(view, targets) for view in views) / (1 + count) / 2
+        rows[modality] = torch.cat(views)
+    align = (plain_mmd(*rows.values()) + plain_mmd(*teacher.values())) / 2
+    recon = (terms["recon_video"] + terms["recon_audio"]) / 2
+    plain = (5 * recon + align + cmkd) / 7
+
+    assert terms["loss"].item() == pytest.approx(plain.item(), rel=1e-5)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    expected = torch.autograd.grad(plain, weights, retain_graph=True)
+    found = torch.autograd.grad(terms["loss"], weights)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_the_loss_is_the_weighted_mean_and_each_student_has_its_temperature():
