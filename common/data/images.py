@@ -1,18 +1,24 @@
 """Image files as upright RGB, whatever their format."""
 
 import os
+import re
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 from torch import Tensor
 
+from common import log
+from common.data.bit_depth import to_8_bits
 from common.data.files import list_files
-from common.data.limits import FILE_BYTES, IMAGE_PIXELS, too_large
+from common.data.limits import FILE_BYTES, IMAGE_PIXELS, METADATA_BYTES, too_large
+from common.data.signatures import file_kind
 from common.errors import Unreadable
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,6 +28,8 @@ IMAGE_SUFFIXES = frozenset(
 # Pillow checks the header. Left alone, it would refuse a 200-megapixel photo.
 Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS // 2  # it warns above this, and refuses above twice this
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
+_ORIENTATION = ExifTags.Base.Orientation
 # What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,31 +57,31 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise Unreadable(path, f"it is over the limit of {IMAGE_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
-        raise Unreadable(path, "not an image that Pillow knows") from error
+        kind = file_kind(path)
+        if kind == "an image":
+            kind = "damaged, or of a rare type such as a TIFF of 64 bits or many bands"
+        reason = "not an image that Pillow knows"
+        raise Unreadable(path, f"{reason}: it is {kind}" if kind else reason) from error
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on a broken file
+        if "MAX_TEXT" in str(error):
+            reason = f"its colour profile or text is over the limit of {METADATA_BYTES:,} bytes"
+            raise Unreadable(path, reason) from error
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
 def read_image(path: str | Path) -> Image.Image:
-    """Apply the EXIF orientation, scale 16-bit values down, and put transparency on white.
+    """Turn the image upright, scale deeper values to 8 bits, and put transparency on white.
 
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     """
     with _opened(path) as image:
-        turn = _TURNS.get(_orientation(image))
-        kind = image.format
-        image.load()
+        notes = _png_notes(path) if image.format == "PNG" else {}
+        turn = _TURNS.get(_orientation(image, notes, path))
+        image = to_8_bits(image, path, notes.get("sbit"))
         if turn is not None:
             image = image.transpose(turn)
-        if image.mode.startswith("I") or image.mode == "F":
-            values = np.asarray(image, dtype=np.float32)
-            white = 65535
-            if image.mode == "F" or (image.mode == "I" and kind == "TIFF"):  # they state no range
-                white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-            levels = (values * (255 / white)).round().clip(0, 255)
-            image = Image.fromarray(levels.astype(np.uint8))
         if image.has_transparency_data:
             background = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(background, image.convert("RGBA"))
@@ -81,17 +89,55 @@ def read_image(path: str | Path) -> Image.Image:
 
 
 def read_size(path: str | Path) -> tuple[int, int]:
-    """The (width, height) that `read_image` would give, from the header."""
+    """The (width, height) that `read_image` would give, without decoding the pixels."""
     with _opened(path) as image:
-        return (image.height, image.width) if _orientation(image) > 4 else image.size
+        notes = _png_notes(path) if image.format == "PNG" else {}
+        return (image.height, image.width) if _orientation(image, notes, path) > 4 else image.size
 
 
-def _orientation(image: Image.Image) -> int:
-    """Pillow turns a TIFF upright itself, and would decode a whole PNG in search of EXIF data."""
-    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+def _png_notes(path: str | Path) -> dict[str, Any]:
+    """A PNG's metadata, by lower-case name. Pillow decodes the pixels to get at what follows."""
+    notes = {}
+    with open(path, "rb") as file:
+        chunks = PngImagePlugin.PngStream(file)
+        file.seek(8)
+        while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
+            length, name = struct.unpack(">I4s", head)
+            start = file.tell()
+            if name in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+                chunks.call(name, start, length)
+            elif name in (b"sBIT", b"orNT"):  # the significant bits; ImageMagick's orientation
+                notes[name.decode().lower()] = int.from_bytes(file.read(1), "big")
+            file.seek(start + length + 4)  # past the checksum
+    return {str(name).lower(): value for name, value in chunks.im_info.items()} | notes
+
+
+def _orientation(image: Image.Image, notes: dict[str, Any], path: str | Path) -> int:
+    if image.format == "TIFF":  # Pillow turns it upright itself
         return 1
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    return orientation if orientation in _TURNS else 1
+    try:
+        is_png = image.format == "PNG"
+        found = _png_orientation(notes) if is_png else image.getexif().get(_ORIENTATION)
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        log.warn_once("orientation", f"{path}: its EXIF data is damaged, so it is read as stored")
+        return 1
+    return found if found in _TURNS else 1
+
+
+def _png_orientation(notes: dict[str, Any]) -> int:
+    """From EXIF data or else XMP, each in its own chunk or as hex digits in a text chunk."""
+    notes = {"xmp": notes.get("xml:com.adobe.xmp", "").encode()} | notes
+    for name in ("exif", "app1", "xmp"):
+        digits = notes.get(f"raw profile type {name}", "").split()[2:]  # after a name and a size
+        block = notes.get(name) or bytes.fromhex("".join(digits))
+        if block[:2] in (b"Ex", b"II", b"MM"):
+            exif = Image.Exif()
+            exif.load(block)
+            if _ORIENTATION in exif:
+                return exif[_ORIENTATION]
+        elif stated := re.search(rb"""tiff:Orientation\s*(=\s*["']|>)\s*(\d)""", block):
+            return int(stated[2])
+    return notes.get("ornt") or int(notes.get("exif:orientation", 1))
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 from common.errors import UserError
 
 IMAGE_PIXELS = 400_000_000  # twice the largest phone camera
+METADATA_BYTES = 64_000_000  # of a PNG's colour profile, or of its text, once unpacked
 FRAME_PIXELS = 140_000_000  # 16K video
 FRAME_RATIO = 100  # of a frame's longer side to its shorter one, which sets its scale
 FILE_BYTES = 8_000_000_000  # of a file that is read whole

@@ -1,11 +1,13 @@
 """Image files."""
 
 import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from common import log
 from common.data.images import list_images, read_image, read_size
 from common.errors import Unreadable
 
@@ -56,3 +58,153 @@ def test_real_image_formats_match_their_references(real_data):
 def test_32_bit_tiffs_fill_the_range(tmp_path, dtype, white):
     Image.fromarray(np.array([[0, white * 0.4, white]], dtype)).save(tmp_path / "a.tif")
     assert np.asarray(read_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 102, 255]
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr(log, "warn_once", lambda kind, message: said.append(message))
+    return said
+
+
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+
+def write_png(path, values, before=b"", after=b""):
+    """16-bit `values` [H, W, bands], with further chunks before and after them."""
+    height, width, bands = values.shape
+    header = struct.pack(">IIBB3x", width, height, 16, [0, 4, 2, 6][bands - 1])
+    pixels = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    body = chunk(b"IHDR", header) + before + chunk(b"IDAT", pixels) + after + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+    return path
+
+
+def write_tiff(path, values, order, packed, planar):
+    """16-bit RGB, which Pillow cannot write."""
+    planes = values.transpose(2, 0, 1) if planar else [values]
+    strips = [plane.astype(order + "u2").tobytes() for plane in planes]
+    strips = [zlib.compress(strip) if packed else strip for strip in strips]
+    sizes = [len(strip) for strip in strips]
+    tags = {256: [values.shape[1]], 257: [len(values)], 258: [16] * 3, 259: [8 if packed else 1]}
+    tags |= {262: [2], 273: 8 + np.cumsum([0, *sizes[:-1]]), 277: [3], 278: [len(values)]}
+    tags |= {279: sizes, 284: [1 + planar]}
+    data, entries = b"".join(strips), b""
+    for tag, numbers in tags.items():
+        field = struct.pack(f"{order}{len(numbers)}H", *numbers)
+        if len(field) > 4:
+            field, data = struct.pack(order + "I", 8 + len(data)), data + field
+        entries += struct.pack(order + "HHI4s", tag, 3, len(numbers), field)
+    head = (b"II" if order == "<" else b"MM") + struct.pack(order + "HI", 42, 8 + len(data))
+    path.write_bytes(head + data + struct.pack(order + "H", len(tags)) + entries + bytes(4))
+    return path
+
+
+LEVELS = np.random.default_rng(0).integers(256, size=(4, 6, 3))
+
+
+def scaled(bits):
+    return (LEVELS * (2**bits - 1) / 255).round().astype(np.uint16)
+
+
+def greys(path):
+    return np.asarray(read_image(path))[0, :, 0].tolist()
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("bands", [1, 2, 3, 4])
+def test_a_png_of_any_depth_fills_the_range(tmp_path, warnings, bits, bands):
+    colours = [0, 1, 2] if bands > 2 else [0]
+    opaque = np.full((4, 6, bands - len(colours)), 65535 if bits % 4 else 2**bits - 1)
+    path = write_png(tmp_path / "a.png", np.dstack([scaled(bits)[:, :, colours], opaque]))
+    assert (np.asarray(read_image(path)) == LEVELS[:, :, colours]).all()
+    assert len(warnings) == (bits < 16)
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(("packed", "planar"), [(False, False), (True, False), (False, True)])
+def test_16_bit_colour_tiffs(tmp_path, warnings, bits, order, packed, planar):
+    path = write_tiff(tmp_path / "a.tif", scaled(bits), order, packed, planar)
+    assert (np.asarray(read_image(path)) == LEVELS).all()
+
+
+def test_a_stated_depth_is_honoured(tmp_path, warnings):
+    dim, twelve = np.array([[[0], [257], [819]]], np.uint16), chunk(b"sBIT", b"\x0c")
+    assert greys(write_png(tmp_path / "unscaled.png", dim, twelve)) == [0, 16, 51]
+    assert greys(write_png(tmp_path / "scaled.png", dim * 16, twelve)) == [0, 16, 51]
+    (tmp_path / "a.pgm").write_bytes(b"P5 3 1 4095\n" + dim.astype(">u2").tobytes())
+    assert greys(tmp_path / "a.pgm") == [0, 16, 51]
+    Image.fromarray(dim[:, :, 0]).save(tmp_path / "a.tif", tiffinfo={281: 4095})
+    assert greys(tmp_path / "a.tif") == [0, 16, 51] and not warnings
+
+    assert greys(write_png(tmp_path / "dark.png", dim, chunk(b"sBIT", b"\x10"))) == [0, 1, 3]
+    (tmp_path / "dark.ppm").write_bytes(b"P6 1 1 65535\n" + dim.astype(">u2").tobytes())
+    assert read_image(tmp_path / "dark.ppm").getpixel((0, 0)) == (0, 1, 3)
+    assert ["almost black" in warning for warning in warnings] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "tags", "levels"),
+    [
+        ("f4", [-3, -0.6, 3], {}, [0, 102, 255]),
+        ("i4", [-1000, 600, 3000], {}, [0, 102, 255]),
+        ("f4", [0, 2, 5], {}, [0, 102, 255]),
+        ("f4", [-0.01, 0.4, 1.02], {}, [0, 102, 255]),
+        ("f4", [np.nan, 0.4, np.inf], {}, [0, 102, 255]),
+        ("f4", [np.nan, np.nan], {}, [0, 0]),
+        ("f4", [-2, -2], {}, [0, 0]),
+        ("f4", [-9999, 0.4, 1], {42113: "-9999"}, [0, 102, 255]),
+        ("u2", [0, 257, 20 * 257], {}, [0, 1, 20]),
+        (">u2", [0, 1638, 4095], {}, [0, 102, 255]),
+    ],
+)
+def test_signed_float_and_missing_values(tmp_path, warnings, dtype, values, tags, levels):
+    Image.fromarray(np.array([values], dtype)).save(tmp_path / "a.tif", tiffinfo=tags)
+    assert greys(tmp_path / "a.tif") == levels
+
+
+def raw_profile(name, data):
+    return f"\n{name}\n{len(data):8}\n{data.hex()}\n".encode()
+
+
+EXIF = b"II*\0" + struct.pack("<IHHHIII", 8, 1, 0x0112, 3, 1, 6, 0)
+XMP = b"<rdf:Description tiff:Orientation='6'/>"
+QUARTER_TURNS = [
+    chunk(b"eXIf", EXIF),
+    chunk(b"tEXt", b"Raw profile type exif\0" + raw_profile("exif", b"Exif\0\0" + EXIF)),
+    chunk(b"zTXt", b"Raw profile type APP1\0\0" + zlib.compress(raw_profile("APP1", EXIF))),
+    chunk(b"tEXt", b"Raw profile type xmp\0" + raw_profile("xmp", XMP)),
+    chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + XMP),
+    chunk(b"tEXt", b"XML:com.adobe.xmp\0<tiff:Orientation>6</tiff:Orientation>"),
+    chunk(b"tEXt", b"exif:Orientation\0" + b"6"),
+    chunk(b"orNT", b"\x06"),
+]
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+@pytest.mark.parametrize("note", QUARTER_TURNS, ids=range(len(QUARTER_TURNS)))
+def test_a_png_is_turned_wherever_it_says_so(tmp_path, note, place):
+    path = write_png(tmp_path / "a.png", scaled(16), **{place: note})
+    assert np.array_equal(read_image(path), np.rot90(LEVELS, -1)) and read_size(path) == (4, 6)
+
+
+def test_damaged_exif_leaves_the_pixels_readable(tmp_path, warnings):
+    note = chunk(b"tEXt", b"Raw profile type exif\0\nexif\n4\nnot hex")
+    assert np.array_equal(read_image(write_png(tmp_path / "a.png", scaled(16), note)), LEVELS)
+    assert "a.png: its EXIF data is damaged" in warnings[0]
+
+
+def test_a_large_colour_profile(tmp_path, monkeypatch):
+    Image.new("RGB", (2, 2), "red").save(path := tmp_path / "a.png", icc_profile=bytes(3_000_000))
+    assert read_image(path).getpixel((0, 0)) == (255, 0, 0)
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 1000)
+    with pytest.raises(Unreadable, match="colour profile or text is over the limit of 64,000,000"):
+        read_size(path)
+
+
+def test_a_refusal_says_what_the_file_is(tmp_path):
+    (tmp_path / "a.jpg").write_text("<!DOCTYPE html><title>Not found</title>")
+    with pytest.raises(Unreadable, match=r"a\.jpg.*a web page"):
+        read_image(tmp_path / "a.jpg")
