@@ -16,13 +16,14 @@ from common.data.files import PathList, digest
 from common.data.images import list_images, read_image, to_tensor
 from common.errors import UserError, some
 from common.methods.patch_contrast.demo import write_scenes
+from common.methods.patch_contrast.splits import find_splits
 
 
 def add_data_flags(parser: Parser) -> None:
     add = parser.group("data", modes=["train", "eval"])
-    add("--data_root", None, "folder of training photos, flat or nested", type=flags.path)
+    add("--data_root", None, "folder of photos; val/ and test/ in it are held out", type=flags.path)
     add("--val_root", None, "folder of photos for the probes", type=flags.path)
-    about = "without --val_root, hold out a tenth of the photos, but at most this many"
+    about = "without --val_root or val/, hold out a tenth of the photos, but at most this many"
     add("--val_images", 1000, about, type=flags.non_negative_int)
     about = "most training photos that vote in the kNN probe; 0 turns it off"
     add("--knn_images", 20000, about, type=flags.non_negative_int)
@@ -53,7 +54,23 @@ class Photos:
         return {f"{role} images": len(self), f"{role} file names": digest([self._keys])}
 
     def _subset(self, indices: np.ndarray) -> "Photos":
-        return Photos(self.root, [self.paths[index] for index in np.sort(indices)])
+        indices = np.sort(indices)
+        subset = Photos(self.root, [self.paths[index] for index in indices])
+        subset.classes = self.classes[indices]
+        return subset
+
+    def by_split(self) -> dict[str, "Photos"]:
+        """The images of "train", "val" and "test", with their classes, if folders name splits."""
+        folders = [path.parts[len(self.root.parts) : -1] for path in self.paths]
+        places = find_splits(set(folders))
+        if not places:
+            return {}
+        splits, classes = np.array([places[folder] for folder in folders]).T
+        parts = {}
+        for split in np.unique(splits).tolist():
+            parts[split] = self._subset(np.flatnonzero(splits == split))
+            parts[split].classes = classes[splits == split]
+        return parts
 
 
 class SingleViews:
@@ -89,11 +106,12 @@ def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[
             raise UserError("--val_root needs training data too: give --data_root")
         folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
         data_root, val_root = folder / "train", folder / "val"
-    train = read_photos(data_root, "--data_root")
+    train, val = _train_and_val(read_photos(data_root, "--data_root"), args)
     if val_root:
         val = read_photos(val_root, "--val_root")
         if both := sorted(set(val.paths) & set(train.paths)):
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
+    if val:
         return train, val
 
     spare = len(train) - (batch_size or args.batch_size)
@@ -103,6 +121,46 @@ def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[
         return train, train.pick(1000)
     log.info(f"no --val_root given: holding out {held_out} training images (--val_images)")
     return train.without_pick(held_out), train.pick(held_out)
+
+
+def _train_and_val(photos: Photos, args: Namespace) -> tuple[Photos, Photos | None]:
+    """The photos of --data_root to train on, and those in its val/ folder."""
+    parts = photos.by_split()
+    if not parts:
+        return photos, None
+    if parts.keys() != {"train"} and _run_ignored_splits(photos, args):
+        log.warn(
+            f"this run has trained on the val/ or test/ folder in {photos.root} too, so the folder "
+            "is still read as one set, and kNN may take splits for classes. A new run holds them "
+            "out: start one in another --out_dir."
+        )
+        return photos, None
+    if "train" not in parts:
+        raise UserError(
+            f"--data_root: {photos.root} has only validation or test folders, which are not "
+            "trained on. To train on one, give that folder itself."
+        )
+    uses = {"train": "for training", "val": "for the probes", "test": "left out"}
+    if args.val_root:
+        uses["val"] = "left out for --val_root"
+    for split, part in parts.items():
+        example = part.paths[0].relative_to(photos.root)
+        log.info(f"--data_root has splits: {len(part)} images such as {example} are {uses[split]}")
+    if "val" in parts and "val_images" in args.given and not args.config:
+        log.warn(f"--val_images has no effect, since {photos.root} has a validation folder")
+    return parts["train"], parts.get("val")
+
+
+def _run_ignored_splits(photos: Photos, args: Namespace) -> bool:
+    """Whether the run that is resumed or scored drew its training images from all of `photos`."""
+    path = getattr(args, "resume_from", None)
+    if args.mode == "eval":
+        path = checkpoint.find(args.checkpoint)
+    stored = checkpoint.load(path, verify=False).get("data", {}) if path else {}
+    if "training images" not in stored:
+        return False
+    held_out = len(photos) - stored["training images"]
+    return photos.without_pick(held_out).describe("training").items() <= stored.items()
 
 
 def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, log
@@ -54,6 +55,20 @@ def _position_table(grid: int, width: int) -> Tensor:
     return torch.cat([torch.zeros(1, width), table])
 
 
+def _resized_as_published(table: Tensor, rows: int, columns: int) -> Tensor:
+    """A position table [1, 1 + grid * grid, D] -> [1, 1 + rows * columns, D].
+
+    Unlike timm, the published code does not antialias, and adds 0.1 to each side of the new grid.
+    """
+    grid = math.isqrt(table.shape[1] - 1)
+    if rows == columns == grid:
+        return table
+    square = table[:, 1:].mT.unflatten(2, (grid, grid))  # [1, D, grid, grid]
+    scales = ((rows + 0.1) / grid, (columns + 0.1) / grid)
+    resized = F.interpolate(square, scale_factor=scales, mode="bicubic")  # [1, D, rows, columns]
+    return torch.cat([table[:, :1], resized.flatten(2).mT], dim=1)
+
+
 class ViT(nn.Module):
     """uint8 images [B, 3, H, W] -> patch tokens [B, rows * columns, width].
 
@@ -62,6 +77,7 @@ class ViT(nn.Module):
 
     mean: Tensor
     std: Tensor
+    _is_published = False
 
     def __init__(self, architecture: dict[str, int], drop_path_rate: float = 0.0) -> None:
         from timm.models.vision_transformer import VisionTransformer
@@ -80,8 +96,21 @@ class ViT(nn.Module):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens = self.net.forward_features((images - self.mean) / self.std)
+        encode = self._encode_as_published if self._is_published else self.net.forward_features
+        tokens = encode((images - self.mean) / self.std)
         return tokens[:, 1:]  # without the class token
+
+    def _encode_as_published(self, pixels: Tensor) -> Tensor:
+        net: Any = self.net
+        patches = net.patch_embed(pixels)  # [B, rows, columns, width]
+        batch, rows, columns, _ = patches.shape
+        tokens = torch.cat([net.cls_token.expand(batch, -1, -1), patches.flatten(1, 2)], dim=1)
+        tokens = tokens + _resized_as_published(net.pos_embed, rows, columns)
+        return net.norm(net.blocks(tokens))
+
+    def follow_published_code(self) -> None:
+        """At other image sizes, resize the position table as the published code does."""
+        self._is_published = True
 
     def use_checkpointing(self) -> None:
         self.net.set_grad_checkpointing()
@@ -90,6 +119,12 @@ class ViT(nn.Module):
 def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
     and the number of attention heads if it is known: no tensor's shape shows it."""
+    weights, heads, _ = _read_file(path)
+    return weights, heads
+
+
+def _read_file(path: Path) -> tuple[dict[str, Tensor], int | None, bool]:
+    """What `read_weights` returns, and whether the file is a published one."""
     saved = checkpoint.load(path)
     weights = checkpoint.weights_in(saved)
     for theirs, ours in _PUBLISHED_PREFIXES.items():
@@ -105,17 +140,19 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
         about = read_json(_description(path))
     match about:
         case {"architecture": {"num_heads": int(heads)}}:
-            return weights, heads
+            return weights, heads, False
     # Other ViTs, such as DINO's, have the same keys, but their class token's position is not zero.
     table = weights["backbone.net.pos_embed"]
-    return weights, None if table[0, 0].any() else _PUBLISHED_HEADS.get(table.shape[-1])
+    if table[0, 0].any():
+        return weights, None, False
+    return weights, _PUBLISHED_HEADS.get(table.shape[-1]), True
 
 
 def load_backbone(
     path: Path, momentum: bool = False, heads: int | None = None, build: Callable[..., ViT] = ViT
 ) -> ViT:
     """The online or momentum backbone of a file that `read_weights` takes, made by `build`."""
-    weights, known_heads = read_weights(path)
+    weights, known_heads, is_published = _read_file(path)
     weights = _below(weights, "momentum_backbone." if momentum else "backbone.")
     if not weights:
         raise UserError(f"--branch momentum: {path} holds one backbone only. Leave the flag out.")
@@ -132,6 +169,8 @@ def load_backbone(
         "num_heads": heads,
     }
     backbone = build(sizes)
+    if is_published:
+        backbone.follow_published_code()
 
     own = backbone.state_dict()
     for name in [name for name in weights if name not in own and not name.startswith("net.")]:

@@ -119,3 +119,22 @@ def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_p
     about = json.loads(save_backbone(backbone, path, {}).read_text())
     assert (about["mean"], about["std"]) == ([0.5] * 3, [0.229, 0.224, 0.225])
     torch.testing.assert_close(load_backbone(path, build=build).state_dict(), backbone.state_dict())
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (2, 2), (7, 5)])
+def test_only_a_published_file_resizes_positions_as_published(tmp_path, rows, columns):
+    ours = ViT(pc.architecture(tiny("--depth", 1))).eval()  # a grid of 4 x 4
+    images = torch.randint(256, (2, 3, 8 * rows, 8 * columns))
+    save_backbone(ours, tmp_path / "export.pth", {})
+    assert torch.equal(load_backbone(tmp_path / "export.pth").eval()(images), ours(images))
+    torch.save(ours.net.state_dict(), tmp_path / "published.pth")
+    published = load_backbone(tmp_path / "published.pth", heads=4).eval()
+
+    if (rows, columns) != (4, 4):  # cell i samples the table at (i + 0.5) / (cells + 0.1)
+        y, x = (2 * (torch.arange(cells) + 0.5) / (cells + 0.1) - 1 for cells in (rows, columns))
+        points = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)[None]
+        square = ours.net.pos_embed[:, 1:].mT.unflatten(2, (4, 4))
+        table = torch.nn.functional.grid_sample(square, points, "bicubic", "border", False)
+        ours.net.pos_embed.data = torch.cat([torch.zeros(1, 1, 64), table.flatten(2).mT], dim=1)
+        ours.net.patch_embed.grid_size = (rows, columns)
+    torch.testing.assert_close(published(images), ours(images), atol=1e-4, rtol=0)
