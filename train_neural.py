@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
@@ -27,7 +26,7 @@ from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import checks, data, interpretation, published, report, ridge
 from common.methods.neural import predict as prediction
-from common.methods.neural.augment import shift, smooth_resize
+from common.methods.neural.augment import clip_crop, shift, smooth_resize
 from common.methods.neural.feature_cache import cached_features
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.stimuli import Stimuli
@@ -125,8 +124,7 @@ class Images:
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         image = self.stimuli.read(index)
         if self.crop:
-            image = ImageOps.fit(image, (self.side, self.side), Image.Resampling.BICUBIC)
-            return {"image": to_tensor(image)}  # uint8 [3, S, S]
+            return {"image": to_tensor(clip_crop(image, self.side))}  # uint8 [3, S, S]
         return {"image": smooth_resize(to_tensor(image), self.side)}  # float32 [3, S, S], 0 to 255
 
 
@@ -256,7 +254,7 @@ def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) 
     with evaluating(tower, args):
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         # Change this key whenever you edit how an image is prepared, or the code of the tower.
-        key = digest(["smooth_resize", args.image_size, precision, tower.fingerprint()])
+        key = digest(["smooth_resize 2", args.image_size, precision, tower.fingerprint()])
         folder = cache_folder("features", args.cache_dir) / key
         loader = EvalLoader(Images(stimuli, args), args)
         return cached_features(folder, keys, tower.width, loader, compute)

@@ -48,6 +48,7 @@ MOVED = {
     "common.voxel_report": "common.methods.neural.report",
     "common.augment:shift": "common.methods.neural.augment",
     "common.augment:smooth_resize": "common.methods.neural.augment",
+    "common.data.arrays:read_array": "common.methods.neural.formats",
     "common.data.arrays:read_matrix": "common.methods.neural.matrices",
     "common.data.audio:crop_spectrograms": "common.methods.xkd.augment",
     "common.data.audio:draw_spectrogram_box": "common.methods.xkd.augment",

@@ -1,7 +1,5 @@
-"""NumPy files. Nothing in them is unpickled."""
+"""Writing NumPy files."""
 
-import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,28 +9,6 @@ from torch import Tensor
 
 from common._moved import keep_moved_names
 from common.data.files import write_atomically
-from common.data.limits import FILE_BYTES, too_large
-from common.errors import UserError
-
-
-def read_array(path: str | Path) -> np.ndarray:
-    """A .npy file, mapped and not yet read, or the one array in a .npz file."""
-    try:
-        loaded = np.load(path, mmap_mode="r")
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            if len(loaded.files) != 1:
-                raise UserError(f"{path} holds the arrays {loaded.files}. Save just one of them.")
-            if (size := loaded.zip.infolist()[0].file_size) > FILE_BYTES:
-                raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
-            return loaded[loaded.files[0]]
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(
-            f"{path} is damaged, or is not a NumPy array of numbers or text. Save it with np.save."
-        ) from error
 
 
 def write_array(path: Path, array: np.ndarray) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data import arrays, video
 from common.data import limits as _limits
+from common.data import video
 from common.data.images import list_images, read_image, read_size
 from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.errors import Unreadable, UserError
+from common.methods.neural import formats
 from common.methods.neural.formats import read_nifti
 from common.methods.tagger.label_files import read_records
 from tests.helpers import run
@@ -77,9 +78,9 @@ def test_packed_files_count_as_unpacked(tmp_path, monkeypatch):
         read_text(path, max_bytes=4999)
     np.savez_compressed(tmp_path / "a.npz", np.zeros(1000))
     assert zipfile.ZipFile(tmp_path / "a.npz").infolist()[0].compress_size < 1000
-    monkeypatch.setattr(arrays, "FILE_BYTES", 1000)
+    monkeypatch.setattr(formats, "FILE_BYTES", 1000)
     with pytest.raises(UserError, match=r"a\.npz.*too large"):
-        arrays.read_array(tmp_path / "a.npz")
+        formats.read_array(tmp_path / "a.npz")
 
 
 def test_folder_depth(tmp_path):

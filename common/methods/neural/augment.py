@@ -1,9 +1,10 @@
-"""The published shift and resize of images, on tensors."""
+"""The published shift, resize and crop of images."""
 
 import functools
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 
@@ -18,6 +19,17 @@ def shift(images: Tensor, offsets: Tensor) -> Tensor:
     sources = rows[:, :, None] * width + columns[:, None, :]  # [B, H, W], into a flat image
     sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)  # [B, C, H * W]
     return images.flatten(2).gather(2, sources).view(images.shape)
+
+
+def clip_crop(image: Image.Image, side: int) -> Image.Image:
+    """CLIP's two steps: a bicubic resize of the short side to `side`, then a centre crop.
+
+    One resize of the central square would sample other points, since each step rounds to pixels.
+    """
+    width, height = (side * length // min(image.size) for length in image.size)
+    image = image.resize((width, height), Image.Resampling.BICUBIC)
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    return image.crop((left, top, left + side, top + side))
 
 
 def smooth_resize(pixels: Tensor, side: int) -> Tensor:

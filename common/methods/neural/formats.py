@@ -1,14 +1,59 @@
-"""Arrays from HDF5, NIfTI and pickle files. No file can make this code run anything."""
+"""Arrays from NumPy, HDF5, NIfTI and pickle files. No file can make this code run anything."""
 
 import pickle
 import struct
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.data.limits import read_bytes
+from common.data.limits import FILE_BYTES, read_bytes, too_large
+from common.data.signatures import file_kind
 from common.errors import UserError, require
+
+_REMEDY = (
+    "Save the values with np.save: responses as an (images, voxels) .npy, "
+    "and ids, regions or ceilings as a .npy of one axis."
+)
+
+
+def is_numpy(path: str | Path) -> bool:
+    """Whether a file is NumPy's, and not text. One of any other format is refused by its name."""
+    kind = file_kind(path) if Path(path).is_file() else None  # a pipe can be read only once
+    if kind and "NumPy" not in kind:
+        raise UserError(f"{path} is {kind}, which cannot be read here. {_REMEDY}")
+    return bool(kind) or Path(path).suffix.lower() in (".npy", ".npz")
+
+
+def read_array(path: str | Path) -> np.ndarray:
+    """A .npy file, mapped and not yet read, or the one array in a .npz file."""
+    try:
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
+                raise ValueError("a zip file of another kind")
+            if len(loaded.files) != 1:
+                raise UserError(f"{path} holds the arrays {loaded.files}. Save just one of them.")
+            if (size := loaded.zip.infolist()[0].file_size) > FILE_BYTES:
+                raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
+            return loaded[loaded.files[0]]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        kind = file_kind(path)
+        if kind and "NumPy" not in kind:
+            problem = f"is {kind},"
+        elif "Python objects" in str(error) or "Object arrays" in str(error):
+            problem = "holds pickled Python objects, such as the dict that GLMsingle saves, and is"
+        else:
+            problem = "is damaged or gzipped, or is"
+        raise UserError(
+            f"{path} {problem} not a NumPy array of numbers or text. {_REMEDY}"
+        ) from error
 
 
 def open_hdf5(path: str | Path, flag: str) -> Any:
@@ -18,7 +63,9 @@ def open_hdf5(path: str | Path, flag: str) -> Any:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        raise UserError(f"{flag}: {path} is not a readable HDF5 file ({error})") from error
+        kind = file_kind(path)
+        reason = f"it is {kind}" if kind and "HDF5" not in kind else error
+        raise UserError(f"{flag}: {path} is not a readable HDF5 file ({reason})") from error
 
 
 def read_nifti(path: str | Path) -> np.ndarray:
@@ -27,7 +74,7 @@ def read_nifti(path: str | Path) -> np.ndarray:
     data = read_bytes(path)
     try:
         if data[344:347] != b"n+1":
-            raise ValueError("not a NIfTI-1 file")
+            raise ValueError(f"it is {file_kind(path) or 'of another format'}, not a NIfTI-1 file")
         order = "<" if struct.unpack_from("<i", data)[0] == 348 else ">"
         axes, *sizes = struct.unpack_from(order + "8h", data, 40)
         dtype = order + types[struct.unpack_from(order + "h", data, 70)[0]]

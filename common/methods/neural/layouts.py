@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from common import log
-from common.data.arrays import read_array
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
+from common.data.signatures import file_kind
 from common.errors import UserError, some
-from common.methods.neural.formats import read_pickle
+from common.methods.neural.formats import read_array, read_pickle
 from common.methods.neural.matrices import read_column, read_matrix
 
 HEMISPHERES = ("lh", "rh")
+_HELD_OUT = re.compile(r"(val|valid|validation|test|testing)[ _-]?(\d*|set|images)", re.I)
 
 
 @dataclass
@@ -85,6 +86,7 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
         if training or not args.val_images:
             files = (args.images, args.responses, args.stimulus_ids)
             recording.train = _plain_trials(*files, subject, ("--images", "--stimulus_ids"))
+            _warn_of_split_folders(recording.train, args.images)
         if args.val_images:
             files = (args.val_images, args.val_responses, args.val_stimulus_ids)
             recording.val = _plain_trials(*files, subject, ("--val_images", "--val_stimulus_ids"))
@@ -92,8 +94,9 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
             recording.regions = _plain_regions(args.regions[subject], recording.voxels)
         if args.noise_ceiling:
             path = args.noise_ceiling[subject]
+            cells = read_column(path, recording.voxels)
             try:
-                values = np.array(read_column(path), np.float64)
+                values = np.array([cell or "nan" for cell in cells], np.float64)
             except ValueError as error:
                 raise UserError(f"--noise_ceiling: {path}: {error}") from error
             recording.ceiling = _check_ceiling(values, recording.voxels, path)
@@ -107,13 +110,17 @@ def _plain_trials(
     """Match the rows of `files[subject]` to the images in `folder`."""
     images_flag, ids_flag = flag_names
     paths = list_images(folder, images_flag)
+    if Path(folder).is_file() and (kind := file_kind(folder)) not in (None, "an image"):
+        raise UserError(f"{images_flag}: {folder} is {kind}. Give a folder of image files.")
     source = files[subject]
-    responses, ids = read_matrix(source)
+    responses, ids = read_matrix(source, needs_names=not id_files)
     if id_files:
         if len(id_files) not in (1, len(files)):
             raise UserError(f"{ids_flag} takes one file, or one for each subject")
         source = id_files[subject] if len(id_files) > 1 else id_files[0]
         ids = read_column(source)
+        if "" in ids:
+            raise UserError(f"{ids_flag}: id {ids.index('') + 1} in {source} is blank")
         _check_rows(responses, files[subject], len(ids), f"stimulus ids in {source}")
 
     if ids is None:
@@ -137,8 +144,19 @@ def _plain_trials(
     return Trials([str(path) for path in found], responses)
 
 
+def _warn_of_split_folders(trials: Trials, root: str) -> None:
+    """The rows say which images are training data. A folder's name does not overrule them."""
+    parents = {Path(image).parent for image in trials.images}
+    folders = {name for parent in parents for name in parent.parts[len(Path(root).parts) :]}
+    if held_out := sorted(filter(_HELD_OUT.fullmatch, folders)):
+        log.warn(
+            f"--images: the images in {some(held_out)} below {root} count as training data too. "
+            "To keep them for scoring, give them as --val_images, with --val_responses."
+        )
+
+
 def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
-    labels = read_column(path)
+    labels = read_column(path, voxels)
     if len(labels) != voxels:
         raise UserError(
             f"--regions: {path} has {len(labels)} labels, for {voxels} voxels. "
@@ -146,7 +164,7 @@ def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
         )
     regions: dict[str, list[int]] = {}
     for voxel, label in enumerate(labels):
-        if label.lower() not in ("", "0", "-1", "none", "nan"):
+        if label.lower() not in ("", "0", "-1", "none", "nan", "n/a", "null", "false"):
             regions.setdefault(label, []).append(voxel)
     return regions
 

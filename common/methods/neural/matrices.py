@@ -1,40 +1,45 @@
-"""Response matrices, and columns of names or values, from NumPy and CSV files."""
+"""Response matrices, and columns of names or values, from NumPy and text files."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from common import log
-from common.data.arrays import read_array
-from common.data.tables import Row, read_table
+from common.data.tables import Row, read_table, read_text
 from common.errors import UserError
+from common.methods.neural.formats import is_numpy, read_array
 
 _NAME_HEADING = re.compile(
     r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco)?[ _]?(id|name|path)?s?", re.I
 )
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+_COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
 
 
-def read_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
-    """float32 [rows, columns] from a NumPy or CSV file, and the rows' names if a CSV has them."""
-    if Path(path).suffix.lower() not in (".npy", ".npz"):
-        return _read_csv_matrix(path)
+def read_matrix(path: str | Path, needs_names: bool = True) -> tuple[np.ndarray, list[str] | None]:
+    """float32 [rows, columns] from a NumPy or text file, and the rows' names if a table has them.
+
+    With `needs_names`, a column of names may have no blank.
+    """
+    if not is_numpy(path):
+        return _read_text_matrix(path, needs_names)
     array = read_array(path)
     if array.ndim not in (1, 2) or array.dtype.kind not in "fiub" or not array.size:
-        raise UserError(f"{path}: expected a matrix of numbers, not {array.dtype} {array.shape}")
+        raise UserError(
+            f"{path}: expected a matrix of numbers, (images, voxels), "
+            f"not {array.dtype} {array.shape}"
+        )
     return np.asarray(array, np.float32).reshape(len(array), -1), None
 
 
-def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
+def _read_text_matrix(path: str | Path, needs_names: bool) -> tuple[np.ndarray, list[str] | None]:
     """The header is optional, and so are a column of row numbers and then one of names."""
-    rows = read_table(path, is_matrix=True)
-    if len(rows) > 1 and re.fullmatch(r"(grand )?totals?:?|sum", rows[-1][1][0], re.I):
-        line, cells = rows.pop()
-        log.warn(f"{path}, line {line}: the {cells[0]!r} row is left out")
-    header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
+    rows = _read_rows(path)
+    header = rows.pop(0)[1] if rows and _is_header(rows[0][1]) else None
     if not rows:
         raise UserError(f"{path} holds no numbers")
     columns = list(zip(*(cells for _, cells in rows), strict=True))
@@ -51,6 +56,14 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             log.info(f"{path}: column {kept[0] + 1} numbers the rows, and is left out")
         elif is_titled or heading == "" or all(_number(cell) is None for cell in column):
             names = list(column)
+            if needs_names and "" in names:
+                where = (
+                    f"has no name in line {rows[names.index('')][0]}" if any(names) else "is empty"
+                )
+                raise UserError(
+                    f"{path}: column {kept[0] + 1} ({heading or 'untitled'}) {where}. "
+                    "Give each row's image there, or remove the column."
+                )
         else:
             break
         del kept[0]
@@ -75,6 +88,54 @@ def _read_csv_matrix(path: str | Path) -> tuple[np.ndarray, list[str] | None]:
             "image_id. If it is a voxel, save the matrix as .npy."
         )
     return matrix, names
+
+
+def _read_rows(path: str | Path) -> list[Row]:
+    """The header and the rows of values, without comments and what stands below the table."""
+    table = read_table(path, is_matrix=True)
+    rows = [(line, cells) for line, cells in table if not _COMMENT.match(cells[0])]
+    if rows and not any(any(cells[1:]) for _, cells in rows):
+        rows = _split_at_spaces(table, path) or rows
+    while len(rows) > 1 and _is_footer(rows[-1][1]):
+        line, cells = rows.pop()
+        log.warn(f"{path}, line {line}: the {cells[0]!r} row is left out")
+    return rows
+
+
+def _is_footer(cells: list[str]) -> bool:
+    is_lone_text = _number(cells[0]) is None and len(cells) > 1 and not any(cells[1:])
+    return is_lone_text or bool(re.fullmatch(r"(grand )?totals?:?|sum", cells[0], re.I))
+
+
+def _split_at_spaces(table: list[Row], path: str | Path) -> list[Row]:
+    """The rows of a table with spaces between its cells, as NumPy, MATLAB and R write it.
+
+    There are none if the file has a single column after all.
+    """
+    lines = [(line, cells[0].replace('"', "").split() or [""]) for line, cells in table]
+    uncommented = [(line, words) for line, words in lines if not _COMMENT.match(words[0])]
+    data = [(line, words) for line, words in uncommented if _number(words[-1]) is not None]
+    widths = Counter(len(words) for _, words in data)
+    width = max(widths, key=widths.__getitem__, default=1)
+    if width == 1:
+        return []
+
+    rows = []
+    for line, words in lines:
+        is_above = line < data[0][0]
+        if _COMMENT.match(words[0]):  # np.savetxt writes its header as a comment
+            if is_above and len(words) == width + 1 and _NAME_HEADING.fullmatch(words[1]):
+                rows.append((line, words[1:]))
+        elif line > data[-1][0] and all(_number(word) is None for word in words[:2]):
+            rows.append((line, [" ".join(words), ""]))  # a footer
+        elif len(words) == width:
+            rows.append((line, words))
+        elif not is_above or any(_number(word) is not None for word in words):  # else a title
+            raise UserError(
+                f"{path}, line {line}: {len(words)} values between spaces, but most lines have "
+                f"{width}. Write nan for a missing value, and # before a comment."
+            )
+    return rows
 
 
 def _check_commas(rows: list[Row], columns: list[int], path: str | Path) -> None:
@@ -124,15 +185,71 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def read_column(path: str | Path) -> list[str]:
-    """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3"."""
-    if Path(path).suffix.lower() in (".npy", ".npz"):
+def read_column(path: str | Path, count: int | None = None) -> list[str]:
+    """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3".
+
+    `count` is the number of values that is expected. It shows whether the first line is a heading,
+    and whether empty lines are values.
+    """
+    if is_numpy(path):
         table = np.asarray(read_array(path)).astype(str)
     else:
-        table = np.array([cells for _, cells in read_table(path)])
-        if _NAME_HEADING.fullmatch(table[0, 0]) or _VALUE_HEADING.fullmatch(table[0, 0]):
-            table = table[1:]
+        lines = [line.strip() for line in read_text(path).removesuffix("\n").split("\n")]
+        lines = [line for line in lines if not _COMMENT.match(line)]
+        has_cells = any(re.search(r"[,;|\t]", line) for line in lines)
+        table = _read_cells(path) if has_cells else np.array(_line_values(lines, count, path))
     if table.squeeze().ndim > 1:
         hint = ". If 0,5 means 0.5, write it so." if table.shape[1] == 2 else ""
         raise UserError(f"{path}: expected one column, not a table of shape {table.shape}{hint}")
-    return [re.sub(r"^(-?\d+)\.0*$", r"\1", value) for value in table.ravel().tolist()]
+    return [_without_decimals(value) for value in table.ravel().tolist()]
+
+
+def _line_values(lines: list[str], count: int | None, path: str | Path) -> list[str]:
+    """A line of "" is a blank value, as pandas writes it. An empty line is one if `count` fits."""
+    filled = [line for line in lines if line]
+    if not filled:
+        raise UserError(f"{path} is empty")
+    first = _unquoted(filled[0])
+    is_unique = filled.count(filled[0]) == 1
+    # pandas titles a nameless column 0. Where a blank marks "none", a lone 0 is no value.
+    has_heading = _is_heading(first) or (first == "0" and is_unique and '""' in filled)
+    may_have_heading = not has_heading and (first == "0" or (is_unique and _number(first) is None))
+    if has_heading:
+        lines = lines[lines.index(filled.pop(0)) + 1 :]
+
+    if may_have_heading and count == len(lines) - 1 and lines[0]:
+        if count != len(filled):
+            log.warn(f"{path} has one line too many, so {first!r} is taken for its heading")
+            return [_unquoted(line) for line in lines[1:]]
+        if lines[-1]:
+            log.warn(
+                f"{path}: {first!r} is read as a value, and the empty line is skipped. If they "
+                "are a heading and a blank value, remove the heading."
+            )
+    return [_unquoted(line) for line in (lines if count == len(lines) else filled)]
+
+
+def _read_cells(path: str | Path) -> np.ndarray:
+    """A table's cells, without a heading, blank columns and a first column of row numbers."""
+    rows = [cells for _, cells in read_table(path, is_matrix=True)]
+    table = np.array([cells for cells in rows if not _COMMENT.match(cells[0])])
+    table = table[:, (table != "").any(0)]
+    for body in (table, table[1:]):
+        if body.shape[1] == 2 and len(body) > 2 and _counts_up(body[:, 0].tolist()):
+            return body[:, 1]
+    return table[1:] if _is_heading(table[0, 0]) else table
+
+
+def _is_heading(cell: str) -> bool:
+    return bool(_NAME_HEADING.fullmatch(cell) or _VALUE_HEADING.fullmatch(cell))
+
+
+def _unquoted(line: str) -> str:
+    is_quoted = len(line) > 1 and line[0] == line[-1] == '"'
+    return line[1:-1].replace('""', '"').strip() if is_quoted else line
+
+
+def _without_decimals(value: str) -> str:
+    if re.fullmatch(r"-?\d\.\d+e\+\d+", value):  # as np.savetxt writes even whole numbers
+        value = str(float(value))
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", value)

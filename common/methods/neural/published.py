@@ -2,6 +2,7 @@
 
 import math
 import re
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,13 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
         if not found:
             raise UserError(f"--backbone: {path} holds none of {', '.join(_FILE_NAMES)}")
         path = found[0]
+    if _is_torchscript(path):
+        raise UserError(
+            f"--backbone: {path} is a TorchScript archive, as OpenAI's CLIP downloads are. It "
+            "holds code, so it is not loaded. Give timm's name for the model or, if you trust the "
+            f"file, save its weights: torch.save(torch.jit.load({str(path)!r}, 'cpu')"
+            ".state_dict(), 'clip.pt')"
+        )
     state = checkpoint.weights_in(checkpoint.load(path))
     try:
         weights = _timm_layout(state)
@@ -137,6 +145,13 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
             f"--backbone: {path} does not hold a CLIP ViT with its projection (no {error})"
         ) from error
     return options, weights
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(checkpoint.find(path)) as archive:  # `find` refuses a damaged one
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def _read_config(folder: Path) -> tuple[int | None, bool]:
