@@ -1,5 +1,6 @@
 """Images of more than 8 bits a value, whose files seldom say which value is white."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ def to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
     if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
         bits = 16
     if image.mode.startswith("I") or image.mode == "F":
+        _mend_byte_order(image)
         values = np.array(image, np.float32)[:, :, None]  # [H, W, 1]
+    elif image.mode == "L" and tags.get(ExifTags.Base.SampleFormat) == (2,):  # signed bytes
+        values = np.array(image).view(np.int8).astype(np.float32)[:, :, None]
     elif image.mode in ("RGB", "RGBA") and _has_16_bits(image, tags):
         high_bytes = _decode_bytes(path, swap=False)
         if not bits and high_bytes[:, :, :3].max() >= 64:  # over 14 bits, so this is all we need
@@ -88,6 +92,14 @@ def _guessed_range(
     return 0, white
 
 
+def _mend_byte_order(image: Any) -> None:
+    """libtiff unpacks to the machine's order. Pillow forgets that for signed numbers and floats."""
+    if image.tile[0].codec_name == "libtiff":
+        layout, *others = image.tile[0].args
+        native = re.sub(r"B(?=[SF]$)", "N", layout)
+        image.tile = [image.tile[0]._replace(args=(native, *others))]
+
+
 def _has_16_bits(image: Any, tags: dict[int, Any]) -> bool:
     if image.format == "PNG":
         return image.tile[0].args.endswith(";16B")
@@ -97,7 +109,7 @@ def _has_16_bits(image: Any, tags: dict[int, Any]) -> bool:
 def _decode_bytes(path: str | Path, swap: bool) -> np.ndarray:
     """Pillow keeps the high byte of a colour. Told the other byte order, it keeps the low one."""
     image: Any
-    with Image.open(path) as image:
+    with open(path, "rb") as file, Image.open(file) as image:
         is_big = image.format == "PNG" or image.tag_v2.prefix == b"MM"
         if image.tile[0].codec_name == "libtiff":
             is_big = sys.byteorder == "big"

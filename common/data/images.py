@@ -52,7 +52,8 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         if (size := os.path.getsize(path)) > FILE_BYTES:
             raise ValueError(too_large(size, FILE_BYTES))
-        with Image.open(path) as image:
+        # Given a path, Pillow would map the file, which scrambles a TIFF with a quarter turn.
+        with open(path, "rb") as file, Image.open(file) as image:
             yield image
     except Image.DecompressionBombError as error:
         raise Unreadable(path, f"it is over the limit of {IMAGE_PIXELS:,} pixels") from error

@@ -82,14 +82,20 @@ def write_png(path, values, before=b"", after=b""):
 
 
 def write_tiff(path, values, order, packed, planar):
-    """16-bit RGB, which Pillow cannot write."""
+    """16-bit RGB or signed grey `values` [H, W, bands], which Pillow cannot write."""
+    bands = values.shape[2]
     planes = values.transpose(2, 0, 1) if planar else [values]
     strips = [plane.astype(order + "u2").tobytes() for plane in planes]
     strips = [zlib.compress(strip) if packed else strip for strip in strips]
     sizes = [len(strip) for strip in strips]
-    tags = {256: [values.shape[1]], 257: [len(values)], 258: [16] * 3, 259: [8 if packed else 1]}
-    tags |= {262: [2], 273: 8 + np.cumsum([0, *sizes[:-1]]), 277: [3], 278: [len(values)]}
-    tags |= {279: sizes, 284: [1 + planar]}
+    tags = {
+        256: [values.shape[1]],
+        257: [len(values)],
+        258: [16] * bands,
+        259: [8 if packed else 1],
+    }
+    tags |= {262: [2 if bands == 3 else 1], 273: 8 + np.cumsum([0, *sizes[:-1]]), 277: [bands]}
+    tags |= {278: [len(values)], 279: sizes, 284: [1 + planar], 339: [1 if bands == 3 else 2]}
     data, entries = b"".join(strips), b""
     for tag, numbers in tags.items():
         field = struct.pack(f"{order}{len(numbers)}H", *numbers)
@@ -128,6 +134,26 @@ def test_a_png_of_any_depth_fills_the_range(tmp_path, warnings, bits, bands):
 def test_16_bit_colour_tiffs(tmp_path, warnings, bits, order, packed, planar):
     path = write_tiff(tmp_path / "a.tif", scaled(bits), order, packed, planar)
     assert (np.asarray(read_image(path)) == LEVELS).all()
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("packed", [False, True])
+def test_signed_16_bit_tiffs(tmp_path, warnings, order, packed):
+    values = np.array([[[-1000], [600], [3000]]])
+    assert greys(write_tiff(tmp_path / "a.tif", values, order, packed, False)) == [0, 102, 255]
+
+
+def test_signed_bytes(tmp_path, warnings):
+    values = np.array([[-100, -20, 100]], np.int8).view(np.uint8)
+    Image.fromarray(values).save(tmp_path / "a.tif", tiffinfo={339: 2})
+    assert greys(tmp_path / "a.tif") == [0, 102, 255]
+
+
+@pytest.mark.parametrize("values", [LEVELS.astype(np.uint8), scaled(16)], ids=["8", "16"])
+def test_a_grey_tiff_with_a_quarter_turn(tmp_path, values):
+    Image.fromarray(values[:, :, 0]).save(path := tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    assert np.array_equal(read_image(path).getchannel(0), np.rot90(LEVELS[:, :, 0], -1))
+    assert read_size(path) == (4, 6)
 
 
 def test_a_stated_depth_is_honoured(tmp_path, warnings):
