@@ -194,9 +194,14 @@ def read_column(path: str | Path, count: int | None = None) -> list[str]:
     if is_numpy(path):
         table = np.asarray(read_array(path)).astype(str)
     else:
-        lines = [line.strip() for line in read_text(path).removesuffix("\n").split("\n")]
+        text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
+        lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
+        for mark in ",;":  # blank columns at either side
+            if all(line.startswith(mark) for line in lines if line):
+                lines = [line.lstrip(mark + " ") for line in lines]
+            lines = [line.rstrip(mark + " ") for line in lines]
         lines = [line for line in lines if not _COMMENT.match(line)]
-        has_cells = any(re.search(r"[,;|\t]", line) for line in lines)
+        has_cells = re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", "\n".join(lines)))
         table = _read_cells(path) if has_cells else np.array(_line_values(lines, count, path))
     if table.squeeze().ndim > 1:
         hint = ". If 0,5 means 0.5, write it so." if table.shape[1] == 2 else ""

@@ -75,6 +75,7 @@ def test_gaps_are_refused(write, text, message):
     ("text", "warns"),
     [
         ('0\nV1\nV1\n""\nV4\n', False),
+        ('sep=,\n0,\nV1,\nV1,\n"",\nV4,\n', False),
         ("roi\nV1\nV1\n\nV4\n", False),
         ("# from the atlas\nV1\nV1\n\nV4\n", False),
         (",0\n0,V1\n1,V1\n2,\n3,V4\n", False),
