@@ -128,6 +128,8 @@ def _check_unchanged(args: Namespace, stored: dict[str, Any], files: dict[str, A
     changes = []
     for name, value in _settings(args).items():
         old = stored.get(name, value)
+        if name not in stored and name in args._flags.chosen:
+            log.warn(f"--{name} is newer than {where}, and applies from here on")
         if args._flags.kinds[name] != "fixed" or _plain(value) == _plain(old):
             continue
         if name in ("epochs", "iters") and value > old:

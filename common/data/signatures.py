@@ -13,7 +13,7 @@ _KINDS = {
     rb"MATLAB \d": "a MATLAB file",
     rb"\x89HDF": "an HDF5 file",
     rb".{128}DICM": "a DICOM file",
-    rb"PAR1": "a Parquet table",
+    rb"PAR1\x15": "a Parquet table",
     rb"ARROW1": "an Arrow table",
     rb"SQLite format": "an SQLite database",
     rb"\x80[\x02-\x05]": "a Python pickle",
