@@ -17,6 +17,7 @@ from charset_normalizer import from_bytes
 from common import log
 from common.data.files import write_text
 from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
+from common.data.signatures import file_kind
 from common.errors import UserError, refuse_if
 
 Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
@@ -39,7 +40,11 @@ def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
     encodings = ["utf_16_le", "utf_16_be"] if b"\0" in data[:2] else ["utf_8", "utf_16", "cp1252"]
     readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf)
     reading = min(readings, key=lambda each: (len(str(each)), str(each)), default=None)
-    if reading is None or "\0" in str(reading):
+    is_binary = reading is None or "\0" in str(reading)
+    if is_binary or data.lstrip().startswith((b"<", b"%PDF", b"version https:")):
+        kind = Path(path).is_file() and file_kind(path)  # a pipe cannot be read again
+        refuse_if(kind, f"{path} is not a text file of data: it is {kind}")
+    if reading is None or is_binary:
         raise UserError(f"{path} is not a text file that we can read. Save it as UTF-8.")
     if reading.encoding == "cp1252":  # nearly any bytes are valid in it, so it is a guess
         as_utf8 = data.decode(errors="replace")
@@ -105,13 +110,14 @@ def read_yaml(path: str | Path) -> Any:
     return content
 
 
-def read_table(path: str | Path, is_matrix: bool = False) -> list[Row]:
+def read_table(path: str | Path, is_matrix: bool = False, text: str | None = None) -> list[Row]:
     """The rows of a CSV or TSV file, from the header on, padded to the header's width.
 
     The separator is detected. Blank rows and columns, and titles above the header, are left out.
     A matrix keeps its blank columns, and a comma between its semicolons belongs to a number.
+    `text` is the file's, if it has been read already.
     """
-    text = read_text(path)
+    text = read_text(path) if text is None else text
     if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
         separator = declared[1]
         text = text[declared.end() - 1 :]
