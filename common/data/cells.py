@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from common.data.tables import Row, heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
 
 _CALL = r"(?:np\.\w+|array|tensor|list|set|frozenset)\("  # only wraps a value
-_START = re.compile(rf"[\[({{]|{_CALL}")
+_START = re.compile(rf"[\[{{]|\((?!\d+\)$)|{_CALL}")  # (9) is no tuple
 _TOKEN = re.compile(
     r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*"|"""  # quoted text
     rf"""(?:dtype|shape)=(?:\(.*?\)|[^,)]+)|{_CALL}|[^\s,:()\[\]{{}}]+|[^\s,]"""
 )
 _WORDS = {"true": True, "false": False} | dict.fromkeys(["none", "null", "nan", "<na>"])
+_JSON = json.JSONDecoder(parse_constant=lambda _: None)
 _NEXT_VALUE = re.compile(r"[^\s,]")
 
 
@@ -27,6 +29,9 @@ def parse_cell(text: str, place: str = "a cell") -> Any:
     """
     if not _START.match(text):
         return text
+    with suppress(ValueError, RecursionError):  # most are JSON but for their quotes: far faster
+        as_json = text if '"' in text or "\\" in text else text.replace("'", '"')
+        return _JSON.decode(as_json)
     tokens = _TOKEN.findall(text)
     try:
         (value,) = _items(tokens[::-1], None)
@@ -70,25 +75,24 @@ def _scalar(token: str) -> Any:
     return int(token) if token.lstrip("-").isdigit() else float(token)
 
 
-def read_rows(path: str | Path) -> list[Row]:
+def read_rows(path: str | Path, text: str | None = None) -> list[Row]:
     """`read_table`, also for JSON Lines and a JSON list of objects, whose keys are the header.
 
     Values other than text are given as JSON, for `parse_cell`. A null is a blank cell.
     """
-    text = read_text(path).rstrip()
+    text = (read_text(path) if text is None else text).rstrip()
     if not re.match(r'\s*(\{\s*["}]|\[\s*[\[{"\]])', text):
         return read_table(path, text=text)
     if text.lstrip().startswith("["):
         refuse_if(not text.endswith("]"), f"{path}: not valid JSON (its list is never closed)")
         text = text[:-1].replace("[", " ", 1)
-    decoder = json.JSONDecoder()
     objects = []
     line, start, end = 1, 0, 0
     while found := _NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _JSON.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {line}: not valid JSON ({error})") from error
         if not isinstance(value, dict):

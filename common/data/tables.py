@@ -61,9 +61,9 @@ def read_lines(path: str | Path, max_bytes: int = FILE_BYTES) -> list[str]:
     return [line.strip() for line in read_text(path, max_bytes).split("\n") if line.strip()]
 
 
-def read_json(path: str | Path) -> Any:
+def read_json(path: str | Path, text: str | None = None) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path) if text is None else text)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
     except RecursionError as error:

@@ -35,7 +35,7 @@ def test_numbers_and_missing_values():
 @pytest.mark.parametrize(
     "text",
     ["", "a, b", "(laughs) a dog", "[a, b]", "[1] [2]", "['a'", "[...]", "[2020-01-01]", "[" * 5000]
-    + ["[open('a')]", "[1_000]", "(^_^)", "{'a': }", "[']"],
+    + ["[open('a')]", "[1_000]", "(^_^)", "(9)", "{'a': }", "[']"],
     ids=lambda text: text[:20],
 )
 def test_other_text_stays_text(text):

@@ -15,7 +15,7 @@ from common.errors import UserError, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
 from common.methods.tagger.label_files import Record, read_records
-from common.methods.tagger.labels import Labels, build_vocabulary, read_vocabulary
+from common.methods.tagger.labels import Labels, build_vocabulary, number_classes, read_vocabulary
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -25,7 +25,10 @@ def add_data_flags(parser: Parser) -> None:
     add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
     add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
     add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
-    add("--tag_separator", None, "the mark between the tags in a CSV cell; by default, detected")
+    add("--path_column", None, "the label file's column of images; by default, detected")
+    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
+    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
+    add("--min_confidence", None, "least score of a label that has one", type=flags.share)
     add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
     add = parser.group("data", modes=["train"])
     add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
@@ -45,9 +48,9 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
     """Training and validation labels, over `tags`, --class_map or else the training tags."""
     # For the run to store. Parsing is too early: the checkpoint to continue is not yet known.
     args.hold_out_by = _hold_out_rule(args)
-    train, val, (train_source, val_source) = _read_both(args)
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
+    train, val, (train_source, val_source) = _read_both(args, tags or ())
     if tags is None:
         # Class indices, unlike names, count in the validation set too.
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
@@ -55,7 +58,7 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
         tags = build_vocabulary(records, args.min_count, args.num_classes)
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
-    labels = Labels(train, tags, train_source), Labels(val, tags, val_source)
+    labels = _labels(args, train, tags, train_source), _labels(args, val, tags, val_source)
     log.info(f"{len(train)} training images, {len(val)} validation images, {len(tags)} tags")
     return labels
 
@@ -67,16 +70,24 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
         if {"imgs_train", "label_train"} & args.given:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
-        _, val, (_, source) = _read_both(args)
-        return Labels(val, tags, source)
+        _, val, (_, source) = _read_both(args, tags)
+        return _labels(args, val, tags, source)
 
     images, labels = args.imgs_val, args.label_val
     if images and "imgs_val" in args.given and "label_val" not in args.given:
         labels = None  # the run's label file describes other images
-    return Labels(_read(args, images, labels, "val", tags), tags, str(labels or images))
+    return _labels(args, _read(args, images, labels, "val", tags), tags, str(labels or images))
 
 
-def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, str]]:
+def _labels(args: Namespace, records: list[Record], tags: Sequence[str], source: str) -> Labels:
+    if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
+        number_classes(records, tags, source)
+    return Labels(records, tags, source)
+
+
+def _read_both(
+    args: Namespace, tags: Sequence[str] = ()
+) -> tuple[list[Record], list[Record], tuple[str, str]]:
     """The training records, the validation records, and what messages call the two."""
     images, labels = args.imgs_train, args.label_train
     val_images, val_labels = args.imgs_val, args.label_val
@@ -87,7 +98,8 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
         folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
     source = labels or images
-    records = _read(args, images, labels, "train")
+    listed = tags if args.class_map else ()
+    records = _read(args, images, labels, "train", listed)
     train = [record for record in records if record.split in (None, "train")]
     val = [record for record in records if record.split == "val"]
     if not train:
@@ -95,7 +107,7 @@ def _read_both(args: Namespace) -> tuple[list[Record], list[Record], tuple[str, 
 
     if val_images or val_labels:
         known = {str(tag) for record in train for tag in record.tags}
-        val = _read(args, val_images, val_labels, "val", sorted(known))
+        val = _read(args, val_images, val_labels, "val", sorted({*known, *listed}))
         trained_on = {record.path for record in train}
         if both := [record.name for record in val if record.path in trained_on]:
             log.warn(f"{len(both)} validation images are training images too: {some(both)}")
@@ -111,14 +123,24 @@ def _read(
     args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
 ) -> list[Record]:
     """The records that have their files."""
+    # The flags describe the training labels, unless they are typed for this evaluation.
+    typed = args.given if args.mode == "eval" else set()
+    for_other_file = role == "val" and not {"path_column", "tag_column", "min_confidence"} & typed
+    separator = args.tag_separator
+    if not labels and (args.label_train or args.label_val) and "tag_separator" not in typed:
+        separator = None  # it is the table's, and these are sidecars
     records = read_records(
         images,
         labels,
         flags=("--imgs_val", "--label_val") if role == "val" else ("--imgs_train", "--label_train"),
         sidecar_suffix=args.sidecar_suffix,
-        separator=args.tag_separator,
+        separator=separator,
         known_tags=known,
         fallback_folders=[args.imgs_train or "."],
+        path_column=getattr(args, "path_column", None),  # a script may have data flags of its own
+        tag_columns=getattr(args, "tag_column", None) or (),
+        min_confidence=getattr(args, "min_confidence", None),
+        for_other_file=for_other_file,
     )
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"

@@ -1,44 +1,37 @@
-"""Reading tags from sidecars, CSV, COCO instances JSON and ML-Danbooru's JSON."""
+"""Reading tags from sidecars, tables, COCO instances JSON and ML-Danbooru's JSON."""
 
-import functools
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from common import log
+from common.data.cells import read_rows
 from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
 from common.data.locate import locate
-from common.data.tables import Row, heading_key, read_json, read_table, read_text
+from common.data.tables import Row, read_json, read_text
 from common.errors import UserError, some
+from common.methods.tagger.label_tables import LabelTable, is_image_name
+from common.methods.tagger.plausibility import warn_if_implausible
+from common.methods.tagger.tag_cells import Options, TagCells, clean_tags, tag_key
+from common.report import show_reading
 
-_DISTINCT_TAGS = 2**20  # to cache, since a million images repeat a few thousand tags
-_PATH_COLUMN = r"(image|img|file|photo|picture)?(path|name|file|id)?s?"
-_TAG_COLUMN = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
-_SPLIT_COLUMN = r"split(name)?|set|subset|partition"
-_BITS, _BOOLEANS = {"0", "0.0", "1", "1.0", ""}, {"false", "true", ""}
-_YES = {"1", "1.0", "true"}
-_SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
-_SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+_YOLO_LINE = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")  # a class, then a shape
 
 
 @dataclass(slots=True)
 class Record:
-    """One image. Its tags are names, or class indices in the published JSON."""
+    """One image. Its tags are names, or indices into the vocabulary."""
 
     name: str  # as the label file spells it
     path: str | None  # None when the image, or its sidecar, is missing
     tags: Sequence[str | int]
     split: str | None = None
-
-
-@functools.lru_cache(_DISTINCT_TAGS)
-def tag_key(tag: str) -> str:
-    """Spellings with one key are one tag: `Red_Car` is `red car`."""
-    return " ".join(tag.replace("_", " ").casefold().split()) or tag
 
 
 def read_records(
@@ -49,27 +42,90 @@ def read_records(
     separator: str | None = None,
     known_tags: Collection[str] = (),
     fallback_folders: Sequence[str] = (),
+    path_column: str | None = None,
+    tag_columns: Sequence[str] = (),
+    min_confidence: float | None = None,
+    for_other_file: bool = False,
 ) -> list[Record]:
     """Detect the format and read it. With no label file, tags come from sidecars.
 
     With no `images`, those of a label file are sought beside it and in `fallback_folders`.
+    With `for_other_file`, columns that this file lacks are detected instead.
     """
     if images and not Path(images).is_dir():
         raise UserError(f"{flags[0]}: {images} is not a folder")
+    options = Options(
+        separator, known_tags, path_column, tag_columns, min_confidence, for_other_file
+    )
     if labels is None:
         assert images
-        return _from_sidecars(images, flags, sidecar_suffix)
-    file = Path(labels)
-    if not file.is_file():
-        raise UserError(f"{flags[1]}: {file} is not a file. For sidecars, give only {flags[0]}.")
-    if file.suffix.lower() != ".json":
-        records = _from_table(file, separator, known_tags)
-    elif isinstance(content := read_json(file), list):
-        records = _from_published(file, content)
+        source = f"{images} (its {sidecar_suffix} files)"
+        records, notes = _from_sidecars(images, flags, sidecar_suffix, options)
     else:
-        records = _from_coco(file, content)
-    if not records:
-        raise UserError(f"{flags[1]}: {file} lists no images")
+        source = labels
+        file = Path(labels)
+        if not file.is_file():
+            raise UserError(
+                f"{flags[1]}: {file} is not a file. For sidecars, give only {flags[0]}."
+            )
+        records, notes = _from_file(file, options)
+        if not records:
+            raise UserError(f"{flags[1]}: {file} lists no images")
+        records = _located(records, file, images, flags, fallback_folders)
+    found = [record for record in records if record.path]
+    first = [
+        f"{record.path}: {some(map(repr, record.tags), 8) or 'no tags'}" for record in found[:3]
+    ]
+    untagged = f"{sum(not record.tags for record in found)} of {len(found)} images have no tags"
+    show_reading(f"How {source} was read", [*first, *notes, untagged])
+    warn_if_implausible(source, [record.tags for record in found], known_tags)
+    return records
+
+
+def _from_file(file: Path, options: Options) -> tuple[list[Record], list[str]]:
+    """The records of a label file, which is known by its content, and notes on how it was read."""
+    text = read_text(file)
+    start = text[:1_000_000]
+    is_one_value = re.match(r'\s*(\{\s*"|\[\s*[\[\]])', start) and not re.search(r"}\s*\n{", start)
+    if not is_one_value:
+        return _from_table(file, read_rows(file, text), options)
+    content = read_json(file, text)
+    if isinstance(content, dict) and all(map(is_image_name, content)):  # {"a.png": ["sky"]}
+        cells = [[name, x if isinstance(x, str) else json.dumps(x)] for name, x in content.items()]
+        return _from_table(file, [(1, row) for row in [["image", "tags"], *cells]], options)
+    if isinstance(content, dict) and not {"images", "annotations"} & content.keys():
+        return _from_table(file, read_rows(file, text), options)  # JSON Lines, with one line
+    given = {
+        "--path_column": options.path_column,
+        "--tag_column": options.tag_columns or None,
+        "--min_confidence": options.min_confidence,
+    }
+    _note_idle(file, given, options)
+    if isinstance(content, list):
+        return _from_published(file, content), ["ML-Danbooru's JSON"]
+    return _from_coco(file, content), ["COCO instances JSON"]
+
+
+def _note_idle(source: str | Path, given: dict[str, Any], options: Options) -> None:
+    idle = [flag for flag, value in given.items() if value is not None]
+    if idle and not options.for_other_file:
+        log.warn(f"{source} is no table, so {some(idle)} has no effect on it")
+
+
+def _from_table(file: Path, rows: list[Row], options: Options) -> tuple[list[Record], list[str]]:
+    table = LabelTable(file, rows, options)
+    columns = zip(table.names, table.tags, table.splits, strict=True)
+    return [Record(name, None, tags, split) for name, tags, split in columns], table.notes
+
+
+def _located(
+    records: list[Record],
+    file: Path,
+    images: str | None,
+    flags: tuple[str, str],
+    fallback_folders: Sequence[str],
+) -> list[Record]:
+    """One record for each image, with its path."""
     names = [record.name for record in records]
     paths = locate(names, [Path(images)], IMAGE_SUFFIXES) if images else []
     if not any(paths):
@@ -79,7 +135,8 @@ def read_records(
         if not any(paths):
             raise UserError(
                 f"none of the {len(names)} images in {file} (the first is {names[0]}) is in "
-                f"{images or file.parent}. Point {flags[0]} at their folder."
+                f"{images or file.parent}. Point {flags[0]} at their folder, or "
+                "--path_column at their names."
             )
         if images:
             example = next(path for path in paths if path)
@@ -122,35 +179,55 @@ def _sidecar(image: Path, suffix: str) -> Path:
 
 
 def _read_sidecar(path: Path) -> list[str]:
-    tags = _clean(re.split("[,\n\N{FULLWIDTH COMMA}]", read_text(path, NOTE_BYTES)))
-    if len(tags) == 1 and re.search(r"\w; ?\w", tags[0]):
-        log.warn_once("separator", f"{path}: {tags[0]!r} is one tag. Put commas between tags.")
-    return tags
+    return clean_tags(re.split("[,\n\N{FULLWIDTH COMMA}]", read_text(path, NOTE_BYTES)))
 
 
-def _clean(tags: Sequence[str]) -> list[str]:
-    return list(filter(None, map(_unescaped, tags)))
-
-
-@functools.lru_cache(_DISTINCT_TAGS)
-def _unescaped(tag: str) -> str:
-    return " ".join(re.sub(r"\\([()])", r"\1", tag).split())
-
-
-def _from_sidecars(folder: str, flags: tuple[str, str], suffix: str) -> list[Record]:
+def _from_sidecars(
+    folder: str, flags: tuple[str, str], suffix: str, options: Options
+) -> tuple[list[Record], list[str]]:
     records = []
+    sidecars = []
     for image in list_images(folder, flags[0]):
         sidecar = _sidecar(image, suffix)
         if sidecar.exists():
-            records.append(Record(str(image), str(image), _read_sidecar(sidecar)))
+            records.append(Record(str(image), str(image), []))
+            sidecars.append(str(sidecar))
         else:
             records.append(Record(str(sidecar), None, []))
-    if not any(record.path for record in records):
+    if not sidecars:
         raise UserError(
             f"{flags[0]}: no image in {folder} has a {suffix} file of tags beside it. "
-            f"Write those, or name a CSV or JSON file with {flags[1]}."
+            f"Write those, give --sidecar_suffix, or name a CSV or JSON file with {flags[1]}."
         )
-    return records
+    given = {"--path_column": options.path_column, "--tag_column": options.tag_columns or None}
+    _note_idle(folder, given, options)
+
+    texts = [read_text(sidecar, NOTE_BYTES).strip() for sidecar in sidecars]
+    notes = [f"{texts.count('')} blank sidecars of {len(texts)}"]
+    lines = (line for text in texts for line in text.split("\n") if line)
+    tags: Sequence[Sequence[str | int]]
+    if any("." in text for text in texts) and all(map(_YOLO_LINE.fullmatch, lines)):
+        tags = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts]
+        notes.append("YOLO boxes, whose class ids are the tags")
+    elif suffix.lower() == ".xml":
+        tags = [_voc_objects(*pair) for pair in zip(sidecars, texts, strict=True)]
+    else:
+        cells = TagCells(folder, sidecars.__getitem__, options)
+        also_at = "\n" if options.separator else "\n,\N{FULLWIDTH COMMA}"
+        tags = cells.finish(cells.read(texts, "if sure", also_at))
+    for record, row in zip((record for record in records if record.path), tags, strict=True):
+        record.tags = row
+    return records, notes
+
+
+def _voc_objects(sidecar: str, text: str) -> list[str]:
+    try:
+        root = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise UserError(f"{sidecar} is not valid XML ({error})") from error
+    if root.tag != "annotation":
+        raise UserError(f"{sidecar} is not Pascal VOC's XML, which starts with <annotation>")
+    return clean_tags([name.text or "" for name in root.findall("object/name")])
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -179,15 +256,18 @@ def _from_coco(file: Path, content: Any) -> list[Record]:
             content[key] for key in ("categories", "images", "annotations")
         )
         place = "categories"
-        names = {category["id"]: _clean([category["name"]])[0] for category in categories}
+        names = {
+            _coco_id(category["id"]): clean_tags([category["name"]])[0] for category in categories
+        }
         place = "images"
-        tags: dict[Any, list[str]] = {image["id"]: [] for image in images}
-        records = [Record(str(image["file_name"]), None, tags[image["id"]]) for image in images]
+        tags: dict[Any, list[str]] = {_coco_id(image["id"]): [] for image in images}
+        records = [Record(str(x["file_name"]), None, tags[_coco_id(x["id"])]) for x in images]
         if len(tags) < len({record.name for record in records}):
             raise UserError(f"{file}, images: several files have one id, which mixes their tags")
         for number, annotation in enumerate(annotations, 1):
             place = f"annotation {number}"
-            tags[annotation["image_id"]].append(names[annotation["category_id"]])
+            name = names[_coco_id(annotation["category_id"])]
+            tags[_coco_id(annotation["image_id"])].append(name)
     except (LookupError, TypeError) as error:
         problem = (
             f"no key or id {error}" if isinstance(error, KeyError) else "an empty or wrong value"
@@ -196,97 +276,7 @@ def _from_coco(file: Path, content: Any) -> list[Record]:
     return records
 
 
-def _from_table(file: Path, separator: str | None, known_tags: Collection[str]) -> list[Record]:
-    rows = read_table(file)
-    header_line, header = rows[0]
-    if len(header) < 2:
-        raise UserError(f"{file}, line {header_line}: expected two columns, as in 'path,tags'")
-    if any(map(_is_image_name, header)):
-        header = [""] * len(header)  # there is none
-    else:
-        rows = rows[1:]
-    titles = [heading_key(title) for title in header]
-
-    def titled(pattern: str, among: Sequence[int]) -> list[int]:
-        return [i for i in among if titles[i] and re.fullmatch(pattern, titles[i])]
-
-    def holds_only(i: int, values: Collection[str]) -> bool:
-        return all(cells[i].casefold() in values for _, cells in rows)
-
-    columns = range(len(header))
-    with_files = [i for i in columns if rows and _is_image_name(rows[0][1][i])]
-    candidates = with_files or titled(_PATH_COLUMN, columns)
-    if not candidates:
-        raise UserError(f"{file}, line {header_line}: expected a header, as in 'path,tags'")
-    path_column = candidates[0]
-    others = [i for i in columns if i != path_column]
-    split_column = next(iter(titled(_SPLIT_COLUMN, others)), None)
-    if split_column is None and len(others) > 1 and holds_only(others[-1], {"train", "val"}):
-        split_column = others[-1]
-    others = [i for i in others if i != split_column]
-    tag_columns = titled(_TAG_COLUMN, others)
-
-    lists: list[list[str]] = [[] for _ in rows]
-    spellings = _BITS, _BOOLEANS  # columns that mix the two hold tags and metadata
-    one_hot = any(all(header[i] and holds_only(i, marks) for i in others) for marks in spellings)
-    if one_hot and others and (len(others) > 1 or not tag_columns):
-        lists = [[header[i] for i in others if row[i].casefold() in _YES] for _, row in rows]
-    elif not tag_columns and len(others) != 1:
-        cells = [(line, row[i]) for line, row in rows for i in others]
-        odd = [(line, cell) for line, cell in cells if cell.casefold() not in _BITS | _BOOLEANS]
-        if 0 < len(odd) < len(cells) / 2:
-            raise UserError(f"{file}, line {odd[0][0]}: expected 0 or 1, not {odd[0][1]!r}")
-        raise UserError(f"{file}, line {header_line}: name the column that holds the tags 'tags'")
-    else:
-        if unused := [header[i] for i in others if tag_columns and i not in tag_columns]:
-            log.info(f"{file}: the columns {some(unused)} are not used")
-        for i in tag_columns or others:
-            texts = ["" if row[i] in ("NA", "#N/A") else row[i] for _, row in rows]  # R, Excel
-            is_kaggle = titles[path_column] == "imagename" and not re.search(
-                "[,;|]", "".join(texts)
-            )
-            split = _split_tags(file, texts, separator or (" " if is_kaggle else None), known_tags)
-            lists = [old + new for old, new in zip(lists, split, strict=True)]
-    tagged = zip(rows, lists, strict=True)
-    return [_record(file, row, path_column, split_column, tags) for row, tags in tagged]
-
-
-def _is_image_name(cell: str) -> bool:
-    return Path(cell).suffix.lower() in IMAGE_SUFFIXES
-
-
-def _record(
-    file: Path, row: Row, path_column: int, split_column: int | None, tags: list[str]
-) -> Record:
-    line, cells = row
-    if not cells[path_column]:
-        raise UserError(f"{file}, line {line}: the image's name is empty")
-    split = "" if split_column is None else cells[split_column].casefold()
-    if split not in _SPLITS:
-        raise UserError(f"{file}, line {line}: the split is {split!r}, not train, val or test")
-    return Record(cells[path_column], None, tags, _SPLITS[split])
-
-
-def _split_tags(
-    file: Path, cells: list[str], separator: str | None, known_tags: Collection[str]
-) -> list[list[str]]:
-    """Each cell's tags. The whole column has one separator, since tags may contain the others."""
-    if all(cell[:1] + cell[-1:] in ("[]", "") for cell in cells):  # [sky, red car] or ['sky']
-        items = [cell[1:-1].split(separator or ",") for cell in cells]
-        unquoted = [
-            [re.sub(r"""^\s*(['"])(.*)\1\s*$""", r"\2", tag) for tag in row] for row in items
-        ]
-        return [_clean(row) for row in unquoted]
-    if separator is None:
-        known = set(map(tag_key, known_tags))
-        unknown = [cell for cell in cells if not known or tag_key.__wrapped__(cell) not in known]
-        counts = {mark: sum(mark in cell for cell in unknown) for mark in ",;|\n"}
-        separator = max(counts, key=lambda mark: counts[mark])
-        spaced = [cell for cell in unknown if " " in cell]
-        if spaced and not counts[separator] and all(" " not in tag for tag in known_tags):
-            separator = " "
-            log.warn(
-                f"{file}: reading {spaced[0]!r} as several tags. If a space can be part of a tag, "
-                "pass --tag_separator ','"
-            )
-    return [_clean(cell.split(separator)) for cell in cells]
+def _coco_id(value: Any) -> Any:
+    """7, 7.0, "7" and "007" are one id."""
+    is_number = isinstance(value, str) and re.fullmatch(r"\d{1,100}(\.0)?", value)
+    return int(value.removesuffix(".0")) if is_number else value

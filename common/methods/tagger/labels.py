@@ -4,14 +4,16 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from common import log
 from common.data.files import PathList, digest, natural_key
-from common.data.tables import read_json, read_lines, read_table, read_text
+from common.data.tables import read_json, read_lines, read_table, read_text, read_yaml
 from common.errors import UserError, some
-from common.methods.tagger.label_files import Record, tag_key
+from common.methods.tagger.label_files import Record
+from common.methods.tagger.tag_cells import tag_key
 
 
 class Labels:
@@ -97,20 +99,18 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
 
 
 def read_vocabulary(path: str | Path) -> list[str]:
-    """Tags in output order, from a JSON class map or list, COCO's categories, a CSV file with a
-    `name` column, or a text file of one tag a line."""
+    """Tags in output order, from a class map or list in JSON or YAML, COCO's categories, a CSV
+    file with a `name` column, or a text file of one tag a line."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".json":
-        content = read_json(path)
+    if suffix in (".json", ".yaml", ".yml"):
+        content = read_json(path) if suffix == ".json" else read_yaml(path)
         try:
-            if isinstance(content, list):
-                tags = content
-            elif "categories" in content:
-                tags = [category["name"] for category in content["categories"]]
-            else:
-                tags = [content[str(index)] for index in range(len(content))]
-        except (KeyError, TypeError) as error:
-            raise UserError(f'{path}: expected {{"0": "sky", "1": ...}} ({error!r})') from error
+            tags = _in_order(content)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f'{path}: expected {{"0": "sky", "1": ...}} or {{"sky": 0, ...}}, with each number '
+                f"from 0 up used once ({error!r})"
+            ) from error
     elif suffix in (".csv", ".tsv"):
         (line, header), *rows = read_table(path)
         columns = [i for i, title in enumerate(header) if title.casefold() in ("name", "tag")]
@@ -124,6 +124,32 @@ def read_vocabulary(path: str | Path) -> list[str]:
     if repeated := [tag for tag, count in Counter(tags).items() if count > 1]:
         raise UserError(f"{path} lists these tags twice: {some(repeated)}")
     return tags
+
+
+def _in_order(content: Any) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    if isinstance(content.get("categories"), list):
+        return [category["name"] for category in content["categories"]]
+    for key in ("id2label", "names"):  # a Hugging Face config, and YOLO's data.yaml
+        if isinstance(content.get(key), list | dict):
+            return _in_order(content[key])
+    names = {str(index): name for index, name in content.items()}
+    if not all(index.isdecimal() and isinstance(name, str) for index, name in names.items()):
+        names = {str(index): name for name, index in content.items()}
+    return [names[str(index)] for index in range(len(content))]
+
+
+def number_classes(records: Sequence[Record], tags: Sequence[str], source: str) -> None:
+    """Where all labels are numbers and no name in `tags` is, make them indices into `tags`."""
+    labels = (tag for record in records for tag in record.tags)
+    if any(map(str.isdecimal, tags)) or not all(
+        isinstance(x, str) and x.isdecimal() for x in labels
+    ):
+        return
+    for record in records:
+        record.tags = [int(tag) for tag in record.tags]
+    log.info(f"{source}: its numbers are places in --class_map, where 0 is {tags[0]!r}")
 
 
 def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[list[str], np.ndarray]:

@@ -14,6 +14,7 @@ from common.errors import UserError
 from common.loader import EvalLoader
 from common.methods.tagger.label_files import write_sidecars
 from common.methods.tagger.onnx_export import export_onnx
+from common.methods.tagger.tag_cells import with_spaces
 from common.precision import evaluating
 from common.resume import stored_args
 
@@ -37,8 +38,8 @@ def tag_images(model: nn.Module, about: dict[str, Any], images: Any, args: Names
             raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
         thresholds = torch.tensor(about["thresholds"])
     tags = about["tags"]
-    if args.spaces:  # short tags such as ^_^ and o_o are faces, and keep their underscore
-        tags = [tag.replace("_", " ") if len(tag) > 3 else tag for tag in tags]
+    if args.spaces:
+        tags = [with_spaces(tag) for tag in tags]
 
     results = {}
     with evaluating(model, args):

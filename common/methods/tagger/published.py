@@ -62,6 +62,12 @@ def _translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return result
 
 
+def _is_published_caformer(weights: Mapping[str, Tensor]) -> bool:
+    """timm's backbones have token mixers too, but begin with a stem, and those we can load."""
+    is_timm = any(name.startswith("backbone.net.stem.") for name in weights)
+    return not is_timm and any(".token_mixer." in name for name in weights)
+
+
 def _body_key(name: str) -> str:
     # A strided convolution is nested once more.
     name = re.sub(r"(conv\d)\.0(?=\.\d\.)", r"\1", name)
@@ -91,6 +97,11 @@ class TaggerFile:
         self.model_name: str | None = saved["args"]["model_name"] if self.about else None
         read = checkpoint.weights_in if self.about else _translate  # ours may have any backbone
         self.live = read(saved)
+        if not self.about and _is_published_caformer(self.live):
+            raise UserError(
+                f"{self.path} holds a CAFormer, such as ML-Danbooru's caformer_m36. That is "
+                "another model, which this script does not build. Use a TResNet checkpoint."
+            )
         self.ema = read(saved["ema"]) if saved.get("ema") else self.live
         if not self.about and self.ema is not self.live:  # a published EMA skips BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from common import checkpoint, distributed, log
 from common.errors import UserError, some
-from common.methods.tagger.label_files import tag_key
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
 from common.methods.tagger.published import TaggerFile
+from common.methods.tagger.tag_cells import tag_key
 
 
 def restore_model(
