@@ -1,10 +1,12 @@
 """A tagged image set, from its flags to its training and validation labels."""
 
+import gc
 import os
 import unicodedata
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from common import checkpoint, flags, log
@@ -119,6 +121,19 @@ def _read_both(
     return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's garbage collector would search a million new lists for cycles, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _read(
     args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
 ) -> list[Record]:

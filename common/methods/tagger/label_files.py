@@ -113,9 +113,26 @@ def _note_idle(source: str | Path, given: dict[str, Any], options: Options) -> N
 
 
 def _from_table(file: Path, rows: list[Row], options: Options) -> tuple[list[Record], list[str]]:
-    table = LabelTable(file, rows, options)
+    table = LabelTable(file, _cut_at_spaces(rows) if len(rows[0][1]) == 1 else rows, options)
     columns = zip(table.names, table.tags, table.splits, strict=True)
     return [Record(name, None, tags, split) for name, tags, split in columns], table.notes
+
+
+def _cut_at_spaces(rows: list[Row]) -> list[Row]:
+    """Lines of `a.jpg 3`, or CelebA's list: a count, the tags' names, then `a.jpg -1 1`."""
+    cut = [(line, cells[0].split()) for line, cells in rows]
+    if len(cut) > 1 and rows[0][1][0].isdecimal():
+        del cut[0]
+    if all(is_image_name(words[0]) for _, words in cut):
+        has_tags = any(words[1:] for _, words in cut)
+        return (
+            [(line, [words[0], " ".join(words[1:])]) for line, words in cut] if has_tags else rows
+        )
+    (line, header), *below = cut
+    if below and len(header) == len(below[0][1]) - 1:
+        header = ["path", *header]
+    is_table = below and all(len(words) == len(header) for _, words in below)
+    return [(line, header), *below] if is_table else rows
 
 
 def _located(

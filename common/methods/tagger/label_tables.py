@@ -33,7 +33,7 @@ _SPELLINGS = [
     {"yes", "no", ""},
 ]
 _YES = {"1", "1.0", "true", "yes"}
-_WORD_SCORES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "": 1.0}
+_WORD_SCORES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "": 1.0, "nan": 1.0}
 
 
 def is_image_name(text: str) -> bool:
@@ -46,7 +46,6 @@ class LabelTable:
     def __init__(self, file: Path, rows: list[Row], options: Options) -> None:
         self.file = file
         self.options = options
-        rows = _cut_at_spaces(rows) if len(rows[0][1]) == 1 else rows
         line, self.header = rows[0]
         self.top = f"{file}, line {line}"
         refuse_if(len(self.header) < 2, f"{self.top}: expected two columns, as in 'path,tags'")
@@ -156,7 +155,8 @@ class LabelTable:
     def _why_unclear(self, others: list[int]) -> str:
         marks = set().union(*_SPELLINGS)
         marked = [i for i in others if self._holds_only(i, marks)]
-        advice = f"name the column of tags with --tag_column: {some(self.header, 30)}"
+        choose = f"name the column of tags with --tag_column: {some(self.header, 30)}"
+        advice = choose
         if marked:
             titles = shlex.join(self.header[i] for i in marked[:50])
             advice += f". If each tag has its own column, name those: --tag_column {titles}"
@@ -166,7 +166,7 @@ class LabelTable:
             odd = [row for row, x in enumerate(self._column(column)) if x.casefold() not in marks]
             if 0 < len(odd) < len(self.rows) / 2:
                 cell = self.rows[odd[0]][1][column]
-                return f"{self._place(odd[0])}: expected 0 or 1, not {cell!r}. Or {advice}"
+                return f"{self._place(odd[0])}: expected 0 or 1, not {cell!r}. Or {choose}"
         return f"{self.top}: {advice}"
 
     def _is_column_per_tag(self, columns: list[int]) -> bool:
@@ -201,7 +201,7 @@ class LabelTable:
         return tags
 
     def _says_yes(self, cell: str, column: int) -> bool:
-        if self.options.min_confidence is None or not cell:
+        if self.options.min_confidence is None or cell.casefold() in ("", "nan"):
             return cell.casefold() in _YES
         return self.cells.is_present(self._scores(cell, column)[0])
 
@@ -224,7 +224,7 @@ class LabelTable:
             elif self._titled(_ONE_TAG_TITLE, [column]):
                 spaces = "unlikely"
             elif self.titles[path_column] == "imagename":  # Kaggle's
-                spaces = "yes"
+                spaces = "likely" if re.search("[,;|]", "".join(self._column(column))) else "yes"
             more = self.cells.read(self._column(column), spaces)
             tags = [old + new for old, new in zip(tags, more, strict=True)] if tags else more
         unused = [i for i in others if i not in self.used]
@@ -238,10 +238,15 @@ class LabelTable:
         if may_rate_image and (not self._holds_numbers(column) or max(map(len, tags)) > 1):
             return tags
         scores = [self._scores(cell, column) for cell in self._column(column)]
-        largest = max((score for row in scores for score in row), default=0)
-        if may_rate_image and largest > 1:
+        positive = [score for row in scores for score in row if score > 0]
+        above_one = sum(score > 1 for score in positive)
+        if may_rate_image and above_one:
             return tags
-        scale = 100 if largest > 1 else 1  # percent
+        scale = 100 if above_one > len(positive) / 2 else 1  # percent
+        for row, cell in enumerate(self._column(column)):
+            if tags[row] and cell.casefold() in ("", "nan"):
+                log.warn(f"{self._place(row)}: a tag with no score, as here, counts as present")
+                break
         kept = []
         for row, (names, values) in enumerate(zip(tags, scores, strict=True)):
             values = values * len(names) if len(values) == 1 else values
@@ -274,20 +279,3 @@ def _is_header(cells: list[str], path_column: str | None) -> bool:
         return False
     has_title = any(re.fullmatch(f"{_PATH_TITLE}|{TAG_TITLE}", heading_key(x)) for x in cells)
     return has_title or not (path_column or "").isdecimal()
-
-
-def _cut_at_spaces(rows: list[Row]) -> list[Row]:
-    """Lines of `a.jpg 3`, or CelebA's list: a count, the tags' names, then `a.jpg -1 1`."""
-    cut = [(line, cells[0].split()) for line, cells in rows]
-    if len(cut) > 1 and rows[0][1][0].isdecimal():
-        del cut[0]
-    if all(is_image_name(words[0]) for _, words in cut):
-        has_tags = any(words[1:] for _, words in cut)
-        return (
-            [(line, [words[0], " ".join(words[1:])]) for line, words in cut] if has_tags else rows
-        )
-    (line, header), *below = cut
-    if below and len(header) == len(below[0][1]) - 1:
-        header = ["path", *header]
-    is_table = below and all(len(words) == len(header) for _, words in below)
-    return [(line, header), *below] if is_table else rows

@@ -40,6 +40,9 @@ def _stray_marks(tags: list[str]) -> str | None:
     wrapped = [tag for tag in tags if _WORD.search(tag) and _has_stray_bracket_or_quote(tag)]
     if len(wrapped) > _MANY * len(tags) or any(tag.strip("[](){}'\"") in names for tag in wrapped):
         return f"tags such as {wrapped[0]!r} have stray brackets or quotes. {_CHECK_COLUMN}"
+    dotted = [tag for tag in tags if tag[-1] == "." and tag[:-1] in names and _WORD.search(tag)]
+    if dotted:
+        return f"{dotted[0]!r} is another tag than {dotted[0][:-1]!r}. {_CHECK_COLUMN}"
     numbers = [tag for tag in tags if _SCORE.search(tag)]
     whole = [tag for tag in tags if re.fullmatch(r"-?\d+", tag)]
     if 2 < len(whole) < len(tags):  # among names; by themselves they are class ids

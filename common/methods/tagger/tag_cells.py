@@ -90,7 +90,7 @@ class TagCells:
             if isinstance(value, str):
                 for mark in also_at:
                     value = value.replace(mark, separator)
-                value = value.split(separator)
+                value = value.split() if separator == " " else value.split(separator)
             rows.append(clean_tags(value))
         return rows
 
@@ -176,10 +176,10 @@ class TagCells:
         spaced = [cell for cell in sample if " " in cell]
         has_underscores = any(re.search(r"[^\W_]_\w", cell) for cell in spaced)
         is_rare = has_underscores and 10 * counts[mark] < len(spaced)  # as in steins;gate
+        if spaces == "yes" and 2 * counts[mark] < len(spaced):
+            return " "
         if not spaced or (counts[mark] and not is_rare):
             return mark
-        if spaces == "yes":
-            return " "
         if any(" " in tag for tag in self.options.known_tags):
             return mark
 

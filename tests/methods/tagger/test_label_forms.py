@@ -84,7 +84,7 @@ GOOD = {
     "score lists": (table("['a', 'b']\t[0.9, 0]", header="path\tlabels\tscores"), [["a"]]),
     "image's score": ("id,score,tag_string\n1,0,sky tree\n2,-1,sky\n3,1,", WORDS),
     "boxes": ("filename,class,xmin\n1.png,sky,1\n1.png,red car,1\n2.png,sky,1", TRUTH[:2]),
-    "faces": ("id,tag_string\n1,sky :| ;d\n2,sky", [["sky", ":|", ";d"], ["sky"]]),
+    "faces": ("id,tag_string\n1,sky\xa0:| ;d\n2,sky", [["sky", ":|", ";d"], ["sky"]]),
     "nih": ("Image Index,Finding Labels,Age\n1.png,sky|red car,5\n2.png,sky,6\n3.png,,7", TRUTH),
     "signs": ("image_id,sky,red car\n1.png,1,1\n2.png,1,-1\n3.png,-1,-1", TRUTH),
     "index": (",path,sky,red car\n0,1.png,1,1\n1,2.png,1,0\n2,3.png,0,0", TRUTH),
@@ -156,6 +156,7 @@ def test_a_warning_names_the_flag_that_settles_it(read, capsys, content, message
         ([["sky:0.9", "tree:0.3"], ["sky:0.8"]], "hold numbers"),
         ([["sky", "tree"], ["boat", "sky"], ["sky;boat"]], "--tag_separator ';'"),
         ([["a dog that runs on a beach"], ["two cats asleep on a sofa"]], "whole lines"),
+        ([["sky", "tree."], ["tree"]], "another tag than"),
         ([["photo"]] * 5, "the same tags"),
     ],
 )
