@@ -51,6 +51,8 @@ MOVED = {
     "common.data.arrays:read_matrix": "common.methods.neural.matrices",
     "common.data.audio:crop_spectrograms": "common.methods.xkd.augment",
     "common.data.audio:draw_spectrogram_box": "common.methods.xkd.augment",
+    "common.data.video:read_clip": "common.methods.xkd.sound",
+    "common.data.video:read_sound": "common.methods.xkd.sound",
     "common.data.views:colour_jitter": "common.methods.patch_contrast.augment",
     "common.nets.backbones:Backbone": "common.methods.tagger.model",
     "common.nets.backbones:FReLU": "common.methods.tagger.model",

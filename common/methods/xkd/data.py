@@ -23,6 +23,7 @@ from common.errors import UserError
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.augment import normalise
 from common.methods.xkd.demo import write_sounding_digits
+from common.methods.xkd.sound import read_clip, read_sound
 from common.methods.xkd.splits import read_splits
 from common.report import animation, side_by_side
 
@@ -164,13 +165,11 @@ class ClipReader:
         if not self.sound:
             return video.read_frames(path, times, self.side), np.zeros(self.samples, np.float32)
         if self.kept is None:
-            return video.read_clip(
-                path, times, self.side, start + sound_at, self.samples, self.rate
-            )
+            return read_clip(path, times, self.side, start + sound_at, self.samples, self.rate)
         if index not in self.kept:
             shown = video.frame_times(path)
             length = math.ceil(span * self.rate) + self.samples
-            pictures, wave = video.read_clip(path, shown, self.side, start, length, self.rate)
+            pictures, wave = read_clip(path, shown, self.side, start, length, self.rate)
             self.kept[index] = shown, pictures, wave
         shown, pictures, wave = self.kept[index]
         first = round(sound_at * self.rate)
@@ -192,7 +191,7 @@ class ClipReader:
         length = math.ceil(duration * self.rate)
         piece = 60 * self.rate
         sound = [
-            video.read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
+            read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
             for at in range(0, length, piece)
         ]
         options: dict[str, Any] = {"keyframe_every": 16, "sound_codec": "flac"}

@@ -1,0 +1,164 @@
+"""The sound of a video, chosen by timestamp on the same clock as its frames."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from common.data.decoding import demux, seconds
+from common.data.video import frames_at, open_video
+from common.errors import Unreadable
+
+
+def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+    """Mono float32 [samples] from time `start` on, with zeros where the file has no sound."""
+    with open_video(path) as container:
+        return _sound(container, path, start, samples, rate)
+
+
+def read_clip(
+    path: str | Path, times: np.ndarray, short_side: int, start: float, samples: int, rate: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`read_frames` and `read_sound`, for the price of opening the file once."""
+    with open_video(path) as container:
+        frames = frames_at(container, path, times, short_side)
+        return frames, _sound(container, path, start, samples, rate)
+
+
+def _sound(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+    """The mean of the channels, but half their difference where two are in antiphase.
+
+    That is decided for each whole second of the file's clock, so all windows agree on it.
+    """
+    wave, difference = _mixes(container, path, start, samples, rate)
+    for second in range(math.floor(start), math.ceil(start + samples / rate)):
+        first = round((second - start) * rate)
+        part = slice(max(first, 0), first + rate)
+        if _is_louder(difference[part], wave[part], 2):  # so ordinary stereo is read only once
+            whole_mean, whole_difference = _mixes(container, path, second, rate, rate)
+            if _is_louder(whole_difference, whole_mean, 10):
+                wave[part] = difference[part]
+    return wave
+
+
+def _is_louder(wave: np.ndarray, other: np.ndarray, factor: float) -> bool:
+    return bool(np.square(wave).sum() > factor * np.square(other).sum())
+
+
+def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+    """[2, samples]: the mean of the channels, and half their difference if there are two."""
+    stream = container.streams.best("audio")
+    if stream is None or stream.codec_context is None:
+        raise Unreadable(path, "it has no sound")
+    lead = 0.2  # a decoder needs a few packets to settle after a seek
+    window = start - lead, start + samples / rate
+    if container.format.name == "ogg":
+        frames = _counted_sound(path, *window)
+    elif container.format.name == "mpeg":  # after a seek, its packets get their neighbours' times
+        with open_video(path) as unread:
+            stream = unread.streams.best("audio")
+            frames = _decoded(stream, _packets(unread, stream, *window))
+    else:
+        frames = _decoded(stream, _sought_packets(container, stream, *window))
+    mixes = np.zeros((2, samples), np.float32)
+    for time, queue in _unbroken(frames):
+        block = queue.read()
+        first = round((time - start) * rate)  # its place in `mixes`
+        resampler = av.AudioResampler("fltp", block.layout, rate)
+        parts = [part.to_ndarray() for part in resampler.resample(block) + resampler.resample(None)]
+        if parts:
+            planes = np.concatenate(parts, axis=1)[:, max(-first, 0) : max(samples - first, 0)]
+            place = slice(max(first, 0), max(first, 0) + planes.shape[1])
+            mixes[0, place] = planes.mean(0)  # at unit gain, unlike FFmpeg's float downmix
+            if len(planes) == 2:
+                mixes[1, place] = (planes[0] - planes[1]) / 2
+    return np.nan_to_num(mixes).clip(-1, 1)
+
+
+def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
+    """From where the container stands: the last packet by `start`, and on to two after `end`."""
+    packets: list[Any] = []
+    beyond = 0
+    for packet in demux(container, stream):
+        if seconds(packet) <= start and packet.is_keyframe:
+            packets.clear()
+        packets.append(packet)
+        beyond += seconds(packet) > end
+        if beyond > 1:
+            break
+    return packets
+
+
+def _sought_packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
+    beginning = float((stream.start_time or 0) * stream.time_base)
+    back = 0.0  # seconds before `start` to seek to
+    while True:
+        from_beginning = start - back < beginning - 1
+        try:
+            container.seek(math.floor((start - back) / stream.time_base), stream=stream)
+        except av.error.PermissionError:  # FFmpeg's word for "nothing is that early"
+            container.seek(stream.start_time or 0, stream=stream, any_frame=True, backward=False)
+            from_beginning = True
+        packets: list[Any] = []
+        beyond = 0
+        for packet in demux(container, stream):
+            time = seconds(packet)
+            if not packets and not from_beginning:
+                if time > start:
+                    break  # MPEG streams have no index, and a seek can land late
+                if not packet.is_keyframe:
+                    continue
+            packets.append(packet)
+            beyond += time > end
+            if beyond > 1:
+                break
+        if packets or from_beginning:
+            return packets
+        back = 2 * back + 1
+
+
+def _decoded(stream: Any, packets: list[Any]) -> list[Any]:
+    frames: list[Any] = []
+    for packet in [*packets, None]:
+        try:
+            frames += stream.decode(packet)
+        except av.InvalidDataError:
+            if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
+                raise
+    return frames
+
+
+def _counted_sound(path: str | Path, start: float, end: float) -> list[Any]:
+    """Ogg gives times only to whole pages, and where a page has empty packets, FFmpeg's guesses
+    within it are seconds early. So the samples are counted, from a newly opened file."""
+    with open_video(path) as container:
+        stream = container.streams.best("audio")
+        frames = []
+        time = float((stream.start_time or 0) * stream.time_base)
+        for frame in (frame for packet in demux(container, stream) for frame in packet.decode()):
+            time = max(time, seconds(frame))
+            frame.pts = round(time / frame.time_base)
+            time += frame.samples / frame.sample_rate
+            if time > start:
+                frames.append(frame)
+            if time > end + 0.1:  # a resampler looks a little ahead
+                break
+    return frames
+
+
+def _unbroken(frames: list[Any]) -> list[tuple[float, Any]]:
+    """Audio frames joined until the clock jumps or the format changes, and when each run starts."""
+    runs: list[tuple[float, Any]] = []
+    expected, kind = -math.inf, None
+    for frame in frames:
+        time = expected if frame.pts is None else seconds(frame)
+        this_kind = (frame.sample_rate, frame.layout.name, frame.format.name)
+        if abs(time - expected) > 0.02 or this_kind != kind:
+            runs.append((time, av.AudioFifo()))
+            expected, kind = time, this_kind
+        frame.pts = None  # or the queue would insist on times that are exact to the sample
+        runs[-1][1].write(frame)
+        expected += frame.samples / frame.sample_rate
+    return [(time, queue) for time, queue in runs if math.isfinite(time) and queue.samples]
