@@ -4,8 +4,9 @@ short cut here is taken only where it gives the same ones."""
 import heapq
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from fractions import Fraction
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 SLACK = 1e-3  # seconds; Matroska rounds its timestamps to this
 _REORDER = 16  # the most frames by which a codec may store a frame early
 _FILLER = 19  # bytes; an MPEG-4 packet up to this size may hold no picture
+_MPEG4_PICTURE = b"\0\0\1\xb6"  # its start code
 # After a seek, these containers give a packet the time that it has when read from the start.
 _SEEKABLE = ("mov", "matroska", "avi", "flv", "mpegts")
 # Codecs with one frame in each packet, and all codecs that keep nothing from before a keyframe.
@@ -22,9 +24,9 @@ _ONE_TO_ONE = "h264 hevc vp9 av1 mpeg1video mpeg2video mpeg4 mjpeg prores ffv1".
 _RESTARTING = _ONE_TO_ONE + "vp8 theora h263 flv1 msmpeg4v3 wmv2 huffyuv".split()
 
 
-def seconds(item: Any) -> float:
-    """The time of a packet or a frame."""
-    unit = item.time_base
+def seconds(item: Any, time_base: Fraction | None = None) -> float:
+    """The time of a packet or a frame. Asking each one for its `time_base` is slow."""
+    unit = item.time_base if time_base is None else time_base
     return math.nan if item.pts is None else item.pts * unit.numerator / unit.denominator
 
 
@@ -65,19 +67,21 @@ def is_regular(stream: Any, stamps: list[float], smallest: int) -> bool:
 
 
 def decode(
-    stream: Any, packets: Iterable[Any], wanted: set[float] | None = None
+    stream: Any, packets: Iterable[Any], wanted: Container[float] = ()
 ) -> Iterator[tuple[float, Any]]:
     """Frames in the order shown, with their times. Only regular packets may name the `wanted`.
 
     A decoder knows the order even where the timestamps do not, so the times are sorted to fit it.
     """
-    decoder = stream.codec_context
+    decoder, unit = stream.codec_context, stream.time_base
     may_skip = wanted and decoder.name == "h264"  # others refer to their "non-reference" frames
     waiting: deque[Any] = deque()
     stamps: list[float] = []
-    has_begun = False
+    fed: deque[float] = deque()
+    has_begun = is_reordered = False
     for packet in chain(packets, [None]):
-        is_spare = may_skip and wanted and packet and seconds(packet) not in wanted
+        fed.append(seconds(packet, unit) if packet else math.nan)
+        is_spare = may_skip and fed[-1] not in wanted
         decoder.skip_frame = "NONREF" if is_spare else "DEFAULT"
         try:
             frames = decoder.decode(packet)
@@ -87,20 +91,23 @@ def decode(
             frames = []  # a filler, or what precedes a cut's first keyframe
         for frame in frames:
             has_begun = True
-            frame.time_base = stream.time_base
+            time = seconds(frame, unit)
+            is_reordered = is_reordered or not fed or time != fed.popleft()
             waiting.append(frame)
-            heapq.heappush(stamps, seconds(frame))
-        ahead = _REORDER if packet and decoder.has_b_frames and not wanted else 0
+            heapq.heappush(stamps, time)
+        ahead = _REORDER if packet and is_reordered and not wanted else 0
         while len(waiting) > ahead:
             yield heapq.heappop(stamps), waiting.popleft()
 
 
 def from_keyframes(container: Any, stream: Any, start: float, end: float) -> Iterator[list[Any]]:
-    """Packets until safely after `end`, from ever earlier ones that claim to be keyframes."""
-    if stream.codec_context.codec.canonical_name not in _RESTARTING:
+    """Lists of packets until safely after `end`, from ever earlier supposed keyframes."""
+    codec = stream.codec_context.codec.canonical_name
+    if codec not in _RESTARTING:
         return
     beginning = float((stream.start_time or 0) * stream.time_base)
     start = max(start, beginning) + 1e-6
+    last = max(start, end) / float(stream.time_base)
     can_seek = container.format.name.startswith(_SEEKABLE)
     for back in (0, 1, 4, 16, 64):  # a seek can land late, or on a false keyframe
         if can_seek:
@@ -109,18 +116,19 @@ def from_keyframes(container: Any, stream: Any, start: float, end: float) -> Ite
         groups: deque[list[Any]] = deque(maxlen=3)
         beyond = 0
         for packet in demux(container, stream):
-            time = seconds(packet)
-            if packet.is_keyframe and time <= start:
+            if packet.is_keyframe and seconds(packet) <= start:
                 groups.append([])
             if groups:
                 groups[-1].append(packet)
-            beyond += time > max(start, end)
-            if beyond > 2 * _REORDER:
+            beyond += packet.pts > last
+            if beyond > _REORDER:
                 break
         packets: list[Any] = []
         for group in reversed(groups):
             packets = group + packets
-            stream.codec_context.flush_buffers()
-            yield packets
+            # DivX packs in a B-frame, and a decoder that must drop it gets out of step.
+            if codec != "mpeg4" or bytes(packets[0]).count(_MPEG4_PICTURE) == 1:
+                stream.codec_context.flush_buffers()
+                yield packets
         if not can_seek or start - back < beginning:
             return

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -135,23 +135,22 @@ def _check_size(path: str | Path, width: float, height: int) -> None:
 def frames_at(container: Any, path: str | Path, times: np.ndarray, side: int | None) -> np.ndarray:
     """`read_frames` for a container that has just been opened."""
     stream = _video_stream(container, path)
+    unit = stream.time_base
     for packets in from_keyframes(container, stream, times.min(), times.max() + SLACK):
-        stamps = [seconds(packet) for packet in packets]
-        shown = np.sort([seconds(packet) for packet in packets if not packet.is_discard])
-        chosen, wanted = times, None
+        stamps = [seconds(packet, unit) for packet in packets]
+        shown = np.sort(np.compress([not packet.is_discard for packet in packets], stamps))
+        chosen, wanted = times, set()
         if len(shown) and is_regular(stream, stamps, min(packet.size for packet in packets)):
             chosen = shown[on_screen(shown, times)]
             wanted = {stamps[0], *chosen.tolist()}
         frames = decode(stream, packets, wanted)
-        time, first = next(frames, (0, None))
-        is_hidden = packets[0].is_discard and wanted  # an edit list begins after the keyframe
-        if first is None or not (is_hidden or (first.key_frame and seconds(first) == stamps[0])):
-            continue
-        if not wanted and stream.codec_context.has_b_frames:
-            # Frames shown before the keyframe are lost, and it may have got the time of one.
-            time, first = next(frames, (np.inf, None))
-        if time <= chosen.min() + 1e-6:
-            return _pictures(stream, chain([(time, first)], frames), chosen, side, path)
+        head = list(islice(frames, 1 if wanted else 2))
+        is_true = head and head[0][1].key_frame and head[0][1].pts == packets[0].pts
+        is_hidden = wanted and packets[0].is_discard  # an edit list begins after the keyframe
+        if not wanted and [time for time, _ in head] != list(shown[:2]):
+            head = head[1:]  # frames shown before the keyframe are lost, and it has the time of one
+        if head and (is_true or is_hidden) and head[0][0] <= chosen.min() + 1e-6:
+            return _pictures(stream, chain(head, frames), chosen, side, path)
     with open_video(path) as container:
         stream = _video_stream(container, path)
         return _pictures(stream, decode(stream, demux(container, stream)), times, side, path)

@@ -1,11 +1,15 @@
-"""A loader worker against a plain one, on 340 x 256 H.264 at the published clip size.
+"""A loader worker against a plain one, on 340 x 256 H.264 at the published clip size, and the
+frame reader against a plain decode and the release's.
 
 python -m tests.benchmarks.xkd
 """
 
+import itertools
+import subprocess
 import tempfile
 import time
 from pathlib import Path
+from types import ModuleType
 
 import av
 import numpy as np
@@ -20,8 +24,11 @@ from common.data import audio, demo, video
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
 from common.methods.xkd import data
+from tests.helpers import ROOT
+from tests.test_release import RELEASE
 
-SECONDS, FPS, CLIPS = 10, 30, 30
+SECONDS, FPS, CLIPS, WINDOWS = 10, 30, 30, 60
+COPIES = {"h264.ts": "libx264", "mpeg4.avi": "mpeg4", "mpeg2.mpg": "mpeg2video"}
 
 
 def write_source(path):
@@ -79,12 +86,71 @@ def plain_load(path, rng):
     )
 
 
+def released_reader():
+    """The release's video module, or None without the git history."""
+    command = ["git", "show", f"{RELEASE}:common/data/video.py"]
+    shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if shown.returncode:
+        return None
+    module = ModuleType(__name__)
+    exec(shown.stdout.replace("data._limits", "data.limits"), vars(module))
+    return module
+
+
+def encode_copy(source, path, codec):
+    """With B-frames, and a keyframe every half second."""
+    with av.open(str(source)) as original, av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, FPS, {"g": "15", "bf": "2", "threads": "1"})
+        stream.width, stream.height, stream.bit_rate = 340, 256, 1_000_000
+        for frame in original.decode(video=0):
+            frame.pict_type = av.video.frame.PictureType.NONE
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def plain_frames(path, window):
+    scaler = av.video.reformatter.VideoReformatter()
+    with av.open(str(path)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        frames = itertools.islice(container.decode(video=0), window.start, window.stop, window.step)
+        options = {"interpolation": "BILINEAR", "threads": 1}
+        return [scaler.reformat(f, 149, 112, "rgb24", **options).to_ndarray() for f in frames]
+
+
+def compare_readers(path, release):
+    """Windows of 16 frames at a stride of 4, read by each in turn."""
+    times = video.frame_times(path)
+    jobs = {
+        "ours": lambda window: video.read_frames(path, times[window], 112),
+        "plain": lambda window: plain_frames(path, window),
+    }
+    if release:
+        jobs["release"] = lambda window: release.read_frames(path, times[window], 112)
+    spent, right = dict.fromkeys(jobs, 0.0), dict.fromkeys(jobs, 0)
+    orders = itertools.cycle(itertools.permutations(jobs))  # or the first would warm the caches
+    for start in np.linspace(0, len(times) - 64, WINDOWS).astype(int):
+        frames = {}
+        for name in next(orders):
+            before = time.process_time()
+            frames[name] = jobs[name](slice(start, start + 64, 4))
+            spent[name] += (time.process_time() - before) * 1000 / WINDOWS
+        for name in jobs:
+            right[name] += np.array_equal(frames[name], frames["plain"])
+    for name, milliseconds in spent.items():
+        ratio = milliseconds / spent["ours"]
+        print(f"{path.name}, {name}: {milliseconds:.1f} ms, {ratio:.2f}x ours, {right[name]} right")
+
+
 def main():
     torch.set_num_threads(1)
     data._MEMORY = 0  # as for a set that is too large to keep
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "clip.mp4")
         write_source(path)
+        copies = [encode_copy(path, Path(folder, name), codec) for name, codec in COPIES.items()]
+        for file in (path, *copies):
+            compare_readers(file, released_reader())
         flags = ["--data_dir", str(path), "--cache_dir", folder, "--workers", "0"]
         direct, cached = (
             train_xkd.Samples(index_videos(path, "--data_dir", args), args)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import struct
 from fractions import Fraction
 
 import av
@@ -16,6 +17,7 @@ from common.cli import Parser
 from common.data import video
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError
+from common.methods.xkd.sound import read_clip, read_sound
 
 FPS, RATE, EVENT = 25, 16000, 2.6  # a flash and a beep begin EVENT seconds into each file
 
@@ -128,6 +130,97 @@ def test_rotation_is_applied(turn, tmp_path):
     assert np.array_equal(shown, np.rot90(stored, turn // 90, axes=(1, 2)))
 
 
+CORNERS = np.array([[40, 100], [160, 220]], np.uint8)
+MATRICES = {  # a, b, c, d: the corners as shown
+    (1, 0, 0, 1): [[40, 100], [160, 220]],
+    (-1, 0, 0, 1): [[100, 40], [220, 160]],
+    (1, 0, 0, -1): [[160, 220], [40, 100]],
+    (-1, 0, 0, -1): [[220, 160], [100, 40]],
+    (0, 1, -1, 0): [[160, 40], [220, 100]],  # a phone held upright
+    (0, -1, 1, 0): [[100, 220], [40, 160]],
+    (0, 1, 1, 0): [[40, 160], [100, 220]],
+    (0, -1, -1, 0): [[220, 100], [160, 40]],
+}
+
+
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_every_display_matrix_is_applied(matrix, tmp_path):
+    path = tmp_path / "a.mp4"
+    video.write_video(path, [np.dstack([CORNERS.repeat(16, 0).repeat(32, 1)] * 3)] * 2, 4)
+    data = bytearray(path.read_bytes())
+    a, b, c, d = (value << 16 for value in matrix)
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, a, b, 0, c, d)
+    path.write_bytes(data)
+    frame = video.read_frames(path, [0.25])[0, :, :, 0]
+    assert frame.shape == ((32, 64) if a else (64, 32))
+    assert frame[[0, -1]][:, [0, -1]] == pytest.approx(np.array(MATRICES[matrix], int), abs=3)
+
+
+NOT_VIDEOS = {
+    "notes.txt": (b"a line of text\n" * 500, "a text file"),
+    "notes.avi": ("d\xe9j\xe0 vu\n".encode("latin-1") * 500, "a text file"),
+    "utf16.mp4": ("a line of text\n".encode("utf-16") * 500, "a text file"),
+    "colours.mp4": (b"\x1b[31mred\x1b[0m\n" * 500, "a text file"),
+    "script.mp4": (b"ffconcat version 1.0\nfile good.mp4\n", "a text file"),
+    "playlist.ts": (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ngood.mp4\n", "a text file"),
+    "pointer.mp4": (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+    "page.mp4": (b"<!DOCTYPE html><html>Not found</html>", "a web page"),
+    "archive.mp4": (b"PK\3\4" + bytes(100), "a zip archive"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_VIDEOS)
+def test_other_files_are_refused_as_what_they_are(name, tmp_path):
+    write_grey(tmp_path / "good.mp4", 50)
+    content, kind = NOT_VIDEOS[name]
+    (tmp_path / name).write_bytes(content)
+    for read in (video.read_timeline, lambda path: video.read_frames(path, [0])):
+        with pytest.raises(Unreadable, match=f"{name}.*it is {kind}.*not a video"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp", "bmp"])
+def test_a_still_image_is_refused(kind, tmp_path):
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.mp4", kind)
+    with pytest.raises(Unreadable, match="a still image"):
+        video.read_timeline(tmp_path / "a.mp4")
+
+
+TONE = 0.4 * np.sin(2 * np.pi * 441 * np.arange(3 * RATE) / RATE)
+NOISE = np.random.default_rng(0).uniform(-0.4, 0.4, 3 * RATE)
+BURST = np.where(abs(np.arange(3 * RATE) / RATE - 1.5) < 0.1, -TONE, TONE)
+RIGHT_CHANNELS = {  # beside TONE on the left: the right channel, and what is heard
+    "antiphase": (-TONE, TONE),
+    "unequal antiphase": (-0.8 * TONE, 0.9 * TONE),
+    "unrelated": (NOISE, (TONE + NOISE) / 2),
+    "silent": (0 * TONE, TONE / 2),
+    "briefly opposed": (BURST, (TONE + BURST) / 2),
+    "antiphase after a second": (np.r_[TONE[:RATE], -TONE[RATE:]], TONE),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_CHANNELS)
+def test_every_window_mixes_stereo_alike(name, tmp_path):
+    right, heard = RIGHT_CHANNELS[name]
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("pcm_s16le", RATE, layout="stereo")
+        block = av.AudioFrame.from_ndarray(np.array([TONE, right], "f4"), "fltp", "stereo")
+        block.sample_rate, block.pts = RATE, 0
+        container.mux(stream.encode(block) + stream.encode())
+    for first, samples in ((0, 3 * RATE), (12_000, 8000), (23_000, 2000), (40_000, 100)):
+        wave = read_sound(tmp_path / "a.mov", first / RATE, samples, RATE)
+        assert np.abs(wave - heard[first : first + samples]).max() < 1e-3
+
+
+def test_sound_in_a_program_stream_equals_a_plain_decode(tmp_path):
+    path = record(tmp_path / "a.mpg", **CASES["mpeg2.mpg"])
+    blocks = list(plainly_decoded(path, audio=0))
+    plain = np.concatenate([block.to_ndarray()[0] for block in blocks]) / 2**15
+    for first in range(110_000, 140_000, 7001):
+        wave = read_sound(path, blocks[0].time + first / 48000, 20_000, 48000)
+        assert np.abs(wave - plain[first : first + 20_000]).max() < 1e-3
+
+
 def test_written_videos_and_gifs_read_back(tmp_path):
     frames = [np.full((15, 21, 3), 20 * i, np.uint8) for i in range(6)]  # odd sizes
     wave = 0.5 * np.sin(np.arange(9600) / 9)
@@ -138,10 +231,10 @@ def test_written_videos_and_gifs_read_back(tmp_path):
         times = video.frame_times(path)
         assert times == pytest.approx(np.arange(6) / 10)
         assert np.abs(video.read_frames(path, times) - np.array(frames, int)).max() <= 2
-    heard = video.read_sound(tmp_path / "http:a.mp4", 0.1, 4000, RATE)
+    heard = read_sound(tmp_path / "http:a.mp4", 0.1, 4000, RATE)
     assert heard == pytest.approx(wave[1600:5600], abs=0.05)
     with pytest.raises(Unreadable, match="no sound"):
-        video.read_sound(tmp_path / "a.gif", 0, 100, RATE)
+        read_sound(tmp_path / "a.gif", 0, 100, RATE)
 
 
 def test_bad_files_are_listed_and_left_out(tmp_path, capsys):
@@ -177,7 +270,7 @@ def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
         damaged.tofile(tmp_path / name)
         try:
             times = video.frame_times(tmp_path / name)[0] + np.arange(8) / 2
-            frames, wave = video.read_clip(tmp_path / name, times, 16, times[1], 8000, 8000)
+            frames, wave = read_clip(tmp_path / name, times, 16, times[1], 8000, 8000)
         except Unreadable:
             outcomes.add("refused")
         else:
@@ -232,7 +325,7 @@ def test_every_real_format_matches_a_plain_decode(real_data):
         plain = np.concatenate(planes, axis=1).mean(0)
         first = max(blocks[0].time, 0)  # FFmpeg puts the screencast's sound 4 s early
         for second in range(len(plain) // rate):
-            wave = video.read_sound(path, first + second, rate, rate)
+            wave = read_sound(path, first + second, rate, rate)
             level = plain[second * rate :][:rate].std()
             assert wave.std() == pytest.approx(level, rel=0.1), (path.name, second)
 

@@ -1,12 +1,13 @@
 """Any window of frames equals a plain decode from the start, in any codec and container."""
 
+import zlib
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 
-from common.data import video
+from common.data import decoding, video
 from common.errors import Unreadable
 
 FRAMES = 50
@@ -35,13 +36,13 @@ PIXELS["huffyuv"] = "yuv422p"
 NOT_CODED = bytes.fromhex("000001b6504f")  # an MPEG-4 P-frame without a picture, at 25 a second
 
 
-def pictures(seed, size):
+def pictures(seed):
     """A drifting pattern with a growing bar, so that no two frames are alike."""
     rng = np.random.default_rng(seed)
     block = rng.choice([4, 8, 32])  # from several packs for a frame to several frames in a pack
     pattern = rng.integers(256, size=(40, 64, 3), dtype=np.uint8).repeat(block, 0).repeat(block, 1)
     for number in range(FRAMES):
-        pixels = pattern[: size[1], number : number + size[0]].copy()
+        pixels = pattern[:64, number : number + 64].copy()
         pixels[:8, : number + 1] = 5 * number
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         frame.pts, frame.time_base = number, TIME_BASE
@@ -53,10 +54,9 @@ def encode(path, seed, edit=None):
     codec, options = CODECS.get(path.stem, (path.stem, {"g": "12"}))
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 25, {"threads": "1", **options})
-        size = (128, 96) if codec == "h263" else (64, 64)
-        stream.width, stream.height = size
+        stream.width = stream.height = 64
         stream.pix_fmt = PIXELS.get(codec, "yuv420p")
-        packets = [packet for frame in pictures(seed, size) for packet in stream.encode(frame)]
+        packets = [packet for frame in pictures(seed) for packet in stream.encode(frame)]
         packets += stream.encode()
         for packet in edit(packets) if edit else packets:
             packet.stream = stream
@@ -144,7 +144,7 @@ PLAIN = """
     h264_open.mpg h264_refresh.mp4 h264_interlaced.ts hevc.mp4 hevc.ts hevc_layers.mkv mpeg4.avi
     mpeg4.mp4 mpeg4.ts mpeg4.wmv mpeg4_simple.avi mpeg1.mpg mpeg1.ts mpeg2.ts mpeg2.avi mpeg2.m2v
     mpeg2_simple.mpg vp8.webm vp8.ogg vp9.webm vp9.mp4 av1.mp4 av1.mkv mjpeg.avi gif.gif prores.mov
-    qtrle.mov ffv1.mkv huffyuv.avi h263.3gp flv.flv msmpeg4.avi wmv2.wmv
+    qtrle.mov ffv1.mkv huffyuv.avi h263p.avi flv.flv msmpeg4.avi wmv2.wmv
 """
 EDITED = {
     packed: "mpeg4.mkv",
@@ -162,7 +162,12 @@ SLOW += [(name, edit) for edit, names in EDITED.items() for name in names.split(
 
 def plain_decode(path):
     with av.open(str(path)) as container:
-        for frame in container.decode(video=0):
+        if path.name == "screencast_theora.ogg":  # PyAV takes its empty packets for the end
+            packets = (packet for packet in container.demux(video=0) if packet.size)
+            frames = (frame for packet in packets for frame in packet.decode())
+        else:
+            frames = container.decode(video=0)
+        for frame in frames:
             yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
 
@@ -185,6 +190,31 @@ def check_every_start(path, seed):
 def test_every_window_equals_a_plain_decode(name, edit, tmp_path):
     seed = sum(name.encode())
     check_every_start(encode(tmp_path / name, seed, edit), seed)
+
+
+@pytest.mark.slow
+def test_windows_of_real_files_equal_a_plain_decode(real_data):
+    rng = np.random.default_rng(0)
+    for path in sorted((real_data / "video_formats").iterdir()):
+        plain = [zlib.crc32(frame.copy()) for frame in plain_decode(path)]
+        times = video.frame_times(path)
+        assert len(times) == len(plain), path.name
+        for start in rng.integers(len(plain), size=3):
+            window = slice(start, start + 6, 2)
+            frames = video.read_frames(path, times[window])
+            assert [zlib.crc32(frame.copy()) for frame in frames] == plain[window], path.name
+
+
+def test_a_late_window_decodes_little(tmp_path, monkeypatch):
+    path, fed = encode(tmp_path / "h264_open.mp4", 0), []
+    times = video.frame_times(path)
+
+    def decode(stream, packets, wanted):
+        return decoding.decode(stream, (fed.append(p) or p for p in packets), wanted)
+
+    monkeypatch.setattr(video, "decode", decode)
+    video.read_frames(path, times[38:40])
+    assert 0 < len(fed) <= 12
 
 
 def test_joined_files_are_refused(tmp_path):
