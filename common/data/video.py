@@ -163,13 +163,14 @@ def _pictures(
     scaler = VideoReformatter()
     pending = sorted(set(times.tolist()), reverse=True)
     pictures = {}
-    held = size = matrix = None
+    held: Any = None
+    size = matrix = None
     for time, frame in chain(frames, [(np.inf, None)]):
         held = held or frame
         if held is None:
             raise Unreadable(path, "none of its frames can be decoded")
         while pending and (pending[-1] == time or pending[-1] + SLACK < time):
-            source = frame if pending[-1] == time else held
+            source: Any = frame if pending[-1] == time else held
             if size is None:
                 size = _size(source, stream.sample_aspect_ratio, side)
                 matrix = source.side_data.get("DISPLAYMATRIX")
