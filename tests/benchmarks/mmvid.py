@@ -1,9 +1,14 @@
-"""The cost of a training step at the published size, and the gain from the key-value cache.
+"""The cost of a training step at the published size, the gain from the key-value cache, and the
+time to learn a vocabulary from Chinese captions.
 
 python -m tests.benchmarks.mmvid
 """
 
+import heapq
+import random
 import time
+from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import torch
@@ -11,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import train_mmvid as mmvid
 from common.methods.mmvid.sampling import autoregress, draw_tokens
-from common.methods.mmvid.text import Tokenizer
+from common.methods.mmvid.text import Tokenizer, _fuse, _pieces, _spell, learn_merges
 from common.methods.mmvid.vqgan import VQGAN
 
 PUBLISHED_GFLOP = 1527
@@ -62,6 +67,58 @@ def without_cache(model, prefix, args, generator):
     return torch.cat(tokens, 1)
 
 
+def chinese_captions(count, seed=0):
+    """Sentences of 6 to 12 words without spaces. Characters and words follow Zipf's law."""
+    rng = random.Random(seed)
+    characters = [chr(code) for code in rng.sample(range(0x4E00, 0x9FA6), 3000)]
+    odds = list(accumulate(1 / rank for rank in range(1, 3001)))
+    words = ["".join(rng.choices(characters, cum_weights=odds, k=rng.randint(1, 3))) for _ in odds]
+    lengths = [rng.randint(6, 12) for _ in range(count)]
+    return ["".join(rng.choices(words, cum_weights=odds, k=length)) for length in lengths]
+
+
+def merges_by_whole_pieces(texts, limit):
+    """The plain learner: a merge counts again every piece that has ever held its pair."""
+    frequency = Counter(piece for text in texts for piece in _pieces(text))
+    words = {piece: _spell(piece) for piece in frequency}
+    counts, holders, queue, merges = Counter(), defaultdict(set), [], []
+
+    def tally(pieces, sign):
+        changed = set()
+        for piece in pieces:
+            for pair in pairwise(words[piece]):
+                counts[pair] += sign * frequency[piece]
+                holders[pair].add(piece)
+                changed.add(pair)
+        for pair in changed:
+            heapq.heappush(queue, (-counts[pair], pair))
+
+    tally(words, 1)
+    while queue and len(merges) < limit:
+        count, pair = heapq.heappop(queue)
+        if count and -count == counts[pair]:
+            merges.append(" ".join(pair))
+            pieces = list(holders[pair])
+            tally(pieces, -1)
+            words.update({piece: _fuse(words[piece], pair) for piece in pieces})
+            tally(pieces, 1)
+    return merges
+
+
+def time_merges():
+    for count in (2000, 20_000):
+        captions, seconds, merges = chinese_captions(count), [], []
+        for learner in (learn_merges, merges_by_whole_pieces):
+            start = time.process_time()
+            merges.append(learner(captions, 8000))
+            seconds.append(time.process_time() - start)
+        assert merges[0] == merges[1], "the two learners differ"
+        print(
+            f"{len(merges[0]):,} merges from {count:,} Chinese captions: {seconds[0]:.1f} s of CPU, "
+            f"{seconds[1]:.1f} s by whole pieces, {seconds[1] / seconds[0]:.0f}x; the same merges"
+        )
+
+
 def main():
     with torch.device("meta"):
         model, args = build("")
@@ -86,6 +143,7 @@ def main():
         f"{seconds[0]:.2f} s of CPU with the cache, {seconds[1]:.2f} s without, "
         f"{seconds[1] / seconds[0]:.1f}x; the same greedy tokens"
     )
+    time_merges()
 
 
 if __name__ == "__main__":

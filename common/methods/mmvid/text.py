@@ -3,6 +3,7 @@
 import functools
 import heapq
 import html
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -18,6 +19,7 @@ from common.errors import UserError, refuse_if, require
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
 _Word = tuple[str, ...]
+_Pair = tuple[str, str]
 _END = "</w>"
 _SPECIALS = ["<|startoftext|>", "<|endoftext|>"]
 _CLIP_MERGES = 48_894  # its file lists more, which it never uses
@@ -45,7 +47,7 @@ def _spell(piece: str) -> _Word:
     return (*first, last + _END)
 
 
-def _fuse(word: _Word, pair: tuple[str, str]) -> _Word:
+def _fuse(word: _Word, pair: _Pair) -> _Word:
     fused = []
     position = 0
     while position < len(word):
@@ -88,34 +90,66 @@ class Tokenizer:
         return [self._ids[token] for token in word]
 
 
+class _Corpus:
+    """All distinct pieces in one linked list of tokens, which knows where each pair stands.
+
+    A merge then costs only its own occurrences. Recounting the pieces that hold it is far dearer
+    in a script without spaces, where a piece is a whole sentence.
+    """
+
+    def __init__(self, frequency: Counter[str]) -> None:
+        self.tokens = [""]  # "" stands between pieces, and where a token was fused away
+        self.weights = array("i", [0])  # how often each token's piece occurs
+        for piece, count in frequency.items():
+            word = [*_spell(piece), ""]
+            self.tokens += word
+            self.weights.extend([count] * len(word))
+        self.before = array("i", range(-1, len(self.tokens) - 1))
+        self.after = array("i", range(1, len(self.tokens) + 1))
+        self.counts: dict[_Pair, int] = defaultdict(int)
+        self.places: dict[_Pair, array[int]] = defaultdict(lambda: array("i"))  # some outdated
+        self.changed: set[_Pair] = set()
+        for place in range(len(self.tokens) - 1):
+            self._tally(place, 1)
+
+    def fuse(self, pair: _Pair) -> None:
+        token = "".join(pair)
+        for place in sorted(self.places.pop(pair)):  # from the left, since "a a a" gives "aa a"
+            left, right = self.before[place], self.after[place]
+            if (self.tokens[place], self.tokens[right]) != pair:
+                continue
+            for start in (left, place, right):
+                self._tally(start, -1)
+            self.tokens[place] = token
+            self.tokens[right] = ""
+            self.after[place] = self.after[right]
+            self.before[self.after[right]] = place
+            for start in (left, place):
+                self._tally(start, 1)
+
+    def _tally(self, place: int, sign: int) -> None:
+        """Count the pair that starts at `place`, or take it out of the count."""
+        pair = self.tokens[place], self.tokens[self.after[place]]
+        if all(pair):
+            self.counts[pair] += sign * self.weights[place]
+            self.changed.add(pair)
+            if sign > 0:
+                self.places[pair].append(place)
+
+
 def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
     """Fuse the most frequent pair (of equals, the first in lexical order) up to `limit` times."""
-    frequency = Counter(piece for text in texts for piece in _pieces(text))
-    words = {piece: _spell(piece) for piece in frequency}
-    counts: Counter[tuple[str, str]] = Counter()
-    holders: dict[tuple[str, str], set[str]] = defaultdict(set)
-    queue: list[tuple[int, tuple[str, str]]] = []  # also holds counts that are out of date
-
-    def tally(pieces: Iterable[str], sign: int) -> None:
-        changed = set()
-        for piece in pieces:
-            for pair in pairwise(words[piece]):
-                counts[pair] += sign * frequency[piece]
-                holders[pair].add(piece)
-                changed.add(pair)
-        for pair in changed:
-            heapq.heappush(queue, (-counts[pair], pair))
-
-    tally(words, 1)
+    corpus = _Corpus(Counter(piece for text in texts for piece in _pieces(text)))
+    queue: list[tuple[int, _Pair]] = []  # also holds counts that are out of date
     merges: list[str] = []
-    while queue and len(merges) < limit:
+    while (queue or corpus.changed) and len(merges) < limit:
+        while corpus.changed:
+            pair = corpus.changed.pop()
+            heapq.heappush(queue, (-corpus.counts[pair], pair))
         count, pair = heapq.heappop(queue)
-        if count and -count == counts[pair]:
+        if count and -count == corpus.counts[pair]:
             merges.append(" ".join(pair))
-            pieces = list(holders[pair])
-            tally(pieces, -1)
-            words.update({piece: _fuse(words[piece], pair) for piece in pieces})
-            tally(pieces, 1)
+            corpus.fuse(pair)
     return merges
 
 

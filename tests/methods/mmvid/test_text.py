@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from common.methods.mmvid import text
 from common.methods.mmvid.text import PAD, Tokenizer, _mean_pool, learn_merges, read_merges
+from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
 
 
@@ -65,6 +66,26 @@ def test_learned_merges_are_those_of_recounting_each_time(words):
         spelled = [text._fuse(word, best) for word in spelled]
     assert learn_merges([" ".join(words)], 1000) == expected
     assert learn_merges([" ".join(words)], 2) == expected[:2]
+
+
+def test_sentences_without_spaces_give_the_plain_learners_merges():
+    captions = benchmark.chinese_captions(25)
+    captions += [*captions[:5], "哈哈哈哈哈 aaaaa <|endoftext|> 12"]
+    assert learn_merges(captions, 300) == benchmark.merges_by_whole_pieces(captions, 300)
+
+
+def test_the_work_of_learning_grows_with_the_text_and_not_with_a_pieces_length(monkeypatch):
+    places = []
+    tally = text._Corpus._tally
+
+    def counted(corpus, place, sign):
+        places.append(place)
+        tally(corpus, place, sign)
+
+    monkeypatch.setattr(text._Corpus, "_tally", counted)
+    sentence = "".join(benchmark.chinese_captions(40))
+    assert len(learn_merges([sentence], 500)) == 500
+    assert len(places) <= 6 * len(sentence.encode())
 
 
 def test_merge_files(tmp_path):
