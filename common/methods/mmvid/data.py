@@ -27,6 +27,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=flags.share)
     add("--val_folder", None, "validation videos", type=flags.path)
     add("--val_captions", None, "CSV of path,caption for the validation videos", type=flags.path)
+    add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
     add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
@@ -101,7 +102,9 @@ class Captioned:
 
 
 def _footage(videos: Sequence[Video], size: int) -> Footage:
-    return Footage([video.path for video in videos], [video.length for video in videos], size)
+    paths = [video.path for video in videos]
+    lengths = [video.length for video in videos]
+    return Footage(paths, lengths, size, videos[0].frame_pattern)
 
 
 def _family(key: str) -> tuple[str, ...]:

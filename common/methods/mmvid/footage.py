@@ -16,6 +16,7 @@ from common.data import video
 from common.data.files import PathList, list_files, write_atomically
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
 from common.errors import Unreadable, UserError
+from common.methods.mmvid.frame_series import one_series
 
 FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
 _frame_times = functools.lru_cache(4096)(video.frame_times)
@@ -45,9 +46,13 @@ def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
 
 
 class Footage:
-    """Each path is a video file, a folder of frames or a single image, with `lengths` frames."""
+    """Each path is a video file, a folder of frames or a single image, with `lengths` frames.
+    `pattern` is --frame_pattern."""
 
-    def __init__(self, paths: Sequence[Path], lengths: Sequence[int], size: int) -> None:
+    def __init__(
+        self, paths: Sequence[Path], lengths: Sequence[int], size: int, pattern: str | None = None
+    ) -> None:
+        self._pattern = pattern
         self.paths = PathList(paths)
         self.lengths = np.array(lengths)
         self.size = size
@@ -61,7 +66,7 @@ class Footage:
                 pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
                 images = [Image.fromarray(frame) for frame in pixels]
             else:
-                files = _files(path)
+                files = _files(path, self._pattern)
                 images = [read_image(files[frame]) for frame in frames]
         except IndexError as error:
             raise Unreadable(path, "it has lost frames since the start of the run") from error
@@ -75,18 +80,20 @@ class Footage:
     def stamps(self) -> Iterator[object]:
         """Values that change whenever a file does."""
         for path in self.paths:
-            for file in _files(path):
+            for file in _files(path, self._pattern):
                 status = file.stat()
                 yield file, status.st_size, status.st_mtime_ns
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Path, pattern: str | None) -> list[Path]:
     """A folder's frames in natural order, or else the one file."""
     try:
         files = list_files(path, FRAME_SUFFIXES, "")
     except UserError as error:
         raise Unreadable(path, "it is gone, or has no frames any more") from error
-    return [file for file in files if path in (file, file.parent)]
+    if files == [path]:
+        return files
+    return one_series([file for file in files if file.parent == path], pattern)
 
 
 class Frames:

@@ -2,8 +2,8 @@
 
 import os
 from argparse import Namespace
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from common import log
@@ -17,6 +17,7 @@ from common.loader import check_bad_share
 from common.methods.mmvid.caption_files import NO_CAPTION, read_caption_table
 from common.methods.mmvid.controls import MAIN, Control
 from common.methods.mmvid.footage import FRAME_SUFFIXES
+from common.methods.mmvid.frame_series import one_series
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Video:
     length: int  # in frames
     captions: list[str] = field(default_factory=list)
     controls: dict[str, "Video"] = field(default_factory=dict)
+    frame_pattern: str | None = None  # the same for all videos of a set
 
 
 def read_videos(
@@ -73,7 +75,8 @@ def read_videos(
             where = table or "txt/KEY.txt, KEY.txt beside the video, or --captions FILE"
             left_out[f"have no caption (in {where})"].append(video.key)
         elif video.length < needed:
-            left_out[f"have under {needed} frames (--frame_num, --frame_step)"].append(video.key)
+            causes = "--frame_num, --frame_step" if video.length else "--frame_pattern"
+            left_out[f"have under {needed} frames ({causes})"].append(video.key)
         elif missing := [name for name in folders if name not in video.controls]:
             left_out[f"have no control in {root / missing[0]}"].append(video.key)
         else:
@@ -101,11 +104,37 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[V
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     if not (stills or with_videos) and {image.parent for image in images} == {top}:
         raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
+    pattern = None if stills else getattr(args, "frame_pattern", None)
+    frames = [image for image in images if image.parent not in with_videos]  # not thumbnails
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
-    for folder, count in Counter(image.parent for image in images).items():
-        if folder not in with_videos:  # images beside video files are thumbnails
-            found.append(Video(folder.relative_to(top).as_posix(), folder, count))
-    return found
+    for folder, count in _count_frames(frames, top, pattern, stills).items():
+        found.append(Video(folder.relative_to(top).as_posix(), folder, count))
+    return [replace(video, frame_pattern=pattern) for video in found]
+
+
+def _count_frames(
+    images: list[Path], top: Path, pattern: str | None, are_controls: bool
+) -> dict[Path, int]:
+    """The number of frames in each folder. One warning covers all that hold other images too."""
+    folders = defaultdict(list)
+    for image in images:
+        folders[image.parent].append(image)
+    frames = {folder: one_series(files, pattern) for folder, files in folders.items()}
+    if pattern and not any(frames.values()):
+        raise UserError(f"--frame_pattern: no folder of frames in {top} has a file like {pattern}")
+    mixed = [folder for folder in folders if frames[folder] != folders[folder]]
+    if are_controls and top in mixed:
+        mixed.remove(top)  # there each image is the control of another video
+    if mixed and not pattern:
+        kept = frames[mixed[0]]
+        others = sorted(file.name for file in set(folders[mixed[0]]) - set(kept))
+        remedy = "Move the others away" if are_controls else "Give --frame_pattern"
+        log.warn(
+            f"{len(mixed)} folders in {top} mix several series of images. In {mixed[0]}, the "
+            f"{len(kept)} frames are {kept[0].name} to {kept[-1].name}, without {some(others, 2)}. "
+            f"{remedy} to choose another series."
+        )
+    return {folder: len(files) for folder, files in frames.items()}
 
 
 def _caption_lines(video: Video, root: Path, top: Path) -> list[str]:
