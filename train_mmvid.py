@@ -103,6 +103,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--fixed_language_model", None, "a frozen Hugging Face text encoder, in place of BPE")
     add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=flags.positive_int)
     controls.add_control_flags(parser)
+    add = parser.group("control images", kind="free")  # by default it follows the saved weights
+    add("--mask_sep", False, "with no control, mask [SEP] too, as published", type=flags.boolean)
 
     add = parser.group("losses", modes=["train", "eval"])
     weight = flags.non_negative_float
@@ -387,6 +389,7 @@ class MaskedModel(VideoModel):
     def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
         self.insert_sep = args.insert_sep
+        self.mask_sep = args.mask_sep
         self.special_emb = layers.table(5, args)  # [REL], [ST1], [VID], two unused as published
         self.special_pos_emb = layers.table(5, args)
         size = self.codes + 2  # with [MASK] and [SEP]
@@ -419,7 +422,11 @@ class MaskedModel(VideoModel):
             ids = ids.where(ids != PAD, self.codes)  # a hidden token is [MASK]
             pieces.append(embedding(ids) + positions())
             if self.insert_sep:
-                pieces.append(embedding.weight[-1].expand(len(prefix), 1, -1))
+                sep = embedding.weight[-1].expand(len(prefix), 1, -1)  # [B, 1, D]
+                if self.mask_sep:
+                    has_no_control = (images == PAD).all((1, 2), keepdim=True)  # [B, 1, 1]
+                    sep = torch.where(has_no_control, embedding.weight[self.codes], sep)
+                pieces.append(sep)
         return torch.cat([*pieces, special[:, 1:3]], 1)
 
     def read(self, prefix: Tensor, target: Tensor, masked: Tensor, rows: slice) -> Tensor:
@@ -677,6 +684,8 @@ def train(args: Namespace) -> None:
     videos, val_videos = data.read_training_data(args)
     source = args.resume_from or args.dalle_path
     saved = SavedModel(source) if source else None
+    if saved and "mask_sep" not in args.given:
+        args.mask_sep = saved.mask_sep
     frozen = FrozenModels(args, saved, [caption for lines in videos.captions for caption in lines])
     samples = Samples(videos, frozen, args, training=True)
     val = Samples(val_videos, frozen, args, training=False)

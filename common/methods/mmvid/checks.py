@@ -65,6 +65,7 @@ def note_idle_flags(args: Namespace, terms: Collection[str]) -> None:
         ("loss_img_weight", "without --ar", not args.ar),
         ("vid_strategy_prob", "without the VID loss", "vid" not in terms),
         ("dropout_vc", "with --fullvc or without controls", args.fullvc or not args.controls),
+        ("mask_sep", "without --insert_sep", not args.insert_sep),
         ("lr_scheduler*", "with --no_lr_decay", args.no_lr_decay),
         ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
         ("lr_scheduler_step_size", f"with {schedule}", not schedule.startswith(("step", "cos"))),

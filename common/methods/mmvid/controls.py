@@ -52,7 +52,10 @@ def add_control_flags(parser: Parser) -> None:
 def resolve_control_flags(args: Namespace) -> None:
     """Spell out the shorthands, so that `args.controls` alone lists the control images."""
     if "attr_mode" in args.given:
-        for name in _ATTR_MODES[args.attr_mode].keys() - args.given:
+        implied = _ATTR_MODES[args.attr_mode].keys() - args.given
+        if args.mode in ("predict", "export"):
+            implied.discard("video_only")  # ours store it, and published weights need their prompt
+        for name in implied:
             setattr(args, name, _ATTR_MODES[args.attr_mode][name])
     if args.visual and not args.controls:
         args.controls = ["frame"] * (1 if args.num_visuals is None else args.num_visuals)

@@ -43,6 +43,7 @@ class SavedModel:
             raise UserError(f"{path} has no transformer yet: its run is still training the VQGAN")
         self.weights = from_published(saved["weights"]) if "weights" in saved else saved["model"]
         self.merges: list[str] | None = saved.get("about", {}).get("merges")
+        self.mask_sep: bool = "weights" in saved or saved.get("args", {}).get("mask_sep", False)
         self.has_transformer = "image_emb.weight" in self.weights
 
     def vqgan(self, prefix: str) -> VQGAN | None:

@@ -10,8 +10,11 @@ from torch import Tensor
 from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import refuse_if
+from common.methods.mmvid.model import refuse_torchscript
 from common.methods.mmvid.vqgan import count_numbered
 
+# Not --openai_clip_model_path: published commands give it beside --dalle_path, where it is unused.
+_FILE_FLAGS = "checkpoint resume dalle_path vae_path cvae_path bpe_path fixed_language_model".split()
 _RENAMED = {
     r"^(c?vae)\.model\.": r"\1.",
     r"^transformer\.transformer\.": "transformer.",
@@ -24,6 +27,9 @@ class MMVIDParser(Parser):
     """Knows that --name and --log_root name the run folder, which `--resume 1` continues."""
 
     def run_folder(self, given: dict[str, Any]) -> str | None:
+        for name in _FILE_FLAGS:  # `resolve` calls this method before it opens any of them
+            if given.get(name):
+                refuse_torchscript(given[name], f"--{name}")
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
 
 
@@ -100,6 +106,7 @@ def _architecture(path: str | Path) -> dict[str, Any]:
         "num_visuals": visuals,
         "use_separate_visual_emb": "visual_emb.weight" in weights and not ar,
         "insert_sep": bool(stated.get("insert_sep")),
+        "mask_sep": True,
     }
     if "text_emb.weight" in weights:
         return found | {"text_seq_len": len(weights["text_pos_emb.weight"]) - ar}
