@@ -1,6 +1,5 @@
-"""Tables of captions, and files of prompts."""
+"""The captions of each video, from a table or from text files, and the prompts to sample."""
 
-import csv
 import os
 import re
 import unicodedata
@@ -13,20 +12,24 @@ from typing import NamedTuple
 from torch import Tensor
 
 from common import log
+from common.data.cells import find_column
 from common.data.images import read_image
-from common.data.tables import heading_key, read_lines, read_table
+from common.data.limits import NOTE_BYTES
+from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
+from common.methods.mmvid.caption_cells import alternatives, caption_columns, caption_rows, columns
 from common.methods.mmvid.footage import square
+from common.methods.mmvid.prompts import read_input
 
 NO_CAPTION = "a video"  # every video's caption with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
-_CAPTION = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 
 
-def _columns(header: Sequence[str], pattern: str) -> list[int]:
-    keys = map(heading_key, header)
-    return [number for number, key in enumerate(keys) if re.fullmatch(pattern, key)]
+class Reading(NamedTuple):
+    captions: list[list[str]]  # each video's alternatives
+    blanks: int  # cells or lines that hold no caption
+    unknown: list[str]  # names in a table that are none of the videos
 
 
 def _spellings(path: Path) -> list[tuple[str, str]]:
@@ -37,40 +40,96 @@ def _spellings(path: Path) -> list[tuple[str, str]]:
     return [("exact", text), ("stem", stem), ("any case", stem.casefold())]
 
 
-def read_caption_table(
-    file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
-) -> tuple[list[list[str]], list[str]]:
-    """Each video's captions, and the names in the table that are none of `videos`.
+def _find_columns(
+    header: list[str], path_column: str | None, caption_column: str | None, file: str | Path
+) -> tuple[list[int], list[int]]:
+    """The numbers of the columns of names, and of captions. Either list may be empty."""
+    texts = caption_columns(header, caption_column, file)
+    if path_column:
+        names = [find_column(header, path_column, "--path_column", file)]
+        refuse_if(caption_column and names == texts, "--path_column and --caption_column are equal")
+        texts = [column for column in texts if column not in names]
+    else:
+        names = [column for column in columns(header, _PATH) if column not in texts]
+    if len(header) == 2 and len(names) + len(texts) == 1:  # one known heading implies the other
+        return names or [1 - texts[0]], texts or [1 - names[0]]
+    return names, texts
 
-    Names are relative to the table or to one of `roots`. Rows for one video are alternatives.
-    """
-    (line, header), *rows = read_table(file)
-    names, texts = _columns(header, _PATH), _columns(header, _CAPTION)  # column numbers
-    if len(header) == 2 and not names and not texts:  # there is no header
-        rows.insert(0, (line, header))
-        names, texts = [0], [1]
-    elif len(header) == 2 and len(names) + len(texts) == 1:  # one known heading implies the other
-        names, texts = names or [1 - texts[0]], texts or [1 - names[0]]
-    if not names or not texts:
-        raise UserError(f"{file}, line {line}: expected columns named 'path' and 'caption'")
 
+def match_captions(
+    file: str | Path,
+    videos: Sequence[Path],
+    roots: Sequence[Path],
+    path_column: str | None = None,
+    caption_column: str | None = None,
+) -> Reading:
+    """Names are relative to the table or to one of `roots`. Rows for one video are alternatives."""
     known = defaultdict(list)  # spelling -> the numbers of the videos that it may mean
     for number, path in enumerate(videos):
         for spelling in _spellings(path):
             known[spelling].append(number)
-    captions: list[list[str]] = [[] for _ in videos]
-    unknown = []
-    for line, cells in rows:
-        tries = [cells[column] for column in names if cells[column]]
-        refuse_if(not tries, f"{file}, line {line}: the video's name is empty")
+
+    def owners(tries: list[str]) -> list[int]:
         places = (root / name for name in tries for root in [Path(file).parent, *roots])
         spellings = (spelling for place in places for spelling in _spellings(place))
-        owners = next((known[spelling] for spelling in spellings if spelling in known), [])
-        for number in owners:
-            captions[number] += [" ".join(cells[i].split()) for i in texts if cells[i]]
-        if not owners:
+        return next((known[spelling] for spelling in spellings if spelling in known), [])
+
+    (line, header), *rows = caption_rows(file, caption_column)
+    names, texts = _find_columns(header, path_column, caption_column, file)
+    if len(header) == 2 and not names and not texts:  # there is no header
+        rows.insert(0, (line, header))
+        names, texts = [0], [1]
+    elif not names or not texts:
+        flag = "--caption_column" if names else "--path_column"
+        wanted = flag if names or texts else "--path_column and --caption_column"
+        raise UserError(
+            f"{file}, line {line}: expected columns named 'path' and 'caption'. "
+            f"Choose among {some(header, 30)} with {wanted}."
+        )
+    elif not columns(header, _PATH) and owners([header[names[0]]]):  # flags gave column numbers
+        rows.insert(0, (line, header))
+    others = [column for column in names if column not in columns(header, "id")]
+    if others != names and any(owners([cells[i] for i in others if cells[i]]) for _, cells in rows):
+        names = others  # a plain id may then count the rows, and match 1.mp4 by chance
+
+    captions: list[list[str]] = [[] for _ in videos]
+    blanks = 0
+    unknown = []
+    for line, cells in rows:
+        place = f"{file}, line {line}"
+        tries = [cells[column] for column in names if cells[column]]
+        refuse_if(not tries, f"{place}: the video's name is empty")
+        found = [alternatives(cells[column], place) for column in texts]
+        blanks += found.count([])
+        numbers = owners(tries)
+        for number in numbers:
+            captions[number] += [" ".join(text.split()) for cell in found for text in cell]
+        if not numbers:
             unknown.append(tries[0])
-    return captions, unknown
+    return Reading(captions, blanks, unknown)
+
+
+def read_caption_table(
+    file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
+) -> tuple[list[list[str]], list[str]]:
+    """Each video's captions, and the names in the table that are none of `videos`."""
+    reading = match_captions(file, videos, roots)
+    return reading.captions, reading.unknown
+
+
+def read_sidecars(files: Sequence[Path | None]) -> Reading:
+    """One text file for each video, or None. Each line is an alternative, or a list of them."""
+    captions = []
+    blanks = 0
+    for file in files:
+        lines = read_lines(file, NOTE_BYTES) if file else []
+        if lines[:1] in (["["], ["{"]):  # one JSON value over several lines
+            lines = [" ".join(lines)]
+        found = [alternatives(line, str(file)) for line in lines]
+        is_empty = file is not None and not lines
+        blanks += found.count([]) + is_empty
+        captions.append([text for line in found for text in line])
+    return Reading(captions, blanks, [])
 
 
 class Prompt(NamedTuple):
@@ -87,7 +146,8 @@ def read_prompts(args: Namespace) -> list[Prompt]:
         log.warn("the model was trained with --video_only, so a prompt only names the files")
     wanted = len(args.controls)
     prompts = []
-    for number, (text, files) in enumerate(_read_input(args.input)):
+    listed = [(text, entry.images) for entry in read_input(args) for text in entry.texts]
+    for number, (text, files) in enumerate(listed):
         files = files or args.control
         if len(files) != wanted and (files or args.fullvc):
             problem = f"{text!r} has {len(files)} images; the model takes {wanted}"
@@ -100,34 +160,4 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     bare = [prompt.text for prompt in prompts if not prompt.images]
     if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
-    return prompts
-
-
-def _read_input(text: str) -> list[tuple[str, list[Path]]]:
-    suffix = os.path.splitext(text)[1].lower()
-    if os.path.isfile(text):
-        is_table = suffix in (".csv", ".tsv")
-        return _prompt_rows(Path(text)) if is_table else [(line, []) for line in read_lines(text)]
-    if suffix in (".txt", ".csv", ".tsv") or (os.sep in text and os.path.isdir(text)):
-        raise UserError(f"--input: {text} is not a file. Give a prompt, or a file of prompts.")
-    return [(text.strip(), [])] if text.strip() else []
-
-
-def _prompt_rows(file: Path) -> list[tuple[str, list[Path]]]:
-    lines = read_lines(file)
-    if lines and _columns(lines[:1], _CAPTION):  # one column, so commas belong to the prompts
-        try:
-            return [(",".join(cells), []) for cells in csv.reader(lines[1:])]
-        except csv.Error as error:
-            raise UserError(f"{file}: {error}") from error
-    (line, header), *rows = read_table(file)
-    texts, controls = _columns(header, _CAPTION), _columns(header, r"(control|image)\d*")
-    refuse_if(not texts, f"{file}, line {line}: expected a column named 'prompt'")
-    controls.sort(key=lambda column: int(re.sub(r"\D", "", header[column]) or 0))
-    prompts = []
-    for line, cells in rows:
-        text = " ".join(cells[texts[0]].split())
-        refuse_if(not text, f"{file}, line {line}: the prompt is empty")
-        images = [file.parent / cells[i].replace("\\", "/") for i in controls if cells[i]]
-        prompts.append((text, images))
     return prompts

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from common import flags, log
-from common.cli import Parser
+from common.cli import Parser, note_idle
 from common.data import demo
 from common.data.files import digest
 from common.errors import UserError, refuse_if, some
@@ -22,11 +22,11 @@ from common.methods.mmvid.layouts import Video, read_videos
 def add_data_flags(parser: Parser) -> None:
     add = parser.group("data", modes=["train", "train_vae", "eval"])
     add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
-    add("--captions", None, "CSV of path,caption; by default txt/ or sidecars", type=flags.path)
+    add("--captions", None, "a CSV or JSON table; else txt/ or sidecars", type=flags.path)
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=flags.share)
     add("--val_folder", None, "validation videos", type=flags.path)
-    add("--val_captions", None, "CSV of path,caption for the validation videos", type=flags.path)
+    add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
     add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
@@ -37,6 +37,9 @@ def add_data_flags(parser: Parser) -> None:
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
     add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
     add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
+    add = parser.group("data", modes=["train", "train_vae", "eval", "predict"])
+    add("--path_column", None, "a table's column of videos, or in --input of control images")
+    add("--caption_column", None, "a table's column of captions or prompts: its title or number")
     add = parser.group("data")
     add("--image_size", 128, "side of the square frames", type=flags.positive_int)
     add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
@@ -47,6 +50,8 @@ def add_data_flags(parser: Parser) -> None:
 
 
 def resolve_data_flags(args: Namespace) -> None:
+    if args.mode != "predict" and not (args.captions or args.val_captions):
+        note_idle(args, "path_column caption_column", "without --captions or --val_captions")
     args.frame_num = args.frame_num or args.num_targets
     if args.num_targets > args.frame_num:
         raise UserError(f"--num_targets {args.num_targets} exceeds --frame_num {args.frame_num}")

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from common import log
 from common.data.files import list_files
-from common.data.limits import NOTE_BYTES
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.mmvid.caption_files import NO_CAPTION, read_caption_table
+from common.methods.mmvid.caption_cells import warn_if_implausible
+from common.methods.mmvid.caption_files import NO_CAPTION, match_captions, read_sidecars
 from common.methods.mmvid.controls import MAIN, Control
 from common.methods.mmvid.footage import FRAME_SUFFIXES
 from common.methods.mmvid.frame_series import one_series
+from common.report import show_reading
 
 
 @dataclass
@@ -52,15 +53,19 @@ def read_videos(
         videos = [video for video in videos if video.key in wanted]
 
     if table:
-        captions, unknown = read_caption_table(table, [video.path for video in videos], [top, root])
-        if unknown:
-            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
+        chosen = getattr(args, "path_column", None), getattr(args, "caption_column", None)
+        reading = match_captions(table, [video.path for video in videos], [top, root], *chosen)
     else:
-        captions = [_caption_lines(video, root, top) for video in videos]
+        reading = read_sidecars([_sidecar(video, root, top) for video in videos])
+    captions, blanks, unknown = reading
+    if unknown:
+        hint = "" if any(captions) else ". If another column names them, give --path_column."
+        log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}{hint}")
     uncaptioned = args.video_only or not (need_captions or table or any(captions))
     for video, lines in zip(videos, captions, strict=True):
         is_listed = lines or not table  # a table also selects the videos
         video.captions = [NO_CAPTION] if uncaptioned and is_listed else lines
+    _show_captions(videos, top, table, blanks, uncaptioned)
 
     for name in folders:
         found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
@@ -87,6 +92,22 @@ def read_videos(
     for reason in reasons:
         log.warn(f"of {len(videos)} videos in {top}, {reason}")
     return usable
+
+
+def _show_captions(
+    videos: list[Video], top: Path, table: str | None, blanks: int, uncaptioned: bool
+) -> None:
+    captioned = [video for video in videos if video.captions]
+    lines = [f"{video.path}: {some(map(repr, video.captions), 3)}" for video in captioned[:3]]
+    if uncaptioned:
+        show_reading(f"Videos in {top}, without captions", lines)
+        return
+    source = table or f"the text files of {top}"
+    title = f"Captions of {top}, from {table or 'text files'}"
+    show_reading(title, [*lines, f"blank {'cells' if table else 'lines'}: {blanks}"])
+    remedy = "Choose a column with --caption_column" if table else "Give a table with --captions"
+    remedy += ", or give --video_only if there are no captions."
+    warn_if_implausible([video.captions for video in captioned], source, remedy)
 
 
 def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
@@ -120,7 +141,9 @@ def _count_frames(
     for image in images:
         folders[image.parent].append(image)
     frames = {folder: one_series(files, pattern) for folder, files in folders.items()}
-    if pattern and not any(frames.values()):
+    if pattern and not folders:
+        log.warn(f"--frame_pattern has no effect on {top}, which holds no folder of frames")
+    elif pattern and not any(frames.values()):
         raise UserError(f"--frame_pattern: no folder of frames in {top} has a file like {pattern}")
     mixed = [folder for folder in folders if frames[folder] != folders[folder]]
     if are_controls and top in mixed:
@@ -137,8 +160,7 @@ def _count_frames(
     return {folder: len(files) for folder, files in frames.items()}
 
 
-def _caption_lines(video: Video, root: Path, top: Path) -> list[str]:
-    for stem in (root / "txt" / video.key, top / video.key, video.path):
-        if Path(f"{stem}.txt").is_file():
-            return read_lines(f"{stem}.txt", NOTE_BYTES)
-    return []
+def _sidecar(video: Video, root: Path, top: Path) -> Path | None:
+    stems = root / "txt" / video.key, top / video.key, video.path
+    files = (Path(f"{stem}.txt") for stem in stems)
+    return next((file for file in files if file.is_file()), None)

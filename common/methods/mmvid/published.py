@@ -14,7 +14,9 @@ from common.methods.mmvid.model import refuse_torchscript
 from common.methods.mmvid.vqgan import count_numbered
 
 # Not --openai_clip_model_path: published commands give it beside --dalle_path, where it is unused.
-_FILE_FLAGS = "checkpoint resume dalle_path vae_path cvae_path bpe_path fixed_language_model".split()
+_FILE_FLAGS = (
+    "checkpoint resume dalle_path vae_path cvae_path bpe_path fixed_language_model".split()
+)
 _RENAMED = {
     r"^(c?vae)\.model\.": r"\1.",
     r"^transformer\.transformer\.": "transformer.",
