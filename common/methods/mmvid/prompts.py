@@ -69,7 +69,8 @@ def _rows(file: Path, caption_column: str | None) -> list[Row]:
     is_json = caption_cells.is_json(file, "\n".join(lines))
     if is_json or not caption_cells.columns(lines[:1], heading):
         return caption_cells.caption_rows(file, caption_column)
-    reader = csv.reader(line + "\n" for line in lines)
+    padding = lines[0][-1] if lines[0][-1] in ",;" else ""  # a spreadsheet's empty column
+    reader = csv.reader(line.removesuffix(padding) + "\n" for line in lines)
     try:  # there is one column, so commas belong to the prompts
         return [(reader.line_num, [",".join(cells).strip()]) for cells in reader]
     except csv.Error as error:
@@ -95,6 +96,7 @@ def _table_entries(file: Path, path_column: str | None, caption_column: str | No
     entries = []
     for line, cells in rows:
         place = f"{file}, line {line}"
+        refuse_if(cells[0] == "```", f"{place}: remove the Markdown fence around the table")
         texts = caption_cells.alternatives(cells[text_columns[0]], place, _BLANKS)
         names = [x for i in image_columns for x in caption_cells.alternatives(cells[i], place)]
         refuse_if(names and not texts, f"{place}: the prompt is empty")

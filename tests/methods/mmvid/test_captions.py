@@ -142,6 +142,7 @@ def test_files_of_prompts(tmp_path):
         ("p.json", '{"first": "a dog", "second": "null"}'),
         ("p.jsonl", '{"prompt": "a dog"}\n{"prompt": null}\n{"prompt": "null"}'),
         ("p.csv", "prompt\n\"['a dog', 'null']\"\nnan\n"),
+        ("p.csv", "prompt,\na dog,\nnull,\n"),
         ("p.csv", "prompt,control1\na dog,nan\nnull,\n"),
     ]:
         assert prompts(name, text) == [("a dog", 0), ("null", 0)], text
