@@ -44,13 +44,13 @@ def is_json(file: str | Path, text: str) -> bool:
 
 def caption_rows(file: str | Path, caption_column: str | None) -> list[Row]:
     """The header and the rows of a CSV, TSV, JSON Lines or JSON file."""
-    text = read_text(file).strip()
+    text = read_text(file)
     if not is_json(file, text):
-        return read_rows(file)
-    is_object_list = re.match(r"\[\s*\{", text)
-    is_object_lines = re.match(r"\{.*\}\s*\n\s*\{", text)
+        return read_rows(file, text)
+    is_object_list = re.match(r"\s*\[\s*\{", text)
+    is_object_lines = re.match(r"\s*\{.*\}\s*\n\s*\{", text)
     if is_object_list or is_object_lines:
-        return read_rows(file)
+        return read_rows(file, text)
     content = read_json(file)
     if isinstance(content, dict):
         return _object_rows(content, caption_column, file)
