@@ -2,21 +2,23 @@
 
 import os
 from argparse import Namespace
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from common import log
 from common.data.files import list_files
-from common.data.limits import NOTE_BYTES
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.mmvid.caption_files import NO_CAPTION, read_caption_table
+from common.methods.mmvid.caption_cells import warn_if_implausible
+from common.methods.mmvid.caption_files import NO_CAPTION, match_captions, read_sidecars
 from common.methods.mmvid.controls import MAIN, Control
 from common.methods.mmvid.footage import FRAME_SUFFIXES
+from common.methods.mmvid.frame_series import one_series
+from common.report import show_reading
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Video:
     length: int  # in frames
     captions: list[str] = field(default_factory=list)
     controls: dict[str, "Video"] = field(default_factory=dict)
+    frame_pattern: str | None = None  # the same for all videos of a set
 
 
 def read_videos(
@@ -50,15 +53,19 @@ def read_videos(
         videos = [video for video in videos if video.key in wanted]
 
     if table:
-        captions, unknown = read_caption_table(table, [video.path for video in videos], [top, root])
-        if unknown:
-            log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}")
+        chosen = getattr(args, "path_column", None), getattr(args, "caption_column", None)
+        reading = match_captions(table, [video.path for video in videos], [top, root], *chosen)
     else:
-        captions = [_caption_lines(video, root, top) for video in videos]
+        reading = read_sidecars([_sidecar(video, root, top) for video in videos])
+    captions, blanks, unknown = reading
+    if unknown:
+        hint = "" if any(captions) else ". If another column names them, give --path_column."
+        log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}{hint}")
     uncaptioned = args.video_only or not (need_captions or table or any(captions))
     for video, lines in zip(videos, captions, strict=True):
         is_listed = lines or not table  # a table also selects the videos
         video.captions = [NO_CAPTION] if uncaptioned and is_listed else lines
+    _show_captions(videos, top, table, blanks, uncaptioned)
 
     for name in folders:
         found = {item.key: item for item in _scan(root / name, "--controls", args, stills=True)}
@@ -73,7 +80,8 @@ def read_videos(
             where = table or "txt/KEY.txt, KEY.txt beside the video, or --captions FILE"
             left_out[f"have no caption (in {where})"].append(video.key)
         elif video.length < needed:
-            left_out[f"have under {needed} frames (--frame_num, --frame_step)"].append(video.key)
+            causes = "--frame_num, --frame_step" if video.length else "--frame_pattern"
+            left_out[f"have under {needed} frames ({causes})"].append(video.key)
         elif missing := [name for name in folders if name not in video.controls]:
             left_out[f"have no control in {root / missing[0]}"].append(video.key)
         else:
@@ -84,6 +92,22 @@ def read_videos(
     for reason in reasons:
         log.warn(f"of {len(videos)} videos in {top}, {reason}")
     return usable
+
+
+def _show_captions(
+    videos: list[Video], top: Path, table: str | None, blanks: int, uncaptioned: bool
+) -> None:
+    captioned = [video for video in videos if video.captions]
+    lines = [f"{video.path}: {some(map(repr, video.captions), 3)}" for video in captioned[:3]]
+    if uncaptioned:
+        show_reading(f"Videos in {top}, without captions", lines)
+        return
+    source = table or f"the text files of {top}"
+    title = f"Captions of {top}, from {table or 'text files'}"
+    show_reading(title, [*lines, f"blank {'cells' if table else 'lines'}: {blanks}"])
+    remedy = "Choose a column with --caption_column" if table else "Give a table with --captions"
+    remedy += ", or give --video_only if there are no captions."
+    warn_if_implausible([video.captions for video in captioned], source, remedy)
 
 
 def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
@@ -101,15 +125,42 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[V
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     if not (stills or with_videos) and {image.parent for image in images} == {top}:
         raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
+    pattern = None if stills else getattr(args, "frame_pattern", None)
+    frames = [image for image in images if image.parent not in with_videos]  # not thumbnails
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
-    for folder, count in Counter(image.parent for image in images).items():
-        if folder not in with_videos:  # images beside video files are thumbnails
-            found.append(Video(folder.relative_to(top).as_posix(), folder, count))
-    return found
+    for folder, count in _count_frames(frames, top, pattern, stills).items():
+        found.append(Video(folder.relative_to(top).as_posix(), folder, count))
+    return [replace(video, frame_pattern=pattern) for video in found]
 
 
-def _caption_lines(video: Video, root: Path, top: Path) -> list[str]:
-    for stem in (root / "txt" / video.key, top / video.key, video.path):
-        if Path(f"{stem}.txt").is_file():
-            return read_lines(f"{stem}.txt", NOTE_BYTES)
-    return []
+def _count_frames(
+    images: list[Path], top: Path, pattern: str | None, are_controls: bool
+) -> dict[Path, int]:
+    """The number of frames in each folder. One warning covers all that hold other images too."""
+    folders = defaultdict(list)
+    for image in images:
+        folders[image.parent].append(image)
+    frames = {folder: one_series(files, pattern) for folder, files in folders.items()}
+    if pattern and not folders:
+        log.warn(f"--frame_pattern has no effect on {top}, which holds no folder of frames")
+    elif pattern and not any(frames.values()):
+        raise UserError(f"--frame_pattern: no folder of frames in {top} has a file like {pattern}")
+    mixed = [folder for folder in folders if frames[folder] != folders[folder]]
+    if are_controls and top in mixed:
+        mixed.remove(top)  # there each image is the control of another video
+    if mixed and not pattern:
+        kept = frames[mixed[0]]
+        others = sorted(file.name for file in set(folders[mixed[0]]) - set(kept))
+        remedy = "Move the others away" if are_controls else "Give --frame_pattern"
+        log.warn(
+            f"{len(mixed)} folders in {top} mix several series of images. In {mixed[0]}, the "
+            f"{len(kept)} frames are {kept[0].name} to {kept[-1].name}, without {some(others, 2)}. "
+            f"{remedy} to choose another series."
+        )
+    return {folder: len(files) for folder, files in frames.items()}
+
+
+def _sidecar(video: Video, root: Path, top: Path) -> Path | None:
+    stems = root / "txt" / video.key, top / video.key, video.path
+    files = (Path(f"{stem}.txt") for stem in stems)
+    return next((file for file in files if file.is_file()), None)
