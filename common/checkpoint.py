@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from common import log
 from common.data.files import write_atomically
+from common.data.signatures import file_kind
 from common.errors import RunError, UserError, some
 
 _FORMAT = 1
@@ -56,6 +58,12 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         raise UserError(f"{path}: no such file")
     if verify and (problem := _damage(path, legacy_ok=True)):
         raise UserError(f"{path} is damaged ({problem})")
+    if _is_torchscript(path):
+        raise UserError(
+            f"{path} is a TorchScript archive, as OpenAI's CLIP files are. It holds code, so we do "
+            "not load it. Use timm's name for the model or, if you trust the file, save its "
+            f"weights: torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt')"
+        )
     try:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
@@ -66,13 +74,12 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
             with torch.serialization.safe_globals(_NUMPY_SCALARS):
                 state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is not a checkpoint of tensors and plain values, and nothing else is unpickled"
-        ) from error
+        problem = "is not a checkpoint of tensors and plain values, and nothing else is unpickled"
+        raise UserError(f"{path} {problem}{_really(path)}") from error
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
         says_nothing = isinstance(error, IndexError | KeyError)  # any text file raises these
         reason = "" if says_nothing else f" ({error})"
-        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
+        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}{_really(path)}") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > _FORMAT:
@@ -135,6 +142,17 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | 
     if found:
         raise UserError(f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
     model.load_state_dict(weights)
+
+
+def _really(path: Path) -> str:
+    kind = file_kind(path)
+    return "" if kind in (None, "a PyTorch file") else f". It is {kind}."
+
+
+def _is_torchscript(path: Path) -> bool:
+    with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:  # `load` names any other fault
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def _step_path(folder: Path, step: int) -> Path:

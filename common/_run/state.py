@@ -44,7 +44,8 @@ def check_same_data(saved: Mapping[str, Any], data: Mapping[str, Any], path: Pat
     if changes:
         raise UserError(
             f"the data has changed since {path}: {'; '.join(changes)}. "
-            "Restore it, or start anew in another --out_dir."
+            "Restore it, or start anew in another --out_dir. If the files are the same, an older "
+            "release misread some of them; the run still evaluates, predicts and exports."
         )
 
 
