@@ -79,7 +79,8 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
         says_nothing = isinstance(error, IndexError | KeyError)  # any text file raises these
         reason = "" if says_nothing else f" ({error})"
-        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}{_really(path)}") from error
+        reason = _really(path) or reason
+        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > _FORMAT:

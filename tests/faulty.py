@@ -45,6 +45,11 @@ def faulty_backward(run, loss, *optimizer):
             while not run._signalled:  # the launcher passes it on in its own time
                 assert time.monotonic() < passes[-1] + 30, "the signal never reached the rank"
                 time.sleep(0.01)
+        if "reader_gone_at_pass" in now:
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
         if "nan_at_pass" in now:
             loss = loss * torch.nan
         if "raise_at_pass" in now:

@@ -197,3 +197,28 @@ def test_changed_data_is_refused(stage, tmp_path):
         for old, new in moves:
             new.rename(old)
     assert "the data has changed" in result.stderr and " was " in result.stderr
+
+
+def test_training_ends_as_usual_when_its_reader_has_gone(stage, tmp_path):
+    result = run_with({"reader_gone_at_pass": 3}, stage, "--out_dir", tmp_path, code=0)
+    assert f"step {STEPS}/" not in result.text
+    assert f"step {STEPS}/" in (tmp_path / "log.txt").read_text()
+    assert_same_run(stage.whole, tmp_path)
+
+
+def test_a_folder_is_refused_only_for_files_that_a_run_would_replace(stage, tmp_path):
+    flags = [*stage.command(), "--out_dir", tmp_path, "--stop_after", 1]
+    names = ["config.yaml", "metrics.jsonl", "report.html"]
+    for name in [*names, "slurm-1.out"]:
+        (tmp_path / name).write_text("mine")
+    message = run(stage.script, *flags, code=2).stderr
+    assert len(list(tmp_path.iterdir())) == 4
+    for name in names:
+        assert name in message and (tmp_path / name).read_text() == "mine"
+        (tmp_path / name).unlink()
+    run(stage.script, *flags)
+    assert (tmp_path / "slurm-1.out").read_text() == "mine"
+
+    mode = ["--mode", "train_vae"] if "train_vae" in stage.flags else []
+    other = [*mode, "--resume", stage.whole, "--out_dir", tmp_path]
+    assert "already holds a run" in run(stage.script, *other, code=2).stderr

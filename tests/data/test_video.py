@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import struct
 from fractions import Fraction
 
@@ -299,7 +300,10 @@ def test_the_index_notices_changes(tmp_path, monkeypatch):
     write_grey(folder / "c.mp4", 200)
     (folder / "a.mp4").unlink()
     assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
-    next(args.cache_dir.glob("index*")).write_text('{"cut')
+    folder = shutil.copytree(folder, tmp_path / "moved", copy_function=shutil.copy)
+    assert look() == (["b.mp4", "c.mp4"], [])
+    for piece in args.cache_dir.glob("index*/*.jsonl"):
+        piece.write_text('{"cut')
     assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
 
 
