@@ -37,7 +37,9 @@ def to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
         image.load()
         return image
 
-    values[values == float(tags.get(_NO_DATA, "nan"))] = np.nan
+    values[values == float(tags.get(_NO_DATA, "nan"))] = np.nan  # missing pixels
+    if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
+        values[values <= -9999] = np.nan
     colours = values[:, :, :3]
     known = colours[np.isfinite(colours)]
     low, high = float(known.min(initial=np.inf)), float(known.max(initial=-np.inf))
@@ -49,8 +51,9 @@ def to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
             reading = f"{black:g} is read as black and {white:g} as white"
             advice = "To put all images on one scale, save them with 8 bits."
             log.warn_once("range", f"{path} states no range, so {reading}. {advice}")
-    if 0 < high - black <= (white - black) / 16:
-        log.warn_once("dark", f"{path} is read as almost black: {high:g} at most, of {white:g}")
+    bright = np.percentile(known[:: 1 + len(known) // 10_000], 99) if len(known) else black
+    if 0 < bright - black <= (white - black) / 16:  # but for a few hot pixels
+        log.warn_once("dark", f"{path} is read as almost black: up to {bright:g} of {white:g}")
 
     levels = (values - black) * (255 / (white - black))
     if values.shape[2] > 1 and white == _FULL:

@@ -139,19 +139,28 @@ def frames_at(container: Any, path: str | Path, times: np.ndarray, side: int | N
     for packets in from_keyframes(container, stream, times.min(), times.max() + SLACK):
         stamps = [seconds(packet, unit) for packet in packets]
         shown = np.sort(np.compress([not packet.is_discard for packet in packets], stamps))
-        chosen, wanted = times, set()
+        chosen = times
+        wanted = set()  # stays empty unless the packets tell which frames may be skipped
         if len(shown) and is_regular(stream, stamps, min(packet.size for packet in packets)):
             chosen = shown[on_screen(shown, times)]
             wanted = {stamps[0], *chosen.tolist()}
+
+        # The decoder must confirm the keyframe, unless an edit list hides it.
         frames = decode(stream, packets, wanted)
-        head = list(islice(frames, 1 if wanted else 2))
-        is_true = head and head[0][1].key_frame and head[0][1].pts == packets[0].pts
-        is_hidden = wanted and packets[0].is_discard  # an edit list begins after the keyframe
+        head = list(islice(frames, 1 if wanted else 2))  # (time, frame)
+        if not head:
+            continue
+        first = head[0][1]
+        is_confirmed = first.key_frame and first.pts == packets[0].pts
+        is_edited_out = wanted and packets[0].is_discard
+        # In an open GOP, the frames shown before the keyframe are lost, and it takes their time.
         if not wanted and [time for time, _ in head] != list(shown[:2]):
-            head = head[1:]  # frames shown before the keyframe are lost, and it has the time of one
-        if head and (is_true or is_hidden) and head[0][0] <= chosen.min() + 1e-6:
+            del head[0]
+        starts_in_time = head and head[0][0] <= chosen.min() + 1e-6
+        if (is_confirmed or is_edited_out) and starts_in_time:
             return _pictures(stream, chain(head, frames), chosen, side, path)
-    with open_video(path) as container:
+
+    with open_video(path) as container:  # no keyframe served, so decode from the start
         stream = _video_stream(container, path)
         return _pictures(stream, decode(stream, demux(container, stream)), times, side, path)
 

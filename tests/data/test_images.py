@@ -182,6 +182,7 @@ def test_a_stated_depth_is_honoured(tmp_path, warnings):
         ("f4", [np.nan, np.nan], {}, [0, 0]),
         ("f4", [-2, -2], {}, [0, 0]),
         ("f4", [-9999, 0.4, 1], {42113: "-9999"}, [0, 102, 255]),
+        ("f4", [-9999, 0.4, 1], {}, [0, 102, 255]),
         ("u2", [0, 257, 20 * 257], {}, [0, 1, 20]),
         (">u2", [0, 1638, 4095], {}, [0, 102, 255]),
     ],
@@ -189,6 +190,14 @@ def test_a_stated_depth_is_honoured(tmp_path, warnings):
 def test_signed_float_and_missing_values(tmp_path, warnings, dtype, values, tags, levels):
     Image.fromarray(np.array([values], dtype)).save(tmp_path / "a.tif", tiffinfo=tags)
     assert greys(tmp_path / "a.tif") == levels
+
+
+def test_a_hot_pixel_does_not_hide_that_an_image_is_dark(tmp_path, warnings):
+    values = np.arange(4000, dtype=np.uint16).reshape(40, 100)
+    values[0, 0] = 65535
+    Image.fromarray(values).save(tmp_path / "a.png")
+    read_image(tmp_path / "a.png")
+    assert len(warnings) == 1 and "a.png is read as almost black" in warnings[0]
 
 
 def raw_profile(name, data):
