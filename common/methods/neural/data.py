@@ -3,7 +3,8 @@
 import copy
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,7 @@ from common.errors import UserError, refuse_if, some
 from common.methods.neural.demo import write_simulated_voxels
 from common.methods.neural.hdf5 import read_hdf5
 from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_plain
+from common.methods.neural.moves import BLANK_KEYS, keep_blank_keys, keep_subject_names
 from common.methods.neural.stimuli import Stimuli
 
 _PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
@@ -93,14 +95,23 @@ class Study:
     stimuli: Stimuli  # of all subjects, each once
     keys: list[str]  # a fingerprint of each stimulus's content
     subjects: list[Subject]
+    blank_keys: dict[str, str] = field(default_factory=dict)  # of the files that have no bytes
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, Any]:
         """For `Run`, which refuses to resume on other data."""
-        described = {"the stimuli's checksum": digest(self.keys)}
+        described: dict[str, Any] = {"the stimuli's checksum": digest(self.keys)}
+        described[BLANK_KEYS] = self.blank_keys
         for subject in self.subjects:
             for role, split in (("training", subject.train), ("scored", subject.val)):
                 checksum = digest([split.images, *split.responses])
                 described[f"{subject.name}'s {role} set"] = f"{split.responses.shape}, {checksum}"
+            checksums = {
+                "repeats": digest([subject.train.repeats, subject.val.repeats]),
+                "regions": digest([subject.regions, subject.hemispheres]),
+                "noise ceilings": digest([subject.ceiling]),
+            }
+            for what, checksum in checksums.items():
+                described[f"the checksum of {subject.name}'s {what}"] = checksum
         return described
 
     def refuse_overlap(self, subject: Subject, trained_on: Collection[str]) -> None:
@@ -130,6 +141,7 @@ def _read_study(args: Namespace, training: bool) -> Study:
         recordings = read_hdf5(sources)
     else:
         recordings = read_plain(sources, training)
+    keep_subject_names(recordings, sources)
     if "val_share" in args.given and not args.config and all(each.val for each in recordings):
         log.warn("--val_share has no effect, since the data has its own set to score on")
 
@@ -137,10 +149,12 @@ def _read_study(args: Namespace, training: bool) -> Study:
     sets = (trials for each in recordings for trials in (each.train, each.val) if trials)
     names = list(dict.fromkeys(name for trials in sets for name in trials.images))
     keys = Stimuli(names, sources.image_path).content_keys()
+    blank_keys = keep_blank_keys(names, keys, sources)
     name_of_key = dict(zip(keys, names, strict=True))
     index_of_key = {key: index for index, key in enumerate(name_of_key)}
     index_of = {name: index_of_key[key] for name, key in zip(names, keys, strict=True)}
-    study = Study(Stimuli(name_of_key.values(), sources.image_path), list(name_of_key), [])
+    stimuli = Stimuli(name_of_key.values(), sources.image_path)
+    study = Study(stimuli, list(name_of_key), [], blank_keys)
 
     while recordings:  # one at a time, so that only one subject's responses are held twice
         subject = _split(recordings.pop(0), index_of, study.keys, args.val_share, training)

@@ -198,6 +198,9 @@ def read_algonauts(root: str, numbers: list[int] | None, training: bool) -> list
     folders = algonauts_subjects(root)
     if not folders:
         raise UserError(f"--algonauts: {root} holds no subj01/training_split or the like")
+    is_unnamed = list(folders.values()) == [Path(root)] and Path(root).name not in folders
+    if is_unnamed and numbers:  # one subject's folder, under a name that gives no number
+        folders = {subject_name(numbers[0]): Path(root)}
     recordings = []
     for name in map(subject_name, numbers) if numbers else folders:
         if name not in folders:
