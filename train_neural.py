@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
-from common.data.files import cache_folder, digest
 from common.data.images import list_images, to_tensor
 from common.errors import UserError
 from common.launch import command_line, launch
@@ -27,7 +26,7 @@ from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import checks, data, interpretation, published, report, ridge
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
-from common.methods.neural.feature_cache import cached_features
+from common.methods.neural.feature_cache import FeatureLoader, folder_for
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.stimuli import Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
@@ -58,6 +57,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
     )
     parser.set_defaults(epochs=100, batch_size=32)
+    parser.parallel_modes.append("predict")
+    parser.run_files += [f"scores/subj[0-9]*/{name}" for name in report.SCORE_FILES]
     data.add_data_flags(parser)
 
     add = parser.group("features")
@@ -243,21 +244,23 @@ class Encoder(nn.Module):
         return outputs.mul_(spread).add_(self.centre[columns])
 
 
-def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) -> Tensor:
-    """The features [stimuli, D] without augmentation, cached under each image's key in `keys`."""
+def feature_loader(
+    model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace
+) -> FeatureLoader:
+    """Features without augmentation, cached by each image's key in `keys` and by this code."""
     tower = model.tower
-    device = distributed.device().type
 
     def compute(batch: Batch) -> Tensor:
-        return tower(tower.normalise(batch["image"]))
+        with evaluating(tower, args):
+            return tower(tower.normalise(batch["image"]))
 
-    with evaluating(tower, args):
-        precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        # Change this key whenever you edit how an image is prepared, or the code of the tower.
-        key = digest(["smooth_resize 2", args.image_size, precision, tower.fingerprint()])
-        folder = cache_folder("features", args.cache_dir) / key
-        loader = EvalLoader(Images(stimuli, args), args)
-        return cached_features(folder, keys, tower.width, loader, compute)
+    loader = EvalLoader(Images(stimuli, args), args)
+    return FeatureLoader(folder_for("stimuli", tower, args), keys, tower.width, loader, compute)
+
+
+def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) -> Tensor:
+    """All the features [stimuli, D], with NaN in the rows of images that cannot be read."""
+    return feature_loader(model, stimuli, keys, args).join()
 
 
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
@@ -265,13 +268,12 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     path = checkpoint.find(source or args.checkpoint)
     saved = checkpoint.load(path)
     if "model" in saved and "about" in saved:
-        for flag in ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid"):
-            if getattr(args, flag) != saved["args"][flag]:
-                raise UserError(f"{path} was fitted with --{flag} {saved['args'][flag]}")
+        checks.check_tower_flags(args, saved["args"], path)
         subjects = saved["about"]["subjects"]
         tower = Tower(args, saved["about"]["tower"])
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
         checkpoint.load_weights(model, saved["model"], path)
+        checks.check_moved_backbone(args, saved["args"], tower, path)
     else:  # a published .chkpt holds only a read-out, so its tower comes from the flags
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
         tower = Tower(args)
@@ -377,6 +379,7 @@ def validate(
             sheets = interpretation.held_out_sheets(model, subject, table, study.stimuli, features)
             run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
         run.show("Distribution of r", report.distributions(about["subjects"]))
+    report.compare_with_chance(run, scores, int(metrics["images"]))
     run.log_eval(metrics, score=metrics["r"])
 
 
@@ -384,6 +387,8 @@ def eval_checkpoint(args: Namespace) -> None:
     study = data.read_validation_data(args)
     model, fitted = restore(args)
     subjects = checks.subjects_to_score(study, fitted, args.checkpoint, "subject_id" in args.given)
+    if args.output:
+        report.claim_scores(args.output, [subject.name for subject in subjects])
     features = extract(model, study.stimuli, study.keys, args)
     metrics, scores = evaluate(model, subjects, features)
     if args.output and distributed.is_main():
@@ -484,7 +489,7 @@ def show_next_steps(study: data.Study, args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     """Write the responses to a folder of images or, for the Algonauts folder, a submission."""
-    prediction.write_predictions(restore, extract, args)
+    prediction.write_predictions(restore, extract, args, feature_loader)
 
 
 def export(args: Namespace) -> None:
@@ -516,7 +521,7 @@ output_paths = prediction.output_paths
 
 
 def write_submission(folders: dict[str, Path], args: Namespace) -> None:
-    prediction.write_submission(restore, extract, folders, args)
+    prediction.write_submission(restore, extract, folders, args, feature_loader)
 
 
 def main() -> None:

@@ -1,20 +1,28 @@
-"""Ridge against scikit-learn and himalaya, and its memory at the size of one NSD subject.
+"""Ridge against scikit-learn and himalaya, its memory at the size of one NSD subject, and the
+feature cache's lookup.
 
-python -m tests.benchmarks.neural
+python -m tests.benchmarks.neural [cache]
 """
 
 import multiprocessing
 import resource
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from common.data.fingerprints import digest, of_code
 from common.errors import require
+from common.loader import EvalLoader
+from common.methods.neural.feature_cache import cached_features
 from common.methods.neural.ridge import fit_ridge
 from tests.benchmarks.timing import best_time
+from train_neural import parse_args
 
 ALPHAS = np.logspace(-2, 4, 13)
 IMAGES, HELD_OUT, FEATURES = 9000, 1000, 512
@@ -69,7 +77,36 @@ def full_size():
     return seconds, r2, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
+class Blanks(list):
+    """Samples that cost nothing to load."""
+
+    def load(self, index, rng):
+        return {}
+
+
+def cache_lookup(images):
+    """CPU seconds to find all of so many images in a cache that has just them. The code's
+    fingerprint costs the same at any size, and is timed apart."""
+    keys = [digest([index]) for index in range(images)]
+    loader = EvalLoader(Blanks(keys), parse_args(["--workers", "0"]))
+
+    def compute(batch):
+        return torch.ones(len(batch["index"]), FEATURES)
+
+    no_fingerprint = mock.patch(f"{cached_features.__module__}.of_code", lambda *makers: "")
+    with tempfile.TemporaryDirectory() as folder, no_fingerprint:
+        arguments = (Path(folder, "features"), keys, FEATURES, loader, compute)
+        return best_time(lambda: cached_features(*arguments), 3)  # its warm-up fills the cache
+
+
 def main():
+    print(
+        f"fingerprint of the code, in each lookup: {best_time(lambda: of_code(parse_args)):.2f} s"
+    )
+    for images in (10_000, 100_000):
+        print(f"cache lookup of {images} images: {cache_lookup(images):.3f} s")
+    if "cache" in sys.argv:
+        return
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
         seconds, r2, peak = fresh_process.submit(full_size).result()
     print(

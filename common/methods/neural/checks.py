@@ -1,6 +1,7 @@
 """Checks that the flags agree with each other, and that a checkpoint fits the flags and data."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from common import log
 from common.cli import note_idle
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.data import Study, Subject
-from common.methods.neural.model import is_local
+from common.methods.neural.model import Tower, is_local
 
 ADAMW_FLAGS = (
     "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after profile "
@@ -31,6 +32,23 @@ def check_flags(args: Namespace) -> None:
         refuse_if("grid" in args.given and not args.config, "--grid needs --layers")
     idle = ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
     note_idle(args, idle, f"with --solver {args.solver}")
+
+
+def check_tower_flags(args: Namespace, stored: dict[str, Any], path: Path) -> None:
+    """Refuse flags for other features than the checkpoint's. A local --backbone may have moved."""
+    names = ["pretrained", "quick_gelu", "image_size", "layers", "grid"]
+    if not (is_local(args.backbone) and is_local(stored["backbone"])):
+        names.insert(0, "backbone")
+    for name in names:
+        if getattr(args, name) != stored[name]:
+            raise UserError(f"{path} was fitted with --{name} {stored[name]}")
+
+
+def check_moved_backbone(args: Namespace, stored: dict[str, Any], tower: Tower, path: Path) -> None:
+    """The checkpoint's own `tower` is used, so a new --backbone must not hold other weights."""
+    is_new = args.backbone != stored["backbone"] and Path(args.backbone).exists()
+    if is_new and Tower(args).fingerprint() != tower.fingerprint():
+        raise UserError(f"{path} was fitted with other weights than --backbone {args.backbone} has")
 
 
 def checked_read_out(model: Any, subject: str) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@
 """
 
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,18 +16,23 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from common import log
+from common import distributed, log
 from common.data.arrays import write_array
 from common.data.files import write_atomically
+from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import UserError, some
-from common.loader import EvalLoader
+from common.loader import Batch, EvalLoader
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.data import Subject
+from common.methods.neural.feature_cache import FeatureLoader, folder_for
+from common.methods.neural.ownership import is_interpretation
 from common.methods.neural.report import Scores, contact_sheet, distributions, finite_mean
 from common.methods.neural.stimuli import Stimuli
 from common.precision import evaluating
 from common.report import Picture, write_page
+
+_SUBJECT_FILES = ("projection.npy", "blended_images.npy", "top_images.csv")
 
 
 class Targets:
@@ -138,11 +144,15 @@ def write_preferences(
     output = Path(args.output)
     if (output / "config.yaml").exists():
         raise UserError(f"--output: {output} is a run folder. Name a new folder, or one in it.")
-    tower = model.tower
-    width = tower.embedding_width
+    targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
+    paths = [output / "report.html"]
+    for name in subjects:
+        paths += [output / name / file for file in _SUBJECT_FILES]
+        paths += [_sheet_path(output / name, target) for target in targets[name].names]
+    claim(paths, is_ours=is_interpretation)
 
     # A subject's projection has a row for every voxel, and then one for each target.
-    targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
+    width = model.tower.embedding_width
     projections = {}
     for name in subjects:
         weight, bias = checked_read_out(model, name)
@@ -151,12 +161,10 @@ def write_preferences(
         projections[name] = Projection(weight, bias, width, args.logit_scale, args.top)
 
     with tqdm(total=len(bank), unit="image", disable=None, leave=False) as progress:
-        for batch in loader:
-            with evaluating(tower, args):
-                parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
+        for features, embeddings, images in _encode_bank(model.tower, bank, loader, args):
             for projection in projections.values():
-                projection.add(tower.join(parts), parts[0], batch["index"])
-            progress.update(len(batch["index"]))
+                projection.add(features, embeddings, images)
+            progress.update(len(images))
 
     sections = {"Distribution of r": distributions(subjects)}
     for name, projection in projections.items():
@@ -165,6 +173,32 @@ def write_preferences(
     sections = {title: section for title, section in sections.items() if section}
     write_page(output, f"What the voxels prefer in {args.bank}", sections)
     log.info(f"report: {output / 'report.html'}")
+
+
+def _encode_bank(
+    tower: Any, bank: Stimuli, loader: EvalLoader, args: Namespace
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Batches of features, raw embeddings and indices. The cache keeps what is finished."""
+
+    def compute(batch: Batch) -> Tensor:
+        with evaluating(tower, args):
+            parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
+        return torch.cat([tower.join(parts), parts[0]], dim=1)
+
+    widths = [tower.width, tower.embedding_width]
+    folder = folder_for("bank", tower, args)
+    cached = FeatureLoader(folder, bank.content_keys(), sum(widths), loader, compute)
+    device = distributed.device()
+    for rows in cached.map(cached.encode):
+        both = torch.from_numpy(np.stack([row["features"] for row in rows]))
+        features, embeddings = both.to(device).split(widths, dim=1)
+        images = torch.tensor([row["index"] for row in rows], device=device)
+        yield features.contiguous(), embeddings.contiguous(), images
+
+
+def _sheet_path(folder: Path, target: str) -> Path:
+    stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
+    return folder / "sheets" / f"{stem}.png"
 
 
 def write_interpretation(
@@ -189,8 +223,7 @@ def write_interpretation(
     sheets = pictures(targets, bank, top[voxels:])
     for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):
         picture.caption += f"\nits projection blends {count:.1f} images"
-        stem = quote(name.replace(" ", "_", 1), safe=" ")  # a label must not become a path
-        with write_atomically(folder / "sheets" / f"{stem}.png") as path:
+        with write_atomically(_sheet_path(folder, name)) as path:
             assert isinstance(picture.image, Image.Image)
             picture.image.save(path, "png")
     return sheets

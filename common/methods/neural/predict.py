@@ -1,64 +1,156 @@
-"""Predictions, Algonauts submissions and exports. `restore` and `extract` are the script's."""
+"""Predictions, Algonauts submissions and exports.
 
+`restore`, `extract` and `feature_loader` are the script's. A prediction keeps each image's features
+as it goes, since they are what takes time, and then applies the read-outs a piece at a time.
+Without `feature_loader`, it holds all the features that `extract` gives.
+"""
+
+import functools
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, flags, log
-from common.data.arrays import write_array
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import checkpoint, distributed, flags, log
+from common.data.arrays import write_rows
 from common.data.files import output_file
+from common.data.fingerprints import digest, of_weights
 from common.data.images import list_images
+from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import UserError, some
+from common.job import Job
+from common.loader import as_batch, examples
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.layouts import HEMISPHERES, algonauts_images, algonauts_subjects
 from common.methods.neural.model import CLIP
+from common.methods.neural.ownership import is_prediction, is_read_out, is_row_table
 from common.methods.neural.stimuli import Stimuli
 from common.resume import stored_args
 
+_PIECE = 256  # images whose responses are in memory at once
 
-def write_predictions(restore: Callable, extract: Callable, args: Namespace) -> None:
+
+class _Prediction:
+    """A model's responses to one list of images. All ranks `compute`, and then rank 0 writes."""
+
+    def __init__(
+        self, model: Any, stimuli: Stimuli, feature_loader: Callable | None, args: Namespace
+    ) -> None:
+        self.model = model
+        self.stimuli = stimuli
+        self.feature_loader = feature_loader
+        self.args = args
+
+    def is_in(self, path: Path, subject: str, voxels: slice = slice(None)) -> bool:
+        """Whether a file starts with what the model predicts for the first batch of images."""
+        if not self.feature_loader:
+            return False
+        count = min(len(self.stimuli), self.args.batch_size)
+        first = Stimuli(self.stimuli.names[index] for index in range(count))
+        loader = self.feature_loader(self.model, first, [], self.args)  # no keys, as none is cached
+        batch = as_batch(examples(loader.dataset, count))
+        if not batch:
+            return False
+        features = np.stack([row["features"] for row in loader.encode(batch)])
+        expected = self.model.respond(subject, torch.from_numpy(features))[:, voxels]
+        return is_prediction(path, batch["index"].tolist(), expected.cpu().numpy())
+
+    def compute(self, extract: Callable, output: Path, jobs: ExitStack) -> None:
+        """Keep the features beside `output`, until `jobs` closes without an error."""
+        keys = self.stimuli.content_keys()
+        if not self.feature_loader:
+            self.features = extract(self.model, self.stimuli, keys, self.args)
+            return
+        loader = self.feature_loader(self.model, self.stimuli, keys, self.args)
+
+        # A file without bytes is keyed by its path, which may change. It never has a row.
+        named_keys = zip(self.stimuli.names, keys, strict=True)
+        contents = digest("" if key == digest([name]) else key for name, key in named_keys)
+        names = digest(self.stimuli.names.names())
+        identity = [of_weights(self.model), loader.folder.name, len(keys), names, contents]
+        self.job = jobs.enter_context(Job(output, self.args, identity))
+        for _ in self.job.run(loader, loader.encode):
+            pass  # the job keeps the rows
+
+    def write(self, path: Path, subject: str, voxels: slice = slice(None)) -> tuple[int, ...]:
+        pieces = self._kept_features() if self.feature_loader else self.features.split(_PIECE)
+        return write_rows(path, (self.model.respond(subject, piece)[:, voxels] for piece in pieces))
+
+    def _kept_features(self) -> Iterator[Tensor]:
+        """All images' features in order, with NaN for those that cannot be read."""
+        rows = self.job.rows()
+        row = next(rows, None)
+        for start in range(0, len(self.stimuli), _PIECE):
+            end = min(start + _PIECE, len(self.stimuli))
+            piece = torch.full((end - start, self.model.tower.width), torch.nan)
+            while row and row["index"] < end:
+                piece[row["index"] - start] = torch.from_numpy(row["features"])
+                row = next(rows, None)
+            yield piece
+
+
+def write_predictions(
+    restore: Callable, extract: Callable, args: Namespace, feature_loader: Callable | None = None
+) -> None:
     """Write each subject's responses to the images in --input, and a table that names the rows."""
     source = flags.path(args.input)
     if folders := algonauts_subjects(source):
-        return write_submission(restore, extract, folders, args)
+        return write_submission(restore, extract, folders, args, feature_loader)
     stimuli = Stimuli(list_images(source, "--input"))
     model, subjects = restore(args)
+    prediction = _Prediction(model, stimuli, feature_loader, args)
 
-    # Measured responses may be called subj01.npy too. Only a prediction has the table beside it.
-    paths = output_paths(args, list(subjects), ".npy")
-    for path in paths.values():
-        table = path.with_suffix(".images.csv")
-        if path.exists() and not table.exists():
-            raise UserError(f"--output: {path} exists, and is no prediction. Choose another name.")
-        output_file(table, table.name, signature=b"row,image")
-
-    features = extract(model, stimuli, stimuli.content_keys(), args)  # [images, features]
+    paths = output_paths(args, list(subjects), ".npy", prediction.is_in)
+    tables = {name: path.with_suffix(".images.csv") for name, path in paths.items()}
     for name, path in paths.items():
-        responses = model.respond(name, features).cpu().numpy()  # [images, voxels]
-        table = path.with_suffix(".images.csv")
-        write_array(path, responses)
-        write_csv(table, ["row", "image"], enumerate(map(str, stimuli.names)))
-        log.info(f"wrote {path}, of shape {responses.shape}; {table.name} names the rows")
+        claim([tables[name]], is_ours=functools.partial(is_row_table, prediction=path))
+
+    with ExitStack() as jobs:
+        prediction.compute(extract, min(paths.values()), jobs)
+        for name, path in paths.items() if distributed.is_main() else []:
+            shape = prediction.write(path, name)
+            write_csv(tables[name], ["row", "image"], enumerate(map(str, stimuli.names)))
+            log.info(f"wrote {path}, of shape {shape}; {tables[name].name} names the rows")
 
 
 def write_submission(
-    restore: Callable, extract: Callable, folders: dict[str, Path], args: Namespace
+    restore: Callable,
+    extract: Callable,
+    folders: dict[str, Path],
+    args: Namespace,
+    feature_loader: Callable | None = None,
 ) -> None:
     """Write the responses to the test images in Algonauts' `folders`, a file a hemisphere."""
     model, subjects = restore(args)
     names = [name for name in subjects if name in folders and subjects[name].get("hemispheres")]
     if not names:
         raise UserError(f"a submission needs a model trained with --algonauts on {some(folders)}")
+
+    predictions = {}
+    halves = {}  # each subject's files, and their voxels
     for name in names:
         stimuli = Stimuli(algonauts_images(folders[name], "test"))
-        features = extract(model, stimuli, stimuli.content_keys(), args)
-        responses = model.respond(name, features).cpu()  # [images, voxels]
-        halves = responses.split(subjects[name]["hemispheres"], dim=1)
-        for side, half in zip(HEMISPHERES, halves, strict=True):
-            write_array(Path(args.output, name, f"{side}_pred_test.npy"), half.numpy())
-        log.info(f"wrote the predictions for {len(stimuli)} images to {Path(args.output, name)}")
+        predictions[name] = _Prediction(model, stimuli, feature_loader, args)
+        left = subjects[name]["hemispheres"][0]
+        paths = [Path(args.output, name, f"{side}_pred_test.npy") for side in HEMISPHERES]
+        halves[name] = {paths[0]: slice(left), paths[1]: slice(left, None)}
+        for path, voxels in halves[name].items():
+            is_ours = functools.partial(predictions[name].is_in, subject=name, voxels=voxels)
+            claim([path], is_ours=is_ours)
+
+    # Every job stays open to the end, so that a stop does not cost the subjects before it.
+    with ExitStack() as jobs:
+        for name, prediction in predictions.items():
+            prediction.compute(extract, Path(args.output, name, "pred_test"), jobs)
+            for path, voxels in halves[name].items() if distributed.is_main() else []:
+                shape = prediction.write(path, name, voxels)
+                log.info(f"wrote {path}, of shape {shape}")
 
 
 def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> None:
@@ -74,9 +166,17 @@ def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> No
         log.warn("the published code cannot use this read-out: it has CLIP ViT-B/32 features only")
 
 
-def output_paths(args: Namespace, subjects: list[str], suffix: str) -> dict[str, Path]:
-    """Each subject's file. --output is a folder, or the file of a model's only subject."""
-    paths = {name: output_file(args.output, name + suffix) for name in subjects}
+def output_paths(
+    args: Namespace,
+    subjects: list[str],
+    suffix: str,
+    is_ours: Callable[..., bool] = lambda path, subject: is_read_out(path),
+) -> dict[str, Path]:
+    """Each subject's file, claimed. --output is a folder, or the file of a model's only subject."""
+    paths = {}
+    for name in subjects:
+        is_subjects = functools.partial(is_ours, subject=name)
+        paths[name] = output_file(args.output, name + suffix, is_ours=is_subjects)
     if len(set(paths.values())) < len(paths):
         raise UserError(f"--output must be a folder, since the model has {len(paths)} subjects")
     inputs = [*(args.responses or []), *(args.val_responses or []), args.checkpoint]

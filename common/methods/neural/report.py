@@ -1,7 +1,7 @@
 """Scores of single voxels, and the tables and pictures that show them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,14 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from common.data.arrays import write_arrays
+from common.data.outputs import claim
 from common.data.tables import write_csv
+from common.methods.neural.ownership import is_scores
 from common.report import Picture
+from common.run import Run
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
+SCORE_FILES = ("voxels.npz", "voxels.csv", "regions.csv")
 
 
 def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None = None) -> Scores:
@@ -47,6 +51,31 @@ def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None
         explained = scores["r"].clip(min=0) ** 2
         scores["score"] = 100 * np.minimum(explained / np.maximum(ceiling, 1e-14), 1)
     return scores
+
+
+def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> None:
+    """Give `run` two baselines for the subjects' `scores`, which come from `images` in all."""
+    r = _finite(np.concatenate([own["r"] for own in scores.values()]))
+    r2 = _finite(np.concatenate([own["r2"] for own in scores.values()]))
+    if not len(r):
+        return run.compare("r", math.nan, 0, "a constant prediction")
+
+    # Voxels may share all their noise, so their number does not narrow the luck of the images.
+    # An untrained read-out of good features has a large r in each voxel, of either sign.
+    per_subject = images / len(scores)
+    lucky_images = 2 / math.sqrt(per_subject - 1)
+    lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
+    source = f"chance, for {per_subject:.0f} scored images and {len(r)} voxels"
+    run.compare("r", float(r.mean()), max(lucky_images, lucky_weights), source)
+
+    # r ignores scale, so it can stay high while the predictions blow up.
+    run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
+
+
+def claim_scores(output: str, subjects: Iterable[str]) -> None:
+    """Before the work, refuse an `output` in which `write_scores` would replace a user's file."""
+    paths = [Path(output, subject, file) for subject in subjects for file in SCORE_FILES]
+    claim(paths, is_ours=is_scores)
 
 
 def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:
