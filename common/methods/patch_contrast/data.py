@@ -12,7 +12,8 @@ from common import checkpoint, flags, log
 from common.augment import Box
 from common.cli import Parser
 from common.data.demo import demo_folder
-from common.data.files import PathList, digest
+from common.data.files import PathList
+from common.data.fingerprints import digest, of_files
 from common.data.images import list_images, read_image, to_tensor
 from common.errors import UserError, some
 from common.methods.patch_contrast.demo import write_scenes
@@ -51,7 +52,12 @@ class Photos:
         return self._subset(np.argsort(self._keys)[count:])
 
     def describe(self, role: str) -> dict[str, int | str]:
-        return {f"{role} images": len(self), f"{role} file names": digest([self._keys])}
+        """What the images are, wherever `root` lies."""
+        return {
+            f"{role} images": len(self),
+            f"{role} file names": digest([self._keys]),
+            f"{role} file contents": of_files(self.paths),
+        }
 
     def _subset(self, indices: np.ndarray) -> "Photos":
         indices = np.sort(indices)
@@ -160,7 +166,9 @@ def _run_ignored_splits(photos: Photos, args: Namespace) -> bool:
     if "training images" not in stored:
         return False
     held_out = len(photos) - stored["training images"]
-    return photos.without_pick(held_out).describe("training").items() <= stored.items()
+    described = photos.without_pick(held_out).describe("training")
+    # The names alone decide, since the first release stored no contents.
+    return described["training file names"] == stored.get("training file names")
 
 
 def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
