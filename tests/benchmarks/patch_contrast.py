@@ -1,11 +1,15 @@
-"""The patch-contrast loader against a plain torchvision pipeline, in CPU time on one thread.
+"""The patch-contrast loader against a plain torchvision pipeline, in CPU time on one thread,
+and the peak memory of predicting patch features.
 
 python -m tests.benchmarks.patch_contrast
 """
 
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,9 +21,16 @@ import train_patch_contrast as pc
 from common.data import demo
 from common.loader import _Source
 from common.methods.patch_contrast.data import read_photos
+from common.methods.patch_contrast.model import ViT, save_backbone
 from common.sampler import _Shard
 
 BATCH, ROUNDS = 32, 20
+# A child's peak counts its parent's memory too, so a small process stands between.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def plain_view(blur, solarize):
@@ -41,6 +52,22 @@ def plain_batch(paths, finish):
     views = plain_view(1, 0), plain_view(0.1, 0.2)
     images = (Image.open(path).convert("RGB") for path in paths)
     return default_collate([[finish(view(image)) for view in views] for image in images])
+
+
+def measure_prediction(folder, count):
+    """One block of ViT-S gives features of the published size, in a twelfth of the time."""
+    sizes = {"img_size": 224, "patch_size": 16, "embed_dim": 384, "depth": 1, "num_heads": 8}
+    save_backbone(ViT(sizes), folder / "backbone.pth", {})
+    photo = demo.photos()[0].resize((224, 224))
+    for number in range(count):
+        photo.save(folder / f"{number}.jpg")
+
+    flags = ["--checkpoint", folder / "backbone.pth", "--input", folder, "--output", folder]
+    flags += ["--features", "patch", "--batch_size", "16", "--workers", "0", "--device", "cpu"]
+    command = [sys.executable, "-c", PRINT_PEAK, pc.__file__, "--mode", "predict", *flags]
+    peak = int(subprocess.check_output(command)) * (1 if sys.platform == "darwin" else 1024)
+    written = (folder / "features.npy").stat().st_size
+    print(f"predict, {count} images: {written / 1e6:.0f} MB of features, peak {peak / 1e6:.0f} MB")
 
 
 def main():
@@ -80,3 +107,6 @@ def main():
 
 if __name__ == "__main__":
     main()
+    for count in (200, 2000):
+        with tempfile.TemporaryDirectory() as folder:
+            measure_prediction(Path(folder), count)

@@ -11,6 +11,8 @@ from common.methods.patch_contrast.model import architecture
 def check_flags(args: Namespace, sizes_of: Callable[..., dict[str, int]] = architecture) -> None:
     """`sizes_of` is the script's `architecture`, which a copy may have changed."""
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
+    if args.mode == "eval":
+        note_idle(args, "output", "with --mode eval, which prints its scores")
     if args.mode != "train":
         return
 

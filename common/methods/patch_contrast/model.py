@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, log
 from common.data.files import write_text
+from common.data.fingerprints import digest, of_weights
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError
@@ -115,6 +116,10 @@ class ViT(nn.Module):
     def use_checkpointing(self) -> None:
         self.net.set_grad_checkpointing()
 
+    def fingerprint(self) -> str:
+        """Equal weights give other tokens with other heads, or another resize of the positions."""
+        return digest([of_weights(self), self.architecture, self._is_published])
+
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
@@ -136,8 +141,8 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], int | None, bool]:
         raise UserError(f"{path} holds no ViT: it has no pos_embed, or no patch_embed.proj.weight")
 
     about = saved.get("about")
-    if about is None and _description(path).exists():
-        about = read_json(_description(path))
+    if about is None and description_path(path).exists():
+        about = read_json(description_path(path))
     match about:
         case {"architecture": {"num_heads": int(heads)}}:
             return weights, heads, False
@@ -218,8 +223,8 @@ def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
         checkpoint.save_safetensors(path, weights, args=args, about=about)
     else:
         checkpoint.save(path, weights)
-    write_text(_description(path), json.dumps(about, indent=2) + "\n")
-    return _description(path)
+    write_text(description_path(path), json.dumps(about, indent=2) + "\n")
+    return description_path(path)
 
 
 def _name_in_export(name: str) -> str:
@@ -234,5 +239,6 @@ def _below(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
 
 
-def _description(path: Path) -> Path:
+def description_path(path: Path) -> Path:
+    """The JSON file that belongs beside the export at `path`."""
     return path.with_suffix(".vit.json")

@@ -2,17 +2,23 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from torch import Tensor
+import numpy as np
+import torch
 
-from common import log
+from common import distributed, log
 from common.cli import Parser
 from common.data.arrays import write_rows
 from common.data.files import output_file
+from common.data.fingerprints import digest
+from common.data.outputs import claim
 from common.data.tables import write_csv
-from common.loader import EvalLoader
-from common.methods.patch_contrast.data import SingleViews, read_photos
-from common.methods.patch_contrast.model import ViT, save_backbone
+from common.job import Job
+from common.loader import Batch, EvalLoader
+from common.methods.patch_contrast import recognise
+from common.methods.patch_contrast.data import Photos, SingleViews, read_photos
+from common.methods.patch_contrast.model import ViT, description_path, save_backbone
 from common.precision import evaluating
 from common.resume import stored_args
 
@@ -26,27 +32,51 @@ def add_output_flags(parser: Parser) -> None:
 
 def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
     """Write features.npy, and features.paths.csv with the image of each row."""
+    output = output_file(args.output, "features.npy", is_ours=recognise.is_features)
+    table = output.with_suffix(".paths.csv")
+    claim([table], is_ours=lambda _: recognise.is_features(output))
+
     photos = read_photos(args.input, "--input")
-    output = output_file(args.output, "features.npy")
     backbone = restore(args)
     by_patch = args.features == "patch"
     grid = args.image_size // backbone.patch_size
-    paths: list[list[str]] = []  # of the images that could be read
+    loader = EvalLoader(SingleViews(photos, args.image_size, whole=by_patch), args)
 
-    def batches() -> Iterator[Tensor]:
-        for batch in EvalLoader(SingleViews(photos, args.image_size, whole=by_patch), args):
-            paths.extend([str(photos.paths[index])] for index in batch["index"].tolist())
+    def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
+        with evaluating(backbone, args):
             tokens = backbone(batch["image"]).float()  # [B, N, D]
-            yield tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
+        features = tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
+        return [{"features": row} for row in features.cpu().numpy()]
 
-    with evaluating(backbone, args):
-        shape = write_rows(output, batches())
-    write_csv(output.with_suffix(".paths.csv"), ["path"], paths)
-    log.info(f"wrote {output}, of shape {shape}, and {output.with_suffix('.paths.csv')}")
+    # The description reads only a sample of a large set, so every file's size counts too.
+    sizes = digest(path.stat().st_size for path in photos.paths if path.is_file())
+    identity = [backbone.fingerprint(), args.precision, photos.describe("input"), sizes]
+    with Job(output, args, identity) as job:
+        for _ in job.run(loader, compute):
+            pass  # the job keeps each row on the disk
+        if distributed.is_main():
+            _join_rows(job, photos, output, table)
+
+
+def _join_rows(job: Job, photos: Photos, output: Path, table: Path) -> None:
+    indices: list[int] = []  # of the images that could be read
+
+    def batches() -> Iterator[torch.Tensor]:
+        for row in job.rows():
+            indices.append(row["index"])
+            yield torch.from_numpy(row["features"])[None]
+
+    shape = write_rows(output, batches())
+    write_csv(table, ["path"], ([str(photos.paths[index])] for index in indices))
+    log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
 def write_backbone(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
     """Write the backbone under timm's keys, and its architecture beside it."""
-    output = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
+    plain = [".pth", ".pt"]  # these have no header to carry our mark
+    is_ours = recognise.is_state_dict if Path(args.output).suffix.lower() in plain else None
+    output = output_file(args.output, "backbone.safetensors", also=plain, is_ours=is_ours)
+    claim([description_path(output)], is_ours=recognise.is_description)
+
     description = save_backbone(restore(args), output, stored_args(args))
     log.info(f"wrote {output} and {description}")
