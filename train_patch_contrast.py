@@ -83,6 +83,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
+    parser.parallel_modes.append("predict")
     data.add_data_flags(parser)
 
     paper = Augmentation()
@@ -454,13 +455,14 @@ def pictures(backbone: ViT, val: data.Photos, args: Namespace) -> dict[str, list
 
 def validate(
     run: Run, backbone: ViT, val: data.Photos, loader: EvalLoader, knn: probes.KnnProbe
-) -> None:
+) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, loader, run.args) | knn(backbone)
     if distributed.is_main():
         for title, section in pictures(backbone, val, run.args).items():
             run.show(title, section)
     run.log_eval(metrics)
+    return metrics
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -513,10 +515,11 @@ def train(args: Namespace) -> None:
     )
 
     described = photos.describe("training") | val.describe("validation")
-    about = {"architecture": model.backbone.architecture}
+    about: dict[str, Any] = {"architecture": model.backbone.architecture}
     with Run(args, described, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
-            validate(run, model.backbone, val, val_loader, knn)
+            metrics = validate(run, model.backbone, val, val_loader, knn)
+            about["first_correspondence"] = metrics["correspondence"]  # --init may not last
         for batch in run.batches(loader):  # see Samples for what a batch holds
             with run.forward(net):  # autocast
                 queries, keys = net(batch["views"], batch["cells"])  # each [B, K, 2, dim]
@@ -533,7 +536,8 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
             if run.eval_due:
-                validate(run, model.backbone, val, val_loader, knn)
+                metrics = validate(run, model.backbone, val, val_loader, knn)
+                probes.compare_with_start(run, metrics, about.get("first_correspondence"))
 
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)

@@ -1,5 +1,6 @@
 """Scores for features that were trained without labels."""
 
+import json
 from argparse import Namespace
 
 import numpy as np
@@ -12,11 +13,13 @@ from common.loader import EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
 from common.methods.patch_contrast.model import ViT
 from common.precision import evaluating
+from common.run import Run
 
 _RATES = """
     correspondence  correspondence_colour  correspondence_raw_patches  correspondence_same_index
     within_one      within_one_colour      within_one_raw_patches      within_one_same_index
 """.split()
+_MARGIN = 0.01  # weights that have hardly moved still turn a few near ties into hits
 
 
 def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
@@ -48,6 +51,30 @@ def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[s
     rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
     metrics = dict(zip(_RATES, rates, strict=True))
     return metrics | {"token_spread": total_spread / images, "images": int(images)}
+
+
+def compare_with_start(run: Run, metrics: dict[str, float], first: float | None) -> None:
+    """Have the run warn at its end unless correspondence has risen from its `first` value."""
+    if not distributed.is_main():
+        return
+    if first is None:
+        first = _first_logged(run)
+
+    # Tokens that have collapsed to their position alone may still beat a poor start.
+    baseline = metrics["correspondence_same_index"]
+    source = "guessing each token's own position"
+    if first is not None and first >= baseline:
+        baseline = first
+        source = "the --init model" if run.args.init else "the untrained model"
+    source += f", plus {_MARGIN} for chance"
+    run.compare("correspondence", metrics["correspondence"], baseline + _MARGIN, source)
+
+
+def _first_logged(run: Run) -> float | None:
+    """For a run that the first release began. A checkpoint that was copied alone has no rows."""
+    with (run.folder / "metrics.jsonl").open() as file:
+        row = json.loads(file.readline() or "{}")
+    return row.get("val/correspondence") if row.get("step") == 0 else None
 
 
 def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
