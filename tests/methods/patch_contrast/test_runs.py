@@ -258,7 +258,8 @@ def test_a_flat_folder_with_accumulation_half_precision_and_other_levels(data, t
 
 @pytest.mark.slow
 def test_the_demo_beats_its_untrained_network(tmp_path):
-    assert "demo set" in run("--out_dir", tmp_path, "--eval_every", 10).stdout
+    result = run("--out_dir", tmp_path, "--eval_every", 10)
+    assert "demo set" in result.stdout and "learned nothing" not in result.text
     before, after = column(tmp_path, "val/correspondence")
     assert after > max(before, scores(tmp_path)["val/correspondence_raw_patches"]) + 0.05
 
