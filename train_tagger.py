@@ -24,21 +24,33 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser
-from common.data.files import PathList, output_file
+from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.tagger import augment
+from common.methods.tagger import augment, claims
 from common.methods.tagger import predict as prediction
-from common.methods.tagger.buckets import auto_or_path, build_buckets, fit, read_buckets
+from common.methods.tagger.buckets import (
+    auto_or_path,
+    build_buckets,
+    describe_buckets,
+    fit,
+    read_buckets,
+)
 from common.methods.tagger.checks import check_flags
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
-from common.methods.tagger.labels import Labels, read_word_vectors
+from common.methods.tagger.labels import Labels
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
 from common.methods.tagger.model import Backbone
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
-from common.methods.tagger.report import pictures, write_per_tag
-from common.methods.tagger.weights import restore_model, start_from
+from common.methods.tagger.report import compare_with_chance, pictures, write_per_tag
+from common.methods.tagger.weights import (
+    architecture_source,
+    fixed_tags,
+    restore_model,
+    start_from,
+    word_vectors,
+)
 from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
 from common.run import Run, print_metrics
@@ -75,6 +87,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         checkpoint_flags=["checkpoint", "ckpt"],
     )
     parser.set_defaults(epochs=10, batch_size=56, workers=8, seed=41)
+    parser.parallel_modes.append("predict")
+    parser.run_files += ["per_tag.csv"]
     add_data_flags(parser)
 
     add = parser.group("images")
@@ -129,9 +143,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add_published_spellings(parser)
     args = parser.resolve(argv)
-    source = args.model_path or args.ckpt
-    if args.mode == "train" and source:
-        parser.inherit(args, source, ARCHITECTURE)
+    if args.mode == "train" and (args.model_path or args.ckpt):
+        parser.inherit(args, architecture_source(args), ARCHITECTURE)
     check_flags(args)
     return args
 
@@ -423,9 +436,11 @@ def validate(
         write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
         run.show("Validation images", pictures(models[winner], val, scores.threshold, run.args))
     run.log_eval(metrics, score=metrics["mAP"])
+    compare_with_chance(run, metrics["mAP"], scores)
 
 
 def eval_checkpoint(args: Namespace) -> None:
+    output = claims.claim_per_tag(args)
     live, start, about = restore(args, "live")
     models = {"live": live}
     if start.ema is not start.live:
@@ -436,9 +451,8 @@ def eval_checkpoint(args: Namespace) -> None:
     threshold = about.get("threshold") if args.threshold is None else args.threshold
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
-    if args.output and distributed.is_main():
-        path = output_file(args.output, "per_tag.csv", signature=b"tag,positives,")
-        write_per_tag(path, about["tags"], scores)
+    if output and distributed.is_main():
+        write_per_tag(output, about["tags"], scores)
     print_metrics(metrics)
 
 
@@ -452,13 +466,9 @@ def train(args: Namespace) -> None:
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
     start = TaggerFile(source) if source else None  # the stored weights and tags to start from
-    fixed_tags = start.tags(args.class_map) if start and args.ckpt else None
-    train_labels, val_labels = read_training_data(args, fixed_tags)
+    train_labels, val_labels = read_training_data(args, fixed_tags(start, args))
     tags = train_labels.tags
-    vectors = None
-    if args.zsl:
-        _, array = read_word_vectors(args.word_vectors, tags)
-        vectors = torch.from_numpy(array)  # [tags, vector size]
+    vectors = word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
     samples = Samples(train_labels, args, training=True)
     val = Samples(val_labels, args)
     loader = TrainLoader(samples, args, buckets=samples.buckets)
@@ -499,6 +509,7 @@ def train(args: Namespace) -> None:
         "std": model.std.flatten().tolist(),
     }
     data = train_labels.describe("training") | val_labels.describe("validation")
+    data |= describe_buckets(samples.buckets, samples.sizes)
     with Run(args, data, model=model, ema=ema.model, optimizer=optimizer, about=about) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
             checkpoint.load_weights(ema.model, start.ema, start.path)
@@ -533,14 +544,16 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    images = Samples(PathList(list_images(args.input, "--input")), args)
+    paths = PathList(list_images(args.input, "--input"))
+    outputs = claims.claim_predictions(paths, args)
     model, _, about = restore(args, args.weights)
-    prediction.tag_images(model, about, images, args)
+    prediction.tag_images(model, about, Samples(paths, args), args, outputs)
 
 
 def export(args: Namespace) -> None:
+    paths = claims.claim_export(args)
     model, _, about = restore(args, args.weights)
-    prediction.export_model(model, about, args)
+    prediction.export_model(model, about, args, paths)
 
 
 # Released names, for programs that import this script. A copy can drop them.

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from common import distributed, flags, log
-from common.data.files import PathList
+from common.data.files import PathList, digest
 from common.data.images import read_size
 from common.data.tables import read_json
 from common.errors import Unreadable, UserError, some
@@ -87,6 +87,11 @@ def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
         median = sizes[len(sizes) // 2]
         buckets.append((_area_size(_capped(median), side), np.array(indices)))
     return buckets
+
+
+def describe_buckets(buckets: list[np.ndarray] | None, sizes: list[_Size]) -> dict[str, str]:
+    """For `Run(data=...)`, which then refuses an --arb file that was edited in place."""
+    return {"the checksum of the --arb buckets": digest([*buckets, sizes])} if buckets else {}
 
 
 def _sizes(paths: PathList, indices: Sequence[int]) -> list[_Size | None]:

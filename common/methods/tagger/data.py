@@ -83,7 +83,7 @@ def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
 
 def _labels(args: Namespace, records: list[Record], tags: Sequence[str], source: str) -> Labels:
     if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
-        number_classes(records, tags, source)
+        number_classes(records, tags, source, args.class_map)
     return Labels(records, tags, source)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 
 from common import log
 from common.data.cells import read_rows
-from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
 from common.data.locate import locate
@@ -18,7 +17,10 @@ from common.data.tables import Row, read_json, read_text
 from common.errors import UserError, some
 from common.methods.tagger.label_tables import LabelTable, is_image_name
 from common.methods.tagger.plausibility import warn_if_implausible
-from common.methods.tagger.tag_cells import Options, TagCells, clean_tags, tag_key
+from common.methods.tagger.sidecars import find_sidecar
+from common.methods.tagger.sidecars import write_sidecars as write_sidecars  # released here
+from common.methods.tagger.tag_cells import Options, TagCells, clean_tags
+from common.methods.tagger.tag_cells import tag_key as tag_key  # released here
 from common.report import show_reading
 
 _YOLO_LINE = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")  # a class, then a shape
@@ -95,15 +97,12 @@ def _from_file(file: Path, options: Options) -> tuple[list[Record], list[str]]:
         return _from_table(file, [(1, row) for row in [["image", "tags"], *cells]], options)
     if isinstance(content, dict) and not {"images", "annotations"} & content.keys():
         return _from_table(file, read_rows(file, text), options)  # JSON Lines, with one line
-    given = {
-        "--path_column": options.path_column,
-        "--tag_column": options.tag_columns or None,
-        "--min_confidence": options.min_confidence,
-    }
-    _note_idle(file, given, options)
+    given = {"--path_column": options.path_column, "--tag_column": options.tag_columns or None}
     if isinstance(content, list):
+        _note_idle(file, given | {"--min_confidence": options.min_confidence}, options)
         return _from_published(file, content), ["ML-Danbooru's JSON"]
-    return _from_coco(file, content), ["COCO instances JSON"]
+    _note_idle(file, given, options)
+    return _from_coco(file, content, options), ["COCO instances JSON"]
 
 
 def _note_idle(source: str | Path, given: dict[str, Any], options: Options) -> None:
@@ -169,43 +168,13 @@ def _located(
     return list(merged.values())
 
 
-def write_sidecars(tags: Mapping[Path, Sequence[str]], suffix: str, mode: str) -> None:
-    """Write each image's tags beside it. An existing sidecar is kept if `mode` is "new", gains
-    the tags that it lacks if "append", and is replaced if "overwrite"."""
-    kept = 0
-    for image, names in tags.items():
-        sidecar = _sidecar(image, suffix)
-        if sidecar.exists() and mode == "new":
-            kept += 1
-            continue
-        if sidecar.exists() and mode == "append":
-            present = set(map(tag_key, _read_sidecar(sidecar)))
-            added = [name for name in names if tag_key(name) not in present]
-            names = [text for text in [read_text(sidecar).strip(", \n"), *added] if text]
-        write_text(sidecar, ", ".join(names) + "\n")
-    log.info(f"wrote {len(tags) - kept} sidecars")
-    if kept:
-        log.warn(f"kept {kept} existing sidecars. To change them: --sidecars append, or overwrite")
-
-
-def _sidecar(image: Path, suffix: str) -> Path:
-    """a.txt for a.png, unless only a.TXT or a.png.txt exists."""
-    names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
-    paths = [image.with_name(name) for name in names]
-    return next((path for path in paths if path.is_file()), paths[0])
-
-
-def _read_sidecar(path: Path) -> list[str]:
-    return clean_tags(re.split("[,\n\N{FULLWIDTH COMMA}]", read_text(path, NOTE_BYTES)))
-
-
 def _from_sidecars(
     folder: str, flags: tuple[str, str], suffix: str, options: Options
 ) -> tuple[list[Record], list[str]]:
     records = []
     sidecars = []
     for image in list_images(folder, flags[0]):
-        sidecar = _sidecar(image, suffix)
+        sidecar = find_sidecar(image, suffix)
         if sidecar.exists():
             records.append(Record(str(image), str(image), []))
             sidecars.append(str(sidecar))
@@ -266,7 +235,8 @@ def _from_published(file: Path, content: list[Any]) -> list[Record]:
     return records
 
 
-def _from_coco(file: Path, content: Any) -> list[Record]:
+def _from_coco(file: Path, content: Any, options: Options) -> list[Record]:
+    cells = TagCells(str(file), str, options)
     place = "top level"
     try:
         categories, images, annotations = (
@@ -284,12 +254,16 @@ def _from_coco(file: Path, content: Any) -> list[Record]:
         for number, annotation in enumerate(annotations, 1):
             place = f"annotation {number}"
             name = names[_coco_id(annotation["category_id"])]
-            tags[_coco_id(annotation["image_id"])].append(name)
-    except (LookupError, TypeError) as error:
+            image_tags = tags[_coco_id(annotation["image_id"])]
+            score = annotation.get("score")
+            if score is None or cells.is_present(float(score)):
+                image_tags.append(name)
+    except (LookupError, TypeError, ValueError) as error:
         problem = (
             f"no key or id {error}" if isinstance(error, KeyError) else "an empty or wrong value"
         )
         raise UserError(f"{file}, {place}: not COCO instances JSON ({problem})") from error
+    cells.warn_about_scores()
     return records
 
 

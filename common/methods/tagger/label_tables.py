@@ -11,6 +11,7 @@ from common.data.images import IMAGE_SUFFIXES
 from common.data.tables import Row, heading_key
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger.tag_cells import (
+    CLASS_ID_TITLE,
     OTHER_TAG_TITLE,
     SCORE_TITLE,
     TAG_TITLE,
@@ -174,7 +175,9 @@ class LabelTable:
             return False
         if len(columns) == 1 and self._titled(TAG_TITLE, columns):
             return False  # the classes 0 and 1
-        titled = self._titled(f"{SCORE_TITLE}|{TAG_TITLE}|{_ROW_ID_TITLE}", columns)
+        titled = self._titled(
+            f"{SCORE_TITLE}|{TAG_TITLE}|{_ROW_ID_TITLE}|{CLASS_ID_TITLE}", columns
+        )
         may_hold_scores = self.options.min_confidence is not None and not titled
         if may_hold_scores and all(map(self._holds_numbers, columns)):
             return True

@@ -1,5 +1,6 @@
 """From tagged records to a vocabulary and compact arrays."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ import numpy as np
 
 from common import log
 from common.data.files import PathList, digest, natural_key
-from common.data.tables import read_json, read_lines, read_table, read_text, read_yaml
+from common.data.fingerprints import of_files
+from common.data.tables import heading_key, read_json, read_lines, read_table, read_text, read_yaml
 from common.errors import UserError, some
 from common.methods.tagger.label_files import Record
-from common.methods.tagger.tag_cells import tag_key
+from common.methods.tagger.tag_cells import CLASS_ID_TITLE, tag_key
 
 
 class Labels:
@@ -68,6 +70,7 @@ class Labels:
             f"the number of {name} images": len(self),
             f"the checksum of the {name} file names": digest(self.paths.names()),
             f"the checksum of the {name} tags": digest([*self.tags, self.offsets, self.indices]),
+            f"the checksum of the {name} images": of_files(self.paths),
         }
 
 
@@ -140,16 +143,37 @@ def _in_order(content: Any) -> list[Any]:
     return [names[str(index)] for index in range(len(content))]
 
 
-def number_classes(records: Sequence[Record], tags: Sequence[str], source: str) -> None:
+def number_classes(
+    records: Sequence[Record], tags: Sequence[str], source: str, class_map: str | None = None
+) -> None:
     """Where all labels are numbers and no name in `tags` is, make them indices into `tags`."""
     labels = (tag for record in records for tag in record.tags)
     if any(map(str.isdecimal, tags)) or not all(
         isinstance(x, str) and x.isdecimal() for x in labels
     ):
         return
+    if class_map and any(record.tags for record in records):
+        _check_ids_are_places(Path(class_map), source)
     for record in records:
         record.tags = [int(tag) for tag in record.tags]
     log.info(f"{source}: its numbers are places in --class_map, where 0 is {tags[0]!r}")
+
+
+def _check_ids_are_places(class_map: Path, source: str) -> None:
+    """A table's own ids may be what the labels mean. A run checked its table when it began."""
+    if class_map.suffix.lower() not in (".csv", ".tsv") or not class_map.exists():
+        return
+    (_, header), *rows = read_table(class_map)
+    for column, title in enumerate(header):
+        if not re.fullmatch(f"id|idx|index|{CLASS_ID_TITLE}", heading_key(title)):
+            continue
+        for place, (line, cells) in enumerate(rows):
+            if cells[column].isdecimal() and int(cells[column]) != place:
+                raise UserError(
+                    f"{class_map}, line {line}: its {title} is {cells[column]}, but the numbers in "
+                    f"{source} are read as places from 0, and this is place {place}. Use names in "
+                    f"the labels or, if they do mean places, remove the column {title}."
+                )
 
 
 def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[list[str], np.ndarray]:

@@ -35,6 +35,27 @@ class TagScores:
     best_threshold: np.ndarray
 
 
+def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
+    """The mean and the standard deviation of the mAP of random scores, from 0 to 100.
+
+    `positives` has each class's count. The mean is exact. The deviation takes the classes as
+    independent, and AP as linear in whether each rank holds a positive.
+    """
+    counts = positives[positives > 0].astype(float)  # [classes]
+    others = max(images - 1, 1)
+    share = (counts - 1) / others  # of positives, among the images other than one positive
+    inverse_rank = 1 / np.arange(1, images + 1)
+    mean = share + (1 - share) * inverse_rank.mean()
+
+    # A positive gains from its own rank, and from raising the precision of all below it.
+    below = -inverse_rank.cumsum()
+    (own_variance, covariance), (_, below_variance) = np.cov(inverse_rank, below, bias=True)
+    variance = (1 - share) ** 2 * own_variance + share**2 * below_variance
+    variance += 2 * share * (1 - share) * covariance
+    variance *= (images - counts) / (counts * others)  # of a mean of draws without replacement
+    return 100 * float(mean.mean()), 100 * float(np.sqrt(variance.sum())) / len(counts)
+
+
 class MultiLabelScorer:
     """`add` this rank's batches, then call `compute` on all ranks, once.
 

@@ -1,22 +1,31 @@
 """Tagging images with the script's model, and exporting it."""
 
 import json
+import os
+import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common import checkpoint, log
-from common.data.files import output_file, write_text
+from common import checkpoint, distributed, log
+from common.data import fingerprints
+from common.data.files import PathList, cache_folder, write_atomically, write_text
+from common.data.outputs import check_writable
 from common.errors import UserError
-from common.loader import EvalLoader
-from common.methods.tagger.label_files import write_sidecars
+from common.job import Job
+from common.loader import Batch, EvalLoader
+from common.methods.tagger.claims import claim_export, claim_predictions
 from common.methods.tagger.onnx_export import export_onnx
+from common.methods.tagger.sidecars import Sidecars
 from common.methods.tagger.tag_cells import with_spaces
 from common.precision import evaluating
 from common.resume import stored_args
+
+_Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
 
 
 def chosen_tags(
@@ -28,50 +37,129 @@ def chosen_tags(
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
-def tag_images(model: nn.Module, about: dict[str, Any], images: Any, args: Namespace) -> None:
-    """Print the tags of `images`, the script's Samples, and write --output and --sidecars."""
-    output = args.output and output_file(args.output, "tags.jsonl", b'{"path": ', also=[".json"])
-    # A published file, or a run that has had no evaluation, has no fitted threshold.
-    thresholds = about.get("threshold", 0.75) if args.threshold is None else args.threshold
-    if args.per_tag:
-        if "thresholds" not in about or args.threshold is not None:
-            raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
-        thresholds = torch.tensor(about["thresholds"])
+def tag_images(
+    model: nn.Module,
+    about: dict[str, Any],
+    images: Any,
+    args: Namespace,
+    outputs: list[Path] | None = None,
+) -> None:
+    """Print the tags of `images`, the script's Samples, and write --output and --sidecars.
+
+    `outputs` is the result of `claim_predictions`, if the script has called that already.
+    """
+    paths = images.paths
+    if outputs is None:
+        outputs = claim_predictions(paths, args)
+    thresholds = _thresholds(about, args)
     tags = about["tags"]
     if args.spaces:
         tags = [with_spaces(tag) for tag in tags]
 
-    results = {}
+    def compute(batch: Batch) -> list[_Row]:
+        probabilities = model(batch["image"]).sigmoid().cpu()  # [B, tags]
+        pairs = zip(batch["index"].tolist(), probabilities, strict=True)
+        return [
+            {"path": str(paths[index]), "tags": chosen_tags(row, thresholds, tags)}
+            for index, row in pairs
+        ]
+
+    loader = EvalLoader(images, args, buckets=images.buckets)
+    job_path = outputs[0] if outputs else _path_in_cache(paths, args)
     with evaluating(model, args):
-        for batch in EvalLoader(images, args, buckets=images.buckets):
-            probabilities = model(batch["image"]).sigmoid().cpu()  # [B, tags]
-            for index, row in zip(batch["index"].tolist(), probabilities, strict=True):
-                results[index] = chosen_tags(row, thresholds, tags)
-                text = ", ".join(f"{tag} {score:.2f}" for tag, score in results[index].items())
-                print(f"{images.paths[index]}: {text}")
-
-    found = {images.paths[index]: results[index] for index in sorted(results)}
-    if output:
-        lines = [json.dumps({"path": str(path), "tags": scores}) for path, scores in found.items()]
-        write_text(output, "\n".join(lines) + "\n")
-    if args.sidecars:
-        names = {path: list(scores) for path, scores in found.items()}
-        write_sidecars(names, args.sidecar_suffix, args.sidecars)
+        if job_path is None:
+            _tag_without_job(loader, compute, paths, args)
+            return
+        with Job(job_path, args, _identity(model, about, paths, args)) as job:
+            if args.sidecars:  # today's input may be a copy that lacks the finished sidecars
+                earlier = Sidecars(args.sidecar_suffix, args.sidecars)
+                for row in job.rows():
+                    earlier.write(paths[row["index"]], list(row["tags"]))
+            _deliver(job.run(loader, compute), paths, args)
+            if outputs and distributed.is_main():
+                _write_rows(outputs[0], job.rows(), paths)
 
 
-def export_model(model: Any, about: dict[str, Any], args: Namespace) -> None:
-    """Write model.safetensors, model.onnx and tags.txt into a folder, or one kind by its suffix."""
-    output = Path(args.output)
-    paths = {".safetensors": output / "model.safetensors", ".onnx": output / "model.onnx"}
-    tag_list = output / "tags.txt"
-    if output.suffix in paths:
-        paths = {output.suffix: output}
-        tag_list = output.with_suffix(".tags.txt")
-    elif output.suffix in (".pt", ".pth", ".ckpt"):
-        raise UserError(f"--output: {output} should be a folder, or end in .safetensors or .onnx")
-    if tag_list.exists() and not any(output.glob("model.*")) and not output.is_file():
-        raise UserError(f"--output: {tag_list} exists, and is not from an export. Move it.")
+def _thresholds(about: dict[str, Any], args: Namespace) -> Tensor | float:
+    if args.per_tag:
+        if "thresholds" not in about or args.threshold is not None:
+            raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
+        return torch.tensor(about["thresholds"])
+    # A published file, or a run that has had no evaluation, has no fitted threshold.
+    return about.get("threshold", 0.75) if args.threshold is None else args.threshold
 
+
+def _identity(
+    model: nn.Module, about: dict[str, Any], paths: PathList, args: Namespace
+) -> list[object]:
+    """All that the rows depend on, besides the flags. Only rank 0 keeps rows."""
+    if not distributed.is_main():
+        return []
+    # `of_files` reads only some of a large set, so every file's size counts too.
+    sizes = (path.stat().st_size if path.exists() else None for path in paths)
+    inputs = [_names(paths, args), fingerprints.digest(sizes), fingerprints.of_files(paths)]
+    return [fingerprints.of_weights(model), about, *inputs]
+
+
+def _names(paths: PathList, args: Namespace) -> str:
+    return fingerprints.digest(os.path.relpath(path, args.input) for path in paths)
+
+
+def _path_in_cache(paths: PathList, args: Namespace) -> Path | None:
+    """With --sidecars alone, the finished rows must not lie among the photos."""
+    path = None
+    if args.sidecars and distributed.is_main():
+        path = cache_folder("sidecars") / _names(paths, args)
+        try:
+            check_writable(path, "$XDG_CACHE_HOME")
+        except UserError as error:
+            log.warn(f"{error}. If this job is stopped, it will start again from the first image.")
+            path = None
+    return distributed.all_objects(path)[0]
+
+
+def _tag_without_job(
+    loader: EvalLoader, compute: Callable[[Batch], list[_Row]], paths: PathList, args: Namespace
+) -> None:
+    def rows_while_wanted() -> Iterable[_Row]:
+        for rows in loader.map(compute):
+            if distributed.is_main():
+                yield from rows
+            is_unread = getattr(sys.stdout, "is_unread", False)  # as after `| head`
+            if not args.sidecars and distributed.all_objects(is_unread)[0]:
+                return
+
+    _deliver(rows_while_wanted(), paths, args)
+
+
+def _deliver(rows: Iterable[_Row], paths: PathList, args: Namespace) -> None:
+    """Print each row as it comes, and write its sidecar."""
+    sidecars = Sidecars(args.sidecar_suffix, args.sidecars) if args.sidecars else None
+    for row in rows:
+        text = ", ".join(f"{tag} {score:.2f}" for tag, score in row["tags"].items())
+        print(f"{row['path']}: {text}", flush=True)
+        if sidecars:
+            sidecars.write(paths[row["index"]], list(row["tags"]))
+    if sidecars:
+        sidecars.report()
+
+
+def _write_rows(output: Path, rows: Iterable[_Row], paths: PathList) -> None:
+    with write_atomically(output) as temporary, temporary.open("w") as file:
+        for row in rows:
+            path = paths[row["index"]]  # the input may have moved since the row was made
+            file.write(json.dumps({"path": str(path), "tags": row["tags"]}) + "\n")
+
+
+def export_model(
+    model: Any, about: dict[str, Any], args: Namespace, paths: dict[str, Path] | None = None
+) -> None:
+    """Write model.safetensors, model.onnx and tags.txt into a folder, or one kind by its suffix.
+
+    `paths` is the result of `claim_export`, if the script has called that already.
+    """
+    paths = paths or claim_export(args)
+    tag_list = paths[".txt"]
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
         about = about | {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}

@@ -94,7 +94,8 @@ class TaggerFile:
         self.path = checkpoint.find(path)
         saved = checkpoint.load(self.path)
         self.about: dict[str, Any] = saved.get("about", {})
-        self.model_name: str | None = saved["args"]["model_name"] if self.about else None
+        self.settings: dict[str, Any] = saved["args"] if self.about else {}  # the run's flags
+        self.model_name: str | None = self.settings.get("model_name")
         read = checkpoint.weights_in if self.about else _translate  # ours may have any backbone
         self.live = read(saved)
         if not self.about and _is_published_caformer(self.live):

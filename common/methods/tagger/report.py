@@ -1,4 +1,4 @@
-"""The table of each tag's scores, and the report's pictures."""
+"""The table of each tag's scores, the report's pictures, and the comparison with chance."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -13,10 +13,21 @@ from common.data.images import to_image
 from common.data.tables import write_csv
 from common.errors import some
 from common.loader import examples
-from common.methods.tagger.metrics import TagScores
+from common.methods.tagger.metrics import TagScores, chance_map
 from common.methods.tagger.predict import chosen_tags
 from common.precision import evaluating
 from common.report import Picture
+from common.run import Run
+
+
+def compare_with_chance(run: Run, mean_ap: float, scores: TagScores) -> None:
+    """Random scores beat `mAP_prior`, on a small set by far, so they are the baseline."""
+    expected, deviation = chance_map(scores.positives, scores.images)
+    if deviation == 0:  # all images have the same tags, so any model scores 100
+        return
+    room = min(3 * deviation, 0.9 * (100 - expected))  # on a few images, a good model still passes
+    source = f"lucky random scores (they average {expected:.3g})"
+    run.compare("mAP", mean_ap, expected + room, source)
 
 
 def write_per_tag(path: Path, tags: list[str], scores: TagScores) -> None:

@@ -14,7 +14,8 @@ from common.errors import UserError
 
 # Titles of columns, and keys of JSON objects, as `heading_key` gives them.
 TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
-OTHER_TAG_TITLE = r".*(tag|label)s?|(tag|label|class|category)ids?|targets?|objects|shapes"
+CLASS_ID_TITLE = r"(tag|label|class|category)ids?"
+OTHER_TAG_TITLE = rf".*(tag|label)s?|{CLASS_ID_TITLE}|targets?|objects|shapes"
 SCORE_TITLE = r"(confidence|conf|score|prob)s?|probabilit(y|ies)|(is)?present|presence"
 
 _DISTINCT_TAGS = 2**20  # to cache, since a million images repeat a few thousand tags
@@ -99,8 +100,7 @@ class TagCells:
         self.doubtful += 0 < score < self.least
         return score >= self.least
 
-    def finish(self, rows: list[list[str]]) -> Sequence[Sequence[str | int]]:
-        """The rows' tags, with numbers read as class ids or as a 0 or 1 for each class."""
+    def warn_about_scores(self) -> None:
         if self.options.min_confidence is None and self.doubtful:
             log.warn(
                 f"{self.source}: {self.doubtful} tags with a score below {self.least} count as "
@@ -109,6 +109,10 @@ class TagCells:
         is_idle = self.options.min_confidence is not None and not self.scores
         if is_idle and not self.options.for_other_file:
             log.warn(f"{self.source} has no scores, so --min_confidence has no effect on it")
+
+    def finish(self, rows: list[list[str]]) -> Sequence[Sequence[str | int]]:
+        """The rows' tags, with numbers read as class ids or as a 0 or 1 for each class."""
+        self.warn_about_scores()
         distinct = set(chain.from_iterable(rows))
         if not all(map(_WHOLE.fullmatch, distinct)):
             return rows

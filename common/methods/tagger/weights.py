@@ -1,14 +1,15 @@
-"""Putting stored weights into the script's model: all of them, or those that fit other tags."""
+"""What a model takes from a stored file: its tags, its word vectors and the weights that fit."""
 
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from common import checkpoint, distributed, log
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
 from common.methods.tagger.published import TaggerFile
 from common.methods.tagger.tag_cells import tag_key
@@ -20,9 +21,9 @@ def restore_model(
     """The model in --checkpoint, its file, and its `about`. `build` is the script's Tagger."""
     start = TaggerFile(args.checkpoint)
     about = dict(start.about)
-    class_map = args.class_map if "class_map" in args.given else None
+    class_map = args.class_map if _is_to_be_read("class_map", start, args) else None
     vectors = start.live.get("head.vectors")
-    if args.zsl and "word_vectors" in args.given:  # other tags, perhaps never seen in training
+    if args.zsl and _is_to_be_read("word_vectors", start, args):  # perhaps tags never trained on
         names = read_vocabulary(class_map) if class_map else None
         about["tags"], array = read_word_vectors(args.word_vectors, names)
         about.pop("thresholds", None)
@@ -37,6 +38,50 @@ def restore_model(
     chosen = {"live": start.live, "ema": start.ema, None: start.best}[weights]
     checkpoint.load_weights(model, chosen, start.path)
     return model.to(distributed.device()).eval(), start, about
+
+
+def _is_to_be_read(flag: str, start: TaggerFile, args: Namespace) -> bool:
+    """Whether the flag is given, unless it only repeats the run's own path to a file now gone."""
+    path = getattr(args, flag)
+    if flag not in args.given or not path:
+        return False
+    return Path(path).exists() or path != start.settings.get(flag)
+
+
+def architecture_source(args: Namespace) -> str:
+    """--model_path or --ckpt. Once that is gone, the run in --out_dir knows what it said."""
+    source = args.model_path or args.ckpt
+    if args.out_dir and not Path(source).exists():
+        folder = Path(args.out_dir)
+        if (folder / "best.pt").exists() or any(folder.glob("checkpoints/step_*.pt")):
+            return args.out_dir
+    return source
+
+
+def fixed_tags(start: TaggerFile | None, args: Namespace) -> list[str] | None:
+    """The tags of --ckpt, or those of a resumed run whose --class_map is gone."""
+    if start and args.resume_from and args.class_map and not Path(args.class_map).exists():
+        log.info(f"--class_map: {args.class_map} is gone, so the run uses the tags that it stored")
+        return start.about["tags"]
+    return start.tags(args.class_map) if start and args.ckpt else None
+
+
+def word_vectors(start: TaggerFile | None, tags: list[str], args: Namespace) -> Tensor:
+    """[tags, vector size] for --zsl. A resumed run has stored its own, and needs no file."""
+    path = args.word_vectors
+    if not (start and args.resume_from):
+        return torch.from_numpy(read_word_vectors(path, tags)[1])
+    stored = start.live["head.vectors"]
+    if not Path(path).exists():
+        log.info(f"--word_vectors: {path} is gone, so the run uses the vectors that it stored")
+    elif not args.ckpt and tags == start.about["tags"]:  # --ckpt brings its own; `Run` checks tags
+        today = torch.from_numpy(read_word_vectors(path, tags)[1])
+        refuse_if(
+            not torch.equal(today, stored),
+            f"--word_vectors: {path} has changed since {start.path}. "
+            "Restore it, or start anew in another --out_dir.",
+        )
+    return stored.clone()
 
 
 @torch.no_grad()

@@ -249,3 +249,25 @@ def test_a_published_caformer_is_refused_by_name(tmp_path):
     timm = {"stem.conv.weight": weight, "stages.0.blocks.0.token_mixer.pwconv1.weight": weight}
     torch.save(timm, tmp_path / "timm.ckpt")
     assert len(TaggerFile(tmp_path / "timm.ckpt").live) == 2
+
+
+def test_scores_in_coco_annotations_and_results(read):
+    scores = {1: 0.9, 2: 0.3, 3: 0.1}
+    found = [{"image_id": n, "category_id": 7, "score": score} for n, score in scores.items()]
+    images = [{"id": n, "file_name": f"{n}.png"} for n in scores]
+    coco = {"images": images, "annotations": found, "categories": [{"id": 7, "name": "sky"}]}
+    for content, tag in ((coco, "sky"), (found, "7")):
+        assert read(json.dumps(content), "a.json") == [[tag], [], []]
+        assert read(json.dumps(content), "a.json", min_confidence=0.2) == [[tag], [tag], []]
+
+
+def test_numbers_are_refused_if_the_class_map_has_other_ids(read, tmp_path):
+    read(table("0", "1", "1"))
+    labels, class_map = str(tmp_path / "labels.csv"), tmp_path / "classes.csv"
+    flags = ["--label_train", labels, "--label_val", labels, "--class_map", str(class_map)]
+    class_map.write_text("id,name\n0,sky\n1,tree\n")
+    train, _ = read_training_data(train_tagger.parse_args(flags), None)
+    assert train.indices.tolist() == [0, 1, 1]
+    class_map.write_text("id,name\n1,sky\n0,tree\n")
+    with pytest.raises(UserError, match="line 2: its id is 1"):
+        read_training_data(train_tagger.parse_args(flags), None)

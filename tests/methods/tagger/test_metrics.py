@@ -64,3 +64,13 @@ def test_equals_scikit_learn(seed, ties):
 def test_non_finite_logits_are_refused():
     with pytest.raises(RunError, match="not finite"):
         score([[0.0, float("nan")]], [[1, 0]])
+
+
+@pytest.mark.parametrize(("images", "positives"), [(5, 2), (100, 1), (100, 8), (200, 100)])
+def test_chance_is_what_random_scores_get(images, positives):
+    rng = np.random.default_rng(0)
+    hits = rng.permuted(np.tile(np.arange(images) < positives, (4000, 1)), axis=1)
+    ap = 100 * (hits * hits.cumsum(1) / np.arange(1, images + 1)).sum(1) / positives
+    mean, deviation = metrics.chance_map(np.array([positives] * 4 + [0]), images)
+    assert mean == pytest.approx(ap.mean(), rel=0.05)
+    assert deviation == pytest.approx(ap.std() / 2, rel=0.15)

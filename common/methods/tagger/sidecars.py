@@ -1,0 +1,121 @@
+"""The file of tags beside an image: finding it, and writing it without harm to other files."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from common import log
+from common.data.files import write_text
+from common.data.images import IMAGE_SUFFIXES
+from common.data.limits import NOTE_BYTES
+from common.data.outputs import check_writable
+from common.data.signatures import file_kind
+from common.data.tables import read_text
+from common.errors import refuse_if
+from common.methods.tagger.tag_cells import clean_tags, tag_key
+
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
+
+
+def find_sidecar(image: Path, suffix: str) -> Path:
+    """a.txt for a.png, unless only a.TXT or a.png.txt exists."""
+    paths = _candidates(image, suffix)
+    return next((path for path in paths if path.is_file()), paths[0])
+
+
+def _candidates(image: Path, suffix: str) -> list[Path]:
+    names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
+    return [image.with_name(name) for name in names]
+
+
+class Sidecars:
+    """Writes tags beside images. An existing sidecar is kept if `mode` is "new", gains the tags
+    that it lacks if "append", and is replaced if "overwrite"."""
+
+    def __init__(self, suffix: str, mode: str) -> None:
+        self._suffix = suffix
+        self._mode = mode
+        self._written = 0
+        self._kept = 0
+
+    def check(self, images: Iterable[Path], in_use: Sequence[Path] = ()) -> None:
+        """Refuse unless every sidecar is safe to write. `in_use` are the job's other files."""
+        used = {os.path.realpath(path) for path in in_use}
+        used_names = {os.path.basename(path) for path in used}
+        readers: dict[str, str] = {}  # by sidecar, an image that it would serve
+        written: set[str] = set()
+        writable_folders = set()
+        for image in images:
+            sidecar = find_sidecar(image, self._suffix)
+            is_used = sidecar.name in used_names and os.path.realpath(sidecar) in used
+            refuse_if(is_used, f"--sidecars: {sidecar} is in use by another flag of this command")
+
+            if not self._keeps(sidecar):
+                _check_is_text(sidecar)
+                if os.path.lexists(sidecar) or sidecar.parent not in writable_folders:
+                    check_writable(sidecar, "--sidecars")
+                    writable_folders.add(sidecar.parent)
+                is_linked = sidecar.exists() and sidecar.stat().st_nlink > 1
+                refuse_if(
+                    is_linked, f"--sidecars: {sidecar} is a hard link, which we do not replace"
+                )
+                written.add(str(sidecar))
+
+            # Once a.txt is written, it serves a.png too, even if that has a.png.txt.
+            first_choice = _candidates(image, self._suffix)[0]
+            for name in (str(sidecar), str(first_choice)):
+                other = readers.setdefault(name, image.name)
+                refuse_if(
+                    other != image.name and name in written,
+                    f"--sidecars: {other} and {image.name} would share {name}. "
+                    "Rename one of them, or use --output.",
+                )
+
+    def write(self, image: Path, tags: Sequence[str]) -> None:
+        """Doing this twice changes nothing more, so a stopped job may repeat it."""
+        sidecar = find_sidecar(image, self._suffix)
+        if self._keeps(sidecar):
+            self._kept += 1
+            return
+        old = read_text(sidecar, NOTE_BYTES) if sidecar.exists() else None
+        if old and self._mode == "append":
+            present = _keys(old)
+            added = [tag for tag in tags if not _keys(tag) <= present]
+            tags = [text for text in [old.strip(", \n"), *added] if text]
+        new = ", ".join(tags) + "\n"
+        if new != old:
+            write_text(sidecar, new)
+        self._written += 1
+
+    def report(self) -> None:
+        log.info(f"wrote {self._written} sidecars")
+        if self._kept:
+            advice = "To change them: --sidecars append, or overwrite"
+            log.warn(f"kept {self._kept} existing sidecars. {advice}")
+
+    def _keeps(self, sidecar: Path) -> bool:
+        return self._mode == "new" and os.path.lexists(sidecar)
+
+
+def _check_is_text(sidecar: Path) -> None:
+    advice = "Choose another --sidecar_suffix."
+    is_image = sidecar.suffix.lower() in IMAGE_SUFFIXES or sidecar.suffix.lower() == ".svg"
+    refuse_if(is_image, f"--sidecars: {sidecar} is the name of an image. {advice}")
+    if sidecar.is_file():
+        is_binary = file_kind(sidecar) or _CONTROL_CHARACTER.search(read_text(sidecar, NOTE_BYTES))
+        refuse_if(is_binary, f"--sidecars: {sidecar} is not a text file. {advice}")
+
+
+def _keys(text: str) -> set[str]:
+    tags = clean_tags(re.split("[,\n\N{FULLWIDTH COMMA}]", text))
+    return set(map(tag_key, tags))
+
+
+def write_sidecars(tags: Mapping[Path, Sequence[str]], suffix: str, mode: str) -> None:
+    """Check all of the images' sidecars, then write them."""
+    sidecars = Sidecars(suffix, mode)
+    sidecars.check(tags)
+    for image, names in tags.items():
+        sidecars.write(image, names)
+    sidecars.report()
