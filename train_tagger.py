@@ -28,7 +28,7 @@ from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.tagger import augment, claims
+from common.methods.tagger import augment
 from common.methods.tagger import predict as prediction
 from common.methods.tagger.buckets import (
     auto_or_path,
@@ -38,6 +38,7 @@ from common.methods.tagger.buckets import (
     read_buckets,
 )
 from common.methods.tagger.checks import check_flags
+from common.methods.tagger.claims import claim_export, claim_per_tag, claim_predictions
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
 from common.methods.tagger.labels import Labels
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
@@ -440,7 +441,7 @@ def validate(
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    output = claims.claim_per_tag(args)
+    output = claim_per_tag(args)
     live, start, about = restore(args, "live")
     models = {"live": live}
     if start.ema is not start.live:
@@ -545,13 +546,13 @@ def train(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     paths = PathList(list_images(args.input, "--input"))
-    outputs = claims.claim_predictions(paths, args)
+    outputs = claim_predictions(paths, args)
     model, _, about = restore(args, args.weights)
     prediction.tag_images(model, about, Samples(paths, args), args, outputs)
 
 
 def export(args: Namespace) -> None:
-    paths = claims.claim_export(args)
+    paths = claim_export(args)
     model, _, about = restore(args, args.weights)
     prediction.export_model(model, about, args, paths)
 

@@ -25,7 +25,9 @@ def compare_with_chance(run: Run, mean_ap: float, scores: TagScores) -> None:
     expected, deviation = chance_map(scores.positives, scores.images)
     if deviation == 0:  # all images have the same tags, so any model scores 100
         return
-    room = min(3 * deviation, 0.9 * (100 - expected))  # on a few images, a good model still passes
+    # An untrained network's scores follow colour and brightness, so they spread more than that.
+    room = max(3 * deviation, min(expected, 100 - expected) / 3)
+    room = min(room, 0.9 * (100 - expected))  # on a few images, a good model must still pass
     source = f"lucky random scores (they average {expected:.3g})"
     run.compare("mAP", mean_ap, expected + room, source)
 
