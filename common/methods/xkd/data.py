@@ -3,7 +3,7 @@
 import functools
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,15 @@ from common import distributed, flags
 from common.cli import Parser
 from common.data import audio, video
 from common.data.demo import demo_folder
-from common.data.files import cache_folder, digest
+from common.data.files import cache_folder
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.video_index import Videos, file_stamp
+from common.data.video_index import Videos
 from common.errors import UserError
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.augment import normalise
+from common.methods.xkd.copies import Copies
 from common.methods.xkd.demo import write_sounding_digits
-from common.methods.xkd.sound import read_clip, read_sound
+from common.methods.xkd.sound import read_clip
 from common.methods.xkd.splits import read_splits
 from common.report import animation, side_by_side
 
@@ -127,14 +128,16 @@ class ClipReader:
         self.frames, self.side, self.fps = frames, args.crop_size, args.video_fps
         self.sound, self.samples, self.rate = sound, samples, args.audio_fps
         self.copies = cache_folder("videos", args.cache_dir) / "copies" if args.transcode else None
+        if self.copies:
+            self._cache = Copies(videos, self.copies, self.side, self.fps, self.rate)
 
-        # A small set is kept in memory, as {index: (frame times, frames, wave)}.
+        # A small set is kept in memory, as {file: (frame times, frames, wave)}.
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
         seconds = (records["end"] - records["start"]).sum()
         decoded_bytes = 3 * pixels + 4 * self.rate * seconds
         is_small = decoded_bytes < _MEMORY and records["frames"].max() < 1000
-        self.kept: dict[int, tuple[np.ndarray, ...]] | None = {} if is_small else None
+        self.kept: dict[Path, tuple[np.ndarray, ...]] | None = {} if is_small else None
 
     def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
         """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
@@ -158,45 +161,22 @@ class ClipReader:
             early = video_at % (1 / self.fps)
             video_at -= early
             sound_at = max(sound_at - early, 0)
-            path = self._copy(path, start, period)
-            start = 0
+            if copy := self._cache.find(index):
+                path, start = copy, 0
         times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
 
         if not self.sound:
             return video.read_frames(path, times, self.side), np.zeros(self.samples, np.float32)
         if self.kept is None:
             return read_clip(path, times, self.side, start + sound_at, self.samples, self.rate)
-        if index not in self.kept:
+        if path not in self.kept:
             shown = video.frame_times(path)
             length = math.ceil(span * self.rate) + self.samples
             pictures, wave = read_clip(path, shown, self.side, start, length, self.rate)
-            self.kept[index] = shown, pictures, wave
-        shown, pictures, wave = self.kept[index]
+            self.kept[path] = shown, pictures, wave
+        shown, pictures, wave = self.kept[path]
         first = round(sound_at * self.rate)
         return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
-
-    def _copy(self, path: Path, start: float, duration: float) -> Path:
-        """The path of a video's small copy, which is written if it is not there yet."""
-        assert self.copies
-        name = digest([file_stamp(path), self.side, self.fps, self.rate])
-        copy = self.copies / name[:2] / f"{name}.mp4"
-        if copy.exists():
-            return copy
-
-        def pictures() -> Iterator[np.ndarray]:  # in pieces, since a video may last for hours
-            times = start + np.arange(math.ceil(duration * self.fps)) / self.fps
-            for first in range(0, len(times), 512):
-                yield from video.read_frames(path, times[first : first + 512], self.side)
-
-        length = math.ceil(duration * self.rate)
-        piece = 60 * self.rate
-        sound = [
-            read_sound(path, start + at / self.rate, min(piece, length - at), self.rate)
-            for at in range(0, length, piece)
-        ]
-        options: dict[str, Any] = {"keyframe_every": 16, "sound_codec": "flac"}
-        video.write_video(copy, pictures(), self.fps, np.concatenate(sound), self.rate, **options)
-        return copy
 
 
 def spectrograms(waves: Tensor, args: Namespace) -> Tensor:

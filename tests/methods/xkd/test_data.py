@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from common.data.video_index import index_videos
-from common.methods.xkd import data
+from common.methods.xkd import copies, data
 from common.methods.xkd.data import ClipReader
 from tests.data.test_video import CASES, FPS, RATE, clock_of, record, write_grey
 from tests.methods.xkd.helpers import settings
@@ -51,7 +51,7 @@ def test_the_shorter_window_lies_inside_the_longer(tmp_path):
         assert flash - beep == pytest.approx(inner, abs=1 / FPS)
 
 
-def test_the_copies_notice_changes(tmp_path, monkeypatch):
+def test_the_copies_notice_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(data, "_MEMORY", 0)
     folder, args = tmp_path / "videos", settings(tmp_path, transcode=True)
 
@@ -69,8 +69,21 @@ def test_the_copies_notice_changes(tmp_path, monkeypatch):
     write_grey(folder / "c.mp4", 200)
     (folder / "a.mp4").unlink()
     assert levels() == [150, 200]
-    next(args.cache_dir.glob("index*")).write_text('{"cut')
+    for file in args.cache_dir.glob("index-*/*.jsonl"):
+        file.write_text('{"cut\n')
     assert levels() == [150, 200]
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_a_video_is_stamped_once_however_many_clips_it_gives(tmp_path, monkeypatch):
+    stamped = []
+    monkeypatch.setattr(copies, "file_stamp", stamped.append)
+    write_grey(tmp_path / "a.mp4", 50)
+    args = settings(tmp_path, transcode=True)
+    reader = ClipReader(index_videos(tmp_path / "a.mp4", "", args), 2, 100, args)
+    for place in (0, 0.5, 1):
+        reader.read(0, place)
+    assert stamped == [tmp_path / "a.mp4"]
 
 
 def test_every_real_talker_gives_the_clip_of_the_upright_one(real_data, tmp_path):
