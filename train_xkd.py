@@ -38,7 +38,7 @@ from common.methods.xkd.data import (
 )
 from common.methods.xkd.demo import TINY
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.predict import write_backbones, write_features
+from common.methods.xkd.predict import claim_backbones, write_backbones, write_features
 from common.methods.xkd.probes import (
     encode,
     entropies,
@@ -58,6 +58,8 @@ from common.schedules import cosine
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = XKDParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
     parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
+    parser.parallel_modes.append("predict")
+    parser.run_files.append("backbones/epoch_*/*.safetensors")
     add_data_flags(parser)
     augment.add_augment_flags(parser)
     size, count = flags.positive_int, flags.non_negative_int
@@ -574,6 +576,7 @@ def predict(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
+    claim_backbones(Path(args.output))
     write_backbones(restore(args), Path(args.output))
 
 

@@ -1,22 +1,28 @@
 """Using trained backbones: the features of new videos, and files for other programs."""
 
+import functools
+import itertools
 import math
+import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from common import checkpoint, distributed, log
-from common.data.arrays import write_arrays
+from common.data import fingerprints
 from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
 from common.data.files import output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.video_index import index_videos
-from common.loader import EvalLoader
-from common.methods.xkd.data import PlainClips, Shapes
+from common.data.outputs import claim
+from common.data.video_index import Videos, file_stamp, index_videos
+from common.errors import UserError
+from common.job import Job
+from common.loader import Batch, EvalLoader
+from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
+from common.methods.xkd.features_file import holds_features_of, write_npz
 from common.methods.xkd.model import read_backbones, transformer_size
 from common.precision import evaluating
 from common.resume import stored_args
@@ -24,34 +30,79 @@ from common.resume import stored_args
 
 def write_features(args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]) -> None:
     """Write `paths`, and a row of features a video for each modality that --checkpoint has."""
-    output = output_file(args.output or ".", "features.npz")
+    width, _, _ = transformer_size(args.encoder, "encoder")
+    is_ours = functools.partial(holds_features_of, source=args.input, width=width)
+    output = output_file(args.output or ".", "features.npz", is_ours=is_ours)
+
     weights = read_backbones(args.checkpoint, args.weights)
     if "weights" in args.given and len(weights) == 1:
         log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
-    videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
-    clips = make_clips(videos, args, args.clips, sound="audio" in weights)
-    clips.reader.copies = None  # each file is read once, so --transcode would not pay
-
     backbones = {modality: make_backbone(modality, args) for modality in weights}
     for modality, backbone in backbones.items():
         checkpoint.load_weights(backbone, weights[modality], args.checkpoint)
+    model = nn.ModuleDict(backbones).to(distributed.device())
 
-    paths: list[str] = []
-    features: dict[str, list[Tensor]] = {modality: [] for modality in backbones}
+    videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
+    clips = make_clips(videos, args, args.clips, sound="audio" in weights)
+    clips.reader.copies = None  # each file is read once, so --transcode would not pay
     videos_a_batch = math.ceil(min(args.batch_size, 32) / args.clips)
-    with evaluating(nn.ModuleDict(backbones).to(distributed.device()), args):
-        for batch in EvalLoader(clips, args, videos_a_batch):
-            inputs = clips.inputs(batch)
-            paths += [str(videos.paths[index]) for index in batch["index"].tolist()]
-            for modality, backbone in backbones.items():
-                rows = backbone.features(inputs[modality])  # [videos * clips, D]
-                rows = rows.unflatten(0, (-1, args.clips)).mean(1)  # [videos, D]
-                features[modality].append(rows.cpu())
+    loader = EvalLoader(clips, args, videos_a_batch)
 
-    arrays = {modality: torch.cat(rows).numpy() for modality, rows in features.items()}
-    write_arrays(output, paths=paths, **arrays)
-    shapes = ", ".join(f"{modality} {list(array.shape)}" for modality, array in arrays.items())
-    log.info(f"wrote {output}: paths, {shapes}")
+    def compute(batch: Batch) -> list[dict[str, Any]]:
+        inputs = clips.inputs(batch)
+        rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
+        for modality, backbone in backbones.items():
+            features = backbone.features(inputs[modality])  # [videos * clips, D]
+            features = features.unflatten(0, (-1, args.clips)).mean(1)  # [videos, D]
+            for row, values in zip(rows, features.cpu().numpy(), strict=True):
+                row[modality] = values
+        return rows
+
+    def rows_with_paths() -> Iterator[dict[str, Any]]:
+        for row in job.rows():  # these hold no paths, since the videos may move in between
+            yield {"paths": str(videos.paths[row["index"]]), **row}
+
+    identity = [fingerprints.of_weights(model), *_describe_inputs(videos, args.input)]
+    with Job(output, args, identity) as job, evaluating(model, args):
+        for _ in job.run(loader, compute):
+            pass  # the job keeps the rows
+        if distributed.is_main():
+            shapes = write_npz(output, ["paths", *backbones], rows_with_paths)
+            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in backbones)
+            log.info(f"wrote {output}: paths, {sizes}")
+
+
+def _describe_inputs(videos: Videos, root: str) -> list[object]:
+    """The videos' count, names and contents, wherever they lie. All ranks call this."""
+    names = fingerprints.digest(os.path.relpath(path, root) for path in videos.paths)
+    # `of_files` looks closely at some of the files, and a stamp looks briefly at each.
+    mine = range(distributed.rank(), len(videos), distributed.world_size())
+    shares = distributed.all_objects([(index, file_stamp(videos.paths[index])) for index in mine])
+    stamps = fingerprints.digest(sorted(itertools.chain(*shares)))
+    return [len(videos), names, stamps, fingerprints.of_files(videos.paths)]
+
+
+def claim_backbones(folder: Path) -> None:
+    """Refuse a folder in which `write_backbones` would replace a file that is not ours."""
+    roles = ("student", "teacher")
+    paths = [_backbone_path(folder, modality, role) for role in roles for modality in MODALITIES]
+    claim(paths, is_ours=_is_backbone)
+
+
+def _backbone_path(folder: Path, modality: str, role: str) -> Path:
+    return folder / f"{modality}_{role}.safetensors"
+
+
+def _is_backbone(path: Path) -> bool:
+    """Whether a file has the fields that `write_backbones` gives it."""
+    try:
+        saved = checkpoint.load(path, verify=False)
+    except UserError:
+        return False
+    match saved:
+        case {"format": int(), "args": {"method": "xkd"}, "about": {"backbone": dict()}}:
+            return True
+    return False
 
 
 def write_backbones(model: Any, folder: Path) -> None:
@@ -66,7 +117,7 @@ def write_backbones(model: Any, folder: Path) -> None:
             geometry = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
             arguments = {**geometry, "width": width, "depth": depth, "heads": heads}
             about = {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
-            path = folder / f"{modality}_{role}.safetensors"
+            path = _backbone_path(folder, modality, role)
             weights = network.backbone.state_dict()
             checkpoint.save_safetensors(path, weights, args=stored_args(model.args), about=about)
     log.info(f"wrote the four backbones to {folder}")
