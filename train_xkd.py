@@ -43,6 +43,7 @@ from common.methods.xkd.probes import (
     encode,
     entropies,
     linear_probe,
+    lucky_gap,
     pair_gap,
     probe_students,
     retrieval,
@@ -457,7 +458,9 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
+def evaluate(
+    model: XKD, val: PlainClips, known: PlainClips | None, run: Run | None = None
+) -> dict[str, float]:
     """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
     args = model.args
     encoded = encode(model, val, with_logits=True)  # a row a clip, on the CPU
@@ -472,6 +475,11 @@ def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str,
     video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
     audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
     metrics = {"pair_gap": (video_gap + audio_gap) / 2}
+    if run and args.cmkd_coeff:  # no other term teaches the pairing
+        video_luck = lucky_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
+        audio_luck = lucky_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
+        luck = (video_luck + audio_luck) / 2
+        run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
     labels = encoded["label" if known else "index"]
     metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
     if known:
@@ -484,7 +492,7 @@ def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str,
 
 
 def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) -> None:
-    metrics = evaluate(model, val, known)
+    metrics = evaluate(model, val, known, run)
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
         run.show("Masked reconstruction", pictures(model, val))
         warn_of_collapse(metrics, outputs=run.args.head[2])

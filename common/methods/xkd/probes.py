@@ -63,6 +63,16 @@ def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
     return float(all_pairs - true_pairs) * clips / max(clips - 1, 1)
 
 
+def lucky_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
+    """A `pair_gap` that luck seldom exceeds: 3% of the distillation loss over all pairs.
+
+    An untrained model's gap is not 0. It has either sign, and grows with its logits.
+    """
+    log_p = (student / temperature).log_softmax(-1)  # [clips, K]
+    all_pairs = -(targets.mean(0) * log_p.mean(0)).sum()
+    return max(0.03 * float(all_pairs), 0.01)  # a collapse onto one output has a loss of 0
+
+
 def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
     """Recall by the cosine of centred logits [clips, K]. A hit is a clip of the same label."""
     video = F.normalize(video - video.mean(0), dim=1)
