@@ -149,6 +149,23 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 # -------------------------------------------------------------------------------------- samples
 
 
+def video_input(pixels: Tensor) -> Tensor:
+    """What a backbone gets for pixels [B, 3, T, H, W] from 0 to 1, in every mode."""
+    return augment.normalise(pixels)
+
+
+def audio_input(waves: Tensor, args: Namespace) -> Tensor:
+    """What a backbone gets for sound [B, samples], in every mode."""
+    return spectrograms(waves, args)
+
+
+class EvalClips(PlainClips):
+    """Clips without augmentation, for evaluation and prediction."""
+
+    def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
+        return {"video": video_input(pixels), "audio": audio_input(waves, self.args)}
+
+
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
@@ -205,8 +222,8 @@ class Samples:
         """The global view, the L local views, and the orders of masking, each by modality."""
         pixels = self.global_augment.recolour(batch["video"], batch["colour"])  # from 0 to 1
         global_view = {
-            "video": augment.normalise(pixels),  # [B, 3, T, H, W]
-            "audio": spectrograms(batch["audio"], self.args),  # [B, 1, mel, time]
+            "video": video_input(pixels),  # [B, 3, T, H, W]
+            "audio": audio_input(batch["audio"], self.args),  # [B, 1, mel, time]
         }
         orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
 
@@ -216,9 +233,9 @@ class Samples:
         local_views = {}
         if count := self.args.local_views:
             pixels = self.local_augment.recolour(joined("video", count), joined("colour", count))
-            local_views["video"] = augment.normalise(pixels)  # [L * B, 3, t, h, w]
+            local_views["video"] = video_input(pixels)  # [L * B, 3, t, h, w]
         if count := self.args.audio_local_views:
-            log_mels = spectrograms(joined("audio", count), self.args)  # [L * B, 1, mel, t]
+            log_mels = audio_input(joined("audio", count), self.args)  # [L * B, 1, mel, t]
             local_views["audio"] = augment.crop_spectrograms(log_mels, joined("box", count))
         return global_view, local_views, orders
 
@@ -500,7 +517,7 @@ def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) ->
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    _, val, known = read_training_data(args)
+    _, val, known = read_training_data(args, EvalClips)
     model = restore(args)
     if is_run(args.checkpoint):
         print_metrics(evaluate(model, val, known))
@@ -512,7 +529,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    videos, val, known = read_training_data(args)
+    videos, val, known = read_training_data(args, EvalClips)
     samples = Samples(videos, args)
     loader = TrainLoader(samples, args, drop_last=True)
     steps = loader.total_steps
@@ -580,7 +597,7 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    write_features(args, make_backbone, PlainClips)
+    write_features(args, make_backbone, EvalClips)
 
 
 def export(args: Namespace) -> None:

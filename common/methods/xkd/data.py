@@ -221,17 +221,23 @@ class PlainClips:
         """[videos * clips, ...] for each backbone, from a batch or from one sample."""
         pixels = batch["video"].to(distributed.device()).flatten(0, -5) / 255
         waves = batch["audio"].to(distributed.device()).flatten(0, -2)
+        return self.prepare(pixels, waves)
+
+    def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
+        """From pixels in [0, 1] and waveforms. The script overrides this to match its training."""
         return {"video": normalise(pixels), "audio": spectrograms(waves, self.args)}
 
 
-def read_training_data(args: Namespace) -> tuple[Videos, PlainClips, PlainClips | None]:
+def read_training_data(
+    args: Namespace, make_clips: type[PlainClips] = PlainClips
+) -> tuple[Videos, PlainClips, PlainClips | None]:
     """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
     root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
     train, val = read_splits(root, args)
     probe_videos = train.at_most(args.eval_clips)
     has_classes = len(set(probe_videos.records["label"])) > 1
-    known = PlainClips(probe_videos, args) if has_classes else None
-    return train, PlainClips(val.at_most(args.eval_clips), args), known
+    known = make_clips(probe_videos, args) if has_classes else None
+    return train, make_clips(val.at_most(args.eval_clips), args), known
 
 
 def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:

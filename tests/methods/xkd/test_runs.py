@@ -176,6 +176,21 @@ def test_prediction_uses_an_edited_copy_of_the_data_file(trained, videos, tmp_pa
     assert features["audio"].std(0).max() < 1e-5 < features["video"].std(0).max()
 
 
+@pytest.mark.slow
+def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path):
+    """The copy's pixels are all zero, so every clip gets the same video features."""
+    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
+    text = (ROOT / SCRIPT).read_text()
+    script.write_text(text.replace("return augment.normalise(pixels)", "return 0 * pixels"))
+    run(script, *flags, "--out_dir", folder, "--stop_after", 1)
+    assert column(folder, "val/video_probe") == [0.6]  # the share of the larger class
+    assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/video_probe"] == 0.6
+    arguments = ["--checkpoint", folder, "--input", videos / "val", "--output", tmp_path]
+    run(script, "--mode", "predict", *arguments)
+    features = np.load(tmp_path / "features.npz")
+    assert features["video"].std(0).max() < 1e-5 < features["audio"].std(0).max()
+
+
 def test_a_folder_without_sound_is_refused(videos, tmp_path):
     shutil.copy(videos / "val" / "c0" / "silent.mp4", tmp_path)
     result = run(SCRIPT, "--data_dir", tmp_path, code=2)
@@ -222,6 +237,7 @@ def test_starting_from_backbones(flags, trained, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_learns_the_pairing(tmp_path):
-    assert "demo set" in run(SCRIPT, "--out_dir", tmp_path).stdout
+    result = run(SCRIPT, "--out_dir", tmp_path)
+    assert "demo set" in result.stdout and "learned nothing" not in result.text
     gaps = column(tmp_path, "val/pair_gap")
     assert abs(gaps[0]) < 0.1 and gaps[-1] >= 1 and column(tmp_path, "val/a2v_r1")[-1] > 0.5
