@@ -64,13 +64,13 @@ def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
 
 
 def lucky_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
-    """A `pair_gap` that luck seldom exceeds: 3% of the distillation loss over all pairs.
-
-    An untrained model's gap is not 0. It has either sign, and grows with its logits.
-    """
+    """A `pair_gap` beyond luck: half of what the student loses, over all pairs, to the best guess
+    that ignores the clip. An untrained model's gap has either sign, and grows with that loss."""
     log_p = (student / temperature).log_softmax(-1)  # [clips, K]
-    all_pairs = -(targets.mean(0) * log_p.mean(0)).sum()
-    return max(0.03 * float(all_pairs), 0.01)  # a collapse onto one output has a loss of 0
+    mean_target = targets.mean(0)  # [K]
+    all_pairs = -(mean_target * log_p.mean(0)).sum()
+    best_guess = torch.special.entr(mean_target).sum()
+    return max(float(all_pairs - best_guess) / 2, 0.01)  # after a collapse, the two are equal
 
 
 def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
