@@ -38,11 +38,12 @@ from common.methods.xkd.data import (
 )
 from common.methods.xkd.demo import TINY
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.predict import write_backbones, write_features
+from common.methods.xkd.predict import claim_backbones, write_backbones, write_features
 from common.methods.xkd.probes import (
     encode,
     entropies,
     linear_probe,
+    lucky_gap,
     pair_gap,
     probe_students,
     retrieval,
@@ -58,6 +59,8 @@ from common.schedules import cosine
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = XKDParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
     parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
+    parser.parallel_modes.append("predict")
+    parser.run_files.append("backbones/epoch_*/*.safetensors")
     add_data_flags(parser)
     augment.add_augment_flags(parser)
     size, count = flags.positive_int, flags.non_negative_int
@@ -146,6 +149,23 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 # -------------------------------------------------------------------------------------- samples
 
 
+def video_input(pixels: Tensor) -> Tensor:
+    """What a backbone gets for pixels [B, 3, T, H, W] from 0 to 1, in every mode."""
+    return augment.normalise(pixels)
+
+
+def audio_input(waves: Tensor, args: Namespace) -> Tensor:
+    """What a backbone gets for sound [B, samples], in every mode."""
+    return spectrograms(waves, args)
+
+
+class EvalClips(PlainClips):
+    """Clips without augmentation, for evaluation and prediction."""
+
+    def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
+        return {"video": video_input(pixels), "audio": audio_input(waves, self.args)}
+
+
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
@@ -202,8 +222,8 @@ class Samples:
         """The global view, the L local views, and the orders of masking, each by modality."""
         pixels = self.global_augment.recolour(batch["video"], batch["colour"])  # from 0 to 1
         global_view = {
-            "video": augment.normalise(pixels),  # [B, 3, T, H, W]
-            "audio": spectrograms(batch["audio"], self.args),  # [B, 1, mel, time]
+            "video": video_input(pixels),  # [B, 3, T, H, W]
+            "audio": audio_input(batch["audio"], self.args),  # [B, 1, mel, time]
         }
         orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
 
@@ -213,9 +233,9 @@ class Samples:
         local_views = {}
         if count := self.args.local_views:
             pixels = self.local_augment.recolour(joined("video", count), joined("colour", count))
-            local_views["video"] = augment.normalise(pixels)  # [L * B, 3, t, h, w]
+            local_views["video"] = video_input(pixels)  # [L * B, 3, t, h, w]
         if count := self.args.audio_local_views:
-            log_mels = spectrograms(joined("audio", count), self.args)  # [L * B, 1, mel, t]
+            log_mels = audio_input(joined("audio", count), self.args)  # [L * B, 1, mel, t]
             local_views["audio"] = augment.crop_spectrograms(log_mels, joined("box", count))
         return global_view, local_views, orders
 
@@ -455,7 +475,9 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
+def evaluate(
+    model: XKD, val: PlainClips, known: PlainClips | None, run: Run | None = None
+) -> dict[str, float]:
     """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
     args = model.args
     encoded = encode(model, val, with_logits=True)  # a row a clip, on the CPU
@@ -470,6 +492,11 @@ def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str,
     video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
     audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
     metrics = {"pair_gap": (video_gap + audio_gap) / 2}
+    if run and args.cmkd_coeff:  # no other term teaches the pairing
+        video_luck = lucky_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
+        audio_luck = lucky_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
+        luck = (video_luck + audio_luck) / 2
+        run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
     labels = encoded["label" if known else "index"]
     metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
     if known:
@@ -482,7 +509,7 @@ def evaluate(model: XKD, val: PlainClips, known: PlainClips | None) -> dict[str,
 
 
 def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) -> None:
-    metrics = evaluate(model, val, known)
+    metrics = evaluate(model, val, known, run)
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
         run.show("Masked reconstruction", pictures(model, val))
         warn_of_collapse(metrics, outputs=run.args.head[2])
@@ -490,7 +517,7 @@ def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) ->
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    _, val, known = read_training_data(args)
+    _, val, known = read_training_data(args, EvalClips)
     model = restore(args)
     if is_run(args.checkpoint):
         print_metrics(evaluate(model, val, known))
@@ -502,7 +529,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    videos, val, known = read_training_data(args)
+    videos, val, known = read_training_data(args, EvalClips)
     samples = Samples(videos, args)
     loader = TrainLoader(samples, args, drop_last=True)
     steps = loader.total_steps
@@ -570,10 +597,11 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    write_features(args, make_backbone, PlainClips)
+    write_features(args, make_backbone, EvalClips)
 
 
 def export(args: Namespace) -> None:
+    claim_backbones(Path(args.output))
     write_backbones(restore(args), Path(args.output))
 
 

@@ -63,6 +63,16 @@ def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
     return float(all_pairs - true_pairs) * clips / max(clips - 1, 1)
 
 
+def lucky_gap(student: Tensor, targets: Tensor, temperature: float) -> float:
+    """A `pair_gap` beyond luck: half of what the student loses, over all pairs, to the best guess
+    that ignores the clip. An untrained model's gap has either sign, and grows with that loss."""
+    log_p = (student / temperature).log_softmax(-1)  # [clips, K]
+    mean_target = targets.mean(0)  # [K]
+    all_pairs = -(mean_target * log_p.mean(0)).sum()
+    best_guess = torch.special.entr(mean_target).sum()
+    return max(float(all_pairs - best_guess) / 2, 0.01)  # after a collapse, the two are equal
+
+
 def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
     """Recall by the cosine of centred logits [clips, K]. A hit is a clip of the same label."""
     video = F.normalize(video - video.mean(0), dim=1)
