@@ -109,7 +109,7 @@ def optional_cache() -> Iterator[None]:
     except Unreadable:
         raise
     except (OSError, UserError, RunError) as error:
-        log.warn_once("cache", f"{error}. Set --cache_dir, or every start will do this work again.")
+        log.warn_once("cache", f"{error}. Without a cache, every start does this work again.")
 
 
 def output_file(

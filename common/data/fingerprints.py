@@ -50,6 +50,13 @@ def of_files(paths: Any) -> str:
     return digest(of_file(path, _SAMPLED_BYTES) for path in chosen)
 
 
+def of_inputs(paths: Any, root: str | Path) -> str:
+    """`of_files`, and also every file's size and its name below `root`."""
+    names = digest(os.path.relpath(path, root) for path in paths)
+    sizes = digest(os.path.getsize(path) for path in paths if os.path.exists(path))
+    return digest([names, sizes, of_files(paths)])
+
+
 def of_weights(*models: Any) -> str:
     tensors = (tensor for model in models for tensor in model.state_dict().values())
     return digest(tensor.detach().float().cpu().numpy() for tensor in tensors)
@@ -80,4 +87,5 @@ def _imported(tree: ast.AST) -> list[Sequence[str]]:
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module:
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+            names += [MOVED.get(f"{node.module}:{alias.name}", node.module) for alias in node.names]
     return [MOVED.get(name, name).split(".") for name in names]

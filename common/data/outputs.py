@@ -55,8 +55,8 @@ def check_writable(path: Path, flag: str) -> None:
 
 
 def _add_receipt(path: Path, content: Path) -> None:
-    """If `path` is claimed, note that it is about to hold the bytes of `content`."""
-    if path.absolute() in _claimed:
+    """Note that `path` is about to hold the bytes of `content`, if it is or once was claimed."""
+    if path.absolute() in _claimed or digest([path.name]) in _read_receipts(path.parent):
         with (path.parent / _RECEIPTS).open("a") as file:
             file.write(f"\n{_receipt(path.name, content)}")  # a kill may have torn the last line
         _claimed[path.absolute()] = True

@@ -62,3 +62,10 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, capsys, monk
         with optional_cache():
             write_text(tmp_path / "file" / name, "")
     assert capsys.readouterr().err.count("warning:") == 1
+
+
+def test_a_result_that_training_writes_again_stays_ours(tmp_path):
+    write_text(output_file(tmp_path, "scores.csv"), "from eval")
+    outputs._claimed.clear()
+    write_text(tmp_path / "scores.csv", "from training")
+    assert output_file(tmp_path, "scores.csv").read_text() == "from training"

@@ -11,7 +11,7 @@ from common import distributed, log
 from common.cli import Parser
 from common.data.arrays import write_rows
 from common.data.files import output_file
-from common.data.fingerprints import digest
+from common.data.fingerprints import of_inputs
 from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.job import Job
@@ -48,9 +48,7 @@ def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None
         features = tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
         return [{"features": row} for row in features.cpu().numpy()]
 
-    # The description reads only a sample of a large set, so every file's size counts too.
-    sizes = digest(path.stat().st_size for path in photos.paths if path.is_file())
-    identity = [backbone.fingerprint(), args.precision, photos.describe("input"), sizes]
+    identity = [backbone.fingerprint(), of_inputs(photos.paths, args.input)]
     with Job(output, args, identity) as job:
         for _ in job.run(loader, compute):
             pass  # the job keeps each row on the disk

@@ -70,7 +70,12 @@ def tag_images(
         if job_path is None:
             _tag_without_job(loader, compute, paths, args)
             return
-        with Job(job_path, args, _identity(model, about, paths, args)) as job:
+        identity = [
+            fingerprints.of_weights(model),
+            about,
+            fingerprints.of_inputs(paths, args.input),
+        ]
+        with Job(job_path, args, identity, is_cache=not outputs) as job:
             if args.sidecars:  # today's input may be a copy that lacks the finished sidecars
                 earlier = Sidecars(args.sidecar_suffix, args.sidecars)
                 for row in job.rows():
@@ -89,27 +94,12 @@ def _thresholds(about: dict[str, Any], args: Namespace) -> Tensor | float:
     return about.get("threshold", 0.75) if args.threshold is None else args.threshold
 
 
-def _identity(
-    model: nn.Module, about: dict[str, Any], paths: PathList, args: Namespace
-) -> list[object]:
-    """All that the rows depend on, besides the flags. Only rank 0 keeps rows."""
-    if not distributed.is_main():
-        return []
-    # `of_files` reads only some of a large set, so every file's size counts too.
-    sizes = (path.stat().st_size if path.exists() else None for path in paths)
-    inputs = [_names(paths, args), fingerprints.digest(sizes), fingerprints.of_files(paths)]
-    return [fingerprints.of_weights(model), about, *inputs]
-
-
-def _names(paths: PathList, args: Namespace) -> str:
-    return fingerprints.digest(os.path.relpath(path, args.input) for path in paths)
-
-
 def _path_in_cache(paths: PathList, args: Namespace) -> Path | None:
     """With --sidecars alone, the finished rows must not lie among the photos."""
     path = None
     if args.sidecars and distributed.is_main():
-        path = cache_folder("sidecars") / _names(paths, args)
+        names = fingerprints.digest(os.path.relpath(image, args.input) for image in paths)
+        path = cache_folder("sidecars") / names
         try:
             check_writable(path, "$XDG_CACHE_HOME")
         except UserError as error:

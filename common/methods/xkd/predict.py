@@ -1,9 +1,7 @@
 """Using trained backbones: the features of new videos, and files for other programs."""
 
 import functools
-import itertools
 import math
-import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +15,7 @@ from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
 from common.data.files import output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.outputs import claim
-from common.data.video_index import Videos, file_stamp, index_videos
+from common.data.video_index import index_videos
 from common.errors import UserError
 from common.job import Job
 from common.loader import Batch, EvalLoader
@@ -62,7 +60,7 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
         for row in job.rows():  # these hold no paths, since the videos may move in between
             yield {"paths": str(videos.paths[row["index"]]), **row}
 
-    identity = [fingerprints.of_weights(model), *_describe_inputs(videos, args.input)]
+    identity = [fingerprints.of_weights(model), fingerprints.of_inputs(videos.paths, args.input)]
     with Job(output, args, identity) as job, evaluating(model, args):
         for _ in job.run(loader, compute):
             pass  # the job keeps the rows
@@ -70,16 +68,6 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
             shapes = write_npz(output, ["paths", *backbones], rows_with_paths)
             sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in backbones)
             log.info(f"wrote {output}: paths, {sizes}")
-
-
-def _describe_inputs(videos: Videos, root: str) -> list[object]:
-    """The videos' count, names and contents, wherever they lie. All ranks call this."""
-    names = fingerprints.digest(os.path.relpath(path, root) for path in videos.paths)
-    # `of_files` looks closely at some of the files, and a stamp looks briefly at each.
-    mine = range(distributed.rank(), len(videos), distributed.world_size())
-    shares = distributed.all_objects([(index, file_stamp(videos.paths[index])) for index in mine])
-    stamps = fingerprints.digest(sorted(itertools.chain(*shares)))
-    return [len(videos), names, stamps, fingerprints.of_files(videos.paths)]
 
 
 def claim_backbones(folder: Path) -> None:
