@@ -2,8 +2,10 @@
 time to learn a vocabulary from Chinese captions.
 
 python -m tests.benchmarks.mmvid
+python -m tests.benchmarks.mmvid --full   # five minutes more: the plain learner at the large size
 """
 
+import argparse
 import heapq
 import random
 import time
@@ -105,21 +107,25 @@ def merges_by_whole_pieces(texts, limit):
     return merges
 
 
-def time_merges():
+def timed_merges(learner, captions):
+    start = time.process_time()
+    merges = learner(captions, 8000)
+    return merges, time.process_time() - start
+
+
+def time_merges(full):
     for count in (2000, 20_000):
-        captions, seconds, merges = chinese_captions(count), [], []
-        for learner in (learn_merges, merges_by_whole_pieces):
-            start = time.process_time()
-            merges.append(learner(captions, 8000))
-            seconds.append(time.process_time() - start)
-        assert merges[0] == merges[1], "the two learners differ"
-        print(
-            f"8,000 merges from {count:,} Chinese captions: {seconds[0]:.1f} s of CPU, "
-            f"{seconds[1]:.1f} s by whole pieces, {seconds[1] / seconds[0]:.0f}x; the same merges"
-        )
+        captions = chinese_captions(count)
+        merges, seconds = timed_merges(learn_merges, captions)
+        line = f"8,000 merges from {count:,} Chinese captions: {seconds:.1f} s of CPU"
+        if full or count == 2000:
+            plain_merges, plain = timed_merges(merges_by_whole_pieces, captions)
+            assert merges == plain_merges, "the two learners differ"
+            line += f", {plain:.1f} s by whole pieces, {plain / seconds:.0f}x; the same merges"
+        print(line)
 
 
-def main():
+def main(full=False):
     with torch.device("meta"):
         model, args = build("")
     for name, cached in (("cached tokens", True), ("no token cache", False)):
@@ -143,8 +149,10 @@ def main():
         f"{seconds[0]:.2f} s of CPU with the cache, {seconds[1]:.2f} s without, "
         f"{seconds[1] / seconds[0]:.1f}x; the same greedy tokens"
     )
-    time_merges()
+    time_merges(full)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="time the plain learner at both sizes")
+    main(parser.parse_args().full)
