@@ -2,7 +2,6 @@
 
 import functools
 import re
-import zipfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -171,27 +170,10 @@ def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]
     return blocks
 
 
-def refuse_torchscript(path: str | Path, flag: str) -> None:
-    """OpenAI publishes CLIP in this format, which holds code beside the weights."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return  # the flag's own reader says what is wrong with any other file
-    if any(name.endswith("/constants.pkl") for name in names):
-        raise UserError(
-            f"{flag}: {path} is a TorchScript archive, as OpenAI's CLIP files are. It holds code, "
-            "so we do not load it. If it is CLIP and you trust it, save its weights with "
-            f"torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt') and give "
-            "--openai_clip_model_path clip.pt. Without that flag, ViT-B/32 comes from timm."
-        )
-
-
 def load_clip_blocks(model: Transformer, tower: str, path: str | None) -> None:
     """Load a tower strictly from a state dict or safetensors file, or else ViT-B/32 from timm."""
     flag = "--which_transformer"
     if path:
-        refuse_torchscript(path, "--openai_clip_model_path")
         weights = checkpoint.weights_in(checkpoint.load(path))
     elif tower == "text":
         raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")

@@ -1,7 +1,9 @@
 """The flag spellings and the dalle.pt files of github.com/snap-research/MMVID."""
 
+import os
 import re
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,8 @@ from torch import Tensor
 from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import refuse_if
-from common.methods.mmvid.model import refuse_torchscript
 from common.methods.mmvid.vqgan import count_numbered
 
-# Not --openai_clip_model_path: published commands give it beside --dalle_path, where it is unused.
-_FILE_FLAGS = (
-    "checkpoint resume dalle_path vae_path cvae_path bpe_path fixed_language_model".split()
-)
 _RENAMED = {
     r"^(c?vae)\.model\.": r"\1.",
     r"^transformer\.transformer\.": "transformer.",
@@ -29,10 +26,15 @@ class MMVIDParser(Parser):
     """Knows that --name and --log_root name the run folder, which `--resume 1` continues."""
 
     def run_folder(self, given: dict[str, Any]) -> str | None:
-        for name in _FILE_FLAGS:  # `resolve` calls this method before it opens any of them
-            if given.get(name):
-                refuse_torchscript(given[name], f"--{name}")
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
+
+    def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
+        """If `source` is gone, a run that began from it has stored what it took from there."""
+        has_run = args.out_dir and Path(args.out_dir, "checkpoints").exists()
+        if has_run and not os.path.exists(source):
+            super().inherit(args, args.out_dir, [*names, "visual", "num_visuals"])
+        else:
+            super().inherit(args, source, names)
 
 
 def _named_folder(log_root: str | None, name: str | None) -> str | None:
@@ -80,7 +82,7 @@ def take_architecture(args: Namespace) -> None:
     if args.which_transformer == "openai_clip_text":
         implied["dim"] = 512
     if source := args.checkpoint or args.dalle_path:
-        implied = _architecture(source)
+        implied = _architecture(source) if os.path.exists(source) else {}
     vars(args).update({name: implied[name] for name in implied.keys() - args.given})
 
 

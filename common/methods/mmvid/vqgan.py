@@ -5,6 +5,7 @@ The state keys are those of taming-transformers, so its checkpoints load as they
 
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -248,10 +249,8 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
     path = checkpoint.find(path, best=False)
     foreign = []
     if zipfile.is_zipfile(path):
-        try:
+        with suppress(RuntimeError, ValueError):  # `checkpoint.load` says what is wrong
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        except (RuntimeError, ValueError) as error:
-            raise UserError(f"{path} is not a checkpoint of a VQGAN ({error})") from error
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign]):
         saved = checkpoint.load(path)
     weights = checkpoint.weights_in(saved)

@@ -11,6 +11,7 @@ from common.errors import UserError
 from common.methods.mmvid.caption_files import read_prompts
 from common.methods.mmvid.model import Transformer, load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
+from common.methods.mmvid.vqgan import load_vqgan
 from tests import helpers
 from tests.methods.mmvid.test_data import add_frames, write
 from tests.methods.mmvid.test_script import SMALL, build, parse
@@ -81,9 +82,11 @@ def test_a_torchscript_clip_is_refused_by_name(tmp_path):
     with zipfile.ZipFile(path, "w") as archive:
         for name in ("data.pkl", "constants.pkl", "code/__torch__.py"):
             archive.writestr(f"ViT-B-32/{name}", "")
-    remedy = r"is a TorchScript archive.*state_dict.*--openai_clip_model_path"
-    for flag in ("mode eval --checkpoint", "resume", "dalle_path", "vae_path", "bpe_path"):
+    remedy = r"is a TorchScript archive.*state_dict"
+    for flag in ("mode eval --checkpoint", "resume", "dalle_path"):
         with pytest.raises(UserError, match=remedy):
             parse(f"--{flag} {path}")
+    with pytest.raises(UserError, match=remedy):
+        load_vqgan(path, 8)
     with pytest.raises(UserError, match=remedy):
         load_clip_blocks(Transformer(8, 1, 1), "visual", str(path))
