@@ -103,7 +103,12 @@ class Captioned:
         """For `Run(data=...)`."""
         lengths = [footage.lengths for footage in self.footage.values()]
         fingerprint = digest([*self.keys, *self.captions, *lengths])
-        return {f"{name} videos": len(self), f"{name} fingerprint": fingerprint}
+        contents = digest(footage.fingerprint for footage in self.footage.values())
+        return {
+            f"{name} videos": len(self),
+            f"{name} fingerprint": fingerprint,
+            f"{name} file contents": contents,
+        }
 
 
 def _footage(videos: Sequence[Video], size: int) -> Footage:

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from common.data import video
 from common.data.files import PathList, list_files, write_atomically
+from common.data.fingerprints import of_files
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
+from common.data.video_index import file_stamp
 from common.errors import Unreadable, UserError
 from common.methods.mmvid.frame_series import one_series
 
 FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
+_SAMPLED_VIDEOS = 1000
+_LISTED_FRAMES = 100_000  # for a fingerprint of folders, since listing them is the dear part
 _frame_times = functools.lru_cache(4096)(video.frame_times)
 
 
@@ -77,12 +81,34 @@ class Footage:
         index = int(np.searchsorted(self.starts, position, side="right")) - 1
         return index, int(position - self.starts[index])
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the bytes of up to 1,000 files, from evenly spaced videos."""
+        step = math.ceil(len(self.paths) / _SAMPLED_VIDEOS)
+        if self.paths[0].is_dir():
+            step = max(step, math.ceil(self.starts[-1] / _LISTED_FRAMES))
+        paths = (self.paths[index] for index in range(0, len(self.paths), step))
+        return of_files([file for path in paths for file in _files(path, self._pattern)])
+
     def stamps(self) -> Iterator[object]:
-        """Values that change whenever a file does."""
+        """Values that change when a video does, and stay when it moves."""
+        yield from (self._pattern, self.lengths, self.fingerprint)
         for path in self.paths:
-            for file in _files(path, self._pattern):
-                status = file.stat()
-                yield file, status.st_size, status.st_mtime_ns
+            yield _folder_stamp(path) if path.is_dir() else file_stamp(path)
+
+
+def _folder_stamp(folder: Path) -> list[object]:
+    """Opening millions of frames would take too long. A compressed frame's size follows its
+    content, so only one is opened, unless all have one size."""
+    sizes = {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            suffix = os.path.splitext(entry.name)[1].lower()
+            if suffix in FRAME_SUFFIXES and not entry.name.startswith(".") and entry.is_file():
+                sizes[entry.name] = entry.stat().st_size
+    names = sorted(sizes)
+    opened = [names[len(names) // 2]] if len(set(sizes.values())) > 1 else names
+    return [*sorted(sizes.items()), *(file_stamp(folder / name) for name in opened)]
 
 
 def _files(path: Path, pattern: str | None) -> list[Path]:
