@@ -37,6 +37,7 @@ from common.methods.mmvid.footage import Crop, Footage, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
 from common.methods.mmvid.predict import add_prediction_flags, export_model, write_predictions
+from common.methods.mmvid.stored_text import name_or_folder, recall_language_model
 from common.methods.mmvid.text import PAD
 from common.methods.mmvid.token_cache import TokenCache
 from common.methods.mmvid.vqgan import VQGAN
@@ -90,6 +91,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(iters=200_000, batch_size=48, seed=42, workers=16)
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
+    parser.parallel_modes.append("predict")
+    parser.run_files += ["language_model-*.pt"]
     data.add_data_flags(parser)
     add_vqgan_flags(parser)
     add_starting_flags(parser)
@@ -100,7 +103,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--depth", 12, "transformer blocks", type=flags.positive_int)
     add("--heads", None, "attention heads; by default --dim / 64", type=flags.positive_int)
     add("--text_seq_len", 50, "tokens that a caption is cut to", type=flags.positive_int)
-    add("--fixed_language_model", None, "a frozen Hugging Face text encoder, in place of BPE")
+    encoder = "a frozen Hugging Face text encoder in place of BPE: its name or folder"
+    add("--fixed_language_model", None, encoder, type=name_or_folder)
     add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=flags.positive_int)
     controls.add_control_flags(parser)
     add = parser.group("control images", kind="free")  # by default it follows the saved weights
@@ -141,6 +145,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         if args.dalle_path and not args.checkpoint:
             parser.inherit(args, args.dalle_path, ARCHITECTURE)
         published.take_architecture(args)
+    recall_language_model(args)
     data.resolve_data_flags(args)
     controls.resolve_control_flags(args)
     check_flags(args)
@@ -658,6 +663,9 @@ def validate(run: Run, model: VideoModel, val: Samples, loader: EvalLoader) -> N
         with evaluating(model, run.args):
             run.show(report.page_title(run), pictures(model, val, run.args, run.step + 1))
     run.log_eval(metrics, score=-metrics["msm"])
+    if "msm" in model.terms:
+        source = "predicting each code's frequency"
+        run.compare("msm", metrics["msm"], metrics["msm_baseline"], source, lower_is_better=True)
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -720,8 +728,10 @@ def train(args: Namespace) -> None:
     )
 
     description = videos.describe("training") | val_videos.describe("validation")
-    state = {"rate": schedule.state, "about": {"merges": frozen.merges}}
+    state = {"rate": schedule.state, "about": frozen.about}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+        frozen.store_language_model(run.folder)
+        vqgan_stage.compare_first_stage(run)
         run.step = run.step or args.start_iter
         for batch in run.batches(loader):
             inputs = prepare(batch, model, training=True)
@@ -749,7 +759,7 @@ def train(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    prompts = read_prompts(args)
+    prompts = read_prompts(args, hold_images=False)  # also claims the files in --output
     saved = SavedModel(args.checkpoint)
     frozen = FrozenModels(args, saved, [prompt.text for prompt in prompts])
     write_predictions(restore(args, saved, frozen), prefix_ids, sampling.generate, prompts, args)

@@ -1,7 +1,6 @@
 """The captions of each video, from a table or from text files, and the prompts to sample."""
 
 import os
-import re
 import unicodedata
 from argparse import Namespace
 from collections import defaultdict
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from common import log
+from common import distributed, log
 from common.data.cells import find_column
 from common.data.images import read_image
 from common.data.limits import NOTE_BYTES
@@ -19,6 +18,7 @@ from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.caption_cells import alternatives, caption_columns, caption_rows, columns
+from common.methods.mmvid.clip_files import claim_clips, prompt_name
 from common.methods.mmvid.footage import square
 from common.methods.mmvid.prompts import read_input
 
@@ -63,16 +63,28 @@ def match_captions(
     path_column: str | None = None,
     caption_column: str | None = None,
 ) -> Reading:
-    """Names are relative to the table or to one of `roots`. Rows for one video are alternatives."""
+    """Names are relative to the table or to one of `roots`, or bare if only one folder has such a
+    video. Rows for one video are alternatives."""
     known = defaultdict(list)  # spelling -> the numbers of the videos that it may mean
+    bare = defaultdict(list)  # the same, for names without their folders
     for number, path in enumerate(videos):
         for spelling in _spellings(path):
             known[spelling].append(number)
+        for spelling in _spellings(Path(path.name)):
+            bare[spelling].append(number)
+
+    def namesakes(tries: list[str]) -> list[int]:
+        spellings = (spelling for name in tries for spelling in _spellings(Path(name)))
+        return next((bare[spelling] for spelling in spellings if spelling in bare), [])
 
     def owners(tries: list[str]) -> list[int]:
         places = (root / name for name in tries for root in [Path(file).parent, *roots])
         spellings = (spelling for place in places for spelling in _spellings(place))
-        return next((known[spelling] for spelling in spellings if spelling in known), [])
+        if numbers := next((known[spelling] for spelling in spellings if spelling in known), []):
+            return numbers
+        numbers = namesakes(tries)
+        is_unique = all(videos[number].parent == videos[numbers[0]].parent for number in numbers)
+        return numbers if is_unique else []
 
     (line, header), *rows = caption_rows(file, caption_column)
     names, texts = _find_columns(header, path_column, caption_column, file)
@@ -105,7 +117,7 @@ def match_captions(
         for number in numbers:
             captions[number] += [" ".join(text.split()) for cell in found for text in cell]
         if not numbers:
-            unknown.append(tries[0])
+            unknown.append(f"{tries[0]} (in several folders)" if namesakes(tries) else tries[0])
     return Reading(captions, blanks, unknown)
 
 
@@ -134,13 +146,20 @@ def read_sidecars(files: Sequence[Path | None]) -> Reading:
 
 class Prompt(NamedTuple):
     text: str
-    images: list[Tensor]
+    images: list[Tensor]  # the control images, if they are held in memory
     name: str  # for the files that are made from it
+    files: Sequence[str | Path] = ()  # of the control images
+
+    def read_images(self, size: int) -> list[Tensor]:
+        return self.images or [square(read_image(file), size) for file in self.files]
 
 
-def read_prompts(args: Namespace) -> list[Prompt]:
+def read_prompts(args: Namespace, hold_images: bool = True) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
-    control1, control2 and so on. `--control` serves the prompts that have no images."""
+    control1, control2 and so on. `--control` serves the prompts that have no images.
+
+    This also checks that the images can be read, and claims the prompts' files in `--output`.
+    """
     refuse_if(os.path.isfile(args.output), f"--output: {args.output} is a file, not a folder")
     if args.video_only:
         log.warn("the model was trained with --video_only, so a prompt only names the files")
@@ -152,12 +171,18 @@ def read_prompts(args: Namespace) -> list[Prompt]:
         if len(files) != wanted and (files or args.fullvc):
             problem = f"{text!r} has {len(files)} images; the model takes {wanted}"
             raise UserError(f"--control: {problem}")
-        images = [square(read_image(file), args.image_size) for file in files]
-        words = "-".join(re.findall(r"\w+", text.lower()))[:50]
         caption = NO_CAPTION if args.video_only else text
-        prompts.append(Prompt(caption, images, f"{number:04d}_{words}"))
+        prompts.append(Prompt(caption, [], prompt_name(number, text), files))
     refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
-    bare = [prompt.text for prompt in prompts if not prompt.images]
+    bare = [prompt.text for prompt in prompts if not prompt.files]
     if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
+
+    names = [prompt.name for prompt in prompts]
+    claim_clips(Path(args.output), names, args.n_per_sample, NO_CAPTION)
+    if hold_images:
+        return [prompt._replace(images=prompt.read_images(args.image_size)) for prompt in prompts]
+    distinct = list(dict.fromkeys(file for prompt in prompts for file in prompt.files))
+    for file in distinct[distributed.rank() :: distributed.world_size()]:
+        read_image(file)
     return prompts

@@ -62,6 +62,7 @@ def note_idle_flags(args: Namespace, terms: Collection[str]) -> None:
     schedule = args.lr_scheduler
     for names, reason, applies in [
         ("beta_* *_prob rel_no_* mp_* mask_predict_*", "with --ar", args.ar),
+        ("output", "with --mode eval, which prints its results", args.mode == "eval"),
         ("loss_img_weight", "without --ar", not args.ar),
         ("vid_strategy_prob", "without the VID loss", "vid" not in terms),
         ("dropout_vc", "with --fullvc or without controls", args.fullvc or not args.controls),

@@ -1,16 +1,19 @@
 """What the transformer starts from: saved weights, and the frozen VQGANs and text model."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from common import checkpoint, flags, log
+from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.errors import UserError, some
 from common.methods.mmvid.published import from_published
-from common.methods.mmvid.text import LanguageModel, Tokenizer, learn_merges, read_merges
+from common.methods.mmvid.stored_text import LANGUAGE_MODEL_FILE
+from common.methods.mmvid.text import PACKED, LanguageModel, Tokenizer, learn_merges, read_merges
 from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 from common.methods.mmvid.vqgan_training import check_vqgan_flags
 
@@ -36,19 +39,33 @@ class SavedModel:
 
     def __init__(self, path: str | Path) -> None:
         self.path = path
-        saved = checkpoint.load(checkpoint.find(path))
+        self._file = checkpoint.find(path)
+        saved = checkpoint.load(self._file)
         if "weights" not in saved and "format" not in saved:
             raise UserError(f"{path} is neither our checkpoint nor a published dalle.pt")
         if "weights" not in saved and "model" not in saved:
             raise UserError(f"{path} has no transformer yet: its run is still training the VQGAN")
-        self.weights = from_published(saved["weights"]) if "weights" in saved else saved["model"]
-        self.merges: list[str] | None = saved.get("about", {}).get("merges")
+        tensors = from_published(saved["weights"]) if "weights" in saved else saved["model"]
+        self.weights = {name: x for name, x in tensors.items() if not name.startswith(PACKED)}
+        self._packed = {name: x for name, x in tensors.items() if name.startswith(PACKED)}
+        about = saved.get("about", {})
+        self.merges: list[str] | None = about.get("merges")
+        self.language_model: str | None = about.get("language_model")  # its fingerprint
         self.mask_sep: bool = "weights" in saved or saved.get("args", {}).get("mask_sep", False)
         self.has_transformer = "image_emb.weight" in self.weights
 
     def vqgan(self, prefix: str) -> VQGAN | None:
         found = any(key.startswith(prefix) for key in self.weights)
         return vqgan_from_weights(self.weights, self.path, prefix) if found else None
+
+    def packed_language_model(self) -> dict[str, Tensor]:
+        """Any language model in this export, or in this checkpoint's run folder."""
+        if self._packed:
+            return self._packed
+        parent = self._file.parent
+        folder = parent.parent if parent.name == "checkpoints" else parent
+        files = list(folder.glob(LANGUAGE_MODEL_FILE.format(self.language_model or "*")))
+        return checkpoint.load(files[0]) if len(files) == 1 else {}
 
     def load_into(self, model: nn.Module) -> None:
         """Load the trained weights strictly. The model keeps the VQGANs that it was built with."""
@@ -94,15 +111,60 @@ class FrozenModels:
         if long := [caption for caption in captions if len(self.text.encode(caption)) > limit]:
             log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
 
+    @property
+    def about(self) -> dict[str, Any]:
+        """What a checkpoint or an export says of the text model."""
+        if isinstance(self.text, LanguageModel):
+            return {"merges": None, "language_model": self.text.fingerprint}
+        return {"merges": self.merges}
+
+    def packed_language_model(self) -> dict[str, Tensor]:
+        """A language model from a folder, which may move or go. One with a name can be fetched."""
+        if isinstance(self.text, LanguageModel) and self.text.is_local:
+            return self.text.pack()
+        return {}
+
+    def store_language_model(self, folder: Path) -> None:
+        """Once for the run, since it may be far larger than a checkpoint."""
+        if distributed.is_main():
+            path = folder / LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
+            if not path.exists() and (packed := self.packed_language_model()):
+                checkpoint.save(path, packed)
+
+
+def _language_model(args: Namespace, saved: SavedModel | None) -> LanguageModel:
+    """The one that the command line names, or else the copy that `saved` has."""
+    name = args.fixed_language_model
+    is_given = "fixed_language_model" in args.given
+    is_gone = os.path.isabs(name) and not os.path.isdir(name)
+    starts_a_run = args.mode == "train" and not args.resume_from
+    if not saved or (starts_a_run and is_given and not is_gone):  # fine-tuning may change it
+        return LanguageModel(name, args.text_seq_len)
+
+    packed = {} if is_given and os.path.isdir(name) else saved.packed_language_model()
+    if packed and is_given:
+        log.warn(f"--fixed_language_model: {name} is no folder, so {saved.path}'s copy is used")
+    if is_gone and not packed:
+        raise UserError(f"{name} is gone: give its new path as --fixed_language_model")
+    model = LanguageModel(name, args.text_seq_len, packed)
+    if saved.language_model and saved.language_model != model.fingerprint:
+        raise UserError(
+            f"--fixed_language_model: {name} has other weights or another tokeniser than "
+            f"{saved.path} was trained with"
+        )
+    return model
+
 
 def _text_model(
     args: Namespace, saved: SavedModel | None, captions: Sequence[str]
 ) -> Tokenizer | LanguageModel:
     if args.fixed_language_model:
-        return LanguageModel(args.fixed_language_model, args.text_seq_len)
+        return _language_model(args, saved)
     if saved and saved.merges is not None:
         has_own_file = args.bpe_path and "bpe_path" in args.given
-        if has_own_file and read_merges(args.bpe_path) != saved.merges:
+        if has_own_file and not os.path.exists(args.bpe_path):
+            log.warn(f"--bpe_path: there is no {args.bpe_path}, so {saved.path}'s copy is used")
+        elif has_own_file and read_merges(args.bpe_path) != saved.merges:
             raise UserError(f"--bpe_path: {saved.path} was trained with another vocabulary")
         return Tokenizer(saved.merges)
     if args.bpe_path:

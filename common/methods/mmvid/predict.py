@@ -1,7 +1,10 @@
 """--mode predict and --mode export."""
 
+import copy
+import functools
+import math
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from common import checkpoint, flags, log
+from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.data.files import output_file
+from common.data.fingerprints import digest, of_file, of_weights
 from common.data.tables import write_csv
-from common.loader import Batch, as_batch
+from common.job import Job
+from common.loader import Batch, EvalLoader, as_batch
 from common.methods.mmvid.caption_files import Prompt
+from common.methods.mmvid.clip_files import TABLE, files_of
 from common.methods.mmvid.controls import visible_cells
 from common.methods.mmvid.footage import write_clip
 from common.methods.mmvid.frozen import FrozenModels, SavedModel
@@ -30,6 +36,66 @@ def add_prediction_flags(parser: Parser) -> None:
     add("--fps", 4.0, "frames a second in the GIF and MP4 files", type=flags.positive_float)
 
 
+class _Batches:
+    """A data set whose items are whole batches of clips. A batch is sampled from one seed, so it
+    must stay whole on any number of ranks, and in a job that continues."""
+
+    def __init__(self, prompts: Sequence[Prompt], grid: int, args: Namespace) -> None:
+        self.prompts = prompts
+        self.args = args
+        self.total = len(prompts) * args.n_per_sample
+        rng = np.random.default_rng(args.seed)  # one stream, drawn in the order of the prompts
+        self.visible = torch.zeros(len(prompts), len(args.controls) * grid**2, dtype=torch.bool)
+        for number, prompt in enumerate(prompts):
+            if prompt.images or prompt.files:
+                self.visible[number] = visible_cells(grid, args, rng, training=False)
+
+    def __len__(self) -> int:
+        return math.ceil(self.total / self.args.batch_size)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        return {}  # the loader adds the index, which is all that a rank needs
+
+    def clips(self, index: int) -> list[tuple[int, str]]:
+        """For each clip of a batch, the number of its prompt and its name."""
+        first = index * self.args.batch_size
+        places = range(first, min(first + self.args.batch_size, self.total))
+        pairs = [divmod(place, self.args.n_per_sample) for place in places]
+        return [(number, f"{self.prompts[number].name}_{take}") for number, take in pairs]
+
+    def sample(self, number: int, text_model: Any) -> Batch:
+        prompt = self.prompts[number]
+        sample: Batch = {"caption": prompt.text}
+        sample["text"] = np.array(text_model.row(prompt.text, self.args.text_seq_len))
+        if images := prompt.read_images(self.args.image_size):
+            sample["controls"] = torch.stack(images)  # uint8 [V, 3, S, S]
+            sample["visible"] = self.visible[number]
+        return sample
+
+    def write(self, index: int, clips: np.ndarray) -> None:
+        folder = Path(self.args.output)
+        (folder / TABLE).unlink(missing_ok=True)  # it describes the clips of an earlier job
+        for (_, name), clip in zip(self.clips(index), clips, strict=True):
+            for old in files_of(folder, [name]):  # a kill must not leave half an old pair
+                old.unlink(missing_ok=True)
+            write_clip(folder / name, torch.from_numpy(clip), self.args.fps)
+            print(f"{folder / name}.gif", flush=True)
+
+    def fingerprint(self, index: int) -> str:
+        """Of a batch's files, as they are now."""
+        names = [name for _, name in self.clips(index)]
+        return digest(map(of_file, files_of(Path(self.args.output), names)))
+
+
+def _identity(model: Any, prompts: Sequence[Prompt], batch_size: int) -> Iterator[object]:
+    """What the clips depend on, beside the flags and the code."""
+    yield from (of_weights(model), model.text.fingerprint, batch_size)
+    contents = functools.cache(of_file)  # --control gives all prompts the same files
+    for prompt in prompts:
+        yield prompt.name, prompt.text, [contents(file) for file in prompt.files]
+        yield from (image.numpy() for image in prompt.images)
+
+
 def write_predictions(
     model: Any,
     prefix_ids: Callable[[Batch, Any], Tensor],
@@ -38,33 +104,54 @@ def write_predictions(
     args: Namespace,
 ) -> None:
     """Write --n_per_sample clips for each prompt. The model and both functions are the script's."""
-    rng = np.random.default_rng(args.seed)
-    prefixes, rows = [], []
-    for prompt in prompts:
-        sample: Batch = {"caption": prompt.text}
-        sample["text"] = np.array(model.text.row(prompt.text, args.text_seq_len))
-        if prompt.images:
-            sample["controls"] = torch.stack(prompt.images)  # uint8 [V, 3, S, S]
-            sample["visible"] = visible_cells(model.grid, args, rng, training=False)
-        prefixes += [prefix_ids(as_batch([sample]), model)[0]] * args.n_per_sample
-        rows += [(f"{prompt.name}_{number}", prompt.text) for number in range(args.n_per_sample)]
+    batches = _Batches(prompts, model.grid, args)
 
-    with evaluating(model, args):
-        for first in range(0, len(rows), args.batch_size):
-            batch = slice(first, first + args.batch_size)
-            prefix = pad_sequence(prefixes[batch], batch_first=True, padding_value=PAD)
-            clips = generate(model, prefix, args, seed=first)  # uint8 [B, T, 3, S, S]
-            for (name, _), clip in zip(rows[batch], clips, strict=True):
-                stem = Path(args.output, name)
-                write_clip(stem, clip, args.fps)
-                print(f"{stem}.gif")
-    write_csv(Path(args.output, "generated.csv"), ["path", "caption"], rows)
+    def compute(batch: Batch) -> list[dict[str, Any]]:
+        index = int(batch["index"])
+        numbers = [number for number, _ in batches.clips(index)]
+        prefixes = {}
+        for number in dict.fromkeys(numbers):
+            sample = batches.sample(number, model.text)
+            prefixes[number] = prefix_ids(as_batch([sample]), model)[0]
+        rows = [prefixes[number] for number in numbers]
+        prefix = pad_sequence(rows, batch_first=True, padding_value=PAD)
+        with evaluating(model, args):
+            clips = generate(model, prefix, args, seed=index * args.batch_size)
+        return [{"clips": clips.cpu().numpy()}]  # uint8 [B, T, 3, S, S]
+
+    in_process = copy.copy(args)
+    in_process.workers = 0  # they would have nothing to load
+    loader = EvalLoader(batches, in_process, batch_size=1)
+    table = Path(args.output, TABLE)
+    with Job(table, args, _identity(model, prompts, args.batch_size)) as job:
+        # Since an earlier start, a clip may have been deleted, or replaced by another job.
+        kept = {row["index"]: row["files"] for row in job.rows()}
+        lost = {index for index in kept if kept[index] != batches.fingerprint(index)}
+        if lost := distributed.all_objects(lost)[0]:
+            log.warn(f"{len(lost)} finished batches have lost a clip, and are sampled again")
+            for (row,) in loader.map(compute, skip=set(range(len(batches))) - lost):
+                if distributed.is_main():
+                    batches.write(row["index"], row["clips"])
+
+        for row in job.run(loader, compute):
+            batches.write(row["index"], row.pop("clips"))
+            row["files"] = batches.fingerprint(row["index"])
+        if distributed.is_main():
+            written = (clip for row in job.rows() for clip in batches.clips(row["index"]))
+            lines = ((name, prompts[number].text) for number, name in written)
+            write_csv(table, ["path", "caption"], lines)
 
 
 def export_model(args: Namespace) -> None:
-    """One safetensors file with the weights as they were saved, the flags and the vocabulary."""
+    """One safetensors file with the weights as they were saved, the flags, and the vocabulary or
+    the language model from a folder."""
     path = output_file(args.output, "model.safetensors")
     saved = SavedModel(args.checkpoint)
-    about = {"merges": FrozenModels(args, saved).merges if saved.has_transformer else None}
-    checkpoint.save_safetensors(path, saved.weights, args=stored_args(args), about=about)
+    tensors = saved.weights
+    about: dict[str, Any] = {"merges": None}
+    if saved.has_transformer:
+        frozen = FrozenModels(args, saved)
+        tensors = tensors | frozen.packed_language_model()
+        about = frozen.about
+    checkpoint.save_safetensors(path, tensors, args=stored_args(args), about=about)
     log.info(f"wrote {path}")

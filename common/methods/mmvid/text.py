@@ -3,17 +3,23 @@
 import functools
 import heapq
 import html
+import os
+import tempfile
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import ftfy
+import numpy as np
 import regex
+import torch
 from torch import Tensor
 
 from common import distributed
+from common.data.fingerprints import digest
 from common.data.tables import read_text
 from common.errors import UserError, refuse_if, require
 
@@ -22,6 +28,9 @@ _Word = tuple[str, ...]
 _Pair = tuple[str, str]
 _END = "</w>"
 _SPECIALS = ["<|startoftext|>", "<|endoftext|>"]
+PACKED = "language_model."  # starts the name of each tensor that `LanguageModel.pack` gives
+_WEIGHTS, _FILES = f"{PACKED}weights.", f"{PACKED}files."
+_PROBE = "A Café's 2 dogs run."  # shows a tokeniser's rules for case, accents and end tokens
 _CLIP_MERGES = 48_894  # its file lists more, which it never uses
 _PIECES = regex.compile(
     "|".join(map(regex.escape, _SPECIALS)) + r"|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+",
@@ -71,6 +80,7 @@ class Tokenizer:
         self._ids = {token: number for number, token in enumerate(self._tokens)}
         self._encode_piece = functools.lru_cache(100_000)(self._merged)
         self.size = len(self._tokens)
+        self.fingerprint = digest(self.merges)
 
     def encode(self, text: str) -> list[int]:
         return [number for piece in _pieces(text) for number in self._encode_piece(piece)]
@@ -176,21 +186,59 @@ def _mean_pool(states: Tensor, mask: Tensor) -> Tensor:
     return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
 
 
-class LanguageModel:
-    """A frozen Hugging Face encoder. It is no Module, so that it stays out of checkpoints."""
+def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
+    """The tokeniser and the model that `LanguageModel.pack` has stored."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in packed.items():
+            if name.startswith(_FILES):
+                file_name = os.path.basename(name.removeprefix(_FILES))
+                Path(folder, file_name).write_bytes(data.numpy().tobytes())
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = transformers.AutoModel.from_config(config, trust_remote_code=False).float()
+    names = [name for name in packed if name.startswith(_WEIGHTS)]
+    model.load_state_dict({name.removeprefix(_WEIGHTS): packed[name] for name in names})
+    return tokenizer, model
 
-    def __init__(self, name: str, length: int) -> None:
+
+class LanguageModel:
+    """A frozen Hugging Face encoder, by its name or folder, or else from the tensors in `packed`.
+    It is no Module, so that it stays out of checkpoints."""
+
+    def __init__(self, name: str, length: int, packed: Mapping[str, Tensor] | None = None) -> None:
         transformers = require("transformers", "--fixed_language_model")
         with distributed.main_first():
             try:
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-                model = transformers.AutoModel.from_pretrained(name)
+                if packed:
+                    self._tokenizer, model = _unpack(packed, transformers)
+                else:
+                    self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+                    model = transformers.AutoModel.from_pretrained(name)
             except (OSError, ValueError) as error:
                 raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
+        self.is_local = bool(packed) or os.path.isdir(name)
         limit = self._tokenizer.model_max_length
         refuse_if(length > limit, f"--text_seq_len: {name} reads at most {limit} tokens")
         self._model = model.float().requires_grad_(False).eval().to(distributed.device())
         self.width: int = model.config.hidden_size
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Without the pooler, which is unused here, and random if the model's file lacks it."""
+        used = [x for name, x in self._model.named_parameters() if not name.startswith("pooler.")]
+        weights = sorted(digest([tensor.cpu().numpy()]) for tensor in used)
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        return digest([weights, vocabulary, self.encode(_PROBE)])
+
+    def pack(self) -> dict[str, Tensor]:
+        """The weights, and the bytes of the files that hold the tokeniser and the sizes."""
+        packed = {_WEIGHTS + name: x.cpu() for name, x in self._model.state_dict().items()}
+        with tempfile.TemporaryDirectory() as folder:
+            self._tokenizer.save_pretrained(folder)
+            self._model.config.save_pretrained(folder)
+            for file in filter(Path.is_file, sorted(Path(folder).iterdir())):
+                packed[_FILES + file.name] = torch.from_numpy(np.fromfile(file, np.uint8))
+        return packed
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer(text, verbose=False)["input_ids"]

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import json
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,8 @@ from common.run import Run, print_metrics
 from common.sampler import seed_everything
 from common.sync_bn import convert_sync_bn
 
+_FOLDER = "vqgan"  # of a first stage, inside the run folder
+_BASELINE = "always giving the mean frame"
 _WARMUP_STEPS = 20
 _RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
 
@@ -99,7 +103,9 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
                 run.log(discriminator=critic_loss)
 
             if run.eval_due:
-                run.log_eval(vqgan_training.evaluate_vqgan(model, val_loader, args))
+                metrics = vqgan_training.evaluate_vqgan(model, val_loader, args)
+                run.log_eval(metrics)
+                run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], _BASELINE)
                 if distributed.is_main():
                     pairs = vqgan_training.reconstructions(model, val, run.step + 1)
                     run.show(page_title(run), pairs)
@@ -140,21 +146,60 @@ def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
 
     stage = copy.copy(args)
     stage.mode = "train_vae"
-    stage.out_dir = str(Path(args.out_dir, "vqgan"))
+    stage.out_dir = str(Path(args.out_dir, _FOLDER))
     stage.iters = args.vae_iters
     stage.batch_size = args.vae_batch_size
     stage.learning_rate = args.vae_learning_rate
     stage.resume = stage.stop_after = None
+    origin = _other_run(args)
+    if origin and _has_checkpoint(origin / _FOLDER):
+        stage.resume = str(origin / _FOLDER)
     prepare_run(stage)
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
     if args.stop_after:
         log.info("--stop_after counts the transformer's steps, except with --mode train_vae")
-    with Run(args):  # stores the flags, so that --resume RUN works during this stage too
-        pass
+    description = videos.describe("training") | val_videos.describe("validation")
+    _store_flags(args, description, origin)
     try:
         return train_vqgan(stage, videos, val_videos)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/step_*.pt"))
+
+
+def _other_run(args: Namespace) -> Path | None:
+    """A, in `--resume A --out_dir B`."""
+    if not args.resume or not Path(args.resume).exists():  # "1" means this run
+        return None
+    parent = checkpoint.find(Path(args.resume).absolute(), best=False).parent
+    folder = parent.parent if parent.name == "checkpoints" else parent
+    return None if folder.samefile(args.out_dir) else folder
+
+
+def _store_flags(args: Namespace, description: dict[str, Any], origin: Path | None) -> None:
+    """Save a checkpoint without a model, so that --resume RUN works during the first stage too."""
+    earlier = Path(args.out_dir) if _has_checkpoint(Path(args.out_dir)) else origin
+    if earlier and _has_checkpoint(earlier):
+        resumed = copy.copy(args)
+        resumed.resume_from = str(checkpoint.find(earlier, best=False))
+        with Run(resumed, description):  # refuses other data before its paths replace the old ones
+            pass
+    with Run(args, description):
+        pass
+
+
+def compare_first_stage(run: Run) -> None:
+    """If the run's own VQGAN learned nothing, its warning ends the whole run too."""
+    file = run.folder / _FOLDER / "metrics.jsonl"
+    if run.args.vae_path or run.args.dalle_path or not file.exists():
+        return
+    evaluations = [line for line in file.read_text().splitlines() if '"val/psnr"' in line]
+    if evaluations:
+        last = json.loads(evaluations[-1])
+        run.compare("psnr of the VQGAN", last["val/psnr"], last["val/psnr_mean_frame"], _BASELINE)
 
 
 def stored_stage(args: Namespace) -> str | None:

@@ -43,6 +43,13 @@ def test_forms_of_one_table(tmp_path, text):
     assert read(tmp_path, text) == ([["a dog", "a pup"], ["rain"]], 0, [])
 
 
+def test_a_bare_name_matches_if_one_folder_has_it(tmp_path):
+    videos = [tmp_path / name for name in ("a/1.mp4", "b/2.mp4", "a/3.mp4", "b/3.mp4")]
+    write(tmp_path / "webvid.csv", WEBVID)
+    reading = match_captions(tmp_path / "webvid.csv", videos, [], caption_column="name")
+    assert reading == ([["clip 1"], ["clip 2"], [], []], 0, ["3 (in several folders)"])
+
+
 def test_json_lines_with_one_row(tmp_path):
     assert read(tmp_path, json.dumps(ROWS[1])).captions == [[], ["rain"]]
 
