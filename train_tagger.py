@@ -46,7 +46,6 @@ from common.methods.tagger.model import Backbone
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
 from common.methods.tagger.report import compare_with_chance, pictures, write_per_tag
 from common.methods.tagger.weights import (
-    architecture_source,
     fixed_tags,
     restore_model,
     start_from,
@@ -145,7 +144,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_published_spellings(parser)
     args = parser.resolve(argv)
     if args.mode == "train" and (args.model_path or args.ckpt):
-        parser.inherit(args, architecture_source(args), ARCHITECTURE)
+        parser.inherit(args, args.model_path or args.ckpt, ARCHITECTURE)
     check_flags(args)
     return args
 

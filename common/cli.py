@@ -204,6 +204,9 @@ class Parser(argparse.ArgumentParser):
         """Take the flags in `names` from one of our checkpoints, unless the user gave them."""
         if resume._source(args.resume, args.out_dir):
             return  # the run has its own
+        run_folder = Path(args.out_dir or resume._default_folder())
+        if not os.path.exists(source) and checkpoint._newest(run_folder):
+            source = str(run_folder)  # it has stored what it took from there
         for name, value in self._stored(source, ("fixed",)).items():
             if name in names and name not in args.given:
                 setattr(args, name, value)

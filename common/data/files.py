@@ -109,7 +109,8 @@ def optional_cache() -> Iterator[None]:
     except Unreadable:
         raise
     except (OSError, UserError, RunError) as error:
-        log.warn_once("cache", f"{error}. Without a cache, every start does this work again.")
+        advice = "Set --cache_dir or $XDG_CACHE_HOME, or every start will do this work again."
+        log.warn_once("cache", f"{error}. {advice}")
 
 
 def output_file(

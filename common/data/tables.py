@@ -1,7 +1,7 @@
 """Text, JSON, YAML and CSV files, as people, spreadsheets, Windows and macOS save them."""
 
 import csv
-import io
+import itertools
 import json
 import math
 import re
@@ -15,7 +15,7 @@ import yaml
 from charset_normalizer import from_bytes
 
 from common import log
-from common.data.files import write_text
+from common.data.files import write_atomically
 from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
 from common.data.signatures import file_kind
 from common.errors import UserError, refuse_if
@@ -209,6 +209,8 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[A
         is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
         return f"'{cell}" if is_formula else cell
 
-    text = io.StringIO()
-    csv.writer(text).writerows([inert(cell) for cell in row] for row in [header, *rows])
-    write_text(path, text.getvalue())
+    with (
+        write_atomically(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        csv.writer(file).writerows(map(inert, row) for row in itertools.chain([header], rows))

@@ -29,12 +29,9 @@ class MMVIDParser(Parser):
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
 
     def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
-        """If `source` is gone, a run that began from it has stored what it took from there."""
-        has_run = args.out_dir and Path(args.out_dir, "checkpoints").exists()
-        if has_run and not os.path.exists(source):
-            super().inherit(args, args.out_dir, [*names, "visual", "num_visuals"])
-        else:
-            super().inherit(args, source, names)
+        """If `source` is gone, the run also stands in for what `take_architecture` read there."""
+        controls = [] if os.path.exists(source) else ["visual", "num_visuals"]
+        super().inherit(args, source, [*names, *controls])
 
 
 def _named_folder(log_root: str | None, name: str | None) -> str | None:

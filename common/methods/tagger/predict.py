@@ -70,11 +70,8 @@ def tag_images(
         if job_path is None:
             _tag_without_job(loader, compute, paths, args)
             return
-        identity = [
-            fingerprints.of_weights(model),
-            about,
-            fingerprints.of_inputs(paths, args.input),
-        ]
+        inputs = fingerprints.of_inputs(paths, args.input)
+        identity = [fingerprints.of_weights(model), about, inputs]
         with Job(job_path, args, identity, is_cache=not outputs) as job:
             if args.sidecars:  # today's input may be a copy that lacks the finished sidecars
                 earlier = Sidecars(args.sidecar_suffix, args.sidecars)

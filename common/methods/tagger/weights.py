@@ -48,16 +48,6 @@ def _is_to_be_read(flag: str, start: TaggerFile, args: Namespace) -> bool:
     return Path(path).exists() or path != start.settings.get(flag)
 
 
-def architecture_source(args: Namespace) -> str:
-    """--model_path or --ckpt. Once that is gone, the run in --out_dir knows what it said."""
-    source = args.model_path or args.ckpt
-    if args.out_dir and not Path(source).exists():
-        folder = Path(args.out_dir)
-        if (folder / "best.pt").exists() or any(folder.glob("checkpoints/step_*.pt")):
-            return args.out_dir
-    return source
-
-
 def fixed_tags(start: TaggerFile | None, args: Namespace) -> list[str] | None:
     """The tags of --ckpt, or those of a resumed run whose --class_map is gone."""
     if start and args.resume_from and args.class_map and not Path(args.class_map).exists():
