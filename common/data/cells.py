@@ -11,6 +11,9 @@ from typing import Any
 from common.data.tables import Row, heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
 
+# How pandas, R, spreadsheets and databases write a missing value.
+BLANKS = frozenset(["", "nan", "NaN", "None", "NULL", "null", "NA", "<NA>", r"\N"])
+BLANKS |= {"N/A", "n/a", "#N/A"}
 _CALL = r"(?:np\.\w+|array|tensor|list|set|frozenset)\("  # only wraps a value
 _START = re.compile(rf"[\[{{]|\((?!\d+\)$)|{_CALL}")  # (9) is no tuple
 _TOKEN = re.compile(

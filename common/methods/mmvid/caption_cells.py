@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from common import log
+from common.data.cells import BLANKS as BLANKS
 from common.data.cells import find_column, parse_cell, read_rows
 from common.data.tables import Row, heading_key, read_json, read_text
 from common.errors import UserError, refuse_if, some
 
 CAPTION_HEADING = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-BLANKS = frozenset(["", "nan", "NaN", "None", "NULL", "null", "NA", "N/A", "<NA>", "#N/A", r"\N"])
 _JSON_FORMS = (
     "We read JSON Lines, a list of objects, a map of name to caption or captions, "
     "MSR-VTT's file, and for prompts a list of texts."

@@ -11,12 +11,12 @@ from common import log
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
 from common.data.signatures import file_kind
+from common.data.splits import split_of
 from common.errors import UserError, some
 from common.methods.neural.formats import read_array, read_pickle
-from common.methods.neural.matrices import read_column, read_matrix
+from common.methods.neural.matrices import is_missing, read_column, read_matrix
 
 HEMISPHERES = ("lh", "rh")
-_HELD_OUT = re.compile(r"(val|valid|validation|test|testing)[ _-]?(\d*|set|images)", re.I)
 
 
 @dataclass
@@ -96,7 +96,9 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
             path = args.noise_ceiling[subject]
             cells = read_column(path, recording.voxels)
             try:
-                values = np.array([cell or "nan" for cell in cells], np.float64)
+                values = np.array(
+                    ["nan" if is_missing(cell) else cell for cell in cells], np.float64
+                )
             except ValueError as error:
                 raise UserError(f"--noise_ceiling: {path}: {error}") from error
             recording.ceiling = _check_ceiling(values, recording.voxels, path)
@@ -148,7 +150,7 @@ def _warn_of_split_folders(trials: Trials, root: str) -> None:
     """The rows say which images are training data. A folder's name does not overrule them."""
     parents = {Path(image).parent for image in trials.images}
     folders = {name for parent in parents for name in parent.parts[len(Path(root).parts) :]}
-    if held_out := sorted(filter(_HELD_OUT.fullmatch, folders)):
+    if held_out := sorted(name for name in folders if split_of(name) in ("val", "test")):
         log.warn(
             f"--images: the images in {some(held_out)} below {root} count as training data too. "
             "To keep them for scoring, give them as --val_images, with --val_responses."
@@ -164,7 +166,7 @@ def _plain_regions(path: str, voxels: int) -> dict[str, list[int]]:
         )
     regions: dict[str, list[int]] = {}
     for voxel, label in enumerate(labels):
-        if label.lower() not in ("", "0", "-1", "none", "nan", "n/a", "null", "false"):
+        if not is_missing(label) and label.lower() not in ("0", "-1", "false"):
             regions.setdefault(label, []).append(voxel)
     return regions
 

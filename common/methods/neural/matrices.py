@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common import log
+from common.data.cells import BLANKS
 from common.data.tables import Row, read_table, read_text
 from common.errors import UserError
 from common.methods.neural.formats import is_numpy, read_array
@@ -16,7 +17,7 @@ _NAME_HEADING = re.compile(
     r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco)?[ _]?(id|name|path)?s?", re.I
 )
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
-_MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+_MISSING = {word.lower() for word in BLANKS}
 _COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
 
 
@@ -176,8 +177,12 @@ def _counts_up(cells: Sequence[str]) -> bool:
     return any(all(cell == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
 
 
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
 def _number(cell: str) -> float | None:
-    if cell.lower() in _MISSING:
+    if is_missing(cell):
         return np.nan
     try:
         return float(cell.replace("\N{MINUS SIGN}", "-").replace(",", "."))
@@ -186,7 +191,7 @@ def _number(cell: str) -> float | None:
 
 
 def read_column(path: str | Path, count: int | None = None) -> list[str]:
-    """One value a line, or a one-dimensional NumPy array, as text. 3.0 becomes "3".
+    """One value a line, one row, or a one-dimensional NumPy array, as text. 3.0 becomes "3".
 
     `count` is the number of values that is expected. It shows whether the first line is a heading,
     and whether empty lines are values.
@@ -221,6 +226,12 @@ def _line_values(lines: list[str], count: int | None, path: str | Path) -> list[
     may_have_heading = not has_heading and (first == "0" or (is_unique and _number(first) is None))
     if has_heading:
         lines = lines[lines.index(filled.pop(0)) + 1 :]
+
+    words = [re.findall(r'"[^"]*"|\S+', line) for line in filled]
+    if len(words) == 1 and len(words[0]) > 1 and count != 1:  # one row, as np.savetxt writes it
+        return [_unquoted(word) for word in words[0]]
+    if words and all(len(row) > 1 and None not in map(_number, row) for row in words):
+        raise UserError(f"{path}: expected one column or one row, not lines such as {filled[0]!r}")
 
     if may_have_heading and count == len(lines) - 1 and lines[0]:
         if count != len(filled):

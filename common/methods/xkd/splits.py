@@ -1,6 +1,5 @@
 """A folder of videos as training and validation sets, with any classes."""
 
-import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -9,11 +8,9 @@ import numpy as np
 from common import log
 from common.data import video
 from common.data.files import digest
+from common.data.splits import split_of
 from common.data.video_index import Videos, index_videos
 from common.errors import UserError, some
-
-_WORDS = "val|valid|validation|test|testing|eval|evaluation"
-_HELD_OUT = re.compile(rf"(?<![a-z])({_WORDS})[ _-]?(set|data)?[0-9]*(?![a-z])")
 
 
 def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
@@ -77,6 +74,7 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
 def _split_folders(root: Path) -> tuple[Path, Path | None]:
     """The folder of the training videos, and that of the validation videos if there is one."""
     folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
+    # Runs with an eval/ or dev/ hold out a share of train/, and must resume on the same videos.
     val_root = folders.get("val") or folders.get("valid") or folders.get("validation")
     train_root = folders.get("train")
     if val_root and not train_root:  # without val/, "training" may be a class
@@ -108,9 +106,8 @@ def _warn_of_inner_splits(folders: list[tuple[str, ...]], root: Path) -> None:
     have_train = {folder.parent for folder in every if "train" in folder.name.lower()}
     held_out = []
     for folder in sorted(every):
-        name = folder.name.lower()
         # Within a longer name the word may belong to a class, as in "test drive".
-        if _HELD_OUT.fullmatch(name) or (_HELD_OUT.search(name) and folder.parent in have_train):
+        if split_of(folder.name, anywhere=folder.parent in have_train) in ("val", "test"):
             held_out.append(str(folder))
     if held_out:
         log.warn(

@@ -11,6 +11,7 @@ from torchvision import transforms
 import train_neural as script
 from common.errors import UserError
 from common.methods.neural.data import read_training_data
+from common.methods.neural.layouts import _plain_regions
 from common.methods.neural.matrices import read_column, read_matrix
 from common.methods.neural.published import read_clip
 from common.methods.neural.stimuli import Stimuli
@@ -91,6 +92,20 @@ def test_a_blank_label_keeps_its_place(write, capsys, text, warns):
 def test_a_heading_and_an_empty_line_never_cancel_in_silence(write, capsys):
     assert read_column(write("area\nV1\n\nV4\n"), 3) == ["area", "V1", "V4"]
     assert "If they are a heading and a blank value" in capsys.readouterr().err
+
+
+def test_one_row_with_spaces(tmp_path, write):
+    np.savetxt(tmp_path / "r.txt", [[1, 1, 2, 2]])
+    assert read_column(tmp_path / "r.txt", 4) == ["1", "1", "2", "2"]
+    assert read_column(write('roi\nV1 "upper left"\n'), 2) == ["V1", "upper left"]
+    assert read_column(write("upper left\n"), 1) == ["upper left"]
+    with pytest.raises(UserError, match="one column or one row"):
+        read_column(write("0 1\n1 1\n"), 2)
+
+
+def test_missing_values_are_no_regions(write):
+    path = write("V1\nNA\nn/a\n<NA>\nNULL\nV1\n")
+    assert _plain_regions(path, 6) == {"V1": [0, 5]}
 
 
 def test_labels_from_savetxt(tmp_path):

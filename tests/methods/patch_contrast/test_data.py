@@ -64,6 +64,11 @@ def write_splits(root, *folders):
         ("Training", "VALIDATION", "Testing"),
         ("train2017", "val2017", "test2017"),
         ("seg_train", "seg_valid", "seg_test"),
+        ("train", "eval", "holdout"),
+        ("train", "dev"),
+        ("train.X1", "val.X"),
+        ("train/train", "valid/valid"),
+        ("train/images", "val/images"),
         ("images/train", "images/valid", "images/test_set"),
     ],
 )
@@ -117,3 +122,9 @@ def test_a_run_that_trained_on_its_val_folder_keeps_its_data(tmp_path, capsys):
         args.mode, args.checkpoint, args.resume_from = "eval", path, None
         assert list(read_validation_data(args)[0].paths) == list(val.paths)
         assert ("has trained on the val/" in capsys.readouterr().err) == (len(val) == 4)
+
+
+@pytest.mark.parametrize("folders", [("train_photos", "val_imgs"), ("train", "val", "test_hard")])
+def test_a_folder_that_may_be_held_out_is_named(tmp_path, capsys, folders):
+    read_training_data(tiny("--data_root", write_splits(tmp_path, *folders)))
+    assert f"{folders[-1]} may be meant as held out" in capsys.readouterr().err
