@@ -213,6 +213,16 @@ def test_every_window_mixes_stereo_alike(name, tmp_path):
         assert np.abs(wave - heard[first : first + samples]).max() < 1e-3
 
 
+@pytest.mark.parametrize("gains", [(1, -1, 0, 0, 0, 0), (0, 0, 0, 0, 1, -1), (1, 1, 0, 0, 0, 0)])
+def test_surround_channels_do_not_cancel(gains, tmp_path):
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("pcm_s16le", RATE, layout="5.1")
+        block = av.AudioFrame.from_ndarray(np.outer(gains, TONE).astype("f4"), "fltp", "5.1")
+        block.sample_rate, block.pts = RATE, 0
+        container.mux(stream.encode(block) + stream.encode())
+    assert np.abs(read_sound(tmp_path / "a.mov", 0, RATE, RATE) - TONE[:RATE] / 3).max() < 1e-3
+
+
 def test_sound_in_a_program_stream_equals_a_plain_decode(tmp_path):
     path = record(tmp_path / "a.mpg", **CASES["mpeg2.mpg"])
     blocks = list(plainly_decoded(path, audio=0))

@@ -1,6 +1,8 @@
 """The sound of a video, chosen by timestamp on the same clock as its frames."""
 
 import math
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +30,18 @@ def read_clip(
 
 
 def _sound(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
-    """The mean of the channels, but half their difference where two are in antiphase.
+    """The mean of the channels, but with every second one inverted where they cancel.
 
     That is decided for each whole second of the file's clock, so all windows agree on it.
     """
-    wave, difference = _mixes(container, path, start, samples, rate)
+    wave, inverted = _mixes(container, path, start, samples, rate)
     for second in range(math.floor(start), math.ceil(start + samples / rate)):
         first = round((second - start) * rate)
         part = slice(max(first, 0), first + rate)
-        if _is_louder(difference[part], wave[part], 2):  # so ordinary stereo is read only once
-            whole_mean, whole_difference = _mixes(container, path, second, rate, rate)
-            if _is_louder(whole_difference, whole_mean, 10):
-                wave[part] = difference[part]
+        if _is_louder(inverted[part], wave[part], 2):  # so ordinary stereo is read only once
+            whole_mean, whole_inverted = _mixes(container, path, second, rate, rate)
+            if _is_louder(whole_inverted, whole_mean, 10):
+                wave[part] = inverted[part]
     return wave
 
 
@@ -48,7 +50,7 @@ def _is_louder(wave: np.ndarray, other: np.ndarray, factor: float) -> bool:
 
 
 def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
-    """[2, samples]: the mean of the channels, and half their difference if there are two."""
+    """[2, samples]: the mean of the channels, and that with every second one inverted."""
     stream = container.streams.best("audio")
     if stream is None or stream.codec_context is None:
         raise Unreadable(path, "it has no sound")
@@ -59,7 +61,8 @@ def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: i
     elif container.format.name == "mpeg":  # after a seek, its packets get their neighbours' times
         with open_video(path) as unread:
             stream = unread.streams.best("audio")
-            frames = _decoded(stream, _packets(unread, stream, *window))
+            packets = _packets_until(unread, stream, window[1])
+            frames = _decoded(stream, dropwhile(lambda x: seconds(x) < window[0], packets))
     else:
         frames = _decoded(stream, _sought_packets(container, stream, *window))
     mixes = np.zeros((2, samples), np.float32)
@@ -72,23 +75,19 @@ def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: i
             planes = np.concatenate(parts, axis=1)[:, max(-first, 0) : max(samples - first, 0)]
             place = slice(max(first, 0), max(first, 0) + planes.shape[1])
             mixes[0, place] = planes.mean(0)  # at unit gain, unlike FFmpeg's float downmix
-            if len(planes) == 2:
-                mixes[1, place] = (planes[0] - planes[1]) / 2
+            # A right channel follows its left one, so the two get opposite signs.
+            mixes[1, place] = (planes[::2].sum(0) - planes[1::2].sum(0)) / len(planes)
     return np.nan_to_num(mixes).clip(-1, 1)
 
 
-def _packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
-    """From where the container stands: the last packet by `start`, and on to two after `end`."""
-    packets: list[Any] = []
+def _packets_until(container: Any, stream: Any, end: float) -> Iterator[Any]:
+    """From where the container stands, on to the second packet after `end`."""
     beyond = 0
     for packet in demux(container, stream):
-        if seconds(packet) <= start and packet.is_keyframe:
-            packets.clear()
-        packets.append(packet)
+        yield packet
         beyond += seconds(packet) > end
         if beyond > 1:
-            break
-    return packets
+            return
 
 
 def _sought_packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
@@ -101,25 +100,16 @@ def _sought_packets(container: Any, stream: Any, start: float, end: float) -> li
         except av.error.PermissionError:  # FFmpeg's word for "nothing is that early"
             container.seek(stream.start_time or 0, stream=stream, any_frame=True, backward=False)
             from_beginning = True
-        packets: list[Any] = []
-        beyond = 0
-        for packet in demux(container, stream):
-            time = seconds(packet)
-            if not packets and not from_beginning:
-                if time > start:
-                    break  # MPEG streams have no index, and a seek can land late
-                if not packet.is_keyframe:
-                    continue
-            packets.append(packet)
-            beyond += time > end
-            if beyond > 1:
-                break
-        if packets or from_beginning:
+        packets = list(_packets_until(container, stream, end))
+        if from_beginning:
+            return packets
+        packets = list(dropwhile(lambda packet: not packet.is_keyframe, packets))
+        if packets and seconds(packets[0]) <= start:  # a seek in an MPEG stream can land late
             return packets
         back = 2 * back + 1
 
 
-def _decoded(stream: Any, packets: list[Any]) -> list[Any]:
+def _decoded(stream: Any, packets: Iterable[Any]) -> list[Any]:
     frames: list[Any] = []
     for packet in [*packets, None]:
         try:
