@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from common import log
 from common.data.cells import read_rows
@@ -17,13 +16,12 @@ from common.data.tables import Row, read_json, read_text
 from common.errors import UserError, some
 from common.methods.tagger.label_tables import LabelTable, is_image_name
 from common.methods.tagger.plausibility import warn_if_implausible
-from common.methods.tagger.sidecars import find_sidecar
+from common.methods.tagger.sidecars import are_yolo, find_sidecar, sidecar_tags
 from common.methods.tagger.sidecars import write_sidecars as write_sidecars  # released here
-from common.methods.tagger.tag_cells import Options, TagCells, clean_tags
+from common.methods.tagger.tag_cells import Options, clean_tags
 from common.methods.tagger.tag_cells import tag_key as tag_key  # released here
+from common.methods.tagger.tag_scores import Threshold
 from common.report import show_reading
-
-_YOLO_LINE = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")  # a class, then a shape
 
 
 @dataclass(slots=True)
@@ -190,30 +188,12 @@ def _from_sidecars(
 
     texts = [read_text(sidecar, NOTE_BYTES).strip() for sidecar in sidecars]
     notes = [f"{texts.count('')} blank sidecars of {len(texts)}"]
-    lines = (line for text in texts for line in text.split("\n") if line)
-    tags: Sequence[Sequence[str | int]]
-    if any("." in text for text in texts) and all(map(_YOLO_LINE.fullmatch, lines)):
-        tags = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts]
+    if are_yolo(texts):
         notes.append("YOLO boxes, whose class ids are the tags")
-    elif suffix.lower() == ".xml":
-        tags = [_voc_objects(*pair) for pair in zip(sidecars, texts, strict=True)]
-    else:
-        cells = TagCells(folder, sidecars.__getitem__, options)
-        also_at = "\n" if options.separator else "\n,\N{FULLWIDTH COMMA}"
-        tags = cells.finish(cells.read(texts, "if sure", also_at))
+    tags = sidecar_tags(folder, sidecars, texts, options)
     for record, row in zip((record for record in records if record.path), tags, strict=True):
         record.tags = row
     return records, notes
-
-
-def _voc_objects(sidecar: str, text: str) -> list[str]:
-    try:
-        root = ElementTree.fromstring(text)
-    except ElementTree.ParseError as error:
-        raise UserError(f"{sidecar} is not valid XML ({error})") from error
-    if root.tag != "annotation":
-        raise UserError(f"{sidecar} is not Pascal VOC's XML, which starts with <annotation>")
-    return clean_tags([name.text or "" for name in root.findall("object/name")])
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -236,7 +216,7 @@ def _from_published(file: Path, content: list[Any]) -> list[Record]:
 
 
 def _from_coco(file: Path, content: Any, options: Options) -> list[Record]:
-    cells = TagCells(str(file), str, options)
+    threshold = Threshold(str(file), options.min_confidence, options.for_other_file)
     place = "top level"
     try:
         categories, images, annotations = (
@@ -256,14 +236,14 @@ def _from_coco(file: Path, content: Any, options: Options) -> list[Record]:
             name = names[_coco_id(annotation["category_id"])]
             image_tags = tags[_coco_id(annotation["image_id"])]
             score = annotation.get("score")
-            if score is None or cells.is_present(float(score)):
+            if score is None or threshold.is_present(float(score)):
                 image_tags.append(name)
     except (LookupError, TypeError, ValueError) as error:
         problem = (
             f"no key or id {error}" if isinstance(error, KeyError) else "an empty or wrong value"
         )
         raise UserError(f"{file}, {place}: not COCO instances JSON ({problem})") from error
-    cells.warn_about_scores()
+    threshold.warn()
     return records
 
 

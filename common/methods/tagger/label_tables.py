@@ -6,27 +6,25 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common import log
-from common.data.cells import find_column, parse_cell
+from common.data.cells import find_column
 from common.data.images import IMAGE_SUFFIXES
+from common.data.splits import split_of
 from common.data.tables import Row, heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.tagger.tag_cells import (
+from common.methods.tagger.tag_cells import Layout, Options, TagCells
+from common.methods.tagger.tag_scores import SCORE_TITLE, ScoreColumn, as_score
+from common.methods.tagger.tag_values import (
     CLASS_ID_TITLE,
+    ONE_TAG_TITLE,
     OTHER_TAG_TITLE,
-    SCORE_TITLE,
     TAG_TITLE,
-    Options,
-    TagCells,
 )
 
 _IMAGE_TITLE = r"(image|img|file|photo|picture)(path|name|file|filename|id|index)?s?"
 _PATH_TITLE = rf"{_IMAGE_TITLE}|(path|name|id)s?"
 _ROW_ID_TITLE = r"|unnamed\d+|index|idx|(image|patient|subject|study)?id"
-_ONE_TAG_TITLE = r"(tag|label|class|category)(name)?\d*"
 _COUNT_TITLE = r"(?i)(n|num|number|has|is)[ _]"  # as in num_labels
 _SPLIT_TITLE = r"split(name)?|set|subset|partition"
-_SPLITS = {"train": "train", "training": "train", "test": "test", "": None}
-_SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 # Ways to mark a tag in its own column. Columns that mix two of them hold tags and other data.
 _SPELLINGS = [
     {"1", "1.0", "0", "0.0", "-1", "-1.0", ""},
@@ -34,7 +32,6 @@ _SPELLINGS = [
     {"yes", "no", ""},
 ]
 _YES = {"1", "1.0", "true", "yes"}
-_WORD_SCORES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "": 1.0, "nan": 1.0}
 
 
 def is_image_name(text: str) -> bool:
@@ -127,13 +124,14 @@ class LabelTable:
     def _splits(self, column: int | None) -> list[str | None]:
         if column is None:
             return [None] * len(self.rows)
-        words = [cell.casefold() for cell in self._column(column)]
+        words = self._column(column)
+        splits = {word: split_of(word) for word in set(words)}
         for row, word in enumerate(words):
-            if word not in _SPLITS:
+            if word and not splits[word]:
                 raise UserError(
                     f"{self._place(row)}: the split is {word!r}, not train, val or test"
                 )
-        return [_SPLITS[word] for word in words]
+        return [splits[word] for word in words]
 
     def _tag_columns(self, others: list[int]) -> list[int]:
         if self._is_column_per_tag(others):
@@ -143,8 +141,8 @@ class LabelTable:
         titled = self._titled(TAG_TITLE, others)
         if self._is_column_per_tag(others) and not (titled and others == titled[:1]):
             return others
-        if titled:  # of `label` and `label_name`, the names
-            return [i for i in titled if not self._holds_numbers(i)] or titled
+        if titled:
+            return self._without_named_ids(titled)
         likely = self._titled(OTHER_TAG_TITLE, others)
         likely = [i for i in likely if not re.match(_COUNT_TITLE, self.header[i])]
         if len(likely) == 1 and not self._is_column_per_tag(likely):
@@ -152,6 +150,22 @@ class LabelTable:
         if len(others) == 1:
             return others
         raise UserError(self._why_unclear(others))
+
+    def _without_named_ids(self, columns: list[int]) -> list[int]:
+        """Of `label` and `label_name`, the names, if each id has its own."""
+        names = [i for i in columns if not self._holds_numbers(i)]
+        ids = [i for i in columns if i not in names and not self._is_one_to_one(i, names)]
+        if names and any(any(self._column(i)) for i in ids):
+            titles = some(self.header[i] for i in columns)
+            log.warn(f"{self.top}: the columns {titles} all give tags. Choose with --tag_column.")
+        return sorted(names + ids)
+
+    def _is_one_to_one(self, column: int, others: list[int]) -> bool:
+        ids = self._column(column)
+        return any(
+            len(set(ids)) == len(set(names)) == len(set(zip(ids, names, strict=True)))
+            for names in map(self._column, others)
+        )
 
     def _why_unclear(self, others: list[int]) -> str:
         marks = set().union(*_SPELLINGS)
@@ -206,12 +220,12 @@ class LabelTable:
     def _says_yes(self, cell: str, column: int) -> bool:
         if self.options.min_confidence is None or cell.casefold() in ("", "nan"):
             return cell.casefold() in _YES
-        return self.cells.is_present(self._scores(cell, column)[0])
+        score = as_score(cell)
+        refuse_if(score is None, f"{self.file}: {self.header[column]} is {cell!r}, not a number")
+        return self.cells.threshold.is_present(score or 0)
 
     def _listed_tags(self, path_column: int, others: list[int]) -> Sequence[Sequence[str | int]]:
         """The tags that the cells name, less those that a column of scores rules out."""
-        if self.header == ["path", "tags"] and self.options.min_confidence is None:
-            self.cells.least = 1e-9  # our predictions list only what passed their own threshold
         untitled = [i for i in self.used if not self._titled(TAG_TITLE, [i])]
         numeric = [i for i in untitled if self._holds_numbers(i) and any(self._column(i))]
         if numeric and len(self.used) > 1 and self.has_header:  # meant as a column for each tag
@@ -219,61 +233,27 @@ class LabelTable:
         is_row_per_tag = len(set(self.names)) < 0.9 * len(self.names)
         tags: list[list[str]] = []
         for column in self.used:
-            spaces = "likely"
+            layout = Layout.TAG_COLUMN
             if self.titles[column].startswith("tagstring"):  # Danbooru's
-                spaces = "yes"
+                layout = Layout.SPACED_TAGS
             elif is_row_per_tag or {"xmin", "bbox"} & set(self.titles):
-                spaces = "if sure"
-            elif self._titled(_ONE_TAG_TITLE, [column]):
-                spaces = "unlikely"
+                layout = Layout.ROW_PER_TAG
+            elif self._titled(ONE_TAG_TITLE, [column]):
+                layout = Layout.CLASS_COLUMN
             elif self.titles[path_column] == "imagename":  # Kaggle's
-                spaces = "likely" if re.search("[,;|]", "".join(self._column(column))) else "yes"
-            more = self.cells.read(self._column(column), spaces)
+                has_marks = re.search("[,;|]", "".join(self._column(column)))
+                layout = Layout.TAG_COLUMN if has_marks else Layout.SPACED_TAGS
+            more = self.cells.read(self._column(column), layout, self.header == ["path", "tags"])
             tags = [old + new for old, new in zip(tags, more, strict=True)] if tags else more
         unused = [i for i in others if i not in self.used]
         for column in self._titled(SCORE_TITLE, unused)[:1]:
-            tags = self._confident(tags, column, is_row_per_tag)
+            scores = ScoreColumn(self.header[column], self._column(column), self._place)
+            if scores.is_confidence(tags, is_row_per_tag, self.options.min_confidence):
+                tags = scores.present(tags, self.cells.threshold)
+                self.used = [*self.used, column]
+            elif self.options.min_confidence == 0:
+                self.cells.threshold.has_scores = True  # the flag has had its effect
         return self.cells.finish(tags)
-
-    def _confident(self, tags: list[list[str]], column: int, per_tag: bool) -> list[list[str]]:
-        """Apply a column that has a score for each tag. `score` may rate the image instead."""
-        may_rate_image = self.titles[column] == "score" and not per_tag
-        if may_rate_image and (not self._holds_numbers(column) or max(map(len, tags)) > 1):
-            return tags
-        scores = [self._scores(cell, column) for cell in self._column(column)]
-        positive = [score for row in scores for score in row if score > 0]
-        above_one = sum(score > 1 for score in positive)
-        if may_rate_image and above_one:
-            return tags
-        scale = 100 if above_one > len(positive) / 2 else 1  # percent
-        for row, cell in enumerate(self._column(column)):
-            if tags[row] and cell.casefold() in ("", "nan"):
-                log.warn(f"{self._place(row)}: a tag with no score, as here, counts as present")
-                break
-        kept = []
-        for row, (names, values) in enumerate(zip(tags, scores, strict=True)):
-            values = values * len(names) if len(values) == 1 else values
-            if len(values) != len(names):
-                raise UserError(f"{self._place(row)}: {len(names)} tags, but {len(values)} scores")
-            pairs = zip(names, values, strict=True)
-            kept.append([name for name, score in pairs if self.cells.is_present(score / scale)])
-        self.used = [*self.used, column]
-        return kept
-
-    def _scores(self, cell: str, column: int) -> list[float]:
-        value = parse_cell(cell, str(self.file))
-        try:
-            if isinstance(value, list):
-                return [float(score) for score in value]
-            if cell.casefold() in _WORD_SCORES:
-                return [_WORD_SCORES[cell.casefold()]]
-            return [float(cell.replace(",", ".").removesuffix("%"))]
-        except (TypeError, ValueError) as error:
-            place = self._place(self._column(column).index(cell))
-            raise UserError(
-                f"{place}: {self.header[column]} is {cell!r}, not a number. "
-                "Rename the column if it holds no scores."
-            ) from error
 
 
 def _is_header(cells: list[str], path_column: str | None) -> bool:

@@ -15,7 +15,8 @@ from common.data.fingerprints import of_files
 from common.data.tables import heading_key, read_json, read_lines, read_table, read_text, read_yaml
 from common.errors import UserError, some
 from common.methods.tagger.label_files import Record
-from common.methods.tagger.tag_cells import CLASS_ID_TITLE, tag_key
+from common.methods.tagger.tag_cells import tag_key
+from common.methods.tagger.tag_values import CLASS_ID_TITLE
 
 
 class Labels:

@@ -76,9 +76,12 @@ def _uncut(tags: list[str], all_tags: Collection[str | int], is_one_each: bool) 
     long = [tag for tag in spaced if tag.count(" ") > 4]
     like_lists = [tag for tag in spaced if "_" in tag or all(x in all_tags for x in tag.split())]
     is_listed = words_recur(tags) or len(like_lists) > _MANY * len(tags)
-    if len(long) > len(tags) / 2 or (is_one_each and spaced and is_listed):
+    # As `solo long_hair` is, in a set where other lines have commas.
+    mixed = [tag for tag in like_lists if "_" in tag and any(x in all_tags for x in tag.split())]
+    if mixed or len(long) > len(tags) / 2 or (is_one_each and spaced and is_listed):
+        example = (mixed or long or spaced)[0]
         return (
-            f"whole lines such as {(long or spaced)[0]!r} are read as one tag. If spaces separate "
+            f"whole lines such as {example!r} are read as one tag. If spaces separate "
             "the tags, give --tag_separator ' '. If not, list the tags with --class_map"
         )
     return None

@@ -1,9 +1,10 @@
-"""The file of tags beside an image: finding it, and writing it without harm to other files."""
+"""The file of tags beside an image: finding, reading and writing it, with no harm to others."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from xml.etree import ElementTree
 
 from common import log
 from common.data.files import write_text
@@ -12,9 +13,10 @@ from common.data.limits import NOTE_BYTES
 from common.data.outputs import check_writable
 from common.data.signatures import file_kind
 from common.data.tables import read_text
-from common.errors import refuse_if
-from common.methods.tagger.tag_cells import clean_tags, tag_key
+from common.errors import UserError, refuse_if
+from common.methods.tagger.tag_cells import Layout, Options, TagCells, clean_tags, tag_key
 
+_YOLO_LINE = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")  # a class, then a shape
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
 
 
@@ -27,6 +29,33 @@ def find_sidecar(image: Path, suffix: str) -> Path:
 def _candidates(image: Path, suffix: str) -> list[Path]:
     names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
     return [image.with_name(name) for name in names]
+
+
+def are_yolo(texts: Sequence[str]) -> bool:
+    lines = (line for text in texts for line in text.split("\n") if line)
+    return any("." in text for text in texts) and all(map(_YOLO_LINE.fullmatch, lines))
+
+
+def sidecar_tags(
+    source: str, sidecars: Sequence[str], texts: Sequence[str], options: Options
+) -> Sequence[Sequence[str | int]]:
+    """The tags in each of the sidecars' `texts`, which all have one form."""
+    if are_yolo(texts):
+        return [re.findall(r"^\d+", text, re.MULTILINE) for text in texts]
+    if all(sidecar.lower().endswith(".xml") for sidecar in sidecars):
+        return [_voc_objects(*pair) for pair in zip(sidecars, texts, strict=True)]
+    cells = TagCells(source, sidecars.__getitem__, options)
+    return cells.finish(cells.read(texts, Layout.SIDECARS))
+
+
+def _voc_objects(sidecar: str, text: str) -> list[str]:
+    try:
+        root = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise UserError(f"{sidecar} is not valid XML ({error})") from error
+    if root.tag != "annotation":
+        raise UserError(f"{sidecar} is not Pascal VOC's XML, which starts with <annotation>")
+    return clean_tags([name.text or "" for name in root.findall("object/name")])
 
 
 class Sidecars:
@@ -71,6 +100,8 @@ class Sidecars:
                     f"--sidecars: {other} and {image.name} would share {name}. "
                     "Rename one of them, or use --output.",
                 )
+        if self._mode == "append":
+            _check_are_plain_lists(sorted(filter(os.path.isfile, written)))
 
     def write(self, image: Path, tags: Sequence[str]) -> None:
         """Doing this twice changes nothing more, so a stopped job may repeat it."""
@@ -79,11 +110,14 @@ class Sidecars:
             self._kept += 1
             return
         old = read_text(sidecar, NOTE_BYTES) if sidecar.exists() else None
+        separator = ", "
         if old and self._mode == "append":
+            if "\n" in old.strip() and "," not in old:
+                separator = "\n"
             present = _keys(old)
             added = [tag for tag in tags if not _keys(tag) <= present]
             tags = [text for text in [old.strip(", \n"), *added] if text]
-        new = ", ".join(tags) + "\n"
+        new = separator.join(tags) + "\n"
         if new != old:
             write_text(sidecar, new)
         self._written += 1
@@ -105,6 +139,20 @@ def _check_is_text(sidecar: Path) -> None:
     if sidecar.is_file():
         is_binary = file_kind(sidecar) or _CONTROL_CHARACTER.search(read_text(sidecar, NOTE_BYTES))
         refuse_if(is_binary, f"--sidecars: {sidecar} is not a text file. {advice}")
+
+
+def _check_are_plain_lists(sidecars: Sequence[str]) -> None:
+    """Appending is safe only where training reads the tags between commas or line breaks."""
+    texts = [read_text(sidecar, NOTE_BYTES).strip() for sidecar in sidecars]
+    rows = sidecar_tags("--sidecars append", sidecars, texts, Options())
+    for sidecar, text, tags in zip(sidecars, texts, rows, strict=True):
+        is_plain = {tag_key(str(tag)) for tag in tags} == _keys(text)
+        is_spaced = " " in text and "_" in text and not re.search("[,\n]", text)  # sky long_hair
+        refuse_if(
+            not is_plain or is_spaced or are_yolo([text]),
+            f"--sidecars append: {sidecar} does not list its tags between commas or on lines, so "
+            "adding some would spoil it. Give another --sidecar_suffix, or use --output.",
+        )
 
 
 def _keys(text: str) -> set[str]:

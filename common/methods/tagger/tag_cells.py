@@ -2,27 +2,36 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain, islice
 from typing import Any
 
 from common import log
-from common.data.cells import parse_cell
-from common.data.tables import heading_key
+from common.data.cells import BLANKS, parse_cell
 from common.errors import UserError
-
-# Titles of columns, and keys of JSON objects, as `heading_key` gives them.
-TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
-CLASS_ID_TITLE = r"(tag|label|class|category)ids?"
-OTHER_TAG_TITLE = rf".*(tag|label)s?|{CLASS_ID_TITLE}|targets?|objects|shapes"
-SCORE_TITLE = r"(confidence|conf|score|prob)s?|probabilit(y|ies)|(is)?present|presence"
+from common.methods.tagger.tag_scores import Threshold, full_score
+from common.methods.tagger.tag_values import Scored, are_scores, cell_tags
 
 _DISTINCT_TAGS = 2**20  # to cache, since a million images repeat a few thousand tags
-_MISSING = {"", "NA", "#N/A", "N/A", "n/a", "<NA>", "nan", "NaN", "None", "NULL", "null"}
 _MARKS = ",;|\n\t\N{FULLWIDTH COMMA}"
 _WHOLE = re.compile(r"-?\d+(\.0*)?")
 _SAMPLE = 20_000  # cells that are enough to tell the separator
+
+
+class Layout(Enum):
+    """Where cells come from, which says whether to cut them at spaces if they hold no other mark.
+
+    In any layout, spaces separate numbers, known tags, and recurring words like long_hair.
+    """
+
+    SPACED_TAGS = auto()  # Danbooru's tag_string: cut
+    TAG_COLUMN = auto()  # cut, with a warning
+    CLASS_COLUMN = auto()  # `label` or `class`: cut with a warning, but only if its words recur
+    ROW_PER_TAG = auto()  # kept whole
+    SIDECARS = auto()  # kept whole. Commas and line breaks always separate
 
 
 @dataclass
@@ -67,25 +76,30 @@ class TagCells:
         self.source = source
         self.place = place
         self.options = options
-        self.least = 0.5 if options.min_confidence is None else options.min_confidence
+        self.threshold = Threshold(source, options.min_confidence, options.for_other_file)
         self.blanks = 0
-        self.scores = 0
-        self.doubtful = 0  # tags left out for a score that is low, but not 0
 
-    def read(self, texts: Sequence[str], spaces: str, also_at: str = "") -> list[list[str]]:
-        """Each cell's tags. All cells have one separator, since tags may contain the others.
+    def read(
+        self, texts: Sequence[str], layout: Layout, may_be_predictions: bool = False
+    ) -> list[list[str]]:
+        """Each cell's tags. All cells have one separator, since tags may contain the others."""
+        missing = BLANKS - set(self.options.known_tags)
+        texts = ["" if text in missing else text for text in texts]
+        parsed = self._each(lambda text: parse_cell(text, "the cell"), texts)
+        dicts_are_scores = are_scores(parsed)
+        values = self._each(lambda value: cell_tags(value, dicts_are_scores), parsed)
+        are_predictions = may_be_predictions and all(isinstance(x, dict) for x in parsed)
+        values = self._present(values, are_predictions and all(map(_holds_shares, parsed)))
 
-        `spaces` says what the layout suggests about spaces as that separator: "yes", "likely",
-        "unlikely" or "if sure". The marks in `also_at` separate tags too.
-        """
-        missing = _MISSING - set(self.options.known_tags)
-        values = [self._value("" if text in missing else text, i) for i, text in enumerate(texts)]
         self.blanks += values.count("")
         plain = [value for value in values if value and isinstance(value, str)]
         if plain and all(text[0] + text[-1] in ("[]", "{}") for text in plain):  # [sky, red car]
             values = [self._unquoted(x) if isinstance(x, str) else x for x in values]
             plain = []
-        separator = self.options.separator or self._separator(plain, spaces)
+        separator = self.options.separator or self._separator(plain, layout)
+        also_at = ""
+        if layout is Layout.SIDECARS:
+            also_at = "\n" if self.options.separator else "\n,\N{FULLWIDTH COMMA}"
         rows = []
         for value in values:
             if isinstance(value, str):
@@ -95,24 +109,9 @@ class TagCells:
             rows.append(clean_tags(value))
         return rows
 
-    def is_present(self, score: float) -> bool:
-        self.scores += 1
-        self.doubtful += 0 < score < self.least
-        return score >= self.least
-
-    def warn_about_scores(self) -> None:
-        if self.options.min_confidence is None and self.doubtful:
-            log.warn(
-                f"{self.source}: {self.doubtful} tags with a score below {self.least} count as "
-                "absent. Choose the limit with --min_confidence; 0 keeps all."
-            )
-        is_idle = self.options.min_confidence is not None and not self.scores
-        if is_idle and not self.options.for_other_file:
-            log.warn(f"{self.source} has no scores, so --min_confidence has no effect on it")
-
     def finish(self, rows: list[list[str]]) -> Sequence[Sequence[str | int]]:
         """The rows' tags, with numbers read as class ids or as a 0 or 1 for each class."""
-        self.warn_about_scores()
+        self.threshold.warn()
         distinct = set(chain.from_iterable(rows))
         if not all(map(_WHOLE.fullmatch, distinct)):
             return rows
@@ -127,48 +126,46 @@ class TagCells:
             log.warn(f"{self.source}: its lists of 0 and 1 differ in length, so they are class ids")
         return rows
 
-    def _value(self, text: str, index: int) -> str | list[str]:
-        """A cell's tags if it holds a list or a dict, and else the text that is still to be cut."""
+    def _each(self, function: Callable[[Any], Any], cells: Sequence[Any]) -> list[Any]:
+        """`function` of each cell. A refusal gains the cell's place."""
+        results: list[Any] = []
         try:
-            value = parse_cell(text, "the cell")
-            if isinstance(value, dict) and not _is_scores(value):
-                value = value[_tag_field(value)]  # {"tags": ..., "width": 640}
-            return value if isinstance(value, str) else self._names(value)
+            for cell in cells:
+                results.append(function(cell))
         except UserError as error:
-            raise UserError(f"{self.place(index)}: {error}") from error
+            raise UserError(f"{self.place(len(results))}: {error}") from error
+        return results
 
-    def _names(self, value: Any) -> list[str]:
-        match value:
-            case None:
-                return []
-            case [str(name), float(score)]:
-                return [name] if self.is_present(score) else []
-            case list() if all(isinstance(item, str) for item in value):
-                return value
-            case list():
-                return [name for item in value for name in self._item_names(item)]
-            case dict() if _is_scores(value):
-                return [str(name) for name, score in value.items() if self.is_present(score)]
-            case dict():
-                return self._item_names(value)
-            case bool():
-                return [str(int(value))]
-        return [str(value)]
+    def _present(self, values: list[Any], are_predictions: bool) -> list[str | list[str]]:
+        """The cells without the tags whose scores are too low. One scale serves all cells."""
+        lists = (value for value in values if isinstance(value, list))
+        scores = [tag.score for tag in chain.from_iterable(lists) if isinstance(tag, Scored)]
+        if not scores:
+            return values
+        full = full_score(scores)
+        if self.options.min_confidence is None:
+            if are_predictions:
+                self.threshold.least = 1e-9  # ours list only what passed their own threshold
+            if full is None:
+                log.warn(
+                    f"{self.source}: its scores are neither shares nor percentages, so any from "
+                    "0.5 up counts as present. Choose the limit with --min_confidence."
+                )
 
-    def _item_names(self, item: Any) -> list[str]:
-        """An item of a list may be an object, such as {"label": "sky", "score": 0.9}."""
-        if not isinstance(item, dict):
-            return self._names(item)
-        score = next((item[key] for key in _keys(item, SCORE_TITLE)), None)
-        if isinstance(score, int | float) and not self.is_present(score):
-            return []
-        return self._names(item[_tag_field(item, also="name")])
+        def present(tags: list[str | Scored]) -> Iterator[str]:
+            for tag in tags:
+                if isinstance(tag, str):
+                    yield tag
+                elif self.threshold.is_present(tag.score / (full or 1)):
+                    yield tag.tag
+
+        return [value if isinstance(value, str) else list(present(value)) for value in values]
 
     def _unquoted(self, text: str) -> list[str]:
         items = text[1:-1].split(self.options.separator or ",")
         return [re.sub(r"""^\s*(['"])(.*)\1\s*$""", r"\2", item) for item in items]
 
-    def _separator(self, cells: list[str], spaces: str) -> str:
+    def _separator(self, cells: list[str], layout: Layout) -> str:
         """The mark that most cells hold, or a space where there is none."""
         known = set(map(tag_key, self.options.known_tags))
         if known:
@@ -176,11 +173,13 @@ class TagCells:
         sample = list(islice(filter(re.compile(f"[ {_MARKS}]").search, cells), _SAMPLE))
         faceless = [_without_faces(cell) for cell in sample]
         counts = {mark: sum(mark in cell for cell in faceless) for mark in _MARKS}
+        if layout is Layout.SIDECARS:
+            counts |= {x: 0 for x in ";|" if counts[x] and not _cuts_into_tags(x, cells, counts[x])}
         mark = max(counts, key=lambda each: counts[each])
         spaced = [cell for cell in sample if " " in cell]
         has_underscores = any(re.search(r"[^\W_]_\w", cell) for cell in spaced)
         is_rare = has_underscores and 10 * counts[mark] < len(spaced)  # as in steins;gate
-        if spaces == "yes" and 2 * counts[mark] < len(spaced):
+        if layout is Layout.SPACED_TAGS and 2 * counts[mark] < len(spaced):
             return " "
         if not spaced or (counts[mark] and not is_rare):
             return mark
@@ -193,7 +192,7 @@ class TagCells:
         recur = words_recur(set(cells[:_SAMPLE]))
         if are_numbers or are_known or (has_underscores and recur):
             return " "
-        if spaces == "likely" or (spaces == "unlikely" and recur):
+        if layout is Layout.TAG_COLUMN or (layout is Layout.CLASS_COLUMN and recur):
             log.warn(
                 f"{self.source}: reading {spaced[0]!r} as several tags. If a space can be part of "
                 "a tag, pass --tag_separator ','"
@@ -213,16 +212,16 @@ def _without_faces(cell: str) -> str:
     return re.sub(rf"(?<!\S)(?:{face})(?!\S)", "", cell)
 
 
-def _is_scores(value: dict[Any, Any]) -> bool:
-    return all(isinstance(score, int | float) and score <= 100 for score in value.values())
+def _cuts_into_tags(mark: str, cells: list[str], marked: int) -> bool:
+    """Whether `mark`, which `marked` cells hold, is common and leaves parts that recur elsewhere.
+
+    If not, it belongs to a name such as steins;gate.
+    """
+    sample = cells[:_SAMPLE]
+    items = set(clean_tags(re.split("[,\n]", "\n".join(sample))))
+    uses = Counter(part for item in items for part in clean_tags(item.split(mark)))
+    return 10 * marked >= len(sample) and max(uses.values(), default=0) > 1
 
 
-def _keys(value: dict[Any, Any], pattern: str) -> list[Any]:
-    return [key for key in value if re.fullmatch(pattern, heading_key(str(key)))]
-
-
-def _tag_field(value: dict[Any, Any], also: str = TAG_TITLE) -> Any:
-    keys = _keys(value, TAG_TITLE) or _keys(value, also) or _keys(value, OTHER_TAG_TITLE)
-    if not keys:
-        raise UserError(f"expected a list of tags, or a key 'tags', not {str(value)[:80]}")
-    return keys[0]
+def _holds_shares(value: dict[Any, Any]) -> bool:
+    return all(isinstance(score, float) and score <= 1 for score in value.values())

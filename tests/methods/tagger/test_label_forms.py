@@ -15,7 +15,8 @@ from common.methods.tagger.label_files import read_records
 from common.methods.tagger.labels import read_vocabulary
 from common.methods.tagger.plausibility import warn_if_implausible
 from common.methods.tagger.published import TaggerFile
-from common.methods.tagger.tag_cells import Options, TagCells, with_spaces
+from common.methods.tagger.sidecars import write_sidecars
+from common.methods.tagger.tag_cells import Layout, Options, TagCells, with_spaces
 
 TRUTH = [["sky", "red car"], ["sky"], []]
 WORDS = [["sky", "tree"], ["sky"], []]
@@ -94,6 +95,18 @@ GOOD = {
     "semicolons": (["sky; red car", "sky", ""], TRUTH),
     "lists": (["['sky', 'red car']", '{"tags": ["sky"], "width": 3}', "[]"], TRUTH),
     "spaces": (["a_1 b", "b", "a_1"], [["a_1", "b"], ["b"], ["a_1"]]),
+    "danbooru": (json_lines([{"id": "9", "name": "sky", "category": "3"}]), [["sky"]]),
+    "rekognition": (json_lines([{"Name": "sky", "Categories": [{"Name": "Nature"}]}]), [["sky"]]),
+    "named box": (json_lines([{"name": "box 1", "label": "sky"}]), [["sky"]]),
+    "named id": (json_lines([{"label": 3, "name": "sky"}]), [["sky"]]),
+    "id by file": (json.dumps({"1.png": {"label": 0}, "2.png": {"label": 3}}), [["0"], ["3"]]),
+    "id in sidecars": (
+        ['{"label": 3, "width": 64}', '{"label": 0, "width": 9}', "{}"],
+        [["3"], ["0"], []],
+    ),
+    "a tag called label": (json_lines({"sky": 1, "label": 0}), [["sky"]]),
+    "pairs": (table("[('sky', 1), ('dog', 0)]"), [["sky"]]),
+    "sentiment": ("path,label,score\n1.png,a,1\n2.png,b,0\n3.png,c,-1", [["a"], ["b"], ["c"]]),
     "one tag each": (["red car", "blue sky", "boat"], [["red car"], ["blue sky"], ["boat"]]),
 }
 
@@ -171,7 +184,7 @@ def assert_round_trip(vocabulary, capsys):
     for separator in (" ", ",", ", ", "\n"):
         images = [rng.sample(vocabulary, rng.randint(1, 6)) for _ in range(300)]
         cells = TagCells("labels.csv", str, Options())
-        assert cells.read([separator.join(tags) for tags in images], "likely") == images
+        assert cells.read([separator.join(tags) for tags in images], Layout.TAG_COLUMN) == images
         warn_if_implausible("labels.csv", images)
     warn_if_implausible("labels.csv", [[tag] for tag in vocabulary * 2])
     assert not capsys.readouterr().err
@@ -271,3 +284,76 @@ def test_numbers_are_refused_if_the_class_map_has_other_ids(read, tmp_path):
     class_map.write_text("id,name\n1,sky\n0,tree\n")
     with pytest.raises(UserError, match="line 2: its id is 1"):
         read_training_data(train_tagger.parse_args(flags), None)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        [{"name": "dog", "confidence": 3.5}, {"name": "sky", "confidence": 99.1}],
+        [{"name": "dog", "score": "0.035"}, {"name": "sky", "score": "0.9"}],
+        {"dog": 3.5, "sky": 99.1},
+        {"labels": ["dog", "sky"], "scores": [0.035, 0.9]},
+        [["dog", 4], ["sky", 99]],
+    ],
+)
+def test_scores_inside_cells(read, capsys, cell):
+    assert read(json_lines(cell)) == [["sky"]]
+    assert "--min_confidence" in capsys.readouterr().err
+    assert read(json_lines(cell), min_confidence=0.02) == [["dog", "sky"]]
+
+
+@pytest.mark.parametrize(
+    "column", ["confidence 1 3 5", "confidence high low high", "score 1 0 1", "score 90 3 60"]
+)
+def test_a_column_that_may_be_no_confidence_drops_no_tag(read, capsys, column):
+    title, *values = column.split()
+    cells = [f"{tag}\t{value}" for tag, value in zip("abc", values, strict=True)]
+    content = table(*cells, header=f"path\tlabel\t{title}")
+    assert read(content) == [["a"], ["b"], ["c"]]
+    assert "--min_confidence 0" in capsys.readouterr().err
+    assert read(content, min_confidence=0) == [["a"], ["b"], ["c"]]
+    assert not capsys.readouterr().err
+
+
+def test_a_word_among_confidences_is_refused(read):
+    content = "path,label,confidence\n1.png,a,0.1\n2.png,b,sure"
+    with pytest.raises(UserError, match=r"line 3: .*--min_confidence 0"):
+        read(content)
+    assert read(content, min_confidence=0) == [["a"], ["b"]]
+
+
+def test_a_coarse_category_does_not_replace_class_ids(read, capsys):
+    content = "path,label,category\n1.png,3,animal\n2.png,7,animal\n3.png,4,vehicle"
+    assert read(content) == [["3", "animal"], ["7", "animal"], ["4", "vehicle"]]
+    assert "Choose with --tag_column" in capsys.readouterr().err
+    assert read(content, tag_columns=["label"]) == [["3"], ["7"], ["4"]]
+
+
+@pytest.mark.parametrize("others", [["touhou"], ["steins;gate", "k-on"], ["gate", "sky"] * 15])
+def test_a_mark_in_one_name_separates_nothing(others):
+    texts = ["steins;gate", *others]
+    rows = TagCells("photos", str, Options()).read(texts, Layout.SIDECARS)
+    assert rows == [[text] for text in texts]
+
+
+def test_spaced_sidecars_among_others_draw_a_warning(read, capsys):
+    read(["solo, sky", "solo long_hair", "sky, smile"])
+    assert "whole lines such as 'solo long_hair'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["1girl long_hair", '["sky"]', '{"tags": "sky"}', "0 0.5 0.5 0.1 0.1", "sky;tree"]
+)
+def test_append_refuses_a_form_that_it_would_spoil(tmp_path, text):
+    (tmp_path / "1.txt").write_text("sky")
+    (tmp_path / "2.txt").write_text(text)
+    with pytest.raises(UserError, match=r"2\.txt does not list .*--sidecar_suffix"):
+        write_sidecars({tmp_path / f"{n}.png": ["dog"] for n in (1, 2)}, ".txt", "append")
+    assert [(tmp_path / f"{n}.txt").read_text() for n in (1, 2)] == ["sky", text]
+
+
+@pytest.mark.parametrize("mark", [", ", "\n"])
+def test_append_keeps_the_separator(tmp_path, mark):
+    (tmp_path / "1.txt").write_text(f"red car{mark}long_hair\n")
+    write_sidecars({tmp_path / "1.png": ["long hair", "dog"]}, ".txt", "append")
+    assert (tmp_path / "1.txt").read_text() == f"red car{mark}long_hair{mark}dog\n"
