@@ -30,7 +30,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--path_column", None, "the label file's column of images; by default, detected")
     add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
     add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
-    add("--min_confidence", None, "least score of a label that has one", type=flags.share)
+    add("--min_confidence", None, "least score of a scored label; 0 keeps all", type=flags.share)
     add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
     add = parser.group("data", modes=["train"])
     add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
