@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from common import distributed, log
+from common import distributed, log, precision
+from common._run.folder import contents_of
 from common._run.lock import lock_file
 from common.data.files import optional_cache
 from common.data.fingerprints import digest, of_code
@@ -44,7 +45,9 @@ class Job:
         kinds = args._flags.kinds
         ignored = {*_NO_MATTER, *args._flags.paths, *(n for n in kinds if kinds[n] == "machine")}
         settings = sorted(item for item in vars(args).items() if item[0] not in ignored)
-        key = digest([settings, args.precision, of_code(args._flags.script or Job), *identity])
+        given_files = sorted(contents_of(args, args.given - _NO_MATTER).items())
+        code = of_code(args._flags.script or Job)
+        key = digest([settings, given_files, precision._resolve(args), code, *identity])
         self._path = output.with_name(f"{output.name[:200]}.{key[:8]}.partial")
         self._pattern = glob.escape(output.name[:200])
         self._writing = optional_cache if is_cache else nullcontext
@@ -75,8 +78,8 @@ class Job:
 
     def run(self, loader: EvalLoader, compute: Callable[[Batch], Sequence[_Row]]) -> Iterator[_Row]:
         """Call `compute`, which gives a dict of plain values and NumPy arrays for each sample of a
-        batch. All ranks run this loop. On rank 0 it yields each new row, with its "index" added,
-        and then keeps what is left in it."""
+        batch. All ranks run this loop. On rank 0 it yields each new row, with its "index" added.
+        The row is kept only after that, so the caller may first take out what it stores itself."""
         finished = distributed.all_objects(set(self._starts))[0]
         for rows in loader.map(compute, skip=finished):
             if distributed.is_main():

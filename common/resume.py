@@ -108,7 +108,7 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
         refuse_other_files(folder, args._flags.run_files)
     elif source and start and not start.samefile(newest):
         if not folder.samefile(checkpoint._run_folder(start)):
-            check_branched(folder, source)
+            check_branched(folder, source, start)
         else:
             raise UserError(
                 f"--resume {start} would overwrite the later checkpoints in {folder}. "
@@ -135,7 +135,9 @@ def _check_unchanged(args: Namespace, stored: dict[str, Any], files: dict[str, A
         if name in ("epochs", "iters") and value > old:
             log.warn(f"--{name} grows from {old} to {value}, which stretches the schedules")
         elif has_moved(name, old, args, files):
-            log.info(f"--{name} has moved from {old} to {value}")
+            is_gone = isinstance(value, str) and not os.path.exists(value)
+            note = ", which does not exist" if is_gone else ""
+            log.info(f"--{name} has moved from {old} to {value}{note}")
         else:
             changes.append(f"--{name} was {old}, now {value}")
     if changes:

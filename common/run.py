@@ -27,7 +27,7 @@ from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
 from common._run.backward import Backward
-from common._run.folder import starting_files
+from common._run.folder import contents_of
 from common._run.progress import Progress
 from common._run.records import Records, as_json, as_text
 from common._run.signals import on_stop
@@ -94,7 +94,8 @@ class Run:
         if self.args.resume_from:
             self._restore(Path(self.args.resume_from))
         elif distributed.is_main():
-            self._progress["starting_files"] = starting_files(self.args)
+            fixed = [name for name, kind in self.args._flags.kinds.items() if kind == "fixed"]
+            self._progress["starting_files"] = contents_of(self.args, fixed)
         if distributed.is_main():
             self._records = Records(self.args, self.step)
             self._cleanup.callback(self._records.close)

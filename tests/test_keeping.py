@@ -38,6 +38,7 @@ def test_a_folder_with_other_things_stays_usable_also_before_the_first_save(tmp_
         (tmp_path / name).write_text("mine\n")
     run(TOY, "--out_dir", tmp_path, "--fault", "kill", "--at", 2, code=-signal.SIGKILL)
     assert all((tmp_path / name).read_text().startswith("mine\n") for name in others)
+    (tmp_path / "log.txt").write_text("")  # as `> log.txt` does
     run(TOY, "--out_dir", tmp_path)
 
 
@@ -45,6 +46,9 @@ def test_resuming_into_another_run_is_refused_but_a_branch_goes_on(trained, tmp_
     run(TOY, "--out_dir", tmp_path / "a", "--stop_after", 2)
     branch = ["--resume", tmp_path / "a", "--out_dir", tmp_path / "b"]
     run(TOY, *branch, "--stop_after", 4)
+    moved = shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    run(TOY, "--resume", moved, "--out_dir", tmp_path / "b", "--stop_after", 4)
+    run(TOY, "--resume", tmp_path / "a", "--stop_after", 3)
     assert "after step 4" in run(TOY, *branch).stdout
     message = run(TOY, "--resume", trained, "--out_dir", tmp_path / "b", code=2).stderr
     assert str(trained) in message and "already holds a run" in message
@@ -78,6 +82,16 @@ def test_a_stopped_prediction_goes_on_with_each_row_once(trained, tmp_path, faul
     assert first.stdout and first.stdout + second.stdout == whole.stdout
     assert (moved / "rows.txt").read_text() == (tmp_path / "whole" / "rows.txt").read_text()
     assert not list(moved.glob("*.partial"))
+
+
+def test_a_prediction_goes_on_only_with_the_same_given_files(trained, tmp_path):
+    flags = ["--mode", "predict", "--checkpoint", trained, "--input", "x", "--output", tmp_path]
+    for name, text in {"a": "one", "moved": "one", "other": "two"}.items():
+        (tmp_path / name).write_text(text)
+    run(TOY, *flags, "--start", tmp_path / "a", "--fault", "term", "--at", 30, code=75)
+    assert len(run(TOY, *flags, "--start", tmp_path / "other").stdout.split()) == 60
+    same = ["--start", tmp_path / "moved", "--precision", "fp32"]
+    assert len(run(TOY, *flags, *same).stdout.split()) == 37
 
 
 def test_another_prediction_neither_uses_nor_removes_finished_rows(trained, tmp_path):

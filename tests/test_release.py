@@ -119,3 +119,15 @@ def test_a_stored_run_exports_and_both_predict(stage, tmp_path):
         for script in ("today", "copied"):
             found = predictions(getattr(stage, script), stage, source, tmp_path / kind / script)
             assert found.items() >= expected.items()
+
+
+@pytest.mark.parametrize("script", ["today", "copied"])
+def test_a_command_repeats_over_what_the_release_wrote(stage, script, tmp_path):
+    output = tmp_path / "export" / EXPORTS[stage.name][0]
+    for runner in (stage.released, getattr(stage, script)):
+        runner("--mode", "export", "--checkpoint", stage.stored, "--output", output)
+    assert (tmp_path / "export" / EXPORTS[stage.name][1]).exists()
+    if stage.name != "vqgan":
+        expected = predictions(stage.released, stage, stage.stored, tmp_path / "rows")
+        found = predictions(getattr(stage, script), stage, stage.stored, tmp_path / "rows")
+        assert found.items() >= expected.items()

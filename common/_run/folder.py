@@ -2,17 +2,19 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from common import checkpoint, log
+from common.data.files import write_text
 from common.data.fingerprints import digest, of_file
 from common.errors import UserError, some
 
 # What any run writes. It only adds to log.txt and tensorboard/.
 RUN_FILES = ["config.yaml", "metrics.jsonl", "report.html", "profile.json"]
 RUN_FILES += ["pictures/[0-9]*_*.html", "code/**/*.py"]
+_MARK = "code/.run"
 
 
 def _logged(folder: Path, start: str) -> list[str]:
@@ -22,9 +24,15 @@ def _logged(folder: Path, start: str) -> list[str]:
     return re.findall(rf"^\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d {start}(.*)", text, re.MULTILINE)
 
 
+def mark_as_run(folder: Path, resume_from: str | None) -> None:
+    """A run's first act. The mark holds the fingerprint of the checkpoint that it branches from."""
+    if not (folder / _MARK).exists():
+        write_text(folder / _MARK, of_file(resume_from) if resume_from else "")
+
+
 def holds_a_run(folder: Path) -> bool:
-    """Whether a run has begun here. Its first act is to say so in its log."""
-    return bool(_logged(folder, "run folder: "))
+    """Whether a run has begun here. Those of the first release show it only in their log."""
+    return (folder / _MARK).exists() or bool(_logged(folder, "run folder: "))
 
 
 def refuse_other_files(folder: Path, patterns: Sequence[str]) -> None:
@@ -37,11 +45,16 @@ def refuse_other_files(folder: Path, patterns: Sequence[str]) -> None:
         )
 
 
-def check_branched(folder: Path, source: Path) -> None:
-    """With a run in B, `--resume A --out_dir B` must be a repeat of the command that made B."""
+def check_branched(folder: Path, source: Path, start: Path) -> None:
+    """With a run in B, `--resume A --out_dir B` must be a repeat of the command that made B.
+
+    A is known by `start`, its checkpoint, or else by its path in B's log, as it may have gone on.
+    """
     origins = [Path(line.rpartition(", after ")[0]) for line in _logged(folder, "resuming from ")]
     origins += [checkpoint._run_folder(path) for path in origins]
-    if source.resolve() not in [path.resolve() for path in origins]:
+    is_logged = source.resolve() in [path.resolve() for path in origins]
+    mark = folder / _MARK
+    if not (is_logged or (mark.exists() and mark.read_text() == of_file(start))):
         raise UserError(
             f"--out_dir {folder} already holds a run, which did not start from --resume {source}. "
             f"Choose a new --out_dir, or continue that run with --resume {folder}."
@@ -49,11 +62,16 @@ def check_branched(folder: Path, source: Path) -> None:
     log.info(f"{folder} has already branched off from {source}, and goes on from its own last step")
 
 
-def starting_files(args: Namespace) -> dict[str, str | None]:
-    """The fingerprint of what each flag names, such as starting weights. The data flags are left
-    to `Run(data=...)`, since a data folder may hold other things too."""
-    names = [name for name in args._flags.paths if args._flags.kinds.get(name) == "fixed"]
-    return {name: _contents(getattr(args, name)) for name in names if name not in args._flags.data}
+def contents_of(args: Namespace, names: Iterable[str]) -> dict[str, str | None]:
+    """The fingerprint of the file or folder that each of these flags names, if it names one. The
+    data flags are left to `Run(data=...)`, since a data folder may hold other things too."""
+    paths = args._flags.paths.intersection(names) - args._flags.data
+    kinds = args._flags.kinds
+    return {
+        name: _contents(getattr(args, name))
+        for name in sorted(paths)
+        if kinds.get(name) != "machine"
+    }
 
 
 def has_moved(name: str, old: Any, args: Namespace, fingerprints: dict[str, str | None]) -> bool:

@@ -15,7 +15,7 @@ import yaml
 
 from common import checkpoint, log, report, resume
 from common._run.code_copy import CodeCopy
-from common._run.folder import holds_a_run
+from common._run.folder import holds_a_run, mark_as_run
 from common._run.lock import LOCK_FILE
 from common.data.files import _TEMPORARY_NAME, write_text
 from common.errors import UserError, require
@@ -43,7 +43,8 @@ class Records:
         self.folder = Path(args.out_dir)
         self.title = f"{args.method}: {self.folder.name}"
         _remove_leftovers(self.folder)
-        log.info(f"run folder: {self.folder}")  # this line marks it as one
+        mark_as_run(self.folder, args.resume_from)
+        log.info(f"run folder: {self.folder}")
         log.add_file(self.folder / "log.txt")
         settings = {"mode": args.mode, **resume._settings(args)}
         if args.mode == "train":

@@ -20,7 +20,10 @@ _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "deskt
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
-_EXPORT_MARK = rb'"fields":"{\"format\": '  # in the header that `save_safetensors` writes
+# How our safetensors files, the encoder's .chkpt and XKD's .npz begin.
+_OUR_HEADERS = re.compile(
+    rb'"fields":"{\\"format\\": |^PK.*data\.pkl.*network.*subjects|^PK.{28}paths\.npy', re.DOTALL
+)
 _HEADER_BYTES = 4096
 
 
@@ -123,7 +126,7 @@ def output_file(
     """`--output` as a file, claimed: `name` inside it if it is a folder.
 
     Its suffix must be that of `name`, or in `also`. A file with no receipt counts as ours if
-    `is_ours` says so, if it starts with `signature`, or if it is one of our safetensors files.
+    `is_ours` says so, if it starts with `signature`, or else if it has the marks of our formats.
     """
     path = Path(output)
     has_suffix = path.suffix[1:2].isalpha()  # a folder may be called lr0.001
@@ -133,7 +136,11 @@ def output_file(
     def is_signed(path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(_HEADER_BYTES)
-        return start.startswith(signature) if signature else _EXPORT_MARK in start
+        if signature:
+            return start.startswith(signature)
+        tables = [path.with_suffix(suffix) for suffix in (".paths.csv", ".images.csv")]
+        has_table = path.suffix == ".npy" and any(table.exists() for table in tables)
+        return bool(_OUR_HEADERS.search(start)) or (path.name == name and has_table)
 
     outputs.claim([path], is_ours=is_ours or is_signed)
     suffixes = [Path(name).suffix, *also]

@@ -1,12 +1,13 @@
 """We replace only what we wrote. A hidden file in each folder of results holds a receipt for each:
 the fingerprints of its name and of its bytes."""
 
+import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from common import distributed
+from common import distributed, log
 from common.data.fingerprints import digest, of_file
 from common.errors import UserError, refuse_if
 
@@ -57,8 +58,11 @@ def check_writable(path: Path, flag: str) -> None:
 def _add_receipt(path: Path, content: Path) -> None:
     """Note that `path` is about to hold the bytes of `content`, if it is or once was claimed."""
     if path.absolute() in _claimed or digest([path.name]) in _read_receipts(path.parent):
-        with (path.parent / _RECEIPTS).open("a") as file:
-            file.write(f"\n{_receipt(path.name, content)}")  # a kill may have torn the last line
+        try:
+            with (path.parent / _RECEIPTS).open("a") as file:
+                file.write(f"\n{_receipt(path.name, content)}")  # a kill may tear the last line
+        except PermissionError as error:  # in a shared folder, it may be another user's
+            log.warn_once("receipt", f"{error}. A repeat may refuse to replace {path}.")
         _claimed[path.absolute()] = True
 
 
@@ -75,5 +79,5 @@ def _receipt(name: str, content: Path) -> str:
 
 def _read_receipts(folder: Path) -> set[str]:
     file = folder / _RECEIPTS
-    lines = file.read_text(errors="replace").splitlines() if file.exists() else []
+    lines = file.read_text(errors="replace").splitlines() if os.access(file, os.R_OK) else []
     return {*lines, *(line.partition(" ")[0] for line in lines)}

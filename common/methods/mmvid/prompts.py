@@ -18,14 +18,14 @@ _TABLE_SUFFIXES = (".csv", ".tsv", *caption_cells.JSON_SUFFIXES)
 _BLANKS = caption_cells.BLANKS - {"null"}  # which --caption_dropout teaches as the empty prompt
 
 
-class Entry(NamedTuple):
+class _Entry(NamedTuple):
     """A line or row. It has no texts if it is blank, and several if it holds a list."""
 
     texts: list[str]
     images: list[Path]
 
 
-def read_input(args: Namespace) -> list[Entry]:
+def read_input(args: Namespace) -> list[_Entry]:
     # A run stores the columns of its training table, which say nothing about this one.
     caption_column = args.caption_column if "caption_column" in args.given else None
     path_column = args.path_column if "path_column" in args.given else None
@@ -41,7 +41,7 @@ def read_input(args: Namespace) -> list[Entry]:
             raise UserError(f"--input: {problem}. Give a prompt, or a file of prompts.")
         if has_columns:
             log.warn("--path_column and --caption_column have no effect: --input is no table")
-        return [Entry([args.input.strip()], [])] if args.input.strip() else []
+        return [_Entry([args.input.strip()], [])] if args.input.strip() else []
 
     file = Path(args.input)
     refuse_if(suffix in (".yaml", ".yml"), f"--input: {file} is YAML. Give text, CSV or JSON.")
@@ -49,12 +49,12 @@ def read_input(args: Namespace) -> list[Entry]:
         entries = _table_entries(file, path_column, caption_column)
     else:
         lines = read_lines(file)
-        entries = [Entry(caption_cells.alternatives(x, str(file), _BLANKS), []) for x in lines]
+        entries = [_Entry(caption_cells.alternatives(x, str(file), _BLANKS), []) for x in lines]
     _show(entries, file)
     return entries
 
 
-def _show(entries: list[Entry], file: Path) -> None:
+def _show(entries: list[_Entry], file: Path) -> None:
     filled = [entry for entry in entries if entry.texts]
     lines = [" ".join([*map(repr, texts), *map(str, images)]) for texts, images in filled[:3]]
     show_reading(f"Prompts from {file}", [*lines, f"blank cells: {len(entries) - len(filled)}"])
@@ -77,7 +77,7 @@ def _rows(file: Path, caption_column: str | None) -> list[Row]:
         raise UserError(f"{file}: {error}") from error
 
 
-def _table_entries(file: Path, path_column: str | None, caption_column: str | None) -> list[Entry]:
+def _table_entries(file: Path, path_column: str | None, caption_column: str | None) -> list[_Entry]:
     (line, header), *rows = _rows(file, caption_column)
     text_columns = caption_cells.caption_columns(header, caption_column, file)
     if not text_columns:
@@ -101,5 +101,5 @@ def _table_entries(file: Path, path_column: str | None, caption_column: str | No
         names = [x for i in image_columns for x in caption_cells.alternatives(cells[i], place)]
         refuse_if(names and not texts, f"{place}: the prompt is empty")
         images = [file.parent / name.replace("\\", "/") for name in names]
-        entries.append(Entry([" ".join(text.split()) for text in texts], images))
+        entries.append(_Entry([" ".join(text.split()) for text in texts], images))
     return entries

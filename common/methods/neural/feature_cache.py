@@ -28,6 +28,17 @@ from common.precision import autocast
 _FILE_ROWS = 2048
 _FILE_SECONDS = 60  # the most work that a kill can cost
 _DAMAGE = (zipfile.BadZipFile, OSError, ValueError, LookupError, EOFError)
+# These either leave features alone, or are in the key already. Any that a copy adds might not.
+_STOCK_FLAGS = """
+    mode preset config out_dir resume stop_after checkpoint input output epochs
+    gradient_accumulation_steps batch_size seed nproc device workers precision compile
+    shard_optimizer profile log_every eval_every save_every keep wandb max_bad_share images
+    responses stimulus_ids val_images val_responses val_stimulus_ids val_share regions
+    noise_ceiling algonauts subject_id neural_activity_path image_path double_mask_path
+    volume_functional_path early_visual_path backbone pretrained quick_gelu image_size layers
+    grid cache_dir solver lr_init lr_decay weight_decay gain shift noise zscore alphas cv bank
+    voxels top logit_scale save_loc exp_name _flags method demo given
+""".split()
 _Rows = list[dict[str, Any]]  # each has a sample's "index" and "features"
 
 
@@ -44,7 +55,7 @@ class FeatureLoader(EvalLoader):
     """Gives the features of `loader`'s samples a batch at a time, from the cache or by `compute`.
 
     `keys[i]` stands for the content of sample i. The name of `folder` gains a fingerprint of the
-    code behind `compute` and the samples. Only rank 0 needs to see the folder.
+    code behind `compute` and the samples, and of any added flags. Only rank 0 needs the folder.
     """
 
     def __init__(
@@ -65,7 +76,9 @@ class FeatureLoader(EvalLoader):
 
         makers = [compute, loader.dataset.load]
         in_python = [each for each in makers if inspect.isfunction(each) or inspect.ismethod(each)]
-        self.folder = folder.with_name(f"{folder.name}-{of_code(__file__, *in_python)}")
+        added = sorted(item for item in vars(self.args).items() if item[0] not in _STOCK_FLAGS)
+        key = digest([of_code(__file__, *in_python), *added])
+        self.folder = folder.with_name(f"{folder.name}-{key}")
 
     def encode(self, batch: Batch) -> _Rows:
         """A batch's features, without the cache."""

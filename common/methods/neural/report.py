@@ -63,7 +63,8 @@ def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> 
     # Voxels may share all their noise, so their number does not narrow the luck of the images.
     # An untrained read-out of good features has a large r in each voxel, of either sign.
     per_subject = images / len(scores)
-    lucky_images = 2 / math.sqrt(per_subject - 1)
+    beats_the_mean = np.median(r2) > 0  # in most voxels, which luck hardly does
+    lucky_images = 0 if beats_the_mean else 2 / math.sqrt(per_subject - 1)
     lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
     source = f"chance, for {per_subject:.0f} scored images and {len(r)} voxels"
     run.compare("r", float(r.mean()), max(lucky_images, lucky_weights), source)

@@ -73,10 +73,8 @@ def tag_images(
         inputs = fingerprints.of_inputs(paths, args.input)
         identity = [fingerprints.of_weights(model), about, inputs]
         with Job(job_path, args, identity, is_cache=not outputs) as job:
-            if args.sidecars:  # today's input may be a copy that lacks the finished sidecars
-                earlier = Sidecars(args.sidecar_suffix, args.sidecars)
-                for row in job.rows():
-                    earlier.write(paths[row["index"]], list(row["tags"]))
+            if args.sidecars:
+                _restore_sidecars(job.rows(), paths, args)
             _deliver(job.run(loader, compute), paths, args)
             if outputs and distributed.is_main():
                 _write_rows(outputs[0], job.rows(), paths)
@@ -103,6 +101,17 @@ def _path_in_cache(paths: PathList, args: Namespace) -> Path | None:
             log.warn(f"{error}. If this job is stopped, it will start again from the first image.")
             path = None
     return distributed.all_objects(path)[0]
+
+
+def _restore_sidecars(rows: Iterable[_Row], paths: PathList, args: Namespace) -> None:
+    """Today's input may be a copy that lacks the finished sidecars. If it is the same folder, the
+    user may have corrected some since the stop, so only the missing ones are written."""
+    in_copy = Sidecars(args.sidecar_suffix, args.sidecars)
+    in_place = Sidecars(args.sidecar_suffix, "new")
+    for row in rows:
+        path = paths[row["index"]]
+        sidecars = in_place if os.path.abspath(row["path"]) == os.path.abspath(path) else in_copy
+        sidecars.write(path, list(row["tags"]))
 
 
 def _tag_without_job(

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ from hypothesis.extra import numpy as arrays
 import train_neural as script
 from common.errors import UserError
 from common.loader import as_batch
+from common.methods.neural import feature_cache
 from common.methods.neural.augment import shift
 from common.methods.neural.data import read_training_data
 from common.methods.neural.formats import read_nifti, read_pickle
 from common.methods.neural.matrices import read_column, read_matrix
 from common.methods.neural.model import Tower
+from common.methods.neural.report import compare_with_chance
 from tests.methods.neural import files
 
 
@@ -302,3 +305,16 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
 def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
     (tmp_path / "r.csv").write_text(text)
     assert read_matrix(tmp_path / "r.csv")[0][:, 0].tolist() == first_voxel
+
+
+def test_no_flag_of_the_stock_script_counts_as_added():
+    assert set(vars(parse())) == set(feature_cache._STOCK_FLAGS)
+
+
+@pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])
+def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enough):
+    passed = []
+    run = SimpleNamespace(compare=lambda name, value, baseline, _: passed.append(value > baseline))
+    scores = {"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)}
+    compare_with_chance(run, {"subj01": scores}, images=50)
+    assert all(passed) == is_enough

@@ -148,6 +148,17 @@ def test_the_cache_follows_an_edit_to_a_copied_file(stage, tmp_path):
     assert scores[0] != scores[1]
 
 
+def test_the_cache_follows_a_flag_that_a_copy_adds(stage, tmp_path):
+    script = (ROOT / "train_neural.py").read_text()
+    script = script.replace(
+        "Images(stimuli, args), args)", "Images(stimuli, args, args.crop), args)"
+    )
+    flag = '    add("--crop", False, "crop", type=flags.boolean)\n'
+    (tmp_path / "mine.py").write_text(script.replace('    add("--grid"', flag + '    add("--grid"'))
+    runs = [helpers.run(tmp_path / "mine.py", *command(stage, "eval"), "--crop", x) for x in "01"]
+    assert runs[0].metrics["val/r"] != runs[1].metrics["val/r"]
+
+
 def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
     """There is a held-out share, and an empty file, which has only its path to be known by."""
     old, new = tmp_path / "old", tmp_path / "new"

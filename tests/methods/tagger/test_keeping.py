@@ -198,6 +198,15 @@ def test_sidecars_alone_continue_and_need_no_cache(trained, photos, dying, tmp_p
     assert contents(photos) == contents(copy) and len(contents(photos)) == 10
 
 
+def test_a_sidecar_corrected_since_the_stop_is_kept(trained, photos, dying, tmp_path):
+    command = [*predict(trained, photos), "--batch_size", 1, "--sidecars", "overwrite"]
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    run(dying, *command, env={**cache, "SIGNAL": "9"}, code=-9)
+    (photos / "0.txt").write_text("corrected")
+    assert run(dying, *command, env=cache).stdout.count("\n") == 3
+    assert (photos / "0.txt").read_text() == "corrected"
+
+
 def test_printing_ends_once_nobody_reads(trained, data, dying):
     reader, writer = os.pipe()
     os.close(reader)
