@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,7 @@ def _as_rows(header: list[str], records: list[list[Any]]) -> list[Row]:
     return [(1, header), *((1, [cell(value) for value in record]) for record in records)]
 
 
-def alternatives(cell: str, place: str, blanks: frozenset[str] = BLANKS) -> list[str]:
+def alternatives(cell: str, place: str, blanks: Collection[str] | None = None) -> list[str]:
     """The texts in a cell: none if it is blank, those of a list, or else the cell as it is."""
     value = parse_cell(cell, place)
     is_nested = isinstance(value, list) and any(isinstance(x, list | dict) and x for x in value)
@@ -111,7 +111,7 @@ def alternatives(cell: str, place: str, blanks: frozenset[str] = BLANKS) -> list
         texts = [item.strip() for item in value if item]
     else:
         texts = [cell]
-    return [text for text in texts if text not in blanks]
+    return [text for text in texts if text not in (blanks or BLANKS)]
 
 
 def warn_if_implausible(

@@ -38,6 +38,7 @@ _STOCK_FLAGS = """
     volume_functional_path early_visual_path backbone pretrained quick_gelu image_size layers
     grid cache_dir solver lr_init lr_decay weight_decay gain shift noise zscore alphas cv bank
     voxels top logit_scale save_loc exp_name _flags method demo given
+    resume_from global_batch
 """.split()
 _Rows = list[dict[str, Any]]  # each has a sample's "index" and "features"
 
