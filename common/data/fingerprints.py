@@ -1,11 +1,12 @@
 """Knowing data and code by what they hold, wherever they lie."""
 
 import ast
+import functools
 import hashlib
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from common._moved import MOVED
 
+_ROOT = Path(__file__).resolve().parents[2]  # which holds common/
 _SAMPLED_FILES = 1000
 _SAMPLED_BYTES = 2**20
 
@@ -68,19 +70,21 @@ def of_code(*makers: Any) -> str:
     files = [maker if isinstance(maker, str) else inspect.getfile(maker) for maker in makers]
     waiting = [Path(file).resolve() for file in files]
     script = Path(getattr(sys.modules["__main__"], "__file__", waiting[0])).resolve()
-    trees: dict[Path, ast.AST] = {}
+    digests: dict[Path, str] = {}
     while waiting:
         path = waiting.pop()
-        if path not in trees and path.is_file():
-            trees[path] = ast.parse(path.read_bytes())
-            for name in _imported(trees[path]):
-                root = Path(__file__).resolve().parents[2] if name[0] == "common" else script.parent
+        if path not in digests and path.is_file():
+            digests[path], imported = _parse(path.read_bytes())
+            for name in imported:
+                root = _ROOT if name[0] == "common" else script.parent
                 waiting += [Path(root, *name).with_suffix(".py"), Path(root, *name, "__init__.py")]
-    return digest(sorted(map(ast.dump, trees.values())))
+    return digest(sorted(digests.values()))
 
 
-def _imported(tree: ast.AST) -> list[Sequence[str]]:
-    """The dotted names, in parts, that may be modules which this code imports."""
+@functools.cache
+def _parse(source: bytes) -> tuple[str, list[list[str]]]:
+    """The digest of a file's code, and the dotted names, in parts, that it may import."""
+    tree = ast.parse(source)
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -88,4 +92,4 @@ def _imported(tree: ast.AST) -> list[Sequence[str]]:
         elif isinstance(node, ast.ImportFrom) and node.module:
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
             names += [MOVED.get(f"{node.module}:{alias.name}", node.module) for alias in node.names]
-    return [MOVED.get(name, name).split(".") for name in names]
+    return digest([ast.dump(tree)]), [MOVED.get(name, name).split(".") for name in set(names)]

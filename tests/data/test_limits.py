@@ -63,6 +63,7 @@ def test_file_size(tmp_path, read):
         read(sparse(tmp_path / "huge.csv", _limits.FILE_BYTES + 1))
 
 
+@pytest.mark.slow
 def test_configs_and_sidecars_are_small(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     note = sparse(tmp_path / "a.txt", _limits.NOTE_BYTES + 1)

@@ -79,6 +79,7 @@ def test_resuming_is_exact(data, trained, tmp_path):
     assert_same_run(trained, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_published_name_resumes_with_the_stored_settings(data, trained, tmp_path):
     folder = tmp_path / "logs" / "foo"
     run(*data, *BUSY, "--name", "foo", "--stop_after", 3, cwd=tmp_path)
@@ -102,6 +103,7 @@ def replaced(text, old, new):
     return text.replace(old, new)
 
 
+@pytest.mark.slow
 def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
     source = (helpers.ROOT / "train_mmvid.py").read_text()
     gain = "self.gain = nn.Parameter(torch.ones(()))"

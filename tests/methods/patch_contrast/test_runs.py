@@ -174,6 +174,7 @@ class Shifted(ViT):
 """
 
 
+@pytest.mark.slow
 def test_an_edited_copy_evaluates_predicts_and_exports_its_own_model(flags, data, tmp_path):
     source = (helpers.ROOT / SCRIPT).read_text().replace("return ViT(", "return Shifted(")
     copy, folder = tmp_path / "shifted.py", tmp_path / "run"

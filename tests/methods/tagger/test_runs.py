@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from common import checkpoint
-from tests.helpers import ROOT, assert_same_run, column, newest, run, run_faulty, vector
+from tests.helpers import ROOT, assert_same_run, column, newest, run, run_faulty, start, vector
 from tests.methods.tagger.test_published import published_name
 
 SCRIPT = "train_tagger.py"
@@ -136,6 +136,7 @@ def test_onnx_export_matches_predict(trained, photos, tmp_path):
     assert scores == pytest.approx(predictions(tmp_path / "p.jsonl")[0]["tags"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(photos, tmp_path):
     source = (ROOT / SCRIPT).read_text()
     edits = {
@@ -159,6 +160,7 @@ def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(photos
     assert "unexpected (gain)" in run(SCRIPT, *predict, "--checkpoint", export, code=2).stderr
 
 
+@pytest.mark.slow
 def test_copies_of_the_folders_files_work_beside_the_script(trained, photos, tmp_path):
     """The files that are copied still import the originals, so each class exists twice."""
     source = (ROOT / SCRIPT).read_text()
@@ -268,14 +270,21 @@ def test_bad_files_are_named_up_to_a_share(photos, tmp_path):
         (["--model_name", "resnet81"], "--model_name: timm has no model"),
         (["--image_size", 50], "--image_size"),
         (["--image_size", 32, "--batch_size", 1], "BatchNorm"),
-        (["--model_name", "test_resnet", "--pretrained"], "cannot load the pretrained weights"),
     ],
 )
-def test_refusals(photos, tmp_path, flags, message):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    assert (
-        message in run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, code=2, env=offline).stderr
-    )
+def test_refusals(photos, flags, message):
+    assert message in run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, code=2).stderr
+
+
+@pytest.mark.slow
+def test_pretrained_weights_that_cannot_be_had_are_refused(photos, tmp_path):
+    """In a new process, since the hub's client reads its variables when it is imported."""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    flags = ["--imgs_train", photos, "--model_name", "test_resnet", "--pretrained"]
+    process = start(SCRIPT, *SMALL, *flags, "--out_dir", tmp_path / "run", env=offline)
+    text = process.communicate()[0]
+    assert process.returncode == 2 and "Traceback" not in text
+    assert "cannot load the pretrained weights" in text
 
 
 @pytest.mark.slow

@@ -121,6 +121,7 @@ def test_a_published_checkpoint_gives_the_runs_probes_and_features(videos, train
         assert theirs[modality] == pytest.approx(ours[modality], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(flags, videos, tmp_path):
     """The copy's backbones have one more weight, and give features that are 100 too high."""
     shifted = """
@@ -152,6 +153,7 @@ def make_backbone("""
         assert np.load(output)["audio"].mean() == pytest.approx(100, abs=1)
 
 
+@pytest.mark.slow
 def test_copies_of_the_folders_files_train_alike(flags, trained, tmp_path):
     text = (ROOT / SCRIPT).read_text()
     names = re.findall(r"common\.methods\.xkd\.(\w+)", text)
