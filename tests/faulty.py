@@ -50,6 +50,12 @@ def faulty_backward(run, loss, *optimizer):
             os.close(reader)
             os.dup2(writer, 1)
             os.dup2(writer, 2)
+        if "terminal_closed_at_pass" in now:
+            terminal, device = os.openpty()
+            os.dup2(device, 1)
+            os.dup2(device, 2)
+            os.close(terminal)
+            os.system("kill -HUP 0")  # from a shell, since a worker would obey its own rank
         if "nan_at_pass" in now:
             loss = loss * torch.nan
         if "raise_at_pass" in now:

@@ -206,6 +206,15 @@ def test_training_ends_as_usual_when_its_reader_has_gone(stage, tmp_path):
     assert_same_run(stage.whole, tmp_path)
 
 
+def test_a_closed_terminal_saves_and_the_run_goes_on_from_there(stage, tmp_path):
+    flags = ["--out_dir", tmp_path, "--workers", 1]
+    run_with({"terminal_closed_at_pass": 5}, stage, *flags, "--save_every", 0, code=75)
+    step = newest(tmp_path)["step"]
+    assert 0 < step == column(tmp_path, "step")[-1]
+    run(stage.script, *stage.command(), *flags, "--stop_after", step + 20)
+    assert_follows(stage, tmp_path, step)
+
+
 def test_a_folder_is_refused_only_for_files_that_a_run_would_replace(stage, tmp_path):
     flags = [*stage.command(), "--out_dir", tmp_path, "--stop_after", 1]
     names = ["config.yaml", "metrics.jsonl", "report.html"]
