@@ -1,10 +1,10 @@
-"""Text in every encoding that we promise, however short."""
+"""Text in every encoding that we promise, however short, and the tables that we write."""
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from common.data.tables import read_text
+from common.data.tables import read_own_csv, read_text, write_csv
 from common.errors import UserError
 
 LATIN = [
@@ -64,3 +64,25 @@ def test_windows_text(read, text):
 def test_other_bytes_are_refused(read, data):
     with pytest.raises(UserError, match=r"a\.txt is not a text file"):
         read(data)
+
+
+def test_our_own_table_is_read_back(tmp_path):
+    rows = [["a.png", 'a "red", car\nin two lines'], ["niño.png", ""]]
+    write_csv(tmp_path / "a.csv", ["path", "caption"], rows)
+    assert read_own_csv(tmp_path / "a.csv", "path,caption(,score)?") == rows
+    assert read_own_csv(tmp_path / "missing.csv", "path,caption") == []
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"path,caption\na,b\n",
+        b"\xef\xbb\xbfpath,caption\r\na,b\r\n",
+        b"path,caption,note\r\na,b,c\r\n",
+        b"path,caption\r\na,b\r\nc,d,e\r\n",
+        b"path,caption\r\na,ni\xf1o\r\n",
+    ],
+)
+def test_a_table_that_was_saved_in_another_way_is_not_ours(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    assert read_own_csv(tmp_path / "a.csv", "path,caption") == []

@@ -1,6 +1,5 @@
 """The files that a prediction writes: their names, and which of them are ours to replace."""
 
-import csv
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from PIL import Image
 
 from common.data import video
 from common.data.outputs import claim
+from common.data.tables import read_own_csv
 from common.errors import Unreadable
 
 TABLE = "generated.csv"
@@ -35,15 +35,7 @@ def claim_clips(folder: Path, names: Sequence[str], per_prompt: int, no_caption:
 
 def _is_our_table(path: Path, no_caption: str) -> bool:
     """The first release left no receipts. Its table names each clip after its place and caption."""
-    try:
-        with path.open(encoding="utf-8", newline="") as file:
-            if file.readline() != "path,caption\r\n":
-                return False
-            rows = list(csv.reader(file))
-    except (UnicodeDecodeError, csv.Error):
-        return False
-    if any(len(row) != 2 for row in rows):
-        return False
+    rows = read_own_csv(path, "path,caption")
     per_prompt = sum(name.startswith("0000_") for name, _ in rows)
     if not per_prompt or len(rows) % per_prompt:
         return False

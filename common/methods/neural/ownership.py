@@ -1,7 +1,6 @@
 """Telling our results from a user's files of the same names, where they have no receipt."""
 
 import base64
-import csv
 import os
 import re
 import zipfile
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from common import checkpoint
+from common.data.tables import read_own_csv
 from common.errors import UserError
 
 _VOXELS = "voxel,regions,r,r2,r_shuffled(,score)?(,alpha)?"
@@ -20,7 +20,7 @@ _INTERPRETATION = b'<!doctype html><meta charset="utf-8"><title>What the voxels 
 def is_scores(path: Path) -> bool:
     """For the files of `write_scores`."""
     if path.suffix == ".csv":
-        return bool(_table(path, _VOXELS if path.stem == "voxels" else _REGIONS))
+        return bool(read_own_csv(path, _VOXELS if path.stem == "voxels" else _REGIONS))
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
@@ -49,7 +49,7 @@ def is_prediction(path: Path, rows: list[int], expected: np.ndarray) -> bool:
 
 def is_row_table(path: Path, prediction: Path) -> bool:
     """Whether it numbers the rows of `prediction`, and gives each an absolute path."""
-    table = _table(path, "row,image")
+    table = read_own_csv(path, "row,image")
     numbers = [str(row) for row in range(len(_floats(prediction)))]
     is_numbered = bool(table) and [row[0] for row in table] == numbers
     return is_numbered and all(os.path.isabs(image) for _, image in table)
@@ -64,7 +64,7 @@ def is_interpretation(path: Path) -> bool:
         picture = b"base64," + base64.b64encode(_start_of(path)) + b'"'
         return is_interpretation(report) and picture in _start_of(report)
 
-    table = _table(path.with_name("top_images.csv"), "target,rank,image,prediction")
+    table = read_own_csv(path.with_name("top_images.csv"), "target,rank,image,prediction")
     voxels = {row[0] for row in table if row[0].startswith("voxel ")}
     if not voxels or path.suffix == ".csv":
         return bool(voxels)
@@ -79,18 +79,6 @@ def _start_of(path: Path, length: int = -1) -> bytes:
             return file.read(length)
     except OSError:
         return b""
-
-
-def _table(path: Path, header: str) -> list[list[str]]:
-    """The rows, if `write_csv` could have written them under a header of this pattern."""
-    if not re.match(f"{header}\r\n".encode(), _start_of(path, 200)):
-        return []
-    try:
-        with path.open(encoding="utf-8", newline="") as file:
-            names, *rows = csv.reader(file)
-    except (UnicodeDecodeError, csv.Error):
-        return []
-    return rows if all(len(row) == len(names) for row in rows) else []
 
 
 def _floats(path: Path) -> np.ndarray:

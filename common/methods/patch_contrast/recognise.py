@@ -3,7 +3,6 @@
 A file that cannot be read in the expected way is someone else's.
 """
 
-import csv
 import json
 import zipfile
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from common import checkpoint
 from common.data.files import natural_key
 from common.data.images import IMAGE_SUFFIXES
+from common.data.tables import read_own_csv
 from common.errors import UserError
 from common.methods.patch_contrast.model import description_path
 
@@ -23,16 +23,13 @@ def is_features(path: Path) -> bool:
     """An array proves nothing alone: the table beside it must list an image for each row."""
     try:
         features = np.lib.format.open_memmap(path, mode="r")
-        with path.with_suffix(".paths.csv").open(encoding="utf-8", newline="") as file:
-            if file.readline() != "path\r\n":
-                return False
-            names = [name for (name,) in csv.reader(file)]
-    except (OSError, ValueError, csv.Error):
+    except (OSError, ValueError):
         return False
+    names = [name for (name,) in read_own_csv(path.with_suffix(".paths.csv"), "path")]
     return (
         features.dtype == np.float32
         and features.ndim in (2, 4)
-        and len(features) == len(names)
+        and 0 < len(names) == len(features)
         and all(Path(name).suffix.lower() in IMAGE_SUFFIXES for name in names)
         and names == sorted(names, key=natural_key)
     )

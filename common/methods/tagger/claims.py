@@ -3,7 +3,6 @@
 A file that has no receipt, as those of version 0.1.0, is ours only if its content proves it.
 """
 
-import csv
 import json
 import re
 from argparse import Namespace
@@ -14,10 +13,11 @@ from typing import Any
 from common import checkpoint, distributed
 from common.data.files import output_file
 from common.data.outputs import claim
+from common.data.tables import read_own_csv
 from common.errors import UserError, require
 from common.methods.tagger.sidecars import Sidecars
 
-_PER_TAG_HEADER = "tag,positives,ap,precision,recall,f1,best_f1,best_threshold\r\n"
+_PER_TAG_HEADER = "tag,positives,ap,precision,recall,f1,best_f1,best_threshold"
 _PER_TAG_NUMBERS = re.compile(r"0,,,,,,|[1-9]\d*(,([01]\.\d{1,6}|\d(\.\d)?e-0\d)){6}")
 # The exporter notes the class that each node came from.
 _ONNX_MARK = re.compile(r"'common\.(nets\.backbones|methods\.tagger\.model)\.Backbone'")
@@ -95,13 +95,7 @@ def _is_our_graph(path: Path) -> bool:
 
 
 def _is_per_tag(path: Path) -> bool:
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        if file.read(len(_PER_TAG_HEADER)) != _PER_TAG_HEADER:
-            return False
-        try:
-            rows = [",".join(cells[1:]) for cells in csv.reader(file)]
-        except csv.Error:
-            return False
+    rows = [",".join(cells[1:]) for cells in read_own_csv(path, _PER_TAG_HEADER)]
     return bool(rows) and all(map(_PER_TAG_NUMBERS.fullmatch, rows))
 
 
