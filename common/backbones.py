@@ -1,11 +1,92 @@
-"""Image backbones from timm."""
+"""Image backbones: a timm name, a Hugging Face name or folder, or one of our own runs or exports.
 
+Every backbone has timm's interface. Its `spec`, plain values for a checkpoint to store, builds it
+again with no network: {"name": timm's, "options": for timm, "mean": [3], "std": [3]}.
+"""
+
+import math
+import os
+import re
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-from common import distributed
-from common.errors import UserError, some
+from torch import Tensor
+
+from common import _hub, checkpoint, distributed, flags
+from common.data.images import IMAGENET_MEAN, IMAGENET_STD
+from common.data.tables import read_json
+from common.errors import UserError, refuse_if, some
 
 _SIZE_OPTIONS = ("dynamic_img_pad", "dynamic_img_size", "img_size")
+_STATS = {"mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD]}  # unless a file states others
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
+
+
+def name_or_path(text: str) -> str:
+    """The type of a flag for `load_backbone`. A path is made absolute, and a name stays."""
+    if re.match(r"(hf[-_]hub|local-dir):", text):
+        return text
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not text.endswith(_FILE_SUFFIXES)
+    if is_name and os.path.exists(text):
+        import timm
+
+        is_name = "/" not in text and timm.is_model(text)  # a run folder may bear the model's name
+    return text if is_name else flags.path(text)
+
+
+def load_backbone(
+    source: str, pretrained: bool, flag: str, **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model that `source` names, and its spec. All ranks call this, and errors name `flag`.
+
+    `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
+    """
+    source = name_or_path(source)
+    if not os.path.isabs(source) and ("/" not in source or ":" in source):
+        return _from_timm(source, pretrained, flag, options)
+    path = model_path(source, flag, pretrained)
+    is_ours = path.is_file() or not (path / "config.json").is_file()
+    if not is_ours and "architecture" in read_json(path / "config.json"):
+        return _from_timm(f"local-dir:{path}", pretrained, flag, options)
+
+    spec = _our_spec(path, flag) if is_ours else _hub.read_spec(path, flag)
+    spec["options"] = spec["options"] | options
+    net = build_backbone(spec, flag)
+    if pretrained and spec["name"] == _hub.TRANSFORMERS:
+        if is_ours:
+            checkpoint.load_weights(net, _our_weights(path), path)
+        else:
+            net.load_published(path, flag)
+    elif pretrained:
+        weights = _our_weights(path) if is_ours else _hub.read_vit(path, flag)
+        # transformers antialiases only for DINOv2 with registers, and timm always does.
+        _fit_positions(weights, net, antialias=is_ours or "reg_token" in weights)
+        checkpoint.load_weights(net, weights, source)
+    return net, spec
+
+
+def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
+    """The model of a stored spec, with random weights. `options` override the spec's."""
+    options = spec["options"] | options
+    if spec["name"] == _hub.TRANSFORMERS:
+        return _hub.TransformersModel(spec["config"], flag)
+    side, patch = options.get("img_size", 0), options.get("patch_size", 1)
+    refuse_if(
+        side % patch and not options.get("dynamic_img_pad"),
+        f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}",
+    )
+    return create_timm_model(spec["name"], False, flag, **options)
+
+
+def model_path(source: str, flag: str, with_weights: bool = True) -> Path:
+    """The file or folder that `source` names. A Hugging Face model is downloaded into its cache."""
+    source = name_or_path(source)
+    if not os.path.isabs(source):
+        with distributed.main_first():  # one download, not one a rank
+            return _hub.download(source, flag, with_weights)
+    refuse_if(not os.path.exists(source), f"{flag}: {source}: no such file or folder")
+    return Path(source)
 
 
 def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) -> Any:
@@ -19,7 +100,7 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
         similar = some(timm.list_models(f"{name[:6]}*"))
         hint = f"Similar names: {similar}" if similar else "See timm.list_models()"
         raise UserError(f"{flag}: timm has no model called {name}. {hint}")
-    with distributed.main_first():  # one download, not one a rank
+    with distributed.main_first() if pretrained else nullcontext():
         while True:
             try:
                 return timm.create_model(name, pretrained=pretrained, **options)
@@ -31,3 +112,72 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
                 # The hub's clients raise many kinds of error, with no common base.
                 what = "load the pretrained weights of" if pretrained else "build"
                 raise UserError(f"{flag}: cannot {what} {name}: {error}") from error
+
+
+def _from_timm(
+    name: str, pretrained: bool, flag: str, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    net = create_timm_model(name, pretrained, flag, **options)
+    config = net.pretrained_cfg
+    if ":" in name:  # its architecture is in a config file, which a checkpoint must do without
+        scheme, _, place = name.partition(":")
+        folder = Path(place) if scheme == "local-dir" else _hub.download(place, flag, False)
+        stated = read_json(folder / "config.json")
+        name = stated["architecture"]
+        options = {"num_classes": net.num_classes, **stated.get("model_args", {}), **options}
+    return net, {
+        "name": name,
+        "options": options,
+        "mean": [*config["mean"]],
+        "std": [*config["std"]],
+    }
+
+
+def _our_spec(path: Path, flag: str) -> dict[str, Any]:
+    """The spec of the backbone in a run or an export. Those of the first release store less."""
+    path = checkpoint.find(path)
+    saved = checkpoint.load(path, verify=False)
+    beside = path.with_suffix(".vit.json")  # describes an export that has no header
+    about = saved.get("about") or (read_json(beside) if beside.is_file() else {})
+    model_name = saved.get("args", {}).get("model_name", "") if about else ""
+    match about:
+        case {"architecture": dict(sizes)}:  # patch contrast
+            spec = {"name": _hub.VIT, "options": sizes}
+        case {"tower": dict(spec)}:  # the encoder
+            about = {name: saved["model"][f"tower.{name}"].flatten().tolist() for name in _STATS}
+        case {"backbone": {"name": _}, "tags": _}:
+            spec = about["backbone"]
+        case {"tags": _} if not model_name.startswith("tresnet"):
+            spec = {"name": model_name, "options": {}}
+        case _:
+            raise UserError(
+                f"{flag}: {path} is no run or export with an image backbone. For a published "
+                "patch-contrast file, --mode export makes one. A TResNet serves --model_path only."
+            )
+    spec = spec | {name: about[name] for name in _STATS if name in about}
+    return _STATS | spec | {"options": spec["options"] | {"num_classes": 0}}
+
+
+def _our_weights(path: Path) -> dict[str, Tensor]:
+    saved = checkpoint.load(checkpoint.find(path))
+    ema_is_better = saved.get("about", {}).get("weights") == "ema" and "ema" in saved
+    weights = checkpoint.weights_in(saved["ema"] if ema_is_better else saved)
+    for prefix in ("backbone.net.", "tower.net."):
+        if inside := [name for name in weights if name.startswith(prefix)]:
+            weights = {name.removeprefix(prefix): weights[name] for name in inside}
+    for name in ("head.weight", "head.bias"):  # CLIP's projection, which the encoder keeps
+        weights.pop(name, None)
+    return weights
+
+
+def _fit_positions(weights: dict[str, Tensor], net: Any, antialias: bool) -> None:
+    """Resize a ViT's position table in `weights` to the grid of `net`."""
+    from timm.layers import resample_abs_pos_embed
+
+    table = weights.get("pos_embed")  # [1, prefix + positions, width]
+    if table is not None and table.ndim == 3 and table.shape != net.pos_embed.shape:
+        grid = net.patch_embed.grid_size
+        prefix = net.pos_embed.shape[1] - math.prod(grid)
+        weights["pos_embed"] = resample_abs_pos_embed(
+            table, grid, num_prefix_tokens=prefix, antialias=antialias
+        )

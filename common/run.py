@@ -78,6 +78,7 @@ class Run:
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         self._progress["alerts"] = {}  # from `compare`, by the score's name
+        self._progress["baselines"] = {}
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
         self._state = with_stored_names(state) | own
         self._records: Records | None = None
@@ -190,12 +191,17 @@ class Run:
     ) -> None:
         """Set a score beside its baseline, whose `source` is, say, "the untrained model". If the
         last one of that `name` is no better, the run ends with a warning, in its report too."""
+        self.draw_baseline(name, baseline, source)
         self._progress["alerts"].pop(name, None)
         if not (value < baseline if lower_is_better else value > baseline):
             self._progress["alerts"][name] = (
                 f"this run learned nothing: val/{name} ended at {value:.4g}, no better than the "
                 f"{baseline:.4g} of {source}. Check the learning rate, the length and the data."
             )
+
+    def draw_baseline(self, name: str, baseline: float, source: str) -> None:
+        """Draw a line on the curve of val/NAME, as `compare` does, but never warn."""
+        self._progress["baselines"][f"val/{name}"] = (float(baseline), source)
 
     def show(self, title: str, pictures: Sequence[report.Picture]) -> None:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""

@@ -19,7 +19,7 @@ from common.data.bit_depth import to_8_bits
 from common.data.files import list_files
 from common.data.limits import FILE_BYTES, IMAGE_PIXELS, METADATA_BYTES, too_large
 from common.data.signatures import file_kind
-from common.errors import Unreadable
+from common.errors import Unreadable, UserError, refuse_if
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGE_SUFFIXES = frozenset(
@@ -72,25 +72,54 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
-def read_image(path: str | Path) -> Image.Image:
+def read_image(path: str | Path | Image.Image | np.ndarray | Tensor) -> Image.Image:
     """Turn the image upright, scale deeper values to 8 bits, and put transparency on white.
 
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
+    In place of a path it takes a Pillow image, a uint8 array [H, W, 3] or a tensor [3, H, W].
     """
+    if isinstance(path, Image.Image | np.ndarray | Tensor):
+        return _from_memory(path)
     with _opened(path) as image:
         notes = _png_notes(path) if image.format == "PNG" else {}
-        turn = _TURNS.get(_orientation(image, notes, path))
-        image = to_8_bits(image, path, notes.get("sbit"))
-        if turn is not None:
-            image = image.transpose(turn)
-        if image.has_transparency_data:
-            background = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(background, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        orientation = _orientation(image, notes, path)
+        return _upright_rgb(to_8_bits(image, path, notes.get("sbit")), orientation)
 
 
-def read_size(path: str | Path) -> tuple[int, int]:
-    """The (width, height) that `read_image` would give, without decoding the pixels."""
+def _from_memory(image: Image.Image | np.ndarray | Tensor) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        pixels = torch.as_tensor(image.copy() if isinstance(image, np.ndarray) else image).cpu()
+        if isinstance(image, Tensor) and pixels.ndim == 3:
+            pixels = pixels.permute(1, 2, 0)
+        if (
+            pixels.dtype != torch.uint8
+            or pixels.shape[2:] not in [(), (3,), (4,)]
+            or pixels.ndim < 2
+        ):
+            raise UserError(
+                "an image must be uint8, as an array [H, W, 3] or a tensor [3, H, W], "
+                f"not {image.dtype} {list(image.shape)}"
+            )
+        image = Image.fromarray(pixels.numpy())
+    is_deep = image.mode.startswith(("I", "F"))  # its file may state the range, and it does not
+    refuse_if(is_deep, f"an image of mode {image.mode} has no known white: give its path instead")
+    image.load()  # which turns a TIFF upright
+    return _upright_rgb(image, image.getexif().get(_ORIENTATION, 1))
+
+
+def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_size(path: str | Path | Image.Image | np.ndarray | Tensor) -> tuple[int, int]:
+    """The (width, height) that `read_image` would give, without decoding a file's pixels."""
+    if isinstance(path, Image.Image | np.ndarray | Tensor):
+        return _from_memory(path).size
     with _opened(path) as image:
         notes = _png_notes(path) if image.format == "PNG" else {}
         return (image.height, image.width) if _orientation(image, notes, path) > 4 else image.size

@@ -1,0 +1,77 @@
+"""A trained model in a user's own program: what each script's `load` builds on."""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from common import checkpoint, distributed, log
+from common.errors import refuse_if
+from common.loader import Batch, Dataset, as_batch
+from common.precision import evaluating
+
+
+@contextmanager
+def loading(
+    parse_args: Callable[[list[str]], Namespace],
+    path: str | Path,
+    device: str | torch.device | None,
+) -> Iterator[Namespace]:
+    """Gives the flags that `--mode predict` would have with `path`. In the block, models are
+    restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    with _as_a_guest(device), torch.random.fork_rng(devices=[]):
+        # The mode asks for --input and --output, which `predict` never looks at.
+        args = parse_args(["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."])
+        checkpoint._report_damage()
+        yield args
+
+
+class Predictor:
+    """`model` is the network. A method adds `predict(inputs, **options)`: one result each."""
+
+    def __init__(self, model: nn.Module, args: Namespace) -> None:
+        self.model = model.eval()
+        self.args = args
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Evaluation at the precision of `--mode predict`, on whichever device has the model."""
+        with _as_a_guest(next(self.model.parameters()).device), evaluating(self.model, self.args):
+            yield
+
+    def batches(
+        self, dataset: Dataset, size: int, buckets: Iterable[np.ndarray] | None = None
+    ) -> Iterator[Batch]:
+        """Loaded in this process, for use inside `running`. An unreadable file is an error."""
+        for bucket in [np.arange(len(dataset))] if buckets is None else buckets:
+            for start in range(0, len(bucket), size):
+                indices = bucket[start : start + size].tolist()
+                samples = [dataset.load(index, np.random.default_rng(index)) for index in indices]
+                yield as_batch(samples) | {"index": torch.tensor(indices)}
+
+    @staticmethod
+    def listed(inputs: Iterable[Any]) -> list[Any]:
+        """A lone path or prompt would be read letter by letter, and a lone image row by row."""
+        is_lone = isinstance(inputs, str | os.PathLike | Image.Image)
+        is_lone |= isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim < 4
+        refuse_if(is_lone, "predict takes a list, as in predict([one_input])")
+        return list(inputs)
+
+
+@contextmanager
+def _as_a_guest(device: torch.device) -> Iterator[None]:
+    """Compute on `device`, and leave standard output to the program that called."""
+    before = distributed._device, log._keep_stdout_clean
+    distributed._device, log._keep_stdout_clean = device, True
+    try:
+        yield
+    finally:
+        distributed._device, log._keep_stdout_clean = before
