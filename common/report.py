@@ -11,12 +11,11 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from common import log
+from common import _curves, log
 from common.data.files import write_text
 from common.data.images import to_image
 
 _GAP = 6  # pixels between two panels
-_POINTS = 500  # the most that a curve keeps
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
 section { display: flex; flex-wrap: wrap; gap: 16px }
@@ -24,8 +23,10 @@ figure { margin: 0; display: table }
 figcaption { display: table-caption; caption-side: bottom; white-space: pre-line;
              overflow-wrap: anywhere; font-size: 12px }
 img { max-width: 90vw; image-rendering: pixelated }
-svg text { font-size: 11px; fill: #555 }
-td { padding: 1px 16px 1px 0 }
+text { font-size: 11px; fill: #555; text-anchor: middle } text.y { text-anchor: end }
+polyline { fill: none; stroke: #1f6feb; stroke-width: 1.5 } circle { fill: #1f6feb }
+.grid { stroke: #ddd } .baseline { stroke: #c2410c; stroke-dasharray: 5 3 }
+td, th { padding: 1px 16px 1px 0; text-align: left }
 .alert { padding: 12px; background: #fde8e8; border-left: 4px solid #c00 }
 """
 _readings: dict[str, str] = {}  # sections from `show_reading`, by title
@@ -95,34 +96,30 @@ def _drop_sections_after(folder: Path, step: int) -> None:
             path.unlink()
 
 
-class _Series:
-    """A curve of evenly spaced points. It is thinned as it grows, so drawing costs no more."""
-
-    def __init__(self) -> None:
-        self.points: list[tuple[int, float]] = []
-        self.count = 0
-        self.stride = 1
-
-    def add(self, step: int, value: float) -> None:
-        self.last = step, value
-        if self.count % self.stride == 0:
-            self.points.append(self.last)
-        self.count += 1
-        if len(self.points) > _POINTS:
-            del self.points[1::2]
-            self.stride *= 2
-
-
-def _write(folder: Path, title: str, series: Mapping[str, _Series], alerts: Iterable[str]) -> None:
+def _write(
+    folder: Path,
+    title: str,
+    series: Mapping[str, _curves.Series],
+    alerts: Iterable[str],
+    baselines: Mapping[str, tuple[float, str]],
+) -> None:
     body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
-    latest = curves = ""
+    table = "<tr><th><th>step 0<th>latest<th>at step"
+    curves = {"Validation": "", "Training": ""}
     for name, each in series.items():
         step, value = each.last
-        if name.startswith("val/"):
-            latest += f"<tr><td>{escape(name)}<td>{value:.5g}<td>step {step}"
-        if any(other != value for _, other in each.points):
-            curves += _curve(name, sorted({*each.points, each.last}))
-    body += f"<table>{latest}</table><h2>Curves</h2><section>{curves}</section>"
+        is_validation = name.startswith("val/")
+        if is_validation:
+            start = f"{each.points[0][1]:.5g}" if each.points[0][0] == 0 else ""
+            table += f"<tr><td>{escape(name)}<td>{start}<td>{value:.5g}<td>{step}"
+        if name in baselines or any(other != value for _, other in each.points):
+            kind = "Validation" if is_validation else "Training"
+            curves[kind] += _curves.draw(name, each, baselines.get(name))
+    if "<td>" in table:
+        body += f"<table>{table}</table>"
+    for kind, figures in curves.items():
+        if figures:
+            body += f"<h2>{kind} curves</h2><section>{figures}</section>"
     for path in sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True):
         body += path.read_text(encoding="utf-8")
     write_text(folder / "report.html", _page(title, body))
@@ -140,24 +137,3 @@ def _figure(picture: Picture) -> str:
     source = f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
     caption = escape(picture.caption)
     return f'<figure><img alt="" src="{source}"><figcaption>{caption}</figcaption></figure>'
-
-
-def _curve(name: str, points: list[tuple[int, float]]) -> str:
-    """A small SVG plot. A plotting library would take longer for these than a demo's epoch."""
-    first, last = points[0][0], points[-1][0]
-    low, high = min(value for _, value in points), max(value for _, value in points)
-    line = " ".join(
-        f"{60 + 230 * (step - first) / (last - first or 1):.1f},"
-        f"{140 - 115 * (value - low) / (high - low or 1):.1f}"
-        for step, value in points
-    )
-    return (
-        '<svg width="300" height="160">'
-        f'<text x="60" y="14" font-weight="bold">{escape(name)}</text>'
-        '<path d="M60 25V140H290" fill="none" stroke="#bbb"/>'
-        f'<polyline points="{line}" fill="none" stroke="#1f6feb" stroke-width="1.5"/>'
-        f'<text x="56" y="29" text-anchor="end">{high:.3g}</text>'
-        f'<text x="56" y="142" text-anchor="end">{low:.3g}</text>'
-        f'<text x="60" y="154">{first}</text>'
-        f'<text x="290" y="154" text-anchor="end">step {last}</text></svg>'
-    )

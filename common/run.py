@@ -78,7 +78,7 @@ class Run:
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         self._progress["alerts"] = {}  # from `compare`, by the score's name
-        self._progress["baselines"] = {}
+        self._progress["baselines"] = {}  # from `draw_baseline`, by the curve's name
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
         self._state = with_stored_names(state) | own
         self._records: Records | None = None
@@ -110,7 +110,7 @@ class Run:
                 self._save()
                 alerts = [] if self._is_cut_short else list(self._progress["alerts"].values())
                 if self._records:
-                    self._records.refresh_report(alerts)
+                    self._records.refresh_report(self._progress["baselines"], alerts)
                 log.info(f"report: {self.folder / 'report.html'}")
                 for alert in alerts:
                     log.warn(alert)
@@ -299,7 +299,7 @@ class Run:
             log.info(f"step {self.step}  {as_text(metrics)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})
-                self._records.refresh_report()
+                self._records.refresh_report(self._progress["baselines"])
             best = self._progress["best"]
             if score is not None and math.isfinite(score) and (best is None or score > best):
                 self._progress["best"] = float(score)

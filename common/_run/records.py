@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from common import checkpoint, log, report, resume
+from common._curves import Series
 from common._run.code_copy import CodeCopy
 from common._run.folder import holds_a_run, mark_as_run
 from common._run.lock import LOCK_FILE
@@ -54,7 +55,7 @@ class Records:
         self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
         rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
-        self.series: dict[str, report._Series] = defaultdict(report._Series)
+        self.series: dict[str, Series] = defaultdict(Series)
         for row in rows:
             self._plot(row)
         path = self.folder / "metrics.jsonl"
@@ -87,8 +88,8 @@ class Records:
             if name not in ("step", "epoch") and isinstance(value, int | float):
                 self.series[name].add(row["step"], value)
 
-    def refresh_report(self, alerts: Iterable[str] = ()) -> None:
-        report._write(self.folder, self.title, self.series, alerts)
+    def refresh_report(self, baselines: Mapping[str, Any], alerts: Iterable[str] = ()) -> None:
+        report._write(self.folder, self.title, self.series, alerts, baselines)
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the records."""

@@ -9,18 +9,19 @@ from collections import defaultdict
 from pathlib import Path
 
 from common import report
+from common._curves import Series
 from tests.benchmarks.timing import best_time
 
 NAMES = ["loss", "lr", "grad_norm", "a", "b", "c", "d", "e"]
 
 
 def redraw_seconds(rows):
-    series = defaultdict(report._Series)
+    series = defaultdict(Series)
     for step in range(rows):
         for name in NAMES:
             series[name].add(step, math.sin(step))
     with tempfile.TemporaryDirectory() as folder:
-        return best_time(lambda: report._write(Path(folder), "run", series, []))
+        return best_time(lambda: report._write(Path(folder), "run", series, [], {}))
 
 
 if __name__ == "__main__":
