@@ -62,10 +62,12 @@ def download(name: str, flag: str, with_weights: bool) -> Path:
 def read_spec(folder: Path, flag: str) -> dict[str, Any]:
     """The spec of the model in a folder that transformers wrote."""
     config = read_json(folder / "config.json")
+    is_known = isinstance(config, dict) and "model_type" in config
+    refuse_if(not is_known, f"{flag}: {folder / 'config.json'} names no model_type or architecture")
     spec = _normalisation(folder)
     is_plain = config.get("hidden_act") == "gelu" and not config.get("use_swiglu_ffn")
     is_plain &= config.get("layer_norm_eps", 1) <= 1e-6  # timm's; a smaller one hardly differs
-    if config.get("model_type") not in _VIT_TYPES or not is_plain:
+    if config["model_type"] not in _VIT_TYPES or not is_plain:
         return spec | {"name": TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
 
     width = config["hidden_size"]

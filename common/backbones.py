@@ -52,6 +52,10 @@ def load_backbone(
 
     spec = _our_spec(path, flag) if is_ours else _hub.read_spec(path, flag)
     spec["options"] = spec["options"] | options
+    if spec["name"] == _hub.VIT and not options.get("dynamic_img_pad"):
+        side, patch = options.get("img_size", 0), spec["options"].get("patch_size", 16)
+        problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
+        refuse_if(side % patch, problem)
     net = build_backbone(spec, flag)
     if pretrained and spec["name"] == _hub.TRANSFORMERS:
         if is_ours:
@@ -71,11 +75,6 @@ def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
     options = spec["options"] | options
     if spec["name"] == _hub.TRANSFORMERS:
         return _hub.TransformersModel(spec["config"], flag)
-    side, patch = options.get("img_size", 0), options.get("patch_size", 1)
-    refuse_if(
-        side % patch and not options.get("dynamic_img_pad"),
-        f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}",
-    )
     return create_timm_model(spec["name"], False, flag, **options)
 
 

@@ -5,11 +5,12 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+import torch
+from PIL import Image, ImageOps, PngImagePlugin
 
 from common import log
 from common.data.images import list_images, read_image, read_size
-from common.errors import Unreadable
+from common.errors import Unreadable, UserError
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
@@ -243,3 +244,27 @@ def test_a_refusal_says_what_the_file_is(tmp_path):
     (tmp_path / "a.jpg").write_text("<!DOCTYPE html><title>Not found</title>")
     with pytest.raises(Unreadable, match=r"a\.jpg.*a web page"):
         read_image(tmp_path / "a.jpg")
+
+
+def test_an_image_in_memory_reads_as_its_file_does(real_data):
+    for path in list_images(real_data / "image_formats", "--input"):
+        with Image.open(path) as image:
+            if image.mode == "I;16":
+                with pytest.raises(UserError, match="give its path"):
+                    read_image(image)
+                continue
+            expected = read_image(path)
+            assert read_image(image).tobytes() == expected.tobytes(), path
+            assert read_size(image) == expected.size
+            assert read_image(ImageOps.exif_transpose(image)).size == expected.size
+
+
+def test_arrays_and_tensors_are_bytes_in_their_usual_order():
+    pixels = np.random.default_rng(0).integers(256, size=(3, 5, 3), dtype=np.uint8)
+    for image in (pixels, pixels[::-1][::-1], torch.from_numpy(pixels).permute(2, 0, 1)):
+        assert np.array_equal(read_image(image), pixels)
+    assert np.array_equal(read_image(pixels[:, :, 0]), pixels[:, :, [0, 0, 0]])
+    wrong = [pixels / 255, pixels.transpose(2, 0, 1), pixels[None], pixels.ravel()]
+    for image in [*wrong, torch.zeros(5, 5, 3, dtype=torch.uint8)]:
+        with pytest.raises(UserError, match="must be uint8"):
+            read_image(image)
