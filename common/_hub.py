@@ -132,7 +132,14 @@ def _image_config(folder: Path, flag: str) -> dict[str, Any]:
     is_backbone = hasattr(config, "num_channels") and not config.is_encoder_decoder
     refuse_if(not is_backbone, f"{flag}: {folder} holds a {config.model_type}, no image backbone")
     settings = json.loads(config.to_json_string(use_diff=False))
-    unwanted = ("id2label", "label2id", "_name_or_path", "dtype", "torch_dtype")
+    unwanted = (
+        "id2label",
+        "label2id",
+        "_name_or_path",
+        "dtype",
+        "torch_dtype",
+        "transformers_version",
+    )
     return {name: value for name, value in settings.items() if name not in unwanted}
 
 

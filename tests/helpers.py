@@ -200,6 +200,10 @@ def newest(out_dir):
 def assert_same_run(first, second):
     """The same records and the same final tensors, bit for bit."""
     assert read_rows(first) == read_rows(second)
+    assert_same_state(first, second)
+
+
+def assert_same_state(first, second):
     states = newest(first), newest(second)
     assert states[0]["step"] == states[1]["step"]
     tensors = [dict(_tensors(state)) for state in states]

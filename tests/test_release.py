@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common import checkpoint
-from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
+from tests.helpers import ROOT, assert_same_state, column, newest, read_rows, run
 from tests.public_names import FILE
 from tests.stages import FLAGS, STEPS, make_stage
 
@@ -58,7 +58,11 @@ def stage(request, release, tmp_path_factory):
 
 def assert_same_training(stage, then, now):
     if stage.name != "xkd" or platform.machine() == "x86_64":
-        return assert_same_run(then, now)
+        rows = read_rows(now)
+        if read_rows(then)[0]["step"] > 0:  # in the release, only patch contrast scored step 0
+            rows = [row for row in rows if row["step"] > 0]
+        assert rows == read_rows(then)
+        return assert_same_state(then, now)
     # XKD adds its six terms in the order that the release's `sum` has on x86. Elsewhere the last
     # bit of the logged total may differ, though no gradient can.
     assert column(now, "loss") == pytest.approx(column(then, "loss"), rel=1e-6)

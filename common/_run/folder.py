@@ -1,5 +1,6 @@
 """Whose a folder is, and what a run in it started from."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -77,6 +78,8 @@ def contents_of(args: Namespace, names: Iterable[str]) -> dict[str, str | None]:
 def has_moved(name: str, old: Any, args: Namespace, fingerprints: dict[str, str | None]) -> bool:
     """Whether a flag's new value is another path to the same thing, as far as we can tell here."""
     new = getattr(args, name)
+    if isinstance(new, str) and os.path.abspath(new) == old:
+        return True  # a backbone's folder is gone, so its relative path now reads as a hub name
     if name not in args._flags.paths or not old or len(_as_paths(old)) != len(_as_paths(new)):
         return False
     for was, now in zip(_as_paths(old), _as_paths(new), strict=True):
