@@ -1,4 +1,4 @@
-"""A voxel-wise encoder: from an image to a brain's response, by a read-out of frozen CLIP features.
+"""A voxel-wise encoder: from an image to a brain's response, by a read-out of frozen features.
 
     bash launch.sh train_neural.py                          # the demo: simulated voxels, on a CPU
     bash launch.sh train_neural.py --images stimuli/ --responses betas.npy
@@ -31,6 +31,7 @@ from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.stimuli import Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
+from common.predictor import loading
 from common.run import Run, print_metrics
 
 # ---------------------------------------------------------------------------------------- flags
@@ -62,12 +63,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     data.add_data_flags(parser)
 
     add = parser.group("features")
-    add("--backbone", CLIP, "a timm name, or a file or folder of CLIP weights", type=name_or_path)
+    help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
+    add("--backbone", CLIP, help, type=name_or_path)
     add("--pretrained", True, "0 keeps random weights, as a control", type=flags.boolean)
     add("--quick_gelu", None, "0 for local CLIP weights trained with GELU", type=flags.boolean)
-    add("--image_size", 224, "images are squashed to this square", type=flags.positive_int)
     add("--layers", None, "inner maps to add: layer2,layer3, or ViT blocks from 0: 3,7", nargs="+")
     add("--grid", 3, "pool each inner map to this many cells a side", type=flags.positive_int)
+    add = parser.group("features", kind="free")  # the backbone may choose it, so `restore` checks
+    add("--image_size", 224, "images are squashed to this square", type=flags.positive_int)
     add = parser.group("machine", kind="machine")
     add("--cache_dir", None, "where features are cached; by default in ~/.cache", type=flags.path)
 
@@ -97,7 +100,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     args = published.resolve(parser, argv)
     if is_local(args.backbone) and "pretrained" not in args.given:
-        args.pretrained = True  # a file of weights overrides a preset's random ones
+        args.pretrained = True  # a path or a hub's name overrides a preset's random ones
     checks.check_flags(args)
     return args
 
@@ -244,6 +247,12 @@ class Encoder(nn.Module):
         return outputs.mul_(spread).add_(self.centre[columns])
 
 
+def encode(tower: Tower, batch: Batch, args: Namespace) -> Tensor:
+    """A batch of `Images` -> features [B, D], without augmentation."""
+    with evaluating(tower, args):
+        return tower(tower.normalise(batch["image"]))
+
+
 def feature_loader(
     model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace
 ) -> FeatureLoader:
@@ -251,8 +260,7 @@ def feature_loader(
     tower = model.tower
 
     def compute(batch: Batch) -> Tensor:
-        with evaluating(tower, args):
-            return tower(tower.normalise(batch["image"]))
+        return encode(tower, batch, args)
 
     loader = EvalLoader(Images(stimuli, args), args)
     return FeatureLoader(folder_for("stimuli", tower, args), keys, tower.width, loader, compute)
@@ -276,11 +284,7 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
         checks.check_moved_backbone(args, saved["args"], tower, path)
     else:  # a published .chkpt holds only a read-out, so its tower comes from the flags
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
-        tower = Tower(args)
-        if "tower" in saved and saved["tower"] != tower.fingerprint():
-            raise UserError(
-                f"{path} was fitted on other features than --backbone {args.backbone} gives"
-            )
+        tower = checks.tower_for_read_out(Tower, args, saved.get("tower"), path)
         model = Encoder(tower, dict.fromkeys(subjects, len(bias)))
         checkpoint.load_weights(model.linear, {"weight": weight, "bias": bias}, path)
         model.usable = weight.isfinite().all(1) & bias.isfinite()
@@ -383,6 +387,12 @@ def validate(
     run.log_eval(metrics, score=metrics["r"])
 
 
+def validate_start(run: Run, model: Encoder, study: data.Study, features: Tensor) -> None:
+    """The curves' first points. They have no score, so best.pt is never the untrained model."""
+    metrics, _ = evaluate(model, study.subjects, features)
+    run.log_eval(metrics)
+
+
 def eval_checkpoint(args: Namespace) -> None:
     study = data.read_validation_data(args)
     model, fitted = restore(args)
@@ -441,6 +451,8 @@ def train(args: Namespace) -> None:
     log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
 
     with Run(args, study.describe(), model=model, optimizer=optimizer, about=about) as run:
+        if run.step == 0:
+            validate_start(run, model, study, features)
         for batch in run.batches(loader):
             inputs = augmented(batch, tower, args) if augments else batch["features"]
             with run.forward(net):  # mixed precision
@@ -469,6 +481,8 @@ def train_ridge(
         if run.step:
             log.info("this run is already complete")
         else:
+            ridge.start_from_means(model, study.subjects)
+            validate_start(run, model, study, features)
             for subject in study.subjects:
                 penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
                 about["subjects"][subject.name]["alpha"] = penalties
@@ -485,6 +499,19 @@ def show_next_steps(study: data.Study, args: Namespace) -> None:
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(
+    path: str | Path, device: str | torch.device | None = None
+) -> prediction.ResponsePredictor:
+    """A run folder, a checkpoint or a .chkpt, for use in a program. A .chkpt needs its backbone.
+
+    responses = load("runs/v4").predict(["a.jpg", "b.jpg"])  # [images, voxels]
+    """
+    with loading(parse_args, path, device) as args:
+        torch.default_generator.manual_seed(args.seed)  # for a .chkpt of a random backbone
+        model, _ = restore(args)
+    return prediction.ResponsePredictor(model, Images, encode, args)
 
 
 def predict(args: Namespace) -> None:

@@ -1,6 +1,7 @@
 """Checks that the flags agree with each other, and that a checkpoint fits the flags and data."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import log
+from common import flags, log
 from common.cli import note_idle
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.data import Study, Subject
@@ -36,6 +37,8 @@ def check_flags(args: Namespace) -> None:
 
 def check_tower_flags(args: Namespace, stored: dict[str, Any], path: Path) -> None:
     """Refuse flags for other features than the checkpoint's. A local --backbone may have moved."""
+    if "image_size" not in args.given:
+        args.image_size = stored["image_size"]  # the backbone may have chosen it
     names = ["pretrained", "quick_gelu", "image_size", "layers", "grid"]
     if not (is_local(args.backbone) and is_local(stored["backbone"])):
         names.insert(0, "backbone")
@@ -46,9 +49,29 @@ def check_tower_flags(args: Namespace, stored: dict[str, Any], path: Path) -> No
 
 def check_moved_backbone(args: Namespace, stored: dict[str, Any], tower: Tower, path: Path) -> None:
     """The checkpoint's own `tower` is used, so a new --backbone must not hold other weights."""
-    is_new = args.backbone != stored["backbone"] and Path(args.backbone).exists()
-    if is_new and Tower(args).fingerprint() != tower.fingerprint():
+    # A relative path to a folder that is gone reads like a name on Hugging Face.
+    is_new = stored["backbone"] not in (args.backbone, flags.path(args.backbone))
+    is_gone = Path(args.backbone).is_absolute() and not Path(args.backbone).exists()
+    if is_new and not is_gone and Tower(args).fingerprint() != tower.fingerprint():
         raise UserError(f"{path} was fitted with other weights than --backbone {args.backbone} has")
+
+
+def tower_for_read_out(
+    build: Callable[[Namespace], Tower], args: Namespace, fingerprint: str | None, path: Path
+) -> Tower:
+    """The tower that the flags give the .chkpt at `path`. An export holds its `fingerprint`."""
+    try:
+        tower = build(args)
+    except UserError as error:
+        raise UserError(
+            f"{path} holds only a read-out, and needs the backbone {args.backbone}. Make that "
+            f"available, or use the run's checkpoint, which includes it. {error}"
+        ) from error
+    if fingerprint and fingerprint != tower.fingerprint():
+        raise UserError(
+            f"{path} was fitted on other features than --backbone {args.backbone} gives"
+        )
+    return tower
 
 
 def checked_read_out(model: Any, subject: str) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Predictions, Algonauts submissions and exports.
+"""Predictions as files or in a program, Algonauts submissions and exports.
 
 `restore`, `extract` and `feature_loader` are the script's. A prediction keeps each image's features
 as it goes, since they are what takes time, and then applies the read-outs a piece at a time.
@@ -7,33 +7,89 @@ Without `feature_loader`, it holds all the features that `extract` gives.
 
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common import checkpoint, distributed, flags, log
 from common.data.arrays import write_rows
 from common.data.files import output_file
 from common.data.fingerprints import digest, of_weights
-from common.data.images import list_images
+from common.data.images import list_images, read_image
 from common.data.outputs import claim
 from common.data.tables import write_csv
-from common.errors import UserError, some
+from common.errors import RunError, UserError, refuse_if, some
 from common.job import Job
 from common.loader import as_batch, examples
 from common.methods.neural.checks import checked_read_out
-from common.methods.neural.layouts import HEMISPHERES, algonauts_images, algonauts_subjects
+from common.methods.neural.layouts import (
+    HEMISPHERES,
+    algonauts_images,
+    algonauts_subjects,
+    subject_name,
+)
 from common.methods.neural.model import CLIP
 from common.methods.neural.ownership import is_prediction, is_read_out, is_row_table
 from common.methods.neural.stimuli import Stimuli
+from common.predictor import Predictor
 from common.resume import stored_args
 
 _PIECE = 256  # images whose responses are in memory at once
+
+
+class ResponsePredictor(Predictor):
+    """What the script's `load` gives. `dataset` is its `Images`, and `encode` its function."""
+
+    model: Any
+
+    def __init__(self, model: Any, dataset: Callable, encode: Callable, args: Namespace) -> None:
+        super().__init__(model, args)
+        self.subjects: list[str] = list(model.columns)
+        self._dataset = dataset
+        self._encode = encode
+
+    def predict(self, images: Iterable[Any], subject: str | int | None = None) -> np.ndarray:
+        """Responses float32 [images, voxels] in the units of the training data, with NaN for
+        unusable voxels. An image is a path, a Pillow image, or a uint8 array or tensor.
+        `subject` is one of `subjects`, or its number. A model of several subjects needs it."""
+        name = self._choose(subject)
+        dataset = self._dataset(_Inputs(self.listed(images)), self.args)
+        features = torch.empty(len(dataset), self.model.tower.width)  # [images, D]
+        with self.running():
+            for batch in self.batches(dataset, self.args.batch_size):
+                encoded = self._encode(self.model.tower, batch, self.args)
+                features[batch["index"]] = encoded.float().cpu()
+            if not features.isfinite().all():
+                raise RunError("the backbone's features are not finite")
+            return self.model.respond(name, features).cpu().numpy()
+
+    def _choose(self, subject: str | int | None) -> str:
+        choices = ", ".join(self.subjects)
+        if subject is None:
+            refuse_if(len(self.subjects) > 1, f"predict needs a subject, one of {choices}")
+            return self.subjects[0]
+        name = subject_name(int(subject)) if isinstance(subject, int | np.integer) else subject
+        refuse_if(name not in self.subjects, f"subject {subject!r} is not one of {choices}")
+        return name
+
+
+class _Inputs:
+    """A program's list of images, read as `Stimuli` are."""
+
+    def __init__(self, images: list[Any]) -> None:
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def read(self, index: int) -> Image.Image:
+        return read_image(self.images[index])
 
 
 class _Prediction:

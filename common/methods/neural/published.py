@@ -2,7 +2,6 @@
 
 import math
 import re
-import zipfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -77,6 +76,11 @@ _FILE_NAMES = [
     "pytorch_model.bin",
     "open_clip_pytorch_model.bin",
 ]
+_MARKS = [  # the tensors that tell CLIP in OpenAI's, transformers' and timm's layout
+    {"visual.conv1.weight"},
+    {"vision_model.embeddings.class_embedding", "visual_projection.weight"},
+    {"cls_token", "norm_pre.weight", "head.weight"},
+]
 _HEADS = {1280: 16, 1408: 16, 1664: 16}  # by width; the other models have a head for 64 channels
 _FROM_OPENAI = {
     "conv1": "patch_embed.proj",
@@ -104,6 +108,16 @@ _FROM_TRANSFORMERS = {
 }
 
 
+def is_for_clip_reader(path: Path) -> bool:
+    """True for a folder with CLIP and its projection, and for any file that we did not write."""
+    if not path.is_dir():
+        is_described = path.with_suffix(".vit.json").is_file()  # an export without a header
+        return not is_described and "about" not in checkpoint.load(path, verify=False)
+    files = _weight_files(path)
+    names = checkpoint.weights_in(checkpoint.load(files[0], verify=False)) if files else {}
+    return any(names.keys() >= marks for marks in _MARKS)
+
+
 def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The options for timm's CLIP ViT and its weights, from a file in OpenAI's, transformers' or
     timm's layout, or from a downloaded model's folder.
@@ -112,17 +126,10 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
     says, else OpenAI's QuickGELU.
     """
     if path.is_dir():
-        found = [path / name for name in _FILE_NAMES if (path / name).is_file()]
+        found = _weight_files(path)
         if not found:
             raise UserError(f"--backbone: {path} holds none of {', '.join(_FILE_NAMES)}")
         path = found[0]
-    if _is_torchscript(path):
-        raise UserError(
-            f"--backbone: {path} is a TorchScript archive, as OpenAI's CLIP downloads are. It "
-            "holds code, so it is not loaded. Give timm's name for the model or, if you trust the "
-            f"file, save its weights: torch.save(torch.jit.load({str(path)!r}, 'cpu')"
-            ".state_dict(), 'clip.pt')"
-        )
     state = checkpoint.weights_in(checkpoint.load(path))
     try:
         weights = _timm_layout(state)
@@ -142,16 +149,14 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
         }
     except KeyError as error:
         raise UserError(
-            f"--backbone: {path} does not hold a CLIP ViT with its projection (no {error})"
+            f"--backbone: {path} does not hold a CLIP ViT with its projection (no {error}), nor "
+            "the backbone of one of our runs. For another model, give its folder or its name."
         ) from error
     return options, weights
 
 
-def _is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(checkpoint.find(path)) as archive:  # `find` refuses a damaged one
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+def _weight_files(folder: Path) -> list[Path]:
+    return [folder / name for name in _FILE_NAMES if (folder / name).is_file()]
 
 
 def _read_config(folder: Path) -> tuple[int | None, bool]:

@@ -54,9 +54,12 @@ def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None
 
 
 def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> None:
-    """Give `run` two baselines for the subjects' `scores`, which come from `images` in all."""
+    """Give `run` the baselines for the subjects' `scores`, which come from `images` in all."""
     r = _finite(np.concatenate([own["r"] for own in scores.values()]))
     r2 = _finite(np.concatenate([own["r2"] for own in scores.values()]))
+    run.draw_baseline("r2", 0, "each voxel's mean response")
+    if all("score" in own for own in scores.values()):
+        run.draw_baseline("score", 0, "a constant prediction")
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 

@@ -4,7 +4,7 @@ Generalised cross-validation: Golub, Heath and Wahba, Technometrics 21:215, 1979
 """
 
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,16 @@ from common.errors import some
 from common.methods.neural.data import Subject
 
 _CHUNK = 2**23  # target values in the work space at a time
+
+
+def start_from_means(model: Any, subjects: Iterable[Subject]) -> None:
+    """Give the script's `model` the fit of an infinite penalty: each voxel's mean response."""
+    for subject in subjects:
+        voxels = model.columns[subject.name]
+        usable = model.usable[voxels]
+        means = torch.from_numpy(subject.train.responses).mean(0).to(model.linear.bias)
+        model.linear.weight[voxels][usable] = 0
+        model.linear.bias[voxels][usable] = means[usable]
 
 
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
