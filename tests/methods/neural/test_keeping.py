@@ -198,7 +198,8 @@ def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
     (new / "clip.safetensors").unlink()
     run("--resume", tmp_path / "run")
     assert_same_run(tmp_path / "whole", tmp_path / "run")
-    assert run(*evaluate).metrics["val/r"] == pytest.approx(max(column(tmp_path / "run", "val/r")))
+    best = max(column(tmp_path / "run", "val/r")[1:])
+    assert run(*evaluate).metrics["val/r"] == pytest.approx(best)
 
 
 def test_an_algonauts_subject_keeps_its_name_and_a_users_submission_stays(tmp_path):

@@ -51,6 +51,15 @@ def test_clip_matches_transformers(hub_clip):
     assert (with_gelu - embedding).abs().max() > 1e-3
 
 
+def test_clips_hub_name_is_its_folder_and_sets_the_size(hub_clip, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: hub_clip[1])
+    args = parse("--backbone", "someone/clip", "--layers", "none")  # the demo has 48 pixels
+    assert Tower(args).fingerprint() == clip_tower(hub_clip[1]).fingerprint()
+    assert args.image_size == 224
+    with pytest.raises(UserError, match="needs --image_size 224"):
+        clip_tower("someone/clip", "--image_size", 64)
+
+
 def test_clip_files_in_openais_and_timms_layout(hub_clip, tmp_path):
     tower, images = clip_tower(hub_clip[1]), torch.randn(1, 3, 224, 224)
     net = tower.net

@@ -9,8 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
+import train_neural as script
+from common.errors import UserError
 from tests import helpers
-from tests.helpers import assert_same_run, column, newest
+from tests.helpers import assert_same_run, column, newest, read_rows
 from tests.methods.neural import files
 
 run = functools.partial(helpers.run, "train_neural.py")
@@ -57,18 +59,25 @@ def adamw(study):
 
 
 def test_scores_are_saved_for_voxels_and_regions(ridge):
-    assert column(ridge, "val/r")[0] > 0.9 and column(ridge, "val/voxels") == [4]
+    assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4, 4]
     with np.load(ridge / "scores/subj01/voxels.npz") as scores:
         assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha"}
         assert all(np.isnan(values).tolist() == BAD for values in scores.values())
         r = scores["r"]
-    assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[0])
+    assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[-1])
     assert [row["r"] == "nan" for row in table(ridge / "scores/subj01/voxels.csv")] == BAD
     regions = table(ridge / "scores/subj01/regions.csv")
     assert [row["region"] for row in regions] == ["all", "<b>/../red", "'=V2", "empty"]
     assert float(regions[1]["r_mean"]) == pytest.approx(r[0], abs=1e-6)
     report = (ridge / "report.html").read_text()
     assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>" not in report
+
+
+def test_curves_start_at_step_0_and_have_baselines(ridge, adamw):
+    for folder in (ridge, adamw):
+        assert read_rows(folder)[0]["step"] == 0
+        assert {"val/r", "val/r2", "val/score"} <= set(newest(folder)["progress"]["baselines"])
+    assert column(ridge, "val/r")[0] == 0 and -0.5 < column(ridge, "val/r2")[0] <= 0
 
 
 def test_two_ranks_match_one(study, adamw, tmp_path):
@@ -90,8 +99,29 @@ def test_predictions_are_in_the_users_units(study, ridge, tmp_path):
     predicted, measured = np.load(tmp_path / "subj01.npy"), np.load(study[0] / "val_responses.npy")
     assert np.isnan(predicted).all(0).tolist() == BAD
     r2 = np.nanmean(1 - ((predicted - measured) ** 2).mean(0) / measured.var(0))
-    assert r2 > 0.5 and r2 == pytest.approx(column(ridge, "val/r2")[0], abs=1e-4)
+    assert r2 > 0.5 and r2 == pytest.approx(column(ridge, "val/r2")[-1], abs=1e-4)
     assert table(tmp_path / "subj01.images.csv")[1]["image"] == str(images / "img101.png")
+    np.testing.assert_array_equal(script.load(ridge).predict(sorted(images.iterdir())), predicted)
+
+
+def test_load_takes_images_in_memory_and_leaves_no_trace(
+    study, ridge, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    random_state = torch.get_rng_state()
+    encoder = script.load(ridge / "best.pt")
+    path, pixels = study[0] / "images/img0.png", files.pixels(0)
+    images = [path, Image.open(path), pixels, torch.tensor(pixels).permute(2, 0, 1)]
+    responses = encoder.predict(images, subject=1)
+    np.testing.assert_allclose(responses, encoder.predict([str(path)] * 4), rtol=1e-6)
+    assert responses.shape == (4, 6) and encoder.predict([]).shape == (0, 6)
+    assert torch.equal(random_state, torch.get_rng_state())
+    assert not capsys.readouterr().out and not list(tmp_path.iterdir())
+    with pytest.raises(UserError, match=r"gone\.png"):
+        encoder.predict([path, "gone.png"])
+    with pytest.raises(UserError, match="'subj02' is not one of subj01"):
+        encoder.predict([path], subject="subj02")
 
 
 @pytest.mark.slow
@@ -109,10 +139,13 @@ def test_an_export_scores_like_its_run(adamw, tmp_path):
     assert list(network) == ["linear.weight", "linear.bias"]
     assert network["linear.weight"].isnan().all(1).tolist() == BAD
     metrics = run("--mode", "eval", "--checkpoint", tmp_path / "00003.chkpt").metrics
-    best = np.argmax(column(adamw, "val/r"))
+    best = 1 + np.argmax(column(adamw, "val/r")[1:])
     for name in ("val/r", "val/r2"):
         assert metrics[name] == pytest.approx(column(adamw, name)[best], abs=1e-5)
     assert metrics["val/r2"] > 0
+    images = [files.pixels(0)]
+    exported = script.load(tmp_path / "00003.chkpt").predict(images)
+    np.testing.assert_allclose(exported, script.load(adamw).predict(images), rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -211,10 +244,10 @@ def test_a_sharded_optimizer_resumes_and_matches(study, adamw, tmp_path):
 
 @pytest.mark.slow
 def test_a_signal_stops_the_extraction(study, tmp_path):
-    script = (helpers.ROOT / "train_neural.py").read_text()
+    source = (helpers.ROOT / "train_neural.py").read_text()
     line = "    loader = EvalLoader(Images(stimuli, args), args)\n"
     signalled = f"    import signal; signal.raise_signal(signal.SIGTERM)\n{line}"
-    (tmp_path / "copy.py").write_text(script.replace(line, signalled))
+    (tmp_path / "copy.py").write_text(source.replace(line, signalled))
     flags = [*study[1], *RIDGE, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path / "run"]
     helpers.run(tmp_path / "copy.py", *flags, code=75)
     assert not (tmp_path / "c").exists()
@@ -253,8 +286,12 @@ def test_algonauts_from_folder_to_submission(tmp_path, solver):
         assert (left.shape, right.shape, left.dtype) == ((7, 2), (7, voxels - 2), np.float32)
         measured = files.responses(range(7))[:, :voxels]
         assert np.corrcoef(np.hstack([left, right]).ravel(), measured.ravel())[0, 1] > 0.7
+        loaded = script.load(folder).predict(map(files.pixels, range(7)), subject=name)
+        np.testing.assert_allclose(loaded, np.hstack([left, right]), atol=1e-5)
+    with pytest.raises(UserError, match="needs a subject, one of subj01, subj02"):
+        script.load(folder).predict([])
     second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 2).metrics
-    best = np.argmax(column(folder, "val/r"))
+    best = 1 + np.argmax(column(folder, "val/r")[1:])
     assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[best])
 
 
@@ -262,8 +299,8 @@ def test_algonauts_from_folder_to_submission(tmp_path, solver):
 def test_hdf5_with_workers(tmp_path):
     flags = [*files.write_hdf5(tmp_path), *RIDGE, "--subject_id", "1,2", "--workers", 2]
     run(*flags, "--out_dir", tmp_path / "run")
-    assert column(tmp_path / "run", "val/r")[0] > 0.8
-    assert column(tmp_path / "run", "val/voxels") == [8]
+    assert column(tmp_path / "run", "val/r")[-1] > 0.8
+    assert column(tmp_path / "run", "val/voxels") == [8, 8]
 
 
 @pytest.mark.slow
@@ -303,4 +340,4 @@ def test_macaque_v4(real_data, tmp_path):
         flags += [f"--{prefix}images", folder / "images"]
         flags += [f"--{prefix}responses", folder / "responses.npy"]
     run(*flags, "--layers", "layer2,layer3", "--grid", 3, "--workers", 0, "--out_dir", tmp_path)
-    assert column(tmp_path, "val/r")[0] >= 0.57
+    assert column(tmp_path, "val/r")[-1] >= 0.57
