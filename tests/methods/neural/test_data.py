@@ -315,7 +315,10 @@ def test_no_flag_of_the_stock_script_counts_as_added():
 @pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])
 def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enough):
     passed = []
-    run = SimpleNamespace(compare=lambda name, value, baseline, _: passed.append(value > baseline))
+    run = SimpleNamespace(
+        draw_baseline=lambda *_: None,
+        compare=lambda name, value, baseline, _: passed.append(value > baseline),
+    )
     scores = {"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)}
     compare_with_chance(run, {"subj01": scores}, images=50)
     assert all(passed) == is_enough
