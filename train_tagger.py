@@ -37,12 +37,12 @@ from common.methods.tagger.buckets import (
     fit,
     read_buckets,
 )
-from common.methods.tagger.checks import check_flags
+from common.methods.tagger.checks import check_flags, settle_backbone, warn_of_random_weights
 from common.methods.tagger.claims import claim_export, claim_per_tag, claim_predictions
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
 from common.methods.tagger.labels import Labels
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
-from common.methods.tagger.model import Backbone
+from common.methods.tagger.model import Backbone, model_name, sharing_tokens
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
 from common.methods.tagger.report import compare_with_chance, pictures, write_per_tag
 from common.methods.tagger.weights import (
@@ -96,9 +96,13 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
     add("--mean", None, "input mean; by default the backbone's, or 0.5", type=float, nargs="+")
     add("--std", None, "input std; the backbone's, or 0.5", type=flags.positive_float, nargs="+")
+    add = parser.group("images", modes=["train"])
+    advice = "geometry keeps colours; flips mirrors and turns, as for aerial photos"
+    add("--augment", "weak", f"weak is a RandAugment; {advice}", choices=list(augment.CHOICES))
 
     add = parser.group("model")
-    add("--model_name", "tresnet_l", "tresnet_m, _d, _l, _xl or _tiny, or any timm name")
+    sources = "a timm or Hugging Face name or folder, or one of our runs or exports"
+    add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
     add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
@@ -110,7 +114,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--ckpt", None, "load these weights strictly; published files work", type=flags.path)
 
     add = parser.group("training", modes=["train"])
-    add("--pretrained", False, "start from timm's weights; best for small sets", type=flags.boolean)
+    add("--pretrained", False, "load --model_name's weights; for small sets", type=flags.boolean)
     add("--model_path", None, "fine-tune this model; the tags may differ", type=flags.path)
     add("--start_epoch", 0, "epochs that --ckpt has done", type=flags.non_negative_int)
     add("--start_step", 0, "passes that --ckpt did in the next epoch", type=flags.non_negative_int)
@@ -145,6 +149,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.resolve(argv)
     if args.mode == "train" and (args.model_path or args.ckpt):
         parser.inherit(args, args.model_path or args.ckpt, ARCHITECTURE)
+    settle_backbone(parser, args)
     check_flags(args)
     return args
 
@@ -163,6 +168,7 @@ class Samples:
         self.paths = data if isinstance(data, PathList) else data.paths
         self.side = args.image_size
         self.training = training
+        self.augment = getattr(args, "augment", "weak")
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
         buckets = []
@@ -186,7 +192,7 @@ class Samples:
         else:
             image = image.resize((self.side, self.side), Image.Resampling.BILINEAR)
         if self.training:
-            image = augment.weak_randaugment(image, rng)
+            image = augment.CHOICES[self.augment](image, rng)
         if self.labels is None:
             return {"image": to_tensor(image)}
         tags = np.zeros(len(self.labels.tags), bool)
@@ -335,7 +341,9 @@ class Tagger(nn.Module):
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
         same_backbone = start is not None and start.model_name == args.model_name
         pretrained = args.pretrained and not same_backbone
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu)
+        stored = start.about if start and same_backbone else {}
+        spec = stored.get("backbone")  # with this, it needs neither the network nor its source
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | PlainHead
@@ -348,9 +356,7 @@ class Tagger(nn.Module):
             self.head = PlainHead(features, len(tags), args)
 
         # Unless the flags say otherwise, normalise as the backbone's weights expect.
-        expected = start.about if start and same_backbone else {}
-        if pretrained:
-            expected = self.backbone.net.pretrained_cfg
+        expected = self.backbone.net.pretrained_cfg if pretrained else stored
         mean = torch.tensor(args.mean or expected.get("mean", [0.5]))
         std = torch.tensor(args.std or expected.get("std", [0.5]))
         self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
@@ -401,7 +407,7 @@ def evaluate(
 ) -> tuple[dict[str, float], str, TagScores]:
     """Score each model in one pass. Return the metrics, the better model's name and its scores."""
     scorers = {name: MultiLabelScorer(len(model.tags)) for name, model in models.items()}
-    with evaluating(nn.ModuleDict(models), args):
+    with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
         for batch in loader:
             for name, model in models.items():
                 scorers[name].add(model(batch["image"]), batch["tags"])
@@ -476,7 +482,9 @@ def train(args: Namespace) -> None:
 
     # Model. A resumed run gets its weights later, from `Run`.
     model = Tagger(args, tags, start, vectors, samples.sizes + val.sizes)
-    if start and not args.resume_from:
+    if not start:
+        warn_of_random_weights(args)
+    elif not args.resume_from:
         if args.ckpt:
             checkpoint.load_weights(model, start.live, start.path)
         else:
@@ -505,6 +513,7 @@ def train(args: Namespace) -> None:
 
     about: dict[str, Any] = {  # saved for prediction; `validate` adds the thresholds
         "tags": tags,
+        "backbone": model.backbone.spec,
         "mean": model.mean.flatten().tolist(),
         "std": model.std.flatten().tolist(),
     }

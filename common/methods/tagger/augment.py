@@ -1,4 +1,6 @@
-"""ML-Danbooru's weak form of RandAugment (arXiv:1909.13719)."""
+"""The choices of --augment. The default is ML-Danbooru's weak RandAugment (arXiv:1909.13719)."""
+
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
@@ -6,8 +8,31 @@ from PIL import Image, ImageEnhance, ImageOps
 
 def weak_randaugment(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     """Two operations of RandAugment, with small ranges and none that changes a colour's hue."""
+    return _two_of(list(OPERATIONS), image, rng)
+
+
+def _geometry(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Its shears, shifts and rotations alone. Each pixel is a copy of one of the image's own."""
+    border = max(image.size) // 10 + 2  # the edge is repeated, so that no black moves in
+    pixels = np.pad(np.asarray(image), [(border, border), (border, border), (0, 0)], mode="edge")
+    names = ["Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"]
+    return ImageOps.crop(_two_of(names, Image.fromarray(pixels), rng), border)
+
+
+def _flips(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Any mirror image or turn that keeps the shape: one of 8 for a square, or else one of 4."""
+    flips = [Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM]
+    if image.width == image.height:
+        flips.append(Image.Transpose.TRANSPOSE)  # with one of the others, a quarter turn
+    for flip in flips:
+        if rng.random() < 0.5:
+            image = image.transpose(flip)
+    return image
+
+
+def _two_of(names: list[str], image: Image.Image, rng: np.random.Generator) -> Image.Image:
     for _ in range(2):
-        name = list(OPERATIONS)[rng.integers(len(OPERATIONS))]
+        name = names[rng.integers(len(names))]
         level = 0.3 if rng.random() < 0.5 else -0.3
         image = OPERATIONS[name](image, level)
     return image
@@ -35,4 +60,10 @@ OPERATIONS = {  # each takes an image and a level from -1 to 1
     "Posterize": lambda image, level: ImageOps.posterize(image, 8 - round(4 * abs(level))),
     "AutoContrast": lambda image, level: ImageOps.autocontrast(image),
     "Equalize": lambda image, level: ImageOps.equalize(image),
+}
+CHOICES: dict[str, Callable[[Image.Image, np.random.Generator], Image.Image]] = {
+    "weak": weak_randaugment,
+    "geometry": _geometry,
+    "flips": _flips,
+    "none": lambda image, rng: image,
 }

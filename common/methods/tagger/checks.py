@@ -1,10 +1,35 @@
-"""Refusing flags that contradict each other, and noting those that have no effect."""
+"""Settling the flags that depend on others, and refusing those that contradict each other."""
 
+import os
 from argparse import Namespace
+from pathlib import Path
 
-from common.cli import note_idle
+from common import log
+from common.backbones import load_backbone
+from common.cli import Parser, note_idle
 from common.errors import refuse_if
-from common.methods.tagger.model import is_tresnet
+from common.methods.tagger.model import is_timm_name, is_tresnet, patch_size
+
+
+def settle_backbone(parser: Parser, args: Namespace) -> None:
+    """What a --model_name that is a path or a Hugging Face name implies for other flags."""
+    name = args.model_name
+    if args.mode != "train" or "model_name" not in args.given or is_timm_name(name):
+        return
+    if os.path.isabs(name) and "pretrained" not in args.given:
+        args.pretrained = True
+    if args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt")):
+        parser.inherit(args, args.out_dir, ["image_size"])  # the source may be gone
+    elif not ("image_size" in args.given or args.resume or args.ckpt or args.model_path):
+        net, _ = load_backbone(name, False, "--model_name")
+        patch = patch_size(net)
+        args.image_size = patch * max(1, round(args.image_size / patch))
+
+
+def warn_of_random_weights(args: Namespace) -> None:
+    """For a run that starts from no checkpoint. A timm name often stands for a bare network."""
+    if not (args.pretrained or "pretrained" in args.given or is_timm_name(args.model_name)):
+        log.warn(f"{args.model_name} starts from random weights. For its own, give --pretrained.")
 
 
 def check_flags(args: Namespace) -> None:

@@ -1,12 +1,16 @@
-"""The tagger's backbones: timm's, and TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824)."""
+"""The tagger's backbones: TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824), and others."""
 
-from collections.abc import Sequence
+import os
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.backbones import create_timm_model
+from common import log
+from common.backbones import build_backbone, create_timm_model, load_backbone, name_or_path
 from common.errors import UserError
 
 _FLAG = "--model_name"
@@ -24,6 +28,26 @@ def is_tresnet(name: str) -> bool:
     return name in _TRESNETS
 
 
+def is_timm_name(name: str) -> bool:
+    """Whether --model_name is neither a path nor a Hugging Face name."""
+    return not os.path.isabs(name) and ("/" not in name or ":" in name)
+
+
+def model_name(text: str) -> str:
+    """The type of --model_name. A run folder may bear a TResNet's name."""
+    return text if is_tresnet(text) else name_or_path(text)
+
+
+def patch_size(net: Any) -> int:
+    """The side of a transformer's patches, or 1 for a model that has none."""
+    if hasattr(net, "patch_embed"):  # timm's
+        size = getattr(net.patch_embed, "patch_size", 1)
+    else:
+        config = getattr(getattr(net, "model", None), "config", None)  # transformers'
+        size = getattr(config, "patch_size", 1)
+    return size if isinstance(size, int) else size[0]
+
+
 class FReLU(nn.Module):
     """max(x, BN(depthwise convolution(x))). With `as_relu` it starts as a plain ReLU."""
 
@@ -39,16 +63,23 @@ class FReLU(nn.Module):
 
 
 class Backbone(nn.Module):
-    """Any timm model, or a published TResNet, as images [B, 3, H, W] -> tokens [B, N, width].
+    """The model that --model_name names, as images [B, 3, H, W] -> tokens [B, N, width].
 
-    `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets.
+    `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets. Any other
+    model has a `spec`, from which it is built again without its source, with random weights.
     """
 
     def __init__(
-        self, name: str, sizes: Sequence[tuple[int, int]], pretrained: bool, frelu: bool
+        self,
+        name: str,
+        sizes: Sequence[tuple[int, int]],
+        pretrained: bool,
+        frelu: bool,
+        spec: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.net: Any
+        self.spec: dict[str, Any] | None = None
         if is_tresnet(name):
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
             if bad:
@@ -63,10 +94,18 @@ class Backbone(nn.Module):
             elif name == "tresnet_tiny":
                 _use_silu(self.net)
         else:
-            options = {"img_size": sizes[0][0]}
+            options = {"num_classes": 0, "img_size": sizes[0][0]}
             if len(set(sizes)) > 1:
                 options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
-            self.net = create_timm_model(name, pretrained, _FLAG, num_classes=0, **options)
+            if spec:
+                self.spec = spec | {"options": spec["options"] | options}
+                self.net = build_backbone(self.spec, _FLAG)
+            else:
+                self.net, self.spec = load_backbone(name, pretrained, _FLAG, **options)
+            # The script reads the normalisation where timm keeps it.
+            stats = {"mean": self.spec["mean"], "std": self.spec["std"]}
+            self.net.pretrained_cfg = getattr(self.net, "pretrained_cfg", {}) | stats
+            _check_side(name, sizes[0][0], patch_size(self.net))
             self._probe(name, sizes)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -81,13 +120,12 @@ class Backbone(nn.Module):
         try:
             self.net.set_grad_checkpointing()
         except (AssertionError, AttributeError) as error:
-            raise UserError(
-                "--grad_checkpointing: timm does not offer it for this model"
-            ) from error
+            raise UserError("--grad_checkpointing: this --model_name does not offer it") from error
 
+    @torch.enable_grad()
     def _probe(self, name: str, sizes: Sequence[tuple[int, int]]) -> None:
-        """Try the sizes, learn the width, and freeze what only timm's classifier uses: DDP fails
-        on a parameter that gets no gradient."""
+        """Try the sizes, learn the width, and freeze what only a classifier or a pooler uses: DDP
+        fails on a parameter that gets no gradient."""
         self.eval()
         for width, height in {sizes[0], min(sizes), max(sizes)}:
             try:
@@ -103,6 +141,41 @@ class Backbone(nn.Module):
             parameter.requires_grad_(parameter.grad is not None)
             parameter.grad = None
         self.train()
+
+
+@contextmanager
+def sharing_tokens(models: Iterable[Any], args: Namespace) -> Iterator[None]:
+    """For evaluation. Backbones with equal weights, as a frozen one and its EMA, compute once."""
+    if not args.freeze_backbone or args.compile:  # a compiled model would be traced again
+        yield
+        return
+    first, *others = [model.backbone for model in models]
+    weights = first.state_dict().values()
+    twins = [each for each in others if all(map(torch.equal, weights, each.state_dict().values()))]
+    compute = first.forward
+    last: dict[str, Tensor] = {}
+
+    def forward(images: Tensor) -> Tensor:
+        if not (last and torch.equal(images, last["images"])):
+            last.update(images=images, tokens=compute(images))
+        return last["tokens"].clone()
+
+    sharing = [first, *twins] if twins else []
+    for backbone in sharing:
+        backbone.forward = forward
+    try:
+        yield
+    finally:
+        for backbone in sharing:
+            del backbone.forward  # its class's method shows again
+
+
+def _check_side(name: str, side: int, patch: int) -> None:
+    problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {_FLAG}"
+    if side % patch and not is_timm_name(name):
+        raise UserError(problem)
+    if side % patch:  # timm takes any size, and runs have been trained so
+        log.warn(f"{problem}, or the last patches are cut off or padded")
 
 
 def _use_frelu(net: Any, as_relu: bool) -> None:
