@@ -3,7 +3,7 @@
     bash launch.sh train_tagger.py                          # the demo: a minute on a CPU
     bash launch.sh train_tagger.py --imgs_train photos/     # a.txt holds the tags of a.jpg
     bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv \\
-        --model_name resnet50.a1_in1k --pretrained --image_size 224
+        --model_name facebook/dinov2-small --pretrained --freeze_backbone --image_size 224
     bash launch.sh train_tagger.py --mode predict --checkpoint RUN --input new_photos/
 
 The recipe is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:
@@ -26,6 +26,7 @@ from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
+from common.errors import RunError
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.methods.tagger import augment
@@ -38,21 +39,30 @@ from common.methods.tagger.buckets import (
     read_buckets,
 )
 from common.methods.tagger.checks import check_flags, settle_backbone, warn_of_random_weights
-from common.methods.tagger.claims import claim_export, claim_per_tag, claim_predictions
+from common.methods.tagger.claims import (
+    claim_export,
+    claim_per_tag,
+    claim_predictions,
+    claim_suspects,
+)
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
+from common.methods.tagger.exclusion import settle_exclusions
 from common.methods.tagger.labels import Labels
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
 from common.methods.tagger.model import Backbone, model_name, sharing_tokens
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
-from common.methods.tagger.report import compare_with_chance, pictures, write_per_tag
-from common.methods.tagger.weights import (
-    fixed_tags,
-    restore_model,
-    start_from,
-    word_vectors,
+from common.methods.tagger.report import (
+    compare_with_chance,
+    draw_chance,
+    pictures,
+    worst_tags,
+    write_per_tag,
+    write_suspects,
 )
+from common.methods.tagger.weights import fixed_tags, restore_model, start_from, word_vectors
 from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
+from common.predictor import loading
 from common.run import Run, print_metrics
 from common.schedules import one_cycle
 from common.sync_bn import convert_sync_bn
@@ -88,8 +98,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(epochs=10, batch_size=56, workers=8, seed=41)
     parser.parallel_modes.append("predict")
-    parser.run_files += ["per_tag.csv"]
+    parser.run_files += ["per_tag.csv", "suspect_labels.csv"]
     add_data_flags(parser)
+    add = parser.group("data", modes=["train", "predict"])
+    add("--exclude_tags", None, "tags to leave out, or a .txt file of one a line", nargs="+")
 
     add = parser.group("images")
     add("--image_size", 448, "side in pixels; --arb keeps only the area", type=flags.positive_int)
@@ -150,6 +162,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode == "train" and (args.model_path or args.ckpt):
         parser.inherit(args, args.model_path or args.ckpt, ARCHITECTURE)
     settle_backbone(parser, args)
+    settle_exclusions(parser, args)
     check_flags(args)
     return args
 
@@ -163,9 +176,13 @@ class Samples:
     A batch holds "image", uint8 [B, 3, H, W], and, if there are labels, "tags", bool [B, tags].
     """
 
-    def __init__(self, data: Labels | PathList, args: Namespace, training: bool = False) -> None:
-        self.labels = None if isinstance(data, PathList) else data
-        self.paths = data if isinstance(data, PathList) else data.paths
+    def __init__(
+        self, data: Labels | PathList | list[Any], args: Namespace, training: bool = False
+    ) -> None:
+        self.labels = None if isinstance(data, PathList | list) else data
+        self.paths: Any = (
+            data if self.labels is None else self.labels.paths
+        )  # a list may hold images
         self.side = args.image_size
         self.training = training
         self.augment = getattr(args, "augment", "weak")
@@ -410,7 +427,7 @@ def evaluate(
     with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
         for batch in loader:
             for name, model in models.items():
-                scorers[name].add(model(batch["image"]), batch["tags"])
+                scorers[name].add(model(batch["image"]), batch["tags"], batch["index"])
 
     scores = {name: scorer.compute(threshold) for name, scorer in scorers.items()}
     mean_ap = {name: 100 * np.nanmean(score.ap) for name, score in scores.items()}
@@ -434,31 +451,46 @@ def evaluate(
 def validate(
     run: Run, models: dict[str, Tagger], val: Samples, loader: EvalLoader, about: dict[str, Any]
 ) -> None:
-    """Score the models, and put the result in the checkpoint, a table and the report."""
+    """Score the models, and put the result in the checkpoint, two tables and the report."""
     metrics, winner, scores = evaluate(models, loader, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
     about.update(weights=winner, threshold=scores.threshold, thresholds=thresholds.tolist())
     if distributed.is_main():
         write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
+        write_suspects(run.folder / "suspect_labels.csv", val.labels, scores)
+        run.show("Worst tags", worst_tags(val, scores))
         run.show("Validation images", pictures(models[winner], val, scores.threshold, run.args))
     run.log_eval(metrics, score=metrics["mAP"])
     compare_with_chance(run, metrics["mAP"], scores)
 
 
+def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> None:
+    """The curves' first point. It stores no threshold, and never becomes best.pt."""
+    try:
+        metrics, _, scores = evaluate(models, loader, run.args)
+    except RunError as error:  # until BatchNorm has statistics, half precision may overflow
+        log.warn(f"step 0 has no scores, and training goes on: {error}")
+        return
+    draw_chance(run, scores)
+    run.log_eval(metrics)
+
+
 def eval_checkpoint(args: Namespace) -> None:
     output = claim_per_tag(args)
+    suspects = claim_suspects(output) if output else None
     live, start, about = restore(args, "live")
     models = {"live": live}
     if start.ema is not start.live:
         models["ema"] = copy.deepcopy(live)
         checkpoint.load_weights(models["ema"], start.ema, start.path)
 
-    val = Samples(read_validation_data(args, about["tags"]), args)
+    val = Samples(read_validation_data(args, about["tags"], about.get("all_tags")), args)
     threshold = about.get("threshold") if args.threshold is None else args.threshold
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
-    if output and distributed.is_main():
+    if output and suspects and distributed.is_main():
         write_per_tag(output, about["tags"], scores)
+        write_suspects(suspects, val.labels, scores)
     print_metrics(metrics)
 
 
@@ -513,6 +545,7 @@ def train(args: Namespace) -> None:
 
     about: dict[str, Any] = {  # saved for prediction; `validate` adds the thresholds
         "tags": tags,
+        "all_tags": train_labels.all_tags,  # with those of --exclude_tags, or None
         "backbone": model.backbone.spec,
         "mean": model.mean.flatten().tolist(),
         "std": model.std.flatten().tolist(),
@@ -525,6 +558,9 @@ def train(args: Namespace) -> None:
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
+        models = {"live": model, "ema": ema.model}
+        if run.step == 0:
+            validate_start(run, models, val_loader)
 
         for batch in run.batches(loader):  # all epochs; the batch is on the device
             with run.forward(net):  # autocast; ranks share gradients in an update's last pass
@@ -543,13 +579,23 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, beta1=beta1, grad_norm=run.grad_norm)
             run.log(loss=loss)
             if run.eval_due:
-                validate(run, {"live": model, "ema": ema.model}, val, val_loader, about)
+                validate(run, models, val, val_loader, about)
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
     log.info(f"to tag an image: {command}")
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(path: str | Path, device: str | torch.device | None = None) -> prediction.TagPredictor:
+    """A run folder, a checkpoint or an export, for your own program.
+
+    `load(path).predict(["a.jpg"])` gives [{tag: probability}], and `.model` is the network.
+    """
+    with loading(parse_args, path, device) as args:
+        model, _, about = restore(args, None)
+    return prediction.TagPredictor(model, about, Samples, args)
 
 
 def predict(args: Namespace) -> None:

@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 
 def weak_randaugment(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """Two operations of RandAugment, with small ranges and none that changes a colour's hue."""
+    """Two operations of RandAugment, with small ranges and without Color and Solarize."""
     return _two_of(list(OPERATIONS), image, rng)
 
 

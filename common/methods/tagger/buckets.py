@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -44,7 +45,7 @@ def fit(image: Image.Image, size: _Size, side: int) -> Image.Image:
     return image.resize(resized, Image.Resampling.BICUBIC).crop((0, 0, *size))
 
 
-def build_buckets(paths: PathList, side: int, at_least: int = 1) -> Buckets:
+def build_buckets(paths: PathList | list[Any], side: int, at_least: int = 1) -> Buckets:
     """Group images by aspect ratio. A bucket of fewer than `at_least` joins its nearest."""
     grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
     members: dict[_Size, list[int]] = defaultdict(list)
@@ -94,8 +95,8 @@ def describe_buckets(buckets: list[np.ndarray] | None, sizes: list[_Size]) -> di
     return {"the checksum of the --arb buckets": digest([*buckets, sizes])} if buckets else {}
 
 
-def _sizes(paths: PathList, indices: Sequence[int]) -> list[_Size | None]:
-    """The sizes in these images' headers. Each rank reads a share of them."""
+def _sizes(paths: PathList | list[Any], indices: Sequence[int]) -> list[_Size | None]:
+    """The sizes in these images' headers. Each rank reads a share of a PathList."""
 
     def size_or_none(index: int) -> _Size | None:
         try:
@@ -103,6 +104,8 @@ def _sizes(paths: PathList, indices: Sequence[int]) -> list[_Size | None]:
         except Unreadable:
             return None  # the loader will name and count this file
 
+    if isinstance(paths, list):  # from a user's program, whose ranks may each have their own
+        return [size_or_none(index) for index in indices]
     mine = np.array_split(indices, distributed.world_size())[distributed.rank()]
     with ThreadPoolExecutor(8) as pool:
         sizes = list(pool.map(size_or_none, mine))

@@ -14,13 +14,13 @@ from common.methods.tagger.model import is_timm_name, is_tresnet, patch_size
 def settle_backbone(parser: Parser, args: Namespace) -> None:
     """What a --model_name that is a path or a Hugging Face name implies for other flags."""
     name = args.model_name
-    if args.mode != "train" or "model_name" not in args.given or is_timm_name(name):
+    if args.mode != "train" or args.resume or "model_name" not in args.given or is_timm_name(name):
         return
     if os.path.isabs(name) and "pretrained" not in args.given:
         args.pretrained = True
     if args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt")):
         parser.inherit(args, args.out_dir, ["image_size"])  # the source may be gone
-    elif not ("image_size" in args.given or args.resume or args.ckpt or args.model_path):
+    elif not ("image_size" in args.given or args.ckpt or args.model_path):
         net, _ = load_backbone(name, False, "--model_name")
         patch = patch_size(net)
         args.image_size = patch * max(1, round(args.image_size / patch))

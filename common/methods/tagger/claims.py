@@ -15,10 +15,13 @@ from common.data.files import output_file
 from common.data.outputs import claim
 from common.data.tables import read_own_csv
 from common.errors import UserError, require
+from common.methods.tagger.onnx_export import is_signed
 from common.methods.tagger.sidecars import Sidecars
 
 _PER_TAG_HEADER = "tag,positives,ap,precision,recall,f1,best_f1,best_threshold"
 _PER_TAG_NUMBERS = re.compile(r"0,,,,,,|[1-9]\d*(,([01]\.\d{1,6}|\d(\.\d)?e-0\d)){6}")
+_SUSPECTS_HEADER = "image,tag,label,probability,margin"
+_SUSPECTS_NUMBERS = re.compile(r"[01],[01]\.\d{1,4},-?\d+\.\d{1,4}")
 # The exporter notes the class that each node came from.
 _ONNX_MARK = re.compile(r"'common\.(nets\.backbones|methods\.tagger\.model)\.Backbone'")
 
@@ -26,6 +29,14 @@ _ONNX_MARK = re.compile(r"'common\.(nets\.backbones|methods\.tagger\.model)\.Bac
 def claim_per_tag(args: Namespace) -> Path | None:
     """The file for eval's --output, if that is given."""
     return output_file(args.output, "per_tag.csv", is_ours=_is_per_tag) if args.output else None
+
+
+def claim_suspects(per_tag: Path) -> Path:
+    """The table of suspect labels that goes beside eval's `per_tag` file."""
+    prefix = "" if per_tag.name == "per_tag.csv" else f"{per_tag.stem}."
+    path = per_tag.with_name(f"{prefix}suspect_labels.csv")
+    claim([path], is_ours=_is_suspects)
+    return path
 
 
 def claim_predictions(images: Iterable[Path], args: Namespace) -> list[Path]:
@@ -58,7 +69,7 @@ def claim_export(args: Namespace) -> dict[str, Path]:
             return bool(_stored_tags(weights))
         if path == graph:
             return _is_our_graph(graph)
-        # Anyone may list tags. Ours are those of the export beside them, but a graph names none.
+        # Anyone may list tags. Ours are those of the export beside them. A graph may name none.
         lists = [_stored_tags(weights)]
         if _is_our_graph(graph):
             lists.append(_stored_tags(checkpoint.find(args.checkpoint)))
@@ -90,13 +101,19 @@ def _is_our_graph(path: Path) -> bool:
         return False
     ends = [value.name for value in [*model.graph.input, *model.graph.output]]
     notes = (note.value for node in model.graph.node for note in node.metadata_props)
-    is_untouched = model.producer_name == "pytorch" and not model.metadata_props
+    metadata = {entry.key: entry.value for entry in model.metadata_props}  # 0.1.0 wrote none
+    is_untouched = model.producer_name == "pytorch" and (not metadata or is_signed(metadata))
     return is_untouched and ends == ["input", "output"] and any(map(_ONNX_MARK.search, notes))
 
 
 def _is_per_tag(path: Path) -> bool:
     rows = [",".join(cells[1:]) for cells in read_own_csv(path, _PER_TAG_HEADER)]
     return bool(rows) and all(map(_PER_TAG_NUMBERS.fullmatch, rows))
+
+
+def _is_suspects(path: Path) -> bool:
+    rows = [",".join(cells[2:]) for cells in read_own_csv(path, _SUSPECTS_HEADER)]
+    return bool(rows) and all(map(_SUSPECTS_NUMBERS.fullmatch, rows))
 
 
 def _is_predictions(path: Path) -> bool:

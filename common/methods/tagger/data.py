@@ -16,6 +16,7 @@ from common.data.files import digest
 from common.errors import UserError, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
+from common.methods.tagger.exclusion import narrow, warn_of_unknown, without
 from common.methods.tagger.label_files import Record, read_records
 from common.methods.tagger.labels import Labels, build_vocabulary, number_classes, read_vocabulary
 
@@ -47,7 +48,9 @@ def _suffix(text: str) -> str:
 
 
 def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Labels, Labels]:
-    """Training and validation labels, over `tags`, --class_map or else the training tags."""
+    """Training and validation labels, over `tags`, --class_map or else the training tags, less
+    those of --exclude_tags."""
+    excluded = getattr(args, "exclude_tags", None) or []  # a script may lack the flag
     # For the run to store. Parsing is too early: the checkpoint to continue is not yet known.
     args.hold_out_by = _hold_out_rule(args)
     if tags is None and args.class_map:
@@ -57,34 +60,57 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
         # Class indices, unlike names, count in the validation set too.
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
         records = train + val if indexed else train
-        tags = build_vocabulary(records, args.min_count, args.num_classes)
+        tags = build_vocabulary(records, args.min_count, args.num_classes, excluded)
     if args.num_classes and args.num_classes != len(tags):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
-    labels = _labels(args, train, tags, train_source), _labels(args, val, tags, val_source)
-    log.info(f"{len(train)} training images, {len(val)} validation images, {len(tags)} tags")
-    return labels
+    kept = without(tags, excluded)
+    if excluded:
+        used = {str(tag) for record in train + val for tag in record.tags}
+        warn_of_unknown(excluded, [*tags, *used])
+        if not args.class_map:  # then they go last, to be read without a warning
+            found = sorted(used.difference(without(used, excluded)))
+            tags = [*tags, *without(found, tags)]
+    train_labels = _labels(args, train, tags, kept, train_source)
+    val_labels = _labels(args, val, tags, kept, val_source)
+    log.info(
+        f"{len(train_labels)} training images, {len(val_labels)} validation images, "
+        f"{len(kept)} tags"
+    )
+    return train_labels, val_labels
 
 
-def read_validation_data(args: Namespace, tags: Sequence[str]) -> Labels:
-    """The set that the command line names, or else the one that the run was validated on."""
+def read_validation_data(
+    args: Namespace, tags: Sequence[str], all_tags: Sequence[str] | None = None
+) -> Labels:
+    """The set that the command line names, or else the one that the run was validated on.
+
+    `all_tags` are the run's `tags` together with those that it excluded.
+    """
+    all_tags = all_tags or tags
     if not args.imgs_val and not args.label_val:
         if args.demo and args.preset != "tiny":
             raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
         if {"imgs_train", "label_train"} & args.given:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
-        _, val, (_, source) = _read_both(args, tags)
-        return _labels(args, val, tags, source)
+        _, val, (_, source) = _read_both(args, all_tags)
+        return _labels(args, val, all_tags, tags, source)
 
     images, labels = args.imgs_val, args.label_val
     if images and "imgs_val" in args.given and "label_val" not in args.given:
         labels = None  # the run's label file describes other images
-    return _labels(args, _read(args, images, labels, "val", tags), tags, str(labels or images))
+    records = _read(args, images, labels, "val", all_tags)
+    return _labels(args, records, all_tags, tags, str(labels or images))
 
 
-def _labels(args: Namespace, records: list[Record], tags: Sequence[str], source: str) -> Labels:
+def _labels(
+    args: Namespace, records: list[Record], tags: Sequence[str], kept: Sequence[str], source: str
+) -> Labels:
     if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
         number_classes(records, tags, source, args.class_map)
-    return Labels(records, tags, source)
+    labels = Labels(records, tags, source)
+    if len(kept) < len(tags):
+        narrow(labels, kept, args.drop_untagged, source)
+    return labels
 
 
 def _read_both(

@@ -28,6 +28,7 @@ class Labels:
 
     def __init__(self, records: Sequence[Record], tags: Sequence[str], source: str) -> None:
         self.tags = list(tags)
+        self.all_tags: list[str] | None = None  # with the excluded ones, if there are any
         records = [record for record in records if record.path]
         records.sort(key=lambda record: natural_key(record.path or ""))
         index = {tag_key(tag): i for i, tag in enumerate(tags)}
@@ -75,10 +76,13 @@ class Labels:
         }
 
 
-def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None) -> list[str]:
+def build_vocabulary(
+    records: Sequence[Record], min_count: int, size: int | None, excluded: Sequence[str] = ()
+) -> list[str]:
     """The tags on at least `min_count` images, sorted, each in its most common spelling.
 
     `size` keeps the most frequent ones, or adds unused ones. Class indices are their own names.
+    Names in `excluded` are passed over.
     """
     uses = Counter(tag for record in records for tag in record.tags)
     if numbers := [tag for tag in uses if isinstance(tag, int)]:
@@ -90,9 +94,11 @@ def build_vocabulary(records: Sequence[Record], min_count: int, size: int | None
     if merged := [" = ".join(sorted(names)) for names in spellings.values() if len(names) > 1]:
         log.info(f"{len(merged)} tags have several spellings, read as one: {some(merged)}")
 
-    frequent = [key for key in counts if counts[key] >= min_count]
+    unwanted = set(map(tag_key, excluded))
+    frequent = [key for key in counts if counts[key] >= min_count and key not in unwanted]
     if not frequent:
-        raise UserError(f"no tag is on {min_count} or more training images (--min_count)")
+        causes = "--min_count, --exclude_tags" if excluded else "--min_count"
+        raise UserError(f"no tag is on {min_count} or more training images ({causes})")
     frequent.sort(key=lambda key: (-counts[key], key))
     kept = sorted(frequent[:size])
     tags = [min(spellings[key], key=lambda tag: (-uses[tag], tag)) for key in kept]

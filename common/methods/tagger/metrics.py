@@ -6,7 +6,7 @@ negatives against them, and the counts are summed.
 """
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from common import distributed
 from common.errors import RunError
+from common.methods.tagger.mistakes import MistakeFinder
 
 _GRID = np.arange(1, 100) / 100  # the probabilities tried as one threshold for all classes
 _CHUNK = 2048  # images sorted at a time
@@ -33,6 +34,8 @@ class TagScores:
     f1: np.ndarray
     best_f1: np.ndarray  # at each class's own best threshold
     best_threshold: np.ndarray
+    # Not by class: the labels that the model contradicts most, from `MistakeFinder.ranked`.
+    mistakes: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
 def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
@@ -69,12 +72,16 @@ class MultiLabelScorer:
         self._logits = [np.empty(0, np.float32)]
         self._negatives = tempfile.SpooledTemporaryFile(max_size=2**28)  # noqa: SIM115
         self._finite = True
+        self._mistakes = MistakeFinder(num_classes)
 
-    def add(self, logits: Tensor, targets: Tensor) -> None:
-        """Both are [images, classes]."""
+    def add(self, logits: Tensor, targets: Tensor, index: Tensor | None = None) -> None:
+        """Both are [images, classes]. With the images' `index` in the set, mistakes are kept."""
         values = logits.detach().float().cpu().numpy().copy()
         self._finite &= bool(np.isfinite(values).all())
-        positions = np.flatnonzero(targets.bool().cpu().numpy())
+        labels = targets.bool().cpu().numpy()
+        if index is not None:
+            self._mistakes.add(values, labels, index.cpu().numpy())
+        positions = np.flatnonzero(labels)
         self._classes.append((positions % self.num_classes).astype(np.int32))
         self._logits.append(values.flat[positions])
         values.flat[positions] = -np.inf
@@ -120,6 +127,7 @@ class MultiLabelScorer:
             f1=2 * tp / (tp + fp + present),
             best_f1=best_f1,
             best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
+            mistakes=self._mistakes.ranked(float(grid[best])),
         )
 
     def _gather_positives(self) -> tuple[list[np.ndarray], int]:

@@ -1,19 +1,24 @@
 """Writing an ONNX file, only if it computes what the PyTorch model does."""
 
 import contextlib
+import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.data.files import write_atomically
+from common.data.files import digest, write_atomically
 from common.errors import RunError, require
 
 
-def export_onnx(model: nn.Module, example: Tensor, path: Path) -> float:
+def export_onnx(
+    model: nn.Module, example: Tensor, path: Path, metadata: dict[str, Any] | None = None
+) -> float:
     """Export `input` -> `output` with a free batch size. Return the largest difference from
-    PyTorch on `example`, which needs three rows: two are traced, and all three are checked."""
+    PyTorch on `example`, which needs three rows: two are traced, and all three are checked.
+    Each value of `metadata` is stored as JSON."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         runtime = require(package, "ONNX export (the packages onnx, onnxscript and onnxruntime)")
     model = model.cpu().eval()
@@ -28,7 +33,12 @@ def export_onnx(model: nn.Module, example: Tensor, path: Path) -> float:
             verbose=False,
         )
     assert program is not None
-    data = program.model_proto.SerializeToString()
+    proto = program.model_proto
+    if metadata:
+        texts = {key: json.dumps(value) for key, value in metadata.items()}
+        for key, text in (texts | {"checksum": _checksum(texts)}).items():
+            proto.metadata_props.add(key=key, value=text)
+    data = proto.SerializeToString()
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     with torch.no_grad():
         expected = model(example)
@@ -39,3 +49,13 @@ def export_onnx(model: nn.Module, example: Tensor, path: Path) -> float:
     with write_atomically(path) as temporary:
         temporary.write_bytes(data)
     return difference
+
+
+def is_signed(metadata: dict[str, str]) -> bool:
+    """Whether a file's metadata is as `export_onnx` wrote it."""
+    texts = {key: text for key, text in metadata.items() if key != "checksum"}
+    return metadata.get("checksum") == _checksum(texts)
+
+
+def _checksum(texts: dict[str, str]) -> str:
+    return json.dumps(digest([json.dumps(texts, sort_keys=True)]))

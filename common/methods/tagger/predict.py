@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,20 @@ from common import checkpoint, distributed, log
 from common.data import fingerprints
 from common.data.files import PathList, cache_folder, write_atomically, write_text
 from common.data.outputs import check_writable
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.tagger.claims import claim_export, claim_predictions
+from common.methods.tagger.exclusion import listed_names, warn_of_unknown, without
 from common.methods.tagger.onnx_export import export_onnx
 from common.methods.tagger.sidecars import Sidecars
 from common.methods.tagger.tag_cells import with_spaces
 from common.precision import evaluating
+from common.predictor import Predictor
 from common.resume import stored_args
 
 _Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
+_UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
 
 
 def chosen_tags(
@@ -35,6 +39,42 @@ def chosen_tags(
     chosen = (probabilities >= thresholds).nonzero().flatten().tolist()
     scores = {tags[index]: round(float(probabilities[index]), 4) for index in chosen}
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
+
+
+class TagPredictor(Predictor):
+    """What the script's `load` returns. `samples` is its Samples, and `.tags` names the outputs."""
+
+    def __init__(
+        self, model: nn.Module, about: dict[str, Any], samples: Callable[..., Any], args: Namespace
+    ) -> None:
+        super().__init__(model, args)
+        self.tags: list[str] = about["tags"]
+        self._about = about
+        self._samples = samples
+
+    def predict(
+        self,
+        images: Iterable[Any],
+        threshold: float | None = None,
+        per_tag: bool = False,
+        spaces: bool = False,
+        exclude_tags: Iterable[str | Path] = (),
+    ) -> list[dict[str, float]]:
+        """{tag: probability} for each image, the most probable first, as --mode predict gives.
+
+        An image is a path, a Pillow image, a uint8 array [H, W, 3] or a uint8 tensor [3, H, W].
+        """
+        is_share = threshold is None or (isinstance(threshold, Real) and 0 <= threshold <= 1)
+        refuse_if(not is_share, f"threshold: expected a number from 0 to 1, not {threshold!r}")
+        refuse_if(isinstance(exclude_tags, str | Path), "exclude_tags takes a list")
+        found = {}
+        with self.running():
+            excluded = listed_names(exclude_tags)
+            tag = _tagging(self.model, self._about, threshold, per_tag, spaces, excluded)
+            samples = self._samples(self.listed(images), self.args)
+            for batch in self.batches(samples, self.args.batch_size, samples.buckets):
+                found.update(tag(batch))
+        return [found[index] for index in range(len(samples))]
 
 
 def tag_images(
@@ -51,18 +91,11 @@ def tag_images(
     paths = images.paths
     if outputs is None:
         outputs = claim_predictions(paths, args)
-    thresholds = _thresholds(about, args)
-    tags = about["tags"]
-    if args.spaces:
-        tags = [with_spaces(tag) for tag in tags]
+    excluded = args.exclude_tags if "exclude_tags" in args.given else None  # not the run's own
+    tag = _tagging(model, about, args.threshold, args.per_tag, args.spaces, excluded or [])
 
     def compute(batch: Batch) -> list[_Row]:
-        probabilities = model(batch["image"]).sigmoid().cpu()  # [B, tags]
-        pairs = zip(batch["index"].tolist(), probabilities, strict=True)
-        return [
-            {"path": str(paths[index]), "tags": chosen_tags(row, thresholds, tags)}
-            for index, row in pairs
-        ]
+        return [{"path": str(paths[index]), "tags": tags} for index, tags in tag(batch).items()]
 
     loader = EvalLoader(images, args, buckets=images.buckets)
     job_path = outputs[0] if outputs else _path_in_cache(paths, args)
@@ -80,13 +113,35 @@ def tag_images(
                 _write_rows(outputs[0], job.rows(), paths)
 
 
-def _thresholds(about: dict[str, Any], args: Namespace) -> Tensor | float:
-    if args.per_tag:
-        if "thresholds" not in about or args.threshold is not None:
+def _tagging(
+    model: nn.Module,
+    about: dict[str, Any],
+    threshold: float | None,
+    per_tag: bool,
+    spaces: bool,
+    excluded: list[str],
+) -> Callable[[Batch], dict[int, dict[str, float]]]:
+    """A function from a batch to the tags of its images, by their index."""
+    tags = about["tags"]
+    if per_tag:
+        if "thresholds" not in about or threshold is not None:
             raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
-        return torch.tensor(about["thresholds"])
-    # A published file, or a run that has had no evaluation, has no fitted threshold.
-    return about.get("threshold", 0.75) if args.threshold is None else args.threshold
+        thresholds = torch.tensor(about["thresholds"])
+    else:
+        threshold = about.get("threshold", _UNFITTED) if threshold is None else threshold
+        thresholds = torch.full([len(tags)], float(threshold))
+    if excluded:
+        warn_of_unknown(excluded, about.get("all_tags") or tags)
+        kept = set(without(tags, excluded))
+        thresholds[torch.tensor([tag not in kept for tag in tags])] = torch.inf
+    names = [with_spaces(tag) for tag in tags] if spaces else tags
+
+    def tag(batch: Batch) -> dict[int, dict[str, float]]:
+        probabilities = model(batch["image"]).sigmoid().cpu()  # [B, tags]
+        pairs = zip(batch["index"].tolist(), probabilities, strict=True)
+        return {index: chosen_tags(row, thresholds, names) for index, row in pairs}
+
+    return tag
 
 
 def _path_in_cache(paths: PathList, args: Namespace) -> Path | None:
@@ -159,9 +214,31 @@ def export_model(
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
         about = about | {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
+        if spec := getattr(
+            getattr(model, "backbone", None), "spec", None
+        ):  # a run may have stored none
+            about["backbone"] = spec
         checkpoint.save_safetensors(path, model.state_dict(), args=stored_args(args), about=about)
         log.info(f"wrote {path} and {tag_list}")
     if path := paths.get(".onnx"):
         example = torch.rand(3, 3, args.image_size, args.image_size)
-        difference = export_onnx(model, example, path)
+        difference = export_onnx(model, example, path, _onnx_metadata(about, args))
         log.info(f"wrote {path} and {tag_list}; logits are within {difference:.1g} of PyTorch's")
+        if args.arb:
+            log.warn(
+                f"{path} takes squares, but with --arb the model learned from images in their own "
+                "shape. Its tags will differ from those of --mode predict."
+            )
+
+
+def _onnx_metadata(about: dict[str, Any], args: Namespace) -> dict[str, Any]:
+    """What a program needs besides the graph, which normalises its input itself."""
+    threshold = about.get("threshold", _UNFITTED)
+    return {
+        "tags": about["tags"],
+        "threshold": threshold,
+        "thresholds": about.get("thresholds", [threshold] * len(about["tags"])),
+        "size": [args.image_size, args.image_size],
+        "resample": "bicubic" if args.arb else "bilinear",
+        "arb": bool(args.arb),
+    }

@@ -114,14 +114,28 @@ class TaggerFile:
 
     def tags(self, class_map: str | None) -> list[str]:
         """The outputs' names. A class map names outputs that only have numbers."""
-        count = len(self.about["tags"] if self.about else self.live.get("head.bias", [0]))
+        return self.outputs_among(self.all_tags(class_map))
+
+    def outputs_among(self, all_tags: list[str]) -> list[str]:
+        """Those of the result of `all_tags` that the run did not exclude."""
+        if not self.about.get("all_tags"):
+            return all_tags
+        names = dict(zip(self.about["all_tags"], all_tags, strict=True))
+        return [names[tag] for tag in self.about["tags"]]
+
+    def all_tags(self, class_map: str | None) -> list[str]:
+        """The names of the outputs and of the excluded tags, in the order of the class numbers."""
+        stored = self.about.get("all_tags") or self.about.get("tags")
+        count = len(stored or self.live.get("head.bias", [0]))
         numbers = [str(index) for index in range(count)]
-        own = self.about.get("tags", numbers)
+        own = stored or numbers
         if not class_map:
             if own == numbers:
                 log.warn(f"{self.path} does not name its tags: pass --class_map for names")
             return own
         names = read_vocabulary(class_map)
+        if names == self.about.get("tags"):
+            return own
         if len(names) != count or own not in (numbers, names):
             raise UserError(
                 f"--class_map: {class_map} has {len(names)} tags, which are not the {count} of "

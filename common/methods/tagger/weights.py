@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common import checkpoint, distributed, log
 from common.errors import UserError, refuse_if, some
+from common.methods.tagger.exclusion import without
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
 from common.methods.tagger.published import TaggerFile
 from common.methods.tagger.tag_cells import tag_key
@@ -27,10 +28,14 @@ def restore_model(
         names = read_vocabulary(class_map) if class_map else None
         about["tags"], array = read_word_vectors(args.word_vectors, names)
         about.pop("thresholds", None)
+        about.pop("all_tags", None)
         vectors = torch.from_numpy(array)
         start.live["head.vectors"] = start.ema["head.vectors"] = vectors
     else:
-        about["tags"] = start.tags(class_map)
+        all_tags = start.all_tags(class_map)
+        about["tags"] = start.outputs_among(all_tags)
+        if about.get("all_tags"):
+            about["all_tags"] = all_tags
 
     args.pretrained = False  # the file has every weight, so download none
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
@@ -49,11 +54,18 @@ def _is_to_be_read(flag: str, start: TaggerFile, args: Namespace) -> bool:
 
 
 def fixed_tags(start: TaggerFile | None, args: Namespace) -> list[str] | None:
-    """The tags of --ckpt, or those of a resumed run whose --class_map is gone."""
+    """The tags of --ckpt, or those of a resumed run whose --class_map is gone, excluded or not."""
     if start and args.resume_from and args.class_map and not Path(args.class_map).exists():
         log.info(f"--class_map: {args.class_map} is gone, so the run uses the tags that it stored")
-        return start.about["tags"]
-    return start.tags(args.class_map) if start and args.ckpt else None
+        return start.about.get("all_tags") or start.about["tags"]
+    if not (start and args.ckpt):
+        return None
+    tags = start.all_tags(args.class_map)
+    refuse_if(
+        without(tags, getattr(args, "exclude_tags", None) or []) != start.outputs_among(tags),
+        f"--exclude_tags would change the tags of --ckpt {start.path}: fine-tune with --model_path",
+    )
+    return tags
 
 
 def word_vectors(start: TaggerFile | None, tags: list[str], args: Namespace) -> Tensor:

@@ -1,8 +1,9 @@
-"""The weak RandAugment."""
+"""The choices of --augment."""
 
 import math
 
 import numpy as np
+import pytest
 import torchvision.transforms.functional as TF
 from PIL import Image
 
@@ -34,3 +35,29 @@ def test_augmentation_equals_torchvision_at_the_reference_magnitudes():
         for name, operation in augment.OPERATIONS.items():
             same = np.asarray(operation(image, 0.3 * sign)) == np.asarray(expected[name])
             assert same.mean() > 0.995, name
+
+
+def results(choice, size, count):
+    """An image whose pixels all differ and none is black, and `count` augmentations of it."""
+    columns, rows = np.meshgrid(*map(np.arange, size))
+    pixels = np.stack([columns, rows, np.full_like(rows, 99)], 2).astype(np.uint8)
+    image = Image.fromarray(pixels)
+    rngs = map(np.random.default_rng, range(count))
+    return pixels, [np.asarray(augment.CHOICES[choice](image, rng)) for rng in rngs]
+
+
+@pytest.mark.parametrize("size", [(48, 48), (24, 72), (240, 80)])
+def test_geometry_keeps_colours_and_never_mirrors(size):
+    pixels, found = results("geometry", size, 150)
+    assert len({each.tobytes() for each in found}) > 20
+    for each in found:
+        assert each.shape == pixels.shape and (each[..., 2] == 99).all()
+        assert each[0, 0, 0] < each[0, -1, 0] and each[0, 0, 1] < each[-1, 0, 1]
+
+
+@pytest.mark.parametrize(("size", "turns"), [((8, 8), [0, 1, 2, 3]), ((8, 12), [0, 2])])
+def test_flips_give_every_symmetry_that_keeps_the_shape(size, turns):
+    pixels, found = results("flips", size, 80)
+    expected = {np.rot90(x, turn).tobytes() for x in (pixels, pixels[::-1]) for turn in turns}
+    assert {each.tobytes() for each in found} == expected
+    assert {each.shape for each in found} == {pixels.shape}

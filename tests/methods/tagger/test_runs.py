@@ -1,16 +1,34 @@
 """The tagger through its command line."""
 
+import ast
+import csv
 import json
 import re
 import shutil
+import subprocess
+import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import train_tagger
 from common import checkpoint
-from tests.helpers import ROOT, assert_same_run, column, newest, run, run_faulty, start, vector
+from common.errors import UserError
+from common.methods.tagger.claims import claim_export
+from tests.helpers import (
+    ROOT,
+    assert_same_run,
+    column,
+    newest,
+    read_rows,
+    run,
+    run_faulty,
+    start,
+    vector,
+)
 from tests.methods.tagger.test_published import published_name
 
 SCRIPT = "train_tagger.py"
@@ -51,6 +69,9 @@ def test_it_learns_and_reports(trained):
     page = (trained / "report.html").read_text()
     assert "true: " in page and "&lt;b&gt;green" in page and "<b>" not in page
     assert "'=blue_ish" in (trained / "per_tag.csv").read_text()
+    assert "'=blue_ish" in (trained / "suspect_labels.csv").read_text() and "Worst tags" in page
+    first = read_rows(trained)[0]
+    assert first["step"] == 0 and "val/mAP" in first
 
 
 def test_two_ranks_follow_one(photos, trained, tmp_path):
@@ -71,17 +92,118 @@ def test_kill_and_exact_resume_with_dropout_buckets_and_accumulation(photos, tmp
     run(SCRIPT, *flags, "--out_dir", tmp_path / "killed", "--grad_checkpointing")
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
     again = run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "whole").metrics
-    assert again["val/mAP"] == pytest.approx(max(column(tmp_path / "whole", "val/mAP")))
+    assert again["val/mAP"] == pytest.approx(max(column(tmp_path / "whole", "val/mAP")[1:]))
 
 
 def test_eval_repeats_the_best_score_and_takes_other_data(trained, photos, tmp_path):
     metrics = run(SCRIPT, "--mode", "eval", "--checkpoint", trained).metrics
-    assert metrics["val/mAP"] == pytest.approx(max(column(trained, "val/mAP")))
+    assert metrics["val/mAP"] == pytest.approx(max(column(trained, "val/mAP")[1:]))
     (tmp_path / "val.csv").write_text("path,tags\n0.png,red\n1.png,unheard-of\n")
     flags = ["--imgs_val", photos, "--label_val", tmp_path / "val.csv", "--output", tmp_path]
     result = run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags)
     assert (result.metrics["val/images"], result.metrics["val/tags_scored"]) == (2, 1)
     assert "unheard-of" in result.stderr and "red,1," in (tmp_path / "per_tag.csv").read_text()
+
+
+@pytest.mark.slow
+def test_eval_lists_the_labels_that_were_flipped(photos, tmp_path):
+    flags = ["--imgs_train", photos, "--epochs", 12, "--eval_every", 12, "--augment", "geometry"]
+    run(SCRIPT, *SMALL, *flags, "--lr", 2e-3, "--out_dir", tmp_path / "run")
+    folder = shutil.copytree(photos, tmp_path / "photos")
+    (folder / "1.png").write_text("broken")  # which must not shift the later rows
+    flipped = set()
+    for number in (5, 20, 33, 47):
+        tags = set(filter(None, (folder / f"{number}.txt").read_text().split(", "))) ^ {"red"}
+        (folder / f"{number}.txt").write_text(", ".join(tags))
+        flipped.add((str(folder / f"{number}.png"), "red", str(int("red" in tags))))
+    assert {label for _, _, label in flipped} == {"0", "1"}
+
+    command = [SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "run", "--imgs_val", folder]
+    run(*command, "--output", tmp_path / "a.csv")
+    text = (table := tmp_path / "a.suspect_labels.csv").read_text()
+    _, *rows = csv.reader(text.splitlines())
+    assert len(rows) == 100 and {tuple(row[:3]) for row in rows[:4]} == flipped
+    (tmp_path / ".five-trainers-receipts").unlink()
+    run(*command, "--output", tmp_path / "a.csv", "--nproc", 2)
+    assert table.read_text() == text
+    table.write_text(text + "checked up to here\n")
+    assert table.name in run(*command, "--output", tmp_path / "a.csv", code=2).stderr
+
+
+def test_load_takes_any_form_of_image_and_checks_its_options(trained, photos, tmp_path, capsys):
+    state = torch.get_rng_state()
+    tagger, path = train_tagger.load(trained), photos / "1.png"
+    pixels = np.array(Image.open(path))
+    forms = [path, str(path), Image.open(path), pixels, torch.from_numpy(pixels).permute(2, 0, 1)]
+    first, *others = tagger.predict(forms, threshold=0)
+    assert others == [first] * 4 and sorted(first) == tagger.tags == sorted(COLOURS)
+    options = {"threshold": 0, "spaces": True, "exclude_tags": ["RED"]}
+    assert tagger.predict([path], **options)[0].keys() == {"<b>green</b>", "=blue ish"}
+    assert tagger.predict([path], threshold=1) == [{}] and tagger.predict([]) == []
+    with pytest.raises(UserError, match=r"nowhere\.png"):
+        tagger.predict([path, tmp_path / "nowhere.png"])
+    for bad in ({"threshold": 50}, {"threshold": 0.5, "per_tag": True}, {"exclude_tags": "red"}):
+        with pytest.raises(UserError):
+            tagger.predict([path], **bad)
+    assert torch.equal(state, torch.get_rng_state()) and not capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arb", [[], ["--arb", "auto", "--stop_after", 1]])
+def test_load_equals_the_mode(trained, photos, tmp_path, arb):
+    if arb:
+        run(SCRIPT, *SMALL, "--imgs_train", photos, *arb, "--out_dir", trained := tmp_path / "run")
+    flags, options = (["--threshold", 0], {"threshold": 0}) if arb else ([], {})
+    flags += ["--checkpoint", trained, "--input", photos, "--output", tmp_path]
+    run(SCRIPT, "--mode", "predict", *flags)
+    rows = predictions(tmp_path / "tags.jsonl")
+    tagger = train_tagger.load(trained)
+    images = [Image.open(row["path"]) for row in rows]
+    assert tagger.predict(images, **options) == [row["tags"] for row in rows]
+    assert tagger.predict([]) == []
+
+
+@pytest.mark.slow
+def test_excluded_tags_keep_class_numbers_through_every_mode(photos, tmp_path):
+    names = list(COLOURS)
+    lines = ["path,tags"]
+    for number in range(48):
+        text = (photos / f"{number}.txt").read_text()
+        numbers = [str(place) for place, name in enumerate(names) if name in text]
+        lines.append(f"{number}.png,{';'.join(numbers)}")
+    (labels := tmp_path / "labels.csv").write_text("\n".join(lines))
+    (classes := tmp_path / "classes.txt").write_text("\n".join(names))
+    (unwanted := tmp_path / "unwanted.txt").write_text("Red\nunheard_of\n")
+    data = [*SMALL, "--imgs_train", photos, "--label_train", labels, "--label_val", labels]
+    data += ["--class_map", classes, "--drop_untagged", "--epochs", 1]
+    first = [*data, "--exclude_tags", unwanted, "--out_dir", folder := tmp_path / "run"]
+    assert "match no tag: unheard_of" in run(SCRIPT, *first, "--stop_after", 1).stderr
+
+    branch = [*data, "--ckpt", folder, "--stop_after", 1, "--out_dir", tmp_path / "branch"]
+    assert "--model_path" in run(SCRIPT, *branch, "--exclude_tags", names[1], code=2).stderr
+    run(SCRIPT, *branch)
+    unwanted.unlink()
+    classes.unlink()
+    run(SCRIPT, "--resume", folder)
+    result = run(SCRIPT, "--mode", "eval", "--checkpoint", folder, "--output", tmp_path)
+    texts = [path.read_text() for path in photos.glob("*.txt")]
+    assert result.metrics["val/images"] == sum(text not in ("", "red") for text in texts)
+    for table in (folder / "per_tag.csv", tmp_path / "per_tag.csv"):
+        _, *rows = csv.reader(table.read_text().splitlines())
+        counts = [(row[0].lstrip("'"), int(row[1])) for row in rows]
+        assert counts == [(name, sum(name in text for text in texts)) for name in names[1:]]
+    flags = ["--input", photos / "1.png", "--threshold", 0, "--exclude_tags", "=BLUE ish"]
+    printed = run(SCRIPT, "--mode", "predict", "--checkpoint", folder, *flags).stdout
+    assert "green" in printed and "blue" not in printed
+
+
+@pytest.mark.slow
+def test_num_classes_counts_the_tags_that_are_not_excluded(photos, tmp_path):
+    flags = ["--imgs_train", photos, "--exclude_tags", "RED", "--num_classes", 2]
+    result = run(SCRIPT, *SMALL, *flags, "--stop_after", 1, "--out_dir", tmp_path)
+    assert newest(tmp_path)["about"]["tags"] == ["<b>green</b>", "=blue_ish"]
+    assert "threshold" not in newest(tmp_path)["about"] and not (tmp_path / "best.pt").exists()
+    assert not result.stderr + run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path).stderr
 
 
 def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
@@ -134,6 +256,34 @@ def test_onnx_export_matches_predict(trained, photos, tmp_path):
         )
     )
     assert scores == pytest.approx(predictions(tmp_path / "p.jsonl")[0]["tags"], abs=1e-3)
+
+    # The manual's program, on a photo that lies on its side.
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    tagged = next(path for path in sorted(photos.glob("*.txt")) if path.read_text() == "red")
+    upright = Image.open(tagged.with_suffix(".png"))
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tagger.md").read_text(), re.DOTALL)
+    program = next(block for block in blocks if "onnxruntime" in block).replace("exported/", "")
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    flags = ["--input", tmp_path / "a.jpg", "--output", tmp_path / "p.jsonl"]
+    run(SCRIPT, "--mode", "predict", "--checkpoint", trained, *flags)
+    expected = predictions(tmp_path / "p.jsonl")[0]["tags"]
+    assert expected and ast.literal_eval(printed) == pytest.approx(expected, abs=1e-3)
+
+    # Without a receipt, the file is ours with this metadata or with none, but not once edited.
+    onnx = pytest.importorskip("onnx")
+    (tmp_path / ".five-trainers-receipts").unlink()
+    args = Namespace(output=tmp_path, checkpoint=trained)
+    claim_export(args)
+    graph = onnx.load(tmp_path / "model.onnx")
+    graph.metadata_props[1].value = "0.123"
+    onnx.save(graph, tmp_path / "model.onnx")
+    with pytest.raises(UserError, match=r"model\.onnx exists"):
+        claim_export(args)
+    del graph.metadata_props[:]
+    onnx.save(graph, tmp_path / "model.onnx")
+    claim_export(args)
 
 
 @pytest.mark.slow

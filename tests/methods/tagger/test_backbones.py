@@ -1,0 +1,140 @@
+"""--model_name as a Hugging Face name or folder, or as one of our own runs."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import train_tagger
+from common import checkpoint
+from common.methods.tagger.model import Backbone, sharing_tokens
+from tests.helpers import column, newest, run, start
+from tests.stages import make_stage
+
+SCRIPT = "train_tagger.py"
+VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+# With no network, cache or source: everything that reads a run, in one new process.
+OFFLINE = """
+import sys
+from pathlib import Path
+import train_tagger
+
+run, out, image, *data = sys.argv[1:]
+for flags in (
+    ["--resume", run, "--stop_after", "3"],
+    ["--mode", "eval", "--checkpoint", run],
+    ["--mode", "export", "--checkpoint", run, "--output", f"{out}/export"],
+    ["--mode", "predict", "--checkpoint", f"{out}/export", "--input", image],
+    [*data, "--stop_after", "1", "--ckpt", run, "--out_dir", f"{out}/ckpt"],
+    [*data, "--stop_after", "1", "--model_path", f"{out}/export", "--out_dir", f"{out}/tuned"],
+):
+    sys.argv[1:] = flags
+    try:
+        train_tagger.main()
+    except SystemExit as end:
+        assert not end.code, flags
+first, second = (train_tagger.load(each).predict([image], 0) for each in (run, f"{out}/export"))
+assert first == second and Path(out, "export/model.onnx").exists()
+"""
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    return make_stage("tagger", tmp_path_factory.mktemp("data"))
+
+
+def small(stage):
+    data = ["--imgs_train", stage.data / "train", "--imgs_val", stage.data / "val"]
+    return ["--preset", "tiny", *data, "--batch_size", 4, "--epochs", 1, "--log_every", 1]
+
+
+def save_tiny(kind, folder):
+    transformers = pytest.importorskip("transformers")
+    if kind == "dinov2":  # which becomes timm's
+        config = transformers.Dinov2Config(**VIT, patch_size=14)
+    else:  # which runs in transformers, and has a pooler
+        config = transformers.CLIPVisionConfig(**VIT, patch_size=14, intermediate_size=32)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    stats = {"image_mean": [0.25, 0.5, 0.75], "image_std": [0.125] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(stats))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "clip"])
+def test_a_folder_trains_and_is_never_needed_again(stage, kind, tmp_path):
+    pytest.importorskip("onnxscript")
+    source, folder = save_tiny(kind, tmp_path / "source"), tmp_path / "run"
+    command = [SCRIPT, *small(stage), "--model_name", source, "--arb", "auto"]
+    assert "multiple of 14" in run(*command, "--image_size", 48, code=2).stderr
+    command += ["--out_dir", folder]
+    run(*command, "--nproc", 2, "--grad_checkpointing", "--stop_after", 2)
+    saved = newest(folder)
+    assert saved["args"]["image_size"] == 42 and saved["args"]["pretrained"]
+    assert saved["about"]["mean"] == [0.25, 0.5, 0.75]
+
+    shutil.rmtree(source)
+    assert "after step 2" in run(*command, "--stop_after", 2).stdout
+    (script := tmp_path / "offline.py").write_text(OFFLINE)
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    process = start(script, folder, tmp_path, stage.data / "val/0.png", *small(stage), env=env)
+    text = process.communicate()[0]
+    assert process.returncode == 0 and "takes squares" in text and "afresh" not in text, text
+
+
+@pytest.mark.slow
+def test_a_patch_contrast_run_feeds_the_tagger(stage, tmp_path):
+    patches = make_stage("patch_contrast", tmp_path / "data")
+    run(patches.script, *patches.command(), "--out_dir", tmp_path / "first", "--stop_after", 1)
+    export = ["--mode", "export", "--checkpoint", tmp_path / "first", "--output", tmp_path / "out"]
+    run(patches.script, *export)
+    flags = ["--model_name", tmp_path / "first", "--freeze_backbone", "--out_dir", tmp_path / "run"]
+    run(SCRIPT, *small(stage), *flags)
+    source = checkpoint.load(tmp_path / "out/backbone.safetensors")["model"]
+    name = "blocks.0.attn.qkv.weight"
+    assert torch.equal(newest(tmp_path / "run")["model"][f"backbone.net.{name}"], source[name])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_describes_no_backbone_still_loads(stage, tmp_path):
+    run(SCRIPT, *small(stage), "--model_name", "test_vit", "--out_dir", tmp_path)
+    saved = torch.load(tmp_path / "best.pt")
+    del saved["about"]["backbone"], saved["about"]["all_tags"], saved["args"]["augment"]
+    torch.save(saved, tmp_path / "old.pt")
+    images = [stage.data / "val/0.png"]
+    old, new = (train_tagger.load(tmp_path / name) for name in ("old.pt", "best.pt"))
+    assert old.predict(images, 0) == new.predict(images, 0)
+
+
+@pytest.mark.slow
+def test_a_hub_name_warns_of_random_weights(stage, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("facebook/dinov2-small", "config.json")
+    except Exception as error:
+        pytest.skip(f"needs facebook/dinov2-small from Hugging Face: {error}")
+    flags = ["--model_name", "facebook/dinov2-small", "--freeze_backbone", "--stop_after", 1]
+    assert "random weights" in run(SCRIPT, *small(stage), *flags, "--out_dir", tmp_path).stderr
+    assert newest(tmp_path)["args"]["image_size"] == 42 and column(tmp_path, "loss")
+    shutil.rmtree(tmp_path / "checkpoints")
+
+
+@torch.no_grad()
+def test_only_equal_backbones_share_their_tokens():
+    models = [torch.nn.Module() for _ in range(3)]
+    calls = []
+    for model in models:
+        model.backbone = Backbone("test_vit", [(32, 32)], False, False).eval()
+        model.backbone.net.norm.register_forward_hook(lambda *_: calls.append(None))
+    models[1].backbone.load_state_dict(models[0].backbone.state_dict())
+    batches = torch.rand(2, 1, 3, 32, 32)
+
+    def tokens():
+        calls.clear()
+        return torch.stack([model.backbone(batch) for batch in batches for model in models])
+
+    with sharing_tokens(models, train_tagger.parse_args(["--freeze_backbone"])):
+        shared = tokens()
+        assert len(calls) == 4
+    assert torch.equal(shared, tokens()) and len(calls) == 6
