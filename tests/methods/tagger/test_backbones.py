@@ -20,22 +20,24 @@ import sys
 from pathlib import Path
 import train_tagger
 
-run, out, image, *data = sys.argv[1:]
-for flags in (
-    ["--resume", run, "--stop_after", "3"],
-    ["--mode", "eval", "--checkpoint", run],
-    ["--mode", "export", "--checkpoint", run, "--output", f"{out}/export"],
-    ["--mode", "predict", "--checkpoint", f"{out}/export", "--input", image],
-    [*data, "--stop_after", "1", "--ckpt", run, "--out_dir", f"{out}/ckpt"],
-    [*data, "--stop_after", "1", "--model_path", f"{out}/export", "--out_dir", f"{out}/tuned"],
-):
-    sys.argv[1:] = flags
-    try:
-        train_tagger.main()
-    except SystemExit as end:
-        assert not end.code, flags
-first, second = (train_tagger.load(each).predict([image], 0) for each in (run, f"{out}/export"))
-assert first == second and Path(out, "export/model.onnx").exists()
+root, image, *data = sys.argv[1:]
+for kind in ("dinov2", "clip"):
+    run, export = f"{root}/{kind}", f"{root}/{kind}_export"
+    for flags in (
+        ["--resume", run, "--stop_after", "3"],
+        ["--mode", "eval", "--checkpoint", run],
+        ["--mode", "export", "--checkpoint", run, "--output", export],
+        ["--mode", "predict", "--checkpoint", export, "--input", image],
+        [*data, "--stop_after", "1", "--ckpt", run, "--out_dir", f"{run}_continued"],
+        [*data, "--stop_after", "1", "--model_path", export, "--out_dir", f"{run}_tuned"],
+    ):
+        sys.argv[1:] = flags
+        try:
+            train_tagger.main()
+        except SystemExit as end:
+            assert not end.code, flags
+    first, second = (train_tagger.load(each).predict([image], 0) for each in (run, export))
+    assert first == second and Path(export, "model.onnx").exists()
 """
 
 
@@ -62,23 +64,24 @@ def save_tiny(kind, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dinov2", "clip"])
-def test_a_folder_trains_and_is_never_needed_again(stage, kind, tmp_path):
+def test_a_folder_trains_and_is_never_needed_again(stage, tmp_path):
     pytest.importorskip("onnxscript")
-    source, folder = save_tiny(kind, tmp_path / "source"), tmp_path / "run"
-    command = [SCRIPT, *small(stage), "--model_name", source, "--arb", "auto"]
-    assert "multiple of 14" in run(*command, "--image_size", 48, code=2).stderr
-    command += ["--out_dir", folder]
-    run(*command, "--nproc", 2, "--grad_checkpointing", "--stop_after", 2)
-    saved = newest(folder)
-    assert saved["args"]["image_size"] == 42 and saved["args"]["pretrained"]
-    assert saved["about"]["mean"] == [0.25, 0.5, 0.75]
+    for kind in ("clip", "dinov2"):
+        source = save_tiny(kind, tmp_path / f"{kind}_source")
+        command = [SCRIPT, *small(stage), "--model_name", source, "--arb", "auto"]
+        command += ["--nproc", 2, "--stop_after", 2, "--out_dir", tmp_path / kind]
+        if kind == "dinov2":
+            assert "multiple of 14" in run(*command, "--image_size", 48, code=2).stderr
+        run(*command, "--grad_checkpointing")
+        saved = newest(tmp_path / kind)
+        assert saved["args"]["image_size"] == 42 and saved["args"]["pretrained"]
+        assert saved["about"]["mean"] == [0.25, 0.5, 0.75]
+        shutil.rmtree(source)
 
-    shutil.rmtree(source)
-    assert "after step 2" in run(*command, "--stop_after", 2).stdout
+    assert "after step 2" in run(*command).stdout  # the same command again
     (script := tmp_path / "offline.py").write_text(OFFLINE)
     env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    process = start(script, folder, tmp_path, stage.data / "val/0.png", *small(stage), env=env)
+    process = start(script, tmp_path, stage.data / "val/0.png", *small(stage), env=env)
     text = process.communicate()[0]
     assert process.returncode == 0 and "takes squares" in text and "afresh" not in text, text
 

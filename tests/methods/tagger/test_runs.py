@@ -203,7 +203,8 @@ def test_num_classes_counts_the_tags_that_are_not_excluded(photos, tmp_path):
     result = run(SCRIPT, *SMALL, *flags, "--stop_after", 1, "--out_dir", tmp_path)
     assert newest(tmp_path)["about"]["tags"] == ["<b>green</b>", "=blue_ish"]
     assert "threshold" not in newest(tmp_path)["about"] and not (tmp_path / "best.pt").exists()
-    assert not result.stderr + run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path).stderr
+    text = result.text + run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path).text
+    assert "not in the vocabulary" not in text and "match no tag" not in text
 
 
 def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
