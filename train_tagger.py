@@ -180,9 +180,7 @@ class Samples:
         self, data: Labels | PathList | list[Any], args: Namespace, training: bool = False
     ) -> None:
         self.labels = None if isinstance(data, PathList | list) else data
-        self.paths: Any = (
-            data if self.labels is None else self.labels.paths
-        )  # a list may hold images
+        self.paths: Any = getattr(data, "paths", data)  # a list may also hold images
         self.side = args.image_size
         self.training = training
         self.augment = getattr(args, "augment", "weak")
