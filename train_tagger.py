@@ -3,7 +3,7 @@
     bash launch.sh train_tagger.py                          # the demo: a minute on a CPU
     bash launch.sh train_tagger.py --imgs_train photos/     # a.txt holds the tags of a.jpg
     bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv \\
-        --model_name resnet50.a1_in1k --pretrained --image_size 224
+        --model_name facebook/dinov2-small --pretrained --freeze_backbone --image_size 224
     bash launch.sh train_tagger.py --mode predict --checkpoint RUN --input new_photos/
 
 The recipe is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:
@@ -26,6 +26,7 @@ from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
+from common.errors import RunError
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
 from common.methods.tagger import augment
@@ -37,22 +38,31 @@ from common.methods.tagger.buckets import (
     fit,
     read_buckets,
 )
-from common.methods.tagger.checks import check_flags
-from common.methods.tagger.claims import claim_export, claim_per_tag, claim_predictions
+from common.methods.tagger.checks import check_flags, settle_backbone, warn_of_random_weights
+from common.methods.tagger.claims import (
+    claim_export,
+    claim_per_tag,
+    claim_predictions,
+    claim_suspects,
+)
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
+from common.methods.tagger.exclusion import settle_exclusions
 from common.methods.tagger.labels import Labels
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
-from common.methods.tagger.model import Backbone
+from common.methods.tagger.model import Backbone, model_name, sharing_tokens
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
-from common.methods.tagger.report import compare_with_chance, pictures, write_per_tag
-from common.methods.tagger.weights import (
-    fixed_tags,
-    restore_model,
-    start_from,
-    word_vectors,
+from common.methods.tagger.report import (
+    compare_with_chance,
+    draw_chance,
+    pictures,
+    worst_tags,
+    write_per_tag,
+    write_suspects,
 )
+from common.methods.tagger.weights import fixed_tags, restore_model, start_from, word_vectors
 from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
+from common.predictor import loading
 from common.run import Run, print_metrics
 from common.schedules import one_cycle
 from common.sync_bn import convert_sync_bn
@@ -88,17 +98,23 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(epochs=10, batch_size=56, workers=8, seed=41)
     parser.parallel_modes.append("predict")
-    parser.run_files += ["per_tag.csv"]
+    parser.run_files += ["per_tag.csv", "suspect_labels.csv"]
     add_data_flags(parser)
+    add = parser.group("data", modes=["train", "predict"])
+    add("--exclude_tags", None, "tags to leave out, or a .txt file of one a line", nargs="+")
 
     add = parser.group("images")
     add("--image_size", 448, "side in pixels; --arb keeps only the area", type=flags.positive_int)
     add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
     add("--mean", None, "input mean; by default the backbone's, or 0.5", type=float, nargs="+")
     add("--std", None, "input std; the backbone's, or 0.5", type=flags.positive_float, nargs="+")
+    add = parser.group("images", modes=["train"])
+    advice = "geometry keeps colours; flips mirrors and turns, as for aerial photos"
+    add("--augment", "weak", f"weak is a RandAugment; {advice}", choices=list(augment.CHOICES))
 
     add = parser.group("model")
-    add("--model_name", "tresnet_l", "tresnet_m, _d, _l, _xl or _tiny, or any timm name")
+    sources = "a timm or Hugging Face name or folder, or one of our runs or exports"
+    add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
     add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
@@ -110,7 +126,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--ckpt", None, "load these weights strictly; published files work", type=flags.path)
 
     add = parser.group("training", modes=["train"])
-    add("--pretrained", False, "start from timm's weights; best for small sets", type=flags.boolean)
+    add("--pretrained", False, "load --model_name's weights; for small sets", type=flags.boolean)
     add("--model_path", None, "fine-tune this model; the tags may differ", type=flags.path)
     add("--start_epoch", 0, "epochs that --ckpt has done", type=flags.non_negative_int)
     add("--start_step", 0, "passes that --ckpt did in the next epoch", type=flags.non_negative_int)
@@ -145,6 +161,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.resolve(argv)
     if args.mode == "train" and (args.model_path or args.ckpt):
         parser.inherit(args, args.model_path or args.ckpt, ARCHITECTURE)
+    settle_backbone(parser, args)
+    settle_exclusions(parser, args)
     check_flags(args)
     return args
 
@@ -158,11 +176,14 @@ class Samples:
     A batch holds "image", uint8 [B, 3, H, W], and, if there are labels, "tags", bool [B, tags].
     """
 
-    def __init__(self, data: Labels | PathList, args: Namespace, training: bool = False) -> None:
-        self.labels = None if isinstance(data, PathList) else data
-        self.paths = data if isinstance(data, PathList) else data.paths
+    def __init__(
+        self, data: Labels | PathList | list[Any], args: Namespace, training: bool = False
+    ) -> None:
+        self.labels = None if isinstance(data, PathList | list) else data
+        self.paths: Any = getattr(data, "paths", data)  # a list may also hold images
         self.side = args.image_size
         self.training = training
+        self.augment = getattr(args, "augment", "weak")
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
         buckets = []
@@ -186,7 +207,7 @@ class Samples:
         else:
             image = image.resize((self.side, self.side), Image.Resampling.BILINEAR)
         if self.training:
-            image = augment.weak_randaugment(image, rng)
+            image = augment.CHOICES[self.augment](image, rng)
         if self.labels is None:
             return {"image": to_tensor(image)}
         tags = np.zeros(len(self.labels.tags), bool)
@@ -335,7 +356,9 @@ class Tagger(nn.Module):
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
         same_backbone = start is not None and start.model_name == args.model_name
         pretrained = args.pretrained and not same_backbone
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu)
+        stored = start.about if start and same_backbone else {}
+        spec = stored.get("backbone")  # with this, it needs neither the network nor its source
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | PlainHead
@@ -348,9 +371,7 @@ class Tagger(nn.Module):
             self.head = PlainHead(features, len(tags), args)
 
         # Unless the flags say otherwise, normalise as the backbone's weights expect.
-        expected = start.about if start and same_backbone else {}
-        if pretrained:
-            expected = self.backbone.net.pretrained_cfg
+        expected = self.backbone.net.pretrained_cfg if pretrained else stored
         mean = torch.tensor(args.mean or expected.get("mean", [0.5]))
         std = torch.tensor(args.std or expected.get("std", [0.5]))
         self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
@@ -401,10 +422,10 @@ def evaluate(
 ) -> tuple[dict[str, float], str, TagScores]:
     """Score each model in one pass. Return the metrics, the better model's name and its scores."""
     scorers = {name: MultiLabelScorer(len(model.tags)) for name, model in models.items()}
-    with evaluating(nn.ModuleDict(models), args):
+    with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
         for batch in loader:
             for name, model in models.items():
-                scorers[name].add(model(batch["image"]), batch["tags"])
+                scorers[name].add(model(batch["image"]), batch["tags"], batch["index"])
 
     scores = {name: scorer.compute(threshold) for name, scorer in scorers.items()}
     mean_ap = {name: 100 * np.nanmean(score.ap) for name, score in scores.items()}
@@ -428,31 +449,46 @@ def evaluate(
 def validate(
     run: Run, models: dict[str, Tagger], val: Samples, loader: EvalLoader, about: dict[str, Any]
 ) -> None:
-    """Score the models, and put the result in the checkpoint, a table and the report."""
+    """Score the models, and put the result in the checkpoint, two tables and the report."""
     metrics, winner, scores = evaluate(models, loader, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
     about.update(weights=winner, threshold=scores.threshold, thresholds=thresholds.tolist())
     if distributed.is_main():
         write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
+        write_suspects(run.folder / "suspect_labels.csv", val.labels, scores)
+        run.show("Worst tags", worst_tags(val, scores))
         run.show("Validation images", pictures(models[winner], val, scores.threshold, run.args))
     run.log_eval(metrics, score=metrics["mAP"])
     compare_with_chance(run, metrics["mAP"], scores)
 
 
+def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> None:
+    """The curves' first point. It stores no threshold, and never becomes best.pt."""
+    try:
+        metrics, _, scores = evaluate(models, loader, run.args)
+    except RunError as error:  # until BatchNorm has statistics, half precision may overflow
+        log.warn(f"step 0 has no scores, and training goes on: {error}")
+        return
+    draw_chance(run, scores)
+    run.log_eval(metrics)
+
+
 def eval_checkpoint(args: Namespace) -> None:
     output = claim_per_tag(args)
+    suspects = claim_suspects(output) if output else None
     live, start, about = restore(args, "live")
     models = {"live": live}
     if start.ema is not start.live:
         models["ema"] = copy.deepcopy(live)
         checkpoint.load_weights(models["ema"], start.ema, start.path)
 
-    val = Samples(read_validation_data(args, about["tags"]), args)
+    val = Samples(read_validation_data(args, about["tags"], about.get("all_tags")), args)
     threshold = about.get("threshold") if args.threshold is None else args.threshold
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
-    if output and distributed.is_main():
+    if output and suspects and distributed.is_main():
         write_per_tag(output, about["tags"], scores)
+        write_suspects(suspects, val.labels, scores)
     print_metrics(metrics)
 
 
@@ -476,7 +512,9 @@ def train(args: Namespace) -> None:
 
     # Model. A resumed run gets its weights later, from `Run`.
     model = Tagger(args, tags, start, vectors, samples.sizes + val.sizes)
-    if start and not args.resume_from:
+    if not start:
+        warn_of_random_weights(args)
+    elif not args.resume_from:
         if args.ckpt:
             checkpoint.load_weights(model, start.live, start.path)
         else:
@@ -505,6 +543,8 @@ def train(args: Namespace) -> None:
 
     about: dict[str, Any] = {  # saved for prediction; `validate` adds the thresholds
         "tags": tags,
+        "all_tags": train_labels.all_tags,  # with those of --exclude_tags, or None
+        "backbone": model.backbone.spec,
         "mean": model.mean.flatten().tolist(),
         "std": model.std.flatten().tolist(),
     }
@@ -516,6 +556,9 @@ def train(args: Namespace) -> None:
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
+        models = {"live": model, "ema": ema.model}
+        if run.step == 0:
+            validate_start(run, models, val_loader)
 
         for batch in run.batches(loader):  # all epochs; the batch is on the device
             with run.forward(net):  # autocast; ranks share gradients in an update's last pass
@@ -534,13 +577,23 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, beta1=beta1, grad_norm=run.grad_norm)
             run.log(loss=loss)
             if run.eval_due:
-                validate(run, {"live": model, "ema": ema.model}, val, val_loader, about)
+                validate(run, models, val, val_loader, about)
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
     log.info(f"to tag an image: {command}")
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(path: str | Path, device: str | torch.device | None = None) -> prediction.TagPredictor:
+    """A run folder, a checkpoint or an export, for your own program.
+
+    `load(path).predict(["a.jpg"])` gives [{tag: probability}], and `.model` is the network.
+    """
+    with loading(parse_args, path, device) as args:
+        model, _, about = restore(args, None)
+    return prediction.TagPredictor(model, about, Samples, args)
 
 
 def predict(args: Namespace) -> None:
