@@ -82,16 +82,27 @@ TINY = {
     "ema": 0.97,
     "workers": 0,
 }
+LINEAR = {  # for a pretrained backbone that stays frozen, and some hundreds of images
+    "image_size": 224,
+    "augment": "none",
+    "use_ml_decoder": False,
+    "peak_weight": 0.3,
+    "batch_size": 16,
+    "lr": 2.5e-3,
+    "epochs": 8,
+    "ema": 0.9,
+}
 # A run that starts from one of our checkpoints takes these from it, unless they are given.
 ARCHITECTURE = ["model_name", "frelu", "image_size", "use_ml_decoder", "zsl", "learn_query"]
-ARCHITECTURE += ["num_of_groups", "decoder_embedding", "num_layers_decoder", "mean", "std"]
+ARCHITECTURE += ["num_of_groups", "decoder_embedding", "num_layers_decoder", "peak_weight"]
+ARCHITECTURE += ["mean", "std"]
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(
         __doc__,
         method="tagger",
-        presets={"tiny": TINY},
+        presets={"tiny": TINY, "linear": LINEAR},
         data_flags=["imgs_train", "label_train"],
         batch_per_process=True,
         checkpoint_flags=["checkpoint", "ckpt"],
@@ -117,6 +128,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
     add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
+    add("--peak_weight", 0.0, "with that layer, add this much of a tag's peak", type=flags.share)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
     add("--decoder_embedding", 1024, "decoder width; -1 means 768", type=int)
     add("--num_layers_decoder", 1, "decoder depth", type=flags.positive_int)
@@ -310,18 +322,28 @@ class ZeroShotHead(nn.Module):
 
 
 class PlainHead(nn.Module):
-    """Average pooling and a linear layer."""
+    """Average pooling and a linear layer.
+
+    An average drowns a small object, so --peak_weight adds each tag's highest logit over the
+    positions. That is class-specific residual attention: Zhu and Wu, arXiv:2108.02456.
+    """
 
     def __init__(self, features: int, num_tags: int, args: Namespace) -> None:
         super().__init__()
         self.drop = nn.Dropout(args.dropout or 0.0)
-        self.weight = nn.Parameter(0.01 * torch.randn(num_tags, features))
+        self.peak_weight = getattr(args, "peak_weight", 0.0)
+        scale = 0.0 if self.peak_weight else 0.01  # random weights would favour random peaks
+        self.weight = nn.Parameter(scale * torch.randn(num_tags, features))
         self.bias = nn.Parameter(torch.zeros(num_tags))
 
     def forward(self, tokens: Tensor) -> Tensor:
         with full_precision(tokens.device):
             pooled = tokens.float().mean(1)  # [B, features]
-            return F.linear(self.drop(pooled), self.weight, self.bias)  # [B, tags]
+            logits = F.linear(self.drop(pooled), self.weight, self.bias)  # [B, tags]
+            if self.peak_weight:
+                by_position = F.linear(tokens.float(), self.weight)  # [B, N, tags]
+                logits = logits + self.peak_weight * by_position.amax(1)
+            return logits
 
 
 def group_shape(

@@ -52,3 +52,5 @@ def check_flags(args: Namespace) -> None:
     if not args.use_ml_decoder:
         names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
         note_idle(args, names, "with --use_ml_decoder 0")
+    else:
+        note_idle(args, "peak_weight", "without --use_ml_decoder 0")
