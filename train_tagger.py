@@ -3,7 +3,7 @@
     bash launch.sh train_tagger.py                          # the demo: a minute on a CPU
     bash launch.sh train_tagger.py --imgs_train photos/     # a.txt holds the tags of a.jpg
     bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv \\
-        --model_name facebook/dinov2-small --pretrained --freeze_backbone --image_size 224
+        --model_name facebook/dinov2-small --pretrained --freeze_backbone --preset linear
     bash launch.sh train_tagger.py --mode predict --checkpoint RUN --input new_photos/
 
 The recipe is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:

@@ -151,6 +151,8 @@ class TransformersModel(nn.Module):
         transformers = require("transformers", f"{flag}, a {settings['model_type']},")
         config = transformers.AutoConfig.for_model(**settings)
         self.model = transformers.AutoModel.from_config(config)
+        patch = settings.get("patch_size")
+        self.patch_size = patch if isinstance(patch, int) else 1
         self.num_prefix_tokens = 0  # a forward pass finds them
         self.options = {}
         if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
@@ -170,9 +172,8 @@ class TransformersModel(nn.Module):
     def forward_features(self, images: Tensor) -> Tensor:
         """Tokens [B, prefix + positions, width], or a map [B, width, h, w]."""
         features = self.model(pixel_values=images, **self.options).last_hidden_state
-        patch = getattr(self.model.config, "patch_size", None)
-        if features.ndim == 3 and isinstance(patch, int):
-            patches = (images.shape[2] // patch) * (images.shape[3] // patch)
+        if features.ndim == 3:
+            patches = (images.shape[2] // self.patch_size) * (images.shape[3] // self.patch_size)
             self.num_prefix_tokens = max(0, int(features.shape[1] - patches))
         return features
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common import _hub, checkpoint, distributed, flags
+from common import _hub, checkpoint, distributed, flags, log
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if, some
@@ -43,31 +43,20 @@ def load_backbone(
     `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
     """
     source = name_or_path(source)
-    if not os.path.isabs(source) and ("/" not in source or ":" in source):
-        return _from_timm(source, pretrained, flag, options)
-    path = model_path(source, flag, pretrained)
-    is_ours = path.is_file() or not (path / "config.json").is_file()
-    if not is_ours and "architecture" in read_json(path / "config.json"):
-        return _from_timm(f"local-dir:{path}", pretrained, flag, options)
-
-    spec = _our_spec(path, flag) if is_ours else _hub.read_spec(path, flag)
-    spec["options"] = spec["options"] | options
-    if spec["name"] == _hub.VIT and not options.get("dynamic_img_pad"):
-        side, patch = options.get("img_size", 0), spec["options"].get("patch_size", 16)
+    is_timm_name = not os.path.isabs(source) and ("/" not in source or ":" in source)
+    net, spec = (_from_timm if is_timm_name else _from_files)(source, pretrained, flag, options)
+    side, patch = options.get("img_size", 0), _patch_size(net)
+    if side % patch:
         problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
-        refuse_if(side % patch, problem)
-    net = build_backbone(spec, flag)
-    if pretrained and spec["name"] == _hub.TRANSFORMERS:
-        if is_ours:
-            checkpoint.load_weights(net, _our_weights(path), path)
-        else:
-            net.load_published(path, flag)
-    elif pretrained:
-        weights = _our_weights(path) if is_ours else _hub.read_vit(path, flag)
-        # transformers antialiases only for DINOv2 with registers, and timm always does.
-        _fit_positions(weights, net, antialias=is_ours or "reg_token" in weights)
-        checkpoint.load_weights(net, weights, source)
+        refuse_if(not is_timm_name, problem)  # timm takes any size, and runs have been trained so
+        log.warn(f"{problem}, or the last patches are cut off or padded")
     return net, spec
+
+
+def nearest_size(source: str, flag: str, side: int) -> int:
+    """The image size nearest to `side` that holds a whole number of the model's patches."""
+    patch = _patch_size(load_backbone(source, False, flag)[0])
+    return patch * max(1, round(side / patch))
 
 
 def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
@@ -132,6 +121,33 @@ def _from_timm(
     }
 
 
+def _from_files(
+    source: str, pretrained: bool, flag: str, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    path = model_path(source, flag, pretrained)
+    is_ours = path.is_file() or not (path / "config.json").is_file()
+    if not is_ours and "architecture" in read_json(path / "config.json"):
+        return _from_timm(f"local-dir:{path}", pretrained, flag, options)
+
+    spec = _our_spec(path, flag) if is_ours else _hub.read_spec(path, flag)
+    spec["options"] = spec["options"] | options
+    net = build_backbone(spec, flag)
+    if pretrained and spec["name"] == _hub.TRANSFORMERS and not is_ours:
+        net.load_published(path, flag)
+    elif pretrained:
+        weights = _our_weights(path) if is_ours else _hub.read_vit(path, flag)
+        # transformers antialiases only for DINOv2 with registers, and timm always does.
+        _fit_positions(weights, net, antialias=is_ours or "reg_token" in weights)
+        checkpoint.load_weights(net, weights, source)
+    return net, spec
+
+
+def _patch_size(net: Any) -> int:
+    """1 for a model that has no patches."""
+    size = getattr(getattr(net, "patch_embed", net), "patch_size", 1)
+    return size if isinstance(size, int) else size[0]
+
+
 def _our_spec(path: Path, flag: str) -> dict[str, Any]:
     """The spec of the backbone in a run or an export. Those of the first release store less."""
     path = checkpoint.find(path)
@@ -139,6 +155,7 @@ def _our_spec(path: Path, flag: str) -> dict[str, Any]:
     beside = path.with_suffix(".vit.json")  # describes an export that has no header
     about = saved.get("about") or (read_json(beside) if beside.is_file() else {})
     model_name = saved.get("args", {}).get("model_name", "") if about else ""
+    spec: dict[str, Any]
     match about:
         case {"architecture": dict(sizes)}:  # patch contrast
             spec = {"name": _hub.VIT, "options": sizes}

@@ -61,7 +61,7 @@ class Predictor:
     def listed(inputs: Iterable[Any]) -> list[Any]:
         """A lone path or prompt would be read letter by letter, and a lone image row by row."""
         is_lone = isinstance(inputs, str | os.PathLike | Image.Image)
-        is_lone |= isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim < 4
+        is_lone |= isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim in (2, 3)
         refuse_if(is_lone, "predict takes a list, as in predict([one_input])")
         return list(inputs)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common import backbones
 from common.cli import Parser
 from common.methods.mmvid import published as mmvid_published
 from tests.helpers import ROOT, column, newest, run
@@ -31,6 +32,7 @@ def test_commands_parse(page, monkeypatch):
     for reader in ("_stored", "_from_file"):  # the files that they name do not exist
         monkeypatch.setattr(Parser, reader, lambda *arguments, **options: {})
     monkeypatch.setattr(mmvid_published, "take_architecture", lambda args: None)
+    monkeypatch.setattr(backbones, "nearest_size", lambda source, flag, side: side)  # a download
     text = page.read_text() if page in PAGES else importlib.import_module(page.stem).__doc__
     found = [command for command in commands(text) if "--help" not in command[1]]
     assert found or page in PAGES

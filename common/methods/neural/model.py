@@ -166,8 +166,6 @@ def _numbered_parts(model: nn.Module) -> tuple[str, list[str]]:
 
 def _from_timm(backbone: str, pretrained: bool, image_size: int) -> tuple[Any, dict[str, Any]]:
     net, complete = backbones.load_backbone(backbone, pretrained, _FLAG, img_size=image_size)
-    if image_size % (patch := _patch_size(net, complete)):
-        log.warn(f"--image_size {image_size} is no multiple of {backbone}'s patch size, {patch}")
     projects = _projects(net)
     spec = {"name": backbone, "options": {"img_size": image_size}, "projects": projects}
     if ":" in backbone:  # building it by that name would need its config file
@@ -181,10 +179,8 @@ def _from_files(args: Namespace) -> tuple[Any, dict[str, Any]]:
         return _from_clip(path, args)
     refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
 
-    # The weights are fitted to the image size, so a model without them first shows its patches.
-    patch = _patch_size(*backbones.load_backbone(str(path), False, _FLAG))
-    nearest = patch * max(1, round(args.image_size / patch))
-    _settle_size(args, nearest, f"a multiple of its patch size, {patch}")
+    nearest = backbones.nearest_size(str(path), _FLAG, args.image_size)
+    _settle_size(args, nearest, "a multiple of its patch size")
     net, spec = backbones.load_backbone(str(path), True, _FLAG, img_size=args.image_size)
     if spec.get("config", {}).get("model_type") == "clip_vision_model":
         log.warn(f"{args.backbone} is used without CLIP's projection: no single file holds both")
@@ -208,17 +204,6 @@ def _settle_size(args: Namespace, size: int, reason: str) -> None:
         refuse_if("image_size" in getattr(args, "given", ["image_size"]), need)
         log.info(f"{need}: using that in place of {args.image_size}")
         args.image_size = size
-
-
-def _patch_size(net: Any, spec: dict[str, Any]) -> int:
-    """1 for a model without patches."""
-    from timm.layers import PatchEmbed
-
-    if "config" in spec:  # a model of transformers
-        size = spec["config"].get("patch_size")
-        return size if isinstance(size, int) else 1
-    embedding = getattr(net, "patch_embed", None)
-    return embedding.patch_size[0] if isinstance(embedding, PatchEmbed) else 1
 
 
 def _projects(net: Any) -> bool:

@@ -4,11 +4,10 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from common import log
-from common.backbones import load_backbone
+from common import backbones, log
 from common.cli import Parser, note_idle
 from common.errors import refuse_if
-from common.methods.tagger.model import is_timm_name, is_tresnet, patch_size
+from common.methods.tagger.model import is_timm_name, is_tresnet
 
 
 def settle_backbone(parser: Parser, args: Namespace) -> None:
@@ -21,9 +20,7 @@ def settle_backbone(parser: Parser, args: Namespace) -> None:
     if args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt")):
         parser.inherit(args, args.out_dir, ["image_size"])  # the source may be gone
     elif not ("image_size" in args.given or args.ckpt or args.model_path):
-        net, _ = load_backbone(name, False, "--model_name")
-        patch = patch_size(net)
-        args.image_size = patch * max(1, round(args.image_size / patch))
+        args.image_size = backbones.nearest_size(name, "--model_name", args.image_size)
 
 
 def warn_of_random_weights(args: Namespace) -> None:

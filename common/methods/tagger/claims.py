@@ -101,7 +101,7 @@ def _is_our_graph(path: Path) -> bool:
         return False
     ends = [value.name for value in [*model.graph.input, *model.graph.output]]
     notes = (note.value for node in model.graph.node for note in node.metadata_props)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}  # 0.1.0 wrote none
+    metadata = {entry.key: entry.value for entry in model.metadata_props}  # older ones have none
     is_untouched = model.producer_name == "pytorch" and (not metadata or is_signed(metadata))
     return is_untouched and ends == ["input", "output"] and any(map(_ONNX_MARK.search, notes))
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import log
 from common.backbones import build_backbone, create_timm_model, load_backbone, name_or_path
 from common.errors import UserError
 
@@ -36,16 +35,6 @@ def is_timm_name(name: str) -> bool:
 def model_name(text: str) -> str:
     """The type of --model_name. A run folder may bear a TResNet's name."""
     return text if is_tresnet(text) else name_or_path(text)
-
-
-def patch_size(net: Any) -> int:
-    """The side of a transformer's patches, or 1 for a model that has none."""
-    if hasattr(net, "patch_embed"):  # timm's
-        size = getattr(net.patch_embed, "patch_size", 1)
-    else:
-        config = getattr(getattr(net, "model", None), "config", None)  # transformers'
-        size = getattr(config, "patch_size", 1)
-    return size if isinstance(size, int) else size[0]
 
 
 class FReLU(nn.Module):
@@ -105,7 +94,6 @@ class Backbone(nn.Module):
             # The script reads the normalisation where timm keeps it.
             stats = {"mean": self.spec["mean"], "std": self.spec["std"]}
             self.net.pretrained_cfg = getattr(self.net, "pretrained_cfg", {}) | stats
-            _check_side(name, sizes[0][0], patch_size(self.net))
             self._probe(name, sizes)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -168,14 +156,6 @@ def sharing_tokens(models: Iterable[Any], args: Namespace) -> Iterator[None]:
     finally:
         for backbone in sharing:
             del backbone.forward  # its class's method shows again
-
-
-def _check_side(name: str, side: int, patch: int) -> None:
-    problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {_FLAG}"
-    if side % patch and not is_timm_name(name):
-        raise UserError(problem)
-    if side % patch:  # timm takes any size, and runs have been trained so
-        log.warn(f"{problem}, or the last patches are cut off or padded")
 
 
 def _use_frelu(net: Any, as_relu: bool) -> None:

@@ -214,10 +214,8 @@ def export_model(
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
         about = about | {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
-        if spec := getattr(
-            getattr(model, "backbone", None), "spec", None
-        ):  # a run may have stored none
-            about["backbone"] = spec
+        backbone = getattr(model, "backbone", None)
+        about["backbone"] = getattr(backbone, "spec", None)  # an older run stored none
         checkpoint.save_safetensors(path, model.state_dict(), args=stored_args(args), about=about)
         log.info(f"wrote {path} and {tag_list}")
     if path := paths.get(".onnx"):

@@ -62,7 +62,7 @@ def test_a_vit_gives_its_own_tokens_at_the_nearest_size(tmp_path, kind, prefix):
     torch.testing.assert_close(inner, patches, atol=1e-4, rtol=0)
 
     for flags, message in [
-        (["--image_size", 48], "needs --image_size 49, a multiple of its patch size, 7"),
+        (["--image_size", 48], "needs --image_size 49, a multiple of its patch size"),
         (["--layers", 2], r"no 2\. It has 0, 1$"),
         (["--quick_gelu", 0], "is for a file of CLIP weights"),
     ]:
@@ -86,7 +86,7 @@ def test_a_timm_name_keeps_its_released_spec_and_its_size(capsys):
     name = "vit_tiny_patch16_224"
     tower = tower_of(name, "--image_size", 40)
     assert str(tower.spec) == str({"name": name, "options": {"img_size": 40}, "projects": False})
-    assert f"no multiple of {name}'s patch size, 16" in capsys.readouterr().err
+    assert "a multiple of 16, the patch size of --backbone, or" in capsys.readouterr().err
 
 
 def test_a_folder_comes_before_a_name(tmp_path, monkeypatch):
