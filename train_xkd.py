@@ -38,7 +38,12 @@ from common.methods.xkd.data import (
 )
 from common.methods.xkd.demo import TINY
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.predict import claim_backbones, write_backbones, write_features
+from common.methods.xkd.predict import (
+    FeatureExtractor,
+    claim_backbones,
+    write_backbones,
+    write_features,
+)
 from common.methods.xkd.probes import (
     encode,
     entropies,
@@ -49,7 +54,8 @@ from common.methods.xkd.probes import (
     retrieval,
 )
 from common.methods.xkd.published import VARIANTS, XKDParser, is_run, load_published, start_from
-from common.methods.xkd.report import pictures, warn_of_collapse
+from common.methods.xkd.report import draw_chance, pictures, warn_of_collapse
+from common.predictor import loading
 from common.run import Run, print_metrics
 from common.schedules import cosine
 
@@ -492,12 +498,14 @@ def evaluate(
     video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
     audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
     metrics = {"pair_gap": (video_gap + audio_gap) / 2}
-    if run and args.cmkd_coeff:  # no other term teaches the pairing
+    labels = encoded["label" if known else "index"]
+    if run:
+        draw_chance(run, labels, with_probes=bool(known))
+    if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
         video_luck = lucky_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
         audio_luck = lucky_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
         luck = (video_luck + audio_luck) / 2
         run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
-    labels = encoded["label" if known else "index"]
     metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
     if known:
         fit = encode(model, known, with_logits=False)
@@ -594,6 +602,23 @@ def train(args: Namespace) -> None:
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device | None = None,
+    weights: str | None = None,
+    encoder: str | None = None,
+) -> FeatureExtractor:
+    """The backbones of a run, a checkpoint or an export: its students, or with `weights="teacher"`
+    its teachers. `encoder` is the flag, for a published file, which does not state its size.
+
+    `load(path).predict(["a.mp4"])` gives [{"video": float32 [D], "audio": float32 [D]}].
+    """
+    more = [f"--weights={weights}"] if weights else []
+    more += [f"--encoder={encoder}"] if encoder else []
+    with loading(lambda argv: parse_args(argv + more), path, device) as args:
+        return FeatureExtractor(args, make_backbone, EvalClips)
 
 
 def predict(args: Namespace) -> None:

@@ -19,7 +19,7 @@ from common.data.demo import demo_folder
 from common.data.files import cache_folder
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos
-from common.errors import UserError
+from common.errors import Unreadable, UserError
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.augment import normalise
 from common.methods.xkd.copies import Copies
@@ -177,6 +177,29 @@ class ClipReader:
         shown, pictures, wave = self.kept[path]
         first = round(sound_at * self.rate)
         return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
+
+
+def open_videos(paths: Sequence[str | Path], need_sound: bool) -> Videos:
+    """These files in this order, with no index on disk. One that cannot be used is an error."""
+    records = []
+    for path in paths:
+        timeline = video.read_timeline(path)
+        start, end = timeline.frame_times[0], timeline.video_end
+        if need_sound:
+            if not timeline.sound:
+                raise Unreadable(path, "it has no sound, which the audio backbone needs")
+            start, end = max(start, timeline.sound[0]), min(end, timeline.sound[1])
+        if end <= start:
+            raise Unreadable(path, "its picture and its sound never play together")
+        records.append((start, end, timeline.video_end, len(timeline.frame_times), -1))
+    fields = [
+        ("start", "f8"),
+        ("end", "f8"),
+        ("video_end", "f8"),
+        ("frames", "i8"),
+        ("label", "i8"),
+    ]
+    return Videos([Path(path) for path in paths], np.array(records, fields))
 
 
 def spectrograms(waves: Tensor, args: Namespace) -> Tensor:

@@ -227,11 +227,26 @@ class Head(nn.Module):
             return F.layer_norm(logits, logits.shape[-1:])
 
 
-def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
-    """{modality: weights} from one backbone's file or a training checkpoint, ours or published.
+def export_file(folder: str | Path, modality: str, role: str) -> Path:
+    return Path(folder, f"{modality}_{role}.safetensors")
 
-    `role` chooses between a checkpoint's "student" and "teacher" backbones.
-    """
+
+def exported_pair(path: str | Path, role: str) -> dict[str, Path]:
+    """{modality: file} if `path` is an export's folder with both backbones of this role."""
+    files = {modality: export_file(path, modality, role) for modality in _EMBEDDINGS}
+    is_run = Path(path, "checkpoints").is_dir()  # then its newest checkpoint counts
+    return files if not is_run and all(file.is_file() for file in files.values()) else {}
+
+
+def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
+    """{modality: weights} from one backbone's file or a training checkpoint, ours or published,
+    or from an export's folder. `role` chooses between "student" and "teacher" backbones."""
+    if files := exported_pair(path, role):
+        video, audio = checkpoint.load(files["video"]), checkpoint.load(files["audio"])
+        if video.get("args") != audio.get("args"):
+            raise UserError(f"the {role}s in {path} have different settings: name one of the files")
+        return {"video": video["model"], "audio": audio["model"]}
+
     path = checkpoint.find(path)
     weights = checkpoint.weights_in(checkpoint.load(path))
     found = {}

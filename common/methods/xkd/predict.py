@@ -1,12 +1,16 @@
 """Using trained backbones: the features of new videos, and files for other programs."""
 
+import copy
 import functools
 import math
+import os
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from common import checkpoint, distributed, log
@@ -15,15 +19,87 @@ from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
 from common.data.files import output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.outputs import claim
-from common.data.video_index import index_videos
-from common.errors import UserError
+from common.data.video_index import Videos, index_videos
+from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
+from common.methods.xkd.data import MODALITIES, PlainClips, Shapes, open_videos
 from common.methods.xkd.features_file import holds_features_of, write_npz
-from common.methods.xkd.model import read_backbones, transformer_size
+from common.methods.xkd.model import export_file, read_backbones, transformer_size
 from common.precision import evaluating
+from common.predictor import Predictor
 from common.resume import stored_args
+
+
+class FeatureExtractor(Predictor):
+    """`model` is a ModuleDict with a backbone for "video", for "audio", or for both."""
+
+    model: nn.ModuleDict
+
+    def __init__(
+        self, args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]
+    ) -> None:
+        super().__init__(_restore_backbones(args, make_backbone), args)
+        self._make_clips = make_clips
+
+    def predict(
+        self, paths: Iterable[str | Path], clips: int | None = None, batch_size: int | None = None
+    ) -> list[dict[str, np.ndarray]]:
+        """For each video file, {modality: float32 [D]}: the mean over evenly spaced `clips`."""
+        paths = self.listed(paths)
+        for path in paths:
+            is_path = isinstance(path, str | os.PathLike)
+            refuse_if(not is_path, f"predict takes paths of videos, not {type(path).__name__}")
+        args = copy.copy(self.args)
+        for name, value in {"clips": clips, "batch_size": batch_size}.items():
+            if value is not None:
+                is_count = isinstance(value, Integral) and value > 0
+                refuse_if(not is_count, f"{name}: expected a whole number above 0, not {value!r}")
+                setattr(args, name, int(value))
+        if not paths:
+            return []
+
+        rows = []
+        with self.running():
+            videos = open_videos(paths, need_sound="audio" in self.model)
+            dataset = _clips_of(videos, self.model, self._make_clips, args)
+            for batch in self.batches(dataset, _videos_a_batch(args)):
+                rows += _features(self.model, dataset, batch)
+        return rows
+
+
+def _restore_backbones(args: Namespace, make_backbone: Callable) -> nn.ModuleDict:
+    weights = read_backbones(args.checkpoint, args.weights)
+    if "weights" in args.given and len(weights) == 1:
+        log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
+    backbones = {modality: make_backbone(modality, args) for modality in weights}
+    for modality, backbone in backbones.items():
+        checkpoint.load_weights(backbone, weights[modality], args.checkpoint)
+    return nn.ModuleDict(backbones).to(distributed.device())
+
+
+def _clips_of(
+    videos: Videos, backbones: nn.ModuleDict, make_clips: type[PlainClips], args: Namespace
+) -> PlainClips:
+    args = copy.copy(args)
+    args.transcode = False  # each file is read once, so a copy would not pay
+    return make_clips(videos, args, args.clips, sound="audio" in backbones)
+
+
+def _videos_a_batch(args: Namespace) -> int:
+    return math.ceil(min(args.batch_size, 32) / args.clips)
+
+
+def _features(backbones: Any, clips: PlainClips, batch: Batch) -> list[dict[str, Any]]:
+    """For each video of the batch, its features by modality."""
+    inputs = clips.inputs(batch)
+    rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
+    for modality, backbone in backbones.items():
+        features = backbone.features(inputs[modality])  # [videos * clips, D]
+        features = features.unflatten(0, (len(rows), -1)).mean(1)  # [videos, D]
+        for row, values in zip(rows, features.cpu().numpy(), strict=True):
+            row[modality] = values
+    return rows
 
 
 def write_features(args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]) -> None:
@@ -32,29 +108,10 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
     is_ours = functools.partial(holds_features_of, source=args.input, width=width)
     output = output_file(args.output or ".", "features.npz", is_ours=is_ours)
 
-    weights = read_backbones(args.checkpoint, args.weights)
-    if "weights" in args.given and len(weights) == 1:
-        log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
-    backbones = {modality: make_backbone(modality, args) for modality in weights}
-    for modality, backbone in backbones.items():
-        checkpoint.load_weights(backbone, weights[modality], args.checkpoint)
-    model = nn.ModuleDict(backbones).to(distributed.device())
-
-    videos = index_videos(args.input, "--input", args, need_sound="audio" in weights)
-    clips = make_clips(videos, args, args.clips, sound="audio" in weights)
-    clips.reader.copies = None  # each file is read once, so --transcode would not pay
-    videos_a_batch = math.ceil(min(args.batch_size, 32) / args.clips)
-    loader = EvalLoader(clips, args, videos_a_batch)
-
-    def compute(batch: Batch) -> list[dict[str, Any]]:
-        inputs = clips.inputs(batch)
-        rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
-        for modality, backbone in backbones.items():
-            features = backbone.features(inputs[modality])  # [videos * clips, D]
-            features = features.unflatten(0, (-1, args.clips)).mean(1)  # [videos, D]
-            for row, values in zip(rows, features.cpu().numpy(), strict=True):
-                row[modality] = values
-        return rows
+    model = _restore_backbones(args, make_backbone)
+    videos = index_videos(args.input, "--input", args, need_sound="audio" in model)
+    clips = _clips_of(videos, model, make_clips, args)
+    loader = EvalLoader(clips, args, _videos_a_batch(args))
 
     def rows_with_paths() -> Iterator[dict[str, Any]]:
         for row in job.rows():  # these hold no paths, since the videos may move in between
@@ -62,23 +119,19 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
 
     identity = [fingerprints.of_weights(model), fingerprints.of_inputs(videos.paths, args.input)]
     with Job(output, args, identity) as job, evaluating(model, args):
-        for _ in job.run(loader, compute):
+        for _ in job.run(loader, functools.partial(_features, model, clips)):
             pass  # the job keeps the rows
         if distributed.is_main():
-            shapes = write_npz(output, ["paths", *backbones], rows_with_paths)
-            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in backbones)
+            shapes = write_npz(output, ["paths", *model], rows_with_paths)
+            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in model)
             log.info(f"wrote {output}: paths, {sizes}")
 
 
 def claim_backbones(folder: Path) -> None:
     """Refuse a folder in which `write_backbones` would replace a file that is not ours."""
     roles = ("student", "teacher")
-    paths = [_backbone_path(folder, modality, role) for role in roles for modality in MODALITIES]
+    paths = [export_file(folder, modality, role) for role in roles for modality in MODALITIES]
     claim(paths, is_ours=_is_backbone)
-
-
-def _backbone_path(folder: Path, modality: str, role: str) -> Path:
-    return folder / f"{modality}_{role}.safetensors"
 
 
 def _is_backbone(path: Path) -> bool:
@@ -105,7 +158,7 @@ def write_backbones(model: Any, folder: Path) -> None:
             geometry = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
             arguments = {**geometry, "width": width, "depth": depth, "heads": heads}
             about = {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
-            path = _backbone_path(folder, modality, role)
+            path = export_file(folder, modality, role)
             weights = network.backbone.state_dict()
             checkpoint.save_safetensors(path, weights, args=stored_args(model.args), about=about)
     log.info(f"wrote the four backbones to {folder}")

@@ -4,8 +4,9 @@ backbones into the script's model."""
 import math
 import os
 import re
-from argparse import Namespace
-from collections.abc import Iterator
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
 from common.methods.xkd.data import MODALITIES
-from common.methods.xkd.model import read_backbones
+from common.methods.xkd.model import exported_pair, read_backbones
 
 # The defaults that depend on --variant.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -108,6 +109,20 @@ class XKDParser(Parser):
         for names, reason in _IGNORED.items():
             for name in names.split():
                 self.ignore(f"--{name}", reason)
+
+    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
+        """--checkpoint may be an export's folder, whose settings are those of any file in it."""
+        words = list(sys.argv[1:] if argv is None else argv)
+        finder = ArgumentParser(add_help=False, allow_abbrev=False)
+        finder.add_argument("--checkpoint", nargs="?")
+        typed = finder.parse_known_args(words)[0].checkpoint
+        folder = typed and flags.path(typed)
+        files = folder and (exported_pair(folder, "student") or exported_pair(folder, "teacher"))
+        if not files:
+            return super().resolve(words)
+        args = super().resolve([*words, f"--checkpoint={files['video']}"])
+        args.checkpoint = folder
+        return args
 
     def read_config(self, path: str) -> dict[str, Any]:
         config = super().read_config(path)

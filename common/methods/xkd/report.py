@@ -1,10 +1,11 @@
-"""What an evaluation shows beside its numbers: reconstructions, and a warning of collapse."""
+"""What an evaluation shows beside its scores: baselines, reconstructions, a collapse warning."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import log
 from common.loader import examples
@@ -12,6 +13,25 @@ from common.methods.xkd.data import PlainClips, as_picture
 from common.methods.xkd.model import moments, patchify, unpatchify
 from common.precision import evaluating
 from common.report import Picture
+from common.run import Run
+
+
+def draw_chance(run: Run, labels: Tensor, with_probes: bool) -> None:
+    """The baselines of the validation curves. Without classes, each clip has its own label."""
+    sizes = labels.unique(return_counts=True)[1].tolist()  # the clips of each label
+    clips = len(labels)
+
+    def chance_of_a_hit(draws: int) -> float:
+        draws = min(draws, clips)
+        misses = sum(size * math.comb(clips - size, draws) for size in sizes)
+        return 1 - misses / (clips * math.comb(clips, draws))
+
+    run.draw_baseline("pair_gap", 0, "chance")
+    for name, draws in {"a2v_r1": 1, "v2a_r1": 1, "a2v_r5": 5, "v2a_r5": 5}.items():
+        run.draw_baseline(name, chance_of_a_hit(draws), "chance")
+    if with_probes:
+        for name in ("video_probe", "audio_probe"):
+            run.draw_baseline(name, max(sizes) / clips, "always giving the largest class")
 
 
 def pictures(model: Any, val: PlainClips) -> list[Picture]:

@@ -1,14 +1,21 @@
 """train_xkd.py through its command line."""
 
+import os
+import random
 import re
+import runpy
 import shutil
+import subprocess
+import threading
 
 import numpy as np
 import pytest
 import torch
 
+import train_xkd as xkd
 from common import checkpoint
 from common.data.video import write_video
+from common.errors import UserError
 from common.methods.xkd.model import Backbone
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
 from tests.methods.xkd.helpers import save_as_published
@@ -61,6 +68,93 @@ def test_what_a_run_leaves(trained):
     assert (trained / "report.html").read_text().count("input, masked, reconstructed") == 8
     exports = sorted(path.parent.name for path in trained.glob("backbones/*/*.safetensors"))
     assert exports == ["epoch_0006"] * 4 + ["epoch_0010"] * 4
+
+
+def test_the_curves_have_baselines(trained):
+    lines = {name: line[0] for name, line in newest(trained)["progress"]["baselines"].items()}
+    assert lines["val/a2v_r1"] == pytest.approx(column(trained, "val/r1_chance")[-1])
+    assert lines["val/v2a_r5"] == 1 and lines["val/video_probe"] == 0.6  # of five clips
+    assert lines["val/pair_gap"] >= 0.01
+
+
+def test_evaluation_changes_nothing_in_the_model(flags):
+    args = xkd.parse_args([*map(str, flags)])
+    _, val, known = xkd.read_training_data(args, xkd.EvalClips)
+    model = xkd.XKD(args)
+
+    def state():
+        tensors = [*model.parameters(), *model.buffers(), torch.get_rng_state()]
+        return [tensor.detach().clone() for tensor in tensors]
+
+    before = state()
+    xkd.evaluate(model, val, known)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert model.training
+
+
+@pytest.mark.slow
+def test_load_gives_the_features_of_mode_predict(videos, trained, tmp_path):
+    export = trained / "backbones" / "epoch_0010"
+    flags = ["--checkpoint", export, "--input", videos / "val", "--output", tmp_path]
+    run(SCRIPT, "--mode", "predict", *flags, "--clips", 2, "--weights", "teacher")
+    expected = np.load(tmp_path / "features.npz")
+    paths = expected["paths"].tolist()
+    for source in (trained, checkpoint.find(trained), export):
+        rows = xkd.load(source, weights="teacher").predict(paths, clips=2)
+        for modality in ("video", "audio"):
+            assert np.array_equal([row[modality] for row in rows], expected[modality])
+    students = xkd.load(export).predict(paths, clips=2)
+    assert not np.allclose(students[0]["audio"], expected["audio"][0])
+
+    alone = xkd.load(export / "video_teacher.safetensors")
+    rows = alone.predict([*paths, videos / "val" / "c0" / "silent.mp4"], clips=2)
+    assert list(alone.model) == list(rows[-1]) == ["video"]
+    assert rows[0]["video"] == pytest.approx(expected["video"][0], abs=1e-5)
+
+
+def test_load_leaves_the_program_alone(videos, trained, tmp_path, monkeypatch, capsys):
+    saved = checkpoint.load(checkpoint.find(trained))
+    saved["args"] |= {"data_dir": str(tmp_path / "gone"), "transcode": True}
+    checkpoint.save(tmp_path / "model.pt", saved)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["program.py", "--checkpoint", "other", "--unknown"])
+    for owner, name in ((os, "fork"), (subprocess, "Popen"), (threading.Thread, "start")):
+        monkeypatch.setattr(owner, name, None)
+    states = torch.get_rng_state(), random.getstate()
+
+    extractor, paths = xkd.load("model.pt"), sorted(videos.glob("val/c1/*.mp4"))
+    first = extractor.predict(paths)
+    assert first[0]["audio"].shape == (16,) and first[0]["audio"].dtype == np.float32
+    assert not np.array_equal(extractor.predict(paths, clips=1)[0]["video"], first[0]["video"])
+    assert extractor.predict(paths[::-1])[-1]["video"] == pytest.approx(first[0]["video"], abs=1e-5)
+    assert extractor.predict([]) == []
+    assert os.listdir(tmp_path) == ["model.pt"] and not capsys.readouterr().out
+    assert torch.get_rng_state().equal(states[0]) and random.getstate() == states[1]
+
+
+def test_predict_names_what_is_wrong(videos, trained, tmp_path):
+    extractor, good = xkd.load(trained), videos / "val" / "c0" / "0.mp4"
+    (tmp_path / "notes.mp4").write_text("no video")
+    for path in (good.with_name("silent.mp4"), tmp_path / "notes.mp4", tmp_path / "x", tmp_path):
+        with pytest.raises(UserError, match=f"cannot read {re.escape(str(path))}: "):
+            extractor.predict([good, path])
+    for inputs, options, named in [
+        (good, {}, "takes a list"),
+        ([np.zeros((4, 16, 16, 3), np.uint8)], {}, "paths of videos"),
+        ([good], {"clips": 0}, "clips"),
+        ([good], {"batch_size": 1.5}, "batch_size"),
+    ]:
+        with pytest.raises(UserError, match=named):
+            extractor.predict(inputs, **options)
+
+
+def test_a_folder_with_backbones_of_two_runs_is_refused(trained, tmp_path):
+    folder = shutil.copytree(trained / "backbones" / "epoch_0010", tmp_path / "mixed")
+    saved = checkpoint.load(path := folder / "audio_student.safetensors")
+    checkpoint.save_safetensors(path, saved["model"], args=saved["args"] | {"n_fft": 128})
+    with pytest.raises(UserError, match="different settings"):
+        xkd.load(folder)
 
 
 @pytest.mark.slow
@@ -151,6 +245,8 @@ def make_backbone("""
         arguments = ["--checkpoint", source, "--input", videos / "val", "--output", output]
         run(script, "--mode", "predict", *arguments)
         assert np.load(output)["audio"].mean() == pytest.approx(100, abs=1)
+    (row,) = runpy.run_path(script)["load"](folder).predict([videos / "val" / "c0" / "0.mp4"])
+    assert row["audio"].mean() == pytest.approx(100, abs=1)
 
 
 @pytest.mark.slow
