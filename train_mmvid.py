@@ -18,6 +18,7 @@ Han et al., "Show Me What and Tell Me How", arXiv:2203.02573. The manual is docs
 
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,12 @@ from common.methods.mmvid.demo import judge_samples
 from common.methods.mmvid.footage import Crop, Footage, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
-from common.methods.mmvid.predict import add_prediction_flags, export_model, write_predictions
+from common.methods.mmvid.predict import (
+    ClipMaker,
+    add_prediction_flags,
+    export_model,
+    write_predictions,
+)
 from common.methods.mmvid.stored_text import name_or_folder, recall_language_model
 from common.methods.mmvid.text import PAD
 from common.methods.mmvid.token_cache import TokenCache
@@ -44,6 +50,7 @@ from common.methods.mmvid.vqgan import VQGAN
 from common.methods.mmvid.vqgan_training import TINY_VQGAN, add_vqgan_flags
 from common.optim import count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
+from common.predictor import loading
 from common.report import Picture
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
@@ -662,9 +669,10 @@ def validate(run: Run, model: VideoModel, val: Samples, loader: EvalLoader) -> N
     if distributed.is_main():
         with evaluating(model, run.args):
             run.show(report.page_title(run), pictures(model, val, run.args, run.step + 1))
+    report.draw_baselines(run, metrics)
     run.log_eval(metrics, score=-metrics["msm"])
     if "msm" in model.terms:
-        source = "predicting each code's frequency"
+        source = report.MSM_BASELINE
         run.compare("msm", metrics["msm"], metrics["msm_baseline"], source, lower_is_better=True)
 
 
@@ -732,7 +740,11 @@ def train(args: Namespace) -> None:
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
         frozen.store_language_model(run.folder)
         vqgan_stage.compare_first_stage(run)
-        run.step = run.step or args.start_iter
+        if run.step == 0:
+            run.step = args.start_iter
+            metrics = evaluate(model, val_loader, args)
+            report.draw_baselines(run, metrics)
+            run.log_eval(metrics)  # with no score, so that best.pt is a trained model
         for batch in run.batches(loader):
             inputs = prepare(batch, model, training=True)
             with run.forward(net):  # in mixed precision
@@ -756,6 +768,18 @@ def train(args: Namespace) -> None:
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(
+    path: str | Path, device: str | torch.device | None = None, bpe_path: str | Path | None = None
+) -> ClipMaker:
+    """The model of a run, a checkpoint or an export, or a published dalle.pt with its `bpe_path`.
+    `load(path).predict(["a prompt"])` gives a clip for each prompt: uint8 [T, S, S, 3]."""
+    more = [f"--bpe_path={bpe_path}"] if bpe_path else []
+    with loading(lambda argv: parse_args(argv + more), path, device) as args:
+        saved = SavedModel(args.checkpoint)
+        model = restore(args, saved, FrozenModels(args, saved))
+        return ClipMaker(model, prefix_ids, sampling.generate, args)
 
 
 def predict(args: Namespace) -> None:

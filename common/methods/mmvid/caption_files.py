@@ -4,10 +4,12 @@ import os
 import unicodedata
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from common import distributed, log
@@ -154,6 +156,53 @@ class Prompt(NamedTuple):
         return self.images or [square(read_image(file), size) for file in self.files]
 
 
+def _prompts(listed: Sequence[tuple[str, Sequence]], args: Namespace, flag: str) -> list[Prompt]:
+    """From pairs of a text and its control images, which came from `flag` and are not read yet."""
+    if args.video_only:
+        log.warn("the model was trained with --video_only, so a prompt only names the files")
+    wanted = len(args.controls)
+    prompts = []
+    for number, (text, files) in enumerate(listed):
+        if len(files) != wanted and (files or args.fullvc):
+            raise UserError(f"{flag}: {text!r} has {len(files)} images; the model takes {wanted}")
+        caption = NO_CAPTION if args.video_only else text
+        prompts.append(Prompt(caption, [], prompt_name(number, text), files))
+    bare = [prompt.text for prompt in prompts if not prompt.files]
+    if wanted and bare:
+        log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
+    return prompts
+
+
+def prompts_in_memory(
+    texts: Sequence[str], controls: Iterable[Any] | None, args: Namespace
+) -> list[Prompt]:
+    """A program's prompts. `controls` holds for each an image, a list of images, or None."""
+    if _is_one_image(controls):
+        raise UserError("controls takes a list with an entry for each prompt, as in [one_image]")
+    entries = [None] * len(texts) if controls is None else list(controls)
+    if len(entries) != len(texts):
+        raise UserError(f"controls has {len(entries)} entries, for {len(texts)} prompts")
+
+    listed = []
+    for number, (text, entry) in enumerate(zip(texts, entries, strict=True)):
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"prompts[{number}]: expected some text, not {text!r}")
+        if entry is None:
+            entry = []
+        is_several = isinstance(entry, Iterable) and not _is_one_image(entry)
+        images = list(entry) if is_several else [entry]
+        if not all(map(_is_one_image, images)):
+            raise UserError(f"controls[{number}]: expected an image, a path, or a list of them")
+        listed.append((text.strip(), images))
+    prompts = _prompts(listed, args, "controls")
+    return [prompt._replace(images=prompt.read_images(args.image_size)) for prompt in prompts]
+
+
+def _is_one_image(value: object) -> bool:
+    is_array = isinstance(value, np.ndarray | Tensor) and value.ndim < 4
+    return is_array or isinstance(value, str | os.PathLike | Image.Image)
+
+
 def read_prompts(args: Namespace, hold_images: bool = True) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images.
@@ -161,22 +210,11 @@ def read_prompts(args: Namespace, hold_images: bool = True) -> list[Prompt]:
     This also checks that the images can be read, and claims the prompts' files in `--output`.
     """
     refuse_if(os.path.isfile(args.output), f"--output: {args.output} is a file, not a folder")
-    if args.video_only:
-        log.warn("the model was trained with --video_only, so a prompt only names the files")
-    wanted = len(args.controls)
-    prompts = []
-    listed = [(text, entry.images) for entry in read_input(args) for text in entry.texts]
-    for number, (text, files) in enumerate(listed):
-        files = files or args.control
-        if len(files) != wanted and (files or args.fullvc):
-            problem = f"{text!r} has {len(files)} images; the model takes {wanted}"
-            raise UserError(f"--control: {problem}")
-        caption = NO_CAPTION if args.video_only else text
-        prompts.append(Prompt(caption, [], prompt_name(number, text), files))
-    refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
-    bare = [prompt.text for prompt in prompts if not prompt.files]
-    if wanted and bare:
-        log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
+    listed = [
+        (text, entry.images or args.control) for entry in read_input(args) for text in entry.texts
+    ]
+    refuse_if(not listed, f"--input: {args.input!r} holds no prompt")
+    prompts = _prompts(listed, args, "--control")
 
     names = [prompt.name for prompt in prompts]
     claim_clips(Path(args.output), names, args.n_per_sample, NO_CAPTION)

@@ -51,6 +51,8 @@ class SavedModel:
         about = saved.get("about", {})
         self.merges: list[str] | None = about.get("merges")
         self.language_model: str | None = about.get("language_model")  # its fingerprint
+        source = saved.get("args", {}).get("fixed_language_model") or ""
+        self.hub_name: str = "" if os.path.isabs(source) else source  # of the language model
         self.mask_sep: bool = "weights" in saved or saved.get("args", {}).get("mask_sep", False)
         self.has_transformer = "image_emb.weight" in self.weights
 
@@ -107,9 +109,7 @@ class FrozenModels:
 
         self.text = _text_model(args, saved, captions)
         self.merges = self.text.merges if isinstance(self.text, Tokenizer) else None
-        limit = args.text_seq_len
-        if long := [caption for caption in captions if len(self.text.encode(caption)) > limit]:
-            log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
+        warn_of_long_captions(captions, self.text, args)
 
     @property
     def about(self) -> dict[str, Any]:
@@ -119,10 +119,8 @@ class FrozenModels:
         return {"merges": self.merges}
 
     def packed_language_model(self) -> dict[str, Tensor]:
-        """A language model from a folder, which may move or go. One with a name can be fetched."""
-        if isinstance(self.text, LanguageModel) and self.text.is_local:
-            return self.text.pack()
-        return {}
+        """Any language model, so that our files need neither its folder nor the hub."""
+        return self.text.pack() if isinstance(self.text, LanguageModel) else {}
 
     def store_language_model(self, folder: Path) -> None:
         """Once for the run, since it may be far larger than a checkpoint."""
@@ -130,6 +128,14 @@ class FrozenModels:
             path = folder / LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
             if not path.exists() and (packed := self.packed_language_model()):
                 checkpoint.save(path, packed)
+
+
+def warn_of_long_captions(
+    captions: Sequence[str], text: Tokenizer | LanguageModel, args: Namespace
+) -> None:
+    limit = args.text_seq_len
+    if long := [caption for caption in captions if len(text.encode(caption)) > limit]:
+        log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
 
 
 def _language_model(args: Namespace, saved: SavedModel | None) -> LanguageModel:
@@ -141,11 +147,17 @@ def _language_model(args: Namespace, saved: SavedModel | None) -> LanguageModel:
     if not saved or (starts_a_run and is_given and not is_gone):  # fine-tuning may change it
         return LanguageModel(name, args.text_seq_len)
 
-    packed = {} if is_given and os.path.isdir(name) else saved.packed_language_model()
-    if packed and is_given:
+    is_another_name = saved.hub_name and name != saved.hub_name and not is_gone
+    is_replaced = is_given and (os.path.isdir(name) or is_another_name)
+    packed = {} if is_replaced else saved.packed_language_model()
+    if packed and is_given and name != saved.hub_name:
         log.warn(f"--fixed_language_model: {name} is no folder, so {saved.path}'s copy is used")
+    lacks_a_copy = f"{saved.path} has no {LANGUAGE_MODEL_FILE.format('*')} of its run beside it"
     if is_gone and not packed:
-        raise UserError(f"{name} is gone: give its new path as --fixed_language_model")
+        remedy = "give its new path as --fixed_language_model"
+        raise UserError(f"{name} is gone, and {lacks_a_copy}: {remedy}")
+    if not packed and not is_given and saved.language_model:
+        log.info(f"{lacks_a_copy}, so {name} is read")
     model = LanguageModel(name, args.text_seq_len, packed)
     if saved.language_model and saved.language_model != model.fingerprint:
         raise UserError(

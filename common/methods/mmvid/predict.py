@@ -1,10 +1,10 @@
-"""--mode predict and --mode export."""
+"""Making clips, in a program or with --mode predict, and --mode export."""
 
 import copy
 import functools
 import math
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,18 @@ from common.cli import Parser
 from common.data.files import output_file
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.tables import write_csv
+from common.errors import UserError
 from common.job import Job
 from common.loader import Batch, EvalLoader, as_batch
-from common.methods.mmvid.caption_files import Prompt
+from common.methods.mmvid.caption_files import Prompt, prompts_in_memory
+from common.methods.mmvid.checks import check_flags
 from common.methods.mmvid.clip_files import TABLE, files_of
 from common.methods.mmvid.controls import visible_cells
 from common.methods.mmvid.footage import write_clip
-from common.methods.mmvid.frozen import FrozenModels, SavedModel
+from common.methods.mmvid.frozen import FrozenModels, SavedModel, warn_of_long_captions
 from common.methods.mmvid.text import PAD
 from common.precision import evaluating
+from common.predictor import Predictor
 from common.resume import stored_args
 
 
@@ -72,6 +75,18 @@ class _Batches:
             sample["visible"] = self.visible[number]
         return sample
 
+    def generate(self, index: int, model: Any, prefix_ids: Callable, generate: Callable) -> Tensor:
+        """A batch's clips: uint8 [B, T, 3, S, S]."""
+        numbers = [number for number, _ in self.clips(index)]
+        prefixes = {}
+        for number in dict.fromkeys(numbers):
+            sample = self.sample(number, model.text)
+            prefixes[number] = prefix_ids(as_batch([sample]), model)[0]
+        rows = [prefixes[number] for number in numbers]
+        prefix = pad_sequence(rows, batch_first=True, padding_value=PAD)
+        with evaluating(model, self.args):
+            return generate(model, prefix, self.args, seed=index * self.args.batch_size)
+
     def write(self, index: int, clips: np.ndarray) -> None:
         folder = Path(self.args.output)
         (folder / TABLE).unlink(missing_ok=True)  # it describes the clips of an earlier job
@@ -85,6 +100,71 @@ class _Batches:
         """Of a batch's files, as they are now."""
         names = [name for _, name in self.clips(index)]
         return digest(map(of_file, files_of(Path(self.args.output), names)))
+
+
+class ClipMaker(Predictor):
+    """The model and both functions are the script's."""
+
+    model: Any
+
+    def __init__(
+        self, model: Any, prefix_ids: Callable, generate: Callable, args: Namespace
+    ) -> None:
+        super().__init__(model, args)
+        self._prefix_ids = prefix_ids
+        self._generate = generate
+
+    def predict(
+        self,
+        prompts: Iterable[str],
+        *,
+        controls: Iterable[Any] | None = None,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        mp_T: int | None = None,
+        mp_B: int | None = None,
+        pnag_dynamic: bool | None = None,
+    ) -> list[np.ndarray]:
+        """One clip for each prompt: uint8 [T, S, S, 3].
+
+        `controls` has an entry for each prompt: an image or its path, a list of them, or None.
+        The other options are the flags of those names, and by default the run's.
+        """
+        args = copy.copy(self.args)
+        args.n_per_sample = 1
+        _set_option(args, "seed", seed, flags.non_negative_int)
+        _set_option(args, "batch_size", batch_size, flags.positive_int)
+        _set_option(args, "temperature", temperature, flags.positive_float)
+        _set_option(args, "top_k", top_k, flags.positive_int)
+        _set_option(args, "mp_T", mp_T, flags.positive_int)
+        _set_option(args, "mp_B", mp_B, flags.positive_int)
+        _set_option(args, "pnag_dynamic", pnag_dynamic, flags.boolean)
+        check_flags(args, self.model.terms)
+        if args.ar and mp_T is not None:
+            log.warn("mp_T has no effect: the model is autoregressive")
+
+        texts = self.listed(prompts)
+        clips: list[np.ndarray] = []
+        with self.running():
+            asked = prompts_in_memory(texts, controls, args)
+            warn_of_long_captions([prompt.text for prompt in asked], self.model.text, args)
+            batches = _Batches(asked, self.model.grid, args)
+            for index in range(len(batches)):
+                frames = batches.generate(index, self.model, self._prefix_ids, self._generate)
+                frames = frames.permute(0, 1, 3, 4, 2).contiguous()  # [B, T, S, S, 3]
+                clips.extend(frames.cpu().numpy())
+        return clips
+
+
+def _set_option(args: Namespace, name: str, value: object, flag_type: Callable) -> None:
+    """Check a value as the command line would. None keeps the run's."""
+    if value is not None:
+        try:
+            setattr(args, name, flag_type(str(value)))
+        except ArgumentTypeError as error:
+            raise UserError(f"{name}: {error}") from error
 
 
 def _identity(model: Any, prompts: Sequence[Prompt], batch_size: int) -> Iterator[object]:
@@ -107,17 +187,8 @@ def write_predictions(
     batches = _Batches(prompts, model.grid, args)
 
     def compute(batch: Batch) -> list[dict[str, Any]]:
-        index = int(batch["index"])
-        numbers = [number for number, _ in batches.clips(index)]
-        prefixes = {}
-        for number in dict.fromkeys(numbers):
-            sample = batches.sample(number, model.text)
-            prefixes[number] = prefix_ids(as_batch([sample]), model)[0]
-        rows = [prefixes[number] for number in numbers]
-        prefix = pad_sequence(rows, batch_first=True, padding_value=PAD)
-        with evaluating(model, args):
-            clips = generate(model, prefix, args, seed=index * args.batch_size)
-        return [{"clips": clips.cpu().numpy()}]  # uint8 [B, T, 3, S, S]
+        clips = batches.generate(int(batch["index"]), model, prefix_ids, generate)
+        return [{"clips": clips.cpu().numpy()}]
 
     in_process = copy.copy(args)
     in_process.workers = 0  # they would have nothing to load
@@ -144,7 +215,7 @@ def write_predictions(
 
 def export_model(args: Namespace) -> None:
     """One safetensors file with the weights as they were saved, the flags, and the vocabulary or
-    the language model from a folder."""
+    the language model."""
     path = output_file(args.output, "model.safetensors")
     saved = SavedModel(args.checkpoint)
     tensors = saved.weights

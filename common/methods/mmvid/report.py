@@ -1,4 +1,4 @@
-"""The sample page in report.html."""
+"""The sample page and the baselines in report.html."""
 
 import math
 from argparse import Namespace
@@ -14,6 +14,8 @@ from common.loader import Batch
 from common.report import Picture, animation
 from common.run import Run
 
+MSM_BASELINE = "predicting each code's frequency"
+
 
 def add_report_flags(parser: Parser) -> None:
     add = parser.group("sampling", kind="free")
@@ -25,6 +27,14 @@ def add_report_flags(parser: Parser) -> None:
     add("--mask_predict_steps", [10, 20, 30], "passes to show; 0 is --mp_T", type=count, nargs="+")
     add("--mask_predict_steps1", 0, "passes with other or no controls; 0 is --mp_T", type=count)
     add("--debug", False, "also show every pass, with masked tokens in red", type=flags.boolean)
+
+
+def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
+    run.draw_baseline("msm", metrics["msm_baseline"], MSM_BASELINE)
+    chances = {"rel_acc": 0.5, "vid_acc": 0.5, "colour_acc": 0.25, "direction_acc": 0.25}
+    for name, chance in chances.items():
+        if name in metrics:
+            run.draw_baseline(name, chance, "chance")
 
 
 def page_title(run: Run) -> str:

@@ -207,15 +207,15 @@ class LanguageModel:
 
     def __init__(self, name: str, length: int, packed: Mapping[str, Tensor] | None = None) -> None:
         transformers = require("transformers", "--fixed_language_model")
-        with distributed.main_first():
-            try:
-                if packed:
-                    self._tokenizer, model = _unpack(packed, transformers)
-                else:
+        try:
+            if packed:
+                self._tokenizer, model = _unpack(packed, transformers)
+            else:
+                with distributed.main_first():
                     self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
                     model = transformers.AutoModel.from_pretrained(name)
-            except (OSError, ValueError) as error:
-                raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
+        except (OSError, ValueError) as error:
+            raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
         self.is_local = bool(packed) or os.path.isdir(name)
         limit = self._tokenizer.model_max_length
         refuse_if(length > limit, f"--text_seq_len: {name} reads at most {limit} tokens")
@@ -252,5 +252,7 @@ class LanguageModel:
         """Padded ids [B, length] -> the mean of the last hidden states [B, width]"""
         mask = ids != PAD
         ids = ids.masked_fill(~mask, self._tokenizer.pad_token_id or 0)
+        if self._model.device != ids.device:  # a program has moved the transformer
+            self._model.to(ids.device)
         states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
         return _mean_pool(states, mask)

@@ -65,6 +65,10 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     description = videos.describe("training") | val_videos.describe("validation")
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+        if run.step == 0:
+            metrics = vqgan_training.evaluate_vqgan(model, val_loader, args)
+            run.draw_baseline("psnr", metrics["psnr_mean_frame"], _BASELINE)
+            run.log_eval(metrics)
         for batch in run.batches(loader):
             images = batch["frame"] / 127.5 - 1  # [B, 3, S, S], from -1 to 1
             adversarial = args.disc_weight > 0 and run.step >= disc_start

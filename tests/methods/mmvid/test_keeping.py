@@ -6,13 +6,12 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from tests import helpers
 from tests.helpers import assert_same_run, newest
 from tests.methods.mmvid.test_data import add_frames, write
-from tests.methods.mmvid.test_runs import SMALL, run
+from tests.methods.mmvid.test_runs import SMALL, run, write_language_model
 
 pytestmark = pytest.mark.slow
 FLAGS = [*SMALL, "--iters", 4, "--n_sample", 0, "--val_share", 0.3, "--visual"]
@@ -190,16 +189,6 @@ def test_starting_files_may_go(trained, root, tmp_path):
     shutil.rmtree(start)
     run(*flags)
     assert newest(folder)["step"] == 4
-
-
-def write_language_model(folder, seed):
-    transformers = pytest.importorskip("transformers")
-    words = "[PAD] [UNK] [CLS] [SEP] [MASK] clip 0 1 2 3 4".split()
-    write(folder / "vocab.txt", "\n".join(words))
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=len(words), intermediate_size=8, **sizes)
-    torch.manual_seed(seed)
-    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
 
 
 def test_a_language_model_from_a_folder_is_stored(trained, root, tmp_path):

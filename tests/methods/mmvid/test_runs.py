@@ -1,9 +1,13 @@
 """The real command line: both stages, resuming, two ranks, prediction and the published size."""
 
+import os
+import random
+import runpy
 import shutil
 import signal
 
 import av
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -11,6 +15,8 @@ from PIL import Image
 import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
+from common.methods.mmvid.footage import write_clip
+from common.methods.mmvid.model import Transformer
 from common.methods.mmvid.text import PAD, LanguageModel
 from tests import helpers
 from tests.benchmarks import mmvid as benchmark
@@ -52,8 +58,8 @@ def test_both_stages_leave_their_records(trained):
     last, stage = read_rows(trained)[-1], read_rows(trained / "vqgan")
     assert {"val/msm", "val/msm_baseline", "val/rel_acc", "val/vid_acc"} <= last.keys()
     assert {"val/psnr", "val/codes_used"} <= stage[-1].keys() and last["val/clips"] == 5
-    assert ["discriminator" in row for row in stage[:2]] == [False, True]
-    row = read_rows(trained)[0]
+    assert ["discriminator" in row for row in stage[1:3]] == [False, True]
+    row = read_rows(trained)[1]
     total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 0.7 * row["dis"]
     assert row["loss"] == pytest.approx(total)
     assert all(f"  {name} " in (trained / "log.txt").read_text() for name in mmvid.TERMS)
@@ -62,6 +68,137 @@ def test_both_stages_leave_their_records(trained):
     weights = newest(trained)["model"]
     for key, value in newest(trained / "vqgan")["model"].items():
         assert torch.equal(weights[f"vae.{key}"], value)
+
+
+def test_both_stages_score_the_untrained_model_and_draw_baselines(trained):
+    for folder, name, baseline in [
+        (trained, "val/msm", "val/msm_baseline"),
+        (trained / "vqgan", "val/psnr", "val/psnr_mean_frame"),
+    ]:
+        first, *_, last = read_rows(folder)
+        assert first["step"] == 0 and first.keys() == last.keys() and first[name] != last[name]
+        assert newest(folder)["progress"]["baselines"][name][0] == last[baseline]
+    assert newest(trained)["progress"]["baselines"]["val/rel_acc"][0] == 0.5
+    assert checkpoint.load(trained / "best.pt")["step"] == 20
+
+
+def assert_written(clips, folder):
+    """GIF and MP4 files lose detail, so the clips are written too, and the bytes compared."""
+    for number, (clip, gif) in enumerate(zip(clips, sorted(folder.glob("*.gif")), strict=True)):
+        stem = folder / "again" / str(number)
+        write_clip(stem, torch.from_numpy(clip).permute(0, 3, 1, 2), fps=4.0)
+        for suffix in (".gif", ".mp4"):
+            assert stem.with_suffix(suffix).read_bytes() == gif.with_suffix(suffix).read_bytes()
+
+
+@pytest.mark.slow
+def test_load_gives_the_frames_of_mode_predict(trained, data, tmp_path):
+    first, second = data[-3] / "3" / "0.png", data[-3] / "9" / "1.png"
+    write(tmp_path / "prompts.csv", f"prompt,control1\ncafé 1,{first}\ncafé 2,\nnew,{second}\n")
+    options = {"seed": 7, "batch_size": 2, "temperature": 2.0, "top_k": 9, "mp_T": 3, "mp_B": 2}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    flags += ["--input", tmp_path / "prompts.csv", "--output", tmp_path, "--pnag_dynamic"]
+    run("--mode", "predict", "--checkpoint", trained, *flags)
+
+    maker, prompts = mmvid.load(trained), ["café 1", "café 2", "new"]
+    clips = maker.predict(prompts, controls=[first, None, [second]], pnag_dynamic=True, **options)
+    assert_written(clips, tmp_path)
+    in_memory = [Image.open(first), [], np.array(Image.open(second))]
+    again = maker.predict(prompts, controls=in_memory, pnag_dynamic=True, **options)
+    assert np.array_equal(again, clips)
+
+
+def test_load_leaves_the_program_alone(trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["program.py", "--unknown"])
+    monkeypatch.setattr(os, "fork", None)
+    states = torch.get_rng_state(), random.getstate()
+
+    maker = mmvid.load(trained)
+    (clip,) = maker.predict(["café 1"])
+    assert clip.shape == (2, 24, 24, 3) and clip.dtype == np.uint8
+    assert not np.array_equal(maker.predict(["café 1"], seed=1, mp_T=1)[0], clip)
+    assert np.array_equal(maker.predict(["café 1"])[0], clip)
+    assert maker.predict([]) == [] and isinstance(maker.model, mmvid.MaskedModel)
+    assert not os.listdir(tmp_path) and not capsys.readouterr().out
+    assert torch.get_rng_state().equal(states[0]) and random.getstate() == states[1]
+
+
+def test_predict_names_what_is_wrong(trained):
+    maker, image = mmvid.load(trained), Image.new("RGB", (30, 24))
+    for prompts, options, named in [
+        ("a", {}, "takes a list"),
+        (["a", " "], {}, r"prompts\[1\]"),
+        ([image], {}, r"prompts\[0\]"),
+        (["a"], {"controls": image}, "an entry for each prompt"),
+        (["a", "b"], {"controls": [image]}, "1 entries, for 2 prompts"),
+        (["a"], {"controls": [[image, image]]}, "the model takes 1"),
+        (["a"], {"controls": [3]}, r"controls\[0\]"),
+        (["a"], {"controls": ["missing.png"]}, "cannot read missing.png"),
+        (["a"], {"temperature": 0}, "temperature"),
+        (["a"], {"seed": -1}, "seed"),
+    ]:
+        with pytest.raises(UserError, match=named):
+            maker.predict(prompts, **options)
+    with pytest.raises(UserError, match="holds only a VQGAN"):
+        mmvid.load(trained / "vqgan")
+
+
+def write_language_model(folder, seed):
+    transformers = pytest.importorskip("transformers")
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] clip 0 1 2 3 4".split()
+    write(folder / "vocab.txt", "\n".join(words))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(words), intermediate_size=8, **sizes)
+    torch.manual_seed(seed)
+    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
+
+
+OFFLINE = """
+import sys
+import numpy as np
+import train_mmvid
+
+output, *sources = sys.argv[1:]
+np.save(output, [train_mmvid.load(source).predict(["clip 1"])[0] for source in sources])
+"""
+
+
+def assert_loads_offline(folder, scratch):
+    """The run, its checkpoint and its export, in a new process with no network or model cache."""
+    flags = ["--checkpoint", folder, "--output", scratch]
+    run("--mode", "predict", *flags, "--input", "clip 1")
+    run("--mode", "export", *flags)
+    write(scratch / "offline.py", OFFLINE)
+    sources = [folder, checkpoint.find(folder, best=False), scratch / "model.safetensors"]
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "empty")}
+    process = helpers.start(scratch / "offline.py", scratch / "clips.npy", *sources, env=env)
+    said = process.communicate()[0]
+    assert process.returncode == 0, said
+    clips = np.load(scratch / "clips.npy")
+    assert (clips == clips[0]).all()
+    assert_written(clips[:1], scratch)
+
+
+@pytest.mark.slow
+def test_load_needs_none_of_the_files_that_a_run_began_with(data, trained, tmp_path):
+    sources = tmp_path / "sources"
+    shutil.copytree(data[-3], sources / "videos")
+    shutil.copytree(trained / "vqgan", sources / "vqgan")
+    write_language_model(sources / "words", seed=0)
+    blocks = Transformer(16, 1, 2).state_dict()
+    torch.save({f"visual.transformer.{key}": x for key, x in blocks.items()}, sources / "clip.pt")
+    flags = [*data, "--image_text_folder", sources / "videos", "--vae_path", sources / "vqgan"]
+    flags += ["--which_transformer", "openai_clip_visual", "--heads", 2, "--iters", 2]
+    flags += ["--openai_clip_model_path", sources / "clip.pt"]
+    run(*flags, "--fixed_language_model", sources / "words", "--out_dir", tmp_path / "run")
+    shutil.rmtree(sources)
+    assert_loads_offline(tmp_path / "run", tmp_path)
+
+    alone = shutil.copy(tmp_path / "run" / "best.pt", tmp_path)
+    with pytest.raises(UserError, match=r"has no language_model-\*\.pt"):
+        mmvid.load(alone)
 
 
 def test_two_ranks_give_the_same_losses(data, trained, tmp_path):
@@ -104,7 +241,7 @@ def replaced(text, old, new):
 
 
 @pytest.mark.slow
-def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
+def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path, monkeypatch):
     source = (helpers.ROOT / "train_mmvid.py").read_text()
     gain = "self.gain = nn.Parameter(torch.ones(()))"
     size = 'terms["size"] = logits["msm"].square().mean(-1), x["masked"]'
@@ -124,7 +261,7 @@ def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
     (tmp_path / "sampling.py").write_text(black)
 
     helpers.run(script, *data, "--vae_path", trained, "--iters", 2, "--out_dir", folder)
-    row = read_rows(folder)[0]
+    row = read_rows(folder)[1]
     total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 3 * row["size"]
     assert row["size"] > 0 and row["loss"] == pytest.approx(total)
     helpers.run(script, "--mode", "export", "--checkpoint", folder, "--output", tmp_path)
@@ -136,6 +273,8 @@ def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path):
     assert "own prefix" in helpers.run(script, *asked).text
     assert Image.open(tmp_path / "0000_a_0.gif").convert("L").getextrema() == (0, 0)
     assert "gain" in run(*asked, code=2).text
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not runpy.run_path(script)["load"](folder).predict(["a"])[0].any()
 
 
 def test_a_checkpoint_alone_predicts_and_evaluates(trained, data, tmp_path):
@@ -207,7 +346,7 @@ def test_variants_on_two_ranks(data, trained, tmp_path, flags):
     expected = pytest.approx(column(tmp_path / "one", "loss"), rel=1e-4)
     assert column(tmp_path / "two", "loss") == expected
     run("--mode", "predict", "--checkpoint", tmp_path / "two", "--input", "a", "--output", tmp_path)
-    assert (tmp_path / "0000_a_0.mp4").exists()
+    assert_written(mmvid.load(tmp_path / "two").predict(["a"]), tmp_path)
 
 
 @pytest.mark.slow
@@ -226,7 +365,7 @@ def test_starting_from_other_weights(data, trained, tmp_path):
     flags += ["--eval_num", 2, "--n_sample", 0]
     run(*flags, "--dalle_path", trained, "--start_iter", 20, "--out_dir", tmp_path / "ours")
     assert (
-        column(tmp_path / "ours", "step")[:2] == [21, 22] and not (tmp_path / "ours/vqgan").exists()
+        column(tmp_path / "ours", "step")[:2] == [20, 21] and not (tmp_path / "ours/vqgan").exists()
     )
     assert column(tmp_path / "ours", "msm")[0] < column(trained, "msm")[0]
 
@@ -240,6 +379,8 @@ def test_starting_from_other_weights(data, trained, tmp_path):
     torch.save(saved, path)
     run(*asked, "--bpe_path", tmp_path / "merges.txt")
     assert Image.open(tmp_path / "0000_the_3.gif").size == (4, 4)
+    (clip,) = mmvid.load(path, bpe_path=tmp_path / "merges.txt").predict(["the"])
+    assert clip.shape == (2, 4, 4, 3)
     run(
         *flags,
         "--dalle_path",
@@ -288,7 +429,8 @@ def test_a_frozen_language_model(data, trained, tmp_path):
         flags += ["--vae_path", trained, "--fixed_language_model", LANGUAGE_MODEL, "--iters", 2]
         run(*data, *flags, "--out_dir", folder := tmp_path / str(number))
         assert sum(value.numel() for value in newest(folder)["model"].values()) < 100_000
-    run("--mode", "predict", "--checkpoint", tmp_path / "0", "--input", "a", "--output", tmp_path)
+    assert "copy is used" not in run(*data, *flags, "--out_dir", folder).stderr
+    assert_loads_offline(tmp_path / "0", tmp_path)
 
 
 @pytest.mark.slow
