@@ -77,6 +77,7 @@ def test_the_curves_have_baselines(trained):
     assert lines["val/pair_gap"] >= 0.01
 
 
+@pytest.mark.slow
 def test_evaluation_changes_nothing_in_the_model(flags):
     args = xkd.parse_args([*map(str, flags)])
     _, val, known = xkd.read_training_data(args, xkd.EvalClips)
