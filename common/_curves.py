@@ -65,11 +65,10 @@ def draw(name: str, series: Series, baseline: tuple[float, str] | None) -> str:
 
     line = " ".join(f"{x(step)},{y(value)}" for step, value in points)
     parts.append(f'<polyline points="{line}"/>')
-    caption = f"{name} is {series.last[1]:.4g} at step {series.last[0]:,}"
     if len(points) <= 30:  # so few that each is worth seeing, and one alone makes no line
         parts += [f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5"/>' for step, value in points]
-    if points[0][0] == 0 and len(points) > 1:
-        caption += f", from {points[0][1]:.4g} at step 0"
+    ends = sorted({points[0], points[-1]})
+    caption = ", ".join(f"{value:.4g} at step {step:,}" for step, value in ends)
     if baseline:
         parts.append(f'<path class="baseline" d="M{_LEFT} {y(baseline[0])}H{_RIGHT}"/>')
         caption += f"\nDashed, at {baseline[0]:.4g}: {baseline[1]}"

@@ -18,7 +18,7 @@ from common.data.images import to_image
 _GAP = 6  # pixels between two panels
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
-section { display: flex; flex-wrap: wrap; gap: 16px }
+section { display: flex; flex-wrap: wrap; align-items: start; gap: 16px }
 figure { margin: 0; display: table }
 figcaption { display: table-caption; caption-side: bottom; white-space: pre-line;
              overflow-wrap: anywhere; font-size: 12px }

@@ -62,7 +62,7 @@ def test_a_curve_and_its_baseline_lie_where_the_ticks_say():
         assert float(dot.get("cy")) == pytest.approx(float(labels[value]["y"]) - 4)
     line = figure.find(".//path[@class='baseline']").get("d")
     assert float(re.split("[ H]", line)[1]) == pytest.approx(float(labels["40"]["y"]) - 4)
-    caption = "val/mAP is 80 at step 2, from 20 at step 0\nDashed, at 40: guessing"
+    caption = "20 at step 0, 80 at step 2\nDashed, at 40: guessing"
     assert figure.find("figcaption").text == caption
 
 

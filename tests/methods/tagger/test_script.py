@@ -87,3 +87,13 @@ def test_the_published_default_steps_without_reading_the_device():
     assert (count(model.backbone), count(model.head)) == (44_662_976, 24_144_131)
     assert sum(isinstance(module, FReLU) for module in model.modules()) == 100
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+def test_the_plain_head_adds_each_tags_own_peak():
+    head = tagger.PlainHead(2, 2, flags("--use_ml_decoder 0 --peak_weight 0.5"))
+    assert not head.weight.any()
+    head.weight.data = torch.eye(2)
+    head.bias.data = torch.tensor([0.0, 10.0])
+    tokens = torch.tensor([[[4.0, -1.0], [0.0, -3.0], [2.0, 1.0]]])  # means 2, -1; peaks 4, 1
+    assert head(tokens).tolist() == [[2 + 0.5 * 4, -1 + 0.5 * 1 + 10]]
+    assert "--peak_weight has no effect" in flags("--peak_weight 0.5")._flags.notes[0]
