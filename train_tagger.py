@@ -376,7 +376,7 @@ class Tagger(nn.Module):
         super().__init__()
         self.tags = tags
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
-        same_backbone = start is not None and start.model_name == args.model_name
+        same_backbone = start is not None and start.has_backbone_of(args)
         pretrained = args.pretrained and not same_backbone
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source

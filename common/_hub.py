@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,11 @@ _VIT_NAMES = {  # patterns in the published keys, and timm's spellings
     r"^patch_embeddings\.projection": "patch_embed.proj",
     r"^position_embeddings": "pos_embed",
     r"^register_tokens": "reg_token",
-    r"^encoder\.layer": "blocks",
-    r"attention\.attention": "attn",
-    r"attention\.output\.dense": "attn.proj",
+    r"^(encoder\.layer|layers)": "blocks",
+    r"attention\.(attention\.query|q_proj)": "attn.query",
+    r"attention\.(attention\.key|k_proj)": "attn.key",
+    r"attention\.(attention\.value|v_proj)": "attn.value",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
@@ -64,10 +67,12 @@ def read_spec(folder: Path, flag: str) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     is_known = isinstance(config, dict) and "model_type" in config
     refuse_if(not is_known, f"{flag}: {folder / 'config.json'} names no model_type or architecture")
-    spec = _normalisation(folder)
+    spec = _normalisation(folder, flag)
     is_plain = config.get("hidden_act") == "gelu" and not config.get("use_swiglu_ffn")
     is_plain &= config.get("layer_norm_eps", 1) <= 1e-6  # timm's; a smaller one hardly differs
     if config["model_type"] not in _VIT_TYPES or not is_plain:
+        masks = config["model_type"] == "vit_mae"  # in transformers, it would hide most patches
+        refuse_if(masks, f"{flag}: {folder} holds an MAE whose layers are not timm's")
         return spec | {"name": TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
 
     width = config["hidden_size"]
@@ -109,9 +114,14 @@ def read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
     return weights
 
 
-def _normalisation(folder: Path) -> dict[str, Any]:
+def _normalisation(folder: Path, flag: str) -> dict[str, Any]:
     path = folder / "preprocessor_config.json"
     stated = read_json(path) if path.is_file() else {}
+    if not stated and (folder / "processor_config.json").is_file():  # a model that reads text too
+        stated = read_json(folder / "processor_config.json").get("image_processor", {})
+    is_usual = math.isclose(255 * stated.get("rescale_factor", 1 / 255), 1, rel_tol=1e-3)
+    is_usual &= stated.get("do_rescale", True) and not stated.get("do_flip_channel_order")
+    refuse_if(not is_usual, f"{flag}: {folder} expects other input than RGB scaled by 1/255")
     if stated.get("do_normalize") is False:
         return {"mean": [0.0], "std": [1.0]}
     if "image_mean" not in stated:
@@ -155,7 +165,11 @@ class TransformersModel(nn.Module):
         self.patch_size = patch if isinstance(patch, int) else 1
         self.num_prefix_tokens = 0  # a forward pass finds them
         self.options = {}
-        if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
+        inputs = inspect.signature(self.model.forward).parameters
+        refuse_if(
+            "spatial_shapes" in inputs, f"{flag}: a {config.model_type} takes no plain images"
+        )
+        if "interpolate_pos_encoding" in inputs:
             self.options["interpolate_pos_encoding"] = True
 
     def load_published(self, folder: Path, flag: str) -> None:

@@ -35,6 +35,11 @@ def name_or_path(text: str) -> str:
     return text if is_name else flags.path(text)
 
 
+def is_timm_name(source: str) -> bool:
+    """Whether a result of `name_or_path` is neither a path nor a Hugging Face name."""
+    return not os.path.isabs(source) and ("/" not in source or ":" in source)
+
+
 def load_backbone(
     source: str, pretrained: bool, flag: str, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
@@ -43,13 +48,10 @@ def load_backbone(
     `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
     """
     source = name_or_path(source)
-    is_timm_name = not os.path.isabs(source) and ("/" not in source or ":" in source)
-    net, spec = (_from_timm if is_timm_name else _from_files)(source, pretrained, flag, options)
-    side, patch = options.get("img_size", 0), _patch_size(net)
-    if side % patch:
-        problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
-        refuse_if(not is_timm_name, problem)  # timm takes any size, and runs have been trained so
-        log.warn(f"{problem}, or the last patches are cut off or padded")
+    read = _from_timm if is_timm_name(source) else _from_files
+    net, spec = read(source, pretrained, flag, options)
+    # With a timm name any size is taken, and runs have been trained so.
+    _check_size(net, options.get("img_size", 0), flag, strictly=not is_timm_name(source))
     return net, spec
 
 
@@ -61,10 +63,24 @@ def nearest_size(source: str, flag: str, side: int) -> int:
 
 def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
     """The model of a stored spec, with random weights. `options` override the spec's."""
-    options = spec["options"] | options
     if spec["name"] == _hub.TRANSFORMERS:
-        return _hub.TransformersModel(spec["config"], flag)
-    return create_timm_model(spec["name"], False, flag, **options)
+        net = _hub.TransformersModel(spec["config"], flag)
+    else:
+        net = create_timm_model(spec["name"], False, flag, **spec["options"] | options)
+    if options.get("img_size") != spec["options"].get("img_size"):
+        _check_size(net, options.get("img_size", 0), flag, strictly=False)
+    return net
+
+
+def fit_positions(table: Tensor, net: Any, antialias: bool = True) -> Tensor:
+    """A ViT's position table [1, prefix + positions, width], resized to the grid of `net`."""
+    from timm.layers import resample_abs_pos_embed
+
+    if table.ndim != 3 or table.shape == net.pos_embed.shape:
+        return table
+    grid = net.patch_embed.grid_size
+    prefix = net.pos_embed.shape[1] - math.prod(grid)
+    return resample_abs_pos_embed(table, grid, num_prefix_tokens=prefix, antialias=antialias)
 
 
 def model_path(source: str, flag: str, with_weights: bool = True) -> Path:
@@ -136,10 +152,19 @@ def _from_files(
         net.load_published(path, flag)
     elif pretrained:
         weights = _our_weights(path) if is_ours else _hub.read_vit(path, flag)
-        # transformers antialiases only for DINOv2 with registers, and timm always does.
-        _fit_positions(weights, net, antialias=is_ours or "reg_token" in weights)
+        if "pos_embed" in weights:
+            antialias = is_ours or "reg_token" in weights  # as timm, or else as transformers
+            weights["pos_embed"] = fit_positions(weights["pos_embed"], net, antialias)
         checkpoint.load_weights(net, weights, source)
     return net, spec
+
+
+def _check_size(net: Any, side: int, flag: str, strictly: bool) -> None:
+    patch = _patch_size(net)
+    if side % patch:
+        problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
+        refuse_if(strictly, problem)
+        log.warn(f"{problem}, or the last patches are cut off or padded")
 
 
 def _patch_size(net: Any) -> int:
@@ -184,16 +209,3 @@ def _our_weights(path: Path) -> dict[str, Tensor]:
     for name in ("head.weight", "head.bias"):  # CLIP's projection, which the encoder keeps
         weights.pop(name, None)
     return weights
-
-
-def _fit_positions(weights: dict[str, Tensor], net: Any, antialias: bool) -> None:
-    """Resize a ViT's position table in `weights` to the grid of `net`."""
-    from timm.layers import resample_abs_pos_embed
-
-    table = weights.get("pos_embed")  # [1, prefix + positions, width]
-    if table is not None and table.ndim == 3 and table.shape != net.pos_embed.shape:
-        grid = net.patch_embed.grid_size
-        prefix = net.pos_embed.shape[1] - math.prod(grid)
-        weights["pos_embed"] = resample_abs_pos_embed(
-            table, grid, num_prefix_tokens=prefix, antialias=antialias
-        )

@@ -27,7 +27,7 @@ def loading(
     """Gives the flags that `--mode predict` would have with `path`. In the block, models are
     restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    with _as_a_guest(device), torch.random.fork_rng(devices=[]):
+    with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         # The mode asks for --input and --output, which `predict` never looks at.
         args = parse_args(["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."])
         checkpoint._report_damage()

@@ -86,6 +86,32 @@ def test_a_masked_autoencoder_sees_every_patch_in_order(tmp_path):
     torch.testing.assert_close(net.forward_features(images), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["Dinov2Model", "ViTModel"])
+def test_a_plain_state_dict_in_half_precision(kind, tmp_path):
+    theirs = save_model(tmp_path, kind, **VIT)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(theirs.half().state_dict(), tmp_path / "pytorch_model.bin")
+    net, _ = load_backbone(str(tmp_path), True, FLAG)
+    images = torch.randn(1, 3, 32, 32)
+    expected = tokens_of(theirs.float(), images)
+    torch.testing.assert_close(net.forward_features(images), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_input_is_what_the_processor_states(tmp_path):
+    save_model(tmp_path, "Dinov2Model", **VIT)
+    path = tmp_path / "preprocessor_config.json"
+    for stated in ({"do_flip_channel_order": True}, {"rescale_factor": 2 / 255}):
+        path.write_text(json.dumps(stated))
+        with pytest.raises(UserError, match="other input than RGB"):
+            load_backbone(str(tmp_path), False, FLAG)
+    path.write_text('{"do_normalize": false, "image_mean": [0.5, 0.5, 0.5]}')
+    assert load_backbone(str(tmp_path), False, FLAG)[1]["mean"] == [0]
+    path.unlink()
+    stated = {"image_processor": {"image_mean": 0.5, "image_std": 0.25}}
+    (tmp_path / "processor_config.json").write_text(json.dumps(stated))
+    assert load_backbone(str(tmp_path), False, FLAG)[1]["std"] == [0.25]
+
+
 def test_only_a_model_that_timm_lacks_needs_transformers(tmp_path, monkeypatch):
     save_model(tmp_path / "vit", "Dinov2Model", **VIT)
     save_model(tmp_path / "cnn", "ResNetModel", **STAGES)
@@ -130,6 +156,8 @@ def test_missing_weights_are_never_left_random(kind, settings, tmp_path):
 def test_what_is_no_backbone_is_refused_by_name(tmp_path):
     save_model(tmp_path / "text", "BertModel", **TEXT, vocab_size=9)
     save_model(tmp_path / "vit", "Dinov2Model", **VIT)
+    save_model(tmp_path / "mae", "ViTMAEModel", **VIT, layer_norm_eps=1e-5)
+    save_model(tmp_path / "packed", "Siglip2VisionModel", **VIT)
     torch.save({"weight": torch.zeros(1)}, tmp_path / "other.pt")
     (tmp_path / "empty").mkdir()
     (tmp_path / "list").mkdir()
@@ -137,6 +165,8 @@ def test_what_is_no_backbone_is_refused_by_name(tmp_path):
     messages = {
         "text": "holds a bert, no image backbone",
         "vit": "--image_size 30 must be a multiple of 8",
+        "mae": "holds an MAE whose layers",
+        "packed": "takes no plain images",
         "other.pt": "other.pt is no run or export",
         "empty": "empty holds no checkpoint",
         "list": "list/config.json",

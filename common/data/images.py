@@ -78,7 +78,7 @@ def read_image(path: str | Path | Image.Image | np.ndarray | Tensor) -> Image.Im
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     In place of a path it takes a Pillow image, a uint8 array [H, W, 3] or a tensor [3, H, W].
     """
-    if isinstance(path, Image.Image | np.ndarray | Tensor):
+    if not isinstance(path, str | os.PathLike):
         return _from_memory(path)
     with _opened(path) as image:
         notes = _png_notes(path) if image.format == "PNG" else {}
@@ -87,6 +87,8 @@ def read_image(path: str | Path | Image.Image | np.ndarray | Tensor) -> Image.Im
 
 
 def _from_memory(image: Image.Image | np.ndarray | Tensor) -> Image.Image:
+    is_known = isinstance(image, Image.Image | np.ndarray | Tensor)
+    refuse_if(not is_known, f"expected an image or its path, not {type(image).__name__}")
     if not isinstance(image, Image.Image):
         pixels = torch.as_tensor(image.copy() if isinstance(image, np.ndarray) else image).cpu()
         if isinstance(image, Tensor) and pixels.ndim == 3:
@@ -118,7 +120,7 @@ def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
 
 def read_size(path: str | Path | Image.Image | np.ndarray | Tensor) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, without decoding a file's pixels."""
-    if isinstance(path, Image.Image | np.ndarray | Tensor):
+    if not isinstance(path, str | os.PathLike):
         return _from_memory(path).size
     with _opened(path) as image:
         notes = _png_notes(path) if image.format == "PNG" else {}

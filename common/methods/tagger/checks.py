@@ -4,20 +4,29 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from common import backbones, log
+from common import backbones, checkpoint, log
+from common.backbones import is_timm_name
 from common.cli import Parser, note_idle
 from common.errors import refuse_if
-from common.methods.tagger.model import is_timm_name, is_tresnet
+from common.methods.tagger.model import is_tresnet
 
 
 def settle_backbone(parser: Parser, args: Namespace) -> None:
     """What a --model_name that is a path or a Hugging Face name implies for other flags."""
-    name = args.model_name
-    if args.mode != "train" or args.resume or "model_name" not in args.given or is_timm_name(name):
+    if args.mode != "train" or args.resume or "model_name" not in args.given:
         return
+    continues = args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt"))
+    if continues:  # a relative path to a folder that is gone reads like a name
+        saved = checkpoint.load(checkpoint.find(args.out_dir, best=False), verify=False)
+        if saved["args"].get("model_name") == os.path.abspath(args.model_name):
+            args.model_name = os.path.abspath(args.model_name)
+    name = args.model_name
+    if is_timm_name(name):
+        return
+
     if os.path.isabs(name) and "pretrained" not in args.given:
         args.pretrained = True
-    if args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt")):
+    if continues:
         parser.inherit(args, args.out_dir, ["image_size"])  # the source may be gone
     elif not ("image_size" in args.given or args.ckpt or args.model_path):
         args.image_size = backbones.nearest_size(name, "--model_name", args.image_size)

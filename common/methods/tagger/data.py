@@ -61,9 +61,9 @@ def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Lab
         indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
         records = train + val if indexed else train
         tags = build_vocabulary(records, args.min_count, args.num_classes, excluded)
-    if args.num_classes and args.num_classes != len(tags):
-        raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
     kept = without(tags, excluded)
+    if args.num_classes and args.num_classes not in (len(tags), len(kept)):
+        raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
     if excluded:
         used = {str(tag) for record in train + val for tag in record.tags}
         warn_of_unknown(excluded, [*tags, *used])

@@ -1,6 +1,5 @@
 """The tagger's backbones: TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824), and others."""
 
-import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,11 +24,6 @@ _TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def is_tresnet(name: str) -> bool:
     return name in _TRESNETS
-
-
-def is_timm_name(name: str) -> bool:
-    """Whether --model_name is neither a path nor a Hugging Face name."""
-    return not os.path.isabs(name) and ("/" not in name or ":" in name)
 
 
 def model_name(text: str) -> str:
@@ -88,7 +82,7 @@ class Backbone(nn.Module):
                 options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
             if spec:
                 self.spec = spec | {"options": spec["options"] | options}
-                self.net = build_backbone(self.spec, _FLAG)
+                self.net = build_backbone(spec, _FLAG, **options)
             else:
                 self.net, self.spec = load_backbone(name, pretrained, _FLAG, **options)
             # The script reads the normalisation where timm keeps it.

@@ -112,6 +112,15 @@ class TaggerFile:
             groups, _, per_group = self.live["head.weight"].shape
             self.shape = (groups, per_group)
 
+    def has_backbone_of(self, args: Namespace) -> bool:
+        """Only fine-tuning can change the backbone. Elsewhere, another path is a moved source."""
+        starts_anew = args.mode == "train" and not getattr(args, "resume_from", None)
+        if starts_anew and args.model_path:
+            return self.model_name == args.model_name
+        if self.about.get("backbone") and self.model_name != args.model_name:
+            log.warn(f"--model_name has no effect: {self.path} holds its own backbone")
+        return self.model_name is not None
+
     def tags(self, class_map: str | None) -> list[str]:
         """The outputs' names. A class map names outputs that only have numbers."""
         return self.outputs_among(self.all_tags(class_map))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, distributed, log
+from common.backbones import fit_positions
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger.exclusion import without
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
@@ -90,6 +91,9 @@ def word_vectors(start: TaggerFile | None, tags: list[str], args: Namespace) -> 
 def start_from(model: Any, start: TaggerFile) -> None:
     """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
     own, old = model.state_dict(), start.best
+    table, stem = "backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"
+    if {table, stem} <= own.keys() & old.keys() and own[stem].shape == old[stem].shape:
+        old = old | {table: fit_positions(old[table], model.backbone.net)}  # for another size
     is_zero_shot = "head.vectors" in own
     per_tag = ["head.queries", "head.slots", "head.vectors"]
     if not is_zero_shot:

@@ -87,6 +87,29 @@ def test_a_folder_trains_and_is_never_needed_again(stage, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_source_may_move_or_go_and_the_size_may_change(stage, tmp_path):
+    save_tiny("dinov2", tmp_path / "models/dino")
+    command = [SCRIPT, *small(stage), "--model_name", "models/dino", "--out_dir", "run"]
+    run(*command, "--stop_after", 1, cwd=tmp_path)
+    (tmp_path / "models").rename(tmp_path / "moved")
+    assert "after step 1" in run(*command, "--stop_after", 2, cwd=tmp_path).stdout
+
+    export = ["--mode", "export", "--checkpoint", "run", "--output", "model.safetensors"]
+    result = run(SCRIPT, *export, "--model_name", "moved/dino", cwd=tmp_path)
+    assert "--model_name has no effect" in result.stderr
+    with torch.inference_mode():
+        before = train_tagger.load(tmp_path / "model.safetensors").model
+    assert before.mean.flatten().tolist() == [0.25, 0.5, 0.75]
+
+    tune = ["--model_path", "run", "--image_size", 60, "--freeze_backbone", "--out_dir", "tuned"]
+    text = run(SCRIPT, *small(stage), *tune, "--stop_after", 1, cwd=tmp_path).text
+    assert "afresh" not in text and "multiple of 14" in text
+    table = newest(tmp_path / "tuned")["model"]["backbone.net.pos_embed"]
+    assert table.shape[1] == 1 + 4 * 4
+    assert torch.equal(table[0, 0], before.backbone.net.pos_embed[0, 0])
+
+
+@pytest.mark.slow
 def test_a_patch_contrast_run_feeds_the_tagger(stage, tmp_path):
     patches = make_stage("patch_contrast", tmp_path / "data")
     run(patches.script, *patches.command(), "--out_dir", tmp_path / "first", "--stop_after", 1)
