@@ -2,6 +2,8 @@
 
     bash launch.sh train_patch_contrast.py                        # the demo: a minute on a CPU
     bash launch.sh train_patch_contrast.py --data_root photos/    # the published ViT-S recipe
+    bash launch.sh train_patch_contrast.py --data_root photos/ \\
+        --preset adapt --init facebook/dinov2-small               # adapt a foundation model
     bash launch.sh train_patch_contrast.py --mode export --checkpoint RUN --output backbone/
     bash launch.sh train_patch_contrast.py --mode predict --checkpoint RUN --input new --output out
 
@@ -17,6 +19,7 @@ import math
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +28,24 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log, optim
+from common import backbones, checkpoint, distributed, flags, log, optim, predictor
 from common.augment import Box, random_box, try_box
 from common.cli import Parser
 from common.data.images import read_image, to_tensor
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.patch_contrast import augment, data, probes, published, report
-from common.methods.patch_contrast.checks import check_flags
+from common.methods.patch_contrast import augment, data, foundation, probes, published, report
+from common.methods.patch_contrast.checks import check_flags, check_sizes, check_training
 from common.methods.patch_contrast.geometry import overlaps, true_partners
 from common.methods.patch_contrast.model import SIZES, ViT, architecture, restore_vit, start_from
-from common.methods.patch_contrast.predict import add_output_flags, write_backbone, write_features
+from common.methods.patch_contrast.predict import (
+    FeaturePredictor,
+    add_output_flags,
+    write_backbone,
+    write_features,
+)
+from common.methods.patch_contrast.segmentation import MiouProbe, add_probe_flag
 from common.report import Picture
 from common.run import Run, print_metrics
 from common.schedules import cosine
@@ -64,6 +73,27 @@ TINY = {
     "log_every": 60,
     "workers": 0,
 }
+ADAPT = {  # the architecture and the cells follow --init
+    "epochs": 3,
+    "head_epochs": 1.0,
+    "warmup_epoch": 0.25,
+    "batch_size": 16,
+    "lr_base": 0.016,
+    "backbone_lr_scale": 0.1,
+    "train_blocks": 4,
+    "weight_decay": 0.0,
+    "weight_decay_end": 0.0,
+    "drop_path_rate": 0.0,
+    "momentum_rate": 0.99,
+    "temp": 0.2,
+    "mlp_dim": 512,
+    "projector_depth": 2,
+    "head_activation": "gelu",
+    "jitter_strength": [0.2, 0.2, 0.1, 0.02],
+    "greyscale": 0.0,
+    "blur": [0.0, 0.0],
+    "solarize": [0.0, 0.0],
+}
 
 
 @dataclass(frozen=True)
@@ -80,11 +110,12 @@ class Augmentation:
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET}
+    presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": ADAPT}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
     parser.parallel_modes.append("predict")
     data.add_data_flags(parser)
+    add_probe_flag(parser)
 
     paper = Augmentation()
     add = parser.group("views", modes=["train", "eval", "predict"])
@@ -116,7 +147,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--head_activation", "relu", about, choices=["relu", "gelu"])
     add("--projector_depth", 3, "linear layers in a projector", type=positive_int)
     add("--predictor_depth", 2, "linear layers in a predictor", type=positive_int)
-    add("--init", None, "start from these weights; published files work", type=flags.path)
+    about = "start from a timm or Hugging Face ViT, a run, an export or a published file"
+    add("--init", None, about, type=backbones.name_or_path)
 
     add = parser.group("training", modes=["train"])
     about = "weight each pair by its overlap, or take the published plain mean"
@@ -125,6 +157,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--lr_base", 1e-3, "peak learning rate per 256 images in an update", type=positive_float)
     add("--min_lr", 1e-6, "learning rate at the end", type=non_negative_float)
     add("--warmup_epoch", 10.0, "epochs of warm-up", type=non_negative_float)
+    add("--head_epochs", 0.0, "epochs at first that train only the heads", type=non_negative_float)
+    add("--backbone_lr_scale", 1.0, "the backbone's rate over the heads'", type=positive_float)
+    about = "train only so many of the backbone's last blocks; 0 trains all of it"
+    add("--train_blocks", 0, about, type=flags.non_negative_int)
     add("--weight_decay", 0.05, "weight decay at the start", type=non_negative_float)
     add("--weight_decay_end", 0.05, "weight decay at the end", type=non_negative_float)
     add("--decay_all", False, "decay biases and norms too, as published", type=boolean)
@@ -135,7 +171,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_output_flags(parser)
     published.add_spellings(parser)
     args = parser.resolve(argv)
-    check_flags(args, architecture)
+    if args.mode == "train" and args.init:
+        foundation.keep_taken_flags(parser, args)
+    check_flags(args, architecture, wait=bool(args.init))
     return args
 
 
@@ -255,7 +293,7 @@ class Samples:
 # ---------------------------------------------------------------------------------------- model
 
 
-def make_backbone(sizes: dict[str, int], drop_path_rate: float = 0.0) -> ViT:
+def make_backbone(sizes: dict[str, Any], drop_path_rate: float = 0.0) -> ViT:
     """Every mode builds its backbones here, so a change also reaches eval, predict and export."""
     return ViT(sizes, drop_path_rate)
 
@@ -286,15 +324,16 @@ def pool(tokens: Tensor, grid: int) -> Tensor:
 class PatchContrast(nn.Module):
     """The online branch predicts, for each cell, the momentum branch's code of its partner."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, sizes: dict[str, Any] | None = None) -> None:
         super().__init__()
+        sizes = sizes or architecture(args)
         self.levels = make_levels(args)
-        self.backbone = make_backbone(architecture(args), args.drop_path_rate)
+        self.backbone = make_backbone(sizes, args.drop_path_rate)
         self.projectors, self.predictors = nn.ModuleList(), nn.ModuleList()
         for _ in self.levels:
             self.projectors.append(head(self.backbone.width, args.projector_depth, args))
             self.predictors.append(head(args.dim, args.predictor_depth, args))
-        self.momentum_backbone = make_backbone(architecture(args)).requires_grad_(False)
+        self.momentum_backbone = make_backbone(sizes).requires_grad_(False)
         self.momentum_backbone.load_state_dict(self.backbone.state_dict())
         self.momentum_projectors = copy.deepcopy(self.projectors).requires_grad_(False)
 
@@ -332,6 +371,24 @@ class PatchContrast(nn.Module):
 
     def update_momentum_branch(self, momentum: float) -> None:
         optim.ema_update_(*self.twins, momentum)
+
+
+def make_model(args: Namespace) -> PatchContrast:
+    """The model that training begins with. A foundation model as --init also sets some flags."""
+    source = foundation.read(args)
+    sizes = source.architecture if source else architecture(args)
+    check_sizes(args, sizes)
+    check_training(args, sizes["depth"])
+    model = PatchContrast(args, sizes)
+    if source:
+        foundation.start(model, source, args)
+    elif args.init and not args.resume_from:
+        start_from(model, checkpoint.find(args.init))
+    if args.train_blocks:
+        model.backbone.train_only_last(args.train_blocks)
+    if args.grad_checkpointing:
+        model.backbone.use_checkpointing()
+    return model
 
 
 def restore(args: Namespace) -> ViT:
@@ -454,10 +511,18 @@ def pictures(backbone: ViT, val: data.Photos, args: Namespace) -> dict[str, list
 
 
 def validate(
-    run: Run, backbone: ViT, val: data.Photos, loader: EvalLoader, knn: probes.KnnProbe
+    run: Run,
+    backbone: ViT,
+    val: data.Photos,
+    loader: EvalLoader,
+    knn: probes.KnnProbe,
+    miou: MiouProbe | None = None,
 ) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, loader, run.args) | knn(backbone)
+    if miou:
+        metrics |= miou(backbone)
+    probes.draw_baselines(run, metrics)
     if distributed.is_main():
         for title, section in pictures(backbone, val, run.args).items():
             run.show(title, section)
@@ -472,8 +537,9 @@ def eval_checkpoint(args: Namespace) -> None:
     untrained = make_backbone(backbone.architecture).to(distributed.device())
     val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
     knn = probes.KnnProbe(bank, val, args)
+    miou = MiouProbe(args)
 
-    metrics = evaluate(backbone, val_loader, args) | knn(backbone)
+    metrics = evaluate(backbone, val_loader, args) | knn(backbone) | miou(backbone)
     metrics["correspondence_untrained"] = evaluate(untrained, val_loader, args)["correspondence"]
     if bank:
         metrics["knn_untrained"] = knn(untrained)["knn"]
@@ -486,26 +552,28 @@ def eval_checkpoint(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     photos, val = data.read_training_data(args)
     log.info(f"{len(photos)} training images, {len(val)} validation images")
+    miou = MiouProbe(args)
+    miou.check_apart_from(photos)
+    model = make_model(args)
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
     knn = probes.KnnProbe(data.knn_bank(photos, val, args.knn_images), val, args)
     published.convert_units(args, loader.steps_per_epoch)
-    if args.warmup_epoch > args.epochs:
-        log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")
 
-    model = PatchContrast(args)
-    if args.init and not args.resume_from:
-        start_from(model, checkpoint.find(args.init))
-    if args.grad_checkpointing:
-        model.backbone.use_checkpointing()
     convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
 
     total_steps = loader.total_steps
     warmup_steps = round(args.warmup_epoch * loader.steps_per_epoch)
+    head_steps = round(args.head_epochs * loader.steps_per_epoch)
     peak_lr = args.lr_base * args.global_batch * args.gradient_accumulation_steps / 256
     optimizer = optim.adamw(
-        model, peak_lr, args.weight_decay, decay_all=args.decay_all, no_decay=["cls_token"]
+        model,
+        peak_lr,
+        args.weight_decay,
+        decay_all=args.decay_all,
+        no_decay=["cls_token", "reg_token"],
+        lr_scales={"backbone": args.backbone_lr_scale},
     )
     optimizer = optim.shard(optimizer, args.shard_optimizer)
     trainable = optim.trainable_parameters(model)
@@ -514,17 +582,19 @@ def train(args: Namespace) -> None:
         f"{optim.count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
     )
 
-    described = photos.describe("training") | val.describe("validation")
-    about: dict[str, Any] = {"architecture": model.backbone.architecture}
+    described = photos.describe("training") | val.describe("validation") | miou.describe()
+    about = model.backbone.describe()
     with Run(args, described, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
-            metrics = validate(run, model.backbone, val, val_loader, knn)
-            about["first_correspondence"] = metrics["correspondence"]  # --init may not last
+            metrics = validate(run, model.backbone, val, val_loader, knn, miou)
+            about |= probes.first_values(metrics)
         for batch in run.batches(loader):  # see Samples for what a batch holds
             with run.forward(net):  # autocast
                 queries, keys = net(batch["views"], batch["cells"])  # each [B, K, 2, dim]
             loss, level_values = contrastive_loss(queries, keys, batch, args)
             if run.backward(loss):  # true once the gradients of an update are complete
+                if run.step < head_steps:
+                    model.backbone.zero_grad()  # AdamW skips these, weight decay included
                 if args.clip_grad:
                     optim.clip_each_(trainable, 3.0)
                 lr = cosine(run.step, total_steps, peak_lr, args.min_lr, warmup_steps)
@@ -536,8 +606,8 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
             if run.eval_due:
-                metrics = validate(run, model.backbone, val, val_loader, knn)
-                probes.compare_with_start(run, metrics, about.get("first_correspondence"))
+                metrics = validate(run, model.backbone, val, val_loader, knn, miou)
+                probes.judge(run, metrics, about)
 
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
@@ -545,6 +615,15 @@ def train(args: Namespace) -> None:
 
 
 # ------------------------------------------------------------------------ prediction and export
+
+
+def load(path: str | Path, device: str | torch.device | None = None) -> FeaturePredictor:
+    """The backbone of a run, a checkpoint, an export or a published file, for your own program:
+
+    tokens = load("RUN").predict(["photo.jpg"], features="patch")[0]  # [rows, columns, width]
+    """
+    with predictor.loading(parse_args, path, device) as args:
+        return FeaturePredictor(restore(args), args)
 
 
 def predict(args: Namespace) -> None:

@@ -80,9 +80,12 @@ class Photos:
 
 
 class SingleViews:
-    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
+    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square.
 
-    def __init__(self, photos: Photos, side: int, whole: bool = False) -> None:
+    In place of `Photos`, it takes a list of whatever `read_image` does.
+    """
+
+    def __init__(self, photos: Photos | list[Any], side: int, whole: bool = False) -> None:
         self.photos = photos
         self.side = side
         self.whole = whole
@@ -91,7 +94,8 @@ class SingleViews:
         return len(self.photos)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.photos.paths[index])
+        inputs = self.photos if isinstance(self.photos, list) else self.photos.paths
+        image = read_image(inputs[index])
         if self.whole:
             return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
         return {"image": to_tensor(_centre_view(image, self.side))}

@@ -1,10 +1,10 @@
-"""timm's ViT with a fixed sine-cosine position table, and the files that hold its weights."""
+"""timm's ViT with a fixed position table, and the files that hold its weights."""
 
 import json
 import math
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,11 @@ def architecture(args: Namespace) -> dict[str, int]:
     }
 
 
+def is_foundation(architecture: dict[str, Any]) -> bool:
+    """Whether it was taken from the weights of --init. Flags give only the sizes above."""
+    return "no_embed_class" in architecture
+
+
 def _position_table(grid: int, width: int) -> Tensor:
     """[1 + grid * grid, width]: zeros for the class token; then row waves, column waves."""
     frequencies = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
@@ -73,14 +78,15 @@ def _resized_as_published(table: Tensor, rows: int, columns: int) -> Tensor:
 class ViT(nn.Module):
     """uint8 images [B, 3, H, W] -> patch tokens [B, rows * columns, width].
 
-    `architecture` holds timm's img_size, patch_size, embed_dim, depth and num_heads.
+    `architecture` holds timm's img_size, patch_size, embed_dim, depth and num_heads. Positions are
+    then sine-cosine waves. A foundation model's has further options, and its weights bring a table.
     """
 
     mean: Tensor
     std: Tensor
     _is_published = False
 
-    def __init__(self, architecture: dict[str, int], drop_path_rate: float = 0.0) -> None:
+    def __init__(self, architecture: dict[str, Any], drop_path_rate: float = 0.0) -> None:
         from timm.models.vision_transformer import VisionTransformer
 
         super().__init__()
@@ -91,15 +97,16 @@ class ViT(nn.Module):
             **architecture, num_classes=0, drop_path_rate=drop_path_rate, dynamic_img_size=True
         )
         nn.init.normal_(self.net.cls_token, std=0.02)
-        table = _position_table(architecture["img_size"] // self.patch_size, self.width)
-        self.net.pos_embed = nn.Parameter(table[None], requires_grad=False)
-        for name, values in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
-            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+        if not is_foundation(architecture):
+            table = _position_table(architecture["img_size"] // self.patch_size, self.width)
+            self.net.pos_embed = nn.Parameter(table[None])
+        self.net.get_parameter("pos_embed").requires_grad_(False)
+        self.set_normalisation(IMAGENET_MEAN, IMAGENET_STD)
 
     def forward(self, images: Tensor) -> Tensor:
         encode = self._encode_as_published if self._is_published else self.net.forward_features
         tokens = encode((images - self.mean) / self.std)
-        return tokens[:, 1:]  # without the class token
+        return tokens[:, self.net.num_prefix_tokens :]  # without the class token and registers
 
     def _encode_as_published(self, pixels: Tensor) -> Tensor:
         net: Any = self.net
@@ -113,12 +120,30 @@ class ViT(nn.Module):
         """At other image sizes, resize the position table as the published code does."""
         self._is_published = True
 
+    def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """For pixels from 0 to 1: a value for each colour, or one for all."""
+        for name, values in (("mean", mean), ("std", std)):
+            scaled = 255 * torch.tensor(values).expand(3)
+            self.register_buffer(name, scaled.view(3, 1, 1), persistent=False)
+
+    def describe(self) -> dict[str, Any]:
+        """What a run or an export stores beside the weights."""
+        mean = [round(value / 255, 6) for value in self.mean.flatten().tolist()]
+        std = [round(value / 255, 6) for value in self.std.flatten().tolist()]
+        return {"architecture": self.architecture, "mean": mean, "std": std}
+
+    def train_only_last(self, blocks: int) -> None:
+        """Freeze all that comes before the last `blocks` blocks."""
+        self.net.requires_grad_(False)
+        self.net.blocks[-blocks:].requires_grad_(True)
+        self.net.norm.requires_grad_(True)
+
     def use_checkpointing(self) -> None:
         self.net.set_grad_checkpointing()
 
     def fingerprint(self) -> str:
         """Equal weights give other tokens with other heads, or another resize of the positions."""
-        return digest([of_weights(self), self.architecture, self._is_published])
+        return digest([of_weights(self), self.describe(), self._is_published])
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
@@ -126,6 +151,14 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
     and the number of attention heads if it is known: no tensor's shape shows it."""
     weights, heads, _ = _read_file(path)
     return weights, heads
+
+
+def about_file(path: Path) -> dict[str, Any]:
+    """What one of our files says about its model. A published file says nothing."""
+    about = checkpoint.load(path, verify=False).get("about")
+    if about is None and description_path(path).exists():
+        about = read_json(description_path(path))
+    return about if isinstance(about, dict) else {}
 
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], int | None, bool]:
@@ -140,10 +173,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], int | None, bool]:
     if not all(name in weights for name in needed):
         raise UserError(f"{path} holds no ViT: it has no pos_embed, or no patch_embed.proj.weight")
 
-    about = saved.get("about")
-    if about is None and description_path(path).exists():
-        about = read_json(description_path(path))
-    match about:
+    match about_file(path):
         case {"architecture": {"num_heads": int(heads)}}:
             return weights, heads, False
     # Other ViTs, such as DINO's, have the same keys, but their class token's position is not zero.
@@ -173,7 +203,12 @@ def load_backbone(
         "depth": sum(name.endswith(".attn.qkv.weight") for name in _below(weights, "net.")),
         "num_heads": heads,
     }
-    backbone = build(sizes)
+    about = about_file(path)
+    if is_foundation(about.get("architecture", {})):
+        backbone = build(about["architecture"] | {"num_heads": heads})
+        backbone.set_normalisation(about["mean"], about["std"])
+    else:
+        backbone = build(sizes)
     if is_published:
         backbone.follow_published_code()
 
@@ -215,9 +250,7 @@ def start_from(model: Any, path: Path) -> None:
 def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
     that gives the architecture and the input normalisation."""
-    mean = [round(value / 255, 6) for value in backbone.mean.flatten().tolist()]
-    std = [round(value / 255, 6) for value in backbone.std.flatten().tolist()]
-    about = {"architecture": backbone.architecture, "mean": mean, "std": std}
+    about = backbone.describe()
     weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)

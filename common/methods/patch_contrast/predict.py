@@ -1,8 +1,9 @@
 """Prediction and export. `restore` is the script's function that loads --checkpoint."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from common.data.files import output_file
 from common.data.fingerprints import of_inputs
 from common.data.outputs import claim
 from common.data.tables import write_csv
+from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.patch_contrast import recognise
 from common.methods.patch_contrast.data import Photos, SingleViews, read_photos
 from common.methods.patch_contrast.model import ViT, description_path, save_backbone
 from common.precision import evaluating
+from common.predictor import Predictor
 from common.resume import stored_args
 
 
@@ -28,6 +31,46 @@ def add_output_flags(parser: Parser) -> None:
     add("--branch", "online", "which branch's backbone to use", choices=["online", "momentum"])
     add = parser.group("prediction", kind="action", modes=["predict"])
     add("--features", "image", "write one vector per image or patch", choices=["image", "patch"])
+
+
+class FeaturePredictor(Predictor):
+    """What the script's `load` returns. `model` is the backbone."""
+
+    model: ViT
+
+    def predict(
+        self,
+        inputs: Iterable[Any],
+        *,
+        features: str = "image",
+        image_size: int | None = None,
+        batch_size: int | None = None,
+    ) -> list[np.ndarray]:
+        """An array for each path or image. With features="image" it is the mean token of a centre
+        crop, [width]; with "patch", the tokens of the whole image, [rows, columns, width]."""
+        side = self.args.image_size if image_size is None else image_size
+        batch_size = self.args.batch_size if batch_size is None else batch_size
+        patch = self.model.patch_size
+        refuse_if(features not in ("image", "patch"), f"features is image or patch, not {features}")
+        for name, value in (("image_size", side), ("batch_size", batch_size)):
+            is_valid = isinstance(value, int | np.integer) and value > 0
+            refuse_if(not is_valid, f"{name} must be a whole number above 0, not {value!r}")
+        refuse_if(side % patch, f"image_size must be a multiple of the patch size, {patch}")
+
+        by_patch = features == "patch"
+        views = SingleViews(self.listed(inputs), side, whole=by_patch)
+        rows: list[np.ndarray] = []
+        with self.running():
+            for batch in self.batches(views, batch_size):
+                rows.extend(_features(self.model, batch["image"], by_patch))
+        return rows
+
+
+def _features(backbone: ViT, images: torch.Tensor, by_patch: bool) -> np.ndarray:
+    tokens = backbone(images).float()  # [B, N, D]
+    grid = images.shape[2] // backbone.patch_size
+    features = tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
+    return features.cpu().numpy()
 
 
 def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
@@ -39,14 +82,11 @@ def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None
     photos = read_photos(args.input, "--input")
     backbone = restore(args)
     by_patch = args.features == "patch"
-    grid = args.image_size // backbone.patch_size
     loader = EvalLoader(SingleViews(photos, args.image_size, whole=by_patch), args)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
         with evaluating(backbone, args):
-            tokens = backbone(batch["image"]).float()  # [B, N, D]
-        features = tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
-        return [{"features": row} for row in features.cpu().numpy()]
+            return [{"features": row} for row in _features(backbone, batch["image"], by_patch)]
 
     identity = [backbone.fingerprint(), of_inputs(photos.paths, args.input)]
     with Job(output, args, identity) as job:

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from common import distributed
 from common.loader import EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
-from common.methods.patch_contrast.model import ViT
+from common.methods.patch_contrast.model import ViT, is_foundation
 from common.precision import evaluating
 from common.run import Run
 
@@ -20,6 +21,12 @@ _RATES = """
     within_one      within_one_colour      within_one_raw_patches      within_one_same_index
 """.split()
 _MARGIN = 0.01  # weights that have hardly moved still turn a few near ties into hits
+_TOLERATED = {"miou": 0.02, "knn": 0.1}  # falls from step 0; kNN is noisy on a small set
+_BASELINES = {  # for each curve: the value that is its baseline, and what that value scores
+    "correspondence": ("correspondence_same_index", "guessing each token's own position"),
+    "knn": ("knn_majority", "naming the largest class"),
+    "miou": ("miou_position", "each position's commonest class"),
+}
 
 
 def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
@@ -51,6 +58,38 @@ def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[s
     rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
     metrics = dict(zip(_RATES, rates, strict=True))
     return metrics | {"token_spread": total_spread / images, "images": int(images)}
+
+
+def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
+    for name, (baseline, source) in _BASELINES.items():
+        if name in metrics:
+            run.draw_baseline(name, metrics[baseline], source)
+
+
+def first_values(metrics: dict[str, float]) -> dict[str, float]:
+    """What a run stores of step 0, since --init may not last."""
+    return {f"first_{name}": float(metrics[name]) for name in _BASELINES if name in metrics}
+
+
+def judge(run: Run, metrics: dict[str, float], about: dict[str, Any]) -> None:
+    """Have the run warn at its end if it has learned nothing, or harmed what it began with.
+
+    `about` holds the architecture and the `first_values`.
+    """
+    is_adapting = is_foundation(about["architecture"])
+    miou_rose = "first_miou" in about and metrics.get("miou", 0) > about["first_miou"]
+    if is_adapting and miou_rose:  # then correspondence need not rise, only not collapse
+        baseline, source = _BASELINES["correspondence"]
+        run.compare("correspondence", metrics["correspondence"], metrics[baseline], source)
+    else:
+        compare_with_start(run, metrics, about.get("first_correspondence"))
+
+    for name in ["miou", "knn"] if is_adapting else ["miou"]:
+        if name in metrics and f"first_{name}" in about:
+            floor = about[f"first_{name}"] - _TOLERATED[name]
+            source = f"step 0 less {_TOLERATED[name]}, so training has made the features worse"
+            run.compare(name, metrics[name], floor, source)
+    draw_baselines(run, metrics)  # in place of the limits above
 
 
 def compare_with_start(run: Run, metrics: dict[str, float], first: float | None) -> None:

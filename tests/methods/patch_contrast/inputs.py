@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import torch
+from PIL import Image
 
 import train_patch_contrast as pc
 from tests import helpers
@@ -33,3 +34,18 @@ def random_batch(args, size):
         "cells": table[:, :, :2].long(),
         "weights": table[:, :, 2],
     }
+
+
+def write_masked_photos(root):
+    """12 and 4 photos of 48 x 32: red, green and blue blocks, whose colour is their class."""
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 12), ("val", 4)):
+        for kind in ("images", "masks"):
+            (root / split / kind).mkdir(parents=True)
+        for number in range(count):
+            mask = rng.integers(3, size=(2, 2), dtype=np.uint8).repeat(16, 0).repeat(24, 1)
+            pixels = 200 * np.eye(3, dtype=np.uint8)[mask]
+            Image.fromarray(pixels).save(root / split / f"images/{number}.jpg")
+            Image.fromarray(mask).save(root / split / f"masks/{number}.png")
+    (root / "classes.txt").write_text("red\ngreen\nblue\n")
+    return root

@@ -161,6 +161,35 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     assert np.load(tmp_path / "grid.npy").shape == (40, 6, 6, 64)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"features": "patch", "image_size": 48}])
+def test_load_gives_what_predict_writes(trained, data, tmp_path, capsys, options):
+    words = [f"--{name}={value}" for name, value in options.items()]
+    source = ["--checkpoint", trained, "--input", data / "val"]
+    run("--mode", "predict", *source, "--output", tmp_path, *words)
+    with (tmp_path / "features.paths.csv").open() as file:
+        paths = [row["path"] for row in csv.DictReader(file)]
+
+    state = torch.get_rng_state()
+    predictor = pc.load(trained, "cpu")
+    written = np.load(tmp_path / "features.npy")
+    assert np.array_equal(predictor.predict(paths, **options), written)
+    image = read_image(paths[0])
+    for row in predictor.predict([image, np.array(image), to_tensor(image)], **options):
+        assert row == pytest.approx(written[0], abs=1e-5)
+    assert predictor.predict(paths[:1])[0].shape == (64,) and predictor.predict([]) == []
+    assert torch.equal(state, torch.get_rng_state()) and not capsys.readouterr().out
+
+
+def test_load_names_bad_inputs_and_options(trained, data):
+    predictor = pc.load(trained, "cpu")
+    with pytest.raises(UserError, match=r"4\.jpg"):
+        predictor.predict([data / "train/dark/4.jpg"])
+    for name, value in (("features", "all"), ("image_size", 30), ("batch_size", 0)):
+        with pytest.raises(UserError, match=name):
+            predictor.predict([], **{name: value})
+
+
 EDITED_BACKBONE = """
 class Shifted(ViT):
     def __init__(self, *arguments):

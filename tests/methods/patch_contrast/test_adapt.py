@@ -1,0 +1,277 @@
+"""A foundation model as --init: its architecture, its tokens, and the order of training."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+from timm.models.vision_transformer import VisionTransformer
+
+import train_patch_contrast as pc
+from common import backbones
+from common.data.images import read_image, to_tensor
+from common.errors import UserError
+from common.methods.patch_contrast.model import save_backbone
+from tests import helpers
+from tests.helpers import column, newest, read_rows
+from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
+
+SCRIPT = "train_patch_contrast.py"
+MEAN, STD = [0.4, 0.5, 0.6], [0.3, 0.2, 0.1]
+SIZES = {"img_size": 32, "patch_size": 4, "embed_dim": 24, "depth": 3, "num_heads": 3}
+EXTRAS = {"mlp_ratio": 2.0, "init_values": 0.5, "reg_tokens": 2, "no_embed_class": True}
+SMALL = ["--image_size", 24, "--mlp_dim", 32, "--dim", 16, "--batch_size", 4, "--workers", 0]
+
+
+def run(*flags, **options):
+    return helpers.run(SCRIPT, *flags, **options)
+
+
+def write_timm_folder(folder, name="vit_base_patch16_224", **options):
+    net = timm.create_model(name, num_classes=0, **options)
+    for parameter in net.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    folder.mkdir()
+    save_file(net.state_dict(), folder / "model.safetensors")
+    config = {"architecture": name, "model_args": options, "num_classes": 0}
+    config["pretrained_cfg"] = {"mean": MEAN, "std": STD}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def model_of(*flags):
+    args = pc.parse_args([*map(str, flags)])
+    args.resume_from = None
+    return pc.make_model(args).eval(), args
+
+
+def adapt(source, *flags):
+    return model_of("--preset", "adapt", *SMALL, "--init", source, *flags)
+
+
+def normalised(images, mean=MEAN, std=STD):
+    mean, std = torch.tensor([mean, std]).view(2, 3, 1, 1)
+    return (images / 255 - mean) / std
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_timm_folder(tmp_path_factory.mktemp("source") / "vit", **SIZES, **EXTRAS)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return write_masked_photos(tmp_path_factory.mktemp("photos"))
+
+
+def command(photos, source):
+    """Three steps an epoch, and the backbone joins in with the fourth."""
+    data = ["--data_root", photos / "train/images", "--val_root", photos / "val/images"]
+    length = ["--epochs", 2, "--head_epochs", 1, "--eval_every", 2, "--log_every", 1]
+    training = ["--train_blocks", 2, "--weight_decay", 0.5, "--save_every", 1, "--keep", 0]
+    start = ["--preset", "adapt", "--init", source, "--probe_root", photos]
+    return [*start, *SMALL, *data, *length, *training]
+
+
+@pytest.fixture(scope="module")
+def adapted(photos, source, tmp_path_factory):
+    """A run whose --init is gone."""
+    folder = tmp_path_factory.mktemp("adapted")
+    copy = shutil.copytree(source, folder / "source")
+    run(*command(photos, copy), "--out_dir", folder / "run")
+    shutil.rmtree(copy)
+    return folder / "run"
+
+
+# --------------------------------------------------------------------------------------- step 0
+
+
+@pytest.mark.parametrize("preset", ["adapt", "tiny"])
+def test_both_branches_begin_with_the_tokens_of_the_source(source, preset):
+    model, args = model_of("--preset", preset, *SMALL, "--init", source)
+    assert (args.patch_size, args.width, args.depth, args.heads) == (4, 24, 3, 3)
+    theirs = timm.create_model(f"local-dir:{source}", pretrained=True, img_size=24).eval()
+    images = torch.randint(256, (2, 3, 24, 24), dtype=torch.uint8)
+    expected = theirs.forward_features(normalised(images))[:, 3:]
+    for backbone in (model.backbone, model.momentum_backbone):
+        torch.testing.assert_close(backbone(images), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "facebook/dinov2-with-registers-small"])
+def test_dinov2_begins_with_the_tokens_of_transformers(name):
+    transformers = pytest.importorskip("transformers")
+    try:
+        theirs = transformers.AutoModel.from_pretrained(name).eval()
+    except OSError as error:
+        pytest.skip(f"needs {name} from the hub: {error}")
+    model, args = model_of("--preset", "adapt", "--init", name, "--data_root", "photos")
+    assert args.cells == [14, 28, 112]
+    images = torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8)
+    pixels = normalised(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    with torch.no_grad():
+        expected = theirs(pixels).last_hidden_state[:, -256:]
+        torch.testing.assert_close(model.backbone(images), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("patches", [2, 4, 6, 10, 14])
+def test_cells_suit_any_even_number_of_patches(source, photos, patches):
+    model, args = adapt(source, "--image_size", 4 * patches)
+    samples = pc.Samples(pc.data.read_photos(photos / "train/images", "--data_root"), args)
+    rng = np.random.default_rng(0)
+    batch = torch.utils.data.default_collate([samples.load(index, rng) for index in range(4)])
+    loss, _ = pc.contrastive_loss(*model(batch["views"], batch["cells"]), batch, args)
+    assert args.cells[:2] == [4, 8] and 0 < loss < torch.inf
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--patch_size 8",
+        "--width 36",
+        "--depth 2",
+        "--heads 6",
+        "--arch vit-small",
+        "--image_size 20",
+        "--image_size 26",
+        "--cells 6 12 24",
+        "--head_epochs 99",
+    ],
+)
+def test_flags_that_contradict_the_weights_are_named(source, flags):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        adapt(source, *flags.split())
+
+
+def test_flags_may_repeat_the_weights_and_choose_cells(source):
+    _, args = adapt(source, "--heads", 3, "--image_size", 20, "--cells", 4, 20, "--pairs", 5, 1)
+    assert args.cells == [4, 20]
+
+
+def test_the_preset_needs_a_model():
+    with pytest.raises(UserError, match="--init"):
+        pc.parse_args(["--preset", "adapt", "--data_root", "photos"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("test_resnet", {}, "not a plain ViT"),
+        ("vit_base_patch16_224", SIZES | {"qk_norm": True}, "other layers"),
+        ("vit_base_patch16_224", SIZES | {"act_layer": "relu"}, "other tokens"),
+    ],
+)
+def test_other_models_are_refused(tmp_path, name, options, reason):
+    with pytest.raises(UserError, match=reason):
+        adapt(write_timm_folder(tmp_path / "other", name, **options))
+
+
+def test_a_backbone_from_scratch_gives_its_sizes_only_to_the_preset(tmp_path):
+    scratch, path = pc.PatchContrast(tiny()).backbone.eval(), tmp_path / "scratch.safetensors"
+    save_backbone(scratch, path, {})
+    images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    assert torch.equal(adapt(path, "--image_size", 32)[0].backbone(images), scratch(images))
+    model, _ = model_of("--preset", "tiny", "--init", path, "--heads", 2)
+    assert model.backbone.architecture == scratch.architecture | {"num_heads": 2}
+
+
+# ------------------------------------------------------------------------------------- training
+
+
+def test_the_heads_train_first_and_then_the_last_blocks(adapted, source):
+    start = adapt(source)[0].backbone.state_dict()
+    states = [torch.load(path)["model"] for path in sorted(adapted.glob("checkpoints/*"))]
+
+    def changed(state, branch):
+        names = [name for name in start if not torch.equal(start[name], state[f"{branch}.{name}"])]
+        return {".".join(name.split(".")[1:3]) for name in names}
+
+    assert not torch.equal(states[1]["projectors.0.0.weight"], states[2]["projectors.0.0.weight"])
+    assert changed(states[2], "backbone") == changed(states[2], "momentum_backbone") == set()
+    assert changed(states[3], "backbone") == {"blocks.1", "blocks.2", "norm.weight", "norm.bias"}
+
+
+def test_a_run_stores_its_model_and_probes_from_step_0(adapted):
+    saved = newest(adapted)
+    assert (saved["about"]["mean"], saved["about"]["std"]) == (MEAN, STD)
+    assert (saved["args"]["patch_size"], saved["args"]["cells"]) == (4, [4, 8, 12])
+    assert [row["step"] for row in read_rows(adapted) if "val/miou" in row] == [0, 6]
+    baseline, _ = saved["progress"]["baselines"]["val/miou"]
+    assert column(adapted, "val/miou")[0] > baseline == column(adapted, "val/miou_position")[0]
+
+
+@pytest.mark.slow
+def test_resume_is_exact_across_the_boundary_without_the_source(adapted, photos, source, tmp_path):
+    copy, folder = shutil.copytree(source, tmp_path / "source"), tmp_path / "run"
+    flags = [*command(photos, copy), "--out_dir", folder]
+    run(*flags, "--stop_after", 2)
+    shutil.rmtree(copy)
+    run(*flags, "--stop_after", 3)
+    run("--resume", folder, "--stop_after", 4, "--grad_checkpointing")
+    run(*flags)
+    helpers.assert_same_run(adapted, folder)
+
+
+@pytest.mark.slow
+def test_two_ranks_cross_the_boundary_and_resume(adapted, photos, source, tmp_path):
+    flags = [*command(photos, source), "--nproc", 2, "--shard_optimizer"]
+    run(*flags, "--out_dir", tmp_path / "whole")
+    assert column(tmp_path / "whole", "loss") == pytest.approx(column(adapted, "loss"), rel=1e-3)
+    assert read_rows(tmp_path / "whole")[0] == pytest.approx(read_rows(adapted)[0], abs=1e-3)
+    run(*flags, "--out_dir", tmp_path / "parts", "--stop_after", 2)
+    run(*flags, "--out_dir", tmp_path / "parts")
+    helpers.assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.slow
+def test_the_config_of_a_run_repeats_it(adapted, source, tmp_path):
+    run("--config", adapted / "config.yaml", "--init", source, "--out_dir", tmp_path)
+    helpers.assert_same_run(adapted, tmp_path)
+
+
+@pytest.mark.slow
+def test_eval_repeats_the_probe(adapted):
+    metrics = run("--mode", "eval", "--checkpoint", adapted).metrics
+    assert metrics["val/miou"] == column(adapted, "val/miou")[-1]
+
+
+# ------------------------------------------------------------------------------ using the result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["backbone.safetensors", "backbone.pth"])
+def test_the_export_gives_the_same_tokens_everywhere(adapted, photos, tmp_path, name):
+    export = tmp_path / name
+    run("--mode", "export", "--checkpoint", adapted, "--output", export)
+    about = json.loads((tmp_path / "backbone.vit.json").read_text())
+    nets = [
+        timm.create_model("vit_base_patch16_224", **about["architecture"], num_classes=0),
+        VisionTransformer(**about["architecture"], num_classes=0),
+    ]
+    for net in nets:
+        net.load_state_dict(torch.load(export) if name.endswith("pth") else load_file(export))
+
+    image = read_image(photos / "val/images/0.jpg").resize((24, 24))
+    pixels = to_tensor(image)[None]
+    expected = pc.load(adapted, "cpu").model(pixels).detach()
+    for path in (adapted, export):
+        net, spec = backbones.load_backbone(str(path), True, "--backbone")
+        assert (spec["mean"], spec["std"]) == (about["mean"], about["std"]) == (MEAN, STD)
+        nets.append(net)
+        assert torch.equal(adapt(path)[0].backbone(pixels), expected)
+        [tokens] = pc.load(path, "cpu").predict([image], features="patch")
+        assert tokens.reshape(1, 36, 24) == pytest.approx(expected.numpy(), abs=1e-5)
+    for net in nets:
+        tokens = net.eval().forward_features(normalised(pixels))[:, net.num_prefix_tokens :]
+        torch.testing.assert_close(tokens, expected)
+
+
+def test_an_adapted_run_as_init_brings_the_heads_that_fit(adapted):
+    saved = newest(adapted)["model"]
+    torch.testing.assert_close(adapt(adapted)[0].state_dict(), saved, rtol=0, atol=0)
+    model, _ = model_of("--preset", "tiny", "--init", adapted)  # other heads, and 32 px
+    assert torch.equal(model.momentum_backbone.net.norm.bias, saved["backbone.net.norm.bias"])
+    assert model.backbone.describe()["mean"] == MEAN
