@@ -85,7 +85,9 @@ ADAPT = {  # the architecture and the cells follow --init
     "weight_decay_end": 0.0,
     "drop_path_rate": 0.0,
     "momentum_rate": 0.99,
-    "temp": 0.2,
+    "temp": 0.5,
+    "pairs": [64, 4, 1],
+    "skip_cells": False,
     "mlp_dim": 512,
     "projector_depth": 2,
     "head_activation": "gelu",
@@ -123,6 +125,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("views", modes=["train"])
     add("--cells", [16, 32, 112], "each level's cell side, in pixels", type=positive_int, nargs="+")
     add("--pairs", [10, 10, 2], "each level's cell pairs per image", type=positive_int, nargs="+")
+    add("--skip_cells", True, "spread few pairs out by skipping cells; 0 uses all", type=boolean)
     add("--min_scale", paper.min_scale, "smallest share of the photo in a crop", type=share)
     add("--min_iou", paper.min_iou, "the IoU of the two crops must exceed this", type=share)
     add("--colour", True, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
@@ -171,8 +174,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_output_flags(parser)
     published.add_spellings(parser)
     args = parser.resolve(argv)
-    if args.mode == "train" and args.init:
-        foundation.keep_taken_flags(parser, args)
+    foundation.keep_taken_flags(parser, args)
     check_flags(args, architecture, wait=bool(args.init))
     return args
 
@@ -192,6 +194,7 @@ class Level(NamedTuple):
 def make_levels(args: Namespace) -> list[Level]:
     """The first two levels skip cells, so that their few pairs spread over the overlap."""
     strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}  # level: [rows, columns]
+    strides = strides if getattr(args, "skip_cells", True) else {}  # older runs lack the flag
     return [
         Level(args.image_size // cell, pairs, *strides.get(number, []))
         for number, (cell, pairs) in enumerate(zip(args.cells, args.pairs, strict=True))

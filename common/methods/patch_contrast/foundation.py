@@ -81,6 +81,8 @@ def start(model: Any, source: Foundation, args: Namespace) -> None:
 
 def keep_taken_flags(parser: Parser, args: Namespace) -> None:
     """When the same command continues a run, restore the flags that `read` set at its start."""
+    if args.mode != "train" or not args.init:
+        return
     no_file = os.path.join(os.devnull, "none")  # so that `inherit` turns to the run folder
     with suppress(UserError):  # a new run has no checkpoint, and `launch` reports a faulty one
         parser.inherit(args, no_file, [*_SIZE_FLAGS, "cells", "pairs"])
