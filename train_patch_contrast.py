@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import backbones, checkpoint, distributed, flags, log, optim, predictor
+from common import checkpoint, distributed, flags, log, optim, predictor
 from common.augment import Box, random_box, try_box
 from common.cli import Parser
 from common.data.images import read_image, to_tensor
@@ -38,7 +38,14 @@ from common.loader import EvalLoader, TrainLoader
 from common.methods.patch_contrast import augment, data, foundation, probes, published, report
 from common.methods.patch_contrast.checks import check_flags, check_sizes, check_training
 from common.methods.patch_contrast.geometry import overlaps, true_partners
-from common.methods.patch_contrast.model import SIZES, ViT, architecture, restore_vit, start_from
+from common.methods.patch_contrast.model import (
+    SIZES,
+    ViT,
+    architecture,
+    describe,
+    restore_vit,
+    start_from,
+)
 from common.methods.patch_contrast.predict import (
     FeaturePredictor,
     add_output_flags,
@@ -73,29 +80,6 @@ TINY = {
     "log_every": 60,
     "workers": 0,
 }
-ADAPT = {  # the architecture and the cells follow --init
-    "epochs": 3,
-    "head_epochs": 1.0,
-    "warmup_epoch": 0.25,
-    "batch_size": 16,
-    "lr_base": 0.016,
-    "backbone_lr_scale": 0.1,
-    "train_blocks": 4,
-    "weight_decay": 0.0,
-    "weight_decay_end": 0.0,
-    "drop_path_rate": 0.0,
-    "momentum_rate": 0.99,
-    "temp": 0.5,
-    "pairs": [64, 4, 1],
-    "skip_cells": False,
-    "mlp_dim": 512,
-    "projector_depth": 2,
-    "head_activation": "gelu",
-    "jitter_strength": [0.2, 0.2, 0.1, 0.02],
-    "greyscale": 0.0,
-    "blur": [0.0, 0.0],
-    "solarize": [0.0, 0.0],
-}
 
 
 @dataclass(frozen=True)
@@ -112,7 +96,7 @@ class Augmentation:
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    presets: dict[str, dict[str, Any]] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": ADAPT}
+    presets: dict[str, Any] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": foundation.ADAPT}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
     parser.parallel_modes.append("predict")
@@ -151,7 +135,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--projector_depth", 3, "linear layers in a projector", type=positive_int)
     add("--predictor_depth", 2, "linear layers in a predictor", type=positive_int)
     about = "start from a timm or Hugging Face ViT, a run, an export or a published file"
-    add("--init", None, about, type=backbones.name_or_path)
+    add("--init", None, about, type=foundation.name_or_path)
 
     add = parser.group("training", modes=["train"])
     about = "weight each pair by its overlap, or take the published plain mean"
@@ -382,7 +366,7 @@ def make_model(args: Namespace) -> PatchContrast:
     sizes = source.architecture if source else architecture(args)
     check_sizes(args, sizes)
     check_training(args, sizes["depth"])
-    model = PatchContrast(args, sizes)
+    model = PatchContrast(args, sizes) if source else PatchContrast(args)
     if source:
         foundation.start(model, source, args)
     elif args.init and not args.resume_from:
@@ -541,6 +525,7 @@ def eval_checkpoint(args: Namespace) -> None:
     val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
     knn = probes.KnnProbe(bank, val, args)
     miou = MiouProbe(args)
+    miou.check_apart_from(val, "--val_root")
 
     metrics = evaluate(backbone, val_loader, args) | knn(backbone) | miou(backbone)
     metrics["correspondence_untrained"] = evaluate(untrained, val_loader, args)["correspondence"]
@@ -557,6 +542,7 @@ def train(args: Namespace) -> None:
     log.info(f"{len(photos)} training images, {len(val)} validation images")
     miou = MiouProbe(args)
     miou.check_apart_from(photos)
+    miou.check_apart_from(val, "--val_root")
     model = make_model(args)
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
@@ -586,7 +572,7 @@ def train(args: Namespace) -> None:
     )
 
     described = photos.describe("training") | val.describe("validation") | miou.describe()
-    about = model.backbone.describe()
+    about = describe(model.backbone)
     with Run(args, described, model=model, optimizer=optimizer, about=about) as run:
         if run.step == 0:
             metrics = validate(run, model.backbone, val, val_loader, knn, miou)

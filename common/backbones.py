@@ -40,6 +40,11 @@ def is_timm_name(source: str) -> bool:
     return not os.path.isabs(source) and ("/" not in source or ":" in source)
 
 
+def is_hub_folder(path: Path) -> bool:
+    """Whether timm or transformers wrote it. A user may keep a config.json in a run of ours too."""
+    return (path / "config.json").is_file() and not (path / "checkpoints").is_dir()
+
+
 def load_backbone(
     source: str, pretrained: bool, flag: str, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
@@ -141,7 +146,7 @@ def _from_files(
     source: str, pretrained: bool, flag: str, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     path = model_path(source, flag, pretrained)
-    is_ours = path.is_file() or not (path / "config.json").is_file()
+    is_ours = not is_hub_folder(path)
     if not is_ours and "architecture" in read_json(path / "config.json"):
         return _from_timm(f"local-dir:{path}", pretrained, flag, options)
 
@@ -208,4 +213,6 @@ def _our_weights(path: Path) -> dict[str, Tensor]:
             weights = {name.removeprefix(prefix): weights[name] for name in inside}
     for name in ("head.weight", "head.bias"):  # CLIP's projection, which the encoder keeps
         weights.pop(name, None)
-    return weights
+    if added := [name for name in weights if name.startswith("added.")]:
+        log.warn(f"{path}: an edited script added {some(added)}, which are no part of timm's model")
+    return {name: value for name, value in weights.items() if name not in added}

@@ -200,14 +200,18 @@ class Parser(argparse.ArgumentParser):
         args.given = set(given) | set_by_alias
         return args
 
-    def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
-        """Take the flags in `names` from one of our checkpoints, unless the user gave them."""
+    def inherit(self, args: Namespace, source: str | None, names: Sequence[str]) -> None:
+        """Take the flags in `names` from one of our checkpoints, unless the user gave them.
+
+        If `source` is gone or None, they come from the run that this command continues, if any.
+        """
         if resume._source(args.resume, args.out_dir):
             return  # the run has its own
         run_folder = Path(args.out_dir or resume._default_folder())
-        if not os.path.exists(source) and checkpoint._newest(run_folder):
+        if not (source and os.path.exists(source)) and checkpoint._newest(run_folder):
             source = str(run_folder)  # it has stored what it took from there
-        for name, value in self._stored(source, ("fixed",)).items():
+        stored = self._stored(source, ("fixed",)) if source else {}
+        for name, value in stored.items():
             if name in names and name not in args.given:
                 setattr(args, name, value)
 

@@ -63,5 +63,7 @@ def check_training(args: Namespace, depth: int) -> None:
     )
     if args.train_blocks > depth and "train_blocks" in args.given:
         log.warn(f"--train_blocks is {args.train_blocks}, but the backbone has only {depth}")
+    if args.train_blocks and not args.init:
+        log.warn("--train_blocks without --init leaves the earlier layers at their random start")
     if args.warmup_epoch > args.epochs:
         log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")

@@ -182,6 +182,8 @@ def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
         log.info("no kNN probe: it needs the training images, as --data_root")
         return read_photos(args.val_root, "--val_root"), None
     if args.demo and args.preset != "tiny":
+        if probe_root := getattr(args, "probe_root", None):
+            return read_photos(Path(probe_root, "val/images"), "--probe_root"), None
         raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
     stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
     train, val = read_training_data(args, stored.get("batch_size"))  # hold out what the run did

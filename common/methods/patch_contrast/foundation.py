@@ -1,17 +1,15 @@
 """An --init that brings its own architecture: a foundation model, or what was adapted from one."""
 
-import os
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common import backbones, checkpoint, log
+from common import backbones, checkpoint, flags, log
 from common.cli import Parser
-from common.errors import UserError, refuse_if
+from common.errors import refuse_if
 from common.methods.patch_contrast.model import (
     SIZES,
     ViT,
@@ -21,6 +19,29 @@ from common.methods.patch_contrast.model import (
     start_from,
 )
 
+ADAPT = {  # --preset adapt; the architecture and the cells follow --init
+    "epochs": 3,
+    "head_epochs": 1.0,
+    "warmup_epoch": 0.25,
+    "batch_size": 16,
+    "lr_base": 0.016,
+    "backbone_lr_scale": 0.1,
+    "train_blocks": 4,
+    "weight_decay": 0.0,
+    "weight_decay_end": 0.0,
+    "drop_path_rate": 0.0,
+    "momentum_rate": 0.99,
+    "temp": 0.5,
+    "pairs": [64, 4, 1],
+    "skip_cells": False,
+    "mlp_dim": 512,
+    "projector_depth": 2,
+    "head_activation": "gelu",
+    "jitter_strength": [0.2, 0.2, 0.1, 0.02],
+    "greyscale": 0.0,
+    "blur": [0.0, 0.0],
+    "solarize": [0.0, 0.0],
+}
 _SIZE_FLAGS = {  # and timm's names for them
     "patch_size": "patch_size",
     "width": "embed_dim",
@@ -34,6 +55,11 @@ class Foundation(NamedTuple):
     mean: list[float]
     std: list[float]
     weights: dict[str, Tensor]  # under timm's keys; none if the run resumes
+
+
+def name_or_path(text: str) -> str:
+    """The type of --init. A run folder may bear the name of a timm model."""
+    return flags.path(text) if Path(text).exists() else backbones.name_or_path(text)
 
 
 def read(args: Namespace) -> Foundation | None:
@@ -58,7 +84,10 @@ def read(args: Namespace) -> Foundation | None:
     _take_sizes(args, architecture)
     _take_cells(args)
     log.info(f"--init {args.init}: {architecture}, with --cells {args.cells}")
-    return Foundation(architecture, spec["mean"], spec["std"], net.state_dict())
+    # Rounded as a checkpoint stores them, so that a resumed run normalises alike.
+    mean = [round(value, 6) for value in spec["mean"]]
+    std = [round(value, 6) for value in spec["std"]]
+    return Foundation(architecture, mean, std, net.state_dict())
 
 
 def start(model: Any, source: Foundation, args: Namespace) -> None:
@@ -75,17 +104,21 @@ def start(model: Any, source: Foundation, args: Namespace) -> None:
     weights, _ = read_weights(path)
     if _shapes(weights) == _shapes(model.state_dict()):
         start_from(model, path)
-    elif any(name.startswith("projectors.") for name in weights):
+        return
+    for backbone in (model.backbone, model.momentum_backbone):
+        own = backbone.state_dict()
+        for name in own:  # the layers that an edited `make_backbone` adds to timm's
+            if not name.startswith("net.") and f"backbone.{name}" in weights:
+                own[name] = weights[f"backbone.{name}"]
+        checkpoint.load_weights(backbone, own, path)
+    if any(name.startswith("projectors.") for name in weights):
         log.info(f"{path} has other heads or another --image_size, so only its backbone is used")
 
 
 def keep_taken_flags(parser: Parser, args: Namespace) -> None:
     """When the same command continues a run, restore the flags that `read` set at its start."""
-    if args.mode != "train" or not args.init:
-        return
-    no_file = os.path.join(os.devnull, "none")  # so that `inherit` turns to the run folder
-    with suppress(UserError):  # a new run has no checkpoint, and `launch` reports a faulty one
-        parser.inherit(args, no_file, [*_SIZE_FLAGS, "cells", "pairs"])
+    if args.mode == "train" and args.init:
+        parser.inherit(args, None, [*_SIZE_FLAGS, "cells", "pairs"])
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
@@ -94,7 +127,7 @@ def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
 
 def _is_file_or_run(path: Path) -> bool:
     """As opposed to a model's name, or a folder that timm or transformers wrote."""
-    return path.is_absolute() and not (path / "config.json").is_file()
+    return path.is_absolute() and not backbones.is_hub_folder(path)
 
 
 def _is_sized_by_flags(path: Path) -> bool:

@@ -126,12 +126,6 @@ class ViT(nn.Module):
             scaled = 255 * torch.tensor(values).expand(3)
             self.register_buffer(name, scaled.view(3, 1, 1), persistent=False)
 
-    def describe(self) -> dict[str, Any]:
-        """What a run or an export stores beside the weights."""
-        mean = [round(value / 255, 6) for value in self.mean.flatten().tolist()]
-        std = [round(value / 255, 6) for value in self.std.flatten().tolist()]
-        return {"architecture": self.architecture, "mean": mean, "std": std}
-
     def train_only_last(self, blocks: int) -> None:
         """Freeze all that comes before the last `blocks` blocks."""
         self.net.requires_grad_(False)
@@ -143,7 +137,14 @@ class ViT(nn.Module):
 
     def fingerprint(self) -> str:
         """Equal weights give other tokens with other heads, or another resize of the positions."""
-        return digest([of_weights(self), self.describe(), self._is_published])
+        return digest([of_weights(self), describe(self), self._is_published])
+
+
+def describe(backbone: ViT) -> dict[str, Any]:
+    """What a run or an export stores beside the weights."""
+    mean = [round(value / 255, 6) for value in backbone.mean.flatten().tolist()]
+    std = [round(value / 255, 6) for value in backbone.std.flatten().tolist()]
+    return {"architecture": backbone.architecture, "mean": mean, "std": std}
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
@@ -250,7 +251,7 @@ def start_from(model: Any, path: Path) -> None:
 def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
     """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
     that gives the architecture and the input normalisation."""
-    about = backbone.describe()
+    about = describe(backbone)
     weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, weights, args=args, about=about)

@@ -87,8 +87,10 @@ def judge(run: Run, metrics: dict[str, float], about: dict[str, Any]) -> None:
     for name in ["miou", "knn"] if is_adapting else ["miou"]:
         if name in metrics and f"first_{name}" in about:
             floor = about[f"first_{name}"] - _TOLERATED[name]
-            source = f"step 0 less {_TOLERATED[name]}, so training has made the features worse"
+            source = f"its start, less {_TOLERATED[name]} for noise. It has made the features worse"
             run.compare(name, metrics[name], floor, source)
+    if "miou" in metrics and metrics["miou"] <= metrics["miou_position"]:
+        run.compare("miou", metrics["miou"], metrics["miou_position"], _BASELINES["miou"][1])
     draw_baselines(run, metrics)  # in place of the limits above
 
 

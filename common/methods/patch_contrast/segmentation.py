@@ -50,19 +50,18 @@ class MiouProbe:
     def describe(self) -> dict[str, int | str]:
         return {name: value for split in self._splits for name, value in split.describe().items()}
 
-    def check_apart_from(self, photos: Photos) -> None:
-        """A folder of photos and masks is easily given as --data_root too."""
-        if not self._splits:
-            return
-        train, val = self._splits
-        trained_on = set(photos.paths)
-        refuse_if(
-            trained_on.intersection(train.masks),
-            f"--data_root {photos.root} holds the masks of --probe_root, which are no photos to "
-            f"train on. Give {train.photos.root} instead.",
-        )
-        if both := trained_on.intersection(val.photos.paths):
-            log.warn(f"{len(both)} images that the mIoU probe scores are training images too")
+    def check_apart_from(self, photos: Photos, flag: str = "--data_root") -> None:
+        """A folder of photos and masks is easily given as --data_root or --val_root too."""
+        given = set(photos.paths)
+        for split in self._splits:
+            refuse_if(
+                given.intersection(split.masks),
+                f"{flag} {photos.root} holds the masks of --probe_root, which are no photos. "
+                f"Give {split.photos.root} instead.",
+            )
+            both = given.intersection(split.photos.paths)
+            if both and split.split == "val" and flag == "--data_root":
+                log.warn(f"{len(both)} images that the mIoU probe scores are training images too")
 
     def __call__(self, backbone: nn.Module) -> dict[str, float]:
         """All ranks call this. `backbone` turns uint8 images into patch tokens."""

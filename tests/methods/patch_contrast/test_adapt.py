@@ -14,7 +14,7 @@ import train_patch_contrast as pc
 from common import backbones
 from common.data.images import read_image, to_tensor
 from common.errors import UserError
-from common.methods.patch_contrast.model import save_backbone
+from common.methods.patch_contrast.model import describe, save_backbone
 from tests import helpers
 from tests.helpers import column, newest, read_rows
 from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
@@ -37,7 +37,8 @@ def write_timm_folder(folder, name="vit_base_patch16_224", **options):
     folder.mkdir()
     save_file(net.state_dict(), folder / "model.safetensors")
     config = {"architecture": name, "model_args": options, "num_classes": 0}
-    config["pretrained_cfg"] = {"mean": MEAN, "std": STD}
+    std = [STD[0] + 4e-7, *STD[1:]]  # more digits than a checkpoint keeps
+    config["pretrained_cfg"] = {"mean": MEAN, "std": std}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -274,4 +275,27 @@ def test_an_adapted_run_as_init_brings_the_heads_that_fit(adapted):
     torch.testing.assert_close(adapt(adapted)[0].state_dict(), saved, rtol=0, atol=0)
     model, _ = model_of("--preset", "tiny", "--init", adapted)  # other heads, and 32 px
     assert torch.equal(model.momentum_backbone.net.norm.bias, saved["backbone.net.norm.bias"])
-    assert model.backbone.describe()["mean"] == MEAN
+    assert describe(model.backbone)["mean"] == MEAN
+
+
+def test_added_layers_carry_over_from_a_folder_named_like_a_model(source, tmp_path, monkeypatch):
+    def make_backbone(*arguments):
+        backbone = pc.ViT(*arguments)
+        backbone.extra = torch.nn.Linear(2, 2)
+        return backbone
+
+    monkeypatch.setattr(pc, "make_backbone", make_backbone)
+    monkeypatch.chdir(tmp_path)
+    first, _ = adapt(source)
+    save_backbone(first.backbone, tmp_path / "vit_small_patch16_224/backbone.safetensors", {})
+    second, _ = adapt("vit_small_patch16_224", "--image_size", 16)
+    for backbone in (second.backbone, second.momentum_backbone):
+        assert torch.equal(backbone.extra.weight, first.backbone.extra.weight)
+
+
+@pytest.mark.slow
+def test_an_export_is_scored_with_the_probe_alone(adapted, photos, tmp_path):
+    run("--mode", "export", "--checkpoint", adapted, "--output", tmp_path / "b.pth")
+    flags = ["--checkpoint", tmp_path / "b.pth", "--probe_root", photos, "--batch_size", 4]
+    metrics = run("--mode", "eval", *flags, "--workers", 0).metrics
+    assert metrics["val/miou"] == pytest.approx(column(adapted, "val/miou")[-1])

@@ -132,6 +132,8 @@ def test_too_few_or_too_many_classes_are_refused(root):
 def test_masks_are_not_trained_on(root):
     with pytest.raises(UserError, match="holds the masks"):
         probe_of(root).check_apart_from(read_photos(root / "train", "--data_root"))
+    with pytest.raises(UserError, match=r"--val_root .* holds the masks"):
+        probe_of(root).check_apart_from(read_photos(root / "val", "--val_root"), "--val_root")
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,7 @@ def test_masks_are_not_trained_on(root):
         ({"miou": 0.49, "correspondence": 0.6}, {}),
         ({"miou": 0.49}, {"correspondence": "the --init model"}),
         ({"miou": 0.47, "correspondence": 0.6}, {"miou": "made the features worse"}),
+        ({"miou": 0.1, "correspondence": 0.6}, {"miou": "commonest class"}),
         ({"miou": 0.51, "knn": 0.1}, {"knn": "made the features worse"}),
         ({"miou": 0.51, "correspondence": 0.1}, {"correspondence": "own position"}),
     ],
