@@ -28,9 +28,9 @@ class MMVIDParser(Parser):
     def run_folder(self, given: dict[str, Any]) -> str | None:
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
 
-    def inherit(self, args: Namespace, source: str, names: Sequence[str]) -> None:
+    def inherit(self, args: Namespace, source: str | None, names: Sequence[str]) -> None:
         """If `source` is gone, the run also stands in for what `take_architecture` read there."""
-        controls = [] if os.path.exists(source) else ["visual", "num_visuals"]
+        controls = [] if source and os.path.exists(source) else ["visual", "num_visuals"]
         super().inherit(args, source, [*names, *controls])
 
 
