@@ -19,7 +19,7 @@ from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.errors import Unreadable, UserError
 from common.methods.neural import formats
 from common.methods.neural.formats import read_nifti
-from common.methods.tagger.label_files import read_records
+from common.data.tags.label_files import read_records
 from tests.helpers import run
 
 

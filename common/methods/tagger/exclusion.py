@@ -13,7 +13,7 @@ from common.cli import Parser
 from common.data.files import PathList
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger.labels import Labels, read_vocabulary
-from common.methods.tagger.tag_cells import tag_key
+from common.data.tags.tag_cells import tag_key
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml")
 

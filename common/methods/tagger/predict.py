@@ -23,7 +23,7 @@ from common.methods.tagger.claims import claim_export, claim_predictions
 from common.methods.tagger.exclusion import listed_names, warn_of_unknown, without
 from common.methods.tagger.onnx_export import export_onnx
 from common.methods.tagger.sidecars import Sidecars
-from common.methods.tagger.tag_cells import with_spaces
+from common.data.tags.tag_cells import with_spaces
 from common.precision import evaluating
 from common.predictor import Predictor
 from common.resume import stored_args

@@ -1,10 +1,9 @@
-"""The file of tags beside an image: finding, reading and writing it, with no harm to others."""
+"""Writing the file of tags beside an image, with no harm to others."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from xml.etree import ElementTree
 
 from common import log
 from common.data.files import write_text
@@ -13,49 +12,11 @@ from common.data.limits import NOTE_BYTES
 from common.data.outputs import check_writable
 from common.data.signatures import file_kind
 from common.data.tables import read_text
-from common.errors import UserError, refuse_if
-from common.methods.tagger.tag_cells import Layout, Options, TagCells, clean_tags, tag_key
+from common.data.tags.sidecars import are_yolo, find_sidecar, sidecar_tags
+from common.errors import refuse_if
+from common.data.tags.tag_cells import Options, clean_tags, tag_key
 
-_YOLO_LINE = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")  # a class, then a shape
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
-
-
-def find_sidecar(image: Path, suffix: str) -> Path:
-    """a.txt for a.png, unless only a.TXT or a.png.txt exists."""
-    paths = _candidates(image, suffix)
-    return next((path for path in paths if path.is_file()), paths[0])
-
-
-def _candidates(image: Path, suffix: str) -> list[Path]:
-    names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
-    return [image.with_name(name) for name in names]
-
-
-def are_yolo(texts: Sequence[str]) -> bool:
-    lines = (line for text in texts for line in text.split("\n") if line)
-    return any("." in text for text in texts) and all(map(_YOLO_LINE.fullmatch, lines))
-
-
-def sidecar_tags(
-    source: str, sidecars: Sequence[str], texts: Sequence[str], options: Options
-) -> Sequence[Sequence[str | int]]:
-    """The tags in each of the sidecars' `texts`, which all have one form."""
-    if are_yolo(texts):
-        return [re.findall(r"^\d+", text, re.MULTILINE) for text in texts]
-    if all(sidecar.lower().endswith(".xml") for sidecar in sidecars):
-        return [_voc_objects(*pair) for pair in zip(sidecars, texts, strict=True)]
-    cells = TagCells(source, sidecars.__getitem__, options)
-    return cells.finish(cells.read(texts, Layout.SIDECARS))
-
-
-def _voc_objects(sidecar: str, text: str) -> list[str]:
-    try:
-        root = ElementTree.fromstring(text)
-    except ElementTree.ParseError as error:
-        raise UserError(f"{sidecar} is not valid XML ({error})") from error
-    if root.tag != "annotation":
-        raise UserError(f"{sidecar} is not Pascal VOC's XML, which starts with <annotation>")
-    return clean_tags([name.text or "" for name in root.findall("object/name")])
 
 
 class Sidecars:
@@ -92,7 +53,7 @@ class Sidecars:
                 written.add(str(sidecar))
 
             # Once a.txt is written, it serves a.png too, even if that has a.png.txt.
-            first_choice = _candidates(image, self._suffix)[0]
+            first_choice = image.with_name(image.stem + self._suffix)
             for name in (str(sidecar), str(first_choice)):
                 other = readers.setdefault(name, image.name)
                 refuse_if(

@@ -14,7 +14,7 @@ from common.errors import UserError, refuse_if, some
 from common.methods.tagger.exclusion import without
 from common.methods.tagger.labels import read_vocabulary, read_word_vectors
 from common.methods.tagger.published import TaggerFile
-from common.methods.tagger.tag_cells import tag_key
+from common.data.tags.tag_cells import tag_key
 
 
 def restore_model(

@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import UserError
-from common.methods.tagger.label_files import Record
+from common.data.tags.label_files import Record
 from common.methods.tagger.labels import (
     Labels,
     build_vocabulary,

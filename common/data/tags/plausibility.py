@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 
 from common import log
-from common.methods.tagger.tag_cells import words_recur
+from common.data.tags.tag_cells import words_recur
 
 _MANY = 0.2  # of the distinct tags. Real lists have a few odd ones, such as steins;gate
 _WORD = re.compile(r"[^\W_]{2}")  # faces such as ;d and |_| have none

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from common.data.tables import heading_key
 from common.errors import UserError
-from common.methods.tagger.tag_scores import SCORE_TITLE, as_score
+from common.data.tags.tag_scores import SCORE_TITLE, as_score
 
 # Titles of columns, and keys of JSON objects, as `heading_key` gives them.
 TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"

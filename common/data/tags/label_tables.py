@@ -11,9 +11,9 @@ from common.data.images import IMAGE_SUFFIXES
 from common.data.splits import split_of
 from common.data.tables import Row, heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.tagger.tag_cells import Layout, Options, TagCells
-from common.methods.tagger.tag_scores import SCORE_TITLE, ScoreColumn, as_score
-from common.methods.tagger.tag_values import (
+from common.data.tags.tag_cells import Layout, Options, TagCells
+from common.data.tags.tag_scores import SCORE_TITLE, ScoreColumn, as_score
+from common.data.tags.tag_values import (
     CLASS_ID_TITLE,
     ONE_TAG_TITLE,
     OTHER_TAG_TITLE,
