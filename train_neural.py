@@ -2,6 +2,9 @@
 
     bash launch.sh train_neural.py                          # the demo: simulated voxels, on a CPU
     bash launch.sh train_neural.py --images stimuli/ --responses betas.npy
+    bash launch.sh train_neural.py --features gabors.npy --responses betas.nii.gz \\
+        --mask brain.nii.gz --solver ridge --folds 5
+    bash launch.sh train_neural.py --mode compare --checkpoint RUN --against OTHER --output out/
     bash launch.sh train_neural.py --algonauts algonauts_2023/ --solver ridge --layers 3,7
     bash launch.sh train_neural.py --mode predict --checkpoint RUN --input new/ --output out/
     bash launch.sh train_neural.py --mode interpret --checkpoint RUN --bank photos/ --output out/
@@ -23,11 +26,24 @@ from common.data.images import list_images, to_tensor
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import checks, data, interpretation, published, report, ridge
+from common.methods.neural import (
+    checks,
+    data,
+    folds,
+    interpretation,
+    published,
+    report,
+    results,
+    ridge,
+    words,
+)
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
+from common.methods.neural.comparison import compare
 from common.methods.neural.feature_cache import FeatureLoader, folder_for
+from common.methods.neural.features import FeatureScaler, given_features, scaler_for
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
+from common.methods.neural.plots import slices
 from common.methods.neural.stimuli import Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
@@ -53,14 +69,20 @@ TINY = {
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    modes = ["train", "eval", "predict", "export", "interpret"]
+    modes = ["train", "eval", "predict", "export", "interpret", "compare"]
     parser = published.PublishedParser(
         __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
     )
     parser.set_defaults(epochs=100, batch_size=32)
     parser.parallel_modes.append("predict")
-    parser.run_files += [f"scores/subj[0-9]*/{name}" for name in report.SCORE_FILES]
+    parser.run_files += results.RUN_FILES
     data.add_data_flags(parser)
+    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
+    add(
+        "--mask", None, "the voxels to model: those above 0 in this map", type=flags.path, nargs="+"
+    )
+    add("--features", None, "your own (stimuli, features), in place of a backbone", type=flags.path)
+    add("--val_features", None, "the features of the stimuli to score on", type=flags.path)
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
@@ -91,12 +113,18 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--alphas", None, help, type=flags.positive_float, nargs="+")
     help = "how penalties are cross-validated: loo is leave-one-out, gcv its fast approximation"
     add("--cv", "auto", help, choices=["auto", "loo", "gcv"])
+    add("--folds", None, "score every stimulus, by cross-validation in so many folds", type=int)
 
     add = parser.group("interpretation", kind="action", modes=["interpret"])
     add("--bank", None, "a folder of images to describe the voxels with", type=flags.path)
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
+    words.add_tag_flags(parser)
+
+    add = parser.group("comparison", kind="action", modes=["compare"])
+    add("--against", None, "the run to compare --checkpoint with", type=flags.path)
+    add("--scores", "scores", "the folder of scores in both runs, such as --mode eval writes")
 
     args = published.resolve(parser, argv)
     if is_local(args.backbone) and "pretrained" not in args.given:
@@ -271,6 +299,12 @@ def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) 
     return feature_loader(model, stimuli, keys, args).join()
 
 
+def features_of(model: Encoder, study: data.Study, args: Namespace) -> Tensor:
+    """[stimuli, D], from --features or else from the images."""
+    given = given_features(model.tower, study)
+    return extract(model, study.stimuli, study.keys, args) if given is None else given
+
+
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
     """The model in `source` or --checkpoint, and the stored facts about each of its subjects."""
     path = checkpoint.find(source or args.checkpoint)
@@ -278,13 +312,17 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     if "model" in saved and "about" in saved:
         checks.check_tower_flags(args, saved["args"], path)
         subjects = saved["about"]["subjects"]
-        tower = Tower(args, saved["about"]["tower"])
+        spec = saved["about"]["tower"]
+        tower = FeatureScaler(spec["given_features"]) if args.features else Tower(args, spec)
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
         checkpoint.load_weights(model, saved["model"], path)
         checks.check_moved_backbone(args, saved["args"], tower, path)
     else:  # a published .chkpt holds only a read-out, so its tower comes from the flags
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
-        tower = checks.tower_for_read_out(Tower, args, saved.get("tower"), path)
+        if args.features:
+            tower = FeatureScaler(weight.shape[1])  # an export's weights are for unscaled features
+        else:
+            tower = checks.tower_for_read_out(Tower, args, saved.get("tower"), path)
         model = Encoder(tower, dict.fromkeys(subjects, len(bias)))
         checkpoint.load_weights(model.linear, {"weight": weight, "bias": bias}, path)
         model.usable = weight.isfinite().all(1) & bias.isfinite()
@@ -347,9 +385,10 @@ def evaluate(
         val = subject.val.readable(features)
         if len(val.images) < 3:
             raise UserError(f"fewer than 3 of {subject.name}'s scored images can be read")
-        predicted = model.respond(subject.name, features[val.images])  # [images, voxels]
+        predicted = folds.held_out(model, subject, features)  # [images, voxels]
         measured = torch.from_numpy(val.responses)
-        scores[subject.name] = report.score_voxels(predicted, measured, subject.ceiling)
+        ceiling = subject.ceiling_for_scores()
+        scores[subject.name] = report.score_voxels(predicted, measured, ceiling, val.folds)
         images += len(val.images)
 
     # A metric is a score's mean over all voxels, if every subject has that score.
@@ -378,13 +417,26 @@ def validate(
             facts["r_shuffled"] = torch.tensor(table["r_shuffled"])
             if "alpha" in facts:  # the penalties that ridge regression chose
                 table["alpha"] = facts["alpha"].double().numpy()
-            report.write_scores(run.folder / "scores" / subject.name, table, subject.regions)
-
-            sheets = interpretation.held_out_sheets(model, subject, table, study.stimuli, features)
-            run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
+            results.write_results(run.folder / "scores", model, study, subject, features, table)
+            show_subject(run, model, study, subject, features, table)
         run.show("Distribution of r", report.distributions(about["subjects"]))
     report.compare_with_chance(run, scores, int(metrics["images"]))
     run.log_eval(metrics, score=metrics["r"])
+
+
+def show_subject(
+    run: Run,
+    model: Encoder,
+    study: data.Study,
+    subject: data.Subject,
+    features: Tensor,
+    scores: report.Scores,
+) -> None:
+    if study.has_images:
+        sheets = interpretation.held_out_sheets(model, subject, scores, study.stimuli, features)
+        run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
+    if planes := slices(subject.name, scores["r"], subject.space):
+        run.show(f"{subject.name}: r in the volume", planes)
 
 
 def validate_start(run: Run, model: Encoder, study: data.Study, features: Tensor) -> None:
@@ -398,13 +450,16 @@ def eval_checkpoint(args: Namespace) -> None:
     model, fitted = restore(args)
     subjects = checks.subjects_to_score(study, fitted, args.checkpoint, "subject_id" in args.given)
     if args.output:
-        report.claim_scores(args.output, [subject.name for subject in subjects])
-    features = extract(model, study.stimuli, study.keys, args)
+        results.claim_results(args.output, subjects)
+    features = features_of(model, study, args)
+    for subject in subjects:
+        folds.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
     metrics, scores = evaluate(model, subjects, features)
     if args.output and distributed.is_main():
         for subject in subjects:
-            regions = subject.regions or fitted[subject.name]["regions"]
-            report.write_scores(Path(args.output, subject.name), scores[subject.name], regions)
+            subject.regions = subject.regions or fitted[subject.name]["regions"]
+            table = scores[subject.name]
+            results.write_results(Path(args.output), model, study, subject, features, table)
     print_metrics(metrics)
 
 
@@ -423,7 +478,7 @@ def train(args: Namespace) -> None:
         for subject in study.subjects
     }
 
-    tower = training_tower(args)
+    tower = scaler_for(study) if args.features else training_tower(args)
     model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
     usable = np.concatenate([subject.train.usable() for subject in study.subjects])  # bool [V]
     model.usable = torch.from_numpy(usable)
@@ -432,12 +487,12 @@ def train(args: Namespace) -> None:
 
     # The tower is frozen, so features are extracted once. That comes before the Run, so that a stop
     # signal need not wait for it: the cache keeps what is finished.
-    features = extract(model, study.stimuli, study.keys, args)  # [stimuli, D]
+    features = features_of(model, study, args)  # [stimuli, D]
     if args.solver == "ridge":
         return train_ridge(model, study, features, about, args)
 
     # Without augmentation, training needs only the features and never runs the tower.
-    augments = bool(args.gain or args.shift or args.noise)
+    augments = bool(args.gain or args.shift or args.noise) and not args.features
     loader = TrainLoader(Samples(study, args, None if augments else features), args)
     standardise(model, study, args)
     usable_voxels = int(usable.sum())
@@ -486,15 +541,18 @@ def train_ridge(
             for subject in study.subjects:
                 penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
                 about["subjects"][subject.name]["alpha"] = penalties
+                folds.cross_validate(model, subject, features, args)  # if --folds is given
             run.step = 1
             validate(run, model, study, features, about)
     show_next_steps(study, args)
 
 
 def show_next_steps(study: data.Study, args: Namespace) -> None:
+    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
+    if study.features is not None:
+        return
     bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
     paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
-    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
     log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
 
 
@@ -528,9 +586,10 @@ def export(args: Namespace) -> None:
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = Stimuli(list_images(args.bank, "--bank"))
+    tags = words.read_bank_tags(bank, args)
     model, subjects = restore(args)
     loader = EvalLoader(Images(bank, args, crop=True), args)
-    interpretation.write_preferences(model, subjects, bank, loader, args)
+    interpretation.write_preferences(model, subjects, bank, loader, args, tags)
 
 
 # Released names, for programs that import this script. A copy can drop them.
@@ -553,7 +612,7 @@ def write_submission(folders: dict[str, Path], args: Namespace) -> None:
 
 def main() -> None:
     modes = {"eval": eval_checkpoint, "predict": predict, "export": export, "interpret": interpret}
-    launch(parse_args, train=train, **modes)
+    launch(parse_args, train=train, compare=compare, **modes)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,6 @@ MOVED = {
     "common.data.audio:crop_spectrograms": "common.methods.xkd.augment",
     "common.data.audio:draw_spectrogram_box": "common.methods.xkd.augment",
     "common.data.label_files:write_sidecars": "common.methods.tagger.sidecars",
-    "common.data.response_layouts:read_plain": "common.methods.neural.plain",
     "common.data.video:read_clip": "common.methods.xkd.sound",
     "common.data.video:read_sound": "common.methods.xkd.sound",
     "common.data.views:colour_jitter": "common.methods.patch_contrast.augment",

@@ -16,10 +16,10 @@ from common.data import limits as _limits
 from common.data import video
 from common.data.images import list_images, read_image, read_size
 from common.data.tables import read_json, read_table, read_text, read_yaml
+from common.data.tags.label_files import read_records
 from common.errors import Unreadable, UserError
 from common.methods.neural import formats
 from common.methods.neural.formats import read_nifti
-from common.data.tags.label_files import read_records
 from tests.helpers import run
 
 

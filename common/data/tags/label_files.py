@@ -14,13 +14,13 @@ from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
 from common.data.locate import locate
 from common.data.tables import Row, read_json, read_text
-from common.errors import UserError, some
 from common.data.tags.label_tables import LabelTable, is_image_name
 from common.data.tags.plausibility import warn_if_implausible
 from common.data.tags.sidecars import are_yolo, find_sidecar, sidecar_tags
 from common.data.tags.tag_cells import Options, clean_tags
 from common.data.tags.tag_cells import tag_key as tag_key  # released here
 from common.data.tags.tag_scores import Threshold
+from common.errors import UserError, some
 from common.report import show_reading
 
 

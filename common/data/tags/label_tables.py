@@ -10,7 +10,6 @@ from common.data.cells import find_column
 from common.data.images import IMAGE_SUFFIXES
 from common.data.splits import split_of
 from common.data.tables import Row, heading_key
-from common.errors import UserError, refuse_if, some
 from common.data.tags.tag_cells import Layout, Options, TagCells
 from common.data.tags.tag_scores import SCORE_TITLE, ScoreColumn, as_score
 from common.data.tags.tag_values import (
@@ -19,6 +18,7 @@ from common.data.tags.tag_values import (
     OTHER_TAG_TITLE,
     TAG_TITLE,
 )
+from common.errors import UserError, refuse_if, some
 
 _IMAGE_TITLE = r"(image|img|file|photo|picture)(path|name|file|filename|id|index)?s?"
 _PATH_TITLE = rf"{_IMAGE_TITLE}|(path|name|id)s?"

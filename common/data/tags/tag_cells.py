@@ -11,9 +11,9 @@ from typing import Any
 
 from common import log
 from common.data.cells import BLANKS, parse_cell
-from common.errors import UserError
 from common.data.tags.tag_scores import Threshold, full_score
 from common.data.tags.tag_values import Scored, are_scores, cell_tags
+from common.errors import UserError
 
 _DISTINCT_TAGS = 2**20  # to cache, since a million images repeat a few thousand tags
 _MARKS = ",;|\n\t\N{FULLWIDTH COMMA}"

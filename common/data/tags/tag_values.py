@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from common.data.tables import heading_key
-from common.errors import UserError
 from common.data.tags.tag_scores import SCORE_TITLE, as_score
+from common.errors import UserError
 
 # Titles of columns, and keys of JSON objects, as `heading_key` gives them.
 TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"

@@ -22,6 +22,8 @@ ADAMW_FLAGS = (
 
 
 def check_flags(args: Namespace) -> None:
+    if "val_features" in args:  # a copy of the released script has none of these
+        _check_later_flags(args)
     if args.mode in ("predict", "interpret"):
         refuse_if(not args.output, f"--mode {args.mode} needs --output")
     refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
@@ -33,6 +35,22 @@ def check_flags(args: Namespace) -> None:
         refuse_if("grid" in args.given and not args.config, "--grid needs --layers")
     idle = ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
     note_idle(args, idle, f"with --solver {args.solver}")
+
+
+def _check_later_flags(args: Namespace) -> None:
+    if args.mode == "compare":
+        refuse_if(not (args.against and args.output), "--mode compare needs --against and --output")
+    if args.folds is not None:
+        refuse_if(args.folds < 2, "--folds: expected at least 2")
+        refuse_if(args.solver != "ridge", "--folds needs --solver ridge")
+        note_idle(args, "val_share", "with --folds")
+    if args.bank_tags:
+        note_idle(args, "sidecar_suffix", "with --bank_tags")
+    if args.features:
+        problem = "--mode interpret needs a backbone, and this model was fitted on --features"
+        refuse_if(args.mode == "interpret", problem)
+        idle = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
+        note_idle(args, idle, "with --features")
 
 
 def check_tower_flags(args: Namespace, stored: dict[str, Any], path: Path) -> None:

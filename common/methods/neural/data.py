@@ -1,59 +1,27 @@
 """A study, from its flags to each subject's training and scored responses, split by stimulus."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from common import flags, log
-from common.cli import Parser
-from common.data.demo import demo_folder
+from common import log
 from common.data.files import digest
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.demo import write_simulated_voxels
+from common.methods.neural.ceilings import estimate_ceiling
 from common.methods.neural.hdf5 import read_hdf5
-from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_plain
+from common.methods.neural.layouts import Recording, Trials, read_algonauts
 from common.methods.neural.moves import BLANK_KEYS, keep_blank_keys, keep_subject_names
+from common.methods.neural.plain import read_plain
+from common.methods.neural.sources import DATA_FLAGS as DATA_FLAGS
+from common.methods.neural.sources import add_data_flags as add_data_flags
+from common.methods.neural.sources import choose_sources
+from common.methods.neural.spaces import Space
 from common.methods.neural.stimuli import Stimuli
-
-_PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
-_PLAIN += ["regions", "noise_ceiling"]
-_HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_functional_path"]
-_HDF5 += ["early_visual_path"]
-DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
-_PAIRS = [("images", "responses"), ("val_images", "val_responses")]  # each needs the other
-_PAIRS += [("neural_activity_path", "image_path"), ("early_visual_path", "volume_functional_path")]
-_NEEDS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
-_NEEDS |= {"stimulus_ids": "images", "val_stimulus_ids": "val_images"}
-
-
-def add_data_flags(parser: Parser) -> None:
-    path = {"type": flags.path}
-    paths = {"type": flags.path, "nargs": "+"}
-    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
-    add("--images", None, "folder of stimuli, in natural order: img2 before img10", **path)
-    add("--responses", None, ".npy or CSV of shape (images, voxels)", **paths)
-    add("--stimulus_ids", None, "each row's image name, for repeats or another order", **paths)
-    add("--val_images", None, "folder of the stimuli to score on", **path)
-    add("--val_responses", None, "the responses to --val_images", **paths)
-    add("--val_stimulus_ids", None, "the image name of each row of --val_responses", **paths)
-    add("--val_share", 0.1, "share of stimuli held out if there is no scored set", type=flags.share)
-    add("--regions", None, "a region label for each voxel; 0 is no region", **paths)
-    add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
-
-    add = parser.group("data in other layouts", modes=["train", "eval"])
-    add("--algonauts", None, "the Algonauts 2023 folder, or one subject's folder in it", **path)
-    add("--subject_id", None, "subjects, as in 1,2; by default all in --algonauts, or 1", nargs="+")
-    add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **path)
-    add("--image_path", None, "HDF5 images, as in image_data.h5py", **path)
-    add("--double_mask_path", None, "the voxels to model, as in double_mask_HCP.pkl", **path)
-    help = "the modelled voxels' places in the volume, as in volume_to_functional.pkl"
-    add("--volume_functional_path", None, help, **path)
-    add("--early_visual_path", None, "voxels to drop, as in subj0{}/prf-visualrois.nii.gz", **path)
 
 
 @dataclass
@@ -63,12 +31,14 @@ class Split:
     images: np.ndarray  # indices into the study's stimuli
     responses: np.ndarray  # float32 [images, voxels]
     repeats: np.ndarray  # how many trials each row averages
+    folds: np.ndarray | None = None  # each row's fold, if the set is cross-validated
 
     def take(self, rows: np.ndarray) -> "Split":
         """The rows where the mask `rows` is true."""
         if rows.all():
             return self
-        return Split(self.images[rows], self.responses[rows], self.repeats[rows])
+        folds = None if self.folds is None else self.folds[rows]
+        return Split(self.images[rows], self.responses[rows], self.repeats[rows], folds)
 
     def readable(self, features: Tensor) -> "Split":
         """The rows whose image could be read. The others have NaN in the study's `features`."""
@@ -84,10 +54,18 @@ class Split:
 class Subject:
     name: str
     train: Split  # empty if only the scored set was read
-    val: Split
+    val: Split  # with --folds, the same rows again
     regions: dict[str, list[int]]  # each region's voxels
     ceiling: np.ndarray | None  # each voxel's explainable share of variance
     hemispheres: list[int] | None  # their sizes, if the voxels are left then right
+    space: Space | None = None  # where the voxels lie
+    estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
+    cross_validated: Any = None  # the folds' predictions, once they are fitted
+
+    def ceiling_for_scores(self) -> np.ndarray | None:
+        """An estimate of 0 becomes NaN, or any positive r would score 100."""
+        estimate = self.estimated_ceiling
+        return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
 
 
 @dataclass
@@ -96,11 +74,16 @@ class Study:
     keys: list[str]  # a fingerprint of each stimulus's content
     subjects: list[Subject]
     blank_keys: dict[str, str] = field(default_factory=dict)  # of the files that have no bytes
+    ids: list[str] = field(default_factory=list)  # like keys, but the same for any --features
+    features: Tensor | None = None  # float32 [stimuli, D], from --features
+    has_images: bool = True
 
     def describe(self) -> dict[str, Any]:
         """For `Run`, which refuses to resume on other data."""
         described: dict[str, Any] = {"the stimuli's checksum": digest(self.keys)}
         described[BLANK_KEYS] = self.blank_keys
+        if self.features is not None:
+            described["the features' checksum"] = digest(self.features.numpy())
         for subject in self.subjects:
             for role, split in (("training", subject.train), ("scored", subject.val)):
                 checksum = digest([split.images, *split.responses])
@@ -116,7 +99,7 @@ class Study:
 
     def refuse_overlap(self, subject: Subject, trained_on: Collection[str]) -> None:
         both = [self.stimuli.names[i] for i in subject.val.images if self.keys[i] in trained_on]
-        if both:
+        if both and subject.val.folds is None:
             raise UserError(
                 f"{len(both)} scored images of {subject.name} are training images too, which "
                 f"would inflate the scores: {some(both)}. Remove them from one of the sets."
@@ -134,7 +117,7 @@ def read_validation_data(args: Namespace) -> Study:
 
 
 def _read_study(args: Namespace, training: bool) -> Study:
-    sources = _sources(args, training)
+    sources = choose_sources(args, training)
     if sources.algonauts:
         recordings = read_algonauts(sources.algonauts, sources.subject_id, training)
     elif sources.neural_activity_path:
@@ -145,19 +128,9 @@ def _read_study(args: Namespace, training: bool) -> Study:
     if "val_share" in args.given and not args.config and all(each.val for each in recordings):
         log.warn("--val_share has no effect, since the data has its own set to score on")
 
-    # Number the stimuli by their content, so that two names for the same image share an index.
-    sets = (trials for each in recordings for trials in (each.train, each.val) if trials)
-    names = list(dict.fromkeys(name for trials in sets for name in trials.images))
-    keys = Stimuli(names, sources.image_path).content_keys()
-    blank_keys = keep_blank_keys(names, keys, sources)
-    name_of_key = dict(zip(keys, names, strict=True))
-    index_of_key = {key: index for index, key in enumerate(name_of_key)}
-    index_of = {name: index_of_key[key] for name, key in zip(names, keys, strict=True)}
-    stimuli = Stimuli(name_of_key.values(), sources.image_path)
-    study = Study(stimuli, list(name_of_key), [], blank_keys)
-
+    study = _gather_stimuli(recordings, sources)
     while recordings:  # one at a time, so that only one subject's responses are held twice
-        subject = _split(recordings.pop(0), index_of, study.keys, args.val_share, training)
+        subject = _split(recordings.pop(0), study, sources, training)
         study.refuse_overlap(subject, {study.keys[index] for index in subject.train.images})
         study.subjects.append(subject)
         if subject.ceiling is not None and (subject.ceiling == 0).any():
@@ -166,72 +139,104 @@ def _read_study(args: Namespace, training: bool) -> Study:
     return study
 
 
-def _sources(args: Namespace, training: bool) -> Namespace:
-    """A copy of `args` whose data flags name one whole layout: the demo's, if they named none."""
-    sources = copy.copy(args)
+def _gather_stimuli(recordings: list[Recording], sources: Namespace) -> Study:
+    """A study without subjects yet. Stimuli are known by content, so two names may be one."""
+    sets = [trials for each in recordings for trials in (each.train, each.val) if trials]
+    has_images = not sets[0].keys
+    blank_keys = {}
+    if has_images:
+        names = list(dict.fromkeys(name for trials in sets for name in trials.images))
+        keys = Stimuli(names, sources.image_path).content_keys()
+        blank_keys = keep_blank_keys(names, keys, sources)
+        key_of = dict(zip(names, keys, strict=True))
+        for trials in sets:
+            trials.keys = [key_of[name] for name in trials.images]
 
-    # Data on the command line of --mode eval replaces the run's own.
-    if not training and {"val_images", "algonauts", "neural_activity_path"} & args.given:
-        inherited = _HDF5 if "neural_activity_path" in args.given else []
-        for name in set(DATA_FLAGS) - {*args.given, *inherited}:
-            setattr(sources, name, None)
-    elif not training and {"images", "responses", "stimulus_ids"} & args.given and not args.config:
-        raise UserError("--mode eval takes the set to score as --val_images and --val_responses")
-
-    if not any(getattr(sources, name) for name in DATA_FLAGS):
-        if not training and args.preset != "tiny":
-            raise UserError("--mode eval needs data: --val_images and --val_responses, or a layout")
-        real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
-        folder = demo_folder("simulated-voxels-1", write_simulated_voxels, real_flags)
-        sources.images, sources.responses = folder / "train", [folder / "train.npy"]
-        sources.val_images, sources.val_responses = folder / "val", [folder / "val.npy"]
-        sources.regions = [folder / "regions.txt"]
-        sources.noise_ceiling = [folder / "ceiling.npy"]
-
-    given = [name for name in DATA_FLAGS if getattr(sources, name)]
-    first_flags = []  # one for each layout that is in use
-    for layout in (_PLAIN, ["algonauts"], _HDF5):
-        first_flags += [f"--{name}" for name in given if name in layout][:1]
-    mixed = " and ".join(first_flags)
-    refuse_if(len(first_flags) > 1, f"{mixed} belong to different layouts. Give one of them.")
-    for flag, needed in _NEEDS.items():
-        refuse_if(flag in given and needed not in given, f"--{flag} needs --{needed}")
-    has_plain_files = "images" in given or ("val_images" in given and not training)
-    if not (has_plain_files or "algonauts" in given or "neural_activity_path" in given):
-        raise UserError(f"--{given[0]} needs data too: give --images and --responses, or a layout")
-    return sources
+    name_of = {key: name for each in sets for key, name in zip(each.keys, each.images, strict=True)}
+    keys = list(name_of)
+    ids = keys if has_images else [digest([name]) for name in name_of.values()]
+    stimuli = Stimuli(name_of.values(), sources.image_path)
+    return Study(stimuli, keys, [], blank_keys, ids, _join_features(sets, keys), has_images)
 
 
-def _split(
-    recording: Recording, index_of: dict[str, int], keys: list[str], share: float, training: bool
-) -> Subject:
-    """Average the repeats and, if the recording has no set to score on, hold out `share` of it."""
+def _join_features(sets: list[Trials], keys: list[str]) -> Tensor | None:
+    rows: dict[str, np.ndarray] = {}
+    for trials in sets:
+        if trials.features is None:
+            return None
+        rows |= zip(trials.keys, trials.features, strict=True)
+    widths = [str(width) for width in dict.fromkeys(map(len, rows.values()))]
+    refuse_if(len(widths) > 1, f"--features and --val_features have {' and '.join(widths)} columns")
+    return torch.from_numpy(np.stack([rows[key] for key in keys]))
+
+
+def _split(recording: Recording, study: Study, sources: Namespace, training: bool) -> Subject:
+    """Average the repeats, and choose the stimuli to score."""
     name = recording.name
+    if sources.folds and training and recording.val:
+        log.warn(
+            f"--folds scores {name}'s training stimuli. The separate set, and any noise ceilings "
+            "that came with it, are left for --mode eval."
+        )
+        recording = replace(recording, val=None, ceiling=None)
+    index_of = {key: index for index, key in enumerate(study.keys)}
     no_trials = Trials([], np.empty((0, recording.voxels), np.float32))
     train = _average_repeats(recording.train or no_trials, index_of)
+
+    # Fingerprints are as good as random, and depend on no seed, name, order or other subject.
+    places = np.argsort(np.argsort([study.ids[image] for image in train.images]))
     if recording.val:
         val = _average_repeats(recording.val, index_of)
+    elif sources.folds:
+        # Scores are centred within folds, which leaves nothing of a single stimulus.
+        most = f"{name} has {len(places)} stimuli, and a fold needs 2: take {len(places) // 2}"
+        refuse_if(len(places) < 2 * sources.folds, f"--folds: {most} at most")
+        val = replace(train, folds=places % sources.folds)
     else:
         log.info(f"{name} has no set to score on, so stimuli are held out (--val_share)")
-        # Fingerprints are as good as random, and depend on no seed, name, order or other subject.
-        order = sorted(train.images, key=lambda image: keys[image])
-        scored = np.isin(train.images, order[: round(share * len(order))])
+        scored = places < round(sources.val_share * len(places))
         train, val = train.take(~scored), train.take(scored)
+    _check_sets(name, train, val, training)
 
+    subject = Subject(name, train, val, recording.regions, recording.ceiling, recording.hemispheres)
+    subject.space = recording.space
+    if recording.ceiling is None:
+        subject.estimated_ceiling = _from_repeats(name, recording.val or recording.train, val)
+    return subject
+
+
+def _from_repeats(name: str, trials: Trials | None, val: Split) -> np.ndarray | None:
+    """The ceilings of the scored means, from all the `trials` of the file that they are in."""
+    assert trials
+    shown = np.array(trials.keys)
+    repeated = (np.unique(shown, return_counts=True)[1] > 1).sum()
+    if not repeated:
+        return None
+    source = f"{name}'s noise ceilings are estimated from the repeats of {repeated} stimuli"
+    if repeated < 10:
+        log.warn(f"{source}, which are too few to trust them or val/score")
+    else:
+        log.info(source)
+    return estimate_ceiling(trials.responses, shown, val.repeats)
+
+
+def _check_sets(name: str, train: Split, val: Split, training: bool) -> None:
     if train.responses.shape[1] != val.responses.shape[1]:
         raise UserError(
             f"{name}'s training responses have shape {train.responses.shape} and the scored ones "
             f"{val.responses.shape}. They need the same voxels."
         )
+    voxels = f"{val.responses.shape[1]} voxels"
+    if val.folds is not None:
+        log.info(f"{name}: {len(val.images)} stimuli from {val.repeats.sum()} rows, {voxels}")
+        return _check_voxels(val, f"{name}'s responses")
     sizes = f"{len(train.images)} training and {len(val.images)} scored stimuli"
     if len(val.images) < 3 or (training and len(train.images) < 3):
         raise UserError(f"{name} has {sizes}, and needs 3 of each. Add some or change --val_share.")
-    trials = train.repeats.sum() + val.repeats.sum()
-    log.info(f"{name}: {sizes} from {trials} rows, {recording.voxels} voxels")
+    log.info(f"{name}: {sizes} from {train.repeats.sum() + val.repeats.sum()} rows, {voxels}")
     if len(train.images):
         _check_voxels(train, f"{name}'s training responses")
     _check_voxels(val, f"{name}'s scored responses")
-    return Subject(name, train, val, recording.regions, recording.ceiling, recording.hemispheres)
 
 
 def _check_voxels(split: Split, what: str) -> None:
@@ -247,7 +252,7 @@ def _check_voxels(split: Split, what: str) -> None:
 
 
 def _average_repeats(trials: Trials, index_of: dict[str, int]) -> Split:
-    shown = np.array([index_of[name] for name in trials.images], np.int64)
+    shown = np.array([index_of[key] for key in trials.keys], np.int64)
     images, rows, repeats = np.unique(shown, return_inverse=True, return_counts=True)
     if len(images) == len(shown):
         return Split(shown, np.require(trials.responses, requirements=["C", "W"]), repeats)

@@ -40,6 +40,11 @@ _STOCK_FLAGS = """
     voxels top logit_scale save_loc exp_name _flags method demo given
     resume_from global_batch
 """.split()
+# A copy of the released script lacks these, and may have added its own of the same names.
+_LATER_FLAGS = """
+    features val_features mask folds against scores bank_tags sidecar_suffix tag_separator
+    path_column tag_column min_confidence
+""".split()
 _Rows = list[dict[str, Any]]  # each has a sample's "index" and "features"
 
 
@@ -77,7 +82,8 @@ class FeatureLoader(EvalLoader):
 
         makers = [compute, loader.dataset.load]
         in_python = [each for each in makers if inspect.isfunction(each) or inspect.ismethod(each)]
-        added = sorted(item for item in vars(self.args).items() if item[0] not in _STOCK_FLAGS)
+        stock = _STOCK_FLAGS + (_LATER_FLAGS if "val_features" in self.args else [])
+        added = sorted(item for item in vars(self.args).items() if item[0] not in stock)
         key = digest([of_code(__file__, *in_python), *added])
         self.folder = folder.with_name(f"{folder.name}-{key}")
 

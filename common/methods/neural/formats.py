@@ -1,17 +1,18 @@
 """Arrays from NumPy, HDF5, NIfTI and pickle files. No file can make this code run anything."""
 
 import pickle
-import struct
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
+import nibabel
 import numpy as np
 
 from common.data.limits import FILE_BYTES, read_bytes, too_large
 from common.data.signatures import file_kind
 from common.errors import UserError, require
+from common.methods.neural.spaces import reading
 
 _REMEDY = (
     "Save the values with np.save: responses as an (images, voxels) .npy, "
@@ -48,7 +49,7 @@ def read_array(path: str | Path) -> np.ndarray:
         if kind and "NumPy" not in kind:
             problem = f"is {kind},"
         elif "Python objects" in str(error) or "Object arrays" in str(error):
-            problem = "holds pickled Python objects, such as the dict that GLMsingle saves, and is"
+            problem = "holds pickled Python objects, and is"
         else:
             problem = "is damaged or gzipped, or is"
         raise UserError(
@@ -69,21 +70,13 @@ def open_hdf5(path: str | Path, flag: str) -> Any:
 
 
 def read_nifti(path: str | Path) -> np.ndarray:
-    """A NIfTI-1 volume, .nii or .nii.gz, with its axes in the file's order."""
-    types = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
+    """A NIfTI-1 volume, gzipped or not and under any name, with its axes in the file's order."""
     data = read_bytes(path)
-    try:
-        if data[344:347] != b"n+1":
-            raise ValueError(f"it is {file_kind(path) or 'of another format'}, not a NIfTI-1 file")
-        order = "<" if struct.unpack_from("<i", data)[0] == 348 else ">"
-        axes, *sizes = struct.unpack_from(order + "8h", data, 40)
-        dtype = order + types[struct.unpack_from(order + "h", data, 70)[0]]
-        offset, slope, intercept = struct.unpack_from(order + "3f", data, 108)
-        volume = np.frombuffer(data, dtype, int(np.prod(sizes[:axes])), int(offset))
-    except (ValueError, KeyError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
-    volume = volume.reshape(sizes[:axes], order="F")
-    return volume * slope + intercept if slope and np.isfinite(slope) else volume
+    if data[344:347] != b"n+1":
+        kind = file_kind(path) or "of another format"
+        raise UserError(f"cannot read {path}: it is {kind}, not a NIfTI-1 file")
+    with reading(path):
+        return np.asarray(nibabel.Nifti1Image.from_bytes(data).dataobj)
 
 
 def read_pickle(path: str | Path) -> Any:

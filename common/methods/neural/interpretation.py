@@ -21,14 +21,22 @@ from common.data.arrays import write_array
 from common.data.files import write_atomically
 from common.data.outputs import claim
 from common.data.tables import write_csv
-from common.errors import UserError, some
+from common.errors import Unreadable, UserError, some
 from common.loader import Batch, EvalLoader
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.data import Subject
 from common.methods.neural.feature_cache import FeatureLoader, folder_for
+from common.methods.neural.folds import held_out
 from common.methods.neural.ownership import is_interpretation
-from common.methods.neural.report import Scores, contact_sheet, distributions, finite_mean
+from common.methods.neural.report import (
+    Scores,
+    contact_sheet,
+    distributions,
+    finite_mean,
+    voxel_blocks,
+)
 from common.methods.neural.stimuli import Stimuli
+from common.methods.neural.words import BankTags, TagCount
 from common.precision import evaluating
 from common.report import Picture, write_page
 
@@ -79,14 +87,19 @@ def held_out_sheets(
     model: Any, subject: Subject, scores: Scores, stimuli: Stimuli, features: Tensor
 ) -> list[Picture]:
     """For each target, the nine scored images with the highest predictions, by any model."""
-    images = subject.val.readable(features).images
-    predicted = model.respond(subject.name, features[images]).cpu()  # [images, voxels]
-    usable = predicted[0].isfinite().tolist()
+    val = subject.val.readable(features)
+    predicted = held_out(model, subject, features)  # [images, voxels]
+    blocks = voxel_blocks(torch.from_numpy(val.responses))
     r = scores["r"]
+    usable = model.usable[model.columns[subject.name]].tolist()
     sheets = []
     for name, voxels in _groups(subject.name, subject.regions, r, usable, None).items():
-        top = predicted[:, voxels].mean(1).topk(min(9, len(images))).indices
-        sheets.append(_sheet(name, finite_mean(r[voxels]), images[top.numpy()], stimuli))
+        total = sum(predicted[:, voxels[block]].sum(1) for block in blocks if voxels[block])
+        top = torch.as_tensor(total).topk(min(9, len(val.images))).indices.cpu().numpy()
+        try:
+            sheets.append(_sheet(name, finite_mean(r[voxels]), val.images[top], stimuli))
+        except Unreadable as error:  # with --features, nothing else has opened it
+            log.warn(f"{name} gets no sheet: {error}")
     return sheets
 
 
@@ -138,7 +151,12 @@ class Projection:
 
 
 def write_preferences(
-    model: Any, subjects: dict[str, Any], bank: Stimuli, loader: EvalLoader, args: Namespace
+    model: Any,
+    subjects: dict[str, Any],
+    bank: Stimuli,
+    loader: EvalLoader,
+    args: Namespace,
+    tags: BankTags | None = None,
 ) -> None:
     """Pass the bank's images, from `loader`, through the model once, and fill --output."""
     output = Path(args.output)
@@ -148,6 +166,7 @@ def write_preferences(
     paths = [output / "report.html"]
     for name in subjects:
         paths += [output / name / file for file in _SUBJECT_FILES]
+        paths += [output / name / "top_tags.csv"] if tags else []
         paths += [_sheet_path(output / name, target) for target in targets[name].names]
     claim(paths, is_ours=is_interpretation)
 
@@ -168,7 +187,7 @@ def write_preferences(
 
     sections = {"Distribution of r": distributions(subjects)}
     for name, projection in projections.items():
-        sheets = write_interpretation(output / name, projection, targets[name], bank)
+        sheets = write_interpretation(output / name, projection, targets[name], bank, tags)
         sections[f"{name}: the bank's images with the highest predictions"] = sheets
     sections = {title: section for title, section in sections.items() if section}
     write_page(output, f"What the voxels prefer in {args.bank}", sections)
@@ -202,7 +221,11 @@ def _sheet_path(folder: Path, target: str) -> Path:
 
 
 def write_interpretation(
-    folder: Path, projection: Projection, targets: Targets, bank: Stimuli
+    folder: Path,
+    projection: Projection,
+    targets: Targets,
+    bank: Stimuli,
+    tags: BankTags | None = None,
 ) -> list[Picture]:
     """Write one subject's arrays, table and sheets, and return the sheets."""
     voxels = len(projection.weight) - len(targets.names)
@@ -220,9 +243,20 @@ def write_interpretation(
             table.append([name, rank, bank.names[image] if np.isfinite(response) else "", response])
     write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], table)
 
+    words = {}
+    if tags:
+        ranked = {name: row for name, row in row_of.items() if np.isfinite(responses[row, 0])}
+        words = {name: tags.over_represented(top[row].tolist()) for name, row in ranked.items()}
+        table = [[name, rank, *each] for name in words for rank, each in enumerate(words[name], 1)]
+        write_csv(folder / "top_tags.csv", ["target", "rank", *TagCount._fields], table)
+
     sheets = pictures(targets, bank, top[voxels:])
     for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):
         picture.caption += f"\nits projection blends {count:.1f} images"
+        for tag, in_top, top_images, in_bank, bank_images, _ in words.get(name, []):
+            picture.caption += (
+                f"\n{tag}: {in_top} of {top_images} (bank: {in_bank} of {bank_images})"
+            )
         with write_atomically(_sheet_path(folder, name)) as path:
             assert isinstance(picture.image, Image.Image)
             picture.image.save(path, "png")

@@ -13,12 +13,17 @@ from common.data.tables import Row, read_table, read_text
 from common.errors import UserError
 from common.methods.neural.formats import is_numpy, read_array
 
-_NAME_HEADING = re.compile(
-    r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco)?[ _]?(id|name|path)?s?", re.I
+NAME_HEADING = re.compile(
+    r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?[ _]?(id|name|path|file(name)?)?s?",
+    re.I,
 )
 _VALUE_HEADING = re.compile(r"(region|roi|label|(noise[ _])?ceiling|nc)s?", re.I)
 _MISSING = {word.lower() for word in BLANKS}
 _COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
+
+
+class SeveralColumns(UserError):
+    """A table stands where one column was expected."""
 
 
 def read_matrix(path: str | Path, needs_names: bool = True) -> tuple[np.ndarray, list[str] | None]:
@@ -28,13 +33,16 @@ def read_matrix(path: str | Path, needs_names: bool = True) -> tuple[np.ndarray,
     """
     if not is_numpy(path):
         return _read_text_matrix(path, needs_names)
-    array = read_array(path)
+    return as_matrix(read_array(path), path), None
+
+
+def as_matrix(array: np.ndarray, path: str | Path) -> np.ndarray:
     if array.ndim not in (1, 2) or array.dtype.kind not in "fiub" or not array.size:
         raise UserError(
             f"{path}: expected a matrix of numbers, (images, voxels), "
             f"not {array.dtype} {array.shape}"
         )
-    return np.asarray(array, np.float32).reshape(len(array), -1), None
+    return np.asarray(array, np.float32).reshape(len(array), -1)
 
 
 def _read_text_matrix(path: str | Path, needs_names: bool) -> tuple[np.ndarray, list[str] | None]:
@@ -52,7 +60,7 @@ def _read_text_matrix(path: str | Path, needs_names: bool) -> tuple[np.ndarray, 
     while kept and names is None:
         heading = header[kept[0]] if header else None
         column = columns[kept[0]]
-        is_titled = _NAME_HEADING.fullmatch(heading or "")
+        is_titled = NAME_HEADING.fullmatch(heading or "")
         if not is_titled and _counts_up(column) and (heading == "" or len(column) > 2):
             log.info(f"{path}: column {kept[0] + 1} numbers the rows, and is left out")
         elif is_titled or heading == "" or all(_number(cell) is None for cell in column):
@@ -125,7 +133,7 @@ def _split_at_spaces(table: list[Row], path: str | Path) -> list[Row]:
     for line, words in lines:
         is_above = line < data[0][0]
         if _COMMENT.match(words[0]):  # np.savetxt writes its header as a comment
-            if is_above and len(words) == width + 1 and _NAME_HEADING.fullmatch(words[1]):
+            if is_above and len(words) == width + 1 and NAME_HEADING.fullmatch(words[1]):
                 rows.append((line, words[1:]))
         elif line > data[-1][0] and all(_number(word) is None for word in words[:2]):
             rows.append((line, [" ".join(words), ""]))  # a footer
@@ -164,7 +172,7 @@ def _starts_with_ids(matrix: np.ndarray) -> bool:
 
 def _is_header(cells: list[str]) -> bool:
     """Whether a row titles a column of names, or has words or 0, 1, 2, ... above the voxels."""
-    if any(map(_NAME_HEADING.fullmatch, cells[:2])):
+    if any(map(NAME_HEADING.fullmatch, cells[:2])):
         return True
     filled = [cell for cell in cells if cell]
     if len(cells) > 2 and len(filled) > 1 and _counts_up(filled):
@@ -196,21 +204,28 @@ def read_column(path: str | Path, count: int | None = None) -> list[str]:
     `count` is the number of values that is expected. It shows whether the first line is a heading,
     and whether empty lines are values.
     """
-    if is_numpy(path):
-        table = np.asarray(read_array(path)).astype(str)
-    else:
-        text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
-        lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
-        for mark in ",;":  # blank columns at either side
-            if all(line.startswith(mark) for line in lines if line):
-                lines = [line.lstrip(mark + " ") for line in lines]
-            lines = [line.rstrip(mark + " ") for line in lines]
-        lines = [line for line in lines if not _COMMENT.match(line)]
-        has_cells = re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", "\n".join(lines)))
-        table = _read_cells(path) if has_cells else np.array(_line_values(lines, count, path))
+    return as_column(read_array(path), path) if is_numpy(path) else read_text_column(path, count)
+
+
+def read_text_column(path: str | Path, count: int | None = None) -> list[str]:
+    text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
+    lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
+    for mark in ",;":  # blank columns at either side
+        if all(line.startswith(mark) for line in lines if line):
+            lines = [line.lstrip(mark + " ") for line in lines]
+        lines = [line.rstrip(mark + " ") for line in lines]
+    lines = [line for line in lines if not _COMMENT.match(line)]
+    has_cells = re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", "\n".join(lines)))
+    return as_column(_read_cells(path) if has_cells else _line_values(lines, count, path), path)
+
+
+def as_column(values: np.ndarray | list[str], path: str | Path) -> list[str]:
+    table = np.asarray(values).astype(str)
     if table.squeeze().ndim > 1:
         hint = ". If 0,5 means 0.5, write it so." if table.shape[1] == 2 else ""
-        raise UserError(f"{path}: expected one column, not a table of shape {table.shape}{hint}")
+        raise SeveralColumns(
+            f"{path}: expected one column, not a table of shape {table.shape}{hint}"
+        )
     return [_without_decimals(value) for value in table.ravel().tolist()]
 
 
@@ -231,7 +246,9 @@ def _line_values(lines: list[str], count: int | None, path: str | Path) -> list[
     if len(words) == 1 and len(words[0]) > 1 and count != 1:  # one row, as np.savetxt writes it
         return [_unquoted(word) for word in words[0]]
     if words and all(len(row) > 1 and None not in map(_number, row) for row in words):
-        raise UserError(f"{path}: expected one column or one row, not lines such as {filled[0]!r}")
+        raise SeveralColumns(
+            f"{path}: expected one column or one row, not lines like {filled[0]!r}"
+        )
 
     if may_have_heading and count == len(lines) - 1 and lines[0]:
         if count != len(filled):
@@ -257,7 +274,7 @@ def _read_cells(path: str | Path) -> np.ndarray:
 
 
 def _is_heading(cell: str) -> bool:
-    return bool(_NAME_HEADING.fullmatch(cell) or _VALUE_HEADING.fullmatch(cell))
+    return bool(NAME_HEADING.fullmatch(cell) or _VALUE_HEADING.fullmatch(cell))
 
 
 def _unquoted(line: str) -> str:

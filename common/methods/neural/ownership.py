@@ -13,12 +13,14 @@ from common.data.tables import read_own_csv
 from common.errors import UserError
 
 _VOXELS = "voxel,regions,r,r2,r_shuffled(,score)?(,alpha)?"
+_VOXELS += "((,ceiling)?,r_low,r_high,p,q(,x,y,z|,vertex)?)?"
 _REGIONS = "region,voxels,scored,r_mean,r_median,r2_mean,r2_median(,score_mean,score_median)?"
+_REGIONS += "(,r_low,r_high,significant)?"
 _INTERPRETATION = b'<!doctype html><meta charset="utf-8"><title>What the voxels prefer in '
 
 
 def is_scores(path: Path) -> bool:
-    """For the files of `write_scores`."""
+    """For a folder of scores. Its maps are known by their receipts alone."""
     if path.suffix == ".csv":
         return bool(read_own_csv(path, _VOXELS if path.stem == "voxels" else _REGIONS))
     try:
@@ -26,6 +28,8 @@ def is_scores(path: Path) -> bool:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
     except (zipfile.BadZipFile, OSError):
         return False
+    if path.stem == "paired":
+        return {"stimuli", "members", "resampled_r"} <= set(names)
     return bool(re.fullmatch(_VOXELS, ",".join(["voxel", "regions", *names])))
 
 
@@ -64,6 +68,8 @@ def is_interpretation(path: Path) -> bool:
         picture = b"base64," + base64.b64encode(_start_of(path)) + b'"'
         return is_interpretation(report) and picture in _start_of(report)
 
+    if path.name == "top_tags.csv":
+        return False  # it has always had a receipt
     table = read_own_csv(path.with_name("top_images.csv"), "target,rank,image,prediction")
     voxels = {row[0] for row in table if row[0].startswith("voxel ")}
     if not voxels or path.suffix == ".csv":

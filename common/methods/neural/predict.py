@@ -28,12 +28,14 @@ from common.errors import RunError, UserError, refuse_if, some
 from common.job import Job
 from common.loader import as_batch, examples
 from common.methods.neural.checks import checked_read_out
+from common.methods.neural.features import FeatureScaler, as_features
 from common.methods.neural.layouts import (
     HEMISPHERES,
     algonauts_images,
     algonauts_subjects,
     subject_name,
 )
+from common.methods.neural.measurements import Matrix, read_features
 from common.methods.neural.model import CLIP
 from common.methods.neural.ownership import is_prediction, is_read_out, is_row_table
 from common.methods.neural.stimuli import Stimuli
@@ -57,8 +59,12 @@ class ResponsePredictor(Predictor):
     def predict(self, images: Iterable[Any], subject: str | int | None = None) -> np.ndarray:
         """Responses float32 [images, voxels] in the units of the training data, with NaN for
         unusable voxels. An image is a path, a Pillow image, or a uint8 array or tensor.
+        A model that was fitted on --features takes a row of those in place of each image.
         `subject` is one of `subjects`, or its number. A model of several subjects needs it."""
         name = self._choose(subject)
+        if isinstance(self.model.tower, FeatureScaler):
+            with self.running():
+                return self.model.respond(name, self.model.tower(as_features(images))).cpu().numpy()
         dataset = self._dataset(_Inputs(self.listed(images)), self.args)
         features = torch.empty(len(dataset), self.model.tower.width)  # [images, D]
         with self.running():
@@ -158,8 +164,10 @@ def write_predictions(
     source = flags.path(args.input)
     if folders := algonauts_subjects(source):
         return write_submission(restore, extract, folders, args, feature_loader)
-    stimuli = Stimuli(list_images(source, "--input"))
     model, subjects = restore(args)
+    if isinstance(model.tower, FeatureScaler):
+        return _write_from_features(model, read_features(source), args)
+    stimuli = Stimuli(list_images(source, "--input"))
     prediction = _Prediction(model, stimuli, feature_loader, args)
 
     paths = output_paths(args, list(subjects), ".npy", prediction.is_in)
@@ -173,6 +181,21 @@ def write_predictions(
             shape = prediction.write(path, name)
             write_csv(tables[name], ["row", "image"], enumerate(map(str, stimuli.names)))
             log.info(f"wrote {path}, of shape {shape}; {tables[name].name} names the rows")
+
+
+def _write_from_features(model: Any, matrix: Matrix, args: Namespace) -> None:
+    width = model.tower.width
+    is_transposed = matrix.may_be_transposed and matrix.values.shape[1] != width
+    values = matrix.values.T if is_transposed else matrix.values
+    if values.shape[1] != width:
+        raise UserError(
+            f"--input: {matrix.source} is {matrix.values.shape}, not (stimuli, {width})"
+        )
+    pieces = model.tower(torch.tensor(values)).split(_PIECE)
+    paths = output_paths(args, list(model.columns), ".npy", lambda path, subject: False)
+    for name, path in paths.items() if distributed.is_main() else []:
+        shape = write_rows(path, (model.respond(name, piece) for piece in pieces))
+        log.info(f"wrote {path}, of shape {shape}, with the stimuli in the order of --input")
 
 
 def write_submission(
@@ -215,6 +238,8 @@ def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> No
     extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
     for name, path in output_paths(args, list(subjects), ".chkpt").items():
         weight, bias = checked_read_out(model, name)
+        if isinstance(model.tower, FeatureScaler):
+            weight, bias = model.tower.unscaled(weight, bias)
         network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
         checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})
         log.info(f"wrote {path}")

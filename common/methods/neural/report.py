@@ -1,9 +1,9 @@
 """Scores of single voxels, and the tables and pictures that show them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,38 +11,66 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from common.data.arrays import write_arrays
-from common.data.outputs import claim
 from common.data.tables import write_csv
-from common.methods.neural.ownership import is_scores
 from common.report import Picture
 from common.run import Run
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 SCORE_FILES = ("voxels.npz", "voxels.csv", "regions.csv")
+_BLOCK = 2**21  # responses at a time, to keep copies small
+_SIGNIFICANT = 0.05  # the false discovery rate
 
 
-def score_voxels(predicted: Tensor, measured: Tensor, ceiling: np.ndarray | None = None) -> Scores:
+class Responses(Protocol):
+    """A tensor [images, voxels], or anything that gives its columns as one does."""
+
+    def __getitem__(self, index: Any, /) -> Tensor: ...
+
+
+def voxel_blocks(responses: Tensor) -> list[slice]:
+    width = max(1, _BLOCK // len(responses))
+    return [slice(start, start + width) for start in range(0, responses.shape[1], width)]
+
+
+def centred(values: Tensor, folds: np.ndarray | None = None) -> Tensor:
+    """[images, voxels] less each voxel's mean or, given each row's fold, its mean in that fold.
+
+    A fold's responses are high when the mean of the others is low. Without this, a model of that
+    mean alone would have a negative r.
+    """
+    folds = np.zeros(len(values), int) if folds is None else folds
+    _, first, fold, sizes = np.unique(folds, True, True, True)
+    index = torch.from_numpy(fold).to(values.device)
+    values = values - values[first][index]  # so that a constant gives exactly 0
+    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, index, values)
+    return values.sub_((sums / sums.new_tensor(sizes)[:, None])[index])
+
+
+def score_voxels(
+    predicted: Responses,
+    measured: Tensor,
+    ceiling: np.ndarray | None = None,
+    folds: np.ndarray | None = None,
+) -> Scores:
     """Pearson's "r" and "r2" over the rows of [images, voxels] and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
     order = torch.randperm(len(measured), generator=torch.Generator().manual_seed(0))
     others = torch.empty_like(order)
     others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
-    others = others.to(predicted.device)
 
-    # Predictions x and measurements y, a block of voxels at a time, to keep float64 copies small.
     parts = []
-    for x, y in zip(predicted.split(4096, dim=1), measured.split(4096, dim=1), strict=True):
-        x = x.double()
-        y = y.to(x.device).double()
-        error = (x - y).square().sum(0)  # [voxels]
+    for voxels in voxel_blocks(measured):
+        x = predicted[:, voxels].double()
+        y = measured[:, voxels].to(x)
+        error = (x - y).square_().sum(0)  # [voxels]
         usable = error.isfinite() & (y.amin(0) < y.amax(0))
+        r2 = 1 - error / (y - y.mean(0)).square_().sum(0)
 
-        x = x - x.mean(0)
-        y = y - y.mean(0)
-        total = y.square().sum(0)
-        norms = (x.square().sum(0) * total).sqrt().clamp(min=1e-300)  # so a constant x has r = 0
+        x = centred(x, folds)
+        y = centred(y, folds)
+        norms = (x.square().sum(0) * y.square().sum(0)).sqrt()
+        norms = norms.clamp(min=1e-300)  # so a constant x has r = 0
         r = (x * y).sum(0) / norms
-        r2 = 1 - error / total
         r_shuffled = (x[others] * y).sum(0) / norms
         parts.append(torch.stack([r, r2, r_shuffled]).where(usable, torch.nan))  # [3, voxels]
 
@@ -76,33 +104,44 @@ def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> 
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
 
 
-def claim_scores(output: str, subjects: Iterable[str]) -> None:
-    """Before the work, refuse an `output` in which `write_scores` would replace a user's file."""
-    paths = [Path(output, subject, file) for subject in subjects for file in SCORE_FILES]
-    claim(paths, is_ours=is_scores)
+def write_scores(
+    folder: Path,
+    scores: Scores,
+    regions: Mapping[str, Sequence[int]],
+    resampled_r: np.ndarray | None = None,
+    places: np.ndarray | None = None,
+) -> None:
+    """voxels.npz and voxels.csv, and regions.csv with means and medians.
 
-
-def write_scores(folder: Path, scores: Scores, regions: Mapping[str, Sequence[int]]) -> None:
-    """voxels.npz and voxels.csv, and regions.csv with means and medians."""
+    `resampled_r` has the bootstrap's means of all voxels, and then of each region.
+    `places` has each voxel's coordinates, or each vertex's number.
+    """
+    if places is not None:
+        axes = ["x", "y", "z"] if places.shape[1] == 3 else ["vertex"]
+        scores = scores | dict(zip(axes, places.T, strict=True))
     write_arrays(folder / "voxels.npz", **scores)
     labels: list[list[str]] = [[] for _ in scores["r"]]
     for name, voxels in regions.items():
         for voxel in voxels:
             labels[voxel].append(name)
-    table = np.stack(list(scores.values()), axis=1).round(6).tolist()
-    rows = [[voxel, ";".join(labels[voxel]), *values] for voxel, values in enumerate(table)]
-    write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], rows)
+    columns = [scores[name] if name in ("p", "q") else scores[name].round(6) for name in scores]
+    table = zip(range(len(labels)), map(";".join, labels), *columns, strict=True)
+    write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], table)
 
-    names = [name for name in ("r", "r2", "score") if name in scores]
     rows = []
-    for region, voxels in [("all", range(len(labels))), *regions.items()]:
-        rows.append([region, len(voxels), int(np.isfinite(scores["r"][voxels]).sum())])
-        for name in names:
+    for number, (region, voxels) in enumerate([("all", range(len(labels))), *regions.items()]):
+        scored = int(np.isfinite(scores["r"][voxels]).sum())
+        summary = {}
+        for name in [name for name in ("r", "r2", "score") if name in scores]:
             values = _finite(scores[name][voxels])
-            summary = [values.mean(), np.median(values)] if len(values) else [math.nan] * 2
-            rows[-1] += np.round(summary, 6).tolist()
-    header = [f"{name}_{kind}" for name in names for kind in ("mean", "median")]
-    write_csv(folder / "regions.csv", ["region", "voxels", "scored", *header], rows)
+            summary[f"{name}_mean"] = finite_mean(values)
+            summary[f"{name}_median"] = np.median(values) if len(values) else math.nan
+        if resampled_r is not None:
+            interval = np.percentile(resampled_r[number], [2.5, 97.5]) if scored else [math.nan] * 2
+            summary["r_low"], summary["r_high"] = map(float, interval)
+            summary["significant"] = int((scores["q"][voxels] <= _SIGNIFICANT).sum())
+        rows.append([region, len(voxels), scored, *(round(x, 6) for x in summary.values())])
+    write_csv(folder / "regions.csv", ["region", "voxels", "scored", *summary], rows)
 
 
 def finite_mean(values: np.ndarray) -> float:

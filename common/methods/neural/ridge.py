@@ -15,7 +15,7 @@ from torch import Tensor
 
 from common import distributed, log
 from common.errors import some
-from common.methods.neural.data import Subject
+from common.methods.neural.data import Split, Subject
 
 _CHUNK = 2**23  # target values in the work space at a time
 
@@ -34,37 +34,60 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
     """Fill in one subject's read-out in the script's `model`, and return each voxel's penalty."""
     train = subject.train.readable(features)
     features = features[train.images].to(distributed.device())  # [images, features]
-    responses = torch.from_numpy(train.responses)  # [images, voxels]
-    repeats = torch.from_numpy(train.repeats)
-    alphas = sorted(set(args.alphas or np.logspace(-2, 4, 13)))
-
-    # With --layers, cross-validation also picks each voxel's features. One penalty for all of them
-    # could not switch off a kind that is of no use.
-    feature_sets = {"all features": slice(None)}
-    if args.layers:
-        feature_sets["the embedding alone"] = slice(model.tower.embedding_width)
-        feature_sets["the layers alone"] = slice(model.tower.embedding_width, None)
+    fit, chosen = fit_voxels(model.tower, features, train, args)
 
     voxels = model.columns[subject.name]
-    weight, bias = model.linear.weight[voxels], model.linear.bias[voxels]  # views, written in place
     usable = model.usable[voxels]
-    best_alpha = torch.full_like(bias, torch.nan)
-    best_r2 = torch.full_like(bias, -torch.inf)
-    best_set = torch.full_like(bias, -1)
-    for number, columns in enumerate(feature_sets.values()):
-        fit = fit_ridge(features[:, columns], responses, alphas, repeats, args.cv)
-        better = usable & (fit.r2 > best_r2)  # bool [voxels]
-        weight[better] = 0
-        weight[better, columns] = fit.weight[better]
-        bias[better] = fit.bias[better]
-        best_alpha[better] = fit.alpha[better]
-        best_r2[better] = fit.r2[better]
-        best_set[better] = number
+    model.linear.weight[voxels][usable] = fit.weight[usable]
+    model.linear.bias[voxels][usable] = fit.bias[usable]
 
-    counts = [f"{(best_set == number).sum()} on {name}" for number, name in enumerate(feature_sets)]
-    log.info(f"{subject.name}: median penalty {best_alpha.nanmedian():.3g}; voxels: {some(counts)}")
-    check_penalties(subject.name, best_alpha[usable], best_r2[usable], alphas)
-    return best_alpha.cpu()
+    names = _feature_sets(model.tower)
+    counts = [f"{(chosen[usable] == number).sum()} on {name}" for number, name in enumerate(names)]
+    alpha = fit.alpha.where(usable, torch.nan)
+    log.info(f"{subject.name}: median penalty {alpha.nanmedian():.3g}; voxels: {some(counts)}")
+    check_penalties(subject.name, alpha[usable], fit.r2[usable], _alphas(args))
+    return alpha.cpu()
+
+
+def fit_voxels(
+    tower: Any, features: Tensor, split: Split, args: Namespace, rows: np.ndarray | None = None
+) -> tuple["RidgeFit", Tensor]:
+    """The fit to `split`, or to its `rows` (a mask), and the number of each voxel's feature set."""
+    responses = torch.from_numpy(split.responses)  # [images, voxels]
+    repeats = torch.from_numpy(split.repeats)
+    kept = None if rows is None else torch.from_numpy(rows)
+
+    def fit_on(columns: slice) -> RidgeFit:
+        return fit_ridge(features[:, columns], responses, _alphas(args), repeats, args.cv, kept)
+
+    all_features, *subsets = _feature_sets(tower).values()
+    best = fit_on(all_features)
+    chosen = torch.zeros_like(best.bias)
+    for number, columns in enumerate(subsets, 1):
+        fit = fit_on(columns)
+        better = fit.r2 > best.r2  # bool [voxels]
+        best.weight[better] = 0
+        best.weight[better, columns] = fit.weight[better]
+        best.bias[better] = fit.bias[better]
+        best.alpha[better] = fit.alpha[better]
+        best.errors[:, better] = fit.errors[:, better]
+        best.r2[better] = fit.r2[better]
+        chosen[better] = number
+    return best, chosen
+
+
+def _alphas(args: Namespace) -> list[float]:
+    return sorted(set(args.alphas or np.logspace(-2, 4, 13)))
+
+
+def _feature_sets(tower: Any) -> dict[str, slice]:
+    """With --layers, cross-validation also picks each voxel's features. One penalty for all of them
+    could not switch off a kind that is of no use."""
+    sets = {"all features": slice(None)}
+    if tower.embedding_width < tower.width:
+        sets["the embedding alone"] = slice(tower.embedding_width)
+        sets["the layers alone"] = slice(tower.embedding_width, None)
+    return sets
 
 
 def check_penalties(subject: str, chosen: Tensor, r2: Tensor, alphas: list[float]) -> None:
@@ -91,7 +114,12 @@ class RidgeFit:
 
 
 def fit_ridge(
-    x: Tensor, y: Tensor, alphas: Sequence[float], counts: Tensor | None = None, cv: str = "auto"
+    x: Tensor,
+    y: Tensor,
+    alphas: Sequence[float],
+    counts: Tensor | None = None,
+    cv: str = "auto",
+    rows: Tensor | None = None,
 ) -> RidgeFit:
     """Minimise sum_i counts_i (y_i - w x_i - b)^2 + alpha |w|^2 for each column of `y`.
 
@@ -101,10 +129,13 @@ def fit_ridge(
 
     The work is done on the device and in the precision of `x`. `y` may stay on the CPU, and a
     column with NaN affects no other. All ranks call this with the same data, and share the columns.
+    The mask `rows` limits the fit to some rows, without a copy of all their targets.
     """
+    counts = torch.ones(len(x)) if counts is None else counts
+    kept = slice(None) if rows is None else rows.nonzero()[:, 0]
+    x, counts = x[kept], counts[kept]
     if cv == "auto":
         cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
-    counts = torch.ones(len(x)) if counts is None else counts
     targets = y.shape[1]
     weight = x.new_zeros(targets, x.shape[1])
     bias = x.new_zeros(targets)
@@ -118,7 +149,7 @@ def fit_ridge(
         starts = range(0, targets, width)
         for start in starts[distributed.rank() :: distributed.world_size()]:
             part = slice(start, start + width)
-            solution = design.solve(y[:, part].to(x), cv)
+            solution = design.solve(y[kept, part].to(x), cv)
             weight[part], bias[part], errors[:, part], variance[part] = solution
     weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
 

@@ -13,11 +13,11 @@ from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data import demo
 from common.data.files import digest
+from common.data.tags.label_files import Record, read_records
 from common.errors import UserError, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
 from common.methods.tagger.exclusion import narrow, warn_of_unknown, without
-from common.data.tags.label_files import Record, read_records
 from common.methods.tagger.labels import Labels, build_vocabulary, number_classes, read_vocabulary
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from common import log
 from common.cli import Parser
 from common.data.files import PathList
+from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger.labels import Labels, read_vocabulary
-from common.data.tags.tag_cells import tag_key
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml")
 

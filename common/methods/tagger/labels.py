@@ -13,10 +13,10 @@ from common import log
 from common.data.files import PathList, digest, natural_key
 from common.data.fingerprints import of_files
 from common.data.tables import heading_key, read_json, read_lines, read_table, read_text, read_yaml
-from common.errors import UserError, some
 from common.data.tags.label_files import Record
 from common.data.tags.tag_cells import tag_key
 from common.data.tags.tag_values import CLASS_ID_TITLE
+from common.errors import UserError, some
 
 
 class Labels:

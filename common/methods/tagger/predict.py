@@ -16,6 +16,7 @@ from common import checkpoint, distributed, log
 from common.data import fingerprints
 from common.data.files import PathList, cache_folder, write_atomically, write_text
 from common.data.outputs import check_writable
+from common.data.tags.tag_cells import with_spaces
 from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
@@ -23,7 +24,6 @@ from common.methods.tagger.claims import claim_export, claim_predictions
 from common.methods.tagger.exclusion import listed_names, warn_of_unknown, without
 from common.methods.tagger.onnx_export import export_onnx
 from common.methods.tagger.sidecars import Sidecars
-from common.data.tags.tag_cells import with_spaces
 from common.precision import evaluating
 from common.predictor import Predictor
 from common.resume import stored_args

@@ -13,8 +13,8 @@ from common.data.outputs import check_writable
 from common.data.signatures import file_kind
 from common.data.tables import read_text
 from common.data.tags.sidecars import are_yolo, find_sidecar, sidecar_tags
-from common.errors import refuse_if
 from common.data.tags.tag_cells import Options, clean_tags, tag_key
+from common.errors import refuse_if
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
 

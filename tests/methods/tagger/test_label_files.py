@@ -12,8 +12,8 @@ from PIL import Image
 
 from common.data.images import list_images
 from common.data.tables import read_table, write_csv
-from common.errors import UserError
 from common.data.tags.label_files import read_records
+from common.errors import UserError
 from common.methods.tagger.labels import (
     Labels,
     build_vocabulary,

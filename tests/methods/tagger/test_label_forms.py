@@ -9,14 +9,14 @@ import torch
 
 import train_tagger
 from common import report
+from common.data.tags.label_files import read_records
+from common.data.tags.plausibility import warn_if_implausible
+from common.data.tags.tag_cells import Layout, Options, TagCells, with_spaces
 from common.errors import UserError
 from common.methods.tagger.data import read_training_data, read_validation_data
-from common.data.tags.label_files import read_records
 from common.methods.tagger.labels import read_vocabulary
-from common.data.tags.plausibility import warn_if_implausible
 from common.methods.tagger.published import TaggerFile
 from common.methods.tagger.sidecars import write_sidecars
-from common.data.tags.tag_cells import Layout, Options, TagCells, with_spaces
 
 TRUTH = [["sky", "red car"], ["sky"], []]
 WORDS = [["sky", "tree"], ["sky"], []]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.errors import UserError
 from common.data.tags.label_files import Record
+from common.errors import UserError
 from common.methods.tagger.labels import (
     Labels,
     build_vocabulary,

@@ -10,9 +10,9 @@ from PIL import Image
 
 import train_tagger
 from common import checkpoint
+from common.data.tags.label_files import Record
 from common.errors import UserError
 from common.methods.tagger.data import _hold_out, read_training_data, read_validation_data
-from common.data.tags.label_files import Record
 from tests.helpers import assert_same_run, column, newest, run
 from tests.test_release import release, run_released  # noqa: F401
 

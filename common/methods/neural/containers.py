@@ -1,0 +1,139 @@
+"""One array from a file that may hold several: NumPy's, a pickle, MATLAB's or HDF5."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+
+from common import log
+from common.data.limits import FILE_BYTES, too_large
+from common.data.signatures import file_kind
+from common.errors import UserError, refuse_if, some
+from common.methods.neural.formats import is_numpy, open_hdf5, read_array, read_pickle
+from common.methods.neural.spaces import reading
+
+
+@dataclass
+class Stored:
+    values: np.ndarray
+    may_be_transposed: bool = False  # MATLAB's users keep a matrix either way round
+
+
+def split_name(source: str | Path) -> tuple[Path, str | None]:
+    """FILE:NAME as its two parts. A file's own name may have a colon too."""
+    file, _, name = str(source).rpartition(":")
+    if Path(source).exists() or not Path(file).is_file():
+        return Path(source), None
+    return Path(file), name.strip("/")
+
+
+def read_stored(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> Stored | None:
+    """The array that FILE:NAME names. Without a name it is the first of the `known` ones, or else
+    the only one with at least so many `axes` longer than 1. A text file gives None."""
+    path, name = split_name(source)
+    kind = (file_kind(path) or "") if path.is_file() else ""  # a pipe can be read only once
+
+    def choose(arrays: Mapping[str, Any]) -> str:
+        return _choose(path, name, arrays, known, axes)
+
+    if "MATLAB" in kind or _is_matlab_4(path):
+        return Stored(_from_matlab(path, choose), may_be_transposed=True)
+    if "HDF5" in kind:
+        return Stored(_from_hdf5(path, choose, is_matlab=False), may_be_transposed=True)
+    if "pickle" in kind or (".npy" in kind and _holds_objects(path)):
+        return Stored(_from_pickle(path, choose))
+    if ".npz" in kind:
+        return Stored(_from_npz(path, choose))
+    if not is_numpy(path):
+        return None
+    refuse_if(name, f"{path} holds one array, which has no name. Leave out :{name}.")
+    return Stored(read_array(path))
+
+
+def _choose(
+    path: Path, name: str | None, arrays: Mapping[str, Any], known: Sequence[str], axes: int
+) -> str:
+    listing = some((f"{key} {array.shape}" for key, array in arrays.items()), 30) or "no arrays"
+    if name:
+        refuse_if(name not in arrays, f"{path} has no array called {name}. It holds {listing}.")
+        return name
+    large = [key for key, array in arrays.items() if sum(n > 1 for n in array.shape) >= axes]
+    candidates = [key for key in known if key in arrays][:1] or large or list(arrays)
+    if len(candidates) != 1:
+        raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
+    if len(arrays) > 1:
+        log.info(f"{path}: reading {candidates[0]}, of {listing}")
+    return candidates[0]
+
+
+def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of numbers or text in nested dicts and MATLAB structs, named as in "a/b"."""
+    if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
+        value = dict(zip(value.dtype.names, value.item(), strict=True))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _arrays_in(item, f"{name}/{key}".lstrip("/"))
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "fiubUS":
+        yield name, value
+    elif isinstance(value, list | np.ndarray):  # a list or a cell array may hold names
+        items = [np.asarray(item) for item in (value if isinstance(value, list) else value.flat)]
+        if items and all(item.dtype.kind == "U" and item.size == 1 for item in items):
+            yield name, np.array([item.item() for item in items])
+
+
+def _holds_objects(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"'descr': '|O'" in file.read(64)
+
+
+def _from_pickle(path: Path, choose: Callable) -> np.ndarray:
+    arrays = dict(_arrays_in(read_pickle(path)))
+    refuse_if(not arrays, f"{path} is not a NumPy array of numbers or text, nor a dict of those")
+    return arrays[choose(arrays)]
+
+
+def _from_npz(path: Path, choose: Callable) -> np.ndarray:
+    with reading(path), np.load(path) as archive:
+        if (size := sum(entry.file_size for entry in archive.zip.infolist())) > FILE_BYTES:
+            raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
+        arrays = dict(_arrays_in(dict(archive)))
+    return arrays[choose(arrays)]
+
+
+def _is_matlab_4(path: Path) -> bool:
+    """Version 4 has no signature, and MATLAB's -ascii gives text the same suffix."""
+    if path.suffix.lower() != ".mat" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"\0\0" in file.read(20)
+
+
+def _from_matlab(path: Path, choose: Callable) -> np.ndarray:
+    with reading(path):
+        if scipy.io.matlab.matfile_version(path)[0] == 2:  # version 7.3
+            return _from_hdf5(path, choose, is_matlab=True)
+        content = scipy.io.loadmat(path)
+    arrays = dict(_arrays_in({key: content[key] for key in content if key[:2] != "__"}))
+    return arrays[choose(arrays)]
+
+
+def _from_hdf5(path: Path, choose: Callable, is_matlab: bool) -> np.ndarray:
+    datasets = {}
+
+    def note(name: str, item: Any) -> None:
+        is_array = getattr(item, "shape", None) is not None and item.dtype.kind in "fiubSO"
+        is_matlab_text = item.attrs.get("MATLAB_class") in (b"char", b"cell") or name[0] == "#"
+        if is_array and not is_matlab_text:
+            datasets[name] = item
+
+    with open_hdf5(path, "a MATLAB 7.3 or HDF5 file") as file, reading(path):
+        file.visititems(note)
+        name = choose(datasets)
+        values = np.asarray(datasets[name])
+    is_nsd = name == "betas" and values.ndim == 4 and values.dtype == np.int16
+    if is_nsd and not is_matlab:
+        log.info(f"{path} is read as NSD's betas, of (trials, Z, Y, X)")
+    return values.T if is_matlab or is_nsd else values  # MATLAB wrote both, in its own axis order

@@ -1,0 +1,100 @@
+"""Stimulus ids: reading them from a list or a table, and finding the images that they name."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from common import log
+from common.data.images import IMAGE_SUFFIXES
+from common.data.locate import locate
+from common.data.tables import read_table
+from common.errors import UserError, refuse_if, some
+from common.methods.neural.containers import read_stored, split_name
+from common.methods.neural.matrices import (
+    NAME_HEADING,
+    SeveralColumns,
+    as_column,
+    read_text_column,
+)
+
+
+class ImageFolder:
+    """`paths` are the images below `folder`, in natural order."""
+
+    def __init__(self, folder: str, paths: list[Path]) -> None:
+        self.folder = folder
+        self.paths = paths
+        self._by_name: dict[str, list[Path]] = {}
+        for path in paths:
+            for name in {path.name.casefold(), path.stem.casefold()}:
+                self._by_name.setdefault(name, []).append(path)
+
+    def matches(self, ids: Sequence[str]) -> list[list[Path]]:
+        """An id is a path from the folder, or the bare name of a file at any depth below it."""
+        found = locate(ids, [Path(self.folder)], IMAGE_SUFFIXES)
+        return [
+            [Path(path)] if path else self._by_name.get(name.casefold(), [])
+            for name, path in zip(ids, found, strict=True)
+        ]
+
+    def find(self, ids: Sequence[str], source: object) -> list[str]:
+        """Each id's one image."""
+        matches = dict(zip(ids, self.matches(ids), strict=True))
+        if missing := [name for name, paths in matches.items() if not paths]:
+            raise UserError(
+                f"{source}: {len(missing)} ids name no image in {self.folder}: {some(missing)}. "
+                "An id is a file's name, with or without its suffix."
+            )
+        for name, paths in matches.items():
+            advice = "Put its folder before it."
+            refuse_if(len(paths) > 1, f"{source}: the id {name} may be {some(paths)}. {advice}")
+        return [str(matches[name][0]) for name in ids]
+
+
+def read_ids(source: str, rows: Collection[int], images: ImageFolder | None) -> list[str]:
+    """From a list, an array, or a table's column. `rows` has the numbers of ids that would fit."""
+    if stored := read_stored(source):
+        return as_column(stored.values, source)
+    path, heading = split_name(source)
+    if heading:
+        return _from_table(path, heading, images)
+    try:
+        ids = read_text_column(path)
+    except SeveralColumns:
+        return _from_table(path, None, images)
+
+    is_one_too_many = len(ids) not in rows and len(ids) - 1 in rows
+    if is_one_too_many and _may_be_heading(ids, images):
+        log.warn(f"{path} has one line too many, so {ids[0]!r} is taken for its heading")
+        return ids[1:]
+    return ids
+
+
+def _may_be_heading(ids: list[str], images: ImageFolder | None) -> bool:
+    names_an_image = images and images.matches(ids[:1])[0]
+    return not (names_an_image or ids[0].isdecimal() or ids[0] in ids[1:])
+
+
+def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> list[str]:
+    """The column with this `heading`, or with a known one, or else the one that names images."""
+    table = [cells for _, cells in read_table(path)]
+    words = [cells[0].split() for cells in table]
+    if len(table[0]) == 1 and len({len(row) for row in words}) == 1:  # spaces are its separator
+        table = words
+    header, *body = table
+    columns = [[cells[index] for cells in body] for index in range(len(header))]
+
+    if heading:
+        chosen = [index for index, title in enumerate(header) if title == heading]
+    else:
+        chosen = [index for index, title in enumerate(header) if NAME_HEADING.fullmatch(title)]
+    if not heading and len(chosen) != 1 and images:
+        # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
+        texts = [index for index, cells in enumerate(columns) if not "".join(cells).isdecimal()]
+        chosen = [index for index in texts if all(images.matches(columns[index]))]
+    if len(chosen) != 1:
+        raise UserError(
+            f"{path} has the columns {some(header, 30)}. "
+            f"Name the one with the stimulus ids, as in {path.name}:COLUMN."
+        )
+    log.info(f"{path}: the stimulus ids are its column {header[chosen[0]]}")
+    return as_column(columns[chosen[0]], path)

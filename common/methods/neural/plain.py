@@ -1,0 +1,232 @@
+"""A lab's own files: responses, with their images or features, and a mask, regions and ceilings."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common import log
+from common.data.files import digest, natural_key
+from common.data.images import list_images
+from common.data.signatures import file_kind
+from common.data.splits import split_of
+from common.errors import UserError, refuse_if, some
+from common.methods.neural.ids import ImageFolder, read_ids
+from common.methods.neural.layouts import Recording, Trials, check_ceiling, check_rows, subject_name
+from common.methods.neural.matrices import is_missing
+from common.methods.neural.measurements import (
+    Matrix,
+    read_features,
+    read_responses,
+    read_voxel_values,
+)
+from common.methods.neural.spaces import Maps, Space, in_space
+
+
+@dataclass
+class _Set:
+    """The files of the training set, or those of the set to score."""
+
+    prefix: str  # of its flags
+    images: str | None
+    features: str | None
+    responses: list[str]
+    ids: list[str] | None
+
+
+def read_plain(args: Namespace, training: bool) -> list[Recording]:
+    """One --responses file for each subject, and the files that go with them."""
+    count = len(args.responses or args.val_responses)
+    masks = args.mask * count if args.mask and len(args.mask) == 1 else args.mask
+    for flag in ("val_responses", "regions", "noise_ceiling", "subject_id", "mask"):
+        values = masks if flag == "mask" else getattr(args, flag)
+        if values and len(values) != count:
+            raise UserError(f"--{flag} has {len(values)} values, for {count} subjects' responses")
+    train = _Set("--", args.images, args.features, args.responses, args.stimulus_ids)
+    val = _Set(
+        "--val_", args.val_images, args.val_features, args.val_responses, args.val_stimulus_ids
+    )
+
+    recordings = []
+    for subject, number in enumerate(args.subject_id or range(1, count + 1)):
+        recording = Recording(subject_name(number))
+        mask = masks[subject] if masks else None
+        if training or not val.responses:
+            recording.train = _read_trials(train, subject, mask)
+            if args.images:
+                _warn_of_split_folders(recording.train, args.images)
+        if val.responses:
+            recording.val = _read_trials(val, subject, mask)
+            _check_same_space(recording, val.responses[subject])
+        if args.regions:
+            recording.regions = _read_regions(
+                args.regions[subject], recording.voxels, recording.space
+            )
+        if args.noise_ceiling:
+            recording.ceiling = _read_ceiling(args.noise_ceiling[subject], recording)
+        recordings.append(recording)
+    return recordings
+
+
+def _read_trials(files: _Set, subject: int, mask: str | None) -> Trials:
+    """Match the rows of one subject's responses to their stimuli."""
+    ids_flag = f"{files.prefix}stimulus_ids"
+    images = _image_folder(files.images, f"{files.prefix}images") if files.images else None
+    source = files.responses[subject]
+    matrix = read_responses(source, mask, needs_names=not files.ids)
+    features = read_features(files.features) if files.features else None
+
+    ids, id_source = matrix.names, source
+    if files.ids:
+        if len(files.ids) not in (1, len(files.responses)):
+            raise UserError(f"{ids_flag} takes one file, or one for each subject")
+        id_source = files.ids[subject] if len(files.ids) > 1 else files.ids[0]
+        ids = read_ids(id_source, matrix.lengths, images)
+        if "" in ids:
+            raise UserError(f"{ids_flag}: id {ids.index('') + 1} in {id_source} is blank")
+
+    # Each row gets a name: its image's path, else its id, else its number.
+    if ids is not None:
+        names = images.find(ids, id_source) if images else ids
+        what = f"stimulus ids in {id_source}"
+    elif images:
+        names = [str(path) for path in images.paths]
+        what = f"images in {images.folder}"
+    else:
+        assert features
+        fitting = [length for length in matrix.lengths if length in features.lengths]
+        names = [f"row {row}" for row in range([*fitting, len(features.values)][0])]
+        what = f"rows in {features.source}"
+    responses = matrix.with_rows(len(names))
+    check_rows(responses, source, len(names), what)
+    if images and ids is None:
+        _state_natural_order(source, images, ids_flag)
+
+    trials = Trials(names, responses, matrix.space)
+    if features and ids is None and not images:
+        trials.features = features.with_rows(len(names))
+        trials.keys = [digest([row]) for row in trials.features]
+        trials.images = _name_by_features(trials.keys, features.source, ids_flag)
+    elif features:
+        trials.features = _features_of(names, features, images)
+        if not images:
+            trials.keys = [digest(pair) for pair in zip(names, trials.features, strict=True)]
+    return trials
+
+
+def _image_folder(folder: str, flag: str) -> ImageFolder:
+    paths = list_images(folder, flag)
+    if Path(folder).is_file() and (kind := file_kind(folder)) not in (None, "an image"):
+        raise UserError(f"{flag}: {folder} is {kind}. Give a folder of image files.")
+    return ImageFolder(folder, paths)
+
+
+def _state_natural_order(source: str, images: ImageFolder, ids_flag: str) -> None:
+    order = some((path.name for path in images.paths), 3)
+    log.info(f"the rows of {source} follow the images in natural order: {order}")
+    if images.paths != sorted(images.paths, key=str):
+        log.warn(
+            f"in {images.folder}, natural order (img2 before img10, in any letter case) differs "
+            f"from that of Python's sorted(). If the rows follow that, give {ids_flag}."
+        )
+
+
+def _warn_of_split_folders(trials: Trials, root: str) -> None:
+    """The rows say which images are training data. A folder's name does not overrule them."""
+    parents = {Path(image).parent for image in trials.images}
+    folders = {name for parent in parents for name in parent.parts[len(Path(root).parts) :]}
+    if held_out := sorted(name for name in folders if split_of(name) in ("val", "test")):
+        log.warn(
+            f"--images: the images in {some(held_out)} below {root} count as training data too. "
+            "To keep them for scoring, give them as --val_images, with --val_responses."
+        )
+
+
+def _check_same_space(recording: Recording, source: str) -> None:
+    """Two volumes may have equally many voxels, in other places."""
+    train, val = recording.train, recording.val
+    if train and val and train.space and val.space:
+        in_space(Maps(source, val.space.kept[..., None], val.space), train.space)
+
+
+# ------------------------------------------------------------------------------------- features
+
+
+def _name_by_features(keys: list[str], source: str, ids_flag: str) -> list[str]:
+    """Where nothing else tells, a stimulus is named after the first row that has its features."""
+    first: dict[str, int] = {}
+    rows = [first.setdefault(key, row) for row, key in enumerate(keys)]
+    if len(first) < len(rows):
+        log.warn(
+            f"the {len(rows)} rows of {source} have {len(first)} distinct values, and equal rows "
+            f"count as repeats of one stimulus. If they are not, give {ids_flag}."
+        )
+    return [f"row {row}" for row in rows]
+
+
+def _features_of(names: list[str], features: Matrix, images: ImageFolder | None) -> np.ndarray:
+    """[trials, D], for the stimuli that the trials' `names` stand for."""
+    source = features.source
+    if features.names:
+        own = images.find(features.names, source) if images else features.names
+        missing = sorted(set(names) - set(own))
+        refuse_if(missing, f"{source} has no row for {len(missing)} stimuli: {some(missing)}")
+        return _reordered(features.values, own, names, source)
+
+    # Rows without names follow the stimuli or the trials. Only their number can tell which.
+    stimuli = list(map(str, images.paths)) if images else sorted(set(names), key=natural_key)
+    orders = [("the stimuli in natural order", stimuli), ("the rows of the responses", names)]
+    orders = orders if images else orders[::-1]
+    fitting = [(what, order) for what, order in orders if len(order) in features.lengths]
+    if not fitting:
+        raise UserError(
+            f"{source} has shape {features.values.shape}. It needs a row for each of the "
+            f"{len(stimuli)} stimuli or of the {len(names)} trials, or ids in a first column."
+        )
+    what, order = fitting[0]
+    if order != fitting[-1][1]:
+        log.warn(
+            f"the rows of {source} are taken to follow {what}, and not {fitting[-1][0]}. "
+            "To settle that, save it as CSV, with each row's id in a first column called image_id."
+        )
+    else:
+        log.info(f"the rows of {source} follow {what}")
+    return _reordered(features.with_rows(len(order)), order, names, source)
+
+
+def _reordered(values: np.ndarray, own: list[str], names: list[str], source: str) -> np.ndarray:
+    """The rows of `values` are of the stimuli `own`. A stimulus gets its first row."""
+    row_of: dict[str, int] = {}
+    rounding = 1e-4 * np.abs(values).max()
+    for row, name in enumerate(own):
+        first = row_of.setdefault(name, row)
+        if np.abs(values[row] - values[first]).max() > rounding:
+            raise UserError(f"{source}: rows {first} and {row} differ, but both are of {name}")
+    return values[[row_of[name] for name in names]]
+
+
+# ------------------------------------------------------------------------- regions and ceilings
+
+
+def _read_regions(path: str, voxels: int, space: Space | None = None) -> dict[str, list[int]]:
+    labels = read_voxel_values(path, voxels, space)
+    if len(labels) != voxels:
+        raise UserError(
+            f"--regions: {path} has {len(labels)} labels, for {voxels} voxels. "
+            "Give one a line, and 0 for a voxel in no region."
+        )
+    regions: dict[str, list[int]] = {}
+    for voxel, label in enumerate(labels):
+        if not is_missing(label) and label.lower() not in ("0", "-1", "false"):
+            regions.setdefault(label, []).append(voxel)
+    return regions
+
+
+def _read_ceiling(path: str, recording: Recording) -> np.ndarray:
+    cells = read_voxel_values(path, recording.voxels, recording.space)
+    try:
+        values = np.array(["nan" if is_missing(cell) else cell for cell in cells], np.float64)
+    except ValueError as error:
+        raise UserError(f"--noise_ceiling: {path}: {error}") from error
+    return check_ceiling(values, recording.voxels, path)
