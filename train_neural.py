@@ -26,17 +26,7 @@ from common.data.images import list_images, to_tensor
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import (
-    checks,
-    data,
-    folds,
-    interpretation,
-    published,
-    report,
-    results,
-    ridge,
-    words,
-)
+from common.methods.neural import checks, data, folds, interpretation, published, report, ridge
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
 from common.methods.neural.comparison import compare
@@ -44,7 +34,10 @@ from common.methods.neural.feature_cache import FeatureLoader, folder_for
 from common.methods.neural.features import FeatureScaler, given_features, scaler_for
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.plots import slices
+from common.methods.neural.results import RUN_FILES, claim_results, write_results
+from common.methods.neural.significance import upper_tail
 from common.methods.neural.stimuli import Stimuli
+from common.methods.neural.words import add_tag_flags, read_bank_tags
 from common.optim import adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.predictor import loading
@@ -75,12 +68,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(epochs=100, batch_size=32)
     parser.parallel_modes.append("predict")
-    parser.run_files += results.RUN_FILES
+    parser.run_files += RUN_FILES
     data.add_data_flags(parser)
     add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
-    add(
-        "--mask", None, "the voxels to model: those above 0 in this map", type=flags.path, nargs="+"
-    )
+    add("--mask", None, "a map of the voxels to model: those above 0", type=flags.path, nargs="+")
     add("--features", None, "your own (stimuli, features), in place of a backbone", type=flags.path)
     add("--val_features", None, "the features of the stimuli to score on", type=flags.path)
 
@@ -120,7 +111,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
-    words.add_tag_flags(parser)
+    add_tag_flags(parser)
 
     add = parser.group("comparison", kind="action", modes=["compare"])
     add("--against", None, "the run to compare --checkpoint with", type=flags.path)
@@ -313,13 +304,13 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
         checks.check_tower_flags(args, saved["args"], path)
         subjects = saved["about"]["subjects"]
         spec = saved["about"]["tower"]
-        tower = FeatureScaler(spec["given_features"]) if args.features else Tower(args, spec)
+        tower = FeatureScaler(spec["width"]) if spec.get("is_given") else Tower(args, spec)
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
         checkpoint.load_weights(model, saved["model"], path)
         checks.check_moved_backbone(args, saved["args"], tower, path)
     else:  # a published .chkpt holds only a read-out, so its tower comes from the flags
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
-        if args.features:
+        if saved.get("args", {}).get("features"):
             tower = FeatureScaler(weight.shape[1])  # an export's weights are for unscaled features
         else:
             tower = checks.tower_for_read_out(Tower, args, saved.get("tower"), path)
@@ -399,6 +390,10 @@ def evaluate(
             metrics[name] = report.finite_mean(values)
     if len(subjects) > 1:
         metrics |= {f"r_{name}": report.finite_mean(own["r"]) for name, own in scores.items()}
+    if (null := folds.null_of_mean_r(subjects)) is not None:  # a small study with --folds
+        metrics["r_null"] = float(null.mean())
+        metrics["r_null_sd"] = float(null.std())
+        metrics["p"] = float(upper_tail(metrics["r"], null))
     metrics["voxels"] = sum(int(np.isfinite(own["r"]).sum()) for own in scores.values())
     metrics["images"] = images
     return metrics, scores
@@ -417,10 +412,11 @@ def validate(
             facts["r_shuffled"] = torch.tensor(table["r_shuffled"])
             if "alpha" in facts:  # the penalties that ridge regression chose
                 table["alpha"] = facts["alpha"].double().numpy()
-            results.write_results(run.folder / "scores", model, study, subject, features, table)
+            write_results(run.folder / "scores", model, study, subject, features, table)
             show_subject(run, model, study, subject, features, table)
         run.show("Distribution of r", report.distributions(about["subjects"]))
-    report.compare_with_chance(run, scores, int(metrics["images"]))
+    null = folds.null_of_mean_r(study.subjects)
+    report.compare_with_chance(run, scores, int(metrics["images"]), null)
     run.log_eval(metrics, score=metrics["r"])
 
 
@@ -450,7 +446,7 @@ def eval_checkpoint(args: Namespace) -> None:
     model, fitted = restore(args)
     subjects = checks.subjects_to_score(study, fitted, args.checkpoint, "subject_id" in args.given)
     if args.output:
-        results.claim_results(args.output, subjects)
+        claim_results(args.output, subjects)
     features = features_of(model, study, args)
     for subject in subjects:
         folds.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
@@ -459,7 +455,7 @@ def eval_checkpoint(args: Namespace) -> None:
         for subject in subjects:
             subject.regions = subject.regions or fitted[subject.name]["regions"]
             table = scores[subject.name]
-            results.write_results(Path(args.output), model, study, subject, features, table)
+            write_results(Path(args.output), model, study, subject, features, table)
     print_metrics(metrics)
 
 
@@ -586,7 +582,7 @@ def export(args: Namespace) -> None:
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = Stimuli(list_images(args.bank, "--bank"))
-    tags = words.read_bank_tags(bank, args)
+    tags = read_bank_tags(bank, args)
     model, subjects = restore(args)
     loader = EvalLoader(Images(bank, args, crop=True), args)
     interpretation.write_preferences(model, subjects, bank, loader, args, tags)

@@ -24,7 +24,7 @@ class FeatureScaler(Tower):
         nn.Module.__init__(self)  # there is no backbone to build
         self.width = width
         self.embedding_width = width
-        self.spec = {"name": None, "given_features": width}
+        self.spec = {"name": None, "is_given": True, "width": width}
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("std", torch.ones(()))
 

@@ -1,36 +1,51 @@
 """Predictions for the scored stimuli from fits that never saw them, with or without --folds."""
 
+import math
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common import log
 from common.errors import refuse_if
-from common.methods.neural.data import Subject
-from common.methods.neural.report import Responses
+from common.methods.neural.data import Split, Subject
+from common.methods.neural.report import Responses, score_voxels
 from common.methods.neural.ridge import fit_voxels
+
+# Small folds have few permutations within them. But small studies are quick to fit again.
+_FEW_STIMULI = 50
+_REFITS = 199
+_NULL_VOXELS = 1000
 
 
 class _FoldPredictions:
     """Stands for a tensor [stimuli, voxels]. It computes the columns that are asked for, since
     the whole would take as much memory as the responses."""
 
-    def __init__(self, features: Tensor, folds: Tensor, usable: Tensor) -> None:
+    def __init__(
+        self, tower: Any, features: Tensor, split: Split, usable: Tensor, args: Namespace
+    ) -> None:
+        assert split.folds is not None
         self.features = features
-        self.folds = folds
         self.usable = usable
-        self.fits: dict[int, tuple[Tensor, Tensor]] = {}  # each fold's weight and bias
+        self.fits = []  # each fold's stimuli, and the fit to the others
+        for fold in np.unique(split.folds):
+            inside = split.folds == fold
+            fit, _ = fit_voxels(tower, features, split, args, ~inside)
+            self.fits.append((torch.from_numpy(inside).to(features.device), fit))
 
     def __getitem__(self, index: Any) -> Tensor:
         rows, voxels = index
         usable = self.usable[voxels]
-        predicted = self.features.new_empty(len(self.folds), len(usable))
-        for fold, (weight, bias) in self.fits.items():
-            inside = self.folds == fold
-            predicted[inside] = F.linear(self.features[inside], weight[voxels], bias[voxels])
+        predicted = self.features.new_empty(len(self.features), len(usable))
+        for inside, fit in self.fits:
+            predicted[inside] = F.linear(
+                self.features[inside], fit.weight[voxels], fit.bias[voxels]
+            )
         predicted[:, ~usable] = torch.nan
         return predicted[rows]
 
@@ -43,14 +58,35 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     features = features[split.images].to(model.usable.device)
     _check_linear(model, subject.name, features[:4])
     usable = model.usable[model.columns[subject.name]]
-    predictions = _FoldPredictions(
-        features, torch.from_numpy(split.folds).to(usable.device), usable
-    )
-    for fold in sorted(set(split.folds.tolist())):
-        log.info(f"{subject.name}: fold {fold + 1} of {args.folds}")
-        fit, _ = fit_voxels(model.tower, features, split, args, split.folds != fold)
-        predictions.fits[fold] = (fit.weight, fit.bias)
-    subject.cross_validated = predictions
+    log.info(f"{subject.name}: fitting {args.folds} folds")
+    subject.cross_validated = _FoldPredictions(model.tower, features, split, usable, args)
+    if len(features) < _FEW_STIMULI:
+        log.info(f"{subject.name}: fitting them {_REFITS} times more, with the stimuli shuffled")
+        subject.null_r = _refitted_null(model.tower, features, split, args)
+
+
+def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) -> np.ndarray:
+    """[refits, voxels], the r of the whole procedure when each stimulus has another's features."""
+    voxels = np.flatnonzero(split.usable())
+    voxels = voxels[:: math.ceil(len(voxels) / _NULL_VOXELS)]
+    split = replace(split, responses=split.responses[:, voxels])
+    measured = torch.from_numpy(split.responses)
+    usable = features.new_ones(len(voxels), dtype=torch.bool)
+    rng = np.random.default_rng(0)
+    null = []
+    for _ in range(_REFITS):
+        shuffled = features[rng.permutation(len(features))]
+        predicted = _FoldPredictions(tower, shuffled, split, usable, args)
+        null.append(score_voxels(predicted, measured, folds=split.folds)["r"])
+    return np.stack(null)
+
+
+def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
+    """The mean r over all voxels in each shuffled refit, if every subject has those."""
+    means = [each.null_r.mean(1) for each in subjects if each.null_r is not None]
+    if len(means) < len(subjects):
+        return None
+    return np.average(means, axis=0, weights=[each.val.usable().sum() for each in subjects])
 
 
 def _check_linear(model: Any, subject: str, features: Tensor) -> None:

@@ -49,7 +49,7 @@ def read_array(path: str | Path) -> np.ndarray:
         if kind and "NumPy" not in kind:
             problem = f"is {kind},"
         elif "Python objects" in str(error) or "Object arrays" in str(error):
-            problem = "holds pickled Python objects, and is"
+            problem = "holds pickled Python objects, such as the dict that GLMsingle saves, and is"
         else:
             problem = "is damaged or gzipped, or is"
         raise UserError(

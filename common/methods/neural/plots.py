@@ -19,10 +19,8 @@ def slices(subject: str, r: np.ndarray, space: Space | None) -> list[Picture]:
     volume = space.spread(r)
     sizes = np.ones(3)  # of a voxel, in any unit
     names = ["x", "y", "z"]
-    if (
-        space.affine is not None
-        and not np.isnan(turn := nibabel.io_orientation(space.affine)).any()
-    ):
+    if space.affine is not None and np.linalg.det(space.affine):
+        turn = nibabel.io_orientation(space.affine)  # each axis's nearest direction in the head
         volume = nibabel.orientations.apply_orientation(volume, turn)
         sizes[turn[:, 0].astype(int)] = nibabel.affines.voxel_sizes(space.affine)
         names = ["right", "anterior", "superior"]

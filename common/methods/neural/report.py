@@ -81,8 +81,11 @@ def score_voxels(
     return scores
 
 
-def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> None:
-    """Give `run` the baselines for the subjects' `scores`, which come from `images` in all."""
+def compare_with_chance(
+    run: Run, scores: Mapping[str, Scores], images: int, null: np.ndarray | None = None
+) -> None:
+    """Give `run` the baselines for the subjects' `scores`, which come from `images` in all.
+    `null` has the mean r of refits with shuffled stimuli, if there are any."""
     r = _finite(np.concatenate([own["r"] for own in scores.values()]))
     r2 = _finite(np.concatenate([own["r2"] for own in scores.values()]))
     run.draw_baseline("r2", 0, "each voxel's mean response")
@@ -98,7 +101,11 @@ def compare_with_chance(run: Run, scores: Mapping[str, Scores], images: int) -> 
     lucky_images = 0 if beats_the_mean else 2 / math.sqrt(per_subject - 1)
     lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
     source = f"chance, for {per_subject:.0f} scored images and {len(r)} voxels"
-    run.compare("r", float(r.mean()), max(lucky_images, lucky_weights), source)
+    chance = max(lucky_images, lucky_weights)
+    if null is not None:
+        source = "chance, the 95th percentile with shuffled stimuli"
+        chance = float(np.percentile(null, 95))
+    run.compare("r", float(r.mean()), chance, source)
 
     # r ignores scale, so it can stay high while the predictions blow up.
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")

@@ -46,15 +46,13 @@ def write_results(
     groups = {"all": range(len(scores["r"]))} | {f"region {x}": regions[x] for x in regions}
     predicted = held_out(model, subject, features)
     measured = torch.from_numpy(val.responses)
-    uncertainty = assess(predicted, measured, scores["r"], groups, order, val.folds)
+    uncertainty = assess(predicted, measured, scores["r"], groups, order, val.folds, subject.null_r)
 
     if subject.estimated_ceiling is not None:
         scores = scores | {"ceiling": subject.estimated_ceiling}
     scores = scores | uncertainty.voxels
     space = subject.space
-    places = (
-        np.argwhere(space.kept) if space and (space.is_volume or space.mask is not None) else None
-    )
+    places = space.places() if space else None
     write_scores(folder, scores, regions, uncertainty.resampled_r, places)
     write_paired(folder, val, ids, order, scores["r"], groups, uncertainty)
     for name in scores:

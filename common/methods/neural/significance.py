@@ -6,6 +6,7 @@ Benjamini and Hochberg, Journal of the Royal Statistical Society B 57:289, 1995.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,10 +35,12 @@ def assess(
     regions: Mapping[str, Sequence[int]],
     order: np.ndarray,
     folds: np.ndarray | None = None,
+    refitted_null: np.ndarray | None = None,
 ) -> Uncertainty:
     """For predictions and responses [stimuli, voxels] that correlate by `r`.
 
     The random draws follow the rows in `order`, so two models of the same stimuli share them.
+    Without a `refitted_null` of r, the null comes from permuting these predictions.
     """
     is_scored = np.isfinite(r)
     shares = _shares(regions, is_scored)  # [regions, voxels]
@@ -69,13 +72,17 @@ def assess(
         intervals[:, columns] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
 
         varies[columns] = x.any(0).cpu().numpy()  # a constant prediction has no null to add
-        for _ in range(permutations):
+        for _ in range(permutations if refitted_null is None else 0):
             shuffled = x.index_select(0, _permutation(len(x), folds, generator).to(x.device))
             null.append(shuffled.mul_(y).sum(0).cpu().numpy()[varies[columns]])
 
-    # Each fold's predictions come from the others' responses, which doubles the variance of r.
-    observed = r if folds is None else r / math.sqrt(2)
-    p = _upper_tail(observed, np.concatenate(null))
+    if refitted_null is not None:
+        p = upper_tail(r, refitted_null.ravel())
+    elif folds is not None:
+        # Each fold's predictions come from the others' responses, which doubles the variance of r.
+        p = upper_tail(r / math.sqrt(2), np.concatenate(null))
+    else:
+        p = upper_tail(r, np.concatenate(null))
     p = np.where(is_scored, np.where(varies, p, 1), np.nan)
     voxel_scores = {"r_low": intervals[0], "r_high": intervals[1], "p": p, "q": adjusted(p)}
     return Uncertainty(voxel_scores, resampled_r.numpy(), errors.numpy())
@@ -133,7 +140,7 @@ def _permutation(rows: int, folds: np.ndarray | None, generator: torch.Generator
     return torch.from_numpy(shuffled)
 
 
-def _upper_tail(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
+def upper_tail(observed: Any, null: np.ndarray) -> np.ndarray:
     """The share of `null` that is at least as large. The observed value counts as one more."""
     smaller = np.searchsorted(np.sort(null), observed - 1e-6)  # rounding must not break a tie
     return (1 + len(null) - smaller) / (1 + len(null))

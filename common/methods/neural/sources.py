@@ -36,9 +36,7 @@ def add_data_flags(parser: Parser) -> None:
     paths = {"type": flags.path, "nargs": "+"}
     add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
     add("--images", None, "folder of stimuli, in natural order: img2 before img10", **path)
-    help = (
-        "(images, voxels), or a volume or surface for each; FILE:NAME picks one of several arrays"
-    )
+    help = "(images, voxels), or a volume or surface for each; FILE:NAME picks an array"
     add("--responses", None, help, **paths)
     help = "each row's image name, for repeats or another order; FILE:COLUMN picks a column"
     add("--stimulus_ids", None, help, **paths)

@@ -53,6 +53,10 @@ class Space:
             return ".mgz"
         return ".npy" if self.image is None else ".nii.gz"
 
+    def places(self) -> np.ndarray:
+        """Each column's (x, y, z) in a volume, or else its number among the vertices."""
+        return np.argwhere(self.kept if self.is_volume else self.kept.ravel())
+
     def spread(self, values: np.ndarray) -> np.ndarray:
         """A value for each column -> float32 of this shape, with NaN outside the mask."""
         whole = np.full(self.shape, np.nan, np.float32)

@@ -309,7 +309,10 @@ def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
 
 def test_no_flag_of_the_stock_script_counts_as_added():
     from_launch = {"resume_from", "global_batch"}
-    assert {*vars(parse()), *from_launch} == set(feature_cache._STOCK_FLAGS)
+    assert {*vars(parse()), *from_launch} == {
+        *feature_cache._STOCK_FLAGS,
+        *feature_cache._LATER_FLAGS,
+    }
 
 
 @pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])

@@ -11,8 +11,8 @@ from torchvision import transforms
 import train_neural as script
 from common.errors import UserError
 from common.methods.neural.data import read_training_data
-from common.methods.neural.layouts import _plain_regions
 from common.methods.neural.matrices import read_column, read_matrix
+from common.methods.neural.plain import _read_regions
 from common.methods.neural.published import read_clip
 from common.methods.neural.stimuli import Stimuli
 from tests.methods.neural import files
@@ -105,7 +105,7 @@ def test_one_row_with_spaces(tmp_path, write):
 
 def test_missing_values_are_no_regions(write):
     path = write("V1\nNA\nn/a\n<NA>\nNULL\nV1\n")
-    assert _plain_regions(path, 6) == {"V1": [0, 5]}
+    assert _read_regions(path, 6) == {"V1": [0, 5]}
 
 
 def test_labels_from_savetxt(tmp_path):
