@@ -1,6 +1,5 @@
 """train_neural.py, through its command line."""
 
-import csv
 import functools
 import shutil
 
@@ -14,17 +13,13 @@ from common.errors import UserError
 from tests import helpers
 from tests.helpers import assert_same_run, column, newest, read_rows
 from tests.methods.neural import files
+from tests.methods.neural.helpers import table
 
 run = functools.partial(helpers.run, "train_neural.py")
 SMALL = ["--preset", "tiny", "--image_size", 32, "--grid", 1, "--batch_size", 8]
 RIDGE = [*SMALL, "--solver", "ridge"]
 ADAMW = [*SMALL, "--epochs", 3, "--log_every", 1, "--zscore", "--lr_init", 0.05]
 BAD = [False, True, False, False, True, False]
-
-
-def table(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +56,17 @@ def adamw(study):
 def test_scores_are_saved_for_voxels_and_regions(ridge):
     assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4, 4]
     with np.load(ridge / "scores/subj01/voxels.npz") as scores:
-        assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha"}
+        assert set(scores) == {
+            "r",
+            "r2",
+            "r_shuffled",
+            "score",
+            "alpha",
+            "r_low",
+            "r_high",
+            "p",
+            "q",
+        }
         assert all(np.isnan(values).tolist() == BAD for values in scores.values())
         r = scores["r"]
     assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[-1])

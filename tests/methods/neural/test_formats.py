@@ -1,0 +1,266 @@
+"""Volumes, surfaces, and files of several arrays: in, and scores back out."""
+
+import gzip
+import os
+import pickle
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import scipy.io
+from nibabel import cifti2, gifti
+
+from common.errors import UserError
+from common.methods.neural.measurements import read_responses, read_voxel_values
+from common.methods.neural.plots import slices
+from common.methods.neural.spaces import write_map
+
+AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])
+TRIALS = 6
+# Each value spells its own place: 1203 is at x = 1, y = 2, z = 0 in trial 3.
+VOLUME = np.fromfunction(lambda x, y, z, t: 1000 * x + 100 * y + 10 * z + t, (2, 3, 4, TRIALS))
+MATRIX = np.array([[VOLUME[place][t] for place in np.ndindex(2, 3, 4)] for t in range(TRIALS)])
+
+
+def nifti(path, values, affine=AFFINE, kind=nibabel.Nifti1Image):
+    nibabel.save(kind(np.asarray(values, np.float32), affine), path)
+    return str(path)
+
+
+def hdf5(path, is_matlab=False, **arrays):
+    """MATLAB 7.3 reverses the axes, and puts its own header before HDF5's."""
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(path, "w", userblock_size=512 * is_matlab) as file:
+        for name, values in arrays.items():
+            file[name] = values.T if is_matlab else values
+    if is_matlab:
+        with path.open("r+b") as file:
+            file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+
+
+def scaled_nifti(path):
+    image = nibabel.Nifti1Image((2 * VOLUME - 20).astype(">i2"), AFFINE)
+    image.header.set_slope_inter(0.5, 10)
+    nibabel.save(image, path)
+
+
+def surface(path, values, hemisphere="CortexLeft"):
+    arrays = [gifti.GiftiDataArray(np.float32(row)) for row in values]
+    meta = gifti.GiftiMetaData(AnatomicalStructurePrimary=hemisphere)
+    nibabel.save(gifti.GiftiImage(darrays=arrays, meta=meta), path)
+    return str(path)
+
+
+def brain_models(vertices):
+    return cifti2.BrainModelAxis.from_surface(np.array(vertices), 30, "cortex_left")
+
+
+def dense_series(path):
+    mask = np.arange(24).reshape(2, 3, 4) < 4
+    places = brain_models(range(5, 25)) + cifti2.BrainModelAxis.from_mask(
+        mask, "thalamus_left", AFFINE
+    )
+    series = cifti2.SeriesAxis(0, 1, TRIALS)
+    nibabel.save(nibabel.Cifti2Image(np.float32(MATRIX), (series, places)), path)
+
+
+OTHERS = {"R2": VOLUME[..., 0], "R2run": VOLUME[..., :2]}
+WRITERS = {
+    "one.nii": lambda path: nifti(path, VOLUME),
+    "two.nii.gz": lambda path: nifti(path, VOLUME, kind=nibabel.Nifti2Image),
+    "scaled.nii.gz": scaled_nifti,
+    "pair.img": lambda path: nifti(path, VOLUME, kind=nibabel.Nifti1Pair),
+    "volume.mgz": lambda path: nifti(path, VOLUME, kind=nibabel.MGHImage),
+    "surface.mgh": lambda path: nifti(path, MATRIX.T[:, None, None], kind=nibabel.MGHImage),
+    "left.func.gii": lambda path: surface(path, MATRIX),
+    "dense.dtseries.nii": dense_series,
+    "glmsingle.npy": lambda path: np.save(path, {"betasmd": VOLUME, "pcnum": 3, **OTHERS}),
+    "fortran.npy": lambda path: np.save(path, np.asfortranarray(VOLUME)),
+    "flat.npy": lambda path: np.save(path, {"betasmd": MATRIX.T[:, None, None]}),
+    "glmsingle.hdf5": lambda path: hdf5(path, betasmd=VOLUME, **OTHERS),
+    "nsd.hdf5": lambda path: hdf5(path, betas=VOLUME.astype(np.int16).T),
+    "glmsingle73.mat": lambda path: hdf5(path, True, modelmd=VOLUME, **OTHERS),
+    "matrix73.mat": lambda path: hdf5(path, True, data=MATRIX, tr=np.ones((1, 1))),
+    "glmsingle5.mat": lambda path: scipy.io.savemat(path, {"modelmd": VOLUME, **OTHERS}),
+    "struct.mat": lambda path: scipy.io.savemat(path, {"s": {"y": MATRIX, "name": "a"}}),
+    "four.mat": lambda path: scipy.io.savemat(path, {"y": MATRIX.T}, format="4"),
+    "ascii.mat": lambda path: np.savetxt(path, MATRIX + 0.0),
+    "several.npz": lambda path: np.savez(path, y=MATRIX, run=np.arange(TRIALS)),
+    "dict.pkl": lambda path: path.write_bytes(pickle.dumps({"y": MATRIX, "ids": ["a", "b"]})),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_c_order_and_takes_its_scores_back(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    matrix = read_responses(str(tmp_path / name))
+    np.testing.assert_array_equal(matrix.with_rows(TRIALS), MATRIX)
+    if not matrix.space:
+        return
+    write_map(tmp_path / "r", MATRIX[0], matrix.space)
+    path = tmp_path / f"r{matrix.space.suffix}"
+    if path.suffix == ".npy":
+        return np.testing.assert_array_equal(np.load(path), VOLUME[..., 0])
+    written, given = nibabel.load(path), nibabel.load(tmp_path / name)
+    if name.endswith(".gii"):
+        assert written.agg_data().tolist() == MATRIX[0].tolist() and written.meta == given.meta
+    elif "dtseries" in name:
+        assert written.get_fdata().tolist() == [MATRIX[0].tolist()]
+        assert written.header.get_axis(1) == given.header.get_axis(1)
+    else:
+        np.testing.assert_array_equal(written.get_fdata(), given.get_fdata()[..., 0])
+        np.testing.assert_allclose(written.affine, AFFINE)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_mask_keeps_its_voxels_and_their_places(tmp_path, capsys, seed):
+    mask = np.random.default_rng(seed).random((2, 3, 4)) < 0.6
+    mask_file = nifti(tmp_path / "mask.nii.gz", np.where(mask, 2, [0, -1, np.nan][seed % 3]))
+    stored = [VOLUME, MATRIX, MATRIX[:, mask.ravel()], MATRIX.T[:, None, None]][seed % 4]
+    np.save(tmp_path / "betas.npy", stored)
+    matrix = read_responses(str(tmp_path / "betas.npy"), mask_file)
+    assert (matrix.space.places() @ [1000, 100, 10]).tolist() == matrix.values[0].tolist()
+    assert ("MATLAB's volume(mask) has another order" in capsys.readouterr().err) == (seed % 4 > 0)
+
+    write_map(tmp_path / "r", matrix.values[0], matrix.space)
+    written = nibabel.load(tmp_path / "r.nii.gz").get_fdata()
+    np.testing.assert_array_equal(written, np.where(mask, VOLUME[..., 0], np.nan))
+    labels = read_voxel_values(
+        nifti(tmp_path / "atlas.nii", VOLUME[..., 0]), mask.sum(), matrix.space
+    )
+    assert labels == [str(int(value)) for value in matrix.values[0]]
+
+
+def test_masks_of_other_spaces_are_refused(tmp_path):
+    betas = nifti(tmp_path / "betas.nii", VOLUME)
+    flipped = AFFINE @ np.diag([-1, 1, 1, 1])
+    for values, affine, message in [
+        (np.ones((4, 3, 2)), AFFINE, r"mask.nii has shape \(4, 3, 2\)"),
+        (np.ones((2, 3, 4)), flipped, "mask.nii has another affine"),
+        (np.zeros((2, 3, 4)), AFFINE, "no value above 0"),
+        (VOLUME, AFFINE, "holds 6 maps"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read_responses(betas, nifti(tmp_path / "mask.nii", values, affine))
+    right = surface(tmp_path / "right.gii", np.ones((1, 24)), "CortexRight")
+    with pytest.raises(UserError, match="right.gii is of CortexRight"):
+        read_responses(surface(tmp_path / "left.gii", MATRIX), right)
+
+
+def test_a_cifti_atlas_is_matched_by_vertex(tmp_path, capsys):
+    dense_series(tmp_path / "a.dtseries.nii")
+    space = read_responses(str(tmp_path / "a.dtseries.nii")).space
+    colour = (0, 0, 0, 1)
+    names = cifti2.LabelAxis(["atlas"], [{0: ("???", colour), 1: ("V1", colour)}])
+    labels = np.float32([np.arange(30) < 7])
+    atlas = nibabel.Cifti2Image(labels, (names, brain_models(range(30))))
+    nibabel.save(atlas, tmp_path / "atlas.dlabel.nii")
+    found = read_voxel_values(str(tmp_path / "atlas.dlabel.nii"), 24, space)
+    assert found == 2 * ["V1"] + 18 * ["0"] + 4 * ["nan"]
+    assert "no value for 4 of" in capsys.readouterr().err
+
+
+def test_several_candidates_are_listed_and_a_name_chooses(tmp_path):
+    path = tmp_path / "a:b.mat"
+    scipy.io.savemat(path, {"left": MATRIX, "s": {"right": -MATRIX}})
+    with pytest.raises(UserError, match=r"left \(6, 24\), s/right \(6, 24\).*a:b.mat:NAME"):
+        read_responses(str(path))
+    with pytest.raises(UserError, match="no array called up. It holds left"):
+        read_responses(f"{path}:up")
+    assert read_responses(f"{path}:s/right").values.tolist() == (-MATRIX).tolist()
+
+
+def test_a_square_matlab_matrix_is_never_read_in_silence(tmp_path, capsys):
+    scipy.io.savemat(tmp_path / "a.mat", {"y": MATRIX[:, :TRIALS]})
+    read_responses(str(tmp_path / "a.mat")).with_rows(TRIALS)
+    assert "is square" in capsys.readouterr().err
+
+
+def test_a_pickle_runs_nothing(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    np.save(tmp_path / "a.npy", {"betasmd": VOLUME, "note": Maker()})
+    with pytest.raises(UserError, match="a.npy is not a pickle of arrays and plain values"):
+        read_responses(str(tmp_path / "a.npy"))
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "ascii.mat"])
+def test_a_cut_file_is_refused_by_its_name(tmp_path, name):
+    path = tmp_path / name
+    WRITERS[name](path)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(UserError, match=name):
+        read_responses(str(path))
+
+
+def test_a_changed_bit_in_a_gzipped_volume_is_noticed(tmp_path):
+    packed = bytearray(gzip.compress(Path(nifti(tmp_path / "a.nii", VOLUME)).read_bytes(), 0))
+    packed[-20] ^= 1
+    (tmp_path / "a.nii.gz").write_bytes(packed)
+    with pytest.raises(UserError, match="a.nii.gz.*CRC"):
+        read_responses(str(tmp_path / "a.nii.gz"))
+
+
+def test_slices_show_the_head_the_same_way_however_it_is_stored(tmp_path):
+    r = np.zeros((2, 3, 4, 2))
+    r[0, 2, 1] = 1  # by AFFINE, on the right and at the front
+    turned = nibabel.Nifti1Image(r, AFFINE).as_reoriented([[2, 1], [0, -1], [1, 1]])
+    for values, affine in ((r, AFFINE), (turned.get_fdata(), turned.affine)):
+        matrix = read_responses(nifti(tmp_path / "a.nii", values, affine))
+        *planes, _ = slices("s", matrix.values[0], matrix.space)
+        image = planes[1].image
+        assert len(planes) == 4 and image.size == (72, 160)  # 4 mm by 9
+        assert image.getpixel((71, 0)) == (200, 20, 20) and image.getpixel((0, 0)) == (255,) * 3
+
+
+# ----------------------------------------------------------------------------------- real files
+
+
+@pytest.mark.parametrize("version", ["4.2c_SOL2", "6.1_SOL2", "6.5.1_GLNX86", "7.4_GLNX86"])
+def test_files_that_matlab_wrote(version):
+    folder = Path(scipy.io.matlab.__file__).parent / "tests/data"
+    if not folder.is_dir():
+        pytest.skip("this SciPy comes without its test data")
+    expected = [[1, 2, 3, 4, 5], [2, 0, 0, 0, 0], [3, 0, 0, 0, 0]]
+    assert read_responses(str(folder / f"testmatrix_{version}.mat")).values.tolist() == expected
+    pytest.importorskip("h5py")
+    angles = read_responses(str(folder / "testhdf5_7.4_GLNX86.mat")).values
+    np.testing.assert_allclose(angles, [np.pi / 4 * np.arange(9)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("nifti/functional.nii", (20, 17 * 21 * 3)),
+        ("nifti/example_nifti2.nii.gz", (2, 32 * 20 * 12)),
+        ("nifti/haxby_bold.nii.gz", (1452, 800)),
+        ("surface/row_major.dconn.nii", (10, 10)),
+    ],
+)
+def test_published_images(real_data, tmp_path, name, shape):
+    path = real_data / "published_formats" / name
+    matrix = read_responses(str(path))
+    assert matrix.values.shape == shape
+    write_map(tmp_path / "r", matrix.values[1], matrix.space)
+    given, written = nibabel.load(path), nibabel.load(tmp_path / f"r{matrix.space.suffix}")
+    second = given.get_fdata()[1:2] if "dconn" in name else given.get_fdata()[..., 1]
+    np.testing.assert_allclose(written.get_fdata(), second, rtol=1e-6)
+    if "dconn" not in name:
+        np.testing.assert_allclose(written.affine, given.affine)
+        assert written.header["sform_code"] == given.header["sform_code"]
+
+
+def test_published_surfaces(real_data):
+    folder = real_data / "published_formats/surface"
+    matrix = read_responses(str(folder / "task.func.gii"))
+    np.testing.assert_array_equal(
+        matrix.values.T, nibabel.load(folder / "task.func.gii").agg_data()
+    )
+    vertices = len(nibabel.load(folder / "rh.aparc.annot.gii").agg_data())
+    labels = set(read_voxel_values(str(folder / "rh.aparc.annot.gii"), vertices, None))
+    assert {"0", "cuneus", "pericalcarine"} < labels and "unknown" not in labels
+    assert not any(label.isdecimal() for label in labels - {"0"})

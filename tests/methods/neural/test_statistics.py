@@ -1,0 +1,149 @@
+"""Ceilings, folds, p-values and intervals: reference values, plain versions, and pure noise."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import RidgeCV
+
+import train_neural as script
+from common.methods.neural import folds, report, significance
+from common.methods.neural.ceilings import estimate_ceiling
+from common.methods.neural.comparison import sign_flip_p
+from common.methods.neural.data import Split, Subject
+from common.methods.neural.features import FeatureScaler
+from common.methods.neural.report import score_voxels
+from common.methods.neural.words import BankTags
+from tests.methods.neural.helpers import parse, read
+
+
+def assess(predicted, measured, fold_of=None, null=None):
+    r = score_voxels(predicted, measured, folds=fold_of)["r"]
+    regions = {"all": range(len(r))}
+    order = np.arange(len(measured))
+    return r, significance.assess(predicted, measured, r, regions, order, fold_of, null)
+
+
+def cross_validated(features, responses, *flags):
+    """The subject after `cross_validate`, in five folds."""
+    stimuli = np.arange(len(responses))
+    split = Split(stimuli, responses.numpy(), np.ones_like(stimuli), stimuli % 5)
+    subject = Subject("s", split, split, {}, None, None)
+    model = script.Encoder(FeatureScaler(features.shape[1]), {"s": responses.shape[1]})
+    folds.cross_validate(model, subject, features, parse("--solver=ridge", "--folds=5", *flags))
+    return subject
+
+
+@pytest.mark.parametrize(
+    ("trials", "expected"),
+    [([(1, 2, 3), (2, 4, 6), (5, 6, 7)], 15 / 19), ([(1, 2, 3), (2, 4, 6), (5, 7), (6,)], 12 / 19)],
+)
+def test_ceiling_reference(trials, expected):
+    repeats = np.array([len(values) for values in trials])
+    mixed = np.random.default_rng(0).permutation(9)
+    shown = np.repeat(range(len(trials)), repeats)[mixed]
+    responses = np.concatenate(trials)[mixed, None]
+    assert estimate_ceiling(responses, shown, repeats) == pytest.approx([expected])
+
+
+def test_the_ceiling_from_repeats_is_the_simulated_one(tmp_path):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(2000, 1)).repeat(3, axis=0)
+    np.save(tmp_path / "x.npy", features)
+    np.save(tmp_path / "y.npy", features * [0.5, 1, 2] + rng.normal(size=(6000, 3)))
+    flags = ["--features", tmp_path / "x.npy", "--responses", tmp_path / "y.npy"]
+    expected = [signal / (signal + 1 / 3) for signal in (0.25, 1, 4)]
+    assert read(*flags).subjects[0].ceiling_for_scores() == pytest.approx(expected, abs=0.03)
+    np.save(tmp_path / "c.npy", np.ones(3))
+    given = read(*flags, "--noise_ceiling", tmp_path / "c.npy").subjects[0]
+    assert given.ceiling_for_scores().tolist() == [1, 1, 1]
+
+
+def test_false_discovery_reference():
+    q = significance.adjusted(np.array([0.035, 0.001, np.nan, 0.6, 0.025, 0.028]))
+    np.testing.assert_allclose(q, [0.04375, 0.005, np.nan, 0.6, 0.04375, 0.04375])
+
+
+def test_folds_match_scikit_learn_with_penalties_chosen_inside():
+    features = torch.randn(60, 8)
+    responses = features @ torch.randn(8, 5) * torch.logspace(-2, 0, 5) + torch.randn(60, 5)
+    alphas = [0.1, 10, 1000]
+    subject = cross_validated(features, responses, "--alphas", *alphas)
+    for fold in range(5):
+        inside = subject.val.folds == fold
+        peer = RidgeCV(alphas, alpha_per_target=True).fit(features[~inside], responses[~inside])
+        ours = subject.cross_validated[:, :][inside]
+        np.testing.assert_allclose(ours, peer.predict(features[inside]), atol=1e-4)
+
+
+def test_the_other_folds_mean_scores_zero_and_not_below():
+    responses = torch.randn(100, 50)
+    fold_of = np.arange(100) % 5
+    means = torch.stack([responses[fold_of != fold].mean(0) for fold in fold_of])
+    assert score_voxels(means, responses)["r"].mean() == pytest.approx(-0.19, abs=0.03)
+    r, found = assess(means, responses, fold_of)
+    assert not r.any() and (found.voxels["p"] == 1).all()
+
+
+def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
+    _, found = assess(torch.randn(80, 4000), torch.randn(80, 4000).exp())
+    assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.012)
+    assert (found.voxels["q"] < 0.05).sum() <= 1
+
+
+@pytest.mark.parametrize(
+    ("stimuli", "width", "voxels"),
+    [(200, 20, 4000), (100, 300, 4000), pytest.param(20, 30, 2000, marks=pytest.mark.slow)],
+)
+def test_noise_is_significant_one_time_in_twenty_with_folds(stimuli, width, voxels):
+    responses = torch.randn(stimuli, voxels)
+    features = torch.randn(stimuli, width) / width**0.5
+    subject = cross_validated(features, responses, "--preset", "paper")
+    assert (subject.null_r is None) == (stimuli >= 50)
+    _, found = assess(subject.cross_validated, responses, subject.val.folds, subject.null_r)
+    print("false positives:", (found.voxels["p"] < 0.05).mean())
+    assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.02)
+
+
+@pytest.mark.parametrize("stimuli", [150, 1200])  # the second is resampled in groups
+def test_intervals_cover_the_true_r(stimuli):
+    predicted = torch.randn(stimuli, 1000)
+    _, found = assess(predicted, 0.4 * predicted + 0.84**0.5 * torch.randn(stimuli, 1000))
+    covers = (found.voxels["r_low"] < 0.4) & (found.voxels["r_high"] > 0.4)
+    assert covers.mean() == pytest.approx(0.95, abs=0.025)
+
+
+def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
+    monkeypatch.setattr(report, "_BLOCK", 60)  # two voxels a block
+    predicted, noise = torch.randn(2, 30, 5)
+    measured = 100 + predicted + noise
+    measured[:, 2] = np.nan
+    _, found = assess(predicted, measured)
+    draws = significance._draw_counts(30, torch.Generator().manual_seed(0)).long()
+    rows = [torch.arange(30).repeat_interleave(counts) for counts in draws]
+    plain = np.array([score_voxels(predicted[each], measured[each])["r"] for each in rows])
+    np.testing.assert_allclose(found.voxels["r_low"], np.percentile(plain, 2.5, 0), atol=1e-5)
+    np.testing.assert_allclose(found.resampled_r[0], np.nanmean(plain, 1), atol=1e-5)
+    assert np.isnan(found.voxels["q"]).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_permutation_keeps_every_stimulus_in_its_fold(seed):
+    fold_of = np.random.default_rng(seed).integers(4, size=40)
+    order = significance._permutation(40, fold_of, torch.Generator().manual_seed(seed)).numpy()
+    assert sorted(order) == list(range(40)) != list(order) and (fold_of[order] == fold_of).all()
+
+
+def test_sign_flips_match_counting():
+    assert sign_flip_p(np.array([1.0, 2, 3, 4])) == pytest.approx(2 / 16, abs=0.01)
+    assert sign_flip_p(np.array([-1.0, 2, 3, 4])) == pytest.approx(4 / 16, abs=0.01)
+    assert sign_flip_p(np.zeros(9)) == 1
+
+
+def test_a_tag_on_most_top_images_beats_a_rare_one_and_a_common_one_is_left_out():
+    tags = {image: ["photo", "Red_car" if image < 5 else "sky"] for image in range(20)}
+    tags[0] = ["photo", "Red_car", "rare"]
+    tags[1] = ["photo", "red car"]
+    first, second = BankTags(tags).over_represented([0, 1, 2, 19, 99])
+    # Three or four of five red cars in a draw of four: (10 * 15 + 5) / 4845.
+    assert first == ("Red_car", 3, 4, 5, 20, pytest.approx(155 / 4845))
+    assert second == ("rare", 1, 4, 1, 20, pytest.approx(4 / 20))
