@@ -258,11 +258,12 @@ class Encoder(nn.Module):
     def respond(self, subject: str, features: Tensor) -> Tensor:
         """Features [images, D] -> one subject's responses [images, voxels], in their own units."""
         columns = self.columns[subject]
-        # Small chunks, and copies of one subject's columns, keep [images, V] out of memory.
-        chunks = features.to(self.centre.device).split(256)
-        with evaluating(self, Namespace(precision="fp32")):
-            outputs = torch.cat([self.forward(chunk)[:, columns].clone() for chunk in chunks])
         spread = self.spread[columns].where(self.usable[columns], torch.nan)
+        outputs = spread.new_empty(len(features), len(spread))
+        # Small chunks keep [images, V] of all subjects out of memory.
+        with evaluating(self, Namespace(precision="fp32")):
+            for chunk, part in zip(features.split(256), outputs.split(256), strict=True):
+                part[:] = self.forward(chunk.to(spread.device))[:, columns]
         return outputs.mul_(spread).add_(self.centre[columns])
 
 

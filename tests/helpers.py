@@ -75,6 +75,7 @@ def run_faulty(faults, script, *flags, code):
 
 def _as_main(argv, env, cwd, folder):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

@@ -1,14 +1,16 @@
-"""Ridge against scikit-learn and himalaya, its memory at the size of one NSD subject, and the
-feature cache's lookup.
+"""Ridge against scikit-learn and himalaya, one fit and five folds with all statistics at the size
+of one NSD subject, and the feature cache's lookup.
 
-python -m tests.benchmarks.neural [cache]
+python -m tests.benchmarks.neural [cache | folds]
 """
 
 import multiprocessing
 import resource
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -16,9 +18,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import train_neural
 from common.data.fingerprints import digest, of_code
 from common.errors import require
 from common.loader import EvalLoader
+from common.methods.neural import folds
 from common.methods.neural.feature_cache import cached_features
 from common.methods.neural.ridge import fit_ridge
 from tests.benchmarks.timing import best_time
@@ -71,10 +75,52 @@ def measure(fit, data, repeats=1):
     return seconds, float((1 - error / new_y.var(0, correction=0)).mean())
 
 
-def full_size():
-    seconds, r2 = measure(ours, simulate(40_000))
+def peak_gigabytes():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds, r2, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    return peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def one_fit(folder):
+    """Also leaves the data in `folder`."""
+    data = simulate(40_000)
+    np.save(folder / "features.npy", data[0])
+    np.save(folder / "responses.npy", data[1])
+    return *measure(ours, data), peak_gigabytes()
+
+
+def five_folds(folder):
+    """CPU seconds of the folds with their scores, statistics and tables, and of the whole command,
+    which also reads and fingerprints the files, scores step 0 and fits the model on all."""
+    parts = []
+
+    def timed(function):
+        return lambda *given: parts.append(best_time(lambda: function(*given), 1))
+
+    folds.cross_validate = timed(folds.cross_validate)
+    train_neural.validate = timed(train_neural.validate)
+    flags = [f"--{name}={folder / name}.npy" for name in ("features", "responses")]
+    flags += ["--solver=ridge", "--folds=5", "--device=cpu", f"--out_dir={folder / 'run'}"]
+    sys.argv = ["train_neural.py", *flags]
+    start = time.process_time()
+    with suppress(SystemExit):
+        train_neural.main()
+    assert len(parts) == 2, "the run failed"
+    return sum(parts), time.process_time() - start, peak_gigabytes()
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def full_size():
+    with tempfile.TemporaryDirectory() as folder:
+        fit, r2, fit_peak = in_a_fresh_process(one_fit, Path(folder))
+        folded, whole, peak = in_a_fresh_process(five_folds, Path(folder))
+    print(f"{IMAGES} x {FEATURES} x 40000 voxels; peaks include the data (target under 4 GB)")
+    print(f"  one fit: {fit:.1f} s, {fit_peak:.2f} GB, held-out R2 {r2:.4f}")
+    print(f"  five folds with all statistics: {folded:.1f} s, {folded / fit:.1f} fits (target 10)")
+    print(f"  their whole command: {whole:.1f} s, {whole / fit:.1f} fits, {peak:.2f} GB")
 
 
 class Blanks(list):
@@ -100,6 +146,8 @@ def cache_lookup(images):
 
 
 def main():
+    if "folds" in sys.argv:
+        return full_size()
     print(
         f"fingerprint of the code, in each lookup: {best_time(lambda: of_code(parse_args)):.2f} s"
     )
@@ -107,12 +155,7 @@ def main():
         print(f"cache lookup of {images} images: {cache_lookup(images):.3f} s")
     if "cache" in sys.argv:
         return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        seconds, r2, peak = fresh_process.submit(full_size).result()
-    print(
-        f"{IMAGES} x {FEATURES} x 40000 voxels: {seconds:.1f} s, held-out R2 {r2:.4f}, "
-        f"{peak:.2f} GB at the peak, data included (target under 4 GB)"
-    )
+    full_size()
     for peer, voxels, target in ((scikit_learn, 2000, 5), (himalaya, 500, 20)):
         data = simulate(voxels)
         measure(peer, [part[:100, :10] for part in data])  # imports are not timed

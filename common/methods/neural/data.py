@@ -61,7 +61,7 @@ class Subject:
     space: Space | None = None  # where the voxels lie
     estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
     cross_validated: Any = None  # the folds' predictions, once they are fitted
-    null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, for a small study
+    null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
 
     def ceiling_for_scores(self) -> np.ndarray | None:
         """An estimate of 0 becomes NaN, or any positive r would score 100."""

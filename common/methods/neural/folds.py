@@ -16,10 +16,10 @@ from common.methods.neural.data import Split, Subject
 from common.methods.neural.report import Responses, score_voxels
 from common.methods.neural.ridge import fit_voxels
 
-# Small folds have few permutations within them. But small studies are quick to fit again.
-_FEW_STIMULI = 50
+_FEW_STIMULI = 50  # a smaller study is quick enough to fit so often that its mean r has a test too
 _REFITS = 199
 _NULL_VOXELS = 1000
+_NULL_COLUMNS = 5000  # shuffled voxels in one fit
 
 
 class _FoldPredictions:
@@ -32,19 +32,20 @@ class _FoldPredictions:
         assert split.folds is not None
         self.features = features
         self.usable = usable
-        self.fits = []  # each fold's stimuli, and the fit to the others
+        self.fits = []  # each fold's rows, their features, and the fit to the others
         for fold in np.unique(split.folds):
             inside = split.folds == fold
             fit, _ = fit_voxels(tower, features, split, args, ~inside)
-            self.fits.append((torch.from_numpy(inside).to(features.device), fit))
+            rows = torch.from_numpy(np.flatnonzero(inside)).to(features.device)
+            self.fits.append((rows, features[rows], fit))
 
     def __getitem__(self, index: Any) -> Tensor:
         rows, voxels = index
         usable = self.usable[voxels]
         predicted = self.features.new_empty(len(self.features), len(usable))
-        for inside, fit in self.fits:
-            predicted[inside] = F.linear(
-                self.features[inside], fit.weight[voxels], fit.bias[voxels]
+        for inside, features, fit in self.fits:
+            predicted.index_copy_(
+                0, inside, F.linear(features, fit.weight[voxels], fit.bias[voxels])
             )
         predicted[:, ~usable] = torch.nan
         return predicted[rows]
@@ -60,32 +61,37 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     usable = model.usable[model.columns[subject.name]]
     log.info(f"{subject.name}: fitting {args.folds} folds")
     subject.cross_validated = _FoldPredictions(model.tower, features, split, usable, args)
-    if len(features) < _FEW_STIMULI:
-        log.info(f"{subject.name}: fitting them {_REFITS} times more, with the stimuli shuffled")
-        subject.null_r = _refitted_null(model.tower, features, split, args)
+    subject.null_r = _refitted_null(model.tower, features, split, args)
 
 
 def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) -> np.ndarray:
-    """[refits, voxels], the r of the whole procedure when each stimulus has another's features."""
+    """[refits, voxels], the r of the whole procedure when each stimulus has another's responses."""
     voxels = np.flatnonzero(split.usable())
+    size = np.clip(20 * len(voxels), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
     voxels = voxels[:: math.ceil(len(voxels) / _NULL_VOXELS)]
-    split = replace(split, responses=split.responses[:, voxels])
-    measured = torch.from_numpy(split.responses)
-    usable = features.new_ones(len(voxels), dtype=torch.bool)
+    refits = _REFITS if len(features) < _FEW_STIMULI else size // len(voxels)
+    responses = split.responses[:, voxels]
+
     rng = np.random.default_rng(0)
+    together = _NULL_COLUMNS // len(voxels)  # side by side, they share each fold's decomposition
     null = []
-    for _ in range(_REFITS):
-        shuffled = features[rng.permutation(len(features))]
-        predicted = _FoldPredictions(tower, shuffled, split, usable, args)
-        null.append(score_voxels(predicted, measured, folds=split.folds)["r"])
-    return np.stack(null)
+    for done in range(0, refits, together):
+        copies = min(together, refits - done)
+        shuffled = np.hstack([rng.permutation(responses) for _ in range(copies)])
+        usable = features.new_ones(shuffled.shape[1], dtype=torch.bool)
+        noise = replace(split, responses=shuffled)
+        predicted = _FoldPredictions(tower, features, noise, usable, args)
+        null.append(score_voxels(predicted, torch.from_numpy(shuffled), folds=split.folds)["r"])
+    return np.concatenate(null).reshape(refits, len(voxels))
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
-    """The mean r over all voxels in each shuffled refit, if every subject has those."""
-    means = [each.null_r.mean(1) for each in subjects if each.null_r is not None]
-    if len(means) < len(subjects):
-        return None
+    """The mean r over all voxels in each shuffled refit, if every subject has enough of those."""
+    means = []
+    for subject in subjects:
+        if subject.null_r is None or len(subject.null_r) < _REFITS:
+            return None
+        means.append(subject.null_r[:_REFITS].mean(1))
     return np.average(means, axis=0, weights=[each.val.usable().sum() for each in subjects])
 
 

@@ -1,12 +1,13 @@
 """Stimulus ids: reading them from a list or a table, and finding the images that they name."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common import log
 from common.data.images import IMAGE_SUFFIXES
 from common.data.locate import locate
-from common.data.tables import read_table
+from common.data.tables import read_table, read_text
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.containers import read_stored, split_name
 from common.methods.neural.matrices import (
@@ -76,11 +77,11 @@ def _may_be_heading(ids: list[str], images: ImageFolder | None) -> bool:
 
 def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> list[str]:
     """The column with this `heading`, or with a known one, or else the one that names images."""
-    table = [cells for _, cells in read_table(path)]
-    words = [cells[0].split() for cells in table]
-    if len(table[0]) == 1 and len({len(row) for row in words}) == 1:  # spaces are its separator
-        table = words
-    header, *body = table
+    text = read_text(path)
+    words = [line.split() for line in text.splitlines() if line.strip()]
+    if not re.search(r"[,;|\t]", text) and len({len(row) for row in words}) == 1:
+        text = "\n".join(map("\t".join, words))  # spaces were its separator
+    header, *body = (cells for _, cells in read_table(path, text=text))
     columns = [[cells[index] for cells in body] for index in range(len(header))]
 
     if heading:

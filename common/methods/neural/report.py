@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
@@ -39,11 +40,13 @@ def centred(values: Tensor, folds: np.ndarray | None = None) -> Tensor:
     mean alone would have a negative r.
     """
     folds = np.zeros(len(values), int) if folds is None else folds
-    _, first, fold, sizes = np.unique(folds, True, True, True)
+    _, first, fold = np.unique(folds, return_index=True, return_inverse=True)
     index = torch.from_numpy(fold).to(values.device)
-    values = values - values[first][index]  # so that a constant gives exactly 0
-    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, index, values)
-    return values.sub_((sums / sums.new_tensor(sizes)[:, None])[index])
+    members = F.one_hot(index).to(values)  # [images, folds]
+    # Taking off each fold's first row beforehand leaves exactly 0 of a constant.
+    values = values[first].neg_().index_select(0, index).add_(values)
+    means = (members / members.sum(0)).T @ values  # [folds, voxels]
+    return values.addmm_(members, means, alpha=-1)
 
 
 def score_voxels(
@@ -71,7 +74,7 @@ def score_voxels(
         norms = (x.square().sum(0) * y.square().sum(0)).sqrt()
         norms = norms.clamp(min=1e-300)  # so a constant x has r = 0
         r = (x * y).sum(0) / norms
-        r_shuffled = (x[others] * y).sum(0) / norms
+        r_shuffled = x.index_select(0, others.to(x.device)).mul_(y).sum(0) / norms
         parts.append(torch.stack([r, r2, r_shuffled]).where(usable, torch.nan))  # [3, voxels]
 
     scores = dict(zip(("r", "r2", "r_shuffled"), torch.cat(parts, 1).cpu().numpy(), strict=True))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from common.methods.neural.report import Responses, Scores, centred, voxel_blocks
 
-_NULL_SIZE = 400_000  # permuted values of r, from all voxels together
+_NULL_SIZE = 200_000  # permuted values of r, from all voxels together
 _RESAMPLES = 1000
 _GROUPS = 500  # more stimuli than this are resampled in so many groups, which is faster
 
@@ -40,7 +40,7 @@ def assess(
     """For predictions and responses [stimuli, voxels] that correlate by `r`.
 
     The random draws follow the rows in `order`, so two models of the same stimuli share them.
-    Without a `refitted_null` of r, the null comes from permuting these predictions.
+    Predictions from `folds` need the `refitted_null` of r. Others are permuted.
     """
     is_scored = np.isfinite(r)
     shares = _shares(regions, is_scored)  # [regions, voxels]
@@ -51,13 +51,15 @@ def assess(
 
     generator = torch.Generator().manual_seed(0)
     draws = _draw_counts(min(len(order), _GROUPS), generator)  # [resamples, groups]
-    permutations = int(np.clip(_NULL_SIZE // max(1, is_scored.sum()), 10, 1000))
+    permutations = int(np.clip(_NULL_SIZE // max(1, is_scored.sum()), 5, 1000))
     folds = None if folds is None else folds[order]
+    rows = torch.from_numpy(order)
     null = []
     for voxels in voxel_blocks(measured):
         kept = torch.from_numpy(is_scored[voxels])
-        x = predicted[:, voxels][order].float()
-        y = measured[order, voxels].to(x)
+        x = predicted[:, voxels].float()
+        x = x.index_select(0, rows.to(x.device))
+        y = measured[:, voxels].index_select(0, rows).to(x)
         if not kept.all():
             x, y = x[:, kept], y[:, kept]
         weights = shares[:, voxels][:, kept]
@@ -72,17 +74,18 @@ def assess(
         intervals[:, columns] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
 
         varies[columns] = x.any(0).cpu().numpy()  # a constant prediction has no null to add
-        for _ in range(permutations if refitted_null is None else 0):
+        for _ in range(permutations):
             shuffled = x.index_select(0, _permutation(len(x), folds, generator).to(x.device))
             null.append(shuffled.mul_(y).sum(0).cpu().numpy()[varies[columns]])
 
-    if refitted_null is not None:
-        p = upper_tail(r, refitted_null.ravel())
-    elif folds is not None:
-        # Each fold's predictions come from the others' responses, which doubles the variance of r.
-        p = upper_tail(r / math.sqrt(2), np.concatenate(null))
-    else:
+    if refitted_null is None:
         p = upper_tail(r, np.concatenate(null))
+    else:
+        # Each fold's predictions come from the others' responses, which can double the variance
+        # of r. Allowing for that gives a cautious p, which resolves what no refit reaches.
+        cautious = upper_tail(r / math.sqrt(2), np.concatenate(null))
+        p = upper_tail(r, refitted_null.ravel())
+        p = np.where(r > refitted_null.max(), np.minimum(p, cautious), p)
     p = np.where(is_scored, np.where(varies, p, 1), np.nan)
     voxel_scores = {"r_low": intervals[0], "r_high": intervals[1], "p": p, "q": adjusted(p)}
     return Uncertainty(voxel_scores, resampled_r.numpy(), errors.numpy())

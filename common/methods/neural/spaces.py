@@ -85,9 +85,9 @@ def is_brain_image(path: str | Path) -> bool:
 def read_maps(path: str | Path) -> Maps:
     """A NIfTI, MGH, GIFTI or CIFTI file, with its scaling applied."""
     with reading(path):
-        image: Any = nibabel.load(path)
         if str(path).lower().endswith("gz"):
             _check_gzip(path)
+        image: Any = nibabel.load(path)
         if isinstance(image, nibabel.GiftiImage):
             return _from_gifti(str(path), image)
         values = np.asarray(image.dataobj, np.float32)

@@ -144,7 +144,7 @@ def test_masks_of_other_spaces_are_refused(tmp_path):
         with pytest.raises(UserError, match=message):
             read_responses(betas, nifti(tmp_path / "mask.nii", values, affine))
     right = surface(tmp_path / "right.gii", np.ones((1, 24)), "CortexRight")
-    with pytest.raises(UserError, match="right.gii is of CortexRight"):
+    with pytest.raises(UserError, match=r"right.gii is of CortexRight"):
         read_responses(surface(tmp_path / "left.gii", MATRIX), right)
 
 
@@ -166,7 +166,7 @@ def test_several_candidates_are_listed_and_a_name_chooses(tmp_path):
     scipy.io.savemat(path, {"left": MATRIX, "s": {"right": -MATRIX}})
     with pytest.raises(UserError, match=r"left \(6, 24\), s/right \(6, 24\).*a:b.mat:NAME"):
         read_responses(str(path))
-    with pytest.raises(UserError, match="no array called up. It holds left"):
+    with pytest.raises(UserError, match=r"no array called up. It holds left"):
         read_responses(f"{path}:up")
     assert read_responses(f"{path}:s/right").values.tolist() == (-MATRIX).tolist()
 
@@ -183,7 +183,7 @@ def test_a_pickle_runs_nothing(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     np.save(tmp_path / "a.npy", {"betasmd": VOLUME, "note": Maker()})
-    with pytest.raises(UserError, match="a.npy is not a pickle of arrays and plain values"):
+    with pytest.raises(UserError, match=r"a.npy is not a pickle of arrays and plain values"):
         read_responses(str(tmp_path / "a.npy"))
     assert not (tmp_path / "made").exists()
 
@@ -201,7 +201,7 @@ def test_a_changed_bit_in_a_gzipped_volume_is_noticed(tmp_path):
     packed = bytearray(gzip.compress(Path(nifti(tmp_path / "a.nii", VOLUME)).read_bytes(), 0))
     packed[-20] ^= 1
     (tmp_path / "a.nii.gz").write_bytes(packed)
-    with pytest.raises(UserError, match="a.nii.gz.*CRC"):
+    with pytest.raises(UserError, match=r"a.nii.gz.*CRC"):
         read_responses(str(tmp_path / "a.nii.gz"))
 
 

@@ -137,12 +137,8 @@ def test_adamw_on_features_resumes_exactly_and_only_on_the_same_features(lab, tm
 
 def test_a_run_does_not_differ_from_itself(folded, tmp_path):
     for row in compare(folded, folded, tmp_path):
-        assert [float(row[name]) for name in ("r_difference", "r_low", "r_high", "p")] == [
-            0,
-            0,
-            0,
-            1,
-        ]
+        assert not any(float(row[name]) for name in ("r_difference", "r_low", "r_high"))
+        assert float(row["p"]) == 1
 
 
 @pytest.mark.slow

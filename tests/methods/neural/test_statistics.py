@@ -47,9 +47,10 @@ def test_ceiling_reference(trials, expected):
 
 def test_the_ceiling_from_repeats_is_the_simulated_one(tmp_path):
     rng = np.random.default_rng(0)
-    features = rng.normal(size=(2000, 1)).repeat(3, axis=0)
+    features = rng.normal(size=(4000, 1))
+    features = ((features - features.mean()) / features.std()).repeat(3, axis=0)
     np.save(tmp_path / "x.npy", features)
-    np.save(tmp_path / "y.npy", features * [0.5, 1, 2] + rng.normal(size=(6000, 3)))
+    np.save(tmp_path / "y.npy", features * [0.5, 1, 2] + rng.normal(size=(12000, 3)))
     flags = ["--features", tmp_path / "x.npy", "--responses", tmp_path / "y.npy"]
     expected = [signal / (signal + 1 / 3) for signal in (0.25, 1, 4)]
     assert read(*flags).subjects[0].ceiling_for_scores() == pytest.approx(expected, abs=0.03)
@@ -98,21 +99,31 @@ def test_noise_is_significant_one_time_in_twenty_with_folds(stimuli, width, voxe
     responses = torch.randn(stimuli, voxels)
     features = torch.randn(stimuli, width) / width**0.5
     subject = cross_validated(features, responses, "--preset", "paper")
-    assert (subject.null_r is None) == (stimuli >= 50)
+    assert (folds.null_of_mean_r([subject]) is None) == (stimuli >= 50)
     _, found = assess(subject.cross_validated, responses, subject.val.folds, subject.null_r)
-    print("false positives:", (found.voxels["p"] < 0.05).mean())
-    assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.02)
+    assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.015)
+    assert (found.voxels["q"] < 0.05).sum() <= 1
 
 
-@pytest.mark.parametrize("stimuli", [150, 1200])  # the second is resampled in groups
+def test_a_lone_voxel_with_signal_is_found_among_thousands_with_folds():
+    features = torch.randn(100, 3)
+    responses = torch.randn(100, 3000)
+    responses[:, 7] += 5 * features[:, 0]
+    subject = cross_validated(features, responses)
+    _, found = assess(subject.cross_validated, responses, subject.val.folds, subject.null_r)
+    assert found.voxels["q"][7] < 0.01
+
+
+@pytest.mark.parametrize("stimuli", [150, pytest.param(1200, marks=pytest.mark.slow)])  # in groups
 def test_intervals_cover_the_true_r(stimuli):
-    predicted = torch.randn(stimuli, 1000)
-    _, found = assess(predicted, 0.4 * predicted + 0.84**0.5 * torch.randn(stimuli, 1000))
+    predicted = torch.randn(stimuli, 2500)
+    _, found = assess(predicted, 0.4 * predicted + 0.84**0.5 * torch.randn_like(predicted))
     covers = (found.voxels["r_low"] < 0.4) & (found.voxels["r_high"] > 0.4)
     assert covers.mean() == pytest.approx(0.95, abs=0.025)
 
 
 def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
+    monkeypatch.setattr(significance, "_RESAMPLES", 50)
     monkeypatch.setattr(report, "_BLOCK", 60)  # two voxels a block
     predicted, noise = torch.randn(2, 30, 5)
     measured = 100 + predicted + noise

@@ -80,7 +80,7 @@ def test_unclear_ids_are_refused(study, tmp_path, text, message):
 
 def test_a_name_in_two_folders_is_refused(study, tmp_path):
     files.write_images(tmp_path / "images/third", [3])
-    with pytest.raises(UserError, match="the id img3 may be .*first.*third"):
+    with pytest.raises(UserError, match=r"the id img3 may be .*first.*third"):
         read(*study, "--images", "images", "--stimulus_ids", "ids.txt")
 
 
@@ -147,7 +147,7 @@ def test_scored_features_that_are_training_features_are_refused(study):
     np.save("val.npy", colours([20, 21, 4]))
     np.save("val_betas.npy", files.responses([20, 21, 4]))
     flags = ["--val_features", "val.npy", "--val_responses", "val_betas.npy"]
-    with pytest.raises(UserError, match="1 scored images .* training images too"):
+    with pytest.raises(UserError, match=r"1 scored images .* training images too"):
         read(*study, "--features", "features.npy", *flags)
 
 
