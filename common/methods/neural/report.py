@@ -61,7 +61,7 @@ def score_voxels(
     others = torch.empty_like(order)
     others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
 
-    parts = []
+    table = torch.empty(3, measured.shape[1], dtype=torch.float64)
     for voxels in voxel_blocks(measured):
         x = predicted[:, voxels].double()
         y = measured[:, voxels].to(x)
@@ -75,9 +75,9 @@ def score_voxels(
         norms = norms.clamp(min=1e-300)  # so a constant x has r = 0
         r = (x * y).sum(0) / norms
         r_shuffled = x.index_select(0, others.to(x.device)).mul_(y).sum(0) / norms
-        parts.append(torch.stack([r, r2, r_shuffled]).where(usable, torch.nan))  # [3, voxels]
+        table[:, voxels] = torch.stack([r, r2, r_shuffled]).where(usable, torch.nan)
 
-    scores = dict(zip(("r", "r2", "r_shuffled"), torch.cat(parts, 1).cpu().numpy(), strict=True))
+    scores = dict(zip(("r", "r2", "r_shuffled"), table.numpy(), strict=True))
     if ceiling is not None:
         explained = scores["r"].clip(min=0) ** 2
         scores["score"] = 100 * np.minimum(explained / np.maximum(ceiling, 1e-14), 1)

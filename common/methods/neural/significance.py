@@ -54,7 +54,7 @@ def assess(
     permutations = int(np.clip(_NULL_SIZE // max(1, is_scored.sum()), 5, 1000))
     folds = None if folds is None else folds[order]
     rows = torch.from_numpy(order)
-    null = []
+    null = np.zeros((permutations, len(r)), np.float32)
     for voxels in voxel_blocks(measured):
         kept = torch.from_numpy(is_scored[voxels])
         x = predicted[:, voxels].float()
@@ -74,17 +74,17 @@ def assess(
         intervals[:, columns] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
 
         varies[columns] = x.any(0).cpu().numpy()  # a constant prediction has no null to add
-        for _ in range(permutations):
+        for permuted in null:
             shuffled = x.index_select(0, _permutation(len(x), folds, generator).to(x.device))
-            null.append(shuffled.mul_(y).sum(0).cpu().numpy()[varies[columns]])
+            permuted[columns] = shuffled.mul_(y).sum(0).cpu().numpy()
 
     if refitted_null is None:
-        p = upper_tail(r, np.concatenate(null))
+        p = upper_tail(r, null[:, varies])
     else:
         # Each fold's predictions come from the others' responses, which can double the variance
         # of r. Allowing for that gives a cautious p, which resolves what no refit reaches.
-        cautious = upper_tail(r / math.sqrt(2), np.concatenate(null))
-        p = upper_tail(r, refitted_null.ravel())
+        cautious = upper_tail(r / math.sqrt(2), null[:, varies])
+        p = upper_tail(r, refitted_null)
         p = np.where(r > refitted_null.max(), np.minimum(p, cautious), p)
     p = np.where(is_scored, np.where(varies, p, 1), np.nan)
     voxel_scores = {"r_low": intervals[0], "r_high": intervals[1], "p": p, "q": adjusted(p)}
@@ -145,5 +145,5 @@ def _permutation(rows: int, folds: np.ndarray | None, generator: torch.Generator
 
 def upper_tail(observed: Any, null: np.ndarray) -> np.ndarray:
     """The share of `null` that is at least as large. The observed value counts as one more."""
-    smaller = np.searchsorted(np.sort(null), observed - 1e-6)  # rounding must not break a tie
-    return (1 + len(null) - smaller) / (1 + len(null))
+    smaller = np.searchsorted(np.sort(null, None), observed - 1e-6)  # rounding must keep a tie
+    return (1 + null.size - smaller) / (1 + null.size)
