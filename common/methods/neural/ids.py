@@ -84,6 +84,10 @@ def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> 
     header, *body = (cells for _, cells in read_table(path, text=text))
     columns = [[cells[index] for cells in body] for index in range(len(header))]
 
+    numbers = [str(index + 1) for index in range(len(header))]
+    if heading in numbers and heading not in header:  # of a table without a header
+        index = numbers.index(heading)
+        return as_column([header[index], *columns[index]], path)
     if heading:
         chosen = [index for index, title in enumerate(header) if title == heading]
     else:
@@ -95,7 +99,8 @@ def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> 
     if len(chosen) != 1:
         raise UserError(
             f"{path} has the columns {some(header, 30)}. "
-            f"Name the one with the stimulus ids, as in {path.name}:COLUMN."
+            f"Name the one with the stimulus ids, as in {path.name}:COLUMN. "
+            "If there is no header, give its number, from 1."
         )
     log.info(f"{path}: the stimulus ids are its column {header[chosen[0]]}")
     return as_column(columns[chosen[0]], path)

@@ -344,5 +344,11 @@ def test_macaque_v4(real_data, tmp_path):
         folder = real_data / "v4_responses" / split
         flags += [f"--{prefix}images", folder / "images"]
         flags += [f"--{prefix}responses", folder / "responses.npy"]
-    run(*flags, "--layers", "layer2,layer3", "--grid", 3, "--workers", 0, "--out_dir", tmp_path)
-    assert column(tmp_path, "val/r")[-1] >= 0.57
+    maps, pooled = tmp_path / "maps", tmp_path / "pooled"
+    run(*flags, "--layers", "layer2,layer3", "--grid", 3, "--workers", 0, "--out_dir", maps)
+    assert column(maps, "val/r")[-1] >= 0.57
+
+    run(*flags, "--workers", 0, "--out_dir", pooled)
+    run("--mode", "compare", "--checkpoint", maps, "--against", pooled, "--output", tmp_path)
+    (row,) = table(tmp_path / "comparison.csv")
+    assert float(row["r_low"]) > 0.1 and float(row["p"]) < 0.001

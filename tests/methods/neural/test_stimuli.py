@@ -85,7 +85,7 @@ def test_a_name_in_two_folders_is_refused(study, tmp_path):
 
 
 def test_a_published_table_of_labels(real_data):
-    ids = read_ids(f"{real_data}/published_formats/nifti/haxby_labels.txt:labels", [1452], None)
+    ids = read_ids(f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], None)
     assert len(ids) == 1452 and ids.count("face") == 108
 
 
