@@ -470,6 +470,7 @@ def train(args: Namespace) -> None:
             "voxels": subject.train.responses.shape[1],
             "regions": subject.regions,
             "hemispheres": subject.hemispheres,
+            "space": subject.space and subject.space.describe(),
             "trained_on": [study.keys[image] for image in subject.train.images],
         }
         for subject in study.subjects

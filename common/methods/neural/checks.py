@@ -41,6 +41,9 @@ def _check_later_flags(args: Namespace) -> None:
     if args.mode == "compare":
         refuse_if(not (args.against and args.output), "--mode compare needs --against and --output")
     if args.folds is not None:
+        is_typed = "folds" in args.given and not args.config
+        problem = "--folds is for training. --mode eval repeats the run's own folds, if it has any"
+        refuse_if(args.mode == "eval" and is_typed, problem)
         refuse_if(args.folds < 2, "--folds: expected at least 2")
         refuse_if(args.solver != "ridge", "--folds needs --solver ridge")
         note_idle(args, "val_share", "with --folds")
@@ -121,6 +124,11 @@ def subjects_to_score(
             raise UserError(
                 f"{path} has {facts['voxels']} voxels, but {subject.name}'s responses "
                 f"have shape {shape}"
+            )
+        if subject.space and facts.get("space") and not subject.space.matches(facts["space"]):
+            raise UserError(
+                f"{subject.name}'s responses have another grid, affine or mask than those that "
+                f"{path} was fitted on, so their voxels lie elsewhere"
             )
         if "trained_on" not in facts:
             log.warn(f"{path} does not list its training images: overlap is not checked")

@@ -75,6 +75,11 @@ def compare(args: Namespace) -> None:
         f"{high:+.3f}); r2 {r2:+.3f} (p = {p:.2g})"
         for subject, region, _, r, other, change, low, high, r2, p in rows
     ]
+    if any(paired["folds"].any() for paired in first.values()):
+        lines.append(
+            "With --folds, choosing penalties lowers the r of voxels without signal, and these "
+            "intervals do not allow for that. Trust a difference in r where both runs predict."
+        )
     show_reading("Differences by region", lines)
     pictures = [scatter(name, first[name]["r"], second[name]["r"]) for name in first]
     write_page(output, f"{args.checkpoint} against {args.against}", {"Each voxel's r": pictures})

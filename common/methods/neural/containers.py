@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import scipy.io
+import scipy.sparse
 
 from common import log
 from common.data.limits import FILE_BYTES, too_large
 from common.data.signatures import file_kind
-from common.errors import UserError, refuse_if, some
+from common.errors import UserError, refuse_if, require, some
 from common.methods.neural.formats import is_numpy, open_hdf5, read_array, read_pickle
 from common.methods.neural.spaces import reading
 
@@ -64,24 +65,32 @@ def _choose(
     candidates = [key for key in known if key in arrays][:1] or large or list(arrays)
     if len(candidates) != 1:
         raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
-    if len(arrays) > 1:
-        log.info(f"{path}: reading {candidates[0]}, of {listing}")
+    log.info(f"{path}: reading {candidates[0]}, of {listing}")
     return candidates[0]
 
 
-def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """The arrays of numbers or text in nested dicts and MATLAB structs, named as in "a/b"."""
+def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The arrays of numbers or text in nested dicts, structs and cells, named as in "a/b"."""
     if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
         value = dict(zip(value.dtype.names, value.item(), strict=True))
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _arrays_in(item, f"{name}/{key}".lstrip("/"))
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "fiubUS":
+    elif scipy.sparse.issparse(value):
+        yield name, value.toarray()
+    elif getattr(value, "shape", None) and value.dtype.kind in "fiubUS":
         yield name, value
-    elif isinstance(value, list | np.ndarray):  # a list or a cell array may hold names
-        items = [np.asarray(item) for item in (value if isinstance(value, list) else value.flat)]
-        if items and all(item.dtype.kind == "U" and item.size == 1 for item in items):
-            yield name, np.array([item.item() for item in items])
+    elif isinstance(value, list | np.ndarray):
+        items = value if isinstance(value, list) else list(value.flat)
+        if items and all(map(_is_single, items)):  # a list or a cell array of names or numbers
+            yield name, np.array([np.asarray(item).item() for item in items])
+        else:
+            yield from _arrays_in(dict(enumerate(items, 1)), name)
+
+
+def _is_single(item: Any) -> bool:
+    is_array = hasattr(item, "dtype") and item.dtype.kind in "fiubU"
+    return isinstance(item, str | int | float) or (is_array and item.size == 1)
 
 
 def _holds_objects(path: Path) -> bool:
@@ -117,17 +126,27 @@ def _from_matlab(path: Path, choose: Callable) -> np.ndarray:
             return _from_hdf5(path, choose, is_matlab=True)
         content = scipy.io.loadmat(path)
     arrays = dict(_arrays_in({key: content[key] for key in content if key[:2] != "__"}))
-    return arrays[choose(arrays)]
+    values = arrays[choose(arrays)]
+    return np.char.rstrip(values) if values.dtype.kind == "U" else values  # char rows are padded
+
+
+def _hdf5_value(item: Any) -> Any:
+    """Text and MATLAB's cells are read now. Numbers stay on the disk until they are chosen."""
+    if item.attrs.get("MATLAB_class") == b"char":
+        return np.array(["".join(map(chr, row)).rstrip() for row in np.atleast_2d(item[()].T)])
+    if item.attrs.get("MATLAB_class") == b"cell" and item.dtype.kind == "O":
+        return [_hdf5_value(item.file[reference]) for reference in item[()].flat]
+    if hasattr(item, "asstr") and require("h5py", "HDF5").check_string_dtype(item.dtype):
+        return np.array(item.asstr("utf-8")[()], str, ndmin=1)
+    return item
 
 
 def _from_hdf5(path: Path, choose: Callable, is_matlab: bool) -> np.ndarray:
-    datasets = {}
+    datasets: dict[str, Any] = {}
 
     def note(name: str, item: Any) -> None:
-        is_array = getattr(item, "shape", None) is not None and item.dtype.kind in "fiubSO"
-        is_matlab_text = item.attrs.get("MATLAB_class") in (b"char", b"cell") or name[0] == "#"
-        if is_array and not is_matlab_text:
-            datasets[name] = item
+        if not name.startswith("#"):  # where MATLAB keeps the contents of cells
+            datasets.update(_arrays_in(_hdf5_value(item), name))
 
     with open_hdf5(path, "a MATLAB 7.3 or HDF5 file") as file, reading(path):
         file.visititems(note)

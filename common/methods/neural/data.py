@@ -99,6 +99,12 @@ class Study:
         return described
 
     def refuse_overlap(self, subject: Subject, trained_on: Collection[str]) -> None:
+        scored = [self.keys[index] for index in subject.val.images]
+        if len({key.rpartition(":")[0] for key in [*scored, *trained_on]}) > 1:
+            log.warn(
+                f"{subject.name}'s scored stimuli cannot be checked against the training ones. "
+                "Give images to both sets, or ids to both, or neither to either."
+            )
         both = [self.stimuli.names[i] for i in subject.val.images if self.keys[i] in trained_on]
         if both and subject.val.folds is None:
             raise UserError(

@@ -92,10 +92,15 @@ def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> 
         chosen = [index for index, title in enumerate(header) if title == heading]
     else:
         chosen = [index for index, title in enumerate(header) if NAME_HEADING.fullmatch(title)]
-    if not heading and len(chosen) != 1 and images:
+    if not heading and images:
         # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
         texts = [index for index, cells in enumerate(columns) if not "".join(cells).isdecimal()]
-        chosen = [index for index in texts if all(images.matches(columns[index]))]
+        naming = [index for index in texts if all(images.matches(columns[index]))]
+        if len(chosen) != 1:
+            chosen = naming
+        elif chosen[0] not in texts:
+            numbered = images.matches(columns[chosen[0]])
+            chosen += [index for index in naming if images.matches(columns[index]) != numbered]
     if len(chosen) != 1:
         raise UserError(
             f"{path} has the columns {some(header, 30)}. "

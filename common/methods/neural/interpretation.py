@@ -36,7 +36,7 @@ from common.methods.neural.report import (
     voxel_blocks,
 )
 from common.methods.neural.stimuli import Stimuli
-from common.methods.neural.words import BankTags, TagCount
+from common.methods.neural.words import TAG_COLUMNS, BankTags
 from common.precision import evaluating
 from common.report import Picture, write_page
 
@@ -248,7 +248,7 @@ def write_interpretation(
         ranked = {name: row for name, row in row_of.items() if np.isfinite(responses[row, 0])}
         words = {name: tags.over_represented(top[row].tolist()) for name, row in ranked.items()}
         table = [[name, rank, *each] for name in words for rank, each in enumerate(words[name], 1)]
-        write_csv(folder / "top_tags.csv", ["target", "rank", *TagCount._fields], table)
+        write_csv(folder / "top_tags.csv", TAG_COLUMNS, table)
 
     sheets = pictures(targets, bank, top[voxels:])
     for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):

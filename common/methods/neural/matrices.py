@@ -267,7 +267,10 @@ def _read_cells(path: str | Path) -> np.ndarray:
     rows = [cells for _, cells in read_table(path, is_matrix=True)]
     table = np.array([cells for cells in rows if not _COMMENT.match(cells[0])])
     table = table[:, (table != "").any(0)]
-    for body in (table, table[1:]):
+    # Under a heading such as image_id, numbers that count up are ids. A bare "id" says less.
+    first, last = (NAME_HEADING.fullmatch(table[0, column]) for column in (0, -1))
+    are_ids = first and first[1] and not last
+    for body in () if are_ids else (table, table[1:]):
         if body.shape[1] == 2 and len(body) > 2 and _counts_up(body[:, 0].tolist()):
             return body[:, 1]
     return table[1:] if _is_heading(table[0, 0]) else table

@@ -89,12 +89,16 @@ def _placed(matrix: Matrix, mask: str) -> Matrix:
             f"but {matrix.source} has shape {matrix.values.shape}"
         )
     if space.is_volume:
-        log.warn(
-            f"the columns of {matrix.source} are taken to follow {mask} in C order, as NumPy's "
-            "volume[mask] does. MATLAB's volume(mask) has another order: give the volumes instead."
-        )
+        _warn_of_order(f"the columns of {matrix.source}", mask)
     values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel()]
     return Matrix(matrix.source, values, matrix.names, space=space)
+
+
+def _warn_of_order(flat: str, volume: str) -> None:
+    log.warn(
+        f"{flat} are taken to follow {volume} in C order, as NumPy's volume[mask] does. "
+        "MATLAB's volume(mask) has another order: give the volumes instead."
+    )
 
 
 def _read_mask(source: str) -> Maps:
@@ -113,6 +117,8 @@ def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str
     """A label or a number for each column of the responses, from a list or from a map."""
     found = _read_values(source, voxels)
     if not isinstance(found, Maps):
+        if space and space.is_volume:
+            _warn_of_order(f"the values of {source}", "the responses' volume")
         if space and len(found) == space.kept.size:  # it covers what the mask leaves out too
             return [found[index] for index in np.flatnonzero(space.kept)]
         return found
@@ -124,8 +130,11 @@ def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str
             f"{source} has shape {found.space.shape}, and the responses have {voxels} columns. "
             "Give the --mask that they were taken with."
         )
+    if not space and found.space.is_volume:
+        _warn_of_order("the responses' columns", source)
     cells = as_column(columns_of(found, space or found.space).astype(float), source)
-    names = {str(key): "0" if name in _UNLABELLED else name for key, name in found.labels.items()}
+    named = {key: name for key, name in found.labels.items() if key != 0}
+    names = {str(key): "0" if name in _UNLABELLED else name for key, name in named.items()}
     return [names.get(cell, cell) for cell in cells]
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from common import checkpoint
 from common.data.tables import read_own_csv
 from common.errors import UserError
+from common.methods.neural.spaces import read_maps
+from common.methods.neural.words import TAG_COLUMNS
 
 _VOXELS = "voxel,regions,r,r2,r_shuffled(,score)?(,alpha)?"
 _VOXELS += "((,ceiling)?,r_low,r_high,p,q(,x,y,z|,vertex)?)?"
@@ -20,7 +22,7 @@ _INTERPRETATION = b'<!doctype html><meta charset="utf-8"><title>What the voxels 
 
 
 def is_scores(path: Path) -> bool:
-    """For a folder of scores. Its maps are known by their receipts alone."""
+    """For the tables in a folder of scores."""
     if path.suffix == ".csv":
         return bool(read_own_csv(path, _VOXELS if path.stem == "voxels" else _REGIONS))
     try:
@@ -31,6 +33,20 @@ def is_scores(path: Path) -> bool:
     if path.stem == "paired":
         return {"stimuli", "members", "resampled_r"} <= set(names)
     return bool(re.fullmatch(_VOXELS, ",".join(["voxel", "regions", *names])))
+
+
+def is_map(path: Path) -> bool:
+    """Whether it holds the values that the voxels.npz beside it has under its name."""
+    table = path.with_name("voxels.npz")
+    if not is_scores(table):
+        return False
+    try:
+        values = _floats(path) if path.suffix == ".npy" else read_maps(path).values
+    except UserError:
+        return False
+    with np.load(table) as columns:
+        own = columns.get(path.name.partition(".")[0], np.empty(0)).astype(np.float32)
+    return own.size > 0 and np.array_equal(values[np.isfinite(values)], own[np.isfinite(own)])
 
 
 def is_read_out(path: Path) -> bool:
@@ -69,7 +85,7 @@ def is_interpretation(path: Path) -> bool:
         return is_interpretation(report) and picture in _start_of(report)
 
     if path.name == "top_tags.csv":
-        return False  # it has always had a receipt
+        return bool(read_own_csv(path, ",".join(TAG_COLUMNS)))
     table = read_own_csv(path.with_name("top_images.csv"), "target,rank,image,prediction")
     voxels = {row[0] for row in table if row[0].startswith("voxel ")}
     if not voxels or path.suffix == ".csv":

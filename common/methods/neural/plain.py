@@ -106,12 +106,13 @@ def _read_trials(files: _Set, subject: int, mask: str | None) -> Trials:
     trials = Trials(names, responses, matrix.space)
     if features and ids is None and not images:
         trials.features = features.with_rows(len(names))
-        trials.keys = [digest([row]) for row in trials.features]
+        trials.keys = [f"features:{digest([row])}" for row in trials.features]
         trials.images = _name_by_features(trials.keys, features.source, ids_flag)
     elif features:
         trials.features = _features_of(names, features, images)
         if not images:
-            trials.keys = [digest(pair) for pair in zip(names, trials.features, strict=True)]
+            pairs = zip(names, trials.features, strict=True)
+            trials.keys = [f"id:{digest(pair)}" for pair in pairs]
     return trials
 
 

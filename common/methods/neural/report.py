@@ -39,7 +39,8 @@ def centred(values: Tensor, folds: np.ndarray | None = None) -> Tensor:
     A fold's responses are high when the mean of the others is low. Without this, a model of that
     mean alone would have a negative r.
     """
-    folds = np.zeros(len(values), int) if folds is None else folds
+    if folds is None:
+        return values - values.mean(0, dtype=torch.float64).to(values)  # 0 for a constant
     _, first, fold = np.unique(folds, return_index=True, return_inverse=True)
     index = torch.from_numpy(fold).to(values.device)
     members = F.one_hot(index).to(values)  # [images, folds]

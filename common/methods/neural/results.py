@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common import log
 from common.data.outputs import claim
+from common.errors import some
 from common.methods.neural.comparison import PAIRED_FILE, write_paired
 from common.methods.neural.data import Study, Subject
 from common.methods.neural.folds import held_out
-from common.methods.neural.ownership import is_scores
+from common.methods.neural.ownership import is_map, is_scores
 from common.methods.neural.report import SCORE_FILES, Scores, write_scores
 from common.methods.neural.significance import assess
 from common.methods.neural.spaces import write_map
@@ -25,8 +27,10 @@ RUN_FILES = [f"scores/subj[0-9]*/{name}" for name in [*_FILES, *(f"{x}.*" for x 
 def claim_results(output: str, subjects: Iterable[Subject]) -> None:
     """Before the work, refuse an `output` in which `write_results` would replace a user's file."""
     for subject in subjects:
-        maps = [name + subject.space.suffix for name in _MAPPED] if subject.space else []
-        claim([Path(output, subject.name, name) for name in [*_FILES, *maps]], is_ours=is_scores)
+        folder = Path(output, subject.name)
+        claim([folder / name for name in _FILES], is_ours=is_scores)
+        if subject.space:
+            claim([folder / (name + subject.space.suffix) for name in _MAPPED], is_ours=is_map)
 
 
 def write_results(
@@ -55,6 +59,10 @@ def write_results(
     places = space.places() if space else None
     write_scores(folder, scores, regions, uncertainty.resampled_r, places)
     write_paired(folder, val, ids, order, scores["r"], groups, uncertainty)
+    old_maps = {path.name for name in _MAPPED for path in folder.glob(f"{name}.*")}
     for name in scores:
         if space and name in _MAPPED:
             write_map(folder / name, scores[name], space)
+            old_maps.discard(name + space.suffix)
+    if old_maps:
+        log.warn_once("old maps", f"not from this evaluation: {some(sorted(old_maps))} in {folder}")

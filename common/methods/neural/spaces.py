@@ -17,6 +17,7 @@ import numpy as np
 from common import log
 from common.data.arrays import write_array
 from common.data.files import write_atomically
+from common.data.fingerprints import digest
 from common.data.signatures import file_kind
 from common.errors import UserError
 
@@ -46,7 +47,7 @@ class Space:
     def suffix(self) -> str:
         """Of the files that `write_map` writes."""
         if isinstance(self.image, nibabel.Cifti2Image):
-            return ".dscalar.nii"
+            return ".dscalar.nii" if _has_brain_models(self) else ".pscalar.nii"
         if isinstance(self.image, nibabel.GiftiImage):
             return ".func.gii"
         if isinstance(self.image, nibabel.MGHImage):
@@ -56,6 +57,16 @@ class Space:
     def places(self) -> np.ndarray:
         """Each column's (x, y, z) in a volume, or else its number among the vertices."""
         return np.argwhere(self.kept if self.is_volume else self.kept.ravel())
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values for a checkpoint, which `matches` takes."""
+        affine = None if self.affine is None else self.affine.tolist()
+        return {"places": digest([self.places()]), "affine": affine}
+
+    def matches(self, described: dict[str, Any]) -> bool:
+        own, other = self.affine, described["affine"]
+        is_aligned = own is None or other is None or np.allclose(own, other, atol=0.01)
+        return is_aligned and self.describe()["places"] == described["places"]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """A value for each column -> float32 of this shape, with NaN outside the mask."""

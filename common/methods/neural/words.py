@@ -17,6 +17,7 @@ from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if
 from common.methods.neural.stimuli import Stimuli
 
+TAG_COLUMNS = "target rank tag count_in_top top_images count_in_bank bank_images p".split()
 _LISTED = 5  # tags for each voxel or region
 _READING_FLAGS = {"sidecar_suffix", "tag_separator", "path_column", "tag_column", "min_confidence"}
 

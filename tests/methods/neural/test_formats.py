@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import pytest
 import scipy.io
+import scipy.sparse
 from nibabel import cifti2, gifti
 
 from common.errors import UserError
@@ -152,7 +153,7 @@ def test_a_cifti_atlas_is_matched_by_vertex(tmp_path, capsys):
     dense_series(tmp_path / "a.dtseries.nii")
     space = read_responses(str(tmp_path / "a.dtseries.nii")).space
     colour = (0, 0, 0, 1)
-    names = cifti2.LabelAxis(["atlas"], [{0: ("???", colour), 1: ("V1", colour)}])
+    names = cifti2.LabelAxis(["atlas"], [{0: ("Background", colour), 1: ("V1", colour)}])
     labels = np.float32([np.arange(30) < 7])
     atlas = nibabel.Cifti2Image(labels, (names, brain_models(range(30))))
     nibabel.save(atlas, tmp_path / "atlas.dlabel.nii")
@@ -169,6 +170,49 @@ def test_several_candidates_are_listed_and_a_name_chooses(tmp_path):
     with pytest.raises(UserError, match=r"no array called up. It holds left"):
         read_responses(f"{path}:up")
     assert read_responses(f"{path}:s/right").values.tolist() == (-MATRIX).tolist()
+
+
+def test_cells_and_sparse_matrices_are_candidates_too(tmp_path):
+    runs = np.empty(2, object)
+    runs[:] = [MATRIX, -MATRIX]
+    path = tmp_path / "a.mat"
+    scipy.io.savemat(path, {"runs": runs, "x": scipy.sparse.eye(3), "design": np.eye(6)})
+    with pytest.raises(UserError, match=r"runs/1 \(6, 24\), runs/2 \(6, 24\), x \(3, 3\)"):
+        read_responses(str(path))
+    assert read_responses(f"{path}:runs/2").values.tolist() == (-MATRIX).tolist()
+    assert read_responses(f"{path}:x").values.tolist() == np.eye(3).tolist()
+    np.save(tmp_path / "a.npy", {"betasmd": VOLUME, "ragged": [[1], [2, [3]], None]})
+    assert read_responses(str(tmp_path / "a.npy")).values.tolist() == MATRIX.tolist()
+
+
+def test_text_in_matlab_and_hdf5_files(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    names = ["Vé", "0", "FFA"]
+    scipy.io.savemat(tmp_path / "5.mat", {"padded": names})
+    hdf5(tmp_path / "73.mat", True, run=np.ones((3, 1)))
+    with h5py.File(tmp_path / "73.mat", "r+") as file:
+
+        def add(name, values, kind):
+            file[name] = np.array(values).T
+            file[name].attrs["MATLAB_class"] = np.bytes_(kind)
+            return file[name].ref
+
+        add("padded", [[ord(x) for x in name.ljust(3)] for name in names], "char")
+        cells = [add(f"#refs#/{name}", [list(map(ord, name))], "char") for name in names]
+        add("cells", np.array([cells], h5py.ref_dtype), "cell")
+        file["utf8"] = names
+    for source in ("5.mat", "73.mat:padded", "73.mat:cells", "73.mat:utf8"):
+        assert read_voxel_values(str(tmp_path / source), 3, None) == names
+    with pytest.raises(UserError, match="Choose one"):
+        read_voxel_values(str(tmp_path / "73.mat"), 3, None)
+
+
+def test_flat_values_beside_a_volume_are_never_read_in_silence(tmp_path, capsys):
+    space = read_responses(nifti(tmp_path / "a.nii", VOLUME)).space
+    for values, own_space in ((MATRIX[0], space), (VOLUME[..., 0], None)):
+        scipy.io.savemat(tmp_path / "roi.mat", {"roi": values})
+        read_voxel_values(str(tmp_path / "roi.mat"), 24, own_space)
+        assert "has another order" in capsys.readouterr().err
 
 
 def test_a_square_matlab_matrix_is_never_read_in_silence(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """From a lab's files to scores, maps, comparisons and words, through the command line."""
 
 import functools
+import shutil
 
 import nibabel
 import numpy as np
@@ -110,6 +111,22 @@ def test_eval_repeats_the_folds_and_keeps_a_users_map(folded, tmp_path):
     assert table(tmp_path / "subj01/regions.csv") == table(folded / "scores/subj01/regions.csv")
     nifti(tmp_path / "subj01/r.nii.gz", np.ones(SHAPE))
     assert "r.nii.gz exists" in run(*flags, code=2).stderr
+
+
+@pytest.mark.slow
+def test_eval_on_other_files_checks_their_space_and_says_what_it_cannot(lab, folded, tmp_path):
+    shutil.copytree(folded / "scores", tmp_path / "scores")
+    flags = ["--mode", "eval", "--checkpoint", folded, "--output", tmp_path / "scores"]
+    assert "--folds is for training" in run(*flags, "--folds", 3, code=2).stderr
+    np.save(tmp_path / "x.npy", np.load(lab / "features.npy") + 1)
+    flags += ["--val_features", tmp_path / "x.npy", "--val_responses"]
+    run(*flags, lab / "betas.nii.gz")  # it may replace the maps that training wrote
+
+    mask = nifti(tmp_path / "mask.nii", np.indices(SHAPE)[0] < 2)  # as many voxels, elsewhere
+    assert "lie elsewhere" in run(*flags, lab / "betas.nii.gz", "--mask", mask, code=2).stderr
+    (tmp_path / "ids.txt").write_text("\n".join(f"s{row}" for row in range(160)))
+    said = run(*flags, lab / "signal.npy", "--val_stimulus_ids", tmp_path / "ids.txt").stderr
+    assert "cannot be checked against" in said and "not from this evaluation: ceiling" in said
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def test_a_lone_voxel_with_signal_is_found_among_thousands_with_folds():
     responses[:, 7] += 5 * features[:, 0]
     subject = cross_validated(features, responses)
     _, found = assess(subject.cross_validated, responses, subject.val.folds, subject.null_r)
-    assert found.voxels["q"][7] < 0.01
+    assert found.voxels["q"][7] < 0.05  # the refits alone would give 0.6
 
 
 @pytest.mark.parametrize("stimuli", [150, pytest.param(1200, marks=pytest.mark.slow)])  # in groups

@@ -7,7 +7,7 @@ import scipy.io
 import train_neural as script
 from common.errors import UserError
 from common.methods.neural.data import read_training_data
-from common.methods.neural.ids import read_ids
+from common.methods.neural.ids import ImageFolder, read_ids
 from tests.methods.neural import files
 from tests.methods.neural.helpers import read
 
@@ -56,6 +56,16 @@ def test_ids_in_a_table_name_files_in_sub_folders(study, tmp_path, header, row, 
     lines = [row.format(number, trial) for trial, number in enumerate(SHOWN)]
     (tmp_path / "ids.csv").write_text("\n".join([header, *lines]))
     assert_paired(read(*study, "--images", "images", "--stimulus_ids", f"ids.csv{column}"))
+
+
+def test_numbered_images_are_not_confused_with_numbered_rows(tmp_path):
+    images = ImageFolder(str(tmp_path), [tmp_path / f"{number}.png" for number in (1, 2, 3)])
+    path = tmp_path / "ids.csv"
+    path.write_text("image_id,run\n1,1\n2,1\n3,2\n")
+    assert read_ids(str(path), [3], images) == ["1", "2", "3"]
+    path.write_text("id,picture,run\n1,3.png,1\n2,1.png,1\n3,2.png,2\n")
+    with pytest.raises(UserError, match="Name the one with the stimulus ids"):
+        read_ids(str(path), [3], images)
 
 
 def test_ids_in_a_matlab_cell_array(study):
