@@ -3,6 +3,7 @@ autoencoder that also predicts the output of the other one's moving-average teac
 
     bash launch.sh train_xkd.py                                    # the demo: a minute on a CPU
     bash launch.sh train_xkd.py --data_dir videos/ --transcode     # the published recipe
+    bash launch.sh train_xkd.py --mode finetune --init RUN --modality audio --data_dir classes/
     bash launch.sh train_xkd.py --mode export --checkpoint RUN --output backbones/
     bash launch.sh train_xkd.py --mode predict --checkpoint RUN --input new/ --output features.npz
 
@@ -23,7 +24,8 @@ from common import checkpoint, distributed, flags, log, optim
 from common.data.video_index import Videos
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
-from common.methods.xkd import augment
+from common.methods.xkd import augment, classify, finetune, search
+from common.methods.xkd import predict as pretrained
 from common.methods.xkd.checks import check_flags, warn_of_flags
 from common.methods.xkd.data import (
     MODALITIES,
@@ -37,13 +39,8 @@ from common.methods.xkd.data import (
     spectrograms,
 )
 from common.methods.xkd.demo import TINY
+from common.methods.xkd.finetune_flags import StageParser
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.predict import (
-    FeatureExtractor,
-    claim_backbones,
-    write_backbones,
-    write_features,
-)
 from common.methods.xkd.probes import (
     encode,
     entropies,
@@ -53,7 +50,7 @@ from common.methods.xkd.probes import (
     probe_students,
     retrieval,
 )
-from common.methods.xkd.published import VARIANTS, XKDParser, is_run, load_published, start_from
+from common.methods.xkd.published import VARIANTS, is_run, load_published, start_from
 from common.methods.xkd.report import draw_chance, pictures, warn_of_collapse
 from common.predictor import loading
 from common.run import Run, print_metrics
@@ -63,7 +60,7 @@ from common.schedules import cosine
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = XKDParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
+    parser = StageParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
     parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
     parser.parallel_modes.append("predict")
     parser.run_files.append("backbones/epoch_*/*.safetensors")
@@ -254,6 +251,12 @@ def make_backbone(modality: str, args: Namespace) -> Backbone:
     shapes = Shapes(args)
     width, depth, heads = transformer_size(args.encoder, "encoder")
     return Backbone(shapes.global_view[modality], shapes.patch[modality], width, depth, heads)
+
+
+def make_classifier(about: dict[str, Any], args: Namespace) -> finetune.Classifier:
+    """What --mode finetune trains. `about` has the names of the classes."""
+    prepare = video_input if args.modality == "video" else lambda waves: audio_input(waves, args)
+    return finetune.Classifier(make_backbone(args.modality, args), prepare, about, args)
 
 
 class Network(nn.Module):
@@ -545,7 +548,7 @@ def train(args: Namespace) -> None:
     warn_of_flags(args)
 
     model = XKD(args)
-    if args.init and not args.resume_from:
+    if (args.init or args.image_vit) and not args.resume_from:
         start_from(model, args.init)
     if args.grad_checkpointing:
         model.use_checkpointing()
@@ -596,7 +599,7 @@ def train(args: Namespace) -> None:
             epochs_done = run.epoch + 1
             export_due = epochs_done % args.export_every == 0 or epochs_done == args.epochs
             if run.epoch_ended and export_due and distributed.is_main():
-                write_backbones(model, run.folder / "backbones" / f"epoch_{epochs_done:04d}")
+                pretrained.write_backbones(model, run.folder / f"backbones/epoch_{epochs_done:04d}")
     command = ["--mode", "predict", "--checkpoint", run.folder, "--input", val.videos.paths[0]]
     log.info(f"for a video's features: {command_line(*command)}")
 
@@ -609,25 +612,25 @@ def load(
     device: str | torch.device | None = None,
     weights: str | None = None,
     encoder: str | None = None,
-) -> FeatureExtractor:
-    """The backbones of a run, a checkpoint or an export: its students, or with `weights="teacher"`
-    its teachers. `encoder` is the flag, for a published file, which does not state its size.
-
-    `load(path).predict(["a.mp4"])` gives [{"video": float32 [D], "audio": float32 [D]}].
-    """
+) -> pretrained.FeatureExtractor | classify.FileClassifier:
+    """A run, a checkpoint or an export. `.predict(["a.mp4"])` gives [{"video": [D], "audio": [D]}],
+    or [{class: probability}] after fine-tuning. `weights="teacher"` takes the teachers. `encoder`
+    is the flag, for a published file, which does not state its size."""
     more = [f"--weights={weights}"] if weights else []
     more += [f"--encoder={encoder}"] if encoder else []
     with loading(lambda argv: parse_args(argv + more), path, device) as args:
-        return FeatureExtractor(args, make_backbone, EvalClips)
+        if args.modality:
+            return classify.FileClassifier(args, make_classifier)
+        return pretrained.FeatureExtractor(args, make_backbone, EvalClips)
 
 
 def predict(args: Namespace) -> None:
-    write_features(args, make_backbone, EvalClips)
+    pretrained.write_features(args, make_backbone, EvalClips)
 
 
 def export(args: Namespace) -> None:
-    claim_backbones(Path(args.output))
-    write_backbones(restore(args), Path(args.output))
+    pretrained.claim_backbones(Path(args.output))
+    pretrained.write_backbones(restore(args), Path(args.output))
 
 
 # Released names, for programs that import this script. A copy can drop them.
@@ -635,7 +638,10 @@ OTHER = {"video": "audio", "audio": "video"}
 
 
 def main() -> None:
-    launch(parse_args, train=train, eval=eval_checkpoint, predict=predict, export=export)
+    modes = {"train": train, "eval": eval_checkpoint, "predict": predict, "export": export}
+    modes["finetune"] = lambda args: finetune.finetune(args, make_classifier)
+    modes["search"] = lambda args: search.search(args, make_backbone, restore, EvalClips)
+    launch(parse_args, **classify.with_classifiers(modes, make_classifier))
 
 
 if __name__ == "__main__":

@@ -24,10 +24,13 @@ class Copies:
     loader's workers start, so that they share one warning.
     """
 
-    def __init__(self, videos: Videos, folder: Path, side: int, fps: float, rate: int) -> None:
+    def __init__(
+        self, videos: Videos, folder: Path, side: int, fps: float, rate: int, sound: bool = True
+    ) -> None:
         self._videos = videos
         self._folder = folder / _code()
         self._side, self._fps, self._rate = side, fps, rate
+        self._has_sound = sound
         self._names: dict[int, str] = {}  # by index, since a stamp costs a read of the video
         self._has_failed = _shared_flag(folder)
 
@@ -36,7 +39,7 @@ class Copies:
         path = self._videos.paths[index]
         start, _, video_end, *_ = self._videos.records[index].item()
         if index not in self._names:
-            settings = [self._side, self._fps, self._rate, start, video_end]
+            settings = [self._side, self._fps, self._rate, self._has_sound, start, video_end]
             self._names[index] = fingerprints.digest([file_stamp(path), *settings])
         name = self._names[index]
         copy = self._folder / name[:2] / f"{name}.mp4"
@@ -70,6 +73,8 @@ class Copies:
             for first in range(0, len(times), 512):
                 yield from video.read_frames(path, times[first : first + 512], self._side)
 
+        if not self._has_sound:
+            return video.write_video(copy, pictures(), fps, keyframe_every=16)
         length = math.ceil(duration * rate)
         piece = 60 * rate
         sound = [

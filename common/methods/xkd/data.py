@@ -37,7 +37,7 @@ def add_data_flags(parser: Parser) -> None:
     size, count = flags.positive_int, flags.non_negative_int
     positive, switch = flags.positive_float, flags.boolean
     add = parser.group("data", modes=["train", "eval"])
-    add("--data_dir", None, "videos with sound, perhaps in train/ and val/", type=flags.path)
+    add("--data_dir", None, "videos with sound, or the files to fine-tune on", type=flags.path)
     add("--val_share", 0.02, "share of the videos held out if there is no val/", type=flags.share)
     add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
     add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
@@ -129,14 +129,14 @@ class ClipReader:
         self.sound, self.samples, self.rate = sound, samples, args.audio_fps
         self.copies = cache_folder("videos", args.cache_dir) / "copies" if args.transcode else None
         if self.copies:
-            self._cache = Copies(videos, self.copies, self.side, self.fps, self.rate)
+            self._cache = Copies(videos, self.copies, self.side, self.fps, self.rate, sound)
 
         # A small set is kept in memory, as {file: (frame times, frames, wave)}.
         records = videos.records
         pixels = records["frames"].sum() * 2 * self.side**2  # allowing for wide pictures
         seconds = (records["end"] - records["start"]).sum()
         decoded_bytes = 3 * pixels + 4 * self.rate * seconds
-        is_small = decoded_bytes < _MEMORY and records["frames"].max() < 1000
+        is_small = decoded_bytes < _MEMORY and records["frames"].max(initial=0) < 1000
         self.kept: dict[Path, tuple[np.ndarray, ...]] | None = {} if is_small else None
 
     def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
@@ -165,18 +165,22 @@ class ClipReader:
                 path, start = copy, 0
         times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
 
-        if not self.sound:
-            return video.read_frames(path, times, self.side), np.zeros(self.samples, np.float32)
         if self.kept is None:
-            return read_clip(path, times, self.side, start + sound_at, self.samples, self.rate)
+            return self._decode(path, times, start + sound_at, self.samples)
         if path not in self.kept:
             shown = video.frame_times(path)
             length = math.ceil(span * self.rate) + self.samples
-            pictures, wave = read_clip(path, shown, self.side, start, length, self.rate)
-            self.kept[path] = shown, pictures, wave
+            self.kept[path] = shown, *self._decode(path, shown, start, length)
         shown, pictures, wave = self.kept[path]
         first = round(sound_at * self.rate)
         return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
+
+    def _decode(
+        self, path: Path, times: np.ndarray, sound_start: float, samples: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not self.sound:
+            return video.read_frames(path, times, self.side), np.zeros(samples, np.float32)
+        return read_clip(path, times, self.side, sound_start, samples, self.rate)
 
 
 def open_videos(paths: Sequence[str | Path], need_sound: bool) -> Videos:

@@ -255,7 +255,8 @@ def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
         prefixes = [name.removesuffix(ending) for name in weights if name.endswith(ending)]
         if not prefixes:
             continue
-        alone = [prefix for prefix in prefixes if prefix in ("", f"{role}s.{modality}.backbone.")]
+        ours = ("", f"{role}s.{modality}.backbone.", "backbone.")  # the last is a classifier's
+        alone = [prefix for prefix in prefixes if prefix in ours]
         prefix = alone[0] if alone else _prefix_of_role(prefixes, role, path)
         names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
         if not alone:  # in a published checkpoint, a head or a decoder may have the same prefix

@@ -1,10 +1,11 @@
-"""Using trained backbones: the features of new videos, and files for other programs."""
+"""Using trained backbones: the features of new files, and files for other programs."""
 
 import copy
 import functools
 import math
 import os
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
@@ -16,15 +17,15 @@ from torch import nn
 from common import checkpoint, distributed, log
 from common.data import fingerprints
 from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
-from common.data.files import output_file
+from common.data.files import list_files, output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.outputs import claim
-from common.data.video_index import Videos, index_videos
 from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.xkd.data import MODALITIES, PlainClips, Shapes, open_videos
+from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
 from common.methods.xkd.features_file import holds_features_of, write_npz
+from common.methods.xkd.media import AnyClips, suffixes_for
 from common.methods.xkd.model import export_file, read_backbones, transformer_size
 from common.precision import evaluating
 from common.predictor import Predictor
@@ -45,27 +46,35 @@ class FeatureExtractor(Predictor):
     def predict(
         self, paths: Iterable[str | Path], clips: int | None = None, batch_size: int | None = None
     ) -> list[dict[str, np.ndarray]]:
-        """For each video file, {modality: float32 [D]}: the mean over evenly spaced `clips`."""
-        paths = self.listed(paths)
-        for path in paths:
-            is_path = isinstance(path, str | os.PathLike)
-            refuse_if(not is_path, f"predict takes paths of videos, not {type(path).__name__}")
-        args = copy.copy(self.args)
-        for name, value in {"clips": clips, "batch_size": batch_size}.items():
-            if value is not None:
-                is_count = isinstance(value, Integral) and value > 0
-                refuse_if(not is_count, f"{name}: expected a whole number above 0, not {value!r}")
-                setattr(args, name, int(value))
-        if not paths:
-            return []
-
+        """For each file, {modality: float32 [D]} for the modalities that it has: the mean over
+        evenly spaced `clips`."""
+        args = with_counts(self.args, clips=clips, batch_size=batch_size)
+        dataset = AnyClips(checked_paths(paths), list(self.model), self._make_clips, args)
         rows = []
         with self.running():
-            videos = open_videos(paths, need_sound="audio" in self.model)
-            dataset = _clips_of(videos, self.model, self._make_clips, args)
             for batch in self.batches(dataset, _videos_a_batch(args)):
                 rows += _features(self.model, dataset, batch)
         return rows
+
+
+def checked_paths(paths: Iterable[str | Path]) -> list[str | Path]:
+    """What a program gave to `predict`, if it is a list of paths."""
+    paths = Predictor.listed(paths)
+    for path in paths:
+        problem = f"predict takes paths of videos or sounds, not {type(path).__name__}"
+        refuse_if(not isinstance(path, str | os.PathLike), problem)
+    return paths
+
+
+def with_counts(args: Namespace, **counts: int | None) -> Namespace:
+    """A copy of the flags, with the options that a program gave to `predict`."""
+    args = copy.copy(args)
+    for name, value in counts.items():
+        if value is not None:
+            is_count = isinstance(value, Integral) and value > 0
+            refuse_if(not is_count, f"{name}: expected a whole number above 0, not {value!r}")
+            setattr(args, name, int(value))
+    return args
 
 
 def _restore_backbones(args: Namespace, make_backbone: Callable) -> nn.ModuleDict:
@@ -78,52 +87,54 @@ def _restore_backbones(args: Namespace, make_backbone: Callable) -> nn.ModuleDic
     return nn.ModuleDict(backbones).to(distributed.device())
 
 
-def _clips_of(
-    videos: Videos, backbones: nn.ModuleDict, make_clips: type[PlainClips], args: Namespace
-) -> PlainClips:
-    args = copy.copy(args)
-    args.transcode = False  # each file is read once, so a copy would not pay
-    return make_clips(videos, args, args.clips, sound="audio" in backbones)
-
-
 def _videos_a_batch(args: Namespace) -> int:
     return math.ceil(min(args.batch_size, 32) / args.clips)
 
 
-def _features(backbones: Any, clips: PlainClips, batch: Batch) -> list[dict[str, Any]]:
-    """For each video of the batch, its features by modality."""
+def _features(backbones: Any, clips: AnyClips, batch: Batch) -> list[dict[str, Any]]:
+    """For each file of the batch, the features of the modalities that it has."""
     inputs = clips.inputs(batch)
     rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
     for modality, backbone in backbones.items():
-        features = backbone.features(inputs[modality])  # [videos * clips, D]
-        features = features.unflatten(0, (len(rows), -1)).mean(1)  # [videos, D]
-        for row, values in zip(rows, features.cpu().numpy(), strict=True):
-            row[modality] = values
+        files = batch[f"has_{modality}"].nonzero().flatten().tolist()
+        if files:
+            views = inputs[modality].unflatten(0, (len(rows), -1))[files]  # [files, clips, ...]
+            features = backbone.features(views.flatten(0, 1))  # [files * clips, D]
+            features = features.unflatten(0, views.shape[:2]).mean(1)  # [files, D]
+            for file, values in zip(files, features.cpu().numpy(), strict=True):
+                rows[file][modality] = values
     return rows
 
 
 def write_features(args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]) -> None:
-    """Write `paths`, and a row of features a video for each modality that --checkpoint has."""
+    """Write `paths`, and a row of features a file for each modality that --checkpoint and any
+    file have. A file that lacks the modality gets a row of NaN."""
     width, _, _ = transformer_size(args.encoder, "encoder")
     is_ours = functools.partial(holds_features_of, source=args.input, width=width)
     output = output_file(args.output or ".", "features.npz", is_ours=is_ours)
 
     model = _restore_backbones(args, make_backbone)
-    videos = index_videos(args.input, "--input", args, need_sound="audio" in model)
-    clips = _clips_of(videos, model, make_clips, args)
+    paths = list_files(os.path.abspath(args.input), suffixes_for(list(model)), "--input")
+    clips = AnyClips(paths, list(model), make_clips, args)
     loader = EvalLoader(clips, args, _videos_a_batch(args))
+    blanks = dict.fromkeys(model, np.full(width, np.nan, np.float32))
 
     def rows_with_paths() -> Iterator[dict[str, Any]]:
         for row in job.rows():  # these hold no paths, since the videos may move in between
-            yield {"paths": str(videos.paths[row["index"]]), **row}
+            yield {"paths": str(paths[row["index"]]), **blanks, **row}
 
-    identity = [fingerprints.of_weights(model), fingerprints.of_inputs(videos.paths, args.input)]
+    identity = [fingerprints.of_weights(model), fingerprints.of_inputs(paths, args.input)]
     with Job(output, args, identity) as job, evaluating(model, args):
         for _ in job.run(loader, functools.partial(_features, model, clips)):
             pass  # the job keeps the rows
         if distributed.is_main():
-            shapes = write_npz(output, ["paths", *model], rows_with_paths)
-            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in model)
+            counts = Counter(name for row in job.rows() for name in row)
+            present = [modality for modality in model if counts[modality]]
+            shapes = write_npz(output, ["paths", *present], rows_with_paths)
+            for modality in present:
+                if lacking := counts["index"] - counts[modality]:
+                    log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
+            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in present)
             log.info(f"wrote {output}: paths, {sizes}")
 
 
@@ -146,18 +157,23 @@ def _is_backbone(path: Path) -> bool:
     return False
 
 
+def describe_backbone(modality: str, args: Namespace) -> dict[str, Any]:
+    """For an export: the arguments of its `Backbone`, and the normalisation of its input."""
+    shapes = Shapes(args)
+    width, depth, heads = transformer_size(args.encoder, "encoder")
+    geometry = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
+    mean = {"video": IMAGENET_MEAN, "audio": LOG_MEL_MEAN}
+    std = {"video": IMAGENET_STD, "audio": LOG_MEL_STD}
+    arguments = {**geometry, "width": width, "depth": depth, "heads": heads}
+    return {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
+
+
 def write_backbones(model: Any, folder: Path) -> None:
     """The script's `XKD` as four files with the published keys. Each also holds the flags, and the
     size and normalisation of its input."""
-    shapes = Shapes(model.args)
-    width, depth, heads = transformer_size(model.args.encoder, "encoder")
-    mean = {"video": IMAGENET_MEAN, "audio": LOG_MEL_MEAN}
-    std = {"video": IMAGENET_STD, "audio": LOG_MEL_STD}
     for role, networks in (("student", model.student), ("teacher", model.teacher)):
         for modality, network in networks.items():
-            geometry = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
-            arguments = {**geometry, "width": width, "depth": depth, "heads": heads}
-            about = {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
+            about = describe_backbone(modality, model.args)
             path = export_file(folder, modality, role)
             weights = network.backbone.state_dict()
             checkpoint.save_safetensors(path, weights, args=stored_args(model.args), about=about)

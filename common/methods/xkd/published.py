@@ -17,6 +17,7 @@ from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
 from common.methods.xkd.data import MODALITIES
+from common.methods.xkd.image_vit import start_from_image_vit
 from common.methods.xkd.model import exported_pair, read_backbones
 
 # The defaults that depend on --variant.
@@ -220,7 +221,10 @@ def _per_rank(workers: int, args: Namespace) -> int:
 
 
 def start_from(model: Any, paths: list[str]) -> None:
-    """Load backbones, ours or published, into the students and teachers of the script's `XKD`."""
+    """Load backbones, ours or published, into the students and teachers of the script's `XKD`.
+    With --image_vit, they come from that model instead."""
+    if image_vit := getattr(model.args, "image_vit", None):  # a copy of the script may lack it
+        start_from_image_vit([student.backbone for student in model.student.values()], image_vit)
     loaded = []
     for path in paths:
         for modality, weights in read_backbones(path, "student").items():

@@ -19,7 +19,7 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     With `--class_folders`, the first folder below a split names the class.
     """
     root = Path(root)
-    train_root, val_root = _split_folders(root)
+    train_root, val_root = split_folders(root)
     train = index_videos(train_root, "--data_dir", args)
     if val_root:
         val = index_videos(val_root, "--data_dir", args)
@@ -37,7 +37,7 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
 
     train_folders = _folders(train, train_root)
     val_folders = _folders(val, val_root or train_root)
-    _warn_of_inner_splits(train_folders if val_root else train_folders + val_folders, train_root)
+    warn_of_inner_splits(train_folders if val_root else train_folders + val_folders, train_root)
 
     train_classes = [folders[0] for folders in train_folders if folders]
     val_classes = [folders[0] for folders in val_folders if folders]
@@ -71,7 +71,7 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     return train, val
 
 
-def _split_folders(root: Path) -> tuple[Path, Path | None]:
+def split_folders(root: Path) -> tuple[Path, Path | None]:
     """The folder of the training videos, and that of the validation videos if there is one."""
     folders = {path.name.lower(): path for path in sorted(root.glob("*")) if path.is_dir()}
     # Runs with an eval/ or dev/ hold out a share of train/, and must resume on the same videos.
@@ -100,7 +100,7 @@ def _folders(videos: Videos, root: Path) -> list[tuple[str, ...]]:
     return [path.relative_to(root).parts[:-1] for path in videos.paths]
 
 
-def _warn_of_inner_splits(folders: list[tuple[str, ...]], root: Path) -> None:
+def warn_of_inner_splits(folders: list[tuple[str, ...]], root: Path) -> None:
     """Name the folders below `root` that look held out, such as cat/val/ or val_256/."""
     every = {Path(*names[: depth + 1]) for names in set(folders) for depth in range(len(names))}
     have_train = {folder.parent for folder in every if "train" in folder.name.lower()}

@@ -1,0 +1,228 @@
+"""--mode finetune: one backbone and a linear head, trained on labelled video or sound.
+
+Its flags and recipes are in finetune_flags.py, and its clips in finetune_data.py.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common import checkpoint, distributed, log, optim
+from common.errors import refuse_if
+from common.launch import command_line
+from common.loader import Batch, EvalLoader, TrainLoader, gather
+from common.methods.xkd.augment import crop_spectrograms
+from common.methods.xkd.finetune_data import TrainClips, Views
+from common.methods.xkd.finetune_report import compare_with_chance, show_mistakes
+from common.methods.xkd.image_vit import start_from_image_vit
+from common.methods.xkd.labels import Labelled, read_labelled
+from common.methods.xkd.model import Backbone, read_backbones
+from common.precision import evaluating
+from common.run import Run
+from common.schedules import cosine
+
+# ---------------------------------------------------------------------------------------- model
+
+
+class Classifier(nn.Module):
+    """A linear head on the mean patch token. `about` has the "classes" and "multi_label".
+
+    `prepare` turns pixels from 0 to 1, or waveforms, into what the backbone takes.
+    """
+
+    def __init__(
+        self, backbone: Backbone, prepare: Callable, about: dict[str, Any], args: Namespace
+    ) -> None:
+        super().__init__()
+        self.prepare = prepare
+        self.about = about
+        self.args = args
+        self.backbone = backbone
+        self.dropout = nn.Dropout(args.dropout)
+        self.head = nn.Linear(backbone.width, len(about["classes"]))
+        nn.init.zeros_(self.head.bias)
+        if args.modality == "video":
+            nn.init.orthogonal_(self.head.weight)
+        else:
+            nn.init.normal_(self.head.weight, std=0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits [B, classes]"""
+        return self.head(self.dropout(self.backbone.features(x)))
+
+    def inputs(self, views: Tensor) -> Tensor:
+        """From uint8 frames or waveforms, without augmentation."""
+        return self.prepare(views / 255 if self.args.modality == "video" else views)
+
+    def probabilities(self, views: Tensor) -> Tensor:
+        """[files, views, ...] -> [files, classes]: the mean softmax or, with several labels a
+        file, the sigmoid of the mean logit."""
+        logits = self(self.inputs(views.flatten(0, 1))).float()
+        logits = logits.unflatten(0, views.shape[:2])  # [files, views, classes]
+        if self.about["multi_label"]:
+            return logits.mean(1).sigmoid()
+        return logits.softmax(2).mean(1)
+
+
+def _load_start(backbone: Backbone, args: Namespace) -> None:
+    if args.image_vit:
+        return start_from_image_vit([backbone], args.image_vit)
+    if not args.init:
+        return log.info("there is no --init, so the backbone starts from scratch")
+    found = {path: read_backbones(path, "student") for path in args.init}
+    paths = [path for path in found if args.modality in found[path]]
+    refuse_if(len(paths) != 1, f"--init must hold one {args.modality} backbone, not {len(paths)}")
+    checkpoint.load_weights(backbone, found[paths[0]][args.modality], paths[0])
+    log.info(f"starting from the {args.modality} backbone of {paths[0]}")
+
+
+def _optimizer(model: Classifier, args: Namespace) -> Optimizer:
+    """AdamW. The head and the last norm get the full rate, and each layer below them gets
+    --layer_decay times that of the one above, down to the embeddings."""
+    depth = len(model.backbone.encoder.blocks)
+    layers = [nn.ParameterDict() for _ in range(depth + 2)]
+    for name, parameter in model.named_parameters():
+        match name.split("."):
+            case ["backbone", "encoder", "blocks", block, *_]:
+                layer = 1 + int(block)
+            case ["backbone", part, *_] if part != "encoder_norm":
+                layer = 0
+            case _:
+                layer = depth + 1
+        layers[layer][name.replace(".", "_")] = parameter
+    scales = {str(layer): args.layer_decay ** (depth + 1 - layer) for layer in range(depth + 2)}
+    return optim.adamw(
+        nn.ModuleList(layers),
+        args.base_lr,
+        args.weight_decay,
+        tuple(args.betas),
+        no_decay=["cls_token", "enc_pos_embed"],
+        lr_scales=scales,
+    )
+
+
+# ----------------------------------------------------------------------------------------- loss
+
+
+def _augmented(batch: Batch, clips: TrainClips, model: Classifier) -> Tensor:
+    """The half of the augmentation that runs on the device."""
+    if model.args.modality == "video":
+        return model.prepare(clips.augment.recolour(batch["clip"], batch["colour"]))
+    return crop_spectrograms(model.prepare(batch["clip"]), batch["box"])
+
+
+def _loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """`labels` holds classes [B] or, with several labels a file, booleans [B, classes]."""
+    if labels.ndim == 1:
+        return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
+    targets = labels * (1 - smoothing) + smoothing / 2
+    return F.binary_cross_entropy_with_logits(logits.float(), targets)
+
+
+# ----------------------------------------------------------------------------------- evaluation
+
+
+class Validation:
+    """Scores a model on each validation file once."""
+
+    def __init__(self, files: Labelled, args: Namespace) -> None:
+        self._labels = torch.from_numpy(files.labels)
+        self._views = Views(files.paths, files.videos, args)
+        views_a_pass = args.batch_size // distributed.world_size()
+        self._loader = EvalLoader(self._views, args, max(1, views_a_pass // self._views.count))
+
+    def score(self, model: Classifier, run: Run | None = None) -> dict[str, float]:
+        def classify(batch: Batch) -> Batch:
+            return {"index": batch["index"], "scores": model.probabilities(batch["views"])}
+
+        with evaluating(model, model.args):
+            rows = gather(map(classify, self._loader))
+        scores, labels = rows["scores"], self._labels[rows["index"]]
+        metrics = _accuracy(scores, labels) if labels.ndim == 1 else _precision(scores, labels)
+        if run:
+            compare_with_chance(run, metrics)
+        if run and run.eval_due and distributed.is_main():
+            show_mistakes(run, model, self._views, rows["index"], scores, labels)
+        return metrics | {"clips": len(labels)}
+
+
+def _accuracy(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    hits = scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
+    sizes = labels.bincount().sort(descending=True).values
+    return {
+        "top1": int(hits[:, 0].sum()) / len(labels),
+        "top5": int(hits.sum()) / len(labels),
+        "largest_class": int(sizes[0]) / len(labels),
+        "largest_5_classes": int(sizes[:5].sum()) / len(labels),
+    }
+
+
+def _precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    """Mean average precision over the classes that have a positive, and what a random order of
+    the files gets on average."""
+    from sklearn.metrics import average_precision_score
+
+    present = labels.any(0)
+    refuse_if(not present.any(), "none of the readable validation files has a label")
+    labels, scores = labels[:, present], scores[:, present].nan_to_num()
+    precisions = [average_precision_score(*pair) for pair in zip(labels.T, scores.T, strict=True)]
+
+    # A positive at rank k counts itself, and each file before it with the chance `others`.
+    files = len(labels)
+    itself = (1 / torch.arange(1, files + 1)).mean()
+    others = (labels.sum(0) - 1) / max(files - 1, 1)
+    chance = itself + (1 - itself) * others.mean()
+    return {"mAP": float(sum(precisions)) / len(precisions), "mAP_chance": float(chance)}
+
+
+# ----------------------------------------------------------------------------------------- loop
+
+
+def finetune(args: Namespace, make_classifier: Callable[..., Classifier]) -> None:
+    train_files, val_files, about = read_labelled(args)
+    clips = TrainClips(train_files, args)
+    validation = Validation(val_files, args)
+    loader = TrainLoader(clips, args)
+    steps = loader.total_steps
+    warmup = args.warmup_epochs * loader.steps_per_epoch
+    if args.warmup_epochs > args.epochs:
+        log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
+
+    model = make_classifier(about, args)
+    if not args.resume_from:
+        _load_start(model.backbone, args)
+    if args.freeze_backbone:
+        model.backbone.requires_grad_(False)
+    if args.grad_checkpointing:
+        model.backbone.encoder.use_checkpointing()
+    net = distributed.wrap(model.to(distributed.device()), args.compile)
+    optimizer = optim.shard(_optimizer(model, args), args.shard_optimizer)
+    count = optim.count_parameters(model, trainable=True)
+    log.info(f"--preset {args.preset}: {count:,} trainable parameters; peak rate {args.base_lr:g}")
+
+    data = train_files.describe("training") | val_files.describe("validation")
+    with Run(args, data, model=model, optimizer=optimizer, about=about) as run:
+        if run.step == 0:
+            run.log_eval(validation.score(model, run))
+        for batch in run.batches(loader):
+            inputs = _augmented(batch, clips, model)
+            with run.forward(net):
+                logits = net(inputs)
+            loss = _loss(logits, batch["label"], args.label_smoothing)
+
+            if run.backward(loss):  # true once an update's gradients are accumulated
+                lr = cosine(run.step, steps, args.base_lr, args.final_lr, warmup, args.warmup_lr)
+                optim.set_lr(optimizer, lr)
+                optimizer.step()
+                run.log(lr=lr, grad_norm=run.grad_norm)
+            run.log(loss=loss)
+
+            if run.eval_due:  # with no score, so no best.pt: these files are often the test set
+                run.log_eval(validation.score(model, run))
+    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", val_files.paths[0]]
+    log.info(f"for a file's classes: {command_line(*command)}")
