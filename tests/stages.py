@@ -36,12 +36,15 @@ def write_photos(folder):
 
 def write_clips(folder):
     rng = np.random.default_rng(0)
+    rows = ["path,label,split"]
     for split, count in (("train", 32), ("val", 5)):
         for number in range(count):
             frames = rng.integers(256, size=(6, 4, 4, 3), dtype=np.uint8).repeat(6, 1).repeat(6, 2)
             sound = np.sin(np.arange(12000) / (1 + number % 2)) / 3 + rng.normal(0, 0.1, 12000)
             write_video(folder / split / f"{number}.mp4", frames, 4, sound, 8000)
             (folder / split / f"{number}.txt").write_text(f"clip {number % 5}")
+            rows.append(f"{split}/{number}.mp4,c{number % 2},{split}")
+    (folder / "labels.csv").write_text("\n".join(rows))
 
 
 SHARED = "--preset tiny --gradient_accumulation_steps 2 --log_every 1 --save_every 2"
@@ -60,12 +63,17 @@ FLAGS = {
     "mmvid": VIDEO
     + """ --vae_iters 4 --vae_batch_size 4 --dim 16 --depth 1 --heads 2 --lr_scheduler_warmup 2
         --eval_num 2 --mp_T 2 --n_sample 1 --n_per_sample 1""",
+    "finetune": EPOCHS
+    + """ --mode finetune --modality video --data_dir {0} --label_train {0}/labels.csv
+        --warmup_epochs 2 --encoder 16,1,2""",
 }
+RELEASED = [name for name in FLAGS if name != "finetune"]
 
 
 def make_stage(name, folder):
-    (write_clips if name in ("xkd", "vqgan", "mmvid") else write_photos)(folder)
-    script = "train_mmvid.py" if name == "vqgan" else f"train_{name}.py"
+    method = {"vqgan": "mmvid", "finetune": "xkd"}.get(name, name)
+    (write_clips if method in ("xkd", "mmvid") else write_photos)(folder)
+    script = f"train_{method}.py"
     return Stage(
         script, [word.format(folder) for word in f"{SHARED} {FLAGS[name]}".split()], folder
     )

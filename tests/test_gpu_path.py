@@ -23,6 +23,7 @@ PUBLISHED_PARTS = {
     "xkd": "--local_color 0.4 0.4 0.4 0.2 --local_p_gray 0.2 --local_p_blur 0.5",
     "tagger": "--frelu 1 --dropout 0.1",
     "vqgan": "--disc_start 0 --restart_every 1",
+    "finetune": "--input_size 24 --dropout 0.5",
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from common import checkpoint
 from tests.helpers import ROOT, assert_same_state, column, newest, read_rows, run
 from tests.public_names import FILE
-from tests.stages import FLAGS, STEPS, make_stage
+from tests.stages import RELEASED, STEPS, make_stage
 
 pytestmark = pytest.mark.slow
 RELEASE = "11e5f5d"
@@ -41,7 +41,7 @@ def run_released(release, script, *flags):
     return run(release / script, *flags, env={"PYTHONPATH": str(release), "FRESH_RANKS": "1"})
 
 
-@pytest.fixture(scope="module", params=FLAGS)
+@pytest.fixture(scope="module", params=RELEASED)
 def stage(request, release, tmp_path_factory):
     """A stage, with a run that the release left unfinished, and three ways to run its script."""
     stage = make_stage(request.param, tmp_path_factory.mktemp(request.param))

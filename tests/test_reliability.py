@@ -163,6 +163,7 @@ def test_a_checkpoint_in_another_memory_layout_resumes_exactly(stage, tmp_path):
     ("name", "flags"),
     [
         ("xkd", ["--warmup_epochs", "--epochs"]),
+        ("finetune", ["--warmup_epochs", "--epochs"]),
         ("patch_contrast", ["--warmup_epoch", "--epochs"]),
         ("mmvid", ["--lr_scheduler_warmup", "--iters"]),
     ],

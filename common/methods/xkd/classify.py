@@ -2,7 +2,7 @@
 
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _Mode = Callable[[Namespace], None]
 _Maker = Callable[..., Classifier]  # the script's `make_classifier`
 
 
-def with_classifiers(modes: dict[str, _Mode], make_classifier: _Maker) -> dict[str, _Mode]:
+def with_classifiers(modes: Mapping[str, _Mode], make_classifier: _Maker) -> dict[str, _Mode]:
     """The script's modes. With a fine-tuned --checkpoint, three of them are those of this file."""
     own = {"eval": _evaluate, "predict": _predict, "export": _export}
 
@@ -36,7 +36,7 @@ def with_classifiers(modes: dict[str, _Mode], make_classifier: _Maker) -> dict[s
         else:
             modes[args.mode](args)
 
-    return modes | dict.fromkeys(own, either)
+    return {**modes, **dict.fromkeys(own, either)}
 
 
 class FileClassifier(Predictor):

@@ -44,7 +44,7 @@ def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
 def _patch_filter(vit: Any, spec: dict[str, Any], backbone: Backbone) -> dict[str, Tensor]:
     """A still clip gets the embedding of its frame, and a spectrogram that of a grey image."""
     weight, bias = vit.patch_embed.proj.weight, vit.patch_embed.proj.bias  # [D, 3, h, w] and [D]
-    patch = backbone.patch[-2:]
+    patch = backbone.patch[-2], backbone.patch[-1]
     # For another patch size, the filter acts as if the patch were stretched to its own.
     stretch = math.prod(weight.shape[2:]) / math.prod(patch)
     weight = F.adaptive_avg_pool2d(weight, patch) * stretch
@@ -73,7 +73,7 @@ def _positions(vit: Any, backbone: Backbone) -> Tensor:
 
 def _blocks(vit: Any) -> dict[str, Tensor]:
     """XKD's blocks have no bias on q, k and v, and no LayerScale, so those are folded in."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for number, block in enumerate(vit.blocks):
         own = block.state_dict()
         if "attn.qkv.bias" in own:

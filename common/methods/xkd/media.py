@@ -18,7 +18,7 @@ from common.errors import Unreadable
 from common.methods.xkd.data import PlainClips, Shapes, open_videos
 from common.methods.xkd.sound import read_sound
 
-_SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff .wma".split())
+_SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
 _SHORT = 30  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
 _MEMORY = 2**28  # bytes of whole sounds that a process keeps
 
@@ -60,6 +60,10 @@ def _sound_span(path: Path) -> tuple[float, float]:
         for packet in demux(container, stream) if stream else []:
             start = min(start, seconds(packet))
             end = max(end, seconds(packet) + float((packet.duration or 0) * packet.time_base))
+            if container.format.name == "mp3" and packet.has_sidedata("skip_samples"):
+                # The encoder has filled up the last packet, and says by how many samples.
+                padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
+                end -= padding / stream.rate
         if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
             start = max(start, float(stream.start_time * stream.time_base))
     if end <= start:

@@ -4,9 +4,10 @@ import math
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from common import log
 from common.data.files import list_files, output_file
@@ -29,7 +30,7 @@ def search(
     first = list_files(args.input, suffixes_for(MODALITIES), "--input")[0]
     asked, found = args.match or [(modalities_in(first) or ["audio"])[0]] * 2
 
-    model: nn.Module
+    model: Any  # the backbones by modality, or else the script's `XKD`
     if asked == found:
         model = FeatureExtractor(args, make_backbone, make_clips).model
         refuse_if(asked not in model, f"{args.checkpoint} has no {asked} backbone; see --match")
@@ -43,8 +44,8 @@ def search(
 
     def embed(x: Tensor, modality: str) -> Tensor:
         if asked == found:
-            return model.get_submodule(modality).features(x)  # type: ignore[operator]
-        student = model.student[modality]  # type: ignore[index]
+            return model[modality].features(x)
+        student = model.student[modality]
         return student.head(student.backbone.features(x))
 
     def embed_files(source: str, flag: str, modality: str) -> tuple[list[Path], Tensor]:

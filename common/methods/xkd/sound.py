@@ -58,7 +58,8 @@ def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: i
     window = start - lead, start + samples / rate
     if container.format.name == "ogg":
         frames = _counted_sound(path, *window)
-    elif container.format.name == "mpeg":  # after a seek, its packets get their neighbours' times
+    elif container.format.name == "mpeg" or (container.format.name == "mp3" and start < 1):
+        # After a seek, MPEG packets get their neighbours' times, and an MP3 lacks its first ones.
         with open_video(path) as unread:
             stream = unread.streams.best("audio")
             packets = _packets_until(unread, stream, window[1])

@@ -2,6 +2,7 @@
 
 import re
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -49,3 +50,15 @@ def save_as_published(weights, folder, layout="module.{short}_{role}.backbone.",
     state = {"model": model, "optimizer": optimizer, "epoch": 800, "amp": {"scale": 65536.0}}
     torch.save(state | more, folder / "checkpoint.pth.tar")
     return folder / "checkpoint.pth.tar"
+
+
+def write_sound(path, wave, rate, channels=1):
+    """A WAV, FLAC or MP3 file, with the same wave in each channel."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "mp3"}[path.suffix]
+    layout = "mono" if channels == 1 else "stereo"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        block = av.AudioFrame.from_ndarray(np.array([wave] * channels, "f4"), "fltp", layout)
+        block.sample_rate, block.pts = rate, 0
+        container.mux(stream.encode(block) + stream.encode())

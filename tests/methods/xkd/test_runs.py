@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from common import checkpoint
 from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd.model import Backbone
+from common.methods.xkd.sound import read_sound
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
-from tests.methods.xkd.helpers import save_as_published
+from tests.methods.xkd.helpers import save_as_published, write_sound
 
 SCRIPT = "train_xkd.py"
 TERMS = "loss recon_video recon_audio cmkd_video cmkd_audio align_student align_teacher".split()
@@ -99,6 +101,8 @@ def test_load_gives_the_features_of_mode_predict(videos, trained, tmp_path):
     flags = ["--checkpoint", export, "--input", videos / "val", "--output", tmp_path]
     run(SCRIPT, "--mode", "predict", *flags, "--clips", 2, "--weights", "teacher")
     expected = np.load(tmp_path / "features.npz")
+    has_sound = np.isfinite(expected["audio"]).all(1)
+    expected = {name: rows[has_sound] for name, rows in expected.items()}
     paths = expected["paths"].tolist()
     for source in (trained, checkpoint.find(trained), export):
         rows = xkd.load(source, weights="teacher").predict(paths, clips=2)
@@ -137,7 +141,7 @@ def test_load_leaves_the_program_alone(videos, trained, tmp_path, monkeypatch, c
 def test_predict_names_what_is_wrong(videos, trained, tmp_path):
     extractor, good = xkd.load(trained), videos / "val" / "c0" / "0.mp4"
     (tmp_path / "notes.mp4").write_text("no video")
-    for path in (good.with_name("silent.mp4"), tmp_path / "notes.mp4", tmp_path / "x", tmp_path):
+    for path in (tmp_path / "notes.mp4", tmp_path / "x", tmp_path):
         with pytest.raises(UserError, match=f"cannot read {re.escape(str(path))}: "):
             extractor.predict([good, path])
     for inputs, options, named in [
@@ -148,6 +152,55 @@ def test_predict_names_what_is_wrong(videos, trained, tmp_path):
     ]:
         with pytest.raises(UserError, match=named):
             extractor.predict(inputs, **options)
+
+
+@pytest.fixture(scope="module")
+def mixed(videos, tmp_path_factory):
+    """A video, its sound alone, and a silent video."""
+    folder = tmp_path_factory.mktemp("mixed")
+    shutil.copy(videos / "val/c1/1.mp4", folder / "both.mp4")
+    shutil.copy(videos / "val/c0/silent.mp4", folder)
+    write_sound(folder / "sound.flac", read_sound(folder / "both.mp4", 0, 12000, 8000), 8000)
+    return folder
+
+
+def test_a_file_gets_the_features_of_what_it_has(mixed, trained):
+    both, silent, sound = xkd.load(trained).predict(sorted(mixed.iterdir()))
+    assert [list(both), list(silent), list(sound)] == [["video", "audio"], ["video"], ["audio"]]
+    assert sound["audio"] == pytest.approx(both["audio"], abs=2e-3)
+    alone = xkd.load(trained / "backbones/epoch_0010/audio_student.safetensors")
+    with pytest.raises(UserError, match=r"silent\.mp4: it has no sound"):
+        alone.predict([mixed / "silent.mp4"])
+
+
+@pytest.mark.slow
+def test_the_rows_of_a_missing_modality_are_nan(mixed, trained, tmp_path):
+    flags = ["--mode", "predict", "--checkpoint", trained, "--output"]
+    said = run(SCRIPT, *flags, tmp_path / "all.npz", "--input", mixed).stderr
+    rows = np.load(tmp_path / "all.npz")
+    assert np.isnan(rows["video"]).any(1).tolist() == [False, False, True]
+    assert np.isnan(rows["audio"]).any(1).tolist() == [False, True, False] and "NaN" in said
+    run(SCRIPT, *flags, tmp_path / "one.npz", "--input", mixed / "sound.flac")
+    assert list(np.load(tmp_path / "one.npz")) == ["paths", "audio"]
+
+
+@pytest.mark.slow
+def test_search_within_a_modality(mixed, videos, trained, tmp_path):
+    def nearest(source, query, *more, code=0):
+        flags = ["--checkpoint", source, "--input", query, "--among", videos / "val", *more]
+        return run(SCRIPT, "--mode", "search", *flags, code=code)
+
+    export = trained / "backbones/epoch_0010"
+    lines = nearest(export, mixed / "sound.flac", "--top", 2, "--output", tmp_path).stdout
+    found = [line.split() for line in lines.splitlines()[1:]]
+    assert found[0] == ["1.000", str(videos / "val/c1/1.mp4")]
+    assert found[1][1] == str(videos / "val/c1/3.mp4") and len(found) == 2
+    assert len((tmp_path / "nearest.csv").read_text().splitlines()) == 3
+
+    lines = nearest(trained, videos / "val/c1/1.mp4").stdout.splitlines()
+    assert len(lines) == 6 and lines[1].endswith("c1/3.mp4"), "the query itself is left out"
+    refusal = nearest(export, mixed / "sound.flac", "--match", "audio", "video", code=2)
+    assert "an export has no heads" in refusal.stderr
 
 
 def test_a_folder_with_backbones_of_two_runs_is_refused(trained, tmp_path):
@@ -184,7 +237,9 @@ def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp
 
     run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
     both = predict(trained, "--weights", "teacher")
-    assert both["video"].shape == both["audio"].shape == (5, 16) and both["audio"].std(0).all()
+    assert both["video"].shape == both["audio"].shape == (6, 16)
+    has_sound = np.isfinite(both["audio"]).all(1)
+    assert has_sound.sum() == 5 and both["audio"][has_sound].std(0).all()
 
     alone = predict(tmp_path / "video_teacher.safetensors")  # this needs no sound
     assert set(alone) == {"paths", "video"} and len(alone["paths"]) == 6
@@ -196,7 +251,7 @@ def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp
     Backbone(**saved["about"]["backbone"]).load_state_dict(saved["model"])
     torch.save(saved["model"], tmp_path / "aud_teacher.pth.tar")  # bare, as published
     bare = predict(tmp_path / "aud_teacher.pth.tar", "--preset", "tiny", "--encoder", "16,1,2")
-    assert bare["audio"] == pytest.approx(both["audio"], abs=1e-5)
+    assert bare["audio"] == pytest.approx(both["audio"][has_sound], abs=1e-5)
 
 
 @pytest.mark.slow
@@ -213,7 +268,7 @@ def test_a_published_checkpoint_gives_the_runs_probes_and_features(videos, train
     run(SCRIPT, *predict, "--checkpoint", trained, "--output", tmp_path / "ours.npz")
     theirs, ours = np.load(tmp_path / "theirs.npz"), np.load(tmp_path / "ours.npz")
     for modality in ("video", "audio"):
-        assert theirs[modality] == pytest.approx(ours[modality], abs=1e-5)
+        assert theirs[modality] == pytest.approx(ours[modality], abs=1e-5, nan_ok=True)
 
 
 @pytest.mark.slow
@@ -243,7 +298,7 @@ def make_backbone("""
     assert checkpoint.load(export)["model"]["shift"] == learned != 100
     for source in (folder, export):
         output = tmp_path / f"{source.stem}.npz"
-        arguments = ["--checkpoint", source, "--input", videos / "val", "--output", output]
+        arguments = ["--checkpoint", source, "--input", videos / "val/c1", "--output", output]
         run(script, "--mode", "predict", *arguments)
         assert np.load(output)["audio"].mean() == pytest.approx(100, abs=1)
     (row,) = runpy.run_path(script)["load"](folder).predict([videos / "val" / "c0" / "0.mp4"])
@@ -269,7 +324,7 @@ def test_prediction_uses_an_edited_copy_of_the_data_file(trained, videos, tmp_pa
     (tmp_path / "data.py").write_text(source.replace("audio.log_mel(", "0 * audio.log_mel("))
     script, output = tmp_path / "my_idea.py", tmp_path / "features.npz"
     script.write_text((ROOT / SCRIPT).read_text().replace("common.methods.xkd.data", "data"))
-    arguments = ["--checkpoint", trained, "--input", videos / "val", "--output", output]
+    arguments = ["--checkpoint", trained, "--input", videos / "val/c1", "--output", output]
     run(script, "--mode", "predict", *arguments)
     features = np.load(output)
     assert features["audio"].std(0).max() < 1e-5 < features["video"].std(0).max()
@@ -284,7 +339,7 @@ def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path)
     run(script, *flags, "--out_dir", folder, "--stop_after", 1)
     assert column(folder, "val/video_probe") == [0.6]  # the share of the larger class
     assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/video_probe"] == 0.6
-    arguments = ["--checkpoint", folder, "--input", videos / "val", "--output", tmp_path]
+    arguments = ["--checkpoint", folder, "--input", videos / "val/c1", "--output", tmp_path]
     run(script, "--mode", "predict", *arguments)
     features = np.load(tmp_path / "features.npz")
     assert features["video"].std(0).max() < 1e-5 < features["audio"].std(0).max()
@@ -340,3 +395,9 @@ def test_the_demo_learns_the_pairing(tmp_path):
     assert "demo set" in result.stdout and "learned nothing" not in result.text
     gaps = column(tmp_path, "val/pair_gap")
     assert abs(gaps[0]) < 0.1 and gaps[-1] >= 1 and column(tmp_path, "val/a2v_r1")[-1] > 0.5
+
+    val = Path(re.search(r"demo set, in (.*)", result.stdout)[1], "val")
+    flags = ["--input", val, "--among", val, "--match", "audio", "video", "--top", 1]
+    lines = run(SCRIPT, "--mode", "search", "--checkpoint", tmp_path, *flags).stdout.splitlines()
+    classes = np.array([line.split("/")[-2] for line in lines]).reshape(64, 2)  # query, nearest
+    assert (classes[:, 0] == classes[:, 1]).mean() > 0.5

@@ -1,0 +1,285 @@
+"""--mode finetune: its recipe, optimiser and scores, and its runs through the command line."""
+
+import csv
+import itertools
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import average_precision_score
+
+import train_xkd as xkd
+from common import checkpoint, optim
+from common.data.video import write_video
+from common.errors import UserError
+from common.methods.xkd import finetune
+from common.methods.xkd.finetune_report import _confusions
+from common.methods.xkd.predict import write_backbones
+from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
+from tests.methods.xkd.helpers import parse, save_as_published, write_sound
+
+SCRIPT = "train_xkd.py"
+FINETUNE = ["--mode", "finetune", "--modality"]
+PITCHES = {"<low>": 300, "mid": 900, "=high": 2000}
+TWO = {"classes": ["a", "b"], "multi_label": False}
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    """Backbones whose size and spectrograms are not those of any preset."""
+    folder = tmp_path_factory.mktemp("export")
+    flags = ["--encoder", "16,2,2", "--n_mels", 16, "--spec_patch_spatial", 16, 8]
+    write_backbones(xkd.XKD(parse(*flags)), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sounds(tmp_path_factory):
+    """Three tones in three formats, with a table of one label a file and a table of several."""
+    folder, rng = tmp_path_factory.mktemp("sounds"), np.random.default_rng(0)
+    one, several = ["path,label,fold"], ["path,labels,fold"]
+    for number in range(21):
+        label, pitch = list(PITCHES.items())[number % 3]
+        suffix, rate = [(".wav", 8000), (".flac", 11025), (".mp3", 16000)][number // 3 % 3]
+        times = np.arange(rng.integers(rate // 2, 2 * rate)) / rate
+        wave = np.sin(2 * np.pi * pitch * times) / 3
+        wave += rng.normal(0, 0.1 if number % 2 else 0.001, len(times))
+        write_sound(folder / f"{number}{suffix}", wave, rate)
+        one.append(f"{number},{label},{1 + (number < 16)}")
+        several.append(f"{number},{label}{';hiss' * (number % 2)},{1 + (number < 16)}")
+    (folder / "one.csv").write_text("\n".join(one))
+    (folder / "several.csv").write_text("\n".join(several))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def flags(sounds, export):
+    """16 files to train on and 5 to score, in 20 steps."""
+    data = ["--data_dir", sounds, "--label_train", sounds / "one.csv", "--fold", 1]
+    recipe = "--batch_size 8 --epochs 10 --warmup_epochs 1 --base_lr 0.02 --log_every 1"
+    return [*FINETUNE, "audio", "--init", export, *data, *recipe.split()]
+
+
+@pytest.fixture(scope="module")
+def trained(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert "warning" not in run(SCRIPT, *flags, "--out_dir", folder).stderr
+    return folder
+
+
+def test_the_defaults_are_the_published_recipes(export):
+    def recipe(*flags):
+        args = parse(*FINETUNE, *flags, "--data_dir", "x")
+        return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
+
+    paper = ["--init", export, "--preset", "paper"]
+    assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
+    assert recipe("audio", *paper) == (1e-4, 0.65, 0.005, 64, 100)
+    assert recipe("audio", *paper, "--base_lr", 1, "--epochs", 3) == (1, 0.65, 0.005, 64, 3)
+    assert recipe("video", *paper, "--freeze_backbone")[::3] == (1e-2, 1024)
+    assert recipe("audio")[1] == 1, "from scratch, all layers learn alike"
+    args = parse(*FINETUNE, "video", "--data_dir", "x")
+    assert (args.crop_size, args.input_size, args.test_clips, args.test_crops) == (112, 224, 3, 3)
+
+
+def test_init_gives_the_architecture_the_inputs_and_the_preset(export):
+    for source in (export, export / "audio_teacher.safetensors"):
+        args = parse(*FINETUNE, "audio", "--init", source, "--data_dir", "x")
+        assert (args.encoder, args.n_mels, args.audio_fps) == ("16,2,2", 16, 8000)
+        assert args.preset == "tiny"
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--mode finetune", "needs --modality"),
+        ("--modality audio", "needs --mode finetune"),
+        ("--mode finetune --modality video --input_size 20", "--input_size must divide"),
+        ("--mode finetune --modality video --fold 1", "--fold needs --label_train"),
+        ("--mode finetune --modality video --label_train a.csv", "needs --data_dir"),
+        ("--init a.pt --image_vit b", "not both"),
+    ],
+)
+def test_flags_that_cannot_work(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse(*flags.split())
+
+
+def test_flags_without_effect_are_named():
+    given = "--global_p_flip 0 --recon_coeff 1 --freeze_backbone --layer_decay 0.5 --global_vol 0"
+    notes = parse(*FINETUNE, "audio", *given.split())._flags.notes
+    named = {note.split()[0] for note in notes}
+    assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
+
+
+def test_each_layer_has_its_rate_and_only_matrices_decay():
+    args = parse(*FINETUNE, "video", "--layer_decay", 0.5)  # of two blocks
+    model = xkd.make_classifier(TWO, args)
+    optimizer = finetune._optimizer(model, args)
+    optim.set_lr(optimizer, 8)
+    groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+    assert groups.keys() == set(model.parameters())
+    for name, rate, decay in [
+        ("backbone.cls_token", 1, 0),
+        ("backbone.enc_pos_embed", 1, 0),
+        ("backbone.cuboid_embed.proj.weight", 1, 0.05),
+        ("backbone.encoder.blocks.0.attn.qkv.weight", 2, 0.05),
+        ("backbone.encoder.blocks.1.mlp.fc1.bias", 4, 0),
+        ("backbone.encoder_norm.weight", 8, 0),
+        ("head.weight", 8, 0.05),
+    ]:
+        group = groups[model.get_parameter(name)]
+        assert (group["lr"], group["weight_decay"]) == (rate, decay), name
+
+
+def test_a_published_checkpoint_gives_its_student(tmp_path):
+    pretrained = xkd.XKD(parse())
+    torch.nn.init.normal_(pretrained.student["audio"].backbone.cls_token)
+    path = save_as_published(pretrained.state_dict(), tmp_path)
+    args = parse(*FINETUNE, "audio", "--init", path)
+    backbone = xkd.make_backbone("audio", args)
+    finetune._load_start(backbone, args)
+    expected = pretrained.student["audio"].backbone.state_dict()
+    torch.testing.assert_close(backbone.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_views_are_averaged_as_published():
+    args = parse(*FINETUNE, "audio")
+    logits = torch.tensor([[[0, math.log(3)], [math.log(9), 0]]])  # one file, two views
+    for multi_label, expected in ((False, [0.575, 0.425]), (True, [0.75, 1 / (1 + 3**-0.5)])):
+        model = xkd.make_classifier(TWO | {"multi_label": multi_label}, args)
+        model.prepare = model.forward = lambda x: x
+        assert model.probabilities(logits)[0].tolist() == pytest.approx(expected)
+
+
+def test_accuracy_and_its_baselines():
+    scores = -torch.arange(7.0).expand(8, -1)  # class 0 is first, and class 6 is last
+    metrics = finetune._accuracy(scores, torch.tensor([0, 1, 2, 3, 4, 5, 6, 6]))
+    assert list(metrics.values()) == [1 / 8, 5 / 8, 2 / 8, 6 / 8]
+
+
+def test_mean_average_precision_and_that_of_every_order():
+    labels = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]).bool()
+    metrics = finetune._precision(-torch.arange(4.0)[:, None].expand(-1, 3), labels)
+    assert metrics["mAP"] == pytest.approx(((1 + 2 / 3) / 2 + 1 / 2) / 2)
+    orders = itertools.product(labels.T[:2], itertools.permutations(range(4)))
+    chance = np.mean([average_precision_score(*pair) for pair in orders])
+    assert metrics["mAP_chance"] == pytest.approx(chance)
+
+
+def test_the_confusion_matrix_has_a_row_for_each_true_class():
+    is_true = torch.tensor([[1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 0]]).bool()
+    counts = _confusions(is_true, torch.tensor([0, 1, 1, 2]), torch.tensor([1, 0, 1, 0]).bool())
+    assert counts.tolist() == [[1, 1, 1], [0, 1, 1], [0, 0, 0]]
+
+
+def test_what_a_run_leaves(trained):
+    last = read_rows(trained)[-1]
+    assert (last["val/top1"], last["val/largest_class"], last["val/clips"]) == (1, 0.4, 5)
+    assert newest(trained)["progress"]["baselines"]["val/top1"][0] == 0.4
+    assert "Confusion matrix" in (trained / "report.html").read_text()
+    assert not (trained / "best.pt").exists()
+
+
+def test_two_ranks_match_one(flags, trained, tmp_path):
+    run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2)
+    assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss"), rel=1e-4)
+    assert read_rows(tmp_path)[-1] == read_rows(trained)[-1]
+
+
+def test_load_names_the_classes(sounds, trained):
+    classifier = xkd.load(trained)
+    rows = classifier.predict([sounds / "16.mp3", sounds / "17.mp3", sounds / "18.wav"])
+    assert [next(iter(row)) for row in rows] == ["mid", "=high", "<low>"]
+    assert set(rows[0]) == set(classifier.classes) and sum(rows[0].values()) == pytest.approx(1)
+    assert len(classifier.predict([sounds / "0.wav"], top=1)[0]) == 1
+    assert classifier.predict([]) == []
+    with pytest.raises(UserError, match=r"cannot read .*one\.csv"):
+        classifier.predict([sounds / "one.csv"])
+
+
+@pytest.mark.slow
+def test_an_export_evaluates_and_predicts_as_its_run_does(sounds, trained, tmp_path):
+    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
+    source = ["--checkpoint", tmp_path / "classifier.safetensors"]
+    assert {"step": 20, **run(SCRIPT, "--mode", "eval", *source).metrics} == read_rows(trained)[-1]
+
+    predict = ["--mode", "predict", *source, "--top", 1, "--input"]
+    ((name, probability),) = xkd.load(trained).predict([sounds / "2.wav"], top=1)[0].items()
+    line = f"{sounds / '2.wav'}: {name} {probability:.3f}\n"
+    assert run(SCRIPT, *predict, sounds / "2.wav").stdout == line
+    assert line in run(SCRIPT, *predict, sounds, "--output", tmp_path, "--nproc", 2).stdout
+    with (tmp_path / "classes.csv").open() as file:
+        classes = [row["class"] for row in csv.DictReader(file)]
+    assert classes == ["<low>", "mid", "'=high"] * 7
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_without_its_starting_files(flags, export, trained, tmp_path):
+    start = shutil.copytree(export, tmp_path / "start")
+    command = [SCRIPT, *flags, "--init", start, "--out_dir", tmp_path / "run"]
+    run(*command, "--stop_after", 3)
+    shutil.rmtree(start)
+    run(*command, "--workers", 2)
+    assert_same_run(trained, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_probe_of_several_labels_leaves_the_backbone_as_it_was(flags, sounds, export, tmp_path):
+    more = ["--label_train", sounds / "several.csv", "--freeze_backbone", "--nproc", 2]
+    run(SCRIPT, *flags, *more, "--label_smoothing", 0, "--out_dir", tmp_path)
+    last = read_rows(tmp_path)[-1]
+    assert last["val/mAP"] > 0.9 > last["val/mAP_chance"] and "val/top1" not in last
+    assert column(tmp_path, "loss")[0] == pytest.approx(math.log(2), abs=0.02)
+    start = checkpoint.load(export / "audio_student.safetensors")["model"]
+    backbone = xkd.load(tmp_path).model.backbone
+    torch.testing.assert_close(backbone.state_dict(), start, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def silent_videos(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("silent"), np.random.default_rng(0)
+    for split, shade in itertools.product(("train", "val"), ("dark", "light")):
+        frames = rng.integers(60 if shade == "dark" else 256, size=(6, 24, 32, 3), dtype=np.uint8)
+        write_video(folder / split / shade / "0.mp4", frames, 4)
+    return folder
+
+
+@pytest.mark.slow
+def test_an_edited_script_fine_tunes_and_predicts_with_its_own_inputs(silent_videos, tmp_path):
+    """The copy's pixels are all zero, so it can learn nothing."""
+    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
+    text = (ROOT / SCRIPT).read_text()
+    script.write_text(text.replace("return augment.normalise(pixels)", "return 0 * pixels"))
+    flags = ["--preset", "tiny", "--data_dir", silent_videos, "--epochs", 5, "--transcode"]
+    result = run(script, *FINETUNE, "video", *flags, "--batch_size", 2, "--out_dir", folder)
+    assert "learned nothing" in result.stderr and "true: " in (folder / "report.html").read_text()
+    lines = run(
+        script, "--mode", "predict", "--checkpoint", folder, "--input", silent_videos
+    ).stdout
+    classes = [line.partition(": ")[2] for line in lines.splitlines()]
+    assert classes == [classes[0]] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modality, tokens", [("video", 1568), ("audio", 560)])
+def test_the_published_size_takes_a_step(modality, tokens, silent_videos, sounds):
+    """In this process, as a run would spend most of its time on evaluating and saving."""
+    folder = silent_videos if modality == "video" else sounds
+    table = ["--label_train", sounds / "one.csv", "--fold", 1] if modality == "audio" else []
+    args = parse(*FINETUNE, modality, "--data_dir", folder, *table, "--workers", 0)
+    files, _, about = finetune.read_labelled(args)
+    clips, model = finetune.TrainClips(files, args), xkd.make_classifier(about, args)
+    batch = torch.utils.data.default_collate([clips.load(0, np.random.default_rng(0))])
+    inputs = finetune._augmented(batch, clips, model)
+    assert model.backbone.embed(inputs).shape == (1, 1 + tokens, 768)
+
+    optimizer = finetune._optimizer(model, args)
+    watched = [model.head.weight, model.backbone.enc_pos_embed]
+    before = [weight.detach().clone() for weight in watched]
+    finetune._loss(model(inputs), batch["label"], args.label_smoothing).backward()
+    optimizer.step()
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert not any(now.equal(then) for now, then in zip(watched, before, strict=True))

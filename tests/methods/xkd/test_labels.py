@@ -1,0 +1,192 @@
+"""Label files in each published layout, and the files that their rows name."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.data.tables import write_csv
+from common.errors import UserError
+from common.methods.xkd.label_lists import read_rows
+from common.methods.xkd.labels import read_labelled, read_validation
+from tests.methods.xkd.helpers import parse
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Writes lists and empty files. Gives each split as {path: its labels, joined by +}."""
+    monkeypatch.chdir(tmp_path)
+
+    def read(names, lists, *flags):
+        for name, text in ({f"data/{name}": "" for name in names} | lists).items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_bytes(text.encode())
+        args = parse("--mode=finetune", "--modality=audio", "--data_dir=data", *flags)
+        train, val, about = read_labelled(args)
+        assert read_validation(args, about).describe("val") == val.describe("val")
+
+        def listed(files):
+            rows = [row.nonzero()[0] if row.ndim else [row] for row in files.labels]
+            labels = ["+".join(about["classes"][number] for number in row) for row in rows]
+            names = [str(path.relative_to(tmp_path / "data")) for path in files.paths]
+            return dict(zip(names, labels, strict=True))
+
+        return listed(train), listed(val)
+
+    return read
+
+
+UCF = {
+    "lists/classInd.txt": "1 Archery\r\n2 YoYo\r\n",
+    "lists/trainlist01.txt": "Archery/v_1.avi 1\r\nYoYo/v_1.avi 2 \r\n",
+    "lists/testlist01.txt": "Archery/v_2.avi\r\n",
+    "lists/trainlist02.txt": "Archery/v_2.avi 1\r\nYoYo/v_1.avi 2\r\n",
+    "lists/testlist02.txt": "Archery/v_1.avi\r\n",
+}
+UCF_FILES = ["UCF-101/Archery/v_1.avi", "UCF-101/Archery/v_2.mp4", "UCF-101/YoYo/v_1.avi"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["lists --fold 2", "lists/trainlist02.txt", "lists/classInd.txt --fold 2"]
+)
+def test_ucf101(read, flags):
+    train, val = read(UCF_FILES, UCF, "--label_train", *flags.split())
+    assert train == {UCF_FILES[1]: "Archery", UCF_FILES[2]: "YoYo"}
+    assert val == {UCF_FILES[0]: "Archery"}
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("lists", "Choose one, as in --fold 1"),
+        ("lists --fold 3", "no list for it"),
+        ("lists/trainlist01.txt --fold 2", "is not of --fold 2"),
+        ("lists/trainlist01.txt --label_val lists/testlist02.txt", "to train on and to score"),
+        ("data --fold 1", "has no lists"),
+    ],
+)
+def test_an_official_split_is_never_guessed_or_mixed(read, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(UCF_FILES, UCF, "--label_train", *flags.split())
+
+
+def test_hmdb51_leaves_out_the_videos_tagged_0(read):
+    lists = {
+        "lists/brush_hair_test_split1.txt": "a_(1)_&.avi 1 \nb.avi 2 \nc.avi 0 \n",
+        "lists/brush_hair_test_split2.txt": "a_(1)_&.avi 2 \nb.avi 1 \nc.avi 1 \n",
+        "lists/run_test_split1.txt": "b.avi 1 \n",
+    }
+    files = ["brush_hair/a_(1)_&.avi", "brush_hair/b.avi", "brush_hair/c.avi", "run/b.avi"]
+    train, val = read(files, lists, "--label_train", "lists", "--fold", 1)
+    assert train == {files[0]: "brush_hair", files[3]: "run"} and val == {files[1]: "brush_hair"}
+
+
+def test_kinetics_is_matched_by_stem_and_its_missing_videos_are_counted(read, capsys):
+    head = "label,youtube_id,time_start,time_end,split,is_cc\n"
+    rows = "massaging person's head,-a_b,5,15,train,0\nyoga,c,120,130,train,0\nyoga,x,0,9,train,0"
+    lists = {"train.csv": head + rows, "val.csv": head + "yoga,d,0.0,10.0,validate,0"}
+    files = ["train/massaging_persons_head/-a_b_000005_000015.mp4", "train/c_000120_000130.avi"]
+    files += ["val/d_000000_000010.mp4"]
+    flags = ["--label_train", "train.csv", "--label_val", "val.csv"]
+    with pytest.raises(UserError, match=r"1 of 3 files .* missing .*x_000000_000009"):
+        read(files, lists, *flags)
+    train, val = read(files, lists, *flags, "--max_bad_share", 0.5)
+    assert train == {files[0]: "massaging person's head", files[1]: "yoga"}
+    assert val == {files[2]: "yoga"} and "1 training files are not in" in capsys.readouterr().err
+
+
+def test_esc50_scores_one_fold_and_trains_on_the_others(read):
+    table = """filename,fold,target,category,esc10,src_file,take
+1-100032-A-0.wav,1,0,dog,True,100032,A
+2-1-A-0.wav,2,0,dog,True,1,A
+3-2-A-14.wav,3,14,chirping_birds,False,2,A"""
+    files = ["1-100032-A-0.wav", "2-1-A-0.wav", "3-2-A-14.wav"]
+    arguments = files, {"esc50.csv": table}, "--label_train", "esc50.csv"
+    train, val = read(*arguments, "--fold", 1)
+    assert train == {files[1]: "dog", files[2]: "chirping_birds"} and val == {files[0]: "dog"}
+    for flags, message in (([], "has folds"), (["--fold", 6], "has 1, 2, 3")):
+        with pytest.raises(UserError, match=message):
+            read(*arguments, *flags)
+
+
+def test_fsd50k_has_several_labels_a_file(read):
+    dev = 'fname,labels,mids,split\n1,"Guitar,Music","/m/a,/m/b",train\n2,Bark,/m/c,train\n'
+    lists = {"dev.csv": dev + "3,Music,/m/b,val", "eval.csv": 'fname,labels,mids\n4,"Bark,Music",x'}
+    files = [f"FSD50K.dev_audio/{n}.wav" for n in (1, 2, 3)] + ["FSD50K.eval_audio/4.wav"]
+    train, val = read(files, lists, "--label_train", "dev.csv")
+    assert train == {files[0]: "Guitar+Music", files[1]: "Bark"} and val == {files[2]: "Music"}
+    flags = ["--label_train", "dev.csv", "--label_val", "eval.csv"]
+    assert read(files, lists, *flags) == (train, {files[3]: "Bark+Music"})
+
+
+def test_class_folders_and_a_few_files_of_each(read):
+    files = [f"train/{name}/{number}.wav" for name in "ab" for number in range(9)]
+    train, val = read([*files, "val/b/0.flac"], {})
+    assert train == {name: name[6] for name in files} and val == {"val/b/0.flac": "b"}
+    few, others = (read([], {}, "--files_per_class", 2, "--seed", seed)[0] for seed in (0, 1))
+    assert list(few.values()) == list(others.values()) == [*"aabb"] and few != others
+
+
+def test_without_a_split_the_same_files_are_held_out_in_any_order_of_rows(read):
+    files = [f"{number}.wav" for number in range(30)]
+    rows = [f"{name},{'ab'[number % 2]}" for number, name in enumerate(files)]  # and no header
+    first = read(files, {"t.csv": "\n".join(rows)}, "--label_train", "t.csv")
+    assert [len(split) for split in first] == [27, 3]
+    assert read([], {"t.csv": "\n".join(rows[::-1])}, "--label_train", "t.csv") == first
+
+
+FILES = ["x/1.wav", "x/2.wav", "y/2.wav", "y/3.wav"]
+TABLE = "path,label,split\nx/1.wav,a,train\nx/2.wav,b,train\n"
+
+
+@pytest.mark.parametrize("name", ["3", "Y/3.WAV", r"C:\sets\data\y\3.wav", "./y/3.mp3"])
+def test_ways_to_name_a_file(read, name):
+    _, val = read(FILES, {"t.csv": f"{TABLE}{name},a,test"}, "--label_train", "t.csv")
+    assert val == {"y/3.wav": "a"}
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("2.wav,a,val", "could be any of"),
+        ("y/1.wav,a,val", "missing"),  # and not taken for x/1.wav
+        ("x/1.wav,a,val", "to train on and to score"),
+        ("y/3.wav,,val", "line 4: y/3.wav has no label"),
+        ("y/3.wav,a;b,val", "line 4: .* Give --multi_label"),
+        ("y/3.wav,a,val\ny/3.wav,b,val", "listed with several labels"),
+        ("y/3.wav,a,later", "line 4: the split must be"),
+        ("y/3.wav,c,val", "no validation file has a class that is trained on"),
+    ],
+)
+def test_rows_in_doubt_are_refused(read, row, message):
+    with pytest.raises(UserError, match=message):
+        read(FILES, {"t.csv": TABLE + row}, "--label_train", "t.csv")
+
+
+def test_a_flag_settles_whether_a_cell_is_a_list(read):
+    arguments = FILES, {"t.csv": TABLE + "y/2.wav,a,val\ny/3.wav,a;b,val"}, "--label_train", "t.csv"
+    assert read(*arguments, "--multi_label", "true")[1]["y/3.wav"] == "a+b"
+    assert read(*arguments, "--multi_label", "false")[1]["y/3.wav"] == "a;b"
+
+
+@given(st.lists(st.from_regex(r"[a-zé][a-z0-9é ,;'()]{0,8}[a-z]", fullmatch=True), min_size=1))
+def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
+    path = tmp_path_factory.getbasetemp() / "labels.csv"
+    write_csv(path, ["path", "label"], [[f"{n}.wav", label] for n, label in enumerate(labels)])
+    rows = read_rows(path, None, multi_label=False, fold=None)
+    assert [row.labels for row in rows] == [(label,) for label in labels]
+
+
+def test_the_real_tables(real_data):
+    def sizes(folder, *flags):
+        flags = ["--modality=audio", "--data_dir", real_data / folder, *flags]
+        train, val, about = read_labelled(parse("--mode=finetune", *flags))
+        return len(train.paths), len(val.paths), len(about["classes"])
+
+    digits = ["spoken_digits", "--label_train", real_data / "spoken_digits/pairs.csv"]
+    assert sizes(*digits, "--label_column", "digit") == (500, 100, 10)
+    with pytest.raises(UserError, match="--label_column: path, digit, speaker"):
+        sizes(*digits)
+    lists = [f"--label_{split}={real_data}/grid_av/{split}.csv" for split in ("train", "val")]
+    assert sizes("grid_av", *lists, "--label_column", "colour") == (300, 60, 4)
