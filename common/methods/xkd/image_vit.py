@@ -15,7 +15,7 @@ from common.errors import refuse_if
 from common.methods.xkd.model import Backbone
 
 _FLAG = "--image_vit"
-_RIDGE = 1e-3
+_RIDGE = 1e-3  # keeps the shift of `_fold_biases` well below the size of the tokens
 
 
 @torch.no_grad()

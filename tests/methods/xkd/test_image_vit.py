@@ -88,4 +88,4 @@ def test_a_still_clip_has_the_patch_embeddings_of_googles_vit():
     tokens, expected = backbone.embed(clip), theirs.embeddings(image)
     torch.testing.assert_close(tokens[:, 1:], expected[:, 1:].repeat(1, 8, 1), atol=1e-4, rtol=0)
     ours = backbone.encoder_norm(backbone.encoder(tokens[:1, :197]))
-    assert torch.cosine_similarity(ours, theirs(image[:1]).last_hidden_state, dim=2).mean() > 0.98
+    assert torch.cosine_similarity(ours, theirs(image[:1]).last_hidden_state, dim=2).mean() > 0.999
