@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from common import log
+from common.data.cells import BLANKS, parse_cell
 from common.data.splits import split_of
 from common.data.tables import heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
@@ -60,6 +61,7 @@ def _entries(path: Path, pattern: str, example: str) -> list[re.Match[str]]:
             if not entry:
                 raise UserError(f"{path}, line {number}: expected a line such as '{example}'")
             entries.append(entry)
+    refuse_if(not entries, f"{path} is empty")
     return entries
 
 
@@ -114,7 +116,10 @@ def read_rows(
         refuse_if(not name, f"{place}: the file's name is missing")
         labels = _labels(cells[label_key], multi_label, place)
         is_needed = split in (None, "train", "val") and not multi_label
-        refuse_if(is_needed and not labels, f"{place}: {name} has no label")
+        if is_needed and not labels:
+            word = cells[label_key]
+            advice = f". If {word!r} is a class, give --multi_label false." if word else ""
+            raise UserError(f"{place}: {name} has no label{advice}")
         rows.append(Row(name, labels, split))
     return rows
 
@@ -138,12 +143,22 @@ def _kinetics_stem(cells: dict[str, str], place: str) -> str:
 
 
 def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
-    parts = [part.strip("[]'\" ") for part in re.split("[,;|]", cell)]
-    if multi_label:
-        return tuple(part for part in parts if part)
-    if multi_label is None and len(parts) > 1:
+    """With `--multi_label false`, a cell is a label as it stands, even "None" or "a, b"."""
+    if multi_label is False:
+        return (cell,) if cell else ()
+    value = parse_cell(cell, place)
+    if isinstance(value, str):
+        value = [part.strip("[]'\" ") for part in re.split("[,;|]", cell)]
+    is_flat = isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+    refuse_if(not is_flat, f"{place}: expected a label or a list of labels, not {cell!r}")
+    labels = tuple(str(item) for item in value if str(item) not in BLANKS)
+
+    are_marks = set(labels) <= {"0", "1", "0.0", "1.0", "False", "True"}
+    if are_marks and len(set(labels)) < len(labels):
+        raise UserError(f"{place}: {cell!r} marks classes by position. List their names instead.")
+    if multi_label is None and len(value) > 1:
         raise UserError(f"{place}: is {cell!r} several labels? Give --multi_label true or false.")
-    return (cell,) if cell else ()
+    return labels
 
 
 def _splits(

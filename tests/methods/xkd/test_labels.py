@@ -71,6 +71,11 @@ def test_an_official_split_is_never_guessed_or_mixed(read, flags, message):
         read(UCF_FILES, UCF, "--label_train", *flags.split())
 
 
+def test_an_empty_test_list_is_not_replaced_by_a_share_of_the_training_list(read):
+    with pytest.raises(UserError, match=r"testlist01\.txt is empty"):
+        read(UCF_FILES, UCF | {"lists/testlist01.txt": ""}, "--label_train", "lists", "--fold", 1)
+
+
 def test_hmdb51_leaves_out_the_videos_tagged_0(read):
     lists = {
         "lists/brush_hair_test_split1.txt": "a_(1)_&.avi 1 \nb.avi 2 \nc.avi 0 \n",
@@ -153,6 +158,9 @@ def test_ways_to_name_a_file(read, name):
         ("y/1.wav,a,val", "missing"),  # and not taken for x/1.wav
         ("x/1.wav,a,val", "to train on and to score"),
         ("y/3.wav,,val", "line 4: y/3.wav has no label"),
+        ("y/3.wav,nan,val", "line 4: y/3.wav has no label. If 'nan' is a class"),
+        ("y/3.wav,[1 0 1],val", "line 4: .* marks classes by position"),
+        ("y/3.wav,{'a': 0.9},val", "line 4: expected a label or a list"),
         ("y/3.wav,a;b,val", "line 4: .* Give --multi_label"),
         ("y/3.wav,a,val\ny/3.wav,b,val", "listed with several labels"),
         ("y/3.wav,a,later", "line 4: the split must be"),
@@ -168,6 +176,23 @@ def test_a_flag_settles_whether_a_cell_is_a_list(read):
     arguments = FILES, {"t.csv": TABLE + "y/2.wav,a,val\ny/3.wav,a;b,val"}, "--label_train", "t.csv"
     assert read(*arguments, "--multi_label", "true")[1]["y/3.wav"] == "a+b"
     assert read(*arguments, "--multi_label", "false")[1]["y/3.wav"] == "a;b"
+
+
+@pytest.mark.parametrize(
+    "cell, labels",
+    [
+        ("('rain', 'cry, sob')", ("rain", "cry, sob")),
+        ("('rain',)", ("rain",)),
+        ("['rain' 'wind']", ("rain", "wind")),
+        ("[rain, wind]", ("rain", "wind")),
+        ("[0, 17]", ("0", "17")),
+        ("hurling (sport)|wind", ("hurling (sport)", "wind")),
+        *[(blank, ()) for blank in ("", "()", "nan", "None", "N/A", "[nan]")],
+    ],
+)
+def test_lists_as_python_and_pandas_write_them(tmp_path, cell, labels):
+    write_csv(tmp_path / "t.csv", ["path", "labels"], [["0.wav", "dog"], ["1.wav", cell]])
+    assert read_rows(tmp_path / "t.csv", None, None, None)[1].labels == labels
 
 
 @given(st.lists(st.from_regex(r"[a-zé][a-z0-9é ,;'()]{0,8}[a-z]", fullmatch=True), min_size=1))
