@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, optim
-from common.errors import refuse_if
+from common.errors import refuse_if, some
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, gather
 from common.methods.xkd.augment import crop_spectrograms
@@ -76,7 +76,8 @@ def _load_start(backbone: Backbone, args: Namespace) -> None:
         return log.info("there is no --init, so the backbone starts from scratch")
     found = {path: read_backbones(path, "student") for path in args.init}
     paths = [path for path in found if args.modality in found[path]]
-    refuse_if(len(paths) != 1, f"--init must hold one {args.modality} backbone, not {len(paths)}")
+    refuse_if(not paths, f"--init: there is no {args.modality} backbone in {some(args.init)}")
+    refuse_if(len(paths) > 1, f"--init takes one {args.modality} backbone, not {some(paths)}")
     checkpoint.load_weights(backbone, found[paths[0]][args.modality], paths[0])
     log.info(f"starting from the {args.modality} backbone of {paths[0]}")
 

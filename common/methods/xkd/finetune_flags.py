@@ -37,7 +37,7 @@ _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         "weight_decay": 0.005,
     },
     ("tiny", "video"): {
-        "epochs": 60,
+        "epochs": 30,
         "base_lr": 3e-3,
         "warmup_epochs": 5,
         "layer_decay": 0.75,
@@ -46,7 +46,7 @@ _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         "test_crops": 1,
     },
     ("tiny", "audio"): {
-        "epochs": 60,
+        "epochs": 30,
         "base_lr": 3e-3,
         "warmup_epochs": 5,
         "layer_decay": 0.75,
@@ -151,6 +151,8 @@ class StageParser(XKDParser):
         if args.mode == "search":
             refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
             refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
+        if args.mode in ("predict", "search"):
+            note_idle(args, "cache_dir", f"in --mode {args.mode}, which keeps no index")
         if args.modality:
             _settle(args)
         else:

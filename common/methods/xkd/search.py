@@ -35,9 +35,8 @@ def search(
         model = FeatureExtractor(args, make_backbone, make_clips).model
         refuse_if(asked not in model, f"{args.checkpoint} has no {asked} backbone; see --match")
     else:
-        has_heads = not list(Path(args.checkpoint).glob("*.safetensors")) and is_run(
-            args.checkpoint
-        )
+        is_export = any(Path(args.checkpoint).glob("*.safetensors"))
+        has_heads = not is_export and is_run(args.checkpoint)
         refuse_if(not has_heads, f"--match {asked} {found} needs a run: an export has no heads")
         refuse_if(args.weights != "student", f"--match {asked} {found} takes the students' heads")
         model = restore(args)

@@ -114,6 +114,11 @@ def test_flags_without_effect_are_named():
     assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
 
 
+def test_prediction_says_that_it_needs_no_cache(export):
+    args = parse("--mode=predict", "--checkpoint", export, "--input", export, "--cache_dir", "x")
+    assert [note.split()[0] for note in args._flags.notes] == ["--cache_dir"]
+
+
 def test_each_layer_has_its_rate_and_only_matrices_decay():
     args = parse(*FINETUNE, "video", "--layer_decay", 0.5)  # of two blocks
     model = xkd.make_classifier(TWO, args)
@@ -143,6 +148,12 @@ def test_a_published_checkpoint_gives_its_student(tmp_path):
     finetune._load_start(backbone, args)
     expected = pretrained.student["audio"].backbone.state_dict()
     torch.testing.assert_close(backbone.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_start_of_the_other_modality_is_named(export):
+    args = parse(*FINETUNE, "video", "--init", export / "audio_student.safetensors")
+    with pytest.raises(UserError, match=r"no video backbone in .*audio_student"):
+        finetune._load_start(xkd.make_backbone("video", args), args)
 
 
 def test_views_are_averaged_as_published():
