@@ -118,7 +118,8 @@ class AnyClips:
         self._make_clips = make_clips
         self._args = Namespace(**vars(args) | {"transcode": False})  # each file is read once
         self._shapes = Shapes(args)
-        self.inputs = make_clips(open_videos([], False), self._args).inputs
+        no_clips = make_clips(open_videos([], need_sound=False), self._args)
+        self.inputs = no_clips.inputs
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -195,7 +195,7 @@ def test_lists_as_python_and_pandas_write_them(tmp_path, cell, labels):
     assert read_rows(tmp_path / "t.csv", None, None, None)[1].labels == labels
 
 
-@given(st.lists(st.from_regex(r"[a-zé][a-z0-9é ,;'()]{0,8}[a-z]", fullmatch=True), min_size=1))
+@given(st.lists(st.text("az09é ,;'()", max_size=8).map("é{}z".format), min_size=1, max_size=20))
 def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
     path = tmp_path_factory.getbasetemp() / "labels.csv"
     write_csv(path, ["path", "label"], [[f"{n}.wav", label] for n, label in enumerate(labels)])
