@@ -47,7 +47,7 @@ def show_mistakes(
         truth = ", ".join(classes[number] for number in is_true[row].nonzero().flatten())
         caption = f"{views.paths[index].name}\ntrue: {truth or 'no label'}\n"
         pictures.append(
-            Picture(image, f"{caption}given: {classes[given[row]]} {sureness[row]:.2f}")
+            Picture(image, f"{caption}given: {classes[given[row]]} ({sureness[row]:.2f})")
         )
     run.show("The surest mistakes, if any", pictures)
 
