@@ -635,6 +635,7 @@ def export(args: Namespace) -> None:
 
 # Released names, for programs that import this script. A copy can drop them.
 OTHER = {"video": "audio", "audio": "video"}
+write_backbones = pretrained.write_backbones
 
 
 def main() -> None:

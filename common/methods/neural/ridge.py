@@ -132,8 +132,9 @@ def fit_ridge(
     The mask `rows` limits the fit to some rows, without a copy of all their targets.
     """
     counts = torch.ones(len(x)) if counts is None else counts
-    kept = slice(None) if rows is None else rows.nonzero()[:, 0]
-    x, counts = x[kept], counts[kept]
+    if rows is not None:
+        kept = rows.nonzero()[:, 0]
+        x, counts = x[kept], counts[kept]
     if cv == "auto":
         cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
     targets = y.shape[1]
@@ -149,7 +150,8 @@ def fit_ridge(
         starts = range(0, targets, width)
         for start in starts[distributed.rank() :: distributed.world_size()]:
             part = slice(start, start + width)
-            solution = design.solve(y[kept, part].to(x), cv)
+            chunk = y[:, part] if rows is None else y[:, part].index_select(0, kept)
+            solution = design.solve(chunk.to(x), cv)
             weight[part], bias[part], errors[:, part], variance[part] = solution
     weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
 

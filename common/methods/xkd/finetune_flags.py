@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from common import flags
@@ -10,6 +11,7 @@ from common.backbones import name_or_path
 from common.cli import note_idle
 from common.errors import refuse_if
 from common.methods.xkd.data import MODALITIES
+from common.methods.xkd.label_lists import is_official
 from common.methods.xkd.model import exported_pair
 from common.methods.xkd.published import XKDParser
 
@@ -109,8 +111,8 @@ class StageParser(XKDParser):
         add("--label_val", None, "a table of the files to score", type=flags.path)
         add("--label_column", None, "the heading of the labels, if it is not a usual one")
         add("--fold", None, "the official split, or the fold to score", type=flags.non_negative_int)
-        add = self.group("data for fine-tuning", modes=["finetune"])
         add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
+        add = self.group("data for fine-tuning", modes=["finetune"])
         add("--files_per_class", None, "train on this many, drawn by --seed", type=size)
 
         title = "fine-tuning; its defaults, also for the flags above, follow --modality"
@@ -200,10 +202,17 @@ def _settle(args: Namespace) -> None:
         note_idle(args, _AUDIO_FLAGS, "on video")
     else:
         note_idle(args, f"{_VIDEO_FLAGS} input_size test_crops cache_dir", "on sound")
+    if args.mode == "eval" and {"label_train", "label_val"} & args.given:
+        for name in {"label_val", "fold"} - args.given:  # they belong to the run's own lists
+            setattr(args, name, None)
     has_lists = args.label_train or args.label_val
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
     refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
     note_idle(args, "eval_clips class_folders weights decoder head variant", "in fine-tuning")
     note_idle(args, "cm_attn_mode", "in fine-tuning")
-    note_idle(args, "" if has_lists else "label_column", "with class folders")
+    tables = [path for path in (args.label_train, args.label_val) if path]
+    if all(is_official(Path(path)) for path in tables):
+        note_idle(args, "label_column", "without a table")
+    if args.label_val or args.fold is not None:
+        note_idle(args, "val_share", "with --label_val or --fold")
     note_idle(args, "layer_decay grad_checkpointing" * args.freeze_backbone, "on a frozen backbone")

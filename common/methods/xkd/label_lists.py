@@ -109,13 +109,14 @@ def read_rows(
     if multi_label is None and label_key in _PLURAL_HEADINGS:
         multi_label = True
     splits = _splits(path, lines, fold)
+    unused = ["test"] if "val" in splits else []
 
     rows = []
     for (place, cells), split in zip(lines, splits, strict=True):
         name = _kinetics_stem(cells, place) if is_kinetics else cells[str(path_key)]
         refuse_if(not name, f"{place}: the file's name is missing")
         labels = _labels(cells[label_key], multi_label, place)
-        is_needed = split in (None, "train", "val") and not multi_label
+        is_needed = split not in unused and not multi_label
         if is_needed and not labels:
             word = cells[label_key]
             advice = f". If {word!r} is a class, give --multi_label false." if word else ""
@@ -169,14 +170,21 @@ def _splits(
         refuse_if("fold" not in keys, f"--fold {fold}: {path} has no column called fold")
         folds = [_whole_number(cells["fold"], place, "the fold") for place, cells in lines]
         refuse_if(fold not in folds, f"--fold {fold}: {path} has {some(sorted(set(folds)), 10)}")
+        is_test = [split_of(cells.get("split", "")) == "test" for _, cells in lines]
+        refuse_if(any(is_test), f"--fold would train on the test rows of {path}. Remove them.")
         return ["val" if each == fold else "train" for each in folds]
     if "split" not in keys:
         return ["fold" if "fold" in keys else None for _ in lines]
 
     splits: list[str | None] = []
+    scored = set()
     for place, cells in lines:
         word = cells["split"]
         split = "val" if word.lower() == "validate" else split_of(word)  # as Kinetics has it
         refuse_if(not split, f"{place}: the split must be train, val or test, not {word!r}")
         splits.append(split)
+        if split == "val":
+            scored.add(word.lower())
+    advice = "Call one of them val, and the rest test."
+    refuse_if(len(scored) > 1, f"{path} has the splits {some(sorted(scored))}. {advice}")
     return splits

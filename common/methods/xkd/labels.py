@@ -90,10 +90,12 @@ def read_labelled(args: Namespace) -> tuple[Labelled, Labelled, dict[str, Any]]:
 def read_validation(args: Namespace, about: dict[str, Any]) -> Labelled:
     """The validation files alone, for a model with these classes."""
     folder = _Folder(args)
+    multi_label = about["multi_label"] or args.multi_label  # None leaves it to the table
     if args.label_val:
-        rows = _validation_rows(args, about["multi_label"])
+        fold = args.fold if args.mode == "eval" and "fold" in args.given else None
+        rows = _validation_rows(args, multi_label, fold)
     else:
-        rows = _split_rows(folder, args, about["multi_label"])
+        rows = _split_rows(folder, args, multi_label)
     val = folder.find([row for row in rows if row.split == "val"], "validation")
     unknown = sorted({name for names in val.values() for name in names} - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
@@ -114,7 +116,8 @@ def _refuse_several_labels(found: _Found, advice: str) -> None:
 def _split_rows(folder: "_Folder", args: Namespace, multi_label: bool | None) -> list[Row]:
     """Every row, with its split settled."""
     source = Path(args.label_train or folder.root)
-    if not args.label_train:
+    has_lists = args.fold is not None or any(map(is_official, source.glob("*.txt")))
+    if not args.label_train or (source == folder.root and not has_lists):
         rows = folder.class_rows()
     elif is_official(source):
         rows = read_official(source, args.fold, "--label_train")
@@ -132,21 +135,27 @@ def _split_rows(folder: "_Folder", args: Namespace, multi_label: bool | None) ->
         log.info(f"{source} has no val rows, so its test rows are scored")
         rows = [row._replace(split="val") if row.split == "test" else row for row in rows]
     elif "val" not in splits:
-        names = sorted({row.name for row in rows}, key=lambda name: digest([name]))
+        stems = {row.name: os.path.splitext(row.name)[0] for row in rows}  # a.mp4 goes with a.wav
+        names = sorted(set(stems.values()), key=lambda name: digest([name]))
         held_out = set(names[: max(2, round(args.val_share * len(names)))])
-        rows = [row._replace(split="val" if row.name in held_out else "train") for row in rows]
+        split = {name: "val" if stem in held_out else "train" for name, stem in stems.items()}
+        rows = [row._replace(split=split[row.name]) for row in rows]
         log.info(f"{source} has no validation split, so {len(held_out)} are held out (--val_share)")
     if unused := sum(not _is_used(row) for row in rows):
         log.info(f"{source}: {unused} files are in neither split, and are not used")
     return rows
 
 
-def _validation_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
-    """All rows of --label_val but those that it marks for training."""
+def _validation_rows(
+    args: Namespace, multi_label: bool | None, fold: int | None = None
+) -> list[Row]:
+    """All rows of --label_val but those that it marks for training, or else those of a `fold`."""
     path = Path(args.label_val)
     if is_official(path):
         return [row for row in read_official(path, args.fold, "--label_val") if row.split == "val"]
-    rows = read_rows(path, args.label_column, multi_label, fold=None)
+    rows = read_rows(path, args.label_column, multi_label, fold)
+    if any(row.split == "fold" for row in rows):
+        log.warn(f"--label_val: all folds of {path} are scored, even any that were trained on")
     wanted = "val" if any(row.split == "val" for row in rows) else "test"
     return [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
 

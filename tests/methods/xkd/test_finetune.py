@@ -212,6 +212,18 @@ def test_load_names_the_classes(sounds, trained):
 
 
 @pytest.mark.slow
+def test_lists_given_to_eval_replace_the_runs_own(sounds, trained, tmp_path):
+    def scored(*flags):
+        return run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags).metrics["val/clips"]
+
+    assert scored("--label_val", sounds / "one.csv", "--fold", 2) == 16
+    for name in ("train/mid/1.wav", "val/mid/1.wav", "val/=high/2.wav"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(sounds / name[-5:], tmp_path / name)
+    assert scored("--data_dir", tmp_path, "--label_train", tmp_path) == 2
+
+
+@pytest.mark.slow
 def test_an_export_evaluates_and_predicts_as_its_run_does(sounds, trained, tmp_path):
     run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
     source = ["--checkpoint", tmp_path / "classifier.safetensors"]

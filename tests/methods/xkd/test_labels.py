@@ -141,6 +141,24 @@ def test_without_a_split_the_same_files_are_held_out_in_any_order_of_rows(read):
     assert read([], {"t.csv": "\n".join(rows[::-1])}, "--label_train", "t.csv") == first
 
 
+def test_a_video_and_its_extracted_sound_are_held_out_together(read):
+    files = [f"{'ab'[n % 2]}/{n}.{suffix}" for n in range(20) for suffix in ("mp4", "wav")]
+    train, val = read(files, {})
+    assert len(val) == 4 and {name[:-4] for name in val}.isdisjoint(name[:-4] for name in train)
+    assert read([], {}, "--label_train", "data") == (train, val)
+
+
+def test_a_fold_never_trains_on_test_rows(read):
+    table = {"t.csv": "path,label,split,fold\nx/1.wav,a,train,1\nx/2.wav,b,test,2"}
+    with pytest.raises(UserError, match="would train on the test rows"):
+        read(FILES, table, "--label_train", "t.csv", "--fold", 1)
+
+
+def test_lists_of_one_label_are_read_alike_in_training_and_evaluation(read):
+    table = "path,labels,split\nx/1.wav,['a'],train\nx/2.wav,['b'],train\ny/3.wav,['a'],val"
+    assert read(FILES, {"t.csv": table}, "--label_train", "t.csv")[1] == {"y/3.wav": "a"}
+
+
 FILES = ["x/1.wav", "x/2.wav", "y/2.wav", "y/3.wav"]
 TABLE = "path,label,split\nx/1.wav,a,train\nx/2.wav,b,train\n"
 
@@ -158,6 +176,8 @@ def test_ways_to_name_a_file(read, name):
         ("y/1.wav,a,val", "missing"),  # and not taken for x/1.wav
         ("x/1.wav,a,val", "to train on and to score"),
         ("y/3.wav,,val", "line 4: y/3.wav has no label"),
+        ("y/3.wav,,test", "line 4: y/3.wav has no label"),
+        ("y/2.wav,a,dev\ny/3.wav,a,eval", "has the splits dev, eval"),
         ("y/3.wav,nan,val", "line 4: y/3.wav has no label. If 'nan' is a class"),
         ("y/3.wav,[1 0 1],val", "line 4: .* marks classes by position"),
         ("y/3.wav,{'a': 0.9},val", "line 4: expected a label or a list"),
