@@ -95,13 +95,18 @@ def tower_for_read_out(
     return tower
 
 
+def responds_with(model: Any, subject: str, features: Tensor, expected: Tensor) -> bool:
+    """Whether `model.respond` gives `expected`, apart from rounding, which is 0.001 in TF32."""
+    largest_error = (model.respond(subject, features) - expected).nan_to_num().abs().max()
+    return bool(largest_error <= 0.01 * expected.nan_to_num().abs().max())
+
+
 def checked_read_out(model: Any, subject: str) -> tuple[Tensor, Tensor]:
     """`model.read_out(subject)`, unless an edited model computes something else."""
     weight, bias = model.read_out(subject)
     features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
     linear = F.linear(features, weight, bias)  # [4, voxels]
-    largest_error = (model.respond(subject, features) - linear).nan_to_num().abs().max()
-    if largest_error > 0.01 * linear.nan_to_num().abs().max():  # a GPU's TF32 rounds at 0.001
+    if not responds_with(model, subject, features, linear):
         raise UserError(
             "export and interpret need a linear model, but Encoder.read_out does not give what "
             "Encoder.forward computes. Edit it to match, or use the checkpoint with --mode predict."

@@ -105,8 +105,10 @@ class Study:
                 f"{subject.name}'s scored stimuli cannot be checked against the training ones. "
                 "Give images to both sets, or ids to both, or neither to either."
             )
+        if subject.val.folds is not None:  # each stimulus is scored by a fit that never saw it
+            return
         both = [self.stimuli.names[i] for i in subject.val.images if self.keys[i] in trained_on]
-        if both and subject.val.folds is None:
+        if both:
             raise UserError(
                 f"{len(both)} scored images of {subject.name} are training images too, which "
                 f"would inflate the scores: {some(both)}. Remove them from one of the sets."

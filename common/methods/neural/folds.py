@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common import log
 from common.errors import refuse_if
+from common.methods.neural.checks import responds_with
 from common.methods.neural.data import Split, Subject
 from common.methods.neural.report import Responses, score_voxels
 from common.methods.neural.ridge import fit_voxels
@@ -98,9 +99,8 @@ def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
 def _check_linear(model: Any, subject: str, features: Tensor) -> None:
     """The folds' fits stand in for the model, which an edit may have made another."""
     linear = model.linear(features).detach()[:, model.columns[subject]]
-    error = (model.respond(subject, features) - linear).nan_to_num().abs().max()
     problem = "--folds scores the linear layer alone, but Encoder.forward computes something else"
-    refuse_if(error > 0.01 * linear.nan_to_num().abs().max(), problem)  # TF32 rounds at 0.001
+    refuse_if(not responds_with(model, subject, features, linear), problem)
 
 
 def held_out(model: Any, subject: Subject, features: Tensor) -> Responses:

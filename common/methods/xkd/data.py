@@ -211,6 +211,11 @@ def _centre_crop(frames: np.ndarray, size: int) -> Tensor:
     return torch.from_numpy(crop).permute(3, 0, 1, 2)
 
 
+def even_places(clips: int) -> list[float]:
+    """From a file's start, 0, to its end, 1. One clip is the middle one."""
+    return np.linspace(0, 1, clips).tolist() if clips > 1 else [0.5]
+
+
 class PlainClips:
     """Evenly spaced clips of each video, centre-cropped. One clip is the middle one."""
 
@@ -219,7 +224,7 @@ class PlainClips:
         self.videos = videos
         self.args = args
         self.reader = ClipReader(videos, shapes.frames, shapes.samples, args, sound)
-        self.places = np.linspace(0, 1, clips) if clips > 1 else [0.5]
+        self.places = even_places(clips)
 
     @functools.cached_property
     def loader(self) -> EvalLoader:

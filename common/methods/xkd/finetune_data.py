@@ -11,9 +11,9 @@ from torch import Tensor
 from common.data.files import PathList
 from common.data.video_index import Videos
 from common.methods.xkd import augment
-from common.methods.xkd.data import ClipReader, Shapes, open_videos
+from common.methods.xkd.data import ClipReader, Shapes, even_places, open_videos
 from common.methods.xkd.labels import Labelled
-from common.methods.xkd.media import Sounds, even_places
+from common.methods.xkd.media import Sounds
 
 
 class _Pictures:

@@ -15,7 +15,7 @@ from common.data.decoding import demux, seconds
 from common.data.files import PathList
 from common.data.video import VIDEO_SUFFIXES, open_video
 from common.errors import Unreadable
-from common.methods.xkd.data import PlainClips, Shapes, open_videos
+from common.methods.xkd.data import PlainClips, Shapes, even_places, open_videos
 from common.methods.xkd.sound import read_sound
 
 _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
@@ -26,11 +26,6 @@ _MEMORY = 2**28  # bytes of whole sounds that a process keeps
 def suffixes_for(modalities: Collection[str]) -> frozenset[str]:
     """Of the files that may hold one of these. A video may serve for its sound alone."""
     return VIDEO_SUFFIXES | _SOUND_SUFFIXES if "audio" in modalities else VIDEO_SUFFIXES
-
-
-def even_places(clips: int) -> list[float]:
-    """From a file's start, 0, to its end, 1. One clip is the middle one."""
-    return np.linspace(0, 1, clips).tolist() if clips > 1 else [0.5]
 
 
 @contextmanager

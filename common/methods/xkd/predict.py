@@ -52,7 +52,7 @@ class FeatureExtractor(Predictor):
         dataset = AnyClips(checked_paths(paths), list(self.model), self._make_clips, args)
         rows = []
         with self.running():
-            for batch in self.batches(dataset, _videos_a_batch(args)):
+            for batch in self.batches(dataset, files_a_batch(args)):
                 rows += _features(self.model, dataset, batch)
         return rows
 
@@ -87,7 +87,7 @@ def _restore_backbones(args: Namespace, make_backbone: Callable) -> nn.ModuleDic
     return nn.ModuleDict(backbones).to(distributed.device())
 
 
-def _videos_a_batch(args: Namespace) -> int:
+def files_a_batch(args: Namespace) -> int:
     return math.ceil(min(args.batch_size, 32) / args.clips)
 
 
@@ -116,7 +116,7 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
     model = _restore_backbones(args, make_backbone)
     paths = list_files(os.path.abspath(args.input), suffixes_for(list(model)), "--input")
     clips = AnyClips(paths, list(model), make_clips, args)
-    loader = EvalLoader(clips, args, _videos_a_batch(args))
+    loader = EvalLoader(clips, args, files_a_batch(args))
     blanks = dict.fromkeys(model, np.full(width, np.nan, np.float32))
 
     def rows_with_paths() -> Iterator[dict[str, Any]]:

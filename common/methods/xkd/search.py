@@ -1,6 +1,5 @@
 """--mode search: the files of a folder that are nearest to a sound or a clip."""
 
-import math
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from common.errors import refuse_if
 from common.loader import Batch, EvalLoader, gather
 from common.methods.xkd.data import MODALITIES, PlainClips
 from common.methods.xkd.media import AnyClips, modalities_in, suffixes_for
-from common.methods.xkd.predict import FeatureExtractor
+from common.methods.xkd.predict import FeatureExtractor, files_a_batch
 from common.methods.xkd.published import is_run
 from common.precision import evaluating
 
@@ -50,7 +49,7 @@ def search(
     def embed_files(source: str, flag: str, modality: str) -> tuple[list[Path], Tensor]:
         paths = list_files(source, suffixes_for([modality]), flag)
         clips = AnyClips(paths, [modality], make_clips, args)
-        loader = EvalLoader(clips, args, math.ceil(min(args.batch_size, 32) / args.clips))
+        loader = EvalLoader(clips, args, files_a_batch(args))
 
         def embed_batch(batch: Batch) -> Batch:
             vectors = embed(clips.inputs(batch)[modality], modality)  # [files * clips, D]
