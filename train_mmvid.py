@@ -33,9 +33,11 @@ from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
 from common.methods.mmvid import checks, controls, data, published, report, sampling, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid.caption_files import read_prompts
-from common.methods.mmvid.demo import judge_samples
+from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples, judged_names
+from common.methods.mmvid.features import KID, add_kid_flag, check_kid
 from common.methods.mmvid.footage import Crop, Footage, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
+from common.methods.mmvid.long_videos import add_long_flags, check_long_flags
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
 from common.methods.mmvid.predict import (
     ClipMaker,
@@ -89,7 +91,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = published.MMVIDParser(
         __doc__,
         method="mmvid",
-        presets={"tiny": TINY},
+        presets={"tiny": TINY, "demo": TINY | DEMO_RECIPE},
         data_flags=["image_text_folder", "captions"],
         modes=["train", "train_vae", "eval", "predict", "export"],
         train_modes=["train", "train_vae"],
@@ -102,6 +104,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.run_files += ["language_model-*.pt"]
     data.add_data_flags(parser)
     add_vqgan_flags(parser)
+    vqgan_stage.add_loss_flags(parser)
     add_starting_flags(parser)
 
     add = parser.group("model", modes=["train", "eval", "predict", "export"])
@@ -140,12 +143,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--token_cache", True, "encode each frame once, and keep its tokens", type=flags.boolean)
 
     report.add_report_flags(parser)
+    add_kid_flag(parser)
     sampling.add_sampling_flags(parser)
+    sampling.add_guidance_flag(parser)
     add_prediction_flags(parser)
+    add_long_flags(parser)
     published.add_spellings(parser)
+    published.add_test_flags(parser)
     args = parser.resolve(argv)
 
     published.apply_spellings(args)
+    published.apply_test_flags(args)
     if not args.resume:  # a resumed run has stored the flags that this block settles
         if args.mode == "train_vae":
             vqgan_stage.take_vqgan_recipe(args)
@@ -156,6 +164,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     data.resolve_data_flags(args)
     controls.resolve_control_flags(args)
     check_flags(args)
+    check_long_flags(args)
     checks.note_idle_flags(args, loss_weights(args))
     return args
 
@@ -620,10 +629,12 @@ def accuracy(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
 
 def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str, float]:
     """`msm_baseline` is the loss of ignoring the input and predicting each code's frequency."""
-    is_demo = args.demo and not (args.val_folder or args.val_captions)
     wanted = {"msm": True, "rel_acc": "rel" in model.terms, "vid_acc": "vid" in model.terms}
-    wanted |= {"dis": not args.ar, "colour_acc": is_demo, "direction_acc": is_demo}
+    wanted |= {"dis": not args.ar}
     names = [name for name in wanted if wanted[name]]
+    judged = judged_names(args)  # on the demo set: colour, direction and digit
+    names += judged
+    distances = KID(args.kid_backbone) if args.kid_backbone else None
     device = distributed.device()
     totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)  # sum and count
     code_counts = torch.zeros(model.codes, dtype=torch.long, device=device)
@@ -639,9 +650,15 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
                 terms["vid_acc"] = accuracy(logits["vid"], logits["wrong_vid"]), terms["vid"][1]
             if "dis" in names:
                 terms["dis"] = dis_loss(logits["msm"], inputs, model.vae.quantize.embedding.weight)
-            if is_demo:
+            if judged or distances:
                 generated = sampling.generate(model, inputs["prefix"], args, int(batch["index"][0]))
+                tokens = inputs["target"].unflatten(1, (args.num_targets, -1))  # [B, T, n]
+                versions = generated, model.vae.decode(tokens), batch["target"]
+            if judged:
                 terms |= judge_samples(generated, batch["target"])
+                terms |= judge_digits(*versions, batch["caption"], args)
+            if distances:
+                distances.add(batch["index"], *versions)
 
             for total, name in zip(totals, names, strict=True):
                 values, counted = terms[name]
@@ -653,6 +670,8 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
     metrics = dict(zip(names, (sums / counts).tolist(), strict=True))
     code_counts = distributed.all_sum(code_counts)
     metrics["msm_baseline"] = float(torch.special.entr(code_counts / code_counts.sum()).sum())
+    if distances:
+        metrics |= distances.metrics()
     return metrics | {"clips": sum(distributed.all_objects(clips))}
 
 
@@ -682,7 +701,9 @@ def eval_checkpoint(args: Namespace) -> None:
         return vqgan_stage.eval_vqgan_checkpoint(args)
     videos = data.read_validation_data(args)
     frozen = FrozenModels(args, saved)
-    loader = EvalLoader(Samples(videos, frozen, args, training=False), args, args.batch_size)
+    val = Samples(videos, frozen, args, training=False)
+    check_kid(args, len(val))
+    loader = EvalLoader(val, args, args.batch_size)
     print_metrics(evaluate(restore(args, saved, frozen), loader, args))
 
 
@@ -707,6 +728,7 @@ def train(args: Namespace) -> None:
     val = Samples(val_videos, frozen, args, training=False)
     loader = TrainLoader(samples, args, drop_last=True)
     val_loader = EvalLoader(val, args, args.batch_size)  # the same negatives on any world size
+    check_kid(args, len(val))
     schedule = LRSchedule(args)
     seed_everything(args.seed + 1)
     blocks = new_blocks(args)
@@ -720,6 +742,7 @@ def train(args: Namespace) -> None:
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
     model = new_model(args, frozen, blocks)
     if saved:
+        saved.add_control_tables(model)
         saved.load_into(model)
     del saved  # frees its copy of the weights
     model.to(distributed.device())

@@ -170,8 +170,8 @@ class Parser(argparse.ArgumentParser):
             stored = self._stored(paths[0], ("fixed", "free"))
 
         demo = not any({**stored, **given}.get(name) for name in self.data_flags)
-        default_preset = "tiny" if demo and training else "paper"
-        preset = given.get("preset") or stored.get("preset") or default_preset
+        preset = given.get("preset") or stored.get("preset")
+        preset = preset or (self.demo_preset(given) if demo and training else "paper")
         defaults = {each.dest: each.default for each in self._actions if each.dest != "help"}
         defaults |= {name.replace("-", "_"): value for name, value in self.presets[preset].items()}
         args = Namespace(**{**defaults, **stored, **given})
@@ -225,6 +225,10 @@ class Parser(argparse.ArgumentParser):
     def run_folder(self, given: dict[str, Any]) -> str | None:
         """The folder that the given flags name. Override this if others than --out_dir can."""
         return given.get("out_dir")
+
+    def demo_preset(self, given: dict[str, Any]) -> str:
+        """The preset of a run that is given no data."""
+        return "tiny"
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message.removeprefix('argument ')} (see --help)")

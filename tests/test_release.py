@@ -135,3 +135,16 @@ def test_a_command_repeats_over_what_the_release_wrote(stage, script, tmp_path):
         expected = predictions(stage.released, stage, stage.stored, tmp_path / "rows")
         found = predictions(getattr(stage, script), stage, stage.stored, tmp_path / "rows")
         assert found.items() >= expected.items()
+
+
+def test_a_run_on_the_releases_mmvid_demo_continues(release, tmp_path):
+    flags = "--vae_iters 3 --iters 4 --eval_num 4 --log_every 1 --mp_T 2 --n_sample 0".split()
+    then = tmp_path / "then"
+    run_released(release, "train_mmvid.py", *flags, "--out_dir", then, "--stop_after", 2)
+    resumed, repeated = (shutil.copytree(then, tmp_path / name) for name in ("resumed", "repeated"))
+    run_released(release, "train_mmvid.py", "--resume", then)
+    run("train_mmvid.py", "--resume", resumed)
+    run("train_mmvid.py", *flags, "--out_dir", repeated)
+    for now in (resumed, repeated):
+        assert_same_state(then, now)
+        assert read_rows(now)[-1].items() > read_rows(then)[-1].items()

@@ -35,8 +35,10 @@ def check_flags(args: Namespace, terms: Collection[str]) -> None:
     refuse_if(not low <= high <= 1, "--msm_bernoulli_prob needs LOW,HIGH with LOW <= HIGH <= 1")
     refuse_if(not floats(args.msm_strategy_prob).any(), "--msm_strategy_prob cannot be all 0")
     refuse_if(not floats(args.vid_strategy_prob).any(), "--vid_strategy_prob cannot be all 0")
-    for name in ("beta_dis", "pc_prob", "insert_sep", "use_separate_visual_emb", "debug"):
+    for name in ("beta_dis", "insert_sep", "use_separate_visual_emb", "debug"):
         refuse_if(args.ar and getattr(args, name), f"--{name} does not apply to --ar")
+    asks_for_whole_frames = args.pc_prob and "pc_prob" in args.given  # the demo preset sets it too
+    refuse_if(args.ar and asks_for_whole_frames, "--pc_prob does not apply to --ar")
     refuse_if(args.negvc and "rel" not in terms, "--negvc needs --beta_rel, captions and no --ar")
     if args.mp_B > 1 or args.pnag_dynamic:
         refuse_if(not {"rel", "vid"} & {*terms}, "--mp_B and --pnag_dynamic need REL or VID")
@@ -73,7 +75,9 @@ def note_idle_flags(args: Namespace, terms: Collection[str]) -> None:
         ("disc_start disc_width disc_activation", "with --disc_weight 0", not args.disc_weight),
         ("bpe_merges", "with a given vocabulary", args.bpe_path or args.fixed_language_model),
         (FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
-        ("which_tr* openai_clip* table_std bpe_merges", "with --dalle_path", args.dalle_path),
+        ("which_tr* openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
+        ("table_std", "with --dalle_path and no controls", args.dalle_path and not args.controls),
+        ("perceptual_weight", "without --perceptual", not args.perceptual),
     ]:
         if applies:
             note_idle(args, names, reason)

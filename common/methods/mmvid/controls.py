@@ -59,7 +59,8 @@ def resolve_control_flags(args: Namespace) -> None:
             setattr(args, name, _ATTR_MODES[args.attr_mode][name])
     if args.visual and not args.controls:
         args.controls = ["frame"] * (1 if args.num_visuals is None else args.num_visuals)
-    if args.controls and args.num_visuals not in (None, len(args.controls)):
+    stated = args.num_visuals if "num_visuals" in args.given else None
+    if args.controls and stated not in (None, len(args.controls)):
         raise UserError(f"--num_visuals {args.num_visuals}, but the controls are {args.controls}")
     if args.num_visuals and not args.controls:
         note_idle(args, "num_visuals", "without --visual")

@@ -9,14 +9,14 @@ import numpy as np
 
 from common import flags, log
 from common.cli import Parser, note_idle
-from common.data import demo
 from common.data.files import digest
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.caption_files import NO_CAPTION
 from common.methods.mmvid.controls import MAIN
-from common.methods.mmvid.demo import write_moving_digits
+from common.methods.mmvid.demo import demo_set
 from common.methods.mmvid.footage import Footage
 from common.methods.mmvid.layouts import Video, read_videos
+from common.methods.mmvid.text import EMPTY_PROMPT
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -29,15 +29,16 @@ def add_data_flags(parser: Parser) -> None:
     add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
     add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
-    add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
     add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
     add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
     add = parser.group("data", modes=["train", "train_vae"])
     add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
     add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
-    add("--caption_dropout", 0.0, "chance that the caption is 'null'", type=flags.share)
+    dropout = f"chance that the caption is '{EMPTY_PROMPT}', which --guidance needs"
+    add("--caption_dropout", 0.0, dropout, type=flags.share)
     add = parser.group("data", modes=["train", "train_vae", "eval", "predict"])
+    add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
     add("--path_column", None, "a table's column of videos, or in --input of control images")
     add("--caption_column", None, "a table's column of captions or prompts: its title or number")
     add = parser.group("data")
@@ -86,7 +87,7 @@ class Captioned:
             parts = caption.split(". ")
             dropped = rng.permutation(len(parts))[: rng.integers(len(parts))]
             caption = ". ".join(part for number, part in enumerate(parts) if number not in dropped)
-        return "null" if training and rng.random() < args.caption_dropout else caption
+        return EMPTY_PROMPT if training and rng.random() < args.caption_dropout else caption
 
     def sibling(self, index: int, rng: np.random.Generator) -> int:
         """Any video whose key starts with the same two #-separated fields, this one included."""
@@ -146,7 +147,7 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
     if folder or table:
         videos = read_videos(args, folder, table, "--val_folder", need_captions)
         return Captioned(videos, args.image_size)
-    if args.demo and args.preset != "tiny":
+    if args.demo and args.preset not in ("tiny", "demo"):
         raise UserError("--mode eval needs --val_folder or --val_captions")
     if {"image_text_folder", "captions"} & args.given:
         log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
@@ -158,7 +159,7 @@ def _read_both(args: Namespace, need_captions: bool) -> tuple[list[Video], list[
     flag = "--image_text_folder"
     if args.demo:
         real_flags = f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]"
-        root = demo.demo_folder("moving-digits-1", write_moving_digits, real_flags)
+        root = demo_set(args, real_flags)
         folder, val_folder = root / "train", root / "val"
     train = read_videos(args, folder, args.captions, flag, need_captions, args.dataset_keys)
     if val_folder or args.val_captions:

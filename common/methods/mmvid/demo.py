@@ -1,14 +1,25 @@
-"""The captioned demo set, of tinted digits that move, and a judge of their colour and direction."""
+"""The captioned demo sets, of tinted digits that move, and a judge of what a clip shows."""
 
+import functools
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common.data.demo import DIGIT_NAMES, digits
+from common.data.demo import DIGIT_NAMES, demo_folder, digits
 
+DEMO_RECIPE: dict[str, Any] = {  # where the script's demo preset differs from its tiny one
+    "image_size": 40,
+}
+_SMALL_SIDE = 32  # of the frames in the other presets' set
+_DIGIT_SIDE = 16
+_DARK = 0.2  # the judge takes pixels below this for background
 _COLOURS = {
     "red": (1, 0.15, 0.15),
     "green": (0.15, 1, 0.15),
@@ -18,11 +29,36 @@ _COLOURS = {
 _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
-def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
-    """train/ and val/, in which a 16 px digit moves 4 px a frame over four 32 px frames.
+def demo_set(args: Namespace, real_flags: str) -> Path:
+    """The demo preset has a set of its own."""
+    if args.preset == "demo":
+        return demo_folder("moving-digits-2", _write_digits_on_the_grid, real_flags)
+    return demo_folder("moving-digits-1", write_moving_digits, real_flags)
 
-    The two share neither a handwritten image nor a caption.
-    """
+
+def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
+    """A digit moves 4 px a frame, from anywhere in a 32 px frame."""
+
+    def path(step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        start = rng.integers(np.maximum(0, -12 * step), 17 - np.maximum(0, 12 * step))
+        return start + 4 * step * np.arange(4)[:, None]
+
+    _write_set(folder, counts, _SMALL_SIDE, path)
+
+
+def _write_digits_on_the_grid(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
+    """A digit crosses a 40 px frame by a token's 8 px a frame, always 8 px from the top or left."""
+
+    def path(step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        start = np.select([step > 0, step < 0], [0, 24], default=8)
+        return start + 8 * step * np.arange(4)[:, None]
+
+    _write_set(folder, counts, DEMO_RECIPE["image_size"], path)
+
+
+def _write_set(folder: Path, counts: tuple[int, int], side: int, path: Callable) -> None:
+    """train/ and val/, which share neither a handwritten image nor a caption. For a direction,
+    `path` gives the digit's top left corner (x, y) in each frame."""
     rng = np.random.default_rng(0)
     for split, count in zip(("train", "val"), counts, strict=True):
         glyphs, classes = digits(split)
@@ -36,16 +72,23 @@ def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> 
             word, step = list(_DIRECTIONS.items())[direction]
             caption = f"a {name} {DIGIT_NAMES[classes[glyph]]} moves {word}\n"
             (folder / split / "txt" / f"{number}.txt").write_text(caption)
-            ink = np.asarray(glyphs[glyph].resize((16, 16), Image.Resampling.BILINEAR))
-            travel = 12 * np.array(step)
-            start = rng.integers(np.maximum(0, -travel), 17 - np.maximum(0, travel))
+            tinted = (_ink(glyphs[glyph])[..., None] * tint).round()
             frames = folder / split / "video" / str(number)
             frames.mkdir(parents=True)
-            for time in range(4):
-                x, y = start + time * travel // 3
-                canvas = np.zeros((32, 32, 3), np.uint8)
-                canvas[y : y + 16, x : x + 16] = (ink[..., None] * tint).round()
+            for time, (x, y) in enumerate(path(np.array(step), rng)):
+                canvas = np.zeros((side, side, 3), np.uint8)
+                canvas[y : y + _DIGIT_SIDE, x : x + _DIGIT_SIDE] = tinted
                 Image.fromarray(canvas).save(frames / f"{time}.png")
+
+
+def _ink(glyph: Image.Image) -> np.ndarray:
+    return np.asarray(glyph.resize((_DIGIT_SIDE, _DIGIT_SIDE), Image.Resampling.BILINEAR))
+
+
+def _centres(weights: Tensor) -> Tensor:
+    """[..., S, S] -> the centres of mass [..., 2], as x and y. A dark frame's is NaN."""
+    profiles = torch.stack([weights.sum(-2), weights.sum(-1)], -2)  # [..., 2, S]
+    return (profiles * torch.arange(weights.shape[-1])).sum(-1) / profiles.sum(-1)
 
 
 def judge(clips: Tensor) -> Tensor:
@@ -56,15 +99,14 @@ def judge(clips: Tensor) -> Tensor:
     """
     pixels = clips.cpu() / 255
     side = clips.shape[-1]
-    weights = (pixels.amax(2) - 0.2).clamp(min=0)  # [B, T, S, S]
+    weights = (pixels.amax(2) - _DARK).clamp(min=0)  # [B, T, S, S]
 
     tints = torch.tensor(list(_COLOURS.values()))
     mean = (pixels * weights[:, :, None]).sum((1, 3, 4))  # [B, 3]
     colour = (mean @ (tints / tints.norm(dim=1, keepdim=True)).T).argmax(1)
     colour = colour.where(mean.any(1), -1)
 
-    profiles = torch.stack([weights.sum(2), weights.sum(3)], 2)  # [B, T, 2, S]: along x and y
-    centres = (profiles * torch.arange(side)).sum(-1) / profiles.sum(-1)  # NaN in a dark frame
+    centres = _centres(weights)  # [B, T, 2]
     movement = centres[:, -1] - centres[:, 0]  # [B, 2]
     directions = torch.tensor(list(_DIRECTIONS.values())).float()  # [4, 2]
     distance, direction = (movement @ directions.T).max(1)
@@ -78,3 +120,60 @@ def judge_samples(generated: Tensor, real: Tensor) -> dict[str, tuple[Tensor, Te
     agrees = judge(generated).to(generated.device) == truth
     known = truth >= 0
     return {"colour_acc": (agrees[:, 0], known[:, 0]), "direction_acc": (agrees[:, 1], known[:, 1])}
+
+
+def _cut_out(brightness: Tensor) -> Tensor:
+    """[N, S, S] from 0 to 1 -> [N, 16 * 16]: the pixels around each centre of mass."""
+    centres = _centres((brightness - _DARK).clamp(min=0)).nan_to_num()  # [N, 2]
+    offsets = torch.arange(_DIGIT_SIDE) - (_DIGIT_SIDE - 1) / 2
+    window = torch.stack(torch.meshgrid(offsets, offsets, indexing="xy"), -1)  # [16, 16, 2]
+    places = centres[:, None, None] + window  # [N, 16, 16, 2], in pixels
+    places = 2 * places / (brightness.shape[-1] - 1) - 1  # from -1 to 1
+    return F.grid_sample(brightness[:, None], places, align_corners=True).flatten(1)
+
+
+@functools.cache
+def _classifier() -> Any:
+    """A support vector machine that has seen the training digits, and nothing of the models."""
+    from sklearn.svm import SVC
+
+    glyphs, classes = digits("train")
+    brightness = torch.from_numpy(np.stack([_ink(glyph) for glyph in glyphs])) / 255
+    return SVC(C=10).fit(_cut_out(brightness).numpy(), classes)
+
+
+def _read_digits(clips: Tensor, side: int) -> Tensor:
+    """uint8 [B, T, 3, S, S] -> each frame's digit [B, T], or -1 if it is dark. `side` is the S at
+    which a digit has 16 px."""
+    brightness = clips.cpu().amax(2).flatten(0, 1) / 255  # [B * T, S, S]
+    brightness = F.interpolate(brightness[:, None], side, mode="bilinear", antialias=True)[:, 0]
+    found = torch.from_numpy(_classifier().predict(_cut_out(brightness).numpy()))
+    return found.where(brightness.amax((1, 2)) > _DARK, -1).view(clips.shape[:2])
+
+
+def judged_names(args: Namespace) -> list[str]:
+    """What `judge_samples` and `judge_digits` give, if the run is validated on a demo set."""
+    if not args.demo or args.val_folder or args.val_captions:
+        return []
+    of_digits = ["digit_acc", "digit_acc_reconstructed", "digit_acc_real", "same_digit"]
+    return ["colour_acc", "direction_acc", *([] if args.video_only else of_digits)]
+
+
+def judge_digits(
+    generated: Tensor, reconstructed: Tensor, real: Tensor, captions: list[str], args: Namespace
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each clip, the share of its frames that show the caption's digit, and whether all the
+    generated frames show the same one. Every clip counts."""
+    if args.video_only:
+        return {}
+    asked = torch.tensor([DIGIT_NAMES.index(caption.split()[2]) for caption in captions])[:, None]
+    side = DEMO_RECIPE["image_size"] if args.preset == "demo" else _SMALL_SIDE
+    drawn = _read_digits(generated, side)  # [B, T]
+    hits = {
+        "digit_acc": drawn == asked,
+        "digit_acc_reconstructed": _read_digits(reconstructed, side) == asked,
+        "digit_acc_real": _read_digits(real, side) == asked,
+        "same_digit": ((drawn == drawn[:, :1]) & (drawn >= 0)).all(1, keepdim=True),
+    }
+    counted = torch.ones(len(real), dtype=torch.bool, device=real.device)
+    return {name: (hit.to(real.device).float().mean(1), counted) for name, hit in hits.items()}

@@ -66,7 +66,7 @@ class Footage:
         """uint8 [len(frames), 3, size, size]"""
         path = self.paths[index]
         try:
-            if path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path):
+            if _is_video_file(path):
                 pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
                 images = [Image.fromarray(frame) for frame in pixels]
             else:
@@ -95,6 +95,15 @@ class Footage:
         yield from (self._pattern, self.lengths, self.fingerprint)
         for path in self.paths:
             yield _folder_stamp(path) if path.is_dir() else file_stamp(path)
+
+
+def _is_video_file(path: Path) -> bool:
+    return path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path)
+
+
+def count_frames(path: Path) -> int:
+    """Of a video file, a folder of frames or a single image."""
+    return len(_frame_times(path) if _is_video_file(path) else _files(path, None))
 
 
 def _folder_stamp(folder: Path) -> list[object]:

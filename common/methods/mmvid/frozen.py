@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
@@ -13,7 +14,14 @@ from common.cli import Parser
 from common.errors import UserError, some
 from common.methods.mmvid.published import from_published
 from common.methods.mmvid.stored_text import LANGUAGE_MODEL_FILE
-from common.methods.mmvid.text import PACKED, LanguageModel, Tokenizer, learn_merges, read_merges
+from common.methods.mmvid.text import (
+    EMPTY_PROMPT,
+    PACKED,
+    LanguageModel,
+    Tokenizer,
+    learn_merges,
+    read_merges,
+)
 from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 from common.methods.mmvid.vqgan_training import check_vqgan_flags
 
@@ -68,6 +76,25 @@ class SavedModel:
         folder = parent.parent if parent.name == "checkpoints" else parent
         files = list(folder.glob(LANGUAGE_MODEL_FILE.format(self.language_model or "*")))
         return checkpoint.load(files[0]) if len(files) == 1 else {}
+
+    def add_control_tables(self, model: Any) -> None:
+        """For fine-tuning with more control images: take what is new from the untrained `model`."""
+        fresh = model.state_dict()
+        names = [name for name in fresh if name.startswith(("visual_emb.", "visual_pos_emb."))]
+        added = {name: fresh[name] for name in names if name not in self.weights}
+        if self.weights["image_emb.weight"].shape != fresh["image_emb.weight"].shape:
+            return  # it is another model altogether, as `load_into` will say
+        if added and hasattr(model, "segments"):  # --ar also has ids for each new control slot
+            table = self.weights["visual_emb.weight"]
+            added["visual_emb.weight"] = torch.cat(
+                [table, fresh["visual_emb.weight"][len(table) :]]
+            )
+            for name in ("to_logits.1.weight", "to_logits.1.bias"):  # text, controls, video
+                prefix, video = self.weights[name].tensor_split([-model.codes])
+                added[name] = torch.cat([prefix, fresh[name][len(prefix) : -model.codes], video])
+        if added:
+            log.info(f"the added controls start with fresh weights in {some(added)}")
+        self.weights |= added
 
     def load_into(self, model: nn.Module) -> None:
         """Load the trained weights strictly. The model keeps the VQGANs that it was built with."""
@@ -183,7 +210,7 @@ def _text_model(
         return Tokenizer(read_merges(args.bpe_path))
     if saved:
         raise UserError(f"{saved.path} holds no vocabulary: give CLIP's merge file as --bpe_path")
-    null = ["null"] if args.caption_dropout else []
+    null = [EMPTY_PROMPT] if args.caption_dropout else []
     return Tokenizer(learn_merges([*captions, *null], args.bpe_merges))
 
 

@@ -27,6 +27,7 @@ from common.methods.mmvid.clip_files import TABLE, files_of
 from common.methods.mmvid.controls import visible_cells
 from common.methods.mmvid.footage import write_clip
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, warn_of_long_captions
+from common.methods.mmvid.long_videos import announce_long_mode, check_long_flags
 from common.methods.mmvid.text import PAD
 from common.precision import evaluating
 from common.predictor import Predictor
@@ -46,6 +47,8 @@ class _Batches:
     def __init__(self, prompts: Sequence[Prompt], grid: int, args: Namespace) -> None:
         self.prompts = prompts
         self.args = args
+        if args.long_mode:
+            announce_long_mode(args)
         self.total = len(prompts) * args.n_per_sample
         rng = np.random.default_rng(args.seed)  # one stream, drawn in the order of the prompts
         self.visible = torch.zeros(len(prompts), len(args.controls) * grid**2, dtype=torch.bool)
@@ -126,8 +129,14 @@ class ClipMaker(Predictor):
         mp_T: int | None = None,
         mp_B: int | None = None,
         pnag_dynamic: bool | None = None,
+        guidance: float | None = None,
+        long_mode: str | None = None,
+        t_repeat: int | None = None,
+        t_overlap: int | None = None,
+        source_clip: str | Path | None = None,
+        frame_step: int | None = None,
     ) -> list[np.ndarray]:
-        """One clip for each prompt: uint8 [T, S, S, 3].
+        """One clip for each prompt: uint8 [T, S, S, 3], or with more frames for `long_mode`.
 
         `controls` has an entry for each prompt: an image or its path, a list of them, or None.
         The other options are the flags of those names, and by default the run's.
@@ -141,7 +150,16 @@ class ClipMaker(Predictor):
         _set_option(args, "mp_T", mp_T, flags.positive_int)
         _set_option(args, "mp_B", mp_B, flags.positive_int)
         _set_option(args, "pnag_dynamic", pnag_dynamic, flags.boolean)
+        _set_option(args, "guidance", guidance, flags.non_negative_float)
+        _set_option(args, "long_mode", long_mode, str)
+        _set_option(args, "t_repeat", t_repeat, flags.positive_int)
+        _set_option(args, "t_overlap", t_overlap, flags.positive_int)
+        _set_option(args, "source_clip", source_clip, flags.path)
+        _set_option(args, "frame_step", frame_step, flags.positive_int)
         check_flags(args, self.model.terms)
+        check_long_flags(args)
+        if not long_mode and (t_repeat or t_overlap or frame_step):
+            log.warn("t_repeat, t_overlap and frame_step have no effect without long_mode")
         if args.ar and mp_T is not None:
             log.warn("mp_T has no effect: the model is autoregressive")
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from argparse import Namespace
+import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from common import checkpoint, flags
-from common.cli import Parser
+from common.cli import Parser, note_idle
 from common.errors import refuse_if
 from common.methods.mmvid.vqgan import count_numbered
 
@@ -23,7 +24,26 @@ _RENAMED = {
 
 
 class MMVIDParser(Parser):
-    """Knows that --name and --log_root name the run folder, which `--resume 1` continues."""
+    """Knows the published ways to choose the mode and the run folder, and the two demos."""
+
+    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
+        """With a model to test, --eval_mode chooses the mode, unless --mode does."""
+        words = list(sys.argv[1:] if argv is None else argv)
+        early = ArgumentParser(add_help=False, allow_abbrev=False)
+        early.add_argument("--eval_mode", "--eval-mode", nargs="?")
+        early.add_argument("--checkpoint", "--dalle_path", "--dalle-path", nargs="?")
+        found, _ = early.parse_known_args(words)
+        if found.eval_mode and found.checkpoint:
+            words = ["--mode", "eval" if found.eval_mode == "eval" else "predict", *words]
+        return super().resolve(words)
+
+    def demo_preset(self, given: dict[str, Any]) -> str:
+        """A run that began with the tiny preset keeps it, so its first command continues it."""
+        if "demo" not in self.presets:
+            return "tiny"
+        earlier = Namespace(out_dir=given.get("out_dir"), resume=None, given=set(), preset=None)
+        self.inherit(earlier, None, ["preset"])
+        return "tiny" if earlier.preset == "tiny" else "demo"
 
     def run_folder(self, given: dict[str, Any]) -> str | None:
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
@@ -62,6 +82,38 @@ def apply_spellings(args: Namespace) -> None:
     args.out_dir = args.out_dir or _named_folder(args.log_root, args.name)
 
 
+def add_test_flags(parser: Parser) -> None:
+    """The flags of the published test.py."""
+    add = parser.group("published spellings", kind="action")
+    add("--eval_mode", None, "eval sets --mode eval; long and others set --mode predict")
+    add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
+    parser.ignore("--no_debug", "to test a model, give --mode predict or --mode eval")
+    parser.ignore("--use_cvae", "a saved model has its own VQGAN for the controls, if it needs one")
+    parser.ignore("--test_mode", "list other control images in --input")
+    parser.ignore("--eval_metric", "there is no FVD, PRD or CLIP score; see --kid_backbone")
+    parser.ignore("--save_codebook", "load(RUN).model.vae.encode gives a clip's tokens")
+    parser.ignore("--slow", "there is no iPER loader")
+    parser.ignore("--truncate_captions", "captions are always cut to --text_seq_len")
+    parser.ignore("--amp", "see --precision")
+    for name in ("pc_mode", "pnag_argmax", "transformer_path"):
+        parser.ignore(f"--{name}", "the published code does not use it either")
+
+
+def apply_test_flags(args: Namespace) -> None:
+    if args.mode == "predict" and args.name and not args.output:
+        args.output = f"{_named_folder(args.log_root, args.name + args.name_suffix)}/clips"
+    else:
+        note_idle(args, "name_suffix", "unless --mode predict has --name and no --output")
+    if args.mode != ("eval" if args.eval_mode == "eval" else "predict"):
+        note_idle(args, "eval_mode", f"with --mode {args.mode}")
+    if args.mode != "predict":
+        args.long_mode = args.source_clip = None  # the parser has said that they have no effect
+    elif args.eval_mode == "long":
+        args.long_mode = args.long_mode or "long"
+    if args.long_mode and "mask_predict_steps" in args.given:
+        args.mp_T = args.mask_predict_steps[0] or args.mp_T
+
+
 def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our keys for theirs, without the tensors that the published model never uses."""
     weights = checkpoint.strip_wrappers(weights)
@@ -80,6 +132,8 @@ def take_architecture(args: Namespace) -> None:
         implied["dim"] = 512
     if source := args.checkpoint or args.dalle_path:
         implied = _architecture(source) if os.path.exists(source) else {}
+    if args.visual and implied.get("num_visuals") == 0:
+        del implied["num_visuals"]  # a model of text alone gains a control
     vars(args).update({name: implied[name] for name in implied.keys() - args.given})
 
 

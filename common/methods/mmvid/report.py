@@ -24,17 +24,21 @@ def add_report_flags(parser: Parser) -> None:
     add = parser.group("sample page", kind="free", modes=["train"])
     count = flags.non_negative_int
     add("--n_sample", 4, "validation clips on the sample page", type=count)
-    add("--mask_predict_steps", [10, 20, 30], "passes to show; 0 is --mp_T", type=count, nargs="+")
     add("--mask_predict_steps1", 0, "passes with other or no controls; 0 is --mp_T", type=count)
     add("--debug", False, "also show every pass, with masked tokens in red", type=flags.boolean)
+    add = parser.group("sample page", kind="free", modes=["train", "predict"])
+    passes = "passes to show; 0 is --mp_T. With --long_mode, the first sets --mp_T"
+    add("--mask_predict_steps", [10, 20, 30], passes, type=count, nargs="+")
 
 
 def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
     run.draw_baseline("msm", metrics["msm_baseline"], MSM_BASELINE)
     chances = {"rel_acc": 0.5, "vid_acc": 0.5, "colour_acc": 0.25, "direction_acc": 0.25}
-    for name, chance in chances.items():
+    for name, chance in (chances | {"digit_acc": 0.1}).items():
         if name in metrics:
             run.draw_baseline(name, chance, "chance")
+    if "kid" in metrics:
+        run.draw_baseline("kid", metrics["kid_real"], "real against real")
 
 
 def page_title(run: Run) -> str:

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import flags
+from common import flags, log
 from common.cli import Parser
+from common.methods.mmvid.long_videos import lengthen, read_source
+from common.methods.mmvid.text import EMPTY_PROMPT, PAD
 
 _PATIENCE = 5  # with --pnag_dynamic, a clip is done after this many passes without a better score
 
@@ -41,6 +43,33 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--mp_N2t", 0.0, "Gumbel noise at the end of phase 1", type=noise)
     add("--mp_N3t", 0.0, "Gumbel noise in phase 2", type=noise)
     add("--mp_N4t", 0.0, "Gumbel noise in phase 3", type=noise)
+
+
+def add_guidance_flag(parser: Parser) -> None:
+    add = parser.group("sampling", kind="free")
+    weight = "above 1, follow the prompt more closely, at twice the cost; needs --caption_dropout"
+    add("--guidance", 1.0, weight, type=flags.non_negative_float)
+
+
+def _embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:
+    """The embedded prefix; with --guidance, also one with the same controls and no prompt."""
+    if args.guidance == 1:
+        return [model.embed_prefix(prefix)]
+    if not args.caption_dropout:
+        log.warn_once(
+            "guidance", "--guidance needs a model that was trained with --caption_dropout"
+        )
+    empty = prefix.clone()
+    empty[:, : model.text_slots] = prefix.new_tensor(model.text.row(EMPTY_PROMPT, model.text_slots))
+    return [model.embed_prefix(prefix), model.embed_prefix(empty)]
+
+
+def _guided(logits: list[Tensor], args: Namespace) -> Tensor:
+    """Classifier-free guidance (arXiv:2207.12598), from the logits of each of those prefixes."""
+    if len(logits) == 1:
+        return logits[0]
+    prompted, empty = (each.float() for each in logits)
+    return empty + args.guidance * (prompted - empty)
 
 
 def gumbel(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -89,34 +118,45 @@ def mask_predict(
     args: Namespace,
     generator: torch.Generator,
     history: list[Tensor] | None = None,
+    given: Tensor | None = None,
 ) -> Tensor:
     """Draw all tokens [B, T * n]; then, pass by pass, mask less confident ones and draw them again.
 
     `history` gets the tokens and the mask [2, B, T * n] of each pass after the first.
+    `given` [B, T * n] holds tokens to keep, and PAD at the others, which are the same in all clips.
     """
     batch_size = len(prefix)
-    slots = model.target_slots
+    given = prefix.new_full([batch_size, model.target_slots], PAD) if given is None else given
+    is_free = given == PAD
+    free_slots = int(is_free[0].sum())
+    given_slots = model.target_slots - free_slots
     beams = args.mp_B
     noises = pass_schedule(args, "t", passes)
 
-    # The first pass sees only the prefix.
-    embedded = model.embed_prefix(prefix)
-    masked = prefix.new_ones(batch_size, slots, dtype=torch.bool)
-    logits = model.fill(embedded, masked.long(), masked)
+    def fill(prefixes: list[Tensor], tokens: Tensor, masked: Tensor) -> dict[str, Tensor]:
+        outputs = [model.fill(each, tokens, masked) for each in prefixes]
+        return outputs[0] | {"msm": _guided([each["msm"] for each in outputs], args)}
+
+    # The first pass sees only the prefix and the given tokens.
+    prefixes = _embed_prefixes(model, prefix, args)
+    logits = fill(prefixes, given, is_free)
     tokens, confidence = draw_tokens(logits["msm"], noises[0], args, generator)  # each [B, T * n]
+    tokens = tokens.where(is_free, given)
+    confidence = confidence.where(is_free, math.inf)  # so that a given token is never masked
 
     best_tokens = tokens
     best_score = confidence.new_full([batch_size], -1)
     passes_since_best = prefix.new_zeros(batch_size)
-    embedded = embedded.repeat_interleave(beams, 0)
-    for count, noise in zip(remask_counts(slots, args, passes), noises[1:], strict=False):
+    prefixes = [each.repeat_interleave(beams, 0) for each in prefixes]
+    for count, noise in zip(remask_counts(free_slots, args, passes), noises[1:], strict=False):
         # Each beam keeps its own draw of the tokens. The top of log(p) + Gumbel noise is a draw
         # without replacement, in proportion to p.
         tokens = tokens.repeat_interleave(beams, 0)  # [B * beams, T * n]
         confidence = confidence.repeat_interleave(beams, 0)
-        kept = (confidence + gumbel(confidence, generator)).topk(max(1, slots - count)).indices
+        kept_slots = given_slots + max(1, free_slots - count)
+        kept = (confidence + gumbel(confidence, generator)).topk(kept_slots).indices
         masked = torch.ones_like(tokens, dtype=torch.bool).scatter(1, kept, False)
-        logits = model.fill(embedded, tokens, masked)
+        logits = fill(prefixes, tokens, masked)
         drawn, drawn_confidence = draw_tokens(logits["msm"], noise, args, generator)
 
         # The beam with the best REL and VID score goes on.
@@ -141,26 +181,53 @@ def mask_predict(
     return best_tokens if args.pnag_dynamic else tokens
 
 
-def autoregress(model: Any, prefix: Tensor, args: Namespace, generator: torch.Generator) -> Tensor:
-    """Draw [B, T * n] token by token. A cache holds earlier slots, so a pass computes just one."""
-    inputs = model.embed_prefix(prefix)  # [B, prefix slots, width]
+def autoregress(
+    model: Any,
+    prefix: Tensor,
+    args: Namespace,
+    generator: torch.Generator,
+    given: Tensor | None = None,
+) -> Tensor:
+    """Draw [B, T * n] token by token. A cache holds earlier slots, so a pass computes just one.
+
+    `given` [B, T * n] starts with tokens to keep, and has PAD at the others.
+    """
+    prefixes = _embed_prefixes(model, prefix, args)
+    inputs = torch.cat(prefixes)  # [B or 2 * B, prefix slots, width]
     positions = model.target_pos_emb()  # [T * n, width]
     prefix_slots = inputs.shape[1]
     cache = model.transformer.new_cache(len(inputs), prefix_slots + len(positions), inputs.device)
     tokens = []
-    for slots, position in enumerate(positions, prefix_slots):
-        state = model.transformer(inputs, "causal", slice(-1, None), cache[..., :slots, :])
-        token, _ = draw_tokens(model.logits(state, "msm"), 0, args, generator)  # [B, 1]
+    for place, position in enumerate(positions):
+        so_far = cache[..., : prefix_slots + place, :]
+        state = model.transformer(inputs, "causal", slice(-1, None), so_far)
+        logits = _guided(model.logits(state, "msm").split(len(prefix)), args)
+        token, _ = draw_tokens(logits, 0, args, generator)  # [B, 1]
+        if given is not None:
+            token = token.where(given[:, place, None] == PAD, given[:, place, None])
         tokens.append(token)
-        inputs = model.image_emb(token) + position  # [B, 1, width]
+        inputs = model.image_emb(token.repeat(len(prefixes), 1)) + position
     return torch.cat(tokens, 1)
 
 
 def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int = 0) -> Tensor:
-    """One clip for each prefix: uint8 [B, T, 3, S, S]. With `passes` 0, --mp_T decides."""
+    """One clip for each prefix: uint8 [B, T, 3, S, S], or with more frames for --long_mode.
+    With `passes` 0, --mp_T decides."""
     generator = torch.Generator(prefix.device).manual_seed(args.seed * 1_000_003 + seed)
-    if hasattr(model, "fill"):  # the masked model
-        tokens = mask_predict(model, prefix, passes or args.mp_T, args, generator)
+
+    def fill(window: Tensor) -> Tensor:
+        given = window.flatten(1)
+        if hasattr(model, "fill"):  # the masked model
+            tokens = mask_predict(model, prefix, passes or args.mp_T, args, generator, given=given)
+        else:
+            tokens = autoregress(model, prefix, args, generator, given)
+        return tokens.view_as(window)
+
+    blank = prefix.new_full([len(prefix), args.num_targets, model.grid**2], PAD)  # [B, T, n]
+    if not args.long_mode:
+        return model.vae.decode(fill(blank))
+    if args.source_clip:
+        first = model.vae.encode(read_source(args).to(prefix.device)).expand_as(blank)
     else:
-        tokens = autoregress(model, prefix, args, generator)
-    return model.vae.decode(tokens.unflatten(1, (args.num_targets, -1)))
+        first = fill(blank)
+    return model.vae.decode(lengthen(first, fill, args))

@@ -24,6 +24,7 @@ from common.data.tables import read_text
 from common.errors import UserError, refuse_if, require
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
+EMPTY_PROMPT = "null"  # what --caption_dropout teaches, and --guidance steers away from
 _Word = tuple[str, ...]
 _Pair = tuple[str, str]
 _END = "</w>"

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from common import checkpoint, distributed, log
+from common import checkpoint, distributed, flags, log
+from common.backbones import name_or_path
+from common.cli import Parser
+from common.data.fingerprints import of_weights
 from common.errors import Stopped, UserError, refuse_if
 from common.loader import EvalLoader, TrainLoader
 from common.methods.mmvid import vqgan_training
 from common.methods.mmvid.data import Captioned, read_training_data, read_validation_data
+from common.methods.mmvid.features import FrozenBackbone, perceptual_loss
 from common.methods.mmvid.footage import Frames
 from common.methods.mmvid.report import page_title
 from common.methods.mmvid.vqgan import VQGAN, load_vqgan
@@ -28,6 +32,15 @@ _FOLDER = "vqgan"  # of a first stage, inside the run folder
 _BASELINE = "always giving the mean frame"
 _WARMUP_STEPS = 20
 _RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
+
+
+def add_loss_flags(parser: Parser) -> None:
+    add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
+    weight = flags.positive_float
+    add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
+    backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
+    add("--perceptual", None, backbone, type=name_or_path)
+    add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
 
 
 def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
@@ -56,13 +69,17 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
     optimizer = shard(adam(model.parameters()), args.shard_optimizer)
     critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
+    description = videos.describe("training") | val_videos.describe("validation")
+    backbone = None
+    if args.perceptual:
+        backbone = FrozenBackbone(args.perceptual, "--perceptual", args.image_size)
+        description["weights of --perceptual"] = of_weights(backbone)
     pixel_distance = F.l1_loss if args.pixel_loss == "l1" else F.mse_loss
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
-    log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}; no LPIPS")
+    log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}")
 
-    description = videos.describe("training") | val_videos.describe("validation")
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
         if run.step == 0:
@@ -76,15 +93,20 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
             decay = 2 - 2 * run.step / args.iters  # from 1 to 0 over the second half
             lr = args.learning_rate * min(warmup, 1, decay)
 
-            # The VQGAN's update: pixel loss + codebook loss + weight * generator loss.
+            # The VQGAN's update: reconstruction loss + codebook loss + weight * generator loss.
             with run.forward(net):
                 reconstructed, codebook_loss, ids, latents = net(images)
+                if backbone:
+                    feature_loss = perceptual_loss(backbone, reconstructed, images)
                 if adversarial:
                     generator_loss = critic.generator_loss(reconstructed)
             pixel_loss = pixel_distance(reconstructed, images)
-            loss = pixel_loss + codebook_loss
+            reconstruction_loss = pixel_loss
+            if backbone:
+                reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
+            loss = reconstruction_loss + args.codebook_weight * codebook_loss
             if adversarial:
-                balance = vqgan_training.adaptive_weight(pixel_loss, generator_loss, model)
+                balance = vqgan_training.adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
                 loss = loss + weight * generator_loss
             usage.add(ids)
@@ -95,6 +117,8 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
                 if may_restart and run.step % args.restart_every == 0:
                     usage.restart(model, latents, run.rng)
             run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
+            if backbone:
+                run.log(perceptual=feature_loss)
 
             # The critic's update: a hinge loss on the same frames and reconstructions.
             if adversarial:
@@ -219,6 +243,8 @@ def stored_stage(args: Namespace) -> str | None:
 
 
 def eval_vqgan_checkpoint(args: Namespace) -> None:
+    if "kid_backbone" in args.given:
+        log.warn(f"--kid_backbone has no effect: {args.checkpoint} holds only a VQGAN")
     videos = read_validation_data(args, need_captions=False)
     vqgan = load_vqgan(args.checkpoint, args.image_size).to(distributed.device())
     loader = EvalLoader(Frames(videos.main_footage, limit=args.eval_num), args)

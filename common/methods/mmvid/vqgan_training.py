@@ -36,7 +36,8 @@ TINY_VQGAN = {  # its part of the script's tiny preset
 }
 FLAG_NAMES = (  # of the flags below, for `note_idle`
     "vae_iters vae_batch_size vae_learning_rate ch ch_mult num_res_blocks attn_resolutions "
-    "z_channels embed_dim n_embed norm_groups pixel_loss restart_every disc_*"
+    "z_channels embed_dim n_embed norm_groups pixel_loss restart_every disc_* "
+    "codebook_weight perceptual*"
 )
 
 

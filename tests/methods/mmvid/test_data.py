@@ -1,6 +1,7 @@
 """Captioned videos on disk: layouts, samples, controls, the token cache and prompts."""
 
 import shutil
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -264,9 +265,11 @@ def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
         read_prompts(args)
 
 
-def test_the_judge_reads_demo_clips_as_their_captions_do(tmp_path):
-    demo.write_moving_digits(tmp_path, counts=(60, 40))
-    flags = f"--image_size 32 --val_folder {tmp_path}/val"
+@pytest.mark.parametrize(("preset", "size"), [("tiny", 32), ("demo", 40), ("demo", 64)])
+def test_the_judge_reads_demo_clips_as_their_captions_do(preset, size, tmp_path):
+    write_set = demo.write_moving_digits if preset == "tiny" else demo._write_digits_on_the_grid
+    write_set(tmp_path, counts=(60, 40))
+    flags = f"--image_size {size} --val_folder {tmp_path}/val"
     train, val = data.read_training_data(parse(tmp_path / "train", flags))
     assert not {lines[0] for lines in train.captions} & {lines[0] for lines in val.captions}
     clips = torch.stack([val.main_footage.read(index, range(4)) for index in range(len(val))])
@@ -275,3 +278,14 @@ def test_the_judge_reads_demo_clips_as_their_captions_do(tmp_path):
     assert verdicts == [lines[0].split()[1::3] for lines in val.captions]
     assert (demo.judge(clips[:, [0, 0]])[:, 1] == -1).all()
     assert (demo.judge(0 * clips) == -1).all()
+
+    def judged(generated):
+        args, captions = Namespace(preset=preset, video_only=False), [x[0] for x in val.captions]
+        found = demo.judge_digits(generated, 0 * clips, clips, captions, args)
+        return {name: float(values.mean()) for name, (values, _) in found.items()}
+
+    right, wrong = judged(clips), judged(clips.roll(1, 0))
+    assert right["digit_acc"] == right["digit_acc_real"] > 0.9 and wrong["digit_acc"] < 0.25
+    assert right["digit_acc_reconstructed"] == judged(0 * clips)["same_digit"] == 0
+    changing = torch.cat([clips[:, :3], clips.roll(1, 0)[:, 3:]], 1)
+    assert right["same_digit"] == wrong["same_digit"] > 0.95 > 0.25 > judged(changing)["same_digit"]

@@ -9,6 +9,7 @@ import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid.caption_files import read_prompts
+from common.methods.mmvid.frozen import SavedModel
 from common.methods.mmvid.model import Transformer, load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
 from common.methods.mmvid.vqgan import load_vqgan
@@ -90,3 +91,53 @@ def test_a_torchscript_clip_is_refused_by_name(tmp_path):
         load_vqgan(path, 8)
     with pytest.raises(UserError, match=remedy):
         load_clip_blocks(Transformer(8, 1, 1), "visual", str(path))
+
+
+TEST_FLAGS = """--no_debug --use_cvae --test_mode shapes --eval_metric fvd_prd clip --pc_mode x
+    --save_codebook --transformer_path x --amp --truncate_captions --slow --pnag_argmax"""
+
+
+def test_published_test_commands(tmp_path):
+    dalle = write_dalle(tmp_path / "dalle.pt", "")
+    flags = f"{TEST_FLAGS} --dalle_path {dalle} --log_root /logs --name face --name_suffix _a"
+    args = parse(f"{flags} --eval_mode long --t_repeat 3 --t_overlap 1 --description girl")
+    assert (args.mode, args.long_mode, args.output) == ("predict", "long", "/logs/face_a/clips")
+    idle = {note.split()[0] for note in args._flags.notes}
+    assert idle == {word for word in TEST_FLAGS.split() if word.startswith("--")}
+    assert parse(f"{flags} --eval_mode long --input a --mask_predict_steps 7").mp_T == 7
+    assert parse(f"{flags} --eval_mode eval").mode == "eval"
+    assert parse(f"{flags} --eval_mode other --input a").long_mode is None
+    args = parse(f"--mode train {flags} --eval_mode long --long_mode interp")
+    assert (args.mode, args.long_mode) == ("train", None)
+    idle = {note.split()[0] for note in args._flags.notes}
+    assert {"--eval_mode", "--long_mode", "--name_suffix"} <= idle
+
+
+@pytest.mark.parametrize(
+    ("variant", "added", "new_tables"),
+    [
+        ("", "--visual", {"visual_pos_emb"}),
+        ("", "--attr_mode image+mask2 --use_separate_visual_emb", {"visual_pos_emb", "visual_emb"}),
+        ("--ar", "--controls frame", set()),
+        ("--ar", "--controls frame frame", {"visual_pos_emb", "visual_emb", "to_logits"}),
+    ],
+)
+def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
+    old = build(parse(f"{SMALL} --depth 1 {variant}"))
+    weights = old.state_dict() | {name: torch.randn_like(x) for name, x in old.named_parameters()}
+    torch.save({"weights": weights}, tmp_path / "dalle.pt")
+    model = build(parse(f"--heads 2 --dalle_path {tmp_path}/dalle.pt {added}"))
+    saved = SavedModel(tmp_path / "dalle.pt")
+    saved.add_control_tables(model)
+    saved.load_into(model)
+
+    now = {name: x for name, x in model.state_dict().items() if not name.startswith("vae.")}
+    changed = [name for name, x in now.items() if name not in weights or not x.equal(weights[name])]
+    assert {name.split(".")[0] for name in changed} == new_tables
+    if variant:  # every old id keeps its embedding and its output
+        old.load_state_dict(weights)
+        assert model.visual_emb.weight[:20].equal(old.visual_emb.weight)
+        states = torch.randn(3, 16)
+        for segment, size in old.segments.items():
+            found = model.logits(states, segment)[:, :size]
+            torch.testing.assert_close(found, old.logits(states, segment))

@@ -394,9 +394,24 @@ def test_starting_from_other_weights(data, trained, tmp_path):
 
 
 @pytest.mark.slow
+def test_fine_tuning_adds_controls_and_resumes(data, trained, tmp_path):
+    text, tuned = tmp_path / "text", tmp_path / "tuned"
+    run(*data, "--vae_path", trained, "--iters", 2, "--out_dir", text)
+    flags = [*data, "--dalle_path", text, "--controls", "clip:0", "--iters", 2, "--out_dir", tuned]
+    assert "fresh weights in visual_pos_emb" in run(*flags, "--stop_after", 1).text
+    before, after = newest(text)["model"], newest(tuned)["model"]
+    torch.testing.assert_close({name: after[name] for name in before}, before, atol=1e-4, rtol=0)
+    assert "fresh weights" not in run(*flags).text and newest(tuned)["step"] == 2
+    assert "does not fit" in run(*flags, "--ar", "--out_dir", tmp_path / "other", code=2).stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
+        ("--perceptual no_such_net", "--perceptual"),
+        ("--kid_backbone no_such_net", "--kid_backbone"),
+        ("--kid_backbone resnet18 --eval_num 3", "4 or more validation clips"),
         ("--batch_size 12", "--batch_size"),
         ("--vae_path missing.ckpt", "missing.ckpt"),
         ("--which_transformer openai_clip_text", "--openai_clip_model_path"),

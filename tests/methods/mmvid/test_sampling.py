@@ -95,3 +95,31 @@ def test_the_key_value_cache_gives_the_same_tokens(flags):
     assert len(tokens.unique()) > 3
     if args.top_k:
         assert torch.equal(model({"prefix": prefix, "target": tokens})["msm"].argmax(-1), tokens)
+
+
+@pytest.mark.parametrize("variant", ["", "--ar"])
+@torch.no_grad()
+def test_guidance_steers_away_from_the_empty_prompt_with_the_same_controls(variant):
+    flags = f"{SMALL} {variant} --visual --table_std 1 --top_k 1 --mp_T 1 --text_seq_len 4"
+    model, args = build(parse(flags), vocabulary=600), parse(f"{flags} --guidance 3")
+    prefix = torch.tensor([[1, 2, 3, PAD, 4, 5, 6, 7], [4, 5, PAD, PAD, 0, 1, 2, 3]])
+    empty = torch.cat([torch.tensor([model.text.row("null", 4)] * 2), prefix[:, 4:]], 1)
+    model.vae.decode = lambda tokens: tokens.flatten(1)
+    tokens = sampling.generate(model, prefix, args, 0)
+
+    model.terms = {}  # no negatives
+    inputs = {"target": tokens, "masked": torch.ones_like(tokens, dtype=bool)}
+    prompted, plain = (model(inputs | {"prefix": each})["msm"] for each in (prefix, empty))
+    assert torch.equal(tokens, (plain + 3 * (prompted - plain)).argmax(-1))
+    assert not torch.equal(tokens, prompted.argmax(-1))
+
+
+@torch.no_grad()
+def test_no_guidance_at_all_samples_the_empty_prompt_in_every_pass():
+    flags = f"{SMALL} --image_size 8 --table_std 1 --text_seq_len 4 --mp_T 4 --temperature 0.05"
+    model, prefix = build(parse(flags), vocabulary=600), torch.tensor([[1, 2, 3, PAD]])
+    model.transformer.resblocks[0].attn.out_proj.weight *= 30  # so that the prompt matters
+    empty = torch.tensor([model.text.row("null", 4)])
+    unguided = sampling.generate(model, prefix, parse(f"{flags} --guidance 0"), 0)
+    assert torch.equal(unguided, sampling.generate(model, empty, parse(flags), 0))
+    assert not torch.equal(unguided, sampling.generate(model, prefix, parse(flags), 0))

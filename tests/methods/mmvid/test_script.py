@@ -25,7 +25,8 @@ SMALL = "--image_size 4 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"
 
 
 def parse(flags=""):
-    return mmvid.parse_args(flags.split())
+    preset = [] if "--image_text_folder" in flags else ["--preset", "tiny"]
+    return mmvid.parse_args([*preset, *flags.split()])
 
 
 def build(args, vae=None, vocabulary=10):
