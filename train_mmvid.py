@@ -1,6 +1,6 @@
 """MMVID: a VQGAN and a masked transformer that make a video from a prompt and control images.
 
-    bash launch.sh train_mmvid.py                              # the demo: four minutes on a CPU
+    bash launch.sh train_mmvid.py                              # the demo: eight minutes on a CPU
     bash launch.sh train_mmvid.py --image_text_folder clips/   # a.txt describes a.mp4
     bash launch.sh train_mmvid.py --mode train_vae --image_text_folder clips/
     bash launch.sh train_mmvid.py --image_text_folder clips/ --captions clips.csv --vae_path RUN

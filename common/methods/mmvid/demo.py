@@ -16,6 +16,18 @@ from common.data.demo import DIGIT_NAMES, demo_folder, digits
 
 DEMO_RECIPE: dict[str, Any] = {  # where the script's demo preset differs from its tiny one
     "image_size": 40,
+    "n_embed": 512,
+    "vae_iters": 1800,
+    "vae_learning_rate": 2e-3,
+    "codebook_weight": 0.02,  # at 1, that loss outweighs an l2 pixel loss, and digits blur
+    "iters": 2000,
+    "eval_every": 1000,
+    "table_std": 0.2,
+    "msm_strategy_prob": "5,3,1,1",
+    "msm_bernoulli_prob": "0.05,0.7",
+    "pc_prob": 0.2,  # for --long_mode
+    "caption_dropout": 0.1,  # for --guidance
+    "temperature": 0.6,
 }
 _SMALL_SIDE = 32  # of the frames in the other presets' set
 _DIGIT_SIDE = 16
