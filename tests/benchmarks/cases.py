@@ -55,13 +55,15 @@ def write_files(folder, videos):
 
 
 def flags_for(name, size, device, folder):
-    """The tiny size is the demo, as it is."""
+    """The tiny size is that preset on its demo set."""
     flags = ["--mode", "train_vae"] if name == "vqgan" else []
     if size == "published":
         write_files(folder, videos=2 if device == "cpu" else 8)
         batch = (CPU_BATCH if device == "cpu" else GPU_BATCH)[name]
         flags += [word.format(folder) for word in PUBLISHED[name].split()]
         flags += ["--batch_size", str(batch), *(LONE_CLIP if (name, batch) == ("mmvid", 1) else [])]
+    else:
+        flags += ["--preset", "tiny"]
     if name == "mmvid":  # an untrained VQGAN is as fast as any
         args = importlib.import_module("train_mmvid").parse_args(flags)
         torch.save(new_vqgan(args).state_dict(), folder / "vqgan.pt")
