@@ -1,6 +1,6 @@
 """MMVID: a VQGAN and a masked transformer that make a video from a prompt and control images.
 
-    bash launch.sh train_mmvid.py                              # the demo: eight minutes on a CPU
+    bash launch.sh train_mmvid.py                              # the demo: seven minutes on a CPU
     bash launch.sh train_mmvid.py --image_text_folder clips/   # a.txt describes a.mp4
     bash launch.sh train_mmvid.py --mode train_vae --image_text_folder clips/
     bash launch.sh train_mmvid.py --image_text_folder clips/ --captions clips.csv --vae_path RUN
@@ -634,7 +634,7 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
     names = [name for name in wanted if wanted[name]]
     judged = judged_names(args)  # on the demo set: colour, direction and digit
     names += judged
-    distances = KID(args.kid_backbone) if args.kid_backbone else None
+    distances = KID(args.kid_backbone) if getattr(args, "kid_backbone", None) else None
     device = distributed.device()
     totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)  # sum and count
     code_counts = torch.zeros(model.codes, dtype=torch.long, device=device)
@@ -653,12 +653,13 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
             if judged or distances:
                 generated = sampling.generate(model, inputs["prefix"], args, int(batch["index"][0]))
                 tokens = inputs["target"].unflatten(1, (args.num_targets, -1))  # [B, T, n]
-                versions = generated, model.vae.decode(tokens), batch["target"]
+                reconstructed = model.vae.decode(tokens)
+                real = batch["target"]
             if judged:
-                terms |= judge_samples(generated, batch["target"])
-                terms |= judge_digits(*versions, batch["caption"], args)
+                terms |= judge_samples(generated, real)
+                terms |= judge_digits(generated, reconstructed, real, batch["caption"], args)
             if distances:
-                distances.add(batch["index"], *versions)
+                distances.add(batch["index"], generated, reconstructed, real)
 
             for total, name in zip(totals, names, strict=True):
                 values, counted = terms[name]

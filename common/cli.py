@@ -159,7 +159,7 @@ class Parser(argparse.ArgumentParser):
             given["out_dir"] = out_dir
         if str(given.get("resume")).lower() in resume._OFF:
             del given["resume"]
-        mode = given.get("mode", "train")
+        mode = given.get("mode") or self.default_mode(given)
         training = mode in self.train_modes
         if training:
             stored = self._stored_by_resumed_run(given)
@@ -173,7 +173,9 @@ class Parser(argparse.ArgumentParser):
         preset = given.get("preset") or stored.get("preset")
         preset = preset or (self.demo_preset(given) if demo and training else "paper")
         defaults = {each.dest: each.default for each in self._actions if each.dest != "help"}
-        defaults |= {name.replace("-", "_"): value for name, value in self.presets[preset].items()}
+        recipe = self.presets.get(preset, {})  # a stored run may name one that this script lacks
+        defaults |= {name.replace("-", "_"): value for name, value in recipe.items()}
+        defaults["mode"] = mode
         args = Namespace(**{**defaults, **stored, **given})
         set_by_alias = self._apply_aliases(args, given, typed)
         for action in required:
@@ -225,6 +227,10 @@ class Parser(argparse.ArgumentParser):
     def run_folder(self, given: dict[str, Any]) -> str | None:
         """The folder that the given flags name. Override this if others than --out_dir can."""
         return given.get("out_dir")
+
+    def default_mode(self, given: dict[str, Any]) -> str:
+        """The mode of a command that has no --mode."""
+        return "train"
 
     def demo_preset(self, given: dict[str, Any]) -> str:
         """The preset of a run that is given no data."""

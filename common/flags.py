@@ -62,7 +62,7 @@ def _add_shared(
 
     add = parser.group("what to do", kind="action")
     add("--mode", "train", "what to do", choices=parser.modes)
-    preset = "by default paper, whose values stand in []; with no data flag, demo or else tiny"
+    preset = "by default paper, whose values stand in []; with no data flag, the demo's"
     add("--preset", None, preset, choices=parser.presets)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="action", modes=training)

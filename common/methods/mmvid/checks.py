@@ -37,8 +37,8 @@ def check_flags(args: Namespace, terms: Collection[str]) -> None:
     refuse_if(not floats(args.vid_strategy_prob).any(), "--vid_strategy_prob cannot be all 0")
     for name in ("beta_dis", "insert_sep", "use_separate_visual_emb", "debug"):
         refuse_if(args.ar and getattr(args, name), f"--{name} does not apply to --ar")
-    asks_for_whole_frames = args.pc_prob and "pc_prob" in args.given  # the demo preset sets it too
-    refuse_if(args.ar and asks_for_whole_frames, "--pc_prob does not apply to --ar")
+    if args.preset != "demo":  # which sets it for the masked model
+        refuse_if(args.ar and args.pc_prob, "--pc_prob does not apply to --ar")
     refuse_if(args.negvc and "rel" not in terms, "--negvc needs --beta_rel, captions and no --ar")
     if args.mp_B > 1 or args.pnag_dynamic:
         refuse_if(not {"rel", "vid"} & {*terms}, "--mp_B and --pnag_dynamic need REL or VID")
@@ -77,7 +77,7 @@ def note_idle_flags(args: Namespace, terms: Collection[str]) -> None:
         (FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
         ("which_tr* openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
         ("table_std", "with --dalle_path and no controls", args.dalle_path and not args.controls),
-        ("perceptual_weight", "without --perceptual", not args.perceptual),
+        ("perceptual_weight", "without --perceptual", not getattr(args, "perceptual", None)),
     ]:
         if applies:
             note_idle(args, names, reason)

@@ -102,7 +102,8 @@ def _is_video_file(path: Path) -> bool:
 
 
 def count_frames(path: Path) -> int:
-    """Of a video file, a folder of frames or a single image."""
+    """Of a video file or a folder of frames, as it is now."""
+    _frame_times.cache_clear()  # a program may have written another video to the same path
     return len(_frame_times(path) if _is_video_file(path) else _files(path, None))
 
 
@@ -125,7 +126,7 @@ def _files(path: Path, pattern: str | None) -> list[Path]:
     try:
         files = list_files(path, FRAME_SUFFIXES, "")
     except UserError as error:
-        raise Unreadable(path, "it is gone, or has no frames any more") from error
+        raise Unreadable(path, "it is gone, or holds no frames") from error
     if files == [path]:
         return files
     return one_series([file for file in files if file.parent == path], pattern)

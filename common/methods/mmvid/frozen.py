@@ -84,7 +84,8 @@ class SavedModel:
         added = {name: fresh[name] for name in names if name not in self.weights}
         if self.weights["image_emb.weight"].shape != fresh["image_emb.weight"].shape:
             return  # it is another model altogether, as `load_into` will say
-        if added and hasattr(model, "segments"):  # --ar also has ids for each new control slot
+        is_autoregressive = hasattr(model, "segments")
+        if added and is_autoregressive:  # it also has an id for each new control slot
             table = self.weights["visual_emb.weight"]
             added["visual_emb.weight"] = torch.cat(
                 [table, fresh["visual_emb.weight"][len(table) :]]
@@ -93,7 +94,7 @@ class SavedModel:
                 prefix, video = self.weights[name].tensor_split([-model.codes])
                 added[name] = torch.cat([prefix, fresh[name][len(prefix) : -model.codes], video])
         if added:
-            log.info(f"the added controls start with fresh weights in {some(added)}")
+            log.info(f"the controls start with fresh weights in {some(added)}")
         self.weights |= added
 
     def load_into(self, model: nn.Module) -> None:

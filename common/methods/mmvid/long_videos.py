@@ -13,19 +13,21 @@ from torch import Tensor
 
 from common import flags, log
 from common.cli import Parser, note_idle
-from common.errors import refuse_if
+from common.data.video import VIDEO_SUFFIXES
+from common.errors import Unreadable, UserError, refuse_if
 from common.methods.mmvid.footage import Footage, count_frames
 from common.methods.mmvid.text import PAD
 
 _Fill = Callable[[Tensor], Tensor]  # draws the PAD frames of a window, and keeps the others
-_MODES = ["long", "interp", "interp_real"]
+_DEFAULT_REPEATS = {"long": 10, "interp": 2, "interp_real": 2}
+_MODES = list(_DEFAULT_REPEATS)
 
 
 def add_long_flags(parser: Parser) -> None:
     add = parser.group("long videos", kind="action", modes=["predict"])
-    modes = "long adds frames at the end, interp between a sample's, interp_real between real ones"
+    modes = "long extends a clip; interp and interp_real put new frames between its frames"
     add("--long_mode", None, modes, choices=_MODES)
-    repeat = "windows with long, by default 10; else levels, by default 2, counting the first clip"
+    repeat = "rounds of sampling, the first clip included; by default 10 for long, or else 2"
     add("--t_repeat", None, repeat, type=flags.positive_int)
     overlap = "with long, the frames that a window keeps of the one before"
     add("--t_overlap", 1, overlap, type=flags.positive_int)
@@ -79,29 +81,34 @@ def read_source(args: Namespace) -> Tensor:
     """The first T frames of --source_clip, spaced and cropped as in training: [T, 3, S, S]."""
     path = Path(args.source_clip)
     refuse_if(not path.exists(), f"--source_clip: {path}: no such file or folder")
-    length = count_frames(path)
+    is_video = path.is_dir() or path.suffix.lower() in VIDEO_SUFFIXES
+    refuse_if(not is_video, f"--source_clip: {path} is no video file, GIF or folder of frames")
     frames = _source_frames(args)
+    try:
+        length = count_frames(path)
+        if length > frames[-1]:
+            return Footage([path], [length], args.image_size).read(0, frames)
+    except Unreadable as error:
+        raise UserError(f"--source_clip: {error}") from error
     remedy = ". Lower --frame_step." if length >= len(frames) else ""
-    refuse_if(
-        length <= frames[-1],
+    raise UserError(
         f"--source_clip: {path} has {length} frames, too few for {len(frames)} at a step of "
-        f"{args.frame_step}{remedy}",
+        f"{args.frame_step}{remedy}"
     )
-    return Footage([path], [length], args.image_size).read(0, frames)
 
 
 def lengthen(clip: Tensor, fill: _Fill, args: Namespace) -> Tensor:
     """The video that --long_mode makes of a first clip [B, T, n]."""
     size = clip.shape[1]
     video = clip
-    if args.long_mode == "long":
-        for _ in range((args.t_repeat or 10) - 1):
+    repeats = args.t_repeat or _DEFAULT_REPEATS[args.long_mode]
+    for _ in range(repeats - 1):
+        if args.long_mode == "long":
             video = _extend(video, fill, size, args.t_overlap)
-        return video
-    for _ in range((args.t_repeat or 2) - 1):
-        video = _interpolate(video, fill, size)
-        if args.long_mode == "interp_real":
-            video = video[:, :-1]  # it ends with a real frame
+        elif args.long_mode == "interp":
+            video = _interpolate(video, fill, size)
+        else:
+            video = _interpolate(video, fill, size)[:, :-1]  # it ends with a real frame
     return video
 
 

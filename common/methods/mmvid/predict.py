@@ -158,8 +158,12 @@ class ClipMaker(Predictor):
         _set_option(args, "frame_step", frame_step, flags.positive_int)
         check_flags(args, self.model.terms)
         check_long_flags(args)
-        if not long_mode and (t_repeat or t_overlap or frame_step):
-            log.warn("t_repeat, t_overlap and frame_step have no effect without long_mode")
+        if t_repeat and not long_mode:
+            log.warn("t_repeat has no effect without long_mode")
+        if t_overlap and long_mode != "long":
+            log.warn("t_overlap has no effect unless long_mode is 'long'")
+        if frame_step and not source_clip:
+            log.warn("frame_step has no effect without source_clip")
         if args.ar and mp_T is not None:
             log.warn("mp_T has no effect: the model is autoregressive")
 

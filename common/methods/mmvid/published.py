@@ -2,8 +2,7 @@
 
 import os
 import re
-import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,23 +25,22 @@ _RENAMED = {
 class MMVIDParser(Parser):
     """Knows the published ways to choose the mode and the run folder, and the two demos."""
 
-    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
-        """With a model to test, --eval_mode chooses the mode, unless --mode does."""
-        words = list(sys.argv[1:] if argv is None else argv)
-        early = ArgumentParser(add_help=False, allow_abbrev=False)
-        early.add_argument("--eval_mode", "--eval-mode", nargs="?")
-        early.add_argument("--checkpoint", "--dalle_path", "--dalle-path", nargs="?")
-        found, _ = early.parse_known_args(words)
-        if found.eval_mode and found.checkpoint:
-            words = ["--mode", "eval" if found.eval_mode == "eval" else "predict", *words]
-        return super().resolve(words)
+    def default_mode(self, given: dict[str, Any]) -> str:
+        """A published test command has a model and --no_debug or --eval_mode, and never trains."""
+        is_test = given.get("no_debug") or given.get("eval_mode")
+        if not (is_test and any(given.get(name) for name in self.checkpoint_flags)):
+            return "train"
+        eval_mode = given.get("eval_mode")
+        has_prompt = given.get("description") or given.get("input")
+        refuse_if(eval_mode == "long" and not has_prompt, "--eval_mode long needs --description")
+        return "predict" if has_prompt and eval_mode != "eval" else "eval"
 
     def demo_preset(self, given: dict[str, Any]) -> str:
         """A run that began with the tiny preset keeps it, so its first command continues it."""
         if "demo" not in self.presets:
             return "tiny"
         earlier = Namespace(out_dir=given.get("out_dir"), resume=None, given=set(), preset=None)
-        self.inherit(earlier, None, ["preset"])
+        self.inherit(earlier, None, ["preset"])  # from the run in that folder, if there is one
         return "tiny" if earlier.preset == "tiny" else "demo"
 
     def run_folder(self, given: dict[str, Any]) -> str | None:
@@ -85,9 +83,9 @@ def apply_spellings(args: Namespace) -> None:
 def add_test_flags(parser: Parser) -> None:
     """The flags of the published test.py."""
     add = parser.group("published spellings", kind="action")
-    add("--eval_mode", None, "eval sets --mode eval; long and others set --mode predict")
+    add("--eval_mode", None, "eval sets --mode eval, and long --mode predict --long_mode long")
+    add("--no_debug", False, "sets --mode predict with a prompt, or else eval", type=flags.boolean)
     add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
-    parser.ignore("--no_debug", "to test a model, give --mode predict or --mode eval")
     parser.ignore("--use_cvae", "a saved model has its own VQGAN for the controls, if it needs one")
     parser.ignore("--test_mode", "list other control images in --input")
     parser.ignore("--eval_metric", "there is no FVD, PRD or CLIP score; see --kid_backbone")
@@ -106,11 +104,15 @@ def apply_test_flags(args: Namespace) -> None:
         note_idle(args, "name_suffix", "unless --mode predict has --name and no --output")
     if args.mode != ("eval" if args.eval_mode == "eval" else "predict"):
         note_idle(args, "eval_mode", f"with --mode {args.mode}")
+    if args.mode not in ("predict", "eval"):
+        note_idle(args, "no_debug", f"with --mode {args.mode}")
     if args.mode != "predict":
         args.long_mode = args.source_clip = None  # the parser has said that they have no effect
     elif args.eval_mode == "long":
         args.long_mode = args.long_mode or "long"
-    if args.long_mode and "mask_predict_steps" in args.given:
+    if args.long_mode and "mp_T" in args.given:
+        note_idle(args, "mask_predict_steps", "with --mp_T")
+    elif args.long_mode and "mask_predict_steps" in args.given:
         args.mp_T = args.mask_predict_steps[0] or args.mp_T
 
 
@@ -132,7 +134,7 @@ def take_architecture(args: Namespace) -> None:
         implied["dim"] = 512
     if source := args.checkpoint or args.dalle_path:
         implied = _architecture(source) if os.path.exists(source) else {}
-    if args.visual and implied.get("num_visuals") == 0:
+    if args.mode == "train" and args.visual and implied.get("num_visuals") == 0:
         del implied["num_visuals"]  # a model of text alone gains a control
     vars(args).update({name: implied[name] for name in implied.keys() - args.given})
 

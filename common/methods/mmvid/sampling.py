@@ -53,7 +53,7 @@ def add_guidance_flag(parser: Parser) -> None:
 
 def _embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:
     """The embedded prefix; with --guidance, also one with the same controls and no prompt."""
-    if args.guidance == 1:
+    if getattr(args, "guidance", 1) == 1:  # flags that the first release stored lack it
         return [model.embed_prefix(prefix)]
     if not args.caption_dropout:
         log.warn_once(
@@ -133,13 +133,13 @@ def mask_predict(
     beams = args.mp_B
     noises = pass_schedule(args, "t", passes)
 
-    def fill(prefixes: list[Tensor], tokens: Tensor, masked: Tensor) -> dict[str, Tensor]:
+    def guided_logits(prefixes: list[Tensor], tokens: Tensor, masked: Tensor) -> dict[str, Tensor]:
         outputs = [model.fill(each, tokens, masked) for each in prefixes]
         return outputs[0] | {"msm": _guided([each["msm"] for each in outputs], args)}
 
     # The first pass sees only the prefix and the given tokens.
     prefixes = _embed_prefixes(model, prefix, args)
-    logits = fill(prefixes, given, is_free)
+    logits = guided_logits(prefixes, given, is_free)
     tokens, confidence = draw_tokens(logits["msm"], noises[0], args, generator)  # each [B, T * n]
     tokens = tokens.where(is_free, given)
     confidence = confidence.where(is_free, math.inf)  # so that a given token is never masked
@@ -156,7 +156,7 @@ def mask_predict(
         kept_slots = given_slots + max(1, free_slots - count)
         kept = (confidence + gumbel(confidence, generator)).topk(kept_slots).indices
         masked = torch.ones_like(tokens, dtype=torch.bool).scatter(1, kept, False)
-        logits = fill(prefixes, tokens, masked)
+        logits = guided_logits(prefixes, tokens, masked)
         drawn, drawn_confidence = draw_tokens(logits["msm"], noise, args, generator)
 
         # The beam with the best REL and VID score goes on.
@@ -215,7 +215,7 @@ def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int
     With `passes` 0, --mp_T decides."""
     generator = torch.Generator(prefix.device).manual_seed(args.seed * 1_000_003 + seed)
 
-    def fill(window: Tensor) -> Tensor:
+    def complete(window: Tensor) -> Tensor:
         given = window.flatten(1)
         if hasattr(model, "fill"):  # the masked model
             tokens = mask_predict(model, prefix, passes or args.mp_T, args, generator, given=given)
@@ -224,10 +224,10 @@ def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int
         return tokens.view_as(window)
 
     blank = prefix.new_full([len(prefix), args.num_targets, model.grid**2], PAD)  # [B, T, n]
-    if not args.long_mode:
-        return model.vae.decode(fill(blank))
+    if not getattr(args, "long_mode", None):  # which no run stores
+        return model.vae.decode(complete(blank))
     if args.source_clip:
         first = model.vae.encode(read_source(args).to(prefix.device)).expand_as(blank)
     else:
-        first = fill(blank)
-    return model.vae.decode(lengthen(first, fill, args))
+        first = complete(blank)
+    return model.vae.decode(lengthen(first, complete, args))

@@ -43,6 +43,11 @@ def add_loss_flags(parser: Parser) -> None:
     add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
 
 
+def _perceptual_backbone(args: Namespace) -> FrozenBackbone | None:
+    source = getattr(args, "perceptual", None)
+    return FrozenBackbone(source, "--perceptual", args.image_size) if source else None
+
+
 def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
     """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
     frames = Frames(videos.main_footage, args.random_resize_crop_lower_ratio)
@@ -70,11 +75,11 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     optimizer = shard(adam(model.parameters()), args.shard_optimizer)
     critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
     description = videos.describe("training") | val_videos.describe("validation")
-    backbone = None
-    if args.perceptual:
-        backbone = FrozenBackbone(args.perceptual, "--perceptual", args.image_size)
+    backbone = _perceptual_backbone(args)
+    if backbone:
         description["weights of --perceptual"] = of_weights(backbone)
     pixel_distance = F.l1_loss if args.pixel_loss == "l1" else F.mse_loss
+    codebook_weight = getattr(args, "codebook_weight", 1.0)  # the first release stored none
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
@@ -104,7 +109,7 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
             reconstruction_loss = pixel_loss
             if backbone:
                 reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
-            loss = reconstruction_loss + args.codebook_weight * codebook_loss
+            loss = reconstruction_loss + codebook_weight * codebook_loss
             if adversarial:
                 balance = vqgan_training.adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
@@ -171,6 +176,7 @@ def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     frame_count = len(Frames(videos.main_footage))
     if args.vae_batch_size > frame_count:
         raise UserError(f"--vae_batch_size must be at most the {frame_count} training frames")
+    _perceptual_backbone(args)  # a wrong name must fail before the run has stored it
 
     stage = copy.copy(args)
     stage.mode = "train_vae"

@@ -105,3 +105,8 @@ def test_a_first_stage_batch_that_does_not_split_names_its_own_flag(monkeypatch)
     monkeypatch.setattr(mmvid.distributed, "world_size", lambda: 16)
     with pytest.raises(UserError, match="--vae_batch_size"):
         vqgan_stage.first_stage(parse("--preset paper"), None, None)
+
+
+def test_the_demo_has_its_own_preset_which_serves_both_models():
+    args = mmvid.parse_args(["--ar"])
+    assert (args.preset, args.image_size, args._flags.notes) == ("demo", 40, [])

@@ -131,6 +131,23 @@ def test_real_files_as_the_first_clip(real_data):
         first_clip("video_formats/talker_upright.mp4", 40)
 
 
+def test_a_source_is_read_as_it_is_now_or_refused_by_its_flag(tmp_path):
+    def read(name):
+        args = Namespace(source_clip=tmp_path / name, num_targets=4, image_size=16, frame_step=1)
+        return long_videos.read_source(args).float().mean((1, 2, 3))
+
+    ramp = torch.arange(0, 240, 15, dtype=torch.uint8).view(16, 1, 1, 1).expand(-1, 3, 16, 16)
+    for count in (4, 16):
+        write_clip(tmp_path / "clip", ramp[:count], fps=count)
+        assert read("clip.mp4").tolist() == pytest.approx([0, 15, 30, 45], abs=3)
+    (tmp_path / "empty").mkdir()
+    for name in ("words.txt", "words.mp4"):
+        write(tmp_path / name, "a dog")
+    for name in ("words.txt", "words.mp4", "empty", "missing.gif"):
+        with pytest.raises(UserError, match=f"--source_clip: .*{name}"):
+            read(name)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Holds videos/, and a run/ with four frames, a control image and a VQGAN for that."""

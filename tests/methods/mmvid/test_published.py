@@ -93,24 +93,30 @@ def test_a_torchscript_clip_is_refused_by_name(tmp_path):
         load_clip_blocks(Transformer(8, 1, 1), "visual", str(path))
 
 
-TEST_FLAGS = """--no_debug --use_cvae --test_mode shapes --eval_metric fvd_prd clip --pc_mode x
+TEST_FLAGS = """--use_cvae --test_mode shapes --eval_metric fvd_prd clip --pc_mode x
     --save_codebook --transformer_path x --amp --truncate_captions --slow --pnag_argmax"""
 
 
 def test_published_test_commands(tmp_path):
     dalle = write_dalle(tmp_path / "dalle.pt", "")
-    flags = f"{TEST_FLAGS} --dalle_path {dalle} --log_root /logs --name face --name_suffix _a"
+    flags = f"{TEST_FLAGS} --no_debug --dalle_path {dalle}"
+    flags += " --log_root /logs --name face --name_suffix _a"
     args = parse(f"{flags} --eval_mode long --t_repeat 3 --t_overlap 1 --description girl")
     assert (args.mode, args.long_mode, args.output) == ("predict", "long", "/logs/face_a/clips")
     idle = {note.split()[0] for note in args._flags.notes}
     assert idle == {word for word in TEST_FLAGS.split() if word.startswith("--")}
     assert parse(f"{flags} --eval_mode long --input a --mask_predict_steps 7").mp_T == 7
-    assert parse(f"{flags} --eval_mode eval").mode == "eval"
+    assert parse(f"{flags} --long_mode long --input a --mask_predict_steps 7 --mp_T 9").mp_T == 9
+    assert parse(f"{flags} --eval_mode eval").mode == parse(flags).mode == "eval"
+    assert parse(f"{flags} --description girl --visual").mode == "predict"
+    assert not parse(f"{flags} --description girl --visual").controls  # the weights have none
+    with pytest.raises(UserError, match="--eval_mode long needs --description"):
+        parse(f"{flags} --eval_mode long")
     assert parse(f"{flags} --eval_mode other --input a").long_mode is None
     args = parse(f"--mode train {flags} --eval_mode long --long_mode interp")
     assert (args.mode, args.long_mode) == ("train", None)
     idle = {note.split()[0] for note in args._flags.notes}
-    assert {"--eval_mode", "--long_mode", "--name_suffix"} <= idle
+    assert {"--eval_mode", "--no_debug", "--long_mode", "--name_suffix"} <= idle
 
 
 @pytest.mark.parametrize(

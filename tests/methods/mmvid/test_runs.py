@@ -469,3 +469,13 @@ def test_real_video_files(real_data, tmp_path):
     flags = [*SMALL, "--iters", 2, "--video_only", "--frame_step", 4, "--val_share", 0.2]
     said = run(*flags, "--image_text_folder", real_data / "video_formats", "--out_dir", tmp_path)
     assert "1 have under 5 frames" in said.stderr and "7 training and 2 validation" in said.stdout
+
+
+@pytest.mark.slow
+def test_a_shortened_demo_draws_its_digit(tmp_path):
+    flags = "--vae_iters 800 --iters 700 --beta_rel 0 --beta_vid 0 --eval_num 64 --n_sample 0"
+    run(*flags.split(), "--out_dir", tmp_path)
+    first, *_, last = read_rows(tmp_path)
+    assert first["val/digit_acc"] < 0.2 and last["val/digit_acc"] > 0.3
+    assert last["val/digit_acc_real"] > 0.9
+    assert min(last["val/colour_acc"], last["val/direction_acc"]) > 0.9
