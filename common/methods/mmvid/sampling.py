@@ -224,10 +224,9 @@ def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int
         return tokens.view_as(window)
 
     blank = prefix.new_full([len(prefix), args.num_targets, model.grid**2], PAD)  # [B, T, n]
-    if not getattr(args, "long_mode", None):  # which no run stores
-        return model.vae.decode(complete(blank))
-    if args.source_clip:
-        first = model.vae.encode(read_source(args).to(prefix.device)).expand_as(blank)
+    is_long = getattr(args, "long_mode", None)  # which no run stores
+    if is_long and args.source_clip:
+        clip = model.vae.encode(read_source(args).to(prefix.device)).expand_as(blank)
     else:
-        first = complete(blank)
-    return model.vae.decode(lengthen(first, complete, args))
+        clip = complete(blank)
+    return model.vae.decode(lengthen(clip, complete, args) if is_long else clip)
