@@ -5,6 +5,8 @@ import random
 import runpy
 import shutil
 import signal
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -471,11 +473,11 @@ def test_real_video_files(real_data, tmp_path):
     assert "1 have under 5 frames" in said.stderr and "7 training and 2 validation" in said.stdout
 
 
-@pytest.mark.slow
-def test_a_shortened_demo_draws_its_digit(tmp_path):
-    flags = "--vae_iters 800 --iters 700 --beta_rel 0 --beta_vid 0 --eval_num 64 --n_sample 0"
-    run(*flags.split(), "--out_dir", tmp_path)
+@pytest.mark.skipif("FULL_DEMO" not in os.environ, reason="takes 15 minutes: set FULL_DEMO=1")
+def test_the_demo_draws_its_digit(tmp_path):
+    command = [sys.executable, helpers.ROOT / "train_mmvid.py", "--out_dir", tmp_path]
+    subprocess.run(command, env=helpers.environment(), check=True)
     first, *_, last = read_rows(tmp_path)
-    assert first["val/digit_acc"] < 0.2 and last["val/digit_acc"] > 0.3
+    assert first["val/digit_acc"] < 0.2 and last["val/digit_acc"] >= 0.8
     assert last["val/digit_acc_real"] > 0.9
-    assert min(last["val/colour_acc"], last["val/direction_acc"]) > 0.9
+    assert min(last["val/colour_acc"], last["val/direction_acc"]) >= 0.95
