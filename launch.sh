@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # bash launch.sh SCRIPT [flags]       run a training script, or your copy of one
 # bash launch.sh test [pytest flags]  run the tests
+# bash launch.sh gpu                  test this machine's GPUs, and time every stage on one
 #
 # Uses $PYTHON, or the active Python, if it has the requirements. Otherwise it sets up .venv beside
 # this file, once. With NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, under SLURM, or with
@@ -9,7 +10,7 @@ set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
 if [[ $# -eq 0 || $1 == -* ]]; then
-    echo "usage: bash launch.sh SCRIPT [flags], or bash launch.sh test [pytest flags]" >&2
+    echo "usage: bash launch.sh SCRIPT [flags], bash launch.sh test [pytest flags], or bash launch.sh gpu" >&2
     echo "scripts:" $(cd "$here" && ls train_*.py) >&2
     [[ ${1:-} == -h || ${1:-} == --help ]] && exit 0 || exit 2
 fi
@@ -18,6 +19,8 @@ shift
 needed=$(grep -v '^#' "$here/requirements.txt")
 if [[ $script == test ]]; then
     needed+=" pytest>=8 hypothesis>=6"
+elif [[ $script == gpu ]]; then
+    needed+=" pytest>=8 hypothesis>=6 pytest-xdist>=3"
 elif [[ ! -f $script ]]; then
     [[ -f $here/$script ]] || { echo "error: no script called $script" >&2 && exit 2; }
     script=$here/$script
@@ -25,7 +28,7 @@ fi
 
 # Reads package metadata, since importing torch would take seconds.
 has_requirements() {
-    command -v "$1" >/dev/null && "$1" - $needed <<'PYTHON'
+    "$1" - $needed <<'PYTHON'
 import re, sys
 from importlib import metadata
 
@@ -40,23 +43,71 @@ except metadata.PackageNotFoundError:
 PYTHON
 }
 
+version_of() {
+    "$1" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null
+}
+
+venv_is_ready() {
+    [[ -f $venv/ready && $(version_of "$venv/bin/python") == "$version" ]] &&
+        has_requirements "$venv/bin/python"
+}
+
+# A job's tasks all start at once. Where flock is missing or fails, a folder serves as the lock.
+lock_venv() {
+    flock 9 2>/dev/null && return
+    local lock=$venv.lock.d told=
+    until mkdir "$lock" 2>/dev/null; do
+        [[ $told ]] || echo "waiting for another installation. If there is none, remove $lock" >&2
+        told=1
+        find "$lock" -maxdepth 0 -mmin +60 -exec rmdir {} + 2>/dev/null || true # its job was killed
+        sleep 1
+    done
+    trap 'rmdir "$venv.lock.d"' EXIT
+}
+
+set_up_venv() {
+    echo "$python lacks some requirements: installing them into $venv, once" >&2
+    local found
+    found=$(version_of "$venv/bin/python") || true
+    if [[ -f $venv/unfinished ]]; then
+        echo "$venv was left half made, so it is made anew" >&2
+        rm -r "$venv"
+    elif [[ -e $venv ]] && [[ $found != "$version" || ! -x $venv/bin/pip ]]; then
+        local aside=$venv.old-$(date +%s) # it may hold packages of the user's
+        echo "$venv is not a whole one for Python $version, so it is moved to $aside" >&2
+        mv "$venv" "$aside"
+    fi
+    if [[ ! -e $venv ]]; then
+        mkdir "$venv"
+        touch "$venv/unfinished"
+        "$python" -m venv "$venv"
+    fi
+    if ! "$venv/bin/python" -m pip install $needed >&2; then
+        echo "error: cannot install requirements.txt. Without internet, see docs/cluster.md." >&2
+        exit 1
+    fi
+    touch "$venv/ready"
+    rm -f "$venv/unfinished"
+}
+
 python=${PYTHON:-$(command -v python || echo python3)}
-if ! command -v "$python" >/dev/null; then
-    echo "error: cannot find $python. Install Python 3.10 or newer, or set PYTHON." >&2
+if ! version=$(version_of "$python"); then
+    echo "error: cannot run $python. Install Python 3.10 or newer, or set PYTHON." >&2
     exit 2
 fi
-if ! has_requirements "$python"; then
-    venv=$here/.venv
-    if [[ ! -f $venv/ready ]] || ! has_requirements "$venv/bin/python"; then
+venv=$here/.venv
+if [[ $version == 2.* || $version == 3.? ]]; then
+    if ! version=$(version_of "$venv/bin/python") || ! venv_is_ready; then
+        echo "error: $python is Python $(version_of "$python"). Set PYTHON to 3.10 or newer." >&2
+        exit 2
+    fi
+    python=$venv/bin/python # which another Python has made
+elif ! has_requirements "$python"; then
+    if ! venv_is_ready; then
         (
-            if command -v flock >/dev/null; then flock 9; fi # a job's tasks all start at once
-            if [[ ! -f $venv/ready ]] || ! has_requirements "$venv/bin/python"; then
-                echo "$python lacks some requirements: installing them into $venv, once" >&2
-                "$python" -m venv "$venv"
-                "$venv/bin/python" -m pip install $needed >&2
-                touch "$venv/ready"
-            fi
-        ) 9>"$here/.venv.lock"
+            lock_venv
+            if ! venv_is_ready; then set_up_venv; fi
+        ) 9>"$venv.lock"
     fi
     python=$venv/bin/python
 fi
@@ -66,6 +117,9 @@ export LAUNCH_SH=${BASH_SOURCE[0]}                 # for the commands that a scr
 if [[ $script == test ]]; then
     cd "$here"
     exec "$python" -m pytest "$@"
+elif [[ $script == gpu ]]; then
+    cd "$here"
+    exec "$python" -m tests.benchmarks.gpu "$@"
 elif [[ -n ${NNODES:-}${SLURM_JOB_ID:-} || " $*" == *" --max"[-_]restarts* ]]; then
     exec "$python" -m common._run.cluster "$script" "$@"
 else

@@ -1,6 +1,7 @@
 """launch.sh, torchrun and SLURM."""
 
 import contextlib
+import functools
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+from torch.distributed.launcher.api import LaunchConfig
 
 from common._run.cluster import Place, find_place
 from tests.helpers import ROOT, assert_same_run, column, environment, newest, run, wait_for_step
@@ -48,15 +50,56 @@ def test_a_copied_script_runs_from_its_own_folder(tmp_path):
     assert "no script called typo.py" in finish(launch("typo.py", cwd=folder), code=2)
 
 
-def test_a_python_without_the_requirements_gets_a_venv_once(tmp_path):
+def write_program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """Starts a copy of launch.sh with a Python that lacks its one requirement."""
     shutil.copy(ROOT / "launch.sh", tmp_path)
     (tmp_path / "requirements.txt").write_text("pip>=1\n")  # which a new venv already has
     (tmp_path / "which.py").write_text("import sys; print(sys.prefix)")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     options = {"launcher": tmp_path / "launch.sh", "PYTHON": str(tmp_path / "bare/bin/python")}
-    first, second = (finish(launch("which.py", **options, PIP_NO_INDEX="1")) for _ in range(2))
+    return functools.partial(launch, "which.py", **options, PIP_NO_INDEX="1")
+
+
+def test_a_python_without_the_requirements_gets_a_venv_once(bare, tmp_path):
+    first, second = finish(bare()), finish(bare())
     assert "installing" in first and second == f"{tmp_path / '.venv'}\n"
     assert not list((tmp_path / "bare").rglob("pip*"))
+
+
+@pytest.mark.slow
+def test_a_half_made_venv_is_made_anew_by_one_task_where_flock_fails(bare, tmp_path):
+    write_program(
+        tmp_path / "tools/flock", "echo 'flock: 9: Function not implemented' >&2; exit 71"
+    )
+    write_program(tmp_path / ".venv/bin/python", "exit 1")
+    (tmp_path / ".venv/unfinished").touch()
+    tasks = [bare(PATH=f"{tmp_path / 'tools'}:{os.environ['PATH']}") for _ in range(3)]
+    outputs = [finish(task) for task in tasks]
+    assert all(output.endswith(f"{tmp_path / '.venv'}\n") for output in outputs)
+    assert "".join(outputs).count("half made") == 1
+    assert sorted(path.name for path in tmp_path.glob(".venv*")) == [".venv", ".venv.lock"]
+
+
+@pytest.mark.slow
+def test_a_venv_of_another_python_is_moved_aside(bare, tmp_path):
+    write_program(tmp_path / ".venv/bin/python", "echo 3.99")
+    (tmp_path / ".venv/ready").touch()
+    assert finish(bare()).endswith(f"{tmp_path / '.venv'}\n")
+    (aside,) = tmp_path.glob(".venv.old-*")
+    assert "3.99" in (aside / "bin/python").read_text()
+
+
+def test_an_old_python_is_refused_before_anything_is_installed(bare, tmp_path):
+    write_program(tmp_path / "old", "echo 3.9")
+    assert "is Python 3.9. Set PYTHON to 3.10" in finish(bare(PYTHON=str(tmp_path / "old")), code=2)
+    assert not list(tmp_path.glob(".venv*"))
 
 
 def test_slurm_variables(monkeypatch):
@@ -136,3 +179,21 @@ def test_sigusr1_to_torchrun_saves(tmp_path):
     process.send_signal(signal.SIGUSR1)
     finish(process, code=75)
     assert newest(tmp_path)["step"] == column(tmp_path, "step")[-1]
+
+
+@pytest.mark.slow
+def test_ranks_that_torchrun_kills_before_they_save_do_not_exit_with_75(tmp_path):
+    if "shutdown_timeout" not in LaunchConfig.__annotations__:
+        pytest.skip("this torchrun always waits for 30 seconds")
+    flags = ["--pause", 200, "--out_dir", tmp_path]
+    process = launch(TOY, *flags, SLURM_JOB_ID="9", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1")
+    assert any("global batch" in line for line in process.stdout)
+    process.send_signal(signal.SIGTERM)
+    assert "before they had saved" in finish(process, code=1)
+
+
+@pytest.mark.slow
+def test_torchrun_gives_its_ranks_half_an_hour_to_save(tmp_path):
+    script = tmp_path / "timeout.py"
+    script.write_text("import os; print('waits', os.environ['TORCH_ELASTIC_SHUTDOWN_TIMEOUT'])")
+    assert "waits 1800" in finish(launch(script, SLURM_JOB_ID="9"))
