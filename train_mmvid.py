@@ -98,7 +98,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         length="iters",
         checkpoint_flags=["checkpoint", "dalle_path"],
     )
-    parser.set_defaults(iters=200_000, batch_size=48, seed=42, workers=16)
+    parser.set_defaults(iters=200_000, batch_size=48, seed=42)
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
     parser.parallel_modes.append("predict")
     parser.run_files += ["language_model-*.pt"]

@@ -32,6 +32,7 @@ from common.methods.neural.augment import clip_crop, shift, smooth_resize
 from common.methods.neural.comparison import compare
 from common.methods.neural.feature_cache import FeatureLoader, folder_for
 from common.methods.neural.features import FeatureScaler, given_features, scaler_for
+from common.methods.neural.kept_images import KeptImages
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.plots import slices
 from common.methods.neural.results import RUN_FILES, claim_results, write_results
@@ -138,6 +139,7 @@ class Images:
 
     def __init__(self, stimuli: Stimuli, args: Namespace, crop: bool = False) -> None:
         self.stimuli = stimuli
+        stimuli.least_side = args.image_size  # a large JPEG is then decoded at a reduced scale
         self.side = args.image_size
         self.crop = crop
 
@@ -167,6 +169,8 @@ class Samples:
         self.args = args
         self.images = Images(study.stimuli, args)
         self.features = features
+        if features is None:
+            self.kept = KeptImages(len(study.stimuli), args.image_size)
         self.splits = [subject.train for subject in study.subjects]
         self.usable = np.concatenate([split.usable() for split in self.splits])  # bool [V]
 
@@ -193,11 +197,14 @@ class Samples:
         if self.features is not None:
             return {"features": self.features[stimulus], "target": target}
 
+        def resized() -> Tensor:  # kept after its first use, so nothing in it may be random
+            return self.images.load(stimulus, rng)["image"].round().to(torch.uint8)
+
         # The augmentation is drawn here, and `augmented` applies it on the device.
-        pixels = self.images.load(stimulus, rng)["image"]  # [3, S, S]
+        pixels = self.kept.get(stimulus, resized)  # [3, S, S]
         noise = NOISE_UNIT * torch.randn(pixels.shape)
         return {
-            "image": pixels.round().to(torch.uint8),
+            "image": pixels,
             "gain": np.float32(rng.uniform(1 - args.gain, 1 + args.gain)),
             "offset": rng.integers(-args.shift, args.shift + 1, size=2),
             "noise": noise.round().clamp(-127, 127).to(torch.int8),

@@ -94,11 +94,15 @@ class Augmentation:
     blur: Sequence[float] = (1.0, 0.1)
     solarize: Sequence[float] = (0.0, 0.2)
 
+    def least_side(self, view_side: int) -> float | None:
+        """The side of a photo whose smallest crop has as many pixels as a view."""
+        return view_side / self.min_scale**0.5 if self.min_scale else None
+
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, Any] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": foundation.ADAPT}
     parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
-    parser.set_defaults(epochs=800, batch_size=256, workers=6, log_every=10, save_every=None)
+    parser.set_defaults(epochs=800, batch_size=256, log_every=10, save_every=None)
     parser.parallel_modes.append("predict")
     data.add_data_flags(parser)
     add_probe_flag(parser)
@@ -265,7 +269,7 @@ class Samples:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.paths[index])
+        image = read_image(self.paths[index], self.how.least_side(self.side))
         boxes = two_boxes(image.size, self.how, rng)
         views = [box.view(image, self.side) for box in boxes]
         if self.colour:
@@ -478,7 +482,7 @@ class ProbePairs:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         rng = np.random.default_rng(index)  # the loader's generator would follow --seed
-        image = read_image(self.paths[index])
+        image = read_image(self.paths[index], Augmentation().least_side(self.side))
         a, b = two_boxes(image.size, Augmentation(), rng)
         views = [a.view(image, self.side), b.view(image, self.side)]
         views += [recolour(view, number, Augmentation(), rng) for number, view in enumerate(views)]

@@ -107,7 +107,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         batch_per_process=True,
         checkpoint_flags=["checkpoint", "ckpt"],
     )
-    parser.set_defaults(epochs=10, batch_size=56, workers=8, seed=41)
+    parser.set_defaults(epochs=10, batch_size=56, seed=41)
     parser.parallel_modes.append("predict")
     parser.run_files += ["per_tag.csv", "suspect_labels.csv"]
     add_data_flags(parser)
@@ -213,7 +213,7 @@ class Samples:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.paths[index])
+        image = read_image(self.paths[index], least_side=self.side)
         if self.buckets:
             image = fit(image, self.sizes[self.bucket_of[index]], self.side)
         else:

@@ -61,7 +61,7 @@ from common.schedules import cosine
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = StageParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
-    parser.set_defaults(epochs=800, batch_size=256, workers=8, log_every=100, eval_every=10)
+    parser.set_defaults(epochs=800, batch_size=256, log_every=100, eval_every=10)
     parser.parallel_modes.append("predict")
     parser.run_files.append("backbones/epoch_*/*.safetensors")
     add_data_flags(parser)

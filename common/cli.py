@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from common import checkpoint, flags, resume
-from common._run import config, folder, hints
+from common._run import config, folder, hints, machine
 from common.data.tables import read_yaml
 from common.errors import UserError, refuse_if
 
@@ -184,6 +184,8 @@ class Parser(argparse.ArgumentParser):
         refuse_if(mode == "export" and not args.output, "--mode export needs --output")
 
         kinds = {name: self._kinds.get(name, "fixed") for name in vars(args)}
+        if args.workers is None:  # not stored, so that it follows the machine
+            args.workers, kinds["workers"] = machine.loader_workers(), "action"
         stored_kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
         args._flags = _Flags(
             kinds={**stored_kinds, "preset": "free"},

@@ -88,7 +88,8 @@ def _add_shared(
     add("--nproc", None, "processes on this node; by default one per GPU", type=positive_int)
     add = parser.group("machine", kind="machine")
     add("--device", "auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
-    add("--workers", 4, "loader processes a rank; 0 loads in the rank", type=non_negative_int)
+    workers = "loader processes a rank, by default for its spare cores; 0 loads in the rank"
+    add("--workers", None, workers, type=non_negative_int)
     precisions = ["auto", "fp32", "bf16", "fp16"]
     add(
         "--precision", "auto", "auto is bf16 or else fp16 on a GPU, fp32 on CPU", choices=precisions

@@ -1,25 +1,21 @@
 """From a command line to one function running on every rank, and back to an exit code."""
 
-import ctypes
 import errno
 import os
-import platform
-import resource
 import shlex
 import sys
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from common import checkpoint, distributed, log
-from common._run import spawn, streams
-from common._run.cluster import Place, find_place
+from common._run import machine, spawn, streams
+from common._run.cluster import Place, find_place, mark_unsaved
 from common._run.lock import remove_unused_folders
 from common._run.signals import EXIT_STOPPED, exit_with, on_stop
 from common.data import outputs
@@ -31,6 +27,7 @@ _MEMORY_ADVICE = (
     "Lower --batch_size and raise --gradient_accumulation_steps by the same factor, "
     "use more GPUs, or pass --grad_checkpointing if this script has it."
 )
+_SHARED_MEMORY_ADVICE = "/dev/shm is too small for the batches. Enlarge it, or lower --workers."
 _LONE_SAMPLE_ADVICE = (
     "BatchNorm got a single value a channel: one sample, at a size that shrinks to one pixel. "
     "Use larger inputs, or a --batch_size that leaves no process with a batch of one."
@@ -47,6 +44,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
         exit_with(os.getppid())
     try:
         with on_stop(_stop_now):
+            mark_unsaved(True)
             args = parse_args()
             args._flags.script = getattr(parse_args, "__globals__", {}).get("__file__")
             if not args._flags.parallel:
@@ -58,7 +56,9 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
             _set_up(args, place or Place())
             modes[args.mode](args)
             outputs._add_missing_receipts()
+            mark_unsaved(False)
     except Stopped as stop:
+        mark_unsaved(False)
         _fail(EXIT_STOPPED, str(stop), place)
     except UserError as error:
         _fail(2, f"error: {error}", place)
@@ -72,6 +72,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
         message = traceback.format_exc().rstrip()
         if _is_out_of_memory(error):
             message += f"\n\nerror: out of memory. {_MEMORY_ADVICE}"
+        elif "shared memory" in str(error):
+            message += f"\n\nerror: {_SHARED_MEMORY_ADVICE}"
         _fail(1, message, place)
     if dist.is_initialized():
         distributed.barrier()
@@ -123,18 +125,14 @@ def _is_out_of_memory(error: Exception) -> bool:
     return is_kind or any(sign in str(error) for sign in signs)
 
 
-def _uses_cuda(args: Namespace) -> bool:
-    if args.device == "cuda" and torch.cuda.device_count() == 0:
-        raise UserError(
-            "--device cuda: PyTorch finds no GPU here. Leave the flag out to use the CPU."
-        )
-    return args.device != "cpu" and torch.cuda.device_count() > 0
+def _gpus(args: Namespace) -> int:
+    return 0 if args.device == "cpu" else machine.count_gpus(required=args.device == "cuda")
 
 
 def _process_count(args: Namespace) -> int:
-    if not _uses_cuda(args):
+    gpus = _gpus(args)
+    if not gpus:
         return args.nproc or 1
-    gpus = torch.cuda.device_count()
     if args.nproc and args.nproc > gpus:
         raise UserError(
             f"--nproc {args.nproc}: there are {gpus} GPUs. Lower it, or use --device cpu."
@@ -143,16 +141,15 @@ def _process_count(args: Namespace) -> int:
 
 
 def _set_up(args: Namespace, place: Place) -> None:
-    _tune_allocator()  # loader workers gain from it too
-    if _uses_cuda(args):
-        if not torch.cuda.is_available():
-            raise UserError("PyTorch cannot use the GPU. Update its driver, or pass --device cpu.")
-        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+    machine.tune_allocator()  # loader workers gain from it too
+    if gpus := _gpus(args):
+        device = torch.device("cuda", place.local_rank % gpus)
+        machine.check_gpu(device)
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
     else:
         device = torch.device("cpu")
-        _limit_memory()
+        machine.limit_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
     if folder := os.environ.get(spawn.FOLDER_VARIABLE):
@@ -171,25 +168,3 @@ def _set_up(args: Namespace, place: Place) -> None:
         prepare_run(args)
     checkpoint._report_damage()
     seed_everything(args.seed)
-
-
-def _tune_allocator() -> None:
-    if platform.libc_ver()[0] != "glibc":
-        return
-    # By default, freed activations go back to the kernel, and every step faults them in again.
-    trim_threshold, mmap_threshold = -1, -3  # glibc's numbers for these two settings
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-
-
-def _limit_memory() -> None:
-    """Make an allocation fail, which we can explain, before Linux kills the process in silence."""
-    if sys.platform != "linux":
-        return
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and container.read_text().strip().isdigit():
-        available = min(available, int(container.read_text()))
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(0.95 * available), hard))

@@ -12,7 +12,7 @@ from common.errors import UserError
 
 _files: list[Path] = []
 _backlog: deque[str] = deque(maxlen=10_000)  # for a file that is added later
-_warned: set[str] = set()
+_warned: dict[str, str] = {}  # the message of each kind
 _keep_stdout_clean = False
 
 
@@ -27,7 +27,7 @@ def warn(message: str) -> None:
 def warn_once(kind: str, message: str) -> None:
     """Give only the first warning of a `kind`, for what may apply to each of a million files."""
     if kind not in _warned:
-        _warned.add(kind)
+        _warned[kind] = message
         warn(f"{message} (said once)")
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 from common import checkpoint, distributed, log
+from common._run import machine
 from common.errors import refuse_if
 from common.loader import Batch, Dataset, as_batch
 from common.precision import evaluating
@@ -26,7 +27,9 @@ def loading(
 ) -> Iterator[Namespace]:
     """Gives the flags that `--mode predict` would have with `path`. In the block, models are
     restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device or ("cuda" if machine.count_gpus(required=False) else "cpu"))
+    if device.type == "cuda":
+        machine.check_gpu(device)
     with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         # The mode asks for --input and --output, which `predict` never looks at.
         args = parse_args(["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."])

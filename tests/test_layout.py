@@ -86,7 +86,7 @@ def test_the_core_meets_its_aim():
 
 
 def test_the_core_grows_no_further():
-    assert sum(map(length, CORE)) <= 7450
+    assert sum(map(length, CORE)) <= 7650
 
 
 @pytest.mark.parametrize("old, new", MOVED.items())

@@ -8,10 +8,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 from common._run import streams
 from common._run.signals import EXIT_STOPPED
+
+_MARKS = "UNSAVED_RANKS"  # names a folder, with a file for each rank that a kill would cost work
+_SAVE_SECONDS = 1800
 
 
 @dataclass
@@ -51,6 +56,20 @@ def _srun_size() -> tuple[int, int]:
     return int(tasks), int(nodes)
 
 
+def slurm_cores() -> int:
+    """The cores of this task, or 0 outside SLURM."""
+    tasks, nodes = _srun_size()
+    even_share = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) * nodes // tasks
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", even_share))
+
+
+def mark_unsaved(is_unsaved: bool) -> None:
+    """Called in a rank. After a signal, torchrun does not tell how its ranks ended."""
+    if _MARKS in os.environ:
+        mark = Path(os.environ[_MARKS], os.environ["LOCAL_RANK"])
+        mark.touch() if is_unsaved else mark.unlink(missing_ok=True)
+
+
 def _master() -> tuple[str, int]:
     env = os.environ
     host = env.get("MASTER_ADDR")
@@ -76,7 +95,7 @@ def _torchrun_flags(nproc: str | None, max_restarts: str) -> list[str]:
     return [*flags, "--master-addr", host, "--master-port", str(port)]
 
 
-def _torchrun(command: list[str]) -> int:
+def _torchrun(command: list[str], marks: str) -> int:
     """Run torchrun, but keep the script's exit code, which torchrun turns into 1."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -97,9 +116,15 @@ def _torchrun(command: list[str]) -> int:
     # torchrun passes SIGTERM on to its workers, but would die of SIGUSR1.
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     streams.outlive_readers()
+    os.environ[_MARKS] = marks
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     try:
         run.run(run.parse_args([*flags, "--", *command]))
     except SignalException:
+        if os.listdir(marks):
+            problem = "the ranks ended before they had saved, so the run keeps its last checkpoint"
+            print(f"error: {problem}. See docs/cluster.md on stop signals.", file=sys.stderr)
+            return 1
         return EXIT_STOPPED
     except ChildFailedError as error:
         codes = [failure.exitcode for failure in error.failures.values()]
@@ -111,4 +136,5 @@ if __name__ == "__main__":
     tasks, nodes = _srun_size()
     if "RANK" in os.environ or tasks > nodes:  # already one rank among several
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-    sys.exit(_torchrun(sys.argv[1:]))
+    with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
+        sys.exit(_torchrun(sys.argv[1:], folder))

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zlib
 from argparse import Namespace
 from collections import defaultdict
@@ -65,7 +66,8 @@ class Records:
         self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else 0)
         self.wandb = None
         if args.wandb:
-            identity = f"{self.folder.name}-{zlib.crc32(bytes(self.folder)):08x}"
+            name = re.sub(r"[:;,#?/\\'%]|^\s", "_", self.folder.name)[:119]  # as wandb's ids allow
+            identity = f"{name}-{zlib.crc32(bytes(self.folder)):08x}"
             self.wandb = require("wandb", "--wandb").init(
                 project=args.wandb, dir=self.folder, config=settings, id=identity, resume="allow"
             )

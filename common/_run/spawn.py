@@ -28,6 +28,7 @@ def spawn(count: int) -> int:
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             **os.environ,
             "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
             FOLDER_VARIABLE: folder,
             PARENT_VARIABLE: str(os.getpid()),
         }

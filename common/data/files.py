@@ -85,16 +85,16 @@ class PathList:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Path:
-        return Path(self._text(range(len(self))[index]))  # a negative one counts from the end
+        return Path(self.text(range(len(self))[index]))  # a negative one counts from the end
 
     def __iter__(self) -> Iterator[Path]:
         return (self[index] for index in range(len(self)))
 
     def names(self) -> Iterator[str]:
         """The files' names without their folders, which may move."""
-        return (os.path.basename(self._text(index)) for index in range(len(self)))
+        return (os.path.basename(self.text(index)) for index in range(len(self)))
 
-    def _text(self, index: int) -> str:
+    def text(self, index: int) -> str:
         return os.fsdecode(self._bytes[self._starts[index] : self._starts[index + 1]])
 
 

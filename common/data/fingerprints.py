@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from common._moved import MOVED
+from common.data.parallel import each_file, shared_by_ranks
 
 _ROOT = Path(__file__).resolve().parents[2]  # which holds common/
 _SAMPLED_FILES = 1000
@@ -53,10 +54,11 @@ def of_files(paths: Any) -> str:
 
 
 def of_inputs(paths: Any, root: str | Path) -> str:
-    """`of_files`, and also every file's size and its name below `root`."""
+    """`of_files`, and also every file's size and its name below `root`. All ranks call this."""
     names = digest(os.path.relpath(path, root) for path in paths)
-    sizes = digest(os.path.getsize(path) for path in paths if os.path.exists(path))
-    return digest([names, sizes, of_files(paths)])
+    with shared_by_ranks():
+        sizes = each_file(lambda path: os.path.exists(path) and os.path.getsize(path), paths)
+    return digest([names, digest(sizes), of_files(paths)])
 
 
 def of_weights(*models: Any) -> str:

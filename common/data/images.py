@@ -29,6 +29,7 @@ IMAGE_SUFFIXES = frozenset(
 Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS // 2  # it warns above this, and refuses above twice this
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
+_LARGE_PIXELS = 1_000_000
 _ORIENTATION = ExifTags.Base.Orientation
 # What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
 _TURNS = {
@@ -72,17 +73,23 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
-def read_image(path: str | Path | Image.Image | np.ndarray | Tensor) -> Image.Image:
+def read_image(
+    path: str | Path | Image.Image | np.ndarray | Tensor, least_side: float | None = None
+) -> Image.Image:
     """Turn the image upright, scale deeper values to 8 bits, and put transparency on white.
 
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     In place of a path it takes a Pillow image, a uint8 array [H, W, 3] or a tensor [3, H, W].
+    If it will be shrunk to `least_side`, a large JPEG may come at 1/2, 1/4 or 1/8 of its size.
     """
     if not isinstance(path, str | os.PathLike):
         return _from_memory(path)
     with _opened(path) as image:
         notes = _png_notes(path) if image.format == "PNG" else {}
         orientation = _orientation(image, notes, path)
+        if least_side and image.width * image.height > _LARGE_PIXELS:
+            side = round(1.3 * least_side)  # with a margin, the resize hides most of the change
+            image.draft(None, (side, side))
         return _upright_rgb(to_8_bits(image, path, notes.get("sbit")), orientation)
 
 

@@ -5,7 +5,6 @@ import os
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from common import distributed, log
 from common.data import fingerprints, video
 from common.data.files import PathList, cache_folder, digest, list_files, optional_cache
+from common.data.parallel import each_file, shared_by_ranks
 from common.errors import Unreadable, UserError
 from common.loader import Batch, EvalLoader
 
@@ -84,10 +84,8 @@ def file_stamp(path: Path) -> str:
 
 def _entries(paths: list[Path], args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are indexed."""
-    mine = paths[distributed.rank() :: distributed.world_size()]
-    with ThreadPoolExecutor(16) as threads:  # on a network, each file costs a wait
-        shares = distributed.all_objects(list(threads.map(file_stamp, mine)))
-    stamps = [shares[index % len(shares)][index // len(shares)] for index in range(len(paths))]
+    with shared_by_ranks():
+        stamps = each_file(file_stamp, paths, threads=16)
 
     folder = cache_folder("videos", args.cache_dir) / f"index-{fingerprints.of_code(_Scan)}"
     known = _read_index(folder, set(stamps)) if distributed.is_main() else {}

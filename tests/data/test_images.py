@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin
 
 from common import log
+from common.data import demo
 from common.data.images import list_images, read_image, read_size
 from common.errors import Unreadable, UserError
 
@@ -268,3 +269,22 @@ def test_arrays_and_tensors_are_bytes_in_their_usual_order():
     for image in [*wrong, torch.zeros(5, 5, 3, dtype=torch.uint8)]:
         with pytest.raises(UserError, match="must be uint8"):
             read_image(image)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("size, error", [((2000, 1504), 1), ((2003, 1501), 3)])
+def test_only_a_large_jpeg_is_decoded_at_a_reduced_scale(tmp_path, orientation, size, error):
+    """A side that the scale does not divide is rounded up, which stretches by under a pixel."""
+    exif = Image.Exif()
+    exif[274] = orientation
+    large, small = tmp_path / "large.jpg", tmp_path / "small.jpg"
+    demo.photos()[0].resize(size).save(large, exif=exif)
+    demo.photos()[0].resize((1100, 900)).save(small, exif=exif)
+    assert read_image(small, 32) == read_image(small)
+    scales = [round(size[1] / min(read_image(large, side).size)) for side in (600, 400, 224, 8)]
+    assert scales == [1, 2, 4, 8]
+    plain, fast = (
+        np.asarray(read_image(large, side).resize((224, 224), Image.Resampling.BILINEAR), float)
+        for side in (None, 224)
+    )
+    assert np.abs(plain - fast).mean() < error

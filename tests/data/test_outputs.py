@@ -56,7 +56,7 @@ def test_links_read_only_files_and_impossible_places_are_refused(tmp_path):
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("common.log._warned", set())
+    monkeypatch.setattr("common.log._warned", {})
     (tmp_path / "file").touch()
     for name in "ab":
         with optional_cache():

@@ -13,6 +13,7 @@ from common.data.cells import read_rows
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
 from common.data.locate import locate
+from common.data.parallel import each_file
 from common.data.tables import Row, read_json, read_text
 from common.data.tags.label_tables import LabelTable, is_image_name
 from common.data.tags.plausibility import warn_if_implausible
@@ -169,15 +170,19 @@ def _located(
 def _from_sidecars(
     folder: str, flags: tuple[str, str], suffix: str, options: Options
 ) -> tuple[list[Record], list[str]]:
-    records = []
-    sidecars = []
-    for image in list_images(folder, flags[0]):
+    def read(image: Path) -> tuple[str, str | None]:
         sidecar = find_sidecar(image, suffix)
-        if sidecar.exists():
-            records.append(Record(str(image), str(image), []))
-            sidecars.append(str(sidecar))
+        return str(sidecar), read_text(sidecar, NOTE_BYTES).strip() if sidecar.exists() else None
+
+    images = list_images(folder, flags[0])
+    records, sidecars, texts = [], [], []
+    for image, (sidecar, text) in zip(images, each_file(read, images), strict=True):
+        if text is None:
+            records.append(Record(sidecar, None, []))
         else:
-            records.append(Record(str(sidecar), None, []))
+            records.append(Record(str(image), str(image), []))
+            sidecars.append(sidecar)
+            texts.append(text)
     if not sidecars:
         raise UserError(
             f"{flags[0]}: no image in {folder} has a {suffix} file of tags beside it. "
@@ -186,7 +191,6 @@ def _from_sidecars(
     given = {"--path_column": options.path_column, "--tag_column": options.tag_columns or None}
     _note_idle(folder, given, options)
 
-    texts = [read_text(sidecar, NOTE_BYTES).strip() for sidecar in sidecars]
     notes = [f"{texts.count('')} blank sidecars of {len(texts)}"]
     if are_yolo(texts):
         notes.append("YOLO boxes, whose class ids are the tags")

@@ -16,6 +16,7 @@ from common import distributed, log
 from common.data.cells import find_column
 from common.data.images import read_image
 from common.data.limits import NOTE_BYTES
+from common.data.parallel import each_file
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
@@ -135,8 +136,8 @@ def read_sidecars(files: Sequence[Path | None]) -> Reading:
     """One text file for each video, or None. Each line is an alternative, or a list of them."""
     captions = []
     blanks = 0
-    for file in files:
-        lines = read_lines(file, NOTE_BYTES) if file else []
+    contents = each_file(lambda file: read_lines(file, NOTE_BYTES) if file else [], files)
+    for file, lines in zip(files, contents, strict=True):
         if lines[:1] in (["["], ["{"]):  # one JSON value over several lines
             lines = [" ".join(lines)]
         found = [alternatives(line, str(file)) for line in lines]

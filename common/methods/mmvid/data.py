@@ -115,7 +115,8 @@ class Captioned:
 def _footage(videos: Sequence[Video], size: int) -> Footage:
     paths = [video.path for video in videos]
     lengths = [video.length for video in videos]
-    return Footage(paths, lengths, size, videos[0].frame_pattern)
+    listings = [video.listing for video in videos]
+    return Footage(paths, lengths, size, videos[0].frame_pattern, listings)
 
 
 def _family(key: str) -> tuple[str, ...]:

@@ -13,9 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from common.data import video
-from common.data.files import PathList, list_files, write_atomically
+from common.data.files import PathList, digest, list_files, write_atomically
 from common.data.fingerprints import of_files
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
+from common.data.parallel import each_file
 from common.data.video_index import file_stamp
 from common.errors import Unreadable, UserError
 from common.methods.mmvid.frame_series import one_series
@@ -51,12 +52,19 @@ def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
 
 class Footage:
     """Each path is a video file, a folder of frames or a single image, with `lengths` frames.
-    `pattern` is --frame_pattern."""
+    `pattern` is --frame_pattern. A folder's `listing`, its frames' names joined by "/", saves
+    listing it at every read."""
 
     def __init__(
-        self, paths: Sequence[Path], lengths: Sequence[int], size: int, pattern: str | None = None
+        self,
+        paths: Sequence[Path],
+        lengths: Sequence[int],
+        size: int,
+        pattern: str | None = None,
+        listings: Sequence[str] = (),
     ) -> None:
         self._pattern = pattern
+        self._listings = PathList(listings or [""] * len(paths))
         self.paths = PathList(paths)
         self.lengths = np.array(lengths)
         self.size = size
@@ -70,8 +78,10 @@ class Footage:
                 pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
                 images = [Image.fromarray(frame) for frame in pixels]
             else:
-                files = _files(path, self._pattern)
-                images = [read_image(files[frame]) for frame in frames]
+                names = self._listings.text(index).split("/")
+                files = names if names[0] else _files(path.absolute(), self._pattern)
+                least_side = self.size / math.sqrt(crop.share)
+                images = [read_image(path / files[frame], least_side) for frame in frames]
         except IndexError as error:
             raise Unreadable(path, "it has lost frames since the start of the run") from error
         return torch.stack([square(image, self.size, crop) for image in images])
@@ -93,8 +103,7 @@ class Footage:
     def stamps(self) -> Iterator[object]:
         """Values that change when a video does, and stay when it moves."""
         yield from (self._pattern, self.lengths, self.fingerprint)
-        for path in self.paths:
-            yield _folder_stamp(path) if path.is_dir() else file_stamp(path)
+        yield from each_file(_stamp, self.paths, threads=8)
 
 
 def _is_video_file(path: Path) -> bool:
@@ -105,6 +114,10 @@ def count_frames(path: Path) -> int:
     """Of a video file or a folder of frames, as it is now."""
     _frame_times.cache_clear()  # a program may have written another video to the same path
     return len(_frame_times(path) if _is_video_file(path) else _files(path, None))
+
+
+def _stamp(path: Path) -> str:
+    return digest(_folder_stamp(path)) if path.is_dir() else file_stamp(path)
 
 
 def _folder_stamp(folder: Path) -> list[object]:

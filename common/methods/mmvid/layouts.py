@@ -8,6 +8,7 @@ from pathlib import Path
 
 from common import log
 from common.data.files import list_files
+from common.data.parallel import each_file, shared_by_ranks
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
@@ -29,8 +30,10 @@ class Video:
     captions: list[str] = field(default_factory=list)
     controls: dict[str, "Video"] = field(default_factory=dict)
     frame_pattern: str | None = None  # the same for all videos of a set
+    listing: str = ""  # of a folder: the names of its frames, joined by "/"
 
 
+@shared_by_ranks()
 def read_videos(
     args: Namespace,
     folder: str | Path | None,
@@ -39,7 +42,7 @@ def read_videos(
     need_captions: bool,
     keys_file: str | None = None,
 ) -> list[Video]:
-    """The usable videos. The others are named and counted."""
+    """The usable videos. The others are named and counted. All ranks call this."""
     root = Path(folder) if folder else Path(str(table)).parent
     refuse_if(table and not os.path.isfile(table), f"{table}: no such table of captions")
     top = root / "video" if (root / "video").is_dir() else root
@@ -56,7 +59,7 @@ def read_videos(
         chosen = getattr(args, "path_column", None), getattr(args, "caption_column", None)
         reading = match_captions(table, [video.path for video in videos], [top, root], *chosen)
     else:
-        reading = read_sidecars([_sidecar(video, root, top) for video in videos])
+        reading = read_sidecars(each_file(lambda video: _sidecar(video, root, top), videos))
     captions, blanks, unknown = reading
     if unknown:
         hint = "" if any(captions) else ". If another column names them, give --path_column."
@@ -128,15 +131,16 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[V
     pattern = None if stills else getattr(args, "frame_pattern", None)
     frames = [image for image in images if image.parent not in with_videos]  # not thumbnails
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
-    for folder, count in _count_frames(frames, top, pattern, stills).items():
-        found.append(Video(folder.relative_to(top).as_posix(), folder, count))
+    for folder, files in _frames_by_folder(frames, top, pattern, stills).items():
+        listing = "/".join(file.name for file in files)
+        found.append(Video(folder.relative_to(top).as_posix(), folder, len(files), listing=listing))
     return [replace(video, frame_pattern=pattern) for video in found]
 
 
-def _count_frames(
+def _frames_by_folder(
     images: list[Path], top: Path, pattern: str | None, are_controls: bool
-) -> dict[Path, int]:
-    """The number of frames in each folder. One warning covers all that hold other images too."""
+) -> dict[Path, list[Path]]:
+    """One warning covers all folders that hold other images too."""
     folders = defaultdict(list)
     for image in images:
         folders[image.parent].append(image)
@@ -157,7 +161,7 @@ def _count_frames(
             f"{len(kept)} frames are {kept[0].name} to {kept[-1].name}, without {some(others, 2)}. "
             f"{remedy} to choose another series."
         )
-    return {folder: len(files) for folder, files in frames.items()}
+    return frames
 
 
 def _sidecar(video: Video, root: Path, top: Path) -> Path | None:

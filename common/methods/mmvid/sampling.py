@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common import flags, log
 from common.cli import Parser
@@ -17,6 +18,8 @@ from common.methods.mmvid.long_videos import lengthen, read_source
 from common.methods.mmvid.text import EMPTY_PROMPT, PAD
 
 _PATIENCE = 5  # with --pnag_dynamic, a clip is done after this many passes without a better score
+# cuDNN's attention makes a new plan for each length, and in autoregression no length repeats.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def add_sampling_flags(parser: Parser) -> None:
@@ -200,7 +203,8 @@ def autoregress(
     tokens = []
     for place, position in enumerate(positions):
         so_far = cache[..., : prefix_slots + place, :]
-        state = model.transformer(inputs, "causal", slice(-1, None), so_far)
+        with sdpa_kernel(_NOT_CUDNN):
+            state = model.transformer(inputs, "causal", slice(-1, None), so_far)
         logits = _guided(model.logits(state, "msm").split(len(prefix)), args)
         token, _ = draw_tokens(logits, 0, args, generator)  # [B, 1]
         if given is not None:

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from common import distributed, log
 from common.data import fingerprints
 from common.data.files import cache_folder, digest, optional_cache
+from common.data.parallel import shared_by_ranks
 from common.errors import RunError, Unreadable
 from common.loader import Batch, EvalLoader
 from common.methods.mmvid.footage import CENTRE, Crop, Footage
@@ -32,7 +33,8 @@ class TokenCache:
 
     def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
         self.footage = footage
-        key = _key(footage, vqgan) if distributed.is_main() else None
+        with shared_by_ranks():
+            key = _key(footage, vqgan)
         folder = cache_folder("tokens", args.cache_dir)
         self.path = folder / f"tokens-{distributed.all_objects(key)[0]}.npy"
         shape = int(footage.starts[-1]), (footage.size // vqgan.stride) ** 2

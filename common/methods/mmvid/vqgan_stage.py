@@ -61,8 +61,6 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     model = vqgan_training.new_vqgan(args).to(device)
     usage = vqgan_training.CodeUsage(args.n_embed).to(device)
     critic = vqgan_training.PatchGAN(args.disc_width, args.disc_activation).to(device)
-    if device.type == "cuda":
-        torch.nn.ModuleList([model, critic]).to(memory_format=torch.channels_last)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
         model.use_checkpointing()

@@ -88,6 +88,8 @@ class ResponsePredictor(Predictor):
 class _Inputs:
     """A program's list of images, read as `Stimuli` are."""
 
+    least_side: int | None = None
+
     def __init__(self, images: list[Any]) -> None:
         self.images = images
 
@@ -95,7 +97,7 @@ class _Inputs:
         return len(self.images)
 
     def read(self, index: int) -> Image.Image:
-        return read_image(self.images[index])
+        return read_image(self.images[index], self.least_side)
 
 
 class _Prediction:

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from common import distributed
 from common.data.files import PathList, digest
 from common.data.images import read_image
 from common.data.limits import read_bytes
+from common.data.parallel import each_file, shared_by_ranks
 from common.errors import Unreadable, UserError
 from common.methods.neural.formats import open_hdf5
 
 
 class Stimuli:
     """`names` are paths or, with an `archive`, the names of its uint8 [H, W, 3] datasets."""
+
+    least_side: int | None = None  # for `read_image`
 
     def __init__(self, names: Iterable[str | Path], archive: str | None = None) -> None:
         self.names = PathList(names)
@@ -30,7 +32,7 @@ class Stimuli:
 
     def read(self, index: int) -> Image.Image:
         if self.archive is None:
-            return read_image(self.names[index])
+            return read_image(self.names[index], self.least_side)
         if os.getpid() not in self._open_in:
             self._open_in[os.getpid()] = open_hdf5(self.archive, "--image_path")
         name = str(self.names[index])
@@ -45,10 +47,8 @@ class Stimuli:
 
     def content_keys(self) -> list[str]:
         """A fingerprint of each image's bytes. All ranks call this, and share the reading."""
-        ranks = distributed.world_size()
-        mine = [self._key(index) for index in range(distributed.rank(), len(self), ranks)]
-        parts = distributed.all_objects(mine)
-        return [parts[index % ranks][index // ranks] for index in range(len(self))]
+        with shared_by_ranks():
+            return each_file(self._key, range(len(self)))
 
     def _key(self, index: int) -> str:
         try:

@@ -95,7 +95,7 @@ class SingleViews:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         inputs = self.photos if isinstance(self.photos, list) else self.photos.paths
-        image = read_image(inputs[index])
+        image = read_image(inputs[index], least_side=self.side)
         if self.whole:
             return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
         return {"image": to_tensor(_centre_view(image, self.side))}

@@ -4,16 +4,16 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from common import distributed, flags, log
+from common import flags, log
 from common.data.files import PathList, digest
 from common.data.images import read_size
+from common.data.parallel import each_file, shared_by_ranks
 from common.data.tables import read_json
 from common.errors import Unreadable, UserError, some
 
@@ -106,10 +106,8 @@ def _sizes(paths: PathList | list[Any], indices: Sequence[int]) -> list[_Size | 
 
     if isinstance(paths, list):  # from a user's program, whose ranks may each have their own
         return [size_or_none(index) for index in indices]
-    mine = np.array_split(indices, distributed.world_size())[distributed.rank()]
-    with ThreadPoolExecutor(8) as pool:
-        sizes = list(pool.map(size_or_none, mine))
-    return [size for part in distributed.all_objects(sizes) for size in part]
+    with shared_by_ranks():
+        return each_file(size_or_none, indices, threads=8)
 
 
 def _capped(size: _Size) -> _Size:

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, distributed
+from common import checkpoint
 from common.data.files import output_file
 from common.data.outputs import claim
+from common.data.parallel import shared_by_ranks
 from common.data.tables import read_own_csv
 from common.errors import UserError, require
 from common.methods.tagger.onnx_export import is_signed
@@ -44,9 +45,10 @@ def claim_predictions(images: Iterable[Path], args: Namespace) -> list[Path]:
     outputs = []
     if args.output:
         outputs = [output_file(args.output, "tags.jsonl", also=[".json"], is_ours=_is_predictions)]
-    if args.sidecars and distributed.is_main():
+    if args.sidecars:
         inputs = [Path(path) for path in (args.class_map, args.word_vectors, args.config) if path]
-        Sidecars(args.sidecar_suffix, args.sidecars).check(images, [*outputs, *inputs])
+        with shared_by_ranks():
+            Sidecars(args.sidecar_suffix, args.sidecars).check(images, [*outputs, *inputs])
     return outputs
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 from common import log
@@ -10,6 +11,7 @@ from common.data.files import write_text
 from common.data.images import IMAGE_SUFFIXES
 from common.data.limits import NOTE_BYTES
 from common.data.outputs import check_writable
+from common.data.parallel import each_file
 from common.data.signatures import file_kind
 from common.data.tables import read_text
 from common.data.tags.sidecars import are_yolo, find_sidecar, sidecar_tags
@@ -33,23 +35,28 @@ class Sidecars:
         """Refuse unless every sidecar is safe to write. `in_use` are the job's other files."""
         used = {os.path.realpath(path) for path in in_use}
         used_names = {os.path.basename(path) for path in used}
-        readers: dict[str, str] = {}  # by sidecar, an image that it would serve
-        written: set[str] = set()
         writable_folders = set()
-        for image in images:
+
+        def inspect(image: Path) -> tuple[Path, bool]:
+            """The image's sidecar, and whether it will be written."""
             sidecar = find_sidecar(image, self._suffix)
             is_used = sidecar.name in used_names and os.path.realpath(sidecar) in used
             refuse_if(is_used, f"--sidecars: {sidecar} is in use by another flag of this command")
+            if self._keeps(sidecar):
+                return sidecar, False
+            _check_is_text(sidecar)
+            if os.path.lexists(sidecar) or sidecar.parent not in writable_folders:
+                check_writable(sidecar, "--sidecars")
+                writable_folders.add(sidecar.parent)
+            is_linked = sidecar.exists() and sidecar.stat().st_nlink > 1
+            refuse_if(is_linked, f"--sidecars: {sidecar} is a hard link, which we do not replace")
+            return sidecar, True
 
-            if not self._keeps(sidecar):
-                _check_is_text(sidecar)
-                if os.path.lexists(sidecar) or sidecar.parent not in writable_folders:
-                    check_writable(sidecar, "--sidecars")
-                    writable_folders.add(sidecar.parent)
-                is_linked = sidecar.exists() and sidecar.stat().st_nlink > 1
-                refuse_if(
-                    is_linked, f"--sidecars: {sidecar} is a hard link, which we do not replace"
-                )
+        images = list(images)
+        readers: dict[str, str] = {}  # by sidecar, an image that it would serve
+        written: set[str] = set()
+        for image, (sidecar, is_written) in zip(images, each_file(inspect, images), strict=True):
+            if is_written:
                 written.add(str(sidecar))
 
             # Once a.txt is written, it serves a.png too, even if that has a.png.txt.
@@ -62,7 +69,7 @@ class Sidecars:
                     "Rename one of them, or use --output.",
                 )
         if self._mode == "append":
-            _check_are_plain_lists(sorted(filter(os.path.isfile, written)))
+            _check_are_plain_lists(sorted(written))
 
     def write(self, image: Path, tags: Sequence[str]) -> None:
         """Doing this twice changes nothing more, so a stopped job may repeat it."""
@@ -102,9 +109,10 @@ def _check_is_text(sidecar: Path) -> None:
         refuse_if(is_binary, f"--sidecars: {sidecar} is not a text file. {advice}")
 
 
-def _check_are_plain_lists(sidecars: Sequence[str]) -> None:
+def _check_are_plain_lists(paths: Sequence[str]) -> None:
     """Appending is safe only where training reads the tags between commas or line breaks."""
-    texts = [read_text(sidecar, NOTE_BYTES).strip() for sidecar in sidecars]
+    sidecars = list(compress(paths, each_file(os.path.isfile, paths)))
+    texts = each_file(lambda sidecar: read_text(sidecar, NOTE_BYTES).strip(), sidecars)
     rows = sidecar_tags("--sidecars append", sidecars, texts, Options())
     for sidecar, text, tags in zip(sidecars, texts, rows, strict=True):
         is_plain = {tag_key(str(tag)) for tag in tags} == _keys(text)

@@ -71,6 +71,16 @@ def draws(samples, index, count=60):
     return [samples.load(index, np.random.default_rng(seed)) for seed in range(count)]
 
 
+def test_a_folder_of_frames_is_listed_only_at_the_start(root, monkeypatch):
+    footage = samples_of(root)[0].videos.main_footage
+    plain = Footage(list(footage.paths), footage.lengths, 8).read(1, [2, 10])
+    monkeypatch.setattr(f"{Footage.__module__}.list_files", None)
+    (footage.paths[1] / "0.png").unlink()  # which must not shift the later frames
+    assert footage.read(1, [2, 10]).equal(plain) and plain[:, 1, 0, 0].tolist() == [40, 200]
+    with pytest.raises(Unreadable, match=r"0\.png"):
+        footage.read(1, [0])
+
+
 def test_files_gifs_and_folders_give_the_same_frames(tmp_path):
     frames = [np.full((16, 32, 3), 40 * frame, np.uint8) for frame in range(6)]
     for frame in frames:

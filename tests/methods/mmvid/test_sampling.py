@@ -98,6 +98,15 @@ def test_the_key_value_cache_gives_the_same_tokens(flags):
 
 
 @torch.no_grad()
+def test_autoregression_rules_out_cudnns_attention():
+    args = parse(f"{SMALL} --image_size 8 --ar")
+    model, allowed, is_allowed = build(args), set(), torch.backends.cuda.cudnn_sdp_enabled
+    model.transformer.register_forward_hook(lambda *_: allowed.add(is_allowed()))
+    sampling.autoregress(model, torch.tensor([[1, 2, 3]]), args, torch.Generator())
+    assert allowed == {False} and is_allowed()
+
+
+@torch.no_grad()
 def test_flags_that_the_first_release_stored_still_sample():
     args, prefix = parse(SMALL), torch.tensor([[1, 2, 3]])
     model = build(args)

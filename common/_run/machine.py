@@ -1,0 +1,88 @@
+"""What this process may use of its machine: cores, memory and a GPU."""
+
+import ctypes
+import os
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from common import log
+from common._run.cluster import slurm_cores
+from common.errors import UserError
+
+_MOST_WORKERS = 16  # each holds two batches in shared memory
+_REMEDY = (
+    "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
+    "(see docs/cluster.md), or pass --device cpu."
+)
+
+
+def loader_workers() -> int:
+    """One for each core that this rank may use, less the one that trains."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    if quota := _container_limit("cpu.max"):  # microseconds of CPU time, and in how many
+        cores = min(cores, quota[0] // quota[1])
+    cores = min(cores, slurm_cores() or cores) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores - 1, 0), _MOST_WORKERS)
+
+
+def count_gpus(required: bool) -> int:
+    """A GPU that PyTorch does not find draws a warning, or an error if one is `required`."""
+    if count := torch.cuda.device_count():
+        return count
+    problem = "PyTorch finds no GPU here. Leave the flag out to use the CPU."
+    if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        said = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        if said.startswith(("GPU", "Failed")):  # as when the driver was updated without a reboot
+            first_line = said.splitlines()[0]
+            problem = f"torch {torch.__version__} finds no GPU, and nvidia-smi says '{first_line}'."
+            problem += f" {_REMEDY}"
+            if not required:
+                log.warn_once("gpu", f"running on the CPU: {problem}")
+    if required:
+        raise UserError(f"--device cuda: {problem}")
+    return 0
+
+
+def check_gpu(device: torch.device) -> None:
+    """An old driver, or a build without kernels for this GPU, shows only once a kernel runs."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+        advice = "Free it, or pass --device cpu." if "memory" in reason else _REMEDY
+        message = f"torch {torch.__version__} cannot use {device} ({reason}). {advice}"
+        raise UserError(message) from error
+
+
+def tune_allocator() -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # By default, freed activations go back to the kernel, and every step faults them in again.
+    trim_threshold, mmap_threshold = -1, -3  # glibc's numbers for these two settings
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def limit_memory() -> None:
+    """Make an allocation fail, which we can explain, before Linux kills the process in silence."""
+    if sys.platform != "linux":
+        return
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = min([physical, *_container_limit("memory.max")])
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(0.95 * available), hard))
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in one of the cgroup's files, or none if it sets no limit."""
+    file = Path("/sys/fs/cgroup", name)
+    words = file.read_text().split() if file.exists() else []
+    return [] if "max" in words else [int(word) for word in words]
