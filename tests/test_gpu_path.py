@@ -200,7 +200,8 @@ def test_compile_has_no_graph_break_and_settles(stage, tmp_path):
     "ranks, flags",
     [
         (1, "--precision fp32"),
-        (1, "--precision bf16 --compile"),
+        (1, "--precision bf16"),
+        pytest.param(1, "--precision bf16 --compile", marks=pytest.mark.slow),
         (1, "--precision fp16 --workers 2"),
         (2, "--precision auto --workers 2"),  # NCCL
     ],

@@ -19,12 +19,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
+from tests.benchmarks import loaders
 from tests.benchmarks.cases import SCRIPTS, flags_for
 from tests.benchmarks.steps import time_script
 from tests.benchmarks.usual_tagger import time_usual_loop
 
 ROOT = Path(__file__).parents[2]
-PARTS = ["published", "tiny", "start", "own"]
+PARTS = ["published", "tiny", "start", "loaders", "own"]
 OVERHEAD = ["inputs", "loss", "clip", "ema", "run"]
 LIMIT = {"published": 1.05, "tiny": 1.25}
 LEAD = {"published": 1.0, "tiny": 1.25}  # of the tagger over the usual loop
@@ -65,8 +66,6 @@ def steps(name, size, device, folder):
     )
     ratio, limit = seconds / ours.bare, LIMIT[size]
     row(name, f"whole / bare, {size}", f"{ratio:.3f}x", f"{limit}x", ratio <= limit, details)
-    if size == "published":
-        row(name, "samples/s a loader core", f"{ours.batch / ours.loading:.0f}")
     for other in usual:
         theirs = step_seconds(other, device)
         lead, memory = theirs / seconds, ours.peak_bytes / other.peak_bytes
@@ -107,9 +106,10 @@ def start(name, device, folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--only", nargs="+", default=list(SCRIPTS), choices=SCRIPTS)
+    names = [name for name in SCRIPTS if name != "finetune"]
+    parser.add_argument("--only", nargs="+", default=names, choices=names)
     help = "by default all but 'own', each script's own benchmark, which runs on the CPU"
-    parser.add_argument("--parts", nargs="+", default=PARTS[:3], choices=PARTS, help=help)
+    parser.add_argument("--parts", nargs="+", default=PARTS[:4], choices=PARTS, help=help)
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.device_count():
         parser.error("--device cuda: PyTorch finds no GPU here")
@@ -126,6 +126,8 @@ def main():
         for size in [part for part in args.parts if part in LIMIT]:
             for name in args.only:
                 steps(name, size, args.device, folder)
+        if "loaders" in args.parts:
+            loaders.print_table(args.only, folder / "loaders")
     print(f"\nload average: {load:.1f} before, {os.getloadavg()[1]:.1f} in the last five minutes")
     for name in scripts if "own" in args.parts else []:
         print(f"\n{name}", flush=True)

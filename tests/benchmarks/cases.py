@@ -13,7 +13,11 @@ from tests.benchmarks.xkd import write_source
 
 TAGS, VOXELS = 12_547, 20_000
 SCRIPTS = {name: f"train_{name}" for name in "neural xkd patch_contrast tagger mmvid".split()}
-SCRIPTS["vqgan"] = "train_mmvid"
+SCRIPTS |= {"vqgan": "train_mmvid", "finetune": "train_xkd"}
+MODES = {
+    "vqgan": ["--mode", "train_vae"],
+    "finetune": ["--mode", "finetune", "--modality", "video"],
+}
 
 # The published architectures, on files of the usual size.
 PUBLISHED = {
@@ -23,10 +27,13 @@ PUBLISHED = {
     "tagger": "--imgs_train {0}/photos --class_map {0}/tags.txt --val_share 0.2 --epochs 100",
     "mmvid": "--image_text_folder {0}/clips/train --val_folder {0}/clips/val --frame_step 1 "
     "--which_transformer scratch",
-    "vqgan": "--image_text_folder {0}/videos/train --val_folder {0}/videos/val --disc_start 0",
+    "vqgan": "--image_text_folder {0}/videos/train --val_folder {0}/videos/val "
+    "--disc_start 0 --disc_weight 0.8",
+    "finetune": "--data_dir {0}/videos --label_train {0}/videos/labels.csv",
 }
 CPU_BATCH = {"neural": 32, "xkd": 1, "patch_contrast": 4, "tagger": 2, "mmvid": 1, "vqgan": 1}
 GPU_BATCH = {"neural": 32, "xkd": 8, "patch_contrast": 32, "tagger": 16, "mmvid": 8, "vqgan": 8}
+CPU_BATCH["finetune"], GPU_BATCH["finetune"] = 2, 4
 LONE_CLIP = ["--negvc", "--vid_strategy_prob", "0,1,1,1"]  # a batch of one has no negatives
 
 
@@ -52,17 +59,20 @@ def write_files(folder, videos):
             for number in range(count):
                 shutil.copy(folder / f"{kind}.mp4", folder / kind / split / f"{number}.mp4")
                 (folder / kind / split / f"{number}.txt").write_text(f"{split} clip {number}")
+    clips = sorted(path.relative_to(folder / "videos") for path in folder.glob("videos/*/*.mp4"))
+    rows = [f"{clip},class{int(clip.stem) % 2},{clip.parent}" for clip in clips]
+    (folder / "videos/labels.csv").write_text("\n".join(["path,label,split", *rows]))
 
 
-def flags_for(name, size, device, folder):
-    """The tiny size is that preset on its demo set."""
-    flags = ["--mode", "train_vae"] if name == "vqgan" else []
+def flags_for(name, size, device, folder, tiny_model=False):
+    """The tiny size is that preset on its demo set. `tiny_model` runs it on the usual files."""
+    flags = [*MODES.get(name, [])]
     if size == "published":
         write_files(folder, videos=2 if device == "cpu" else 8)
         batch = (CPU_BATCH if device == "cpu" else GPU_BATCH)[name]
         flags += [word.format(folder) for word in PUBLISHED[name].split()]
         flags += ["--batch_size", str(batch), *(LONE_CLIP if (name, batch) == ("mmvid", 1) else [])]
-    else:
+    if size == "tiny" or tiny_model:
         flags += ["--preset", "tiny"]
     if name == "mmvid":  # an untrained VQGAN is as fast as any
         args = importlib.import_module("train_mmvid").parse_args(flags)

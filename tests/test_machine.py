@@ -1,0 +1,169 @@
+"""The cores that a rank may use, GPUs that cannot be used, and work that ranks share."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import train_tagger
+from common import distributed, log, resume
+from common._run import machine
+from common._run.records import Records
+from common.data.parallel import each_file, shared_by_ranks
+from common.errors import UserError
+from common.optim import adamw, shard
+from tests.benchmarks.gpu import STAGES
+from tests.helpers import ROOT, environment, on_ranks, run
+from tests.stages import make_stage
+
+TOY = ROOT / "tests/toy.py"
+TASK = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_NNODES": "2"}
+
+
+@pytest.mark.parametrize(
+    "cores, quota, env, workers",
+    [
+        (1, [], {}, 0),
+        (10, [], {}, 9),
+        (128, [], {}, 16),
+        (80, [], {"LOCAL_WORLD_SIZE": "8"}, 9),
+        (64, [400_000, 100_000], {}, 3),
+        (64, [], {**TASK, "SLURM_CPUS_PER_TASK": "6", "SLURM_CPUS_ON_NODE": "24"}, 5),
+        (64, [], {**TASK, "SLURM_CPUS_ON_NODE": "32"}, 7),
+        (40, [], {"SLURM_CPUS_PER_TASK": "40", "LOCAL_WORLD_SIZE": "4"}, 9),
+    ],
+)
+def test_workers_follow_the_cores_of_the_rank(monkeypatch, cores, quota, env, workers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
+    monkeypatch.setattr(machine, "_container_limit", lambda name: quota)
+    monkeypatch.setattr(os, "environ", env)
+    assert train_tagger.parse_args(["--imgs_train", "photos"]).workers == workers
+
+
+def test_a_run_stores_only_workers_that_were_chosen():
+    def stored(*flags):
+        return resume.stored_args(train_tagger.parse_args(["--imgs_train", "photos", *flags]))
+
+    assert "workers" not in stored() and stored("--workers", "3")["workers"] == 3
+
+
+def test_a_gpu_that_torch_does_not_find_is_named(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Some Card'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
+    said = run(TOY, "--stop_after", 1, env=env).stderr
+    assert said.count("running on the CPU") == 1 and "Some Card" in said and "Install torch" in said
+    assert "Some Card" in run(TOY, "--device", "cuda", env=env, code=2).stderr
+    assert "Some Card" not in run(TOY, "--stop_after", 1, "--device", "cpu", env=env).stderr
+
+
+@pytest.mark.parametrize(
+    "reason, advice",
+    [
+        ("CUDA error: no kernel image is available for execution on the device", "Install torch"),
+        ("The NVIDIA driver on your system is too old (found version 11040).", "Install torch"),
+        ("CUDA error: out of memory", "Free it"),
+    ],
+)
+def test_a_gpu_that_runs_no_kernel_is_refused(monkeypatch, reason, advice):
+    def fail(*arguments, **options):
+        raise RuntimeError(f"{reason}\nmore lines")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(UserError, match=advice) as refusal:
+        machine.check_gpu(torch.device("cuda", 1))
+    assert f"cuda:1 ({reason})" in str(refusal.value)
+
+
+def test_wandb_takes_the_id_of_any_folder(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    ids = []
+    session = SimpleNamespace(define_metric=lambda *_, **__: None, finish=lambda: None)
+    monkeypatch.setattr(wandb, "init", lambda id, **_: ids.append(id) or session)
+    for name in ("plain name", " a:b;c,d#e?f'g", " a;b;c,d#e?f'g", "x" * 200):
+        args = train_tagger.parse_args(["--wandb", "p", "--out_dir", str(tmp_path / name)])
+        args.resume_from = None
+        Records(args, 0).close()
+        assert wandb.Settings(run_id=ids[-1]).run_id == ids[-1] and len(ids[-1]) <= 128
+    assert ids[0].startswith("plain name-") and len(set(ids)) == 4
+
+
+def share_squares():
+    seen = []
+
+    def square(number):
+        seen.append(number)
+        if number == 90:
+            log.warn_once("ninety", "a warning of the last rank")
+        if number in (-7, -8):
+            raise UserError(f"bad {number}")
+        return number**2
+
+    alone = each_file(square, [1, 2]) if distributed.is_main() else [1, 4]  # no collective
+    seen.clear()
+    with shared_by_ranks():
+        results, count = each_file(square, range(100)), len(seen)
+        assert each_file(square, []) == []
+        with pytest.raises(UserError, match="bad -7"):
+            each_file(square, [0, 1, 2, -7, -8])
+    return alone, results, count, "".join(log._backlog)
+
+
+def test_ranks_share_the_files_their_errors_and_their_warnings():
+    first, second = on_ranks(share_squares)
+    assert first[:3] == second[:3] == ([1, 4], [number**2 for number in range(100)], 50)
+    assert first[3].count("a warning of the last rank") == 1
+
+
+def count_opened_sidecars(script, flags):
+    opened = []
+    sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
+    module = __import__(script.removesuffix(".py"))
+    args = module.parse_args([*map(str, flags), "--workers", "0"])
+    if "tagger" in script:
+        module.read_training_data(args, None)
+    else:
+        module.data.read_training_data(args)
+    return len({name for name in opened if name.endswith(".txt") and "/train/" in name})
+
+
+@pytest.mark.parametrize("name", ["tagger", "mmvid"])
+def test_each_rank_reads_half_of_the_sidecars(name, tmp_path):
+    stage = make_stage(name, tmp_path)
+    assert on_ranks(count_opened_sidecars, stage.script, stage.flags) == [16, 16]
+
+
+def gather_both_ways():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Conv2d(4, 5, 2), nn.Conv2d(5, 2, 1))
+    optimizer = shard(adamw(model.to(memory_format=torch.channels_last), 0.1, 0.1), True)
+    optimizer.consolidate_state_dict()  # with no state yet
+    model(torch.randn(2, 3, 4, 4)).sum().backward()
+    optimizer.step()
+    states = []
+    for kind in (type(optimizer), ZeroRedundancyOptimizer):
+        kind.consolidate_state_dict(optimizer)
+        states += [kind.state_dict(optimizer)] if distributed.is_main() else []
+    return states
+
+
+def test_a_sharded_state_is_gathered_as_pytorch_would():
+    ours, theirs = on_ranks(gather_both_ways, ranks=3)[0]
+    assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == [*range(6)]
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_gpu_command_in_its_cpu_form():
+    command = ["bash", ROOT / "launch.sh", "gpu", "--device", "cpu", "--patience", "5"]
+    env = environment(PYTHON=sys.executable)
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.split(" | ") for line in result.stdout.splitlines() if line.endswith("% |")]
+    assert [row[0] for row in rows] == [f"| {stage}" for stage in STAGES]
+    assert all(float(row[3]) > 0 for row in rows) and result.stdout.count(" ms |") == 4
