@@ -81,7 +81,7 @@ def time_stage(stage, flags, seconds, results):
             steps += 1
         spent, size = synchronise() - start, run.args.global_batch
         speed, memory, wait = steps * size / spent, _peak_memory() / 2**30, sum(waits) / spent
-        results.put(f"{size} | {run.args.workers} | {speed:.1f} | {memory:.1f} GB | {wait:.0%}")
+        results.put(f"{size} | {run.args.workers} | {speed:.2f} | {memory:.1f} GB | {wait:.0%}")
         sys.exit(0)  # with no checkpoint
 
     def timed_loading(loader, first, last):
