@@ -16,7 +16,8 @@ if [[ $# -eq 0 || $1 == -* ]]; then
 fi
 script=$1
 shift
-needed=$(grep -v '^#' "$here/requirements.txt")
+requirements=$(grep -v '^#' "$here/requirements.txt")
+needed=$requirements
 if [[ $script == test ]]; then
     needed+=" pytest>=8 hypothesis>=6"
 elif [[ $script == gpu ]]; then
@@ -67,27 +68,17 @@ lock_venv() {
 
 set_up_venv() {
     echo "$python lacks some requirements: installing them into $venv, once" >&2
-    local found
-    found=$(version_of "$venv/bin/python") || true
-    if [[ -f $venv/unfinished ]]; then
-        echo "$venv was left half made, so it is made anew" >&2
-        rm -r "$venv"
-    elif [[ -e $venv ]] && [[ $found != "$version" || ! -x $venv/bin/pip ]]; then
+    if [[ -e $venv && $(version_of "$venv/bin/python") != "$version" ]]; then
         local aside=$venv.old-$(date +%s) # it may hold packages of the user's
-        echo "$venv is not a whole one for Python $version, so it is moved to $aside" >&2
+        echo "$venv has no working Python $version, so it is moved to $aside" >&2
         mv "$venv" "$aside"
     fi
-    if [[ ! -e $venv ]]; then
-        mkdir "$venv"
-        touch "$venv/unfinished"
-        "$python" -m venv "$venv"
-    fi
+    "$venv/bin/python" -m pip --version &>/dev/null || "$python" -m venv "$venv"
     if ! "$venv/bin/python" -m pip install $needed >&2; then
         echo "error: cannot install requirements.txt. Without internet, see docs/cluster.md." >&2
         exit 1
     fi
     touch "$venv/ready"
-    rm -f "$venv/unfinished"
 }
 
 python=${PYTHON:-$(command -v python || echo python3)}
@@ -103,6 +94,11 @@ if [[ $version == 2.* || $version == 3.? ]]; then
     fi
     python=$venv/bin/python # which another Python has made
 elif ! has_requirements "$python"; then
+    if [[ $script == gpu ]] && needed=$requirements has_requirements "$python"; then
+        # .venv would get the default torch, which is not the one to test.
+        echo "error: first run: $python -m pip install pytest hypothesis pytest-xdist" >&2
+        exit 2
+    fi
     if ! venv_is_ready; then
         (
             lock_venv

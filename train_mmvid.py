@@ -27,6 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed, flags, log
+from common.data.parallel import shared_by_ranks
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
@@ -700,7 +701,8 @@ def eval_checkpoint(args: Namespace) -> None:
     saved = SavedModel(args.checkpoint)
     if not saved.has_transformer:
         return vqgan_stage.eval_vqgan_checkpoint(args)
-    videos = data.read_validation_data(args)
+    with shared_by_ranks():
+        videos = data.read_validation_data(args)
     frozen = FrozenModels(args, saved)
     val = Samples(videos, frozen, args, training=False)
     check_kid(args, len(val))
@@ -719,7 +721,8 @@ def train(args: Namespace) -> None:
         args.resume_from = None  # the first stage is not over, and resumes from RUN/vqgan
 
     # Whatever can fail comes before the first stage, which may take days.
-    videos, val_videos = data.read_training_data(args)
+    with shared_by_ranks():
+        videos, val_videos = data.read_training_data(args)
     source = args.resume_from or args.dalle_path
     saved = SavedModel(source) if source else None
     if saved and "mask_sep" not in args.given:

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.data.images import list_images, to_tensor
+from common.data.parallel import shared_by_ranks
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
@@ -498,7 +499,8 @@ def train(args: Namespace) -> None:
 
     # Without augmentation, training needs only the features and never runs the tower.
     augments = bool(args.gain or args.shift or args.noise) and not args.features
-    loader = TrainLoader(Samples(study, args, None if augments else features), args)
+    with shared_by_ranks():
+        loader = TrainLoader(Samples(study, args, None if augments else features), args)
     standardise(model, study, args)
     usable_voxels = int(usable.sum())
 

@@ -26,6 +26,7 @@ from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
+from common.data.parallel import shared_by_ranks
 from common.errors import RunError
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
@@ -504,7 +505,8 @@ def eval_checkpoint(args: Namespace) -> None:
         models["ema"] = copy.deepcopy(live)
         checkpoint.load_weights(models["ema"], start.ema, start.path)
 
-    val = Samples(read_validation_data(args, about["tags"], about.get("all_tags")), args)
+    with shared_by_ranks():
+        val = Samples(read_validation_data(args, about["tags"], about.get("all_tags")), args)
     threshold = about.get("threshold") if args.threshold is None else args.threshold
     loader = EvalLoader(val, args, buckets=val.buckets)
     metrics, _, scores = evaluate(models, loader, args, threshold)
@@ -524,7 +526,8 @@ def train(args: Namespace) -> None:
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
     start = TaggerFile(source) if source else None  # the stored weights and tags to start from
-    train_labels, val_labels = read_training_data(args, fixed_tags(start, args))
+    with shared_by_ranks():
+        train_labels, val_labels = read_training_data(args, fixed_tags(start, args))
     tags = train_labels.tags
     vectors = word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
     samples = Samples(train_labels, args, training=True)

@@ -49,6 +49,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
             args._flags.script = getattr(parse_args, "__globals__", {}).get("__file__")
             if not args._flags.parallel:
                 if place and place.rank > 0:
+                    mark_unsaved(False)
                     sys.exit(0)
                 place = Place()
             elif place is None and _process_count(args) > 1:

@@ -27,7 +27,7 @@ def loading(
 ) -> Iterator[Namespace]:
     """Gives the flags that `--mode predict` would have with `path`. In the block, models are
     restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
-    device = torch.device(device or ("cuda" if machine.count_gpus(required=False) else "cpu"))
+    device = torch.device(device or ("cuda" if torch.cuda.device_count() else "cpu"))
     if device.type == "cuda":
         machine.check_gpu(device)
     with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):

@@ -74,16 +74,13 @@ def test_a_python_without_the_requirements_gets_a_venv_once(bare, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_half_made_venv_is_made_anew_by_one_task_where_flock_fails(bare, tmp_path):
-    write_program(
-        tmp_path / "tools/flock", "echo 'flock: 9: Function not implemented' >&2; exit 71"
-    )
-    write_program(tmp_path / ".venv/bin/python", "exit 1")
-    (tmp_path / ".venv/unfinished").touch()
+def test_a_half_made_venv_is_finished_by_one_task_where_flock_fails(bare, tmp_path):
+    write_program(tmp_path / "tools/flock", "echo 'Function not implemented' >&2; exit 71")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / ".venv"], check=True)
     tasks = [bare(PATH=f"{tmp_path / 'tools'}:{os.environ['PATH']}") for _ in range(3)]
     outputs = [finish(task) for task in tasks]
     assert all(output.endswith(f"{tmp_path / '.venv'}\n") for output in outputs)
-    assert "".join(outputs).count("half made") == 1
+    assert "".join(outputs).count("installing them") == 1
     assert sorted(path.name for path in tmp_path.glob(".venv*")) == [".venv", ".venv.lock"]
 
 
@@ -94,6 +91,24 @@ def test_a_venv_of_another_python_is_moved_aside(bare, tmp_path):
     assert finish(bare()).endswith(f"{tmp_path / '.venv'}\n")
     (aside,) = tmp_path.glob(".venv.old-*")
     assert "3.99" in (aside / "bin/python").read_text()
+
+
+@pytest.mark.slow
+def test_an_active_venv_keeps_its_files_through_a_failed_installation(bare, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / ".venv"], check=True)
+    (tmp_path / ".venv/mine.py").touch()
+    (tmp_path / "requirements.txt").write_text("absent>=1\n")
+    own = str(tmp_path / ".venv/bin/python")
+    assert "cannot install requirements.txt" in finish(bare(PYTHON=own), code=1)
+    (tmp_path / "requirements.txt").write_text("pip>=1\n")
+    assert finish(bare()).endswith(f"{tmp_path / '.venv'}\n")
+    assert (tmp_path / ".venv/mine.py").exists()
+
+
+def test_the_gpu_command_never_swaps_a_torch_for_the_default_one(bare, tmp_path):
+    (tmp_path / "requirements.txt").write_text("\n")  # so that only the test tools are missing
+    assert "pip install pytest" in finish(launch("gpu", **bare.keywords), code=2)
+    assert not list(tmp_path.glob(".venv*"))
 
 
 def test_an_old_python_is_refused_before_anything_is_installed(bare, tmp_path):

@@ -1,5 +1,6 @@
 """The cores that a rank may use, GPUs that cannot be used, and work that ranks share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -52,8 +53,9 @@ def test_a_run_stores_only_workers_that_were_chosen():
     assert "workers" not in stored() and stored("--workers", "3")["workers"] == 3
 
 
-def test_a_gpu_that_torch_does_not_find_is_named(tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Some Card'\n")
+@pytest.mark.parametrize("line", ["GPU 0: Some Card", "Unable to reach the driver of Some Card"])
+def test_a_gpu_that_torch_does_not_find_is_named(tmp_path, line):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
     said = run(TOY, "--stop_after", 1, env=env).stderr
@@ -120,22 +122,27 @@ def test_ranks_share_the_files_their_errors_and_their_warnings():
     assert first[3].count("a warning of the last rank") == 1
 
 
-def count_opened_sidecars(script, flags):
+def count_opened_sidecars(script, flags, is_shared):
     opened = []
     sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
     module = __import__(script.removesuffix(".py"))
     args = module.parse_args([*map(str, flags), "--workers", "0"])
-    if "tagger" in script:
-        module.read_training_data(args, None)
-    else:
-        module.data.read_training_data(args)
+    data = module.data if "mmvid" in script else module
+    with shared_by_ranks() if is_shared else contextlib.nullcontext():
+        if is_shared or distributed.is_main():
+            data.read_training_data(args, True if "mmvid" in script else None)
     return len({name for name in opened if name.endswith(".txt") and "/train/" in name})
 
 
 @pytest.mark.parametrize("name", ["tagger", "mmvid"])
 def test_each_rank_reads_half_of_the_sidecars(name, tmp_path):
     stage = make_stage(name, tmp_path)
-    assert on_ranks(count_opened_sidecars, stage.script, stage.flags) == [16, 16]
+    assert on_ranks(count_opened_sidecars, stage.script, stage.flags, True) == [16, 16]
+
+
+def test_one_rank_may_still_read_the_tags_alone(tmp_path):
+    stage = make_stage("tagger", tmp_path)
+    assert on_ranks(count_opened_sidecars, stage.script, stage.flags, False) == [32, 0]
 
 
 def gather_both_ways():

@@ -18,7 +18,7 @@ from common.errors import UserError
 _MOST_WORKERS = 16  # each holds two batches in shared memory
 _REMEDY = (
     "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
-    "(see docs/cluster.md), or pass --device cpu."
+    "(see docs/cluster.md), or choose the device cpu."
 )
 
 
@@ -39,8 +39,8 @@ def count_gpus(required: bool) -> int:
     problem = "PyTorch finds no GPU here. Leave the flag out to use the CPU."
     if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         said = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-        if said.startswith(("GPU", "Failed")):  # as when the driver was updated without a reboot
-            first_line = said.splitlines()[0]
+        first_line = said.strip().partition("\n")[0]  # a GPU's name, or the driver's trouble
+        if first_line and not first_line.startswith("No devices"):
             problem = f"torch {torch.__version__} finds no GPU, and nvidia-smi says '{first_line}'."
             problem += f" {_REMEDY}"
             if not required:
@@ -56,7 +56,7 @@ def check_gpu(device: torch.device) -> None:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
-        advice = "Free it, or pass --device cpu." if "memory" in reason else _REMEDY
+        advice = "Free it, or choose the device cpu." if "memory" in reason else _REMEDY
         message = f"torch {torch.__version__} cannot use {device} ({reason}). {advice}"
         raise UserError(message) from error
 

@@ -1,9 +1,9 @@
 """Sharing many small files between the ranks. On a network file system, each costs a wait."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from common import distributed, log
@@ -23,12 +23,16 @@ def shared_by_ranks() -> Iterator[None]:
         _is_shared.reset(token)
 
 
+def from_sharing_ranks(value: _T) -> list[_T]:
+    """Every rank's value within `shared_by_ranks`, and only this rank's outside it."""
+    return distributed.all_objects(value) if _is_shared.get() else [value]
+
+
 def each_file(function: Callable[[Any], _T], items: Any, threads: int = 1) -> list[_T]:
     """[function(item) for item in items]. The first item's `UserError` is raised on all ranks.
 
     More `threads` pay only if `function` does little but wait.
     """
-    rank, ranks = (distributed.rank(), distributed.world_size()) if _is_shared.get() else (0, 1)
 
     def attempt(index: int) -> Any:
         try:
@@ -36,14 +40,14 @@ def each_file(function: Callable[[Any], _T], items: Any, threads: int = 1) -> li
         except UserError as error:
             return error
 
-    with ThreadPool(threads) as pool:
-        first, last = rank * len(items) // ranks, (rank + 1) * len(items) // ranks
-        results = pool.map(attempt, range(first, last))
-    if ranks > 1:
-        results = [result for share in distributed.all_objects(results) for result in share]
-        for warnings in distributed.all_objects(log._warned):  # only rank 0 can give them
-            for kind, message in warnings.items():
-                log.warn_once(kind, message)
+    rank, ranks = (distributed.rank(), distributed.world_size()) if _is_shared.get() else (0, 1)
+    mine = range(rank * len(items) // ranks, (rank + 1) * len(items) // ranks)
+    with ThreadPoolExecutor(threads) as pool:
+        share = list(pool.map(attempt, mine) if threads > 1 else map(attempt, mine))
+    results = [result for part in from_sharing_ranks(share) for result in part]
+    for warnings in from_sharing_ranks(dict(log._warned)):  # only rank 0 can give them
+        for kind, message in warnings.items():
+            log.warn_once(kind, message)
     for result in results:
         if isinstance(result, UserError):
             raise result

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import log
 from common.data.files import list_files
-from common.data.parallel import each_file, shared_by_ranks
+from common.data.parallel import each_file
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
@@ -33,7 +33,6 @@ class Video:
     listing: str = ""  # of a folder: the names of its frames, joined by "/"
 
 
-@shared_by_ranks()
 def read_videos(
     args: Namespace,
     folder: str | Path | None,
@@ -42,7 +41,7 @@ def read_videos(
     need_captions: bool,
     keys_file: str | None = None,
 ) -> list[Video]:
-    """The usable videos. The others are named and counted. All ranks call this."""
+    """The usable videos. The others are named and counted."""
     root = Path(folder) if folder else Path(str(table)).parent
     refuse_if(table and not os.path.isfile(table), f"{table}: no such table of captions")
     top = root / "video" if (root / "video").is_dir() else root

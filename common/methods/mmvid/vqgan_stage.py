@@ -14,6 +14,7 @@ from common import checkpoint, distributed, flags, log
 from common.backbones import name_or_path
 from common.cli import Parser
 from common.data.fingerprints import of_weights
+from common.data.parallel import shared_by_ranks
 from common.errors import Stopped, UserError, refuse_if
 from common.loader import EvalLoader, TrainLoader
 from common.methods.mmvid import vqgan_training
@@ -162,7 +163,9 @@ def train_vae(args: Namespace) -> None:
     vqgan_training.check_vqgan_flags(args)
     stage = copy.copy(args)
     stage.mode = "train_vae"  # `--resume RUN` gets here without a --mode
-    train_vqgan(stage, *read_training_data(stage, need_captions=False))
+    with shared_by_ranks():
+        videos = read_training_data(stage, need_captions=False)
+    train_vqgan(stage, *videos)
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 

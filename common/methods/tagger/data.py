@@ -13,7 +13,6 @@ from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data import demo
 from common.data.files import digest
-from common.data.parallel import shared_by_ranks
 from common.data.tags.label_files import Record, read_records
 from common.errors import UserError, some
 from common.loader import check_bad_share
@@ -161,7 +160,6 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-@shared_by_ranks()
 def _read(
     args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
 ) -> list[Record]:

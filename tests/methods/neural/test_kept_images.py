@@ -3,11 +3,13 @@
 import errno
 import multiprocessing
 import os
+import pickle
 from types import SimpleNamespace
 
 import torch
 
 from common import distributed
+from common.data.parallel import shared_by_ranks
 from common.methods.neural.kept_images import KeptImages
 from tests.helpers import on_ranks
 
@@ -26,7 +28,10 @@ def made_again(kept, indices):
 
 
 def keep_in_a_worker_of_each_rank():
-    kept = KeptImages(5, 4)
+    with shared_by_ranks():
+        kept = KeptImages(5, 4)
+    if distributed.is_main():
+        KeptImages(5, 4)  # outside that block, one rank alone may make one
     mine = [distributed.rank(), distributed.rank() + 2]
     worker = multiprocessing.get_context("fork").Process(target=made_again, args=(kept, mine))
     worker.start()
@@ -37,6 +42,13 @@ def keep_in_a_worker_of_each_rank():
 
 def test_workers_and_ranks_share_what_any_has_made():
     assert on_ranks(keep_in_a_worker_of_each_rank) == [[], []]
+
+
+def test_a_pickled_copy_touches_no_file(monkeypatch):
+    copy = pickle.loads(pickle.dumps(KeptImages(5, 4)))
+    monkeypatch.delattr(os, "pread")
+    monkeypatch.delattr(os, "pwrite")
+    assert made_again(copy, [0, 0]) == [0, 0]
 
 
 def test_a_small_or_full_disk_costs_only_time(monkeypatch, tmp_path, capsys):
