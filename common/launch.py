@@ -52,8 +52,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                     mark_unsaved(False)
                     sys.exit(0)
                 place = Place()
-            elif place is None and _process_count(args) > 1:
-                sys.exit(spawn.spawn(_process_count(args)))
+            elif place is None and (count := _process_count(args)) > 1:
+                sys.exit(spawn.spawn(count))
             _set_up(args, place or Place())
             modes[args.mode](args)
             outputs._add_missing_receipts()

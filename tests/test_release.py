@@ -25,15 +25,22 @@ EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
 }
 
 
+def unpack_release(folder):
+    """Return whether the git history reaches back to it."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        return False
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return True
+
+
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("needs git")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs the git history back to {RELEASE}")
     folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    if not unpack_release(folder):
+        pytest.skip(f"needs the git history back to {RELEASE}")
     return folder
 
 

@@ -67,7 +67,10 @@ def mark_unsaved(is_unsaved: bool) -> None:
     """Called in a rank. After a signal, torchrun does not tell how its ranks ended."""
     if _MARKS in os.environ:
         mark = Path(os.environ[_MARKS], os.environ["LOCAL_RANK"])
-        mark.touch() if is_unsaved else mark.unlink(missing_ok=True)
+        if is_unsaved:
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
 
 
 def _master() -> tuple[str, int]:

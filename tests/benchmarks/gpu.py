@@ -30,6 +30,7 @@ from common.methods.xkd import data as av_clips
 from common.run import Run
 from common.sync_bn import convert_sync_bn
 from tests.benchmarks.cases import SCRIPTS, flags_for
+from tests.benchmarks.sample_timer import enter_past_the_first_evaluation
 
 ROOT = Path(__file__).parents[2]
 LIMITS = {"tests": 150, "stage": 48, "norm": 30}  # seconds, on a GPU
@@ -90,10 +91,6 @@ def time_stage(stage, flags, seconds, results):
             waits.append(time.perf_counter() - asked)
             yield batch
             asked = time.perf_counter()
-
-    def enter_past_the_first_evaluation(run):
-        run.step = 1
-        return run
 
     waits, between, new_vqgan = [], TrainLoader._between, vqgan_training.new_vqgan
     Run.batches, Run.__enter__ = timed_batches, enter_past_the_first_evaluation

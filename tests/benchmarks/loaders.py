@@ -15,7 +15,7 @@ from common.data import demo
 from common.methods.mmvid.vqgan import VQGAN
 from tests.benchmarks.cases import MODES, PUBLISHED, SCRIPTS, VOXELS, write_files
 from tests.helpers import ROOT
-from tests.test_release import RELEASE
+from tests.test_release import RELEASE, unpack_release
 
 EPOCHS, FRAMES, LARGE_PHOTOS = 5, 300, 16
 FOLDERS = "--image_text_folder {0}/frames --val_folder {0}/clips/val --frame_step 1"
@@ -95,12 +95,10 @@ def seconds_a_sample(checkouts, command, folder):
 
 def print_table(names, folder):
     small, large, release = (folder / name for name in ("small", "large", "release"))
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
+    release.mkdir(parents=True)
+    if not unpack_release(release):
         print(f"\nno table of loaders: it needs the git history back to {RELEASE}")
         return
-    release.mkdir(parents=True)
-    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
     small.mkdir()
     write_files(small, videos=16)  # too many for XKD to keep in memory
     write_frames(small)

@@ -78,13 +78,19 @@ class Footage:
                 pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
                 images = [Image.fromarray(frame) for frame in pixels]
             else:
-                names = self._listings.text(index).split("/")
-                files = names if names[0] else _files(path.absolute(), self._pattern)
                 least_side = self.size / math.sqrt(crop.share)
-                images = [read_image(path / files[frame], least_side) for frame in frames]
+                images = [read_image(file, least_side) for file in self._files_of(index, frames)]
         except IndexError as error:
             raise Unreadable(path, "it has lost frames since the start of the run") from error
         return torch.stack([square(image, self.size, crop) for image in images])
+
+    def _files_of(self, index: int, frames: Sequence[int]) -> list[Path]:
+        path = self.paths[index]
+        if listing := self._listings.text(index):
+            names = listing.split("/")
+            return [path / names[frame] for frame in frames]
+        files = _files(path, self._pattern)
+        return [files[frame] for frame in frames]
 
     def locate(self, position: int) -> tuple[int, int]:
         """The video and the frame at this position among all videos' frames."""
