@@ -7,8 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from common._moved import keep_moved_names
-
 _RATIO = 4 / 3  # of a random box's longer side to its shorter one, at most
 
 
@@ -56,6 +54,3 @@ def random_box(size: tuple[int, int], scale: Sequence[float], rng: np.random.Gen
             return box
     width, height = min(size[0], round(size[1] * _RATIO)), min(size[1], round(size[0] * _RATIO))
     return Box((size[0] - width) // 2, (size[1] - height) // 2, width, height)
-
-
-keep_moved_names(__name__)

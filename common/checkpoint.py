@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common import log
+from common import log, upgrade
 from common.data.files import write_atomically
 from common.data.signatures import file_kind
 from common.errors import RunError, UserError, some
@@ -85,11 +85,11 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > _FORMAT:
         raise UserError(f"{path} has format {state['format']}, which needs a newer release")
-    return state
+    return upgrade.stored_file(state)
 
 
-def find(path: str | Path, best: bool = True) -> Path:
-    """The file itself or, for a run folder, its best checkpoint if `best`, else its newest."""
+def find(path: str | Path, best: bool = False) -> Path:
+    """The file itself or, for a run folder, its last checkpoint. With `best`, any best.pt."""
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path}: no such checkpoint or run folder")
@@ -104,7 +104,7 @@ def find(path: str | Path, best: bool = True) -> Path:
         return newest
     exports = list(path.glob("*.safetensors"))
     runs = [config.parent for config in path.glob("*/config.yaml")]
-    if best and len(exports) == 1 and not runs:
+    if len(exports) == 1 and not runs:
         return exports[0]
     choices = sorted(exports + runs, reverse=True)
     hint = f". Name one of: {some(choices)}" if choices else ""

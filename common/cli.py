@@ -314,13 +314,11 @@ class Parser(argparse.ArgumentParser):
         if given.get("checkpoint"):
             raise UserError("--checkpoint needs a --mode, such as eval. To train on: --resume")
         source = resume._source(given.get("resume"), given.get("out_dir"))
-        return self._stored(source, ("fixed", "free", "machine"), best=False) if source else {}
+        return self._stored(source, ("fixed", "free", "machine")) if source else {}
 
-    def _stored(
-        self, source: str | Path, kinds: Sequence[_Kind], best: bool = True
-    ) -> dict[str, Any]:
+    def _stored(self, source: str | Path, kinds: Sequence[_Kind]) -> dict[str, Any]:
         """The flags of these kinds that a checkpoint holds. A published file holds none."""
-        saved = checkpoint.load(checkpoint.find(source, best), verify=False)
+        saved = checkpoint.load(checkpoint.find(source), verify=False)
         if "format" not in saved or "args" not in saved:
             return {}
         method = saved["args"]["method"]

@@ -70,7 +70,7 @@ def _add_shared(
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
-    add("--checkpoint", None, "a file, or a run folder: its best, else its newest", type=path)
+    add("--checkpoint", None, "a checkpoint, an export or a run folder", type=path)
     add = parser.group("what to do", kind="action", modes=["predict"])
     add("--input", None, "what to predict on; see the commands above")
     add = parser.group("what to do", kind="action", modes=others)

@@ -22,7 +22,7 @@ import numpy as np
 from common import distributed, log, precision
 from common._run.folder import contents_of
 from common._run.lock import lock_file
-from common.data.files import optional_cache
+from common.cache import optional_cache
 from common.data.fingerprints import digest, of_code
 from common.errors import Stopped
 from common.loader import Batch, EvalLoader

@@ -38,7 +38,8 @@ def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespac
     """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
     if bad and len(bad) >= total:
         raise UserError(f"{len(bad)} of {total} files {problem}: {some(bad)}")
-    if len(bad) > args.max_bad_share * total:
+    is_limited = args._flags.parallel and args.mode != "predict"  # prediction goes on past any
+    if is_limited and len(bad) > args.max_bad_share * total:
         raise UserError(
             f"{len(bad)} of {total} files {problem}: {some(bad)}. The limit is "
             f"{args.max_bad_share:.0%}: repair or remove them, or raise --max_bad_share."
@@ -89,10 +90,7 @@ class _Loader:
                     self.unreadable[path] = reason
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
-        # Prediction goes on past any share of bad files, unless they are all there is.
-        is_limited = self.args._flags.parallel and self.args.mode != "predict"
-        if is_limited or len(self.unreadable) >= len(self.dataset):
-            check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+        check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
 
 
 class TrainLoader(_Loader):

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from common import _curves, log
+from common import _curves, intervals, log
 from common.data.files import write_text
 from common.data.images import to_image
 
@@ -106,12 +106,15 @@ def _write(
     body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
     table = "<tr><th><th>step 0<th>latest<th>at step"
     curves = {"Validation": "", "Training": ""}
-    for name, each in series.items():
+    starts = {name: each.points[0][1] for name, each in series.items() if each.points[0][0] == 0}
+    first = intervals.as_texts(starts)
+    latest = intervals.as_texts({name: each.last[1] for name, each in series.items()})
+    for name, text in latest.items():
+        each = series[name]
         step, value = each.last
-        is_validation = name.startswith("val/")
+        is_validation = name.startswith(("val/", "test/"))
         if is_validation:
-            start = f"{each.points[0][1]:.5g}" if each.points[0][0] == 0 else ""
-            table += f"<tr><td>{escape(name)}<td>{start}<td>{value:.5g}<td>{step}"
+            table += f"<tr><td>{escape(name)}<td>{first.get(name, '')}<td>{text}<td>{step}"
         if name in baselines or any(other != value for _, other in each.points):
             kind = "Validation" if is_validation else "Training"
             curves[kind] += _curves.draw(name, each, baselines.get(name))

@@ -92,7 +92,7 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     if source and (source / "config.yaml").exists() and folder in (None, source):
         folder = source
         source = None  # its newest checkpoint is chosen below, under the lock
-    start = checkpoint.find(source, best=False) if source else None
+    start = checkpoint.find(source) if source else None
     if folder is None and start:
         # Going back to an older checkpoint must not overwrite what came after it.
         home = checkpoint._run_folder(start)

@@ -44,12 +44,13 @@ _SAVE_BEFORE_EVALUATION = 300
 
 def print_metrics(metrics: Mapping[str, float]) -> None:
     """The last line of `--mode eval`: the values as one JSON object, named as in training."""
+    log.info(as_text(_with_prefix(metrics)))
     if distributed.is_main():
         print(as_json(_with_prefix(metrics)), flush=True)
 
 
-def _with_prefix(metrics: Mapping[str, float]) -> dict[str, float]:
-    return {f"val/{name}": v if isinstance(v, int) else float(v) for name, v in metrics.items()}
+def _with_prefix(metrics: Mapping[str, float], side: str = "val") -> dict[str, float]:
+    return {f"{side}/{name}": v if isinstance(v, int) else float(v) for name, v in metrics.items()}
 
 
 class Run:
@@ -69,6 +70,7 @@ class Run:
         self.epoch = 0  # counted from 0
         self.epoch_ended = False  # this batch is its epoch's last
         self.eval_due = False  # --eval_every has come round, or this batch is the run's last
+        self.test_due = False  # this batch is the run's last
         self.rng = _generator(args.seed, _BATCH)  # for a whole batch; alike on all ranks
         self.grad_norm = torch.zeros(())  # set when `backward` returns true
 
@@ -138,6 +140,7 @@ class Run:
                 self.epoch = shard.epoch
                 self.epoch_ended = shard.closes_update and done % loader.steps_per_epoch == 0
                 self.eval_due = shard.closes_update and self._evaluates(done, loader)
+                self.test_due = shard.closes_update and done == total
                 yield batch
                 self._shard = None
                 passes = 0 if shard.closes_update else passes + 1
@@ -186,6 +189,12 @@ class Run:
         if self._shard is None:
             self._write_evaluations()
 
+    def log_test(self, metrics: Mapping[str, float]) -> None:
+        """Record `test/NAME` values. Call it once, when `test_due`."""
+        self._evaluations.append((_with_prefix(metrics, "test"), None))
+        if self._shard is None:
+            self._write_evaluations()
+
     def compare(
         self, name: str, value: float, baseline: float, source: str, lower_is_better: bool = False
     ) -> None:
@@ -195,8 +204,8 @@ class Run:
         self._progress["alerts"].pop(name, None)
         if not (value < baseline if lower_is_better else value > baseline):
             self._progress["alerts"][name] = (
-                f"this run learned nothing: val/{name} ended at {value:.4g}, no better than the "
-                f"{baseline:.4g} of {source}. Check the learning rate, the length and the data."
+                f"this run learned nothing: val/{name} ended at {value:.3g}, no better than the "
+                f"{baseline:.3g} of {source}. Check the learning rate, the length and the data."
             )
 
     def draw_baseline(self, name: str, baseline: float, source: str) -> None:

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-
 from common._moved import MOVED
+
 from tests.helpers import ROOT, environment
 
 SCRIPTS = sorted(ROOT.glob("train_*.py"))
@@ -108,9 +108,10 @@ assert not any(name.startswith("common.methods") for name in sys.modules)
 import common.nets.vqgan
 from common import ridge
 from common.data import text
-from common.data.arrays import read_matrix
+from common.methods.neural.matrices import read_matrix
 from common.nets import vqgan
-from common.pictures import side_by_side, tinted
+from common.report import side_by_side
+from common.methods.mmvid.report import tinted
 from common.data.views import *
 assert Box and colour_jitter
 assert common.nets.vqgan is vqgan is sys.modules["common.methods.mmvid.vqgan"]

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from common import checkpoint, log, report, resume
+from common import checkpoint, intervals, log, report, resume
 from common._curves import Series
 from common._run.code_copy import CodeCopy
 from common._run.folder import holds_a_run, mark_as_run
@@ -33,7 +33,7 @@ def as_json(values: Mapping[str, Any]) -> str:
 
 
 def as_text(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.5g}" for name, value in values.items())
+    return "  ".join(f"{name} {text}" for name, text in intervals.as_texts(values).items())
 
 
 class Records:

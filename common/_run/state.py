@@ -8,24 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import checkpoint, log
-from common.errors import UserError
+from common import checkpoint, log, upgrade
+from common.errors import UserError, refuse_if
 
 # A script's state under a name that checkpoints use for something else is stored under another.
 _RENAMED = {name: f"script_{name}" for name in ("format", "step", "meters", "scaler", "progress")}
 
 
 def with_stored_names(state: Mapping[str, Any]) -> dict[str, Any]:
-    stored = {}
     for name, value in state.items():
         problem = f"Run cannot save {name}: give it a module, an optimiser or a dict of tensors"
-        if isinstance(value, dict) or hasattr(value, "state_dict"):
-            stored[_RENAMED.get(name, name)] = value
-        elif name in _RENAMED:  # the first release accepted anything under these names
-            log.warn(problem)
-        else:
-            raise UserError(problem)
-    return stored
+        refuse_if(not (isinstance(value, dict) or hasattr(value, "state_dict")), problem)
+    return {_RENAMED.get(name, name): value for name, value in state.items()}
 
 
 def state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +30,7 @@ def state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_same_data(saved: Mapping[str, Any], data: Mapping[str, Any], path: Path) -> None:
+    saved = upgrade.data_description(saved, data)
     changes = [
         f"{name} was {saved[name]}, now {value}"
         for name, value in data.items()
@@ -44,14 +39,13 @@ def check_same_data(saved: Mapping[str, Any], data: Mapping[str, Any], path: Pat
     if changes:
         raise UserError(
             f"the data has changed since {path}: {'; '.join(changes)}. "
-            "Restore it, or start anew in another --out_dir. If the files are the same, an older "
-            "release misread some of them; the run still evaluates, predicts and exports."
+            "Restore it, or start anew in another --out_dir."
         )
 
 
 def restore_state(state: Mapping[str, Any], saved: Mapping[str, Any], path: Path) -> None:
     for name, value in state.items():
-        if name not in saved and name in _RENAMED.values():  # the first release did not store it
+        if name not in saved and name in _RENAMED.values():
             log.warn(f"{path} has no '{name.removeprefix('script_')}', so that starts afresh")
         elif name not in saved:
             raise UserError(f"{path} has no '{name}'. Was it written by another script?")

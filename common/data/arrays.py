@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from common._moved import keep_moved_names
 from common.data.files import write_atomically
 
 
@@ -33,6 +32,3 @@ def write_rows(path: Path, batches: Iterable[Tensor]) -> tuple[int, ...]:
             file.seek(0, 2)
             file.write(batch.float().cpu().numpy().astype("<f4").tobytes())
     return shape
-
-
-keep_moved_names(__name__)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common._moved import keep_moved_names
 from common.precision import full_precision
 
 LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
@@ -36,6 +35,3 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
         mel = F.linear(power, _mel_filters(rate, n_fft, n_mels, waves.device)).mT  # [B, mel, time]
     return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
-
-
-keep_moved_names(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from common import distributed, log
-from common.data.files import cache_folder
+from common.cache import cache_folder
 from common.data.outputs import check_writable
 from common.errors import UserError
 

@@ -1,4 +1,4 @@
-"""Listing folders as Windows and macOS leave them, naming caches, and writing safely."""
+"""Listing folders as Windows and macOS leave them, and writing safely."""
 
 import os
 import re
@@ -12,9 +12,8 @@ import numpy as np
 
 from common import log
 from common.data import outputs
-from common.data.fingerprints import digest as digest  # released here
 from common.data.limits import DEPTH
-from common.errors import RunError, Unreadable, UserError
+from common.errors import RunError, UserError
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
@@ -96,24 +95,6 @@ class PathList:
 
     def text(self, index: int) -> str:
         return os.fsdecode(self._bytes[self._starts[index] : self._starts[index + 1]])
-
-
-def cache_folder(name: str, chosen: str | None = None) -> Path:
-    """Where things go that can be made again: the `chosen` folder, or else below ~/.cache."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(chosen) if chosen else Path(home, "five-trainers", name)
-
-
-@contextmanager
-def optional_cache() -> Iterator[None]:
-    """Around a write to a cache. If it fails, that costs one warning and never the run."""
-    try:
-        yield
-    except Unreadable:
-        raise
-    except (OSError, UserError, RunError) as error:
-        advice = "Set --cache_dir or $XDG_CACHE_HOME, or every start will do this work again."
-        log.warn_once("cache", f"{error}. {advice}")
 
 
 def output_file(

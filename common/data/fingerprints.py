@@ -6,18 +6,22 @@ import hashlib
 import inspect
 import os
 import sys
+import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common._moved import MOVED
-from common.data.parallel import each_file, shared_by_ranks
+from common import distributed, log
+from common.cache import cache_folder, optional_cache
+from common.data.parallel import each_file, from_sharing_ranks, shared_by_ranks
 
 _ROOT = Path(__file__).resolve().parents[2]  # which holds common/
-_SAMPLED_FILES = 1000
-_SAMPLED_BYTES = 2**20
+_THREADS = 8
+_FRESH_SECONDS = 2  # the coarsest clock of a file system
+described: dict[str, Any] = {}  # the files behind each result of `of_files`, for upgrade.py
 
 
 def digest(items: Iterable[object]) -> str:
@@ -29,36 +33,87 @@ def digest(items: Iterable[object]) -> str:
     return state.hexdigest()[:16]
 
 
-def of_file(path: str | Path, max_bytes: int | None = None) -> str:
-    """Of a file's bytes. Beyond `max_bytes`, of its size and four parts from start to end."""
-    state = hashlib.sha256()
+def of_file(path: str | Path) -> str:
+    """Of all of a file's bytes, which are read now."""
+    return digest(_read(path))
+
+
+def _read(path: str | Path) -> tuple[int, str]:
+    """A file's size and its SHA-256."""
+    state, size = hashlib.sha256(), 0
     try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            is_sampled = max_bytes is not None and size > max_bytes
-            length = max_bytes // 4 if max_bytes and is_sampled else 2**20
-            starts = np.linspace(0, size - length, 4) if is_sampled else range(0, size, length)
-            for start in starts:
-                file.seek(int(start))
-                state.update(file.read(length))
+        with open(path, "rb", buffering=0) as file:
+            while piece := file.read(2**18):
+                state.update(piece)
+                size += len(piece)
     except OSError:
-        return "unreadable"  # its reader will say why
-    return digest([size, state.hexdigest()])
+        return 0, "0"  # its reader will say why
+    return size, state.hexdigest()
 
 
-def of_files(paths: Any) -> str:
-    """Of a data set's list of files, by the bytes of 1,000 of them, evenly spaced."""
-    count = min(len(paths), _SAMPLED_FILES)
-    chosen = (paths[number * len(paths) // count] for number in range(count))
-    return digest(of_file(path, _SAMPLED_BYTES) for path in chosen)
+def hashes(paths: Iterable[str | Path]) -> np.ndarray:
+    """The start of each file's SHA-256, as uint64; 0 if it cannot be read. A file is read once, and
+    remembered by its size, times and inode. Within `shared_by_ranks`, each rank takes a part."""
+    names = [os.fspath(path) for path in paths]
+    stamps = np.array(each_file(_stamp, names, _THREADS), np.uint64)
+    memory = _read_memory()
+    is_known = np.isin(stamps, memory[0])
+    found = np.zeros(len(names), np.uint64)
+    found[is_known] = memory[1, memory[0].searchsorted(stamps[is_known])]
+    found = from_sharing_ranks(found)[0]  # only rank 0 writes the memory
+
+    new = np.flatnonzero(found == 0)
+    if len(new) > 10_000:
+        log.info(f"reading {len(new):,} files once, to know them by their bytes")
+    read = each_file(lambda index: int(_read(names[index])[1][:16], 16), new, _THREADS)
+    found[new] = np.array(read, np.uint64)
+    lasting = new[(stamps[new] > 0) & (found[new] > 0)]
+    if len(lasting) and distributed.is_main():
+        _write_memory(np.hstack([[stamps[lasting], found[lasting]], memory]))
+    return found
+
+
+def _stamp(path: str) -> int:
+    """0 if the file is missing, or so fresh that a further write might not change its times."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    if abs(time.time() - status.st_ctime) < _FRESH_SECONDS:
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**64
+
+
+def _read_memory() -> np.ndarray:
+    """uint64 [2, files]: the stamps in rising order, and the hash of each."""
+    try:
+        return np.load(cache_folder("hashes") / "files.npy")
+    except (OSError, ValueError, EOFError):  # there is none yet, or it is made anew
+        return np.zeros((2, 0), np.uint64)
+
+
+def _write_memory(memory: np.ndarray) -> None:
+    """Of two jobs that write at once, one will read its files again."""
+    folder = cache_folder("hashes")
+    _, order = np.unique(memory[0], return_index=True)
+    with optional_cache():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            np.save(Path(temporary, "files.npy"), memory[:, order])
+            Path(temporary, "files.npy").replace(folder / "files.npy")
+
+
+def of_files(paths: Any, known: np.ndarray | None = None) -> str:
+    """Of a list of files, for `Run(data=...)`. `known` are their `hashes`, if you have them."""
+    fingerprint = digest([hashes(paths) if known is None else known])
+    described[fingerprint] = paths
+    return fingerprint
 
 
 def of_inputs(paths: Any, root: str | Path) -> str:
-    """`of_files`, and also every file's size and its name below `root`. All ranks call this."""
-    names = digest(os.path.relpath(path, root) for path in paths)
+    """Of these files' bytes, and of their names below `root`. All ranks call this."""
     with shared_by_ranks():
-        sizes = each_file(lambda path: os.path.exists(path) and os.path.getsize(path), paths)
-    return digest([names, digest(sizes), of_files(paths)])
+        return digest([hashes(paths), *(os.path.relpath(path, root) for path in paths)])
 
 
 def of_weights(*models: Any) -> str:
@@ -93,5 +148,4 @@ def _parse(source: bytes) -> tuple[str, list[list[str]]]:
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module:
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-            names += [MOVED.get(f"{node.module}:{alias.name}", node.module) for alias in node.names]
-    return digest([ast.dump(tree)]), [MOVED.get(name, name).split(".") for name in set(names)]
+    return digest([ast.dump(tree)]), [name.split(".") for name in set(names)]

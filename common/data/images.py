@@ -125,6 +125,11 @@ def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def thumbnail(path: str | Path) -> np.ndarray:
+    """[8, 8, 3], to tell whether two images look alike."""
+    return np.asarray(read_image(path, least_side=8).resize((8, 8), Image.Resampling.BOX))
+
+
 def read_size(path: str | Path | Image.Image | np.ndarray | Tensor) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, without decoding a file's pixels."""
     if not isinstance(path, str | os.PathLike):

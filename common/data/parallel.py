@@ -31,7 +31,7 @@ def from_sharing_ranks(value: _T) -> list[_T]:
 def each_file(function: Callable[[Any], _T], items: Any, threads: int = 1) -> list[_T]:
     """[function(item) for item in items]. The first item's `UserError` is raised on all ranks.
 
-    More `threads` pay only if `function` does little but wait.
+    More `threads` pay only if `function` waits, or computes outside Python.
     """
 
     def attempt(index: int) -> Any:
@@ -42,8 +42,11 @@ def each_file(function: Callable[[Any], _T], items: Any, threads: int = 1) -> li
 
     rank, ranks = (distributed.rank(), distributed.world_size()) if _is_shared.get() else (0, 1)
     mine = range(rank * len(items) // ranks, (rank + 1) * len(items) // ranks)
+    size = 1 + len(mine) // (8 * threads)  # a task for each file would cost more than its work
+    pieces = [mine[start : start + size] for start in range(0, len(mine), size)]
     with ThreadPoolExecutor(threads) as pool:
-        share = list(pool.map(attempt, mine) if threads > 1 else map(attempt, mine))
+        done = (pool.map if threads > 1 else map)(lambda piece: list(map(attempt, piece)), pieces)
+        share = [result for piece in done for result in piece]
     results = [result for part in from_sharing_ranks(share) for result in part]
     for warnings in from_sharing_ranks(dict(log._warned)):  # only rank 0 can give them
         for kind, message in warnings.items():

@@ -1,14 +1,296 @@
-"""The words that name a split, in a folder's name or in a table."""
+"""Which files are trained on and which are scored: one rule for all scripts (docs/runs.md).
 
+    files = splits.Files(paths, root, args)
+    split = splits.split(files, args, args.val_share, images.thumbnail)
+    train_paths = [paths[index] for index in split.train]  # and so for split.val and split.test
+    with Run(args, data, model=model, seen=split.seen()) as run: ...
+
+Checkpoints and exports hold `seen`. It has the hashes of the files and groups that the run
+"trained" on, whether that was "with_labels", the files that it "held_out", and what the runs that
+it started from were trained on: "inherited" with labels, and "pretrained" without.
+"""
+
+import argparse
+import base64
+import os
 import re
+import unicodedata
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-SPLIT_WORDS = dict.fromkeys(["training", "train"], "train")
-SPLIT_WORDS |= dict.fromkeys(["validation", "valid", "val", "dev", "evaluation", "eval"], "val")
-SPLIT_WORDS |= dict.fromkeys(["testing", "test", "holdout"], "test")
-_NAME = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})[ _-]?(set|data|images)?\d*(?![a-z])")
+import numpy as np
+
+from common import checkpoint, flags, log, upgrade
+from common.cli import Parser
+from common.data import fingerprints, hold_out, split_folders
+from common.data.parallel import shared_by_ranks
+from common.errors import refuse_if
+
+_UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
+_HOLD_OUT_FLAGS = {"val_share", "val_images", "group_by"}
+_ON_PURPOSE = "--allow_overlap scores files that were trained on."
 
 
-def split_of(name: str, anywhere: bool = False) -> str | None:
-    """The split that Val, val2017 or test_set names. With `anywhere`, that of my_val_clips too."""
-    found = _NAME.search(name.lower()) if anywhere else _NAME.fullmatch(name.lower())
-    return SPLIT_WORDS[found[1]] if found else None
+def add_flags(parser: Parser) -> None:
+    modes = [*parser.train_modes, "eval"]
+    add = parser.group("data", modes=modes)
+    about = "a regular expression; paths that give the same match stay on one side of the split"
+    add("--group_by", None, about, type=_pattern, metavar="PATTERN")
+    add = parser.group("data", kind="machine", modes=modes)  # so that eval does not inherit it
+    add("--allow_overlap", False, "score files that were trained on, too", type=flags.boolean)
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
+
+
+class Files:
+    """The files of one folder or table, in natural order. All ranks build this.
+
+    `listed` and `groups` hold each file's split and group in a table, or None. `spelled` are the
+    table's own names. Give `hashes` if you have them, or if a sample is not one file.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str | Path],
+        root: str | Path,
+        args: Namespace,
+        listed: Sequence[str | None] | None = None,
+        groups: Sequence[str | None] | None = None,
+        spelled: Sequence[str] | None = None,
+        hashes: np.ndarray | None = None,
+    ) -> None:
+        self.paths = [os.fspath(path) for path in paths]
+        self.root = os.fspath(root)
+        if not all(path.startswith(self.root + "/") for path in self.paths):
+            self.root = os.path.commonpath([os.path.dirname(path) for path in self.paths])
+        self.names = [path.removeprefix(self.root).lstrip("/") for path in self.paths]
+        self.listed = listed or [None] * len(paths)
+        self.spelled = spelled or self.names
+        sides, self.classes = split_folders.read(self.names)
+        self.sides = [own or side for own, side in zip(self.listed, sides, strict=True)]
+
+        with shared_by_ranks():
+            self.hashes = fingerprints.hashes(self.paths) if hashes is None else hashes
+        self.keys = self.hashes.copy()  # of each file's group. A file without one is its own.
+        for index, name in enumerate(self.names):
+            if group := (groups and groups[index]) or _group_in(name, args.group_by):
+                text = unicodedata.normalize("NFC", group)
+                self.keys[index] = int(fingerprints.digest(["group", text]), 16)
+        self.has_groups = bool((self.keys != self.hashes).any())
+        if args.group_by and "group_by" in args.given and self.names:
+            problem = f"--group_by matches no path below {self.root}, such as {self.names[0]}"
+            refuse_if(not self.has_groups, problem)
+
+
+def _group_in(name: str, pattern: str | None) -> str | None:
+    """What the pattern's brackets match, or else all of it."""
+    if pattern:
+        found = re.search(pattern, unicodedata.normalize("NFC", name))
+    else:
+        found = _UCF101_GROUP.search(name) if "_g" in name else None
+    return "/".join(found.groups("") or [found[0]]) if found else None
+
+
+@dataclass
+class Split:
+    """Indices into the files, and after those into the `named` ones. You may narrow `train`."""
+
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+    hashes: np.ndarray
+    keys: np.ndarray
+    record: dict[str, Any]
+
+    def seen(self) -> dict[str, Any]:
+        return self.record | {"trained": pack(self.hashes[self.train], self.keys[self.train])}
+
+
+def split(
+    files: Files,
+    args: Namespace,
+    share: float,
+    thumbnail: Callable[[Path], np.ndarray],
+    named: Files | None = None,
+    classes: Sequence[Any] | None = None,
+    balanced: bool = False,
+    least: int = 1,
+    with_labels: bool = True,
+    parents: Sequence[str | Path | None] = (),
+) -> Split:
+    """The sides of a new run, or those of the run that is resumed or scored.
+
+    `named` is a validation set that flags name. Without any, `share` of the training files are held
+    out, and `least` at the least. Look-alike neighbours keep each of the `classes` on both sides,
+    and with `balanced` any hold-out does. `parents` are the checkpoints that a new run starts from.
+    """
+    saved = _saved_run(args)
+    record = saved.get("seen") or _inherit(parents)
+    record["with_labels"] = with_labels
+    if record.get("is_older"):
+        sides = upgrade.sides(saved, args, files, named)
+    else:
+        sides = np.array(files.sides, "U6")
+        _report_sides(files, sides, "unused" if named else "val")
+        if named:
+            sides[sides == "val"] = "unused"
+        elif "val" not in sides:
+            held_out = np.isin(files.hashes, unpack(record, "held_out"))
+            if not held_out.any() or (args.mode == "eval" and args.given & _HOLD_OUT_FLAGS):
+                is_free = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
+                pool = np.flatnonzero((sides == "train") & is_free)
+                count = max(least, round(share * np.sum(sides == "train")))
+                held_out[:] = False
+                held_out[_hold_out(files, pool, count, thumbnail, classes, balanced)] = True
+            sides[held_out & (sides == "train")] = "val"
+            record["held_out"] = pack(files.hashes[held_out])
+
+    both = [files, named] if named else [files]
+    if named:
+        sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
+    hashes = np.concatenate([each.hashes for each in both])
+    keys = np.concatenate([each.keys for each in both])
+    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
+    result = Split(train, val, test, hashes, keys, record)
+    if record.get("is_older"):
+        result.record = result.seen()
+    if not args.allow_overlap and (args.mode == "eval" or not record.get("is_older")):
+        _part(result, args)
+
+    refuse_if(
+        not len(result.train) and args.mode != "eval",
+        f"no file in {files.root} is left to train on: all are held out, or are scored themselves, "
+        f"as copies or by their group. Name the training folder itself. {_ON_PURPOSE}",
+    )
+    refuse_if(
+        not len(result.val) and least,
+        f"no file in {(named or files).root} is left to score: all are of one group, or the model "
+        f"was trained on them. Name a validation set. {_ON_PURPOSE}",
+    )
+    return result
+
+
+def unseen(files: Files, args: Namespace) -> np.ndarray:
+    """For --mode eval on a named set: the indices of those that --checkpoint was not trained on."""
+    scored = np.flatnonzero(np.array(files.sides) != "mask")
+    if args.allow_overlap:
+        return scored
+    record = _saved_run(args).get("seen", {})
+    _warn_if_unknown(record, args.checkpoint)
+    scored = _not_trained_on(files, scored, record)
+    problem = f"{args.checkpoint} was trained on all files in {files.root}, or on their groups"
+    refuse_if(not len(scored), f"{problem}. {_ON_PURPOSE}")
+    return scored
+
+
+def seen_by(path: str | Path) -> dict[str, Any]:
+    """A checkpoint's `seen`, to store in its exports. A published file has none."""
+    return checkpoint.load(checkpoint.find(path), verify=False).get("seen", {})
+
+
+def pack(*hashes: np.ndarray) -> str:
+    """As text, which a checkpoint and the header of a safetensors file can both hold."""
+    return base64.b64encode(np.unique(np.concatenate(hashes)).astype("<u8").tobytes()).decode()
+
+
+def unpack(record: dict[str, Any], *names: str) -> np.ndarray:
+    return np.frombuffer(b"".join(base64.b64decode(record.get(name, "")) for name in names), "<u8")
+
+
+def _saved_run(args: Namespace) -> dict[str, Any]:
+    path = checkpoint.find(args.checkpoint) if args.mode == "eval" else args.resume_from
+    return checkpoint.load(path, verify=False) if path else {}
+
+
+def _inherit(parents: Sequence[str | Path | None]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for path in filter(None, parents):
+        parent = seen_by(path)
+        _warn_if_unknown(parent, path)
+        own = "inherited" if parent.get("with_labels") else "pretrained"
+        record[own] = pack(unpack(record, own), unpack(parent, "trained"))
+        for name in ("inherited", "pretrained"):
+            record[name] = pack(unpack(record, name), unpack(parent, name))
+    return record
+
+
+def _warn_if_unknown(record: dict[str, Any], path: str | Path) -> None:
+    if record and "trained" not in record:
+        log.warn(f"{path} does not say what it was trained on, so check that none of it is scored")
+
+
+def _report_sides(files: Files, sides: np.ndarray, fate_of_val: str) -> None:
+    fates = {"val": "scored during training", "test": "scored once, at the end"}
+    fates |= {"mask": "masks, not photos", "unused": "not used"}
+    fates["val"] = fates[fate_of_val]
+    for side, fate in fates.items():
+        if len(found := np.flatnonzero(sides == side)):
+            log.info(f"{files.root}: {len(found)} files such as {files.names[found[0]]} are {fate}")
+
+
+def _hold_out(
+    files: Files,
+    pool: np.ndarray,
+    count: int,
+    thumbnail: Callable[[Path], np.ndarray],
+    classes: Sequence[Any] | None,
+    balanced: bool,
+) -> np.ndarray:
+    """About `count` of the indices in `pool`."""
+    if not (count and len(pool)):
+        return pool[:0]
+    labels = np.zeros(len(files.paths)) if classes is None else np.array(classes)
+    # Copies are alike wherever they lie, so each counts once here.
+    distinct = pool[np.sort(np.unique(files.hashes[pool], return_index=True)[1])]
+    neighbours = hold_out.Neighbours(
+        0 if files.has_groups else len(distinct),
+        lambda i: thumbnail(Path(files.paths[distinct[i]])),
+    )
+    if neighbours.are_alike():
+        names = [files.names[index] for index in distinct]
+        count = max(1, count * len(distinct) // len(pool))
+        keys = files.keys[distinct]
+        chosen = hold_out.by_order(names, keys, count, labels[distinct], neighbours)
+        held_out = pool[np.isin(files.keys[pool], keys[chosen])]
+        how = "in long stretches, since neighbours look alike"
+    else:
+        held_out = pool[
+            hold_out.by_hash(files.keys[pool], count, labels[pool] if balanced else None)
+        ]
+        how = "in whole groups" if files.has_groups else "by their content"
+    log.info(f"{files.root} has no validation set, so {len(held_out)} files are held out, {how}")
+    return held_out
+
+
+def _part(sets: Split, args: Namespace) -> None:
+    """A file on both sides leaves training if it still can, and else it is not scored."""
+    scored = np.append(sets.val, sets.test)
+    is_scored = _among(sets, np.append(sets.hashes[scored], sets.keys[scored]))[sets.train]
+    if is_scored.any() and args.mode != "eval":
+        log.info(f"{is_scored.sum()} files leave training: they, copies or their group are scored")
+    sets.train = sets.train[~is_scored]
+    sets.val = _not_trained_on(sets, sets.val, sets.record)
+    sets.test = _not_trained_on(sets, sets.test, sets.record)
+
+
+def _not_trained_on(files: Files | Split, scored: np.ndarray, record: dict[str, Any]) -> np.ndarray:
+    is_known = _among(files, unpack(record, "trained", "inherited"))[scored]
+    if is_known.any():
+        why = "the model was trained on them, on copies or on their group"
+        log.info(f"{is_known.sum()} of {len(scored)} files are not scored: {why}")
+    scored = scored[~is_known]
+    if count := _among(files, unpack(record, "pretrained"))[scored].sum():
+        log.info(f"{count} of {len(scored)} scored files were in pretraining, without labels")
+    return scored
+
+
+def _among(files: Files | Split, known: np.ndarray) -> np.ndarray:
+    return np.isin(files.hashes, known) | np.isin(files.keys, known)

@@ -13,8 +13,8 @@ from typing import Any
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from PIL import Image
 
-from common._moved import keep_moved_names
 from common.data.decoding import SLACK, decode, demux, from_keyframes, is_regular, seconds
 from common.data.files import write_atomically
 from common.data.limits import FRAME_PIXELS, FRAME_RATIO
@@ -94,6 +94,12 @@ def read_frames(
     """The pictures on screen at these times, upright: uint8 RGB [len(times), H, W, 3]."""
     with open_video(path) as container:
         return frames_at(container, path, np.asarray(times, float), short_side)
+
+
+def thumbnail(path: str | Path) -> np.ndarray:
+    """[8, 8, 3] of the first frame, to tell whether two videos look alike."""
+    frame = Image.fromarray(read_frames(path, [0], short_side=32)[0])
+    return np.asarray(frame.resize((8, 8), Image.Resampling.BOX))
 
 
 @contextmanager
@@ -243,6 +249,3 @@ def write_video(
             block = av.AudioFrame.from_ndarray(np.array([sound], np.float32), "fltp", "mono")
             block.sample_rate, block.pts = rate, 0
             container.mux(audio.encode(block) + audio.encode())
-
-
-keep_moved_names(__name__)

@@ -1,7 +1,6 @@
-"""A folder of videos as a data set: a cached index, splits and classes."""
+"""A folder of videos as a data set: their timelines, in a cached index."""
 
 import json
-import os
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
@@ -12,28 +11,30 @@ import numpy as np
 from tqdm import tqdm
 
 from common import distributed, log
+from common.cache import cache_folder, optional_cache
 from common.data import fingerprints, video
-from common.data.files import PathList, cache_folder, digest, list_files, optional_cache
-from common.data.parallel import each_file, shared_by_ranks
-from common.errors import Unreadable, UserError
-from common.loader import Batch, EvalLoader
+from common.data.files import PathList
+from common.data.fingerprints import digest
+from common.data.parallel import shared_by_ranks
+from common.errors import Unreadable
+from common.loader import Batch, EvalLoader, check_bad_share
 
 # Clips may lie between `start` and `end`, where the file has both picture and sound.
 _RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
-_STAMP_BYTES = 2**16  # read from each file at every start
 
 
 class Videos:
     """Files, with what the index knows of each. A label of -1 means that there are no classes."""
 
-    def __init__(self, paths: Sequence[Path], records: np.ndarray) -> None:
-        self.paths, self.records = PathList(paths), records
+    def __init__(self, paths: Sequence[Path], records: np.ndarray, hashes: np.ndarray) -> None:
+        self.paths, self.records, self.hashes = PathList(paths), records, hashes
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def subset(self, indices: np.ndarray) -> "Videos":
-        return Videos([self.paths[index] for index in indices], self.records[indices])
+        paths = [self.paths[index] for index in indices]
+        return Videos(paths, self.records[indices], self.hashes[indices])
 
     def at_most(self, count: int) -> "Videos":
         """Evenly spaced files, so that every class keeps its share. 0 is all."""
@@ -46,15 +47,17 @@ class Videos:
         return {
             f"{name} videos": len(self),
             f"{name} fingerprint": fingerprint,
-            f"{name} file contents": fingerprints.of_files(self.paths),
+            f"{name} file contents": fingerprints.of_files(self.paths, self.hashes),
         }
 
 
-def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool = True) -> Videos:
-    """The usable videos below `root`. The others are listed and left out. All ranks call this."""
-    paths = list_files(os.path.abspath(root), video.VIDEO_SUFFIXES, flag)
-    usable, records = [], []
-    for path, entry in zip(paths, _entries(paths, args), strict=True):
+def index_videos(paths: list[Path], args: Namespace, need_sound: bool = True) -> Videos:
+    """The usable ones. The others are named and left out, within --max_bad_share. All ranks call
+    this."""
+    with shared_by_ranks():
+        hashes = fingerprints.hashes(paths)
+    usable, records, bad = [], [], []
+    for index, entry in enumerate(_entries(paths, hashes, args)):
         problem = entry.get("problem")
         if not problem:
             start, end = entry["video"]
@@ -65,28 +68,19 @@ def index_videos(root: str | Path, flag: str, args: Namespace, need_sound: bool 
             if end <= start:
                 problem = "its picture and its sound never play together"
         if problem:
-            log.warn(f"left out {path}: {problem}")
+            log.warn(f"left out {paths[index]}: {problem}")
+            bad.append(str(paths[index]))
         else:
-            usable.append(path)
+            usable.append(index)
             records.append((start, end, entry["video"][1], entry["frames"], -1))
-    if not usable:
-        wanted = "a readable video with sound" if need_sound else "a readable video"
-        raise UserError(f"{flag}: none of the {len(paths)} files in {root} is {wanted}")
-    if len(usable) < len(paths):
-        log.warn(f"{len(paths) - len(usable)} of the {len(paths)} files in {root} are left out")
-    return Videos(usable, np.array(records, _RECORD))
+    problem = "cannot be read, or have no sound" if need_sound else "cannot be read"
+    check_bad_share(bad, len(paths), problem, args)
+    return Videos([paths[index] for index in usable], np.array(records, _RECORD), hashes[usable])
 
 
-def file_stamp(path: Path) -> str:
-    """Changes whenever the video does, and stays when it moves."""
-    return fingerprints.of_file(path, _STAMP_BYTES)
-
-
-def _entries(paths: list[Path], args: Namespace) -> list[dict[str, Any]]:
+def _entries(paths: list[Path], hashes: np.ndarray, args: Namespace) -> list[dict[str, Any]]:
     """Each file's timeline or problem. Only new, changed and unreadable files are indexed."""
-    with shared_by_ranks():
-        stamps = each_file(file_stamp, paths, threads=16)
-
+    stamps = list(map(str, hashes.tolist()))
     folder = cache_folder("videos", args.cache_dir) / f"index-{fingerprints.of_code(_Scan)}"
     known = _read_index(folder, set(stamps)) if distributed.is_main() else {}
     known = distributed.all_objects(known)[0]

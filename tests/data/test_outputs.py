@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from common import checkpoint
+from common.cache import optional_cache
 from common.data import outputs
-from common.data.files import optional_cache, output_file, write_text
+from common.data.files import output_file, write_text
 from common.errors import UserError
 
 

@@ -1,6 +1,6 @@
 """The words that name a split."""
 
-from common.data.splits import split_of
+from common.data.split_folders import split_of
 
 
 def test_names_of_splits():

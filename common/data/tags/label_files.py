@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from common import log
-from common._moved import keep_moved_names
 from common.data.cells import read_rows
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
@@ -19,7 +18,6 @@ from common.data.tags.label_tables import LabelTable, is_image_name
 from common.data.tags.plausibility import warn_if_implausible
 from common.data.tags.sidecars import are_yolo, find_sidecar, sidecar_tags
 from common.data.tags.tag_cells import Options, clean_tags
-from common.data.tags.tag_cells import tag_key as tag_key  # released here
 from common.data.tags.tag_scores import Threshold
 from common.errors import UserError, some
 from common.report import show_reading
@@ -255,6 +253,3 @@ def _coco_id(value: Any) -> Any:
     """7, 7.0, "7" and "007" are one id."""
     is_number = isinstance(value, str) and re.fullmatch(r"\d{1,100}(\.0)?", value)
     return int(value.removesuffix(".0")) if is_number else value
-
-
-keep_moved_names(__name__)

@@ -8,7 +8,7 @@ from pathlib import Path
 from common import log
 from common.data.cells import find_column
 from common.data.images import IMAGE_SUFFIXES
-from common.data.splits import split_of
+from common.data.split_folders import split_of
 from common.data.tables import Row, heading_key
 from common.data.tags.tag_cells import Layout, Options, TagCells
 from common.data.tags.tag_scores import SCORE_TITLE, ScoreColumn, as_score

@@ -9,7 +9,7 @@ import numpy as np
 
 from common import flags, log
 from common.cli import Parser, note_idle
-from common.data.files import digest
+from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.caption_files import NO_CAPTION
 from common.methods.mmvid.controls import MAIN

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from common.data import video
-from common.data.files import PathList, digest, list_files, write_atomically
-from common.data.fingerprints import of_files
+from common.data.files import PathList, list_files, write_atomically
+from common.data.fingerprints import digest, of_files
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
 from common.data.parallel import each_file
 from common.data.video_index import file_stamp

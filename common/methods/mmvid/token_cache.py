@@ -16,8 +16,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import distributed, log
+from common.cache import cache_folder, optional_cache
 from common.data import fingerprints
-from common.data.files import cache_folder, digest, optional_cache
+from common.data.fingerprints import digest
 from common.data.parallel import shared_by_ranks
 from common.errors import RunError, Unreadable
 from common.loader import Batch, EvalLoader

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common import log
-from common.data.files import digest
+from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.ceilings import estimate_ceiling
 from common.methods.neural.hdf5 import read_hdf5

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from common import distributed, log
+from common.cache import cache_folder, optional_cache
 from common.data.arrays import write_arrays
-from common.data.files import cache_folder, optional_cache
 from common.data.fingerprints import digest, of_code
 from common.errors import RunError, Stopped
 from common.loader import Batch, EvalLoader

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import backbones, checkpoint, flags, log
-from common.data.files import digest
+from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.published import is_for_clip_reader, read_clip
 from common.optim import count_parameters

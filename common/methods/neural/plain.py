@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from common import log
-from common.data.files import digest, natural_key
+from common.data.files import natural_key
+from common.data.fingerprints import digest
 from common.data.images import list_images
 from common.data.signatures import file_kind
-from common.data.splits import split_of
+from common.data.split_folders import split_of
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.ids import ImageFolder, read_ids
 from common.methods.neural.layouts import Recording, Trials, check_ceiling, check_rows, subject_name

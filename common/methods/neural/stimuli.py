@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from common.data.files import PathList, digest
+from common.data.files import PathList
+from common.data.fingerprints import digest
 from common.data.images import read_image
 from common.data.limits import read_bytes
 from common.data.parallel import each_file, shared_by_ranks

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from scipy.stats import hypergeom
 
 from common import flags, log
@@ -18,7 +19,9 @@ from common.errors import UserError, refuse_if
 from common.methods.neural.stimuli import Stimuli
 
 TAG_COLUMNS = "target rank tag count_in_top top_images count_in_bank bank_images p".split()
-_LISTED = 5  # tags for each voxel or region
+_LISTED = 5  # tags for each voxel or region, at most
+_SIGNIFICANT = 0.05
+_DRAWS = 1999  # random sets of images
 _READING_FLAGS = {"sidecar_suffix", "tag_separator", "path_column", "tag_column", "min_confidence"}
 
 
@@ -38,7 +41,7 @@ class TagCount(NamedTuple):
     top_images: int
     count_in_bank: int
     bank_images: int
-    p: float  # of a count at least so high, among as many images drawn from the bank at random
+    p: float  # that any tag stands out so much, among as many images drawn at random
 
 
 class BankTags:
@@ -51,16 +54,40 @@ class BankTags:
             for image, own in tags.items()
         }
         self.counts = Counter(tag for own in self.tags.values() for tag in own)
+        self._nulls: dict[int, np.ndarray] = {}  # by the number of images
 
     def over_represented(self, images: Sequence[int]) -> list[TagCount]:
-        """The least likely by chance come first. A ratio would put rare tags there."""
+        """The tags that are significant, allowing for all that were tried. The surest is first."""
         known = [self.tags[image] for image in images if image in self.tags]
         found = []
-        for tag, count in Counter(tag for own in known for tag in own).items():
-            counts = (count, len(known), self.counts[tag], len(self.tags))
-            if count / len(known) > self.counts[tag] / len(self.tags):
-                found.append(TagCount(tag, *counts, _chance(*counts)))
-        return sorted(found, key=lambda each: (each.p, each.tag))[:_LISTED]
+        for chance, tag, count in sorted(self._chances(known))[:_LISTED]:
+            as_lucky = np.count_nonzero(self._null(len(known)) <= chance)
+            # Bonferroni's bound resolves what no draw reaches.
+            p = min((1 + as_lucky) / (1 + _DRAWS), chance * len(self.counts))
+            if p <= _SIGNIFICANT:
+                found.append(TagCount(tag, count, len(known), self.counts[tag], len(self.tags), p))
+        return found
+
+    def _chances(self, images: list[set[str]]) -> list[tuple[float, str, int]]:
+        """For each tag of these images: the chance of at least its count, the tag and the count."""
+        counts = Counter(tag for own in images for tag in own)
+        return [
+            (_chance(count, len(images), self.counts[tag], len(self.tags)), tag, count)
+            for tag, count in counts.items()
+        ]
+
+    def _null(self, size: int) -> np.ndarray:
+        """The least chance of any tag, in random sets of `size` images (Westfall and Young's
+        minimum p). Bonferroni's bound alone is far too strict for such small counts."""
+        if size not in self._nulls:
+            rng = np.random.default_rng(0)
+            bank = [self.tags[image] for image in sorted(self.tags)]
+            least = []
+            for _ in range(_DRAWS):
+                drawn = [bank[image] for image in rng.choice(len(bank), size, replace=False)]
+                least.append(min((chance for chance, _, _ in self._chances(drawn)), default=1))
+            self._nulls[size] = np.array(least)
+        return self._nulls[size]
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from common import log
-from common.data.splits import SPLIT_WORDS, split_of
+from common.data.split_folders import SPLIT_WORDS, split_of
 from common.errors import some
 
 _WORD = re.compile("|".join(sorted(SPLIT_WORDS, key=len, reverse=True)))

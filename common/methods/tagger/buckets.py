@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from common import flags, log
-from common.data.files import PathList, digest
+from common.data.files import PathList
+from common.data.fingerprints import digest
 from common.data.images import read_size
 from common.data.parallel import each_file, shared_by_ranks
 from common.data.tables import read_json

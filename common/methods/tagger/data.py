@@ -12,7 +12,7 @@ from pathlib import Path
 from common import checkpoint, flags, log
 from common.cli import Parser
 from common.data import demo
-from common.data.files import digest
+from common.data.fingerprints import digest
 from common.data.tags.label_files import Record, read_records
 from common.errors import UserError, some
 from common.loader import check_bad_share

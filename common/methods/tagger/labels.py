@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data.files import PathList, digest, natural_key
-from common.data.fingerprints import of_files
+from common.data.files import PathList, natural_key
+from common.data.fingerprints import digest, of_files
 from common.data.tables import heading_key, read_json, read_lines, read_table, read_text, read_yaml
 from common.data.tags.label_files import Record
 from common.data.tags.tag_cells import tag_key

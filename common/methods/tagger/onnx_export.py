@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.data.files import digest, write_atomically
+from common.data.files import write_atomically
+from common.data.fingerprints import digest
 from common.errors import RunError, require
 
 

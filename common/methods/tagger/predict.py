@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, log
+from common.cache import cache_folder
 from common.data import fingerprints
-from common.data.files import PathList, cache_folder, write_atomically, write_text
+from common.data.files import PathList, write_atomically, write_text
 from common.data.outputs import check_writable
 from common.data.tags.tag_cells import with_spaces
 from common.errors import UserError, refuse_if

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from common.cache import optional_cache
 from common.data import fingerprints, video
-from common.data.files import optional_cache
 from common.data.video_index import Videos, file_stamp
 from common.errors import RunError, Unreadable, UserError
 from common.methods.xkd.sound import read_sound

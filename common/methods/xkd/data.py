@@ -13,10 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from common import distributed, flags
+from common.cache import cache_folder
 from common.cli import Parser
 from common.data import audio, video
 from common.data.demo import demo_folder
-from common.data.files import cache_folder
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos
 from common.errors import Unreadable, UserError

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from common import log
 from common.data.cells import BLANKS, parse_cell
-from common.data.splits import split_of
+from common.data.split_folders import split_of
 from common.data.tables import heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
 from common.methods.xkd.media import suffixes_for

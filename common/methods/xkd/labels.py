@@ -13,7 +13,8 @@ import numpy as np
 from common import log
 from common.data import fingerprints
 from common.data.demo import demo_folder
-from common.data.files import PathList, digest, list_files, natural_key
+from common.data.files import PathList, list_files, natural_key
+from common.data.fingerprints import digest
 from common.data.video_index import Videos, index_videos
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share

@@ -7,8 +7,8 @@ import numpy as np
 
 from common import log
 from common.data import video
-from common.data.files import digest
-from common.data.splits import split_of
+from common.data.fingerprints import digest
+from common.data.split_folders import split_of
 from common.data.video_index import Videos, index_videos
 from common.errors import UserError, some
 

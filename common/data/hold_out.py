@@ -1,0 +1,117 @@
+"""Choosing the files to score, where nobody has named them."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from common.errors import Unreadable
+
+_PAIRS = 200
+# Squared distances, as shares of that between two random files.
+_ALIKE = 0.7
+_ONE_SCENE = 0.35
+_LEAST_STRETCH = 5  # files; a shorter end of a series lies too near the rest
+_MOST_STEPS = 100  # back from a cut, to where its scene begins
+
+
+def by_hash(keys: np.ndarray, count: int, classes: np.ndarray | None = None) -> np.ndarray:
+    """A mask of at least `count` files, in whole groups. Each file has its group's hash in `keys`.
+
+    The lowest hashes go first. With `classes`, each gives its share, and at least one group.
+    One group always stays, of each class if that is possible.
+    """
+    _, first, group_of = np.unique(keys, return_index=True, return_inverse=True)
+    sizes = np.bincount(group_of)
+    labels = np.zeros(len(sizes)) if classes is None else classes[first]
+    turns = np.empty(len(sizes))
+    by_label = np.lexsort((sizes > len(keys) / 2, labels))  # a group of most files goes last
+    starts = np.unique(labels[by_label], return_index=True)[1]
+    for members in np.split(by_label, starts[1:]):
+        turns[members] = np.arange(len(members)) / len(members)
+        turns[members[-1]] = np.inf
+
+    order = turns.argsort(kind="stable")
+    taken = max(np.searchsorted(sizes[order].cumsum(), count) + 1, np.sum(turns == 0))
+    return np.isin(group_of, order[: min(taken, len(order) - 1) if count else 0])
+
+
+class Neighbours:
+    """How alike `count` files or rows are in their order. `read(index)` gives a small array."""
+
+    def __init__(self, count: int, read: Callable[[int], np.ndarray]) -> None:
+        self._read = functools.cache(read)
+        rng = np.random.default_rng(0)
+        starts = rng.permutation(max(count - 1, 0))[:_PAIRS].tolist()
+        self._near = self._distances([(start, start + 1) for start in starts])
+        shuffled = zip(starts * 3, rng.permutation(starts * 3).tolist(), strict=True)
+        far = self._distances([(one, other) for one, other in shuffled if one != other])
+        self._usual = float(np.median(far)) if len(far) else 0.0
+
+    def are_alike(self) -> bool:
+        """Whether neighbours are much closer than random pairs, and more often than by luck."""
+        if not (self._usual and len(self._near)):
+            return False
+        luck = 0.5 + 1.25 / np.sqrt(len(self._near))  # 2.5 standard errors
+        is_close = np.median(self._near) < _ALIKE * self._usual
+        return bool(is_close and np.mean(self._near < self._usual) > luck)
+
+    def are_one_scene(self, pairs: Sequence[tuple[int, int]]) -> bool:
+        distances = self._distances(pairs)
+        return bool(len(distances) and np.median(distances) < _ONE_SCENE * self._usual)
+
+    def _distances(self, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+        distances = []
+        for one, other in pairs:
+            try:
+                difference = np.subtract(self._read(one), self._read(other), dtype=float)
+            except Unreadable:
+                continue  # the loader will name it
+            distances.append(np.nansum(difference**2))
+        return np.array(distances)
+
+
+def by_order(
+    names: Sequence[str], keys: np.ndarray, count: int, classes: np.ndarray, neighbours: Neighbours
+) -> np.ndarray:
+    """A mask of about `count` files, in long stretches: the ends of series, or whole series where
+    these are short or stay in one scene. Classes count if the files are sorted by them."""
+    if np.sum(classes[1:] != classes[:-1]) >= len(set(classes)):
+        classes = np.zeros(len(names))
+    share = count / len(names)
+    class_sizes = Counter(classes)
+    all_series = _series(names, classes)
+    are_scenes = neighbours.are_one_scene([(each[0], each[-1]) for each in all_series[:_PAIRS]])
+
+    held_out = np.zeros(len(names), bool)
+    series_keys = np.zeros_like(keys)  # of the series that stay whole
+    for series in all_series:
+        stretch = max(1, round(share * len(series)))
+        is_dispensable = len(series) <= class_sizes[classes[series[0]]] / 2
+        if is_dispensable and (are_scenes or stretch < _LEAST_STRETCH):
+            series_keys[series] = keys[series].min()
+        elif stretch < len(series):
+            held_out[series[_cut(series, len(series) - stretch, neighbours) :]] = True
+    if len(whole := np.flatnonzero(series_keys)):
+        held_out[whole] = by_hash(series_keys[whole], round(share * len(whole)), classes[whole])
+    return held_out
+
+
+def _series(names: Sequence[str], classes: np.ndarray) -> list[list[int]]:
+    """The files of one class whose names differ only in their numbers. The others go by folder."""
+    patterns = [re.sub(r"\d+", "0", name) for name in names]
+    sizes = Counter(patterns)
+    series = defaultdict(list)
+    for index, (pattern, label) in enumerate(zip(patterns, classes, strict=True)):
+        series[label, pattern if sizes[pattern] > 1 else pattern.rpartition("/")[0]].append(index)
+    return list(series.values())
+
+
+def _cut(series: list[int], place: int, neighbours: Neighbours) -> int:
+    """Where the scene at `place` begins, if that is near, and else `place` itself."""
+    for cut in range(place, max(place - _MOST_STEPS, len(series) // 2 - 1, 0), -1):
+        if not neighbours.are_one_scene([(series[cut - 1], series[cut])]):
+            return cut
+    return place

@@ -1,0 +1,106 @@
+"""Folders such as train/, val2017/ and seg_test/, whose names are splits and not classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+SPLIT_WORDS = dict.fromkeys(["training", "train"], "train")
+SPLIT_WORDS |= dict.fromkeys(["validation", "valid", "val", "dev", "evaluation", "eval"], "val")
+SPLIT_WORDS |= dict.fromkeys(["testing", "test", "holdout"], "test")
+_WORD = re.compile("|".join(sorted(SPLIT_WORDS, key=len, reverse=True)))
+_NAME = re.compile(rf"(?<![a-z])({_WORD.pattern})[ _-]?(set|data|images)?\d*(?![a-z])")
+_IMAGES = re.compile(r"(jpeg)?images?|imgs?", re.IGNORECASE)
+_MASKS = re.compile(r"(mask|annotation|label|segmentation(class|object)?)s?", re.IGNORECASE)
+
+_Folder = tuple[str, ...]
+
+
+def split_of(name: str, anywhere: bool = False) -> str | None:
+    """The split that Val, val2017 or test_set names. With `anywhere`, that of my_val_clips too."""
+    found = _NAME.search(name.lower()) if anywhere else _NAME.fullmatch(name.lower())
+    return SPLIT_WORDS[found[1]] if found else None
+
+
+def read(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Each file's side and class, from its path below the data folder, such as "val/dog/1.jpg".
+
+    A side is "train", "val", "test" or "mask". A file in no class folder has the class "".
+    """
+    parents = [name.rpartition("/")[0] for name in names]
+    folders = {parent: tuple(filter(None, parent.split("/"))) for parent in set(parents)}
+    children = _children(folders.values())
+    photos = [folder for folder in folders.values() if not _holds_masks(folder, children)]
+    places = _places(photos)
+    found = [places.get(folders[parent], ("mask", "")) for parent in parents]
+    return [side for side, _ in found], [label for _, label in found]
+
+
+def split_names(names: Collection[str]) -> dict[str, str]:
+    """The names that are a split's, each with that split.
+
+    Other words may stand beside the split's only if a training and a held-out name share them, as
+    in seg_train and seg_test, or train.X1 and val.X. That keeps bullet_train and test_tube apart.
+    """
+    by_pattern: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        lower = name.lower()
+        for word in _WORD.finditer(lower):
+            pattern = re.sub(r"\d", "", f"{lower[: word.start()]}*{lower[word.end() :]}")
+            by_pattern[pattern][name] = SPLIT_WORDS[word[0]]
+
+    splits = {name: split for name in names if (split := split_of(name))}
+    for _, group in sorted(by_pattern.items()):
+        if "train" in group.values() and len(set(group.values())) > 1:
+            splits |= group
+    return splits
+
+
+def _children(folders: Collection[_Folder]) -> dict[_Folder, set[str]]:
+    children = defaultdict(set)
+    for folder in folders:
+        for depth, name in enumerate(folder):
+            children[folder[:depth]].add(name)
+    return children
+
+
+def _holds_masks(folder: _Folder, children: dict[_Folder, set[str]]) -> bool:
+    return any(
+        _MASKS.fullmatch(name) and any(map(_IMAGES.fullmatch, children[folder[:depth]]))
+        for depth, name in enumerate(folder)
+    )
+
+
+def _places(folders: list[_Folder]) -> dict[_Folder, tuple[str, str]]:
+    children = _children(folders)
+    splits = split_names({name for folder in folders for name in folder})
+    top = {name: splits.get(name) or split_of(name, anywhere=True) for name in children[()]}
+    if all(top.values()) and top.keys() & splits.keys():  # my_val_clips/ beside train/
+        splits |= {name: split for name, split in top.items() if split}
+    has_held_out = set(splits.values()) - {"train"}
+    if not (has_held_out or set(top.values()) == {"train"}):  # a train/ among bus/ and car/
+        splits = {}
+    # Beside val/test/, the folder train/test/ is a class too.
+    held_out = [name for name in top if splits.get(name) in ("val", "test")]
+    classes = {name for parent in held_out for name in children[parent,] if name != parent}
+
+    places = {}
+    for folder in folders:
+        depths = [depth for depth, name in enumerate(folder) if name in splits]
+        if not depths:  # beside train/, a folder such as unlabeled/ is no class
+            is_class = folder and "train" not in splits.values()
+            places[folder] = ("train", folder[0] if is_class else "")
+            continue
+        depth, *inner = depths
+        sides = [splits[folder[depth]]]
+        sides += [splits[folder[each]] for each in inner if folder[each] not in classes]
+        side = next((side for side in sides if side != "train"), "train")
+
+        # The class is that of train/dog/, or else of dog/train/.
+        below = folder[depth + 1 :]
+        is_alone = below and len(children[folder[: depth + 1]]) == 1
+        if is_alone and (splits.get(below[0]) == side or below[0].lower() in ("images", "data")):
+            labels = below[1:]  # archives unpack to train/train/dog/ or train/images/dog/
+        else:
+            labels = below or folder[:depth]
+        places[folder] = (side, labels[0] if labels else "")
+    return places

@@ -1,0 +1,132 @@
+"""Files of older releases, turned into today's form as they are loaded."""
+
+import hashlib
+import os
+import unicodedata
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from common.data import fingerprints, split_folders
+from common.data.fingerprints import digest
+
+# The value that a flag had, in effect, in the runs that did not store it.
+_IMPLIED_FLAGS: dict[str, dict[str, Any]] = {"neural": {"groups": "none"}}
+
+
+def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint or an export. An older one has no list of what it was trained on."""
+    is_ours = "format" in saved and isinstance(saved.get("args"), dict)
+    if is_ours and "seen" not in saved:
+        saved["args"] = _IMPLIED_FLAGS.get(saved["args"].get("method"), {}) | saved["args"]
+        saved["seen"] = {"is_older": True}
+    return saved
+
+
+# ----------------------------------------------------------------------------------------- data
+
+
+def data_description(stored: Mapping[str, Any], today: Mapping[str, Any]) -> dict[str, Any]:
+    """A set was known by parts of 1,000 of its files. If those are unchanged, so is the set."""
+    upgraded = dict(stored)
+    for name, value in today.items():
+        paths = fingerprints.described.get(value) if isinstance(value, str) else None
+        if paths and stored.get(name, value) != value and stored[name] == _sampled(paths):
+            upgraded[name] = value
+    return upgraded
+
+
+def _sampled(paths: Any) -> str:
+    count = min(len(paths), 1000)
+    return digest(_sampled_file(paths[number * len(paths) // count]) for number in range(count))
+
+
+def _sampled_file(path: Any) -> str:
+    if not os.access(path, os.R_OK):
+        return "unreadable"
+    if (size := os.path.getsize(path)) <= 2**20:
+        return fingerprints.of_file(path)
+    state = hashlib.sha256()
+    with open(path, "rb") as file:
+        for start in np.linspace(0, size - 2**18, 4):
+            file.seek(int(start))
+            state.update(file.read(2**18))
+    return digest([size, state.hexdigest()])
+
+
+# --------------------------------------------------------------------------------------- splits
+
+
+def sides(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> np.ndarray:
+    """Where an older run put each of its `splits.Files`. Each script had a rule of its own."""
+    rules = {"tagger": _tagger, "patch_contrast": _patch_contrast, "xkd": _xkd, "mmvid": _mmvid}
+    found, keys, count = rules[args.method](saved, args, files, named)
+    found = np.array(found, "U6")
+    if named:
+        found[found == "val"] = "unused"
+    elif "val" not in found:  # those with the lowest keys were held out
+        pool = np.flatnonzero(found == "train")
+        lowest = sorted({keys[index] for index in pool})[: max(count, 0)]
+        found[pool[np.isin(np.array(keys)[pool], lowest)]] = "val"
+    return found
+
+
+_Rule = tuple[Sequence[str], Sequence[str], int]  # the named sides, keys, and how many to hold out
+
+
+def _tagger(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
+    found = [side or "train" for side in files.listed]
+    names = [os.path.basename(name) for name in files.names]
+    # A resumed run no longer stores the flag.
+    rule = saved["seen"].setdefault("hold_out_by", saved["args"].get("hold_out_by"))
+    if rule == "path":
+        uses = Counter(name for name, side in zip(names, found, strict=True) if side == "train")
+        paths = [unicodedata.normalize("NFC", path) for path in files.names]
+        names = [path if uses[name] > 1 else name for name, path in zip(names, paths, strict=True)]
+    keys = [digest([name]) for name in names]
+    draws = {
+        int(key, 16) / 16**16 for key, side in zip(keys, found, strict=True) if side == "train"
+    }
+    return found, keys, max(1, sum(draw <= args.val_share for draw in draws))
+
+
+def _patch_contrast(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
+    paths = [name.split("/") for name in files.names]
+    keys = [digest(parts) for parts in paths]
+    splits = split_folders.split_names({name for parts in paths for name in parts[:-1]})
+    found = [next((splits[x] for x in parts[:-1] if x in splits), "train") for parts in paths]
+
+    # The first release read no split folders. Its runs show that by the names that they trained on.
+    data = saved.get("data", {})
+    kept = set(sorted(keys)[len(keys) - data.get("training images", 0) :])
+    numbers = np.array([int(key, 16) for key in keys if key in kept], np.uint64)
+    if digest([numbers]) == data.get("training file names"):
+        found = ["train"] * len(keys)
+    total = found.count("train")
+    return found, keys, min(args.val_images, total // 10, total - saved["args"]["batch_size"])
+
+
+def _xkd(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
+    tops = [name.partition("/")[0].lower() if "/" in name else "" for name in files.names]
+    val = next((name for name in ("val", "valid", "validation") if name in tops), None)
+    train = "train" if "train" in tops else "training" if val else None
+    found = [{train: "train", val: "val"}.get(top, "unused") if train else "train" for top in tops]
+    if saved["args"].get("modality"):  # a classifier
+        if files.spelled != files.names or any(files.listed) or args.label_train:
+            found = [side or "train" for side in files.listed]
+        keys = [digest([os.path.splitext(name)[0]]) for name in files.spelled]
+    else:
+        keys = [digest([name.partition("/")[2] if train else name]) for name in files.names]
+    total = len({key for key, side in zip(keys, found, strict=True) if side == "train"})
+    count = max(2, round(args.val_share * total))
+    return found, keys, saved.get("data", {}).get("validation files", count)
+
+
+def _mmvid(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
+    scored = set(named.paths if named else [])
+    found = ["unused" if path in scored else "train" for path in files.paths]
+    keys = [digest(["val", key]) for key in files.spelled]
+    return found, keys, max(1, round(args.val_share * len(keys)))
