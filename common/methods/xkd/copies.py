@@ -12,7 +12,7 @@ import numpy as np
 
 from common.cache import optional_cache
 from common.data import fingerprints, video
-from common.data.video_index import Videos, file_stamp
+from common.data.video_index import Videos
 from common.errors import RunError, Unreadable, UserError
 from common.methods.xkd.sound import read_sound
 
@@ -20,7 +20,7 @@ from common.methods.xkd.sound import read_sound
 class Copies:
     """Copies with `side` pixels on the short side, `fps` frames and `rate` samples a second.
 
-    Each is named after its video's content and the code that makes it. Build this before the
+    Each is named after all of its video's bytes and the code that makes it. Build this before the
     loader's workers start, so that they share one warning.
     """
 
@@ -31,17 +31,14 @@ class Copies:
         self._folder = folder / _code()
         self._side, self._fps, self._rate = side, fps, rate
         self._has_sound = sound
-        self._names: dict[int, str] = {}  # by index, since a stamp costs a read of the video
         self._has_failed = _shared_flag(folder)
 
     def find(self, index: int) -> Path | None:
         """A video's copy, whose clock starts at 0. None if it is missing and cannot be written."""
         path = self._videos.paths[index]
         start, _, video_end, *_ = self._videos.records[index].item()
-        if index not in self._names:
-            settings = [self._side, self._fps, self._rate, self._has_sound, start, video_end]
-            self._names[index] = fingerprints.digest([file_stamp(path), *settings])
-        name = self._names[index]
+        settings = [self._side, self._fps, self._rate, self._has_sound, start, video_end]
+        name = fingerprints.digest([self._videos.hashes[index], *settings])
         copy = self._folder / name[:2] / f"{name}.mp4"
         if os.path.exists(copy):  # unlike Path.exists, this allows for a forbidden folder
             return copy

@@ -197,7 +197,8 @@ def open_videos(paths: Sequence[str | Path], need_sound: bool) -> Videos:
             raise Unreadable(path, "its picture and its sound never play together")
         records.append((start, end, timeline.video_end, len(timeline.frame_times), -1))
     fields = {"start": "f8", "end": "f8", "video_end": "f8", "frames": "i8", "label": "i8"}
-    return Videos([Path(path) for path in paths], np.array(records, list(fields.items())))
+    hashes = np.zeros(len(paths), np.uint64)  # nothing is cached for them
+    return Videos([Path(path) for path in paths], np.array(records, list(fields.items())), hashes)
 
 
 def spectrograms(waves: Tensor, args: Namespace) -> Tensor:

@@ -192,7 +192,7 @@ class _Folder:
         self.files = {path.relative_to(self.root).as_posix(): path for path in paths}
         self.index = None
         if args.modality == "video":
-            self.index = index_videos(self.root, "--data_dir", args, need_sound=False)
+            self.index = index_videos(paths, args, need_sound=False)
 
         self.whole: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         self.ends: dict[tuple[str, ...], list[Path]] = defaultdict(list)

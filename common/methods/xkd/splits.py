@@ -7,6 +7,7 @@ import numpy as np
 
 from common import log
 from common.data import video
+from common.data.files import list_files
 from common.data.fingerprints import digest
 from common.data.split_folders import split_of
 from common.data.video_index import Videos, index_videos
@@ -20,9 +21,9 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos]:
     """
     root = Path(root)
     train_root, val_root = split_folders(root)
-    train = index_videos(train_root, "--data_dir", args)
+    train = index_videos(list_files(train_root, video.VIDEO_SUFFIXES, "--data_dir"), args)
     if val_root:
-        val = index_videos(val_root, "--data_dir", args)
+        val = index_videos(list_files(val_root, video.VIDEO_SUFFIXES, "--data_dir"), args)
     else:  # hold some out, by a hash of their paths
         count = max(2, round(args.val_share * len(train)))
         order = np.argsort([digest([path.relative_to(train_root)]) for path in train.paths])
