@@ -163,7 +163,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     published.add_spellings(parser)
     args = parser.resolve(argv)
     foundation.keep_taken_flags(parser, args)
-    check_flags(args, architecture, wait=bool(args.init))
+    check_flags(args, architecture(args))
     return args
 
 
@@ -182,7 +182,7 @@ class Level(NamedTuple):
 def make_levels(args: Namespace) -> list[Level]:
     """The first two levels skip cells, so that their few pairs spread over the overlap."""
     strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}  # level: [rows, columns]
-    strides = strides if getattr(args, "skip_cells", True) else {}  # older runs lack the flag
+    strides = strides if args.skip_cells else {}
     return [
         Level(args.image_size // cell, pairs, *strides.get(number, []))
         for number, (cell, pairs) in enumerate(zip(args.cells, args.pairs, strict=True))
@@ -507,18 +507,22 @@ def validate(
     val: data.Photos,
     loader: EvalLoader,
     knn: probes.KnnProbe,
-    miou: MiouProbe | None = None,
+    miou: MiouProbe,
 ) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
-    metrics = evaluate(backbone, loader, run.args) | knn(backbone)
-    if miou:
-        metrics |= miou(backbone)
+    metrics = evaluate(backbone, loader, run.args) | knn(backbone) | miou(backbone)
     probes.draw_baselines(run, metrics)
-    if distributed.is_main():
+    if val and distributed.is_main():
         for title, section in pictures(backbone, val, run.args).items():
             run.show(title, section)
     run.log_eval(metrics)
     return metrics
+
+
+def score_test_set(backbone: ViT, sets: data.Sets, args: Namespace) -> dict[str, float]:
+    loader = EvalLoader(ProbePairs(sets.test, args.image_size, backbone.patch_size), args)
+    knn = probes.KnnProbe(data.knn_bank(sets.train, sets.test, args.knn_images), sets.test, args)
+    return evaluate(backbone, loader, args) | knn(backbone)
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -542,8 +546,9 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    photos, val = data.read_training_data(args)
-    log.info(f"{len(photos)} training images, {len(val)} validation images")
+    sets = data.read_sets(args)
+    photos, val = sets.train, sets.val
+    log.info(f"{len(photos)} training images, {len(val) or 'no'} validation images")
     miou = MiouProbe(args)
     miou.check_apart_from(photos)
     miou.check_apart_from(val, "--val_root")
@@ -577,7 +582,7 @@ def train(args: Namespace) -> None:
 
     described = photos.describe("training") | val.describe("validation") | miou.describe()
     about = describe(model.backbone)
-    with Run(args, described, model=model, optimizer=optimizer, about=about) as run:
+    with Run(args, described, model=model, optimizer=optimizer, about=about, seen=sets.seen) as run:
         if run.step == 0:
             metrics = validate(run, model.backbone, val, val_loader, knn, miou)
             about |= probes.first_values(metrics)
@@ -601,6 +606,8 @@ def train(args: Namespace) -> None:
             if run.eval_due:
                 metrics = validate(run, model.backbone, val, val_loader, knn, miou)
                 probes.judge(run, metrics, about)
+            if run.test_due and sets.test:
+                run.log_test(score_test_set(model.backbone, sets, args))
 
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
@@ -625,11 +632,6 @@ def predict(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     write_backbone(args, restore)
-
-
-# Released names, for programs that import this script. A copy can drop them.
-nearest_tokens = probes.nearest_tokens
-with_level = published.with_level
 
 
 def main() -> None:

@@ -305,6 +305,8 @@ class Run:
     def _write_evaluations(self) -> None:
         improved = False
         for metrics, score in self._evaluations:
+            if not metrics:  # there was nothing to score
+                continue
             log.info(f"step {self.step}  {as_text(metrics)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})

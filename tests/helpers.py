@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def _as_main(argv, env, cwd, folder):
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
     sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
     if "FRESH_RANKS" not in env:
-        from common._run import spawn  # late, since PYTHONPATH may name another `common`
+        from common._run import spawn
 
         spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
     runpy.run_path(argv[0], run_name="__main__")
@@ -121,6 +122,17 @@ def assert_group_ends(group):
             return
         assert time.monotonic() < deadline, "processes were left behind"
         time.sleep(0.1)
+
+
+def unpack_release(commit, folder):
+    """Return whether git has it."""
+    command = ["git", "archive", commit]
+    archive = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
+    if not archive or archive.returncode:
+        return False
+    folder.mkdir(parents=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return True
 
 
 def flip_a_bit(path):

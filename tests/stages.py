@@ -67,7 +67,6 @@ FLAGS = {
     + """ --mode finetune --modality video --data_dir {0} --label_train {0}/labels.csv
         --warmup_epochs 2 --encoder 16,1,2""",
 }
-RELEASED = [name for name in FLAGS if name != "finetune"]
 
 
 def make_stage(name, folder):

@@ -4,13 +4,14 @@ import sys
 
 import pytest
 
-from tests.benchmarks.size import measure_long_run, measure_start
+from tests.benchmarks.size import measure_long_run, measure_start, write_labelled_set
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 def test_workers_share_the_index(tmp_path):
-    few, many = (measure_start(tmp_path / str(n), n, steps=150) for n in (10_000, 100_000))
+    sets = [write_labelled_set(tmp_path / str(count), count) for count in (10_000, 100_000)]
+    few, many = (measure_start(labels, steps=150) for labels in sets)
     assert many.worker_mb < few.worker_mb + 10
     assert many.peak_mb - few.peak_mb < 90_000 * 2e-3  # 2 kB an image
 

@@ -35,7 +35,8 @@ def by_hash(keys: np.ndarray, count: int, classes: np.ndarray | None = None) -> 
 
     order = turns.argsort(kind="stable")
     taken = max(np.searchsorted(sizes[order].cumsum(), count) + 1, np.sum(turns == 0))
-    return np.isin(group_of, order[: min(taken, len(order) - 1) if count else 0])
+    spare = np.isfinite(turns).sum() or len(order) - 1
+    return np.isin(group_of, order[: min(taken, spare) if count else 0])
 
 
 class Neighbours:
@@ -83,7 +84,9 @@ def by_order(
     share = count / len(names)
     class_sizes = Counter(classes)
     all_series = _series(names, classes)
-    are_scenes = neighbours.are_one_scene([(each[0], each[-1]) for each in all_series[:_PAIRS]])
+    ends = [zip(each[: len(each) // 4 + 1], reversed(each), strict=False) for each in all_series]
+    pairs = [pair for of_series in ends for pair in of_series]
+    are_scenes = neighbours.are_one_scene(pairs[:: 1 + len(pairs) // _PAIRS])
 
     held_out = np.zeros(len(names), bool)
     series_keys = np.zeros_like(keys)  # of the series that stay whole

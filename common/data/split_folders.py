@@ -74,10 +74,11 @@ def _places(folders: list[_Folder]) -> dict[_Folder, tuple[str, str]]:
     children = _children(folders)
     splits = split_names({name for folder in folders for name in folder})
     top = {name: splits.get(name) or split_of(name, anywhere=True) for name in children[()]}
-    if all(top.values()) and top.keys() & splits.keys():  # my_val_clips/ beside train/
-        splits |= {name: split for name, split in top.items() if split}
+    has_train = any(split == "train" and name.lower()[:5] == "train" for name, split in top.items())
     has_held_out = set(splits.values()) - {"train"}
-    if not (has_held_out or set(top.values()) == {"train"}):  # a train/ among bus/ and car/
+    if has_train and (has_held_out or all(top.values())):  # then my_val_clips/ is a split too
+        splits |= {name: split for name, split in top.items() if split}
+    elif not has_held_out:  # a train/ among bus/ and car/ is a class
         splits = {}
     # Beside val/test/, the folder train/test/ is a class too.
     held_out = [name for name in top if splits.get(name) in ("val", "test")]

@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from common import checkpoint, flags, log, upgrade
+from common import backbones, checkpoint, flags, log, upgrade
 from common.cli import Parser
 from common.data import fingerprints, hold_out, split_folders
 from common.data.parallel import shared_by_ranks
@@ -133,7 +133,7 @@ def split(
     and with `balanced` any hold-out does. `parents` are the checkpoints that a new run starts from.
     """
     saved = _saved_run(args)
-    record = saved.get("seen") or _inherit(parents)
+    record = saved.get("seen", {}) if saved or args.mode == "eval" else _inherit(parents)
     record["with_labels"] = with_labels
     if record.get("is_older"):
         sides = upgrade.sides(saved, args, files, named)
@@ -171,7 +171,8 @@ def split(
         f"as copies or by their group. Name the training folder itself. {_ON_PURPOSE}",
     )
     refuse_if(
-        not len(result.val) and least,
+        not len(result.val)
+        and (least or named or (args.mode == "eval" and not args.allow_overlap)),
         f"no file in {(named or files).root} is left to score: all are of one group, or the model "
         f"was trained on them. Name a validation set. {_ON_PURPOSE}",
     )
@@ -192,8 +193,11 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
 
 
 def seen_by(path: str | Path) -> dict[str, Any]:
-    """A checkpoint's `seen`, to store in its exports. A published file has none."""
-    return checkpoint.load(checkpoint.find(path), verify=False).get("seen", {})
+    """A checkpoint's `seen`, to store in its exports. A published model has none."""
+    if not os.path.isabs(path) or backbones.is_hub_folder(Path(path)):
+        return {}
+    saved = checkpoint.load(checkpoint.find(path), verify=False)
+    return saved.get("seen", {}) if "format" in saved else {}
 
 
 def pack(*hashes: np.ndarray) -> str:
@@ -207,7 +211,8 @@ def unpack(record: dict[str, Any], *names: str) -> np.ndarray:
 
 def _saved_run(args: Namespace) -> dict[str, Any]:
     path = checkpoint.find(args.checkpoint) if args.mode == "eval" else args.resume_from
-    return checkpoint.load(path, verify=False) if path else {}
+    saved = checkpoint.load(path, verify=False) if path else {}
+    return saved if "format" in saved else {}
 
 
 def _inherit(parents: Sequence[str | Path | None]) -> dict[str, Any]:

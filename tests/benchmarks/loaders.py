@@ -14,9 +14,9 @@ from PIL import Image
 from common.data import demo
 from common.methods.mmvid.vqgan import VQGAN
 from tests.benchmarks.cases import MODES, PUBLISHED, SCRIPTS, VOXELS, write_files
-from tests.helpers import ROOT
-from tests.test_release import RELEASE, unpack_release
+from tests.helpers import ROOT, unpack_release
 
+RELEASE = "11e5f5d"
 EPOCHS, FRAMES, LARGE_PHOTOS = 5, 300, 16
 FOLDERS = "--image_text_folder {0}/frames --val_folder {0}/clips/val --frame_step 1"
 SMALL_MODEL = " --vae_path {0}/vqgan.pt --which_transformer scratch --dim 16 --depth 1 --heads 1"
@@ -48,6 +48,7 @@ def write_frames(folder):
     for clip in range(16):
         if clip:
             shutil.copytree(folder / "frames/0", folder / f"frames/{clip}")
+            photo.crop((clip, 0, clip + 340, 256)).save(folder / f"frames/{clip}/0000.jpg")
         (folder / f"frames/{clip}.txt").write_text(f"clip {clip}")
     vqgan = VQGAN(4, [1] * 5, 1, (), z_channels=8, embed_dim=8, n_embed=16, groups=2)
     torch.save(vqgan.state_dict(), folder / "vqgan.pt")
@@ -95,8 +96,7 @@ def seconds_a_sample(checkouts, command, folder):
 
 def print_table(names, folder):
     small, large, release = (folder / name for name in ("small", "large", "release"))
-    release.mkdir(parents=True)
-    if not unpack_release(release):
+    if not unpack_release(RELEASE, release):
         print(f"\nno table of loaders: it needs the git history back to {RELEASE}")
         return
     small.mkdir()

@@ -20,9 +20,9 @@ from torchvision import transforms as T
 import train_patch_contrast as pc
 from common.data import demo
 from common.loader import _Source
-from common.methods.patch_contrast.data import read_photos
 from common.methods.patch_contrast.model import ViT, save_backbone
 from common.sampler import _Shard
+from tests.methods.patch_contrast.inputs import read_photos
 
 BATCH, ROUNDS = 32, 20
 # A child's peak counts its parent's memory too, so a small process stands between.
@@ -57,7 +57,7 @@ def plain_batch(paths, finish):
 def measure_prediction(folder, count):
     """One block of ViT-S gives features of the published size, in a twelfth of the time."""
     sizes = {"img_size": 224, "patch_size": 16, "embed_dim": 384, "depth": 1, "num_heads": 8}
-    save_backbone(ViT(sizes), folder / "backbone.pth", {})
+    save_backbone(ViT(sizes), folder / "backbone.pth")
     photo = demo.photos()[0].resize((224, 224))
     for number in range(count):
         photo.save(folder / f"{number}.jpg")
@@ -86,7 +86,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for number, photo in enumerate(demo.photos() * (BATCH // 2)):
             photo.resize((640, 480)).save(f"{folder}/{number}.jpg", quality=90)
-        photos = read_photos(folder, "folder")
+        photos = read_photos(folder)
         samples = pc.Samples(photos, pc.parse_args(["--data_root", folder]))
         samples.match = timed("matching", samples.match)
         source = _Source(samples, 0, [np.arange(BATCH)])  # all that a loader worker does

@@ -1,11 +1,12 @@
 """The tagger on a large label file: time to the first step and memory. Then memory over a long run.
 
-python -m tests.benchmarks.size [--images 100000 1000000] [--steps 5000]
+python -m tests.benchmarks.size [--images 100000 1000000] [--steps 5000] [--against COMMIT]
 
 It reads /proc, so it needs Linux.
 """
 
 import argparse
+import io
 import itertools
 import os
 import signal
@@ -19,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.helpers import start
+from tests.helpers import ROOT, start, unpack_release
 from tests.stages import FLAGS, make_stage
 
 TAGS, TAGS_AN_IMAGE, FOLDER = 1000, 10, 1000
@@ -34,18 +35,19 @@ class Start:
 
 
 def write_labelled_set(folder, count):
-    """A CSV file, and an image for each row. The images of a subfolder are links to one file."""
+    """A CSV file, and an image for each row. No two files have the same bytes."""
     rng = np.random.default_rng(0)
+    images = [io.BytesIO() for _ in range(FOLDER)]
+    for image in images:
+        Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(image, "png")
     folder.mkdir()
     with (folder / "labels.csv").open("w") as table:
         table.write("path,tags\n")
         for number, tags in enumerate(rng.integers(TAGS, size=(count, TAGS_AN_IMAGE)).tolist()):
             name = f"{number // FOLDER:04}/{number}.png"
             if number % FOLDER == 0:
-                (first := folder / name).parent.mkdir()
-                Image.fromarray(rng.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(first)
-            else:
-                os.link(first, folder / name)
+                (folder / name).parent.mkdir()
+            (folder / name).write_bytes(images[number % FOLDER].getvalue() + name.encode())
             table.write(f'{name},"{", ".join(f"tag {tag}" for tag in tags)}"\n')
     return folder / "labels.csv"
 
@@ -60,9 +62,9 @@ def workers(pid):
 
 
 @contextmanager
-def running(script, *flags):
+def running(script, *flags, code=ROOT):
     """Yield a run's process id, and a function that waits until it has logged a step."""
-    process, said = start(script, *flags), []
+    process, said = start(code / script, *flags, env={"PYTHONPATH": str(code)}), []
 
     def wait_for(step):
         for line in process.stdout:
@@ -78,11 +80,11 @@ def running(script, *flags):
         process.communicate()
 
 
-def measure_start(folder, count, steps=200):
-    flags = ["--label_train", write_labelled_set(folder, count), "--out_dir", folder / "run"]
+def measure_start(labels, steps=200, code=ROOT):
+    flags = ["--label_train", labels, "--out_dir", tempfile.mkdtemp(dir=labels.parent.parent)]
     flags += ["--epochs", 100, "--eval_every", 100]  # an evaluation has workers of its own
     began = time.perf_counter()
-    with running("train_tagger.py", *SMALL.split(), *flags) as (pid, wait_for):
+    with running("train_tagger.py", *SMALL.split(), *flags, code=code) as (pid, wait_for):
         wait_for(1)
         seconds = time.perf_counter() - began
         wait_for(steps)
@@ -115,17 +117,27 @@ def main():
     parser.add_argument("--images", type=int, nargs="*", default=[100_000, 1_000_000])
     parser.add_argument("--steps", type=int, default=5000, help="a multiple of 500")
     parser.add_argument("--only", nargs="*", default=list(FLAGS), choices=FLAGS)
+    parser.add_argument("--against", help="a commit, whose start is timed too")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["XDG_CACHE_HOME"] = temporary
+        other = Path(temporary, "code")
+        assert not args.against or unpack_release(args.against, other), "git has no such commit"
         starts = {}
         for count in args.images:
-            found = starts[count] = measure_start(Path(temporary, str(count)), count)
+            labels = write_labelled_set(Path(temporary, str(count)), count)
+            time.sleep(2)  # a file that is newer than this is not remembered
+            first = measure_start(labels, steps=2)
+            found = starts[count] = measure_start(labels)
             print(
-                f"{count:,} images: first step after {found.seconds:.1f} s, peak memory "
-                f"{found.peak_mb:.0f} MB, {found.worker_mb:.1f} MB a worker",
+                f"{count:,} images: first step after {first.seconds:.1f} s, and on a second start "
+                f"{found.seconds:.1f} s; peak memory {found.peak_mb:.0f} MB, "
+                f"{found.worker_mb:.1f} MB a worker",
                 flush=True,
             )
+            if args.against:
+                seconds = min(measure_start(labels, 2, other).seconds for _ in range(2))
+                print(f"{args.against}: {seconds:.1f} s, so {found.seconds / seconds:.2f}x")
         for few, many in itertools.pairwise(starts):
             ratios = [f"{k} {vars(starts[many])[k] / v:.1f}x" for k, v in vars(starts[few]).items()]
             print(f"{many / few:.0f}x the images: {', '.join(ratios)}", flush=True)

@@ -1,11 +1,15 @@
 """Fingerprints follow what files and code hold, and not where they lie."""
 
+import hashlib
+import os
 import sys
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from common.cache import cache_folder
 from common.data import fingerprints
 
 
@@ -24,12 +28,29 @@ def test_any_changed_byte_of_a_file_counts(tmp_path, size):
         seen.add(changed)
 
 
-def test_a_sampled_file_counts_by_its_size_and_both_ends(tmp_path):
-    found = set()
-    for data in (bytes(999), bytes(1000), b"x" + bytes(999), bytes(999) + b"x"):
-        (tmp_path / "a").write_bytes(data)
-        found.add(fingerprints.of_file(tmp_path / "a", max_bytes=40))
-    assert len(found) == 4
+def test_a_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
+    paths = [tmp_path / name for name in "abc"]
+    for path, data in zip(paths, (b"one", b"two", b"one"), strict=True):
+        path.write_bytes(data)
+    read, opened = fingerprints._read, []
+    monkeypatch.setattr(fingerprints, "_read", lambda path: opened.append(path) or read(path))
+    first = fingerprints.hashes(paths).tolist()
+    assert first == [int(hashlib.sha256(p.read_bytes()).hexdigest()[:16], 16) for p in paths]
+
+    monkeypatch.setattr(fingerprints, "_FRESH_SECONDS", 0.02)
+    time.sleep(0.05)
+    for _ in range(3):
+        assert fingerprints.hashes(paths).tolist() == first
+    assert len(opened) == 6  # fresh files are not remembered
+
+    before = paths[0].stat()
+    paths[0].write_bytes(b"two")  # as `cp -p` would: the same size, inode and time
+    os.utime(paths[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(0.05)
+    assert fingerprints.hashes([*paths, tmp_path / "gone"]).tolist() == [first[1], *first[1:], 0]
+
+    (cache_folder("hashes") / "files.npy").write_text("damaged")
+    assert fingerprints.hashes(paths[1:]).tolist() == first[1:]
 
 
 def test_code_counts_with_what_it_imports_but_without_its_comments(tmp_path, monkeypatch):

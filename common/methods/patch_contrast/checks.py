@@ -1,28 +1,23 @@
 """Flag values that cannot work, and flags that have no effect."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from typing import Any
 
 from common import log
 from common.cli import note_idle
 from common.errors import refuse_if
-from common.methods.patch_contrast.model import architecture
 
 
-def check_flags(
-    args: Namespace, sizes_of: Callable[..., dict[str, int]] = architecture, wait: bool = False
-) -> None:
-    """`sizes_of` is the script's `architecture`, which a copy may have changed. With `wait`, the
-    script calls `check_sizes` itself, once it has read --init."""
+def check_flags(args: Namespace, sizes: dict[str, int]) -> None:
+    """With --init, the script calls `check_sizes` itself, once it has read that."""
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode == "eval":
         note_idle(args, "output", "with --mode eval, which prints its scores")
     if args.mode != "train":
         return
 
-    if not wait:
-        check_sizes(args, sizes_of(args))
+    if not args.init:
+        check_sizes(args, sizes)
     refuse_if(args.jitter_strength[3] > 0.5, "--jitter_strength: the last, for hue, is at most 0.5")
     refuse_if(args.min_iou == 1, "--min_iou must be below 1")
     refuse_if(args.drop_path_rate == 1, "--drop_path_rate must be below 1")

@@ -1,23 +1,23 @@
 """Folders of photos without labels: which to train on, which to probe, and any class folders."""
 
+import copy
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from common import checkpoint, flags, log
+from common import flags, log
 from common.augment import Box
 from common.cli import Parser
+from common.data import splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
 from common.data.fingerprints import digest, of_files
-from common.data.images import list_images, read_image, to_tensor
-from common.errors import UserError, some
+from common.data.images import list_images, read_image, thumbnail, to_tensor
+from common.errors import refuse_if, some
 from common.methods.patch_contrast.demo import write_scenes
-from common.methods.patch_contrast.splits import find_splits
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -28,17 +28,19 @@ def add_data_flags(parser: Parser) -> None:
     add("--val_images", 1000, about, type=flags.non_negative_int)
     about = "most training photos that vote in the kNN probe; 0 turns it off"
     add("--knn_images", 20000, about, type=flags.non_negative_int)
+    splits.add_flags(parser)
 
 
 class Photos:
-    """Images below `root`. An image's class is the first folder on the way down to it."""
+    """Some of the `files`, by their indices. A photo in no class folder has the class ""."""
 
-    def __init__(self, root: Path, paths: Sequence[Path]) -> None:
-        self.root = root
-        self.paths = PathList(paths)
-        names = [path.parts[len(root.parts) :] for path in paths]
-        self.classes = np.array([parts[0] if len(parts) > 1 else "" for parts in names])
+    def __init__(self, files: splits.Files, indices: np.ndarray) -> None:
+        self.root = files.root
+        self.paths = PathList(files.paths[index] for index in indices)
+        self.classes = np.array(files.classes)[indices]
+        self.hashes = files.hashes[indices]
         # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
+        names = [files.names[index].split("/") for index in indices]
         self._keys = np.array([int(digest(parts), 16) for parts in names], np.uint64)
 
     def __len__(self) -> int:
@@ -46,148 +48,104 @@ class Photos:
 
     def pick(self, count: int) -> "Photos":
         """`count` of the images, or all if there are no more."""
-        return self._subset(np.argsort(self._keys)[:count])
+        return self.subset(np.sort(np.argsort(self._keys)[:count]))
 
-    def without_pick(self, count: int) -> "Photos":
-        return self._subset(np.argsort(self._keys)[count:])
+    def subset(self, indices: np.ndarray) -> "Photos":
+        subset = copy.copy(self)
+        subset.paths = PathList(self.paths[index] for index in indices)
+        subset.classes = self.classes[indices]
+        subset.hashes = self.hashes[indices]
+        subset._keys = self._keys[indices]
+        return subset
 
     def describe(self, role: str) -> dict[str, int | str]:
         """What the images are, wherever `root` lies."""
         return {
             f"{role} images": len(self),
             f"{role} file names": digest([self._keys]),
-            f"{role} file contents": of_files(self.paths),
+            f"{role} file contents": of_files(self.paths, self.hashes),
         }
 
-    def _subset(self, indices: np.ndarray) -> "Photos":
-        indices = np.sort(indices)
-        subset = Photos(self.root, [self.paths[index] for index in indices])
-        subset.classes = self.classes[indices]
-        return subset
 
-    def by_split(self) -> dict[str, "Photos"]:
-        """The images of "train", "val" and "test", with their classes, if folders name splits."""
-        folders = [path.parts[len(self.root.parts) : -1] for path in self.paths]
-        places = find_splits(set(folders))
-        if not places:
-            return {}
-        splits, classes = np.array([places[folder] for folder in folders]).T
-        parts = {}
-        for split in np.unique(splits).tolist():
-            parts[split] = self._subset(np.flatnonzero(splits == split))
-            parts[split].classes = classes[splits == split]
-        return parts
+class Sets(NamedTuple):
+    train: Photos
+    val: Photos  # these two may be empty
+    test: Photos
+    seen: dict[str, Any]
 
 
 class SingleViews:
-    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square.
+    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
-    In place of `Photos`, it takes a list of whatever `read_image` does.
-    """
-
-    def __init__(self, photos: Photos | list[Any], side: int, whole: bool = False) -> None:
-        self.photos = photos
+    def __init__(self, images: PathList | list[Any], side: int, whole: bool = False) -> None:
+        self.images = images
         self.side = side
         self.whole = whole
 
     def __len__(self) -> int:
-        return len(self.photos)
+        return len(self.images)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        inputs = self.photos if isinstance(self.photos, list) else self.photos.paths
-        image = read_image(inputs[index], least_side=self.side)
+        image = read_image(self.images[index], least_side=self.side)
         if self.whole:
             return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
         return {"image": to_tensor(_centre_view(image, self.side))}
 
 
-def read_photos(root: str | Path, flag: str) -> Photos:
-    return Photos(Path(root), list_images(root, flag))
+def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
+    return splits.Files(list_images(root, flag), root, args)
 
 
-def read_training_data(args: Namespace, batch_size: int | None = None) -> tuple[Photos, Photos]:
-    """Training and validation photos, from --data_root, --val_root and --val_images.
-
-    Holding out leaves a whole batch to train on: of `batch_size`, or else of --batch_size.
-    """
+def read_sets(args: Namespace) -> Sets:
+    """From --data_root, --val_root and --val_images. Holding out leaves a batch to train on."""
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
-        if val_root:
-            raise UserError("--val_root needs training data too: give --data_root")
+        refuse_if(val_root, "--val_root needs training data too: give --data_root")
         folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
         data_root, val_root = folder / "train", folder / "val"
-    train, val = _train_and_val(read_photos(data_root, "--data_root"), args)
-    if val_root:
-        val = read_photos(val_root, "--val_root")
-        if both := sorted(set(val.paths) & set(train.paths)):
-            log.warn(f"{len(both)} validation images are training images too: {some(both)}")
-    if val:
-        return train, val
+    files = read_files(data_root, "--data_root", args)
+    named = read_files(val_root, "--val_root", args) if val_root else None
+    if "val_images" in args.given and not args.config and (named or "val" in files.sides):
+        log.warn("--val_images has no effect, since there is a validation folder")
 
-    spare = len(train) - (batch_size or args.batch_size)
-    held_out = min(args.val_images, len(train) // 10, spare)
-    if held_out <= 0:
-        log.warn("no --val_root, and no image held out: the probe scores training images")
-        return train, train.pick(1000)
-    log.info(f"no --val_root given: holding out {held_out} training images (--val_images)")
-    return train.without_pick(held_out), train.pick(held_out)
-
-
-def _train_and_val(photos: Photos, args: Namespace) -> tuple[Photos, Photos | None]:
-    """The photos of --data_root to train on, and those in its val/ folder."""
-    parts = photos.by_split()
-    if not parts:
-        return photos, None
-    if parts.keys() != {"train"} and _run_ignored_splits(photos, args):
-        log.warn(
-            f"this run has trained on the val/ or test/ folder in {photos.root} too, so the folder "
-            "is still read as one set, and kNN may take splits for classes. A new run holds them "
-            "out: start one in another --out_dir."
-        )
-        return photos, None
-    if "train" not in parts:
-        raise UserError(
-            f"--data_root: {photos.root} has only validation or test folders, which are not "
-            "trained on. To train on one, give that folder itself."
-        )
-    uses = {"train": "for training", "val": "for the probes", "test": "left out"}
-    if args.val_root:
-        uses["val"] = "left out for --val_root"
-    for split, part in parts.items():
-        example = part.paths[0].relative_to(photos.root)
-        log.info(f"--data_root has splits: {len(part)} images such as {example} are {uses[split]}")
-    if "val" in parts and "val_images" in args.given and not args.config:
-        log.warn(f"--val_images has no effect, since {photos.root} has a validation folder")
-    return parts["train"], parts.get("val")
-
-
-def _run_ignored_splits(photos: Photos, args: Namespace) -> bool:
-    """Whether the run that is resumed or scored drew its training images from all of `photos`."""
-    path = getattr(args, "resume_from", None)
-    if args.mode == "eval":
-        path = checkpoint.find(args.checkpoint)
-    stored = checkpoint.load(path, verify=False).get("data", {}) if path else {}
-    if "training images" not in stored:
-        return False
-    held_out = len(photos) - stored["training images"]
-    described = photos.without_pick(held_out).describe("training")
-    # The names alone decide, since the first release stored no contents.
-    return described["training file names"] == stored.get("training file names")
+    total = files.sides.count("train")
+    count = min(args.val_images, total // 10, total - args.batch_size)
+    split = splits.split(
+        files,
+        args,
+        share=count / total if count > 0 else 0,
+        thumbnail=thumbnail,
+        named=named,
+        classes=files.classes,
+        least=0,
+        with_labels=False,
+        parents=[args.init],
+    )
+    train = Photos(files, split.train)
+    val = Photos(named, split.val - len(files.paths)) if named else Photos(files, split.val)
+    if not val and args.allow_overlap:
+        val = train.pick(1000)
+    return Sets(train, val, Photos(files, split.test), split.seen())
 
 
 def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
     """The photos to score, which by default are the run's own, and those that vote in kNN."""
-    can_vote = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
-    if args.val_root and not can_vote:
-        log.info("no kNN probe: it needs the training images, as --data_root")
-        return read_photos(args.val_root, "--val_root"), None
-    if args.demo and args.preset != "tiny":
-        if probe_root := getattr(args, "probe_root", None):
-            return read_photos(Path(probe_root, "val/images"), "--probe_root"), None
-        raise UserError("--mode eval needs --val_root, and --data_root too for the kNN probe")
-    stored = checkpoint.load(checkpoint.find(args.checkpoint), verify=False).get("args", {})
-    train, val = read_training_data(args, stored.get("batch_size"))  # hold out what the run did
-    return val, knn_bank(train, val, args.knn_images)
+    if args.data_root and ("data_root" in args.given or Path(args.data_root).exists()):
+        has_training_data = True
+    else:
+        has_training_data = not args.val_root and (not args.demo or args.preset == "tiny")
+    if has_training_data:
+        sets = read_sets(args)
+        return sets.val, knn_bank(sets.train, sets.val, args.knn_images)
+
+    needs = "--mode eval needs --val_root, and --data_root too for the kNN probe"
+    refuse_if(not (args.val_root or args.probe_root), needs)
+    log.info("no kNN probe: it needs the training images, as --data_root")
+    if args.val_root:
+        files = read_files(args.val_root, "--val_root", args)
+    else:
+        files = read_files(Path(args.probe_root, "val/images"), "--probe_root", args)
+    return Photos(files, splits.unseen(files, args)), None
 
 
 def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
@@ -198,9 +156,6 @@ def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
         return None
     if len(known) < 2 or not known & wanted:
         log.info("no kNN probe: it needs two training classes or more, and one in both sets")
-        return None
-    if set(val.paths) <= set(train.paths):
-        log.info("no kNN probe: every validation image would find itself")
         return None
     if unknown := sorted(wanted - known):
         log.warn(f"kNN cannot get these classes right, as training lacks them: {some(unknown)}")

@@ -1,5 +1,6 @@
 """The photos and masks of --probe_root: {train,val}/images/NAME.jpg and masks/NAME.png."""
 
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from common.data.fingerprints import of_files
 from common.data.images import read_size
 from common.data.tables import read_lines
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.methods.patch_contrast.data import SingleViews, read_photos
+from common.methods.patch_contrast.data import Photos, SingleViews, read_files
 
 MASK_SIDE = 256  # masks are squashed to this square, so that each photo counts alike
 _IGNORED = 255
@@ -23,19 +24,28 @@ _MAX_CLASSES = 1000
 class MaskedPhotos:
     """A dataset of one split: "image" [3, side, side], and "mask" with -1 for no class."""
 
-    def __init__(self, root: Path, split: str, side: int) -> None:
+    def __init__(self, root: Path, split: str, args: Namespace, scored: Photos | None) -> None:
+        """Copies of the `scored` photos are left out."""
         self.split = split
         self.classes = _MAX_CLASSES  # `read_splits` sets it
-        found = read_photos(root / split / "images", "--probe_root")
-        self.photos = found.pick(_MAX_IMAGES)
-        if len(self.photos) < len(found):
-            log.info(f"mIoU probe: using {len(self.photos)} of the {len(found)} in {found.root}")
-        self.views = SingleViews(self.photos, side, whole=True)
-
-        names = [path.relative_to(found.root) for path in self.photos.paths]
+        files = read_files(root / split / "images", "--probe_root", args)
+        self.photos = Photos(files, np.arange(len(files.paths))).pick(_MAX_IMAGES)
+        if len(self.photos) < len(files.paths):
+            log.info(f"mIoU probe: using {_MAX_IMAGES} of the {len(files.paths)} in {files.root}")
+        names = [path.relative_to(files.root) for path in self.photos.paths]
         self.masks = [root / split / "masks" / name.with_suffix(".png") for name in names]
         missing = [mask for mask in self.masks if not mask.is_file()]
         refuse_if(missing, f"--probe_root: {len(missing)} images have no mask: {some(missing)}")
+        role = f"--probe_root {split}"
+        self.description = self.photos.describe(role) | {f"{role} masks": of_files(self.masks)}
+
+        if scored and not args.allow_overlap:
+            kept = np.flatnonzero(~np.isin(self.photos.hashes, scored.hashes))
+            if copies := len(self.masks) - len(kept):
+                log.info(f"mIoU probe: {copies} images are scored, so it is not fitted to them")
+            self.photos = self.photos.subset(kept)
+            self.masks = [self.masks[index] for index in kept]
+        self.views = SingleViews(self.photos.paths, args.image_size, whole=True)
 
     def __len__(self) -> int:
         return len(self.masks)
@@ -56,15 +66,11 @@ class MaskedPhotos:
                 found.update(np.unique(_read_mask(mask, photo)).tolist())
         return found - {_IGNORED}
 
-    def describe(self) -> dict[str, int | str]:
-        role = f"--probe_root {self.split}"
-        return self.photos.describe(role) | {f"{role} masks": of_files(self.masks)}
 
-
-def read_splits(root: Path, side: int) -> tuple[MaskedPhotos, MaskedPhotos]:
+def read_splits(root: Path, args: Namespace) -> tuple[MaskedPhotos, MaskedPhotos]:
     """The photos that the probe is fitted to, and those that it is scored on."""
-    train = MaskedPhotos(root, "train", side)
-    val = MaskedPhotos(root, "val", side)
+    val = MaskedPhotos(root, "val", args, None)
+    train = MaskedPhotos(root, "train", args, val.photos)
     in_train = train.numbers()
     in_val = val.numbers()
 

@@ -248,13 +248,13 @@ def start_from(model: Any, path: Path) -> None:
     log.info(f"starting from the {len(weights)} tensors of {path}")
 
 
-def save_backbone(backbone: ViT, path: Path, args: dict[str, Any]) -> Path:
-    """Write timm's keys, flat, as safetensors or a PyTorch file. Return the JSON file beside it
-    that gives the architecture and the input normalisation."""
+def save_backbone(backbone: ViT, path: Path, **fields: Any) -> Path:
+    """Write timm's keys, flat, as safetensors with these `fields` or as a PyTorch file. Return the
+    JSON file beside it that gives the architecture and the input normalisation."""
     about = describe(backbone)
     weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
     if path.suffix.lower() == ".safetensors":
-        checkpoint.save_safetensors(path, weights, args=args, about=about)
+        checkpoint.save_safetensors(path, weights, about=about, **fields)
     else:
         checkpoint.save(path, weights)
     write_text(description_path(path), json.dumps(about, indent=2) + "\n")

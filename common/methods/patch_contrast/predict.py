@@ -10,16 +10,18 @@ import torch
 
 from common import distributed, log
 from common.cli import Parser
+from common.data import splits
 from common.data.arrays import write_rows
-from common.data.files import output_file
+from common.data.files import PathList, output_file
 from common.data.fingerprints import of_inputs
+from common.data.images import list_images
 from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.patch_contrast import recognise
-from common.methods.patch_contrast.data import Photos, SingleViews, read_photos
+from common.methods.patch_contrast.data import SingleViews
 from common.methods.patch_contrast.model import ViT, description_path, save_backbone
 from common.precision import evaluating
 from common.predictor import Predictor
@@ -79,24 +81,24 @@ def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None
     table = output.with_suffix(".paths.csv")
     claim([table], is_ours=lambda _: recognise.is_features(output))
 
-    photos = read_photos(args.input, "--input")
+    paths = PathList(list_images(args.input, "--input"))
     backbone = restore(args)
     by_patch = args.features == "patch"
-    loader = EvalLoader(SingleViews(photos, args.image_size, whole=by_patch), args)
+    loader = EvalLoader(SingleViews(paths, args.image_size, whole=by_patch), args)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
         with evaluating(backbone, args):
             return [{"features": row} for row in _features(backbone, batch["image"], by_patch)]
 
-    identity = [backbone.fingerprint(), of_inputs(photos.paths, args.input)]
+    identity = [backbone.fingerprint(), of_inputs(paths, args.input)]
     with Job(output, args, identity) as job:
         for _ in job.run(loader, compute):
             pass  # the job keeps each row on the disk
         if distributed.is_main():
-            _join_rows(job, photos, output, table)
+            _join_rows(job, paths, output, table)
 
 
-def _join_rows(job: Job, photos: Photos, output: Path, table: Path) -> None:
+def _join_rows(job: Job, paths: PathList, output: Path, table: Path) -> None:
     indices: list[int] = []  # of the images that could be read
 
     def batches() -> Iterator[torch.Tensor]:
@@ -105,7 +107,7 @@ def _join_rows(job: Job, photos: Photos, output: Path, table: Path) -> None:
             yield torch.from_numpy(row["features"])[None]
 
     shape = write_rows(output, batches())
-    write_csv(table, ["path"], ([str(photos.paths[index])] for index in indices))
+    write_csv(table, ["path"], ([str(paths[index])] for index in indices))
     log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
@@ -116,5 +118,6 @@ def write_backbone(args: Namespace, restore: Callable[[Namespace], ViT]) -> None
     output = output_file(args.output, "backbone.safetensors", also=plain, is_ours=is_ours)
     claim([description_path(output)], is_ours=recognise.is_description)
 
-    description = save_backbone(restore(args), output, stored_args(args))
+    seen = splits.seen_by(args.checkpoint)
+    description = save_backbone(restore(args), output, args=stored_args(args), seen=seen)
     log.info(f"wrote {output} and {description}")

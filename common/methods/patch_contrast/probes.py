@@ -1,6 +1,5 @@
 """Scores for features that were trained without labels."""
 
-import json
 from argparse import Namespace
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import distributed
+from common import distributed, intervals
 from common.loader import EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
 from common.methods.patch_contrast.model import ViT, is_foundation
@@ -55,6 +54,8 @@ def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[s
         totals[2] += len(partners)
 
     queries, total_spread, images = distributed.all_sum(totals).tolist()
+    if not images:
+        return {}
     rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
     metrics = dict(zip(_RATES, rates, strict=True))
     return metrics | {"token_spread": total_spread / images, "images": int(images)}
@@ -78,10 +79,10 @@ def judge(run: Run, metrics: dict[str, float], about: dict[str, Any]) -> None:
     """
     is_adapting = is_foundation(about["architecture"])
     miou_rose = "first_miou" in about and metrics.get("miou", 0) > about["first_miou"]
-    if is_adapting and miou_rose:  # then correspondence need not rise, only not collapse
+    if is_adapting and miou_rose and "correspondence" in metrics:  # it need only not collapse
         baseline, source = _BASELINES["correspondence"]
         run.compare("correspondence", metrics["correspondence"], metrics[baseline], source)
-    else:
+    elif "correspondence" in metrics:
         compare_with_start(run, metrics, about.get("first_correspondence"))
 
     for name in ["miou", "knn"] if is_adapting else ["miou"]:
@@ -96,11 +97,6 @@ def judge(run: Run, metrics: dict[str, float], about: dict[str, Any]) -> None:
 
 def compare_with_start(run: Run, metrics: dict[str, float], first: float | None) -> None:
     """Have the run warn at its end unless correspondence has risen from its `first` value."""
-    if not distributed.is_main():
-        return
-    if first is None:
-        first = _first_logged(run)
-
     # Tokens that have collapsed to their position alone may still beat a poor start.
     baseline = metrics["correspondence_same_index"]
     source = "guessing each token's own position"
@@ -109,13 +105,6 @@ def compare_with_start(run: Run, metrics: dict[str, float], first: float | None)
         source = "the --init model" if run.args.init else "the untrained model"
     source += f", plus {_MARGIN} for chance"
     run.compare("correspondence", metrics["correspondence"], baseline + _MARGIN, source)
-
-
-def _first_logged(run: Run) -> float | None:
-    """For a run that the first release began. A checkpoint that was copied alone has no rows."""
-    with (run.folder / "metrics.jsonl").open() as file:
-        row = json.loads(file.readline() or "{}")
-    return row.get("val/correspondence") if row.get("step") == 0 else None
 
 
 def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
@@ -138,7 +127,10 @@ class KnnProbe:
     def __init__(self, bank: Photos | None, val: Photos, args: Namespace) -> None:
         self._args = args
         sets = [bank, val] if bank else []
-        self._sets = [(each, EvalLoader(SingleViews(each, args.image_size), args)) for each in sets]
+        views = [SingleViews(each.paths, args.image_size) for each in sets]
+        self._sets = [
+            (each, EvalLoader(view, args)) for each, view in zip(sets, views, strict=True)
+        ]
 
     def __call__(self, backbone: nn.Module) -> dict[str, float]:
         """All ranks call this. `backbone` turns uint8 images into patch tokens."""
@@ -148,10 +140,9 @@ class KnnProbe:
         queries, truth = self._features(backbone, *self._sets[1])
         names, labels = np.unique(bank_classes, return_inverse=True)
         winners = _knn_predict(queries, bank, torch.tensor(labels, device=bank.device))
-        return {
-            "knn": (names[winners.tolist()] == truth).mean(),
-            "knn_majority": (names[np.bincount(labels).argmax()] == truth).mean(),
-        }
+        hits = int((names[winners.tolist()] == truth).sum())
+        majority = (names[np.bincount(labels).argmax()] == truth).mean()
+        return intervals.of_share("knn", hits, len(truth)) | {"knn_majority": majority}
 
     def _features(
         self, backbone: nn.Module, photos: Photos, loader: EvalLoader

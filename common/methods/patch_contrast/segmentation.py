@@ -41,14 +41,14 @@ class MiouProbe:
         if args.mode == "eval" and "probe_root" not in args.given and not root.exists():
             log.info(f"no mIoU probe: the run's --probe_root, {root}, is gone")
             return
-        self._splits = train, val = read_splits(root, args.image_size)
+        self._splits = train, val = read_splits(root, args)
         self._train_loader = EvalLoader(train, args)
         self._val_loader = EvalLoader(val, args)
         self._classes = train.classes
         self._by_position = _commonest_classes(train).to(distributed.device())
 
     def describe(self) -> dict[str, int | str]:
-        return {name: value for split in self._splits for name, value in split.describe().items()}
+        return {name: value for split in self._splits for name, value in split.description.items()}
 
     def check_apart_from(self, photos: Photos, flag: str = "--data_root") -> None:
         """A folder of photos and masks is easily given as --data_root or --val_root too."""
@@ -59,9 +59,9 @@ class MiouProbe:
                 f"{flag} {photos.root} holds the masks of --probe_root, which are no photos. "
                 f"Give {split.photos.root} instead.",
             )
-            both = given.intersection(split.photos.paths)
+            both = np.isin(split.photos.hashes, photos.hashes).sum()
             if both and split.split == "val" and flag == "--data_root":
-                log.warn(f"{len(both)} images that the mIoU probe scores are training images too")
+                log.info(f"{both} images that the mIoU probe scores are trained on, without masks")
 
     def __call__(self, backbone: nn.Module) -> dict[str, float]:
         """All ranks call this. `backbone` turns uint8 images into patch tokens."""

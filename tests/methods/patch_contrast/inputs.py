@@ -24,6 +24,11 @@ def tiny(*flags):
     return pc.parse_args(["--preset", "tiny", *map(str, flags)])
 
 
+def read_photos(root):
+    files = pc.data.read_files(root, "--data_root", tiny())
+    return pc.data.Photos(files, np.arange(len(files.paths)))
+
+
 def random_batch(args, size):
     rng, levels = np.random.default_rng(0), pc.make_levels(args)
     crops = [pc.two_boxes((640, 480), pc.Augmentation(), rng) for _ in range(size)]

@@ -17,7 +17,7 @@ from common.errors import UserError
 from common.methods.patch_contrast.model import describe, save_backbone
 from tests import helpers
 from tests.helpers import column, newest, read_rows
-from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
+from tests.methods.patch_contrast.inputs import read_photos, tiny, write_masked_photos
 
 SCRIPT = "train_patch_contrast.py"
 MEAN, STD = [0.4, 0.5, 0.6], [0.3, 0.2, 0.1]
@@ -121,7 +121,7 @@ def test_dinov2_begins_with_the_tokens_of_transformers(name):
 @pytest.mark.parametrize("patches", [2, 4, 6, 10, 14])
 def test_cells_suit_any_even_number_of_patches(source, photos, patches):
     model, args = adapt(source, "--image_size", 4 * patches)
-    samples = pc.Samples(pc.data.read_photos(photos / "train/images", "--data_root"), args)
+    samples = pc.Samples(read_photos(photos / "train/images"), args)
     rng = np.random.default_rng(0)
     batch = torch.utils.data.default_collate([samples.load(index, rng) for index in range(4)])
     loss, _ = pc.contrastive_loss(*model(batch["views"], batch["cells"]), batch, args)
@@ -172,7 +172,7 @@ def test_other_models_are_refused(tmp_path, name, options, reason):
 
 def test_a_backbone_from_scratch_gives_its_sizes_only_to_the_preset(tmp_path):
     scratch, path = pc.PatchContrast(tiny()).backbone.eval(), tmp_path / "scratch.safetensors"
-    save_backbone(scratch, path, {})
+    save_backbone(scratch, path)
     images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
     assert torch.equal(adapt(path, "--image_size", 32)[0].backbone(images), scratch(images))
     model, _ = model_of("--preset", "tiny", "--init", path, "--heads", 2)
@@ -287,7 +287,7 @@ def test_added_layers_carry_over_from_a_folder_named_like_a_model(source, tmp_pa
     monkeypatch.setattr(pc, "make_backbone", make_backbone)
     monkeypatch.chdir(tmp_path)
     first, _ = adapt(source)
-    save_backbone(first.backbone, tmp_path / "vit_small_patch16_224/backbone.safetensors", {})
+    save_backbone(first.backbone, tmp_path / "vit_small_patch16_224/backbone.safetensors")
     second, _ = adapt("vit_small_patch16_224", "--image_size", 16)
     for backbone in (second.backbone, second.momentum_backbone):
         assert torch.equal(backbone.extra.weight, first.backbone.extra.weight)

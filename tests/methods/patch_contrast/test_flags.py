@@ -35,11 +35,3 @@ def test_published_flags():
 def test_bad_flags_are_named(flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         tiny(*flags.split())
-
-
-def test_a_program_can_check_flags_and_replace_a_level():
-    args = tiny()
-    assert pc.with_level("--max_size2", "pairs", 1, [9], args) == [6, 9, 1]
-    args.width = 66
-    with pytest.raises(UserError, match="--width 66"):
-        pc.check_flags(args)

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests import helpers, test_release
+from tests import helpers
 from tests.helpers import assert_same_run, column, newest
 from tests.stages import write_photos
 
 SCRIPT = "train_patch_contrast.py"
 SHORT = ["--preset", "tiny", "--batch_size", 8, "--epochs", 2, "--eval_every", 2]
 pytestmark = pytest.mark.slow
-release = test_release.release
 
 DYING = """
 import os, runpy, sys
@@ -99,9 +98,10 @@ def test_a_file_of_the_users_is_refused(trained, data, tmp_path, mode, output, n
 @pytest.mark.parametrize(
     "mode, output", [("predict", ""), ("export", ""), ("export", "backbone.pth")]
 )
-def test_our_results_are_replaced_also_the_releases(release, trained, data, tmp_path, mode, output):
+def test_our_results_are_replaced_even_without_receipts(trained, data, tmp_path, mode, output):
     flags = command(mode, trained, data, tmp_path / output)
-    test_release.run_released(release, SCRIPT, *flags)
+    run(*flags)
+    (tmp_path / ".five-trainers-receipts").unlink()
     names = results(tmp_path).keys()
     (tmp_path / "backbone.json").write_text("mine")
     for _ in ("without receipts", "with them"):
@@ -149,28 +149,6 @@ def test_moved_data_resumes_and_changed_data_does_not(trained, data, tmp_path):
     assert_same_run(trained, tmp_path / "run")
 
 
-def test_a_run_of_the_release_keeps_its_val_folder_and_hold_out(release, data, tmp_path):
-    """The release trained on val/ too, and held out a tenth of all."""
-    old, folder = shutil.copytree(data, tmp_path / "old"), tmp_path / "run"
-    flags = [*SHORT, "--data_root", old, "--lr_base", 1e-9]
-    test_release.run_released(release, SCRIPT, *flags, "--out_dir", tmp_path / "whole")
-    test_release.run_released(release, SCRIPT, *flags, "--out_dir", folder, "--stop_after", 3)
-
-    new = move(old, tmp_path / "new")
-    run("--resume", folder, "--data_root", new, "--stop_after", 5)
-    newer = move(new, tmp_path / "newer")
-    result = run("--resume", folder, "--data_root", newer)
-    assert "has trained on the val/" in result.stderr
-    assert_same_run(tmp_path / "whole", folder)
-    first = column(folder, "val/correspondence")[0]
-    assert f"no better than the {first + 0.01:.4g} of the untrained model" in result.stderr
-
-    metrics = run("--mode", "eval", "--checkpoint", folder, "--data_root", newer).metrics
-    assert metrics["val/correspondence"] == column(folder, "val/correspondence")[-1]
-    shutil.copy(newer / "val/1.png", newer / "val/0.png")
-    assert "file contents was" in run("--resume", folder, code=2).stderr
-
-
 def test_a_run_outlasts_its_init_and_is_still_compared_with_it(trained, data, tmp_path):
     old, folder = shutil.copytree(data, tmp_path / "old"), tmp_path / "run"
     shutil.copy(max(trained.glob("checkpoints/*")), old / "start.pt")
@@ -188,13 +166,35 @@ def test_a_run_outlasts_its_init_and_is_still_compared_with_it(trained, data, tm
     alone = shutil.copy(max(folder.glob("checkpoints/*")), tmp_path / "alone.pt")
     result = run("--resume", alone, "--out_dir", tmp_path / "end")
     first = column(trained, "val/correspondence")[-1]
-    assert f"no better than the {first + 0.01:.4g} of the --init model" in result.stderr
+    assert f"no better than the {first + 0.01:.3g} of the --init model" in result.stderr
     metrics = run("--mode", "eval", "--checkpoint", tmp_path / "end").metrics
     assert metrics["val/images"] == 5
 
 
-def test_a_collapsed_run_says_so_without_any_validation_photo(data, tmp_path):
-    flags = ["--data_root", data / "train", "--val_images", 0, "--out_dir", tmp_path]
+def test_without_validation_photos_nothing_is_scored(data, tmp_path):
+    run(*SHORT, "--data_root", data / "train", "--val_images", 0, "--out_dir", tmp_path)
+    assert column(tmp_path, "loss") and not column(tmp_path, "val/correspondence")
+    assert "left to score" in run("--mode", "eval", "--checkpoint", tmp_path, code=2).stderr
+
+
+def test_a_run_and_its_export_score_only_photos_that_are_new(data, tmp_path):
+    root = shutil.copytree(data, tmp_path / "photos")
+    (root / "val").rename(root / "test")
+    run(*SHORT, "--data_root", root, "--out_dir", tmp_path / "run")
+    assert column(tmp_path / "run", "val/images") == [3, 3]
+    assert column(tmp_path / "run", "test/images") == [5]
+    flags = ["--mode", "eval", "--checkpoint", tmp_path / "run", "--batch_size", 31]
+    assert run(*flags).metrics["val/images"] == 3  # a new run would hold out one
+    run("--mode", "export", "--checkpoint", tmp_path / "run", "--output", tmp_path / "export")
+    shutil.rmtree(root)
+    for source in ("run", "export"):
+        flags = ["--mode", "eval", "--checkpoint", tmp_path / source, "--val_root", data]
+        assert run(*flags).metrics["val/images"] == 3 + 5
+    assert run(*flags, "--allow_overlap").metrics["val/images"] == 37
+
+
+def test_a_collapsed_run_says_so(data, tmp_path):
+    flags = ["--data_root", data / "train", "--out_dir", tmp_path]
     result = run(*SHORT, *flags, "--lr_base", 100, "--nproc", 2)
     assert "learned nothing: val/correspondence" in result.stderr.splitlines()[-1]
     assert "learned nothing" in (tmp_path / "report.html").read_text()

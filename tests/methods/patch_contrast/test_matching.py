@@ -14,8 +14,7 @@ from PIL import Image
 
 import train_patch_contrast as pc
 from common.augment import Box, random_box
-from common.methods.patch_contrast.data import read_photos
-from tests.methods.patch_contrast.inputs import cases, tiny, vector
+from tests.methods.patch_contrast.inputs import cases, read_photos, tiny, vector
 
 PAPER_LEVELS = pc.make_levels(pc.parse_args(["--preset", "paper"]))
 corners, sides = st.integers(0, 40), st.integers(1, 90)
@@ -113,7 +112,7 @@ def test_matched_cells_and_probe_targets_show_the_same_place(tmp_path):
     """In this image a pixel's colour is its position, so the views say where they came from."""
     y, x = np.mgrid[:200, :256].astype(np.uint8)
     Image.fromarray(np.dstack([x, y, x])).save(tmp_path / "ramp.png")
-    photos, args = read_photos(tmp_path, "--data_root"), tiny("--image_size", 64)
+    photos, args = read_photos(tmp_path), tiny("--image_size", 64)
     samples = pc.Samples(photos, args)
     for seed in range(20):
         sample = samples.load(0, np.random.default_rng(seed))

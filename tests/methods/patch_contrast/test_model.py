@@ -116,7 +116,7 @@ def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_p
         return backbone
 
     backbone, path = build(pc.architecture(tiny())), tmp_path / "backbone.safetensors"
-    about = json.loads(save_backbone(backbone, path, {}).read_text())
+    about = json.loads(save_backbone(backbone, path).read_text())
     assert (about["mean"], about["std"]) == ([0.5] * 3, [0.229, 0.224, 0.225])
     torch.testing.assert_close(load_backbone(path, build=build).state_dict(), backbone.state_dict())
 
@@ -125,7 +125,7 @@ def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_p
 def test_only_a_published_file_resizes_positions_as_published(tmp_path, rows, columns):
     ours = ViT(pc.architecture(tiny("--depth", 1))).eval()  # a grid of 4 x 4
     images = torch.randint(256, (2, 3, 8 * rows, 8 * columns))
-    save_backbone(ours, tmp_path / "export.pth", {})
+    save_backbone(ours, tmp_path / "export.pth")
     assert torch.equal(load_backbone(tmp_path / "export.pth").eval()(images), ours(images))
     torch.save(ours.net.state_dict(), tmp_path / "published.pth")
     published = load_backbone(tmp_path / "published.pth", heads=4).eval()

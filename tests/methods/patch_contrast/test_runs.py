@@ -128,14 +128,6 @@ def test_eval_needs_no_training_images(trained, tmp_path):
     assert "val/knn" not in metrics
 
 
-def test_eval_holds_out_the_same_images_at_any_batch_size(trained, tmp_path):
-    saved = newest(trained)
-    saved["args"] |= {"val_root": None, "batch_size": 39}  # which leaves 2 of the 41
-    torch.save(saved, tmp_path / "held_out.pt")
-    result = run("--mode", "eval", "--checkpoint", tmp_path / "held_out.pt", "--batch_size", 8)
-    assert result.metrics["val/images"] == 2
-
-
 def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_path):
     result = run(
         "--mode", "export", "--checkpoint", trained, "--output", tmp_path, "--image_size=9"

@@ -12,9 +12,8 @@ from torch import nn
 
 from common.errors import UserError
 from common.methods.patch_contrast import masks, probes, segmentation
-from common.methods.patch_contrast.data import read_photos
 from common.run import Run
-from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
+from tests.methods.patch_contrast.inputs import read_photos, tiny, write_masked_photos
 
 
 class Colours(nn.Module):
@@ -83,11 +82,11 @@ def test_a_mask_holds_numbers_and_some_are_ignored(root, kind):
     elif kind == "turned":
         mask, exif[ExifTags.Base.Orientation] = mask.rotate(90, expand=True), 6
     mask.save(root / "val/masks/0.png", exif=exif)
-    _, val = masks.read_splits(root, 32)
+    _, val = masks.read_splits(root, tiny())
     assert val.mask(0)[::128, ::128].tolist() == [[0, 2], [-1, -1]]
 
     (root / "classes.txt").unlink()
-    _, val = masks.read_splits(root, 32)
+    _, val = masks.read_splits(root, tiny())
     assert val.mask(0)[-1, ::128].tolist() == [-1, 257 if kind == "16 bits" else 3]
 
 
@@ -131,9 +130,9 @@ def test_too_few_or_too_many_classes_are_refused(root):
 
 def test_masks_are_not_trained_on(root):
     with pytest.raises(UserError, match="holds the masks"):
-        probe_of(root).check_apart_from(read_photos(root / "train", "--data_root"))
+        probe_of(root).check_apart_from(read_photos(root / "train"))
     with pytest.raises(UserError, match=r"--val_root .* holds the masks"):
-        probe_of(root).check_apart_from(read_photos(root / "val", "--val_root"), "--val_root")
+        probe_of(root).check_apart_from(read_photos(root / "val"), "--val_root")
 
 
 @pytest.mark.parametrize(

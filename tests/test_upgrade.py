@@ -1,0 +1,110 @@
+"""What each release stored still resumes, on its own split, and evaluates, predicts and exports."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from common import checkpoint, upgrade
+from common.data import fingerprints
+from tests.helpers import environment, newest, read_rows, run, unpack_release
+from tests.stages import FLAGS, make_stage
+
+FIRST, SECOND = "11e5f5d", "ba75d74"
+STORED = [(FIRST, name) for name in FLAGS if name != "finetune"]
+STORED += [(SECOND, name) for name in FLAGS]
+NAMED_SETS = ["--val_images", "--val_responses", "--val_root", "--imgs_val", "--val_folder"]
+EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
+    "neural": ("", "subj01.chkpt"),
+    "xkd": ("", "video_teacher.safetensors"),
+    "patch_contrast": ("", "backbone.safetensors"),
+    "tagger": ("model.safetensors", "model.safetensors"),
+}
+# Calls the release's script once for each line of flags, so that PyTorch is imported once.
+COMMANDS = """
+import os, runpy, sys, torch._dynamo
+for line in sys.stdin.read().splitlines():
+    if not os.fork():
+        sys.argv = line.split("\\t")
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    assert os.wait()[1] == 0
+"""
+
+
+def with_a_hold_out(stage, name):
+    """The stage's flags without its validation set, and its data with a copy and a test/ folder,
+    which today's rule would treat otherwise."""
+    flags = stage.command()
+    for flag in set(NAMED_SETS) & set(flags):
+        del flags[flags.index(flag) : flags.index(flag) + 2]
+    if name in ("xkd", "finetune"):
+        shutil.rmtree(stage.data / "val")
+        table = (stage.data / "labels.csv").read_text().splitlines()
+        rows = [row.rpartition(",")[0] for row in table if not row.startswith("val")]
+        (stage.data / "labels.csv").write_text("\n".join(rows))
+    elif name != "neural":
+        shutil.copytree(stage.data / "val", stage.data / "train/test")
+        for path in stage.data.glob("train/1.*"):
+            shutil.copy(path, path.with_stem("copy"))
+    return flags + ([] if name == "patch_contrast" else ["--val_share", 0.25])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release, name", STORED)
+def test_a_stored_run(release, name, tmp_path):
+    if not unpack_release(release, code := tmp_path / "code"):
+        pytest.skip(f"needs the git history back to {release}")
+    stage = make_stage(name, tmp_path / "data")
+    folder, old, new = tmp_path / "run", tmp_path / "old", tmp_path / "new"
+    output, export = EXPORTS.get(name, ("", "model.safetensors"))
+    commands = [
+        [*with_a_hold_out(stage, name), "--out_dir", folder, "--stop_after", 2],
+        ["--mode", "export", "--checkpoint", folder, "--output", old / output],
+    ]
+    lines = ["\t".join(map(str, [code / stage.script, *flags])) for flags in commands]
+    subprocess.run(
+        [sys.executable, "-c", COMMANDS],
+        input="\n".join(lines).encode(),
+        cwd=code,
+        env=environment(PYTHONPATH=str(code)),
+        check=True,
+    )
+    stored = newest(folder)
+    assert "seen" not in stored
+
+    def today(*flags):
+        return run(stage.script, *flags)
+
+    today("--mode", "export", "--checkpoint", folder, "--output", new / output)
+    then, now = (checkpoint.load(each / export) for each in (old, new))
+    weights = "network" if name == "neural" else "model"
+    torch.testing.assert_close(now[weights], then[weights], rtol=0, atol=0)
+    if name != "vqgan":  # which has nothing to predict
+        given = "clip 1" if name == "mmvid" else stage.data / "train"
+        flags = ["--mode", "predict", "--input", given, "--output", tmp_path / "rows"]
+        for source in (folder, old / export):
+            today(*flags, "--checkpoint", source)
+            assert any(path.stat().st_size for path in tmp_path.glob("rows/[!.]*"))
+    assert today("--mode", "eval", "--checkpoint", folder).metrics
+
+    # A resume compares each side's files with the stored description, so it proves the split.
+    for step in (3, 4):  # the second time, from a checkpoint that today's code wrote
+        today("--resume", folder, "--stop_after", step)
+    assert [row["step"] for row in read_rows(folder) if "loss" in row] == [1, 2, 3, 4]
+    assert any(
+        "valid" in key or "scored" in key for key in stored["data"] if key in newest(folder)["data"]
+    )
+
+
+def test_a_set_that_was_known_by_parts_of_its_files_is_still_known(tmp_path):
+    paths = [tmp_path / "small", tmp_path / "large"]
+    paths[0].write_bytes(b"small")
+    paths[1].write_bytes(bytes(np.arange(2**19, dtype="<u4")))
+    stored = {"photos": "0be84610780ab30b"}  # from the second release
+    today = {"photos": fingerprints.of_files(paths)}
+    assert upgrade.data_description(stored, today) == today != stored
+    paths[0].write_bytes(b"other")
+    assert upgrade.data_description(stored, {"photos": fingerprints.of_files(paths)}) == stored
