@@ -36,7 +36,7 @@ from common.methods.mmvid import model as layers
 from common.methods.mmvid.caption_files import read_prompts
 from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples, judged_names
 from common.methods.mmvid.features import KID, add_kid_flag, check_kid
-from common.methods.mmvid.footage import Crop, Footage, random_crop
+from common.methods.mmvid.footage import BASELINE_FRAMES, Crop, Footage, Frames, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
 from common.methods.mmvid.long_videos import add_long_flags, check_long_flags
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
@@ -164,14 +164,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     recall_language_model(args)
     data.resolve_data_flags(args)
     controls.resolve_control_flags(args)
-    check_flags(args)
+    checks.check_flags(args, loss_weights(args))
     check_long_flags(args)
     checks.note_idle_flags(args, loss_weights(args))
     return args
-
-
-def check_flags(args: Namespace) -> None:
-    checks.check_flags(args, loss_weights(args))
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -628,23 +624,37 @@ def accuracy(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
     return ((true_logits > 0).float() + (wrong_logits <= 0).float()) / 2
 
 
-def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str, float]:
-    """`msm_baseline` is the loss of ignoring the input and predicting each code's frequency."""
+def count_codes(vqgan: VQGAN, footage: Footage, args: Namespace) -> list[int]:
+    """How often each code occurs in evenly spaced frames."""
+    counts = torch.zeros(vqgan.codes, dtype=torch.long, device=distributed.device())
+    for frames in Frames(footage, limit=BASELINE_FRAMES).batches(args):
+        counts += vqgan.encode(frames).flatten().bincount(minlength=vqgan.codes)
+    return distributed.all_sum(counts).tolist()
+
+
+def evaluate(
+    model: VideoModel, samples: Samples, code_counts: list[int] | None, args: Namespace
+) -> dict[str, float]:
+    """`msm_baseline` is the loss of ignoring the input, and predicting each code's frequency by
+    the training set's `code_counts`."""
     wanted = {"msm": True, "rel_acc": "rel" in model.terms, "vid_acc": "vid" in model.terms}
-    wanted |= {"dis": not args.ar}
+    wanted |= {"dis": not args.ar, "msm_baseline": bool(code_counts)}
     names = [name for name in wanted if wanted[name]]
     judged = judged_names(args)  # on the demo set: colour, direction and digit
     names += judged
-    distances = KID(args.kid_backbone) if getattr(args, "kid_backbone", None) else None
+    distances = KID(args.kid_backbone) if args.kid_backbone else None
     device = distributed.device()
     totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)  # sum and count
-    code_counts = torch.zeros(model.codes, dtype=torch.long, device=device)
+    odds = torch.tensor(code_counts or [], device=device) + 1  # an unseen code is possible too
+    surprise = -(odds / odds.sum()).log()  # [K]
     clips = 0
     with evaluating(model, args):
-        for batch in loader:
+        for batch in EvalLoader(samples, args, args.batch_size):  # equal on any world size
             inputs = prepare(batch, model, training=False)
             logits = model(inputs)
             terms = loss_terms(logits, inputs, model, skip_all_masked=True)
+            if code_counts:
+                terms["msm_baseline"] = surprise[inputs["target"]], inputs["masked"]
             if "rel_acc" in names:
                 terms["rel_acc"] = accuracy(logits["rel"], logits["wrong_rel"]), terms["rel"][1]
             if "vid_acc" in names:
@@ -665,13 +675,10 @@ def evaluate(model: VideoModel, loader: EvalLoader, args: Namespace) -> dict[str
             for total, name in zip(totals, names, strict=True):
                 values, counted = terms[name]
                 total += torch.stack([(values.double() * counted).sum(), counted.sum()])
-            code_counts += inputs["target"][inputs["masked"]].bincount(minlength=model.codes)
             clips += len(inputs["target"])
 
     sums, counts = distributed.all_sum(totals).unbind(1)
     metrics = dict(zip(names, (sums / counts).tolist(), strict=True))
-    code_counts = distributed.all_sum(code_counts)
-    metrics["msm_baseline"] = float(torch.special.entr(code_counts / code_counts.sum()).sum())
     if distances:
         metrics |= distances.metrics()
     return metrics | {"clips": sum(distributed.all_objects(clips))}
@@ -685,8 +692,8 @@ def pictures(model: VideoModel, val: Samples, args: Namespace, step: int) -> lis
     return report.sample_page(model, batch, prefix_ids(batch, model), args, step, *samplers)
 
 
-def validate(run: Run, model: VideoModel, val: Samples, loader: EvalLoader) -> None:
-    metrics = evaluate(model, loader, run.args)
+def validate(run: Run, model: VideoModel, val: Samples, code_counts: list[int]) -> None:
+    metrics = evaluate(model, val, code_counts, run.args)
     if distributed.is_main():
         with evaluating(model, run.args):
             run.show(report.page_title(run), pictures(model, val, run.args, run.step + 1))
@@ -700,14 +707,14 @@ def validate(run: Run, model: VideoModel, val: Samples, loader: EvalLoader) -> N
 def eval_checkpoint(args: Namespace) -> None:
     saved = SavedModel(args.checkpoint)
     if not saved.has_transformer:
-        return vqgan_stage.eval_vqgan_checkpoint(args)
+        return vqgan_stage.eval_vqgan_checkpoint(args, saved.about.get("mean_frame"))
     with shared_by_ranks():
         videos = data.read_validation_data(args)
     frozen = FrozenModels(args, saved)
     val = Samples(videos, frozen, args, training=False)
     check_kid(args, len(val))
-    loader = EvalLoader(val, args, args.batch_size)
-    print_metrics(evaluate(restore(args, saved, frozen), loader, args))
+    model = restore(args, saved, frozen)
+    print_metrics(evaluate(model, val, saved.about.get("code_counts"), args))
 
 
 # ----------------------------------------------------------------------------------------- loop
@@ -717,22 +724,25 @@ def train(args: Namespace) -> None:
     stage = vqgan_stage.stored_stage(args)
     if stage == "vqgan":  # --resume names a run of --mode train_vae
         return vqgan_stage.train_vae(args)
-    if stage != "transformer":
-        args.resume_from = None  # the first stage is not over, and resumes from RUN/vqgan
 
     # Whatever can fail comes before the first stage, which may take days.
     with shared_by_ranks():
-        videos, val_videos = data.read_training_data(args)
+        sets = data.read_training_data(args)  # both stages share this split
+    if stage != "transformer":
+        args.resume_from = None  # the first stage is not over, and resumes from RUN/vqgan
     source = args.resume_from or args.dalle_path
     saved = SavedModel(source) if source else None
     if saved and "mask_sep" not in args.given:
         args.mask_sep = saved.mask_sep
-    frozen = FrozenModels(args, saved, [caption for lines in videos.captions for caption in lines])
-    samples = Samples(videos, frozen, args, training=True)
-    val = Samples(val_videos, frozen, args, training=False)
+    captions = [caption for lines in sets.train.captions for caption in lines]
+    frozen = FrozenModels(args, saved, captions)
+    samples = Samples(sets.train, frozen, args, training=True)
+    val = Samples(sets.val, frozen, args, training=False)
+    test = Samples(sets.test, frozen, args, training=False) if sets.test else None
     loader = TrainLoader(samples, args, drop_last=True)
-    val_loader = EvalLoader(val, args, args.batch_size)  # the same negatives on any world size
     check_kid(args, len(val))
+    if test:
+        check_kid(args, len(test), "test")
     schedule = LRSchedule(args)
     seed_everything(args.seed + 1)
     blocks = new_blocks(args)
@@ -741,7 +751,7 @@ def train(args: Namespace) -> None:
         layers.load_clip_blocks(blocks, tower, args.openai_clip_model_path)
 
     # The first stage trains a VQGAN, unless one is given.
-    frozen.vae = frozen.vae or vqgan_stage.first_stage(args, videos, val_videos)
+    frozen.vae = frozen.vae or vqgan_stage.first_stage(args, sets)
 
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
     model = new_model(args, frozen, blocks)
@@ -762,14 +772,17 @@ def train(args: Namespace) -> None:
         f"{count_parameters(blocks):,} of them in the blocks; peak rate {args.learning_rate:.3g}"
     )
 
-    description = videos.describe("training") | val_videos.describe("validation")
-    state = {"rate": schedule.state, "about": frozen.about}
-    with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+    about = frozen.about
+    state = {"rate": schedule.state, "about": about, "seen": sets.seen}
+    with Run(args, sets.describe(), model=model, optimizer=optimizer, **state) as run:
         frozen.store_language_model(run.folder)
         vqgan_stage.compare_first_stage(run)
+        if "code_counts" not in about:
+            about["code_counts"] = count_codes(model.vae, sets.train.main_footage, args)
+        code_counts = about["code_counts"]
         if run.step == 0:
             run.step = args.start_iter
-            metrics = evaluate(model, val_loader, args)
+            metrics = evaluate(model, val, code_counts, args)
             report.draw_baselines(run, metrics)
             run.log_eval(metrics)  # with no score, so that best.pt is a trained model
         for batch in run.batches(loader):
@@ -788,8 +801,10 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss, **means)
             if run.eval_due:
-                validate(run, model, val, val_loader)
-    prompt = ["--input", val_videos.captions[0][0], "--output", run.folder / "clips"]
+                validate(run, model, val, code_counts)
+            if run.test_due and test:
+                run.log_test(evaluate(model, test, code_counts, args))
+    prompt = ["--input", sets.val.captions[0][0], "--output", run.folder / "clips"]
     command = command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
     log.info(f"to make clips: {command}")
 
@@ -810,39 +825,15 @@ def load(
 
 
 def predict(args: Namespace) -> None:
-    prompts = read_prompts(args, hold_images=False)  # also claims the files in --output
+    prompts = read_prompts(args)  # also claims the files in --output
     saved = SavedModel(args.checkpoint)
     frozen = FrozenModels(args, saved, [prompt.text for prompt in prompts])
     write_predictions(restore(args, saved, frozen), prefix_ids, sampling.generate, prompts, args)
 
 
-def export(args: Namespace) -> None:
-    export_model(args)
-
-
-# Released names, for programs that import this script. A copy can drop them.
-numbers, floats = checks.numbers, checks.floats
-head, head_count = layers.head, layers.head_count
-table, number_gaps = layers.table, layers.number_gaps
-generate, mask_predict, autoregress = sampling.generate, sampling.mask_predict, sampling.autoregress
-train_vae, train_vqgan = vqgan_stage.train_vae, vqgan_stage.train_vqgan
-first_stage, page_title = vqgan_stage.first_stage, report.page_title
-
-
-def note_idle_flags(args: Namespace) -> None:
-    checks.note_idle_flags(args, loss_weights(args))
-
-
-def total_loss(
-    terms: dict[str, Term], weights: dict[str, float]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    means = global_means({name: terms[name] for name in weights})
-    return torch.stack([weights[name] * means[name] for name in weights]).sum(), means
-
-
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch(parse_args, **modes, predict=predict, export=export)
+    launch(parse_args, **modes, predict=predict, export=export_model)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def negatives(clips, captions, rng):
 @torch.no_grad()
 def main(run):
     maker, rng = mmvid.load(run, "cpu"), np.random.default_rng(0)
-    model, videos = maker.model, data.read_validation_data(maker.args)
+    args = mmvid.parse_args(["--mode", "eval", "--checkpoint", run])
+    model, videos = maker.model, data.read_validation_data(args)
     frames = range(maker.args.num_targets)
     clips = torch.stack([videos.main_footage.read(index, frames) for index in range(len(videos))])
     captions = [lines[0] for lines in videos.captions]

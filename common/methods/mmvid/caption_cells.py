@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common import log
-from common.data.cells import BLANKS as BLANKS
-from common.data.cells import find_column, parse_cell, read_rows
+from common.data.cells import BLANKS, find_column, parse_cell, read_rows
 from common.data.tables import Row, heading_key, read_json, read_text
 from common.errors import UserError, refuse_if, some
 
@@ -67,8 +66,10 @@ def _object_rows(
     values = content.values()
     tables = {key: value for key, value in content.items() if _holds_objects(value)}
     if "videos" in content and "sentences" in tables:
-        header = ["video_id", "caption"]
-        return _as_rows(header, [[row.get(key) for key in header] for row in tables["sentences"]])
+        sides = {video.get("video_id"): video.get("split") for video in tables.get("videos", [])}
+        pairs = [(row.get("video_id"), row.get("caption")) for row in tables["sentences"]]
+        records = [[name, caption, sides.get(name)] for name, caption in pairs]
+        return _as_rows(["video_id", "caption", "split"], records)
     if columns(list(content), CAPTION_HEADING) or caption_column in content:
         is_by_column = len(content) > 1 and all(isinstance(each, list | dict) for each in values)
         if not tables and not is_by_column:

@@ -13,10 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from common import distributed, log
-from common.data.cells import find_column
+from common.data.cells import BLANKS, find_column
 from common.data.images import read_image
 from common.data.limits import NOTE_BYTES
 from common.data.parallel import each_file
+from common.data.split_folders import split_of
 from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
@@ -29,10 +30,18 @@ NO_CAPTION = "a video"  # every video's caption with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
 
 
+class Placement(NamedTuple):
+    """What a table's columns `split` and `group` say of a video."""
+
+    side: str | None = None
+    group: str | None = None
+
+
 class Reading(NamedTuple):
     captions: list[list[str]]  # each video's alternatives
     blanks: int  # cells or lines that hold no caption
     unknown: list[str]  # names in a table that are none of the videos
+    placements: dict[int, Placement]  # of the videos that a table lists, by their number
 
 
 def _spellings(path: Path) -> list[tuple[str, str]]:
@@ -57,6 +66,12 @@ def _find_columns(
     if len(header) == 2 and len(names) + len(texts) == 1:  # one known heading implies the other
         return names or [1 - texts[0]], texts or [1 - names[0]]
     return names, texts
+
+
+def _placement(side: str, group: str, place: str) -> Placement:
+    is_known = side in BLANKS or split_of(side)
+    refuse_if(not is_known, f"{place}: the split must be train, val or test, not {side!r}")
+    return Placement(split_of(side), None if group in BLANKS else group)
 
 
 def match_captions(
@@ -107,29 +122,35 @@ def match_captions(
     if others != names and any(owners([cells[i] for i in others if cells[i]]) for _, cells in rows):
         names = others  # a plain id may then count the rows, and match 1.mp4 by chance
 
+    placing = [columns(header, title)[:1] for title in ("split", "group")]
     captions: list[list[str]] = [[] for _ in videos]
     blanks = 0
-    unknown = []
+    unknown = {}  # name -> its split
+    placements: dict[int, Placement] = {}
     for line, cells in rows:
         place = f"{file}, line {line}"
         tries = [cells[column] for column in names if cells[column]]
         refuse_if(not tries, f"{place}: the video's name is empty")
         found = [alternatives(cells[column], place) for column in texts]
         blanks += found.count([])
+        side, group = (cells[column[0]] if column else "" for column in placing)
+        placement = _placement(side, group, place)
         numbers = owners(tries)
         for number in numbers:
             captions[number] += [" ".join(text.split()) for cell in found for text in cell]
-        if not numbers:
-            unknown.append(f"{tries[0]} (in several folders)" if namesakes(tries) else tries[0])
-    return Reading(captions, blanks, unknown)
+            if placements.setdefault(number, placement) != placement:
+                raise UserError(f"{place}: an earlier row gives {tries[0]} another split or group")
+        if not numbers and not _lies_elsewhere(Path(file).parent / tries[0], roots):
+            name = f"{tries[0]} (in several folders)" if namesakes(tries) else tries[0]
+            unknown[name] = placement.side
+    # One table may serve all splits, and one that has no video here lies in another folder.
+    here = {placement.side for placement in placements.values()}
+    missing = [name for name, side in unknown.items() if not (side and here) or side in here]
+    return Reading(captions, blanks, missing, placements)
 
 
-def read_caption_table(
-    file: str | Path, videos: Sequence[Path], roots: Sequence[Path]
-) -> tuple[list[list[str]], list[str]]:
-    """Each video's captions, and the names in the table that are none of `videos`."""
-    reading = match_captions(file, videos, roots)
-    return reading.captions, reading.unknown
+def _lies_elsewhere(path: Path, roots: Sequence[Path]) -> bool:
+    return os.path.exists(path) and not any(path.is_relative_to(root) for root in roots)
 
 
 def read_sidecars(files: Sequence[Path | None]) -> Reading:
@@ -144,7 +165,7 @@ def read_sidecars(files: Sequence[Path | None]) -> Reading:
         is_empty = file is not None and not lines
         blanks += found.count([]) + is_empty
         captions.append([text for line in found for text in line])
-    return Reading(captions, blanks, [])
+    return Reading(captions, blanks, [], {})
 
 
 class Prompt(NamedTuple):
@@ -204,7 +225,7 @@ def _is_one_image(value: object) -> bool:
     return is_array or isinstance(value, str | os.PathLike | Image.Image)
 
 
-def read_prompts(args: Namespace, hold_images: bool = True) -> list[Prompt]:
+def read_prompts(args: Namespace) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images.
 
@@ -218,9 +239,7 @@ def read_prompts(args: Namespace, hold_images: bool = True) -> list[Prompt]:
     prompts = _prompts(listed, args, "--control")
 
     names = [prompt.name for prompt in prompts]
-    claim_clips(Path(args.output), names, args.n_per_sample, NO_CAPTION)
-    if hold_images:
-        return [prompt._replace(images=prompt.read_images(args.image_size)) for prompt in prompts]
+    claim_clips(Path(args.output), names, args.n_per_sample)
     distinct = list(dict.fromkeys(file for prompt in prompts for file in prompt.files))
     for file in distinct[distributed.rank() :: distributed.world_size()]:
         read_image(file)

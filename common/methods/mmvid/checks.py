@@ -77,7 +77,7 @@ def note_idle_flags(args: Namespace, terms: Collection[str]) -> None:
         (FLAG_NAMES, "with a given VQGAN", args.vae_path or args.dalle_path),
         ("which_tr* openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
         ("table_std", "with --dalle_path and no controls", args.dalle_path and not args.controls),
-        ("perceptual_weight", "without --perceptual", not getattr(args, "perceptual", None)),
+        ("perceptual_weight", "without --perceptual", not args.perceptual),
     ]:
         if applies:
             note_idle(args, names, reason)

@@ -1,22 +1,29 @@
-"""The training and validation sets of captioned videos, and their flags."""
+"""The training, validation and test sets of captioned videos, and their flags."""
 
+import re
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import flags, log
 from common.cli import Parser, note_idle
+from common.data import images, splits
+from common.data import video as video_files
 from common.data.fingerprints import digest
-from common.errors import UserError, refuse_if, some
-from common.methods.mmvid.caption_files import NO_CAPTION
+from common.errors import UserError
+from common.methods.mmvid.caption_files import NO_CAPTION, Placement
 from common.methods.mmvid.controls import MAIN
 from common.methods.mmvid.demo import demo_set
 from common.methods.mmvid.footage import Footage
 from common.methods.mmvid.layouts import Video, read_videos
 from common.methods.mmvid.text import EMPTY_PROMPT
+from common.methods.mmvid.vqgan import foreign_classes
+
+_SOURCE = re.compile(r"[^/#]*#[^/#]*(?=#)")  # the published keys are PERSON#VIDEO#START#END
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -31,6 +38,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
     add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
     add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
+    splits.add_flags(parser)
     add = parser.group("data", modes=["train", "train_vae"])
     add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
@@ -104,11 +112,11 @@ class Captioned:
         """For `Run(data=...)`."""
         lengths = [footage.lengths for footage in self.footage.values()]
         fingerprint = digest([*self.keys, *self.captions, *lengths])
-        contents = digest(footage.fingerprint for footage in self.footage.values())
+        contents = digest(footage.hashes for footage in self.footage.values())
         return {
             f"{name} videos": len(self),
             f"{name} fingerprint": fingerprint,
-            f"{name} file contents": contents,
+            f"{name} video contents": contents,
         }
 
 
@@ -116,7 +124,7 @@ def _footage(videos: Sequence[Video], size: int) -> Footage:
     paths = [video.path for video in videos]
     lengths = [video.length for video in videos]
     listings = [video.listing for video in videos]
-    return Footage(paths, lengths, size, videos[0].frame_pattern, listings)
+    return Footage(paths, lengths, size, listings, [video.hash for video in videos])
 
 
 def _family(key: str) -> tuple[str, ...]:
@@ -127,15 +135,31 @@ def _topic(captions: list[str]) -> str:
     return captions[0].lower().replace(",", "")
 
 
-def read_training_data(args: Namespace, need_captions: bool = True) -> tuple[Captioned, Captioned]:
-    """Training and validation videos. All ranks call this."""
+class Sets(NamedTuple):
+    train: Captioned
+    val: Captioned
+    test: Captioned | None
+    seen: dict[str, Any]  # for `Run(seen=...)`
+
+    def describe(self) -> dict[str, Any]:
+        """For `Run(data=...)`."""
+        description = self.train.describe("training") | self.val.describe("validation")
+        return description | (self.test.describe("test") if self.test else {})
+
+
+def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
+    """The sets of a new run, or of `args.resume_from`. All ranks call this."""
     if args.demo and (args.val_folder or args.val_captions):
         raise UserError("--val_folder and --val_captions need --image_text_folder too")
-    train, val = _read_both(args, need_captions)
+    videos, split = _read_and_split(args, need_captions)
     if args.limit_train_batches < 1:
-        train, _ = _draw(train, round(args.limit_train_batches * len(train)), args.seed)
-    log.info(f"{len(train)} training and {len(val)} validation videos")
-    return Captioned(train, args.image_size), Captioned(val, args.image_size)
+        drawn = sorted(split.train, key=lambda index: digest([args.seed, videos[index].key]))
+        split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
+    tested = f", and {len(split.test)} for the test" if len(split.test) else ""
+    log.info(f"{len(split.train)} training and {len(split.val)} validation videos{tested}")
+    train, val = _subset(videos, split.train, args), _subset(videos, split.val, args)
+    test = _subset(videos, split.test, args) if tested else None
+    return Sets(train, val, test, split.seen())
 
 
 def read_validation_data(args: Namespace, need_captions: bool = True) -> Captioned:
@@ -146,38 +170,63 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
     elif "val_captions" in args.given and "val_folder" not in args.given:
         folder = None
     if folder or table:
-        videos = read_videos(args, folder, table, "--val_folder", need_captions)
-        return Captioned(videos, args.image_size)
+        videos, files = _read(args, folder, table, "--val_folder", need_captions)
+        return _subset(videos, splits.unseen(files, args), args)
     if args.demo and args.preset not in ("tiny", "demo"):
         raise UserError("--mode eval needs --val_folder or --val_captions")
     if {"image_text_folder", "captions"} & args.given:
         log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
-    return Captioned(_read_both(args, need_captions)[1], args.image_size)
+    videos, split = _read_and_split(args, need_captions)
+    return _subset(videos, split.val, args)
 
 
-def _read_both(args: Namespace, need_captions: bool) -> tuple[list[Video], list[Video]]:
+def _subset(videos: list[Video], indices: np.ndarray, args: Namespace) -> Captioned:
+    return Captioned([videos[index] for index in indices], args.image_size)
+
+
+def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split]:
+    """Captions are the labels, so the stage that needs none is pretraining."""
     folder, val_folder = args.image_text_folder, args.val_folder
     flag = "--image_text_folder"
     if args.demo:
-        real_flags = f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]"
-        root = demo_set(args, real_flags)
+        root = demo_set(args, f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]")
         folder, val_folder = root / "train", root / "val"
-    train = read_videos(args, folder, args.captions, flag, need_captions, args.dataset_keys)
+    videos, files = _read(args, folder, args.captions, flag, need_captions, args.dataset_keys)
+    named = None
     if val_folder or args.val_captions:
-        val = read_videos(args, val_folder, args.val_captions, "--val_folder", need_captions)
-        held_out = {video.path for video in val}
-        if both := [video.key for video in train if video.path in held_out]:
-            log.warn(f"{len(both)} validation videos are left out of training: {some(both)}")
-        train = [video for video in train if video.path not in held_out]
-    else:
-        val, train = _draw(train, round(args.val_share * len(train)), "val")
-        log.info(f"no validation set given: holding out {len(val)} videos (--val_share)")
-    refuse_if(not train, f"{flag}: no video is left for training, beside the {len(val)} held out")
-    return train, val
+        more, named = _read(args, val_folder, args.val_captions, "--val_folder", need_captions)
+        videos += more
+    by_path = {video.path: video for video in videos}
+
+    def thumbnail(path: Path) -> np.ndarray:
+        video = by_path[path]
+        return images.thumbnail(video.files()[0]) if video.listing else video_files.thumbnail(path)
+
+    parents = []
+    if args.mode == "train" and not args.resume_from:
+        starts = filter(None, [args.dalle_path, args.vae_path, args.cvae_path])
+        parents = [path for path in starts if not foreign_classes(path)]
+    return videos, splits.split(
+        files, args, args.val_share, thumbnail, named, with_labels=need_captions, parents=parents
+    )
 
 
-def _draw(videos: list[Video], count: int, salt: object) -> tuple[list[Video], list[Video]]:
-    """`count` videos, but at least one, and the rest. The draw depends only on their keys."""
-    order = np.argsort([digest([salt, video.key]) for video in videos], kind="stable")
-    first, rest = np.split(order, [max(1, count)])
-    return [videos[i] for i in sorted(first)], [videos[i] for i in sorted(rest)]
+def _read(
+    args: Namespace,
+    folder: str | Path | None,
+    table: str | None,
+    flag: str,
+    need_captions: bool,
+    keys_file: str | None = None,
+) -> tuple[list[Video], splits.Files]:
+    root = Path(folder) if folder else Path(str(table)).parent
+    videos = read_videos(args, root, table, flag, need_captions, keys_file)
+    listed, groups = [], []
+    for video in videos:
+        side, group = video.placement or Placement()
+        source = None if args.group_by else _SOURCE.search(video.key)
+        listed.append(side)
+        groups.append(group or (source[0] if source else None))
+    paths, keys = [video.path for video in videos], [video.key for video in videos]
+    hashes = np.array([video.hash for video in videos], np.uint64)
+    return videos, splits.Files(paths, root, args, listed, groups, keys, hashes)

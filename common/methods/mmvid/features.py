@@ -73,10 +73,10 @@ def perceptual_loss(backbone: FrozenBackbone, reconstructed: Tensor, real: Tenso
     return torch.stack(distances).mean()
 
 
-def check_kid(args: Namespace, clips: int) -> None:
-    """Fail before a run trains, if its `clips` for validation cannot be scored."""
+def check_kid(args: Namespace, clips: int, side: str = "validation") -> None:
+    """Fail before a run trains, if that many `clips` cannot be scored."""
     if args.kid_backbone:
-        refuse_if(clips < 4, f"--kid_backbone needs 4 or more validation clips, not {clips}")
+        refuse_if(clips < 4, f"--kid_backbone needs 4 or more {side} clips, not {clips}")
         _kid_backbone(args.kid_backbone)
 
 

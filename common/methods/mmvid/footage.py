@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +15,13 @@ from torch import Tensor
 
 from common.data import video
 from common.data.files import PathList, list_files, write_atomically
-from common.data.fingerprints import digest, of_files
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
-from common.data.parallel import each_file
-from common.data.video_index import file_stamp
 from common.errors import Unreadable, UserError
+from common.loader import EvalLoader, check_bad_share
 from common.methods.mmvid.frame_series import one_series
 
 FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
-_SAMPLED_VIDEOS = 1000
-_LISTED_FRAMES = 100_000  # for a fingerprint of folders, since listing them is the dear part
+BASELINE_FRAMES = 1024  # of the training set, from which the baselines are made
 _frame_times = functools.lru_cache(4096)(video.frame_times)
 
 
@@ -52,18 +50,18 @@ def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
 
 class Footage:
     """Each path is a video file, a folder of frames or a single image, with `lengths` frames.
-    `pattern` is --frame_pattern. A folder's `listing`, its frames' names joined by "/", saves
-    listing it at every read."""
+    A folder's `listing`, its frames' names joined by "/", saves listing it at every read.
+    `hashes` are of all the bytes of each video."""
 
     def __init__(
         self,
         paths: Sequence[Path],
         lengths: Sequence[int],
         size: int,
-        pattern: str | None = None,
         listings: Sequence[str] = (),
+        hashes: Sequence[int] = (),
     ) -> None:
-        self._pattern = pattern
+        self.hashes = np.array(hashes, np.uint64)
         self._listings = PathList(listings or [""] * len(paths))
         self.paths = PathList(paths)
         self.lengths = np.array(lengths)
@@ -89,27 +87,13 @@ class Footage:
         if listing := self._listings.text(index):
             names = listing.split("/")
             return [path / names[frame] for frame in frames]
-        files = _files(path, self._pattern)
+        files = _files(path)
         return [files[frame] for frame in frames]
 
     def locate(self, position: int) -> tuple[int, int]:
         """The video and the frame at this position among all videos' frames."""
         index = int(np.searchsorted(self.starts, position, side="right")) - 1
         return index, int(position - self.starts[index])
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Of the bytes of up to 1,000 files, from evenly spaced videos."""
-        step = math.ceil(len(self.paths) / _SAMPLED_VIDEOS)
-        if self.paths[0].is_dir():
-            step = max(step, math.ceil(self.starts[-1] / _LISTED_FRAMES))
-        paths = (self.paths[index] for index in range(0, len(self.paths), step))
-        return of_files([file for path in paths for file in _files(path, self._pattern)])
-
-    def stamps(self) -> Iterator[object]:
-        """Values that change when a video does, and stay when it moves."""
-        yield from (self._pattern, self.lengths, self.fingerprint)
-        yield from each_file(_stamp, self.paths, threads=8)
 
 
 def _is_video_file(path: Path) -> bool:
@@ -119,28 +103,10 @@ def _is_video_file(path: Path) -> bool:
 def count_frames(path: Path) -> int:
     """Of a video file or a folder of frames, as it is now."""
     _frame_times.cache_clear()  # a program may have written another video to the same path
-    return len(_frame_times(path) if _is_video_file(path) else _files(path, None))
+    return len(_frame_times(path) if _is_video_file(path) else _files(path))
 
 
-def _stamp(path: Path) -> str:
-    return digest(_folder_stamp(path)) if path.is_dir() else file_stamp(path)
-
-
-def _folder_stamp(folder: Path) -> list[object]:
-    """Opening millions of frames would take too long. A compressed frame's size follows its
-    content, so only one is opened, unless all have one size."""
-    sizes = {}
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            suffix = os.path.splitext(entry.name)[1].lower()
-            if suffix in FRAME_SUFFIXES and not entry.name.startswith(".") and entry.is_file():
-                sizes[entry.name] = entry.stat().st_size
-    names = sorted(sizes)
-    opened = [names[len(names) // 2]] if len(set(sizes.values())) > 1 else names
-    return [*sorted(sizes.items()), *(file_stamp(folder / name) for name in opened)]
-
-
-def _files(path: Path, pattern: str | None) -> list[Path]:
+def _files(path: Path) -> list[Path]:
     """A folder's frames in natural order, or else the one file."""
     try:
         files = list_files(path, FRAME_SUFFIXES, "")
@@ -148,7 +114,7 @@ def _files(path: Path, pattern: str | None) -> list[Path]:
         raise Unreadable(path, "it is gone, or holds no frames") from error
     if files == [path]:
         return files
-    return one_series([file for file in files if file.parent == path], pattern)
+    return one_series([file for file in files if file.parent == path])
 
 
 class Frames:
@@ -166,6 +132,14 @@ class Frames:
         owner, frame = self.footage.locate(index * self.total // self.count)
         crop = random_crop(self.least_share, rng)
         return {"frame": self.footage.read(owner, [frame], crop)[0]}
+
+    def batches(self, args: Namespace) -> Iterator[Tensor]:
+        """This rank's share of the frames: uint8 [B, 3, S, S]. All ranks finish this loop."""
+        loader = EvalLoader(self, args)
+        yield from (batch["frame"] for batch in loader)
+        # The loader sets bad files against frames, and one video file holds many of those.
+        bad = [path for path in loader.unreadable if _is_video_file(Path(path))]
+        check_bad_share(bad, min(len(self.footage.paths), len(self)), "cannot be read", args)
 
 
 def write_clip(stem: Path, clip: Tensor, fps: float) -> None:

@@ -43,11 +43,11 @@ def add_starting_flags(parser: Parser) -> None:
 
 
 class SavedModel:
-    """The weights and BPE merges in a run folder, a file of ours or a published dalle.pt."""
+    """The weights and BPE merges in a run's best.pt, a file of ours or a published dalle.pt."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = path
-        self._file = checkpoint.find(path)
+        self._file = checkpoint.find(path, best=True)
         saved = checkpoint.load(self._file)
         if "weights" not in saved and "format" not in saved:
             raise UserError(f"{path} is neither our checkpoint nor a published dalle.pt")
@@ -56,9 +56,9 @@ class SavedModel:
         tensors = from_published(saved["weights"]) if "weights" in saved else saved["model"]
         self.weights = {name: x for name, x in tensors.items() if not name.startswith(PACKED)}
         self._packed = {name: x for name, x in tensors.items() if name.startswith(PACKED)}
-        about = saved.get("about", {})
-        self.merges: list[str] | None = about.get("merges")
-        self.language_model: str | None = about.get("language_model")  # its fingerprint
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.merges: list[str] | None = self.about.get("merges")
+        self.language_model: str | None = self.about.get("language_model")  # its fingerprint
         source = saved.get("args", {}).get("fixed_language_model") or ""
         self.hub_name: str = "" if os.path.isabs(source) else source  # of the language model
         self.mask_sep: bool = "weights" in saved or saved.get("args", {}).get("mask_sep", False)
@@ -213,7 +213,3 @@ def _text_model(
         raise UserError(f"{saved.path} holds no vocabulary: give CLIP's merge file as --bpe_path")
     null = [EMPTY_PROMPT] if args.caption_dropout else []
     return Tokenizer(learn_merges([*captions, *null], args.bpe_merges))
-
-
-Saved = SavedModel  # the released name
-Parts = FrozenModels  # the released name

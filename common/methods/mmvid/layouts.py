@@ -3,10 +3,13 @@
 import os
 from argparse import Namespace
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from common import log
+from common.data import fingerprints
 from common.data.files import list_files
 from common.data.parallel import each_file
 from common.data.tables import read_lines
@@ -15,7 +18,7 @@ from common.data.video_index import index_videos
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.mmvid.caption_cells import warn_if_implausible
-from common.methods.mmvid.caption_files import NO_CAPTION, match_captions, read_sidecars
+from common.methods.mmvid.caption_files import NO_CAPTION, Placement, match_captions, read_sidecars
 from common.methods.mmvid.controls import MAIN, Control
 from common.methods.mmvid.footage import FRAME_SUFFIXES
 from common.methods.mmvid.frame_series import one_series
@@ -29,20 +32,25 @@ class Video:
     length: int  # in frames
     captions: list[str] = field(default_factory=list)
     controls: dict[str, "Video"] = field(default_factory=dict)
-    frame_pattern: str | None = None  # the same for all videos of a set
     listing: str = ""  # of a folder: the names of its frames, joined by "/"
+    placement: Placement | None = None  # if a table lists it
+    hash: int = 0  # of all its bytes
+
+    def files(self) -> list[str]:
+        if not self.listing:
+            return [str(self.path)]
+        return [f"{self.path}/{name}" for name in self.listing.split("/")]
 
 
 def read_videos(
     args: Namespace,
-    folder: str | Path | None,
+    root: Path,
     table: str | None,
     flag: str,
     need_captions: bool,
     keys_file: str | None = None,
 ) -> list[Video]:
-    """The usable videos. The others are named and counted."""
-    root = Path(folder) if folder else Path(str(table)).parent
+    """The usable videos. The others are named, and the faulty ones held to --max_bad_share."""
     refuse_if(table and not os.path.isfile(table), f"{table}: no such table of captions")
     top = root / "video" if (root / "video").is_dir() else root
     folders = sorted({Control(source).folder for source in args.controls} - {MAIN})
@@ -50,23 +58,26 @@ def read_videos(
     videos = [v for v in videos if not any(v.path.is_relative_to(root / f) for f in folders)]
     if keys_file:
         wanted = set(read_lines(keys_file))
-        if absent := sorted(wanted - {video.key for video in videos}):
-            log.warn(f"{len(absent)} keys in {keys_file} have no video: {some(absent)}")
         videos = [video for video in videos if video.key in wanted]
 
     if table:
-        chosen = getattr(args, "path_column", None), getattr(args, "caption_column", None)
-        reading = match_captions(table, [video.path for video in videos], [top, root], *chosen)
+        paths = [video.path for video in videos]
+        reading = match_captions(table, paths, [top, root], args.path_column, args.caption_column)
     else:
         reading = read_sidecars(each_file(lambda video: _sidecar(video, root, top), videos))
-    captions, blanks, unknown = reading
-    if unknown:
-        hint = "" if any(captions) else ". If another column names them, give --path_column."
-        log.warn(f"{len(unknown)} rows of {table} name no video in {top}: {some(unknown)}{hint}")
+    captions, blanks, missing, placements = reading
+    if keys_file:  # a table may have rows for other videos too
+        missing = sorted(wanted - {video.key for video in videos})
+    if missing:
+        problem = f"{len(missing)} names in {keys_file or table} are no video in {top}"
+        is_unmatched = table and not placements
+        hint = ". If another column names them, give --path_column." if is_unmatched else ""
+        log.warn(f"{problem}: {some(missing)}{hint}")
     uncaptioned = args.video_only or not (need_captions or table or any(captions))
-    for video, lines in zip(videos, captions, strict=True):
+    for number, (video, lines) in enumerate(zip(videos, captions, strict=True)):
         is_listed = lines or not table  # a table also selects the videos
         video.captions = [NO_CAPTION] if uncaptioned and is_listed else lines
+        video.placement = placements.get(number)
     _show_captions(videos, top, table, blanks, uncaptioned)
 
     for name in folders:
@@ -76,16 +87,20 @@ def read_videos(
                 video.controls[name] = found[video.key]
 
     needed = (args.frame_num - 1) * args.frame_step + 1
-    usable, left_out = [], defaultdict(list)
+    usable, left_out, bad = [], defaultdict(list), list(missing)
     for video in videos:
-        if not video.captions:
+        if table and not video.placement:
+            left_out[f"are not in {table}"].append(video.key)
+        elif not video.captions:
             where = table or "txt/KEY.txt, KEY.txt beside the video, or --captions FILE"
             left_out[f"have no caption (in {where})"].append(video.key)
+            bad.append(video.key)
         elif video.length < needed:
             causes = "--frame_num, --frame_step" if video.length else "--frame_pattern"
             left_out[f"have under {needed} frames ({causes})"].append(video.key)
-        elif missing := [name for name in folders if name not in video.controls]:
-            left_out[f"have no control in {root / missing[0]}"].append(video.key)
+        elif lacking := [name for name in folders if name not in video.controls]:
+            left_out[f"have no control in {root / lacking[0]}"].append(video.key)
+            bad.append(video.key)
         else:
             usable.append(video)
     reasons = [f"{len(keys)} {why}: {some(keys, 20)}" for why, keys in left_out.items()]
@@ -93,7 +108,18 @@ def read_videos(
         raise UserError("; ".join([f"{flag}: no video in {top} can be used", *reasons]))
     for reason in reasons:
         log.warn(f"of {len(videos)} videos in {top}, {reason}")
+    asked_for = len(missing) + len(placements if table else videos)
+    check_bad_share(bad, asked_for, "are missing, or lack their caption or control", args)
+    _add_hashes([each for video in usable for each in (video, *video.controls.values())])
     return usable
+
+
+def _add_hashes(videos: list[Video]) -> None:
+    files = [video.files() for video in videos]
+    hashes = fingerprints.hashes(file for of_video in files for file in of_video)
+    starts = np.cumsum([len(of_video) for of_video in files])[:-1]
+    for video, own in zip(videos, np.split(hashes, starts), strict=True):
+        video.hash = int(fingerprints.digest([own]), 16)
 
 
 def _show_captions(
@@ -121,19 +147,19 @@ def _scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[V
     with_videos = {clip.parent for clip in clips}
     singles = [(image, 1) for image in images if stills]
     if with_videos:
-        index = index_videos(top, flag, args, need_sound=False)
-        bad = sorted(map(str, set(clips) - set(index.paths)))
-        check_bad_share(bad, len(clips), "cannot be read", args)
+        index = index_videos(clips, args, need_sound=False)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     if not (stills or with_videos) and {image.parent for image in images} == {top}:
         raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
-    pattern = None if stills else getattr(args, "frame_pattern", None)
+    pattern = None if stills else args.frame_pattern
     frames = [image for image in images if image.parent not in with_videos]  # not thumbnails
+    if pattern and not frames and "frame_pattern" in args.given:
+        log.warn(f"--frame_pattern has no effect on {top}, which holds no folder of frames")
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
     for folder, files in _frames_by_folder(frames, top, pattern, stills).items():
         listing = "/".join(file.name for file in files)
         found.append(Video(folder.relative_to(top).as_posix(), folder, len(files), listing=listing))
-    return [replace(video, frame_pattern=pattern) for video in found]
+    return found
 
 
 def _frames_by_folder(
@@ -144,9 +170,7 @@ def _frames_by_folder(
     for image in images:
         folders[image.parent].append(image)
     frames = {folder: one_series(files, pattern) for folder, files in folders.items()}
-    if pattern and not folders:
-        log.warn(f"--frame_pattern has no effect on {top}, which holds no folder of frames")
-    elif pattern and not any(frames.values()):
+    if pattern and folders and not any(frames.values()):
         raise UserError(f"--frame_pattern: no folder of frames in {top} has a file like {pattern}")
     mixed = [folder for folder in folders if frames[folder] != folders[folder]]
     if are_controls and top in mixed:

@@ -82,6 +82,3 @@ class LRSchedule:
         state["cooldown"] -= cooling_down
         if state["worse"] > 2:
             state.update(rate=max(state["rate"] / 2, _MIN_LR), worse=0, cooldown=5)
-
-
-Rate = LRSchedule  # the released name

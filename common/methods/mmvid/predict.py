@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser
+from common.data import splits
 from common.data.files import output_file
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.tables import write_csv
@@ -195,7 +196,6 @@ def _identity(model: Any, prompts: Sequence[Prompt], batch_size: int) -> Iterato
     contents = functools.cache(of_file)  # --control gives all prompts the same files
     for prompt in prompts:
         yield prompt.name, prompt.text, [contents(file) for file in prompt.files]
-        yield from (image.numpy() for image in prompt.images)
 
 
 def write_predictions(
@@ -241,10 +241,11 @@ def export_model(args: Namespace) -> None:
     path = output_file(args.output, "model.safetensors")
     saved = SavedModel(args.checkpoint)
     tensors = saved.weights
-    about: dict[str, Any] = {"merges": None}
+    about = saved.about
     if saved.has_transformer:
         frozen = FrozenModels(args, saved)
         tensors = tensors | frozen.packed_language_model()
-        about = frozen.about
-    checkpoint.save_safetensors(path, tensors, args=stored_args(args), about=about)
+        about = about | frozen.about
+    seen = splits.seen_by(args.checkpoint)
+    checkpoint.save_safetensors(path, tensors, args=stored_args(args), about=about, seen=seen)
     log.info(f"wrote {path}")

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import log
-from common.data.cells import find_column
+from common.data.cells import BLANKS, find_column
 from common.data.tables import Row, heading_key, read_lines, read_text
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import caption_cells
 from common.report import show_reading
 
 _TABLE_SUFFIXES = (".csv", ".tsv", *caption_cells.JSON_SUFFIXES)
-_BLANKS = caption_cells.BLANKS - {"null"}  # which --caption_dropout teaches as the empty prompt
+_BLANKS = BLANKS - {"null"}  # which --caption_dropout teaches as the empty prompt
 
 
 class _Entry(NamedTuple):

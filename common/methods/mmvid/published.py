@@ -23,7 +23,7 @@ _RENAMED = {
 
 
 class MMVIDParser(Parser):
-    """Knows the published ways to choose the mode and the run folder, and the two demos."""
+    """Knows the published ways to choose the mode and the run folder, and the demo's preset."""
 
     def default_mode(self, given: dict[str, Any]) -> str:
         """A published test command has a model and --no_debug or --eval_mode, and never trains."""
@@ -36,12 +36,7 @@ class MMVIDParser(Parser):
         return "predict" if has_prompt and eval_mode != "eval" else "eval"
 
     def demo_preset(self, given: dict[str, Any]) -> str:
-        """A run that began with the tiny preset keeps it, so its first command continues it."""
-        if "demo" not in self.presets:
-            return "tiny"
-        earlier = Namespace(out_dir=given.get("out_dir"), resume=None, given=set(), preset=None)
-        self.inherit(earlier, None, ["preset"])  # from the run in that folder, if there is one
-        return "tiny" if earlier.preset == "tiny" else "demo"
+        return "demo"
 
     def run_folder(self, given: dict[str, Any]) -> str | None:
         return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))

@@ -14,7 +14,7 @@ from common.loader import Batch
 from common.report import Picture, animation
 from common.run import Run
 
-MSM_BASELINE = "predicting each code's frequency"
+MSM_BASELINE = "predicting each code's frequency in training"
 
 
 def add_report_flags(parser: Parser) -> None:

@@ -56,7 +56,7 @@ def add_guidance_flag(parser: Parser) -> None:
 
 def _embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:
     """The embedded prefix; with --guidance, also one with the same controls and no prompt."""
-    if getattr(args, "guidance", 1) == 1:  # flags that the first release stored lack it
+    if args.guidance == 1:
         return [model.embed_prefix(prefix)]
     if not args.caption_dropout:
         log.warn_once(
@@ -228,9 +228,8 @@ def generate(model: Any, prefix: Tensor, args: Namespace, seed: int, passes: int
         return tokens.view_as(window)
 
     blank = prefix.new_full([len(prefix), args.num_targets, model.grid**2], PAD)  # [B, T, n]
-    is_long = getattr(args, "long_mode", None)  # which no run stores
-    if is_long and args.source_clip:
+    if args.long_mode and args.source_clip:
         clip = model.vae.encode(read_source(args).to(prefix.device)).expand_as(blank)
     else:
         clip = complete(blank)
-    return model.vae.decode(lengthen(clip, complete, args) if is_long else clip)
+    return model.vae.decode(lengthen(clip, complete, args) if args.long_mode else clip)

@@ -6,7 +6,7 @@ import os
 import socket
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from common import distributed, log
 from common.cache import cache_folder, optional_cache
 from common.data import fingerprints
 from common.data.fingerprints import digest
-from common.data.parallel import shared_by_ranks
 from common.errors import RunError, Unreadable
 from common.loader import Batch, EvalLoader
 from common.methods.mmvid.footage import CENTRE, Crop, Footage
@@ -34,8 +33,7 @@ class TokenCache:
 
     def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
         self.footage = footage
-        with shared_by_ranks():
-            key = _key(footage, vqgan)
+        key = _key(footage, vqgan)
         folder = cache_folder("tokens", args.cache_dir)
         self.path = folder / f"tokens-{distributed.all_objects(key)[0]}.npy"
         shape = int(footage.starts[-1]), (footage.size // vqgan.stride) ** 2
@@ -69,7 +67,7 @@ class TokenCache:
 
 def _key(footage: Footage, vqgan: VQGAN) -> str:
     code = _of_code(TokenCache, type(footage), type(vqgan))
-    return digest(chain([code, footage.size, fingerprints.of_weights(vqgan)], footage.stamps()))
+    return digest([code, footage.size, fingerprints.of_weights(vqgan), footage.hashes])
 
 
 class _TokenFile:

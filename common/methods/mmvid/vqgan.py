@@ -244,14 +244,18 @@ class _StandIn:
         pass
 
 
-def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
-    """The frozen VQGAN in a run folder's newest checkpoint, or in a file of ours or of taming's."""
-    path = checkpoint.find(path, best=False)
-    foreign = []
+def foreign_classes(path: str | Path) -> list[str]:
+    """Those of the pickled objects in a file such as taming's. Our own files have none."""
     if zipfile.is_zipfile(path):
         with suppress(RuntimeError, ValueError):  # `checkpoint.load` says what is wrong
-            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(_StandIn, name) for name in foreign]):
+            return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return []
+
+
+def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
+    """The frozen VQGAN in a run folder's newest checkpoint, or in a file of ours or of taming's."""
+    path = checkpoint.find(path)
+    with torch.serialization.safe_globals([(_StandIn, name) for name in foreign_classes(path)]):
         saved = checkpoint.load(path)
     weights = checkpoint.weights_in(saved)
     model = vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")

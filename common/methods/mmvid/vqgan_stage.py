@@ -16,9 +16,9 @@ from common.cli import Parser
 from common.data.fingerprints import of_weights
 from common.data.parallel import shared_by_ranks
 from common.errors import Stopped, UserError, refuse_if
-from common.loader import EvalLoader, TrainLoader
+from common.loader import TrainLoader
 from common.methods.mmvid import vqgan_training
-from common.methods.mmvid.data import Captioned, read_training_data, read_validation_data
+from common.methods.mmvid.data import Captioned, Sets, read_training_data, read_validation_data
 from common.methods.mmvid.features import FrozenBackbone, perceptual_loss
 from common.methods.mmvid.footage import Frames
 from common.methods.mmvid.report import page_title
@@ -30,7 +30,7 @@ from common.sampler import seed_everything
 from common.sync_bn import convert_sync_bn
 
 _FOLDER = "vqgan"  # of a first stage, inside the run folder
-_BASELINE = "always giving the mean frame"
+_BASELINE = "always giving the mean training frame"
 _WARMUP_STEPS = 20
 _RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
 
@@ -45,16 +45,15 @@ def add_loss_flags(parser: Parser) -> None:
 
 
 def _perceptual_backbone(args: Namespace) -> FrozenBackbone | None:
-    source = getattr(args, "perceptual", None)
+    source = args.perceptual
     return FrozenBackbone(source, "--perceptual", args.image_size) if source else None
 
 
-def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
+def train_vqgan(args: Namespace, sets: Sets) -> VQGAN:
     """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
-    frames = Frames(videos.main_footage, args.random_resize_crop_lower_ratio)
-    val = Frames(val_videos.main_footage, limit=args.eval_num)
+    frames = Frames(sets.train.main_footage, args.random_resize_crop_lower_ratio)
+    val = Frames(sets.val.main_footage, limit=args.eval_num)
     loader = TrainLoader(frames, args, drop_last=True)
-    val_loader = EvalLoader(val, args)
 
     # The VQGAN, and the critic (discriminator) that tells its reconstructions from real frames.
     seed_everything(args.seed)
@@ -73,21 +72,28 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
     optimizer = shard(adam(model.parameters()), args.shard_optimizer)
     critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
-    description = videos.describe("training") | val_videos.describe("validation")
+    description = sets.describe()
     backbone = _perceptual_backbone(args)
     if backbone:
         description["weights of --perceptual"] = of_weights(backbone)
     pixel_distance = F.l1_loss if args.pixel_loss == "l1" else F.mse_loss
-    codebook_weight = getattr(args, "codebook_weight", 1.0)  # the first release stored none
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
     log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}")
 
+    about: dict[str, Any] = {}
+
+    def evaluate(videos: Captioned) -> dict[str, float]:
+        return vqgan_training.evaluate_vqgan(model, videos.main_footage, about["mean_frame"], args)
+
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
+    state |= {"about": about, "seen": sets.seen | {"with_labels": False}}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+        if "mean_frame" not in about:
+            about["mean_frame"] = vqgan_training.mean_frame(sets.train.main_footage, args)
         if run.step == 0:
-            metrics = vqgan_training.evaluate_vqgan(model, val_loader, args)
+            metrics = evaluate(sets.val)
             run.draw_baseline("psnr", metrics["psnr_mean_frame"], _BASELINE)
             run.log_eval(metrics)
         for batch in run.batches(loader):
@@ -108,7 +114,7 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
             reconstruction_loss = pixel_loss
             if backbone:
                 reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
-            loss = reconstruction_loss + codebook_weight * codebook_loss
+            loss = reconstruction_loss + args.codebook_weight * codebook_loss
             if adversarial:
                 balance = vqgan_training.adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
@@ -135,12 +141,14 @@ def train_vqgan(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
                 run.log(discriminator=critic_loss)
 
             if run.eval_due:
-                metrics = vqgan_training.evaluate_vqgan(model, val_loader, args)
+                metrics = evaluate(sets.val)
                 run.log_eval(metrics)
                 run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], _BASELINE)
                 if distributed.is_main():
                     pairs = vqgan_training.reconstructions(model, val, run.step + 1)
                     run.show(page_title(run), pairs)
+            if run.test_due and sets.test:
+                run.log_test(evaluate(sets.test))
     model.zero_grad()
     return model.requires_grad_(False).eval()
 
@@ -164,17 +172,17 @@ def train_vae(args: Namespace) -> None:
     stage = copy.copy(args)
     stage.mode = "train_vae"  # `--resume RUN` gets here without a --mode
     with shared_by_ranks():
-        videos = read_training_data(stage, need_captions=False)
-    train_vqgan(stage, *videos)
+        sets = read_training_data(stage, need_captions=False)
+    train_vqgan(stage, sets)
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 
-def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQGAN:
+def first_stage(args: Namespace, sets: Sets) -> VQGAN:
     """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
     ranks = distributed.world_size()
     if args.vae_batch_size % ranks:
         raise UserError(f"--vae_batch_size must be a multiple of the {ranks} processes")
-    frame_count = len(Frames(videos.main_footage))
+    frame_count = len(Frames(sets.train.main_footage))
     if args.vae_batch_size > frame_count:
         raise UserError(f"--vae_batch_size must be at most the {frame_count} training frames")
     _perceptual_backbone(args)  # a wrong name must fail before the run has stored it
@@ -193,10 +201,9 @@ def first_stage(args: Namespace, videos: Captioned, val_videos: Captioned) -> VQ
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
     if args.stop_after:
         log.info("--stop_after counts the transformer's steps, except with --mode train_vae")
-    description = videos.describe("training") | val_videos.describe("validation")
-    _store_flags(args, description, origin)
+    _store_flags(args, sets, origin)
     try:
-        return train_vqgan(stage, videos, val_videos)
+        return train_vqgan(stage, sets)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
 
@@ -209,20 +216,21 @@ def _other_run(args: Namespace) -> Path | None:
     """A, in `--resume A --out_dir B`."""
     if not args.resume or not Path(args.resume).exists():  # "1" means this run
         return None
-    parent = checkpoint.find(Path(args.resume).absolute(), best=False).parent
+    parent = checkpoint.find(Path(args.resume).absolute()).parent
     folder = parent.parent if parent.name == "checkpoints" else parent
     return None if folder.samefile(args.out_dir) else folder
 
 
-def _store_flags(args: Namespace, description: dict[str, Any], origin: Path | None) -> None:
+def _store_flags(args: Namespace, sets: Sets, origin: Path | None) -> None:
     """Save a checkpoint without a model, so that --resume RUN works during the first stage too."""
     earlier = Path(args.out_dir) if _has_checkpoint(Path(args.out_dir)) else origin
     if earlier and _has_checkpoint(earlier):
         resumed = copy.copy(args)
-        resumed.resume_from = str(checkpoint.find(earlier, best=False))
-        with Run(resumed, description):  # refuses other data before its paths replace the old ones
+        resumed.resume_from = str(checkpoint.find(earlier))
+        # This refuses other data before its paths replace the old ones.
+        with Run(resumed, sets.describe(), seen=dict(sets.seen)):
             pass
-    with Run(args, description):
+    with Run(args, sets.describe(), seen=dict(sets.seen)):
         pass
 
 
@@ -249,10 +257,12 @@ def stored_stage(args: Namespace) -> str | None:
     return "vqgan"
 
 
-def eval_vqgan_checkpoint(args: Namespace) -> None:
+def eval_vqgan_checkpoint(args: Namespace, mean_frame: list | None) -> None:
     if "kid_backbone" in args.given:
         log.warn(f"--kid_backbone has no effect: {args.checkpoint} holds only a VQGAN")
-    videos = read_validation_data(args, need_captions=False)
+    with shared_by_ranks():
+        videos = read_validation_data(args, need_captions=False)
     vqgan = load_vqgan(args.checkpoint, args.image_size).to(distributed.device())
-    loader = EvalLoader(Frames(videos.main_footage, limit=args.eval_num), args)
-    print_metrics(vqgan_training.evaluate_vqgan(vqgan, loader, args))
+    if mean_frame and len(mean_frame[0]) != args.image_size:
+        mean_frame = None
+    print_metrics(vqgan_training.evaluate_vqgan(vqgan, videos.main_footage, mean_frame, args))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from common import distributed, flags
 from common.cli import Parser
 from common.errors import UserError
-from common.loader import EvalLoader, as_batch, examples
-from common.methods.mmvid.footage import Frames
+from common.loader import as_batch, examples
+from common.methods.mmvid.footage import BASELINE_FRAMES, Footage, Frames
 from common.methods.mmvid.vqgan import VQGAN
 from common.precision import evaluating
 from common.report import Picture, side_by_side
@@ -158,26 +158,39 @@ class CodeUsage(nn.Module):
         self.counts.zero_()
 
 
-def evaluate_vqgan(vqgan: VQGAN, loader: EvalLoader, args: Namespace) -> dict[str, float]:
-    """PSNR of the pooled squared error, beside that of these frames' own mean frame."""
+def mean_frame(footage: Footage, args: Namespace) -> list:
+    """[3][S][S] from 0 to 255, as lists, which the header of an export can hold."""
+    total = torch.zeros(
+        3, footage.size, footage.size, dtype=torch.long, device=distributed.device()
+    )
+    count = 0
+    for frames in Frames(footage, limit=BASELINE_FRAMES).batches(args):
+        total += frames.sum(0)
+        count += len(frames)
+    mean = distributed.all_sum(total) / sum(distributed.all_objects(count))
+    return mean.round().int().tolist()
+
+
+def evaluate_vqgan(
+    vqgan: VQGAN, footage: Footage, mean: list | None, args: Namespace
+) -> dict[str, float]:
+    """PSNR of the pooled squared error, beside that of the training set's `mean` frame."""
     device = distributed.device()
-    sums = torch.zeros(3, dtype=torch.float64, device=device)  # frames, errors, squares
-    total = torch.zeros(3, args.image_size, args.image_size, dtype=torch.float64, device=device)
+    guess = torch.tensor(mean or 0, device=device)
+    sums = torch.zeros(3, dtype=torch.float64, device=device)  # frames, errors, the guess's errors
     counts = torch.zeros(vqgan.codes, dtype=torch.long, device=device)
     with evaluating(vqgan, args):
-        for batch in loader:
-            tokens = vqgan.encode(batch["frame"])
-            frames = batch["frame"].double() / 255
+        for frames in Frames(footage, limit=args.eval_num).batches(args):
+            tokens = vqgan.encode(frames)
             sums[0] += len(frames)
-            sums[1] += (vqgan.decode(tokens) / 255 - frames).square().mean((1, 2, 3)).sum()
-            sums[2] += frames.square().mean((1, 2, 3)).sum()
-            total += frames.sum(0)
+            sums[1] += (vqgan.decode(tokens) - frames.double()).square().mean((1, 2, 3)).sum()
+            sums[2] += (guess - frames.double()).square().mean((1, 2, 3)).sum()
             counts += tokens.flatten().bincount(minlength=vqgan.codes)
-    count, error, squares = distributed.all_sum(sums).tolist()
-    variance = squares / count - float((distributed.all_sum(total) / count).square().mean())
+    count, *errors = distributed.all_sum(sums).tolist()
+    psnr, baseline = (-10 * math.log10(max(error / count / 255**2, 1e-10)) for error in errors)
     return {
-        "psnr": -10 * math.log10(max(error / count, 1e-10)),
-        "psnr_mean_frame": -10 * math.log10(max(variance, 1e-10)),
+        "psnr": psnr,
+        **({"psnr_mean_frame": baseline} if mean else {}),
         "codes_used": int(distributed.all_sum(counts).count_nonzero()),
         "frames": int(count),
     }

@@ -40,14 +40,14 @@ def read(folder, text, name="table", **columns):
     ],
 )
 def test_forms_of_one_table(tmp_path, text):
-    assert read(tmp_path, text) == ([["a dog", "a pup"], ["rain"]], 0, [])
+    assert read(tmp_path, text)[:3] == ([["a dog", "a pup"], ["rain"]], 0, [])
 
 
 def test_a_bare_name_matches_if_one_folder_has_it(tmp_path):
     videos = [tmp_path / name for name in ("a/1.mp4", "b/2.mp4", "a/3.mp4", "b/3.mp4")]
     write(tmp_path / "webvid.csv", WEBVID)
     reading = match_captions(tmp_path / "webvid.csv", videos, [], caption_column="name")
-    assert reading == ([["clip 1"], ["clip 2"], [], []], 0, ["3 (in several folders)"])
+    assert reading[:3] == ([["clip 1"], ["clip 2"], [], []], 0, ["3 (in several folders)"])
 
 
 def test_json_lines_with_one_row(tmp_path):
@@ -91,7 +91,7 @@ def test_any_list_of_texts_comes_back(tmp_path):
 def test_blank_cells_are_counted(tmp_path):
     cells = ["", "nan", "None", "NULL", "[]", "[nan]", "Nan waves"]
     text = "path,caption\n" + "".join(f"1,{cell}\n" for cell in cells)
-    assert read(tmp_path, text) == ([["Nan waves"], []], 6, [])
+    assert read(tmp_path, text)[:3] == ([["Nan waves"], []], 6, [])
 
 
 def test_flags_choose_the_columns(tmp_path):
@@ -140,7 +140,7 @@ def test_files_of_prompts(tmp_path):
     def prompts(name, text):
         write(tmp_path / name, text)
         args.input = str(tmp_path / name)
-        return [(prompt.text, len(prompt.images)) for prompt in read_prompts(args)]
+        return [(prompt.text, len(prompt.files)) for prompt in read_prompts(args)]
 
     for name, text in [
         ("p.json", '[\n "a dog",\n "null"\n]'),

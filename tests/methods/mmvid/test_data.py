@@ -15,7 +15,7 @@ import train_mmvid as mmvid
 from common.data.video import write_video
 from common.errors import Unreadable, UserError
 from common.methods.mmvid import data, demo
-from common.methods.mmvid.caption_files import read_caption_table, read_prompts
+from common.methods.mmvid.caption_files import match_captions, read_prompts
 from common.methods.mmvid.footage import Footage, random_crop, square
 from common.methods.mmvid.frozen import FrozenModels
 from common.methods.mmvid.token_cache import TokenCache
@@ -96,7 +96,6 @@ def test_files_gifs_and_folders_give_the_same_frames(tmp_path):
         write(tmp_path / name, name)
     videos = data.read_validation_data(parse(tmp_path, f"--val_folder {tmp_path}"))
     assert videos.captions == [["a.txt"], ["b.gif.txt"], ["c.v1.txt"]]
-    assert videos.footage[""] is videos.main_footage  # the released spelling
     assert videos.main_footage.lengths.tolist() == [6, 6, 6]
     for index in range(3):
         pixels = videos.main_footage.read(index, [5, 0, 2]).int()
@@ -108,8 +107,8 @@ def test_unusable_videos_are_named_and_counted(root, capsys):
     add_frames(root / "video" / "mute", 9)
     add_frames(root / "video" / "brief", 9, count=1)
     write(root / "txt" / "brief.txt", "short")
-    train, val = data.read_training_data(parse(root))
-    assert (len(train), len(val)) == (5, 1) and not {*train.keys} & {*val.keys}
+    train, val, *_ = data.read_training_data(parse(root, "--max_bad_share 0.13"))
+    assert (len(train), len(val)) == (3, 3) and not {*train.keys} & {*val.keys}
     warnings = capsys.readouterr().err
     assert "1 have no caption" in warnings and ": mute" in warnings
     assert "1 have under 2 frames" in warnings and ": brief" in warnings
@@ -118,17 +117,18 @@ def test_unusable_videos_are_named_and_counted(root, capsys):
     shutil.rmtree(root / "txt")
     with pytest.raises(UserError, match="8 have no caption"):
         data.read_training_data(parse(root))
-    assert len(data.read_training_data(parse(root, "--video_only"))[0]) == 6
-    assert len(data.read_training_data(parse(root), need_captions=False)[0]) == 6
+    for flags, need_captions in [("--video_only", True), ("", False)]:
+        sets = data.read_training_data(parse(root, flags), need_captions)
+        assert len(sets.train) + len(sets.val) == 7
 
 
 def test_subsets(root):
     write(root / "keys.txt", "person0#a#0.0\nperson0#a#1.0\nperson1#a#5.0\n")
-    train, val = data.read_training_data(parse(root, f"--dataset_keys {root}/keys.txt"))
+    train, val, *_ = data.read_training_data(parse(root, f"--dataset_keys {root}/keys.txt"))
     assert sorted(key[-3] for key in train.keys + val.keys) == ["0", "1", "5"]
     args = parse(root, "--limit_train_batches 0.6")
     first, again = (data.read_training_data(args)[0].keys for _ in range(2))
-    assert len(first) == 3 and first == again
+    assert len(first) == 2 and first == again
 
 
 @pytest.mark.parametrize(
@@ -143,21 +143,21 @@ def test_subsets(root):
 def test_caption_tables(tmp_path, table):
     write(tmp_path / "t.csv", table)
     videos = [tmp_path / "clips" / name for name in ("a.mp4", "sub/é", "b.mp4")]
-    captions, unknown = read_caption_table(tmp_path / "t.csv", videos, [tmp_path / "clips"])
+    captions, _, unknown, _ = match_captions(tmp_path / "t.csv", videos, [tmp_path / "clips"])
     assert captions == [["one, two", "three"], ["four"], []] and unknown == ["gone.mp4"]
 
 
 def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
     write(tmp_path / "t.csv", "path,caption\nab.mp4,one\nab.gif,two\nAb,three\nab,both\n")
     videos = [tmp_path / name for name in ("ab.mp4", "ab.gif", "Ab.mp4")]
-    captions, _ = read_caption_table(tmp_path / "t.csv", videos, [])
+    captions = match_captions(tmp_path / "t.csv", videos, []).captions
     assert captions == [["one", "both"], ["two", "both"], ["three"]]
 
 
 def test_a_table_without_a_caption_column_is_refused(tmp_path):
     write(tmp_path / "t.csv", "path,label,score\na.mp4,x,1\n")
     with pytest.raises(UserError, match=r"t\.csv, line 1"):
-        read_caption_table(tmp_path / "t.csv", [], [])
+        match_captions(tmp_path / "t.csv", [], [])
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.floats(0.01, 1), st.integers(0, 99))
@@ -221,10 +221,11 @@ def test_cached_and_uncached_losses_are_equal(root):
 
 
 def test_the_cache_follows_the_vqgan_the_size_and_the_files(root, capsys):
-    args, vqgan, folders = parse(root), small(), sorted((root / "video").iterdir())
+    vqgan, folders = small(), sorted((root / "video").iterdir())
 
     def cache(model=vqgan, size=8):
-        return TokenCache(Footage(folders, [12] * 6, size), model, args)
+        args = parse(root, f"--val_folder {root} --image_size {size}")
+        return TokenCache(data.read_validation_data(args).main_footage, model, args)
 
     first = cache()
     capsys.readouterr()
@@ -244,7 +245,7 @@ def test_prompts(root):
     def read(text, *flags):
         args = parse(root, " ".join(["--visual", *flags]))
         args.input, args.output = str(text), root / "out"
-        return [(prompt.name, prompt.text, len(prompt.images)) for prompt in read_prompts(args)]
+        return [(prompt.name, prompt.text, len(prompt.files)) for prompt in read_prompts(args)]
 
     image = "mask/person0#a#0.0/0.png"
     assert read("../A b/c.", f"--control {root / image}") == [("0000_a-b-c", "../A b/c.", 1)]
@@ -268,7 +269,7 @@ def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
     args.input, args.output = str(root / "p.csv"), root / "out"
     image = "person0#a#0.0/0.png"
     write(root / "p.csv", f"prompt,control2,control1\none,mask/{image},video/{image}\ntwo,,\n")
-    assert [int(image[0, 0, 0]) for image in read_prompts(args)[0].images] == [0, 100]
+    assert [int(image[0, 0, 0]) for image in read_prompts(args)[0].read_images(8)] == [0, 100]
     assert "1 prompts are sampled without control images: two" in capsys.readouterr().err
     write(root / "p.csv", f"prompt,control1\none,\n,{image}\n")
     with pytest.raises(UserError, match="line 3: the prompt is empty"):
@@ -280,7 +281,7 @@ def test_the_judge_reads_demo_clips_as_their_captions_do(preset, size, tmp_path)
     write_set = demo.write_moving_digits if preset == "tiny" else demo._write_digits_on_the_grid
     write_set(tmp_path, counts=(60, 40))
     flags = f"--image_size {size} --val_folder {tmp_path}/val"
-    train, val = data.read_training_data(parse(tmp_path / "train", flags))
+    train, val, *_ = data.read_training_data(parse(tmp_path / "train", flags))
     assert not {lines[0] for lines in train.captions} & {lines[0] for lines in val.captions}
     clips = torch.stack([val.main_footage.read(index, range(4)) for index in range(len(val))])
     colours, directions = list(demo._COLOURS), list(demo._DIRECTIONS)

@@ -6,6 +6,7 @@ import train_mmvid as mmvid
 from common.cli import Parser
 from common.errors import UserError
 from common.methods.mmvid import published, vqgan_stage
+from common.methods.mmvid.model import head_count
 from tests.methods.mmvid.test_script import parse, published_model
 
 
@@ -91,9 +92,9 @@ def test_flags_without_effect_are_named(flags, idle):
 
 def test_pretrained_blocks_keep_their_head_count_under_a_preset(tmp_path):
     published_model(path := tmp_path / "dalle.pt", ar=False)
-    assert mmvid.head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
+    assert head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
     clip = "--preset tiny --which_transformer openai_clip_visual --dim 768 --depth 12"
-    assert [mmvid.head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
+    assert [head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
 
 
 def test_rel_is_off_when_all_prefixes_are_equal():
@@ -104,7 +105,7 @@ def test_rel_is_off_when_all_prefixes_are_equal():
 def test_a_first_stage_batch_that_does_not_split_names_its_own_flag(monkeypatch):
     monkeypatch.setattr(mmvid.distributed, "world_size", lambda: 16)
     with pytest.raises(UserError, match="--vae_batch_size"):
-        vqgan_stage.first_stage(parse("--preset paper"), None, None)
+        vqgan_stage.first_stage(parse("--preset paper"), None)
 
 
 def test_the_demo_has_its_own_preset_which_serves_both_models():

@@ -6,7 +6,6 @@ import signal
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from tests import helpers
 from tests.helpers import assert_same_run, newest
@@ -95,16 +94,6 @@ def test_predict_keeps_the_users_files(trained, root, tmp_path, name):
     assert contents(tmp_path) == before
 
 
-def test_results_without_receipts_are_told_by_content(trained, root, predicted, tmp_path):
-    folder = shutil.copytree(predicted, tmp_path / "clips", ignore=shutil.ignore_patterns(".*"))
-    gif = folder / "0001_clip-1_0.gif"
-    Image.new("RGB", (24, 24), "white").save(gif, loop=0)
-    assert gif.name in run(*asking(trained, root, folder), code=2).stderr
-    shutil.copy(predicted / gif.name, gif)
-    run(*asking(trained, root, folder))
-    assert contents(folder) == contents(predicted)
-
-
 def test_export_and_the_first_stage_keep_the_users_files(trained, root, tmp_path):
     write(tmp_path / "model.safetensors", "mine")
     export = ["--mode", "export", "--checkpoint", trained, "--output", tmp_path]
@@ -142,7 +131,7 @@ def test_moved_data_resumes_and_changed_data_does_not(trained, root, tmp_path):
     run(*data_flags(first), "--out_dir", folder, "--stop_after", 2)
     moved = first.rename(tmp_path / "moved")
     shutil.copy(moved / "videos/9/0.png", moved / "videos/3/5.png")
-    assert "file contents" in run(*data_flags(moved), "--out_dir", folder, code=2).stderr
+    assert "video contents" in run(*data_flags(moved), "--out_dir", folder, code=2).stderr
     shutil.copy(root / "videos/3/5.png", moved / "videos/3/5.png")
     assert "encoding" not in run(*data_flags(moved), "--resume", folder).text
     assert_same_run(trained, folder)

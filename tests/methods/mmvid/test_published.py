@@ -69,7 +69,7 @@ def test_the_sep_rule_follows_the_weights(tmp_path):
     helpers.run("train_mmvid.py", *tuning.split(), "--stop_after", 1)
     assert masks_sep(folder)
 
-    file = checkpoint.find(folder, best=False)
+    file = checkpoint.find(folder)
     saved = checkpoint.load(file)
     del saved["args"]["mask_sep"]  # a run from before the flag
     checkpoint.save(file, saved)

@@ -173,7 +173,7 @@ def assert_loads_offline(folder, scratch):
     run("--mode", "predict", *flags, "--input", "clip 1")
     run("--mode", "export", *flags)
     write(scratch / "offline.py", OFFLINE)
-    sources = [folder, checkpoint.find(folder, best=False), scratch / "model.safetensors"]
+    sources = [folder, checkpoint.find(folder), scratch / "model.safetensors"]
     env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "empty")}
     process = helpers.start(scratch / "offline.py", scratch / "clips.npy", *sources, env=env)
     said = process.communicate()[0]

@@ -106,15 +106,6 @@ def test_autoregression_rules_out_cudnns_attention():
     assert allowed == {False} and is_allowed()
 
 
-@torch.no_grad()
-def test_flags_that_the_first_release_stored_still_sample():
-    args, prefix = parse(SMALL), torch.tensor([[1, 2, 3]])
-    model = build(args)
-    expected = sampling.generate(model, prefix, args, 0)
-    del args.guidance, args.long_mode
-    assert torch.equal(sampling.generate(model, prefix, args, 0), expected)
-
-
 @pytest.mark.parametrize("variant", ["", "--ar"])
 @torch.no_grad()
 def test_guidance_steers_away_from_the_empty_prompt_with_the_same_controls(variant):

@@ -177,21 +177,6 @@ def test_an_empty_mask_costs_nothing():
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--beta_dis 0.7", "--beta_msm 0", "--beta_rel 0", "--ar", "--ar --loss_img_weight 0"]
-)
-def test_the_released_total_loss_gives_the_same_bits(flags):
-    model, batch = build(parse(f"{SMALL} {flags}")), batch_of(4)
-    if model.args.ar:
-        del batch["masked"]
-    x = mmvid.prepare(batch, model, training=True)
-    terms = mmvid.loss_terms(model(x), x, model, True)
-    loss, means = mmvid.training_loss(terms, model.args)
-    released_loss, released_means = mmvid.total_loss(terms, model.terms)
-    assert loss == released_loss and list(released_means) == list(model.terms)
-    assert {name: mean for name, mean in means.items() if mean} == released_means
-
-
 def test_dis_has_its_worked_value_and_a_gradient():
     logits = torch.tensor([[[1.0, 0, 0]], [[0, 0, 1]]], requires_grad=True)
     x = {"masked": torch.ones(2, 1, dtype=bool), "rows": torch.arange(2)}
