@@ -50,6 +50,7 @@ class _Loader:
     def __init__(self, dataset: Dataset, args: Namespace) -> None:
         self.dataset = dataset
         self.args = args
+        self.files = len(dataset)  # of which --max_bad_share is a share
         self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
@@ -90,7 +91,7 @@ class _Loader:
                     self.unreadable[path] = reason
                     log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
         self._found = {}
-        check_bad_share(list(self.unreadable), len(self.dataset), "cannot be read", self.args)
+        check_bad_share(list(self.unreadable), self.files, "cannot be read", self.args)
 
 
 class TrainLoader(_Loader):
@@ -102,8 +103,10 @@ class TrainLoader(_Loader):
         args: Namespace,
         drop_last: bool = False,
         buckets: Sequence[np.ndarray] | None = None,
+        files: int | None = None,  # if each gives several samples
     ) -> None:
         super().__init__(dataset, args)
+        self.files = files or self.files
         accumulation = args.gradient_accumulation_steps
         self.sampler = Sampler(
             len(dataset), args.global_batch, args.seed, accumulation, drop_last, buckets

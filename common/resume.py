@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, distributed, flags, log
+from common import checkpoint, distributed, flags, log, upgrade
 from common._run.folder import check_branched, has_moved, refuse_other_files
 from common._run.lock import lock
 from common.errors import UserError
@@ -29,6 +29,7 @@ def prepare_run(args: Namespace) -> None:
         if "step" not in saved or "format" not in saved:
             flag = "--resume" if args.resume else "--out_dir"
             raise UserError(f"{flag}: {args.resume_from} holds weights only, not a training run")
+        vars(args).update(upgrade.implied_flags(saved, args))
         _check_unchanged(args, saved["args"], saved["progress"].get("starting_files", {}))
     if args.global_batch % ranks:
         raise UserError(

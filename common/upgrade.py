@@ -12,9 +12,10 @@ import numpy as np
 
 from common.data import fingerprints, split_folders
 from common.data.fingerprints import digest
+from common.errors import refuse_if
 
 # The value that a flag had, in effect, in the runs that did not store it.
-_IMPLIED_FLAGS: dict[str, dict[str, Any]] = {"neural": {"groups": "none"}}
+_IMPLIED_FLAGS = {"neural": {"groups": "none"}, "mmvid": {"frame_pattern": "*"}}
 
 
 def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +24,15 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
     if is_ours and "seen" not in saved:
         saved["args"] = _IMPLIED_FLAGS.get(saved["args"].get("method"), {}) | saved["args"]
         saved["seen"] = {"is_older": True}
+        if saved["args"].get("method") == "mmvid":
+            saved.setdefault("about", {})  # a VQGAN had none
     return saved
+
+
+def implied_flags(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
+    """What to add to the command that began an older run, for it to continue that run."""
+    names = _IMPLIED_FLAGS.get(args.method, {}) if saved["seen"].get("is_older") else {}
+    return {name: saved["args"].get(name) for name in names if name not in args.given}
 
 
 # ----------------------------------------------------------------------------------------- data
@@ -114,19 +123,26 @@ def _xkd(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rul
     val = next((name for name in ("val", "valid", "validation") if name in tops), None)
     train = "train" if "train" in tops else "training" if val else None
     found = [{train: "train", val: "val"}.get(top, "unused") if train else "train" for top in tops]
-    if saved["args"].get("modality"):  # a classifier
-        if files.spelled != files.names or any(files.listed) or args.label_train:
-            found = [side or "train" for side in files.listed]
-        keys = [digest([os.path.splitext(name)[0]]) for name in files.spelled]
-    else:
-        keys = [digest([name.partition("/")[2] if train else name]) for name in files.names]
-    total = len({key for key, side in zip(keys, found, strict=True) if side == "train"})
-    count = max(2, round(args.val_share * total))
-    return found, keys, saved.get("data", {}).get("validation files", count)
+    below = [name.partition("/")[2] if train else name for name in files.names]
+    files.classes = [name.partition("/")[0] if "/" in name else "" for name in below]
+    if not saved["args"].get("modality"):
+        count = max(2, round(args.val_share * found.count("train")))
+        return found, [digest([name]) for name in below], count
+
+    is_other_fold = args.fold != saved["args"]["fold"] and "label_train" not in args.given
+    problem = f"the model was trained on --fold {args.fold}. --allow_overlap scores it anyway."
+    refuse_if(is_other_fold and not (args.allow_overlap or named), problem)
+    if any(files.listed) or args.label_train not in (None, args.data_dir):
+        found = ["unused" if side == "test" else side or "train" for side in files.listed]
+    keys = [digest([os.path.splitext(name)[0]]) for name in files.spelled]
+    pool = sorted(key for key, side in zip(keys, found, strict=True) if side == "train")
+    if stored := saved.get("data", {}).get("validation files"):  # unusable files were drawn too
+        return found, keys, len(set(pool[:stored]))
+    return found, keys, max(2, round(args.val_share * len(set(pool))))
 
 
 def _mmvid(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
     scored = set(named.paths if named else [])
     found = ["unused" if path in scored else "train" for path in files.paths]
-    keys = [digest(["val", key]) for key in files.spelled]
+    keys = [f"{digest(['val', key])}{place:09}" for place, key in enumerate(files.spelled)]
     return found, keys, max(1, round(args.val_share * len(keys)))

@@ -1,6 +1,5 @@
 """The cores that a rank may use, GPUs that cannot be used, and work that ranks share."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -122,27 +121,22 @@ def test_ranks_share_the_files_their_errors_and_their_warnings():
     assert first[3].count("a warning of the last rank") == 1
 
 
-def count_opened_sidecars(script, flags, is_shared):
+def count_opened_sidecars(script, flags):
     opened = []
     sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
     module = __import__(script.removesuffix(".py"))
     args = module.parse_args([*map(str, flags), "--workers", "0"])
+    args.resume_from = None
     data = module.data if "mmvid" in script else module
-    with shared_by_ranks() if is_shared else contextlib.nullcontext():
-        if is_shared or distributed.is_main():
-            data.read_training_data(args, True if "mmvid" in script else None)
+    with shared_by_ranks():
+        data.read_training_data(args, True if "mmvid" in script else None)
     return len({name for name in opened if name.endswith(".txt") and "/train/" in name})
 
 
 @pytest.mark.parametrize("name", ["tagger", "mmvid"])
 def test_each_rank_reads_half_of_the_sidecars(name, tmp_path):
     stage = make_stage(name, tmp_path)
-    assert on_ranks(count_opened_sidecars, stage.script, stage.flags, True) == [16, 16]
-
-
-def test_one_rank_may_still_read_the_tags_alone(tmp_path):
-    stage = make_stage("tagger", tmp_path)
-    assert on_ranks(count_opened_sidecars, stage.script, stage.flags, False) == [32, 0]
+    assert on_ranks(count_opened_sidecars, stage.script, stage.flags) == [16, 16]
 
 
 def gather_both_ways():

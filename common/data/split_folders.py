@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 SPLIT_WORDS = dict.fromkeys(["training", "train"], "train")
-SPLIT_WORDS |= dict.fromkeys(["validation", "valid", "val", "dev", "evaluation", "eval"], "val")
+SPLIT_WORDS |= dict.fromkeys(["validation", "validate", "valid", "val", "dev"], "val")
+SPLIT_WORDS |= dict.fromkeys(["evaluation", "eval"], "val")
 SPLIT_WORDS |= dict.fromkeys(["testing", "test", "holdout"], "test")
 _WORD = re.compile("|".join(sorted(SPLIT_WORDS, key=len, reverse=True)))
 _NAME = re.compile(rf"(?<![a-z])({_WORD.pattern})[ _-]?(set|data|images)?\d*(?![a-z])")

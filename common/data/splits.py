@@ -135,6 +135,8 @@ def split(
     saved = _saved_run(args)
     record = saved.get("seen", {}) if saved or args.mode == "eval" else _inherit(parents)
     record["with_labels"] = with_labels
+    if args.mode == "eval" and args.given & _HOLD_OUT_FLAGS:
+        record.pop("held_out", None)
     if record.get("is_older"):
         sides = upgrade.sides(saved, args, files, named)
     else:
@@ -143,14 +145,14 @@ def split(
         if named:
             sides[sides == "val"] = "unused"
         elif "val" not in sides:
-            held_out = np.isin(files.hashes, unpack(record, "held_out"))
-            if not held_out.any() or (args.mode == "eval" and args.given & _HOLD_OUT_FLAGS):
-                is_free = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
-                pool = np.flatnonzero((sides == "train") & is_free)
-                count = max(least, round(share * np.sum(sides == "train")))
-                held_out[:] = False
+            is_train = sides == "train"
+            held_out = is_train & np.isin(files.hashes, unpack(record, "held_out"))
+            if not (saved and held_out.any()):  # a new run adds to what its parent held out
+                is_new = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
+                pool = np.flatnonzero(is_train & is_new & ~held_out)
+                count = max(least - held_out.sum(), round(share * len(pool)))
                 held_out[_hold_out(files, pool, count, thumbnail, classes, balanced)] = True
-            sides[held_out & (sides == "train")] = "val"
+            sides[held_out] = "val"
             record["held_out"] = pack(files.hashes[held_out])
 
     both = [files, named] if named else [files]
@@ -222,7 +224,7 @@ def _inherit(parents: Sequence[str | Path | None]) -> dict[str, Any]:
         _warn_if_unknown(parent, path)
         own = "inherited" if parent.get("with_labels") else "pretrained"
         record[own] = pack(unpack(record, own), unpack(parent, "trained"))
-        for name in ("inherited", "pretrained"):
+        for name in ["inherited", "pretrained", *(["held_out"] if own == "inherited" else [])]:
             record[name] = pack(unpack(record, name), unpack(parent, name))
     return record
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import shutil
 
 import numpy as np
 import torch
@@ -57,7 +56,9 @@ def write_files(folder, videos):
         for split, count in (("train", videos), ("val", 2)):
             (folder / kind / split).mkdir(parents=True)
             for number in range(count):
-                shutil.copy(folder / f"{kind}.mp4", folder / kind / split / f"{number}.mp4")
+                padding = b"\0\0\0\x10free" + rng.bytes(8)  # an MP4 box, so that it is no copy
+                data = (folder / f"{kind}.mp4").read_bytes() + padding
+                (folder / kind / split / f"{number}.mp4").write_bytes(data)
                 (folder / kind / split / f"{number}.txt").write_text(f"{split} clip {number}")
     clips = sorted(path.relative_to(folder / "videos") for path in folder.glob("videos/*/*.mp4"))
     rows = [f"{clip},class{int(clip.stem) % 2},{clip.parent}" for clip in clips]

@@ -145,6 +145,15 @@ def test_what_an_ancestor_learned_with_labels_is_not_scored(tmp_path, capsys, wi
     assert ("8 of 10 scored files were in pretraining" in capsys.readouterr().out) != with_labels
 
 
+def test_fine_tuning_keeps_its_parents_hold_out_and_trains_on_most_new_files(tmp_path):
+    root = write(tmp_path / "data", numbered(50))
+    _, first, _ = sides(root, save=tmp_path / "1.pt")
+    assert sides(root, parents=[tmp_path / "1.pt"])[1] == first
+    write(root, numbered(10, "new{}.png"), seed=1)
+    _, second, _ = sides(root, parents=[tmp_path / "1.pt"])
+    assert first < second and len(second) == 12
+
+
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=40), st.integers(1, 40), st.booleans())
 def test_by_hash_parts_no_group_and_keeps_each_class_on_both_sides(groups, count, has_classes):
     keys = np.array(groups, np.uint64)

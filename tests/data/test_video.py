@@ -260,14 +260,17 @@ def test_bad_files_are_listed_and_left_out(tmp_path, capsys):
     (folder / "dangling.mp4").symlink_to(tmp_path / "nowhere")
     video.write_video(folder / "silent.mp4", np.zeros((4, 16, 16, 3), np.uint8), 4)
     args = settings(tmp_path)
-    assert list(index_videos(folder, "--data_dir", args).paths) == [good]
+    with pytest.raises(UserError, match=r"6 of 7 files .* --max_bad_share"):
+        index_videos(sorted(folder.iterdir()), args)
+    args.max_bad_share = 1
+    assert list(index_videos(sorted(folder.iterdir()), args).paths) == [good]
     said = capsys.readouterr().err
     assert all(f"left out {path}" in said for path in folder.iterdir() if path != good)
     assert "cut.mp4: it is cut off" in said and "silent.mp4: it has no sound" in said
-    assert len(index_videos(folder, "--input", args, need_sound=False)) == 2
+    assert len(index_videos(sorted(folder.iterdir()), args, need_sound=False)) == 2
     good.unlink()
-    with pytest.raises(UserError, match="--data_dir: none of the 6 files"):
-        index_videos(folder, "--data_dir", args)
+    with pytest.raises(UserError, match="6 of 6 files"):
+        index_videos(sorted(folder.iterdir()), args)
 
 
 @pytest.mark.parametrize("name", ["plain.mp4", "starts_at_2s.ts", "starts_at_2s.mkv", "mpeg4.avi"])
@@ -298,7 +301,7 @@ def test_the_index_notices_changes(tmp_path, monkeypatch):
     def look():
         opened.clear()
         state = torch.get_rng_state()
-        videos = index_videos(folder, "", args)
+        videos = index_videos(sorted(folder.iterdir()), args)
         assert torch.get_rng_state().equal(state)  # or a model's weights would depend on the cache
         return [path.name for path in videos.paths], [path.name for path in opened]
 
