@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log, optim
+from common.data import splits
 from common.data.video_index import Videos
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
@@ -34,7 +35,6 @@ from common.methods.xkd.data import (
     PlainClips,
     Shapes,
     add_data_flags,
-    alias_of,
     read_training_data,
     spectrograms,
 )
@@ -44,7 +44,7 @@ from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify,
 from common.methods.xkd.probes import (
     encode,
     entropies,
-    linear_probe,
+    linear_probes,
     lucky_gap,
     pair_gap,
     probe_students,
@@ -171,8 +171,6 @@ class EvalClips(PlainClips):
 
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
-
-    whole, local = alias_of("global_augment"), alias_of("local_augment")  # the released names
 
     def __init__(self, videos: Videos, args: Namespace) -> None:
         self.videos = videos
@@ -458,7 +456,6 @@ def losses(
         "align_student": alignment_loss(video, audio, args.mmd_group),
         "align_teacher": alignment_loss(video_teacher, audio_teacher, args.mmd_group),
     }
-    # Add a new term at the end. Another order of these six changes the last bit of the sum.
     total = (
         args.recon_coeff * terms["recon_video"]
         + args.align_coeff * terms["align_student"]
@@ -501,19 +498,18 @@ def evaluate(
     video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
     audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
     metrics = {"pair_gap": (video_gap + audio_gap) / 2}
-    labels = encoded["label" if known else "index"]
+    labels = encoded["index"]
+    if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
+        labels = encoded["label"]
+        metrics |= linear_probes(encode(model, known, with_logits=False), encoded)
     if run:
-        draw_chance(run, labels, with_probes=bool(known))
+        draw_chance(run, labels, metrics.get("probe_chance"))
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
         video_luck = lucky_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
         audio_luck = lucky_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
         luck = (video_luck + audio_luck) / 2
         run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
     metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
-    if known:
-        fit = encode(model, known, with_logits=False)
-        metrics["video_probe"] = linear_probe(fit["video"], fit["label"], encoded["video"], labels)
-        metrics["audio_probe"] = linear_probe(fit["audio"], fit["label"], encoded["audio"], labels)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
     metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
@@ -528,21 +524,21 @@ def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) ->
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    _, val, known = read_training_data(args, EvalClips)
+    data = read_training_data(args, EvalClips)
     model = restore(args)
     if is_run(args.checkpoint):
-        print_metrics(evaluate(model, val, known))
+        print_metrics(evaluate(model, data.val, data.known))
     else:  # the other scores need trained heads
-        print_metrics(probe_students(model, val, known))
+        print_metrics(probe_students(model, data.val, data.known))
 
 
 # ----------------------------------------------------------------------------------------- loop
 
 
 def train(args: Namespace) -> None:
-    videos, val, known = read_training_data(args, EvalClips)
-    samples = Samples(videos, args)
-    loader = TrainLoader(samples, args, drop_last=True)
+    data = read_training_data(args, EvalClips)
+    samples = Samples(data.train, args)
+    loader = TrainLoader(samples, args, drop_last=True, files=len(data.train))
     steps = loader.total_steps
     warmup = args.warmup_epochs * loader.steps_per_epoch
     warn_of_flags(args)
@@ -560,10 +556,9 @@ def train(args: Namespace) -> None:
     log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
 
-    data = videos.describe("training") | val.videos.describe("validation")
-    with Run(args, data, model=model, optimizer=optimizer) as run:
+    with Run(args, data.describe(), model=model, optimizer=optimizer, seen=data.seen) as run:
         if run.step == 0:
-            validate(run, model, val, known)
+            validate(run, model, data.val, data.known)
         for batch in run.batches(loader):
             global_view, local_views, orders = samples.views(batch)
             with run.forward(net):
@@ -595,12 +590,15 @@ def train(args: Namespace) -> None:
             run.log(**terms, **target_entropies)
 
             if run.eval_due:
-                validate(run, model, val, known)
+                validate(run, model, data.val, data.known)
+            if run.test_due and data.test:
+                run.log_test(evaluate(model, data.test, data.known))
             epochs_done = run.epoch + 1
             export_due = epochs_done % args.export_every == 0 or epochs_done == args.epochs
             if run.epoch_ended and export_due and distributed.is_main():
-                pretrained.write_backbones(model, run.folder / f"backbones/epoch_{epochs_done:04d}")
-    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", val.videos.paths[0]]
+                folder = run.folder / f"backbones/epoch_{epochs_done:04d}"
+                pretrained.write_backbones(model, folder, data.seen)
+    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", data.val.videos.paths[0]]
     log.info(f"for a video's features: {command_line(*command)}")
 
 
@@ -630,12 +628,7 @@ def predict(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     pretrained.claim_backbones(Path(args.output))
-    pretrained.write_backbones(restore(args), Path(args.output))
-
-
-# Released names, for programs that import this script. A copy can drop them.
-OTHER = {"video": "audio", "audio": "video"}
-write_backbones = pretrained.write_backbones
+    pretrained.write_backbones(restore(args), Path(args.output), splits.seen_by(args.checkpoint))
 
 
 def main() -> None:

@@ -1,15 +1,13 @@
 """A loader worker against a plain one, on 340 x 256 H.264 at the published clip size, and the
-frame reader against a plain decode and the release's.
+frame reader against a plain decode.
 
 python -m tests.benchmarks.xkd
 """
 
 import itertools
-import subprocess
 import tempfile
 import time
 from pathlib import Path
-from types import ModuleType
 
 import av
 import numpy as np
@@ -24,8 +22,6 @@ from common.data import audio, demo, video
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
 from common.methods.xkd import data
-from tests.helpers import ROOT
-from tests.test_release import RELEASE
 
 SECONDS, FPS, CLIPS, WINDOWS = 10, 30, 30, 60
 COPIES = {"h264.ts": "libx264", "mpeg4.avi": "mpeg4", "mpeg2.mpg": "mpeg2video"}
@@ -86,17 +82,6 @@ def plain_load(path, rng):
     )
 
 
-def released_reader():
-    """The release's video module, or None without the git history."""
-    command = ["git", "show", f"{RELEASE}:common/data/video.py"]
-    shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    if shown.returncode:
-        return None
-    module = ModuleType(__name__)
-    exec(shown.stdout.replace("data._limits", "data.limits"), vars(module))
-    return module
-
-
 def encode_copy(source, path, codec):
     """With B-frames, and a keyframe every half second."""
     with av.open(str(source)) as original, av.open(str(path), "w") as container:
@@ -118,15 +103,13 @@ def plain_frames(path, window):
         return [scaler.reformat(f, 149, 112, "rgb24", **options).to_ndarray() for f in frames]
 
 
-def compare_readers(path, release):
+def compare_readers(path):
     """Windows of 16 frames at a stride of 4, read by each in turn."""
     times = video.frame_times(path)
     jobs = {
         "ours": lambda window: video.read_frames(path, times[window], 112),
         "plain": lambda window: plain_frames(path, window),
     }
-    if release:
-        jobs["release"] = lambda window: release.read_frames(path, times[window], 112)
     spent, right = dict.fromkeys(jobs, 0.0), dict.fromkeys(jobs, 0)
     orders = itertools.cycle(itertools.permutations(jobs))  # or the first would warm the caches
     for start in np.linspace(0, len(times) - 64, WINDOWS).astype(int):
@@ -150,10 +133,10 @@ def main():
         write_source(path)
         copies = [encode_copy(path, Path(folder, name), codec) for name, codec in COPIES.items()]
         for file in (path, *copies):
-            compare_readers(file, released_reader())
+            compare_readers(file)
         flags = ["--data_dir", str(path), "--cache_dir", folder, "--workers", "0"]
         direct, cached = (
-            train_xkd.Samples(index_videos(path, "--data_dir", args), args)
+            train_xkd.Samples(index_videos([path], args), args)
             for args in map(train_xkd.parse_args, (flags, [*flags, "--transcode"]))
         )
         batch = default_collate([cached.load(0, np.random.default_rng(0))])  # makes the copy

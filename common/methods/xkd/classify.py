@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common import checkpoint, distributed, log
-from common.data import fingerprints
+from common.data import fingerprints, splits
 from common.data.files import PathList, list_files, output_file
 from common.data.tables import write_csv
 from common.job import Job
@@ -128,5 +128,6 @@ def _export(args: Namespace, make_classifier: _Maker) -> None:
     output = output_file(args.output, "classifier.safetensors", is_ours=lambda path: False)
     model = _restore(args, make_classifier)
     about = model.about | describe_backbone(args.modality, args)
-    checkpoint.save_safetensors(output, model.state_dict(), args=stored_args(args), about=about)
+    fields = {"args": stored_args(args), "about": about, "seen": splits.seen_by(args.checkpoint)}
+    checkpoint.save_safetensors(output, model.state_dict(), **fields)
     log.info(f"wrote {output}")

@@ -1,11 +1,12 @@
 """Aligned clips of picture and sound: their flags and sizes, and cutting them from videos."""
 
+import abc
 import functools
 import math
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +16,12 @@ from torch import Tensor
 from common import distributed, flags
 from common.cache import cache_folder
 from common.cli import Parser
-from common.data import audio, video
+from common.data import audio, splits, video
 from common.data.demo import demo_folder
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos
 from common.errors import Unreadable, UserError
 from common.loader import Batch, EvalLoader
-from common.methods.xkd.augment import normalise
 from common.methods.xkd.copies import Copies
 from common.methods.xkd.demo import write_sounding_digits
 from common.methods.xkd.sound import read_clip
@@ -42,6 +42,7 @@ def add_data_flags(parser: Parser) -> None:
     add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
     add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
     add("--transcode", False, "read from small copies, made in the first epoch", type=switch)
+    splits.add_flags(parser)
     add = parser.group("data", modes=["train"])
     add("--clips_per_video", 1, "clips of each video an epoch; raise it for long videos", type=size)
     add("--shuffle_pairs", False, "a control: train with another video's sound", type=switch)
@@ -60,15 +61,8 @@ def add_data_flags(parser: Parser) -> None:
     add("--n_mels", 80, "spectrogram bands", type=size)
 
 
-def alias_of(name: str) -> Any:
-    """A second name for an attribute, to read it or to set it."""
-    return property(lambda self: getattr(self, name), lambda self, new: setattr(self, name, new))
-
-
 class Shapes:
     """The sizes that follow from the flags: (T, H, W) for video, and (mel, time) for audio."""
-
-    whole, local = alias_of("global_view"), alias_of("local_view")  # the released names
 
     def __init__(self, args: Namespace) -> None:
         self.frames = round(args.clip_duration * args.video_fps)
@@ -127,9 +121,10 @@ class ClipReader:
         self.videos = videos
         self.frames, self.side, self.fps = frames, args.crop_size, args.video_fps
         self.sound, self.samples, self.rate = sound, samples, args.audio_fps
-        self.copies = cache_folder("videos", args.cache_dir) / "copies" if args.transcode else None
-        if self.copies:
-            self._cache = Copies(videos, self.copies, self.side, self.fps, self.rate, sound)
+        self.copies = None
+        if args.transcode:
+            folder = cache_folder("videos", args.cache_dir) / "copies"
+            self.copies = Copies(videos, folder, self.side, self.fps, self.rate, sound)
 
         # A small set is kept in memory, as {file: (frame times, frames, wave)}.
         records = videos.records
@@ -161,7 +156,7 @@ class ClipReader:
             early = video_at % (1 / self.fps)
             video_at -= early
             sound_at = max(sound_at - early, 0)
-            if copy := self._cache.find(index):
+            if copy := self.copies.find(index):
                 path, start = copy, 0
         times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
 
@@ -217,7 +212,7 @@ def even_places(clips: int) -> list[float]:
     return np.linspace(0, 1, clips).tolist() if clips > 1 else [0.5]
 
 
-class PlainClips:
+class PlainClips(abc.ABC):
     """Evenly spaced clips of each video, centre-cropped. One clip is the middle one."""
 
     def __init__(self, videos: Videos, args: Namespace, clips: int = 1, sound: bool = True) -> None:
@@ -250,21 +245,33 @@ class PlainClips:
         waves = batch["audio"].to(distributed.device()).flatten(0, -2)
         return self.prepare(pixels, waves)
 
+    @abc.abstractmethod
     def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
-        """From pixels in [0, 1] and waveforms. The script overrides this to match its training."""
-        return {"video": normalise(pixels), "audio": spectrograms(waves, self.args)}
+        """From pixels in [0, 1] and waveforms. The script defines this, to match its training."""
 
 
-def read_training_data(
-    args: Namespace, make_clips: type[PlainClips] = PlainClips
-) -> tuple[Videos, PlainClips, PlainClips | None]:
-    """Training videos, validation clips, and, if there are classes, clips to fit probes on."""
+class TrainingData(NamedTuple):
+    train: Videos
+    val: PlainClips
+    test: PlainClips  # perhaps of no videos
+    known: PlainClips | None  # clips to fit the probes on, if there are classes
+    seen: dict[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        """For `Run(data=...)`."""
+        scored = self.val.videos.describe("validation") | self.test.videos.describe("test")
+        return self.train.describe("training") | scored
+
+
+def read_training_data(args: Namespace, make_clips: type[PlainClips]) -> TrainingData:
+    def clips(videos: Videos) -> PlainClips:
+        return make_clips(videos.at_most(args.eval_clips), args)
+
     root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
-    train, val = read_splits(root, args)
-    probe_videos = train.at_most(args.eval_clips)
-    has_classes = len(set(probe_videos.records["label"])) > 1
-    known = make_clips(probe_videos, args) if has_classes else None
-    return train, make_clips(val.at_most(args.eval_clips), args), known
+    train, val, test, seen = read_splits(root, args)
+    known = clips(train)
+    has_classes = len(set(known.videos.records["label"])) > 1
+    return TrainingData(train, clips(val), clips(test), known if has_classes else None, seen)
 
 
 def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import checkpoint, distributed, log, optim
+from common import checkpoint, distributed, intervals, log, optim
 from common.errors import refuse_if, some
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, gather
@@ -129,7 +129,7 @@ def _loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
 
 
 class Validation:
-    """Scores a model on each validation file once."""
+    """Scores a model on each file once."""
 
     def __init__(self, files: Labelled, args: Namespace) -> None:
         self._labels = torch.from_numpy(files.labels)
@@ -144,7 +144,10 @@ class Validation:
         with evaluating(model, model.args):
             rows = gather(map(classify, self._loader))
         scores, labels = rows["scores"], self._labels[rows["index"]]
-        metrics = _accuracy(scores, labels) if labels.ndim == 1 else _precision(scores, labels)
+        about = model.about
+        metrics = (
+            _precision(scores, labels) if labels.ndim > 1 else _accuracy(scores, labels, about)
+        )
         if run:
             compare_with_chance(run, metrics)
         if run and run.eval_due and distributed.is_main():
@@ -152,15 +155,17 @@ class Validation:
         return metrics | {"clips": len(labels)}
 
 
-def _accuracy(scores: Tensor, labels: Tensor) -> dict[str, float]:
+def _accuracy(scores: Tensor, labels: Tensor, about: dict[str, Any]) -> dict[str, float]:
+    """Top-1 and top-5, and the same for always giving the commonest classes of training."""
     hits = scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
-    sizes = labels.bincount().sort(descending=True).values
-    return {
-        "top1": int(hits[:, 0].sum()) / len(labels),
-        "top5": int(hits.sum()) / len(labels),
-        "largest_class": int(sizes[0]) / len(labels),
-        "largest_5_classes": int(sizes[:5].sum()) / len(labels),
-    }
+    metrics = intervals.of_share("top1", int(hits[:, 0].sum()), len(labels))
+    metrics["top5"] = int(hits.sum()) / len(labels)
+    if "commonest" in about:
+        guesses = torch.tensor([about["classes"].index(name) for name in about["commonest"]])
+        hits = guesses == labels[:, None]
+        metrics["largest_class"] = int(hits[:, 0].sum()) / len(labels)
+        metrics["largest_5_classes"] = int(hits.sum()) / len(labels)
+    return metrics
 
 
 def _precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
@@ -169,7 +174,7 @@ def _precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
     from sklearn.metrics import average_precision_score
 
     present = labels.any(0)
-    refuse_if(not present.any(), "none of the readable validation files has a label")
+    refuse_if(not present.any(), "none of the readable files to score has a label")
     labels, scores = labels[:, present], scores[:, present].nan_to_num()
     precisions = [average_precision_score(*pair) for pair in zip(labels.T, scores.T, strict=True)]
 
@@ -185,10 +190,10 @@ def _precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
 
 
 def finetune(args: Namespace, make_classifier: Callable[..., Classifier]) -> None:
-    train_files, val_files, about = read_labelled(args)
+    train_files, val_files, test_files, about, seen = read_labelled(args)
     clips = TrainClips(train_files, args)
     validation = Validation(val_files, args)
-    loader = TrainLoader(clips, args)
+    loader = TrainLoader(clips, args, files=len(train_files.paths))
     steps = loader.total_steps
     warmup = args.warmup_epochs * loader.steps_per_epoch
     if args.warmup_epochs > args.epochs:
@@ -207,7 +212,8 @@ def finetune(args: Namespace, make_classifier: Callable[..., Classifier]) -> Non
     log.info(f"--preset {args.preset}: {count:,} trainable parameters; peak rate {args.base_lr:g}")
 
     data = train_files.describe("training") | val_files.describe("validation")
-    with Run(args, data, model=model, optimizer=optimizer, about=about) as run:
+    data |= test_files.describe("test") if test_files else {}
+    with Run(args, data, model=model, optimizer=optimizer, about=about, seen=seen) as run:
         if run.step == 0:
             run.log_eval(validation.score(model, run))
         for batch in run.batches(loader):
@@ -225,5 +231,7 @@ def finetune(args: Namespace, make_classifier: Callable[..., Classifier]) -> Non
 
             if run.eval_due:  # with no score, so no best.pt: these files are often the test set
                 run.log_eval(validation.score(model, run))
+            if run.test_due and test_files:
+                run.log_test(Validation(test_files, args).score(model))
     command = ["--mode", "predict", "--checkpoint", run.folder, "--input", val_files.paths[0]]
     log.info(f"for a file's classes: {command_line(*command)}")

@@ -12,7 +12,7 @@ from common.cli import note_idle
 from common.errors import refuse_if
 from common.methods.xkd.data import MODALITIES
 from common.methods.xkd.label_lists import is_official
-from common.methods.xkd.model import exported_pair
+from common.methods.xkd.model import settings_file
 from common.methods.xkd.published import XKDParser
 
 _NO_JITTER = [0.0] * 4
@@ -163,7 +163,7 @@ class StageParser(XKDParser):
         return args
 
     def _modality_of(self, path: str) -> str | None:
-        return self._stored(_settings_file(path), ["fixed"]).get("modality")
+        return self._stored(settings_file(path), ["fixed"]).get("modality")
 
     def _with_recipe(self, words: list[str], args: Namespace) -> Namespace:
         """Parse again, with the recipe and the settings of --init in the place of the preset."""
@@ -172,7 +172,7 @@ class StageParser(XKDParser):
         names = {name for name in everywhere if self._kinds[name] == "fixed"}
         names -= {"batch_size", "seed"}
         if args.init:
-            self.inherit(args, _settings_file(args.init[0]), ["preset", *names])
+            self.inherit(args, settings_file(args.init[0]), ["preset", *names])
         preset = args.preset
 
         key = "tiny" if preset == "tiny" else "paper", args.modality
@@ -183,12 +183,6 @@ class StageParser(XKDParser):
         self.presets[preset] = self.presets[preset] | recipe
         self.notes.clear()  # they are found again
         return super().resolve([*words, "--mode=finetune", f"--preset={preset}"])
-
-
-def _settings_file(path: str) -> str:
-    """An export's folder has the settings of any file in it."""
-    files = exported_pair(path, "student") or exported_pair(path, "teacher")
-    return str(files["video"]) if files else path
 
 
 def _settle(args: Namespace) -> None:

@@ -24,8 +24,8 @@ def compare_with_chance(run: Run, metrics: dict[str, float]) -> None:
         run.compare("mAP", metrics["mAP"], metrics["mAP_chance"], "random scores")
     else:
         largest = metrics["largest_class"]
-        run.compare("top1", metrics["top1"], largest, "always giving the largest class")
-        run.draw_baseline("top5", metrics["largest_5_classes"], "the five largest classes")
+        run.compare("top1", metrics["top1"], largest, "always giving the largest training class")
+        run.draw_baseline("top5", metrics["largest_5_classes"], "the five largest training classes")
 
 
 def show_mistakes(

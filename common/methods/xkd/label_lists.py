@@ -24,7 +24,8 @@ _HMDB_TAGS = {"1": "train", "2": "val", "0": "unused"}
 class Row(NamedTuple):
     name: str  # a file's path, or the end of it, perhaps without a suffix
     labels: tuple[str, ...]
-    split: str | None  # "train", "val", another word for a row that is not used, or None
+    split: str | None  # "train", "val", "test", "unused", "fold" until one is chosen, or None
+    group: str | None = None  # its files stay on one side of the split
 
 
 def is_official(path: Path) -> bool:
@@ -121,7 +122,8 @@ def read_rows(
             word = cells[label_key]
             advice = f". If {word!r} is a class, give --multi_label false." if word else ""
             raise UserError(f"{place}: {name} has no label{advice}")
-        rows.append(Row(name, labels, split))
+        group = cells.get("group", "") if label_key != "group" else ""
+        rows.append(Row(name, labels, split, None if group in BLANKS else group))
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Labelled files for fine-tuning: the two splits, their classes, and the file that a row names."""
+"""Labelled files for fine-tuning: their splits, their classes, and the file that a row names."""
 
 import os
 import unicodedata
@@ -6,44 +6,44 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import log
-from common.data import fingerprints
+from common.data import fingerprints, splits, video
 from common.data.demo import demo_folder
 from common.data.files import PathList, list_files, natural_key
 from common.data.fingerprints import digest
-from common.data.video_index import Videos, index_videos
+from common.data.parallel import shared_by_ranks
+from common.data.video_index import index_videos
 from common.errors import UserError, refuse_if, some
-from common.loader import check_bad_share
 from common.methods.xkd.demo import write_sounding_digits
 from common.methods.xkd.label_lists import Row, is_official, read_official, read_rows
-from common.methods.xkd.media import suffixes_for
-from common.methods.xkd.splits import split_folders, warn_of_inner_splits
-
-_Found = dict[Path, list[str]]  # files, each with its labels
+from common.methods.xkd.media import sound_thumbnail, suffixes_for
+from common.methods.xkd.splits import check_each_side, parents
 
 
 class Labelled:
     """One split. `labels` holds a class's number for each file or, if a file may have several,
     booleans [files, classes]. `videos` is the index of the files, if their pictures are used."""
 
-    def __init__(self, found: _Found, about: dict[str, Any], index: Videos | None) -> None:
-        self.paths = PathList(found)
+    def __init__(self, found: "_Found", indices: np.ndarray, about: dict[str, Any]) -> None:
+        self.paths = PathList(found.paths[index] for index in indices)
+        self.videos = found.videos.subset(indices) if found.videos else None
         self._classes = about["classes"]
         numbers = {name: number for number, name in enumerate(self._classes)}
+        rows = [[numbers[name] for name in found.labels(index)] for index in indices]
         if about["multi_label"]:
-            self.labels = np.zeros((len(found), len(numbers)), bool)
-            for row, names in zip(self.labels, found.values(), strict=True):
-                row[[numbers[name] for name in names]] = True
+            self.labels = np.zeros((len(rows), len(numbers)), bool)
+            for marks, row in zip(self.labels, rows, strict=True):
+                marks[row] = True
         else:
-            self.labels = np.array([numbers[name] for (name,) in found.values()])
-        self.videos = None
-        if index:
-            places = {path: place for place, path in enumerate(index.paths)}
-            self.videos = index.subset(np.array([places[path] for path in found]))
+            for path, row in zip(self.paths, rows, strict=True):
+                problem = "has no label" if not row else "is listed with several labels"
+                advice = "Correct that, or train with --multi_label true."
+                refuse_if(len(row) != 1, f"{path} {problem}. {advice}")
+            self.labels = np.array([number for (number,) in rows])
 
     def describe(self, name: str) -> dict[str, Any]:
         """For `Run(data=...)`."""
@@ -54,97 +54,114 @@ class Labelled:
         }
 
 
-def read_labelled(args: Namespace) -> tuple[Labelled, Labelled, dict[str, Any]]:
-    """The training and validation files, and {"classes": their names, "multi_label": bool}."""
-    folder = _Folder(args)
-    rows = _split_rows(folder, args, args.multi_label)
-    train = folder.find([row for row in rows if row.split == "train"], "training")
-    val = folder.find([row for row in rows if row.split == "val"], "validation")
-    leaked = [path for path in val if path in train]
-    refuse_if(leaked, f"{len(leaked)} files are listed to train on and to score: {some(leaked)}")
+class LabelledSets(NamedTuple):
+    train: Labelled
+    val: Labelled
+    test: Labelled | None
+    about: dict[str, Any]  # "classes", "multi_label", and the five "commonest" classes in training
+    seen: dict[str, Any]
 
-    multi_label = args.multi_label or any(len(row.labels) != 1 for row in rows if _is_used(row))
-    if not multi_label:
-        _refuse_several_labels(train | val, "Correct that, or give --multi_label true.")
-    trained = {name for names in train.values() for name in names}
-    scored = {name for names in val.values() for name in names}
-    classes = sorted(trained | scored, key=natural_key)
+
+def read_labelled(args: Namespace) -> LabelledSets:
+    folder = _Folder(args)
+    rows = _listed_rows(folder, args, args.multi_label)
+    named_rows = _validation_rows(args, args.multi_label) if args.label_val else []
+    used = [row for row in (rows or []) + named_rows if row.split != "test"]
+    multi_label = args.multi_label or any(len(row.labels) != 1 for row in used)
+
+    found = _Found(folder, rows, args)
+    named = _Found(folder, named_rows, args) if args.label_val else None
+    split = _split(found, named, multi_label, args)
+    val = (named, split.val - len(found.paths)) if named else (found, split.val)
+    trained, scored = found.count(split.train), val[0].count(val[1])
     refuse_if(len(trained) < 2, f"training needs two classes or more, and has: {some(trained)}")
-    refuse_if(trained.isdisjoint(scored), "no validation file has a class that is trained on")
-    if unseen := sorted(scored - trained):
+    refuse_if(not trained & scored, "no validation file has a class that is trained on")
+
+    tested = found.count(split.test)
+    if len(split.test) and not tested:
+        log.info(f"the {len(split.test)} test files have no labels, so they are not scored")
+    classes = sorted(trained | scored | tested, key=natural_key)
+    if unseen := [name for name in classes if name not in trained]:
         log.warn(f"these classes are scored, but have no training file: {some(unseen)}")
     spellings = Counter(name.casefold() for name in classes)
     if alike := [name for name in classes if spellings[name.casefold()] > 1]:
         log.warn(f"these classes differ only in letter case, and stay apart: {some(alike)}")
     if args.files_per_class:
-        train = _a_few_of_each_class(train, folder.root, args)
+        split.train = _a_few_of_each_class(found, split.train, args)
 
     kind = "several labels" if multi_label else "one label"
     log.info(
-        f"{len(train)} training and {len(val)} validation files, with {kind} a file; "
+        f"{len(split.train)} training and {len(split.val)} validation files, with {kind} a file; "
         f"{len(classes)} classes: {some(classes)}"
     )
-    about = {"classes": classes, "multi_label": multi_label}
-    return Labelled(train, about, folder.index), Labelled(val, about, folder.index), about
+    commonest = [name for name, _ in found.count(split.train).most_common(5)]
+    about = {"classes": classes, "multi_label": multi_label, "commonest": commonest}
+    train = Labelled(found, split.train, about)
+    test = Labelled(found, split.test, about) if tested else None
+    return LabelledSets(train, Labelled(*val, about), test, about, split.seen())
 
 
 def read_validation(args: Namespace, about: dict[str, Any]) -> Labelled:
-    """The validation files alone, for a model with these classes."""
+    """For --mode eval: the validation files that the model, with these classes, has not seen."""
     folder = _Folder(args)
     multi_label = about["multi_label"] or args.multi_label  # None leaves it to the table
     if args.label_val:
-        fold = args.fold if args.mode == "eval" and "fold" in args.given else None
-        rows = _validation_rows(args, multi_label, fold)
+        fold = args.fold if "fold" in args.given else None
+        found = _Found(folder, _validation_rows(args, multi_label, fold), args)
+        val = splits.unseen(found.files, args)
     else:
-        rows = _split_rows(folder, args, multi_label)
-    val = folder.find([row for row in rows if row.split == "val"], "validation")
-    unknown = sorted({name for names in val.values() for name in names} - set(about["classes"]))
+        rows = _listed_rows(folder, args, multi_label)
+        val_rows = [row for row in rows or [] if row.split == "val"]
+        found = _Found(folder, val_rows or rows, args)  # the training files need not be at hand
+        val = _split(found, None, about["multi_label"], args).val
+    unknown = sorted(found.count(val).keys() - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
-    if not about["multi_label"]:
-        _refuse_several_labels(val, "This model gives one.")
-    return Labelled(val, about, folder.index)
+    return Labelled(found, val, about)
 
 
-def _is_used(row: Row) -> bool:
-    return row.split in ("train", "val")
+def _split(
+    found: "_Found", named: "_Found | None", multi_label: bool, args: Namespace
+) -> splits.Split:
+    classes = ["".join(found.labels(index)) for index in range(len(found.paths))]
+    return splits.split(
+        found.files,
+        args,
+        args.val_share,
+        video.thumbnail if args.modality == "video" else sound_thumbnail,
+        named=named.files if named else None,
+        classes=None if multi_label else classes,
+        balanced=True,
+        least=2,
+        parents=parents(args),
+    )
 
 
-def _refuse_several_labels(found: _Found, advice: str) -> None:
-    for path, names in found.items():
-        refuse_if(len(names) > 1, f"{path} is listed with several labels: {some(names)}. {advice}")
-
-
-def _split_rows(folder: "_Folder", args: Namespace, multi_label: bool | None) -> list[Row]:
-    """Every row, with its split settled."""
+def _listed_rows(folder: "_Folder", args: Namespace, multi_label: bool | None) -> list[Row] | None:
+    """The rows of --label_train that are used. None stands for class folders."""
     source = Path(args.label_train or folder.root)
     has_lists = args.fold is not None or any(map(is_official, source.glob("*.txt")))
     if not args.label_train or (source == folder.root and not has_lists):
-        rows = folder.class_rows()
-    elif is_official(source):
+        return None
+    if is_official(source):
         rows = read_official(source, args.fold, "--label_train")
     else:
         rows = read_rows(source, args.label_column, multi_label, args.fold)
-    splits = {row.split for row in rows}
 
+    sides = {row.split for row in rows}
+    renamed: dict[str | None, str | None] = {}
     if args.label_val:
-        renamed = {None: "train", "fold": "train", "val": "unused"}
-        rows = [row._replace(split=renamed.get(row.split, row.split)) for row in rows]
-        rows += _validation_rows(args, multi_label)
-    elif "fold" in splits:
+        renamed = {"fold": None, "val": "unused", "test": "unused"}
+    elif "fold" in sides:
         raise UserError(f"{source} has folds. Choose the one to score, as in --fold 1")
-    elif "val" not in splits and "test" in splits:
+    elif "val" not in sides and "test" in sides:
         log.info(f"{source} has no val rows, so its test rows are scored")
-        rows = [row._replace(split="val") if row.split == "test" else row for row in rows]
-    elif "val" not in splits:
-        stems = {row.name: os.path.splitext(row.name)[0] for row in rows}  # a.mp4 goes with a.wav
-        names = sorted(set(stems.values()), key=lambda name: digest([name]))
-        held_out = set(names[: max(2, round(args.val_share * len(names)))])
-        split = {name: "val" if stem in held_out else "train" for name, stem in stems.items()}
-        rows = [row._replace(split=split[row.name]) for row in rows]
-        log.info(f"{source} has no validation split, so {len(held_out)} are held out (--val_share)")
-    if unused := sum(not _is_used(row) for row in rows):
-        log.info(f"{source}: {unused} files are in neither split, and are not used")
-    return rows
+        renamed = {"test": "val"}
+    rows = [row._replace(split=renamed.get(row.split, row.split)) for row in rows]
+    used = [row for row in rows if row.split != "unused"]
+    if len(used) < len(rows):
+        log.info(f"{source}: {len(rows) - len(used)} files are in neither split, and are not used")
+    refuse_if(not used, f"--label_train: {source} lists no training files")
+    return used
 
 
 def _validation_rows(
@@ -153,23 +170,87 @@ def _validation_rows(
     """All rows of --label_val but those that it marks for training, or else those of a `fold`."""
     path = Path(args.label_val)
     if is_official(path):
-        return [row for row in read_official(path, args.fold, "--label_val") if row.split == "val"]
-    rows = read_rows(path, args.label_column, multi_label, fold)
-    if any(row.split == "fold" for row in rows):
-        log.warn(f"--label_val: all folds of {path} are scored, even any that were trained on")
+        rows = read_official(path, args.fold, "--label_val")
+    else:
+        rows = read_rows(path, args.label_column, multi_label, fold)
     wanted = "val" if any(row.split == "val" for row in rows) else "test"
-    return [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
+    rows = [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
+    refuse_if(not rows, f"--label_val: {path} lists no validation files")
+    return rows
 
 
-def _a_few_of_each_class(train: _Found, root: Path, args: Namespace) -> _Found:
+def _a_few_of_each_class(found: "_Found", train: np.ndarray, args: Namespace) -> np.ndarray:
     """A file is kept if one of its classes is still short of --files_per_class."""
     counts: Counter[str] = Counter()
-    kept = set()
-    for path in sorted(train, key=lambda path: digest([args.seed, path.relative_to(root)])):
-        if any(counts[name] < args.files_per_class for name in train[path]):
-            counts.update(train[path])
-            kept.add(path)
-    return {path: names for path, names in train.items() if path in kept}
+    kept = []
+    for index in sorted(train, key=lambda index: digest([args.seed, found.files.names[index]])):
+        if any(counts[name] < args.files_per_class for name in found.labels(index)):
+            counts.update(found.labels(index))
+            kept.append(index)
+    return np.sort(kept)
+
+
+class _Found:
+    """The files that rows name, or without rows all files, in the folder's order. Missing ones and
+    unreadable videos are left out. The loaders find the unreadable sounds."""
+
+    def __init__(self, folder: "_Folder", rows: Sequence[Row] | None, args: Namespace) -> None:
+        self._by_folder = rows is None
+        rows = rows or [Row(name, (), None) for name in folder.files]
+        paths = [folder.file_of(row.name) for row in rows]
+        wanted = set(paths)
+        usable = [path for path in folder.files.values() if path in wanted]
+        index = index_videos(usable, args, need_sound=False) if args.modality == "video" else None
+        places = {path: place for place, path in enumerate(index.paths if index else usable)}
+        names = [row.name for row in rows]
+        check_each_side(names, [row.split for row in rows], [x in places for x in paths], args)
+        if missing := [name for name, path in zip(names, paths, strict=True) if not path]:
+            log.warn(f"{len(missing)} listed files are not in {folder.root}: {some(missing)}")
+
+        merged: dict[tuple[Path, str | None], Row] = {}  # a file may have a row for each label
+        for path, row in zip(paths, rows, strict=True):
+            if path in places:
+                first = merged.get((path, row.split), row)
+                labels = tuple(dict.fromkeys(first.labels + row.labels))
+                merged[path, row.split] = first._replace(labels=labels)
+        keys = sorted(merged, key=lambda key: places[key[0]])
+        self.paths, self._rows = [path for path, _ in keys], [merged[key] for key in keys]
+        self.videos = index.subset(np.array([places[x] for x in self.paths])) if index else None
+        self.files = splits.Files(
+            self.paths,
+            folder.root,
+            args,
+            listed=[row.split for row in self._rows],
+            groups=[row.group for row in self._rows],
+            spelled=[row.name for row in self._rows],
+            hashes=self.videos.hashes if self.videos else _sound_hashes(self.paths),
+        )
+        if self._by_folder:
+            self._leave_out_loose_files()
+
+    def labels(self, index: int) -> tuple[str, ...]:
+        if self._by_folder:
+            return (unicodedata.normalize("NFC", self.files.classes[index]),)
+        return self._rows[index].labels
+
+    def count(self, indices: np.ndarray) -> Counter[str]:
+        return Counter(name for index in indices for name in self.labels(index))
+
+    def _leave_out_loose_files(self) -> None:
+        loose = [index for index, name in enumerate(self.files.classes) if not name]
+        problem = f"{some(self.files.names[index] for index in loose)} are in no class folder"
+        refuse_if(len(loose) == len(self.paths), f"--data_dir: {problem}; see --label_train")
+        if loose:
+            log.warn(f"{len(loose)} files have no label: {problem}")
+        for index in loose:
+            self.files.sides[index] = "unused"
+
+
+def _sound_hashes(paths: list[Path]) -> np.ndarray:
+    """a.wav counts as a copy of a.mp4 beside it, since both are read for their sound."""
+    firsts: dict[Path, Path] = {}
+    with shared_by_ranks():
+        return fingerprints.hashes(firsts.setdefault(path.with_suffix(""), path) for path in paths)
 
 
 def _key(name: str) -> tuple[str, ...]:
@@ -183,16 +264,12 @@ class _Folder:
     it, and may lack the suffix or have another."""
 
     def __init__(self, args: Namespace) -> None:
-        self.args = args
         flag = "--data_dir FILES"
         self.root = Path(args.data_dir or demo_folder("clips-2", write_sounding_digits, flag))
         refuse_if(self.root.is_file(), f"--data_dir: {self.root} is a file; see --label_train")
         self.suffixes = suffixes_for([args.modality])
         paths = list_files(self.root, self.suffixes, "--data_dir")
         self.files = {path.relative_to(self.root).as_posix(): path for path in paths}
-        self.index = None
-        if args.modality == "video":
-            self.index = index_videos(paths, args, need_sound=False)
 
         self.whole: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         self.ends: dict[tuple[str, ...], list[Path]] = defaultdict(list)
@@ -202,40 +279,7 @@ class _Folder:
                 for start in range(1, len(key)):
                     self.ends[key[start:]].append(path)
 
-    def class_rows(self) -> list[Row]:
-        """The first folder below a split names the class."""
-        train_root, val_root = split_folders(self.root)
-        rows, inner = [], []
-        for split, root in (("train", train_root), ("val", val_root)):
-            for name, path in self.files.items():
-                if root and path.is_relative_to(root):
-                    folders = path.relative_to(root).parts[:-1]
-                    refuse_if(not folders, f"{path} is in no class folder; see --label_train")
-                    rows.append(Row(name, (unicodedata.normalize("NFC", folders[0]),), split))
-                    inner += [folders] if split == "train" else []
-        warn_of_inner_splits(inner, train_root)
-        return rows
-
-    def find(self, rows: Sequence[Row], split: str) -> _Found:
-        """The rows' files, in the folder's order. Missing and unreadable ones are left out."""
-        refuse_if(not rows, f"there are no {split} files: check --label_train and --label_val")
-        found: _Found = defaultdict(list)
-        missing = []
-        for row in rows:
-            if path := self._file_of(row.name):
-                found[path] += [name for name in row.labels if name not in found[path]]
-            else:
-                missing.append(row.name)
-        usable = self.index.paths if self.index else self.files.values()
-        kept = {path: found[path] for path in usable if path in found}
-        unreadable = [str(path) for path in found if path not in kept]  # the index has named them
-        problem = f"for {split} are missing from {self.root}, or cannot be read"
-        check_bad_share(missing + unreadable, len(found) + len(missing), problem, self.args)
-        if missing:
-            log.warn(f"{len(missing)} {split} files are not in {self.root}: {some(missing)}")
-        return kept
-
-    def _file_of(self, name: str) -> Path | None:
+    def file_of(self, name: str) -> Path | None:
         if name in self.files:
             return self.files[name]
         stem, suffix = os.path.splitext(name)

@@ -11,6 +11,7 @@ import av
 import numpy as np
 import torch
 
+from common.data.audio import log_mel
 from common.data.decoding import demux, seconds
 from common.data.files import PathList
 from common.data.video import VIDEO_SUFFIXES, open_video
@@ -93,6 +94,12 @@ class Sounds:
                 self._room -= wave.nbytes
         firsts = [round(place * (len(wave) - samples)) for place in places]
         return np.stack([wave[first : first + samples] for first in firsts])
+
+
+def sound_thumbnail(path: Path) -> np.ndarray:
+    """[8, 8] log-mel values of the middle second, to tell whether two files sound alike."""
+    wave = Sounds(PathList([path]), samples=8000, rate=8000).read(0, [0.5])
+    return log_mel(torch.from_numpy(wave), 8000, n_fft=2048, hop=1024, n_mels=8)[0, 0].numpy()
 
 
 class AnyClips:

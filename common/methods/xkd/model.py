@@ -238,6 +238,12 @@ def exported_pair(path: str | Path, role: str) -> dict[str, Path]:
     return files if not is_run and all(file.is_file() for file in files.values()) else {}
 
 
+def settings_file(path: str) -> str:
+    """An export's folder has the settings, and the `seen`, of any file in it."""
+    files = exported_pair(path, "student") or exported_pair(path, "teacher")
+    return str(files["video"]) if files else path
+
+
 def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
     """{modality: weights} from one backbone's file or a training checkpoint, ours or published,
     or from an export's folder. `role` chooses between "student" and "teacher" backbones."""

@@ -24,7 +24,7 @@ from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
-from common.methods.xkd.features_file import holds_features_of, write_npz
+from common.methods.xkd.features_file import write_npz
 from common.methods.xkd.media import AnyClips, suffixes_for
 from common.methods.xkd.model import export_file, read_backbones, transformer_size
 from common.precision import evaluating
@@ -110,8 +110,7 @@ def write_features(args: Namespace, make_backbone: Callable, make_clips: type[Pl
     """Write `paths`, and a row of features a file for each modality that --checkpoint and any
     file have. A file that lacks the modality gets a row of NaN."""
     width, _, _ = transformer_size(args.encoder, "encoder")
-    is_ours = functools.partial(holds_features_of, source=args.input, width=width)
-    output = output_file(args.output or ".", "features.npz", is_ours=is_ours)
+    output = output_file(args.output or ".", "features.npz", is_ours=lambda path: False)
 
     model = _restore_backbones(args, make_backbone)
     paths = list_files(os.path.abspath(args.input), suffixes_for(list(model)), "--input")
@@ -168,13 +167,14 @@ def describe_backbone(modality: str, args: Namespace) -> dict[str, Any]:
     return {"backbone": arguments, "mean": mean[modality], "std": std[modality]}
 
 
-def write_backbones(model: Any, folder: Path) -> None:
-    """The script's `XKD` as four files with the published keys. Each also holds the flags, and the
-    size and normalisation of its input."""
+def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
+    """The script's `XKD` as four files with the published keys. Each also holds the flags, the
+    size and normalisation of its input, and what it was trained on."""
+    args = stored_args(model.args)
     for role, networks in (("student", model.student), ("teacher", model.teacher)):
         for modality, network in networks.items():
             about = describe_backbone(modality, model.args)
             path = export_file(folder, modality, role)
             weights = network.backbone.state_dict()
-            checkpoint.save_safetensors(path, weights, args=stored_args(model.args), about=about)
+            checkpoint.save_safetensors(path, weights, args=args, about=about, seen=seen)
     log.info(f"wrote the four backbones to {folder}")

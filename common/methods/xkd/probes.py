@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import intervals
 from common.errors import UserError
 from common.loader import Batch, gather
-from common.methods.xkd.data import Pair, PlainClips
+from common.methods.xkd.data import MODALITIES, Pair, PlainClips
 from common.precision import evaluating
 
 
@@ -93,13 +94,20 @@ def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
-def linear_probe(train: Tensor, train_labels: Tensor, val: Tensor, val_labels: Tensor) -> float:
-    """The accuracy of logistic regression on standardised features."""
+def linear_probes(fit: dict[str, Tensor], scored: dict[str, Tensor]) -> dict[str, float]:
+    """The accuracy of logistic regression on each modality's standardised features, and that of
+    always giving the commonest class of `fit`. Both arguments come from `encode`."""
     from sklearn.linear_model import LogisticRegression
 
-    mean, deviation = train.mean(0), train.std(0) + 1e-6
-    classifier = LogisticRegression(max_iter=1000).fit((train - mean) / deviation, train_labels)
-    return classifier.score((val - mean) / deviation, val_labels)
+    labels, metrics = scored["label"], {}
+    for modality in MODALITIES:
+        mean, deviation = fit[modality].mean(0), fit[modality].std(0) + 1e-6
+        classifier = LogisticRegression(max_iter=1000)
+        classifier.fit((fit[modality] - mean) / deviation, fit["label"])
+        hits = classifier.predict((scored[modality] - mean) / deviation) == labels.numpy()
+        metrics |= intervals.of_share(f"{modality}_probe", int(hits.sum()), len(labels))
+    guess = fit["label"].bincount().argmax()
+    return metrics | {"probe_chance": int((labels == guess).sum()) / len(labels)}
 
 
 def probe_students(model: Any, val: PlainClips, known: PlainClips | None) -> dict[str, float]:
@@ -108,10 +116,4 @@ def probe_students(model: Any, val: PlainClips, known: PlainClips | None) -> dic
         raise UserError("published backbones are scored by probes, so --data_dir needs classes")
     fit = encode(model, known, with_logits=False)
     scored = encode(model, val, with_logits=False)
-    labels = scored["label"]
-    return {
-        "video_probe": linear_probe(fit["video"], fit["label"], scored["video"], labels),
-        "audio_probe": linear_probe(fit["audio"], fit["label"], scored["audio"], labels),
-        "probe_chance": int(labels.bincount().max()) / len(labels),  # always the largest class
-        "clips": len(labels),
-    }
+    return linear_probes(fit, scored) | {"clips": len(scored["label"])}

@@ -18,7 +18,7 @@ from common.cli import Parser
 from common.errors import UserError
 from common.methods.xkd.data import MODALITIES
 from common.methods.xkd.image_vit import start_from_image_vit
-from common.methods.xkd.model import exported_pair, read_backbones
+from common.methods.xkd.model import read_backbones, settings_file
 
 # The defaults that depend on --variant.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -118,10 +118,9 @@ class XKDParser(Parser):
         finder.add_argument("--checkpoint", nargs="?")
         typed = finder.parse_known_args(words)[0].checkpoint
         folder = typed and flags.path(typed)
-        files = folder and (exported_pair(folder, "student") or exported_pair(folder, "teacher"))
-        if not files:
+        if not folder or settings_file(folder) == folder:
             return super().resolve(words)
-        args = super().resolve([*words, f"--checkpoint={files['video']}"])
+        args = super().resolve([*words, f"--checkpoint={settings_file(folder)}"])
         args.checkpoint = folder
         return args
 
@@ -134,8 +133,7 @@ class XKDParser(Parser):
         nodes = _nodes(entries.pop("num_node", None), path)
         # Equal counts set --local_views alone, so that typing that flag changes both.
         view_counts = {str(entries[key]) for key in entries if key.endswith("num_local_views")}
-        has_flag = "--audio_local_views" in self._option_string_actions  # a copy may lack it
-        table = _AUDIO_VIEWS | _FLAGS if len(view_counts) > 1 and has_flag else _FLAGS
+        table = _AUDIO_VIEWS | _FLAGS if len(view_counts) > 1 else _FLAGS
 
         values: dict[str, Any] = {}
         unused = []
@@ -223,7 +221,7 @@ def _per_rank(workers: int, args: Namespace) -> int:
 def start_from(model: Any, paths: list[str]) -> None:
     """Load backbones, ours or published, into the students and teachers of the script's `XKD`.
     With --image_vit, they come from that model instead."""
-    if image_vit := getattr(model.args, "image_vit", None):  # a copy of the script may lack it
+    if image_vit := model.args.image_vit:
         start_from_image_vit([student.backbone for student in model.student.values()], image_vit)
     loaded = []
     for path in paths:

@@ -16,7 +16,7 @@ from common.report import Picture
 from common.run import Run
 
 
-def draw_chance(run: Run, labels: Tensor, with_probes: bool) -> None:
+def draw_chance(run: Run, labels: Tensor, probe_chance: float | None) -> None:
     """The baselines of the validation curves. Without classes, each clip has its own label."""
     sizes = labels.unique(return_counts=True)[1].tolist()  # the clips of each label
     clips = len(labels)
@@ -29,9 +29,9 @@ def draw_chance(run: Run, labels: Tensor, with_probes: bool) -> None:
     run.draw_baseline("pair_gap", 0, "chance")
     for name, draws in {"a2v_r1": 1, "v2a_r1": 1, "a2v_r5": 5, "v2a_r5": 5}.items():
         run.draw_baseline(name, chance_of_a_hit(draws), "chance")
-    if with_probes:
+    if probe_chance is not None:
         for name in ("video_probe", "audio_probe"):
-            run.draw_baseline(name, max(sizes) / clips, "always giving the largest class")
+            run.draw_baseline(name, probe_chance, "the largest training class")
 
 
 def pictures(model: Any, val: PlainClips) -> list[Picture]:

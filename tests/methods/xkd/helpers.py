@@ -29,6 +29,13 @@ def parse(*flags):
     return xkd.parse_args([*map(str, flags)])
 
 
+def parse_new_run(*flags):
+    """As `launch` leaves the flags of a run that does not resume."""
+    args = parse(*flags)
+    args.resume_from = None
+    return args
+
+
 def settings(tmp_path, **changes):
     """The data flags alone, set to suit the files that `record` writes."""
     parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])

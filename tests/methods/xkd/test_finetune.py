@@ -18,7 +18,7 @@ from common.methods.xkd import finetune
 from common.methods.xkd.finetune_report import _confusions
 from common.methods.xkd.predict import write_backbones
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
-from tests.methods.xkd.helpers import parse, save_as_published, write_sound
+from tests.methods.xkd.helpers import parse, parse_new_run, save_as_published, write_sound
 
 SCRIPT = "train_xkd.py"
 FINETUNE = ["--mode", "finetune", "--modality"]
@@ -31,7 +31,7 @@ def export(tmp_path_factory):
     """Backbones whose size and spectrograms are not those of any preset."""
     folder = tmp_path_factory.mktemp("export")
     flags = ["--encoder", "16,2,2", "--n_mels", 16, "--spec_patch_spatial", 16, 8]
-    write_backbones(xkd.XKD(parse(*flags)), folder)
+    write_backbones(xkd.XKD(parse(*flags)), folder, seen={})
     return folder
 
 
@@ -167,8 +167,11 @@ def test_views_are_averaged_as_published():
 
 def test_accuracy_and_its_baselines():
     scores = -torch.arange(7.0).expand(8, -1)  # class 0 is first, and class 6 is last
-    metrics = finetune._accuracy(scores, torch.tensor([0, 1, 2, 3, 4, 5, 6, 6]))
-    assert list(metrics.values()) == [1 / 8, 5 / 8, 2 / 8, 6 / 8]
+    about = {"classes": [*"abcdefg"], "commonest": [*"bcdeg"]}
+    metrics = finetune._accuracy(scores, torch.tensor([0, 0, 0, 1, 4, 5, 6, 6]), about)
+    assert (metrics["top1"], metrics["top5"]) == (3 / 8, 5 / 8)
+    assert [metrics["top1_low"], metrics["top1_high"]] == pytest.approx([0.137, 0.694], abs=1e-3)
+    assert (metrics["largest_class"], metrics["largest_5_classes"]) == (1 / 8, 4 / 8)
 
 
 def test_mean_average_precision_and_that_of_every_order():
@@ -188,8 +191,8 @@ def test_the_confusion_matrix_has_a_row_for_each_true_class():
 
 def test_what_a_run_leaves(trained):
     last = read_rows(trained)[-1]
-    assert (last["val/top1"], last["val/largest_class"], last["val/clips"]) == (1, 0.4, 5)
-    assert newest(trained)["progress"]["baselines"]["val/top1"][0] == 0.4
+    assert (last["val/top1"], last["val/largest_class"], last["val/clips"]) == (1, 0.2, 5)
+    assert newest(trained)["progress"]["baselines"]["val/top1"][0] == 0.2
     assert "Confusion matrix" in (trained / "report.html").read_text()
     assert not (trained / "best.pt").exists()
 
@@ -216,10 +219,10 @@ def test_lists_given_to_eval_replace_the_runs_own(sounds, trained, tmp_path):
     def scored(*flags):
         return run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags).metrics["val/clips"]
 
-    assert scored("--label_val", sounds / "one.csv", "--fold", 2) == 16
-    for name in ("train/mid/1.wav", "val/mid/1.wav", "val/=high/2.wav"):
+    assert scored("--label_val", sounds / "one.csv", "--fold", 2, "--allow_overlap") == 16
+    for name in ("train/mid/1.wav", "val/mid/19.wav", "val/=high/20.wav"):
         (tmp_path / name).parent.mkdir(parents=True)
-        shutil.copy(sounds / name[-5:], tmp_path / name)
+        shutil.copy(sounds / name.split("/")[-1], tmp_path / name)
     assert scored("--data_dir", tmp_path, "--label_train", tmp_path) == 2
 
 
@@ -292,8 +295,8 @@ def test_the_published_size_takes_a_step(modality, tokens, silent_videos, sounds
     """In this process, as a run would spend most of its time on evaluating and saving."""
     folder = silent_videos if modality == "video" else sounds
     table = ["--label_train", sounds / "one.csv", "--fold", 1] if modality == "audio" else []
-    args = parse(*FINETUNE, modality, "--data_dir", folder, *table, "--workers", 0)
-    files, _, about = finetune.read_labelled(args)
+    args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, "--workers", 0)
+    files, _, _, about, _ = finetune.read_labelled(args)
     clips, model = finetune.TrainClips(files, args), xkd.make_classifier(about, args)
     batch = torch.utils.data.default_collate([clips.load(0, np.random.default_rng(0))])
     inputs = finetune._augmented(batch, clips, model)

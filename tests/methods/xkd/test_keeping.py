@@ -92,19 +92,12 @@ def features(predict, tmp_path_factory):
 
 def test_predict_replaces_only_its_own_file(predict, features, tmp_path):
     ours, output = dict(np.load(features)), tmp_path / "features.npz"
-    look_alikes = [
-        {**ours, "labels": np.arange(32)},
-        {**ours, "video": ours["video"][:, :8]},
-        {**ours, "paths": np.char.add("/other", ours["paths"])},
-    ]
-    for arrays in look_alikes:
-        np.savez(output, **arrays)
-        before = contents(tmp_path)
-        assert str(output) in run(SCRIPT, *predict, "--output", tmp_path, code=2).stderr
-        assert contents(tmp_path) == before
-
-    np.savez(output, **ours)  # as the first release wrote it, with no receipt
+    np.savez(output, **ours)  # the same bytes, but the user's
     assert output.read_bytes() == features.read_bytes()
+    assert str(output) in run(SCRIPT, *predict, "--output", tmp_path, code=2).stderr
+    assert contents(tmp_path) == {output: features.read_bytes()}
+
+    output.unlink()
     for _ in range(2):
         run(SCRIPT, *predict, "--output", tmp_path, "--clips", 1)
     assert output.read_bytes() != features.read_bytes()

@@ -2,29 +2,30 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data.tables import write_csv
+from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd.label_lists import read_rows
-from common.methods.xkd.labels import read_labelled, read_validation
-from tests.methods.xkd.helpers import parse
+from common.methods.xkd.labels import read_labelled
+from tests.methods.xkd.helpers import parse_new_run, write_sound
 
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """Writes lists and empty files. Gives each split as {path: its labels, joined by +}."""
+    """Writes lists and files. Gives training and validation as {path: its labels, joined by +}."""
     monkeypatch.chdir(tmp_path)
 
     def read(names, lists, *flags):
-        for name, text in ({f"data/{name}": "" for name in names} | lists).items():
+        for name, text in ({f"data/{name}": name for name in names} | lists).items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_bytes(text.encode())
-        args = parse("--mode=finetune", "--modality=audio", "--data_dir=data", *flags)
-        train, val, about = read_labelled(args)
-        assert read_validation(args, about).describe("val") == val.describe("val")
+        args = parse_new_run("--mode=finetune", "--modality=audio", "--data_dir=data", *flags)
+        train, val, test, about, _ = read_labelled(args)
 
         def listed(files):
             rows = [row.nonzero()[0] if row.ndim else [row] for row in files.labels]
@@ -32,6 +33,7 @@ def read(tmp_path, monkeypatch):
             names = [str(path.relative_to(tmp_path / "data")) for path in files.paths]
             return dict(zip(names, labels, strict=True))
 
+        read.test = test and listed(test)
         return listed(train), listed(val)
 
     return read
@@ -62,11 +64,10 @@ def test_ucf101(read, flags):
         ("lists", "Choose one, as in --fold 1"),
         ("lists --fold 3", "no list for it"),
         ("lists/trainlist01.txt --fold 2", "is not of --fold 2"),
-        ("lists/trainlist01.txt --label_val lists/testlist02.txt", "to train on and to score"),
         ("data --fold 1", "has no lists"),
     ],
 )
-def test_an_official_split_is_never_guessed_or_mixed(read, flags, message):
+def test_an_official_split_is_never_guessed(read, flags, message):
     with pytest.raises(UserError, match=message):
         read(UCF_FILES, UCF, "--label_train", *flags.split())
 
@@ -94,11 +95,13 @@ def test_kinetics_is_matched_by_stem_and_its_missing_videos_are_counted(read, ca
     files = ["train/massaging_persons_head/-a_b_000005_000015.mp4", "train/c_000120_000130.avi"]
     files += ["val/d_000000_000010.mp4"]
     flags = ["--label_train", "train.csv", "--label_val", "val.csv"]
-    with pytest.raises(UserError, match=r"1 of 3 files .* missing .*x_000000_000009"):
+    with pytest.raises(
+        UserError, match=r"1 of 3 files of the train set are missing .*x_000000_000009"
+    ):
         read(files, lists, *flags)
     train, val = read(files, lists, *flags, "--max_bad_share", 0.5)
     assert train == {files[0]: "massaging person's head", files[1]: "yoga"}
-    assert val == {files[2]: "yoga"} and "1 training files are not in" in capsys.readouterr().err
+    assert val == {files[2]: "yoga"} and "1 listed files are not in" in capsys.readouterr().err
 
 
 def test_esc50_scores_one_fold_and_trains_on_the_others(read):
@@ -148,6 +151,55 @@ def test_a_video_and_its_extracted_sound_are_held_out_together(read):
     assert read([], {}, "--label_train", "data") == (train, val)
 
 
+def test_a_file_that_is_listed_on_both_sides_leaves_training(read, capsys):
+    table = TABLE + "y/3.wav,a,train\ny/3.wav,a,val"
+    train, val = read(FILES, {"t.csv": table}, "--label_train", "t.csv")
+    assert list(train) == FILES[:2] and val == {"y/3.wav": "a"}
+    assert "1 files leave training" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row, test", [("y/3.wav,b", {"y/3.wav": "b"}), ("y/3.wav,", None), ("absent.wav,b", None)]
+)
+def test_test_rows_are_a_third_set_if_they_have_files_and_labels(read, row, test):
+    table = f"{TABLE}y/2.wav,a,val\n{row},test"
+    train, val = read(FILES, {"t.csv": table}, "--label_train", "t.csv")
+    assert (list(train), list(val), read.test) == (FILES[:2], ["y/2.wav"], test)
+
+
+def test_a_table_without_splits_never_trains_on_a_test_folder(read):
+    files = [f"{side}/{name}.wav" for side in ("train", "val", "test") for name in "ab"]
+    table = "\n".join(f"{name},{name[-5]}" for name in files)
+    train, val = read(files, {"t.csv": table}, "--label_train", "t.csv")
+    assert (list(train), list(val), list(read.test)) == (files[:2], files[2:4], files[4:])
+
+
+def test_a_class_may_be_called_train_and_files_in_no_class_are_left_out(read):
+    classes = ["bus", "car", "plane", "train"]
+    train, val = read([f"{name}/{n}.wav" for name in classes for n in range(3)] + ["x.wav"], {})
+    assert sorted(val.values()) == classes and len(train) == 8
+
+
+def test_videos_that_no_row_lists_are_not_opened(read, capsys):
+    for name in ("a", "b", "c"):
+        write_video(f"data/{name}.mp4", np.full((2, 16, 16, 3), 2 * ord(name), np.uint8), 4)
+    table = {"t.csv": "path,label,split\na,x,train\nb,y,train\nc,x,val"}
+    read(["broken.mp4"], table, "--label_train", "t.csv", "--modality", "video", "--workers", 0)
+    assert "broken" not in capsys.readouterr().err
+
+
+def test_pieces_of_one_recording_are_held_out_in_a_stretch(read):
+    times = np.arange(8000) / 8000
+    for label, lowest in (("a", 200), ("b", 2000)):
+        for number in range(20):
+            wave = np.sin(2 * np.pi * (lowest + 40 * number) * times) / 2
+            write_sound(Path(f"data/{label}/{number}.wav"), wave, 8000)
+    _, val = read([], {}, "--val_share", 0.25)
+    for label in "ab":
+        numbers = [int(Path(name).stem) for name in val if val[name] == label]
+        assert 5 <= len(numbers) <= 10 and numbers == list(range(20 - len(numbers), 20))
+
+
 def test_a_fold_never_trains_on_test_rows(read):
     table = {"t.csv": "path,label,split,fold\nx/1.wav,a,train,1\nx/2.wav,b,test,2"}
     with pytest.raises(UserError, match="would train on the test rows"):
@@ -174,7 +226,6 @@ def test_ways_to_name_a_file(read, name):
     [
         ("2.wav,a,val", "could be any of"),
         ("y/1.wav,a,val", "missing"),  # and not taken for x/1.wav
-        ("x/1.wav,a,val", "to train on and to score"),
         ("y/3.wav,,val", "line 4: y/3.wav has no label"),
         ("y/3.wav,,test", "line 4: y/3.wav has no label"),
         ("y/2.wav,a,dev\ny/3.wav,a,eval", "has the splits dev, eval"),
@@ -226,7 +277,7 @@ def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
 def test_the_real_tables(real_data):
     def sizes(folder, *flags):
         flags = ["--modality=audio", "--data_dir", real_data / folder, *flags]
-        train, val, about = read_labelled(parse("--mode=finetune", *flags))
+        train, val, _, about, _ = read_labelled(parse_new_run("--mode=finetune", *flags))
         return len(train.paths), len(val.paths), len(about["classes"])
 
     digits = ["spoken_digits", "--label_train", real_data / "spoken_digits/pairs.csv"]

@@ -20,7 +20,7 @@ from common.errors import UserError
 from common.methods.xkd.model import Backbone
 from common.methods.xkd.sound import read_sound
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
-from tests.methods.xkd.helpers import save_as_published, write_sound
+from tests.methods.xkd.helpers import parse_new_run, save_as_published, write_sound
 
 SCRIPT = "train_xkd.py"
 TERMS = "loss recon_video recon_audio cmkd_video cmkd_audio align_student align_teacher".split()
@@ -45,7 +45,8 @@ def flags(videos):
     words = """--preset tiny --batch_size 8 --epochs 10 --warmup_epochs 2 --log_every 1
         --encoder 16,1,2 --head 16 8 32 --local_color 0.4 0.4 0.4 0.2 --local_p_blur 0.5
         --local_p_gray 0.2 --global_p_flip 0.5 --freeze_last_layer 2 --weight_decay_final 0.1
-        --video_warmup_teacher_temp 0.3 --video_temp_epochs 4 --export_every 6"""
+        --video_warmup_teacher_temp 0.3 --video_temp_epochs 4 --export_every 6
+        --max_bad_share 0.2"""
     return ["--data_dir", videos, *words.split()]
 
 
@@ -81,8 +82,8 @@ def test_the_curves_have_baselines(trained):
 
 @pytest.mark.slow
 def test_evaluation_changes_nothing_in_the_model(flags):
-    args = xkd.parse_args([*map(str, flags)])
-    _, val, known = xkd.read_training_data(args, xkd.EvalClips)
+    args = parse_new_run(*flags)
+    data = xkd.read_training_data(args, xkd.EvalClips)
     model = xkd.XKD(args)
 
     def state():
@@ -90,7 +91,7 @@ def test_evaluation_changes_nothing_in_the_model(flags):
         return [tensor.detach().clone() for tensor in tensors]
 
     before = state()
-    xkd.evaluate(model, val, known)
+    xkd.evaluate(model, data.val, data.known)
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert model.training
 
@@ -258,10 +259,11 @@ def test_exports_and_published_files_give_the_runs_features(videos, trained, tmp
 def test_a_published_checkpoint_gives_the_runs_probes_and_features(videos, trained, tmp_path):
     path = save_as_published(newest(trained)["model"], tmp_path)
     source = ["--checkpoint", path, "--preset", "tiny", "--encoder", "16,1,2"]
-    metrics = run(SCRIPT, "--mode", "eval", *source, "--data_dir", videos).metrics
+    data = ["--data_dir", videos, "--max_bad_share", 0.2]
+    metrics = run(SCRIPT, "--mode", "eval", *source, *data).metrics
     last = read_rows(trained)[-1]
-    expected = {name: last[name] for name in ("val/video_probe", "val/audio_probe", "val/clips")}
-    assert metrics == {**expected, "val/probe_chance": 0.6}
+    expected = {name: last[name] for name in last if "probe" in name}
+    assert metrics == {**expected, "val/clips": 5} and metrics["val/probe_chance"] == 0.6
 
     predict = ["--mode", "predict", "--input", videos / "val", "--weights", "teacher"]
     run(SCRIPT, *predict, *source, "--output", tmp_path / "theirs.npz")
@@ -348,7 +350,7 @@ def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path)
 def test_a_folder_without_sound_is_refused(videos, tmp_path):
     shutil.copy(videos / "val" / "c0" / "silent.mp4", tmp_path)
     result = run(SCRIPT, "--data_dir", tmp_path, code=2)
-    assert "silent.mp4: it has no sound" in result.stderr and "--data_dir" in result.stderr
+    assert "silent.mp4: it has no sound" in result.stderr and "1 of 1 files" in result.stderr
 
 
 @pytest.mark.slow

@@ -18,10 +18,12 @@ from common.schedules import cosine
 from tests.helpers import on_ranks
 from tests.methods.xkd.helpers import case, parse
 
+OTHER = {"video": "audio", "audio": "video"}
+
 
 def make_batch(args, size=4):
     """A real batch of views, cut from noise instead of from files."""
-    samples = xkd.Samples(Videos(["a"], np.zeros(1, _RECORD)), args)
+    samples = xkd.Samples(Videos(["a"], np.zeros(1, _RECORD), np.zeros(1)), args)
     rng, (frames, side, _) = np.random.default_rng(0), samples.shapes.global_view["video"]
     samples.reader.read = lambda *_: (
         rng.integers(256, size=(frames, side, side + 5, 3), dtype=np.uint8),
@@ -79,7 +81,7 @@ def test_distillation_and_centres():
 @pytest.mark.parametrize("mode", ["mean", "softmax"])
 def test_refinement(mode):
     inputs, check = case(f"refinement_{mode}")
-    for m, other in xkd.OTHER.items():
+    for m, other in OTHER.items():
         names = (f"{m}_tokens", f"{m}_attn", f"{other}_attn")
         check(f"{m}_pooled", xkd.refine(*(torch.tensor(inputs[name]) for name in names), mode))
 
@@ -182,7 +184,7 @@ def test_unequal_views_against_a_plain_loss(video_views, audio_views):
     temperatures = xkd.teacher_temperatures(args, 0)
     rows, cmkd = {}, 0
     for modality, count in (("video", video_views), ("audio", audio_views)):
-        student, other = model.student[modality], xkd.OTHER[modality]
+        student, other = model.student[modality], OTHER[modality]
         visible = orders[modality][:, : model.visible[modality]]
         tokens = [student.backbone(whole[modality], visible)]
         tokens += [student.backbone(local[modality][4 * n : 4 * n + 4]) for n in range(count)]
@@ -246,7 +248,9 @@ def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():
-    samples = xkd.Samples(Videos("abcdefgh", np.zeros(8, _RECORD)), parse("--shuffle_pairs"))
+    samples = xkd.Samples(
+        Videos("abcdefgh", np.zeros(8, _RECORD), np.zeros(8)), parse("--shuffle_pairs")
+    )
     samples.reader.read = lambda index, *_: (
         np.full((4, 16, 16, 3), index, np.uint8),
         np.full(8000, 2.0**index, "f4"),

@@ -1,75 +1,69 @@
-"""Folders of videos as training and validation sets."""
-
-import shutil
+"""Folders of videos as the sets of pretraining."""
 
 import numpy as np
 import pytest
 
 from common.data import video
+from common.errors import UserError
 from common.methods.xkd.splits import read_splits
-from tests.methods.xkd.helpers import settings
+from tests.methods.xkd.helpers import parse_new_run
+
+
+def write_set(root, folders, count=3):
+    rng = np.random.default_rng(0)
+    for folder in folders.split():
+        for number in range(count):
+            frames = rng.integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
+            video.write_video(root / folder / f"{number}.MP4", frames, 4, np.zeros(4000))
+
+
+def read(root):
+    args = parse_new_run("--data_dir", root, "--val_share", 0.25, "--workers", 0)
+    return read_splits(root, args)[:3]
 
 
 @pytest.mark.parametrize(
     ("folders", "sizes", "classes"),
     [
-        ([""], (3, 2), 0),
-        (["cat", "dog/2024"], (8, 2), 2),
-        (["", "cat", "dog"], (11, 4), 0),
-        (["train/cat", "train/dog", "val/dog", "test/cat"], (10, 5), 2),
-        (["Train", "Validation"], (5, 5), 0),
-        (["training/cat", "training/dog", "valid/cat", "testing/cat"], (10, 5), 2),
+        (".", (1, 2, 0), ""),
+        ("cat dog/2024 emu", (7, 2, 0), "cat dog emu"),
+        (". cat dog", (7, 2, 0), ""),
+        ("bus car plane train", (9, 3, 0), "bus car plane train"),
+        ("train/cat train/dog val/dog test/cat", (6, 3, 3), "cat dog"),
+        ("cat/train cat/test dog/train dog/val", (6, 3, 3), "cat dog"),
+        ("train_256 val_256", (3, 3, 0), ""),
     ],
 )
 def test_folder_layouts(folders, sizes, classes, tmp_path):
-    video.write_video(tmp_path / "a.mp4", np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
-    for folder in folders:
-        (tmp_path / "set" / folder).mkdir(parents=True, exist_ok=True)
-        for number in range(5):
-            shutil.copy(tmp_path / "a.mp4", tmp_path / "set" / folder / f"{number}.MP4")
-    train, val = read_splits(tmp_path / "set", settings(tmp_path))
-    assert (len(train), len(val)) == sizes and not set(train.paths) & set(val.paths)
-    for split in (train, val):
-        expected = [int("dog" in path.parts) if classes else -1 for path in split.paths]
-        assert split.records["label"].tolist() == expected
-
-
-def test_videos_beside_a_train_folder_are_named(tmp_path, capsys):
-    root = tmp_path / "set"
-    for name in ("train/a.mp4", "train/b.mp4", "train/c.mp4", "car/a.mp4", "loose.mp4"):
-        video.write_video(root / name, np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
-    (root / "labels.csv").touch()
-    read_splits(root, settings(tmp_path))
-    assert "these are not read: car, loose.mp4\n" in capsys.readouterr().err
-    (root / "train").rename(root / "tram")
-    assert sum(map(len, read_splits(root, settings(tmp_path)))) == 5
-    assert "not read" not in capsys.readouterr().err
+    write_set(tmp_path, folders)
+    sets = read(tmp_path)
+    assert tuple(map(len, sets)) == sizes
+    assert len({path for videos in sets for path in videos.paths}) == sum(sizes)
+    for videos in sets:
+        for path, label in zip(videos.paths, videos.records["label"], strict=True):
+            assert classes.split()[label] in path.parts if classes else label == -1
 
 
 @pytest.mark.parametrize(
     ("folders", "warning", "note"),
     [
-        ("training testing", "trained on: testing.", ""),
-        ("train_256 val_256", "trained on: val_256.", ""),
-        ("TrainSet TestSet", "trained on: TestSet.", ""),
-        ("balanced_train_segments eval_segments", "trained on: eval_segments.", ""),
-        ("videos/train videos/val", "trained on: videos/val.", "fewer than two subfolders"),
-        ("cat/train cat/test dog/train dog/val", "trained on: cat/test, dog/val.", ""),
-        ("cat dog test", "trained on: test.", ""),
-        ("train/cat train/dog val/cat val/Dog", "probes therefore miss: Dog.", "3 classes"),
-        ("train/cat train/dog val", "", "2 videos are in no class folder"),
+        ("train/cat train/dog val/cat val/Dog", "the probes miss them: Dog.", "3 classes"),
+        ("train/cat train/dog val/cat test", "", "2 classes"),
+        ("train/cat train/dog val", "", "3 videos are in no class folder"),
         ("train/cat train/dog val/0 val/1", "", "no validation folder has the name"),
-        ("training contest festival", "", "evaluate: contest, festival, training"),
-        ("test_drive parking", "", "2 classes"),
     ],
 )
-def test_doubtful_layouts_are_named(folders, warning, note, tmp_path, capsys):
-    video.write_video(tmp_path / "a.mp4", np.zeros((2, 16, 16, 3), np.uint8), 4, np.zeros(8000))
-    for folder in folders.split():
-        (tmp_path / "set" / folder).mkdir(parents=True)
-        for name in ("a.mp4", "b.mp4") if "/" in folders else ("a.mp4", "b.mp4", "c.mp4"):
-            shutil.copy(tmp_path / "a.mp4", tmp_path / "set" / folder / name)
-    read_splits(tmp_path / "set", settings(tmp_path))
+def test_doubtful_classes_are_named(folders, warning, note, tmp_path, capsys):
+    write_set(tmp_path, folders)
+    read(tmp_path)
     said = capsys.readouterr()
     assert warning in said.err if warning else not said.err
     assert note in said.out
+
+
+def test_a_small_val_folder_may_not_lose_a_large_share(tmp_path):
+    write_set(tmp_path, "train", 9)
+    write_set(tmp_path, "val", 2)
+    (tmp_path / "val/lost.mp4").write_text("lost")
+    with pytest.raises(UserError, match=r"1 of 3 files of the val set .* --max_bad_share"):
+        read(tmp_path)
