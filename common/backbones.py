@@ -206,8 +206,8 @@ def _our_spec(path: Path, flag: str) -> dict[str, Any]:
 
 def _our_weights(path: Path) -> dict[str, Tensor]:
     saved = checkpoint.load(checkpoint.find(path))
-    ema_is_better = saved.get("about", {}).get("weights") == "ema" and "ema" in saved
-    weights = checkpoint.weights_in(saved["ema"] if ema_is_better else saved)
+    uses_ema = saved.get("about", {}).get("weights") == "ema" and "ema" in saved
+    weights = checkpoint.weights_in(saved["ema"] if uses_ema else saved)
     for prefix in ("backbone.net.", "tower.net."):
         if inside := [name for name in weights if name.startswith(prefix)]:
             weights = {name.removeprefix(prefix): weights[name] for name in inside}

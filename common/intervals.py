@@ -6,7 +6,7 @@ from collections.abc import Mapping
 _Z = 1.96
 
 
-def of_share(name: str, hits: int, total: int) -> dict[str, float]:
+def of_share(name: str, hits: float, total: float) -> dict[str, float]:
     """The share of hits among the scored files, with Wilson's interval."""
     centre = (hits + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)

@@ -24,6 +24,8 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
     if is_ours and "seen" not in saved:
         saved["args"] = _IMPLIED_FLAGS.get(saved["args"].get("method"), {}) | saved["args"]
         saved["seen"] = {"is_older": True}
+        if rule := saved["args"].get("hold_out_by"):  # the tagger's, which is no flag today
+            saved["seen"]["hold_out_by"] = rule
         if saved["args"].get("method") == "mmvid":
             saved.setdefault("about", {})  # a VQGAN had none
     return saved
@@ -89,9 +91,7 @@ _Rule = tuple[Sequence[str], Sequence[str], int]  # the named sides, keys, and h
 def _tagger(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _Rule:
     found = [side or "train" for side in files.listed]
     names = [os.path.basename(name) for name in files.names]
-    # A resumed run no longer stores the flag.
-    rule = saved["seen"].setdefault("hold_out_by", saved["args"].get("hold_out_by"))
-    if rule == "path":
+    if saved["seen"].get("hold_out_by") == "path":
         uses = Counter(name for name, side in zip(names, found, strict=True) if side == "train")
         paths = [unicodedata.normalize("NFC", path) for path in files.names]
         names = [path if uses[name] > 1 else name for name, path in zip(names, paths, strict=True)]

@@ -54,7 +54,7 @@ VIDEO = """--image_text_folder {0}/train --val_folder {0}/val --image_size 24 --
 FLAGS = {
     "neural": EPOCHS
     + """ --images {0}/train --responses {0}/train.npy --val_images {0}/val
-        --val_responses {0}/val.npy --image_size 32 --grid 1""",
+        --val_responses {0}/val.npy --image_size 32 --grid 1 --row_order natural""",
     "xkd": EPOCHS + " --data_dir {0} --warmup_epochs 2 --encoder 16,1,2 --head 16 8 32",
     "patch_contrast": EPOCHS
     + " --data_root {0}/train --val_root {0}/val --colour --warmup_epoch 2",

@@ -16,7 +16,8 @@ from tests.stages import FLAGS, make_stage
 FIRST, SECOND = "11e5f5d", "ba75d74"
 STORED = [(FIRST, name) for name in FLAGS if name != "finetune"]
 STORED += [(SECOND, name) for name in FLAGS]
-NAMED_SETS = ["--val_images", "--val_responses", "--val_root", "--imgs_val", "--val_folder"]
+LEFT_OUT = ["--row_order"]  # newer than the releases
+LEFT_OUT += ["--val_images", "--val_responses", "--val_root", "--imgs_val", "--val_folder"]
 EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
     "neural": ("", "subj01.chkpt"),
     "xkd": ("", "video_teacher.safetensors"),
@@ -38,7 +39,7 @@ def with_a_hold_out(stage, name):
     """The stage's flags without its validation set, and its data with a copy and a test/ folder,
     which today's rule would treat otherwise."""
     flags = stage.command()
-    for flag in set(NAMED_SETS) & set(flags):
+    for flag in set(LEFT_OUT) & set(flags):
         del flags[flags.index(flag) : flags.index(flag) + 2]
     if name in ("xkd", "finetune"):
         shutil.rmtree(stage.data / "val")
