@@ -20,7 +20,6 @@ from common.data.tables import write_csv
 from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.patch_contrast import recognise
 from common.methods.patch_contrast.data import SingleViews
 from common.methods.patch_contrast.model import ViT, description_path, save_backbone
 from common.precision import evaluating
@@ -77,9 +76,9 @@ def _features(backbone: ViT, images: torch.Tensor, by_patch: bool) -> np.ndarray
 
 def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
     """Write features.npy, and features.paths.csv with the image of each row."""
-    output = output_file(args.output, "features.npy", is_ours=recognise.is_features)
+    output = output_file(args.output, "features.npy")
     table = output.with_suffix(".paths.csv")
-    claim([table], is_ours=lambda _: recognise.is_features(output))
+    claim([table])
 
     paths = PathList(list_images(args.input, "--input"))
     backbone = restore(args)
@@ -113,10 +112,8 @@ def _join_rows(job: Job, paths: PathList, output: Path, table: Path) -> None:
 
 def write_backbone(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
     """Write the backbone under timm's keys, and its architecture beside it."""
-    plain = [".pth", ".pt"]  # these have no header to carry our mark
-    is_ours = recognise.is_state_dict if Path(args.output).suffix.lower() in plain else None
-    output = output_file(args.output, "backbone.safetensors", also=plain, is_ours=is_ours)
-    claim([description_path(output)], is_ours=recognise.is_description)
+    output = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
+    claim([description_path(output)])
 
     seen = splits.seen_by(args.checkpoint)
     description = save_backbone(restore(args), output, args=stored_args(args), seen=seen)

@@ -1,11 +1,9 @@
 """Patch contrast keeps a user's files, a moved run and a stopped prediction's rows, and says when
 it has learned nothing."""
 
-import json
 import shutil
 import signal
 
-import numpy as np
 import pytest
 import torch
 
@@ -98,38 +96,14 @@ def test_a_file_of_the_users_is_refused(trained, data, tmp_path, mode, output, n
 @pytest.mark.parametrize(
     "mode, output", [("predict", ""), ("export", ""), ("export", "backbone.pth")]
 )
-def test_our_results_are_replaced_even_without_receipts(trained, data, tmp_path, mode, output):
+def test_our_results_are_replaced(trained, data, tmp_path, mode, output):
     flags = command(mode, trained, data, tmp_path / output)
     run(*flags)
-    (tmp_path / ".five-trainers-receipts").unlink()
     names = results(tmp_path).keys()
     (tmp_path / "backbone.json").write_text("mine")
-    for _ in ("without receipts", "with them"):
-        run(*flags)
+    run(*flags)
     assert results(tmp_path).keys() == {*names, "backbone.json"}
     assert (tmp_path / "backbone.json").read_text() == "mine"
-
-
-def test_look_alikes_survive(trained, data, tmp_path):
-    def assert_refused(mode, output, name):
-        before = contents(tmp_path)
-        assert name in run(*command(mode, trained, data, tmp_path / output), code=2).stderr
-        assert contents(tmp_path) == before
-
-    np.save(tmp_path / "features.npy", np.zeros((2, 64), np.float32))
-    (tmp_path / "features.paths.csv").write_text("path\n1.png\n2.png\n")
-    assert_refused("predict", "", "features.npy")
-
-    run(*command("export", trained, data, tmp_path / "ours/backbone.pth"))
-    weights = torch.load(tmp_path / "ours/backbone.pth")
-    description = shutil.copy(tmp_path / "ours/backbone.vit.json", tmp_path / "backbone.vit.json")
-    shutil.rmtree(tmp_path / "ours")
-    torch.save(weights, tmp_path / "backbone.pth")  # as after fine-tuning
-    assert_refused("export", "backbone.pth", "backbone.pth")
-
-    about = json.loads(description.read_text()) | {"note": "mine"}
-    description.write_text(json.dumps(about, indent=2) + "\n")
-    assert_refused("export", "", "backbone.vit.json")
 
 
 # ------------------------------------------------------------------------------------ moved data
