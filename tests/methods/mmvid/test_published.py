@@ -58,7 +58,7 @@ def test_the_sep_rule_follows_the_weights(tmp_path):
     write(tmp_path / "merges.txt", "a b\n")
     export = tmp_path / "model.safetensors"
     flags = f"--dalle_path {dalle} --bpe_path {tmp_path}/merges.txt"
-    mmvid.export(parse(f"--mode export {flags} --output {export}"))
+    mmvid.export_model(parse(f"--mode export {flags} --output {export}"))
     assert masks_sep(export)
 
     for number in range(4):
