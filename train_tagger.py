@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.cli import Parser
+from common.data import splits
 from common.data.files import PathList
 from common.data.images import list_images, read_image, to_tensor
 from common.data.parallel import shared_by_ranks
@@ -97,6 +98,7 @@ LINEAR = {  # for a pretrained backbone that stays frozen, and some hundreds of 
 ARCHITECTURE = ["model_name", "frelu", "image_size", "use_ml_decoder", "zsl", "learn_query"]
 ARCHITECTURE += ["num_of_groups", "decoder_embedding", "num_layers_decoder", "peak_weight"]
 ARCHITECTURE += ["mean", "std"]
+DATA_FLAGS = ["imgs_train", "label_train", "imgs_val", "label_val"]
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -160,8 +162,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("logging and saving", kind="free", modes=["train"])
     add("--log_dir", None, "also write a time-stamped log into this folder", type=flags.path)
 
-    add = parser.group("prediction", kind="action", modes=["predict", "export"])
-    add("--weights", None, "weights to use; by default, the better", choices=["live", "ema"])
+    add = parser.group("prediction", kind="action", modes=["eval", "predict", "export"])
+    add("--weights", None, "weights to use; by default, the run's own", choices=["live", "ema"])
     add = parser.group("prediction", kind="action", modes=["eval", "predict"])
     add("--threshold", None, "a tag's least probability; by default, as fitted", type=flags.share)
     add = parser.group("prediction", kind="action", modes=["predict"])
@@ -196,7 +198,7 @@ class Samples:
         self.paths: Any = getattr(data, "paths", data)  # a list may also hold images
         self.side = args.image_size
         self.training = training
-        self.augment = getattr(args, "augment", "weak")
+        self.augment = args.augment
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
         buckets = []
@@ -330,7 +332,7 @@ class PlainHead(nn.Module):
     def __init__(self, features: int, num_tags: int, args: Namespace) -> None:
         super().__init__()
         self.drop = nn.Dropout(args.dropout or 0.0)
-        self.peak_weight = getattr(args, "peak_weight", 0.0)
+        self.peak_weight = args.peak_weight
         scale = 0.0 if self.peak_weight else 0.01  # random weights would favour random peaks
         self.weight = nn.Parameter(scale * torch.randn(num_tags, features))
         self.bias = nn.Parameter(torch.zeros(num_tags))
@@ -407,11 +409,6 @@ class Tagger(nn.Module):
         return self.head(tokens)
 
 
-def restore(args: Namespace, weights: str | None) -> tuple[Tagger, TaggerFile, dict[str, Any]]:
-    """The model in --checkpoint, its file, and its `about`: tags, normalisation and thresholds."""
-    return restore_model(Tagger, args, weights)
-
-
 # ----------------------------------------------------------------------------------------- loss
 
 
@@ -438,57 +435,70 @@ def asymmetric_loss(
 # ----------------------------------------------------------------------------------- evaluation
 
 FREQUENT = 20  # validation positives that a tag needs for a threshold of its own
+FORGOTTEN = 0.01  # the EMA is the run's model once its start counts for less than this
 
 
 def evaluate(
-    models: dict[str, Tagger], loader: EvalLoader, args: Namespace, threshold: float | None = None
-) -> tuple[dict[str, float], str, TagScores]:
-    """Score each model in one pass. Return the metrics, the better model's name and its scores."""
-    scorers = {name: MultiLabelScorer(len(model.tags)) for name, model in models.items()}
+    models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any], args: Namespace
+) -> tuple[dict[str, float], TagScores]:
+    """Score each model in one pass. Return the metrics and scores of `about`'s "weights".
+
+    Its "threshold" is fitted now if it has none. Of the images that this is "fitted_on", each half
+    gets its F1 at a threshold fitted on the other.
+    """
+    data: Any = loader.dataset  # Samples
+    hashes = data.labels.hashes  # [images]
+    is_fitted = np.isin(hashes, splits.unpack(about, "fitted_on"))
+    scorers = {name: MultiLabelScorer(len(data.labels.tags), hashes, is_fitted) for name in models}
     with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
         for batch in loader:
             for name, model in models.items():
                 scorers[name].add(model(batch["image"]), batch["tags"], batch["index"])
 
-    scores = {name: scorer.compute(threshold) for name, scorer in scorers.items()}
+    scores = {name: scorer.compute(about.get("threshold")) for name, scorer in scorers.items()}
     mean_ap = {name: 100 * np.nanmean(score.ap) for name, score in scores.items()}
-    winner = max(mean_ap, key=lambda name: mean_ap[name])
-    best = scores[winner]
-    present = best.positives > 0  # [tags]
+    own = scores[about["weights"]]
+    present = own.positives > 0  # [tags]
     metrics = {
-        "mAP": mean_ap[winner],
+        "mAP": mean_ap[about["weights"]],
+        "mAP_low": 100 * own.interval[0],
+        "mAP_high": 100 * own.interval[1],
         **{f"mAP_{name}": value for name, value in mean_ap.items()},  # mAP_live and mAP_ema
-        "mAP_prior": 100 * best.positives[present].mean() / best.images,  # of constant scores
-        "mAP_all_tags": 100 * np.nansum(best.ap) / len(present),  # as published: absent tags are 0
-        "micro_f1": best.micro_f1,
-        "macro_f1": np.nanmean(best.f1),
-        "threshold": best.threshold,
+        "mAP_prior": 100 * own.positives[present].mean() / own.images,  # of constant scores
+        "mAP_all_tags": 100 * np.nansum(own.ap) / len(present),  # as published: absent tags are 0
+        "micro_f1": own.micro_f1,
+        "macro_f1": np.nanmean(own.f1),
+        "threshold": own.threshold,
         "tags_scored": int(present.sum()),
-        "images": best.images,
+        "images": own.images,
     }
-    return metrics, winner, best
+    return metrics, own
 
 
 def validate(
-    run: Run, models: dict[str, Tagger], val: Samples, loader: EvalLoader, about: dict[str, Any]
+    run: Run, models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any], weights: str
 ) -> None:
     """Score the models, and put the result in the checkpoint, two tables and the report."""
-    metrics, winner, scores = evaluate(models, loader, run.args)
+    val: Any = loader.dataset
+    choice = {"weights": weights, "fitted_on": splits.pack(val.labels.hashes)}
+    metrics, scores = evaluate(models, loader, choice, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
-    about.update(weights=winner, threshold=scores.threshold, thresholds=thresholds.tolist())
+    about.update(choice, threshold=scores.threshold, thresholds=thresholds.tolist())
     if distributed.is_main():
         write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
         write_suspects(run.folder / "suspect_labels.csv", val.labels, scores)
         run.show("Worst tags", worst_tags(val, scores))
-        run.show("Validation images", pictures(models[winner], val, scores.threshold, run.args))
+        run.show("Validation images", pictures(models[weights], val, scores.threshold, run.args))
     run.log_eval(metrics, score=metrics["mAP"])
     compare_with_chance(run, metrics["mAP"], scores)
 
 
 def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> None:
     """The curves' first point. It stores no threshold, and never becomes best.pt."""
+    val: Any = loader.dataset
+    choice = {"weights": "live", "fitted_on": splits.pack(val.labels.hashes)}
     try:
-        metrics, _, scores = evaluate(models, loader, run.args)
+        metrics, scores = evaluate(models, loader, choice, run.args)
     except RunError as error:  # until BatchNorm has statistics, half precision may overflow
         log.warn(f"step 0 has no scores, and training goes on: {error}")
         return
@@ -499,20 +509,25 @@ def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> N
 def eval_checkpoint(args: Namespace) -> None:
     output = claim_per_tag(args)
     suspects = claim_suspects(output) if output else None
-    live, start, about = restore(args, "live")
-    models = {"live": live}
-    if start.ema is not start.live:
-        models["ema"] = copy.deepcopy(live)
+    model, start, about = restore_model(Tagger, args)
+    models = {about["weights"]: model}
+    if start.ema is not start.live:  # the other weights' mAP is shown too, as in training
+        models = {"live": model, "ema": copy.deepcopy(model)}
+        checkpoint.load_weights(models["live"], start.live, start.path)
         checkpoint.load_weights(models["ema"], start.ema, start.path)
 
     with shared_by_ranks():
-        val = Samples(read_validation_data(args, about["tags"], about.get("all_tags")), args)
-    threshold = about.get("threshold") if args.threshold is None else args.threshold
-    loader = EvalLoader(val, args, buckets=val.buckets)
-    metrics, _, scores = evaluate(models, loader, args, threshold)
+        labels = read_validation_data(args, about)
+    val = Samples(labels, args)
+    if args.threshold is not None or "threshold" not in about:
+        threshold = prediction.UNFITTED if args.threshold is None else args.threshold
+        about.update(threshold=threshold, fitted_on="")
+    elif all(start.settings[flag] == getattr(args, flag) for flag in DATA_FLAGS):
+        about.setdefault("fitted_on", splits.pack(labels.hashes))  # the run's own set
+    metrics, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
     if output and suspects and distributed.is_main():
         write_per_tag(output, about["tags"], scores)
-        write_suspects(suspects, val.labels, scores)
+        write_suspects(suspects, labels, scores)
     print_metrics(metrics)
 
 
@@ -527,16 +542,19 @@ def train(args: Namespace) -> None:
     source = args.resume_from or args.ckpt or args.model_path
     start = TaggerFile(source) if source else None  # the stored weights and tags to start from
     with shared_by_ranks():
-        train_labels, val_labels = read_training_data(args, fixed_tags(start, args))
-    tags = train_labels.tags
+        sets = read_training_data(args, fixed_tags(start, args))
+    tags = sets.train.tags
     vectors = word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
-    samples = Samples(train_labels, args, training=True)
-    val = Samples(val_labels, args)
+    samples = Samples(sets.train, args, training=True)
+    val = Samples(sets.val, args)
+    test = Samples(sets.test, args) if sets.test else None
     loader = TrainLoader(samples, args, buckets=samples.buckets)
     val_loader = EvalLoader(val, args, buckets=val.buckets)
 
     # Model. A resumed run gets its weights later, from `Run`.
-    model = Tagger(args, tags, start, vectors, samples.sizes + val.sizes)
+    model = Tagger(
+        args, tags, start, vectors, samples.sizes + val.sizes + (test.sizes if test else [])
+    )
     if not start:
         warn_of_random_weights(args)
     elif not args.resume_from:
@@ -568,14 +586,14 @@ def train(args: Namespace) -> None:
 
     about: dict[str, Any] = {  # saved for prediction; `validate` adds the thresholds
         "tags": tags,
-        "all_tags": train_labels.all_tags,  # with those of --exclude_tags, or None
+        "all_tags": sets.train.all_tags,  # with those of --exclude_tags, or None
         "backbone": model.backbone.spec,
         "mean": model.mean.flatten().tolist(),
         "std": model.std.flatten().tolist(),
     }
-    data = train_labels.describe("training") | val_labels.describe("validation")
-    data |= describe_buckets(samples.buckets, samples.sizes)
-    with Run(args, data, model=model, ema=ema.model, optimizer=optimizer, about=about) as run:
+    data = sets.describe() | describe_buckets(samples.buckets, samples.sizes)
+    state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
+    with Run(args, data, seen=sets.seen, **state) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
             checkpoint.load_weights(ema.model, start.ema, start.path)
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
@@ -602,7 +620,12 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, beta1=beta1, grad_norm=run.grad_norm)
             run.log(loss=loss)
             if run.eval_due:
-                validate(run, models, val, val_loader, about)
+                share_of_start = args.ema ** ((run.step + 1) // ema_every)
+                weights = "ema" if share_of_start < FORGOTTEN else "live"
+                validate(run, models, val_loader, about, weights)
+            if run.test_due and test:  # with the weights and the threshold that are now settled
+                test_loader = EvalLoader(test, args, buckets=test.buckets)
+                run.log_test(evaluate({weights: models[weights]}, test_loader, about, args)[0])
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
     log.info(f"to tag an image: {command}")
@@ -617,28 +640,21 @@ def load(path: str | Path, device: str | torch.device | None = None) -> predicti
     `load(path).predict(["a.jpg"])` gives [{tag: probability}], and `.model` is the network.
     """
     with loading(parse_args, path, device) as args:
-        model, _, about = restore(args, None)
+        model, _, about = restore_model(Tagger, args)
     return prediction.TagPredictor(model, about, Samples, args)
 
 
 def predict(args: Namespace) -> None:
     paths = PathList(list_images(args.input, "--input"))
     outputs = claim_predictions(paths, args)
-    model, _, about = restore(args, args.weights)
+    model, _, about = restore_model(Tagger, args)
     prediction.tag_images(model, about, Samples(paths, args), args, outputs)
 
 
 def export(args: Namespace) -> None:
     paths = claim_export(args)
-    model, _, about = restore(args, args.weights)
+    model, _, about = restore_model(Tagger, args)
     prediction.export_model(model, about, args, paths)
-
-
-# Released names, for programs that import this script. A copy can drop them.
-OPERATIONS = augment.OPERATIONS
-affine = augment.affine
-weak_randaugment = augment.weak_randaugment
-chosen_tags = prediction.chosen_tags
 
 
 def main() -> None:

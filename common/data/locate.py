@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from common.errors import UserError
+
 
 def locate(
     names: Sequence[str], roots: Sequence[Path], suffixes: Collection[str]
@@ -26,7 +28,25 @@ def locate(
         return len({folders.find(layout[0], name[layout[1] :]) for name in sample} - {None})
 
     root, skip = max(layouts, key=found)
-    return [folders.find(root, name[skip:]) for name in parts]
+    paths = [folders.find(root, name[skip:]) for name in parts]
+    return _kept_apart(names, [name[:skip] for name in parts], paths, root) if skip else paths
+
+
+def _kept_apart(
+    names: Sequence[str], skipped: list[list[str]], paths: list[str | None], root: Path
+) -> list[str | None]:
+    """Without their `skipped` folders, train/1.jpg and test/1.jpg would name one file."""
+    is_inside = [bool(folders) and _fold(folders[-1]) == _fold(root.name) for folders in skipped]
+    if any(is_inside):  # the root is train/, so test/ lies beside it
+        paths = [path if inside else None for path, inside in zip(paths, is_inside, strict=True)]
+    first: dict[str, int] = {}
+    for index, path in enumerate(paths):
+        if path and skipped[first.setdefault(path, index)] != skipped[index]:
+            raise UserError(
+                f"{names[first[path]]} and {names[index]} would both be {path}. "
+                "Name the folder where their paths begin."
+            )
+    return paths
 
 
 class _Folders:

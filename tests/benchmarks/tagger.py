@@ -11,6 +11,7 @@ import torch
 
 from common.methods.tagger.metrics import MultiLabelScorer
 from tests.benchmarks.timing import best_time, compare
+from tests.methods.tagger.test_metrics import SETS, interval_coverage
 
 CLASSES = 12547
 
@@ -24,15 +25,15 @@ def batches(images):
         yield torch.from_numpy(logits), torch.from_numpy(targets)
 
 
-def our_ap(data):
-    scorer = MultiLabelScorer(CLASSES)
-    for logits, targets in data:
-        scorer.add(logits, targets)
+def our_ap(data, images):
+    scorer = MultiLabelScorer(CLASSES, np.arange(images), np.ones(images, bool))
+    for (logits, targets), index in zip(data, torch.arange(images).split(256), strict=True):
+        scorer.add(logits, targets, index)
     return scorer.compute().ap
 
 
 def peak_gigabytes(images):
-    our_ap(batches(images))
+    our_ap(batches(images), images)
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
@@ -85,7 +86,7 @@ def mean_average_precision():
     data = list(batches(10240))
     logits, targets = (torch.cat(part).numpy() for part in zip(*data, strict=True))
     start = time.process_time()
-    ours = our_ap(data)
+    ours = our_ap(data, len(logits))
     middle = time.process_time()
     theirs = average_precision_score(targets, logits, average=None)
     compare("mAP, 10,240 x 12,547 / scikit-learn", middle - start, time.process_time() - middle, 3)
@@ -93,6 +94,14 @@ def mean_average_precision():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         peak = fresh.submit(peak_gigabytes, 40960).result()
     print(f"peak memory of a process that scores 40,960 x 12,547: {peak:.2f} GB (target 1.5)")
+
+
+def coverage():
+    """How often the interval holds the mAP that the scored tags have on far more images."""
+    for name, (shares, skill, shared) in SETS.items():
+        for images in (30, 100, 1000):
+            covered, width = interval_coverage(shares, skill, shared, images, trials=200)
+            print(f"{name}, {images} images: {covered:.0%} covered, {width:.0f} points wide")
 
 
 def main():
@@ -104,6 +113,7 @@ def main():
     loss(tagger)
     ema(tagger, args)
     mean_average_precision()
+    coverage()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import log
+from common.data import split_folders
 from common.data.cells import read_rows
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
@@ -31,6 +32,7 @@ class Record:
     path: str | None  # None when the image, or its sidecar, is missing
     tags: Sequence[str | int]
     split: str | None = None
+    group: str | None = None
 
 
 def read_records(
@@ -110,8 +112,10 @@ def _note_idle(source: str | Path, given: dict[str, Any], options: Options) -> N
 
 def _from_table(file: Path, rows: list[Row], options: Options) -> tuple[list[Record], list[str]]:
     table = LabelTable(file, _cut_at_spaces(rows) if len(rows[0][1]) == 1 else rows, options)
-    columns = zip(table.names, table.tags, table.splits, strict=True)
-    return [Record(name, None, tags, split) for name, tags, split in columns], table.notes
+    columns = zip(table.names, table.tags, table.splits, table.groups, strict=True)
+    return [
+        Record(name, None, tags, side, group) for name, tags, side, group in columns
+    ], table.notes
 
 
 def _cut_at_spaces(rows: list[Row]) -> list[Row]:
@@ -162,6 +166,7 @@ def _located(
             raise UserError(f"{file} puts {record.name} in both {first.split} and {record.split}")
         if first is not record:
             first.tags = [*first.tags, *record.tags]
+            first.group = first.group or record.group
     return list(merged.values())
 
 
@@ -173,14 +178,15 @@ def _from_sidecars(
         return str(sidecar), read_text(sidecar, NOTE_BYTES).strip() if sidecar.exists() else None
 
     images = list_images(folder, flags[0])
+    sides, _ = split_folders.read([str(image).removeprefix(folder) for image in images])
     records, sidecars, texts = [], [], []
-    for image, (sidecar, text) in zip(images, each_file(read, images), strict=True):
-        if text is None:
-            records.append(Record(sidecar, None, []))
-        else:
+    for image, side, (sidecar, text) in zip(images, sides, each_file(read, images), strict=True):
+        if text is not None:
             records.append(Record(str(image), str(image), []))
             sidecars.append(sidecar)
             texts.append(text)
+        elif side != "mask":
+            records.append(Record(sidecar, None, []))
     if not sidecars:
         raise UserError(
             f"{flags[0]}: no image in {folder} has a {suffix} file of tags beside it. "

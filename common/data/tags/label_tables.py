@@ -1,4 +1,4 @@
-"""Which columns of a table hold the images, their tags and their split."""
+"""Which columns of a table hold the images, their tags, their split and their group."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from common import log
-from common.data.cells import find_column
+from common.data.cells import BLANKS, find_column
 from common.data.images import IMAGE_SUFFIXES
 from common.data.split_folders import split_of
 from common.data.tables import Row, heading_key
@@ -39,7 +39,7 @@ def is_image_name(text: str) -> bool:
 
 
 class LabelTable:
-    """A table's `names`, `tags` and `splits`, one for each row, and `notes` on how it was read."""
+    """Each row's entry in `names`, `tags`, `splits` and `groups`, and `notes` on the reading."""
 
     def __init__(self, file: Path, rows: list[Row], options: Options) -> None:
         self.file = file
@@ -58,12 +58,15 @@ class LabelTable:
         self.names = self._names(path_column)
         others = [i for i in range(len(self.header)) if i != path_column]
         chosen = self._flagged(options.tag_columns, "--tag_column")
+        group_columns = self._titled("group(id)?", [i for i in others if i not in chosen])
+        others = [i for i in others if i not in group_columns]
         split_column = self._split_column([i for i in others if i not in chosen])
         self.splits = self._splits(split_column)
         others = [i for i in others if i != split_column]
         self.used = chosen or self._tag_columns(others)
         is_per_tag = self._is_column_per_tag(self.used)
         self.tags = self._marked_tags() if is_per_tag else self._listed_tags(path_column, others)
+        self.groups = self._groups(group_columns, may_be_tag=is_per_tag and not chosen)
 
         used = some(self.header[i] for i in self.used)
         self.notes = [f"images from the column {self.header[path_column]}; tags from {used}"]
@@ -132,6 +135,16 @@ class LabelTable:
                     f"{self._place(row)}: the split is {word!r}, not train, val or test"
                 )
         return [splits[word] for word in words]
+
+    def _groups(self, columns: list[int], may_be_tag: bool) -> list[str | None]:
+        if not columns:
+            return [None] * len(self.rows)
+        refuse_if(
+            may_be_tag and self._is_column_per_tag([*self.used, columns[0]]),
+            f"{self.top}: the column {self.header[columns[0]]} may be a tag, or name the groups "
+            "that stay on one side of the split. Name the columns of tags with --tag_column.",
+        )
+        return [None if cell in BLANKS else cell for cell in self._column(columns[0])]
 
     def _tag_columns(self, others: list[int]) -> list[int]:
         if self._is_column_per_tag(others):

@@ -17,7 +17,7 @@ def settle_backbone(parser: Parser, args: Namespace) -> None:
         return
     continues = args.out_dir and any(Path(args.out_dir).glob("checkpoints/step_*.pt"))
     if continues:  # a relative path to a folder that is gone reads like a name
-        saved = checkpoint.load(checkpoint.find(args.out_dir, best=False), verify=False)
+        saved = checkpoint.load(checkpoint.find(args.out_dir), verify=False)
         if saved["args"].get("model_name") == os.path.abspath(args.model_name):
             args.model_name = os.path.abspath(args.model_name)
     name = args.model_name

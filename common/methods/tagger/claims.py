@@ -1,6 +1,6 @@
 """Claiming the files that eval, predict and export write, before their work.
 
-A file that has no receipt, as those of version 0.1.0, is ours only if its content proves it.
+A file that has no receipt is ours only if its content proves it.
 """
 
 import json

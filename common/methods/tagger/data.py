@@ -1,20 +1,24 @@
-"""A tagged image set, from its flags to its training and validation labels."""
+"""A tagged image set, from its flags to its training, validation and test labels."""
 
 import gc
 import os
-import unicodedata
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
-from common import checkpoint, flags, log
+import numpy as np
+
+from common import flags, log
 from common.cli import Parser
-from common.data import demo
-from common.data.fingerprints import digest
+from common.data import demo, splits
+from common.data.files import natural_key
+from common.data.images import thumbnail
 from common.data.tags.label_files import Record, read_records
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
 from common.methods.tagger.exclusion import narrow, warn_of_unknown, without
@@ -39,84 +43,97 @@ def add_data_flags(parser: Parser) -> None:
     add = parser.group("data")
     add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
     add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=_suffix)
-    add = parser.group("data", kind="free", modes=["train", "eval"])
-    add("--hold_out_by", None, "split by path (the default) or name", choices=["path", "name"])
+    splits.add_flags(parser)
+    parser.ignore("--hold_out_by", "images are held out by their content, or by --group_by")
 
 
 def _suffix(text: str) -> str:
     return "." + text.lstrip(".")
 
 
-def read_training_data(args: Namespace, tags: Sequence[str] | None) -> tuple[Labels, Labels]:
-    """Training and validation labels, over `tags`, --class_map or else the training tags, less
-    those of --exclude_tags."""
-    excluded = getattr(args, "exclude_tags", None) or []  # a script may lack the flag
-    # For the run to store. Parsing is too early: the checkpoint to continue is not yet known.
-    args.hold_out_by = _hold_out_rule(args)
+@dataclass
+class Sets:
+    train: Labels
+    val: Labels
+    test: Labels | None
+    seen: dict[str, Any]  # for `Run`
+
+    def describe(self) -> dict[str, int | str]:
+        test = self.test.describe("test") if self.test else {}
+        return self.train.describe("training") | self.val.describe("validation") | test
+
+
+@dataclass
+class _Side:
+    records: list[Record]
+    hashes: np.ndarray
+    source: str  # what messages call it
+
+
+def read_training_data(args: Namespace, tags: Sequence[str] | None) -> Sets:
+    """Labels over `tags`, --class_map or else the training tags, less those of --exclude_tags."""
+    excluded = args.exclude_tags or []
     if tags is None and args.class_map:
         tags = read_vocabulary(args.class_map)
-    train, val, (train_source, val_source) = _read_both(args, tags or ())
+    train, val, test, seen = _read_sides(args, tags or ())
+    everything = train.records + val.records + test.records
     if tags is None:
-        # Class indices, unlike names, count in the validation set too.
-        indexed = any(isinstance(tag, int) for record in train for tag in record.tags[:1])
-        records = train + val if indexed else train
+        # Class indices, unlike names, count in the scored sets too.
+        indexed = any(isinstance(tag, int) for record in train.records for tag in record.tags[:1])
+        records = everything if indexed else train.records
         tags = build_vocabulary(records, args.min_count, args.num_classes, excluded)
     kept = without(tags, excluded)
     if args.num_classes and args.num_classes not in (len(tags), len(kept)):
         raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
     if excluded:
-        used = {str(tag) for record in train + val for tag in record.tags}
+        used = {str(tag) for record in everything for tag in record.tags}
         warn_of_unknown(excluded, [*tags, *used])
         if not args.class_map:  # then they go last, to be read without a warning
             found = sorted(used.difference(without(used, excluded)))
             tags = [*tags, *without(found, tags)]
-    train_labels = _labels(args, train, tags, kept, train_source)
-    val_labels = _labels(args, val, tags, kept, val_source)
+
+    sets = Sets(_labels(args, train, tags, kept), _labels(args, val, tags, kept), None, seen)
+    if any(record.tags for record in test.records):
+        sets.test = _labels(args, test, tags, kept)
+    elif test.records:
+        log.info(f"{test.source} has no tags, so it cannot be scored")
     log.info(
-        f"{len(train_labels)} training images, {len(val_labels)} validation images, "
-        f"{len(kept)} tags"
+        f"{len(sets.train)} training images, {len(sets.val)} validation images, {len(kept)} tags"
     )
-    return train_labels, val_labels
+    return sets
 
 
-def read_validation_data(
-    args: Namespace, tags: Sequence[str], all_tags: Sequence[str] | None = None
-) -> Labels:
-    """The set that the command line names, or else the one that the run was validated on.
-
-    `all_tags` are the run's `tags` together with those that it excluded.
-    """
-    all_tags = all_tags or tags
-    if not args.imgs_val and not args.label_val:
-        if args.demo and args.preset != "tiny":
-            raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
-        if {"imgs_train", "label_train"} & args.given:
-            log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
-        _, val, (_, source) = _read_both(args, all_tags)
-        return _labels(args, val, all_tags, tags, source)
-
+def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
+    """The set that the command line names, or else the one that the run was validated on, less
+    what the model was trained on. `about` has the model's tags."""
+    all_tags = about.get("all_tags") or about["tags"]
     images, labels = args.imgs_val, args.label_val
-    if images and "imgs_val" in args.given and "label_val" not in args.given:
-        labels = None  # the run's label file describes other images
-    records = _read(args, images, labels, "val", all_tags)
-    return _labels(args, records, all_tags, tags, str(labels or images))
+    if images or labels:
+        if images and "imgs_val" in args.given and "label_val" not in args.given:
+            labels = None  # the run's label file describes other images
+        records, files = _read(args, images, labels, "val", all_tags)
+        unseen = splits.unseen(files, args)
+        val = _Side([records[index] for index in unseen], files.hashes[unseen], labels or images)
+    elif args.demo and args.preset != "tiny":
+        raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
+    else:
+        if {"imgs_train", "label_train"} & args.given:
+            log.warn("only the validation part is scored. To score a whole set, give --imgs_val.")
+        _, val, _, _ = _read_sides(args, all_tags)
+    return _labels(args, val, all_tags, about["tags"])
 
 
-def _labels(
-    args: Namespace, records: list[Record], tags: Sequence[str], kept: Sequence[str], source: str
-) -> Labels:
+def _labels(args: Namespace, side: _Side, tags: Sequence[str], kept: Sequence[str]) -> Labels:
     if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
-        number_classes(records, tags, source, args.class_map)
-    labels = Labels(records, tags, source)
+        number_classes(side.records, tags, side.source, args.class_map)
+    labels = Labels(side.records, side.hashes, tags, side.source)
     if len(kept) < len(tags):
-        narrow(labels, kept, args.drop_untagged, source)
+        narrow(labels, kept, args.drop_untagged, side.source)
     return labels
 
 
-def _read_both(
-    args: Namespace, tags: Sequence[str] = ()
-) -> tuple[list[Record], list[Record], tuple[str, str]]:
-    """The training records, the validation records, and what messages call the two."""
+def _read_sides(args: Namespace, tags: Sequence[str]) -> tuple[_Side, _Side, _Side, dict[str, Any]]:
+    """The training, validation and test records, and what a run on them has seen."""
     images, labels = args.imgs_train, args.label_train
     val_images, val_labels = args.imgs_val, args.label_val
     if args.demo:
@@ -125,26 +142,28 @@ def _read_both(
         real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
         folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
-    source = labels or images
     listed = tags if args.class_map else ()
-    records = _read(args, images, labels, "train", listed)
-    train = [record for record in records if record.split in (None, "train")]
-    val = [record for record in records if record.split == "val"]
-    if not train:
-        raise UserError(f"{source} has no training images")
+    records, files = _read(args, images, labels, "train", listed)
+    uses = Counter(chain.from_iterable(record.tags for record in records))
 
+    named, rarest = None, None
     if val_images or val_labels:
-        known = {str(tag) for record in train for tag in record.tags}
-        val = _read(args, val_images, val_labels, "val", sorted({*known, *listed}))
-        trained_on = {record.path for record in train}
-        if both := [record.name for record in val if record.path in trained_on]:
-            log.warn(f"{len(both)} validation images are training images too: {some(both)}")
-    elif not val:
-        folders = [images] if images else []
-        folders += [os.path.dirname(labels)] if labels else []
-        train, val = _hold_out(train, args.val_share, _hold_out_rule(args), folders)
-        log.info(f"no validation set given: holding out {len(val)} training images (--val_share)")
-    return train, val, (source, val_labels or val_images or f"the held-out part of {source}")
+        known = sorted({*map(str, uses), *listed})
+        val_records, named = _read(args, val_images, val_labels, "val", known)
+        records += val_records
+    else:
+        rarest = [min(record.tags, key=uses.__getitem__, default="") for record in records]
+    backbone = args.model_name if args.pretrained and os.path.exists(args.model_name) else None
+    parents = [args.model_path, args.ckpt, backbone]
+    split = splits.split(files, args, args.val_share, thumbnail, named, rarest, parents=parents)
+
+    def side(indices: np.ndarray, source: str) -> _Side:
+        return _Side([records[index] for index in indices], split.hashes[indices], source)
+
+    source = labels or images
+    val = side(split.val, val_labels or val_images or f"the held-out part of {source}")
+    test = side(split.test, f"the test part of {source}")
+    return side(split.train, source), val, test, split.seen()
 
 
 @contextmanager
@@ -161,9 +180,9 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def _read(
-    args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str] = ()
-) -> list[Record]:
-    """The records that have their files."""
+    args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str]
+) -> tuple[list[Record], splits.Files]:
+    """The records that have their files, in natural order, and those files."""
     # The flags describe the training labels, unless they are typed for this evaluation.
     typed = args.given if args.mode == "eval" else set()
     for_other_file = role == "val" and not {"path_column", "tag_column", "min_confidence"} & typed
@@ -178,9 +197,9 @@ def _read(
         separator=separator,
         known_tags=known,
         fallback_folders=[args.imgs_train or "."],
-        path_column=getattr(args, "path_column", None),  # a script may have data flags of its own
-        tag_columns=getattr(args, "tag_column", None) or (),
-        min_confidence=getattr(args, "min_confidence", None),
+        path_column=args.path_column,
+        tag_columns=args.tag_column or (),
+        min_confidence=args.min_confidence,
         for_other_file=for_other_file,
     )
     if role == "val" and any(record.split for record in records):
@@ -189,50 +208,16 @@ def _read(
         if not records:
             raise UserError(f"--label_val: {labels} has a split column, but no val or test rows")
     if missing := [record.name for record in records if record.path is None]:
-        check_bad_share(missing, len(records), f"for {labels or images} are missing", args)
-        log.warn(f"{len(missing)} files for {labels or images} are missing: {some(missing, 20)}")
-    return [record for record in records if record.path and (record.tags or not args.drop_untagged)]
+        problem = f"for {labels or images} are missing"
+        problem += f" from {images}" if labels and images else ""
+        check_bad_share(missing, len(records), problem, args)
+        log.warn(f"{len(missing)} files {problem}: {some(missing, 20)}")
+    records = [each for each in records if each.path and (each.tags or not args.drop_untagged)]
+    refuse_if(not records, f"--drop_untagged leaves no image of {labels or images}")
+    records.sort(key=lambda record: natural_key(str(record.path)))
 
-
-def _hold_out_rule(args: Namespace) -> str:
-    """--hold_out_by, or else the rule of the checkpoint that is resumed or scored, or "path"."""
-    if "hold_out_by" not in args:  # a script with data flags of its own cannot store a rule
-        return "name"
-    if args.hold_out_by:
-        return args.hold_out_by
-    source = getattr(args, "resume_from", None) or args.checkpoint
-    saved = checkpoint.load(checkpoint.find(source), verify=False) if source else {}
-    if "about" not in saved:  # a new run, or a published file
-        return "path"
-    return saved["args"].get("hold_out_by") or "name"  # version 0.1.0 stored no rule
-
-
-def _hold_out(
-    records: Sequence[Record], share: float, rule: str = "path", folders: Sequence[str] = ()
-) -> tuple[list[Record], list[Record]]:
-    """(training, validation), chosen by a hash of each image's file name.
-
-    With the rule "path", a name that repeats gives way to the image's path, counted from the
-    first of `folders` that holds all the images. So the split survives a move of the data.
-    """
-    paths = [record.path or "" for record in records]
-    keys = [os.path.basename(path) for path in paths]
-    counts = Counter(keys)
-    names_repeat = len(counts) < len(keys)
-    if names_repeat and rule == "path":
-        # The images' common folder is the last resort, since it can change as the set grows.
-        shared = os.path.commonpath([os.path.abspath(path) for path in paths])
-        root = next((folder for folder in folders if Path(shared).is_relative_to(folder)), shared)
-        for index, name in enumerate(keys):
-            if counts[name] > 1:
-                keys[index] = unicodedata.normalize("NFC", os.path.relpath(paths[index], root))
-
-    draws = [int(digest([key]), 16) / 16**16 for key in keys]  # from 0 to 1
-    limit = max(share, min(draws))  # at least one image
-    train = [record for record, draw in zip(records, draws, strict=True) if draw > limit]
-    val = [record for record, draw in zip(records, draws, strict=True) if draw <= limit]
-    if not train:
-        problem = f"--val_share {share} leaves none of the {len(records)} images to train on"
-        hint = ". Their names repeat: try --hold_out_by path"
-        raise UserError(problem + hint if names_repeat and rule == "name" else problem)
-    return train, val
+    paths = [str(record.path) for record in records]
+    folders = [folder for folder in (images, labels and os.path.dirname(labels)) if folder]
+    roots = [root for root in folders if all(path.startswith(f"{root}/") for path in paths)]
+    listed, groups = [each.split for each in records], [each.group for each in records]
+    return records, splits.Files(paths, (roots or folders)[0], args, listed, groups)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data.files import PathList, natural_key
+from common.data.files import PathList
 from common.data.fingerprints import digest, of_files
 from common.data.tables import heading_key, read_json, read_lines, read_table, read_text, read_yaml
 from common.data.tags.label_files import Record
@@ -22,15 +22,16 @@ from common.errors import UserError, some
 class Labels:
     """Images and their tags' indices, in arrays that forked workers share.
 
-    Records without a path are left out. So are tags outside the vocabulary, with a warning.
+    `hashes` are the images' own. Tags outside the vocabulary are left out, with a warning.
     `source` names the labels in messages.
     """
 
-    def __init__(self, records: Sequence[Record], tags: Sequence[str], source: str) -> None:
+    def __init__(
+        self, records: Sequence[Record], hashes: np.ndarray, tags: Sequence[str], source: str
+    ) -> None:
         self.tags = list(tags)
         self.all_tags: list[str] | None = None  # with the excluded ones, if there are any
-        records = [record for record in records if record.path]
-        records.sort(key=lambda record: natural_key(record.path or ""))
+        self.hashes = hashes
         index = {tag_key(tag): i for i, tag in enumerate(tags)}
         index |= {tag: i for i, tag in enumerate(tags)}  # an exact spelling comes first
         unknown: Counter[str] = Counter()
@@ -54,7 +55,7 @@ class Labels:
             names = some(tag for tag, _ in unknown.most_common())
             log.warn(f"{source}: {len(unknown)} tags are not in the vocabulary, so unused: {names}")
 
-        self.paths = PathList(record.path for record in records if record.path)
+        self.paths = PathList(str(record.path) for record in records)
         self.offsets = np.cumsum([0, *map(len, rows)])
         self.indices = np.fromiter((i for row in rows for i in row), np.int32, self.offsets[-1])
         if not len(self.indices):
@@ -72,7 +73,7 @@ class Labels:
             f"the number of {name} images": len(self),
             f"the checksum of the {name} file names": digest(self.paths.names()),
             f"the checksum of the {name} tags": digest([*self.tags, self.offsets, self.indices]),
-            f"the checksum of the {name} images": of_files(self.paths),
+            f"the checksum of the {name} images": of_files(self.paths, self.hashes),
         }
 
 

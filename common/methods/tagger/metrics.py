@@ -6,18 +6,21 @@ negatives against them, and the counts are summed.
 """
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common import distributed
-from common.errors import RunError
+from common import distributed, intervals
+from common.errors import RunError, refuse_if
 from common.methods.tagger.mistakes import MistakeFinder
 
 _GRID = np.arange(1, 100) / 100  # the probabilities tried as one threshold for all classes
 _CHUNK = 2048  # images sorted at a time
+_UNFITTED = 2  # the part of the images that no threshold is fitted on; 0 and 1 are the halves
+_POSITIVE = np.dtype([("class", "i4"), ("logit", "f4"), ("image", "i4")])
 
 
 @dataclass
@@ -27,15 +30,15 @@ class TagScores:
     images: int
     positives: np.ndarray
     ap: np.ndarray
+    interval: tuple[float, float]  # of the mean of `ap`, at 95%
     threshold: float  # the one for all classes; a tag is predicted at or above it
-    micro_f1: float
-    precision: np.ndarray  # these three are at `threshold`
+    micro_f1: float  # these four judge no image by a threshold that was fitted on it
+    precision: np.ndarray
     recall: np.ndarray
     f1: np.ndarray
     best_f1: np.ndarray  # at each class's own best threshold
     best_threshold: np.ndarray
-    # Not by class: the labels that the model contradicts most, from `MistakeFinder.ranked`.
-    mistakes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    mistakes: np.ndarray  # not by class: the result of `MistakeFinder.ranked`
 
 
 def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
@@ -59,69 +62,116 @@ def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
     return 100 * float(mean.mean()), 100 * float(np.sqrt(variance.sum())) / len(counts)
 
 
+def _map_interval(
+    classes: np.ndarray, images: np.ndarray, tp: np.ndarray, fp: np.ndarray
+) -> tuple[float, float]:
+    """Where the mAP of these classes on many more such images lies. Each positive has its class,
+    its image, and the true and false positives down to it.
+
+    mAP is a weighted mean of the positives' precisions, so it gets the interval of a share among
+    as many trials as those weights are worth. They are worth fewer if an image's tags err together.
+    """
+    counts = np.bincount(classes)
+    weights = 1 / (counts[classes] * np.count_nonzero(counts))
+    precision = tp / (tp + fp)
+    errors = weights * (precision - np.bincount(classes, precision)[classes] / counts[classes])
+    by_image = np.bincount(np.unique(images, return_inverse=True)[1], errors)
+    together = max(1, np.sum(by_image**2) / max(np.sum(errors**2), 1e-30))
+    trials = 1 / (together * np.sum(weights**2))
+
+    # A positive counts towards its own precision, which flatters rare classes. The lower end
+    # leaves it out, and takes the mAP if nothing else ranks so high.
+    mean = np.average(precision, weights=weights)
+    others = tp - 1 + fp
+    modest = np.average(np.where(others, (tp - 1) / np.maximum(others, 1), mean), weights=weights)
+    return (
+        intervals.of_share("", modest * trials, trials)["_low"],
+        intervals.of_share("", mean * trials, trials)["_high"],
+    )
+
+
+def _fit(cuts: np.ndarray, positives: np.ndarray, false: np.ndarray) -> int:
+    """Which cut gives the best micro F1; of equal ones, the middle. `positives` are their logits,
+    and `false` counts the negatives at or above each cut."""
+    tp = len(positives) - np.sort(positives).searchsorted(cuts)
+    f1 = 2 * tp / np.maximum(tp + false + len(positives), 1)
+    best = np.flatnonzero(f1 == f1.max())
+    return best[len(best) // 2]
+
+
 class MultiLabelScorer:
     """`add` this rank's batches, then call `compute` on all ranks, once.
 
-    Logits are needed twice, so beyond 256 MB they wait in a temporary file.
+    `hashes` are those of the set's images, and `is_fitted` marks the ones that the threshold is
+    or was fitted on. These form two halves, and each is judged by a threshold fitted on the other.
+    Logits are needed twice, so beyond 128 MB a part they wait in a temporary file.
     """
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, num_classes: int, hashes: np.ndarray, is_fitted: np.ndarray) -> None:
         self.num_classes = num_classes
         self.images = 0
-        self._classes = [np.empty(0, np.int32)]  # the class and the logit of each positive
-        self._logits = [np.empty(0, np.float32)]
-        self._negatives = tempfile.SpooledTemporaryFile(max_size=2**28)  # noqa: SIM115
+        self._hashes = hashes
+        self._parts = np.where(is_fitted, hashes % 2, _UNFITTED).astype(np.int8)  # [images]
+        self._positives = [np.empty(0, _POSITIVE)]
+        self._negatives = [tempfile.SpooledTemporaryFile(2**27) for _ in range(3)]  # noqa: SIM115
         self._finite = True
         self._mistakes = MistakeFinder(num_classes)
 
-    def add(self, logits: Tensor, targets: Tensor, index: Tensor | None = None) -> None:
-        """Both are [images, classes]. With the images' `index` in the set, mistakes are kept."""
+    def add(self, logits: Tensor, targets: Tensor, index: Tensor) -> None:
+        """`logits` and `targets` are [B, classes], and `index` [B] has their places in the set."""
         values = logits.detach().float().cpu().numpy().copy()
+        labels, images = targets.bool().cpu().numpy(), index.cpu().numpy()
         self._finite &= bool(np.isfinite(values).all())
-        labels = targets.bool().cpu().numpy()
-        if index is not None:
-            self._mistakes.add(values, labels, index.cpu().numpy())
-        positions = np.flatnonzero(labels)
-        self._classes.append((positions % self.num_classes).astype(np.int32))
-        self._logits.append(values.flat[positions])
-        values.flat[positions] = -np.inf
-        self._negatives.write(values.data)
+        self._mistakes.add(values, labels, images)
+        rows, classes = np.divmod(np.flatnonzero(labels), self.num_classes)
+        columns = [classes, values[rows, classes], images[rows]]
+        self._positives.append(np.rec.fromarrays(columns, dtype=_POSITIVE))
+        values[rows, classes] = -np.inf
+        for row, part in zip(values, self._parts[images], strict=True):
+            self._negatives[part].write(row.data)
         self.images += len(values)
 
     def compute(self, threshold: float | None = None) -> TagScores:
-        """F1 is at `threshold`, or by default at the threshold that gives the best micro F1."""
+        """Without a `threshold`, the one that gives the best micro F1 is fitted."""
         positives, images = self._gather_positives()
-        counts = np.array([len(own) for own in positives])  # [classes]
+        classes, logits = positives["class"], positives["logit"]
+        counts = np.bincount(classes, minlength=self.num_classes)
+        present = np.where(counts > 0, counts, np.nan)
+        ends = counts.cumsum()[:-1]
+        by_class = np.split(logits, ends)
 
         # Count false positives at each threshold of the grid, and at each positive's logit.
-        grid = _GRID if threshold is None else np.array([threshold])
+        grid = _GRID if threshold is None else np.union1d(_GRID, [threshold])
         with np.errstate(divide="ignore"):
             cuts = np.log(grid / (1 - grid)).astype(np.float32).clip(-1e30, 1e30)  # as logits
-        false = self._count_negatives([np.concatenate([cuts, own]) for own in positives])
+        counted = [_count_negatives(file, cuts, by_class) for file in self._negatives]
+        false = np.array([at_cuts for at_cuts, _ in counted])  # [parts, classes, grid]
+        fp = np.sum([at_positives for _, at_positives in counted], 0)  # [positives]
 
         # Each class alone, with a threshold at each of its positives.
-        ap, best_f1, best_threshold = np.full((3, self.num_classes), np.nan)
-        for c in np.flatnonzero(counts):
-            tp = counts[c] - np.searchsorted(positives[c], positives[c])  # [its positives]
-            fp = false[c][len(cuts) :]
-            ap[c] = np.mean(tp / (tp + fp))
-            f1 = 2 * tp / (tp + fp + counts[c])
-            best_f1[c] = f1.max()
-            best_threshold[c] = positives[c][f1.argmax()]
+        tp = np.concatenate([len(own) - own.searchsorted(own) for own in by_class])
+        ap = np.bincount(classes, tp / (tp + fp), self.num_classes) / present
+        interval = _map_interval(classes, self._hashes[positives["image"]], tp, fp)
+        best_f1, best_threshold = np.full((2, self.num_classes), np.nan)
+        for c, f1 in enumerate(np.split(2 * tp / (tp + fp + counts[classes]), ends)):
+            if len(f1):
+                best_f1[c], best_threshold[c] = f1.max(), by_class[c][f1.argmax()]
 
-        # One threshold for all classes.
-        tp = counts[:, None] - np.array([np.searchsorted(own, cuts) for own in positives])
-        fp = np.array([row[: len(cuts)] for row in false])  # [classes, grid]
-        micro_f1 = 2 * tp.sum(0) / np.maximum(tp.sum(0) + fp.sum(0) + counts.sum(), 1)  # [grid]
-        best = micro_f1.argmax()
-        tp, fp = tp[:, best], fp[:, best]  # [classes]
-        present = np.where(counts > 0, counts, np.nan)
+        # One threshold for all classes. Each half takes the other's.
+        parts, totals = self._parts[positives["image"]], false.sum(1)
+        best = (
+            _fit(cuts, logits, totals.sum(0)) if threshold is None else grid.searchsorted(threshold)
+        )
+        chosen = [*(_fit(cuts, logits[parts == other], totals[other]) for other in (1, 0)), best]
+        tp = np.bincount(classes, logits >= cuts[chosen][parts], self.num_classes)
+        fp = false[range(3), :, chosen].sum(0)  # [classes]
         return TagScores(
             images=images,
             positives=counts,
             ap=ap,
+            interval=interval,
             threshold=float(grid[best]),
-            micro_f1=float(micro_f1[best]),
+            micro_f1=float(2 * tp.sum() / (tp.sum() + fp.sum() + counts.sum())),
             precision=np.where(counts > 0, tp / np.maximum(tp + fp, 1), np.nan),
             recall=tp / present,
             f1=2 * tp / (tp + fp + present),
@@ -130,30 +180,37 @@ class MultiLabelScorer:
             mistakes=self._mistakes.ranked(float(grid[best])),
         )
 
-    def _gather_positives(self) -> tuple[list[np.ndarray], int]:
-        """From all ranks: each class's positive logits in rising order, and the count of images."""
-        classes, logits = np.concatenate(self._classes), np.concatenate(self._logits)
-        ranks = distributed.all_objects((classes, logits, self.images, self._finite))
-        class_parts, logit_parts, images, finite = zip(*ranks, strict=True)
+    def _gather_positives(self) -> tuple[np.ndarray, int]:
+        """From all ranks: the positives by class and rising logit, and the count of images."""
+        mine = (np.concatenate(self._positives), self.images, self._finite)
+        found, images, finite = zip(*distributed.all_objects(mine), strict=True)
         if not all(finite):
             raise RunError("the model's outputs are not finite. Try --precision bf16 or fp32.")
-        classes, logits = np.concatenate(class_parts), np.concatenate(logit_parts)
-        logits = logits[np.lexsort((logits, classes))]
-        counts = np.bincount(classes, minlength=self.num_classes)
-        return np.split(logits, counts.cumsum()[:-1]), sum(images)
+        rows = np.concatenate(found)
+        refuse_if(not len(rows), "none of the scored images that can be read has a tag")
+        return rows[np.lexsort((rows["image"], rows["logit"], rows["class"]))], sum(images)
 
-    def _count_negatives(self, cuts: list[np.ndarray]) -> list[np.ndarray]:
-        """For each class and each of its cuts, the negatives at or above it, on all ranks."""
-        ends = np.cumsum([len(own) for own in cuts])
-        total = np.zeros(ends[-1], np.int64)
-        counts = np.split(total, ends[:-1])  # views of `total`
-        with self._negatives as file:
-            file.seek(0)
-            while data := file.read(4 * _CHUNK * self.num_classes):
-                chunk = np.frombuffer(data, np.float32).reshape(-1, self.num_classes)
-                for start in range(0, self.num_classes, 64):  # a transpose that stays in the cache
-                    rows = chunk[:, start : start + 64].copy().T.copy()
-                    rows.sort()
-                    for c, row in enumerate(rows, start):
-                        counts[c] += len(row) - row.searchsorted(cuts[c])
-        return np.split(distributed.all_sum(torch.from_numpy(total)).numpy(), ends[:-1])
+
+def _count_negatives(
+    file: IO[bytes], cuts: np.ndarray, positives: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The negatives in all ranks' `file` at or above each cut, [classes, cuts], and at or above
+    each of a class's `positives`, in one row."""
+    at_cuts = np.zeros((len(positives), len(cuts)), np.int64)
+    ends = np.cumsum([len(own) for own in positives])
+    at_positives = np.zeros(ends[-1], np.int64)
+    by_class = np.split(at_positives, ends[:-1])  # views
+    with file:
+        file.seek(0)
+        while data := file.read(4 * _CHUNK * len(positives)):
+            chunk = np.frombuffer(data, np.float32).reshape(-1, len(positives))
+            for start in range(0, len(positives), 64):  # a transpose that stays in the cache
+                rows = chunk[:, start : start + 64].copy().T.copy()
+                rows.sort()
+                for c, row in enumerate(rows, start):
+                    at_cuts[c] += len(row) - row.searchsorted(cuts)
+                    by_class[c] += len(row) - row.searchsorted(positives[c])
+    return (
+        distributed.all_sum(torch.from_numpy(at_cuts)).numpy(),
+        distributed.all_sum(torch.from_numpy(at_positives)).numpy(),
+    )

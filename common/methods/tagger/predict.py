@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, log
 from common.cache import cache_folder
-from common.data import fingerprints
+from common.data import fingerprints, splits
 from common.data.files import PathList, write_atomically, write_text
 from common.data.outputs import check_writable
 from common.data.tags.tag_cells import with_spaces
 from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.tagger.claims import claim_export, claim_predictions
 from common.methods.tagger.exclusion import listed_names, warn_of_unknown, without
 from common.methods.tagger.onnx_export import export_onnx
 from common.methods.tagger.sidecars import Sidecars
@@ -30,7 +29,7 @@ from common.predictor import Predictor
 from common.resume import stored_args
 
 _Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
-_UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
+UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
 
 
 def chosen_tags(
@@ -83,15 +82,13 @@ def tag_images(
     about: dict[str, Any],
     images: Any,
     args: Namespace,
-    outputs: list[Path] | None = None,
+    outputs: list[Path],
 ) -> None:
     """Print the tags of `images`, the script's Samples, and write --output and --sidecars.
 
-    `outputs` is the result of `claim_predictions`, if the script has called that already.
+    `outputs` is the result of `claim_predictions`.
     """
     paths = images.paths
-    if outputs is None:
-        outputs = claim_predictions(paths, args)
     excluded = args.exclude_tags if "exclude_tags" in args.given else None  # not the run's own
     tag = _tagging(model, about, args.threshold, args.per_tag, args.spaces, excluded or [])
 
@@ -129,7 +126,7 @@ def _tagging(
             raise UserError("--per_tag needs an evaluated checkpoint, and no --threshold")
         thresholds = torch.tensor(about["thresholds"])
     else:
-        threshold = about.get("threshold", _UNFITTED) if threshold is None else threshold
+        threshold = about.get("threshold", UNFITTED) if threshold is None else threshold
         thresholds = torch.full([len(tags)], float(threshold))
     if excluded:
         warn_of_unknown(excluded, about.get("all_tags") or tags)
@@ -204,20 +201,19 @@ def _write_rows(output: Path, rows: Iterable[_Row], paths: PathList) -> None:
 
 
 def export_model(
-    model: Any, about: dict[str, Any], args: Namespace, paths: dict[str, Path] | None = None
+    model: Any, about: dict[str, Any], args: Namespace, paths: dict[str, Path]
 ) -> None:
     """Write model.safetensors, model.onnx and tags.txt into a folder, or one kind by its suffix.
 
-    `paths` is the result of `claim_export`, if the script has called that already.
+    `paths` is the result of `claim_export`.
     """
-    paths = paths or claim_export(args)
     tag_list = paths[".txt"]
     write_text(tag_list, "\n".join(about["tags"]) + "\n")
     if path := paths.get(".safetensors"):
         about = about | {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
-        backbone = getattr(model, "backbone", None)
-        about["backbone"] = getattr(backbone, "spec", None)  # an older run stored none
-        checkpoint.save_safetensors(path, model.state_dict(), args=stored_args(args), about=about)
+        about["backbone"] = getattr(model.backbone, "spec", None)  # an edited one may have none
+        fields = {"args": stored_args(args), "seen": splits.seen_by(args.checkpoint)}
+        checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
         log.info(f"wrote {path} and {tag_list}")
     if path := paths.get(".onnx"):
         example = torch.rand(3, 3, args.image_size, args.image_size)
@@ -232,7 +228,7 @@ def export_model(
 
 def _onnx_metadata(about: dict[str, Any], args: Namespace) -> dict[str, Any]:
     """What a program needs besides the graph, which normalises its input itself."""
-    threshold = about.get("threshold", _UNFITTED)
+    threshold = about.get("threshold", UNFITTED)
     return {
         "tags": about["tags"],
         "threshold": threshold,

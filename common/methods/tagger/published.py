@@ -106,7 +106,8 @@ class TaggerFile:
         self.ema = read(saved["ema"]) if saved.get("ema") else self.live
         if not self.about and self.ema is not self.live:  # a published EMA skips BatchNorm
             self.ema |= {name: value for name, value in self.live.items() if ".running_" in name}
-        self.best = self.ema if self.about.get("weights") == "ema" else self.live
+        self.choice: str = self.about.get("weights", "live")  # what its threshold belongs to
+        self.chosen = self.ema if self.choice == "ema" else self.live
         self.shape = (1, 1)  # groups, and tags a group
         if self.about and "head.slots" in self.live:
             groups, _, per_group = self.live["head.weight"].shape
@@ -114,16 +115,12 @@ class TaggerFile:
 
     def has_backbone_of(self, args: Namespace) -> bool:
         """Only fine-tuning can change the backbone. Elsewhere, another path is a moved source."""
-        starts_anew = args.mode == "train" and not getattr(args, "resume_from", None)
+        starts_anew = args.mode == "train" and not args.resume_from
         if starts_anew and args.model_path:
             return self.model_name == args.model_name
         if self.about.get("backbone") and self.model_name != args.model_name:
             log.warn(f"--model_name has no effect: {self.path} holds its own backbone")
         return self.model_name is not None
-
-    def tags(self, class_map: str | None) -> list[str]:
-        """The outputs' names. A class map names outputs that only have numbers."""
-        return self.outputs_among(self.all_tags(class_map))
 
     def outputs_among(self, all_tags: list[str]) -> list[str]:
         """Those of the result of `all_tags` that the run did not exclude."""
@@ -133,7 +130,10 @@ class TaggerFile:
         return [names[tag] for tag in self.about["tags"]]
 
     def all_tags(self, class_map: str | None) -> list[str]:
-        """The names of the outputs and of the excluded tags, in the order of the class numbers."""
+        """The names of the outputs and of the excluded tags, in the order of the class numbers.
+
+        A class map names outputs that only have numbers.
+        """
         stored = self.about.get("all_tags") or self.about.get("tags")
         count = len(stored or self.live.get("head.bias", [0]))
         numbers = [str(index) for index in range(count)]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 
@@ -127,12 +127,3 @@ def _check_are_plain_lists(paths: Sequence[str]) -> None:
 def _keys(text: str) -> set[str]:
     tags = clean_tags(re.split("[,\n\N{FULLWIDTH COMMA}]", text))
     return set(map(tag_key, tags))
-
-
-def write_sidecars(tags: Mapping[Path, Sequence[str]], suffix: str, mode: str) -> None:
-    """Check all of the images' sidecars, then write them."""
-    sidecars = Sidecars(suffix, mode)
-    sidecars.check(tags)
-    for image, names in tags.items():
-        sidecars.write(image, names)
-    sidecars.report()

@@ -18,7 +18,7 @@ from common.methods.tagger.published import TaggerFile
 
 
 def restore_model(
-    build: Callable[..., Any], args: Namespace, weights: str | None
+    build: Callable[..., Any], args: Namespace
 ) -> tuple[Any, TaggerFile, dict[str, Any]]:
     """The model in --checkpoint, its file, and its `about`. `build` is the script's Tagger."""
     start = TaggerFile(args.checkpoint)
@@ -41,7 +41,10 @@ def restore_model(
     args.pretrained = False  # the file has every weight, so download none
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
     model = build(args, about["tags"], start, vectors, sizes)
-    chosen = {"live": start.live, "ema": start.ema, None: start.best}[weights]
+    if args.weights and start.ema is start.live:
+        log.warn(f"--weights has no effect: {start.path} holds only one set")
+    about["weights"] = start.choice if start.ema is start.live else args.weights or start.choice
+    chosen = start.ema if about["weights"] == "ema" else start.live
     checkpoint.load_weights(model, chosen, start.path)
     return model.to(distributed.device()).eval(), start, about
 
@@ -63,7 +66,7 @@ def fixed_tags(start: TaggerFile | None, args: Namespace) -> list[str] | None:
         return None
     tags = start.all_tags(args.class_map)
     refuse_if(
-        without(tags, getattr(args, "exclude_tags", None) or []) != start.outputs_among(tags),
+        without(tags, args.exclude_tags or []) != start.outputs_among(tags),
         f"--exclude_tags would change the tags of --ckpt {start.path}: fine-tune with --model_path",
     )
     return tags
@@ -90,7 +93,7 @@ def word_vectors(start: TaggerFile | None, tags: list[str], args: Namespace) -> 
 @torch.no_grad()
 def start_from(model: Any, start: TaggerFile) -> None:
     """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
-    own, old = model.state_dict(), start.best
+    own, old = model.state_dict(), start.chosen
     table, stem = "backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"
     if {table, stem} <= own.keys() & old.keys() and own[stem].shape == old[stem].shape:
         old = old | {table: fit_positions(old[table], model.backbone.net)}  # for another size
@@ -114,14 +117,14 @@ def start_from(model: Any, start: TaggerFile) -> None:
 def _keep_known_tags(head: Any, tags: list[str], start: TaggerFile) -> None:
     old_index = {tag_key(tag): index for index, tag in enumerate(start.about.get("tags", []))}
     kept = [(i, old_index[tag_key(tag)]) for i, tag in enumerate(tags) if tag_key(tag) in old_index]
-    weight = start.best.get("head.weight", torch.empty(0))
+    weight = start.chosen.get("head.weight", torch.empty(0))
     if not kept or weight.ndim != head.weight.ndim or weight.shape[1] != head.weight.shape[1]:
         log.warn(f"no tag keeps its weights: {start.path} has other tags, no names or another head")
         return
     now, before = torch.tensor(kept).T  # each kept tag's index in the new and the old vocabulary
-    head.bias[now] = start.best["head.bias"][before]
+    head.bias[now] = start.chosen["head.bias"][before]
     if hasattr(head, "slots"):
-        _keep_slots(head, start.best, now, before)
+        _keep_slots(head, start.chosen, now, before)
     else:
         head.weight[now] = weight[before]
     log.info(f"{len(kept)} tags keep what they learned, and {len(tags) - len(kept)} are new")

@@ -123,17 +123,6 @@ def test_a_patch_contrast_run_feeds_the_tagger(stage, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_that_describes_no_backbone_still_loads(stage, tmp_path):
-    run(SCRIPT, *small(stage), "--model_name", "test_vit", "--out_dir", tmp_path)
-    saved = torch.load(tmp_path / "best.pt")
-    del saved["about"]["backbone"], saved["about"]["all_tags"], saved["args"]["augment"]
-    torch.save(saved, tmp_path / "old.pt")
-    images = [stage.data / "val/0.png"]
-    old, new = (train_tagger.load(tmp_path / name) for name in ("old.pt", "best.pt"))
-    assert old.predict(images, 0) == new.predict(images, 0)
-
-
-@pytest.mark.slow
 def test_a_hub_name_warns_of_random_weights(stage, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

@@ -174,12 +174,18 @@ def test_predict_continues_on_moved_input(trained, data, whole, dying, tmp_path,
     assert (tmp_path / "out/tags.jsonl").read_text() == expected and not partial.exists()
 
 
-def test_predict_uses_no_rows_of_other_images(trained, photos, dying, tmp_path):
-    command = [dying, *predict(trained, photos), "--batch_size", 1, "--output", tmp_path]
+def test_predict_uses_no_row_of_an_image_that_was_replaced(trained, dying, tmp_path):
+    """Among so many files of one size that a look at some of them would miss it."""
+    (photos := tmp_path / "photos").mkdir()
+    for number in range(2001):
+        Image.new("RGB", (2, 2)).save(photos / f"{number}.bmp")
+    Image.new("RGB", (2, 2), "white").save(photos / "2001.bmp")
+    command = [dying, *predict(trained, photos), "--batch_size", 77, "--output", tmp_path]
     run(*command, env={"SIGNAL": "9"}, code=-9)
-    shutil.copy(photos / "4.png", photos / "0.png")
-    result = run(*command)
-    assert "is not used" in result.stderr and result.stdout.count("\n") == 5
+    shutil.copy(photos / "2001.bmp", photos / "1.bmp")
+    assert "is not used" in run(*command).stderr
+    black, new, *_, white = map(json.loads, (tmp_path / "tags.jsonl").read_text().splitlines())
+    assert new["tags"] == white["tags"] != black["tags"]
 
 
 def test_sidecars_alone_continue_and_need_no_cache(trained, photos, dying, tmp_path):
@@ -273,6 +279,7 @@ def test_a_run_from_ckpt_needs_it_no_more(data, trained, tmp_path):
 @pytest.mark.parametrize(("lr", "learns"), [(1e-12, False), (3e-3, True)])
 def test_a_run_that_learned_nothing_says_so(data, tmp_path, lr, learns):
     flags = ["--imgs_train", data / "train", "--imgs_val", data / "train", "--lr", lr]
+    flags += ["--allow_overlap"]
     result = run(SCRIPT, *SMALL, *flags, "--epochs", 10, "--eval_every", 10, "--out_dir", tmp_path)
     for text in (result.stderr, (tmp_path / "report.html").read_text()):
         assert ("learned nothing" in text) != learns

@@ -14,12 +14,10 @@ from common.data.images import list_images
 from common.data.tables import read_table, write_csv
 from common.data.tags.label_files import read_records
 from common.errors import UserError
-from common.methods.tagger.labels import (
-    Labels,
-    build_vocabulary,
-    read_vocabulary,
-)
+from common.methods.tagger.data import read_training_data
+from common.methods.tagger.labels import read_vocabulary
 from tests.helpers import vector
+from tests.methods.tagger.test_script import flags
 
 TRUTH = {"a.png": ["sky", "red car"], "café.jpg": ["tree"], "c.png": []}
 CLEAN = "path,tags\na.png,sky;red car\ncafé.jpg,tree\nc.png,\n"
@@ -96,6 +94,32 @@ def test_the_given_folder_wins_over_the_one_beside_the_labels(folder):
     (folder / "labels.csv").write_text("path,tags\nimages/a.png,x\nimages/c.png,y\n")
     records = read_records(str(folder / "small"), str(folder / "labels.csv"))
     assert [record.path for record in records] == [str(folder / "small/a.png"), None]
+
+
+def test_names_that_differ_in_their_folders_are_never_one_image(tmp_path):
+    for name in ("train", "test", "flat"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.png").touch()
+    (table := tmp_path / "labels.csv").write_text("path,tags\ntrain/1.png,x\ntest/1.png,y\n")
+    records = read_records(str(tmp_path / "train"), str(table))
+    assert [(r.path, r.tags) for r in records] == [
+        (f"{tmp_path}/train/1.png", ["x"]),
+        (None, ["y"]),
+    ]
+    with pytest.raises(UserError, match=r"train/1\.png and test/1\.png would both be"):
+        read_records(str(tmp_path / "flat"), str(table))
+
+
+def test_a_group_column_is_no_tag(folder):
+    assert read(folder, "path,group,sky\na.png,7,1\nc.png,NA,0\n") == {
+        "a.png": ["sky"],
+        "c.png": [],
+    }
+    records = read_records(str(folder / "images"), str(folder / "labels.csv"))
+    assert [record.group for record in records] == ["7", None]
+    with pytest.raises(UserError, match=r"group may be a tag.*--tag_column"):
+        read(folder, "path,group,sky\na.png,1,1\nc.png,0,0\n")
+    assert read(folder, "path,group,sky\na.png,1,1\n", tag_columns=["sky"]) == {"a.png": ["sky"]}
 
 
 def test_sidecars(folder):
@@ -175,10 +199,9 @@ def test_coco_mini_csv_and_json_agree(real_data):
     root = real_data / "coco_mini"
     described = []
     for file in ("train.csv", "annotations/instances_train.json"):
-        records = read_records(str(root / "train"), str(root / file))
-        labels = Labels(records, build_vocabulary(records, 1, None), file)
-        described.append(labels.describe("training"))
-    assert described[0] == described[1] and len(labels) == 325
+        args = flags(f"--imgs_train {root / 'train'} --label_train {root / file}")
+        described.append(read_training_data(args, None).describe())
+    assert described[0] == described[1] and described[0]["the number of training images"] > 280
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.methods.tagger.data import read_training_data, read_validation_data
 from common.methods.tagger.labels import read_vocabulary
 from common.methods.tagger.published import TaggerFile
-from common.methods.tagger.sidecars import write_sidecars
+from common.methods.tagger.sidecars import Sidecars
 
 TRUTH = [["sky", "red car"], ["sky"], []]
 WORDS = [["sky", "tree"], ["sky"], []]
@@ -42,6 +42,12 @@ def read(tmp_path):
         return [list(record.tags) for record in records]
 
     return read
+
+
+def training_sets(argv):
+    args = train_tagger.parse_args([*argv, "--allow_overlap"])
+    args.resume_from = None
+    return read_training_data(args, None)
 
 
 def table(*cells, header="path\ttags"):
@@ -226,7 +232,7 @@ def test_class_maps_name_class_ids(read, tmp_path, name, text):
     read(table("1", "0 1", "0"))
     labels = str(tmp_path / "labels.csv")
     argv = ["--label_train", labels, "--label_val", labels, "--class_map", str(tmp_path / name)]
-    train, _ = read_training_data(train_tagger.parse_args(argv), None)
+    train = training_sets(argv).train
     assert train.tags == ["sky", "dog"]
     assert [train[i].tolist() for i in range(3)] == [[1], [0, 1], [0]]
 
@@ -242,16 +248,15 @@ def test_column_flags_in_training_and_evaluation(read, tmp_path):
     (tmp_path / "odd.csv").write_text(UNTITLED)
     odd, plain = str(tmp_path / "odd.csv"), str(tmp_path / "plain.csv")
     columns = ["--path_column", "key", "--tag_column", "what"]
-    args = train_tagger.parse_args(["--label_train", odd, "--label_val", plain, *columns])
-    train, val = read_training_data(args, None)
-    assert train.indices.tolist() == val.indices.tolist() == [0, 1, 0]
+    sets = training_sets(["--label_train", odd, "--label_val", plain, *columns])
+    assert sets.train.indices.tolist() == sets.val.indices.tolist() == [0, 1, 0]
 
     torch.save({"head.bias": torch.zeros(2)}, tmp_path / "model.ckpt")
     evaluate = ["--mode", "eval", "--ckpt", str(tmp_path / "model.ckpt"), *columns, "--label_val"]
-    val = read_validation_data(train_tagger.parse_args([*evaluate, odd]), train.tags)
+    val = read_validation_data(train_tagger.parse_args([*evaluate, odd]), {"tags": sets.train.tags})
     assert val.indices.tolist() == [0, 1, 0]
     with pytest.raises(UserError, match="has no column 'key'"):
-        read_validation_data(train_tagger.parse_args([*evaluate, plain]), train.tags)
+        read_validation_data(train_tagger.parse_args([*evaluate, plain]), {"tags": sets.train.tags})
 
 
 def test_a_published_caformer_is_refused_by_name(tmp_path):
@@ -279,11 +284,11 @@ def test_numbers_are_refused_if_the_class_map_has_other_ids(read, tmp_path):
     labels, class_map = str(tmp_path / "labels.csv"), tmp_path / "classes.csv"
     flags = ["--label_train", labels, "--label_val", labels, "--class_map", str(class_map)]
     class_map.write_text("id,name\n0,sky\n1,tree\n")
-    train, _ = read_training_data(train_tagger.parse_args(flags), None)
+    train = training_sets(flags).train
     assert train.indices.tolist() == [0, 1, 1]
     class_map.write_text("id,name\n1,sky\n0,tree\n")
     with pytest.raises(UserError, match="line 2: its id is 1"):
-        read_training_data(train_tagger.parse_args(flags), None)
+        training_sets(flags)
 
 
 @pytest.mark.parametrize(
@@ -348,12 +353,14 @@ def test_append_refuses_a_form_that_it_would_spoil(tmp_path, text):
     (tmp_path / "1.txt").write_text("sky")
     (tmp_path / "2.txt").write_text(text)
     with pytest.raises(UserError, match=r"2\.txt does not list .*--sidecar_suffix"):
-        write_sidecars({tmp_path / f"{n}.png": ["dog"] for n in (1, 2)}, ".txt", "append")
+        Sidecars(".txt", "append").check([tmp_path / "1.png", tmp_path / "2.png"])
     assert [(tmp_path / f"{n}.txt").read_text() for n in (1, 2)] == ["sky", text]
 
 
 @pytest.mark.parametrize("mark", [", ", "\n"])
 def test_append_keeps_the_separator(tmp_path, mark):
     (tmp_path / "1.txt").write_text(f"red car{mark}long_hair\n")
-    write_sidecars({tmp_path / "1.png": ["long hair", "dog"]}, ".txt", "append")
+    sidecars = Sidecars(".txt", "append")
+    sidecars.check([tmp_path / "1.png"])
+    sidecars.write(tmp_path / "1.png", ["long hair", "dog"])
     assert (tmp_path / "1.txt").read_text() == f"red car{mark}long_hair{mark}dog\n"

@@ -1,5 +1,6 @@
 """Vocabularies, word vectors and each image's tags."""
 
+import numpy as np
 import pytest
 
 from common.data.tags.label_files import Record
@@ -17,10 +18,10 @@ def test_vocabulary_and_indices(tmp_path):
     records = [Record("", tmp_path / f"{i}.png", tags) for i, tags in enumerate(rows)]
     assert build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
     assert build_vocabulary(records, 2, None) == build_vocabulary(records, 1, 1) == ["red_car"]
-    labels = Labels(records, ["sky", "red car"], "source")
+    labels = Labels(records, np.arange(3), ["sky", "red car"], "source")
     assert [labels[i].tolist() for i in range(3)] == [[0, 1], [1], []]
     with pytest.raises(UserError, match="class 2, but there are only 2"):
-        Labels([Record("a", tmp_path, [2])], ["sky", "car"], "source")
+        Labels([Record("a", tmp_path, [2])], np.arange(1), ["sky", "car"], "source")
 
 
 @pytest.mark.parametrize(
@@ -43,10 +44,3 @@ def test_word_vectors(tmp_path):
     assert read_word_vectors(path, ["red_car", "sky"])[1].tolist() == [[3, 4], [1, 2]]
     with pytest.raises(UserError, match="no vector for 1 tags: tree"):
         read_word_vectors(path, ["tree"])
-
-
-def test_a_record_without_a_path_shifts_no_tags():
-    records = [Record("a", "a.png", ["sky"]), Record("b", None, ["car"]), Record("c", "c.png", [])]
-    labels = Labels(records, ["sky", "car"], "source")
-    assert [path.name for path in labels.paths] == ["a.png", "c.png"]
-    assert [labels[i].tolist() for i in range(len(labels))] == [[0], []]

@@ -11,13 +11,15 @@ from common.methods.tagger import metrics
 from tests.helpers import on_ranks, vector
 
 
-def score(logits, targets, threshold=None, batch=3):
+def score(logits, targets, threshold=None, batch=3, is_fitted=None):
+    """The images' hashes are their numbers, so the halves are the even and the odd ones."""
     logits, targets = torch.as_tensor(logits), torch.as_tensor(targets)
-    scorer = metrics.MultiLabelScorer(logits.shape[1])
+    is_fitted = np.full(len(logits), threshold is None) if is_fitted is None else is_fitted
+    scorer = metrics.MultiLabelScorer(logits.shape[1], np.arange(len(logits)), is_fitted)
     for rows in torch.arange(len(logits)).split(batch)[
         distributed.rank() :: distributed.world_size()
     ]:
-        scorer.add(logits[rows], targets[rows])
+        scorer.add(logits[rows], targets[rows], rows)
     return scorer.compute(threshold)
 
 
@@ -29,21 +31,23 @@ def test_reference_values(case):
     assert 100 * np.nanmean(ap) == pytest.approx(expected["map_present"], **tolerance)
 
 
-def plain_map():
+def plain_scores():
     inputs = vector("tagger", "map_plain")[0]
-    return float(100 * score(inputs["scores"], inputs["targets"], batch=2).ap.mean())
+    result = score(inputs["scores"], inputs["targets"], batch=2)
+    return [float(x) for x in (100 * result.ap.mean(), *result.interval, result.micro_f1)]
 
 
 def test_four_ranks_with_one_empty_count_each_image_once():
     expected = vector("tagger", "map_padded_ranks")[1]["map_correct"]
-    assert on_ranks(plain_map, ranks=4) == pytest.approx([expected] * 4)
+    assert plain_scores()[0] == pytest.approx(expected)
+    assert on_ranks(plain_scores, ranks=4) == [plain_scores()] * 4
 
 
 @given(st.integers(0, 999), st.booleans())
 def test_equals_scikit_learn(seed, ties):
     rng = np.random.default_rng(seed)
     targets = rng.random((rng.integers(2, 30), 4)) < 0.3
-    targets[0] = True
+    targets[:2] = True
     logits = (rng.normal(size=targets.shape) + targets).astype(np.float32)
     logits = logits.round() + 0.001 if ties else logits
     with pytest.MonkeyPatch.context() as patch:
@@ -51,14 +55,65 @@ def test_equals_scikit_learn(seed, ties):
         result = score(logits, targets)
     assert result.ap == pytest.approx(average_precision_score(targets, logits, average=None))
     probabilities = 1 / (1 + np.exp(-logits))
-    predicted = probabilities >= result.threshold
+    even, odd = (score(logits[n::2], targets[n::2]).threshold for n in (0, 1))
+    predicted = probabilities >= np.resize([odd, even], len(logits))[:, None]
     assert result.micro_f1 == pytest.approx(f1_score(targets, predicted, average="micro"))
     assert result.f1 == pytest.approx(f1_score(targets, predicted, average=None))
-    assert result.micro_f1 >= score(logits, targets, threshold=0.5).micro_f1
+    fitted, fixed = (score(logits, targets, each).micro_f1 for each in (result.threshold, 0.505))
+    assert fixed == pytest.approx(f1_score(targets, probabilities >= 0.505, average="micro"))
+    assert fitted >= score(logits, targets, threshold=0.5).micro_f1
     precision, recall, _ = precision_recall_curve(targets[:, 0], logits[:, 0])
     best = np.max(2 * precision * recall / np.maximum(precision + recall, 1e-9))
     at_threshold = f1_score(targets[:, 0], probabilities[:, 0] >= result.best_threshold[0] - 1e-6)
     assert result.best_f1[0] == pytest.approx(best) == at_threshold
+
+
+def test_a_given_threshold_serves_only_the_images_that_it_was_not_fitted_on():
+    logits, targets = [[-2.0], [-2.0], [-4.0], [-4.0], [-2.0]], [[1], [1], [0], [0], [1]]
+    result = score(logits, targets, 0.5, is_fitted=np.arange(5) < 4)
+    assert (result.threshold, result.precision[0], result.recall[0]) == (0.5, 1, 2 / 3)
+
+
+SETS = {  # each tag's share of the images, the model's d', and how far an image's tags are one
+    "5 common tags": (np.full(5, 0.3), 1.5, 0),
+    "5 common tags, nearly perfect": (np.full(5, 0.3), 4, 0),
+    "20 tags that go together": (np.full(20, 0.2), 1.5, 0.9),
+    "80 mostly rare tags": (0.4 / np.arange(1, 81), 2.5, 0.2),
+    "80 mostly rare tags, nearly perfect": (0.4 / np.arange(1, 81), 4.5, 0.2),
+    "80 mostly rare tags, random scores": (0.4 / np.arange(1, 81), 0, 0.2),
+}
+
+
+def interval_coverage(shares, skill, shared, images, trials):
+    """The share of intervals that hold the scored tags' true mAP, and their mean width."""
+    rng = np.random.default_rng(0)
+    limits = torch.special.ndtri(torch.tensor(shares)).numpy()
+
+    def draw(count):
+        own, common = rng.normal(size=(2, count, len(shares))), rng.normal(size=(2, count, 1))
+        cause, noise = (1 - shared) ** 0.5 * own + shared**0.5 * common
+        return score(noise + skill * (cause < limits), cause < limits, batch=count)
+
+    truth = draw(max(10_000, 50 * images)).ap
+    results = [draw(images) for _ in range(trials)]
+    low, high = np.array([result.interval for result in results]).T
+    true = np.array([truth[result.positives > 0].mean() for result in results])
+    return np.mean((low <= true) & (true <= high)), 100 * np.mean(high - low)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["5 common tags", "20 tags that go together", "80 mostly rare tags"]
+)
+def test_the_interval_holds_the_true_map(name):
+    covered, width = interval_coverage(*SETS[name], images=100, trials=100)
+    assert covered >= 0.88 and width < 45
+
+
+def test_a_perfect_score_on_a_few_images_is_not_certain():
+    targets = np.tile(np.eye(3), (400, 1))
+    few, many = (score(targets[:n], targets[:n], batch=n).interval for n in (6, 1200))
+    assert few[0] < 0.7 and many[0] > 0.99 and few[1] == pytest.approx(1)
 
 
 def test_non_finite_logits_are_refused():

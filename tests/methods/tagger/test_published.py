@@ -67,9 +67,9 @@ def test_a_class_map_names_numbered_outputs_and_nothing_else(tmp_path):
         checkpoint.save(tmp_path / "model.pt", {**state, "about": {"tags": tags}})
         return published.TaggerFile(tmp_path / "model.pt")
 
-    assert saved(["0", "1"]).tags(names) == ["b", "a"]
+    assert saved(["0", "1"]).all_tags(names) == ["b", "a"]
     with pytest.raises(UserError, match="--class_map"):
-        saved(["a", "b"]).tags(names)
+        saved(["a", "b"]).all_tags(names)
 
 
 def test_published_flags_and_defaults():

@@ -54,7 +54,7 @@ def photos(tmp_path_factory):
 def trained(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     result = run(SCRIPT, *SMALL, "--imgs_train", photos, "--out_dir", folder)
-    assert "holding out" in result.stdout and "--mode predict" in result.stdout
+    assert "are held out" in result.stdout and "--mode predict" in result.stdout
     return folder
 
 
@@ -92,15 +92,15 @@ def test_kill_and_exact_resume_with_dropout_buckets_and_accumulation(photos, tmp
     run(SCRIPT, *flags, "--out_dir", tmp_path / "killed", "--grad_checkpointing")
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
     again = run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "whole").metrics
-    assert again["val/mAP"] == pytest.approx(max(column(tmp_path / "whole", "val/mAP")[1:]))
+    assert again["val/mAP"] == pytest.approx(column(tmp_path / "whole", "val/mAP")[-1])
 
 
-def test_eval_repeats_the_best_score_and_takes_other_data(trained, photos, tmp_path):
+def test_eval_repeats_the_last_score_and_takes_other_data(trained, photos, tmp_path):
     metrics = run(SCRIPT, "--mode", "eval", "--checkpoint", trained).metrics
-    assert metrics["val/mAP"] == pytest.approx(max(column(trained, "val/mAP")[1:]))
+    assert metrics["val/mAP"] == pytest.approx(column(trained, "val/mAP")[-1])
     (tmp_path / "val.csv").write_text("path,tags\n0.png,red\n1.png,unheard-of\n")
     flags = ["--imgs_val", photos, "--label_val", tmp_path / "val.csv", "--output", tmp_path]
-    result = run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags)
+    result = run(SCRIPT, "--mode", "eval", "--checkpoint", trained, *flags, "--allow_overlap")
     assert (result.metrics["val/images"], result.metrics["val/tags_scored"]) == (2, 1)
     assert "unheard-of" in result.stderr and "red,1," in (tmp_path / "per_tag.csv").read_text()
 
@@ -119,6 +119,7 @@ def test_eval_lists_the_labels_that_were_flipped(photos, tmp_path):
     assert {label for _, _, label in flipped} == {"0", "1"}
 
     command = [SCRIPT, "--mode", "eval", "--checkpoint", tmp_path / "run", "--imgs_val", folder]
+    command += ["--allow_overlap"]
     run(*command, "--output", tmp_path / "a.csv")
     text = (table := tmp_path / "a.suspect_labels.csv").read_text()
     _, *rows = csv.reader(text.splitlines())
@@ -175,7 +176,7 @@ def test_excluded_tags_keep_class_numbers_through_every_mode(photos, tmp_path):
     (classes := tmp_path / "classes.txt").write_text("\n".join(names))
     (unwanted := tmp_path / "unwanted.txt").write_text("Red\nunheard_of\n")
     data = [*SMALL, "--imgs_train", photos, "--label_train", labels, "--label_val", labels]
-    data += ["--class_map", classes, "--drop_untagged", "--epochs", 1]
+    data += ["--class_map", classes, "--drop_untagged", "--epochs", 1, "--allow_overlap"]
     first = [*data, "--exclude_tags", unwanted, "--out_dir", folder := tmp_path / "run"]
     assert "match no tag: unheard_of" in run(SCRIPT, *first, "--stop_after", 1).stderr
 
@@ -185,7 +186,8 @@ def test_excluded_tags_keep_class_numbers_through_every_mode(photos, tmp_path):
     unwanted.unlink()
     classes.unlink()
     run(SCRIPT, "--resume", folder)
-    result = run(SCRIPT, "--mode", "eval", "--checkpoint", folder, "--output", tmp_path)
+    flags = ["--checkpoint", folder, "--output", tmp_path, "--allow_overlap"]
+    result = run(SCRIPT, "--mode", "eval", *flags)
     texts = [path.read_text() for path in photos.glob("*.txt")]
     assert result.metrics["val/images"] == sum(text not in ("", "red") for text in texts)
     for table in (folder / "per_tag.csv", tmp_path / "per_tag.csv"):
@@ -335,7 +337,7 @@ def test_fine_tuning_takes_the_architecture_and_freezes_on_request(trained, phot
     flags += ["--freeze_backbone", "--batch_size", 8, "--workers", 0, "--out_dir", tmp_path]
     assert "1 tags keep what they learned" in run(SCRIPT, *flags, "--stop_after", 1).stdout
     run(SCRIPT, *flags, "--stop_after", 2)
-    old, new = torch.load(trained / "best.pt"), newest(tmp_path)["model"]
+    old, new = newest(trained), newest(tmp_path)["model"]
     old = old["ema" if old["about"]["weights"] == "ema" else "model"]
     assert all(torch.equal(new[name], old[name]) for name in new if name.startswith("backbone"))
     assert not torch.equal(new["head.decoder.embed.weight"], old["head.decoder.embed.weight"])

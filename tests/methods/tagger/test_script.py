@@ -17,7 +17,9 @@ TAGS = list("abcde")
 
 
 def flags(text=""):
-    return tagger.parse_args(text.split())
+    args = tagger.parse_args(text.split())
+    args.resume_from = None  # as `launch` sets it
+    return args
 
 
 def count(module):

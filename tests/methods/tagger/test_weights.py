@@ -52,5 +52,6 @@ def test_a_copy_with_a_backbone_of_its_own_restores_it(tmp_path):
     args.checkpoint = tmp_path / "own.pt"
     checkpoint.save(args.checkpoint, saved)
     for weights, expected in (("live", live), ("ema", ema)):
-        model, _, _ = restore_model(build, args, weights)
+        args.weights = weights
+        model, _, _ = restore_model(build, args)
         torch.testing.assert_close(model.state_dict(), expected)
