@@ -501,7 +501,7 @@ def evaluate(
     labels = encoded["index"]
     if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
         labels = encoded["label"]
-        metrics |= linear_probes(encode(model, known, with_logits=False), encoded)
+        metrics |= linear_probes(encode(model, known, with_logits=False), encoded, val.groups)
     if run:
         draw_chance(run, labels, metrics.get("probe_chance"))
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing

@@ -221,6 +221,7 @@ class PlainClips(abc.ABC):
         self.args = args
         self.reader = ClipReader(videos, shapes.frames, shapes.samples, args, sound)
         self.places = even_places(clips)
+        self.groups = len(videos)  # how many of the videos are independent of each other
 
     @functools.cached_property
     def loader(self) -> EvalLoader:
@@ -265,13 +266,17 @@ class TrainingData(NamedTuple):
 
 def read_training_data(args: Namespace, make_clips: type[PlainClips]) -> TrainingData:
     def clips(videos: Videos) -> PlainClips:
-        return make_clips(videos.at_most(args.eval_clips), args)
+        result = make_clips(videos.at_most(args.eval_clips), args)
+        result.groups = len(set(split.keys[np.isin(split.hashes, result.videos.hashes)]))
+        return result
 
     root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
-    train, val, test, seen = read_splits(root, args)
+    train, val, test, split = read_splits(root, args)
     known = clips(train)
     has_classes = len(set(known.videos.records["label"])) > 1
-    return TrainingData(train, clips(val), clips(test), known if has_classes else None, seen)
+    return TrainingData(
+        train, clips(val), clips(test), known if has_classes else None, split.seen()
+    )
 
 
 def as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import checkpoint, distributed, intervals, log, optim
+from common import checkpoint, distributed, log, optim
 from common.errors import refuse_if, some
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, gather
@@ -22,6 +22,7 @@ from common.methods.xkd.finetune_report import compare_with_chance, show_mistake
 from common.methods.xkd.image_vit import start_from_image_vit
 from common.methods.xkd.labels import Labelled, read_labelled
 from common.methods.xkd.model import Backbone, read_backbones
+from common.methods.xkd.probes import top1
 from common.precision import evaluating
 from common.run import Run
 from common.schedules import cosine
@@ -133,6 +134,7 @@ class Validation:
 
     def __init__(self, files: Labelled, args: Namespace) -> None:
         self._labels = torch.from_numpy(files.labels)
+        self._groups = files.groups
         self._views = Views(files.paths, files.videos, args)
         views_a_pass = args.batch_size // distributed.world_size()
         self._loader = EvalLoader(self._views, args, max(1, views_a_pass // self._views.count))
@@ -144,10 +146,10 @@ class Validation:
         with evaluating(model, model.args):
             rows = gather(map(classify, self._loader))
         scores, labels = rows["scores"], self._labels[rows["index"]]
-        about = model.about
-        metrics = (
-            _precision(scores, labels) if labels.ndim > 1 else _accuracy(scores, labels, about)
-        )
+        if model.about["multi_label"]:
+            metrics = _precision(scores, labels)
+        else:
+            metrics = _accuracy(scores, labels, self._groups, model.about)
         if run:
             compare_with_chance(run, metrics)
         if run and run.eval_due and distributed.is_main():
@@ -155,10 +157,12 @@ class Validation:
         return metrics | {"clips": len(labels)}
 
 
-def _accuracy(scores: Tensor, labels: Tensor, about: dict[str, Any]) -> dict[str, float]:
+def _accuracy(
+    scores: Tensor, labels: Tensor, groups: int, about: dict[str, Any]
+) -> dict[str, float]:
     """Top-1 and top-5, and the same for always giving the commonest classes of training."""
     hits = scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
-    metrics = intervals.of_share("top1", int(hits[:, 0].sum()), len(labels))
+    metrics = top1("top1", hits[:, 0], groups)
     metrics["top5"] = int(hits.sum()) / len(labels)
     if "commonest" in about:
         guesses = torch.tensor([about["classes"].index(name) for name in about["commonest"]])

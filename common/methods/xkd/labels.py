@@ -31,6 +31,7 @@ class Labelled:
     def __init__(self, found: "_Found", indices: np.ndarray, about: dict[str, Any]) -> None:
         self.paths = PathList(found.paths[index] for index in indices)
         self.videos = found.videos.subset(indices) if found.videos else None
+        self.groups = len(set(found.files.keys[indices]))  # a file without one is its own
         self._classes = about["classes"]
         numbers = {name: number for number, name in enumerate(self._classes)}
         rows = [[numbers[name] for name in found.labels(index)] for index in indices]

@@ -94,9 +94,19 @@ def retrieval(video: Tensor, sound: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
-def linear_probes(fit: dict[str, Tensor], scored: dict[str, Tensor]) -> dict[str, float]:
+def top1(name: str, hits: Tensor, groups: int) -> dict[str, float]:
+    """The share of `hits`, and its interval. The clips of a group are right or wrong together, so
+    they are no more evidence than one."""
+    share = int(hits.sum()) / len(hits)
+    groups = min(groups, len(hits))  # some may have been unreadable
+    return intervals.of_share(name, round(share * groups), groups) | {name: share}
+
+
+def linear_probes(
+    fit: dict[str, Tensor], scored: dict[str, Tensor], groups: int
+) -> dict[str, float]:
     """The accuracy of logistic regression on each modality's standardised features, and that of
-    always giving the commonest class of `fit`. Both arguments come from `encode`."""
+    always giving the commonest class of `fit`. `fit` and `scored` come from `encode`."""
     from sklearn.linear_model import LogisticRegression
 
     labels, metrics = scored["label"], {}
@@ -104,8 +114,8 @@ def linear_probes(fit: dict[str, Tensor], scored: dict[str, Tensor]) -> dict[str
         mean, deviation = fit[modality].mean(0), fit[modality].std(0) + 1e-6
         classifier = LogisticRegression(max_iter=1000)
         classifier.fit((fit[modality] - mean) / deviation, fit["label"])
-        hits = classifier.predict((scored[modality] - mean) / deviation) == labels.numpy()
-        metrics |= intervals.of_share(f"{modality}_probe", int(hits.sum()), len(labels))
+        given = classifier.predict((scored[modality] - mean) / deviation)
+        metrics |= top1(f"{modality}_probe", torch.from_numpy(given) == labels, groups)
     guess = fit["label"].bincount().argmax()
     return metrics | {"probe_chance": int((labels == guess).sum()) / len(labels)}
 
@@ -116,4 +126,4 @@ def probe_students(model: Any, val: PlainClips, known: PlainClips | None) -> dic
         raise UserError("published backbones are scored by probes, so --data_dir needs classes")
     fit = encode(model, known, with_logits=False)
     scored = encode(model, val, with_logits=False)
-    return linear_probes(fit, scored) | {"clips": len(scored["label"])}
+    return linear_probes(fit, scored, val.groups) | {"clips": len(scored["label"])}

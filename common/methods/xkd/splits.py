@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from common import log
 from common.data import split_folders, splits, video
@@ -16,8 +15,8 @@ from common.loader import check_bad_share
 from common.methods.xkd.model import settings_file
 
 
-def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos, Videos, dict[str, Any]]:
-    """The training, validation and test videos, and the run's `seen`."""
+def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos, Videos, splits.Split]:
+    """The training, validation and test videos, and the split that gave them."""
     refuse_if(os.path.isfile(root), f"--data_dir: {root} is a file, not a folder")
     paths = list_files(root, video.VIDEO_SUFFIXES, "--data_dir")
     videos = index_videos(paths, args)
@@ -56,7 +55,7 @@ def read_splits(root: str | Path, args: Namespace) -> tuple[Videos, Videos, Vide
                 "Rename them, or give --class_folders false."
             )
     log.info(f"{len(train)} training and {len(val)} validation videos; {note}")
-    return train, val, test, split.seen()
+    return train, val, test, split
 
 
 def _why_no_classes(train: list[str], val: list[str], args: Namespace) -> str | None:

@@ -168,7 +168,7 @@ def test_views_are_averaged_as_published():
 def test_accuracy_and_its_baselines():
     scores = -torch.arange(7.0).expand(8, -1)  # class 0 is first, and class 6 is last
     about = {"classes": [*"abcdefg"], "commonest": [*"bcdeg"]}
-    metrics = finetune._accuracy(scores, torch.tensor([0, 0, 0, 1, 4, 5, 6, 6]), about)
+    metrics = finetune._accuracy(scores, torch.tensor([0, 0, 0, 1, 4, 5, 6, 6]), 8, about)
     assert (metrics["top1"], metrics["top5"]) == (3 / 8, 5 / 8)
     assert [metrics["top1_low"], metrics["top1_high"]] == pytest.approx([0.137, 0.694], abs=1e-3)
     assert (metrics["largest_class"], metrics["largest_5_classes"]) == (1 / 8, 4 / 8)

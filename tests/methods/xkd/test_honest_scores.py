@@ -57,6 +57,7 @@ def test_clips_of_one_source_stay_on_one_side(name, flags, as_copies, clips, tmp
     run(SCRIPT, *FINETUNE, *data, *flags, "--val_share", 0.5, "--out_dir", "run", cwd=tmp_path)
     last = read_rows(tmp_path / "run")[-1]
     assert last["val/clips"] == 48 and last["val/top1"] < CHANCE_AND_LUCK
+    assert last["val/top1_high"] - last["val/top1_low"] > 0.3, "of 16 sources, not of 48 clips"
 
 
 def test_a_trained_fold_is_refused_also_by_an_export(clips, tmp_path):
@@ -82,7 +83,7 @@ def test_a_val_folder_of_copies_is_refused(clips, tmp_path):
 def test_a_test_folder_is_scored_once_and_pretraining_on_it_is_said(clips, tmp_path):
     lay_out(clips, tmp_path, "train/{label}/{source}_{clip}.mp4", range(12))
     data = lay_out(clips, tmp_path, "test/{label}/{source}_{clip}.mp4", range(12, 16))
-    brief = [*data, "--epochs", 2, "--eval_every", 1, "--out_dir"]
+    brief = [*data, "--group_by", r"(\d+)_", "--epochs", 2, "--eval_every", 1, "--out_dir"]
     run(SCRIPT, *SMALL, *brief, tmp_path / "pre")
     start = ["--init", tmp_path / "pre/backbones/epoch_0002"]
     said = run(SCRIPT, *FINETUNE, *start, "--val_share", 0.5, *brief, tmp_path / "fine").stdout
@@ -91,7 +92,8 @@ def test_a_test_folder_is_scored_once_and_pretraining_on_it_is_said(clips, tmp_p
         assert len(column(tmp_path / folder, f"val/{score}")) == 3
         (row,) = (row for row in read_rows(tmp_path / folder) if f"test/{score}" in row)
         assert row["test/clips"] == 12
-        assert row[f"test/{score}_low"] <= row[f"test/{score}"] <= row[f"test/{score}_high"]
+        low, high = row[f"test/{score}_low"], row[f"test/{score}_high"]
+        assert low <= row[f"test/{score}"] <= high and high - low > 0.48, "of four groups"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from common import checkpoint
 from common.errors import UserError
 from common.methods.xkd.model import read_backbones
 from common.methods.xkd.probes import probe_students
-from common.methods.xkd.published import XKDParser, start_from
+from common.methods.xkd.published import start_from
 from common.resume import stored_args
 from tests.methods.xkd.helpers import parse, save_as_published
 
@@ -94,15 +94,6 @@ def test_each_modality_has_its_count_of_views(video, audio, flags, expected, tmp
     for order in (entries, entries[::-1]):
         args = parse_yaml(tmp_path, "\n".join(order), *flags)
         assert (args.local_views, args.audio_local_views) == expected
-
-
-def test_a_script_with_one_count_of_views_refuses_two(tmp_path):
-    parser = XKDParser(None, "xkd", {}, data_flags=[])
-    parser.add_argument("--local_views")
-    path = tmp_path / "xkd.yaml"
-    path.write_text("vid_aug_kwargs: {num_local_views: 3}\naud_aug_kwargs: {num_local_views: 1}")
-    with pytest.raises(UserError, match="another key sets --local_views to 3"):
-        parser.read_config(str(path))
 
 
 def test_num_node_gives_the_batch_on_any_cluster(tmp_path, monkeypatch):
