@@ -105,7 +105,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.run_files += ["language_model-*.pt"]
     data.add_data_flags(parser)
     add_vqgan_flags(parser)
-    vqgan_stage.add_loss_flags(parser)
     add_starting_flags(parser)
 
     add = parser.group("model", modes=["train", "eval", "predict", "export"])
@@ -146,15 +145,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     report.add_report_flags(parser)
     add_kid_flag(parser)
     sampling.add_sampling_flags(parser)
-    sampling.add_guidance_flag(parser)
     add_prediction_flags(parser)
     add_long_flags(parser)
     published.add_spellings(parser)
-    published.add_test_flags(parser)
     args = parser.resolve(argv)
 
     published.apply_spellings(args)
-    published.apply_test_flags(args)
     if not args.resume:  # a resumed run has stored the flags that this block settles
         if args.mode == "train_vae":
             vqgan_stage.take_vqgan_recipe(args)

@@ -170,12 +170,11 @@ def read_sidecars(files: Sequence[Path | None]) -> Reading:
 
 class Prompt(NamedTuple):
     text: str
-    images: list[Tensor]  # the control images, if they are held in memory
     name: str  # for the files that are made from it
-    files: Sequence[str | Path] = ()  # of the control images
+    files: Sequence[Any]  # the control images: paths or, from a program, images too
 
     def read_images(self, size: int) -> list[Tensor]:
-        return self.images or [square(read_image(file), size) for file in self.files]
+        return [square(read_image(file), size) for file in self.files]
 
 
 def _prompts(listed: Sequence[tuple[str, Sequence]], args: Namespace, flag: str) -> list[Prompt]:
@@ -188,7 +187,7 @@ def _prompts(listed: Sequence[tuple[str, Sequence]], args: Namespace, flag: str)
         if len(files) != wanted and (files or args.fullvc):
             raise UserError(f"{flag}: {text!r} has {len(files)} images; the model takes {wanted}")
         caption = NO_CAPTION if args.video_only else text
-        prompts.append(Prompt(caption, [], prompt_name(number, text), files))
+        prompts.append(Prompt(caption, prompt_name(number, text), files))
     bare = [prompt.text for prompt in prompts if not prompt.files]
     if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
@@ -216,8 +215,7 @@ def prompts_in_memory(
         if not all(map(_is_one_image, images)):
             raise UserError(f"controls[{number}]: expected an image, a path, or a list of them")
         listed.append((text.strip(), images))
-    prompts = _prompts(listed, args, "controls")
-    return [prompt._replace(images=prompt.read_images(args.image_size)) for prompt in prompts]
+    return _prompts(listed, args, "controls")
 
 
 def _is_one_image(value: object) -> bool:

@@ -136,7 +136,6 @@ class FrozenModels:
         self.grid: int = args.image_size // stride  # a frame has grid x grid tokens
 
         self.text = _text_model(args, saved, captions)
-        self.merges = self.text.merges if isinstance(self.text, Tokenizer) else None
         warn_of_long_captions(captions, self.text, args)
 
     @property
@@ -144,7 +143,7 @@ class FrozenModels:
         """What a checkpoint or an export says of the text model."""
         if isinstance(self.text, LanguageModel):
             return {"merges": None, "language_model": self.text.fingerprint}
-        return {"merges": self.merges}
+        return {"merges": self.text.merges}
 
     def packed_language_model(self) -> dict[str, Tensor]:
         """Any language model, so that our files need neither its folder nor the hub."""

@@ -54,7 +54,7 @@ class _Batches:
         rng = np.random.default_rng(args.seed)  # one stream, drawn in the order of the prompts
         self.visible = torch.zeros(len(prompts), len(args.controls) * grid**2, dtype=torch.bool)
         for number, prompt in enumerate(prompts):
-            if prompt.images or prompt.files:
+            if prompt.files:
                 self.visible[number] = visible_cells(grid, args, rng, training=False)
 
     def __len__(self) -> int:

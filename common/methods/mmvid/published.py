@@ -68,16 +68,7 @@ def add_spellings(parser: Parser) -> None:
     for name in "world_size rank dist_url dist_backend gpu_ids multiprocessing_distributed".split():
         parser.ignore(f"--{name}", "launch.sh starts the processes; see --nproc")
 
-
-def apply_spellings(args: Namespace) -> None:
-    if args.fp16:
-        args.precision = "fp16"
-    args.out_dir = args.out_dir or _named_folder(args.log_root, args.name)
-
-
-def add_test_flags(parser: Parser) -> None:
-    """The flags of the published test.py."""
-    add = parser.group("published spellings", kind="action")
+    # The flags of the published test.py.
     add("--eval_mode", None, "eval sets --mode eval, and long --mode predict --long_mode long")
     add("--no_debug", False, "sets --mode predict with a prompt, or else eval", type=flags.boolean)
     add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
@@ -92,7 +83,10 @@ def add_test_flags(parser: Parser) -> None:
         parser.ignore(f"--{name}", "the published code does not use it either")
 
 
-def apply_test_flags(args: Namespace) -> None:
+def apply_spellings(args: Namespace) -> None:
+    if args.fp16:
+        args.precision = "fp16"
+    args.out_dir = args.out_dir or _named_folder(args.log_root, args.name)
     if args.mode == "predict" and args.name and not args.output:
         args.output = f"{_named_folder(args.log_root, args.name + args.name_suffix)}/clips"
     else:

@@ -29,6 +29,8 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--mp_T", 20, "mask-predict passes", type=flags.positive_int)
     add("--mp_B", 1, "candidates in each pass, judged by REL and VID", type=flags.positive_int)
     add("--pnag_dynamic", False, "keep the best pass; stop after 5 worse ones", type=flags.boolean)
+    weight = "above 1, follow the prompt more closely, at twice the cost; needs --caption_dropout"
+    add("--guidance", 1.0, weight, type=flags.non_negative_float)
 
     # Two schedules of three phases: a straight line, and then two constant values.
     count, noise = flags.non_negative_int, flags.non_negative_float
@@ -46,12 +48,6 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--mp_N2t", 0.0, "Gumbel noise at the end of phase 1", type=noise)
     add("--mp_N3t", 0.0, "Gumbel noise in phase 2", type=noise)
     add("--mp_N4t", 0.0, "Gumbel noise in phase 3", type=noise)
-
-
-def add_guidance_flag(parser: Parser) -> None:
-    add = parser.group("sampling", kind="free")
-    weight = "above 1, follow the prompt more closely, at twice the cost; needs --caption_dropout"
-    add("--guidance", 1.0, weight, type=flags.non_negative_float)
 
 
 def _embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:

@@ -89,11 +89,6 @@ class Tokenizer:
     def row(self, text: str, length: int) -> list[int]:
         return _padded(self.encode(text), length)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        byte_of = {symbol: byte for byte, symbol in _SYMBOLS.items()}
-        symbols = "".join(self._tokens[number] for number in ids if number != PAD)
-        return bytes(map(byte_of.__getitem__, symbols)).decode(errors="replace").replace(_END, " ")
-
     def _merged(self, piece: str) -> list[int]:
         word = _spell(piece)
         while ranked := [pair for pair in pairwise(word) if pair in self._ranks]:
@@ -217,7 +212,6 @@ class LanguageModel:
                     model = transformers.AutoModel.from_pretrained(name)
         except (OSError, ValueError) as error:
             raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
-        self.is_local = bool(packed) or os.path.isdir(name)
         limit = self._tokenizer.model_max_length
         refuse_if(length > limit, f"--text_seq_len: {name} reads at most {limit} tokens")
         self._model = model.float().requires_grad_(False).eval().to(distributed.device())

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from common import checkpoint, distributed, flags, log
-from common.backbones import name_or_path
-from common.cli import Parser
+from common import checkpoint, distributed, log
 from common.data.fingerprints import of_weights
 from common.data.parallel import shared_by_ranks
 from common.errors import Stopped, UserError, refuse_if
@@ -33,15 +31,6 @@ _FOLDER = "vqgan"  # of a first stage, inside the run folder
 _BASELINE = "always giving the mean training frame"
 _WARMUP_STEPS = 20
 _RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
-
-
-def add_loss_flags(parser: Parser) -> None:
-    add = parser.group("VQGAN, if there is no --vae_path", modes=["train", "train_vae"])
-    weight = flags.positive_float
-    add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
-    backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
-    add("--perceptual", None, backbone, type=name_or_path)
-    add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
 
 
 def _perceptual_backbone(args: Namespace) -> FrozenBackbone | None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed, flags
+from common.backbones import name_or_path
 from common.cli import Parser
 from common.errors import UserError
 from common.loader import as_batch, examples
@@ -56,6 +57,11 @@ def add_vqgan_flags(parser: Parser) -> None:
     add("--n_embed", 1024, "codes in the codebook", type=size)
     add("--norm_groups", 32, "GroupNorm's groups, which must divide --ch", type=size)
     add("--pixel_loss", "l1", "the pixel loss; l2 is faster in short runs", choices=["l1", "l2"])
+    weight = flags.positive_float
+    add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
+    backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
+    add("--perceptual", None, backbone, type=name_or_path)
+    add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
     add("--restart_every", 25, "steps between restarts of unused codes; 0 is off", type=steps)
     add("--disc_weight", 0.8, "the PatchGAN loss's weight; 0 is off", type=flags.non_negative_float)
     add("--disc_start", None, "step at which the PatchGAN joins; by default half way", type=steps)

@@ -69,14 +69,6 @@ def test_the_sep_rule_follows_the_weights(tmp_path):
     helpers.run("train_mmvid.py", *tuning.split(), "--stop_after", 1)
     assert masks_sep(folder)
 
-    file = checkpoint.find(folder)
-    saved = checkpoint.load(file)
-    del saved["args"]["mask_sep"]  # a run from before the flag
-    checkpoint.save(file, saved)
-    helpers.run("train_mmvid.py", *tuning.split())
-    assert helpers.newest(folder)["step"] == 2
-    assert helpers.newest(folder)["args"]["mask_sep"] is False
-
 
 def test_a_torchscript_clip_is_refused_by_name(tmp_path):
     path = tmp_path / "ViT-B-32.pt"

@@ -12,9 +12,22 @@ from hypothesis import strategies as st
 
 from common.errors import UserError
 from common.methods.mmvid import text
-from common.methods.mmvid.text import PAD, Tokenizer, _mean_pool, learn_merges, read_merges
+from common.methods.mmvid.text import (
+    _SYMBOLS,
+    PAD,
+    Tokenizer,
+    _mean_pool,
+    learn_merges,
+    read_merges,
+)
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
+
+
+def decode(tokenizer, ids):
+    byte_of = {symbol: byte for byte, symbol in _SYMBOLS.items()}
+    symbols = "".join(tokenizer._tokens[number] for number in ids if number != PAD)
+    return bytes(map(byte_of.get, symbols)).decode(errors="replace").replace("</w>", " ")
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +49,8 @@ def test_reference_ids_with_clips_table(clip):
     inputs, expected, _ = vector("mmvid", "bpe_clip")
     assert clip.size == 49_408
     assert [clip.encode(line) for line in inputs["texts"]] == expected["ids"]
-    assert [clip.decode(ids) for ids in expected["ids"]] == expected["decoded"]
-    assert clip.decode([40407]) == "berwick "
+    assert [decode(clip, ids) for ids in expected["ids"]] == expected["decoded"]
+    assert decode(clip, [40407]) == "berwick "
     inputs, expected, _ = vector("mmvid", "bpe_clip_pad_truncate")
     rows = [clip.row(line, inputs["length"]) for line in inputs["texts"]]
     assert rows == [[number or PAD for number in row] for row in expected]
@@ -47,14 +60,14 @@ def test_an_exclamation_mark_is_not_padding():
     tokenizer = Tokenizer([])
     assert tokenizer.size == 514
     assert tokenizer.row("!!", 4) == [0, 256, PAD, PAD]
-    assert tokenizer.decode(tokenizer.row("!!", 4)) == "!! "
+    assert decode(tokenizer, tokenizer.row("!!", 4)) == "!! "
 
 
 @given(st.lists(st.text("ab é男1!'s😀", max_size=12), max_size=5), st.integers(0, 30))
 def test_decoding_returns_every_character(lines, limit):
     tokenizer = Tokenizer(learn_merges(lines, limit))
     for line in lines:
-        assert tokenizer.decode(tokenizer.encode(line)).replace(" ", "") == line.replace(" ", "")
+        assert decode(tokenizer, tokenizer.encode(line)).replace(" ", "") == line.replace(" ", "")
 
 
 @given(st.lists(st.text("abc", min_size=1, max_size=7), max_size=12))
