@@ -25,7 +25,7 @@ from common.data import splits
 from common.data.video_index import Videos
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
-from common.methods.xkd import augment, classify, finetune, search
+from common.methods.xkd import augment, classify, finetune, probes, search
 from common.methods.xkd import predict as pretrained
 from common.methods.xkd.checks import check_flags, warn_of_flags
 from common.methods.xkd.data import (
@@ -41,15 +41,6 @@ from common.methods.xkd.data import (
 from common.methods.xkd.demo import TINY
 from common.methods.xkd.finetune_flags import StageParser
 from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.probes import (
-    encode,
-    entropies,
-    linear_probes,
-    lucky_gap,
-    pair_gap,
-    probe_students,
-    retrieval,
-)
 from common.methods.xkd.published import VARIANTS, is_run, load_published, start_from
 from common.methods.xkd.report import draw_chance, pictures, warn_of_collapse
 from common.predictor import loading
@@ -358,7 +349,7 @@ class XKD(nn.Module):
         clips = rows.shape[1] * distributed.world_size()
         self.logit_sums += sums[:2]
         self.clips_seen += clips
-        return entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
+        return probes.entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
 
     def use_checkpointing(self) -> None:
         modules: list[Any] = [*self.students.modules(), *self.decoders.modules()]
@@ -486,7 +477,7 @@ def evaluate(
 ) -> dict[str, float]:
     """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
     args = model.args
-    encoded = encode(model, val, with_logits=True)  # a row a clip, on the CPU
+    encoded = probes.encode(model, val, with_logits=True)  # a row a clip, on the CPU
     teacher_logits = {
         "video": encoded["video_teacher"].to(distributed.device()),
         "audio": encoded["audio_teacher"].to(distributed.device()),
@@ -495,23 +486,22 @@ def evaluate(
     targets = model.targets(teacher_logits, temperatures)
     targets = {modality: rows.cpu() for modality, rows in targets.items()}
 
-    video_gap = pair_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
-    audio_gap = pair_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
-    metrics = {"pair_gap": (video_gap + audio_gap) / 2}
+    video = encoded["video_student"], targets["audio"], args.video_student_temp
+    audio = encoded["audio_student"], targets["video"], args.audio_student_temp
+    metrics = {"pair_gap": (probes.pair_gap(*video) + probes.pair_gap(*audio)) / 2}
     labels = encoded["index"]
     if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
         labels = encoded["label"]
-        metrics |= linear_probes(encode(model, known, with_logits=False), encoded, val.groups)
+        fit = probes.encode(model, known, with_logits=False)
+        metrics |= probes.linear_probes(fit, encoded, val.groups)
     if run:
         draw_chance(run, labels, metrics.get("probe_chance"))
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
-        video_luck = lucky_gap(encoded["video_student"], targets["audio"], args.video_student_temp)
-        audio_luck = lucky_gap(encoded["audio_student"], targets["video"], args.audio_student_temp)
-        luck = (video_luck + audio_luck) / 2
+        luck = (probes.lucky_gap(*video) + probes.lucky_gap(*audio)) / 2
         run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
-    metrics |= retrieval(encoded["video_student"], encoded["audio_student"], labels)
+    metrics |= probes.retrieval(encoded["video_student"], encoded["audio_student"], labels)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
-    metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
+    metrics |= {name: float(value) for name, value in probes.entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
 
 
@@ -529,7 +519,7 @@ def eval_checkpoint(args: Namespace) -> None:
     if is_run(args.checkpoint):
         print_metrics(evaluate(model, data.val, data.known))
     else:  # the other scores need trained heads
-        print_metrics(probe_students(model, data.val, data.known))
+        print_metrics(probes.probe_students(model, data.val, data.known))
 
 
 # ----------------------------------------------------------------------------------------- loop

@@ -28,7 +28,7 @@ class Copies:
         self, videos: Videos, folder: Path, side: int, fps: float, rate: int, sound: bool = True
     ) -> None:
         self._videos = videos
-        self._folder = folder / _code()
+        self._folder = folder / fingerprints.of_code(Copies)
         self._side, self._fps, self._rate = side, fps, rate
         self._has_sound = sound
         self._has_failed = _shared_flag(folder)
@@ -80,11 +80,6 @@ class Copies:
         ]
         options: dict[str, Any] = {"keyframe_every": 16, "sound_codec": "flac"}
         video.write_video(copy, pictures(), fps, np.concatenate(sound), rate, **options)
-
-
-@functools.cache
-def _code() -> str:
-    return fingerprints.of_code(Copies)
 
 
 @functools.cache

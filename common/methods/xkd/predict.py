@@ -20,7 +20,7 @@ from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
 from common.data.files import list_files, output_file
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.outputs import claim
-from common.errors import UserError, refuse_if
+from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
@@ -141,19 +141,7 @@ def claim_backbones(folder: Path) -> None:
     """Refuse a folder in which `write_backbones` would replace a file that is not ours."""
     roles = ("student", "teacher")
     paths = [export_file(folder, modality, role) for role in roles for modality in MODALITIES]
-    claim(paths, is_ours=_is_backbone)
-
-
-def _is_backbone(path: Path) -> bool:
-    """Whether a file has the fields that `write_backbones` gives it."""
-    try:
-        saved = checkpoint.load(path, verify=False)
-    except UserError:
-        return False
-    match saved:
-        case {"format": int(), "args": {"method": "xkd"}, "about": {"backbone": dict()}}:
-            return True
-    return False
+    claim(paths)
 
 
 def describe_backbone(modality: str, args: Namespace) -> dict[str, Any]:

@@ -99,7 +99,7 @@ def top1(name: str, hits: Tensor, groups: int) -> dict[str, float]:
     they are no more evidence than one."""
     share = int(hits.sum()) / len(hits)
     groups = min(groups, len(hits))  # some may have been unreadable
-    return intervals.of_share(name, round(share * groups), groups) | {name: share}
+    return intervals.of_share(name, share * groups, groups) | {name: share}
 
 
 def linear_probes(

@@ -114,7 +114,7 @@ def test_export_replaces_only_its_own_files(trained, tmp_path):
     assert str(last) in run(SCRIPT, *export, code=2).stderr
     assert contents(tmp_path) == before
 
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)  # ours, with no receipts
+    last.unlink()
     for _ in range(2):
         assert "wrote the four backbones" in run(SCRIPT, *export).stderr
 
