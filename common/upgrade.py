@@ -85,6 +85,17 @@ def sides(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> np.
     return found
 
 
+def held_out_by(parents: list[dict[str, Any]], args: Namespace, files: Any) -> np.ndarray | None:
+    """A mask of what an older run held out, if a new run that starts from it has the same data."""
+    data = args._flags.data & args._flags.paths
+    for parent in parents:
+        stored = parent.get("args", {})
+        is_older = stored.get("method") == args.method and parent["seen"].get("is_older")
+        if is_older and data and all(stored.get(name) == vars(args)[name] for name in data):
+            return sides(parent, Namespace(**vars(args) | stored), files, None) == "val"
+    return None
+
+
 _Rule = tuple[Sequence[str], Sequence[str], int]  # the named sides, keys, and how many to hold out
 
 

@@ -31,6 +31,12 @@ from common.errors import refuse_if
 
 _UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
 _HOLD_OUT_FLAGS = {"val_share", "val_images", "group_by"}
+_FATES = {
+    "val": "scored during training",
+    "test": "scored once, at the end",
+    "mask": "masks, not photos",
+    "unused": "not used",
+}
 _ON_PURPOSE = "--allow_overlap scores files that were trained on."
 
 
@@ -132,49 +138,43 @@ def split(
     out, and `least` at the least. Look-alike neighbours keep each of the `classes` on both sides,
     and with `balanced` any hold-out does. `parents` are the checkpoints that a new run starts from.
     """
-    saved = _saved_run(args)
-    record = saved.get("seen", {}) if saved or args.mode == "eval" else _inherit(parents)
+    is_eval = args.mode == "eval"
+    saved = _load(args.checkpoint if is_eval else args.resume_from)
+    ancestors = [] if saved or is_eval else [_parent(path) for path in parents]
+    record = saved.get("seen") or _inherit(ancestors)
     record["with_labels"] = with_labels
-    if args.mode == "eval" and args.given & _HOLD_OUT_FLAGS:
+    if is_eval and args.given & _HOLD_OUT_FLAGS:
         record.pop("held_out", None)
-    if record.get("is_older"):
-        sides = upgrade.sides(saved, args, files, named)
-    else:
-        sides = np.array(files.sides, "U6")
-        _report_sides(files, sides, "unused" if named else "val")
-        if named:
-            sides[sides == "val"] = "unused"
-        elif "val" not in sides:
-            is_train = sides == "train"
-            held_out = is_train & np.isin(files.hashes, unpack(record, "held_out"))
-            if not (saved and held_out.any()):  # a new run adds to what its parent held out
-                is_new = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
-                pool = np.flatnonzero(is_train & is_new & ~held_out)
-                count = max(least - held_out.sum(), round(share * len(pool)))
-                held_out[_hold_out(files, pool, count, thumbnail, classes, balanced)] = True
-            sides[held_out] = "val"
-            record["held_out"] = pack(files.hashes[held_out])
 
-    both = [files, named] if named else [files]
-    if named:
-        sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
-    hashes = np.concatenate([each.hashes for each in both])
-    keys = np.concatenate([each.keys for each in both])
-    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
-    result = Split(train, val, test, hashes, keys, record)
-    if record.get("is_older"):
+    is_older = record.get("is_older")
+    sides = upgrade.sides(saved, args, files, named) if is_older else _named_sides(files, named)
+    if not (is_older or named or "val" in sides):
+        is_train = sides == "train"
+        stored = unpack(record, "held_out")
+        older = upgrade.held_out_by(ancestors, args, files) if with_labels else None
+        held_out = is_train & (np.isin(files.hashes, stored) if older is None else older)
+        if older is None and not (saved and held_out.any()):  # a new run adds to its parent's
+            is_new = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
+            pool = np.flatnonzero(is_train & is_new & ~held_out)
+            count = max(least - held_out.sum(), round(share * len(pool)))
+            held_out[_hold_out(files, pool, count, thumbnail, classes, balanced)] = True
+        sides[held_out] = "val"
+        record["held_out"] = pack(files.hashes[held_out])
+
+    result = _by_side(files, named, sides, record)
+    if is_older:
         result.record = result.seen()
-    if not args.allow_overlap and (args.mode == "eval" or not record.get("is_older")):
+    if not args.allow_overlap and (is_eval or not is_older):
         _part(result, args)
 
     refuse_if(
-        not len(result.train) and args.mode != "eval",
+        not (len(result.train) or is_eval),
         f"no file in {files.root} is left to train on: all are held out, or are scored themselves, "
         f"as copies or by their group. Name the training folder itself. {_ON_PURPOSE}",
     )
+    needs_val = least or named or (is_eval and not args.allow_overlap)
     refuse_if(
-        not len(result.val)
-        and (least or named or (args.mode == "eval" and not args.allow_overlap)),
+        needs_val and not len(result.val),
         f"no file in {(named or files).root} is left to score: all are of one group, or the model "
         f"was trained on them. Name a validation set. {_ON_PURPOSE}",
     )
@@ -186,9 +186,7 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
     scored = np.flatnonzero(np.array(files.sides) != "mask")
     if args.allow_overlap:
         return scored
-    record = _saved_run(args).get("seen", {})
-    _warn_if_unknown(record, args.checkpoint)
-    scored = _not_trained_on(files, scored, record)
+    scored = _not_trained_on(files, scored, _parent(args.checkpoint).get("seen", {}))
     problem = f"{args.checkpoint} was trained on all files in {files.root}, or on their groups"
     refuse_if(not len(scored), f"{problem}. {_ON_PURPOSE}")
     return scored
@@ -196,10 +194,7 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
 
 def seen_by(path: str | Path) -> dict[str, Any]:
     """A checkpoint's `seen`, to store in its exports. A published model has none."""
-    if not os.path.isabs(path) or backbones.is_hub_folder(Path(path)):
-        return {}
-    saved = checkpoint.load(checkpoint.find(path), verify=False)
-    return saved.get("seen", {}) if "format" in saved else {}
+    return _load(path).get("seen", {})
 
 
 def pack(*hashes: np.ndarray) -> str:
@@ -211,36 +206,52 @@ def unpack(record: dict[str, Any], *names: str) -> np.ndarray:
     return np.frombuffer(b"".join(base64.b64decode(record.get(name, "")) for name in names), "<u8")
 
 
-def _saved_run(args: Namespace) -> dict[str, Any]:
-    path = checkpoint.find(args.checkpoint) if args.mode == "eval" else args.resume_from
-    saved = checkpoint.load(path, verify=False) if path else {}
+def _load(path: str | Path | None) -> dict[str, Any]:
+    """One of our checkpoints or exports. It is empty for a model's name or a published file."""
+    if not (path and os.path.isabs(path)) or backbones.is_hub_folder(Path(path)):
+        return {}
+    saved = checkpoint.load(checkpoint.find(path), verify=False)
     return saved if "format" in saved else {}
 
 
-def _inherit(parents: Sequence[str | Path | None]) -> dict[str, Any]:
+def _parent(path: str | Path | None) -> dict[str, Any]:
+    saved = _load(path)
+    if saved.get("seen") and "trained" not in saved["seen"]:
+        log.warn(f"{path} does not say what it was trained on, so check that none of it is scored")
+    return saved
+
+
+def _inherit(parents: Sequence[dict[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    for path in filter(None, parents):
-        parent = seen_by(path)
-        _warn_if_unknown(parent, path)
-        own = "inherited" if parent.get("with_labels") else "pretrained"
-        record[own] = pack(unpack(record, own), unpack(parent, "trained"))
-        for name in ["inherited", "pretrained", *(["held_out"] if own == "inherited" else [])]:
-            record[name] = pack(unpack(record, name), unpack(parent, name))
+    for parent in (each.get("seen", {}) for each in parents):
+        if parent.get("with_labels"):
+            sources = {"inherited": ["trained", "inherited"], "pretrained": ["pretrained"]}
+            sources["held_out"] = ["held_out"]
+        else:
+            sources = {"inherited": ["inherited"], "pretrained": ["trained", "pretrained"]}
+        for name, names in sources.items():
+            record[name] = pack(unpack(record, name), unpack(parent, *names))
     return record
 
 
-def _warn_if_unknown(record: dict[str, Any], path: str | Path) -> None:
-    if record and "trained" not in record:
-        log.warn(f"{path} does not say what it was trained on, so check that none of it is scored")
-
-
-def _report_sides(files: Files, sides: np.ndarray, fate_of_val: str) -> None:
-    fates = {"val": "scored during training", "test": "scored once, at the end"}
-    fates |= {"mask": "masks, not photos", "unused": "not used"}
-    fates["val"] = fates[fate_of_val]
-    for side, fate in fates.items():
+def _named_sides(files: Files, named: Files | None) -> np.ndarray:
+    """What lists and folders say. A validation set that flags name replaces theirs."""
+    sides = np.array(files.sides, "U6")
+    if named:
+        sides[sides == "val"] = "unused"
+    for side, fate in _FATES.items():
         if len(found := np.flatnonzero(sides == side)):
             log.info(f"{files.root}: {len(found)} files such as {files.names[found[0]]} are {fate}")
+    return sides
+
+
+def _by_side(files: Files, named: Files | None, sides: np.ndarray, record: dict[str, Any]) -> Split:
+    hashes, keys = files.hashes, files.keys
+    if named:
+        sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
+        hashes, keys = np.append(hashes, named.hashes), np.append(keys, named.keys)
+    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
+    return Split(train, val, test, hashes, keys, record)
 
 
 def _hold_out(
