@@ -27,12 +27,22 @@ from common.data.parallel import shared_by_ranks
 from common.errors import UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import checks, data, folds, interpretation, published, report, ridge
+from common.methods.neural import (
+    checks,
+    data,
+    folds,
+    interpretation,
+    published,
+    report,
+    ridge,
+    sources,
+    splitting,
+)
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
 from common.methods.neural.comparison import compare
 from common.methods.neural.feature_cache import FeatureLoader, folder_for
-from common.methods.neural.features import FeatureScaler, given_features, scaler_for
+from common.methods.neural.features import FeatureScaler, check_given, scaler_for
 from common.methods.neural.kept_images import KeptImages
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.plots import slices
@@ -66,16 +76,12 @@ TINY = {
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret", "compare"]
     parser = published.PublishedParser(
-        __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
+        __doc__, method="neural", presets={"tiny": TINY}, data_flags=sources.DATA_FLAGS, modes=modes
     )
     parser.set_defaults(epochs=100, batch_size=32)
     parser.parallel_modes.append("predict")
     parser.run_files += RUN_FILES
-    data.add_data_flags(parser)
-    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
-    add("--mask", None, "a map of the voxels to model: those above 0", type=flags.path, nargs="+")
-    add("--features", None, "your own (stimuli, features), in place of a backbone", type=flags.path)
-    add("--val_features", None, "the features of the stimuli to score on", type=flags.path)
+    sources.add_data_flags(parser)
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
@@ -120,6 +126,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--scores", "scores", "the folder of scores in both runs, such as --mode eval writes")
 
     args = published.resolve(parser, argv)
+    if args.mode == "train":
+        parser.inherit(args, None, ["groups"])  # a run that goes on keeps its split
     if is_local(args.backbone) and "pretrained" not in args.given:
         args.pretrained = True  # a path or a hub's name overrides a preset's random ones
     checks.check_flags(args)
@@ -282,10 +290,9 @@ def encode(tower: Tower, batch: Batch, args: Namespace) -> Tensor:
 
 
 def feature_loader(
-    model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace
+    tower: Tower, stimuli: Stimuli, keys: list[str], args: Namespace
 ) -> FeatureLoader:
     """Features without augmentation, cached by each image's key in `keys` and by this code."""
-    tower = model.tower
 
     def compute(batch: Batch) -> Tensor:
         return encode(tower, batch, args)
@@ -294,15 +301,9 @@ def feature_loader(
     return FeatureLoader(folder_for("stimuli", tower, args), keys, tower.width, loader, compute)
 
 
-def extract(model: Encoder, stimuli: Stimuli, keys: list[str], args: Namespace) -> Tensor:
+def extract(tower: Tower, study: data.Study, args: Namespace) -> Tensor:
     """All the features [stimuli, D], with NaN in the rows of images that cannot be read."""
-    return feature_loader(model, stimuli, keys, args).join()
-
-
-def features_of(model: Encoder, study: data.Study, args: Namespace) -> Tensor:
-    """[stimuli, D], from --features or else from the images."""
-    given = given_features(model.tower, study)
-    return extract(model, study.stimuli, study.keys, args) if given is None else given
+    return feature_loader(tower, study.stimuli, study.keys, args).join()
 
 
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
@@ -388,7 +389,7 @@ def evaluate(
         predicted = folds.held_out(model, subject, features)  # [images, voxels]
         measured = torch.from_numpy(val.responses)
         ceiling = subject.ceiling_for_scores()
-        scores[subject.name] = report.score_voxels(predicted, measured, ceiling, val.folds)
+        scores[subject.name] = report.score_voxels(predicted, measured, ceiling, val.strata)
         images += len(val.images)
 
     # A metric is a score's mean over all voxels, if every subject has that score.
@@ -429,6 +430,12 @@ def validate(
     run.log_eval(metrics, score=metrics["r"])
 
 
+def score_test_folder(run: Run, model: Encoder, study: data.Study, features: Tensor) -> None:
+    if study.tests:
+        metrics, _ = evaluate(model, study.tests, features)
+        run.log_test(metrics)
+
+
 def show_subject(
     run: Run,
     model: Encoder,
@@ -451,17 +458,21 @@ def validate_start(run: Run, model: Encoder, study: data.Study, features: Tensor
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    study = data.read_validation_data(args)
+    study = data.read_study(args)
     model, fitted = restore(args)
-    subjects = checks.subjects_to_score(study, fitted, args.checkpoint, "subject_id" in args.given)
+    check_given(model.tower, study)
+    study.recordings = checks.subjects_to_score(study.recordings, fitted, args)
     if args.output:
-        claim_results(args.output, subjects)
-    features = features_of(model, study, args)
-    for subject in subjects:
+        claim_results(args.output, study.recordings)
+    features = extract(model.tower, study, args) if study.features is None else study.features
+    splitting.split(study, features)
+    features = features if study.features is None else model.tower(features)
+    for subject in study.subjects:
+        splitting.leave_out_trained(subject, study, fitted[subject.name])
         folds.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
-    metrics, scores = evaluate(model, subjects, features)
+    metrics, scores = evaluate(model, study.subjects, features)
     if args.output and distributed.is_main():
-        for subject in subjects:
+        for subject in study.subjects:
             subject.regions = subject.regions or fitted[subject.name]["regions"]
             table = scores[subject.name]
             write_results(Path(args.output), model, study, subject, features, table)
@@ -472,28 +483,24 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    study = data.read_training_data(args)
-    subjects: dict[str, Any] = {
-        subject.name: {
-            "voxels": subject.train.responses.shape[1],
-            "regions": subject.regions,
-            "hemispheres": subject.hemispheres,
-            "space": subject.space and subject.space.describe(),
-            "trained_on": [study.keys[image] for image in subject.train.images],
-        }
-        for subject in study.subjects
-    }
+    study = data.read_study(args)
+    if study.features is None:
+        # The tower is frozen, so features are extracted once. That comes before the Run, so that a
+        # stop signal need not wait for it: the cache keeps what is finished.
+        tower = training_tower(args)
+        features = extract(tower, study, args)  # [stimuli, D]
+        splitting.split(study, features)
+    else:
+        splitting.split(study, study.features)
+        tower = scaler_for(study)
+        features = tower(study.features)
 
-    tower = scaler_for(study) if args.features else training_tower(args)
+    subjects = {subject.name: study.facts(subject) for subject in study.subjects}
     model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
     usable = np.concatenate([subject.train.usable() for subject in study.subjects])  # bool [V]
     model.usable = torch.from_numpy(usable)
     model.to(distributed.device())
     about = {"tower": tower.spec, "subjects": subjects}  # saved in checkpoints, for `restore`
-
-    # The tower is frozen, so features are extracted once. That comes before the Run, so that a stop
-    # signal need not wait for it: the cache keeps what is finished.
-    features = features_of(model, study, args)  # [stimuli, D]
     if args.solver == "ridge":
         return train_ridge(model, study, features, about, args)
 
@@ -512,7 +519,9 @@ def train(args: Namespace) -> None:
     count = count_parameters(model, trainable=True)
     log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
 
-    with Run(args, study.describe(), model=model, optimizer=optimizer, about=about) as run:
+    state = {"optimizer": optimizer, "about": about, "seen": splitting.seen(study)}
+    with Run(args, study.describe(), model=model, **state) as run:
+        claim_results(run.folder / "scores", study.subjects, is_run=True)
         if run.step == 0:
             validate_start(run, model, study, features)
         for batch in run.batches(loader):
@@ -531,6 +540,8 @@ def train(args: Namespace) -> None:
 
             if run.eval_due:
                 validate(run, model, study, features, about)
+            if run.test_due:
+                score_test_folder(run, model, study, features)
     show_next_steps(study, args)
 
 
@@ -539,10 +550,11 @@ def train_ridge(
 ) -> None:
     """Fit each subject's read-out in closed form, and record that as a run of one step."""
     model.requires_grad_(False)
-    with Run(args, study.describe(), model=model, about=about) as run:
+    with Run(args, study.describe(), model=model, about=about, seen=splitting.seen(study)) as run:
         if run.step:
             log.info("this run is already complete")
         else:
+            claim_results(run.folder / "scores", study.subjects, is_run=True)
             ridge.start_from_means(model, study.subjects)
             validate_start(run, model, study, features)
             for subject in study.subjects:
@@ -551,6 +563,7 @@ def train_ridge(
                 folds.cross_validate(model, subject, features, args)  # if --folds is given
             run.step = 1
             validate(run, model, study, features, about)
+            score_test_folder(run, model, study, features)
     show_next_steps(study, args)
 
 
@@ -581,7 +594,8 @@ def load(
 
 def predict(args: Namespace) -> None:
     """Write the responses to a folder of images or, for the Algonauts folder, a submission."""
-    prediction.write_predictions(restore, extract, args, feature_loader)
+    model, subjects = restore(args)
+    prediction.write_predictions(model, subjects, feature_loader, args)
 
 
 def export(args: Namespace) -> None:
@@ -597,24 +611,6 @@ def interpret(args: Namespace) -> None:
     model, subjects = restore(args)
     loader = EvalLoader(Images(bank, args, crop=True), args)
     interpretation.write_preferences(model, subjects, bank, loader, args, tags)
-
-
-# Released names, for programs that import this script. A copy can drop them.
-ADAMW_FLAGS = checks.ADAMW_FLAGS
-check_flags = checks.check_flags
-comma_list = published.comma_list
-fit_subject = ridge.fit_subject
-check_penalties = ridge.check_penalties
-distributions = report.distributions
-Targets = interpretation.Targets
-Projection = interpretation.Projection
-pictures = interpretation.pictures
-write_interpretation = interpretation.write_interpretation
-output_paths = prediction.output_paths
-
-
-def write_submission(folders: dict[str, Path], args: Namespace) -> None:
-    prediction.write_submission(restore, extract, folders, args, feature_loader)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Ridge against scikit-learn and himalaya, one fit and five folds with all statistics at the size
-of one NSD subject, and the feature cache's lookup.
+of one NSD subject, the feature cache's lookup, and the false positives among related rows.
 
-python -m tests.benchmarks.neural [cache | folds]
+python -m tests.benchmarks.neural [cache | folds | noise]
 """
 
 import multiprocessing
@@ -23,9 +23,11 @@ from common.data.fingerprints import digest, of_code
 from common.errors import require
 from common.loader import EvalLoader
 from common.methods.neural import folds
-from common.methods.neural.feature_cache import cached_features
+from common.methods.neural.feature_cache import FeatureLoader
 from common.methods.neural.ridge import fit_ridge
+from tests import helpers
 from tests.benchmarks.timing import best_time
+from tests.methods.neural.series import write_study
 from train_neural import parse_args
 
 ALPHAS = np.logspace(-2, 4, 13)
@@ -139,13 +141,28 @@ def cache_lookup(images):
     def compute(batch):
         return torch.ones(len(batch["index"]), FEATURES)
 
-    no_fingerprint = mock.patch(f"{cached_features.__module__}.of_code", lambda *makers: "")
+    no_fingerprint = mock.patch(f"{FeatureLoader.__module__}.of_code", lambda *makers: "")
     with tempfile.TemporaryDirectory() as folder, no_fingerprint:
         arguments = (Path(folder, "features"), keys, FEATURES, loader, compute)
-        return best_time(lambda: cached_features(*arguments), 3)  # its warm-up fills the cache
+        return best_time(lambda: FeatureLoader(*arguments).join(), 3)  # a warm-up fills the cache
+
+
+def false_positives():
+    kinds = ["independent", "ar", "smooth", "sessions", "categories", "unnamed sessions"]
+    for kind, signal in [*((kind, 0) for kind in kinds), ("ar", 0.7)]:
+        with tempfile.TemporaryDirectory() as folder:
+            train, val = write_study(Path(folder), kind, signal, voxels=4000)
+            for how, flags in {"folds": ["--folds=5"], "held out": [], "separate": val}.items():
+                run = Path(folder, how)
+                helpers.run("train_neural.py", *train, *flags, "--solver=ridge", "--out_dir", run)
+                with np.load(run / "scores/subj01/voxels.npz") as scores:
+                    r, share = scores["r"].mean(), np.mean(scores["p"] < 0.05)
+                print(f"{kind}, signal {signal}, {how}: r {r:.2f}, p < 0.05 in {share:.1%}")
 
 
 def main():
+    if "noise" in sys.argv:
+        return false_positives()
     if "folds" in sys.argv:
         return full_size()
     print(

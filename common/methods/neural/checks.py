@@ -9,21 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import flags, log
+from common import flags
 from common.cli import note_idle
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.data import Study, Subject
+from common.methods.neural.layouts import Recording
 from common.methods.neural.model import Tower, is_local
 
-ADAMW_FLAGS = (
+_ADAMW_FLAGS = (
     "epochs lr_init lr_decay weight_decay gain shift noise zscore compile stop_after profile "
     "gradient_accumulation_steps shard_optimizer log_every eval_every save_every"
 )
 
 
 def check_flags(args: Namespace) -> None:
-    if "val_features" in args:  # a copy of the released script has none of these
-        _check_later_flags(args)
     if args.mode in ("predict", "interpret"):
         refuse_if(not args.output, f"--mode {args.mode} needs --output")
     refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
@@ -33,11 +31,8 @@ def check_flags(args: Namespace) -> None:
         refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
     if not args.layers:
         refuse_if("grid" in args.given and not args.config, "--grid needs --layers")
-    idle = ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
+    idle = _ADAMW_FLAGS if args.solver == "ridge" else "alphas cv"
     note_idle(args, idle, f"with --solver {args.solver}")
-
-
-def _check_later_flags(args: Namespace) -> None:
     if args.mode == "compare":
         refuse_if(not (args.against and args.output), "--mode compare needs --against and --output")
     if args.folds is not None:
@@ -115,27 +110,21 @@ def checked_read_out(model: Any, subject: str) -> tuple[Tensor, Tensor]:
 
 
 def subjects_to_score(
-    study: Study, fitted: dict[str, Any], path: str, needs_all: bool
-) -> list[Subject]:
-    """The study's subjects that are among the `fitted` ones of the checkpoint at `path`."""
-    subjects = [subject for subject in study.subjects if subject.name in fitted]
-    if not subjects or (needs_all and len(subjects) < len(study.subjects)):
-        in_data = some(subject.name for subject in study.subjects)
+    found: list[Recording], fitted: dict[str, Any], args: Namespace
+) -> list[Recording]:
+    """Those `found` in the data that are among the `fitted` ones of --checkpoint."""
+    path = args.checkpoint
+    subjects = [subject for subject in found if subject.name in fitted]
+    if not subjects or ("subject_id" in args.given and len(subjects) < len(found)):
+        in_data = some(subject.name for subject in found)
         raise UserError(f"the model is of {some(fitted)}, the data of {in_data}: set --subject_id")
     for subject in subjects:
         facts = fitted[subject.name]
-        shape = subject.val.responses.shape
-        if facts["voxels"] != shape[1]:
-            raise UserError(
-                f"{path} has {facts['voxels']} voxels, but {subject.name}'s responses "
-                f"have shape {shape}"
-            )
+        problem = f"{path} has {facts['voxels']} voxels, but {subject.name}'s responses have"
+        refuse_if(facts["voxels"] != subject.voxels, f"{problem} {subject.voxels}")
         if subject.space and facts.get("space") and not subject.space.matches(facts["space"]):
             raise UserError(
                 f"{subject.name}'s responses have another grid, affine or mask than those that "
                 f"{path} was fitted on, so their voxels lie elsewhere"
             )
-        if "trained_on" not in facts:
-            log.warn(f"{path} does not list its training images: overlap is not checked")
-        study.refuse_overlap(subject, set(facts.get("trained_on", [])))
     return subjects

@@ -16,9 +16,9 @@ from common.data.fingerprints import digest
 from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.data import Split
 from common.methods.neural.plots import scatter
 from common.methods.neural.report import finite_mean
+from common.methods.neural.rows import Split
 from common.methods.neural.significance import Uncertainty
 from common.methods.neural.spaces import reading
 from common.report import show_reading, write_page
@@ -42,6 +42,7 @@ def write_paired(
     # A mix of each row stands for its responses. Unlike a checksum, it allows for rounding.
     mix = np.cos(np.arange(len(r), dtype=np.float32))
     sketch = [np.where(np.isfinite(row), row, 0) @ mix for row in val.responses]
+    blocks = {} if uncertainty.blocks is None else {"blocks": uncertainty.blocks[order]}
     write_arrays(
         folder / PAIRED_FILE,
         stimuli=ids[order],
@@ -53,7 +54,8 @@ def write_paired(
         sizes=[len(voxels) for voxels in scored],
         mean_r=[finite_mean(r[voxels]) for voxels in scored],
         resampled_r=uncertainty.resampled_r,
-        errors=uncertainty.errors,
+        errors=uncertainty.errors[:, order],
+        **blocks,
     )
 
 
@@ -102,6 +104,11 @@ def _read_run(run: str, scores: str, flag: str) -> dict[str, dict[str, Any]]:
 
 
 def _check_paired(first: dict[str, Any], second: dict[str, Any], runs: str, subject: str) -> None:
+    if ("blocks" in first) != ("blocks" in second):
+        raise UserError(
+            f"only one of {runs} took {subject}'s rows to be related. Give both the same "
+            "--groups: for a time series, --groups time."
+        )
     if not np.array_equal(first["stimuli"], second["stimuli"]):
         shared = len(np.intersect1d(first["stimuli"], second["stimuli"]))
         raise UserError(
@@ -109,10 +116,9 @@ def _check_paired(first: dict[str, Any], second: dict[str, Any], runs: str, subj
             f"{len(second['stimuli'])}, of which {shared} are shared. Give both the same data, "
             "--val_share and --folds, and --images to both or to neither."
         )
-    if not np.array_equal(first["folds"], second["folds"]):
-        raise UserError(
-            f"{runs} split {subject}'s stimuli differently. Give both the same --folds."
-        )
+    if not all(np.array_equal(first.get(x, []), second.get(x, [])) for x in ("folds", "blocks")):
+        advice = "Give both the same --folds and --groups."
+        raise UserError(f"{runs} split {subject}'s stimuli differently. {advice}")
     rounding = 1e-4 * np.abs(first["responses"]).max()
     are_alike = np.allclose(first["responses"], second["responses"], rtol=0, atol=rounding)
     if first["r"].shape != second["r"].shape or not are_alike:
@@ -137,6 +143,7 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[list[Any]
         gains = second["errors"][other].astype(float) - first["errors"][own]  # [stimuli]
         values = np.round([r, other_r, r - other_r, low, high, gains.mean()], 6).tolist()
         name = region.removeprefix("region ")
+        gains = np.bincount(first["blocks"], gains) if "blocks" in first else gains
         rows.append([name, first["sizes"][own], *values, sign_flip_p(gains)])
     problem = f"the runs did not score the same voxels in {some(sorted(left_out))}"
     refuse_if(not rows, problem)
@@ -146,7 +153,7 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[list[Any]
 
 
 def sign_flip_p(gains: np.ndarray) -> float:
-    """Two-sided. If neither model is better, each stimulus's gain could as well be a loss."""
+    """Two-sided. If neither model is better, each gain could as well be a loss."""
     rng = np.random.default_rng(0)
     observed = abs(gains.sum()) - 1e-9 * np.abs(gains).sum()  # rounding must not break a tie
     as_large = 0

@@ -13,7 +13,7 @@ from common import log
 from common.data.limits import FILE_BYTES, too_large
 from common.data.signatures import file_kind
 from common.errors import UserError, refuse_if, require, some
-from common.methods.neural.formats import is_numpy, open_hdf5, read_array, read_pickle
+from common.methods.neural.formats import open_hdf5, read_array, read_pickle
 from common.methods.neural.spaces import reading
 
 
@@ -48,7 +48,7 @@ def read_stored(source: str | Path, known: Sequence[str] = (), axes: int = 1) ->
         return Stored(_from_pickle(path, choose))
     if ".npz" in kind:
         return Stored(_from_npz(path, choose))
-    if not is_numpy(path):
+    if not kind and path.suffix.lower() not in (".npy", ".npz"):
         return None
     refuse_if(name, f"{path} holds one array, which has no name. Leave out :{name}.")
     return Stored(read_array(path))

@@ -38,12 +38,9 @@ _STOCK_FLAGS = """
     volume_functional_path early_visual_path backbone pretrained quick_gelu image_size layers
     grid cache_dir solver lr_init lr_decay weight_decay gain shift noise zscore alphas cv bank
     voxels top logit_scale save_loc exp_name _flags method demo given
-    resume_from global_batch
-""".split()
-# A copy of the released script lacks these, and may have added its own of the same names.
-_LATER_FLAGS = """
-    features val_features mask folds against scores bank_tags sidecar_suffix tag_separator
-    path_column tag_column min_confidence
+    resume_from global_batch features val_features mask folds against scores bank_tags
+    sidecar_suffix tag_separator path_column tag_column min_confidence row_order groups group_by
+    allow_overlap
 """.split()
 _Rows = list[dict[str, Any]]  # each has a sample's "index" and "features"
 
@@ -82,8 +79,7 @@ class FeatureLoader(EvalLoader):
 
         makers = [compute, loader.dataset.load]
         in_python = [each for each in makers if inspect.isfunction(each) or inspect.ismethod(each)]
-        stock = _STOCK_FLAGS + (_LATER_FLAGS if "val_features" in self.args else [])
-        added = sorted(item for item in vars(self.args).items() if item[0] not in stock)
+        added = sorted(item for item in vars(self.args).items() if item[0] not in _STOCK_FLAGS)
         key = digest([of_code(__file__, *in_python), *added])
         self.folder = folder.with_name(f"{folder.name}-{key}")
 
@@ -172,14 +168,3 @@ def _array_in(path: Path, name: str) -> np.ndarray:
     except _DAMAGE as error:
         log.warn(f"{path} is damaged ({error}); its features are computed again")
         return np.empty(0)
-
-
-def cached_features(
-    folder: Path,
-    keys: Sequence[str],
-    width: int,
-    loader: EvalLoader,
-    compute: Callable[[Batch], Tensor],
-) -> Tensor:
-    """All of a `FeatureLoader`'s features. All ranks call this, and share the work."""
-    return FeatureLoader(folder, keys, width, loader, compute).join()

@@ -56,13 +56,12 @@ def scaler_for(study: Study) -> FeatureScaler:
     return scaler
 
 
-def given_features(tower: Tower, study: Study) -> Tensor | None:
-    """The study's features [stimuli, D] for this tower. None if it must compute them itself."""
+def check_given(tower: Tower, study: Study) -> None:
+    """A model of --features needs them, and no other takes any."""
     if isinstance(tower, FeatureScaler):
         refuse_if(study.features is None, "the model was fitted on --features: give --val_features")
-        return tower(study.features)
-    refuse_if(study.features is not None, "--val_features is for a model fitted on --features")
-    return None
+    else:
+        refuse_if(study.features is not None, "--val_features is for a model fitted on --features")
 
 
 def as_features(rows: Iterable[Any]) -> Tensor:

@@ -1,6 +1,5 @@
 """Predictions for the scored stimuli from fits that never saw them, with or without --folds."""
 
-import math
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
@@ -13,13 +12,13 @@ from torch import Tensor
 from common import log
 from common.errors import refuse_if
 from common.methods.neural.checks import responds_with
-from common.methods.neural.data import Split, Subject
+from common.methods.neural.data import Subject
 from common.methods.neural.report import Responses, score_voxels
 from common.methods.neural.ridge import fit_voxels
+from common.methods.neural.rows import Split, some_columns
 
 _FEW_STIMULI = 50  # a smaller study is quick enough to fit so often that its mean r has a test too
 _REFITS = 199
-_NULL_VOXELS = 1000
 _NULL_COLUMNS = 5000  # shuffled voxels in one fit
 
 
@@ -36,7 +35,9 @@ class _FoldPredictions:
         self.fits = []  # each fold's rows, their features, and the fit to the others
         for fold in np.unique(split.folds):
             inside = split.folds == fold
-            fit, _ = fit_voxels(tower, features, split, args, ~inside)
+            others = split.apart_from(inside)
+            refuse_if(not others.any(), "--folds: the gaps leave nothing to fit on. Take more.")
+            fit, _ = fit_voxels(tower, features, split, args, others)
             rows = torch.from_numpy(np.flatnonzero(inside)).to(features.device)
             self.fits.append((rows, features[rows], fit))
 
@@ -60,29 +61,29 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     features = features[split.images].to(model.usable.device)
     _check_linear(model, subject.name, features[:4])
     usable = model.usable[model.columns[subject.name]]
-    log.info(f"{subject.name}: fitting {args.folds} folds")
+    log.info(f"{subject.name}: fitting {len(set(split.folds))} folds")
     subject.cross_validated = _FoldPredictions(model.tower, features, split, usable, args)
     subject.null_r = _refitted_null(model.tower, features, split, args)
 
 
 def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) -> np.ndarray:
-    """[refits, voxels], the r of the whole procedure when each stimulus has another's responses."""
-    voxels = np.flatnonzero(split.usable())
-    size = np.clip(20 * len(voxels), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
-    voxels = voxels[:: math.ceil(len(voxels) / _NULL_VOXELS)]
+    """[refits, voxels], the r of the whole procedure when the responses are `shuffled`."""
+    voxels = some_columns(split.responses)
+    size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
     refits = _REFITS if len(features) < _FEW_STIMULI else size // len(voxels)
     responses = split.responses[:, voxels]
 
     rng = np.random.default_rng(0)
+    runs = split.groups if split.is_centred else None
     together = _NULL_COLUMNS // len(voxels)  # side by side, they share each fold's decomposition
     null = []
     for done in range(0, refits, together):
         copies = min(together, refits - done)
-        shuffled = np.hstack([rng.permutation(responses) for _ in range(copies)])
+        shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
         usable = features.new_ones(shuffled.shape[1], dtype=torch.bool)
         noise = replace(split, responses=shuffled)
         predicted = _FoldPredictions(tower, features, noise, usable, args)
-        null.append(score_voxels(predicted, torch.from_numpy(shuffled), folds=split.folds)["r"])
+        null.append(score_voxels(predicted, torch.from_numpy(shuffled), None, split.strata)["r"])
     return np.concatenate(null).reshape(refits, len(voxels))
 
 

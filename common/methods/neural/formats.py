@@ -1,15 +1,13 @@
 """Arrays from NumPy, HDF5, NIfTI and pickle files. No file can make this code run anything."""
 
 import pickle
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
 
-from common.data.limits import FILE_BYTES, read_bytes, too_large
+from common.data.limits import read_bytes
 from common.data.signatures import file_kind
 from common.errors import UserError, require
 from common.methods.neural.spaces import reading
@@ -20,38 +18,15 @@ _REMEDY = (
 )
 
 
-def is_numpy(path: str | Path) -> bool:
-    """Whether a file is NumPy's, and not text. One of any other format is refused by its name."""
-    kind = file_kind(path) if Path(path).is_file() else None  # a pipe can be read only once
-    if kind and "NumPy" not in kind:
-        raise UserError(f"{path} is {kind}, which cannot be read here. {_REMEDY}")
-    return bool(kind) or Path(path).suffix.lower() in (".npy", ".npz")
-
-
 def read_array(path: str | Path) -> np.ndarray:
-    """A .npy file, mapped and not yet read, or the one array in a .npz file."""
+    """A .npy file, mapped and not yet read."""
     try:
-        loaded = np.load(path, mmap_mode="r")
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
-                raise ValueError("a zip file of another kind")
-            if len(loaded.files) != 1:
-                raise UserError(f"{path} holds the arrays {loaded.files}. Save just one of them.")
-            if (size := loaded.zip.infolist()[0].file_size) > FILE_BYTES:
-                raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
-            return loaded[loaded.files[0]]
+        return np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError) as error:
         kind = file_kind(path)
-        if kind and "NumPy" not in kind:
-            problem = f"is {kind},"
-        elif "Python objects" in str(error) or "Object arrays" in str(error):
-            problem = "holds pickled Python objects, such as the dict that GLMsingle saves, and is"
-        else:
-            problem = "is damaged or gzipped, or is"
+        problem = f"is {kind}," if kind and "NumPy" not in kind else "is damaged or gzipped, or is"
         raise UserError(
             f"{path} {problem} not a NumPy array of numbers or text. {_REMEDY}"
         ) from error

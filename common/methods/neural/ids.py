@@ -1,4 +1,4 @@
-"""Stimulus ids: reading them from a list or a table, and finding the images that they name."""
+"""Stimulus ids and runs from a list or a table, and the images that the ids name."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,7 +7,8 @@ from pathlib import Path
 from common import log
 from common.data.images import IMAGE_SUFFIXES
 from common.data.locate import locate
-from common.data.tables import read_table, read_text
+from common.data.signatures import file_kind
+from common.data.tables import heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
 from common.methods.neural.containers import read_stored, split_name
 from common.methods.neural.matrices import (
@@ -16,6 +17,8 @@ from common.methods.neural.matrices import (
     as_column,
     read_text_column,
 )
+
+_GROUPING = re.compile(r"group|(run|session|sess?)(id|no|nr|num|number|idx|index)?")
 
 
 class ImageFolder:
@@ -70,20 +73,61 @@ def read_ids(source: str, rows: Collection[int], images: ImageFolder | None) -> 
     return ids
 
 
+def grouping_columns(source: str) -> dict[str, list[str]]:
+    """By heading, the columns of runs, sessions or groups, if `source` is a table that has any."""
+    path, _ = split_name(source)
+    if not path.is_file() or file_kind(path):
+        return {}
+    with path.open("rb") as file:  # a quick look spares a large matrix a second reading
+        start = file.read(2**20).replace(b"\0", b"").decode("latin-1")
+    words = set(re.findall(r"[A-Za-z][-.\w]*", start, re.ASCII))
+    if not any(_GROUPING.fullmatch(heading_key(word)) for word in words):
+        return {}
+    header, columns = _columns(path)
+    pairs = zip(header, columns, strict=True) if len(header) > 1 else ()
+    return {title: cells for title, cells in pairs if _GROUPING.fullmatch(heading_key(title))}
+
+
+def runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]:
+    """Each row's run, if `columns` name any. Run 1 of another session is another run."""
+    named = {title: cells for title, cells in columns.items() if heading_key(title) != "group"}
+    for title, cells in named.items():
+        filled = sum(map(bool, cells))
+        problem = f"{source} names the {title} of {filled} rows, and the responses have {rows}"
+        refuse_if(not filled == len(cells) == rows, f"{problem}. Mend it, or give --groups none.")
+    return ["/".join(cells) for cells in zip(*named.values(), strict=True)]
+
+
+def read_runs(source: str, rows: int) -> list[str]:
+    """What --groups names: a list, an array or a table's column."""
+    path, heading = split_name(source)
+    if stored := read_stored(source):
+        runs = as_column(stored.values, source)
+    elif heading:
+        runs = _from_table(path, heading, None)
+    else:
+        runs = runs_in(grouping_columns(source), source, rows) or read_text_column(path, rows)
+    return runs_in({"run": runs}, f"--groups: {source}", rows)
+
+
 def _may_be_heading(ids: list[str], images: ImageFolder | None) -> bool:
     names_an_image = images and images.matches(ids[:1])[0]
     return not (names_an_image or ids[0].isdecimal() or ids[0] in ids[1:])
 
 
-def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> list[str]:
-    """The column with this `heading`, or with a known one, or else the one that names images."""
+def _columns(path: Path) -> tuple[list[str], list[list[str]]]:
+    """A table's first row, and the columns below it."""
     text = read_text(path)
     words = [line.split() for line in text.splitlines() if line.strip()]
     if not re.search(r"[,;|\t]", text) and len({len(row) for row in words}) == 1:
         text = "\n".join(map("\t".join, words))  # spaces were its separator
     header, *body = (cells for _, cells in read_table(path, text=text))
-    columns = [[cells[index] for cells in body] for index in range(len(header))]
+    return header, [[cells[index] for cells in body] for index in range(len(header))]
 
+
+def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> list[str]:
+    """The column with this `heading`, or with a known one, or else the one that names images."""
+    header, columns = _columns(path)
     numbers = [str(index + 1) for index in range(len(header))]
     if heading in numbers and heading not in header:  # of a table without a header
         index = numbers.index(heading)
@@ -104,8 +148,9 @@ def _from_table(path: Path, heading: str | None, images: ImageFolder | None) -> 
     if len(chosen) != 1:
         raise UserError(
             f"{path} has the columns {some(header, 30)}. "
-            f"Name the one with the stimulus ids, as in {path.name}:COLUMN. "
+            f"Name the one that you mean, as in {path.name}:COLUMN. "
             "If there is no header, give its number, from 1."
         )
-    log.info(f"{path}: the stimulus ids are its column {header[chosen[0]]}")
+    if not heading:
+        log.info(f"{path}: the stimulus ids are its column {header[chosen[0]]}")
     return as_column(columns[chosen[0]], path)

@@ -27,7 +27,6 @@ from common.methods.neural.checks import checked_read_out
 from common.methods.neural.data import Subject
 from common.methods.neural.feature_cache import FeatureLoader, folder_for
 from common.methods.neural.folds import held_out
-from common.methods.neural.ownership import is_interpretation
 from common.methods.neural.report import (
     Scores,
     contact_sheet,
@@ -47,7 +46,7 @@ class Targets:
     """The read-outs that get a sheet: each region's mean, and `voxels` or else the best eight."""
 
     def __init__(
-        self, model: Any, subject: str, facts: dict[str, Any], voxels: list[int] | None = None
+        self, model: Any, subject: str, facts: dict[str, Any], voxels: list[int] | None
     ) -> None:
         weight, bias = model.read_out(subject)  # [voxels, features], [voxels]
         r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
@@ -75,12 +74,6 @@ def _groups(
 def _sheet(name: str, r: float, images: np.ndarray, stimuli: Stimuli) -> Picture:
     sheet = contact_sheet([stimuli.read(image) for image in images])
     return Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}")
-
-
-def pictures(targets: Targets, stimuli: Stimuli, top: np.ndarray) -> list[Picture]:
-    """A sheet for each target, of the stimuli in its row of `top`."""
-    rows = zip(targets.names, targets.r, top, strict=True)
-    return [_sheet(name, r, images, stimuli) for name, r, images in rows]
 
 
 def held_out_sheets(
@@ -156,7 +149,7 @@ def write_preferences(
     bank: Stimuli,
     loader: EvalLoader,
     args: Namespace,
-    tags: BankTags | None = None,
+    tags: BankTags | None,
 ) -> None:
     """Pass the bank's images, from `loader`, through the model once, and fill --output."""
     output = Path(args.output)
@@ -168,7 +161,7 @@ def write_preferences(
         paths += [output / name / file for file in _SUBJECT_FILES]
         paths += [output / name / "top_tags.csv"] if tags else []
         paths += [_sheet_path(output / name, target) for target in targets[name].names]
-    claim(paths, is_ours=is_interpretation)
+    claim(paths)
 
     # A subject's projection has a row for every voxel, and then one for each target.
     width = model.tower.embedding_width
@@ -187,7 +180,7 @@ def write_preferences(
 
     sections = {"Distribution of r": distributions(subjects)}
     for name, projection in projections.items():
-        sheets = write_interpretation(output / name, projection, targets[name], bank, tags)
+        sheets = _write_subject(output / name, projection, targets[name], bank, tags)
         sections[f"{name}: the bank's images with the highest predictions"] = sheets
     sections = {title: section for title, section in sections.items() if section}
     write_page(output, f"What the voxels prefer in {args.bank}", sections)
@@ -220,12 +213,12 @@ def _sheet_path(folder: Path, target: str) -> Path:
     return folder / "sheets" / f"{stem}.png"
 
 
-def write_interpretation(
+def _write_subject(
     folder: Path,
     projection: Projection,
     targets: Targets,
     bank: Stimuli,
-    tags: BankTags | None = None,
+    tags: BankTags | None,
 ) -> list[Picture]:
     """Write one subject's arrays, table and sheets, and return the sheets."""
     voxels = len(projection.weight) - len(targets.names)
@@ -250,7 +243,9 @@ def write_interpretation(
         table = [[name, rank, *each] for name in words for rank, each in enumerate(words[name], 1)]
         write_csv(folder / "top_tags.csv", TAG_COLUMNS, table)
 
-    sheets = pictures(targets, bank, top[voxels:])
+    sheets = [
+        _sheet(*each, bank) for each in zip(targets.names, targets.r, top[voxels:], strict=True)
+    ]
     for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):
         picture.caption += f"\nits projection blends {count:.1f} images"
         for tag, in_top, top_images, in_bank, bank_images, _ in words.get(name, []):

@@ -9,7 +9,7 @@ import numpy as np
 from common.data.images import list_images
 from common.errors import UserError, some
 from common.methods.neural.formats import read_array, read_pickle
-from common.methods.neural.matrices import read_matrix
+from common.methods.neural.matrices import as_matrix
 from common.methods.neural.spaces import Space
 
 HEMISPHERES = ("lh", "rh")
@@ -22,6 +22,9 @@ class Trials:
     space: Space | None = None  # where the voxels lie, if the files say
     features: np.ndarray | None = None  # float32 [rows, D], from --features
     keys: list[str] = field(default_factory=list)  # a fingerprint of each row's stimulus
+    root: str = ""  # the folder of the images, if they are files
+    runs: list[str] = field(default_factory=list)  # each row's run or session, if they are named
+    groups: list[str] = field(default_factory=list)  # from a `group` column
 
 
 @dataclass
@@ -128,9 +131,10 @@ def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
     halves = []
     for side in HEMISPHERES:
         path = folder / f"{split}_split" / f"{split}_fmri" / f"{side}_{split}_fmri.npy"
-        halves.append(read_matrix(path)[0])
+        halves.append(as_matrix(read_array(path), path))
         check_rows(halves[-1], path, len(images), f"{split} images")
-    return Trials(images, np.hstack(halves)), [half.shape[1] for half in halves]
+    trials = Trials(images, np.hstack(halves), root=str(Path(images[0]).parent))
+    return trials, [half.shape[1] for half in halves]
 
 
 def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:

@@ -1,8 +1,8 @@
-"""Response matrices, and columns of names or values, from NumPy and text files."""
+"""Response matrices, and columns of names or values, from text files."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,6 @@ from common import log
 from common.data.cells import BLANKS
 from common.data.tables import Row, read_table, read_text
 from common.errors import UserError
-from common.methods.neural.formats import is_numpy, read_array
 
 NAME_HEADING = re.compile(
     r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?[ _]?(id|name|path|file(name)?)?s?",
@@ -26,16 +25,6 @@ class SeveralColumns(UserError):
     """A table stands where one column was expected."""
 
 
-def read_matrix(path: str | Path, needs_names: bool = True) -> tuple[np.ndarray, list[str] | None]:
-    """float32 [rows, columns] from a NumPy or text file, and the rows' names if a table has them.
-
-    With `needs_names`, a column of names may have no blank.
-    """
-    if not is_numpy(path):
-        return _read_text_matrix(path, needs_names)
-    return as_matrix(read_array(path), path), None
-
-
 def as_matrix(array: np.ndarray, path: str | Path) -> np.ndarray:
     if array.ndim not in (1, 2) or array.dtype.kind not in "fiub" or not array.size:
         raise UserError(
@@ -45,8 +34,12 @@ def as_matrix(array: np.ndarray, path: str | Path) -> np.ndarray:
     return np.asarray(array, np.float32).reshape(len(array), -1)
 
 
-def _read_text_matrix(path: str | Path, needs_names: bool) -> tuple[np.ndarray, list[str] | None]:
-    """The header is optional, and so are a column of row numbers and then one of names."""
+def read_matrix(
+    path: str | Path, needs_names: bool = True, skip: Collection[str] = ()
+) -> tuple[np.ndarray, list[str] | None]:
+    """float32 [rows, columns], and the rows' names if it has them. With `needs_names`, none may be
+    blank. The header is optional, and so are a column of row numbers and then one of names.
+    The columns whose headings are in `skip` are left out."""
     rows = _read_rows(path)
     header = rows.pop(0)[1] if rows and _is_header(rows[0][1]) else None
     if not rows:
@@ -54,6 +47,7 @@ def _read_text_matrix(path: str | Path, needs_names: bool) -> tuple[np.ndarray, 
     columns = list(zip(*(cells for _, cells in rows), strict=True))
     # Without a header, a blank column must stay, or every later voxel would change its number.
     kept = [i for i, cells in enumerate(columns) if not header or header[i] or any(cells)]
+    kept = [i for i in kept if not (header and header[i] in skip)]
 
     # Take off the leading columns that number or name the rows.
     names = None
@@ -198,16 +192,12 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def read_column(path: str | Path, count: int | None = None) -> list[str]:
-    """One value a line, one row, or a one-dimensional NumPy array, as text. 3.0 becomes "3".
+def read_text_column(path: str | Path, count: int | None = None) -> list[str]:
+    """One value a line, or one row. 3.0 becomes "3".
 
     `count` is the number of values that is expected. It shows whether the first line is a heading,
     and whether empty lines are values.
     """
-    return as_column(read_array(path), path) if is_numpy(path) else read_text_column(path, count)
-
-
-def read_text_column(path: str | Path, count: int | None = None) -> list[str]:
     text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
     lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
     for mark in ",;":  # blank columns at either side

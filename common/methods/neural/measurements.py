@@ -1,5 +1,6 @@
 """Responses, features and values of voxels from a file of any format, as matrices and columns."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,9 +47,11 @@ def read_features(source: str) -> Matrix:
     return matrix
 
 
-def read_responses(source: str, mask: str | None = None, needs_names: bool = True) -> Matrix:
+def read_responses(
+    source: str, mask: str | None = None, needs_names: bool = True, skip: Collection[str] = ()
+) -> Matrix:
     """(trials, voxels), from such a matrix or from a map for each trial."""
-    found = _read(source, _RESPONSE_NAMES, needs_names)
+    found = _read(source, _RESPONSE_NAMES, needs_names, skip)
     if isinstance(found, Maps):
         if found.values.shape[-1] == 1:
             raise UserError(f"{source} holds one map. Join the trials' maps in one file.")
@@ -63,14 +66,16 @@ def read_responses(source: str, mask: str | None = None, needs_names: bool = Tru
     return _placed(found, mask) if mask else found
 
 
-def _read(source: str, known: tuple[str, ...], needs_names: bool = True) -> Matrix | Maps:
+def _read(
+    source: str, known: tuple[str, ...], needs_names: bool = True, skip: Collection[str] = ()
+) -> Matrix | Maps:
     if is_brain_image(source):
         return read_maps(source)
     stored = read_stored(source, known, axes=2)
     if not stored:
         path, name = split_name(source)
         refuse_if(name, f"{path} is text, and holds one matrix. Leave out :{name}.")
-        return Matrix(source, *read_matrix(source, needs_names))
+        return Matrix(source, *read_matrix(source, needs_names, skip))
     if stored.values.ndim == 4 and stored.values.dtype.kind in "fiu":  # (X, Y, Z, trials)
         return Maps(source, stored.values, Space(stored.values.shape[:3]))
     return Matrix(source, as_matrix(stored.values, source), None, stored.may_be_transposed)

@@ -201,7 +201,7 @@ def _settle_size(args: Namespace, size: int, reason: str) -> None:
     """Put `size` in place of a default or a preset's --image_size, but never of the user's."""
     if size != args.image_size:
         need = f"{args.backbone} needs --image_size {size}, {reason}"
-        refuse_if("image_size" in getattr(args, "given", ["image_size"]), need)
+        refuse_if("image_size" in args.given, need)
         log.info(f"{need}: using that in place of {args.image_size}")
         args.image_size = size
 

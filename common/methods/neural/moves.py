@@ -2,9 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from common import checkpoint
 from common.data.fingerprints import digest
 from common.errors import refuse_if, some
 from common.methods.neural.layouts import Recording
@@ -18,15 +16,15 @@ def keep_subject_names(recordings: list[Recording], args: Namespace) -> None:
 
     `Run` compares each subject's responses under that name.
     """
-    source = getattr(args, "resume_from", None)
-    if args.mode == "eval" and args.algonauts and not {"algonauts", "subject_id"} & args.given:
-        source = args.checkpoint  # it is scored on its own data
-    names = list(_stored(source).get("about", {}).get("subjects", []))
+    is_whole_folder = args.algonauts and args.are_own and "subject_id" not in args.given
+    if args.mode == "eval" and not is_whole_folder:
+        return
+    names = list(args.saved.get("about", {}).get("subjects", []))
     if len(names) != len(recordings):
         refuse_if(
             bool(names) and args.mode != "eval",
-            f"the data has changed since {source}: its subjects were {some(names, 8)}, and now "
-            f"there are {len(recordings)}. Restore it, or start anew in another --out_dir.",
+            f"the data has changed since {args.resume_from}: its subjects were {some(names, 8)}, "
+            f"and now there are {len(recordings)}. Restore it, or use another --out_dir.",
         )
         return
     for recording, name in zip(recordings, names, strict=True):
@@ -39,7 +37,7 @@ def keep_blank_keys(names: list[str], keys: list[str], args: Namespace) -> dict[
     blank = [index for index, name in enumerate(names) if keys[index] == digest([name])]
     if not blank:
         return {}
-    saved = _stored(getattr(args, "resume_from", None) or args.checkpoint)
+    saved = args.saved
     known = saved.get("data", {}).get(BLANK_KEYS, {})
     kept = {}
     for index in blank:
@@ -54,7 +52,3 @@ def keep_blank_keys(names: list[str], keys: list[str], args: Namespace) -> dict[
                 keys[index] = kept[place]
                 break
     return kept
-
-
-def _stored(source: str | None) -> dict[str, Any]:
-    return checkpoint.load(checkpoint.find(source), verify=False) if source else {}

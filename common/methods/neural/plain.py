@@ -11,9 +11,9 @@ from common.data.files import natural_key
 from common.data.fingerprints import digest
 from common.data.images import list_images
 from common.data.signatures import file_kind
-from common.data.split_folders import split_of
+from common.data.tables import heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.ids import ImageFolder, read_ids
+from common.methods.neural.ids import ImageFolder, grouping_columns, read_ids, runs_in
 from common.methods.neural.layouts import Recording, Trials, check_ceiling, check_rows, subject_name
 from common.methods.neural.matrices import is_missing
 from common.methods.neural.measurements import (
@@ -23,6 +23,12 @@ from common.methods.neural.measurements import (
     read_voxel_values,
 )
 from common.methods.neural.spaces import Maps, Space, in_space
+
+_ORDERS = {  # by their names in --row_order
+    "natural": "the stimuli in natural order (img2 before img10)",
+    "sorted": "the images as Python's sorted() has them (img10 before img2)",
+    "trials": "the rows of the responses",
+}
 
 
 @dataclass
@@ -54,11 +60,9 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
         recording = Recording(subject_name(number))
         mask = masks[subject] if masks else None
         if training or not val.responses:
-            recording.train = _read_trials(train, subject, mask)
-            if args.images:
-                _warn_of_split_folders(recording.train, args.images)
+            recording.train = _read_trials(train, subject, mask, args)
         if val.responses:
-            recording.val = _read_trials(val, subject, mask)
+            recording.val = _read_trials(val, subject, mask, args)
             _check_same_space(recording, val.responses[subject])
         if args.regions:
             recording.regions = _read_regions(
@@ -70,12 +74,13 @@ def read_plain(args: Namespace, training: bool) -> list[Recording]:
     return recordings
 
 
-def _read_trials(files: _Set, subject: int, mask: str | None) -> Trials:
+def _read_trials(files: _Set, subject: int, mask: str | None, args: Namespace) -> Trials:
     """Match the rows of one subject's responses to their stimuli."""
     ids_flag = f"{files.prefix}stimulus_ids"
     images = _image_folder(files.images, f"{files.prefix}images") if files.images else None
     source = files.responses[subject]
-    matrix = read_responses(source, mask, needs_names=not files.ids)
+    columns = {} if args.is_older else grouping_columns(source)
+    matrix = read_responses(source, mask, needs_names=not files.ids, skip=columns)
     features = read_features(files.features) if files.features else None
 
     ids, id_source = matrix.names, source
@@ -86,13 +91,14 @@ def _read_trials(files: _Set, subject: int, mask: str | None) -> Trials:
         ids = read_ids(id_source, matrix.lengths, images)
         if "" in ids:
             raise UserError(f"{ids_flag}: id {ids.index('') + 1} in {id_source} is blank")
+        columns = grouping_columns(id_source) or columns
 
     # Each row gets a name: its image's path, else its id, else its number.
     if ids is not None:
         names = images.find(ids, id_source) if images else ids
         what = f"stimulus ids in {id_source}"
     elif images:
-        names = [str(path) for path in images.paths]
+        names = _image_orders(images)["natural"]
         what = f"images in {images.folder}"
     else:
         assert features
@@ -102,15 +108,18 @@ def _read_trials(files: _Set, subject: int, mask: str | None) -> Trials:
     responses = matrix.with_rows(len(names))
     check_rows(responses, source, len(names), what)
     if images and ids is None:
-        _state_natural_order(source, images, ids_flag)
+        names = _one_order(_image_orders(images), source, f"give {ids_flag}", args)
 
-    trials = Trials(names, responses, matrix.space)
+    trials = Trials(names, responses, matrix.space, root=images.folder if images else "")
+    if args.groups in (None, "time"):
+        trials.runs = runs_in(columns, id_source, len(names))
+    trials.groups = next((columns[title] for title in columns if heading_key(title) == "group"), [])
     if features and ids is None and not images:
         trials.features = features.with_rows(len(names))
         trials.keys = [f"features:{digest([row])}" for row in trials.features]
         trials.images = _name_by_features(trials.keys, features.source, ids_flag)
     elif features:
-        trials.features = _features_of(names, features, images)
+        trials.features = _features_of(names, features, images, args)
         if not images:
             pairs = zip(names, trials.features, strict=True)
             trials.keys = [f"id:{digest(pair)}" for pair in pairs]
@@ -124,25 +133,24 @@ def _image_folder(folder: str, flag: str) -> ImageFolder:
     return ImageFolder(folder, paths)
 
 
-def _state_natural_order(source: str, images: ImageFolder, ids_flag: str) -> None:
-    order = some((path.name for path in images.paths), 3)
-    log.info(f"the rows of {source} follow the images in natural order: {order}")
-    if images.paths != sorted(images.paths, key=str):
-        log.warn(
-            f"in {images.folder}, natural order (img2 before img10, in any letter case) differs "
-            f"from that of Python's sorted(). If the rows follow that, give {ids_flag}."
-        )
+def _image_orders(images: ImageFolder) -> dict[str, list[str]]:
+    paths = [str(path) for path in images.paths]
+    return {"natural": paths, "sorted": sorted(paths)}
 
 
-def _warn_of_split_folders(trials: Trials, root: str) -> None:
-    """The rows say which images are training data. A folder's name does not overrule them."""
-    parents = {Path(image).parent for image in trials.images}
-    folders = {name for parent in parents for name in parent.parts[len(Path(root).parts) :]}
-    if held_out := sorted(name for name in folders if split_of(name) in ("val", "test")):
-        log.warn(
-            f"--images: the images in {some(held_out)} below {root} count as training data too. "
-            "To keep them for scoring, give them as --val_images, with --val_responses."
-        )
+def _one_order(
+    orders: dict[str, list[str]], source: str, remedy: str, args: Namespace
+) -> list[str]:
+    """The stimuli of the rows in `source`, which has no ids, given the `orders` that fit."""
+    name = args.row_order if args.row_order in orders else next(iter(orders))
+    if name != args.row_order and not args.is_older:
+        choices = " or ".join(_ORDERS[each] for each in orders)
+        advice = f"Say which with --row_order {'|'.join(orders)}, or {remedy}."
+        differ = any(order != orders[name] for order in orders.values())
+        refuse_if(differ, f"the rows of {source} could follow {choices}. {advice}")
+    first = some((Path(each).name for each in orders[name][:4]), 4)
+    log.info(f"the rows of {source} follow {_ORDERS[name]}, starting with {first}")
+    return orders[name]
 
 
 def _check_same_space(recording: Recording, source: str) -> None:
@@ -167,7 +175,9 @@ def _name_by_features(keys: list[str], source: str, ids_flag: str) -> list[str]:
     return [f"row {row}" for row in rows]
 
 
-def _features_of(names: list[str], features: Matrix, images: ImageFolder | None) -> np.ndarray:
+def _features_of(
+    names: list[str], features: Matrix, images: ImageFolder | None, args: Namespace
+) -> np.ndarray:
     """[trials, D], for the stimuli that the trials' `names` stand for."""
     source = features.source
     if features.names:
@@ -177,23 +187,19 @@ def _features_of(names: list[str], features: Matrix, images: ImageFolder | None)
         return _reordered(features.values, own, names, source)
 
     # Rows without names follow the stimuli or the trials. Only their number can tell which.
-    stimuli = list(map(str, images.paths)) if images else sorted(set(names), key=natural_key)
-    orders = [("the stimuli in natural order", stimuli), ("the rows of the responses", names)]
-    orders = orders if images else orders[::-1]
-    fitting = [(what, order) for what, order in orders if len(order) in features.lengths]
+    if images:
+        orders = _image_orders(images) | {"trials": names}
+    else:
+        orders = {"trials": names, "natural": sorted(set(names), key=natural_key)}
+    fitting = {name: order for name, order in orders.items() if len(order) in features.lengths}
     if not fitting:
         raise UserError(
             f"{source} has shape {features.values.shape}. It needs a row for each of the "
-            f"{len(stimuli)} stimuli or of the {len(names)} trials, or ids in a first column."
+            f"{len(orders['natural'])} stimuli or of the {len(names)} trials, or ids in a "
+            "first column."
         )
-    what, order = fitting[0]
-    if order != fitting[-1][1]:
-        log.warn(
-            f"the rows of {source} are taken to follow {what}, and not {fitting[-1][0]}. "
-            "To settle that, save it as CSV, with each row's id in a first column called image_id."
-        )
-    else:
-        log.info(f"the rows of {source} follow {what}")
+    remedy = "save it as CSV, with each row's id in a first column called image_id"
+    order = _one_order(fitting, source, remedy, args)
     return _reordered(features.with_rows(len(order)), order, names, source)
 
 

@@ -1,11 +1,9 @@
 """Predictions as files or in a program, Algonauts submissions and exports.
 
-`restore`, `extract` and `feature_loader` are the script's. A prediction keeps each image's features
-as it goes, since they are what takes time, and then applies the read-outs a piece at a time.
-Without `feature_loader`, it holds all the features that `extract` gives.
+`feature_loader` is the script's. A prediction keeps each image's features as it goes, since they
+are what takes time, and then applies the read-outs a piece at a time.
 """
 
-import functools
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -18,6 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from common import checkpoint, distributed, flags, log
+from common.data import splits
 from common.data.arrays import write_rows
 from common.data.files import output_file
 from common.data.fingerprints import digest, of_weights
@@ -26,7 +25,6 @@ from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import RunError, UserError, refuse_if, some
 from common.job import Job
-from common.loader import as_batch, examples
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.features import FeatureScaler, as_features
 from common.methods.neural.layouts import (
@@ -37,7 +35,6 @@ from common.methods.neural.layouts import (
 )
 from common.methods.neural.measurements import Matrix, read_features
 from common.methods.neural.model import CLIP
-from common.methods.neural.ownership import is_prediction, is_read_out, is_row_table
 from common.methods.neural.stimuli import Stimuli
 from common.predictor import Predictor
 from common.resume import stored_args
@@ -103,35 +100,15 @@ class _Inputs:
 class _Prediction:
     """A model's responses to one list of images. All ranks `compute`, and then rank 0 writes."""
 
-    def __init__(
-        self, model: Any, stimuli: Stimuli, feature_loader: Callable | None, args: Namespace
-    ) -> None:
+    def __init__(self, model: Any, stimuli: Stimuli, args: Namespace) -> None:
         self.model = model
         self.stimuli = stimuli
-        self.feature_loader = feature_loader
         self.args = args
 
-    def is_in(self, path: Path, subject: str, voxels: slice = slice(None)) -> bool:
-        """Whether a file starts with what the model predicts for the first batch of images."""
-        if not self.feature_loader:
-            return False
-        count = min(len(self.stimuli), self.args.batch_size)
-        first = Stimuli(self.stimuli.names[index] for index in range(count))
-        loader = self.feature_loader(self.model, first, [], self.args)  # no keys, as none is cached
-        batch = as_batch(examples(loader.dataset, count))
-        if not batch:
-            return False
-        features = np.stack([row["features"] for row in loader.encode(batch)])
-        expected = self.model.respond(subject, torch.from_numpy(features))[:, voxels]
-        return is_prediction(path, batch["index"].tolist(), expected.cpu().numpy())
-
-    def compute(self, extract: Callable, output: Path, jobs: ExitStack) -> None:
+    def compute(self, feature_loader: Callable, output: Path, jobs: ExitStack) -> None:
         """Keep the features beside `output`, until `jobs` closes without an error."""
         keys = self.stimuli.content_keys()
-        if not self.feature_loader:
-            self.features = extract(self.model, self.stimuli, keys, self.args)
-            return
-        loader = self.feature_loader(self.model, self.stimuli, keys, self.args)
+        loader = feature_loader(self.model.tower, self.stimuli, keys, self.args)
 
         # A file without bytes is keyed by its path, which may change. It never has a row.
         named_keys = zip(self.stimuli.names, keys, strict=True)
@@ -143,7 +120,7 @@ class _Prediction:
             pass  # the job keeps the rows
 
     def write(self, path: Path, subject: str, voxels: slice = slice(None)) -> tuple[int, ...]:
-        pieces = self._kept_features() if self.feature_loader else self.features.split(_PIECE)
+        pieces = self._kept_features()
         return write_rows(path, (self.model.respond(subject, piece)[:, voxels] for piece in pieces))
 
     def _kept_features(self) -> Iterator[Tensor]:
@@ -160,25 +137,23 @@ class _Prediction:
 
 
 def write_predictions(
-    restore: Callable, extract: Callable, args: Namespace, feature_loader: Callable | None = None
+    model: Any, subjects: dict[str, Any], feature_loader: Callable, args: Namespace
 ) -> None:
     """Write each subject's responses to the images in --input, and a table that names the rows."""
     source = flags.path(args.input)
     if folders := algonauts_subjects(source):
-        return write_submission(restore, extract, folders, args, feature_loader)
-    model, subjects = restore(args)
+        return _write_submission(model, subjects, feature_loader, folders, args)
     if isinstance(model.tower, FeatureScaler):
         return _write_from_features(model, read_features(source), args)
     stimuli = Stimuli(list_images(source, "--input"))
-    prediction = _Prediction(model, stimuli, feature_loader, args)
+    prediction = _Prediction(model, stimuli, args)
 
-    paths = output_paths(args, list(subjects), ".npy", prediction.is_in)
+    paths = _output_paths(args, list(subjects), ".npy")
     tables = {name: path.with_suffix(".images.csv") for name, path in paths.items()}
-    for name, path in paths.items():
-        claim([tables[name]], is_ours=functools.partial(is_row_table, prediction=path))
+    claim(tables.values())
 
     with ExitStack() as jobs:
-        prediction.compute(extract, min(paths.values()), jobs)
+        prediction.compute(feature_loader, min(paths.values()), jobs)
         for name, path in paths.items() if distributed.is_main() else []:
             shape = prediction.write(path, name)
             write_csv(tables[name], ["row", "image"], enumerate(map(str, stimuli.names)))
@@ -194,21 +169,20 @@ def _write_from_features(model: Any, matrix: Matrix, args: Namespace) -> None:
             f"--input: {matrix.source} is {matrix.values.shape}, not (stimuli, {width})"
         )
     pieces = model.tower(torch.tensor(values)).split(_PIECE)
-    paths = output_paths(args, list(model.columns), ".npy", lambda path, subject: False)
+    paths = _output_paths(args, list(model.columns), ".npy")
     for name, path in paths.items() if distributed.is_main() else []:
         shape = write_rows(path, (model.respond(name, piece) for piece in pieces))
         log.info(f"wrote {path}, of shape {shape}, with the stimuli in the order of --input")
 
 
-def write_submission(
-    restore: Callable,
-    extract: Callable,
+def _write_submission(
+    model: Any,
+    subjects: dict[str, Any],
+    feature_loader: Callable,
     folders: dict[str, Path],
     args: Namespace,
-    feature_loader: Callable | None = None,
 ) -> None:
     """Write the responses to the test images in Algonauts' `folders`, a file a hemisphere."""
-    model, subjects = restore(args)
     names = [name for name in subjects if name in folders and subjects[name].get("hemispheres")]
     if not names:
         raise UserError(f"a submission needs a model trained with --algonauts on {some(folders)}")
@@ -217,18 +191,16 @@ def write_submission(
     halves = {}  # each subject's files, and their voxels
     for name in names:
         stimuli = Stimuli(algonauts_images(folders[name], "test"))
-        predictions[name] = _Prediction(model, stimuli, feature_loader, args)
+        predictions[name] = _Prediction(model, stimuli, args)
         left = subjects[name]["hemispheres"][0]
         paths = [Path(args.output, name, f"{side}_pred_test.npy") for side in HEMISPHERES]
         halves[name] = {paths[0]: slice(left), paths[1]: slice(left, None)}
-        for path, voxels in halves[name].items():
-            is_ours = functools.partial(predictions[name].is_in, subject=name, voxels=voxels)
-            claim([path], is_ours=is_ours)
+        claim(paths)
 
     # Every job stays open to the end, so that a stop does not cost the subjects before it.
     with ExitStack() as jobs:
         for name, prediction in predictions.items():
-            prediction.compute(extract, Path(args.output, name, "pred_test"), jobs)
+            prediction.compute(feature_loader, Path(args.output, name, "pred_test"), jobs)
             for path, voxels in halves[name].items() if distributed.is_main() else []:
                 shape = prediction.write(path, name, voxels)
                 log.info(f"wrote {path}, of shape {shape}")
@@ -238,7 +210,8 @@ def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> No
     """Write a .chkpt for each subject. The published code reads its "network". The other entries
     let the script build and check the tower again."""
     extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
-    for name, path in output_paths(args, list(subjects), ".chkpt").items():
+    extras["seen"] = splits.seen_by(args.checkpoint)
+    for name, path in _output_paths(args, list(subjects), ".chkpt").items():
         weight, bias = checked_read_out(model, name)
         if isinstance(model.tower, FeatureScaler):
             weight, bias = model.tower.unscaled(weight, bias)
@@ -249,22 +222,9 @@ def write_read_outs(model: Any, subjects: dict[str, Any], args: Namespace) -> No
         log.warn("the published code cannot use this read-out: it has CLIP ViT-B/32 features only")
 
 
-def output_paths(
-    args: Namespace,
-    subjects: list[str],
-    suffix: str,
-    is_ours: Callable[..., bool] = lambda path, subject: is_read_out(path),
-) -> dict[str, Path]:
+def _output_paths(args: Namespace, subjects: list[str], suffix: str) -> dict[str, Path]:
     """Each subject's file, claimed. --output is a folder, or the file of a model's only subject."""
-    paths = {}
-    for name in subjects:
-        is_subjects = functools.partial(is_ours, subject=name)
-        paths[name] = output_file(args.output, name + suffix, is_ours=is_subjects)
+    paths = {x: output_file(args.output, x + suffix, is_ours=lambda path: False) for x in subjects}
     if len(set(paths.values())) < len(paths):
         raise UserError(f"--output must be a folder, since the model has {len(paths)} subjects")
-    inputs = [*(args.responses or []), *(args.val_responses or []), args.checkpoint]
-    inputs = [Path(name).resolve() for name in inputs]
-    for path in paths.values():
-        if path.resolve() in inputs:
-            raise UserError(f"--output would overwrite {path}. Choose another name.")
     return paths

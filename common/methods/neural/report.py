@@ -33,15 +33,15 @@ def voxel_blocks(responses: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, responses.shape[1], width)]
 
 
-def centred(values: Tensor, folds: np.ndarray | None = None) -> Tensor:
-    """[images, voxels] less each voxel's mean or, given each row's fold, its mean in that fold.
+def centred(values: Tensor, strata: np.ndarray | None = None) -> Tensor:
+    """[images, voxels] less each voxel's mean or, given each row's fold or run, its mean there.
 
     A fold's responses are high when the mean of the others is low. Without this, a model of that
     mean alone would have a negative r.
     """
-    if folds is None:
+    if strata is None:
         return values - values.mean(0, dtype=torch.float64).to(values)  # 0 for a constant
-    _, first, fold = np.unique(folds, return_index=True, return_inverse=True)
+    _, first, fold = np.unique(strata, return_index=True, return_inverse=True)
     index = torch.from_numpy(fold).to(values.device)
     members = F.one_hot(index).to(values)  # [images, folds]
     # Taking off each fold's first row beforehand leaves exactly 0 of a constant.
@@ -54,7 +54,7 @@ def score_voxels(
     predicted: Responses,
     measured: Tensor,
     ceiling: np.ndarray | None = None,
-    folds: np.ndarray | None = None,
+    strata: np.ndarray | None = None,
 ) -> Scores:
     """Pearson's "r" and "r2" over the rows of [images, voxels] and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
@@ -70,8 +70,8 @@ def score_voxels(
         usable = error.isfinite() & (y.amin(0) < y.amax(0))
         r2 = 1 - error / (y - y.mean(0)).square_().sum(0)
 
-        x = centred(x, folds)
-        y = centred(y, folds)
+        x = centred(x, strata)
+        y = centred(y, strata)
         norms = (x.square().sum(0) * y.square().sum(0)).sqrt()
         norms = norms.clamp(min=1e-300)  # so a constant x has r = 0
         r = (x * y).sum(0) / norms
@@ -119,8 +119,8 @@ def write_scores(
     folder: Path,
     scores: Scores,
     regions: Mapping[str, Sequence[int]],
-    resampled_r: np.ndarray | None = None,
-    places: np.ndarray | None = None,
+    resampled_r: np.ndarray,
+    places: np.ndarray | None,
 ) -> None:
     """voxels.npz and voxels.csv, and regions.csv with means and medians.
 
@@ -147,10 +147,9 @@ def write_scores(
             values = _finite(scores[name][voxels])
             summary[f"{name}_mean"] = finite_mean(values)
             summary[f"{name}_median"] = np.median(values) if len(values) else math.nan
-        if resampled_r is not None:
-            interval = np.percentile(resampled_r[number], [2.5, 97.5]) if scored else [math.nan] * 2
-            summary["r_low"], summary["r_high"] = map(float, interval)
-            summary["significant"] = int((scores["q"][voxels] <= _SIGNIFICANT).sum())
+        interval = np.percentile(resampled_r[number], [2.5, 97.5]) if scored else [math.nan] * 2
+        summary["r_low"], summary["r_high"] = map(float, interval)
+        summary["significant"] = int((scores["q"][voxels] <= _SIGNIFICANT).sum())
         rows.append([region, len(voxels), scored, *(round(x, 6) for x in summary.values())])
     write_csv(folder / "regions.csv", ["region", "voxels", "scored", *summary], rows)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from common import log
@@ -14,7 +13,7 @@ from common.errors import some
 from common.methods.neural.comparison import PAIRED_FILE, write_paired
 from common.methods.neural.data import Study, Subject
 from common.methods.neural.folds import held_out
-from common.methods.neural.ownership import is_map, is_scores
+from common.methods.neural.layouts import Recording
 from common.methods.neural.report import SCORE_FILES, Scores, write_scores
 from common.methods.neural.significance import assess
 from common.methods.neural.spaces import write_map
@@ -24,13 +23,15 @@ _FILES = [*SCORE_FILES, PAIRED_FILE]
 RUN_FILES = [f"scores/subj[0-9]*/{name}" for name in [*_FILES, *(f"{x}.*" for x in _MAPPED)]]
 
 
-def claim_results(output: str, subjects: Iterable[Subject]) -> None:
-    """Before the work, refuse an `output` in which `write_results` would replace a user's file."""
+def claim_results(
+    parent: str | Path, subjects: Iterable[Subject | Recording], is_run: bool = False
+) -> None:
+    """Before the work, refuse a folder in which `write_results` would replace a user's file.
+    In a run folder, `Run` has seen to that."""
     for subject in subjects:
-        folder = Path(output, subject.name)
-        claim([folder / name for name in _FILES], is_ours=is_scores)
-        if subject.space:
-            claim([folder / (name + subject.space.suffix) for name in _MAPPED], is_ours=is_map)
+        maps = [name + subject.space.suffix for name in _MAPPED] if subject.space else []
+        paths = [Path(parent, subject.name, name) for name in [*_FILES, *maps]]
+        claim(paths, "--out_dir" if is_run else "--output", is_ours=lambda path: is_run)
 
 
 def write_results(
@@ -49,8 +50,7 @@ def write_results(
     order = np.argsort(ids, kind="stable")
     groups = {"all": range(len(scores["r"]))} | {f"region {x}": regions[x] for x in regions}
     predicted = held_out(model, subject, features)
-    measured = torch.from_numpy(val.responses)
-    uncertainty = assess(predicted, measured, scores["r"], groups, order, val.folds, subject.null_r)
+    uncertainty = assess(predicted, val, scores["r"], groups, order, subject.null_r)
 
     if subject.estimated_ceiling is not None:
         scores = scores | {"ceiling": subject.estimated_ceiling}

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from common import distributed, log
 from common.errors import some
-from common.methods.neural.data import Split, Subject
+from common.methods.neural.data import Subject
+from common.methods.neural.rows import Split
 
 _CHUNK = 2**23  # target values in the work space at a time
 

@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image
 
 from common.data.files import PathList
-from common.data.fingerprints import digest
+from common.data.fingerprints import digest, hashes
 from common.data.images import read_image
-from common.data.limits import read_bytes
 from common.data.parallel import each_file, shared_by_ranks
-from common.errors import Unreadable, UserError
+from common.errors import Unreadable
 from common.methods.neural.formats import open_hdf5
+
+_NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 
 
 class Stimuli:
@@ -47,17 +48,17 @@ class Stimuli:
         return Image.fromarray(pixels)
 
     def content_keys(self) -> list[str]:
-        """A fingerprint of each image's bytes. All ranks call this, and share the reading."""
+        """A fingerprint of each image's bytes, or of its name if it has none: the loader will name
+        and count it. All ranks call this, and share the reading."""
         with shared_by_ranks():
-            return each_file(self._key, range(len(self)))
-
-    def _key(self, index: int) -> str:
-        try:
             if self.archive:
-                pixels = np.asarray(self.read(index))
-                return digest([pixels.shape, pixels])
-            if data := read_bytes(self.names[index]):
-                return hashlib.sha256(data).hexdigest()[:16]
-        except UserError:
-            pass  # the loader will name and count it
-        return digest([self.names[index]])
+                return each_file(self._key_in_archive, range(len(self)))
+            found = zip(self.names, hashes(self.names).tolist(), strict=True)
+        return [digest([name]) if key in _NO_BYTES else f"{key:016x}" for name, key in found]
+
+    def _key_in_archive(self, index: int) -> str:
+        try:
+            pixels = np.asarray(self.read(index))
+        except Unreadable:
+            return digest([self.names[index]])
+        return digest([pixels.shape, pixels])

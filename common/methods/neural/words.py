@@ -54,6 +54,7 @@ class BankTags:
             for image, own in tags.items()
         }
         self.counts = Counter(tag for own in self.tags.values() for tag in own)
+        self._tried = sum(count < len(self.tags) for count in self.counts.values())
         self._nulls: dict[int, np.ndarray] = {}  # by the number of images
 
     def over_represented(self, images: Sequence[int]) -> list[TagCount]:
@@ -63,8 +64,8 @@ class BankTags:
         for chance, tag, count in sorted(self._chances(known))[:_LISTED]:
             as_lucky = np.count_nonzero(self._null(len(known)) <= chance)
             # Bonferroni's bound resolves what no draw reaches.
-            p = min((1 + as_lucky) / (1 + _DRAWS), chance * len(self.counts))
-            if p <= _SIGNIFICANT:
+            p = min((1 + as_lucky) / (1 + _DRAWS), chance * self._tried)
+            if chance < 1 and p <= _SIGNIFICANT:
                 found.append(TagCount(tag, count, len(known), self.counts[tag], len(self.tags), p))
         return found
 

@@ -37,6 +37,7 @@ def write_plain(root):
         write_images(images, stimuli)
         np.save(file, responses(stimuli))
         flags.append([f"--{prefix}images", images, f"--{prefix}responses", file])
+    flags[0] += ["--row_order", "natural"]
     return flags
 
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import train_neural as script
-from common.methods.neural.data import read_training_data
+from common.methods.neural import data, splitting
 
 
 def parse(*flags):
-    return script.parse_args([str(flag) for flag in flags])
+    args = script.parse_args([str(flag) for flag in flags])
+    args.resume_from = None  # as `launch` sets it
+    return args
 
 
 def double(values):
@@ -23,7 +25,11 @@ def near(values, tolerance):
 
 
 def read(*flags):
-    return read_training_data(parse("--preset", "tiny", *flags))
+    """The study, split. Random features stand in for a backbone's."""
+    study = data.read_study(parse("--preset", "tiny", *flags))
+    features = torch.randn(len(study.keys), 50) if study.features is None else study.features
+    splitting.split(study, features)
+    return study
 
 
 def table(path):

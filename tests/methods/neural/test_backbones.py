@@ -82,7 +82,7 @@ def test_stages_go_by_number_or_by_name(tmp_path, kind, name):
     assert torch.equal(by_number(images), by_name(images))
 
 
-def test_a_timm_name_keeps_its_released_spec_and_its_size(capsys):
+def test_a_timm_name_keeps_its_spec_and_its_size(capsys):
     name = "vit_tiny_patch16_224"
     tower = tower_of(name, "--image_size", 40)
     assert str(tower.spec) == str({"name": name, "options": {"img_size": 40}, "projects": False})
@@ -97,7 +97,7 @@ def test_a_folder_comes_before_a_name(tmp_path, monkeypatch):
     assert (args.backbone, args.pretrained) == ("facebook/dinov2-small", True)
 
 
-def test_a_timm_folder_is_rebuilt_without_it_and_keeps_its_released_fingerprint(tmp_path):
+def test_a_timm_folder_is_rebuilt_without_it_and_keeps_its_fingerprint(tmp_path):
     folder = tmp_path / "model"
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
     args = parse("--backbone", f"local-dir:{folder}", "--pretrained", 1)
@@ -108,9 +108,9 @@ def test_a_timm_folder_is_rebuilt_without_it_and_keeps_its_released_fingerprint(
 
     rebuilt = Tower(args, tower.spec)
     rebuilt.load_state_dict(tower.state_dict())
-    released = {"name": args.backbone, "options": {"img_size": 48}, "projects": False}
+    spec = {"name": args.backbone, "options": {"img_size": 48}, "projects": False}
     weights = [value.numpy() for value in tower.state_dict().values()]
-    assert rebuilt.fingerprint() == digest([released, ["layer1"], 4, *weights])
+    assert rebuilt.fingerprint() == digest([spec, ["layer1"], 4, *weights])
 
 
 @pytest.mark.slow

@@ -17,20 +17,18 @@ from common.errors import UserError
 from common.loader import as_batch
 from common.methods.neural import feature_cache
 from common.methods.neural.augment import shift
-from common.methods.neural.data import read_training_data
+from common.methods.neural.data import read_study
 from common.methods.neural.formats import read_nifti, read_pickle
-from common.methods.neural.matrices import read_column, read_matrix
+from common.methods.neural.matrices import read_matrix, read_text_column
+from common.methods.neural.measurements import read_voxel_values
 from common.methods.neural.model import Tower
 from common.methods.neural.report import compare_with_chance
-from tests.methods.neural import files
+from tests.methods.neural import files, helpers
+from tests.methods.neural.helpers import read
 
 
 def parse(*flags):
-    return script.parse_args(["--preset", "tiny", *map(str, flags)])
-
-
-def read(*flags):
-    return read_training_data(parse(*flags))
+    return helpers.parse("--preset", "tiny", *flags)
 
 
 def assert_rows_fit_images(study, columns=slice(None), subject=0):
@@ -44,10 +42,12 @@ def plain(tmp_path):
     return files.write_plain(tmp_path)
 
 
-def test_rows_follow_natural_order_and_it_is_stated(plain, capsys):
+def test_rows_that_could_follow_two_orders_are_refused_until_one_is_named(plain, tmp_path):
+    with pytest.raises(UserError, match=r"--row_order natural\|sorted, or give --stimulus_ids"):
+        read(*plain[0][:4])
     assert_rows_fit_images(read(*plain[0], *plain[1]))
-    said = capsys.readouterr()
-    assert "natural order: img0.png, img1.png, img2.png" in said.out and "sorted()" in said.err
+    np.save(tmp_path / "responses.npy", files.responses(sorted(range(50), key=str)))
+    assert_rows_fit_images(read(*plain[0], "--row_order", "sorted"))
 
 
 def test_repeats_are_averaged_and_never_split(plain, tmp_path):
@@ -59,12 +59,6 @@ def test_repeats_are_averaged_and_never_split(plain, tmp_path):
     assert_rows_fit_images(study)
     assert len(val.images) == 10 and sorted([*train.images, *val.images]) == list(range(50))
     assert np.bincount([*train.repeats, *val.repeats]).tolist() == [0, 30, 10, 10]
-
-
-def test_a_renamed_copy_of_a_training_image_is_refused(plain, tmp_path):
-    shutil.copy(tmp_path / "images/img7.png", tmp_path / "val_images/img100.png")
-    with pytest.raises(UserError, match=r"1 scored images .* training images too.*img100"):
-        read(*plain[0], *plain[1])
 
 
 @pytest.mark.parametrize(
@@ -153,7 +147,7 @@ def test_commas_that_may_be_separators_are_never_taken_in_silence(tmp_path, caps
     assert read_matrix(path)[0].tolist() == [[0, 5], [-1, 25]]
     assert "If 0,5 means 0.5" in capsys.readouterr().err
     with pytest.raises(UserError, match="If 0,5 means"):
-        read_column(path)
+        read_text_column(path)
     path.write_text("a,b;\n1,2;\n3,4;\n")
     with pytest.raises(UserError, match="'2;' is not a number"):
         read_matrix(path)
@@ -178,8 +172,8 @@ def test_val_share_beside_a_scored_set_is_reported(plain, capsys):
 def test_labels_as_text_and_as_numbers(tmp_path):
     (tmp_path / "a.txt").write_text("ROI\nV1\n0\nupper left\n")
     np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
-    assert read_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
-    assert read_column(tmp_path / "b.npy") == ["1", "0", "-1"]
+    assert read_text_column(tmp_path / "a.txt") == ["V1", "0", "upper left"]
+    assert read_voxel_values(tmp_path / "b.npy", 3, None) == ["1", "0", "-1"]
 
 
 def test_algonauts(tmp_path):
@@ -240,7 +234,7 @@ def test_a_pickle_cannot_call_anything(tmp_path):
 
 def test_augmentation_has_the_published_ranges(plain):
     args = parse(*plain[0], "--shift", 4)
-    samples = script.Samples(read_training_data(args), args)
+    samples = script.Samples(read(*plain[0]), args)
     drawn = [samples.load(0, np.random.default_rng(seed)) for seed in range(100)]
     gains = [sample["gain"] for sample in drawn]
     assert 0.95 <= min(gains) < 0.96 and 1.04 < max(gains) <= 1.05
@@ -256,11 +250,10 @@ def test_augmentation_has_the_published_ranges(plain):
 
 def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
     args = parse(*plain[0], "--cache_dir", tmp_path / "cache")
-    model = script.Encoder(Tower(args), {"a": 1})
+    tower = Tower(args)
 
     def extract():
-        study = read_training_data(args)
-        features = script.extract(model, study.stimuli, study.keys, args)
+        features = script.extract(tower, read_study(args), args)
         return features, "".join(capsys.readouterr())
 
     first, said = extract()
@@ -308,11 +301,7 @@ def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
 
 
 def test_no_flag_of_the_stock_script_counts_as_added():
-    from_launch = {"resume_from", "global_batch"}
-    assert {*vars(parse()), *from_launch} == {
-        *feature_cache._STOCK_FLAGS,
-        *feature_cache._LATER_FLAGS,
-    }
+    assert {*vars(parse()), "global_batch"} == set(feature_cache._STOCK_FLAGS)
 
 
 @pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])

@@ -5,17 +5,14 @@ import zipfile
 import numpy as np
 import pytest
 from PIL import Image
-from scipy.io import savemat
 from torchvision import transforms
 
 import train_neural as script
 from common.errors import UserError
-from common.methods.neural.data import read_training_data
-from common.methods.neural.matrices import read_column, read_matrix
+from common.methods.neural.matrices import read_matrix, read_text_column
 from common.methods.neural.plain import _read_regions
 from common.methods.neural.published import read_clip
 from common.methods.neural.stimuli import Stimuli
-from tests.methods.neural import files
 
 
 @pytest.fixture
@@ -85,22 +82,22 @@ def test_gaps_are_refused(write, text, message):
     ],
 )
 def test_a_blank_label_keeps_its_place(write, capsys, text, warns):
-    assert read_column(write(text), 4) == ["V1", "V1", "", "V4"]
+    assert read_text_column(write(text), 4) == ["V1", "V1", "", "V4"]
     assert bool(capsys.readouterr().err) == warns
 
 
 def test_a_heading_and_an_empty_line_never_cancel_in_silence(write, capsys):
-    assert read_column(write("area\nV1\n\nV4\n"), 3) == ["area", "V1", "V4"]
+    assert read_text_column(write("area\nV1\n\nV4\n"), 3) == ["area", "V1", "V4"]
     assert "If they are a heading and a blank value" in capsys.readouterr().err
 
 
 def test_one_row_with_spaces(tmp_path, write):
     np.savetxt(tmp_path / "r.txt", [[1, 1, 2, 2]])
-    assert read_column(tmp_path / "r.txt", 4) == ["1", "1", "2", "2"]
-    assert read_column(write('roi\nV1 "upper left"\n'), 2) == ["V1", "upper left"]
-    assert read_column(write("upper left\n"), 1) == ["upper left"]
+    assert read_text_column(tmp_path / "r.txt", 4) == ["1", "1", "2", "2"]
+    assert read_text_column(write('roi\nV1 "upper left"\n'), 2) == ["V1", "upper left"]
+    assert read_text_column(write("upper left\n"), 1) == ["upper left"]
     with pytest.raises(UserError, match="one column or one row"):
-        read_column(write("0 1\n1 1\n"), 2)
+        read_text_column(write("0 1\n1 1\n"), 2)
 
 
 def test_missing_values_are_no_regions(write):
@@ -110,27 +107,7 @@ def test_missing_values_are_no_regions(write):
 
 def test_labels_from_savetxt(tmp_path):
     np.savetxt(tmp_path / "r.txt", [0, 12, -1, 0.5])
-    assert read_column(tmp_path / "r.txt", 4)[:3] == ["0", "12", "-1"]
-
-
-@pytest.mark.parametrize("read", [read_matrix, read_column])
-def test_other_formats_are_refused_by_name(tmp_path, read):
-    files.write_nifti(tmp_path / "a.nii.gz", np.ones((2, 2, 2), int), "<")
-    savemat(tmp_path / "a.mat", {"betas": np.ones((2, 2))})
-    np.save(tmp_path / "a.npy", {"betasmd": np.ones((2, 1, 1, 3))})
-    (tmp_path / "a.gii").write_text('<?xml version="1.0"?>\n<GIFTI Version="1.0">\n</GIFTI>\n')
-    kinds = {"a.nii.gz": "NIfTI", "a.mat": "MATLAB", "a.npy": "GLMsingle", "a.gii": "GIFTI"}
-    for name, kind in kinds.items():
-        with pytest.raises(UserError, match=rf"{name} .*{kind}.*\(images, voxels\) \.npy"):
-            read(tmp_path / name)
-
-
-def test_a_val_folder_among_the_training_images_is_reported(tmp_path, capsys):
-    flags = files.write_plain(tmp_path)[0]
-    (tmp_path / "images/Val").mkdir()
-    (tmp_path / "images/img49.png").rename(tmp_path / "images/Val/img49.png")
-    read_training_data(script.parse_args(["--preset", "tiny", *map(str, flags)]))
-    assert "the images in Val below" in capsys.readouterr().err
+    assert read_text_column(tmp_path / "r.txt", 4)[:3] == ["0", "12", "-1"]
 
 
 def test_torchscript_is_refused_by_name(tmp_path):

@@ -45,7 +45,6 @@ def contents(folder):
 
 
 def forget_receipts(folder):
-    """The first release left none."""
     for path in folder.rglob(RECEIPTS):
         path.unlink()
 
@@ -84,17 +83,18 @@ def test_only_our_own_results_are_replaced(stage, tmp_path, mode, names):
     flags = [*command(stage, mode), "--output", tmp_path]
     run(*flags)
     ours = contents(tmp_path)
-    forget_receipts(tmp_path)
     for name in names:
         write_look_alike(tmp_path / name)
         before = contents(tmp_path)
         said = run(*flags, code=2).stderr
-        assert "is not from this command" in said and "features of" not in said
+        assert "has been changed since we wrote it" in said and "features of" not in said
         assert contents(tmp_path) == before
         (tmp_path / name).write_bytes(ours[name])
     run(*flags)
     assert contents(tmp_path).keys() == ours.keys()
     assert mode == "export" or contents(tmp_path) == ours
+    forget_receipts(tmp_path)
+    assert "is not from this command" in run(*flags, code=2).stderr
 
 
 def test_a_run_does_not_replace_a_users_scores(stage, tmp_path):
@@ -198,8 +198,8 @@ def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
     (new / "clip.safetensors").unlink()
     run("--resume", tmp_path / "run")
     assert_same_run(tmp_path / "whole", tmp_path / "run")
-    best = max(column(tmp_path / "run", "val/r")[1:])
-    assert run(*evaluate).metrics["val/r"] == pytest.approx(best)
+    last = column(tmp_path / "run", "val/r")[-1]
+    assert run(*evaluate).metrics["val/r"] == pytest.approx(last)
 
 
 def test_an_algonauts_subject_keeps_its_name_and_a_users_submission_stays(tmp_path):
@@ -209,9 +209,7 @@ def test_an_algonauts_subject_keeps_its_name_and_a_users_submission_stays(tmp_pa
 
     predict = ["--mode", "predict", "--checkpoint", folder, "--input", data, "--output", output]
     run(*predict, "--nproc", 2)
-    forget_receipts(output)
     run(*predict)
-    forget_receipts(output)
     right = output / "subj02/rh_pred_test.npy"
     np.save(right, np.load(right) + 0.01)
     assert str(right) in run(*predict, code=2).stderr

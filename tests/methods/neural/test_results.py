@@ -100,7 +100,7 @@ def test_what_a_model_of_features_cannot_do_is_refused(lab, folded, tmp_path):
     said = run("--mode", "interpret", *using, "--bank", lab, code=2).stderr
     assert "needs a backbone" in said
     again = ["--val_features", lab / "features.npy", "--val_responses", lab / "betas.nii.gz"]
-    assert "training images too" in run("--mode", "eval", *using, *again, code=2).stderr
+    assert "was trained on 80 of" in run("--mode", "eval", *using, *again, code=2).stderr
 
 
 @pytest.mark.slow

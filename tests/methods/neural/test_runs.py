@@ -144,9 +144,8 @@ def test_an_export_scores_like_its_run(adamw, tmp_path):
     assert list(network) == ["linear.weight", "linear.bias"]
     assert network["linear.weight"].isnan().all(1).tolist() == BAD
     metrics = run("--mode", "eval", "--checkpoint", tmp_path / "00003.chkpt").metrics
-    best = 1 + np.argmax(column(adamw, "val/r")[1:])
     for name in ("val/r", "val/r2"):
-        assert metrics[name] == pytest.approx(column(adamw, name)[best], abs=1e-5)
+        assert metrics[name] == pytest.approx(column(adamw, name)[-1], abs=1e-5)
     assert metrics["val/r2"] > 0
     images = [files.pixels(0)]
     exported = script.load(tmp_path / "00003.chkpt").predict(images)
@@ -224,7 +223,9 @@ def test_interpret_leaves_a_runs_own_report_alone(study, ridge):
 
 def test_scoring_on_training_images_is_refused(study, ridge):
     scored = ["--val_images", study[0] / "images", "--val_responses", study[0] / "responses.npy"]
-    assert "training images too" in run("--mode=eval", "--checkpoint", ridge, *scored, code=2).text
+    flags = ["--mode=eval", "--checkpoint", ridge, *scored]
+    assert "--row_order" in run(*flags, code=2).text
+    assert "was trained on 50 of" in run(*flags, "--row_order=natural", code=2).text
 
 
 def test_a_checkpoint_keeps_its_features(ridge):
@@ -271,7 +272,7 @@ def test_ridge_on_two_ranks_and_again(study, ridge, tmp_path):
 def test_a_published_file_loads(study, ridge, tmp_path):
     weights = {k: v for k, v in newest(ridge)["model"].items() if k.startswith("linear.")}
     torch.save({"network": weights}, tmp_path / "00100.chkpt")
-    flags = ["--mode", "eval", "--checkpoint", tmp_path / "00100.chkpt", *study[1][4:8], *SMALL]
+    flags = ["--mode", "eval", "--checkpoint", tmp_path / "00100.chkpt", *study[1][6:10], *SMALL]
     run(*flags, "--output", tmp_path)
     r, expected = (np.load(f / "subj01/voxels.npz")["r"] for f in (tmp_path, ridge / "scores"))
     assert r[[0, 2, 3, 5]] == pytest.approx(expected[[0, 2, 3, 5]], abs=1e-5)
@@ -296,8 +297,7 @@ def test_algonauts_from_folder_to_submission(tmp_path, solver):
     with pytest.raises(UserError, match="needs a subject, one of subj01, subj02"):
         script.load(folder).predict([])
     second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 2).metrics
-    best = 1 + np.argmax(column(folder, "val/r")[1:])
-    assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[best])
+    assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[-1])
 
 
 @pytest.mark.slow

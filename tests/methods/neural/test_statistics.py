@@ -9,18 +9,20 @@ import train_neural as script
 from common.methods.neural import folds, report, significance
 from common.methods.neural.ceilings import estimate_ceiling
 from common.methods.neural.comparison import sign_flip_p
-from common.methods.neural.data import Split, Subject
+from common.methods.neural.data import Subject
 from common.methods.neural.features import FeatureScaler
 from common.methods.neural.report import score_voxels
+from common.methods.neural.rows import Split
 from common.methods.neural.words import BankTags
 from tests.methods.neural.helpers import parse, read
 
 
 def assess(predicted, measured, fold_of=None, null=None):
-    r = score_voxels(predicted, measured, folds=fold_of)["r"]
+    r = score_voxels(predicted, measured, strata=fold_of)["r"]
     regions = {"all": range(len(r))}
     order = np.arange(len(measured))
-    return r, significance.assess(predicted, measured, r, regions, order, fold_of, null)
+    val = Split(order, measured.numpy(), np.ones_like(order), fold_of)
+    return r, significance.assess(predicted, val, r, regions, order, null)
 
 
 def cross_validated(features, responses, *flags):
@@ -129,7 +131,7 @@ def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
     measured = 100 + predicted + noise
     measured[:, 2] = np.nan
     _, found = assess(predicted, measured)
-    draws = significance._draw_counts(30, torch.Generator().manual_seed(0)).long()
+    draws = significance._draw_counts(30).long()
     rows = [torch.arange(30).repeat_interleave(counts) for counts in draws]
     plain = np.array([score_voxels(predicted[each], measured[each])["r"] for each in rows])
     np.testing.assert_allclose(found.voxels["r_low"], np.percentile(plain, 2.5, 0), atol=1e-5)
@@ -140,7 +142,8 @@ def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_permutation_keeps_every_stimulus_in_its_fold(seed):
     fold_of = np.random.default_rng(seed).integers(4, size=40)
-    order = significance._permutation(40, fold_of, torch.Generator().manual_seed(seed)).numpy()
+    rows = Split(np.arange(40), np.ones((40, 1)), np.ones(40))
+    order = rows.shuffled(np.random.default_rng(seed), fold_of)
     assert sorted(order) == list(range(40)) != list(order) and (fold_of[order] == fold_of).all()
 
 
@@ -150,11 +153,18 @@ def test_sign_flips_match_counting():
     assert sign_flip_p(np.zeros(9)) == 1
 
 
-def test_a_tag_on_most_top_images_beats_a_rare_one_and_a_common_one_is_left_out():
+def test_only_a_tag_that_stands_out_among_all_is_listed():
     tags = {image: ["photo", "Red_car" if image < 5 else "sky"] for image in range(20)}
     tags[0] = ["photo", "Red_car", "rare"]
     tags[1] = ["photo", "red car"]
-    first, second = BankTags(tags).over_represented([0, 1, 2, 19, 99])
-    # Three or four of five red cars in a draw of four: (10 * 15 + 5) / 4845.
-    assert first == ("Red_car", 3, 4, 5, 20, pytest.approx(155 / 4845))
-    assert second == ("rare", 1, 4, 1, 20, pytest.approx(4 / 20))
+    (found,) = BankTags(tags).over_represented([0, 1, 2, 19, 99])
+    # Three or four of five red cars in a draw of four: (10 * 15 + 5) / 4845. No other tag can.
+    assert found == ("Red_car", 3, 4, 5, 20, pytest.approx(155 / 4845, abs=0.01))
+
+
+def test_random_images_have_a_tag_one_time_in_twenty():
+    rng = np.random.default_rng(1)
+    has_tag = rng.random((500, 80)) < 0.5 / np.arange(1, 81) ** 0.7
+    bank = BankTags({image: list(map(str, *row.nonzero())) for image, row in enumerate(has_tag)})
+    found = [bank.over_represented(rng.choice(500, 9, replace=False)) for _ in range(2000)]
+    assert np.mean([bool(tags) for tags in found]) == pytest.approx(0.05, abs=0.02)

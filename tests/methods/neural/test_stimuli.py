@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import scipy.io
 
-import train_neural as script
 from common.errors import UserError
-from common.methods.neural.data import read_training_data
 from common.methods.neural.ids import ImageFolder, read_ids
 from tests.methods.neural import files
 from tests.methods.neural.helpers import read
@@ -64,7 +62,7 @@ def test_numbered_images_are_not_confused_with_numbered_rows(tmp_path):
     path.write_text("image_id,run\n1,1\n2,1\n3,2\n")
     assert read_ids(str(path), [3], images) == ["1", "2", "3"]
     path.write_text("id,picture,run\n1,3.png,1\n2,1.png,1\n3,2.png,2\n")
-    with pytest.raises(UserError, match="Name the one with the stimulus ids"):
+    with pytest.raises(UserError, match="Name the one that you mean"):
         read_ids(str(path), [3], images)
 
 
@@ -108,7 +106,18 @@ def test_features_find_their_stimuli(study, tmp_path, images, rows):
             file.write("\n".join(["image_id,r,g,b", *lines]).encode())
         else:
             np.save(file, colours(range(12) if rows == "stimuli" else SHOWN))
-    assert_paired(read(*study, *images, "--stimulus_ids", "ids.txt", "--features", "features"))
+    assert_paired(
+        read(
+            *study,
+            *images,
+            "--stimulus_ids",
+            "ids.txt",
+            "--features",
+            "features",
+            "--row_order",
+            "natural",
+        )
+    )
 
 
 def test_without_ids_equal_features_are_one_stimulus(study, capsys):
@@ -125,14 +134,17 @@ def test_other_features_hold_out_the_same_stimuli(study):
     np.testing.assert_array_equal(*held_out)
 
 
-def test_two_possible_orders_of_features_are_never_settled_in_silence(study, tmp_path, capsys):
+def test_two_possible_orders_of_features_are_never_settled_in_silence(study, tmp_path):
     order = list(dict.fromkeys(SHOWN))
     np.save("betas.npy", files.responses(order))
     (tmp_path / "ids.txt").write_text("".join(f"img{number}\n" for number in order))
     np.save("features.npy", colours(range(12)))
     flags = ["--images", "images", "--stimulus_ids", "ids.txt", "--features", "features.npy"]
-    assert_paired(read(*study, *flags))
-    assert "taken to follow the stimuli in natural order, and not" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"--row_order natural\|sorted\|trials, or save it as CSV"):
+        read(*study, *flags)
+    assert_paired(read(*study, *flags, "--row_order", "natural"))
+    np.save("features.npy", colours(order))
+    assert_paired(read(*study, *flags, "--row_order", "trials"))
 
 
 @pytest.mark.parametrize(
@@ -152,18 +164,10 @@ def test_features_that_do_not_fit_are_refused(study, features, flags, message):
         read(*study, "--stimulus_ids", "ids.txt", "--features", "features.npy", *flags)
 
 
-def test_scored_features_that_are_training_features_are_refused(study):
+def test_scored_features_that_are_training_features_leave_training(study):
     np.save("features.npy", colours(SHOWN))
     np.save("val.npy", colours([20, 21, 4]))
     np.save("val_betas.npy", files.responses([20, 21, 4]))
     flags = ["--val_features", "val.npy", "--val_responses", "val_betas.npy"]
-    with pytest.raises(UserError, match=r"1 scored images .* training images too"):
-        read(*study, "--features", "features.npy", *flags)
-
-
-def test_a_released_copy_keeps_flags_of_its_own(study):
-    flags = [*study, "--images", "images", "--stimulus_ids", "ids.txt"]
-    args = script.parse_args(list(map(str, flags)))
-    del args.val_features
-    args.mask, args.features, args.folds = "circle", 64, 100
-    assert_paired(read_training_data(args))
+    (subject,) = read(*study, "--features", "features.npy", *flags).subjects
+    assert (len(subject.train.images), len(subject.val.images)) == (11, 3)
