@@ -74,13 +74,13 @@ def _sampled_file(path: Any) -> str:
 def sides(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> np.ndarray:
     """Where an older run put each of its `splits.Files`. Each script had a rule of its own."""
     rules = {"tagger": _tagger, "patch_contrast": _patch_contrast, "xkd": _xkd, "mmvid": _mmvid}
-    found, keys, count = rules[args.method](saved, args, files, named)
-    found = np.array(found, "U6")
+    listed, keys, count = rules[args.method](saved, args, files, named)
+    found = np.array(listed, "U6")
     if named:
         found[found == "val"] = "unused"
     elif "val" not in found:  # those with the lowest keys were held out
         pool = np.flatnonzero(found == "train")
-        lowest = sorted({keys[index] for index in pool})[: max(count, 0)]
+        lowest = sorted({keys[index] for index in pool.tolist()})[: max(count, 0)]
         found[pool[np.isin(np.array(keys)[pool], lowest)]] = "val"
     return found
 

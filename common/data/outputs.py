@@ -40,6 +40,12 @@ def claim(
         _claimed[path.absolute()] = False
 
 
+def adopt(paths: Iterable[Path]) -> None:
+    """For a run's own files, which need no check: they get receipts when they are written."""
+    if distributed.is_main():
+        _claimed.update({path.absolute(): False for path in paths})
+
+
 def check_writable(path: Path, flag: str) -> None:
     """Refuse a link, a read-only file, and a place where no file can be made."""
     try:

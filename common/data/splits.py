@@ -87,7 +87,7 @@ class Files:
             self.hashes = fingerprints.hashes(self.paths) if hashes is None else hashes
         self.keys = self.hashes.copy()  # of each file's group. A file without one is its own.
         for index, name in enumerate(self.names):
-            if group := (groups and groups[index]) or _group_in(name, args.group_by):
+            if group := (groups[index] if groups else None) or _group_in(name, args.group_by):
                 text = unicodedata.normalize("NFC", group)
                 self.keys[index] = int(fingerprints.digest(["group", text]), 16)
         self.has_groups = bool((self.keys != self.hashes).any())
