@@ -435,7 +435,7 @@ def asymmetric_loss(
 # ----------------------------------------------------------------------------------- evaluation
 
 FREQUENT = 20  # validation positives that a tag needs for a threshold of its own
-FORGOTTEN = 0.01  # the EMA is the run's model once its start counts for less than this
+FORGOTTEN = 1e-3  # the EMA is the run's model once its start counts for less than this
 
 
 def evaluate(

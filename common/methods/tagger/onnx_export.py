@@ -10,13 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from common.data.files import write_atomically
-from common.data.fingerprints import digest
 from common.errors import RunError, require
 
 
-def export_onnx(
-    model: nn.Module, example: Tensor, path: Path, metadata: dict[str, Any] | None = None
-) -> float:
+def export_onnx(model: nn.Module, example: Tensor, path: Path, metadata: dict[str, Any]) -> float:
     """Export `input` -> `output` with a free batch size. Return the largest difference from
     PyTorch on `example`, which needs three rows: two are traced, and all three are checked.
     Each value of `metadata` is stored as JSON."""
@@ -35,10 +32,8 @@ def export_onnx(
         )
     assert program is not None
     proto = program.model_proto
-    if metadata:
-        texts = {key: json.dumps(value) for key, value in metadata.items()}
-        for key, text in (texts | {"checksum": _checksum(texts)}).items():
-            proto.metadata_props.add(key=key, value=text)
+    for key, value in metadata.items():
+        proto.metadata_props.add(key=key, value=json.dumps(value))
     data = proto.SerializeToString()
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
     with torch.no_grad():
@@ -50,13 +45,3 @@ def export_onnx(
     with write_atomically(path) as temporary:
         temporary.write_bytes(data)
     return difference
-
-
-def is_signed(metadata: dict[str, str]) -> bool:
-    """Whether a file's metadata is as `export_onnx` wrote it."""
-    texts = {key: text for key, text in metadata.items() if key != "checksum"}
-    return metadata.get("checksum") == _checksum(texts)
-
-
-def _checksum(texts: dict[str, str]) -> str:
-    return json.dumps(digest([json.dumps(texts, sort_keys=True)]))

@@ -16,7 +16,6 @@ from tests.stages import make_stage
 pytestmark = pytest.mark.slow
 SCRIPT = "train_tagger.py"
 SMALL = ["--preset", "tiny", "--batch_size", 8, "--epochs", 2, "--log_every", 1]
-RECEIPTS = ".five-trainers-receipts"
 # Runs the script, and sends itself a signal as the model gets its third batch.
 DYING = """
 import os
@@ -99,7 +98,7 @@ def test_a_users_file_is_refused(trained, data, tmp_path, mode, name, text):
     assert_refused(command, tmp_path / name)
 
 
-def test_our_results_are_replaced_even_without_receipts_until_they_are_edited(trained, photos):
+def test_our_results_are_replaced_until_they_are_edited(trained, photos):
     output = photos.parent / "output"
     source = ["--checkpoint", trained, "--output"]
     export = ["--mode", "export", *source, output / "m.safetensors"]
@@ -107,7 +106,6 @@ def test_our_results_are_replaced_even_without_receipts_until_they_are_edited(tr
     commands += [[*predict(trained, photos), "--output", output]]
     for command in commands:
         run(SCRIPT, *command)
-        (output / RECEIPTS).unlink()
         run(SCRIPT, *command)
     (output / "m.tags.txt").write_text("translated\n")
     assert_refused(export, output / "m.tags.txt")
@@ -230,7 +228,7 @@ def placed(data, trained, folder):
     rows = [f"{folder}/train/{n}.png,t{n % 2};u{n % 3}" for n in range(32)]
     (folder / "labels.csv").write_text("\n".join(["path,tags", *rows]))
     flags = ["--label_train", folder / "labels.csv", "--class_map", folder / "tags.txt"]
-    return [*flags, "--arb", folder / "arb.json", "--val_share", 0.2]
+    return [*flags, "--arb", folder / "arb.json", "--imgs_val", folder / "val"]
 
 
 def test_everything_may_move_but_not_change(data, trained, tmp_path):
@@ -270,7 +268,7 @@ def test_everything_may_move_but_not_change(data, trained, tmp_path):
 def test_a_run_from_ckpt_needs_it_no_more(data, trained, tmp_path):
     start = shutil.copy(trained / "best.pt", tmp_path / "start.pt")
     command = [SCRIPT, "--imgs_train", data / "train", "--ckpt", start, "--out_dir", tmp_path / "a"]
-    command += ["--batch_size", 8, "--workers", 0]  # the architecture is inherited
+    command += ["--imgs_val", data / "val", "--batch_size", 8, "--workers", 0]  # and no model flags
     run(*command, "--stop_after", 1)
     start.unlink()
     assert "after step 1" in run(*command, "--stop_after", 2).stdout

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ from PIL import Image
 import train_tagger
 from common import checkpoint
 from common.errors import UserError
-from common.methods.tagger.claims import claim_export
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -124,7 +122,6 @@ def test_eval_lists_the_labels_that_were_flipped(photos, tmp_path):
     text = (table := tmp_path / "a.suspect_labels.csv").read_text()
     _, *rows = csv.reader(text.splitlines())
     assert len(rows) == 100 and {tuple(row[:3]) for row in rows[:4]} == flipped
-    (tmp_path / ".five-trainers-receipts").unlink()
     run(*command, "--output", tmp_path / "a.csv", "--nproc", 2)
     assert table.read_text() == text
     table.write_text(text + "checked up to here\n")
@@ -273,20 +270,6 @@ def test_onnx_export_matches_predict(trained, photos, tmp_path):
     run(SCRIPT, "--mode", "predict", "--checkpoint", trained, *flags)
     expected = predictions(tmp_path / "p.jsonl")[0]["tags"]
     assert expected and ast.literal_eval(printed) == pytest.approx(expected, abs=1e-3)
-
-    # Without a receipt, the file is ours with this metadata or with none, but not once edited.
-    onnx = pytest.importorskip("onnx")
-    (tmp_path / ".five-trainers-receipts").unlink()
-    args = Namespace(output=tmp_path, checkpoint=trained)
-    claim_export(args)
-    graph = onnx.load(tmp_path / "model.onnx")
-    graph.metadata_props[1].value = "0.123"
-    onnx.save(graph, tmp_path / "model.onnx")
-    with pytest.raises(UserError, match=r"model\.onnx exists"):
-        claim_export(args)
-    del graph.metadata_props[:]
-    onnx.save(graph, tmp_path / "model.onnx")
-    claim_export(args)
 
 
 @pytest.mark.slow
