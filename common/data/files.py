@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,6 @@ _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "deskt
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 _TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
-# How our safetensors files, the encoder's .chkpt and XKD's .npz begin.
-_OUR_HEADERS = re.compile(
-    rb'"fields":"{\\"format\\": |^PK.*data\.pkl.*network.*subjects|^PK.{28}paths\.npy', re.DOTALL
-)
-_HEADER_BYTES = 4096
 
 
 def natural_key(name: str | Path) -> list[Any]:
@@ -97,33 +92,14 @@ class PathList:
         return os.fsdecode(self._bytes[self._starts[index] : self._starts[index + 1]])
 
 
-def output_file(
-    output: str | Path,
-    name: str,
-    signature: bytes | None = None,
-    also: Sequence[str] = (),
-    is_ours: Callable[[Path], bool] | None = None,
-) -> Path:
-    """`--output` as a file, claimed: `name` inside it if it is a folder.
-
-    Its suffix must be that of `name`, or in `also`. A file with no receipt counts as ours if
-    `is_ours` says so, if it starts with `signature`, or else if it has the marks of our formats.
-    """
+def output_file(output: str | Path, name: str, also: Sequence[str] = ()) -> Path:
+    """`--output` as a file, claimed: `name` inside it if it is a folder. Its suffix must be that
+    of `name`, or in `also`."""
     path = Path(output)
     has_suffix = path.suffix[1:2].isalpha()  # a folder may be called lr0.001
     if path.is_dir() or not (has_suffix or path.exists()):
         path = path / name
-
-    def is_signed(path: Path) -> bool:
-        with path.open("rb") as file:
-            start = file.read(_HEADER_BYTES)
-        if signature:
-            return start.startswith(signature)
-        tables = [path.with_suffix(suffix) for suffix in (".paths.csv", ".images.csv")]
-        has_table = path.suffix == ".npy" and any(table.exists() for table in tables)
-        return bool(_OUR_HEADERS.search(start)) or (path.name == name and has_table)
-
-    outputs.claim([path], is_ours=is_ours or is_signed)
+    outputs.claim([path])
     suffixes = [Path(name).suffix, *also]
     if path.suffix.lower() not in suffixes:
         raise UserError(f"--output: {path} should be a folder, or end in {' or '.join(suffixes)}")

@@ -4,7 +4,7 @@ the fingerprints of its name and of its bytes."""
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from common import distributed, log
@@ -15,13 +15,8 @@ _RECEIPTS = ".five-trainers-receipts"
 _claimed: dict[Path, bool] = {}  # and whether each has its receipt yet
 
 
-def claim(
-    paths: Iterable[Path], flag: str = "--output", is_ours: Callable[[Path], bool] | None = None
-) -> None:
-    """Call this before the work. It refuses unless each path is free, or holds what we wrote.
-
-    `is_ours` judges a file that never had a receipt, as those of the first release, by its content.
-    """
+def claim(paths: Iterable[Path], flag: str = "--output") -> None:
+    """Call this before the work. It refuses unless each path is free, or holds what we wrote."""
     folders: dict[Path, set[str]] = {}  # the receipts in each, and the names that have any
     for path in paths if distributed.is_main() else []:
         check_writable(path, flag)
@@ -29,14 +24,14 @@ def claim(
             if path.parent not in folders:
                 folders[path.parent] = _read_receipts(path.parent)
             receipts = folders[path.parent]
-            if digest([path.name]) in receipts:
-                is_safe = _receipt(path.name, path) in receipts
-                problem = "has been changed since we wrote it"
-            else:
-                is_safe = is_ours is not None and is_ours(path)
-                problem = "is not from this command"
-            advice = "Remove it, or choose another name."
-            refuse_if(not is_safe, f"{flag}: {path} exists, and {problem}. {advice}")
+            was_ours = digest([path.name]) in receipts
+            problem = (
+                "has been changed since we wrote it" if was_ours else "is not from this command"
+            )
+            refuse_if(
+                not (was_ours and _receipt(path.name, path) in receipts),
+                f"{flag}: {path} exists, and {problem}. Remove it, or choose another name.",
+            )
         _claimed[path.absolute()] = False
 
 

@@ -214,15 +214,3 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[A
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         csv.writer(file).writerows(map(inert, row) for row in itertools.chain([header], rows))
-
-
-def read_own_csv(path: Path, header: str) -> list[list[str]]:
-    """The rows, if `write_csv` could have written them under a header of this pattern, or none."""
-    try:
-        with path.open(encoding="utf-8", newline="") as file:
-            first_line = file.readline(1000)
-            rows = list(csv.reader(file)) if re.fullmatch(f"(?:{header})\r\n", first_line) else []
-    except (OSError, UnicodeDecodeError, csv.Error):
-        return []
-    width = first_line.count(",") + 1
-    return rows if all(len(row) == width for row in rows) else []

@@ -3,9 +3,7 @@
 import shutil
 
 import pytest
-import torch
 
-from common import checkpoint
 from common.cache import optional_cache
 from common.data import outputs
 from common.data.files import output_file, write_text
@@ -24,24 +22,13 @@ def test_a_file_is_replaced_only_while_it_holds_what_we_wrote(tmp_path):
         output_file(moved / "backup.csv", "rows.csv")
     (moved / "rows.csv").write_text("second, corrected")
     with pytest.raises(UserError, match=r"rows\.csv exists, and has been changed"):
-        output_file(moved, "rows.csv", signature=b"second")
+        output_file(moved, "rows.csv")
 
 
 def test_a_file_that_a_script_writes_in_its_own_way_gets_a_receipt_at_the_end(tmp_path):
     output_file(tmp_path, "rows.csv").write_text("rows")
     outputs._add_missing_receipts()
     assert output_file(tmp_path, "rows.csv") == tmp_path / "rows.csv"
-
-
-def test_an_export_without_a_receipt_is_known_by_its_header(tmp_path):
-    import safetensors.torch
-
-    weights = {f"layer{number}": torch.zeros(1) for number in range(200)}
-    checkpoint.save_safetensors(tmp_path / "model.safetensors", weights, args={})
-    assert output_file(tmp_path, "model.safetensors").exists()
-    safetensors.torch.save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(UserError, match=r"model\.safetensors exists"):
-        output_file(tmp_path, "model.safetensors")
 
 
 def test_links_read_only_files_and_impossible_places_are_refused(tmp_path):

@@ -1,10 +1,12 @@
 """Text in every encoding that we promise, however short, and the tables that we write."""
 
+import csv
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from common.data.tables import read_own_csv, read_text, write_csv
+from common.data.tables import read_text, write_csv
 from common.errors import UserError
 
 LATIN = [
@@ -66,23 +68,8 @@ def test_other_bytes_are_refused(read, data):
         read(data)
 
 
-def test_our_own_table_is_read_back(tmp_path):
-    rows = [["a.png", 'a "red", car\nin two lines'], ["niño.png", ""]]
+def test_a_table_is_written_as_text_that_no_spreadsheet_runs(tmp_path):
+    rows = [["a.png", 'a "red", car\nin two lines'], ["niño.png", "=1+1"]]
     write_csv(tmp_path / "a.csv", ["path", "caption"], rows)
-    assert read_own_csv(tmp_path / "a.csv", "path,caption(,score)?") == rows
-    assert read_own_csv(tmp_path / "missing.csv", "path,caption") == []
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"path,caption\na,b\n",
-        b"\xef\xbb\xbfpath,caption\r\na,b\r\n",
-        b"path,caption,note\r\na,b,c\r\n",
-        b"path,caption\r\na,b\r\nc,d,e\r\n",
-        b"path,caption\r\na,ni\xf1o\r\n",
-    ],
-)
-def test_a_table_that_was_saved_in_another_way_is_not_ours(tmp_path, content):
-    (tmp_path / "a.csv").write_bytes(content)
-    assert read_own_csv(tmp_path / "a.csv", "path,caption") == []
+    with (tmp_path / "a.csv").open(encoding="utf-8", newline="") as file:
+        assert list(csv.reader(file))[1:] == [rows[0], ["niño.png", "'=1+1"]]

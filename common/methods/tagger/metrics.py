@@ -162,9 +162,10 @@ class MultiLabelScorer:
         best = (
             _fit(cuts, logits, totals.sum(0)) if threshold is None else grid.searchsorted(threshold)
         )
-        chosen = [*(_fit(cuts, logits[parts == other], totals[other]) for other in (1, 0)), best]
+        halves = [_fit(cuts, logits[parts == other], totals[other]) for other in (1, 0)]
+        chosen = np.array([*halves, best])
         tp = np.bincount(classes, logits >= cuts[chosen][parts], self.num_classes)
-        fp = false[range(3), :, chosen].sum(0)  # [classes]
+        fp = false[np.arange(3), :, chosen].sum(0)  # [classes]
         return TagScores(
             images=images,
             positives=counts,
