@@ -409,6 +409,11 @@ class Tagger(nn.Module):
         return self.head(tokens)
 
 
+def restore(args: Namespace) -> tuple[Tagger, TaggerFile, dict[str, Any]]:
+    """The model in --checkpoint, its file, and its `about`: tags, normalisation and thresholds."""
+    return restore_model(Tagger, args)
+
+
 # ----------------------------------------------------------------------------------------- loss
 
 
@@ -509,7 +514,7 @@ def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> N
 def eval_checkpoint(args: Namespace) -> None:
     output = claim_per_tag(args)
     suspects = claim_suspects(output) if output else None
-    model, start, about = restore_model(Tagger, args)
+    model, start, about = restore(args)
     models = {about["weights"]: model}
     if start.ema is not start.live:  # the other weights' mAP is shown too, as in training
         models = {"live": model, "ema": copy.deepcopy(model)}
@@ -552,9 +557,8 @@ def train(args: Namespace) -> None:
     val_loader = EvalLoader(val, args, buckets=val.buckets)
 
     # Model. A resumed run gets its weights later, from `Run`.
-    model = Tagger(
-        args, tags, start, vectors, samples.sizes + val.sizes + (test.sizes if test else [])
-    )
+    sizes = samples.sizes + val.sizes + (test.sizes if test else [])
+    model = Tagger(args, tags, start, vectors, sizes)
     if not start:
         warn_of_random_weights(args)
     elif not args.resume_from:
@@ -640,20 +644,20 @@ def load(path: str | Path, device: str | torch.device | None = None) -> predicti
     `load(path).predict(["a.jpg"])` gives [{tag: probability}], and `.model` is the network.
     """
     with loading(parse_args, path, device) as args:
-        model, _, about = restore_model(Tagger, args)
+        model, _, about = restore(args)
     return prediction.TagPredictor(model, about, Samples, args)
 
 
 def predict(args: Namespace) -> None:
     paths = PathList(list_images(args.input, "--input"))
     outputs = claim_predictions(paths, args)
-    model, _, about = restore_model(Tagger, args)
+    model, _, about = restore(args)
     prediction.tag_images(model, about, Samples(paths, args), args, outputs)
 
 
 def export(args: Namespace) -> None:
     paths = claim_export(args)
-    model, _, about = restore_model(Tagger, args)
+    model, _, about = restore(args)
     prediction.export_model(model, about, args, paths)
 
 

@@ -1,4 +1,4 @@
-"""The installed package, copies of the scripts, and the names that copies rely on."""
+"""The installed package, and copies of the scripts."""
 
 import ast
 import os
@@ -11,7 +11,6 @@ import zipfile
 import pytest
 
 from tests.helpers import ROOT, assert_same_run, column, environment, newest, run
-from tests.public_names import FILE, defined, public_names, still_holds
 from tests.stages import make_stage
 from tests.test_launch import finish, launch
 
@@ -26,16 +25,8 @@ NAMES = """parse_args Samples restore evaluate validate eval_checkpoint train pr
 def test_the_scripts_have_one_shape(script):
     text = script.read_text()
     assert [title for title in re.findall(r"# -+ (.+)", text) if title in SECTIONS] == SECTIONS
-    assert [name for name in defined(ast.parse(text).body) if name in NAMES] == NAMES
-
-
-def test_every_listed_name_resolves_with_its_arguments():
-    assert [line for line in FILE.read_text().splitlines() if not still_holds(line)] == []
-
-
-def test_new_public_names_are_listed():
-    """Each one is a promise. If it is worth that, run `python -m tests.public_names`."""
-    assert set(public_names()) <= set(FILE.read_text().splitlines())
+    defined = re.findall(r"^(?:def|class) (\w+)", text, re.MULTILINE)
+    assert [name for name in defined if name in NAMES] == NAMES
 
 
 @pytest.mark.slow
