@@ -14,6 +14,7 @@ The manual is docs/neural.md.
 """
 
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,10 @@ from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
 from common.data.images import list_images, to_tensor
+from common.data.outputs import claim
 from common.data.parallel import shared_by_ranks
-from common.errors import UserError
+from common.data.tables import write_csv
+from common.errors import RunError, UserError
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import (
@@ -32,6 +35,7 @@ from common.methods.neural import (
     data,
     folds,
     interpretation,
+    layouts,
     published,
     report,
     ridge,
@@ -41,18 +45,19 @@ from common.methods.neural import (
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
 from common.methods.neural.comparison import compare
-from common.methods.neural.feature_cache import FeatureLoader, folder_for
-from common.methods.neural.features import FeatureScaler, check_given, scaler_for
+from common.methods.neural.feature_cache import cached
+from common.methods.neural.features import FeatureScaler, as_features, check_given, scaler_for
 from common.methods.neural.kept_images import KeptImages
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
 from common.methods.neural.plots import slices
 from common.methods.neural.results import RUN_FILES, claim_results, write_results
 from common.methods.neural.significance import upper_tail
-from common.methods.neural.stimuli import Stimuli
+from common.methods.neural.stimuli import Inputs, Stimuli
 from common.methods.neural.words import add_tag_flags, read_bank_tags
 from common.optim import adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
-from common.predictor import loading
+from common.predictor import Predictor, loading
+from common.row_cache import RowCache
 from common.run import Run, print_metrics
 
 # ---------------------------------------------------------------------------------------- flags
@@ -289,21 +294,15 @@ def encode(tower: Tower, batch: Batch, args: Namespace) -> Tensor:
         return tower(tower.normalise(batch["image"]))
 
 
-def feature_loader(
-    tower: Tower, stimuli: Stimuli, keys: list[str], args: Namespace
-) -> FeatureLoader:
-    """Features without augmentation, cached by each image's key in `keys` and by this code."""
-
-    def compute(batch: Batch) -> Tensor:
-        return encode(tower, batch, args)
-
+def cache_features(tower: Tower, stimuli: Stimuli, keys: list[Any], args: Namespace) -> RowCache:
+    """`encode` each image once. The cache goes by the images' `keys`, and by this code."""
     loader = EvalLoader(Images(stimuli, args), args)
-    return FeatureLoader(folder_for("stimuli", tower, args), keys, tower.width, loader, compute)
+    return cached(lambda batch: encode(tower, batch, args), tower.width, tower, loader, keys)
 
 
 def extract(tower: Tower, study: data.Study, args: Namespace) -> Tensor:
     """All the features [stimuli, D], with NaN in the rows of images that cannot be read."""
-    return feature_loader(tower, study.stimuli, study.keys, args).join()
+    return cache_features(tower, study.stimuli, study.keys, args).floats(range(len(study.keys)))
 
 
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
@@ -579,9 +578,34 @@ def show_next_steps(study: data.Study, args: Namespace) -> None:
 # ------------------------------------------------------------------------ prediction and export
 
 
-def load(
-    path: str | Path, device: str | torch.device | None = None
-) -> prediction.ResponsePredictor:
+class ResponsePredictor(Predictor):
+    """What `load` gives."""
+
+    model: Encoder
+
+    @property
+    def subjects(self) -> list[str]:
+        return list(self.model.columns)
+
+    def predict(self, images: Iterable[Any], subject: str | int | None = None) -> np.ndarray:
+        """Responses float32 [images, voxels] in the units of the training data, with NaN for
+        unusable voxels. An image is a path, a Pillow image, or a uint8 array or tensor.
+        A model that was fitted on --features takes a row of those in place of each image.
+        `subject` is one of `subjects`, or its number. A model of several subjects needs it."""
+        name, tower = prediction.choose_subject(subject, self.subjects), self.model.tower
+        with self.running():
+            if isinstance(tower, FeatureScaler):
+                return self.model.respond(name, tower(as_features(images))).cpu().numpy()
+            dataset = Images(Inputs(self.listed(images)), self.args)
+            features = torch.empty(len(dataset), tower.width)  # [images, D]
+            for batch in self.batches(dataset, self.args.batch_size):
+                features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
+            if not features.isfinite().all():
+                raise RunError("the backbone's features are not finite")
+            return self.model.respond(name, features).cpu().numpy()
+
+
+def load(path: str | Path, device: str | torch.device | None = None) -> ResponsePredictor:
     """A run folder, a checkpoint or a .chkpt, for use in a program. A .chkpt needs its backbone.
 
     responses = load("runs/v4").predict(["a.jpg", "b.jpg"])  # [images, voxels]
@@ -589,13 +613,31 @@ def load(
     with loading(parse_args, path, device) as args:
         torch.default_generator.manual_seed(args.seed)  # for a .chkpt of a random backbone
         model, _ = restore(args)
-    return prediction.ResponsePredictor(model, Images, encode, args)
+    return ResponsePredictor(model, args)
 
 
 def predict(args: Namespace) -> None:
     """Write the responses to a folder of images or, for the Algonauts folder, a submission."""
     model, subjects = restore(args)
-    prediction.write_predictions(model, subjects, feature_loader, args)
+    source = flags.path(args.input)
+    if folders := layouts.algonauts_subjects(source):
+        for name, files in prediction.submission_files(subjects, folders, args.output).items():
+            stimuli = Stimuli(layouts.algonauts_images(folders[name], "test"))
+            features = cache_features(model.tower, stimuli, stimuli.hashes(), args)
+            for path, voxels in files.items():
+                prediction.write_responses(path, model, name, features, voxels)
+    elif isinstance(model.tower, FeatureScaler):
+        prediction.write_from_features(model, source, args)
+    else:
+        stimuli = Stimuli(list_images(source, "--input"))
+        paths = prediction.output_paths(args, list(subjects), ".npy")
+        tables = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
+        claim(tables)
+        features = cache_features(model.tower, stimuli, stimuli.hashes(), args)
+        for name, path in paths.items():
+            prediction.write_responses(path, model, name, features)
+        for table in tables if distributed.is_main() else []:
+            write_csv(table, ["row", "image"], enumerate(map(str, stimuli.names)))
 
 
 def export(args: Namespace) -> None:

@@ -23,8 +23,8 @@ from common.data.fingerprints import digest, of_code
 from common.errors import require
 from common.loader import EvalLoader
 from common.methods.neural import folds
-from common.methods.neural.feature_cache import FeatureLoader
 from common.methods.neural.ridge import fit_ridge
+from common.row_cache import RowCache
 from tests import helpers
 from tests.benchmarks.timing import best_time
 from tests.methods.neural.series import write_study
@@ -141,10 +141,14 @@ def cache_lookup(images):
     def compute(batch):
         return torch.ones(len(batch["index"]), FEATURES)
 
-    no_fingerprint = mock.patch(f"{FeatureLoader.__module__}.of_code", lambda *makers: "")
+    def look_up(folder):
+        rows = RowCache(Path(folder), np.dtype((np.float32, FEATURES)), keys, [])
+        rows.fill(loader, compute)
+        return rows.floats(range(images))
+
+    no_fingerprint = mock.patch(f"{RowCache.__module__}.of_code", lambda *makers: "")
     with tempfile.TemporaryDirectory() as folder, no_fingerprint:
-        arguments = (Path(folder, "features"), keys, FEATURES, loader, compute)
-        return best_time(lambda: FeatureLoader(*arguments).join(), 3)  # a warm-up fills the cache
+        return best_time(lambda: look_up(folder), 3)  # a warm-up fills the cache
 
 
 def false_positives():

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
 from common import distributed, log
 from common.data.arrays import write_array
@@ -25,7 +24,7 @@ from common.errors import Unreadable, UserError, some
 from common.loader import Batch, EvalLoader
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.data import Subject
-from common.methods.neural.feature_cache import FeatureLoader, folder_for
+from common.methods.neural.feature_cache import cached
 from common.methods.neural.folds import held_out
 from common.methods.neural.report import (
     Scores,
@@ -172,11 +171,9 @@ def write_preferences(
         bias = torch.cat([bias, targets[name].bias])
         projections[name] = Projection(weight, bias, width, args.logit_scale, args.top)
 
-    with tqdm(total=len(bank), unit="image", disable=None, leave=False) as progress:
-        for features, embeddings, images in _encode_bank(model.tower, bank, loader, args):
-            for projection in projections.values():
-                projection.add(features, embeddings, images)
-            progress.update(len(images))
+    for features, embeddings, images in _encode_bank(model.tower, bank, loader, args):
+        for projection in projections.values():
+            projection.add(features, embeddings, images)
 
     sections = {"Distribution of r": distributions(subjects)}
     for name, projection in projections.items():
@@ -198,14 +195,11 @@ def _encode_bank(
         return torch.cat([tower.join(parts), parts[0]], dim=1)
 
     widths = [tower.width, tower.embedding_width]
-    folder = folder_for("bank", tower, args)
-    cached = FeatureLoader(folder, bank.content_keys(), sum(widths), loader, compute)
+    rows = cached(compute, sum(widths), tower, loader, bank.hashes())
     device = distributed.device()
-    for rows in cached.map(cached.encode):
-        both = torch.from_numpy(np.stack([row["features"] for row in rows]))
-        features, embeddings = both.to(device).split(widths, dim=1)
-        images = torch.tensor([row["index"] for row in rows], device=device)
-        yield features.contiguous(), embeddings.contiguous(), images
+    for images in torch.from_numpy(np.flatnonzero(rows.has_row)).split(loader.batch_size):
+        features, embeddings = rows.floats(images.tolist()).to(device).split(widths, dim=1)
+        yield features.contiguous(), embeddings.contiguous(), images.to(device)
 
 
 def _sheet_path(folder: Path, target: str) -> Path:

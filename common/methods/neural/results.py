@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from common import log
-from common.data.outputs import claim
+from common.data.outputs import adopt, claim
 from common.errors import some
 from common.methods.neural.comparison import PAIRED_FILE, write_paired
 from common.methods.neural.data import Study, Subject
@@ -31,7 +31,7 @@ def claim_results(
     for subject in subjects:
         maps = [name + subject.space.suffix for name in _MAPPED] if subject.space else []
         paths = [Path(parent, subject.name, name) for name in [*_FILES, *maps]]
-        claim(paths, "--out_dir" if is_run else "--output", is_ours=lambda path: is_run)
+        (adopt if is_run else claim)(paths)
 
 
 def write_results(

@@ -47,13 +47,18 @@ class Stimuli:
             raise Unreadable(f"{name} in {self.archive}", problem)
         return Image.fromarray(pixels)
 
+    def hashes(self) -> list[int]:
+        """Of each file's bytes. All ranks call this, and share the reading."""
+        with shared_by_ranks():
+            return hashes(self.names).tolist()
+
     def content_keys(self) -> list[str]:
         """A fingerprint of each image's bytes, or of its name if it has none: the loader will name
         and count it. All ranks call this, and share the reading."""
-        with shared_by_ranks():
-            if self.archive:
+        if self.archive:
+            with shared_by_ranks():
                 return each_file(self._key_in_archive, range(len(self)))
-            found = zip(self.names, hashes(self.names).tolist(), strict=True)
+        found = zip(self.names, self.hashes(), strict=True)
         return [digest([name]) if key in _NO_BYTES else f"{key:016x}" for name, key in found]
 
     def _key_in_archive(self, index: int) -> str:
@@ -62,3 +67,14 @@ class Stimuli:
         except Unreadable:
             return digest([self.names[index]])
         return digest([pixels.shape, pixels])
+
+
+class Inputs(Stimuli):
+    """A program's list of paths, Pillow images and arrays."""
+
+    def __init__(self, images: list[Any]) -> None:
+        super().__init__(map(str, range(len(images))))
+        self.images = images
+
+    def read(self, index: int) -> Image.Image:
+        return read_image(self.images[index], self.least_side)

@@ -229,16 +229,19 @@ def test_the_cache_follows_the_vqgan_the_size_and_the_files(root, capsys):
 
     first = cache()
     capsys.readouterr()
-    assert cache().path == first.path and "encoding" not in capsys.readouterr().out
-    assert first.path not in (cache(model=small()).path, cache(size=4).path)
+    path = first.chunks.path
+    assert cache().chunks.path == path and "2 of 2 rows are cached" in capsys.readouterr().out
+    assert path not in (cache(model=small()).chunks.path, cache(size=4).chunks.path)
     tokens = first.read(5, [3, 4])  # on both sides of a chunk's end
     assert torch.equal(tokens, vqgan.encode(first.footage.read(5, [3, 4])))
-    first.path.write_bytes(first.path.read_bytes()[:200])
+    path.write_bytes(path.read_bytes()[:200])
     assert torch.equal(cache().read(5, [3, 4]), tokens)
     (folders[2] / "3.png").write_bytes(b"broken")
     with pytest.raises(Unreadable, match=r"3\.png"):
         cache().read(2, [3])
+    capsys.readouterr()
     assert torch.equal(cache().read(5, [3, 4]), tokens)
+    assert "1 of 2 rows are cached" in capsys.readouterr().out  # the other is tried again
 
 
 def test_prompts(root):

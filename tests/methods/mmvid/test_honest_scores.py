@@ -143,14 +143,16 @@ def test_changed_frames_get_new_tokens_and_do_not_resume(tmp_path):
     write_avi(root / "val" / "0.avi", 9)
     flags = [*FLAGS, "--image_text_folder", root, "--video_only", "--cache_dir", cache]
     run(*flags, "--out_dir", first, "--stop_after", 1)
-    (original,) = cache.glob("tokens-*.npy")
+    (original,) = cache.glob("*.rows")
 
     def rows_with_new_tokens(name):
-        before = set(cache.glob("tokens-*.npy"))
+        before = set(cache.glob("*.rows"))
         assert "video contents" in run("--resume", first, code=2).stderr
         run(*flags, "--vae_path", first / "vqgan", "--out_dir", tmp_path / name)
-        (new,) = set(cache.glob("tokens-*.npy")) - before
-        return np.flatnonzero((np.load(new) != np.load(original)).any(1)).tolist()
+        (new,) = set(cache.glob("*.rows")) - before
+        differs = np.fromfile(new, np.uint8) != np.fromfile(original, np.uint8)
+        frames = differs.reshape(2, -1)[:, :-4].reshape(2 * 64, -1)  # without each chunk's checksum
+        return np.flatnonzero(frames.any(1)).tolist()
 
     write_avi(root / "train" / "1.avi", 1, recoloured=range(7, 17))
     assert rows_with_new_tokens("video") == list(range(24 + 7, 24 + 17))

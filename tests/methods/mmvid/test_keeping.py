@@ -4,7 +4,6 @@ import csv
 import shutil
 import signal
 
-import numpy as np
 import pytest
 
 from tests import helpers
@@ -159,10 +158,9 @@ def test_the_token_cache_is_written_in_pieces_and_is_optional(trained, root, tmp
     flags = [*data_flags(root), "--vae_path", trained / "vqgan", "--cache_dir"]
     killed = [*flags, tmp_path / "cache", "--out_dir", tmp_path / "killed"]
     run_dying(tmp_path, "encode", 3, signal.SIGKILL, *killed)
-    assert "1 of 3 chunks are left" in run(*killed).stdout
+    assert "2 of 3 rows are cached" in run(*killed).stdout
     assert_same_run(trained, tmp_path / "killed")
-    (file,) = (tmp_path / "cache").glob("tokens-*.npy")
-    assert np.load(file).shape == (14 * 12, 9)
+    (file,) = (tmp_path / "cache").glob("*.rows")
 
     said = run(*flags, file, "--out_dir", tmp_path / "uncached")  # a file in the folder's place
     assert said.stderr.count("--cache_dir") == 1

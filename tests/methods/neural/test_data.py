@@ -257,18 +257,18 @@ def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
         return features, "".join(capsys.readouterr())
 
     first, said = extract()
-    assert "features of 0 of 50" in said
-    (tmp_path / "images/img0.png").rename(tmp_path / "images/img99.png")
+    assert "0 of 50 rows" in said
+    (tmp_path / "images/img0.png").rename(tmp_path / "images/img00.png")
     renamed, said = extract()
-    assert "features of 50 of 50" in said and torch.equal(renamed, first.roll(-1, 0))
-    shutil.copy(tmp_path / "val_images/img100.png", tmp_path / "images/img1.png")
-    edited, said = extract()
-    assert "features of 49 of 50" in said and not torch.equal(edited[0], renamed[0])
-    for path in tmp_path.glob("cache/*/*.npz"):
-        path.write_bytes(path.read_bytes()[:-99])
+    assert "50 of 50 rows" in said and torch.equal(renamed, first)
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(b"flip" + path.read_bytes()[4:-99])
     repaired, said = extract()
-    assert "is damaged" in said
-    torch.testing.assert_close(repaired, edited)
+    assert "48 of 50 rows" in said
+    torch.testing.assert_close(repaired, first)
+    shutil.copy(tmp_path / "val_images/img100.png", tmp_path / "images/img1.png")
+    edited, _ = extract()
+    assert (edited != first).any(1).nonzero().tolist() == [[1]]
 
 
 def test_numeric_ids_never_become_a_voxel(tmp_path):

@@ -86,8 +86,8 @@ def test_only_our_own_results_are_replaced(stage, tmp_path, mode, names):
     for name in names:
         write_look_alike(tmp_path / name)
         before = contents(tmp_path)
-        said = run(*flags, code=2).stderr
-        assert "has been changed since we wrote it" in said and "features of" not in said
+        said = run(*flags, code=2).text
+        assert "has been changed since we wrote it" in said and "are cached" not in said
         assert contents(tmp_path) == before
         (tmp_path / name).write_bytes(ours[name])
     run(*flags)
@@ -105,16 +105,16 @@ def test_a_run_does_not_replace_a_users_scores(stage, tmp_path):
 
 
 @pytest.mark.parametrize("by", [signal.SIGKILL, signal.SIGTERM])
-def test_a_stopped_prediction_goes_on_without_a_cache(stage, tmp_path, by):
+def test_a_stopped_prediction_goes_on_and_a_whole_one_needs_no_cache(stage, tmp_path, by):
     images = shutil.copytree(stage.data / "train", tmp_path / "images")
     (images / "3.png").write_bytes(b"")
-    (tmp_path / "file").write_text("in the cache's place")
-    flags = ["--cache_dir", tmp_path / "file", "--output", tmp_path / "stopped"]
+    flags = ["--cache_dir", tmp_path / "cache", "--output", tmp_path / "stopped"]
     loaded_images(*command(stage, "predict", images), *flags, die_at=20, by=by)
 
     moved = command(stage, "predict", images.rename(tmp_path / "moved"))
     assert loaded_images(*moved, *flags, "--nproc", 2) == [3, *range(16, 32)]
-    said = run(*moved, *flags, "--output", tmp_path / "whole").stderr
+    (tmp_path / "file").write_text("in the cache's place")
+    said = run(*moved, "--cache_dir", tmp_path / "file", "--output", tmp_path / "whole").stderr
     assert said.count("Set --cache_dir") == 1
     assert contents(tmp_path / "stopped") == contents(tmp_path / "whole")
     is_blank = np.isnan(np.load(tmp_path / "whole/subj01.npy")).any(1)
@@ -144,8 +144,10 @@ def test_the_cache_follows_an_edit_to_a_copied_file(stage, tmp_path):
     scores = []
     for source in (augment, augment.replace("pixels.contiguous()", "pixels.flip(0)")):
         (tmp_path / "augment.py").write_text(source)
-        scores.append(helpers.run(tmp_path / "mine.py", *command(stage, "eval")).metrics["val/r"])
+        flags = [*command(stage, "eval"), "--cache_dir", tmp_path / "cache"]
+        scores.append(helpers.run(tmp_path / "mine.py", *flags).metrics["val/r"])
     assert scores[0] != scores[1]
+    assert len(list((tmp_path / "cache").iterdir())) == 1
 
 
 def test_the_cache_follows_a_flag_that_a_copy_adds(stage, tmp_path):
@@ -185,7 +187,7 @@ def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
     shutil.copytree(old, new, copy_function=shutil.copy)
     shutil.rmtree(old)
     resume = [*flags(new), "--out_dir", tmp_path / "run"]
-    assert "features of 49 of 50" in run(*resume, "--stop_after", 6).stdout
+    assert "49 of 50 rows are cached" in run(*resume, "--stop_after", 6).stdout
 
     (tmp_path / "regions.txt").write_text("a\na\nb\nb\nb\nb\n")
     np.save(tmp_path / "ceiling.npy", np.full(6, 0.5))
