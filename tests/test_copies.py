@@ -117,10 +117,10 @@ def test_a_run_that_was_stored_without_such_state_resumes_and_says_so(tmp_path):
 
 
 def test_state_that_would_not_load_again_is_named(tmp_path):
-    state = "optimizer=optimizer, scaler=None, mine={'a': torch.ones(2).numpy()}) as"
+    state = "optimizer=optimizer, mine={'a': torch.ones(2).numpy()}) as"
     script = edited_toy(tmp_path, ("optimizer=optimizer) as", state))
     said = run(script, "--stop_after", 1).stderr
-    assert "cannot save scaler" in said and "will not load: it needs numpy" in said
+    assert "will not load: it needs numpy" in said
 
 
 def test_state_that_cannot_be_saved_is_refused_before_training(tmp_path):

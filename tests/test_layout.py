@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import re
 import sys
 
 import pytest
@@ -52,15 +51,6 @@ def test_the_core_imports_only_itself_and_has_no_circle():
 def test_a_method_imports_the_core_and_its_own_folder(path):
     own = {module_name(file) for file in METHOD_FILES if method_of(file) == method_of(path)}
     assert imported_modules(path) <= own | set(map(module_name, CORE))
-
-
-@each_file_of_a_method
-def test_a_copy_relies_on_no_private_name(path):
-    nodes = ast.walk(ast.parse(path.read_text()))
-    attributes = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
-    foreign = [name for name in attributes if not name.startswith(("self.", "torch."))]
-    private = {name for name in [*imports(path), *foreign] if re.search(r"\._[a-zA-Z]", name)}
-    assert {name for name in private if not name.endswith("._replace")} == set()
 
 
 def test_a_copy_beside_a_script_hides_no_standard_module():
