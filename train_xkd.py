@@ -153,11 +153,11 @@ def audio_input(waves: Tensor, args: Namespace) -> Tensor:
     return spectrograms(waves, args)
 
 
-class EvalClips(PlainClips):
-    """Clips without augmentation, for evaluation and prediction."""
-
-    def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
-        return {"video": video_input(pixels), "audio": audio_input(waves, self.args)}
+def backbone_input(clips: Tensor, args: Namespace) -> Tensor:
+    """Either of those, for sound, uint8 frames or pixels from 0 to 1."""
+    if clips.ndim == 2:
+        return audio_input(clips, args)
+    return video_input(clips / 255 if clips.dtype == torch.uint8 else clips)
 
 
 class Samples:
@@ -169,7 +169,8 @@ class Samples:
         self.shapes = Shapes(args)
         self.reader = ClipReader(videos, self.shapes.frames, self.shapes.samples, args)
         local_side = self.shapes.local_view["video"][1]
-        self.global_augment, self.local_augment = augment.make_augments(args, local_side)
+        self.global_augment = augment.ClipAugment.from_flags(args, "global", args.crop_size)
+        self.local_augment = augment.ClipAugment.from_flags(args, "local", local_side)
         # With --shuffle_pairs, each video takes its partner's sound.
         self.partners = np.random.default_rng(args.seed).permutation(len(videos))
 
@@ -244,8 +245,7 @@ def make_backbone(modality: str, args: Namespace) -> Backbone:
 
 def make_classifier(about: dict[str, Any], args: Namespace) -> finetune.Classifier:
     """What --mode finetune trains. `about` has the names of the classes."""
-    prepare = video_input if args.modality == "video" else lambda waves: audio_input(waves, args)
-    return finetune.Classifier(make_backbone(args.modality, args), prepare, about, args)
+    return finetune.Classifier(make_backbone(args.modality, args), backbone_input, about, args)
 
 
 class Network(nn.Module):
@@ -448,12 +448,9 @@ def losses(
         "align_teacher": alignment_loss(video_teacher, audio_teacher, args.mmd_group),
     }
     total = (
-        args.recon_coeff * terms["recon_video"]
-        + args.align_coeff * terms["align_student"]
-        + args.align_coeff * terms["align_teacher"]  # it has no gradient
-        + args.cmkd_coeff * terms["cmkd_video"]
-        + args.recon_coeff * terms["recon_audio"]
-        + args.cmkd_coeff * terms["cmkd_audio"]
+        args.recon_coeff * (terms["recon_video"] + terms["recon_audio"])
+        + args.cmkd_coeff * (terms["cmkd_video"] + terms["cmkd_audio"])
+        + args.align_coeff * (terms["align_student"] + terms["align_teacher"])
     )
     weight = 2 * (args.recon_coeff + args.cmkd_coeff + args.align_coeff)  # each weighs two terms
     return {"loss": total / weight, **terms}
@@ -478,10 +475,8 @@ def evaluate(
     """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
     args = model.args
     encoded = probes.encode(model, val, with_logits=True)  # a row a clip, on the CPU
-    teacher_logits = {
-        "video": encoded["video_teacher"].to(distributed.device()),
-        "audio": encoded["audio_teacher"].to(distributed.device()),
-    }
+    device = distributed.device()
+    teacher_logits = {name: encoded[f"{name}_teacher"].to(device) for name in MODALITIES}
     temperatures = {"video": args.video_teacher_temp, "audio": args.audio_teacher_temp}
     targets = model.targets(teacher_logits, temperatures)
     targets = {modality: rows.cpu() for modality, rows in targets.items()}
@@ -514,7 +509,9 @@ def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) ->
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    data = read_training_data(args, EvalClips)
+    if args.modality:  # a fine-tuned model
+        return classify.evaluate(args, make_classifier)
+    data = read_training_data(args, backbone_input)
     model = restore(args)
     if is_run(args.checkpoint):
         print_metrics(evaluate(model, data.val, data.known))
@@ -526,7 +523,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    data = read_training_data(args, EvalClips)
+    data = read_training_data(args, backbone_input)
     samples = Samples(data.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(data.train))
     steps = loader.total_steps
@@ -609,23 +606,26 @@ def load(
     with loading(lambda argv: parse_args(argv + more), path, device) as args:
         if args.modality:
             return classify.FileClassifier(args, make_classifier)
-        return pretrained.FeatureExtractor(args, make_backbone, EvalClips)
+        return pretrained.FeatureExtractor(args, make_backbone, backbone_input)
 
 
 def predict(args: Namespace) -> None:
-    pretrained.write_features(args, make_backbone, EvalClips)
+    if args.modality:
+        return classify.predict(args, make_classifier)
+    pretrained.write_features(args, make_backbone, backbone_input)
 
 
 def export(args: Namespace) -> None:
-    pretrained.claim_backbones(Path(args.output))
+    if args.modality:
+        return classify.export(args, make_classifier)
     pretrained.write_backbones(restore(args), Path(args.output), splits.seen_by(args.checkpoint))
 
 
 def main() -> None:
     modes = {"train": train, "eval": eval_checkpoint, "predict": predict, "export": export}
     modes["finetune"] = lambda args: finetune.finetune(args, make_classifier)
-    modes["search"] = lambda args: search.search(args, make_backbone, restore, EvalClips)
-    launch(parse_args, **classify.with_classifiers(modes, make_classifier))
+    modes["search"] = lambda args: search.search(args, make_backbone, restore, backbone_input)
+    launch(parse_args, **modes)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 changes colours, alike for all frames of a clip, and crops spectrograms, for the whole batch."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -45,6 +45,11 @@ class ClipAugment:
     p_gray: float
     p_blur: float
 
+    @classmethod
+    def from_flags(cls, args: Namespace, view: str, size: int) -> "ClipAugment":
+        """Each field after `size` has a flag for the "global" `view`, and one for the "local"."""
+        return cls(size, *(getattr(args, f"{view}_{field.name}") for field in fields(cls)[1:]))
+
     def crop(self, frames: np.ndarray, rng: np.random.Generator) -> Tensor:
         """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]."""
         box = random_box((frames.shape[2], frames.shape[1]), self.crop_scale, rng)
@@ -75,15 +80,6 @@ class ClipAugment:
         if self.p_blur:
             x = _blur(x, sigmas=draws[:, 9], radius=max(1, self.size // 20))
         return x
-
-
-def make_augments(args: Namespace, local_side: int) -> tuple[ClipAugment, ClipAugment]:
-    """The augmentation of the global view, and that of the local views."""
-    chances = args.global_p_flip, args.global_p_gray, args.global_p_blur
-    for_global = ClipAugment(args.crop_size, args.global_crop_scale, args.global_color, *chances)
-    chances = args.local_p_flip, args.local_p_gray, args.local_p_blur
-    for_local = ClipAugment(local_side, args.local_crop_scale, args.local_color, *chances)
-    return for_global, for_local
 
 
 def _grey(x: Tensor) -> Tensor:

@@ -34,14 +34,9 @@ def check_flags(args: Namespace) -> None:
         tokens = shapes.tokens[modality]
         message = f"{flag} must hide some of the {tokens} patches, but not all"
         refuse_if(not 0 < shapes.visible[modality] < tokens, message)
-    ranges = {
-        "--global_crop_scale": args.global_crop_scale,
-        "--local_crop_scale": args.local_crop_scale,
-        "--freq_scale": args.freq_scale,
-        "--time_scale": args.time_scale,
-    }
-    for flag, (low, high) in ranges.items():
-        refuse_if(low > high, f"{flag} takes the lower number first")
+    for name in ("global_crop_scale", "local_crop_scale", "freq_scale", "time_scale"):
+        low, high = getattr(args, name)
+        refuse_if(low > high, f"--{name} takes the lower number first")
 
 
 def warn_of_flags(args: Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,15 @@ from common.data.tables import write_csv
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.finetune import Classifier, Validation
-from common.methods.xkd.finetune_data import Views
 from common.methods.xkd.labels import read_validation
-from common.methods.xkd.media import suffixes_for
-from common.methods.xkd.predict import checked_paths, describe_backbone, with_counts
+from common.methods.xkd.media import Views, suffixes_for
+from common.methods.xkd.predict import checked_paths, describe_backbone, files_a_batch, with_counts
 from common.precision import evaluating
 from common.predictor import Predictor
 from common.resume import stored_args
 from common.run import print_metrics
 
-_Mode = Callable[[Namespace], None]
 _Maker = Callable[..., Classifier]  # the script's `make_classifier`
-
-
-def with_classifiers(modes: Mapping[str, _Mode], make_classifier: _Maker) -> dict[str, _Mode]:
-    """The script's modes. With a fine-tuned --checkpoint, three of them are those of this file."""
-    own = {"eval": _evaluate, "predict": _predict, "export": _export}
-
-    def either(args: Namespace) -> None:
-        if args.modality:
-            own[args.mode](args, make_classifier)
-        else:
-            modes[args.mode](args)
-
-    return {**modes, **dict.fromkeys(own, either)}
 
 
 class FileClassifier(Predictor):
@@ -58,10 +43,10 @@ class FileClassifier(Predictor):
         """For each file, its `top` classes with their probabilities, the likeliest first."""
         args = with_counts(self.args, top=top, clips=clips, batch_size=batch_size)
         args.test_clips = args.clips if clips else args.test_clips
-        views = Views(PathList(checked_paths(paths)), None, args)
+        views = Views(checked_paths(paths), None, args)
         rows = []
         with self.running():
-            for batch in self.batches(views, _files_a_batch(views, args)):
+            for batch in self.batches(views, files_a_batch(views, args)):
                 rows += _top_classes(self.model, args.top, batch)
         return [row["classes"] for row in rows]
 
@@ -74,10 +59,6 @@ def _restore(args: Namespace, make_classifier: _Maker) -> Classifier:
     return model.to(distributed.device())
 
 
-def _files_a_batch(views: Views, args: Namespace) -> int:
-    return max(1, min(args.batch_size, 32) // views.count)
-
-
 def _top_classes(model: Classifier, top: int, batch: Batch) -> list[dict[str, Any]]:
     classes = model.about["classes"]
     rows = []
@@ -87,18 +68,18 @@ def _top_classes(model: Classifier, top: int, batch: Batch) -> list[dict[str, An
     return rows
 
 
-def _evaluate(args: Namespace, make_classifier: _Maker) -> None:
+def evaluate(args: Namespace, make_classifier: _Maker) -> None:
     model = _restore(args, make_classifier)
     print_metrics(Validation(read_validation(args, model.about), args).score(model))
 
 
-def _predict(args: Namespace, make_classifier: _Maker) -> None:
+def predict(args: Namespace, make_classifier: _Maker) -> None:
     """Print each file's classes. With --output, write them too, and go on after a stop."""
     output = args.output and output_file(args.output, "classes.csv")
     model = _restore(args, make_classifier)
     paths = PathList(list_files(args.input, suffixes_for([args.modality]), "--input"))
     views = Views(paths, None, args)
-    loader = EvalLoader(views, args, _files_a_batch(views, args))
+    loader = EvalLoader(views, args, files_a_batch(views, args))
     compute = functools.partial(_top_classes, model, args.top)
 
     def show(rows: Iterable[dict[str, Any]]) -> None:
@@ -124,8 +105,8 @@ def _predict(args: Namespace, make_classifier: _Maker) -> None:
             log.info(f"wrote {output}")
 
 
-def _export(args: Namespace, make_classifier: _Maker) -> None:
-    output = output_file(args.output, "classifier.safetensors", is_ours=lambda path: False)
+def export(args: Namespace, make_classifier: _Maker) -> None:
+    output = output_file(args.output, "classifier.safetensors")
     model = _restore(args, make_classifier)
     about = model.about | describe_backbone(args.modality, args)
     fields = {"args": stored_args(args), "about": about, "seen": splits.seen_by(args.checkpoint)}

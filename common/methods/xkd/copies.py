@@ -25,7 +25,7 @@ class Copies:
     """
 
     def __init__(
-        self, videos: Videos, folder: Path, side: int, fps: float, rate: int, sound: bool = True
+        self, videos: Videos, folder: Path, side: int, fps: float, rate: int, sound: bool
     ) -> None:
         self._videos = videos
         self._folder = folder / fingerprints.of_code(Copies)

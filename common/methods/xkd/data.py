@@ -1,10 +1,9 @@
 """Aligned clips of picture and sound: their flags and sizes, and cutting them from videos."""
 
-import abc
 import functools
 import math
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common import distributed, flags
+from common import flags
 from common.cache import cache_folder
 from common.cli import Parser
 from common.data import audio, splits, video
 from common.data.demo import demo_folder
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import Videos
-from common.errors import Unreadable, UserError
+from common.errors import UserError
 from common.loader import Batch, EvalLoader
 from common.methods.xkd.copies import Copies
 from common.methods.xkd.demo import write_sounding_digits
@@ -30,6 +29,7 @@ from common.report import animation, side_by_side
 
 MODALITIES = ("video", "audio")
 Pair = dict[str, Tensor]  # one tensor for each modality
+Prepare = Callable[[Tensor, Namespace], Tensor]  # the script's `backbone_input`
 _MEMORY = 2**28  # bytes; a smaller set of short videos is decoded once, and kept
 
 
@@ -112,19 +112,17 @@ class ClipReader:
     """Cuts aligned clips from `videos`: `frames` pictures at `fps`, and `samples` of sound.
 
     With `--transcode` they come from small copies, each made when its video is first read.
-    Without `sound`, files need none, and the clips are silent.
+    With 0 `samples`, files need no sound.
     """
 
-    def __init__(
-        self, videos: Videos, frames: int, samples: int, args: Namespace, sound: bool = True
-    ) -> None:
+    def __init__(self, videos: Videos, frames: int, samples: int, args: Namespace) -> None:
         self.videos = videos
         self.frames, self.side, self.fps = frames, args.crop_size, args.video_fps
-        self.sound, self.samples, self.rate = sound, samples, args.audio_fps
+        self.samples, self.rate = samples, args.audio_fps
         self.copies = None
         if args.transcode:
             folder = cache_folder("videos", args.cache_dir) / "copies"
-            self.copies = Copies(videos, folder, self.side, self.fps, self.rate, sound)
+            self.copies = Copies(videos, folder, self.side, self.fps, self.rate, samples > 0)
 
         # A small set is kept in memory, as {file: (frame times, frames, wave)}.
         records = videos.records
@@ -173,27 +171,9 @@ class ClipReader:
     def _decode(
         self, path: Path, times: np.ndarray, sound_start: float, samples: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        if not self.sound:
+        if not self.samples:
             return video.read_frames(path, times, self.side), np.zeros(samples, np.float32)
         return read_clip(path, times, self.side, sound_start, samples, self.rate)
-
-
-def open_videos(paths: Sequence[str | Path], need_sound: bool) -> Videos:
-    """These files in this order, with no index on disk. One that cannot be used is an error."""
-    records = []
-    for path in paths:
-        timeline = video.read_timeline(path)
-        start, end = timeline.frame_times[0], timeline.video_end
-        if need_sound:
-            if not timeline.sound:
-                raise Unreadable(path, "it has no sound, which the audio backbone needs")
-            start, end = max(start, timeline.sound[0]), min(end, timeline.sound[1])
-        if end <= start:
-            raise Unreadable(path, "its picture and its sound never play together")
-        records.append((start, end, timeline.video_end, len(timeline.frame_times), -1))
-    fields = {"start": "f8", "end": "f8", "video_end": "f8", "frames": "i8", "label": "i8"}
-    hashes = np.zeros(len(paths), np.uint64)  # nothing is cached for them
-    return Videos([Path(path) for path in paths], np.array(records, list(fields.items())), hashes)
 
 
 def spectrograms(waves: Tensor, args: Namespace) -> Tensor:
@@ -201,27 +181,27 @@ def spectrograms(waves: Tensor, args: Namespace) -> Tensor:
     return audio.log_mel(waves, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
 
 
-def _centre_crop(frames: np.ndarray, size: int) -> Tensor:
-    top, left = (frames.shape[1] - size) // 2, (frames.shape[2] - size) // 2
-    crop = frames[:, top : top + size, left : left + size]  # [T, size, size, 3]
-    return torch.from_numpy(crop).permute(3, 0, 1, 2)
+def squares(clips: np.ndarray, places: Sequence[float]) -> Tensor:
+    """[clips, T, H, W, 3] -> [clips * places, 3, T, side, side]. A place is from 0, at one end of
+    the long side, to 1."""
+    height, width = clips.shape[2:4]
+    side = min(height, width)
+    crops = []
+    for place in places:
+        top, left = int(place * (height - side)), int(place * (width - side))
+        crops.append(clips[:, :, top : top + side, left : left + side])
+    return torch.from_numpy(np.stack(crops, 1)).flatten(0, 1).permute(0, 4, 1, 2, 3).contiguous()
 
 
-def even_places(clips: int) -> list[float]:
-    """From a file's start, 0, to its end, 1. One clip is the middle one."""
-    return np.linspace(0, 1, clips).tolist() if clips > 1 else [0.5]
+class PlainClips:
+    """The middle clip of each video, centre-cropped. `groups` of the videos are independent."""
 
-
-class PlainClips(abc.ABC):
-    """Evenly spaced clips of each video, centre-cropped. One clip is the middle one."""
-
-    def __init__(self, videos: Videos, args: Namespace, clips: int = 1, sound: bool = True) -> None:
+    def __init__(self, videos: Videos, groups: int, prepare: Prepare, args: Namespace) -> None:
         shapes = Shapes(args)
-        self.videos = videos
+        self.videos, self.groups = videos, groups
+        self.prepare = prepare
         self.args = args
-        self.reader = ClipReader(videos, shapes.frames, shapes.samples, args, sound)
-        self.places = even_places(clips)
-        self.groups = len(videos)  # how many of the videos are independent of each other
+        self.reader = ClipReader(videos, shapes.frames, shapes.samples, args)
 
     @functools.cached_property
     def loader(self) -> EvalLoader:
@@ -232,23 +212,12 @@ class PlainClips(abc.ABC):
         return len(self.videos)
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        clips = [self.reader.read(index, place) for place in self.places]
-        crops = [_centre_crop(frames, self.args.crop_size) for frames, _ in clips]
-        return {
-            "video": torch.stack(crops),  # uint8 [clips, 3, T, H, W]
-            "audio": torch.from_numpy(np.stack([wave for _, wave in clips])),  # [clips, samples]
-            "label": self.videos.records["label"][index],
-        }
+        frames, wave = self.reader.read(index, 0.5)
+        crop = squares(frames[None], [0.5])[0]  # uint8 [3, T, H, W]
+        return {"video": crop, "audio": wave, "label": self.videos.records["label"][index]}
 
     def inputs(self, batch: Batch) -> Pair:
-        """[videos * clips, ...] for each backbone, from a batch or from one sample."""
-        pixels = batch["video"].to(distributed.device()).flatten(0, -5) / 255
-        waves = batch["audio"].to(distributed.device()).flatten(0, -2)
-        return self.prepare(pixels, waves)
-
-    @abc.abstractmethod
-    def prepare(self, pixels: Tensor, waves: Tensor) -> Pair:
-        """From pixels in [0, 1] and waveforms. The script defines this, to match its training."""
+        return {modality: self.prepare(batch[modality], self.args) for modality in MODALITIES}
 
 
 class TrainingData(NamedTuple):
@@ -264,11 +233,11 @@ class TrainingData(NamedTuple):
         return self.train.describe("training") | scored
 
 
-def read_training_data(args: Namespace, make_clips: type[PlainClips]) -> TrainingData:
+def read_training_data(args: Namespace, prepare: Prepare) -> TrainingData:
     def clips(videos: Videos) -> PlainClips:
-        result = make_clips(videos.at_most(args.eval_clips), args)
-        result.groups = len(set(split.keys[np.isin(split.hashes, result.videos.hashes)]))
-        return result
+        chosen = videos.at_most(args.eval_clips)
+        groups = set(split.keys[np.isin(split.hashes, chosen.hashes)])
+        return PlainClips(chosen, len(groups), prepare, args)
 
     root = args.data_dir or demo_folder("clips-2", write_sounding_digits, "--data_dir VIDEOS")
     train, val, test, split = read_splits(root, args)

@@ -17,10 +17,12 @@ from common.errors import refuse_if, some
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, gather
 from common.methods.xkd.augment import crop_spectrograms
-from common.methods.xkd.finetune_data import TrainClips, Views
+from common.methods.xkd.data import Prepare
+from common.methods.xkd.finetune_data import TrainClips
 from common.methods.xkd.finetune_report import compare_with_chance, show_mistakes
 from common.methods.xkd.image_vit import start_from_image_vit
 from common.methods.xkd.labels import Labelled, read_labelled
+from common.methods.xkd.media import Views
 from common.methods.xkd.model import Backbone, read_backbones
 from common.methods.xkd.probes import top1
 from common.precision import evaluating
@@ -31,13 +33,10 @@ from common.schedules import cosine
 
 
 class Classifier(nn.Module):
-    """A linear head on the mean patch token. `about` has the "classes" and "multi_label".
-
-    `prepare` turns pixels from 0 to 1, or waveforms, into what the backbone takes.
-    """
+    """A linear head on the mean patch token. `about` has the "classes" and "multi_label"."""
 
     def __init__(
-        self, backbone: Backbone, prepare: Callable, about: dict[str, Any], args: Namespace
+        self, backbone: Backbone, prepare: Prepare, about: dict[str, Any], args: Namespace
     ) -> None:
         super().__init__()
         self.prepare = prepare
@@ -56,14 +55,10 @@ class Classifier(nn.Module):
         """Logits [B, classes]"""
         return self.head(self.dropout(self.backbone.features(x)))
 
-    def inputs(self, views: Tensor) -> Tensor:
-        """From uint8 frames or waveforms, without augmentation."""
-        return self.prepare(views / 255 if self.args.modality == "video" else views)
-
     def probabilities(self, views: Tensor) -> Tensor:
         """[files, views, ...] -> [files, classes]: the mean softmax or, with several labels a
         file, the sigmoid of the mean logit."""
-        logits = self(self.inputs(views.flatten(0, 1))).float()
+        logits = self(self.prepare(views.flatten(0, 1), self.args)).float()
         logits = logits.unflatten(0, views.shape[:2])  # [files, views, classes]
         if self.about["multi_label"]:
             return logits.mean(1).sigmoid()
@@ -114,8 +109,8 @@ def _optimizer(model: Classifier, args: Namespace) -> Optimizer:
 def _augmented(batch: Batch, clips: TrainClips, model: Classifier) -> Tensor:
     """The half of the augmentation that runs on the device."""
     if model.args.modality == "video":
-        return model.prepare(clips.augment.recolour(batch["clip"], batch["colour"]))
-    return crop_spectrograms(model.prepare(batch["clip"]), batch["box"])
+        return model.prepare(clips.augment.recolour(batch["clip"], batch["colour"]), model.args)
+    return crop_spectrograms(model.prepare(batch["clip"], model.args), batch["box"])
 
 
 def _loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:

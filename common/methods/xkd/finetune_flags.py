@@ -12,11 +12,16 @@ from common.cli import note_idle
 from common.errors import refuse_if
 from common.methods.xkd.data import MODALITIES
 from common.methods.xkd.label_lists import is_official
-from common.methods.xkd.model import settings_file
 from common.methods.xkd.published import XKDParser
 
-_NO_JITTER = [0.0] * 4
 _BOTH = {"epochs": 100, "betas": [0.9, 0.999], "val_share": 0.1, "global_vol": 0.2}
+_TINY = {
+    "epochs": 30,
+    "base_lr": 3e-3,
+    "warmup_epochs": 5,
+    "layer_decay": 0.75,
+    "label_smoothing": 0.1,
+}
 _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("paper", "video"): {  # published for UCF101 and Kinetics-400
         "batch_size": 96,
@@ -27,7 +32,7 @@ _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         "weight_decay": 0.05,
         "input_size": 224,
         "global_crop_scale": [0.2, 0.766],
-        "global_color": _NO_JITTER,
+        "global_color": [0.0] * 4,
         "dropout": 0.5,
         "label_smoothing": 0.1,
     },
@@ -38,23 +43,8 @@ _RECIPES: dict[tuple[str, str], dict[str, Any]] = {
         "layer_decay": 0.65,
         "weight_decay": 0.005,
     },
-    ("tiny", "video"): {
-        "epochs": 30,
-        "base_lr": 3e-3,
-        "warmup_epochs": 5,
-        "layer_decay": 0.75,
-        "label_smoothing": 0.1,
-        "test_clips": 1,
-        "test_crops": 1,
-    },
-    ("tiny", "audio"): {
-        "epochs": 30,
-        "base_lr": 3e-3,
-        "warmup_epochs": 5,
-        "layer_decay": 0.75,
-        "label_smoothing": 0.1,
-        "virtual_crop_scale": [1.0, 1.1],
-    },
+    ("tiny", "video"): _TINY | {"test_clips": 1, "test_crops": 1},
+    ("tiny", "audio"): _TINY | {"virtual_crop_scale": [1.0, 1.1]},
 }
 # What --freeze_backbone changes. The published probes are for Kinetics-400 and FSD50K.
 _PROBES: dict[tuple[str, str], dict[str, Any]] = {
@@ -149,7 +139,7 @@ class StageParser(XKDParser):
             refuse_if(not args.modality, "--mode finetune needs --modality video or audio")
             args = self._with_recipe(words, args)
         elif args.mode != "train" and "modality" in args.given:
-            args.modality = self._modality_of(args.checkpoint)  # the flag has no effect
+            args.modality = self._stored(args.checkpoint, ["fixed"]).get("modality")  # not the flag
         if args.mode == "search":
             refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
             refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
@@ -162,9 +152,6 @@ class StageParser(XKDParser):
             note_idle(args, "top" if args.mode == "predict" else "", "on features")
         return args
 
-    def _modality_of(self, path: str) -> str | None:
-        return self._stored(settings_file(path), ["fixed"]).get("modality")
-
     def _with_recipe(self, words: list[str], args: Namespace) -> Namespace:
         """Parse again, with the recipe and the settings of --init in the place of the preset."""
         # The flags that act in every mode are those of the architecture and of its inputs.
@@ -172,7 +159,7 @@ class StageParser(XKDParser):
         names = {name for name in everywhere if self._kinds[name] == "fixed"}
         names -= {"batch_size", "seed"}
         if args.init:
-            self.inherit(args, settings_file(args.init[0]), ["preset", *names])
+            self.inherit(args, args.init[0], ["preset", *names])
         preset = args.preset
 
         key = "tiny" if preset == "tiny" else "paper", args.modality

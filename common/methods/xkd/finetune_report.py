@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common import distributed
 from common.methods.xkd.data import as_picture
-from common.methods.xkd.finetune_data import Views
+from common.methods.xkd.media import Views
 from common.report import Picture
 from common.run import Run
 
@@ -43,7 +43,7 @@ def show_mistakes(
     for row in order[~is_right[order]][:_MISTAKES].tolist():
         index = int(indices[row])
         middle = views.load(index)["views"][views.count // 2]
-        image = as_picture([model.inputs(middle[None].to(distributed.device()))])
+        image = as_picture([model.prepare(middle[None].to(distributed.device()), model.args)])
         truth = ", ".join(classes[number] for number in is_true[row].nonzero().flatten())
         caption = f"{views.paths[index].name}\ntrue: {truth or 'no label'}\n"
         pictures.append(

@@ -73,8 +73,8 @@ def read_labelled(args: Namespace) -> LabelledSets:
     found = _Found(folder, rows, args)
     named = _Found(folder, named_rows, args) if args.label_val else None
     split = _split(found, named, multi_label, args)
-    val = (named, split.val - len(found.paths)) if named else (found, split.val)
-    trained, scored = found.count(split.train), val[0].count(val[1])
+    val_files, val = (named, split.val - len(found.paths)) if named else (found, split.val)
+    trained, scored = found.count(split.train), val_files.count(val)
     refuse_if(len(trained) < 2, f"training needs two classes or more, and has: {some(trained)}")
     refuse_if(not trained & scored, "no validation file has a class that is trained on")
 
@@ -99,7 +99,7 @@ def read_labelled(args: Namespace) -> LabelledSets:
     about = {"classes": classes, "multi_label": multi_label, "commonest": commonest}
     train = Labelled(found, split.train, about)
     test = Labelled(found, split.test, about) if tested else None
-    return LabelledSets(train, Labelled(*val, about), test, about, split.seen())
+    return LabelledSets(train, Labelled(val_files, val, about), test, about, split.seen())
 
 
 def read_validation(args: Namespace, about: dict[str, Any]) -> Labelled:

@@ -14,9 +14,10 @@ import torch
 from common.data.audio import log_mel
 from common.data.decoding import demux, seconds
 from common.data.files import PathList
-from common.data.video import VIDEO_SUFFIXES, open_video
+from common.data.video import VIDEO_SUFFIXES, open_video, read_timeline
+from common.data.video_index import Videos
 from common.errors import Unreadable
-from common.methods.xkd.data import PlainClips, Shapes, even_places, open_videos
+from common.methods.xkd.data import ClipReader, Shapes, squares
 from common.methods.xkd.sound import read_sound
 
 _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
@@ -102,48 +103,88 @@ def sound_thumbnail(path: Path) -> np.ndarray:
     return log_mel(torch.from_numpy(wave), 8000, n_fft=2048, hop=1024, n_mels=8)[0, 0].numpy()
 
 
-class AnyClips:
-    """What the script's `PlainClips` gives, for those of `modalities` that each file has.
+class _Pictures:
+    """Cuts clips with --input_size pixels on the short side. The index, `videos`, is optional."""
 
-    "has_video" and "has_audio" say which those are. The other one is all zeros.
-    """
+    def __init__(self, paths: PathList, videos: Videos | None, args: Namespace) -> None:
+        self.paths = paths
+        self.frames = Shapes(args).frames
+        changes = {"crop_size": args.input_size, "transcode": args.transcode and bool(videos)}
+        self.args = Namespace(**vars(args) | changes)
+        self.reader = ClipReader(videos, self.frames, 0, self.args) if videos else None
 
-    def __init__(
-        self,
-        paths: Iterable[str | Path],
-        modalities: Collection[str],
-        make_clips: type[PlainClips],
-        args: Namespace,
-    ) -> None:
-        self.paths = PathList(paths)
-        self._modalities = modalities
-        self._make_clips = make_clips
-        self._args = Namespace(**vars(args) | {"transcode": False})  # each file is read once
-        self._shapes = Shapes(args)
-        no_clips = make_clips(open_videos([], need_sound=False), self._args)
-        self.inputs = no_clips.inputs
+    def read(self, index: int, places: Sequence[float]) -> np.ndarray:
+        """uint8 [places, T, H, W, 3]"""
+        if self.reader:
+            return np.stack([self.reader.read(index, place)[0] for place in places])
+        timeline = read_timeline(self.paths[index])
+        start, end = timeline.frame_times[0], timeline.video_end
+        record = (start, end, end, len(timeline.frame_times))
+        records = np.rec.fromrecords([record], names="start,end,video_end,frames")
+        alone = Videos([self.paths[index]], records, np.zeros(1, np.uint64))
+        reader = ClipReader(alone, self.frames, 0, self.args)
+        if end - start > len(places) * self.args.clip_duration:
+            reader.kept = None  # decoding it whole would cost more than the clips do
+        return np.stack([reader.read(0, place)[0] for place in places])
+
+
+def reader_for(paths: PathList, videos: Videos | None, args: Namespace) -> _Pictures | Sounds:
+    if args.modality == "video":
+        return _Pictures(paths, videos, args)
+    return Sounds(paths, Shapes(args).samples, args.audio_fps)
+
+
+def _even_places(count: int) -> list[float]:
+    """From the start, 0, to the end, 1. A single place is the middle."""
+    return np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
+
+
+class Views:
+    """--test_clips evenly spaced clips of each file and, of video, --test_crops squares of each."""
+
+    def __init__(self, paths: PathList, videos: Videos | None, args: Namespace) -> None:
+        self.paths = paths
+        self._args = args
+        self._reader = reader_for(paths, videos, args)
+        self.count = args.test_clips * (args.test_crops if args.modality == "video" else 1)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        args, path = self._args, self.paths[index]
+        """Its "views" are uint8 [views, 3, T, H, W], or waveforms [views, samples]."""
+        clips = self._reader.read(index, _even_places(self._args.test_clips))
+        if self._args.modality == "video":
+            return {"views": squares(clips, _even_places(self._args.test_crops))}
+        return {"views": torch.from_numpy(clips)}
+
+
+class AnyClips:
+    """--clips central views of each file, for each of `modalities`. One that a file lacks is all
+    zeros, and its "has_video" or "has_audio" is false."""
+
+    def __init__(self, paths: PathList, modalities: Iterable[str], args: Namespace) -> None:
+        self.paths = paths
+        self.count = args.clips
+        plain = {"input_size": args.crop_size, "test_clips": args.clips, "test_crops": 1}
+        self._views = {
+            modality: Views(paths, None, Namespace(**vars(args) | plain | {"modality": modality}))
+            for modality in modalities
+        }
+        shapes = Shapes(args)
+        frames = torch.zeros(args.clips, 3, *shapes.global_view["video"], dtype=torch.uint8)
+        self._blanks = {"video": frames, "audio": torch.zeros(args.clips, shapes.samples)}
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        path = self.paths[index]
         present = modalities_in(path)
-        usable = [modality for modality in present if modality in self._modalities]
-        if not usable:
+        if self._views.keys().isdisjoint(present):
             raise Unreadable(path, f"it has no {'sound' if 'audio' not in present else 'picture'}")
-        marks = {"has_video": "video" in usable, "has_audio": "audio" in usable}
-
-        if "video" not in present:
-            sounds = Sounds(PathList([path]), self._shapes.samples, args.audio_fps)
-            waves = torch.from_numpy(sounds.read(0, even_places(args.clips)))
-            blank = torch.zeros(args.clips, 3, *self._shapes.global_view["video"]).byte()
-            return {"video": blank, "audio": waves, **marks}
-
-        videos = open_videos([path], need_sound="audio" in usable)
-        clips = self._make_clips(videos, args, args.clips, sound="audio" in usable)
-        duration = videos.records["end"][0] - videos.records["start"][0]
-        if duration > args.clips * args.clip_duration:
-            clips.reader.kept = None  # decoding it whole would cost more than the clips do
-        sample = clips.load(0)
-        return {"video": sample["video"], "audio": sample["audio"], **marks}
+        sample: dict[str, Any] = {}
+        for name, views in self._views.items():
+            sample[f"has_{name}"] = name in present
+            sample[name] = views.load(index)["views"] if name in present else self._blanks[name]
+        return sample

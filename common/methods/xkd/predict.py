@@ -1,12 +1,11 @@
 """Using trained backbones: the features of new files, and files for other programs."""
 
 import copy
-import functools
 import math
 import os
+import tempfile
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,14 @@ from torch import nn
 from common import checkpoint, distributed, log
 from common.data import fingerprints
 from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
-from common.data.files import list_files, output_file
+from common.data.files import PathList, list_files, output_file, write_atomically
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.outputs import claim
+from common.data.outputs import adopt, claim
 from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.xkd.data import MODALITIES, PlainClips, Shapes
-from common.methods.xkd.features_file import write_npz
-from common.methods.xkd.media import AnyClips, suffixes_for
+from common.methods.xkd.data import MODALITIES, Prepare, Shapes
+from common.methods.xkd.media import AnyClips, Views, suffixes_for
 from common.methods.xkd.model import export_file, read_backbones, transformer_size
 from common.precision import evaluating
 from common.predictor import Predictor
@@ -35,13 +33,17 @@ from common.resume import stored_args
 class FeatureExtractor(Predictor):
     """`model` is a ModuleDict with a backbone for "video", for "audio", or for both."""
 
-    model: nn.ModuleDict
+    model: Any
 
-    def __init__(
-        self, args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]
-    ) -> None:
-        super().__init__(_restore_backbones(args, make_backbone), args)
-        self._make_clips = make_clips
+    def __init__(self, args: Namespace, make_backbone: Callable, prepare: Prepare) -> None:
+        weights = read_backbones(args.checkpoint, args.weights)
+        if "weights" in args.given and len(weights) == 1:
+            log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
+        backbones = {modality: make_backbone(modality, args) for modality in weights}
+        for modality, backbone in backbones.items():
+            checkpoint.load_weights(backbone, weights[modality], args.checkpoint)
+        super().__init__(nn.ModuleDict(backbones).to(distributed.device()), args)
+        self._prepare = prepare
 
     def predict(
         self, paths: Iterable[str | Path], clips: int | None = None, batch_size: int | None = None
@@ -49,21 +51,31 @@ class FeatureExtractor(Predictor):
         """For each file, {modality: float32 [D]} for the modalities that it has: the mean over
         evenly spaced `clips`."""
         args = with_counts(self.args, clips=clips, batch_size=batch_size)
-        dataset = AnyClips(checked_paths(paths), list(self.model), self._make_clips, args)
-        rows = []
+        dataset = AnyClips(checked_paths(paths), self.model, args)
         with self.running():
-            for batch in self.batches(dataset, files_a_batch(args)):
-                rows += _features(self.model, dataset, batch)
+            batches = self.batches(dataset, files_a_batch(dataset, args))
+            return [row for batch in batches for row in self.rows(batch)]
+
+    def rows(self, batch: Batch) -> list[dict[str, Any]]:
+        """That, for a batch of `AnyClips`."""
+        rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
+        for modality, backbone in self.model.items():
+            if files := batch[f"has_{modality}"].nonzero().flatten().tolist():
+                views = batch[modality][files]  # [files, clips, ...]
+                features = backbone.features(self._prepare(views.flatten(0, 1), self.args))
+                features = features.unflatten(0, views.shape[:2]).mean(1)  # [files, D]
+                for file, values in zip(files, features.cpu().numpy(), strict=True):
+                    rows[file][modality] = values
         return rows
 
 
-def checked_paths(paths: Iterable[str | Path]) -> list[str | Path]:
+def checked_paths(paths: Iterable[str | Path]) -> PathList:
     """What a program gave to `predict`, if it is a list of paths."""
     paths = Predictor.listed(paths)
     for path in paths:
         problem = f"predict takes paths of videos or sounds, not {type(path).__name__}"
         refuse_if(not isinstance(path, str | os.PathLike), problem)
-    return paths
+    return PathList(paths)
 
 
 def with_counts(args: Namespace, **counts: int | None) -> Namespace:
@@ -77,71 +89,41 @@ def with_counts(args: Namespace, **counts: int | None) -> Namespace:
     return args
 
 
-def _restore_backbones(args: Namespace, make_backbone: Callable) -> nn.ModuleDict:
-    weights = read_backbones(args.checkpoint, args.weights)
-    if "weights" in args.given and len(weights) == 1:
-        log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
-    backbones = {modality: make_backbone(modality, args) for modality in weights}
-    for modality, backbone in backbones.items():
-        checkpoint.load_weights(backbone, weights[modality], args.checkpoint)
-    return nn.ModuleDict(backbones).to(distributed.device())
+def files_a_batch(views: AnyClips | Views, args: Namespace) -> int:
+    return math.ceil(min(args.batch_size, 32) / views.count)
 
 
-def files_a_batch(args: Namespace) -> int:
-    return math.ceil(min(args.batch_size, 32) / args.clips)
-
-
-def _features(backbones: Any, clips: AnyClips, batch: Batch) -> list[dict[str, Any]]:
-    """For each file of the batch, the features of the modalities that it has."""
-    inputs = clips.inputs(batch)
-    rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
-    for modality, backbone in backbones.items():
-        files = batch[f"has_{modality}"].nonzero().flatten().tolist()
-        if files:
-            views = inputs[modality].unflatten(0, (len(rows), -1))[files]  # [files, clips, ...]
-            features = backbone.features(views.flatten(0, 1))  # [files * clips, D]
-            features = features.unflatten(0, views.shape[:2]).mean(1)  # [files, D]
-            for file, values in zip(files, features.cpu().numpy(), strict=True):
-                rows[file][modality] = values
-    return rows
-
-
-def write_features(args: Namespace, make_backbone: Callable, make_clips: type[PlainClips]) -> None:
-    """Write `paths`, and a row of features a file for each modality that --checkpoint and any
-    file have. A file that lacks the modality gets a row of NaN."""
-    width, _, _ = transformer_size(args.encoder, "encoder")
-    output = output_file(args.output or ".", "features.npz", is_ours=lambda path: False)
-
-    model = _restore_backbones(args, make_backbone)
-    paths = list_files(os.path.abspath(args.input), suffixes_for(list(model)), "--input")
-    clips = AnyClips(paths, list(model), make_clips, args)
-    loader = EvalLoader(clips, args, files_a_batch(args))
-    blanks = dict.fromkeys(model, np.full(width, np.nan, np.float32))
-
-    def rows_with_paths() -> Iterator[dict[str, Any]]:
-        for row in job.rows():  # these hold no paths, since the videos may move in between
-            yield {"paths": str(paths[row["index"]]), **blanks, **row}
-
+def write_features(args: Namespace, make_backbone: Callable, prepare: Prepare) -> None:
+    output = output_file(args.output or ".", "features.npz")
+    extractor = FeatureExtractor(args, make_backbone, prepare)
+    model = extractor.model
+    paths = PathList(list_files(os.path.abspath(args.input), suffixes_for(model), "--input"))
+    clips = AnyClips(paths, model, args)
     identity = [fingerprints.of_weights(model), fingerprints.of_inputs(paths, args.input)]
     with Job(output, args, identity) as job, evaluating(model, args):
-        for _ in job.run(loader, functools.partial(_features, model, clips)):
-            pass  # the job keeps the rows
+        for _ in job.run(EvalLoader(clips, args, files_a_batch(clips, args)), extractor.rows):
+            pass  # the job keeps the rows, with no paths, since the files may move in between
         if distributed.is_main():
-            counts = Counter(name for row in job.rows() for name in row)
-            present = [modality for modality in model if counts[modality]]
-            shapes = write_npz(output, ["paths", *present], rows_with_paths)
-            for modality in present:
-                if lacking := counts["index"] - counts[modality]:
-                    log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
-            sizes = ", ".join(f"{modality} {shapes[modality]}" for modality in present)
-            log.info(f"wrote {output}: paths, {sizes}")
+            _write_npz(output, job, paths)
 
 
-def claim_backbones(folder: Path) -> None:
-    """Refuse a folder in which `write_backbones` would replace a file that is not ours."""
-    roles = ("student", "teacher")
-    paths = [export_file(folder, modality, role) for role in roles for modality in MODALITIES]
-    claim(paths)
+def _write_npz(output: Path, job: Job, paths: PathList) -> None:
+    """`paths`, and for each modality that any file has, a row a file: NaN if the file lacks it."""
+    names = [str(paths[row["index"]]) for row in job.rows()]
+    arrays: dict[str, Any] = {}
+    for modality in MODALITIES:
+        if not (found := [len(row[modality]) for row in job.rows() if modality in row]):
+            continue
+        with tempfile.TemporaryFile(dir=output.parent) as file:  # it may be larger than the memory
+            for row in job.rows():
+                file.write(np.asarray(row.get(modality, [np.nan] * found[0]), "f4").tobytes())
+            arrays[modality] = np.memmap(file, "f4", "r", shape=(len(names), found[0]))
+        if lacking := len(names) - len(found):
+            log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
+    with write_atomically(output) as temporary, temporary.open("wb") as archive:
+        np.savez(archive, paths=names, **arrays)
+    sizes = ", ".join(f"{modality} {list(array.shape)}" for modality, array in arrays.items())
+    log.info(f"wrote {output}: paths, {sizes}")
 
 
 def describe_backbone(modality: str, args: Namespace) -> dict[str, Any]:
@@ -159,10 +141,14 @@ def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
     """The script's `XKD` as four files with the published keys. Each also holds the flags, the
     size and normalisation of its input, and what it was trained on."""
     args = stored_args(model.args)
-    for role, networks in (("student", model.student), ("teacher", model.teacher)):
-        for modality, network in networks.items():
-            about = describe_backbone(modality, model.args)
-            path = export_file(folder, modality, role)
-            weights = network.backbone.state_dict()
-            checkpoint.save_safetensors(path, weights, args=args, about=about, seen=seen)
+    roles = {"student": model.student, "teacher": model.teacher}
+    files = {export_file(folder, name, role): (role, name) for role in roles for name in MODALITIES}
+    if model.args.mode == "export":
+        claim(files)
+    else:  # they are in the run's own folder
+        adopt(files)
+    for path, (role, modality) in files.items():
+        weights = roles[role][modality].backbone.state_dict()
+        about = describe_backbone(modality, model.args)
+        checkpoint.save_safetensors(path, weights, args=args, about=about, seen=seen)
     log.info(f"wrote the four backbones to {folder}")

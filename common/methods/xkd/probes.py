@@ -18,19 +18,16 @@ def encode(model: Any, clips: PlainClips, with_logits: bool) -> dict[str, Tensor
 
     "video" and "audio" are the students' features. The keys that name a network are its logits.
     """
-    video, audio = model.student["video"], model.student["audio"]
 
     def encode_batch(batch: Batch) -> Batch:
         inputs = clips.inputs(batch)
         rows = {"index": batch["index"], "label": batch["label"]}
-        rows["video"] = video.backbone.features(inputs["video"])  # [B, D]
-        rows["audio"] = audio.backbone.features(inputs["audio"])
+        for modality, student in model.student.items():
+            rows[modality] = student.backbone.features(inputs[modality])  # [B, D]
         if with_logits:
-            rows["video_student"] = video.head(rows["video"])  # [B, K]
-            rows["audio_student"] = audio.head(rows["audio"])
-            teacher_logits = model.teach(inputs)
-            rows["video_teacher"] = teacher_logits["video"]
-            rows["audio_teacher"] = teacher_logits["audio"]
+            for modality, logits in model.teach(inputs).items():
+                rows[f"{modality}_teacher"] = logits  # [B, K]
+                rows[f"{modality}_student"] = model.student[modality].head(rows[modality])
         return rows
 
     with evaluating(model, model.args):
@@ -109,7 +106,8 @@ def linear_probes(
     always giving the commonest class of `fit`. `fit` and `scored` come from `encode`."""
     from sklearn.linear_model import LogisticRegression
 
-    labels, metrics = scored["label"], {}
+    labels = scored["label"]
+    metrics: dict[str, float] = {}
     for modality in MODALITIES:
         mean, deviation = fit[modality].mean(0), fit[modality].std(0) + 1e-6
         classifier = LogisticRegression(max_iter=1000)

@@ -4,8 +4,7 @@ backbones into the script's model."""
 import math
 import os
 import re
-import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,18 +110,8 @@ class XKDParser(Parser):
             for name in names.split():
                 self.ignore(f"--{name}", reason)
 
-    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
-        """--checkpoint may be an export's folder, whose settings are those of any file in it."""
-        words = list(sys.argv[1:] if argv is None else argv)
-        finder = ArgumentParser(add_help=False, allow_abbrev=False)
-        finder.add_argument("--checkpoint", nargs="?")
-        typed = finder.parse_known_args(words)[0].checkpoint
-        folder = typed and flags.path(typed)
-        if not folder or settings_file(folder) == folder:
-            return super().resolve(words)
-        args = super().resolve([*words, f"--checkpoint={settings_file(folder)}"])
-        args.checkpoint = folder
-        return args
+    def _stored(self, source: str | Path, kinds: Sequence[Any]) -> dict[str, Any]:
+        return super()._stored(settings_file(str(source)), kinds)  # it may be an export's folder
 
     def read_config(self, path: str) -> dict[str, Any]:
         config = super().read_config(path)

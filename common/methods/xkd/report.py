@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from common import log
-from common.loader import examples
-from common.methods.xkd.data import PlainClips, as_picture
+from common.loader import as_batch, examples
+from common.methods.xkd.data import MODALITIES, PlainClips, as_picture
 from common.methods.xkd.model import moments, patchify, unpatchify
 from common.precision import evaluating
 from common.report import Picture
@@ -40,7 +40,7 @@ def pictures(model: Any, val: PlainClips) -> list[Picture]:
     result = []
     for sample in examples(val, 4):
         name = val.videos.paths[sample["index"]].name
-        for modality, view in val.inputs(sample).items():
+        for modality, view in val.inputs(as_batch([sample])).items():
             backbone = model.student[modality].backbone
             patches = patchify(view, backbone.patch)  # [1, N, values]
             order = torch.tensor(rng.permutation(patches.shape[1])[None], device=view.device)
@@ -64,14 +64,12 @@ def pictures(model: Any, val: PlainClips) -> list[Picture]:
 def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
     """`outputs` is the number of logits that a head gives."""
     uniform = math.log(outputs)
-    for modality, entropy, batch_entropy, flag in (
-        ("video", metrics["entropy_video"], metrics["batch_entropy_video"], "--video_teacher_temp"),
-        ("audio", metrics["entropy_audio"], metrics["batch_entropy_audio"], "--audio_teacher_temp"),
-    ):
-        if batch_entropy - entropy < 0.1:
+    for modality in MODALITIES:
+        entropy = metrics[f"entropy_{modality}"]
+        if metrics[f"batch_entropy_{modality}"] - entropy < 0.1:
             remedy = "lower" if entropy > uniform / 2 else "raise"
             log.warn(
                 f"the {modality} teacher has collapsed: all clips get nearly the same target "
                 f"(entropy {entropy:.2f}; uniform is {uniform:.2f}). If this lasts, {remedy} "
-                f"{flag}, and check that sound and picture belong together."
+                f"--{modality}_teacher_temp, and check that sound and picture belong together."
             )

@@ -9,20 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import log
-from common.data.files import list_files, output_file
+from common.data.files import PathList, list_files, output_file
 from common.data.tables import write_csv
 from common.errors import refuse_if
 from common.loader import Batch, EvalLoader, gather
-from common.methods.xkd.data import MODALITIES, PlainClips
+from common.methods.xkd.data import MODALITIES, Prepare
 from common.methods.xkd.media import AnyClips, modalities_in, suffixes_for
 from common.methods.xkd.predict import FeatureExtractor, files_a_batch
 from common.methods.xkd.published import is_run
 from common.precision import evaluating
 
 
-def search(
-    args: Namespace, make_backbone: Callable, restore: Callable, make_clips: type[PlainClips]
-) -> None:
+def search(args: Namespace, make_backbone: Callable, restore: Callable, prepare: Prepare) -> None:
     """Within a modality, by the cosine of the backbone's features. The two modalities share a
     space only after the students' heads, so across them it is the cosine of their logits."""
     output = args.output and output_file(args.output, "nearest.csv")
@@ -31,7 +29,7 @@ def search(
 
     model: Any  # the backbones by modality, or else the script's `XKD`
     if asked == found:
-        model = FeatureExtractor(args, make_backbone, make_clips).model
+        model = FeatureExtractor(args, make_backbone, prepare).model
         refuse_if(asked not in model, f"{args.checkpoint} has no {asked} backbone; see --match")
     else:
         is_export = any(Path(args.checkpoint).glob("*.safetensors"))
@@ -40,32 +38,27 @@ def search(
         refuse_if(args.weights != "student", f"--match {asked} {found} takes the students' heads")
         model = restore(args)
 
-    def embed(x: Tensor, modality: str) -> Tensor:
-        if asked == found:
-            return model[modality].features(x)
-        student = model.student[modality]
-        return student.head(student.backbone.features(x))
-
     def embed_files(source: str, flag: str, modality: str) -> tuple[list[Path], Tensor]:
-        paths = list_files(source, suffixes_for([modality]), flag)
-        clips = AnyClips(paths, [modality], make_clips, args)
-        loader = EvalLoader(clips, args, files_a_batch(args))
-
-        def embed_batch(batch: Batch) -> Batch:
-            vectors = embed(clips.inputs(batch)[modality], modality)  # [files * clips, D]
+        def embed(batch: Batch) -> Batch:
+            x = prepare(batch[modality].flatten(0, 1), args)  # [files * clips, ...]
+            if asked == found:
+                vectors = model[modality].features(x)
+            else:
+                vectors = model.student[modality].head(model.student[modality].backbone.features(x))
             return {"index": batch["index"], "rows": vectors.unflatten(0, (-1, args.clips)).mean(1)}
 
+        paths = PathList(list_files(source, suffixes_for([modality]), flag))
+        clips = AnyClips(paths, [modality], args)
         with evaluating(model, args):
-            embedded = gather(map(embed_batch, loader))
-        return [paths[index] for index in embedded["index"]], embedded["rows"]
+            embedded = gather(map(embed, EvalLoader(clips, args, files_a_batch(clips, args))))
+        return [paths[index] for index in embedded["index"].tolist()], F.normalize(embedded["rows"])
 
     queries, query_rows = embed_files(args.input, "--input", asked)
     files, file_rows = embed_files(args.among, "--among", found)
     log.info(f"the {found} of {len(files)} files, by its likeness to the {asked} of --input")
-    file_rows = F.normalize(file_rows, dim=1)
 
     lines = []
-    for query, row in zip(queries, F.normalize(query_rows, dim=1), strict=True):
+    for query, row in zip(queries, query_rows, strict=True):
         cosines = file_rows @ row
         nearest = cosines.argsort(descending=True, stable=True)[: args.top + 1].tolist()
         if asked == found:  # a file is no answer to itself

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.augment import random_box
-from common.methods.xkd.augment import ClipAugment, make_augments
+from common.methods.xkd.augment import ClipAugment
 from tests.methods.xkd.helpers import parse
 
 
@@ -53,5 +53,4 @@ def test_each_view_gets_its_own_augmentation_flags(view):
     values |= {"p_flip": 0.11, "p_gray": 0.22, "p_blur": 0.33}
     args = parse("--preset", "paper")
     vars(args).update({f"{view}_{name}": value for name, value in values.items()})
-    augments = dict(zip(("global", "local"), make_augments(args, 96), strict=True))
-    assert augments[view] == ClipAugment({"global": 112, "local": 96}[view], **values)
+    assert ClipAugment.from_flags(args, view, 96) == ClipAugment(96, **values)

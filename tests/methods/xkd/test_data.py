@@ -88,7 +88,7 @@ def test_uncompressed_videos_that_differ_in_a_few_bytes_get_a_copy_each(tmp_path
             for _ in range(4):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
     args = settings(tmp_path, transcode=True, video_fps=4, crop_size=96)
-    reader = ClipReader(index_videos(paths, args, need_sound=False), 2, 0, args, sound=False)
+    reader = ClipReader(index_videos(paths, args, need_sound=False), 2, 0, args)
     squares = [reader.read(index, 0)[0].mean((0, 1, 3)).argmax() // 8 for index in range(18)]
     assert squares == list(range(18)) and len(list(args.cache_dir.rglob("*.mp4"))) == 18
 

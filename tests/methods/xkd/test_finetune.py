@@ -161,7 +161,7 @@ def test_views_are_averaged_as_published():
     logits = torch.tensor([[[0, math.log(3)], [math.log(9), 0]]])  # one file, two views
     for multi_label, expected in ((False, [0.575, 0.425]), (True, [0.75, 1 / (1 + 3**-0.5)])):
         model = xkd.make_classifier(TWO | {"multi_label": multi_label}, args)
-        model.prepare = model.forward = lambda x: x
+        model.prepare = model.forward = lambda x, *args: x
         assert model.probabilities(logits)[0].tolist() == pytest.approx(expected)
 
 

@@ -20,7 +20,7 @@ WRAPPER = '''
 """Runs the script, and says "call" at each call of a function. The Nth call strikes first."""
 import os, resource, runpy, signal
 from common.data import video, video_index
-from common.methods.xkd.data import PlainClips
+from common.methods.xkd.predict import FeatureExtractor
 
 LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -219,11 +219,11 @@ def test_copies_that_fail_midway_in_the_workers_cost_one_warning(stage, tmp_path
 def test_a_stopped_prediction_goes_on_after_a_move(name, code, stage, predict, features, tmp_path):
     flags = [*predict, "--output", tmp_path / "out"]
     strike = f"os.kill(os.getpid(), signal.{name})"
-    run(wrapper(tmp_path, "PlainClips.inputs", 4, strike), *flags, code=code)
+    run(wrapper(tmp_path, "FeatureExtractor.rows", 4, strike), *flags, code=code)
     assert not (tmp_path / "out/features.npz").exists()
 
     moved = copy_of(stage.data / "train", tmp_path / "moved")
-    assert calls(run(wrapper(tmp_path, "PlainClips.inputs"), *flags, "--input", moved)) == 8 - 3
+    assert calls(run(wrapper(tmp_path, "FeatureExtractor.rows"), *flags, "--input", moved)) == 8 - 3
     found, expected = np.load(tmp_path / "out/features.npz"), np.load(features)
     assert found["paths"].tolist() == [str(moved / f"{number}.mp4") for number in range(32)]
     for modality in ("video", "audio"):
@@ -233,12 +233,12 @@ def test_a_stopped_prediction_goes_on_after_a_move(name, code, stage, predict, f
 
 def test_other_weights_flags_or_videos_take_no_finished_rows(stage, trained, predict, tmp_path):
     flags = [*predict, "--output", tmp_path / "out"]
-    run(wrapper(tmp_path, "PlainClips.inputs", call=4), *flags, code=-signal.SIGKILL)
+    run(wrapper(tmp_path, "FeatureExtractor.rows", call=4), *flags, code=-signal.SIGKILL)
     other_videos = copy_of(stage.data / "train", tmp_path / "other")
     shutil.copyfile(other_videos / "0.mp4", other_videos / "1.mp4")
     other_weights = min(trained.glob("checkpoints/*.pt"))
 
-    counting = wrapper(tmp_path, "PlainClips.inputs")
+    counting = wrapper(tmp_path, "FeatureExtractor.rows")
     changes = [["--checkpoint", other_weights], ["--input", other_videos], ["--n_fft", 128]]
     for change in changes:
         assert calls(run(counting, *flags, *change)) == 8, change

@@ -7,8 +7,7 @@ import pytest
 from common.data.files import PathList
 from common.data.video import write_video
 from common.errors import Unreadable
-from common.methods.xkd.finetune_data import Views
-from common.methods.xkd.media import Sounds, modalities_in
+from common.methods.xkd.media import Sounds, Views, modalities_in
 from tests.methods.xkd.helpers import parse, write_sound
 
 

@@ -83,7 +83,7 @@ def test_the_curves_have_baselines(trained):
 @pytest.mark.slow
 def test_evaluation_changes_nothing_in_the_model(flags):
     args = parse_new_run(*flags)
-    data = xkd.read_training_data(args, xkd.EvalClips)
+    data = xkd.read_training_data(args, xkd.backbone_input)
     model = xkd.XKD(args)
 
     def state():
