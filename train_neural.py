@@ -33,7 +33,6 @@ from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import (
     checks,
     data,
-    folds,
     interpretation,
     layouts,
     published,
@@ -44,16 +43,17 @@ from common.methods.neural import (
 )
 from common.methods.neural import predict as prediction
 from common.methods.neural.augment import clip_crop, shift, smooth_resize
-from common.methods.neural.comparison import compare
-from common.methods.neural.feature_cache import cached
-from common.methods.neural.features import FeatureScaler, as_features, check_given, scaler_for
-from common.methods.neural.kept_images import KeptImages
+from common.methods.neural.features import (
+    FeatureScaler,
+    as_features,
+    cached,
+    check_given,
+    scaler_for,
+)
 from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
-from common.methods.neural.plots import slices
-from common.methods.neural.results import RUN_FILES, claim_results, write_results
+from common.methods.neural.results import RUN_FILES, claim_results, compare, write_results
 from common.methods.neural.significance import upper_tail
-from common.methods.neural.stimuli import Inputs, Stimuli
-from common.methods.neural.words import add_tag_flags, read_bank_tags
+from common.methods.neural.stimuli import Inputs, KeptImages, Stimuli
 from common.optim import adamw, count_parameters, set_lr, shard
 from common.precision import evaluating, full_precision
 from common.predictor import Predictor, loading
@@ -124,7 +124,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
-    add_tag_flags(parser)
+    interpretation.add_tag_flags(parser)
 
     add = parser.group("comparison", kind="action", modes=["compare"])
     add("--against", None, "the run to compare --checkpoint with", type=flags.path)
@@ -385,7 +385,7 @@ def evaluate(
         val = subject.val.readable(features)
         if len(val.images) < 3:
             raise UserError(f"fewer than 3 of {subject.name}'s scored images can be read")
-        predicted = folds.held_out(model, subject, features)  # [images, voxels]
+        predicted = ridge.held_out(model, subject, features)  # [images, voxels]
         measured = torch.from_numpy(val.responses)
         ceiling = subject.ceiling_for_scores()
         scores[subject.name] = report.score_voxels(predicted, measured, ceiling, val.strata)
@@ -399,7 +399,7 @@ def evaluate(
             metrics[name] = report.finite_mean(values)
     if len(subjects) > 1:
         metrics |= {f"r_{name}": report.finite_mean(own["r"]) for name, own in scores.items()}
-    if (null := folds.null_of_mean_r(subjects)) is not None:  # a small study with --folds
+    if (null := ridge.null_of_mean_r(subjects)) is not None:  # a small study with --folds
         metrics["r_null"] = float(null.mean())
         metrics["r_null_sd"] = float(null.std())
         metrics["p"] = float(upper_tail(metrics["r"], null))
@@ -424,7 +424,7 @@ def validate(
             write_results(run.folder / "scores", model, study, subject, features, table)
             show_subject(run, model, study, subject, features, table)
         run.show("Distribution of r", report.distributions(about["subjects"]))
-    null = folds.null_of_mean_r(study.subjects)
+    null = ridge.null_of_mean_r(study.subjects)
     report.compare_with_chance(run, scores, int(metrics["images"]), null)
     run.log_eval(metrics, score=metrics["r"])
 
@@ -446,7 +446,7 @@ def show_subject(
     if study.has_images:
         sheets = interpretation.held_out_sheets(model, subject, scores, study.stimuli, features)
         run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
-    if planes := slices(subject.name, scores["r"], subject.space):
+    if planes := report.slices(subject.name, scores["r"], subject.space):
         run.show(f"{subject.name}: r in the volume", planes)
 
 
@@ -468,7 +468,7 @@ def eval_checkpoint(args: Namespace) -> None:
     features = features if study.features is None else model.tower(features)
     for subject in study.subjects:
         splitting.leave_out_trained(subject, study, fitted[subject.name])
-        folds.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
+        ridge.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
     metrics, scores = evaluate(model, study.subjects, features)
     if args.output and distributed.is_main():
         for subject in study.subjects:
@@ -559,7 +559,7 @@ def train_ridge(
             for subject in study.subjects:
                 penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
                 about["subjects"][subject.name]["alpha"] = penalties
-                folds.cross_validate(model, subject, features, args)  # if --folds is given
+                ridge.cross_validate(model, subject, features, args)  # if --folds is given
             run.step = 1
             validate(run, model, study, features, about)
             score_test_folder(run, model, study, features)
@@ -649,7 +649,7 @@ def export(args: Namespace) -> None:
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = Stimuli(list_images(args.bank, "--bank"))
-    tags = read_bank_tags(bank, args)
+    tags = interpretation.read_bank_tags(bank, args)
     model, subjects = restore(args)
     loader = EvalLoader(Images(bank, args, crop=True), args)
     interpretation.write_preferences(model, subjects, bank, loader, args, tags)

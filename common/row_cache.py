@@ -58,6 +58,9 @@ class RowCache:
         own = [self._stored(index)[-4:] for index in range(count)]
         checksums = zip(*distributed.all_objects(own), strict=True)
         self.has_row = np.array([all(each) and len(set(each)) == 1 for each in checksums])
+        end = np.flatnonzero(self.has_row).max(initial=-1) + 1
+        if end < count:  # a batch that a kill tore is made whole: its size can change the last bits
+            self.has_row[end - end % loader.batch_size :] = False
         done = set(np.flatnonzero(self.has_row).tolist())
         log.info(f"{len(done):,} of {count:,} rows are cached in {self.path}")
 

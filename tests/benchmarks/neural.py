@@ -22,7 +22,7 @@ import train_neural
 from common.data.fingerprints import digest, of_code
 from common.errors import require
 from common.loader import EvalLoader
-from common.methods.neural import folds
+from common.methods.neural import ridge
 from common.methods.neural.ridge import fit_ridge
 from common.row_cache import RowCache
 from tests import helpers
@@ -98,7 +98,7 @@ def five_folds(folder):
     def timed(function):
         return lambda *given: parts.append(best_time(lambda: function(*given), 1))
 
-    folds.cross_validate = timed(folds.cross_validate)
+    ridge.cross_validate = timed(ridge.cross_validate)
     train_neural.validate = timed(train_neural.validate)
     flags = [f"--{name}={folder / name}.npy" for name in ("features", "responses")]
     flags += ["--solver=ridge", "--folds=5", "--device=cpu", f"--out_dir={folder / 'run'}"]

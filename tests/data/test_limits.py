@@ -18,8 +18,8 @@ from common.data.images import list_images, read_image, read_size
 from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.data.tags.label_files import read_records
 from common.errors import Unreadable, UserError
-from common.methods.neural import containers
-from common.methods.neural.formats import read_nifti
+from common.methods.neural import arrays
+from common.methods.neural.arrays import read_nifti
 from tests.helpers import run
 
 
@@ -79,9 +79,9 @@ def test_packed_files_count_as_unpacked(tmp_path, monkeypatch):
         read_text(path, max_bytes=4999)
     np.savez_compressed(tmp_path / "a.npz", np.zeros(1000))
     assert zipfile.ZipFile(tmp_path / "a.npz").infolist()[0].compress_size < 1000
-    monkeypatch.setattr(containers, "FILE_BYTES", 1000)
+    monkeypatch.setattr(arrays, "FILE_BYTES", 1000)
     with pytest.raises(UserError, match=r"a\.npz.*too large"):
-        containers.read_stored(tmp_path / "a.npz")
+        arrays.read_stored(tmp_path / "a.npz")
 
 
 def test_folder_depth(tmp_path):

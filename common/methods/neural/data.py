@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,15 @@ from torch import Tensor
 from common import log
 from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.hdf5 import read_hdf5
-from common.methods.neural.ids import read_runs
-from common.methods.neural.layouts import Recording, Trials, read_algonauts
-from common.methods.neural.moves import BLANK_KEYS, keep_blank_keys, keep_subject_names
-from common.methods.neural.plain import read_plain
+from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_hdf5
+from common.methods.neural.plain import read_plain, read_runs
 from common.methods.neural.rows import Split, usable_voxels
 from common.methods.neural.sources import GROUP_WORDS, choose_sources
 from common.methods.neural.spaces import Space
 from common.methods.neural.stimuli import Stimuli
+
+BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
+_FOLDER_FLAGS = ("images", "val_images", "algonauts")
 
 
 @dataclass
@@ -160,3 +161,49 @@ def _join_features(sets: list[Trials], keys: list[str]) -> Tensor | None:
     widths = [str(width) for width in dict.fromkeys(map(len, rows.values()))]
     refuse_if(len(widths) > 1, f"--features and --val_features have {' and '.join(widths)} columns")
     return torch.from_numpy(np.stack([rows[key] for key in keys]))
+
+
+# ------------------------------------------------- what a run carries over when its data moves
+
+
+def keep_subject_names(recordings: list[Recording], args: Namespace) -> None:
+    """A run's subjects keep their names, whatever their folders are called now.
+
+    `Run` compares each subject's responses under that name.
+    """
+    is_whole_folder = args.algonauts and args.are_own and "subject_id" not in args.given
+    if args.mode == "eval" and not is_whole_folder:
+        return
+    names = list(args.saved.get("about", {}).get("subjects", []))
+    if len(names) != len(recordings):
+        refuse_if(
+            bool(names) and args.mode != "eval",
+            f"the data has changed since {args.resume_from}: its subjects were {some(names, 8)}, "
+            f"and now there are {len(recordings)}. Restore it, or use another --out_dir.",
+        )
+        return
+    for recording, name in zip(recordings, names, strict=True):
+        recording.name = name
+
+
+def keep_blank_keys(names: list[str], keys: list[str], args: Namespace) -> dict[str, str]:
+    """A file without bytes is keyed by its path, and keys decide which stimuli are held out. So
+    put back in `keys` those that the run first had. Return them, by their place in the data."""
+    blank = [index for index, name in enumerate(names) if keys[index] == digest([name])]
+    if not blank:
+        return {}
+    saved = args.saved
+    known = saved.get("data", {}).get(BLANK_KEYS, {})
+    kept = {}
+    for index in blank:
+        path = Path(names[index])
+        for flag in _FOLDER_FLAGS:
+            folder = getattr(args, flag)
+            if folder and path.is_relative_to(folder):
+                relative = path.relative_to(folder)
+                old_folder = saved.get("args", {}).get(flag) or folder
+                place = f"--{flag} {relative}"
+                kept[place] = known.get(place, digest([old_folder / relative]))
+                keys[index] = kept[place]
+                break
+    return kept

@@ -7,7 +7,7 @@ import numpy as np
 
 from common import log
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.containers import read_stored, split_name
+from common.methods.neural.arrays import read_stored, split_name
 from common.methods.neural.matrices import as_column, as_matrix, read_matrix, read_text_column
 from common.methods.neural.spaces import Maps, Space, columns_of, is_brain_image, masked, read_maps
 

@@ -16,10 +16,9 @@ from common.data import hold_out, splits
 from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if
 from common.loader import check_bad_share
-from common.methods.neural.ceilings import estimate_ceiling
 from common.methods.neural.data import Study, Subject
 from common.methods.neural.layouts import Recording, Trials
-from common.methods.neural.rows import RUN, Split, members, memory, some_columns
+from common.methods.neural.rows import RUN, Split, estimate_ceiling, members, memory, some_columns
 
 _ON_PURPOSE = "--allow_overlap scores stimuli that were trained on."
 

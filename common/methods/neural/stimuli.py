@@ -2,19 +2,26 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+import shutil
+import socket
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
+from common import log
 from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
 from common.data.images import read_image
-from common.data.parallel import each_file, shared_by_ranks
+from common.data.parallel import each_file, from_sharing_ranks, shared_by_ranks
 from common.errors import Unreadable
-from common.methods.neural.formats import open_hdf5
+from common.methods.neural.arrays import open_hdf5
 
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 
@@ -78,3 +85,47 @@ class Inputs(Stimuli):
 
     def read(self, index: int) -> Image.Image:
         return read_image(self.images[index], self.least_side)
+
+
+class KeptImages:
+    """`count` resized images of uint8 [3, side, side], kept from the first epoch in a temporary
+    file that has no name. It takes at most half of its disk's free space. A machine's workers have
+    it in common, and so do its ranks if they create it within `shared_by_ranks`."""
+
+    def __init__(self, count: int, side: int) -> None:
+        self._shape = 3, side, side
+        self._bytes = 3 * side**2  # of an image; one more byte after it says that it is whole
+        with tempfile.NamedTemporaryFile(prefix="stimuli-") as own:
+            host = socket.gethostname()
+            offers = from_sharing_ranks((host, own.name))
+            path = next(path for at, path in offers if at == host and os.path.exists(path))
+            self._file = os.open(path, os.O_RDWR)
+            from_sharing_ranks("opened")  # before its owner removes the name
+        weakref.finalize(self, os.close, self._file)
+        folder = os.path.dirname(path)
+        self._room = shutil.disk_usage(folder).free // 2 // self._bytes
+        if self._room < count:
+            log.warn(
+                f"{folder} has room for {self._room:,} of the {count:,} resized images, so the "
+                "others are resized in every epoch. Point $TMPDIR at a larger local disk."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_room": 0}  # only a forked process has the file
+
+    def get(self, index: int, make: Callable[[], Tensor]) -> Tensor:
+        """The kept image, or else what `make` gives, which must be the same every time."""
+        if index >= self._room:
+            return make()
+        start = index * (self._bytes + 1)
+        if os.pread(self._file, 1, start + self._bytes) == b"\1":
+            pixels = bytearray(os.pread(self._file, self._bytes, start))
+            return torch.frombuffer(pixels, dtype=torch.uint8).view(self._shape)
+        image = make()
+        if image.shape == self._shape:
+            try:
+                if os.pwrite(self._file, image.numpy().tobytes(), start) == self._bytes:
+                    os.pwrite(self._file, b"\1", start + self._bytes)
+            except OSError as error:
+                log.warn_once("kept images", f"cannot keep more resized images: {error.strerror}")
+        return image

@@ -15,10 +15,10 @@ from hypothesis.extra import numpy as arrays
 import train_neural as script
 from common.errors import UserError
 from common.loader import as_batch
-from common.methods.neural import feature_cache
+from common.methods.neural.arrays import read_nifti, read_pickle
 from common.methods.neural.augment import shift
 from common.methods.neural.data import read_study
-from common.methods.neural.formats import read_nifti, read_pickle
+from common.methods.neural.features import _STOCK_FLAGS
 from common.methods.neural.matrices import read_matrix, read_text_column
 from common.methods.neural.measurements import read_voxel_values
 from common.methods.neural.model import Tower
@@ -264,7 +264,7 @@ def test_the_cache_goes_by_content_and_survives_damage(plain, tmp_path, capsys):
     (path,) = (tmp_path / "cache").iterdir()
     path.write_bytes(b"flip" + path.read_bytes()[4:-99])
     repaired, said = extract()
-    assert "48 of 50 rows" in said
+    assert "31 of 50 rows" in said  # without the first row, and the batch that was cut
     torch.testing.assert_close(repaired, first)
     shutil.copy(tmp_path / "val_images/img100.png", tmp_path / "images/img1.png")
     edited, _ = extract()
@@ -301,7 +301,7 @@ def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
 
 
 def test_no_flag_of_the_stock_script_counts_as_added():
-    assert {*vars(parse()), "global_batch"} == set(feature_cache._STOCK_FLAGS)
+    assert {*vars(parse()), "global_batch"} == set(_STOCK_FLAGS)
 
 
 @pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])

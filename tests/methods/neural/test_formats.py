@@ -14,7 +14,7 @@ from nibabel import cifti2, gifti
 
 from common.errors import UserError
 from common.methods.neural.measurements import read_responses, read_voxel_values
-from common.methods.neural.plots import slices
+from common.methods.neural.report import slices
 from common.methods.neural.spaces import write_map
 
 AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])

@@ -10,7 +10,7 @@ import torch
 
 from common import distributed
 from common.data.parallel import shared_by_ranks
-from common.methods.neural.kept_images import KeptImages
+from common.methods.neural.stimuli import KeptImages
 from tests.helpers import on_ranks
 
 

@@ -6,14 +6,13 @@ import torch
 from sklearn.linear_model import RidgeCV
 
 import train_neural as script
-from common.methods.neural import folds, report, significance
-from common.methods.neural.ceilings import estimate_ceiling
-from common.methods.neural.comparison import sign_flip_p
+from common.methods.neural import report, ridge, significance
 from common.methods.neural.data import Subject
 from common.methods.neural.features import FeatureScaler
+from common.methods.neural.interpretation import BankTags
 from common.methods.neural.report import score_voxels
-from common.methods.neural.rows import Split
-from common.methods.neural.words import BankTags
+from common.methods.neural.results import sign_flip_p
+from common.methods.neural.rows import Split, estimate_ceiling
 from tests.methods.neural.helpers import parse, read
 
 
@@ -31,7 +30,7 @@ def cross_validated(features, responses, *flags):
     split = Split(stimuli, responses.numpy(), np.ones_like(stimuli), stimuli % 5)
     subject = Subject("s", split, split, {}, None, None)
     model = script.Encoder(FeatureScaler(features.shape[1]), {"s": responses.shape[1]})
-    folds.cross_validate(model, subject, features, parse("--solver=ridge", "--folds=5", *flags))
+    ridge.cross_validate(model, subject, features, parse("--solver=ridge", "--folds=5", *flags))
     return subject
 
 
@@ -101,7 +100,7 @@ def test_noise_is_significant_one_time_in_twenty_with_folds(stimuli, width, voxe
     responses = torch.randn(stimuli, voxels)
     features = torch.randn(stimuli, width) / width**0.5
     subject = cross_validated(features, responses, "--preset", "paper")
-    assert (folds.null_of_mean_r([subject]) is None) == (stimuli >= 50)
+    assert (ridge.null_of_mean_r([subject]) is None) == (stimuli >= 50)
     _, found = assess(subject.cross_validated, responses, subject.val.folds, subject.null_r)
     assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.015)
     assert (found.voxels["q"] < 0.05).sum() <= 1

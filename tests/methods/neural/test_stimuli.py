@@ -5,7 +5,7 @@ import pytest
 import scipy.io
 
 from common.errors import UserError
-from common.methods.neural.ids import ImageFolder, read_ids
+from common.methods.neural.plain import ImageFolder, read_ids
 from tests.methods.neural import files
 from tests.methods.neural.helpers import read
 
