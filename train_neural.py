@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
+from common.data import splits
 from common.data.images import list_images, to_tensor
 from common.data.outputs import claim
 from common.data.parallel import shared_by_ranks
@@ -38,7 +39,6 @@ from common.methods.neural import (
     published,
     report,
     ridge,
-    sources,
     splitting,
 )
 from common.methods.neural import predict as prediction
@@ -81,12 +81,45 @@ TINY = {
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret", "compare"]
     parser = published.PublishedParser(
-        __doc__, method="neural", presets={"tiny": TINY}, data_flags=sources.DATA_FLAGS, modes=modes
+        __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
     )
     parser.set_defaults(epochs=100, batch_size=32)
     parser.parallel_modes.append("predict")
     parser.run_files += RUN_FILES
-    sources.add_data_flags(parser)
+
+    path = {"type": flags.path}
+    paths = {"type": flags.path, "nargs": "+"}
+    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
+    add("--images", None, "the folder of stimuli", **path)
+    add("--features", None, "your own (stimuli, features), in place of a backbone", **path)
+    help = "(images, voxels), or a volume or surface for each; FILE:NAME picks an array"
+    add("--responses", None, help, **paths)
+    help = "each row's image name, for repeats or another order; FILE:COLUMN picks a column"
+    add("--stimulus_ids", None, help, **paths)
+    help = "what rows without ids follow, if several fit; natural has img2 before img10"
+    add("--row_order", None, help, choices=["natural", "sorted", "trials"])
+    help = "FILE[:COLUMN] with each row's run or session; none for independent rows; or time"
+    add("--groups", None, help, type=lambda x: x if x in data.GROUP_WORDS else flags.path(x))
+    add("--mask", None, "a map of the voxels to model: those above 0", **paths)
+    add("--val_images", None, "folder of the stimuli to score on", **path)
+    add("--val_features", None, "the features of the stimuli to score on", **path)
+    add("--val_responses", None, "the responses to --val_images", **paths)
+    add("--val_stimulus_ids", None, "the image name of each row of --val_responses", **paths)
+    add("--val_share", 0.1, "share of stimuli held out if there is no scored set", type=flags.share)
+    add("--regions", None, "a region label for each voxel, or an atlas; 0 is no region", **paths)
+    help = "each voxel's explainable share of variance, 0 to 1; by default from the repeats"
+    add("--noise_ceiling", None, help, **paths)
+    splits.add_flags(parser)
+
+    add = parser.group("data in other layouts", modes=["train", "eval"])
+    add("--algonauts", None, "the Algonauts 2023 folder, or one subject's folder in it", **path)
+    add("--subject_id", None, "subjects, as in 1,2; by default all in --algonauts, or 1", nargs="+")
+    add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **path)
+    add("--image_path", None, "HDF5 images, as in image_data.h5py", **path)
+    add("--double_mask_path", None, "the voxels to model, as in double_mask_HCP.pkl", **path)
+    help = "the modelled voxels' places in the volume, as in volume_to_functional.pkl"
+    add("--volume_functional_path", None, help, **path)
+    add("--early_visual_path", None, "voxels to drop, as in subj0{}/prf-visualrois.nii.gz", **path)
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
@@ -124,7 +157,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
-    interpretation.add_tag_flags(parser)
+
+    add = parser.group("the bank's tags, read as by the tagger", kind="action", modes=["interpret"])
+    add("--bank_tags", None, "a table or JSON file of tags, if not sidecars", type=flags.path)
+    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images")
+    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
+    add("--path_column", None, "the table's column of images; by default, detected")
+    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
+    add("--min_confidence", None, "least score of a scored tag; 0 keeps all", type=flags.share)
 
     add = parser.group("comparison", kind="action", modes=["compare"])
     add("--against", None, "the run to compare --checkpoint with", type=flags.path)

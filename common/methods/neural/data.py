@@ -1,5 +1,6 @@
 """A study: its stimuli, and each subject's responses to them. `splitting` makes the sets."""
 
+import copy
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,18 +10,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import log
+from common import checkpoint, log
+from common.data.demo import demo_folder
 from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
+from common.methods.neural.demo import write_simulated_voxels
 from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_hdf5
 from common.methods.neural.plain import read_plain, read_runs
 from common.methods.neural.rows import Split, usable_voxels
-from common.methods.neural.sources import GROUP_WORDS, choose_sources
 from common.methods.neural.spaces import Space
 from common.methods.neural.stimuli import Stimuli
 
 BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
 _FOLDER_FLAGS = ("images", "val_images", "algonauts")
+_PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
+_PLAIN += ["regions", "noise_ceiling", "features", "val_features", "mask"]
+_HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_functional_path"]
+_HDF5 += ["early_visual_path"]
+DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
+GROUP_WORDS = ("none", "time")
+_NEEDS = {  # one of these
+    "images": ["responses"],
+    "features": ["responses"],
+    "responses": ["images", "features"],
+    "stimulus_ids": ["images", "features"],
+    "val_images": ["val_responses"],
+    "val_features": ["val_responses"],
+    "val_responses": ["val_images", "val_features"],
+    "val_stimulus_ids": ["val_images", "val_features"],
+    "neural_activity_path": ["image_path"],
+    "image_path": ["neural_activity_path"],
+    "early_visual_path": ["volume_functional_path"],
+    "volume_functional_path": ["early_visual_path"],
+}
 
 
 @dataclass
@@ -207,3 +229,70 @@ def keep_blank_keys(names: list[str], keys: list[str], args: Namespace) -> dict[
                 keys[index] = kept[place]
                 break
     return kept
+
+
+# ---------------------------------------------------------------- which data flags go together
+
+
+def choose_sources(args: Namespace) -> Namespace:
+    """A copy of `args` whose data flags name one whole layout: the demo's, if they named none.
+
+    It also has the run that is resumed or scored, as `saved`, and whether the data `are_own`.
+    """
+    sources = copy.copy(args)
+    given = args.given
+    training = args.mode != "eval"
+
+    # Data on the command line of --mode eval replaces the run's own.
+    new_sets = {"val_images", "val_features", "algonauts", "neural_activity_path"} & given
+    sources.are_own = training or not new_sets
+    if not sources.are_own:
+        inherited = _HDF5 if "neural_activity_path" in given else []
+        inherited = ["mask"] if "val_responses" in given else inherited
+        for name in {*DATA_FLAGS, "folds", "groups", "row_order"} - {*given, *inherited}:
+            setattr(sources, name, None)
+    elif not training and {"images", "features", "responses", "stimulus_ids"} & given:
+        problem = "--mode eval takes the set to score as --val_images and --val_responses"
+        refuse_if(not args.config, f"{problem}, or --val_features")
+
+    source = args.resume_from if training else args.checkpoint
+    sources.saved = checkpoint.load(checkpoint.find(source), verify=False) if source else {}
+    own = sources.saved if sources.are_own else {}
+    sources.is_older = own.get("seen", {}).get("is_older", False)
+    is_regrouped = not training and "groups" in given
+    sources.own_facts = {} if is_regrouped else own.get("about", own).get("subjects", {})
+
+    if not any(getattr(sources, name) for name in DATA_FLAGS):
+        if not training and args.preset != "tiny":
+            raise UserError("--mode eval needs data: --val_images and --val_responses, or a layout")
+        real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
+        folder = demo_folder("simulated-voxels-1", write_simulated_voxels, real_flags)
+        sources.images, sources.responses = folder / "train", [folder / "train.npy"]
+        sources.val_images, sources.val_responses = folder / "val", [folder / "val.npy"]
+        sources.regions = [folder / "regions.txt"]
+        sources.noise_ceiling = [folder / "ceiling.npy"]
+    _check_layout([name for name in DATA_FLAGS if getattr(sources, name)], training)
+    problem = "--groups FILE needs rows, and --neural_activity_path holds its trials by name"
+    refuse_if(sources.neural_activity_path and sources.groups not in (None, *GROUP_WORDS), problem)
+    return sources
+
+
+def _check_layout(given: list[str], training: bool) -> None:
+    first_flags = []  # one for each layout that is in use
+    for layout in (_PLAIN, ["algonauts"], _HDF5):
+        first_flags += [f"--{name}" for name in given if name in layout][:1]
+    mixed = " and ".join(first_flags)
+    refuse_if(len(first_flags) > 1, f"{mixed} belong to different layouts. Give one of them.")
+    for flag, needed in _NEEDS.items():
+        is_alone = flag in given and not set(needed) & set(given)
+        refuse_if(is_alone, f"--{flag} needs --{' or --'.join(needed)}")
+
+    if "responses" in given and "val_responses" in given:
+        for flag in ("images", "features"):
+            is_alone = (flag in given) != (f"val_{flag}" in given)
+            refuse_if(
+                is_alone, f"with a set to score, give both --{flag} and --val_{flag}, or none"
+            )
+    has_plain_files = "responses" in given or ("val_responses" in given and not training)
+    if not (has_plain_files or "algonauts" in given or "neural_activity_path" in given):
+        raise UserError(f"--{given[0]} needs data too: give --images and --responses, or a layout")

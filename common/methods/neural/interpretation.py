@@ -18,8 +18,7 @@ from PIL import Image
 from scipy.stats import hypergeom
 from torch import Tensor
 
-from common import distributed, flags, log
-from common.cli import Parser
+from common import distributed, log
 from common.data.arrays import write_array
 from common.data.files import write_atomically
 from common.data.outputs import claim
@@ -154,16 +153,6 @@ class Projection:
 
 
 # ------------------------------------------------ the tags that stand out among the top images
-
-
-def add_tag_flags(parser: Parser) -> None:
-    add = parser.group("the bank's tags, read as by the tagger", kind="action", modes=["interpret"])
-    add("--bank_tags", None, "a table or JSON file of tags, if not sidecars", type=flags.path)
-    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images")
-    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
-    add("--path_column", None, "the table's column of images; by default, detected")
-    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
-    add("--min_confidence", None, "least score of a scored tag; 0 keeps all", type=flags.share)
 
 
 class TagCount(NamedTuple):

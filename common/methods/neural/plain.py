@@ -16,7 +16,14 @@ from common.data.locate import locate
 from common.data.signatures import file_kind
 from common.data.tables import heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.arrays import read_stored, split_name
+from common.methods.neural.arrays import (
+    Matrix,
+    read_features,
+    read_responses,
+    read_stored,
+    read_voxel_values,
+    split_name,
+)
 from common.methods.neural.layouts import Recording, Trials, check_ceiling, check_rows, subject_name
 from common.methods.neural.matrices import (
     NAME_HEADING,
@@ -24,12 +31,6 @@ from common.methods.neural.matrices import (
     as_column,
     is_missing,
     read_text_column,
-)
-from common.methods.neural.measurements import (
-    Matrix,
-    read_features,
-    read_responses,
-    read_voxel_values,
 )
 from common.methods.neural.spaces import Maps, Space, in_space
 

@@ -13,10 +13,10 @@ from common.data.arrays import write_rows
 from common.data.files import output_file
 from common.data.outputs import claim
 from common.errors import UserError, refuse_if, some
+from common.methods.neural.arrays import read_features
 from common.methods.neural.checks import checked_read_out
 from common.methods.neural.features import FeatureScaler
 from common.methods.neural.layouts import HEMISPHERES, subject_name
-from common.methods.neural.measurements import read_features
 from common.methods.neural.model import CLIP
 from common.resume import stored_args
 from common.row_cache import RowCache

@@ -15,12 +15,11 @@ from hypothesis.extra import numpy as arrays
 import train_neural as script
 from common.errors import UserError
 from common.loader import as_batch
-from common.methods.neural.arrays import read_nifti, read_pickle
+from common.methods.neural.arrays import read_nifti, read_pickle, read_voxel_values
 from common.methods.neural.augment import shift
 from common.methods.neural.data import read_study
 from common.methods.neural.features import _STOCK_FLAGS
 from common.methods.neural.matrices import read_matrix, read_text_column
-from common.methods.neural.measurements import read_voxel_values
 from common.methods.neural.model import Tower
 from common.methods.neural.report import compare_with_chance
 from tests.methods.neural import files, helpers

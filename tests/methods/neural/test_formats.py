@@ -13,7 +13,7 @@ import scipy.sparse
 from nibabel import cifti2, gifti
 
 from common.errors import UserError
-from common.methods.neural.measurements import read_responses, read_voxel_values
+from common.methods.neural.arrays import read_responses, read_voxel_values
 from common.methods.neural.report import slices
 from common.methods.neural.spaces import write_map
 
