@@ -27,15 +27,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed, flags, log
+from common.backbones import name_or_path
 from common.data.parallel import shared_by_ranks
 from common.errors import UserError
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples
+from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
 from common.methods.mmvid import checks, controls, data, published, report, sampling, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid.caption_files import read_prompts
-from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples, judged_names
-from common.methods.mmvid.features import KID, add_kid_flag, check_kid
+from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples
+from common.methods.mmvid.features import add_kid_flag, check_kid, kid_features, kid_metrics
 from common.methods.mmvid.footage import BASELINE_FRAMES, Crop, Footage, Frames, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
 from common.methods.mmvid.long_videos import add_long_flags, check_long_flags
@@ -46,7 +47,6 @@ from common.methods.mmvid.predict import (
     export_model,
     write_predictions,
 )
-from common.methods.mmvid.stored_text import name_or_folder, recall_language_model
 from common.methods.mmvid.text import PAD
 from common.methods.mmvid.token_cache import TokenCache
 from common.methods.mmvid.vqgan import VQGAN
@@ -54,7 +54,6 @@ from common.methods.mmvid.vqgan_training import TINY_VQGAN, add_vqgan_flags
 from common.optim import count_parameters, set_lr, shard, trainable_parameters
 from common.precision import evaluating, full_precision
 from common.predictor import loading
-from common.report import Picture
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 
@@ -114,7 +113,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--heads", None, "attention heads; by default --dim / 64", type=flags.positive_int)
     add("--text_seq_len", 50, "tokens that a caption is cut to", type=flags.positive_int)
     encoder = "a frozen Hugging Face text encoder in place of BPE: its name or folder"
-    add("--fixed_language_model", None, encoder, type=name_or_folder)
+    add("--fixed_language_model", None, encoder, type=name_or_path)
     add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=flags.positive_int)
     controls.add_control_flags(parser)
     add = parser.group("control images", kind="free")  # by default it follows the saved weights
@@ -157,7 +156,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         if args.dalle_path and not args.checkpoint:
             parser.inherit(args, args.dalle_path, ARCHITECTURE)
         published.take_architecture(args)
-    recall_language_model(args)
     data.resolve_data_flags(args)
     controls.resolve_control_flags(args)
     checks.check_flags(args, loss_weights(args))
@@ -323,8 +321,8 @@ def prepare(batch: Batch, model: "VideoModel", training: bool) -> dict[str, Tens
     if "masked" not in batch:  # --ar predicts every token, and needs no negatives
         return inputs | {"masked": torch.ones_like(inputs["target"], dtype=torch.bool)}
 
-    gather = distributed.all_cat if training else torch.clone  # training pools all ranks' clips
-    all_clips = gather(clips)  # [global B, T, n]
+    pool = distributed.all_cat if training else torch.clone  # training pools all ranks' clips
+    all_clips = pool(clips)  # [global B, T, n]
     first_row = distributed.rank() * len(clips) if training else 0
     rows = first_row + torch.arange(len(clips), device=clips.device)  # this rank's, in all_clips
     inputs |= {"masked": batch["masked"], "informative": batch["informative"]}
@@ -333,7 +331,7 @@ def prepare(batch: Batch, model: "VideoModel", training: bool) -> dict[str, Tens
         inputs["wrong_prefix"] = prefix_ids(batch, model, "negative_")
     elif "rel" in model.terms:
         half_a_batch_on = (rows + len(all_clips) // 2) % len(all_clips)
-        inputs["wrong_prefix"] = gather(prefix)[half_a_batch_on]
+        inputs["wrong_prefix"] = pool(prefix)[half_a_batch_on]
     if "order" in batch:
         inputs["wrong_target"] = corrupt_clips(batch, all_clips, rows, model.vae)
     return inputs
@@ -633,66 +631,49 @@ def evaluate(
 ) -> dict[str, float]:
     """`msm_baseline` is the loss of ignoring the input, and predicting each code's frequency by
     the training set's `code_counts`."""
-    wanted = {"msm": True, "rel_acc": "rel" in model.terms, "vid_acc": "vid" in model.terms}
-    wanted |= {"dis": not args.ar, "msm_baseline": bool(code_counts)}
-    names = [name for name in wanted if wanted[name]]
-    judged = judged_names(args)  # on the demo set: colour, direction and digit
-    names += judged
-    distances = KID(args.kid_backbone) if args.kid_backbone else None
-    device = distributed.device()
-    totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)  # sum and count
-    odds = torch.tensor(code_counts or [], device=device) + 1  # an unseen code is possible too
+    odds = torch.tensor(code_counts or [], device=distributed.device()) + 1  # 1 for unseen codes
     surprise = -(odds / odds.sum()).log()  # [K]
-    clips = 0
-    with evaluating(model, args):
-        for batch in EvalLoader(samples, args, args.batch_size):  # equal on any world size
-            inputs = prepare(batch, model, training=False)
-            logits = model(inputs)
-            terms = loss_terms(logits, inputs, model, skip_all_masked=True)
-            if code_counts:
-                terms["msm_baseline"] = surprise[inputs["target"]], inputs["masked"]
-            if "rel_acc" in names:
-                terms["rel_acc"] = accuracy(logits["rel"], logits["wrong_rel"]), terms["rel"][1]
-            if "vid_acc" in names:
-                terms["vid_acc"] = accuracy(logits["vid"], logits["wrong_vid"]), terms["vid"][1]
-            if "dis" in names:
-                terms["dis"] = dis_loss(logits["msm"], inputs, model.vae.quantize.embedding.weight)
-            if judged or distances:
-                generated = sampling.generate(model, inputs["prefix"], args, int(batch["index"][0]))
-                tokens = inputs["target"].unflatten(1, (args.num_targets, -1))  # [B, T, n]
-                reconstructed = model.vae.decode(tokens)
-                real = batch["target"]
-            if judged:
-                terms |= judge_samples(generated, real)
-                terms |= judge_digits(generated, reconstructed, real, batch["caption"], args)
-            if distances:
-                distances.add(batch["index"], generated, reconstructed, real)
+    is_demo = args.demo and not (args.val_folder or args.val_captions)
 
-            for total, name in zip(totals, names, strict=True):
-                values, counted = terms[name]
-                total += torch.stack([(values.double() * counted).sum(), counted.sum()])
-            clips += len(inputs["target"])
+    def score(batch: Batch) -> Batch:
+        """For each clip, the sum and the count [B, 2] of each score, and any features for KID."""
+        x = prepare(batch, model, training=False)
+        logits = model(x)
+        terms = loss_terms(logits, x, model, skip_all_masked=True)
+        scores = {"msm": terms["msm"]}
+        for name in sorted(terms.keys() & {"rel", "vid"}):
+            scores[f"{name}_acc"] = accuracy(logits[name], logits[f"wrong_{name}"]), terms[name][1]
+        if not args.ar:
+            scores["dis"] = dis_loss(logits["msm"], x, model.vae.quantize.embedding.weight)
+        if code_counts:
+            scores["msm_baseline"] = surprise[x["target"]], x["masked"]
 
-    sums, counts = distributed.all_sum(totals).unbind(1)
-    metrics = dict(zip(names, (sums / counts).tolist(), strict=True))
-    if distances:
-        metrics |= distances.metrics()
-    return metrics | {"clips": sum(distributed.all_objects(clips))}
+        rows, real = {"index": batch["index"]}, batch["target"]
+        if is_demo or args.kid_backbone:
+            generated = sampling.generate(model, x["prefix"], args, int(batch["index"][0]))
+            reconstructed = model.vae.decode(x["target"].unflatten(1, (args.num_targets, -1)))
+        if is_demo:  # colour, direction and digit
+            scores |= judge_samples(generated, real)
+            scores |= judge_digits(generated, reconstructed, real, batch["caption"], args)
+        if args.kid_backbone:
+            rows["kid"] = kid_features(args.kid_backbone, generated, reconstructed, real)
+        for name, (values, counted) in scores.items():
+            pairs = torch.stack([values.double() * counted, counted], 1)
+            rows[name] = pairs.view(len(real), 2, -1).sum(2)
+        return rows
 
-
-def pictures(model: VideoModel, val: Samples, args: Namespace, step: int) -> list[Picture]:
-    batch = as_batch(examples(val, args.n_sample))
-    if not batch:
-        return []
-    samplers = sampling.generate, sampling.mask_predict
-    return report.sample_page(model, batch, prefix_ids(batch, model), args, step, *samplers)
+    with evaluating(model, args):  # the batches are equal on any world size
+        rows = gather(map(score, EvalLoader(samples, args, args.batch_size)))
+    others = kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
+    others["clips"] = len(rows.pop("index"))
+    return {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()} | others
 
 
 def validate(run: Run, model: VideoModel, val: Samples, code_counts: list[int]) -> None:
     metrics = evaluate(model, val, code_counts, run.args)
-    if distributed.is_main():
+    if distributed.is_main() and (batch := as_batch(examples(val, run.args.n_sample))):
         with evaluating(model, run.args):
-            run.show(report.page_title(run), pictures(model, val, run.args, run.step + 1))
+            report.show_samples(run, model, batch, prefix_ids(batch, model), sampling)
     report.draw_baselines(run, metrics)
     run.log_eval(metrics, score=-metrics["msm"])
     if "msm" in model.terms:
@@ -808,6 +789,12 @@ def train(args: Namespace) -> None:
 # ------------------------------------------------------------------------ prediction and export
 
 
+def clip_maker(args: Namespace) -> ClipMaker:
+    saved = SavedModel(args.checkpoint)
+    model = restore(args, saved, FrozenModels(args, saved))
+    return ClipMaker(model, prefix_ids, sampling.generate, args)
+
+
 def load(
     path: str | Path, device: str | torch.device | None = None, bpe_path: str | Path | None = None
 ) -> ClipMaker:
@@ -815,16 +802,12 @@ def load(
     `load(path).predict(["a prompt"])` gives a clip for each prompt: uint8 [T, S, S, 3]."""
     more = [f"--bpe_path={bpe_path}"] if bpe_path else []
     with loading(lambda argv: parse_args(argv + more), path, device) as args:
-        saved = SavedModel(args.checkpoint)
-        model = restore(args, saved, FrozenModels(args, saved))
-        return ClipMaker(model, prefix_ids, sampling.generate, args)
+        return clip_maker(args)
 
 
 def predict(args: Namespace) -> None:
-    prompts = read_prompts(args)  # also claims the files in --output
-    saved = SavedModel(args.checkpoint)
-    frozen = FrozenModels(args, saved, [prompt.text for prompt in prompts])
-    write_predictions(restore(args, saved, frozen), prefix_ids, sampling.generate, prompts, args)
+    prompts = read_prompts(args)
+    write_predictions(clip_maker(args), prompts, args)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The captions of each video, from a table or from text files, and the prompts to sample."""
 
 import os
+import re
 import unicodedata
 from argparse import Namespace
 from collections import defaultdict
@@ -22,7 +23,6 @@ from common.data.tables import read_lines
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid.caption_cells import alternatives, caption_columns, caption_rows, columns
-from common.methods.mmvid.clip_files import claim_clips, prompt_name
 from common.methods.mmvid.footage import square
 from common.methods.mmvid.prompts import read_input
 
@@ -187,7 +187,8 @@ def _prompts(listed: Sequence[tuple[str, Sequence]], args: Namespace, flag: str)
         if len(files) != wanted and (files or args.fullvc):
             raise UserError(f"{flag}: {text!r} has {len(files)} images; the model takes {wanted}")
         caption = NO_CAPTION if args.video_only else text
-        prompts.append(Prompt(caption, prompt_name(number, text), files))
+        words = "-".join(re.findall(r"\w+", text.lower()))[:50]
+        prompts.append(Prompt(caption, f"{number:04d}_{words}", files))
     bare = [prompt.text for prompt in prompts if not prompt.files]
     if wanted and bare:
         log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
@@ -227,7 +228,7 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
     control1, control2 and so on. `--control` serves the prompts that have no images.
 
-    This also checks that the images can be read, and claims the prompts' files in `--output`.
+    This also checks that the images can be read.
     """
     refuse_if(os.path.isfile(args.output), f"--output: {args.output} is a file, not a folder")
     listed = [
@@ -235,9 +236,6 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     ]
     refuse_if(not listed, f"--input: {args.input!r} holds no prompt")
     prompts = _prompts(listed, args, "--control")
-
-    names = [prompt.name for prompt in prompts]
-    claim_clips(Path(args.output), names, args.n_per_sample)
     distinct = list(dict.fromkeys(file for prompt in prompts for file in prompt.files))
     for file in distinct[distributed.rank() :: distributed.world_size()]:
         read_image(file)

@@ -163,14 +163,6 @@ def _read_digits(clips: Tensor, side: int) -> Tensor:
     return found.where(brightness.amax((1, 2)) > _DARK, -1).view(clips.shape[:2])
 
 
-def judged_names(args: Namespace) -> list[str]:
-    """What `judge_samples` and `judge_digits` give, if the run is validated on a demo set."""
-    if not args.demo or args.val_folder or args.val_captions:
-        return []
-    of_digits = ["digit_acc", "digit_acc_reconstructed", "digit_acc_real", "same_digit"]
-    return ["colour_acc", "direction_acc", *([] if args.video_only else of_digits)]
-
-
 def judge_digits(
     generated: Tensor, reconstructed: Tensor, real: Tensor, captions: list[str], args: Namespace
 ) -> dict[str, tuple[Tensor, Tensor]]:

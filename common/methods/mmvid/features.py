@@ -110,23 +110,17 @@ def kid(real: Tensor, other: Tensor, paired: bool = False) -> float:
     return within - 2 * mean_kernel(real, other, paired)
 
 
-class KID:
-    """Collects the features of one evaluation's clips, on each rank."""
+def kid_features(source: str, generated: Tensor, reconstructed: Tensor, real: Tensor) -> Tensor:
+    """[B, 3, width], by the backbone `source`."""
+    backbone = _kid_backbone(source)
+    return torch.stack([clip_features(backbone, x) for x in (generated, reconstructed, real)], 1)
 
-    def __init__(self, source: str) -> None:
-        self._backbone = _kid_backbone(source)
-        self._rows: dict[int, Tensor] = {}  # a clip's index -> [3, width]
 
-    def add(self, indices: Tensor, generated: Tensor, reconstructed: Tensor, real: Tensor) -> None:
-        features = [clip_features(self._backbone, x) for x in (generated, reconstructed, real)]
-        self._rows.update(zip(indices.tolist(), torch.stack(features, 1).cpu(), strict=True))
-
-    def metrics(self) -> dict[str, float]:
-        """All ranks call this. `kid_real` sets every other real clip against the rest."""
-        rows = {i: row for part in distributed.all_objects(self._rows) for i, row in part.items()}
-        generated, reconstructed, real = torch.stack([rows[i] for i in sorted(rows)]).unbind(1)
-        return {
-            "kid": kid(real, generated, paired=True),
-            "kid_reconstructed": kid(real, reconstructed, paired=True),
-            "kid_real": kid(real[::2], real[1::2]),
-        }
+def kid_metrics(features: Tensor) -> dict[str, float]:
+    """From those of all clips. `kid_real` sets every other real clip against the rest."""
+    generated, reconstructed, real = features.unbind(1)
+    return {
+        "kid": kid(real, generated, paired=True),
+        "kid_reconstructed": kid(real, reconstructed, paired=True),
+        "kid_real": kid(real[::2], real[1::2]),
+    }

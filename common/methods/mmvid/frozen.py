@@ -13,7 +13,6 @@ from common import checkpoint, distributed, flags, log
 from common.cli import Parser
 from common.errors import UserError, some
 from common.methods.mmvid.published import from_published
-from common.methods.mmvid.stored_text import LANGUAGE_MODEL_FILE
 from common.methods.mmvid.text import (
     EMPTY_PROMPT,
     PACKED,
@@ -26,6 +25,7 @@ from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 from common.methods.mmvid.vqgan_training import check_vqgan_flags
 
 _FROZEN = ("vae.", "cvae.")
+_LANGUAGE_MODEL_FILE = "language_model-{}.pt"  # in a run folder, with the model's fingerprint
 
 
 def add_starting_flags(parser: Parser) -> None:
@@ -74,7 +74,7 @@ class SavedModel:
             return self._packed
         parent = self._file.parent
         folder = parent.parent if parent.name == "checkpoints" else parent
-        files = list(folder.glob(LANGUAGE_MODEL_FILE.format(self.language_model or "*")))
+        files = list(folder.glob(_LANGUAGE_MODEL_FILE.format(self.language_model or "*")))
         return checkpoint.load(files[0]) if len(files) == 1 else {}
 
     def add_control_tables(self, model: Any) -> None:
@@ -152,7 +152,7 @@ class FrozenModels:
     def store_language_model(self, folder: Path) -> None:
         """Once for the run, since it may be far larger than a checkpoint."""
         if distributed.is_main():
-            path = folder / LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
+            path = folder / _LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
             if not path.exists() and (packed := self.packed_language_model()):
                 checkpoint.save(path, packed)
 
@@ -179,7 +179,7 @@ def _language_model(args: Namespace, saved: SavedModel | None) -> LanguageModel:
     packed = {} if is_replaced else saved.packed_language_model()
     if packed and is_given and name != saved.hub_name:
         log.warn(f"--fixed_language_model: {name} is no folder, so {saved.path}'s copy is used")
-    lacks_a_copy = f"{saved.path} has no {LANGUAGE_MODEL_FILE.format('*')} of its run beside it"
+    lacks_a_copy = f"{saved.path} has no {_LANGUAGE_MODEL_FILE.format('*')} of its run beside it"
     if is_gone and not packed:
         remedy = "give its new path as --fixed_language_model"
         raise UserError(f"{name} is gone, and {lacks_a_copy}: {remedy}")

@@ -86,7 +86,6 @@ def add_spellings(parser: Parser) -> None:
 def apply_spellings(args: Namespace) -> None:
     if args.fp16:
         args.precision = "fp16"
-    args.out_dir = args.out_dir or _named_folder(args.log_root, args.name)
     if args.mode == "predict" and args.name and not args.output:
         args.output = f"{_named_folder(args.log_root, args.name + args.name_suffix)}/clips"
     else:

@@ -1,8 +1,7 @@
 """The sample page and the baselines in report.html."""
 
 import math
-from argparse import Namespace
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -46,16 +45,9 @@ def page_title(run: Run) -> str:
     return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
 
 
-def sample_page(
-    model: Any,
-    batch: Batch,
-    prefix: Tensor,
-    args: Namespace,
-    step: int,
-    generate: Callable[..., Tensor],
-    mask_predict: Callable[..., Tensor],
-) -> list[Picture]:
-    """Each validation clip, its reconstruction, and new clips from the script's samplers."""
+def show_samples(run: Run, model: Any, batch: Batch, prefix: Tensor, sampling: ModuleType) -> None:
+    """Each validation clip, its reconstruction, and new clips from the script's `sampling`."""
+    args = run.args
     columns = {}  # title -> uint8 [B, clips side by side, frames, 3, S, S]
     if args.controls:
         columns["controls"] = batch["controls"][:, :, None]
@@ -65,7 +57,7 @@ def sample_page(
 
     def add_column(title: str, prefix: Tensor, passes: int) -> None:
         repeated = prefix.repeat_interleave(args.n_per_sample, 0)
-        clips = generate(model, repeated, args, seed=0, passes=passes)
+        clips = sampling.generate(model, repeated, args, seed=0, passes=passes)
         if not args.ar:
             title += f", {passes or args.mp_T} passes"
         columns[title] = clips.unflatten(0, (len(prefix), args.n_per_sample))
@@ -81,16 +73,18 @@ def sample_page(
 
     if args.debug and not args.ar and args.mp_T > 1:
         history: list[Tensor] = []
-        mask_predict(model, prefix, args.mp_T, args, torch.Generator(prefix.device), history)
+        generator = torch.Generator(prefix.device)
+        sampling.mask_predict(model, prefix, args.mp_T, args, generator, history)
         states = torch.stack(history, 2)  # [2, B, passes, T * n]
         states = states.unflatten(3, (args.num_targets, -1))  # [2, B, passes, T, n]
         tokens, masked = states.transpose(2, 3)  # each [B, T, passes, n]
         columns["each frame, pass by pass"] = tinted(model.vae.decode(tokens), masked)
-    return [
-        Picture(animation(clips[number]), f"{caption}\n{title}; step {step}")
+    pictures = [
+        Picture(animation(clips[number]), f"{caption}\n{title}; step {run.step + 1}")
         for number, caption in enumerate(batch["caption"])
         for title, clips in columns.items()
     ]
+    run.show(page_title(run), pictures)
 
 
 def tinted(frames: Tensor, cells: Tensor) -> Tensor:

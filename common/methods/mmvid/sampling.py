@@ -92,12 +92,8 @@ def draw_tokens(
 
 def pass_schedule(args: Namespace, letter: str, passes: int) -> list[float]:
     """For each pass, the share to mask again (`letter` "n") or the noise ("t")."""
-    if letter == "n":
-        lengths = args.mp_T1n, args.mp_T2n, args.mp_T3n
-        start, end, second, third = args.mp_N1n, args.mp_N2n, args.mp_N3n, args.mp_N4n
-    else:
-        lengths = args.mp_T1t, args.mp_T2t, args.mp_T3t
-        start, end, second, third = args.mp_N1t, args.mp_N2t, args.mp_N3t, args.mp_N4t
+    lengths = [getattr(args, f"mp_T{phase}{letter}") for phase in "123"]
+    start, end, second, third = (getattr(args, f"mp_N{place}{letter}") for place in "1234")
     values = np.linspace(start, end, lengths[0]).tolist()
     values += [second] * lengths[1] + [third] * lengths[2]
     last = values[-1] if values else third  # which serves all further passes

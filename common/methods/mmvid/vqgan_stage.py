@@ -144,12 +144,8 @@ def train_vqgan(args: Namespace, sets: Sets) -> VQGAN:
 
 def take_vqgan_recipe(args: Namespace) -> None:
     """With --mode train_vae, the --vae_* flags are the defaults of the plain ones."""
-    if "iters" not in args.given:
-        args.iters = args.vae_iters
-    if "batch_size" not in args.given:
-        args.batch_size = args.vae_batch_size
-    if "learning_rate" not in args.given:
-        args.learning_rate = args.vae_learning_rate
+    for name in {"iters", "batch_size", "learning_rate"} - args.given:
+        setattr(args, name, getattr(args, f"vae_{name}"))
     args.vae_path = args.dalle_path = None
 
 

@@ -3,9 +3,8 @@
 import pytest
 
 import train_mmvid as mmvid
-from common.cli import Parser
 from common.errors import UserError
-from common.methods.mmvid import published, vqgan_stage
+from common.methods.mmvid import vqgan_stage
 from common.methods.mmvid.model import head_count
 from tests.methods.mmvid.test_script import parse, published_model
 
@@ -35,14 +34,6 @@ def test_resume_switched_off_leaves_the_vqgans_recipe(off):
 
 def test_out_dir_wins_over_a_name():
     assert parse("--name foo --log_root /logs --out_dir /elsewhere").out_dir == "/elsewhere"
-
-
-def test_the_spellings_work_with_a_plain_parser():
-    parser = Parser("", method="mmvid", presets={"tiny": {}}, data_flags=[])
-    published.add_spellings(parser)
-    args = parser.resolve(["--name", "foo", "--log_root", "/logs", "--fp16"])
-    published.apply_spellings(args)
-    assert (args.out_dir, args.precision) == ("/logs/foo", "fp16")
 
 
 @pytest.mark.parametrize(

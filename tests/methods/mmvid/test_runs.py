@@ -140,6 +140,7 @@ def test_predict_names_what_is_wrong(trained):
         (["a"], {"controls": ["missing.png"]}, "cannot read missing.png"),
         (["a"], {"temperature": 0}, "temperature"),
         (["a"], {"seed": -1}, "seed"),
+        (["a"], {"depth": 3}, "depth is none of the options"),
     ]:
         with pytest.raises(UserError, match=named):
             maker.predict(prompts, **options)
