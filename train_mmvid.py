@@ -810,9 +810,13 @@ def predict(args: Namespace) -> None:
     write_predictions(clip_maker(args), prompts, args)
 
 
+def export(args: Namespace) -> None:
+    export_model(args)
+
+
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch(parse_args, **modes, predict=predict, export=export_model)
+    launch(parse_args, **modes, predict=predict, export=export)
 
 
 if __name__ == "__main__":

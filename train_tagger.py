@@ -452,9 +452,9 @@ def evaluate(
     gets its F1 at a threshold fitted on the other.
     """
     data: Any = loader.dataset  # Samples
-    hashes = data.labels.hashes  # [images]
-    is_fitted = np.isin(hashes, splits.unpack(about, "fitted_on"))
-    scorers = {name: MultiLabelScorer(len(data.labels.tags), hashes, is_fitted) for name in models}
+    keys = data.labels.keys  # [images], of each one's group
+    is_fitted = np.isin(keys, splits.unpack(about, "fitted_on"))
+    scorers = {name: MultiLabelScorer(len(data.labels.tags), keys, is_fitted) for name in models}
     with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
         for batch in loader:
             for name, model in models.items():
@@ -485,7 +485,7 @@ def validate(
 ) -> None:
     """Score the models, and put the result in the checkpoint, two tables and the report."""
     val: Any = loader.dataset
-    choice = {"weights": weights, "fitted_on": splits.pack(val.labels.hashes)}
+    choice = {"weights": weights, "fitted_on": splits.pack(val.labels.keys)}
     metrics, scores = evaluate(models, loader, choice, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
     about.update(choice, threshold=scores.threshold, thresholds=thresholds.tolist())
@@ -501,7 +501,7 @@ def validate(
 def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> None:
     """The curves' first point. It stores no threshold, and never becomes best.pt."""
     val: Any = loader.dataset
-    choice = {"weights": "live", "fitted_on": splits.pack(val.labels.hashes)}
+    choice = {"weights": "live", "fitted_on": splits.pack(val.labels.keys)}
     try:
         metrics, scores = evaluate(models, loader, choice, run.args)
     except RunError as error:  # until BatchNorm has statistics, half precision may overflow
@@ -528,7 +528,7 @@ def eval_checkpoint(args: Namespace) -> None:
         threshold = prediction.UNFITTED if args.threshold is None else args.threshold
         about.update(threshold=threshold, fitted_on="")
     elif all(start.settings[flag] == getattr(args, flag) for flag in DATA_FLAGS):
-        about.setdefault("fitted_on", splits.pack(labels.hashes))  # the run's own set
+        about.setdefault("fitted_on", splits.pack(labels.keys))  # the run's own set
     metrics, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
     if output and suspects and distributed.is_main():
         write_per_tag(output, about["tags"], scores)

@@ -6,6 +6,7 @@ import unicodedata
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,8 @@ def _sampled_file(path: Any) -> str:
 
 def sides(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> np.ndarray:
     """Where an older run put each of its `splits.Files`. Each script had a rule of its own."""
+    for flag in args.given & {"val_share", "val_images"} & saved["args"].keys():
+        refuse_if(vars(args)[flag] != saved["args"][flag], f"--{flag}: this run keeps its split")
     rules = {"tagger": _tagger, "patch_contrast": _patch_contrast, "xkd": _xkd, "mmvid": _mmvid}
     listed, keys, count = rules[args.method](saved, args, files, named)
     found = np.array(listed, "U6")
@@ -85,15 +88,31 @@ def sides(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> np.
     return found
 
 
-def held_out_by(parents: list[dict[str, Any]], args: Namespace, files: Any) -> np.ndarray | None:
-    """A mask of what an older run held out, if a new run that starts from it has the same data."""
-    data = args._flags.data & args._flags.paths
-    for parent in parents:
-        stored = parent.get("args", {})
-        is_older = stored.get("method") == args.method and parent["seen"].get("is_older")
-        if is_older and data and all(stored.get(name) == vars(args)[name] for name in data):
-            return sides(parent, Namespace(**vars(args) | stored), files, None) == "val"
-    return None
+def sides_of_parent(
+    parent: dict[str, Any], args: Namespace, files: Any, named: Any
+) -> np.ndarray | None:
+    """`sides` of an older model with labels, if a new run that starts from it has the same data."""
+    stored = parent.get("args", {})
+    if stored.get("method") != args.method or not parent["seen"].get("is_older"):
+        return None
+    has_labels = args.method in ("tagger", "mmvid") or stored.get("modality")
+    then, now = (
+        {name: path for name in args._flags.data if os.path.isabs(path := str(flags.get(name)))}
+        for flags in (stored, vars(args))
+    )
+    if not (has_labels and now and then == now):
+        return None
+    return sides(parent, Namespace(**vars(args) | stored), files, named)
+
+
+def refuse_training_folder(saved: dict[str, Any], scored: str) -> None:
+    """An older tagger trained on all of its folder, a test/ in it too, but for its hold-out."""
+    stored = saved["args"] if saved.get("seen", {}).get("is_older") else {}
+    folder = not stored.get("label_train") and stored.get("imgs_train")
+    refuse_if(
+        folder and Path(scored).is_relative_to(folder),
+        f"the model was trained on {scored}, within {folder}. --allow_overlap scores it anyway.",
+    )
 
 
 _Rule = tuple[Sequence[str], Sequence[str], int]  # the named sides, keys, and how many to hold out

@@ -22,6 +22,7 @@ EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
     "neural": ("", "subj01.chkpt"),
     "xkd": ("", "video_teacher.safetensors"),
     "patch_contrast": ("", "backbone.safetensors"),
+    "finetune": ("", "classifier.safetensors"),
     "tagger": ("model.safetensors", "model.safetensors"),
 }
 # Calls the release's script once for each line of flags, so that PyTorch is imported once.
@@ -90,6 +91,15 @@ def test_a_stored_run(release, name, tmp_path):
             today(*flags, "--checkpoint", source)
             assert any(path.stat().st_size for path in tmp_path.glob("rows/[!.]*"))
     assert today("--mode", "eval", "--checkpoint", folder).metrics
+
+    if name == "tagger":
+        flags = ["--mode", "eval", "--checkpoint", folder]
+        for leak in (["--imgs_val", stage.data / "train/test"], ["--val_share", 0.5]):
+            run(stage.script, *flags, *leak, code=2)
+        child = [*commands[0][:-4], "--model_path", folder, "--out_dir", tmp_path / "child"]
+        today(*child, "--stop_after", 1)
+        scored = today(*flags).metrics["val/images"]
+        assert read_rows(tmp_path / "child")[0]["val/images"] == scored
 
     # A resume compares each side's files with the stored description, so it proves the split.
     for step in (3, 4):  # the second time, from a checkpoint that today's code wrote

@@ -1,6 +1,7 @@
 """Choosing the files to score, where nobody has named them."""
 
 import functools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ def by_hash(keys: np.ndarray, count: int, classes: np.ndarray | None = None) -> 
     The lowest hashes go first. With `classes`, each gives its share, and at least one group.
     One group always stays, of each class if that is possible.
     """
+    if not count:
+        return np.zeros(len(keys), bool)
     _, first, group_of = np.unique(keys, return_index=True, return_inverse=True)
     sizes = np.bincount(group_of)
     labels = np.zeros(len(sizes)) if classes is None else classes[first]
@@ -36,7 +39,7 @@ def by_hash(keys: np.ndarray, count: int, classes: np.ndarray | None = None) -> 
     order = turns.argsort(kind="stable")
     taken = max(np.searchsorted(sizes[order].cumsum(), count) + 1, np.sum(turns == 0))
     spare = np.isfinite(turns).sum() or len(order) - 1
-    return np.isin(group_of, order[: min(taken, spare) if count else 0])
+    return np.isin(group_of, order[: min(taken, spare)])
 
 
 class Neighbours:
@@ -48,16 +51,19 @@ class Neighbours:
         starts = rng.permutation(max(count - 1, 0))[:_PAIRS].tolist()
         self._near = self._distances([(start, start + 1) for start in starts])
         shuffled = zip(starts * 3, rng.permutation(starts * 3).tolist(), strict=True)
-        far = self._distances([(one, other) for one, other in shuffled if one != other])
-        self._usual = float(np.median(far)) if len(far) else 0.0
+        self._far = self._distances([(one, other) for one, other in shuffled if one != other])
+        self._usual = float(np.median(self._far)) if len(self._far) else 0.0
 
     def are_alike(self) -> bool:
-        """Whether neighbours are much closer than random pairs, and more often than by luck."""
+        """Whether most neighbours are much closer than random pairs, or a good part of them are
+        one scene, as with frames among photos. Neither may be luck."""
         if not (self._usual and len(self._near)):
             return False
-        luck = 0.5 + 1.25 / np.sqrt(len(self._near))  # 2.5 standard errors
-        is_close = np.median(self._near) < _ALIKE * self._usual
-        return bool(is_close and np.mean(self._near < self._usual) > luck)
+        luck = 1.25 / np.sqrt(len(self._near))  # 2.5 standard errors of a share, at the most
+        are_close = np.median(self._near) < _ALIKE * self._usual
+        are_close &= np.mean(self._near < self._usual) > 0.5 + luck
+        near, far = (np.mean(each < _ONE_SCENE * self._usual) for each in (self._near, self._far))
+        return bool(are_close or near > far + 2 * luck)
 
     def are_one_scene(self, pairs: Sequence[tuple[int, int]]) -> bool:
         distances = self._distances(pairs)
@@ -75,13 +81,16 @@ class Neighbours:
 
 
 def by_order(
-    names: Sequence[str], keys: np.ndarray, count: int, classes: np.ndarray, neighbours: Neighbours
+    names: Sequence[str],
+    keys: np.ndarray,
+    share: float,
+    classes: np.ndarray,
+    neighbours: Neighbours,
 ) -> np.ndarray:
-    """A mask of about `count` files, in long stretches: the ends of series, or whole series where
+    """A mask of about that `share`, in long stretches: the ends of series, or whole series where
     these are short or stay in one scene. Classes count if the files are sorted by them."""
     if np.sum(classes[1:] != classes[:-1]) >= len(set(classes)):
         classes = np.zeros(len(names))
-    share = count / len(names)
     class_sizes = Counter(classes)
     all_series = _series(names, classes)
     ends = [zip(each[: len(each) // 4 + 1], reversed(each), strict=False) for each in all_series]
@@ -96,9 +105,9 @@ def by_order(
         if is_dispensable and (are_scenes or stretch < _LEAST_STRETCH):
             series_keys[series] = keys[series].min()
         elif stretch < len(series):
-            held_out[series[_cut(series, len(series) - stretch, neighbours) :]] = True
-    if len(whole := np.flatnonzero(series_keys)):
-        held_out[whole] = by_hash(series_keys[whole], round(share * len(whole)), classes[whole])
+            held_out[series[_cut(series, len(series) - stretch, names, neighbours) :]] = True
+    whole = np.flatnonzero(series_keys)
+    held_out[whole] = by_hash(series_keys[whole], math.ceil(share * len(whole)), classes[whole])
     return held_out
 
 
@@ -112,9 +121,12 @@ def _series(names: Sequence[str], classes: np.ndarray) -> list[list[int]]:
     return list(series.values())
 
 
-def _cut(series: list[int], place: int, neighbours: Neighbours) -> int:
-    """Where the scene at `place` begins, if that is near, and else `place` itself."""
-    for cut in range(place, max(place - _MOST_STEPS, len(series) // 2 - 1, 0), -1):
+def _cut(series: list[int], place: int, names: Sequence[str], neighbours: Neighbours) -> int:
+    """Where the scene at `place` begins, if that is near. Else where its video does, as in
+    video7_0.jpg, if that leaves half of the series. Else `place` itself."""
+    cuts = range(place, max(len(series) // 2 - 1, 0), -1)
+    for cut in cuts[:_MOST_STEPS]:
         if not neighbours.are_one_scene([(series[cut - 1], series[cut])]):
             return cut
-    return place
+    videos = [re.sub(r"\d+\D*$", "", names[index]) for index in series]
+    return next((cut for cut in cuts if videos[cut - 1] != videos[cut]), place)

@@ -10,6 +10,7 @@ SPLIT_WORDS |= dict.fromkeys(["evaluation", "eval"], "val")
 SPLIT_WORDS |= dict.fromkeys(["testing", "test", "holdout"], "test")
 _WORD = re.compile("|".join(sorted(SPLIT_WORDS, key=len, reverse=True)))
 _NAME = re.compile(rf"(?<![a-z])({_WORD.pattern})[ _-]?(set|data|images)?\d*(?![a-z])")
+_PLAIN = re.compile(r"(val|validation|test|testing|holdout)(set|data)?(?![a-z])", re.IGNORECASE)
 _IMAGES = re.compile(r"(jpeg)?images?|imgs?", re.IGNORECASE)
 _MASKS = re.compile(r"(mask|annotation|label|segmentation(class|object)?)s?", re.IGNORECASE)
 
@@ -74,15 +75,19 @@ def _holds_masks(folder: _Folder, children: dict[_Folder, set[str]]) -> bool:
 def _places(folders: list[_Folder]) -> dict[_Folder, tuple[str, str]]:
     children = _children(folders)
     splits = split_names({name for folder in folders for name in folder})
-    top = {name: splits.get(name) or split_of(name, anywhere=True) for name in children[()]}
-    has_train = any(split == "train" and name.lower()[:5] == "train" for name, split in top.items())
-    has_held_out = set(splits.values()) - {"train"}
-    if has_train and (has_held_out or all(top.values())):  # then my_val_clips/ is a split too
-        splits |= {name: split for name, split in top.items() if split}
-    elif not has_held_out:  # a train/ among bus/ and car/ is a class
+    for siblings in children.values():  # beside train/, my_val_clips/ is a split too
+        loose = {name: splits.get(name) or split_of(name, anywhere=True) for name in siblings}
+        has_train = any(loose[name] == "train" for name in loose if name.lower()[:5] == "train")
+        if has_train and (all(loose.values()) or {"val", "test"} & set(map(splits.get, loose))):
+            splits |= {name: split for name, split in loose.items() if split}
+    # A train/ among bus/ and car/ is a class, and so is a valid/ beside invalid/.
+    found = set(splits.values())
+    is_all_train = all(splits.get(name) == "train" for name in children[()])
+    is_plain = any(_PLAIN.match(name) for name in splits)
+    if not (is_all_train or is_plain or len(found) > 1):
         splits = {}
     # Beside val/test/, the folder train/test/ is a class too.
-    held_out = [name for name in top if splits.get(name) in ("val", "test")]
+    held_out = [name for name in children[()] if splits.get(name) in ("val", "test")]
     classes = {name for parent in held_out for name in children[parent,] if name != parent}
 
     places = {}

@@ -91,9 +91,11 @@ class Files:
                 text = unicodedata.normalize("NFC", group)
                 self.keys[index] = int(fingerprints.digest(["group", text]), 16)
         self.has_groups = bool((self.keys != self.hashes).any())
-        if args.group_by and "group_by" in args.given and self.names:
-            problem = f"--group_by matches no path below {self.root}, such as {self.names[0]}"
-            refuse_if(not self.has_groups, problem)
+
+
+def check_pattern(files: Files, args: Namespace) -> None:
+    problem = f"--group_by matches no path below {files.root}, such as {files.names[0]}"
+    refuse_if(args.group_by and "group_by" in args.given and not files.has_groups, problem)
 
 
 def _group_in(name: str, pattern: str | None) -> str | None:
@@ -138,10 +140,10 @@ def split(
     out, and `least` at the least. Look-alike neighbours keep each of the `classes` on both sides,
     and with `balanced` any hold-out does. `parents` are the checkpoints that a new run starts from.
     """
+    check_pattern(named if named and named.has_groups else files, args)
     is_eval = args.mode == "eval"
     saved = _load(args.checkpoint if is_eval else args.resume_from)
-    ancestors = [] if saved or is_eval else [_parent(path) for path in parents]
-    record = saved.get("seen") or _inherit(ancestors)
+    record = saved.get("seen", {}) if saved or is_eval else _inherit(parents, files, named, args)
     record["with_labels"] = with_labels
     if is_eval and args.given & _HOLD_OUT_FLAGS:
         record.pop("held_out", None)
@@ -150,10 +152,8 @@ def split(
     sides = upgrade.sides(saved, args, files, named) if is_older else _named_sides(files, named)
     if not (is_older or named or "val" in sides):
         is_train = sides == "train"
-        stored = unpack(record, "held_out")
-        older = upgrade.held_out_by(ancestors, args, files) if with_labels else None
-        held_out = is_train & (np.isin(files.hashes, stored) if older is None else older)
-        if older is None and not (saved and held_out.any()):  # a new run adds to its parent's
+        held_out = is_train & np.isin(files.hashes, unpack(record, "held_out"))
+        if not (saved and held_out.any()):  # a new run adds to its parent's
             is_new = args.allow_overlap | ~_among(files, unpack(record, "inherited"))
             pool = np.flatnonzero(is_train & is_new & ~held_out)
             count = max(least - held_out.sum(), round(share * len(pool)))
@@ -183,10 +183,14 @@ def split(
 
 def unseen(files: Files, args: Namespace) -> np.ndarray:
     """For --mode eval on a named set: the indices of those that --checkpoint was not trained on."""
+    check_pattern(files, args)
     scored = np.flatnonzero(np.array(files.sides) != "mask")
     if args.allow_overlap:
         return scored
-    scored = _not_trained_on(files, scored, _parent(args.checkpoint).get("seen", {}))
+    saved = _load(args.checkpoint)
+    upgrade.refuse_training_folder(saved, files.root)
+    _warn_if_unknown(saved.get("seen", {}), args.checkpoint)
+    scored = _not_trained_on(files, scored, saved.get("seen", {}))
     problem = f"{args.checkpoint} was trained on all files in {files.root}, or on their groups"
     refuse_if(not len(scored), f"{problem}. {_ON_PURPOSE}")
     return scored
@@ -214,16 +218,22 @@ def _load(path: str | Path | None) -> dict[str, Any]:
     return saved if "format" in saved else {}
 
 
-def _parent(path: str | Path | None) -> dict[str, Any]:
-    saved = _load(path)
-    if saved.get("seen") and "trained" not in saved["seen"]:
+def _warn_if_unknown(record: dict[str, Any], path: str | Path | None) -> None:
+    if record and "trained" not in record:
         log.warn(f"{path} does not say what it was trained on, so check that none of it is scored")
-    return saved
 
 
-def _inherit(parents: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _inherit(
+    parents: Sequence[str | Path | None], files: Files, named: Files | None, args: Namespace
+) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    for parent in (each.get("seen", {}) for each in parents):
+    for path in parents:
+        saved = _load(path)
+        parent = saved.get("seen", {})
+        if (sides := upgrade.sides_of_parent(saved, args, files, named)) is not None:
+            parent = {"with_labels": True, "trained": pack(files.hashes[sides == "train"])}
+            parent["held_out"] = pack(files.hashes[sides == "val"])
+        _warn_if_unknown(parent, path)
         if parent.get("with_labels"):
             sources = {"inherited": ["trained", "inherited"], "pretrained": ["pretrained"]}
             sources["held_out"] = ["held_out"]
@@ -266,24 +276,25 @@ def _hold_out(
     if not (count and len(pool)):
         return pool[:0]
     labels = np.zeros(len(files.paths)) if classes is None else np.array(classes)
+    balance = labels if balanced else np.zeros(len(labels))
+    has_group = files.keys[pool] != files.hashes[pool]
+    grouped, loose = pool[has_group], pool[~has_group]
     # Copies are alike wherever they lie, so each counts once here.
-    distinct = pool[np.sort(np.unique(files.hashes[pool], return_index=True)[1])]
-    neighbours = hold_out.Neighbours(
-        0 if files.has_groups else len(distinct),
-        lambda i: thumbnail(Path(files.paths[distinct[i]])),
-    )
+    distinct = loose[np.sort(np.unique(files.hashes[loose], return_index=True)[1])]
+    paths = [files.paths[index] for index in distinct]
+    neighbours = hold_out.Neighbours(len(paths), lambda place: thumbnail(Path(paths[place])))
     if neighbours.are_alike():
+        share, keys = count / len(pool), files.keys[distinct]
         names = [files.names[index] for index in distinct]
-        count = max(1, count * len(distinct) // len(pool))
-        keys = files.keys[distinct]
-        chosen = hold_out.by_order(names, keys, count, labels[distinct], neighbours)
-        held_out = pool[np.isin(files.keys[pool], keys[chosen])]
+        by_order = hold_out.by_order(names, keys, share, labels[distinct], neighbours)
+        by_hash = hold_out.by_hash(
+            files.keys[grouped], round(share * len(grouped)), balance[grouped]
+        )
+        held_out = np.append(loose[np.isin(files.keys[loose], keys[by_order])], grouped[by_hash])
         how = "in long stretches, since neighbours look alike"
     else:
-        held_out = pool[
-            hold_out.by_hash(files.keys[pool], count, labels[pool] if balanced else None)
-        ]
-        how = "in whole groups" if files.has_groups else "by their content"
+        held_out = pool[hold_out.by_hash(files.keys[pool], count, balance[pool])]
+        how = "in whole groups" if len(grouped) else "by their content"
     log.info(f"{files.root} has no validation set, so {len(held_out)} files are held out, {how}")
     return held_out
 
@@ -311,4 +322,5 @@ def _not_trained_on(files: Files | Split, scored: np.ndarray, record: dict[str, 
 
 
 def _among(files: Files | Split, known: np.ndarray) -> np.ndarray:
-    return np.isin(files.hashes, known) | np.isin(files.keys, known)
+    """The files that are known, or in a known group, or in one group with a known file."""
+    return np.isin(files.keys, np.append(known, files.keys[np.isin(files.hashes, known)]))

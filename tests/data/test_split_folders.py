@@ -52,6 +52,8 @@ def test_splits_are_not_classes(folders):
         {"cat": "train cat", "dog": "train dog", "test": "test"},
         {"train/images": "train", "train/masks": "mask", "val/images": "val", "val/masks": "mask"},
         {"images": "train images", "annotations/deep": "mask"},
+        {"valid": "train valid", "invalid": "train invalid"},
+        {"set/train": "train set", "set/test_final": "test set"},
         {"gloves": "train gloves", "masks": "train masks"},
     ],
 )

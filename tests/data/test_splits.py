@@ -90,6 +90,28 @@ def test_frames_of_one_video_stay_on_one_side(tmp_path, name_of):
     assert {video_of[name] for name in train}.isdisjoint(video_of[name] for name in val)
 
 
+def test_frames_are_found_among_photos_and_beside_a_group(tmp_path):
+    scene_of = {f"video{video}_{frame}.png": video for video in range(12) for frame in range(9)}
+    scene_of |= {f"photo{number}.png": 12 + number for number in range(200)}
+    _, val, _ = sides(write(tmp_path, scene_of, scene_of.values()), "--group_by", "video0_")
+    train = scene_of.keys() - val
+    assert {name[0] for name in val} == {"v", "p"}
+    assert {scene_of[name] for name in train}.isdisjoint(scene_of[name] for name in val)
+
+
+def test_long_videos_are_parted_where_their_names_change(tmp_path):
+    video_of = {f"video{video}_{frame}.png": video for video in range(3) for frame in range(270)}
+    _, val, _ = sides(write(tmp_path, video_of, video_of.values()))
+    assert val == {name for name in video_of if video_of[name] == 2}
+
+
+def test_groups_that_are_named_after_training_count_too(tmp_path):
+    root = write(tmp_path / "data", [f"{'abc'[number % 3]}{number}.png" for number in range(30)])
+    sides(root, save=tmp_path / "run.pt")
+    with pytest.raises(UserError, match="left to score"):
+        sides(root, "--mode", "eval", "--checkpoint", tmp_path / "run.pt", "--group_by", "^.")
+
+
 def test_look_alike_classes_are_on_both_sides(tmp_path):
     names = [f"{label}/{number}.png" for label in "abcd" for number in range(20)]
     _, val, _ = sides(write(tmp_path, names, np.arange(80) // 20))

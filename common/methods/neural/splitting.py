@@ -149,6 +149,7 @@ def _sides_and_groups(trials: Trials, args: Namespace) -> tuple[np.ndarray, np.n
     paths = trials.images if trials.root else [f"/{name}" for name in trials.images]
     named = None if args.groups == "none" else trials.groups
     files = splits.Files(paths, trials.root, args, groups=named, hashes=_numbers(trials.keys))
+    splits.check_pattern(files, args)
     return np.array(files.sides), files.keys.astype(str) if files.has_groups else None
 
 

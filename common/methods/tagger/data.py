@@ -67,6 +67,7 @@ class Sets:
 class _Side:
     records: list[Record]
     hashes: np.ndarray
+    keys: np.ndarray
     source: str  # what messages call it
 
 
@@ -113,7 +114,8 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
             labels = None  # the run's label file describes other images
         records, files = _read(args, images, labels, "val", all_tags)
         unseen = splits.unseen(files, args)
-        val = _Side([records[index] for index in unseen], files.hashes[unseen], labels or images)
+        records = [records[index] for index in unseen]
+        val = _Side(records, files.hashes[unseen], files.keys[unseen], labels or images)
     elif args.demo and args.preset != "tiny":
         raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
     else:
@@ -126,7 +128,7 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
 def _labels(args: Namespace, side: _Side, tags: Sequence[str], kept: Sequence[str]) -> Labels:
     if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
         number_classes(side.records, tags, side.source, args.class_map)
-    labels = Labels(side.records, side.hashes, tags, side.source)
+    labels = Labels(side.records, side.hashes, side.keys, tags, side.source)
     if len(kept) < len(tags):
         narrow(labels, kept, args.drop_untagged, side.source)
     return labels
@@ -158,7 +160,8 @@ def _read_sides(args: Namespace, tags: Sequence[str]) -> tuple[_Side, _Side, _Si
     split = splits.split(files, args, args.val_share, thumbnail, named, rarest, parents=parents)
 
     def side(indices: np.ndarray, source: str) -> _Side:
-        return _Side([records[index] for index in indices], split.hashes[indices], source)
+        chosen = [records[index] for index in indices]
+        return _Side(chosen, split.hashes[indices], split.keys[indices], source)
 
     source = labels or images
     val = side(split.val, val_labels or val_images or f"the held-out part of {source}")

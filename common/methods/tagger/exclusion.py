@@ -59,7 +59,7 @@ def narrow(labels: Labels, tags: Sequence[str], drop_untagged: bool, source: str
     if drop_untagged:
         is_kept = (np.diff(offsets) > 0) | (np.diff(labels.offsets) == 0)  # [images]
         labels.paths = PathList(itertools.compress(labels.paths, is_kept))
-        labels.hashes = labels.hashes[is_kept]
+        labels.hashes, labels.keys = labels.hashes[is_kept], labels.keys[is_kept]
         offsets = offsets[np.append(True, is_kept)]
     labels.all_tags = labels.tags
     labels.tags = list(tags)

@@ -22,16 +22,21 @@ from common.errors import UserError, some
 class Labels:
     """Images and their tags' indices, in arrays that forked workers share.
 
-    `hashes` are the images' own. Tags outside the vocabulary are left out, with a warning.
-    `source` names the labels in messages.
+    `hashes` are the images' own, and `keys` their groups'. Tags outside the vocabulary are left
+    out, with a warning. `source` names the labels in messages.
     """
 
     def __init__(
-        self, records: Sequence[Record], hashes: np.ndarray, tags: Sequence[str], source: str
+        self,
+        records: Sequence[Record],
+        hashes: np.ndarray,
+        keys: np.ndarray,
+        tags: Sequence[str],
+        source: str,
     ) -> None:
         self.tags = list(tags)
         self.all_tags: list[str] | None = None  # with the excluded ones, if there are any
-        self.hashes = hashes
+        self.hashes, self.keys = hashes, keys
         index = {tag_key(tag): i for i, tag in enumerate(tags)}
         index |= {tag: i for i, tag in enumerate(tags)}  # an exact spelling comes first
         unknown: Counter[str] = Counter()

@@ -102,16 +102,16 @@ def _fit(cuts: np.ndarray, positives: np.ndarray, false: np.ndarray) -> int:
 class MultiLabelScorer:
     """`add` this rank's batches, then call `compute` on all ranks, once.
 
-    `hashes` are those of the set's images, and `is_fitted` marks the ones that the threshold is
+    `keys` are those of the images' groups, and `is_fitted` marks the ones that the threshold is
     or was fitted on. These form two halves, and each is judged by a threshold fitted on the other.
     Logits are needed twice, so beyond 128 MB a part they wait in a temporary file.
     """
 
-    def __init__(self, num_classes: int, hashes: np.ndarray, is_fitted: np.ndarray) -> None:
+    def __init__(self, num_classes: int, keys: np.ndarray, is_fitted: np.ndarray) -> None:
         self.num_classes = num_classes
         self.images = 0
-        self._hashes = hashes
-        self._parts = np.where(is_fitted, hashes % 2, _UNFITTED).astype(np.int8)  # [images]
+        self._keys = keys
+        self._parts = np.where(is_fitted, keys % 2, _UNFITTED).astype(np.int8)  # [images]
         self._positives = [np.empty(0, _POSITIVE)]
         self._negatives = [tempfile.SpooledTemporaryFile(2**27) for _ in range(3)]  # noqa: SIM115
         self._finite = True
@@ -151,7 +151,7 @@ class MultiLabelScorer:
         # Each class alone, with a threshold at each of its positives.
         tp = np.concatenate([len(own) - own.searchsorted(own) for own in by_class])
         ap = np.bincount(classes, tp / (tp + fp), self.num_classes) / present
-        interval = _map_interval(classes, self._hashes[positives["image"]], tp, fp)
+        interval = _map_interval(classes, self._keys[positives["image"]], tp, fp)
         best_f1, best_threshold = np.full((2, self.num_classes), np.nan)
         for c, f1 in enumerate(np.split(2 * tp / (tp + fp + counts[classes]), ends)):
             if len(f1):

@@ -189,7 +189,7 @@ def test_a_language_model_from_a_folder_is_stored(trained, root, tmp_path):
     max((folder / "checkpoints").iterdir()).unlink()
     (folder / "best.pt").unlink()
     shutil.rmtree(tmp_path / "words")
-    run(*flags, "--out_dir", folder)
+    run(*flags, "--out_dir", folder, cwd=tmp_path)
     assert_same_run(tmp_path / "whole", folder)
 
     run("--mode", "export", "--checkpoint", folder, "--output", tmp_path)

@@ -18,10 +18,10 @@ def test_vocabulary_and_indices(tmp_path):
     records = [Record("", tmp_path / f"{i}.png", tags) for i, tags in enumerate(rows)]
     assert build_vocabulary(records, 1, None) == ["red_car", "sky", "tree"]
     assert build_vocabulary(records, 2, None) == build_vocabulary(records, 1, 1) == ["red_car"]
-    labels = Labels(records, np.arange(3), ["sky", "red car"], "source")
+    labels = Labels(records, np.arange(3), np.arange(3), ["sky", "red car"], "source")
     assert [labels[i].tolist() for i in range(3)] == [[0, 1], [1], []]
     with pytest.raises(UserError, match="class 2, but there are only 2"):
-        Labels([Record("a", tmp_path, [2])], np.arange(1), ["sky", "car"], "source")
+        Labels([Record("a", tmp_path, [2])], np.arange(1), np.arange(1), ["sky", "car"], "source")
 
 
 @pytest.mark.parametrize(
