@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
+from common.augment import shift
 from common.data import splits
 from common.data.images import list_images, to_tensor
 from common.data.outputs import claim
@@ -42,7 +43,7 @@ from common.methods.neural import (
     splitting,
 )
 from common.methods.neural import predict as prediction
-from common.methods.neural.augment import clip_crop, shift, smooth_resize
+from common.methods.neural.augment import clip_crop, smooth_resize
 from common.methods.neural.features import (
     FeatureScaler,
     as_features,

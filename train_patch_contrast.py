@@ -35,9 +35,8 @@ from common.data.images import read_image, to_tensor
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.patch_contrast import augment, data, foundation, probes, published, report
+from common.methods.patch_contrast import data, foundation, probes, published, report
 from common.methods.patch_contrast.checks import check_flags, check_sizes, check_training
-from common.methods.patch_contrast.geometry import overlaps, true_partners
 from common.methods.patch_contrast.model import (
     SIZES,
     ViT,
@@ -53,6 +52,7 @@ from common.methods.patch_contrast.predict import (
     write_features,
 )
 from common.methods.patch_contrast.segmentation import MiouProbe, add_probe_flag
+from common.methods.patch_contrast.views import colour_jitter, overlaps, true_partners
 from common.report import Picture
 from common.run import Run, print_metrics
 from common.schedules import cosine
@@ -208,7 +208,7 @@ def recolour(
 ) -> Image.Image:
     """Apply the colour steps. `number` is 0 for the first view and 1 for the second."""
     if rng.random() < how.jitter:
-        view = augment.colour_jitter(view, how.jitter_strength, rng)
+        view = colour_jitter(view, how.jitter_strength, rng)
     if rng.random() < how.greyscale:
         view = view.convert("L").convert("RGB")
     if rng.random() < how.blur[number]:

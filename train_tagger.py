@@ -41,15 +41,8 @@ from common.methods.tagger.buckets import (
     read_buckets,
 )
 from common.methods.tagger.checks import check_flags, settle_backbone, warn_of_random_weights
-from common.methods.tagger.claims import (
-    claim_export,
-    claim_per_tag,
-    claim_predictions,
-    claim_suspects,
-)
 from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
-from common.methods.tagger.exclusion import settle_exclusions
-from common.methods.tagger.labels import Labels
+from common.methods.tagger.labels import Labels, settle_exclusions
 from common.methods.tagger.metrics import MultiLabelScorer, TagScores
 from common.methods.tagger.model import Backbone, model_name, sharing_tokens
 from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
@@ -512,8 +505,8 @@ def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> N
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    output = claim_per_tag(args)
-    suspects = claim_suspects(output) if output else None
+    output = prediction.claim_per_tag(args)
+    suspects = prediction.claim_suspects(output) if output else None
     model, start, about = restore(args)
     models = {about["weights"]: model}
     if start.ema is not start.live:  # the other weights' mAP is shown too, as in training
@@ -650,13 +643,13 @@ def load(path: str | Path, device: str | torch.device | None = None) -> predicti
 
 def predict(args: Namespace) -> None:
     paths = PathList(list_images(args.input, "--input"))
-    outputs = claim_predictions(paths, args)
+    outputs = prediction.claim_predictions(paths, args)
     model, _, about = restore(args)
     prediction.tag_images(model, about, Samples(paths, args), args, outputs)
 
 
 def export(args: Namespace) -> None:
-    paths = claim_export(args)
+    paths = prediction.claim_export(args)
     model, _, about = restore(args)
     prediction.export_model(model, about, args, paths)
 

@@ -25,7 +25,7 @@ from common.data import splits
 from common.data.video_index import Videos
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader
-from common.methods.xkd import augment, classify, finetune, probes, search
+from common.methods.xkd import augment, classify, finetune, probes
 from common.methods.xkd import predict as pretrained
 from common.methods.xkd.checks import check_flags, warn_of_flags
 from common.methods.xkd.data import (
@@ -624,7 +624,7 @@ def export(args: Namespace) -> None:
 def main() -> None:
     modes = {"train": train, "eval": eval_checkpoint, "predict": predict, "export": export}
     modes["finetune"] = lambda args: finetune.finetune(args, make_classifier)
-    modes["search"] = lambda args: search.search(args, make_backbone, restore, backbone_input)
+    modes["search"] = lambda args: pretrained.search(args, make_backbone, restore, backbone_input)
     launch(parse_args, **modes)
 
 

@@ -1,11 +1,13 @@
-"""Crops that remember where they came from, drawn from a given generator."""
+"""Shared augmentation: crops that remember where they came from, and the shift."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
 _RATIO = 4 / 3  # of a random box's longer side to its shorter one, at most
 
@@ -54,3 +56,16 @@ def random_box(size: tuple[int, int], scale: Sequence[float], rng: np.random.Gen
             return box
     width, height = min(size[0], round(size[1] * _RATIO)), min(size[1], round(size[0] * _RATIO))
     return Box((size[0] - width) // 2, (size[1] - height) // 2, width, height)
+
+
+def shift(images: Tensor, offsets: Tensor) -> Tensor:
+    """Shift each of [B, C, H, W] by its own whole (dy, dx) in `offsets` [B, 2].
+
+    Positive offsets move the content up and left. The edges repeat, and nothing wraps around.
+    """
+    height, width = images.shape[2:]
+    rows = (torch.arange(height, device=images.device) + offsets[:, :1]).clamp(0, height - 1)
+    columns = (torch.arange(width, device=images.device) + offsets[:, 1:]).clamp(0, width - 1)
+    sources = rows[:, :, None] * width + columns[:, None, :]  # [B, H, W], into a flat image
+    sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)  # [B, C, H * W]
+    return images.flatten(2).gather(2, sources).view(images.shape)

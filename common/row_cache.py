@@ -88,7 +88,7 @@ class RowCache:
     def floats(self, indices: Sequence[int]) -> Tensor:
         """These samples' rows as float32, with NaN for those that cannot be read."""
         rows = np.full((len(indices), *self._row.shape), np.nan, np.float32)
-        for place in np.flatnonzero(self.has_row[indices]):
+        for place in np.flatnonzero(self.has_row[indices]).tolist():
             rows[place] = self[indices[place]]
         return torch.from_numpy(rows)
 

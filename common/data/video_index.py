@@ -20,7 +20,7 @@ from common.errors import Unreadable
 from common.loader import Batch, EvalLoader, check_bad_share
 
 # Clips may lie between `start` and `end`, where the file has both picture and sound.
-_RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
+RECORD = [("start", "f8"), ("end", "f8"), ("video_end", "f8"), ("frames", "i8"), ("label", "i8")]
 
 
 class Videos:
@@ -75,7 +75,7 @@ def index_videos(paths: list[Path], args: Namespace, need_sound: bool = True) ->
             records.append((start, end, entry["video"][1], entry["frames"], -1))
     problem = "cannot be read, or have no sound" if need_sound else "cannot be read"
     check_bad_share(bad, len(paths), problem, args)
-    return Videos([paths[index] for index in usable], np.array(records, _RECORD), hashes[usable])
+    return Videos([paths[index] for index in usable], np.array(records, RECORD), hashes[usable])
 
 
 def _entries(paths: list[Path], hashes: np.ndarray, args: Namespace) -> list[dict[str, Any]]:

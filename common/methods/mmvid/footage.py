@@ -3,8 +3,11 @@
 import functools
 import math
 import os
+import re
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +21,19 @@ from common.data.files import PathList, list_files, write_atomically
 from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
 from common.errors import Unreadable, UserError
 from common.loader import EvalLoader, check_bad_share
-from common.methods.mmvid.frame_series import one_series
 
 FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
 BASELINE_FRAMES = 1024  # of the training set, from which the baselines are made
 _frame_times = functools.lru_cache(4096)(video.frame_times)
+_NUMBER = re.compile(r"[0-9]+")
+_CAMERA = re.compile(r"(?:cam|camera|view)[_-]?[0-9]+")
+_WORD = re.compile(r"[a-z]+")
+_PLAIN_WORD = re.compile(r"rgb|colou?r|img|image|frame|left|jpe?g")
+_DERIVED_WORD = re.compile(
+    r"((opt|optical)?flow[xyuv]?|flo|depth|disp|disparity|normal|alpha|matte|mask|label|gt"
+    r"|seg|segmentation|thumb|thumbnail|cover|poster|preview)(map)?s?"
+)
+_MOST_SERIES = 16  # names with more patterns than this, such as hashes, follow no pattern
 
 
 class Crop(NamedTuple):
@@ -149,3 +160,58 @@ def write_clip(stem: Path, clip: Tensor, fps: float) -> None:
     with write_atomically(f"{stem}.gif") as file:
         first.save(file, "gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     video.write_video(f"{stem}.mp4", map(np.asarray, images), fps)
+
+
+# ------------------------------------------------------ which images of a folder are its frames
+
+
+def one_series(images: Sequence[Path], pattern: str | None = None) -> list[Path]:
+    """The frames among one folder's images: those that match `pattern`, or else the main series.
+
+    A series is the names that differ only in their numbers. Another one is kept too if it goes on
+    with other frame numbers, as when 1.png is followed by 2.jpg.
+    """
+    if pattern:
+        return [image for image in images if fnmatchcase(image.name, pattern)]
+    series = defaultdict(list)
+    for image in images:
+        series[_series_name(image)].append(image)
+    if not 1 < len(series) <= _MOST_SERIES:
+        return list(images)
+
+    main = min(series, key=lambda name: _rank(name, len(series[name])))
+    main_numbers = _frame_numbers(series[main])
+    left_out = set()
+    for name, members in series.items():
+        numbers = _frame_numbers(members)
+        is_derived = _derived_words(name) > _derived_words(main)
+        is_separate = name != main and (not numbers or bool(numbers & main_numbers))
+        if is_derived or (is_separate and len(series[main]) > 1):
+            left_out.update(members)
+    return [image for image in images if image not in left_out]
+
+
+def _series_name(image: Path) -> str:
+    """The name with # for each number, as in flow_x_#.png. A camera's number is part of it."""
+    name = image.name.casefold()
+    without_camera = _CAMERA.sub("", name)
+    cameras = _CAMERA.findall(name) if _NUMBER.search(without_camera) else []
+    return " ".join([_NUMBER.sub("#", name), *cameras])
+
+
+def _derived_words(name: str) -> int:
+    return sum(bool(_DERIVED_WORD.fullmatch(word)) for word in _WORD.findall(name))
+
+
+def _rank(name: str, size: int) -> tuple[bool, int, int, int]:
+    """Lowest for the main series: several images, not derived, the most, the plainest name."""
+    other_words = sum(not _PLAIN_WORD.fullmatch(word) for word in _WORD.findall(name))
+    return size == 1, _derived_words(name), -size, other_words
+
+
+def _frame_numbers(images: Sequence[Path]) -> set[int]:
+    """The values of the number in these names that varies most. Of equals, it is the longest."""
+    numbers = [_NUMBER.findall(image.stem) for image in images]
+    places = zip(*numbers, strict=True)
+    counter = max(places, key=lambda place: (len(set(place)), len(place[0])), default=())
+    return set(map(int, counter))

@@ -17,11 +17,15 @@ from common.data.video import VIDEO_SUFFIXES
 from common.data.video_index import index_videos
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.mmvid.caption_cells import warn_if_implausible
-from common.methods.mmvid.caption_files import NO_CAPTION, Placement, match_captions, read_sidecars
+from common.methods.mmvid.caption_files import (
+    NO_CAPTION,
+    Placement,
+    match_captions,
+    read_sidecars,
+    warn_if_implausible,
+)
 from common.methods.mmvid.controls import MAIN, Control
-from common.methods.mmvid.footage import FRAME_SUFFIXES
-from common.methods.mmvid.frame_series import one_series
+from common.methods.mmvid.footage import FRAME_SUFFIXES, one_series
 from common.report import show_reading
 
 

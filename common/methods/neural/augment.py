@@ -1,4 +1,4 @@
-"""The published shift, resize and crop of images."""
+"""The published resize and crop of images."""
 
 import functools
 
@@ -6,19 +6,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-
-
-def shift(images: Tensor, offsets: Tensor) -> Tensor:
-    """Shift each of [B, C, H, W] by its own whole (dy, dx) in `offsets` [B, 2].
-
-    Positive offsets move the content up and left. The edges repeat, and nothing wraps around.
-    """
-    height, width = images.shape[2:]
-    rows = (torch.arange(height, device=images.device) + offsets[:, :1]).clamp(0, height - 1)
-    columns = (torch.arange(width, device=images.device) + offsets[:, 1:]).clamp(0, width - 1)
-    sources = rows[:, :, None] * width + columns[:, None, :]  # [B, H, W], into a flat image
-    sources = sources.flatten(1)[:, None].expand(-1, images.shape[1], -1)  # [B, C, H * W]
-    return images.flatten(2).gather(2, sources).view(images.shape)
 
 
 def clip_crop(image: Image.Image, side: int) -> Image.Image:

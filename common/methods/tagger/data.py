@@ -21,8 +21,15 @@ from common.data.tags.label_files import Record, read_records
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
-from common.methods.tagger.exclusion import narrow, warn_of_unknown, without
-from common.methods.tagger.labels import Labels, build_vocabulary, number_classes, read_vocabulary
+from common.methods.tagger.labels import (
+    Labels,
+    build_vocabulary,
+    narrow,
+    number_classes,
+    read_vocabulary,
+    warn_of_unknown,
+    without,
+)
 
 
 def add_data_flags(parser: Parser) -> None:

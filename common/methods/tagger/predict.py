@@ -1,5 +1,6 @@
 """Tagging images with the script's model, and exporting it."""
 
+import contextlib
 import json
 import os
 import sys
@@ -15,14 +16,14 @@ from torch import Tensor, nn
 from common import checkpoint, distributed, log
 from common.cache import cache_folder
 from common.data import fingerprints, splits
-from common.data.files import PathList, write_atomically, write_text
-from common.data.outputs import check_writable
+from common.data.files import PathList, output_file, write_atomically, write_text
+from common.data.outputs import check_writable, claim
+from common.data.parallel import shared_by_ranks
 from common.data.tags.tag_cells import with_spaces
-from common.errors import UserError, refuse_if
+from common.errors import RunError, UserError, refuse_if, require
 from common.job import Job
 from common.loader import Batch, EvalLoader
-from common.methods.tagger.exclusion import listed_names, warn_of_unknown, without
-from common.methods.tagger.onnx_export import export_onnx
+from common.methods.tagger.labels import listed_names, warn_of_unknown, without
 from common.methods.tagger.sidecars import Sidecars
 from common.precision import evaluating
 from common.predictor import Predictor
@@ -237,3 +238,82 @@ def _onnx_metadata(about: dict[str, Any], args: Namespace) -> dict[str, Any]:
         "resample": "bicubic" if args.arb else "bilinear",
         "arb": bool(args.arb),
     }
+
+
+# ----------------------------------------------------------------------------------------- ONNX
+
+
+def export_onnx(model: nn.Module, example: Tensor, path: Path, metadata: dict[str, Any]) -> float:
+    """Export `input` -> `output` with a free batch size. Return the largest difference from
+    PyTorch on `example`, which needs three rows: two are traced, and all three are checked.
+    Each value of `metadata` is stored as JSON."""
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        runtime = require(package, "ONNX export (the packages onnx, onnxscript and onnxruntime)")
+    model = model.cpu().eval()
+    with contextlib.redirect_stdout(sys.stderr):
+        program = torch.onnx.export(
+            model,
+            (example[:2],),
+            input_names=["input"],
+            output_names=["output"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    for key, value in metadata.items():
+        proto.metadata_props.add(key=key, value=json.dumps(value))
+    data = proto.SerializeToString()
+    session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        expected = model(example)
+    actual = torch.from_numpy(session.run(None, {"input": example.numpy()})[0])
+    difference = float((actual - expected).abs().max())
+    if not difference <= 1e-3 * max(1.0, float(expected.abs().max())):
+        raise RunError(f"the ONNX model differs from PyTorch's by {difference:.2g}; not written")
+    with write_atomically(path) as temporary:
+        temporary.write_bytes(data)
+    return difference
+
+
+# --------------------------------------------------------- claiming the output, before the work
+
+
+def claim_per_tag(args: Namespace) -> Path | None:
+    """The file for eval's --output, if that is given."""
+    return output_file(args.output, "per_tag.csv") if args.output else None
+
+
+def claim_suspects(per_tag: Path) -> Path:
+    """The table of suspect labels that goes beside eval's `per_tag` file."""
+    prefix = "" if per_tag.name == "per_tag.csv" else f"{per_tag.stem}."
+    path = per_tag.with_name(f"{prefix}suspect_labels.csv")
+    claim([path])
+    return path
+
+
+def claim_predictions(images: Iterable[Path], args: Namespace) -> list[Path]:
+    """Check the images' --sidecars, and return the file for --output, if that is given."""
+    outputs = []
+    if args.output:
+        outputs = [output_file(args.output, "tags.jsonl", also=[".json"])]
+    if args.sidecars:
+        inputs = [Path(path) for path in (args.class_map, args.word_vectors, args.config) if path]
+        with shared_by_ranks():
+            Sidecars(args.sidecar_suffix, args.sidecars).check(images, [*outputs, *inputs])
+    return outputs
+
+
+def claim_export(args: Namespace) -> dict[str, Path]:
+    """The files to export, by suffix: all three in a folder, or one model with its tags."""
+    output = Path(args.output)
+    if output.suffix in (".pt", ".pth", ".ckpt"):
+        raise UserError(f"--output: {output} should be a folder, or end in .safetensors or .onnx")
+    if output.suffix in (".safetensors", ".onnx"):
+        paths = {output.suffix: output, ".txt": output.with_suffix(".tags.txt")}
+    else:
+        files = [output / name for name in ("model.safetensors", "model.onnx", "tags.txt")]
+        paths = {file.suffix: file for file in files}
+    claim(paths.values())
+    return paths

@@ -15,8 +15,7 @@ from common.data.images import to_image
 from common.data.tables import write_csv
 from common.errors import Unreadable, some
 from common.loader import examples
-from common.methods.tagger.metrics import TagScores, chance_map
-from common.methods.tagger.mistakes import MOST, PER_TAG
+from common.methods.tagger.metrics import MOST, PER_TAG, TagScores, chance_map
 from common.methods.tagger.predict import chosen_tags
 from common.precision import evaluating
 from common.report import Picture

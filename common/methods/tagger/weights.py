@@ -12,8 +12,7 @@ from common import checkpoint, distributed, log
 from common.backbones import fit_positions
 from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if, some
-from common.methods.tagger.exclusion import without
-from common.methods.tagger.labels import read_vocabulary, read_word_vectors
+from common.methods.tagger.labels import read_vocabulary, read_word_vectors, without
 from common.methods.tagger.published import TaggerFile
 
 

@@ -1,12 +1,13 @@
 """--mode finetune: one backbone and a linear head, trained on labelled video or sound.
 
-Its flags and recipes are in finetune_flags.py, and its clips in finetune_data.py.
+Its flags and recipes are in finetune_flags.py.
 """
 
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,18 +17,48 @@ from common import checkpoint, distributed, log, optim
 from common.errors import refuse_if, some
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, gather
+from common.methods.xkd import augment
 from common.methods.xkd.augment import crop_spectrograms
-from common.methods.xkd.data import Prepare
-from common.methods.xkd.finetune_data import TrainClips
-from common.methods.xkd.finetune_report import compare_with_chance, show_mistakes
-from common.methods.xkd.image_vit import start_from_image_vit
+from common.methods.xkd.data import Prepare, Shapes
 from common.methods.xkd.labels import Labelled, read_labelled
-from common.methods.xkd.media import Views
-from common.methods.xkd.model import Backbone, read_backbones
+from common.methods.xkd.media import Views, reader_for
+from common.methods.xkd.model import Backbone, read_backbones, start_from_image_vit
 from common.methods.xkd.probes import top1
+from common.methods.xkd.report import compare_with_chance, show_mistakes
 from common.precision import evaluating
 from common.run import Run
 from common.schedules import cosine
+
+
+class TrainClips:
+    """A clip from a random time. A worker crops frames, and draws the numbers for the rest."""
+
+    def __init__(self, files: Labelled, args: Namespace) -> None:
+        self._labels = files.labels
+        self._args = args
+        self._reader = reader_for(files.paths, files.videos, args)
+        self._spectrogram = Shapes(args).global_view["audio"]
+        self.augment = augment.ClipAugment.from_flags(args, "global", args.input_size)
+
+    def __len__(self) -> int:
+        return len(self._labels) * self._args.clips_per_video
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        args = self._args
+        index %= len(self._labels)
+        (clip,) = self._reader.read(index, [rng.random()])
+        sample = {"label": self._labels[index]}
+        if args.modality == "video":
+            sample["clip"] = self.augment.crop(clip, rng)  # uint8 [3, T, H, W]
+            sample["colour"] = self.augment.draw(rng)
+        else:
+            sample["clip"] = clip * rng.uniform(1 - args.global_vol, 1 + args.global_vol)
+            scales = [args.freq_scale, args.time_scale]
+            sample["box"] = augment.draw_spectrogram_box(
+                rng, self._spectrogram, args.virtual_crop_scale, scales
+            )
+        return sample
+
 
 # ---------------------------------------------------------------------------------------- model
 

@@ -15,7 +15,7 @@ from common.data.audio import log_mel
 from common.data.decoding import demux, seconds
 from common.data.files import PathList
 from common.data.video import VIDEO_SUFFIXES, open_video, read_timeline
-from common.data.video_index import Videos
+from common.data.video_index import RECORD, Videos
 from common.errors import Unreadable
 from common.methods.xkd.data import ClipReader, Shapes, squares
 from common.methods.xkd.sound import read_sound
@@ -120,7 +120,7 @@ class _Pictures:
         timeline = read_timeline(self.paths[index])
         start, end = timeline.frame_times[0], timeline.video_end
         record = (start, end, end, len(timeline.frame_times))
-        records = np.rec.fromrecords([record], names="start,end,video_end,frames")
+        records = np.array([(*record, -1)], RECORD)
         alone = Videos([self.paths[index]], records, np.zeros(1, np.uint64))
         reader = ClipReader(alone, self.frames, 0, self.args)
         if end - start > len(places) * self.args.clip_duration:

@@ -1,4 +1,5 @@
-"""Using trained backbones: the features of new files, and files for other programs."""
+"""Using trained backbones: the features of new files, a search among them, and files for other
+programs."""
 
 import copy
 import math
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from common import checkpoint, distributed, log
 from common.data import fingerprints
@@ -19,12 +21,14 @@ from common.data.audio import LOG_MEL_MEAN, LOG_MEL_STD
 from common.data.files import PathList, list_files, output_file, write_atomically
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.outputs import adopt, claim
+from common.data.tables import write_csv
 from common.errors import refuse_if
 from common.job import Job
-from common.loader import Batch, EvalLoader
+from common.loader import Batch, EvalLoader, gather
 from common.methods.xkd.data import MODALITIES, Prepare, Shapes
-from common.methods.xkd.media import AnyClips, Views, suffixes_for
+from common.methods.xkd.media import AnyClips, Views, modalities_in, suffixes_for
 from common.methods.xkd.model import export_file, read_backbones, transformer_size
+from common.methods.xkd.published import is_run
 from common.precision import evaluating
 from common.predictor import Predictor
 from common.resume import stored_args
@@ -152,3 +156,58 @@ def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
         about = describe_backbone(modality, model.args)
         checkpoint.save_safetensors(path, weights, args=args, about=about, seen=seen)
     log.info(f"wrote the four backbones to {folder}")
+
+
+# -------------------------------------------------------------------------------- --mode search
+
+
+def search(args: Namespace, make_backbone: Callable, restore: Callable, prepare: Prepare) -> None:
+    """Within a modality, by the cosine of the backbone's features. The two modalities share a
+    space only after the students' heads, so across them it is the cosine of their logits."""
+    output = args.output and output_file(args.output, "nearest.csv")
+    first = list_files(args.input, suffixes_for(MODALITIES), "--input")[0]
+    asked, found = args.match or [(modalities_in(first) or ["audio"])[0]] * 2
+
+    model: Any  # the backbones by modality, or else the script's `XKD`
+    if asked == found:
+        model = FeatureExtractor(args, make_backbone, prepare).model
+        refuse_if(asked not in model, f"{args.checkpoint} has no {asked} backbone; see --match")
+    else:
+        is_export = any(Path(args.checkpoint).glob("*.safetensors"))
+        has_heads = not is_export and is_run(args.checkpoint)
+        refuse_if(not has_heads, f"--match {asked} {found} needs a run: an export has no heads")
+        refuse_if(args.weights != "student", f"--match {asked} {found} takes the students' heads")
+        model = restore(args)
+
+    def embed_files(source: str, flag: str, modality: str) -> tuple[list[Path], Tensor]:
+        def embed(batch: Batch) -> Batch:
+            x = prepare(batch[modality].flatten(0, 1), args)  # [files * clips, ...]
+            if asked == found:
+                vectors = model[modality].features(x)
+            else:
+                vectors = model.student[modality].head(model.student[modality].backbone.features(x))
+            return {"index": batch["index"], "rows": vectors.unflatten(0, (-1, args.clips)).mean(1)}
+
+        paths = PathList(list_files(source, suffixes_for([modality]), flag))
+        clips = AnyClips(paths, [modality], args)
+        with evaluating(model, args):
+            embedded = gather(map(embed, EvalLoader(clips, args, files_a_batch(clips, args))))
+        return [paths[index] for index in embedded["index"].tolist()], F.normalize(embedded["rows"])
+
+    queries, query_rows = embed_files(args.input, "--input", asked)
+    files, file_rows = embed_files(args.among, "--among", found)
+    log.info(f"the {found} of {len(files)} files, by its likeness to the {asked} of --input")
+
+    lines = []
+    for query, row in zip(queries, query_rows, strict=True):
+        cosines = file_rows @ row
+        nearest = cosines.argsort(descending=True, stable=True)[: args.top + 1].tolist()
+        if asked == found:  # a file is no answer to itself
+            nearest = [index for index in nearest if not files[index].samefile(query)]
+        print(f"{query}:")
+        for rank, index in enumerate(nearest[: args.top], 1):
+            print(f"  {cosines[index]:6.3f}  {files[index]}")
+            lines.append([str(query), rank, str(files[index]), round(float(cosines[index]), 6)])
+    if output:
+        write_csv(output, ["query", "rank", "path", "cosine"], lines)
+        log.info(f"wrote {output}")

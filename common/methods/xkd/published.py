@@ -16,8 +16,7 @@ from common import checkpoint, flags
 from common.cli import Parser
 from common.errors import UserError
 from common.methods.xkd.data import MODALITIES
-from common.methods.xkd.image_vit import start_from_image_vit
-from common.methods.xkd.model import read_backbones, settings_file
+from common.methods.xkd.model import read_backbones, settings_file, start_from_image_vit
 
 # The defaults that depend on --variant.
 VARIANTS: dict[str, dict[str, Any]] = {

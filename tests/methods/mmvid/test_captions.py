@@ -9,8 +9,7 @@ from PIL import Image
 
 from common import report
 from common.errors import UserError
-from common.methods.mmvid.caption_cells import alternatives
-from common.methods.mmvid.caption_files import match_captions, read_prompts
+from common.methods.mmvid.caption_files import alternatives, match_captions, read_prompts
 from common.methods.mmvid.layouts import read_videos
 from tests.methods.mmvid.test_data import add_frames, parse, write
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from common.errors import UserError
 from common.methods.mmvid import data
-from common.methods.mmvid.frame_series import one_series
+from common.methods.mmvid.footage import one_series
 from tests.methods.mmvid.test_data import parse
 
 

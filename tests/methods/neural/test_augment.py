@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from common.methods.neural.augment import shift, smooth_resize
+from common.augment import shift
+from common.methods.neural.augment import smooth_resize
 from tests.helpers import vector
 from tests.methods.neural.helpers import double
 

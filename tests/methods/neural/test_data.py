@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import train_neural as script
+from common.augment import shift
 from common.errors import UserError
 from common.loader import as_batch
 from common.methods.neural.arrays import read_nifti, read_pickle, read_voxel_values
-from common.methods.neural.augment import shift
 from common.methods.neural.data import read_study
 from common.methods.neural.features import _STOCK_FLAGS
 from common.methods.neural.matrices import read_matrix, read_text_column

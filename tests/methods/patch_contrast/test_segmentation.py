@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from torch import nn
 
 from common.errors import UserError
-from common.methods.patch_contrast import masks, probes, segmentation
+from common.methods.patch_contrast import probes, segmentation
 from common.run import Run
 from tests.methods.patch_contrast.inputs import read_photos, tiny, write_masked_photos
 
@@ -62,7 +62,7 @@ def test_the_fit_equals_scikit_learn():
 
 
 def test_a_large_set_is_sampled(root, monkeypatch):
-    monkeypatch.setattr(masks, "_MAX_IMAGES", 3)
+    monkeypatch.setattr(segmentation, "_MAX_IMAGES", 3)
     monkeypatch.setattr(segmentation, "_MAX_TOKENS", 30)
     shapes, fit = [], segmentation._fit
     monkeypatch.setattr(segmentation, "_fit", lambda x, y: shapes.append(x.shape) or fit(x, y))
@@ -82,11 +82,11 @@ def test_a_mask_holds_numbers_and_some_are_ignored(root, kind):
     elif kind == "turned":
         mask, exif[ExifTags.Base.Orientation] = mask.rotate(90, expand=True), 6
     mask.save(root / "val/masks/0.png", exif=exif)
-    _, val = masks.read_splits(root, tiny())
+    _, val = segmentation.read_splits(root, tiny())
     assert val.mask(0)[::128, ::128].tolist() == [[0, 2], [-1, -1]]
 
     (root / "classes.txt").unlink()
-    _, val = masks.read_splits(root, tiny())
+    _, val = segmentation.read_splits(root, tiny())
     assert val.mask(0)[-1, ::128].tolist() == [-1, 257 if kind == "16 bits" else 3]
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_patch_contrast as pc
-from common.methods.patch_contrast.augment import _turn_hue
 from common.methods.patch_contrast.data import _centre_view
+from common.methods.patch_contrast.views import _turn_hue
 
 
 @given(st.floats(-0.5, 0.5), st.sampled_from([1, 85]))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from common.methods.tagger.mistakes import MOST, PER_TAG, MistakeFinder
+from common.methods.tagger.metrics import MOST, PER_TAG, MistakeFinder
 
 
 @pytest.mark.parametrize(("digits", "batch"), [(6, 7), (0, 64)])  # whole numbers tie

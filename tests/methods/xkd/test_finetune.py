@@ -15,8 +15,8 @@ from common import checkpoint, optim
 from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd import finetune
-from common.methods.xkd.finetune_report import _confusions
 from common.methods.xkd.predict import write_backbones
+from common.methods.xkd.report import _confusions
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
 from tests.methods.xkd.helpers import parse, parse_new_run, save_as_published, write_sound
 

@@ -9,8 +9,7 @@ import torch
 import train_xkd as xkd
 from common.backbones import load_backbone
 from common.errors import UserError
-from common.methods.xkd.image_vit import start_from_image_vit
-from common.methods.xkd.model import patchify
+from common.methods.xkd.model import patchify, start_from_image_vit
 from common.methods.xkd.published import start_from
 from tests.methods.xkd.helpers import parse
 
