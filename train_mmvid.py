@@ -39,7 +39,6 @@ from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples
 from common.methods.mmvid.features import add_kid_flag, check_kid, kid_features, kid_metrics
 from common.methods.mmvid.footage import BASELINE_FRAMES, Crop, Footage, Frames, random_crop
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
-from common.methods.mmvid.long_videos import add_long_flags, check_long_flags
 from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
 from common.methods.mmvid.predict import (
     ClipMaker,
@@ -145,7 +144,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add_kid_flag(parser)
     sampling.add_sampling_flags(parser)
     add_prediction_flags(parser)
-    add_long_flags(parser)
+    sampling.add_long_flags(parser)
     published.add_spellings(parser)
     args = parser.resolve(argv)
 
@@ -159,7 +158,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     data.resolve_data_flags(args)
     controls.resolve_control_flags(args)
     checks.check_flags(args, loss_weights(args))
-    check_long_flags(args)
+    sampling.check_long_flags(args)
     checks.note_idle_flags(args, loss_weights(args))
     return args
 

@@ -24,16 +24,15 @@ from common.data.split_folders import split_of
 from common.data.tables import Row, heading_key, read_json, read_lines, read_text
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import UserError, refuse_if, some
-from common.methods.mmvid import caption_cells
 from common.methods.mmvid.footage import square
 from common.report import show_reading
 
 NO_CAPTION = "a video"  # every video's caption with --video_only
 _PATH = r"((video|file|clip|gif)?(path|name|id|key)|video|file|clip|folder)"
-_TABLE_SUFFIXES = (".csv", ".tsv", *caption_cells.JSON_SUFFIXES)
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _BLANKS = BLANKS - {"null"}  # which --caption_dropout teaches as the empty prompt
 CAPTION_HEADING = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_FORMS = (
     "We read JSON Lines, a list of objects, a map of name to caption or captions, "
     "MSR-VTT's file, and for prompts a list of texts."
@@ -287,11 +286,11 @@ def read_input(args: Namespace) -> list[_Entry]:
 
     file = Path(args.input)
     refuse_if(suffix in (".yaml", ".yml"), f"--input: {file} is YAML. Give text, CSV or JSON.")
-    if has_columns or suffix in _TABLE_SUFFIXES or caption_cells.is_json(file, read_text(file)):
+    if has_columns or suffix in _TABLE_SUFFIXES or is_json(file, read_text(file)):
         entries = _table_entries(file, path_column, caption_column)
     else:
         lines = read_lines(file)
-        entries = [_Entry(caption_cells.alternatives(x, str(file), _BLANKS), []) for x in lines]
+        entries = [_Entry(alternatives(x, str(file), _BLANKS), []) for x in lines]
     _show(entries, file)
     return entries
 
@@ -302,15 +301,14 @@ def _show(entries: list[_Entry], file: Path) -> None:
     show_reading(f"Prompts from {file}", [*lines, f"blank cells: {len(entries) - len(filled)}"])
     remedy = "If they are in another column of a table, give --caption_column."
     has_images = any(entry.images for entry in entries)  # one template may serve them all
-    caption_cells.warn_if_implausible([entry.texts for entry in filled], file, remedy, has_images)
+    warn_if_implausible([entry.texts for entry in filled], file, remedy, has_images)
 
 
 def _rows(file: Path, caption_column: str | None) -> list[Row]:
     lines = read_lines(file)
-    heading = re.escape(heading_key(caption_column or "")) or caption_cells.CAPTION_HEADING
-    is_json = caption_cells.is_json(file, "\n".join(lines))
-    if is_json or not caption_cells.columns(lines[:1], heading):
-        return caption_cells.caption_rows(file, caption_column)
+    heading = re.escape(heading_key(caption_column or "")) or CAPTION_HEADING
+    if is_json(file, "\n".join(lines)) or not columns(lines[:1], heading):
+        return caption_rows(file, caption_column)
     padding = lines[0][-1] if lines[0][-1] in ",;" else ""  # a spreadsheet's empty column
     reader = csv.reader(line.removesuffix(padding) + "\n" for line in lines)
     try:  # there is one column, so commas belong to the prompts
@@ -321,7 +319,7 @@ def _rows(file: Path, caption_column: str | None) -> list[Row]:
 
 def _table_entries(file: Path, path_column: str | None, caption_column: str | None) -> list[_Entry]:
     (line, header), *rows = _rows(file, caption_column)
-    text_columns = caption_cells.caption_columns(header, caption_column, file)
+    text_columns = caption_columns(header, caption_column, file)
     if not text_columns:
         raise UserError(
             f"{file}, line {line}: expected a column named 'prompt'. "
@@ -330,7 +328,7 @@ def _table_entries(file: Path, path_column: str | None, caption_column: str | No
     heading = header[text_columns[0]]
     if caption_column and caption_column.isdecimal() and " " in heading:
         log.warn(f"{file}, line {line}: {heading!r} is taken as a heading, not as a prompt")
-    image_columns = caption_cells.columns(header, r"(control|image)\d*")
+    image_columns = columns(header, r"(control|image)\d*")
     image_columns.sort(key=lambda column: int(re.sub(r"\D", "", header[column]) or 0))
     if path_column:
         image_columns = [find_column(header, path_column, "--path_column", file)]
@@ -339,8 +337,8 @@ def _table_entries(file: Path, path_column: str | None, caption_column: str | No
     for line, cells in rows:
         place = f"{file}, line {line}"
         refuse_if(cells[0] == "```", f"{place}: remove the Markdown fence around the table")
-        texts = caption_cells.alternatives(cells[text_columns[0]], place, _BLANKS)
-        names = [x for i in image_columns for x in caption_cells.alternatives(cells[i], place)]
+        texts = alternatives(cells[text_columns[0]], place, _BLANKS)
+        names = [x for i in image_columns for x in alternatives(cells[i], place)]
         refuse_if(names and not texts, f"{place}: the prompt is empty")
         images = [file.parent / name.replace("\\", "/") for name in names]
         entries.append(_Entry([" ".join(text.split()) for text in texts], images))

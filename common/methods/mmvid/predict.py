@@ -29,7 +29,7 @@ from common.methods.mmvid.checks import check_flags, note_idle_flags
 from common.methods.mmvid.controls import visible_cells
 from common.methods.mmvid.footage import write_clip
 from common.methods.mmvid.frozen import FrozenModels, SavedModel, warn_of_long_captions
-from common.methods.mmvid.long_videos import announce_long_mode, check_long_flags
+from common.methods.mmvid.sampling import announce_long_mode, check_long_flags
 from common.methods.mmvid.text import PAD
 from common.precision import evaluating
 from common.predictor import Predictor

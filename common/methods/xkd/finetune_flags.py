@@ -11,7 +11,7 @@ from common.backbones import name_or_path
 from common.cli import note_idle
 from common.errors import refuse_if
 from common.methods.xkd.data import MODALITIES
-from common.methods.xkd.label_lists import is_official
+from common.methods.xkd.labels import is_official
 from common.methods.xkd.published import XKDParser
 
 _BOTH = {"epochs": 100, "betas": [0.9, 0.999], "val_share": 0.1, "global_vol": 0.2}

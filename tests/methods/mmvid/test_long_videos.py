@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import train_mmvid as mmvid
 from common.errors import UserError
-from common.methods.mmvid import long_videos, sampling
+from common.methods.mmvid import sampling
 from common.methods.mmvid.footage import write_clip
 from common.methods.mmvid.text import PAD
 from tests import helpers
@@ -33,7 +33,7 @@ def lengthened(mode, size, repeat=None, overlap=1):
         return window.where(window != PAD, new)
 
     args = Namespace(long_mode=mode, t_repeat=repeat, t_overlap=overlap)
-    video = long_videos.lengthen(torch.arange(size).view(1, size, 1), fill, args)
+    video = sampling.lengthen(torch.arange(size).view(1, size, 1), fill, args)
     return video.flatten().tolist(), windows
 
 
@@ -122,7 +122,7 @@ def test_flags_that_cannot_work(flags, named, tmp_path):
 def test_real_files_as_the_first_clip(real_data):
     def first_clip(path, step=4):
         args = Namespace(source_clip=real_data / path, num_targets=4, image_size=128)
-        return long_videos.read_source(Namespace(**vars(args), frame_step=step)).float()
+        return sampling.read_source(Namespace(**vars(args), frame_step=step)).float()
 
     upright = first_clip("video_formats/talker_upright.mp4")
     (rotated,) = (real_data / "video_formats").glob("talker_rot*")
@@ -134,7 +134,7 @@ def test_real_files_as_the_first_clip(real_data):
 def test_a_source_is_read_as_it_is_now_or_refused_by_its_flag(tmp_path):
     def read(name):
         args = Namespace(source_clip=tmp_path / name, num_targets=4, image_size=16, frame_step=1)
-        return long_videos.read_source(args).float().mean((1, 2, 3))
+        return sampling.read_source(args).float().mean((1, 2, 3))
 
     ramp = torch.arange(0, 240, 15, dtype=torch.uint8).view(16, 1, 1, 1).expand(-1, 3, 16, 16)
     for count in (4, 16):
@@ -173,7 +173,7 @@ def test_a_program_gets_the_frames_that_it_kept(folder, capsys):
     np.testing.assert_allclose(np.stack([longer[:4], slower[::2]]), [plain, plain], atol=1)
 
     options |= {"source_clip": folder / "videos/3", "frame_step": 2}
-    real = long_videos.read_source(Namespace(**vars(maker.args) | options))
+    real = sampling.read_source(Namespace(**vars(maker.args) | options))
     expected = maker.model.vae.decode(maker.model.vae.encode(real)).permute(0, 2, 3, 1)
     (between,) = maker.predict(["clip 1"], long_mode="interp_real", t_repeat=3, **options)
     assert len(between) == 13

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from common.data.tables import write_csv
 from common.data.video import write_video
 from common.errors import UserError
-from common.methods.xkd.label_lists import read_rows
-from common.methods.xkd.labels import read_labelled
+from common.methods.xkd.labels import read_labelled, read_rows
 from tests.methods.xkd.helpers import parse_new_run, write_sound
 
 
