@@ -59,6 +59,7 @@ def outputs(folder):
     """Scores, tables, pictures, exports and any leftover: all that holds no time or folder name."""
     varying = ("checkpoints/step_", "best.pt", "tensorboard/", "log.", "config.", "report.")
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    files.pop("scores/subj01/.five-trainers-receipts", None)  # a log, with a line for each write
     return {name: path.read_bytes() for name, path in files.items() if not name.startswith(varying)}
 
 

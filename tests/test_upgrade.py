@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from common import checkpoint, upgrade
-from common.data import fingerprints
+from common.data import fingerprints, splits
 from tests.helpers import environment, newest, read_rows, run, unpack_release
 from tests.stages import FLAGS, make_stage
 
@@ -98,13 +98,15 @@ def test_a_stored_run(release, name, tmp_path):
             run(stage.script, *flags, *leak, code=2)
         child = [*commands[0][:-4], "--model_path", folder, "--out_dir", tmp_path / "child"]
         today(*child, "--stop_after", 1)
-        scored = today(*flags).metrics["val/images"]
-        assert read_rows(tmp_path / "child")[0]["val/images"] == scored
 
     # A resume compares each side's files with the stored description, so it proves the split.
     for step in (3, 4):  # the second time, from a checkpoint that today's code wrote
         today("--resume", folder, "--stop_after", step)
     assert [row["step"] for row in read_rows(folder) if "loss" in row] == [1, 2, 3, 4]
+    if name == "tagger":  # a run that started from it scores nothing that it was trained on
+        held_out = splits.unpack(newest(tmp_path / "child")["seen"], "held_out")
+        scored = np.setdiff1d(held_out, splits.unpack(newest(folder)["seen"], "trained"))
+        assert read_rows(tmp_path / "child")[0]["val/images"] == len(scored) > 5
     assert any(
         "valid" in key or "scored" in key for key in stored["data"] if key in newest(folder)["data"]
     )

@@ -304,6 +304,16 @@ def test_vit_small_takes_steps_and_exports_to_timm(data, tmp_path):
 
 @pytest.mark.slow
 def test_every_image_format_trains(real_data, tmp_path):
-    flags = ["--preset", "tiny", "--colour", "--epochs", 1, "--out_dir", tmp_path]
+    flags = [
+        "--preset",
+        "tiny",
+        "--colour",
+        "--epochs",
+        1,
+        "--val_images",
+        0,
+        "--out_dir",
+        tmp_path,
+    ]
     result = run("--data_root", real_data / "image_formats", *flags)
-    assert "26 training images" in result.stdout and "cannot read" not in result.text
+    assert "28 training images" in result.stdout and "cannot read" not in result.text

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 import train_xkd as xkd
 from common import distributed
-from common.data.video_index import _RECORD, Videos
+from common.data.video_index import RECORD, Videos
 from common.methods.xkd.data import MODALITIES, Shapes
 from common.methods.xkd.model import Transformer
 from common.optim import clip_each_
@@ -23,7 +23,7 @@ OTHER = {"video": "audio", "audio": "video"}
 
 def make_batch(args, size=4):
     """A real batch of views, cut from noise instead of from files."""
-    samples = xkd.Samples(Videos(["a"], np.zeros(1, _RECORD), np.zeros(1)), args)
+    samples = xkd.Samples(Videos(["a"], np.zeros(1, RECORD), np.zeros(1)), args)
     rng, (frames, side, _) = np.random.default_rng(0), samples.shapes.global_view["video"]
     samples.reader.read = lambda *_: (
         rng.integers(256, size=(frames, side, side + 5, 3), dtype=np.uint8),
@@ -249,7 +249,7 @@ def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
 
 def test_shuffled_pairs_take_one_other_videos_sound():
     samples = xkd.Samples(
-        Videos("abcdefgh", np.zeros(8, _RECORD), np.zeros(8)), parse("--shuffle_pairs")
+        Videos("abcdefgh", np.zeros(8, RECORD), np.zeros(8)), parse("--shuffle_pairs")
     )
     samples.reader.read = lambda index, *_: (
         np.full((4, 16, 16, 3), index, np.uint8),
