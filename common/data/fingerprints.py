@@ -55,7 +55,7 @@ def hashes(paths: Iterable[str | Path]) -> np.ndarray:
     """The start of each file's SHA-256, as uint64; 0 if it cannot be read. A file is read once, and
     remembered by its size, times and inode. Within `shared_by_ranks`, each rank takes a part."""
     names = [os.fspath(path) for path in paths]
-    stamps = np.array(each_file(_stamp, names, _THREADS), np.uint64)
+    stamps = np.array(each_file(_stamp, names), np.uint64)  # threads would double its time
     memory = _read_memory()
     is_known = np.isin(stamps, memory[0])
     found = np.zeros(len(names), np.uint64)

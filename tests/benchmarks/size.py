@@ -136,8 +136,11 @@ def main():
                 flush=True,
             )
             if args.against:
-                seconds = min(measure_start(labels, 2, other).seconds for _ in range(2))
-                print(f"{args.against}: {seconds:.1f} s, so {found.seconds / seconds:.2f}x")
+                turns = [
+                    [measure_start(labels, 2, code).seconds for code in (ROOT, other)] for _ in "ab"
+                ]
+                now, then = np.min(turns, axis=0)
+                print(f"best of two: {now:.1f} s, {args.against} {then:.1f} s: {now / then:.2f}x")
         for few, many in itertools.pairwise(starts):
             ratios = [f"{k} {vars(starts[many])[k] / v:.1f}x" for k, v in vars(starts[few]).items()]
             print(f"{many / few:.0f}x the images: {', '.join(ratios)}", flush=True)
