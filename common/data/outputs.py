@@ -12,6 +12,7 @@ from common.data.fingerprints import digest, of_file
 from common.errors import UserError, refuse_if
 
 _RECEIPTS = ".five-trainers-receipts"
+_ADVICE = "Remove it, or choose another name."
 _claimed: dict[Path, bool] = {}  # and whether each has its receipt yet
 
 
@@ -24,14 +25,10 @@ def claim(paths: Iterable[Path], flag: str = "--output") -> None:
             if path.parent not in folders:
                 folders[path.parent] = _read_receipts(path.parent)
             receipts = folders[path.parent]
-            was_ours = digest([path.name]) in receipts
-            problem = (
-                "has been changed since we wrote it" if was_ours else "is not from this command"
-            )
-            refuse_if(
-                not (was_ours and _receipt(path.name, path) in receipts),
-                f"{flag}: {path} exists, and {problem}. Remove it, or choose another name.",
-            )
+            if digest([path.name]) not in receipts:
+                raise UserError(f"{flag}: {path} exists, and is not from this command. {_ADVICE}")
+            changed = f"{flag}: {path} exists, and has been changed since we wrote it. {_ADVICE}"
+            refuse_if(_receipt(path.name, path) not in receipts, changed)
         _claimed[path.absolute()] = False
 
 

@@ -97,7 +97,8 @@ def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
 
 
 def read_sets(args: Namespace) -> Sets:
-    """From --data_root, --val_root and --val_images. Holding out leaves a batch to train on."""
+    """From --data_root, --val_root and --val_images. The share to hold out spares a batch, but
+    whole groups and scenes may exceed it."""
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
         refuse_if(val_root, "--val_root needs training data too: give --data_root")

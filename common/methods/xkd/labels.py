@@ -231,10 +231,11 @@ class Labelled:
 
     def describe(self, name: str) -> dict[str, Any]:
         """For `Run(data=...)`."""
+        known = self.videos.hashes if self.videos else None
         return {
             f"{name} files": len(self.paths),
             f"{name} labels": digest([*self.paths.names(), *self._classes, self.labels]),
-            f"{name} file contents": fingerprints.of_files(self.paths),
+            f"{name} file contents": fingerprints.of_files(self.paths, known),
         }
 
 
