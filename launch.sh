@@ -117,7 +117,7 @@ elif [[ $script == gpu ]]; then
     cd "$here"
     exec "$python" -m tests.benchmarks.gpu "$@"
 elif [[ -n ${NNODES:-}${SLURM_JOB_ID:-} || " $*" == *" --max"[-_]restarts* ]]; then
-    exec "$python" -m common._run.cluster "$script" "$@"
+    exec "$python" -m common.cluster "$script" "$@"
 else
     exec "$python" "$script" "$@"
 fi

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common import _hub, checkpoint, distributed, flags, log
+from common import checkpoint, distributed, flags, hub, log
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if, some
@@ -68,8 +68,8 @@ def nearest_size(source: str, flag: str, side: int) -> int:
 
 def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
     """The model of a stored spec, with random weights. `options` override the spec's."""
-    if spec["name"] == _hub.TRANSFORMERS:
-        net = _hub.TransformersModel(spec["config"], flag)
+    if spec["name"] == hub.TRANSFORMERS:
+        net = hub.TransformersModel(spec["config"], flag)
     else:
         net = create_timm_model(spec["name"], False, flag, **spec["options"] | options)
     if options.get("img_size") != spec["options"].get("img_size"):
@@ -93,7 +93,7 @@ def model_path(source: str, flag: str, with_weights: bool = True) -> Path:
     source = name_or_path(source)
     if not os.path.isabs(source):
         with distributed.main_first():  # one download, not one a rank
-            return _hub.download(source, flag, with_weights)
+            return hub.download(source, flag, with_weights)
     refuse_if(not os.path.exists(source), f"{flag}: {source}: no such file or folder")
     return Path(source)
 
@@ -130,7 +130,7 @@ def _from_timm(
     config = net.pretrained_cfg
     if ":" in name:  # its architecture is in a config file, which a checkpoint must do without
         scheme, _, place = name.partition(":")
-        folder = Path(place) if scheme == "local-dir" else _hub.download(place, flag, False)
+        folder = Path(place) if scheme == "local-dir" else hub.download(place, flag, False)
         stated = read_json(folder / "config.json")
         name = stated["architecture"]
         options = {"num_classes": net.num_classes, **stated.get("model_args", {}), **options}
@@ -150,13 +150,13 @@ def _from_files(
     if not is_ours and "architecture" in read_json(path / "config.json"):
         return _from_timm(f"local-dir:{path}", pretrained, flag, options)
 
-    spec = _our_spec(path, flag) if is_ours else _hub.read_spec(path, flag)
+    spec = _our_spec(path, flag) if is_ours else hub.read_spec(path, flag)
     spec["options"] = spec["options"] | options
     net = build_backbone(spec, flag)
-    if pretrained and spec["name"] == _hub.TRANSFORMERS and not is_ours:
+    if pretrained and spec["name"] == hub.TRANSFORMERS and not is_ours:
         net.load_published(path, flag)
     elif pretrained:
-        weights = _our_weights(path) if is_ours else _hub.read_vit(path, flag)
+        weights = _our_weights(path) if is_ours else hub.read_vit(path, flag)
         if "pos_embed" in weights:
             antialias = is_ours or "reg_token" in weights  # as timm, or else as transformers
             weights["pos_embed"] = fit_positions(weights["pos_embed"], net, antialias)
@@ -188,7 +188,7 @@ def _our_spec(path: Path, flag: str) -> dict[str, Any]:
     spec: dict[str, Any]
     match about:
         case {"architecture": dict(sizes)}:  # patch contrast
-            spec = {"name": _hub.VIT, "options": sizes}
+            spec = {"name": hub.VIT, "options": sizes}
         case {"tower": dict(spec)}:  # the encoder
             about = {name: saved["model"][f"tower.{name}"].flatten().tolist() for name in _STATS}
         case {"backbone": {"name": _}, "tags": _}:

@@ -22,7 +22,7 @@ from common.data.files import write_atomically
 from common.data.signatures import file_kind
 from common.errors import RunError, UserError, some
 
-_FORMAT = 1
+FORMAT = 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError)
 # Published checkpoints hold rates and scores as NumPy scalars, under NumPy 1's name or NumPy 2's.
 _scalar = np.float64(0).__reduce__()[0]
@@ -46,7 +46,7 @@ def save(path: str | Path, state: Mapping[str, Any]) -> None:
 def save_safetensors(path: str | Path, weights: Mapping[str, Tensor], **fields: Any) -> None:
     """Write weights with JSON fields beside them. `load` returns {"model": weights, **fields}."""
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}
-    metadata = {"format": "pt", "fields": json.dumps({"format": _FORMAT, **fields})}
+    metadata = {"format": "pt", "fields": json.dumps({"format": FORMAT, **fields})}
     with write_atomically(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -83,7 +83,7 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
-    if isinstance(state.get("format"), int) and state["format"] > _FORMAT:
+    if isinstance(state.get("format"), int) and state["format"] > FORMAT:
         raise UserError(f"{path} has format {state['format']}, which needs a newer release")
     return upgrade.stored_file(state)
 
@@ -100,8 +100,8 @@ def find(path: str | Path, best: bool = False) -> Path:
     folder = path.parent if path.name == "checkpoints" else path
     if best and (folder / "best.pt").exists() and _is_whole(folder / "best.pt"):
         return folder / "best.pt"
-    if newest := _newest(folder):
-        return newest
+    if last := newest(folder):
+        return last
     exports = list(path.glob("*.safetensors"))
     runs = [config.parent for config in path.glob("*/config.yaml")]
     if len(exports) == 1 and not runs:
@@ -156,27 +156,27 @@ def _is_torchscript(path: Path) -> bool:
     return False
 
 
-def _step_path(folder: Path, step: int) -> Path:
+def step_path(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"step_{step:08d}.pt"
 
 
-def _steps(folder: Path) -> list[Path]:
+def steps(folder: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
     paths = (folder / "checkpoints").glob("step_*.pt")
     return sorted(path for path in paths if re.fullmatch(r"step_\d+", path.stem))
 
 
-def _run_folder(path: Path) -> Path:
+def run_folder(path: Path) -> Path:
     return path.parent.parent if path.parent.name == "checkpoints" else path.parent
 
 
-def _newest(folder: Path) -> Path | None:
+def newest(folder: Path) -> Path | None:
     """The whole checkpoint with the highest step, which may be best.pt."""
-    candidates = _steps(folder)
+    candidates = steps(folder)
     best = folder / "best.pt"
     if best.exists():
         best_step = load(best, verify=False).get("step", 0) if _is_whole(best) else 0
-        is_newest = candidates and _step_path(folder, best_step) > candidates[-1]
+        is_newest = candidates and step_path(folder, best_step) > candidates[-1]
         candidates = [*candidates, best] if is_newest else [best, *candidates]
     for path in reversed(candidates):
         if _is_whole(path):
@@ -189,9 +189,9 @@ def _newest(folder: Path) -> Path | None:
     return None
 
 
-def _prune(folder: Path, step: int, keep: int) -> None:
+def prune(folder: Path, step: int, keep: int) -> None:
     """Keep the `keep` newest checkpoints up to `step`. A later one is damaged, and stays."""
-    older = [path for path in _steps(folder) if path <= _step_path(folder, step)]
+    older = [path for path in steps(folder) if path <= step_path(folder, step)]
     for path in older[:-keep] if keep else []:
         path.unlink()
 
@@ -203,7 +203,7 @@ def _is_whole(path: Path) -> bool:
     return problem is None
 
 
-def _report_damage() -> None:
+def report_damage() -> None:
     """Name the files that `find` passed over. It runs too early to log them itself."""
     for path, problem in _passed_over.items():
         log.warn(f"{path} is damaged ({problem}); using an earlier checkpoint")

@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from common import checkpoint, flags, resume
-from common._run import config, folder, hints, machine
+from common import checkpoint, flags, machine, resume
+from common._run import config, folder, hints
 from common.data.tables import read_yaml
 from common.errors import UserError, refuse_if
 
@@ -103,7 +103,7 @@ class Parser(argparse.ArgumentParser):
         self._data_names: set[str] = set()
         self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
         self._ignored: dict[str, str] = {}
-        flags._add_shared(self, length, self.parallel_modes, batch_per_process)
+        flags.add_shared(self, length, self.parallel_modes, batch_per_process)
 
     def group(
         self, title: str, kind: _Kind = "fixed", modes: Sequence[str] | None = None
@@ -212,7 +212,7 @@ class Parser(argparse.ArgumentParser):
         if resume._source(args.resume, args.out_dir):
             return  # the run has its own
         run_folder = Path(args.out_dir or resume._default_folder())
-        if not (source and os.path.exists(source)) and checkpoint._newest(run_folder):
+        if not (source and os.path.exists(source)) and checkpoint.newest(run_folder):
             source = str(run_folder)  # it has stored what it took from there
         stored = self._stored(source, ("fixed",)) if source else {}
         for name, value in stored.items():

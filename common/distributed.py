@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 _device = torch.device("cpu")
 
 
-def _join(on: torch.device, rank: int, world_size: int, init_method: str, attempt: int = 0) -> None:
+def join(on: torch.device, rank: int, world_size: int, init_method: str, attempt: int = 0) -> None:
     """`attempt` keeps a restarted job from reading the addresses that its dead ranks left."""
     global _device
     _device = on

@@ -54,7 +54,7 @@ def path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def _add_shared(
+def add_shared(
     parser: _Parser, length: str, parallel: Sequence[str], batch_per_process: bool
 ) -> None:
     training = parser.train_modes

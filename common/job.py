@@ -47,7 +47,7 @@ class Job:
         settings = sorted(item for item in vars(args).items() if item[0] not in ignored)
         given_files = sorted(contents_of(args, args.given - _NO_MATTER).items())
         code = of_code(args._flags.script or Job)
-        key = digest([settings, given_files, precision._resolve(args), code, *identity])
+        key = digest([settings, given_files, precision.chosen(args), code, *identity])
         self._path = output.with_name(f"{output.name[:200]}.{key[:8]}.partial")
         self._pattern = glob.escape(output.name[:200])
         self._writing = optional_cache if is_cache else nullcontext

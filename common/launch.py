@@ -13,15 +13,15 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from common import checkpoint, distributed, log
-from common._run import machine, spawn, streams
-from common._run.cluster import Place, find_place, mark_unsaved
+from common import checkpoint, distributed, log, machine
+from common._run import spawn, streams
 from common._run.lock import remove_unused_folders
-from common._run.signals import EXIT_STOPPED, exit_with, on_stop
+from common.cluster import Place, find_place, mark_unsaved
 from common.data import outputs
 from common.errors import RunError, Stopped, UserError, require
 from common.resume import prepare_run
 from common.sampler import seed_everything
+from common.signals import EXIT_STOPPED, exit_with, on_stop
 
 _MEMORY_ADVICE = (
     "Lower --batch_size and raise --gradient_accumulation_steps by the same factor, "
@@ -56,7 +56,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                 sys.exit(spawn.spawn(count))
             _set_up(args, place or Place())
             modes[args.mode](args)
-            outputs._add_missing_receipts()
+            outputs.add_missing_receipts()
             mark_unsaved(False)
     except Stopped as stop:
         mark_unsaved(False)
@@ -155,10 +155,10 @@ def _set_up(args: Namespace, place: Place) -> None:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
     if folder := os.environ.get(spawn.FOLDER_VARIABLE):
         place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
-    distributed._join(device, place.rank, place.world_size, place.init_method, place.attempt)
+    distributed.join(device, place.rank, place.world_size, place.init_method, place.attempt)
 
     if not args._flags.training:
-        log._use_stderr()  # standard output is for results
+        log.use_stderr()  # standard output is for results
     for note in args._flags.notes:
         log.warn(note)
     if args.nproc and args.nproc > place.world_size and args._flags.parallel:
@@ -167,5 +167,5 @@ def _set_up(args: Namespace, place: Place) -> None:
         if args.wandb:
             require("wandb", "--wandb")
         prepare_run(args)
-    checkpoint._report_damage()
+    checkpoint.report_damage()
     seed_everything(args.seed)

@@ -15,9 +15,9 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from common import distributed, log
-from common._run.signals import obey_only, stops_held_back
 from common.errors import Unreadable, UserError, some
-from common.sampler import _EVALUATION, _SAMPLE, Sampler, _generator, _seed_cpu, _Shard
+from common.sampler import EVALUATION, SAMPLE, Sampler, Shard, generator, seed_cpu
+from common.signals import obey_only, stops_held_back
 
 Batch = dict[str, Any]
 _REPLACEMENTS = 50  # tries to find a readable sample in place of an unreadable one
@@ -54,9 +54,7 @@ class _Loader:
         self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
-    def _iterate(
-        self, source: "_Source", shards: Iterable[_Shard]
-    ) -> Iterator[tuple[Batch, _Shard]]:
+    def _iterate(self, source: "_Source", shards: Iterable[Shard]) -> Iterator[tuple[Batch, Shard]]:
         loader = DataLoader(
             source,
             batch_size=None,
@@ -83,7 +81,7 @@ class _Loader:
             self._found.update(unreadable)
             yield _on_device(batch), shard
 
-    def _count_unreadable(self, fate: str) -> None:
+    def count_unreadable(self, fate: str) -> None:
         """Name the bad files that any rank has met since the last call. All ranks call this."""
         for found in distributed.all_objects(self._found):
             for path, reason in found.items():
@@ -116,7 +114,7 @@ class TrainLoader(_Loader):
             args.iters if "iters" in args else args.epochs * self.steps_per_epoch
         )
 
-    def _between(self, first_step: int, last_step: int) -> Iterator[tuple[Batch, _Shard]]:
+    def between(self, first_step: int, last_step: int) -> Iterator[tuple[Batch, Shard]]:
         """One stream for all epochs, so that workers start once and prefetch across epochs."""
         rank, ranks = distributed.rank(), distributed.world_size()
         shards = self.sampler._shards(first_step, last_step, rank, ranks)
@@ -150,7 +148,7 @@ class EvalLoader(_Loader):
 
     def __iter__(self) -> Iterator[Batch]:
         yield from filter(None, self._share_of(self._batches()))
-        self._count_unreadable("left out")
+        self.count_unreadable("left out")
 
     def map(
         self, compute: Callable[[Batch], Sequence[dict[str, Any]]], skip: Collection[int] = ()
@@ -164,7 +162,7 @@ class EvalLoader(_Loader):
             pairs = zip(batch["index"].tolist(), compute(batch), strict=True) if batch else []
             rows = [{"index": index, **row} for index, row in pairs]
             yield from filter(None, distributed.all_objects(rows))
-        self._count_unreadable("left out")
+        self.count_unreadable("left out")
 
     def _batches(self) -> list[list[int]]:
         size = self.batch_size
@@ -174,7 +172,7 @@ class EvalLoader(_Loader):
     def _share_of(self, batches: list[list[int]]) -> Iterator[Batch]:
         """Whole batches are dealt out in turn, so rank 0 has the first samples."""
         mine = batches[distributed.rank() :: distributed.world_size()]
-        shards = (_Shard(0, batch, weight=1, closes_update=True) for batch in mine)
+        shards = (Shard(0, batch, weight=1, closes_update=True) for batch in mine)
         for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
             yield batch
 
@@ -222,7 +220,7 @@ class _Source(torch.utils.data.Dataset):
         self.seed = seed
         self.pools = pools
 
-    def __getitem__(self, shard: _Shard) -> tuple[Batch, _Shard, dict[str, str]] | UserError:
+    def __getitem__(self, shard: Shard) -> tuple[Batch, Shard, dict[str, str]] | UserError:
         unreadable: dict[str, str] = {}
         try:
             with _as_in_a_worker():
@@ -236,8 +234,8 @@ class _Source(torch.utils.data.Dataset):
         return batch, shard, unreadable
 
     def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
-        rng = _generator(self.seed, _SAMPLE if self.pools else _EVALUATION, epoch, index)
-        _seed_cpu(int(rng.integers(2**63)))
+        rng = generator(self.seed, SAMPLE if self.pools else EVALUATION, epoch, index)
+        seed_cpu(int(rng.integers(2**63)))
         for _ in range(_REPLACEMENTS):
             try:
                 return {"index": index, **self.dataset.load(index, rng)}

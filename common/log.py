@@ -42,12 +42,12 @@ def add_file(path: Path) -> None:
         _files.append(path)
 
 
-def _close_files() -> None:
+def close_files() -> None:
     _files.clear()
     _backlog.clear()
 
 
-def _use_stderr() -> None:
+def use_stderr() -> None:
     global _keep_stdout_clean
     _keep_stdout_clean = True
 

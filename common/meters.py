@@ -24,7 +24,7 @@ class AverageMeter:
         return self.total / self.count if self.count else float("nan")
 
 
-class _Meters:
+class Meters:
     """Logged tensors wait on their device until `collect`, so logging never stalls a step."""
 
     def __init__(self) -> None:

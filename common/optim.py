@@ -64,7 +64,7 @@ def shard(optimizer: Optimizer, enabled: bool) -> Optimizer:
     """A new optimiser of the same kind, with its state split over the ranks."""
     if not enabled or distributed.world_size() == 1:
         return optimizer
-    from common._run.sharded import Sharded  # slow to import
+    from common.sharded import Sharded  # slow to import
 
     return Sharded(optimizer.param_groups, type(optimizer))
 

@@ -12,7 +12,7 @@ from common import distributed
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _resolve(args: Namespace) -> str:
+def chosen(args: Namespace) -> str:
     if args.precision != "auto":
         return args.precision
     if distributed.device().type == "cpu":
@@ -22,7 +22,7 @@ def _resolve(args: Namespace) -> str:
 
 def autocast(args: Namespace) -> torch.autocast:
     """Autocast as `--precision` says. Call `.float()` before a loss that you write yourself."""
-    precision = _resolve(args)
+    precision = chosen(args)
     if precision == "fp32":
         return full_precision(distributed.device())
     return torch.autocast(distributed.device().type, _DTYPES[precision])

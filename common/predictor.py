@@ -12,8 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from common import checkpoint, distributed, log
-from common._run import machine
+from common import checkpoint, distributed, log, machine
 from common.errors import refuse_if
 from common.loader import Batch, Dataset, as_batch
 from common.precision import evaluating
@@ -33,7 +32,7 @@ def loading(
     with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         # The mode asks for --input and --output, which `predict` never looks at.
         args = parse_args(["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."])
-        checkpoint._report_damage()
+        checkpoint.report_damage()
         yield args
 
 

@@ -80,7 +80,7 @@ def _section(title: str, pictures: Sequence[Picture]) -> str:
     return f"<h2>{escape(title)}</h2><section>{''.join(map(_figure, pictures))}</section>"
 
 
-def _add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
+def add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
     """Keep a section as a file, to outlive a restart. It replaces any of the same title."""
     key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
     path = folder / "pictures" / f"{step:08d}_{key}.html"
@@ -90,13 +90,13 @@ def _add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture
             old.unlink()
 
 
-def _drop_sections_after(folder: Path, step: int) -> None:
+def drop_sections_after(folder: Path, step: int) -> None:
     for path in (folder / "pictures").glob("[0-9]*_*.html"):
         if int(path.name.partition("_")[0]) > step:
             path.unlink()
 
 
-def _write(
+def write(
     folder: Path,
     title: str,
     series: Mapping[str, _curves.Series],

@@ -96,19 +96,19 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     start = checkpoint.find(source) if source else None
     if folder is None and start:
         # Going back to an older checkpoint must not overwrite what came after it.
-        home = checkpoint._run_folder(start)
-        if (home / "config.yaml").exists() and checkpoint._newest(home) == start:
+        home = checkpoint.run_folder(start)
+        if (home / "config.yaml").exists() and checkpoint.newest(home) == start:
             folder = home
     is_new = folder is None or not folder.exists()
     folder = folder or _new_folder()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out_dir: {folder} is a file, not a folder")
     lock(folder, is_new)  # first, or another job could save after we have chosen a checkpoint
-    newest = checkpoint._newest(folder)
+    newest = checkpoint.newest(folder)
     if not newest:
         refuse_other_files(folder, args._flags.run_files)
     elif source and start and not start.samefile(newest):
-        if not folder.samefile(checkpoint._run_folder(start)):
+        if not folder.samefile(checkpoint.run_folder(start)):
             check_branched(folder, source, start)
         else:
             raise UserError(

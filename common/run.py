@@ -26,16 +26,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
-from common._run.backward import Backward
 from common._run.folder import contents_of
-from common._run.progress import Progress
-from common._run.records import Records, as_json, as_text
-from common._run.signals import on_stop
 from common._run.state import check_same_data, restore_state, state_dicts, with_stored_names
+from common.backward import Backward
 from common.errors import RunError, Stopped
 from common.loader import Batch, TrainLoader
-from common.meters import _Meters
-from common.sampler import _BATCH, _DROPOUT, _generator, _Shard, seed_everything
+from common.meters import Meters
+from common.progress import Progress
+from common.records import Records, as_json, as_text
+from common.sampler import BATCH, DROPOUT, Shard, generator, seed_everything
+from common.signals import on_stop
 
 _SAVE_INTERVAL = 3600  # seconds
 # Save before an evaluation if this many seconds are unsaved, since it may fail or be killed.
@@ -71,11 +71,11 @@ class Run:
         self.epoch_ended = False  # this batch is its epoch's last
         self.eval_due = False  # --eval_every has come round, or this batch is the run's last
         self.test_due = False  # this batch is the run's last
-        self.rng = _generator(args.seed, _BATCH)  # for a whole batch; alike on all ranks
+        self.rng = generator(args.seed, BATCH)  # for a whole batch; alike on all ranks
         self.grad_norm = torch.zeros(())  # set when `backward` returns true
 
         self._data = dict(data or {})
-        self._meters = _Meters()
+        self._meters = Meters()
         self._backward = Backward(args, [v for v in state.values() if isinstance(v, nn.Module)])
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
@@ -84,7 +84,7 @@ class Run:
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
         self._state = with_stored_names(state) | own
         self._records: Records | None = None
-        self._shard: _Shard | None = None  # the forward pass under way
+        self._shard: Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
         self._skipped = False  # a gradient of this step was not finite
         self._is_cut_short = False  # by --stop_after
@@ -129,7 +129,7 @@ class Run:
         passes = 0  # forward passes made for the current update
         with progress:
             asked = time.perf_counter()
-            for batch, shard in loader._between(self.step, last):
+            for batch, shard in loader.between(self.step, last):
                 progress.waited += time.perf_counter() - asked
                 progress.samples += len(shard.indices) * distributed.world_size()
                 if passes == 0:
@@ -216,7 +216,7 @@ class Run:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""
         if self._records:
             step = self.step + 1 if self._shard else self.step  # with the update under way
-            report._add_section(self.folder, step, title, pictures)
+            report.add_section(self.folder, step, title, pictures)
 
     def _evaluates(self, step: int, loader: TrainLoader) -> bool:
         every = self.args.eval_every * (1 if "iters" in self.args else loader.steps_per_epoch)
@@ -228,8 +228,8 @@ class Run:
     def _seed(self, passes: int) -> None:
         """Every pass gets its own seeds, so a checkpoint needs no random state."""
         key = (self.step, passes)
-        self.rng = _generator(self.args.seed, _BATCH, *key)
-        dropout = _generator(self.args.seed, _DROPOUT, *key, distributed.rank())
+        self.rng = generator(self.args.seed, BATCH, *key)
+        dropout = generator(self.args.seed, DROPOUT, *key, distributed.rank())
         seed_everything(int(dropout.integers(2**63)))
 
     def _announce(self, loader: TrainLoader) -> None:
@@ -238,7 +238,7 @@ class Run:
         log.info(
             f"global batch {args.global_batch} ({args.global_batch // ranks} x {ranks} "
             f"{distributed.device().type} processes), accumulation "
-            f"{args.gradient_accumulation_steps}, {precision._resolve(args)}, "
+            f"{args.gradient_accumulation_steps}, {precision.chosen(args)}, "
             f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
         )
         sharded = any(hasattr(each, "consolidate_state_dict") for each in self._optimizers)
@@ -260,7 +260,7 @@ class Run:
         row_due = self.step % self.args.log_every == 0 or self.step == loader.total_steps
         if row_due or self.epoch_ended:
             self._meters.collect()
-            loader._count_unreadable("replaced")
+            loader.count_unreadable("replaced")
         if row_due:
             row = {"step": self.step, "epoch": self.epoch + 1, "loss": math.nan}
             row |= self._meters.take("row")
@@ -321,9 +321,9 @@ class Run:
 
     def _save(self) -> None:
         if self._saved_step != self.step:
-            self._write_checkpoint(checkpoint._step_path(self.folder, self.step))
+            self._write_checkpoint(checkpoint.step_path(self.folder, self.step))
             if distributed.is_main():
-                checkpoint._prune(self.folder, self.step, self.args.keep)
+                checkpoint.prune(self.folder, self.step, self.args.keep)
             self._saved_step = self.step
             self._saved_at = time.monotonic()
 
@@ -334,7 +334,7 @@ class Run:
                 optimizer.consolidate_state_dict(to=0)
         if self._records:
             self._records.sync()
-            head = {"format": checkpoint._FORMAT, "step": self.step, "data": self._data}
+            head = {"format": checkpoint.FORMAT, "step": self.step, "data": self._data}
             head["args"] = resume.stored_args(self.args)
             checkpoint.save(path, head | state_dicts(self._state))
         distributed.barrier()
@@ -344,6 +344,6 @@ class Run:
         check_same_data(saved["data"], self._data, path)
         restore_state(self._state, saved, path)
         self.step = saved["step"]
-        if path == checkpoint._step_path(self.folder, self.step):
+        if path == checkpoint.step_path(self.folder, self.step):
             self._saved_step = self.step
         log.info(f"resuming from {path}, after step {self.step}")

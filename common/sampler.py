@@ -10,28 +10,28 @@ import torch
 
 from common.errors import UserError
 
-_ORDER, _PADDING, _SAMPLE, _BATCH, _DROPOUT, _EVALUATION = range(6)  # independent random streams
+_ORDER, _PADDING, SAMPLE, BATCH, DROPOUT, EVALUATION = range(6)  # independent random streams
 
 
-def _generator(seed: int, stream: int, *key: int) -> np.random.Generator:
+def generator(seed: int, stream: int, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *key)))
 
 
 def seed_everything(seed: int) -> None:
     """Seed the global generators of Python, NumPy and PyTorch."""
-    _seed_cpu(seed)
+    seed_cpu(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
 
 
-def _seed_cpu(seed: int) -> None:
+def seed_cpu(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
 
 
 @dataclass
-class _Shard:
+class Shard:
     """One rank's part of one forward pass."""
 
     epoch: int
@@ -64,7 +64,7 @@ class Sampler:
         self.batch_size = batch_size
         self.seed = seed
         self.accumulation = accumulation
-        rng = _generator(seed, _PADDING)
+        rng = generator(seed, _PADDING)
         self._pools = [np.arange(size)] if buckets is None else [self._pad(b, rng) for b in buckets]
         rounded = math.floor if drop_last else math.ceil
         self.batches_per_epoch = rounded(sum(map(len, self._pools)) / batch_size)
@@ -76,14 +76,14 @@ class Sampler:
 
     def batches(self, epoch: int) -> list[np.ndarray]:
         """The global batches of one epoch."""
-        rng = _generator(self.seed, _ORDER, epoch)
+        rng = generator(self.seed, _ORDER, epoch)
         order = np.concatenate([rng.permutation(pool) for pool in self._pools])
         starts = self.batch_size * np.arange(self.batches_per_epoch)
         if len(self._pools) > 1:
             rng.shuffle(starts)
         return [order[start : start + self.batch_size] for start in starts]
 
-    def _shards(self, first_step: int, last_step: int, rank: int, ranks: int) -> Iterator[_Shard]:
+    def _shards(self, first_step: int, last_step: int, rank: int, ranks: int) -> Iterator[Shard]:
         """This rank's forward passes, from `first_step` updates done until `last_step` are."""
         batches: list[np.ndarray] = []
         for step in range(first_step, last_step):
@@ -95,7 +95,7 @@ class Sampler:
             for number, batch in enumerate(window, 1):
                 indices, count = _split(batch, rank, ranks)
                 weight = count * ranks / samples  # DDP divides by the ranks again
-                yield _Shard(epoch, indices, weight, closes_update=number == len(window))
+                yield Shard(epoch, indices, weight, closes_update=number == len(window))
 
 
 def _split(batch: np.ndarray, rank: int, ranks: int) -> tuple[list[int], float]:

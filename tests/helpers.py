@@ -192,7 +192,7 @@ def on_ranks(function, *arguments, ranks=2):
 def _as_rank(function, arguments, rank, ranks, folder):
     from common import distributed
 
-    distributed._join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
+    distributed.join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
     torch.save(function(*arguments), Path(folder, f"{rank}.pt"))
     distributed.barrier()
 

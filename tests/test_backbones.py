@@ -123,7 +123,7 @@ def test_only_a_model_that_timm_lacks_needs_transformers(tmp_path, monkeypatch):
 
 def test_a_folder_that_timm_wrote_builds_again_without_it(tmp_path):
     import timm
-    from timm.models._hub import save_for_hf
+    from timm.models.hub import save_for_hf
 
     theirs = timm.create_model("test_vit", depth=1, num_classes=7).eval()
     save_for_hf(theirs, tmp_path / "model", model_args={"depth": 1}, safe_serialization=True)

@@ -13,7 +13,7 @@ import sys
 import pytest
 from torch.distributed.launcher.api import LaunchConfig
 
-from common._run.cluster import Place, find_place
+from common.cluster import Place, find_place
 from tests.helpers import ROOT, assert_same_run, column, environment, newest, run, wait_for_step
 
 TOY = ROOT / "tests/toy.py"

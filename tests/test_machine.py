@@ -11,12 +11,11 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import train_tagger
-from common import distributed, log, resume
-from common._run import machine
-from common._run.records import Records
+from common import distributed, log, machine, resume
 from common.data.parallel import each_file, shared_by_ranks
 from common.errors import UserError
 from common.optim import adamw, shard
+from common.records import Records
 from tests.benchmarks.gpu import STAGES
 from tests.helpers import ROOT, environment, on_ranks, run
 from tests.stages import make_stage

@@ -28,11 +28,9 @@ def test_a_long_curve_keeps_few_evenly_spaced_points_and_both_ends():
 def test_report_keeps_text_as_text_and_replaces_a_section(tmp_path):
     for step, caption in enumerate(["earlier", "<script>x</script>"]):
         picture = report.Picture(Image.new("RGB", (2, 2)), caption)
-        report._add_section(tmp_path, step, "<b>", [picture])
+        report.add_section(tmp_path, step, "<b>", [picture])
     report.show_reading("<b>", ["<u>"])
-    report._write(
-        tmp_path, "<i>", {"val/<u>": series([1.0, 2.0])}, ["<b>"], {"val/<u>": (0, "<i>")}
-    )
+    report.write(tmp_path, "<i>", {"val/<u>": series([1.0, 2.0])}, ["<b>"], {"val/<u>": (0, "<i>")})
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not any(text in page for text in ("<script", "<b>", "<i>", "<u>", "earlier", "http"))
@@ -68,6 +66,6 @@ def test_a_curve_and_its_baseline_lie_where_the_ticks_say():
 
 def test_a_lone_value_is_drawn_only_beside_a_baseline(tmp_path):
     for baselines in ({}, {"val/r": (0.1, "chance")}):
-        report._write(tmp_path, "", {"val/r": series([0.5]), "lr": series([1])}, [], baselines)
+        report.write(tmp_path, "", {"val/r": series([0.5]), "lr": series([1])}, [], baselines)
         page = (tmp_path / "report.html").read_text()
         assert page.count("<svg") == page.count("curves</h2>") == len(baselines)

@@ -52,7 +52,7 @@ def check_branched(folder: Path, source: Path, start: Path) -> None:
     A is known by `start`, its checkpoint, or else by its path in B's log, as it may have gone on.
     """
     origins = [Path(line.rpartition(", after ")[0]) for line in _logged(folder, "resuming from ")]
-    origins += [checkpoint._run_folder(path) for path in origins]
+    origins += [checkpoint.run_folder(path) for path in origins]
     is_logged = source.resolve() in [path.resolve() for path in origins]
     mark = folder / _MARK
     if not (is_logged or (mark.exists() and mark.read_text() == of_file(start))):
@@ -101,7 +101,7 @@ def _contents(value: Any) -> str | None:
     for path in _as_paths(value):
         if not path.exists():
             return None
-        if holds_a_run(path) and checkpoint._steps(path):
+        if holds_a_run(path) and checkpoint.steps(path):
             path = checkpoint.find(path)
         found = sorted(path.rglob("*")) if path.is_dir() else [path]
         is_hidden = re.compile(r"(^|/)\.[^/]").search

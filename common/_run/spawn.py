@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from common._run.signals import EXIT_STOPPED, STOP_SIGNALS, on_stop
+from common.signals import EXIT_STOPPED, STOP_SIGNALS, on_stop
 
 FOLDER_VARIABLE = "SPAWN_FOLDER"  # where the ranks meet, and report a failure
 PARENT_VARIABLE = "SPAWN_PARENT"

@@ -18,7 +18,7 @@ from common.errors import RunError, UserError
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
-_TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
+TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
 
 
 def natural_key(name: str | Path) -> list[Any]:
@@ -116,7 +116,7 @@ def write_atomically(path: str | Path) -> Iterator[Path]:
         try:
             yield temporary
             _sync(temporary)
-            outputs._add_receipt(path, temporary)
+            outputs.add_receipt(path, temporary)
             temporary.replace(path)
             _sync(path.parent)
         finally:

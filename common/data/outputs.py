@@ -53,7 +53,7 @@ def check_writable(path: Path, flag: str) -> None:
         raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
 
 
-def _add_receipt(path: Path, content: Path) -> None:
+def add_receipt(path: Path, content: Path) -> None:
     """Note that `path` is about to hold the bytes of `content`, if it is or once was claimed."""
     if path.absolute() in _claimed or digest([path.name]) in _read_receipts(path.parent):
         try:
@@ -64,11 +64,11 @@ def _add_receipt(path: Path, content: Path) -> None:
         _claimed[path.absolute()] = True
 
 
-def _add_missing_receipts() -> None:
+def add_missing_receipts() -> None:
     """For the files that a script has written in its own way."""
     for path, has_receipt in _claimed.items():
         if not has_receipt and path.is_file():
-            _add_receipt(path, path)
+            add_receipt(path, path)
 
 
 def _receipt(name: str, content: Path) -> str:

@@ -20,13 +20,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from common import distributed
-from common._run import machine
-from common._run.progress import _peak_memory
+from common import distributed, machine
 from common.errors import UserError
 from common.loader import TrainLoader
 from common.methods.mmvid import vqgan_training
 from common.methods.xkd import data as av_clips
+from common.progress import peak_memory
 from common.run import Run
 from common.sync_bn import convert_sync_bn
 from tests.benchmarks.cases import SCRIPTS, flags_for
@@ -81,7 +80,7 @@ def time_stage(stage, flags, seconds, results):
             yield next(stream)
             steps += 1
         spent, size = synchronise() - start, run.args.global_batch
-        speed, memory, wait = steps * size / spent, _peak_memory() / 2**30, sum(waits) / spent
+        speed, memory, wait = steps * size / spent, peak_memory() / 2**30, sum(waits) / spent
         results.put(f"{size} | {run.args.workers} | {speed:.2f} | {memory:.1f} GB | {wait:.0%}")
         sys.exit(0)  # with no checkpoint
 
@@ -92,9 +91,9 @@ def time_stage(stage, flags, seconds, results):
             yield batch
             asked = time.perf_counter()
 
-    waits, between, new_vqgan = [], TrainLoader._between, vqgan_training.new_vqgan
+    waits, between, new_vqgan = [], TrainLoader.between, vqgan_training.new_vqgan
     Run.batches, Run.__enter__ = timed_batches, enter_past_the_first_evaluation
-    TrainLoader._between = timed_loading
+    TrainLoader.between = timed_loading
     av_clips._MEMORY = 0  # as for a set that is too large to keep
     if "channels-last" in stage:
         layout = {"memory_format": torch.channels_last}
@@ -109,7 +108,7 @@ def time_norms(rank, device_type, store, results):
     """On two ranks. PyTorch's SyncBatchNorm needs GPUs, so on the CPU its plain one stands in."""
     is_gpu = device_type == "cuda"
     device = torch.device("cuda", rank) if is_gpu else torch.device("cpu")
-    distributed._join(device, rank, 2, f"file://{store}")
+    distributed.join(device, rank, 2, f"file://{store}")
     rows = []
     for shape in NORM_SHAPES[device_type]:
         plain = nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d

@@ -21,7 +21,7 @@ import train_patch_contrast as pc
 from common.data import demo
 from common.loader import _Source
 from common.methods.patch_contrast.model import ViT, save_backbone
-from common.sampler import _Shard
+from common.sampler import Shard
 from tests.methods.patch_contrast.inputs import read_photos
 
 BATCH, ROUNDS = 32, 20
@@ -94,7 +94,7 @@ def main():
             [T.ToTensor(), T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
         )
         for epoch in range(ROUNDS):  # in turns, so that a busy machine slows all alike
-            timed("ours", source.__getitem__)(_Shard(epoch, list(range(BATCH)), 1, True))
+            timed("ours", source.__getitem__)(Shard(epoch, list(range(BATCH)), 1, True))
             timed("torchvision", plain_batch)(photos.paths, floats)
             timed("torchvision, uint8", plain_batch)(photos.paths, T.PILToTensor())
 

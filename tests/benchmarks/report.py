@@ -21,7 +21,7 @@ def redraw_seconds(rows):
         for name in NAMES:
             series[name].add(step, math.sin(step))
     with tempfile.TemporaryDirectory() as folder:
-        return best_time(lambda: report._write(Path(folder), "run", series, [], {}))
+        return best_time(lambda: report.write(Path(folder), "run", series, [], {}))
 
 
 if __name__ == "__main__":

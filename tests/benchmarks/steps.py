@@ -136,7 +136,7 @@ def time_script(script, flags, device, warm_up, steps):
 
     def timed_batches(run, loader):
         size = run.args.global_batch
-        alone = loader._between(0, loader.total_steps)
+        alone = loader.between(0, loader.total_steps)
         seconds_each(alone, min(loader.steps_per_epoch, 50))  # fills the loader's caches
         loading = seconds_each(alone, max(8, 64 // size))
         run.args.workers = workers_for(device)

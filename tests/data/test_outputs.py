@@ -27,7 +27,7 @@ def test_a_file_is_replaced_only_while_it_holds_what_we_wrote(tmp_path):
 
 def test_a_file_that_a_script_writes_in_its_own_way_gets_a_receipt_at_the_end(tmp_path):
     output_file(tmp_path, "rows.csv").write_text("rows")
-    outputs._add_missing_receipts()
+    outputs.add_missing_receipts()
     assert output_file(tmp_path, "rows.csv") == tmp_path / "rows.csv"
 
 

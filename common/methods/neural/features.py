@@ -42,7 +42,7 @@ def cached(
     """What `compute` makes of each of `loader`'s images, whose content `keys` stand for."""
     args = loader.args
     added = sorted(item for item in vars(args).items() if item[0] not in _STOCK_FLAGS)
-    identity = [tower.fingerprint(), args.image_size, precision._resolve(args), added, *keys]
+    identity = [tower.fingerprint(), args.image_size, precision.chosen(args), added, *keys]
     folder = cache_folder("features", args.cache_dir)
     makers = [compute, loader.dataset.load]
     rows = RowCache(folder, np.dtype((np.float32, width)), identity, makers)

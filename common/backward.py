@@ -15,7 +15,7 @@ from common import distributed, precision
 
 class Backward:
     def __init__(self, args: Namespace, modules: Sequence[nn.Module]) -> None:
-        self.fp16 = precision._resolve(args) == "fp16"
+        self.fp16 = precision.chosen(args) == "fp16"
         self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
         self.recomputes = getattr(args, "grad_checkpointing", False)
         self.buffers = list(nn.ModuleList(modules).buffers())

@@ -13,7 +13,7 @@ from torch import profiler
 from tqdm import tqdm
 
 from common import distributed, log
-from common._run.records import as_text
+from common.records import as_text
 
 _WARM_UP = 2  # steps before the profiler starts to record
 
@@ -64,7 +64,7 @@ class Progress:
         speed = self.samples / (now - self.since)
         wait = self.waited / (now - self.since)
         left = (now - self.started) / (step - self.first_step) * (self.total - step)
-        memory = _peak_memory() / 2**30
+        memory = peak_memory() / 2**30
         self.since = now
         self.samples = self.waited = 0
         log.info(
@@ -81,7 +81,7 @@ class Progress:
         return {"samples_per_s": speed, "data_wait": wait, "peak_memory_gb": memory}
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     if distributed.device().type == "cuda":
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024

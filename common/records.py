@@ -19,7 +19,7 @@ from common._curves import Series
 from common._run.code_copy import CodeCopy
 from common._run.folder import holds_a_run, mark_as_run
 from common._run.lock import LOCK_FILE
-from common.data.files import _TEMPORARY_NAME, write_text
+from common.data.files import TEMPORARY_NAME, write_text
 from common.errors import UserError, require
 
 
@@ -52,7 +52,7 @@ class Records:
         if args.mode == "train":
             del settings["mode"]  # so that the file also serves as --config in the other modes
         write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
-        resumed = checkpoint._run_folder(Path(args.resume_from)) if args.resume_from else None
+        resumed = checkpoint.run_folder(Path(args.resume_from)) if args.resume_from else None
         self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
         rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
@@ -62,7 +62,7 @@ class Records:
         path = self.folder / "metrics.jsonl"
         write_text(path, "".join(as_json(row) + "\n" for row in rows))
         self.metrics = path.open("a", buffering=1)
-        report._drop_sections_after(self.folder, step)
+        report.drop_sections_after(self.folder, step)
         self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else 0)
         self.wandb = None
         if args.wandb:
@@ -91,7 +91,7 @@ class Records:
                 self.series[name].add(row["step"], value)
 
     def refresh_report(self, baselines: Mapping[str, Any], alerts: Iterable[str] = ()) -> None:
-        report._write(self.folder, self.title, self.series, alerts, baselines)
+        report.write(self.folder, self.title, self.series, alerts, baselines)
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the records."""
@@ -104,7 +104,7 @@ class Records:
         if self.wandb:
             self.wandb.finish()
         self.metrics.close()
-        log._close_files()
+        log.close_files()
 
 
 def _remove_leftovers(run_folder: Path) -> None:
@@ -114,7 +114,7 @@ def _remove_leftovers(run_folder: Path) -> None:
         if LOCK_FILE in names and Path(folder) != run_folder:
             subfolders.clear()
             continue
-        for name in filter(_TEMPORARY_NAME.fullmatch, names):
+        for name in filter(TEMPORARY_NAME.fullmatch, names):
             with suppress(FileNotFoundError):
                 if was_a_run or not Path(folder, name).stat().st_size:
                     Path(folder, name).unlink()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from common import log
-from common._run.cluster import slurm_cores
+from common.cluster import slurm_cores
 from common.errors import UserError
 
 _MOST_WORKERS = 16  # each holds two batches in shared memory

@@ -1,6 +1,6 @@
 """Finding this process's place in a job that torchrun or SLURM started.
 
-`python -m common._run.cluster SCRIPT [flags]` is how launch.sh hands over to torchrun.
+`python -m common.cluster SCRIPT [flags]` is how launch.sh hands over to torchrun.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common._run import streams
-from common._run.signals import EXIT_STOPPED
+from common.signals import EXIT_STOPPED
 
 _MARKS = "UNSAVED_RANKS"  # names a folder, with a file for each rank that a kill would cost work
 _SAVE_SECONDS = 1800
