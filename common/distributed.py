@@ -1,6 +1,8 @@
 """The process group and its collectives. Every function also works in a single process."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from common.errors import UserError
 
 _T = TypeVar("_T")
 
@@ -82,6 +86,29 @@ def all_objects(value: _T) -> list[_T]:
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def shared_map(function: Callable[[Any], _T], items: Any, threads: int = 1) -> list[_T]:
+    """[function(item) for item in items], of which each rank makes a part. All ranks call this, and
+    all raise the first `UserError`. `threads` pay if `function` waits, as for a file."""
+
+    def attempt(piece: range) -> list[_T] | UserError:
+        try:
+            return [function(items[index]) for index in piece]
+        except UserError as error:
+            return error
+
+    mine = range(rank() * len(items) // world_size(), (rank() + 1) * len(items) // world_size())
+    size = 1 + len(mine) // (8 * threads)  # a task for each item would cost more than its work
+    pieces = [mine[start : start + size] for start in range(0, len(mine), size)]
+    with ThreadPoolExecutor(threads) as pool:
+        done = list((pool.map if threads > 1 else map)(attempt, pieces))
+    results = []
+    for piece in itertools.chain(*all_objects(done)):
+        if isinstance(piece, UserError):
+            raise piece
+        results += piece
+    return results
 
 
 def wrap(model: nn.Module, compile: bool = False) -> nn.Module:

@@ -36,6 +36,23 @@ def loading(
         yield args
 
 
+def argv(path: str | Path) -> list[str]:
+    """The flags of `--mode predict` with `path`. A `Predictor` uses no --input or --output."""
+    return ["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."]
+
+
+@contextmanager
+def on_device(device: str | torch.device | None) -> Iterator[None]:
+    """Models that are restored in the block go to `device`, by default a GPU if there is one. The
+    caller's random state is kept."""
+    device = torch.device(device or ("cuda" if torch.cuda.device_count() else "cpu"))
+    if device.type == "cuda":
+        machine.check_gpu(device)
+    with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        yield
+        checkpoint.report_damage()
+
+
 class Predictor:
     """`model` is the network. A method adds `predict(inputs, **options)`: one result each."""
 

@@ -3,19 +3,28 @@
 import base64
 import hashlib
 import io
+import json
+import math
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 from torch import Tensor
 
-from common import _curves, intervals, log
+from common import _curves, log, meters
 from common.data.files import write_text
 from common.data.images import to_image
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _GAP = 6  # pixels between two panels
+_REDRAW_SECONDS = 30  # at the least, since the curves take about half a second
 _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
 section { display: flex; flex-wrap: wrap; align-items: start; gap: 16px }
@@ -31,6 +40,9 @@ td, th { padding: 1px 16px 1px 0; text-align: left }
 """
 _readings: dict[str, str] = {}  # sections from `show_reading`, by title
 
+Baselines = Mapping[str, tuple[float, str]]  # by a curve's name: a value, and what scores it
+_Series = dict[str, dict[int, float]]  # by name, the value at each step
+
 
 @dataclass
 class Picture:
@@ -38,6 +50,24 @@ class Picture:
 
     image: Image.Image | Sequence[Image.Image]
     caption: str = ""
+
+
+def figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
+    """An empty matplotlib figure, in inches of 100 pixels. Draw on it, then give it to `plot`."""
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), dpi=100, layout=layout)
+
+
+def plot(drawn: "Figure", caption: str = "") -> Picture:
+    """A figure as a picture. Its text stays plain text, also between two dollar signs."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.text import Text
+
+    for text in drawn.findobj(Text):
+        text.set_parse_math(False)
+    pixels, size = FigureCanvasAgg(drawn).print_to_buffer()
+    return Picture(Image.frombytes("RGBA", size, pixels).convert("RGB"), caption)
 
 
 def side_by_side(panels: Iterable[Tensor], height: int = 192) -> Image.Image:
@@ -107,8 +137,8 @@ def write(
     table = "<tr><th><th>step 0<th>latest<th>at step"
     curves = {"Validation": "", "Training": ""}
     starts = {name: each.points[0][1] for name, each in series.items() if each.points[0][0] == 0}
-    first = intervals.as_texts(starts)
-    latest = intervals.as_texts({name: each.last[1] for name, each in series.items()})
+    first = meters.as_texts(starts)
+    latest = meters.as_texts({name: each.last[1] for name, each in series.items()})
     for name, text in latest.items():
         each = series[name]
         step, value = each.last
@@ -126,6 +156,98 @@ def write(
     for path in sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True):
         body += path.read_text(encoding="utf-8")
     write_text(folder / "report.html", _page(title, body))
+
+
+class RunReport:
+    """A run's page, from its metrics.jsonl and pictures/. Pictures after `step` are dropped."""
+
+    def __init__(self, folder: Path, title: str, step: int) -> None:
+        self._folder, self._title = folder, title
+        self._written_at = time.monotonic()
+        self._is_behind = True
+        for path in self._sections():
+            if int(path.name.partition("_")[0]) > step:
+                path.unlink()
+
+    def show(self, step: int, title: str, pictures: Sequence[Picture]) -> None:
+        """Keep a section as a file, to outlive a restart. It replaces any of the same title."""
+        key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
+        path = self._folder / "pictures" / f"{step:08d}_{key}.html"
+        write_text(path, _section(title, pictures))
+        for old in set(self._sections(key)) - {path}:
+            old.unlink()
+
+    def refresh(self, baselines: Baselines, has_news: bool) -> None:
+        """Call this after every step. News, such as an evaluation, is written soon."""
+        self._is_behind |= has_news
+        if self._is_behind and time.monotonic() - self._written_at > _REDRAW_SECONDS:
+            self.write(baselines)
+
+    def write(self, baselines: Baselines, alerts: Iterable[str] = ()) -> None:
+        series = _read_series(self._folder / "metrics.jsonl")
+        scores = {name: series[name] for name in series if name.startswith(("val/", "test/"))}
+        training = {name: series[name] for name in series if name not in scores}
+        body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
+        body += _table(scores)
+        for title, group in [("Validation curves", scores), ("Training curves", training)]:
+            if pictures := _draw_curves(group, baselines):
+                body += _section(title, pictures)
+        body += "".join(path.read_text(encoding="utf-8") for path in self._sections())
+        write_text(self._folder / "report.html", _page(self._title, body))
+        self._written_at, self._is_behind = time.monotonic(), False
+
+    def _sections(self, key: str = "*") -> list[Path]:
+        return sorted((self._folder / "pictures").glob(f"[0-9]*_{key}.html"), reverse=True)
+
+
+def _read_series(path: Path) -> _Series:
+    series: _Series = defaultdict(dict)
+    for row in map(json.loads, path.read_text().splitlines()):
+        for name, value in row.items():
+            if name not in ("step", "epoch") and isinstance(value, int | float):
+                series[name][row["step"]] = value
+    return series
+
+
+def _table(scores: _Series) -> str:
+    first = meters.as_texts({name: each[0] for name, each in scores.items() if 0 in each})
+    latest = meters.as_texts({name: each[max(each)] for name, each in scores.items()})
+    rows = "".join(
+        f"<tr><td>{escape(name)}<td>{first.get(name, '')}<td>{text}<td>{max(scores[name])}"
+        for name, text in latest.items()
+    )
+    return f"<table><tr><th><th>step 0<th>latest<th>at step{rows}</table>" if rows else ""
+
+
+def _draw_curves(series: _Series, baselines: Baselines) -> list[Picture]:
+    """Of the values that change, or have a baseline. They share a figure, which is slow to make."""
+    drawn = figure(3.6, 2.1, layout=None)
+    axes = drawn.add_axes((0.21, 0.2, 0.75, 0.7), xlabel="step")
+    axes.locator_params(nbins=4)
+    axes.locator_params("x", integer=True)
+    axes.tick_params(labelsize=8)
+    axes.grid(color="0.9")
+    (curve,) = axes.plot([], [], markersize=4)
+    (dashes,) = axes.plot([], [], "--")
+
+    pictures = []
+    for name, points in series.items():
+        steps, values = list(points), list(points.values())
+        is_bound = name.endswith(("_low", "_high")) and name.rpartition("_")[0] in series
+        if is_bound or (len(set(values)) == 1 and name not in baselines):
+            continue
+        ends = sorted({steps[0], steps[-1]})
+        caption = ", ".join(f"{points[step]:.4g} at step {step:,}" for step in ends)
+        baseline, source = baselines.get(name, (math.nan, ""))
+        if math.isfinite(baseline):
+            caption += f"\nDashed, at {baseline:.4g}: {source}"
+        curve.set(data=(steps, values), marker="o" if len(steps) <= 30 else "")
+        dashes.set_data([0, max(steps[-1], 1)], [baseline, baseline])
+        axes.set_title(name, fontsize=10, y=1)
+        axes.relim()
+        axes.autoscale_view()
+        pictures.append(plot(drawn, caption))
+    return pictures
 
 
 def _figure(picture: Picture) -> str:
