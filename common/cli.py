@@ -1,45 +1,55 @@
 """The command line. Each layer overrides the one before: defaults (the published recipe), preset,
-the settings stored with a checkpoint, the `--config` file, and the flags themselves."""
+what the script derives, a stored run's flags, the `--config` file, and the flags themselves."""
 
 import argparse
-import os
+import difflib
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from common import checkpoint, flags, machine, resume
-from common._run import config, folder, hints
-from common.data.tables import read_yaml
-from common.errors import UserError, refuse_if
+from common import config, flags, machine, resume
+from common.errors import UserError, refuse_if, some
 
-# What a resumed run does with a flag:
-#   fixed    defines the run; a change is refused
-#   free     is stored, and may change
-#   machine  the same, but eval, predict and export do not inherit it
+# What becomes of a flag:
+#   model    defines the model, so a run that starts from this one inherits it; a resume keeps it
+#   fixed    defines the run; a resume keeps it
+#   free     is stored, and may change on a resume
+#   machine  the same, but only --resume takes it from the stored run
 #   action   belongs to one command, and is never stored
-_Kind = Literal["fixed", "free", "machine", "action"]
+Kind = Literal["model", "fixed", "free", "machine", "action"]
+Given = dict[str, Any]
+PUBLISHED = "published spellings"  # the group that stays out of --help
 _UNSET = object()
 _ADDING = (argparse._AppendAction, argparse._CountAction)  # these add to the value that they find
 
 
 @dataclass
-class _Flags:
-    """What the rest of `common` needs to know about the command line, as `args._flags`."""
+class Facts:
+    """What the core needs to know about the command line, as `args._flags`."""
 
-    kinds: dict[str, _Kind]  # of the flags that a run stores
+    kinds: dict[str, Kind]  # of the flags that a run stores
+    data: set[str]  # the flags that say what the data is
+    paths: set[str]  # the flags whose type may make paths
+    chosen: set[str]  # typed, or given in a config file with another value than the preset's
+    settled: set[str]  # given, or taken from a stored run
+    named: set[str]  # chosen, now or by the command that began a resumed run
+    notes: list[str]  # warnings to give at start-up
+    run_files: Sequence[str]
     batch_per_process: bool
     training: bool
     parallel: bool
-    chosen: set[str]  # typed, or given in a config file with another value than the preset's
-    notes: list[str]
-    paths: set[str]  # the flags whose values are absolute paths, which may move
-    data: set[str]  # the flags in groups whose title starts with "data"
-    run_files: Sequence[str]
     script: str | None = None  # the file that defines `parse_args`
+
+
+def derive(args: Namespace, defaults: Mapping[str, Any]) -> None:
+    """Set these flags, unless the user gave them or a stored run holds them."""
+    for name, value in defaults.items():
+        if name not in args._flags.settled:
+            setattr(args, name, value)
 
 
 def note_idle(args: Namespace, names: str, reason: str) -> None:
@@ -52,21 +62,13 @@ def note_idle(args: Namespace, names: str, reason: str) -> None:
             notes.append(start + reason)
 
 
-def _holds_paths(action: argparse.Action, args: Namespace) -> bool:
-    value = getattr(args, action.dest, None)
-    values = value if isinstance(value, list) else [value]
-    are_paths = [isinstance(item, str | Path) and os.path.isabs(item) for item in values]
-    return action.type not in (None, str) and bool(values) and all(are_paths)
-
-
 class Parser(argparse.ArgumentParser):
     """An ArgumentParser that already has the shared flags.
 
     `method` marks checkpoints, so that another method's are refused. With none of `data_flags`
-    given, `args.demo` is true. `length` is "epochs" or "iters". Modes outside `train_modes` read
-    `--checkpoint`, or the first given of `checkpoint_flags`. Of those, only "eval" runs on several
-    ranks, unless a script adds to `parallel_modes`. To `run_files` it adds the names or patterns
-    that it writes into a run folder, so that a folder with such files of the user's is refused.
+    given, `args.demo` is true. Modes outside `train_modes` read `--checkpoint`, or the first given
+    of `checkpoint_flags`. A script adds to `run_files` the names or patterns that it writes into a
+    run folder, so that a folder with such files of the user's is refused.
     """
 
     def __init__(
@@ -80,50 +82,53 @@ class Parser(argparse.ArgumentParser):
         length: Literal["epochs", "iters"] = "epochs",
         batch_per_process: bool = False,
         checkpoint_flags: Sequence[str] = ("checkpoint",),
+        demo_preset: str = "tiny",
     ) -> None:
-        super().__init__(
-            description=description,
-            usage="%(prog)s [flags]",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+        formatter = argparse.RawDescriptionHelpFormatter
+        usage = "%(prog)s [flags]"
+        super().__init__(None, usage, description, formatter_class=formatter, allow_abbrev=False)
         self.method = method
-        self.data_flags = data_flags
         self.presets = {"paper": {}, **presets}
+        self.demo_preset = demo_preset
+        self.data_flags = data_flags
+        self.checkpoint_flags = checkpoint_flags
+        self.batch_per_process = batch_per_process
         self.modes = modes
         self.train_modes = train_modes
-        self.parallel_modes = [*train_modes, "eval"]
-        self.run_files = list(folder.RUN_FILES)
-        self.batch_per_process = batch_per_process
-        self.checkpoint_flags = checkpoint_flags
-        self.notes: list[str] = []  # warnings to give at start-up
+        self.parallel_modes = [*train_modes, "eval", "predict"]
+        self.run_files = list(resume.RUN_FILES)
+        self.notes: list[str] = []
         self._groups: dict[str, argparse._ArgumentGroup] = {}
-        self._kinds: dict[str, _Kind] = {}
+        self._kinds: dict[str, Kind] = {}
         self._used_in: dict[str, Sequence[str]] = {}
-        self._data_names: set[str] = set()
+        self._data = set(data_flags)
+        self._required: list[str] = []
+        self._from_file: Given = {}  # the flags that only the config file gave
         self._aliases: dict[str, tuple[str, Callable[[Any, Namespace], Any]]] = {}
         self._ignored: dict[str, str] = {}
-        flags.add_shared(self, length, self.parallel_modes, batch_per_process)
+        flags.add_shared(self, length)
 
     def group(
-        self, title: str, kind: _Kind = "fixed", modes: Sequence[str] | None = None
+        self, title: str, kind: Kind = "model", modes: Sequence[str] | None = None
     ) -> Callable[..., None]:
-        """Return `add(flag, default, help, **argparse_options)` for flags that act in `modes`."""
+        """Return `add(flag, default, help, **argparse_options)` for flags that act in `modes`,
+        where "train" is any training mode. Data flags go in a group whose title starts "data"."""
         if title not in self._groups:
             self._groups[title] = self.add_argument_group(title)
 
         def add(flag: str, default: Any, help: str, **options: Any) -> None:
             if options.get("action") == "store_true" or options.get("type") is bool:
-                options = {**options, "action": "store", "type": flags.boolean}  # takes false too
+                options |= {"action": "store", "type": flags.boolean}  # which takes false too
             if options.get("type") is flags.boolean:
                 options = {"nargs": "?", "const": True, "metavar": "BOOL", **options}
-            elif "choices" not in options and options.get("action", "store") == "store":
+            elif "choices" not in options and "action" not in options:
                 options.setdefault("metavar", "PATH" if options.get("type") is flags.path else "X")
+            help = argparse.SUPPRESS if title == PUBLISHED else help
             action = self._groups[title].add_argument(flag, default=default, help=help, **options)
             self._kinds[action.dest] = kind
             self._used_in[action.dest] = modes or self.modes
             if title.startswith("data"):
-                self._data_names.add(action.dest)
+                self._data.add(action.dest)
 
         return add
 
@@ -132,203 +137,197 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         """Accept a published spelling. `convert(value, args)` turns it into the flag's units."""
         target = self._option_string_actions[flag]
-        name = spelling.lstrip("-")
-        options: dict[str, Any] = {
-            key: getattr(target, key) for key in ("type", "nargs", "const", "choices")
-        }
-        add = self.group("published spellings", kind="action")
-        add(spelling, None, f"sets {flag}", dest=name, **options)
-        self._aliases[name] = (target.dest, convert or (lambda value, args: value))
+        name = spelling.lstrip("-") if convert else target.dest
+        shared = {key: getattr(target, key) for key in ("type", "nargs", "const", "choices")}
+        self.add_argument(spelling, dest=name, default=_UNSET, help=argparse.SUPPRESS, **shared)
+        if convert:
+            self._aliases[name] = (target.dest, convert)
 
     def ignore(self, spelling: str, reason: str) -> None:
         """Accept a published flag that has no meaning here, and say so when it is used."""
-        add = self.group("published spellings", kind="action")
-        add(spelling, None, f"no effect: {reason}", nargs="*")
-        self._ignored[self._option_string_actions[spelling].dest] = reason
+        action = self.add_argument(spelling, nargs="*", default=_UNSET, help=argparse.SUPPRESS)
+        self._ignored[action.dest] = reason
 
-    def resolve(self, argv: Sequence[str] | None = None) -> Namespace:
-        """Parse. Beside the flags, the result has `method`, `demo` and `given` (the names of the
-        flags on the command line or in the config file)."""
-        required = [each for each in self._actions if each.required]
-        for action in required:  # a config file or a resumed run may supply it
-            action.required = False
-        typed = self._explicit(sys.argv[1:] if argv is None else argv)
-        from_file = self._from_file(typed["config"]) if typed.get("config") else {}
-        given = {**from_file, **typed}
-        if out_dir := self.run_folder(given):
-            given["out_dir"] = out_dir
-        if str(given.get("resume")).lower() in resume._OFF:
-            del given["resume"]
-        mode = given.get("mode") or self.default_mode(given)
+    def read(
+        self, argv: Sequence[str] | None = None, read_config: Callable[[str], Given] = config.read
+    ) -> Given:
+        """The flags that are typed or in the config file. A script may edit them for `resolve`."""
+        for action in self._actions:
+            if action.required:  # a config file or a stored run may supply it, so `resolve` checks
+                action.required = False
+                self._required.append(action.dest)
+        typed = self._typed(sys.argv[1:] if argv is None else argv)
+        if path := typed.get("config"):
+            entries = read_config(path)
+            try:
+                words, values = config.as_words(entries, self._spellings())
+                found = values | self._typed(words)
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from error
+            self._from_file = {name: found[name] for name in found if name not in typed}
+        return self._from_file | typed
+
+    def resolve(self, argv: Sequence[str] | Given | None = None) -> Namespace:
+        """Beside the flags, the result has `method`, `demo`, `given` (the names of the flags that
+        `read` found) and `is_stored` (whether it has the flags of a stored run)."""
+        given = dict(argv) if isinstance(argv, dict) else self.read(argv)
+        mode = given.setdefault("mode", "train")
         training = mode in self.train_modes
         if training:
-            stored = self._stored_by_resumed_run(given)
+            stored, named_before = self._of_continued_run(given)
         else:
-            paths = [given[name] for name in self.checkpoint_flags if given.get(name)]
-            refuse_if(not paths, f"--mode {mode} needs --checkpoint: a file or a run folder")
-            given["checkpoint"] = paths[0]
-            stored = self._stored(paths[0], ("fixed", "free"))
+            stored, named_before = self._of_checkpoint(given), []
 
-        demo = not any({**stored, **given}.get(name) for name in self.data_flags)
+        demo = not any((stored | given).get(name) for name in self.data_flags)
         preset = given.get("preset") or stored.get("preset")
-        preset = preset or (self.demo_preset(given) if demo and training else "paper")
-        defaults = {each.dest: each.default for each in self._actions if each.dest != "help"}
+        preset = preset or (self.demo_preset if demo and training else "paper")
         recipe = self.presets.get(preset, {})  # a stored run may name one that this script lacks
+        defaults = self._default_values()
         defaults |= {name.replace("-", "_"): value for name, value in recipe.items()}
-        defaults["mode"] = mode
-        args = Namespace(**{**defaults, **stored, **given})
-        set_by_alias = self._apply_aliases(args, given, typed)
-        for action in required:
-            refuse_if(getattr(args, action.dest) is None, f"--{action.dest} is needed")
+        args = Namespace(**defaults | stored | given | {"preset": preset})
+        self._apply_aliases(args, given)
+        for name in self._required:
+            refuse_if(getattr(args, name) is None, f"--{name} is needed")
         refuse_if(mode == "predict" and not args.input, "--mode predict needs --input")
         refuse_if(mode == "export" and not args.output, "--mode export needs --output")
 
-        kinds = {name: self._kinds.get(name, "fixed") for name in vars(args)}
+        kinds = {name: self._kind(name) for name in defaults if self._kind(name) != "action"}
         if args.workers is None:  # not stored, so that it follows the machine
-            args.workers, kinds["workers"] = machine.loader_workers(), "action"
-        stored_kinds = {name: kind for name, kind in kinds.items() if kind != "action"}
-        args._flags = _Flags(
-            kinds={**stored_kinds, "preset": "free"},
+            args.workers = machine.loader_workers()
+            del kinds["workers"]
+        as_default = {name for name, x in self._from_file.items() if x == defaults.get(name)}
+        chosen = given.keys() - as_default
+        args._flags = Facts(
+            kinds=kinds,
+            data=self._data,
+            paths={each.dest for each in self._actions if each.type not in (None, str)},
+            chosen=chosen,
+            settled={*given, *stored},
+            named=chosen | set(named_before if given.get("resume") else []),
+            notes=self.notes + self._idle_notes(given),
+            run_files=self.run_files,
             batch_per_process=self.batch_per_process,
             training=training,
             parallel=mode in self.parallel_modes,
-            chosen={name for name in given if name in typed or given[name] != defaults[name]},
-            notes=self.notes + self._idle_notes(given, typed, mode),
-            paths={each.dest for each in self._actions if _holds_paths(each, args)},
-            data=self._data_names,
-            run_files=self.run_files,
         )
-        args.preset = preset
-        args.method = self.method
-        args.demo = demo
-        args.given = set(given) | set_by_alias
+        args.method, args.demo = self.method, demo
+        args.given, args.is_stored = set(given), bool(stored)
         return args
 
-    def inherit(self, args: Namespace, source: str | None, names: Sequence[str]) -> None:
-        """Take the flags in `names` from one of our checkpoints, unless the user gave them.
+    def stored(self, source: str | Path) -> dict[str, Any]:
+        """The flags in one of our runs, checkpoints or exports. A published file holds none."""
+        return self._read_stored(source)[0]
 
-        If `source` is gone or None, they come from the run that this command continues, if any.
-        """
-        if resume._source(args.resume, args.out_dir):
-            return  # the run has its own
-        run_folder = Path(args.out_dir or resume._default_folder())
-        if not (source and os.path.exists(source)) and checkpoint.newest(run_folder):
-            source = str(run_folder)  # it has stored what it took from there
-        stored = self._stored(source, ("fixed",)) if source else {}
-        for name, value in stored.items():
-            if name in names and name not in args.given:
-                setattr(args, name, value)
-
-    def read_config(self, path: str) -> dict[str, Any]:
-        """A config file as {flag name: value}. Override this to read another layout."""
-        values = read_yaml(path)
-        if not isinstance(values, dict | None):
-            raise UserError(f"{path}: expected lines of the form 'flag: value'")
-        return values or {}
-
-    def run_folder(self, given: dict[str, Any]) -> str | None:
-        """The folder that the given flags name. Override this if others than --out_dir can."""
-        return given.get("out_dir")
-
-    def default_mode(self, given: dict[str, Any]) -> str:
-        """The mode of a command that has no --mode."""
-        return "train"
-
-    def demo_preset(self, given: dict[str, Any]) -> str:
-        """The preset of a run that is given no data."""
-        return "tiny"
+    def inherit(self, args: Namespace, source: str | None, names: Sequence[str] = ()) -> None:
+        """For a run that starts from `source`: derive its flags of kind "model", and `names`."""
+        if source and not args.is_stored:  # once a run has begun, its source may go
+            stored = self.stored(source)
+            own = {name for name in stored if self._kind(name) == "model"} - self._data
+            derive(args, {name: stored[name] for name in stored if name in own or name in names})
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message.removeprefix('argument ')} (see --help)")
 
     def format_help(self) -> str:
         """The method's own flags come before the shared ones, each with its default."""
-        data = [title for title in self._groups if title.startswith("data")]
-        first = ["options", "what to do", *data]
-        last = ["machine", "logging and saving", "published spellings"]
-        order = [*first, *(title for title in self._groups if title not in first + last), *last]
-        places: dict[str | None, int] = {title: place for place, title in enumerate(order)}
-        self._action_groups.sort(key=lambda group: places.get(group.title, len(first)))
+        places = {"options": 0, "what to do": 1, "machine": 4, "logging and saving": 5}
+        places |= {title: 2 for title in self._groups if title.startswith("data")}
+        self._action_groups.sort(key=lambda group: places.get(group.title or "", 3))
         for action in self._actions:
-            if action.default not in (None, [], argparse.SUPPRESS):
+            is_shown = action.help not in (None, argparse.SUPPRESS)
+            if is_shown and action.default not in (None, [], argparse.SUPPRESS):
                 values = action.default if isinstance(action.default, list) else [action.default]
-                note = f" [{' '.join(map(str, values))}]"
-                action.help = (action.help or "").removesuffix(note) + note
+                action.help = f"{action.help} [{' '.join(map(str, values))}]"
         return super().format_help()
 
-    def _explicit(self, argv: Sequence[str]) -> dict[str, Any]:
+    def _kind(self, name: str) -> Kind:
+        return self._kinds.get(name, "model")  # for a flag from `add_argument` too
+
+    def _default_values(self) -> dict[str, Any]:
+        own = [each for each in self._actions if each.default not in (_UNSET, argparse.SUPPRESS)]
+        return {action.dest: action.default for action in reversed(own)}
+
+    def _spellings(self) -> dict[str, argparse.Action]:
+        """Each flag under its name with underscores, since --a-b and --a_b are one flag."""
+        return {config.name_of(flag): each for flag, each in self._option_string_actions.items()}
+
+    def _typed(self, argv: Sequence[str]) -> Given:
         """The values of the flags in `argv`, without any defaults."""
-        known = self._option_string_actions
-        spellings = {f"--{each.dest}": flag for flag, each in known.items() if each.nargs != 0}
-        spellings |= {config.with_underscores(flag): flag for flag in known if flag[:2] == "--"}
+        known = self._spellings()
         words = []
         for word in argv:
             flag, equals, value = word.partition("=")
-            if flag.startswith("--"):
-                flag = config.with_underscores(flag)
-                if flag not in spellings:
-                    similar = hints.similar_flag(flag, known, self.data_flags)
-                    self.error(f"unknown flag {flag}" + (f"; try {similar}" if similar else ""))
-                flag = spellings[flag]
+            if flag.startswith("--") and flag not in self._option_string_actions:
+                name = config.name_of(flag)
+                if name not in known:
+                    close = difflib.get_close_matches(name, known, n=1)
+                    self.error(f"unknown flag {flag}" + (f"; try --{close[0]}" if close else ""))
+                flag = known[name].option_strings[-1]
             words.append(flag + equals + value)
         blank = {each.dest: None if isinstance(each, _ADDING) else _UNSET for each in self._actions}
         parsed, stray = self.parse_known_args(words, Namespace(**blank))
         if stray:
-            advice = hints.stray_word_advice(stray[0], known, self.data_flags, self.modes)
-            self.error(f"{stray[0]} is no flag, nor the value of one; {advice}")
-        found = vars(parsed)
-        return {name: found[name] for name in found if found[name] is not blank.get(name, _UNSET)}
+            self.error(f"{stray[0]} follows no flag that takes it. Text with spaces needs quotes")
+        return {name: x for name, x in vars(parsed).items() if x is not blank.get(name)}
 
-    def _from_file(self, path: str) -> dict[str, Any]:
-        entries = self.read_config(path)
-        try:
-            words, values = config.translate(entries, self._option_string_actions)
-            return {**values, **self._explicit(words)}
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from error
-
-    def _apply_aliases(
-        self, args: Namespace, given: dict[str, Any], typed: dict[str, Any]
-    ) -> set[str]:
-        """Replace the published spellings in `args` by our flags, and return those flags."""
-        targets = set()
+    def _apply_aliases(self, args: Namespace, given: Given) -> None:
         for name, (target, convert) in self._aliases.items():
-            is_overridden = target in typed and name not in typed
+            is_overridden = name in self._from_file and target in given.keys() - self._from_file
             if given.get(name) is not None and not is_overridden:
-                setattr(args, target, convert(given[name], args))
-                targets.add(target)
-        for name in [*self._aliases, *self._ignored]:
-            delattr(args, name)
-        return targets
+                given[target] = convert(given[name], args)
+                setattr(args, target, given[target])
 
-    def _idle_notes(self, given: dict[str, Any], typed: dict[str, Any], mode: str) -> list[str]:
+    def _idle_notes(self, given: Given) -> list[str]:
+        mode = given["mode"]
+        now = {mode, "train"} if mode in self.train_modes else {mode}
         notes = []
         for name in given:
             if name in self._ignored:
                 notes.append(f"--{name} has no effect: {self._ignored[name]}")
-            elif name in typed and mode not in self._used_in.get(name, self.modes):
+            elif name not in self._from_file and now.isdisjoint(self._used_in.get(name, now)):
                 notes.append(f"--{name} has no effect with --mode {mode}")
         return notes
 
-    def _stored_by_resumed_run(self, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("checkpoint"):
-            raise UserError("--checkpoint needs a --mode, such as eval. To train on: --resume")
-        source = resume._source(given.get("resume"), given.get("out_dir"))
-        return self._stored(source, ("fixed", "free", "machine")) if source else {}
+    def _of_checkpoint(self, given: Given) -> dict[str, Any]:
+        paths = [given[name] for name in self.checkpoint_flags if given.get(name)]
+        refuse_if(not paths, f"--mode {given['mode']} needs --checkpoint: a file or a run folder")
+        given["checkpoint"] = paths[0]
+        stored = self.stored(paths[0])
+        return {name: x for name, x in stored.items() if self._kind(name) != "machine"}
 
-    def _stored(self, source: str | Path, kinds: Sequence[_Kind]) -> dict[str, Any]:
-        """The flags of these kinds that a checkpoint holds. A published file holds none."""
-        saved = checkpoint.load(checkpoint.find(source), verify=False)
-        if "format" not in saved or "args" not in saved:
-            return {}
-        method = saved["args"]["method"]
-        if method != self.method:
-            raise UserError(
-                f"{source} holds a {method} model, and this script is for {self.method}. "
-                "Use the script that trained it."
-            )
-        names = {each.dest for each in self._actions}
-        names = {"preset", *(name for name in names if self._kinds.get(name, "fixed") in kinds)}
-        stored = {name: value for name, value in saved["args"].items() if name in names}
+    def _of_continued_run(self, given: Given) -> tuple[dict[str, Any], list[str]]:
+        """The flags that a training command takes from its run, and those that the run named."""
+        refuse_if(given.get("checkpoint"), "--checkpoint needs a --mode. To train on: --resume")
+        given["resume"] = resume.named_by(given.get("resume"), given.get("out_dir"))
+        source = given["resume"] or resume.checkpoint_in(given.get("out_dir"))
+        stored, command = self._read_stored(source) if source else ({}, {})
+        mode = command.get("mode", given["mode"])
+        if given["resume"] and given["mode"] == "train" and mode in self.train_modes:
+            given["mode"] = mode
+        refuse_if(
+            mode != given["mode"] and mode in self.train_modes,
+            f"{source} belongs to a run of --mode {mode}. Choose another --out_dir.",
+        )
+        named = command.get("named", [])
+        if given["resume"]:
+            return stored, named
+        # A repeated command must repeat its flags, or a new experiment would pass for the old one.
+        kept = [name for name in stored if self._kind(name) != "machine" and name not in named]
+        return {name: stored[name] for name in kept}, named
+
+    def _read_stored(self, source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The stored flags, and what `resume.stored_args` says of the command that set them."""
+        stored = resume.read_args(source)
+        command = stored.pop("command", {})
+        script = command.get("script", "another script")
+        method = stored.pop("method", self.method)
+        refuse_if(method != self.method, f"{source} holds a {method} model. Use {script}.")
+        stored.pop("global_batch", None)
+        unknown = [f"--{name}" for name in stored if name not in self._default_values()]
+        refuse_if(
+            unknown,
+            f"{source} was made by {script}, with flags that this script does not know "
+            f"({some(unknown)}), so it may hold another model. The run's code/ has that script.",
+        )
         paths = [each.dest for each in self._actions if each.type is Path]  # stored as text
-        return stored | {name: Path(stored[name]) for name in paths if stored.get(name)}
+        return stored | {name: Path(stored[name]) for name in paths if stored.get(name)}, command

@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from common._run import streams
+from common import log
 from common.signals import EXIT_STOPPED
 
 _MARKS = "UNSAVED_RANKS"  # names a folder, with a file for each rank that a kill would cost work
@@ -118,7 +118,7 @@ def _torchrun(command: list[str], marks: str) -> int:
         return 2
     # torchrun passes SIGTERM on to its workers, but would die of SIGUSR1.
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
-    streams.outlive_readers()
+    sys.stdout, sys.stderr = log.Outliving(sys.stdout), log.Outliving(sys.stderr)
     os.environ[_MARKS] = marks
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     try:

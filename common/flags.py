@@ -3,19 +3,8 @@
 import argparse
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
-
-
-class _Parser(Protocol):
-    """The part of `cli.Parser` that adds flags."""
-
-    modes: Sequence[str]
-    train_modes: Sequence[str]
-    presets: dict[str, dict[str, Any]]
-
-    @property
-    def group(self) -> Callable[..., Callable[..., None]]: ...
+from collections.abc import Callable
+from typing import Any
 
 
 def _number(kind: type, accept: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
@@ -54,17 +43,17 @@ def path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def add_shared(
-    parser: _Parser, length: str, parallel: Sequence[str], batch_per_process: bool
-) -> None:
+def add_shared(parser: Any, length: str) -> None:
+    """`cli.Parser` calls this on itself."""
     training = parser.train_modes
     others = [mode for mode in parser.modes if mode not in training]
 
     add = parser.group("what to do", kind="action")
     add("--mode", "train", "what to do", choices=parser.modes)
+    add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
+    add = parser.group("what to do", kind="fixed")
     preset = "by default paper, whose values stand in []; with no data flag, the demo's"
     add("--preset", None, preset, choices=parser.presets)
-    add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
@@ -76,15 +65,15 @@ def add_shared(
     add = parser.group("what to do", kind="action", modes=others)
     add("--output", None, "a folder for the results, or their one file", type=path)
 
-    add = parser.group("training", modes=training)
+    add = parser.group("training", kind="fixed", modes=training)
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
     add("--gradient_accumulation_steps", 1, "forward passes an update", type=positive_int)
-    add = parser.group("training")
-    scope = "in each process" if batch_per_process else "over all processes"
+    add = parser.group("training", kind="fixed")
+    scope = "in each process" if parser.batch_per_process else "over all processes"
     add("--batch_size", 32, f"samples a forward pass, {scope}", type=positive_int)
     add("--seed", 0, "fixes weights, order and augmentation", type=non_negative_int)
 
-    add = parser.group("machine", kind="machine", modes=parallel)
+    add = parser.group("machine", kind="machine", modes=parser.parallel_modes)
     add("--nproc", None, "processes on this node; by default one per GPU", type=positive_int)
     add = parser.group("machine", kind="machine")
     add("--device", "auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
@@ -111,7 +100,7 @@ def add_shared(
     add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)
 
 
-def add_grad_checkpointing(parser: _Parser) -> None:
+def add_grad_checkpointing(parser: Any) -> None:
     """For a script that trains its backbone."""
     add = parser.group("machine", kind="machine", modes=parser.train_modes)
     add("--grad_checkpointing", False, "recompute activations to save memory", type=boolean)

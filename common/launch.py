@@ -13,13 +13,10 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from common import checkpoint, distributed, log, machine
-from common._run import spawn, streams
-from common._run.lock import remove_unused_folders
+from common import checkpoint, distributed, log, machine, resume, spawn
 from common.cluster import Place, find_place, mark_unsaved
 from common.data import outputs
 from common.errors import RunError, Stopped, UserError, require
-from common.resume import prepare_run
 from common.sampler import seed_everything
 from common.signals import EXIT_STOPPED, exit_with, on_stop
 
@@ -36,7 +33,7 @@ _LONE_SAMPLE_ADVICE = (
 
 def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], None]) -> NoReturn:
     """Parse the flags, start or join the ranks, and call the function named after `--mode`."""
-    streams.outlive_readers()
+    sys.stdout, sys.stderr = log.Outliving(sys.stdout), log.Outliving(sys.stderr)
     place = find_place()
     if spawn.PARENT_VARIABLE in os.environ:
         exit_with(int(os.environ[spawn.PARENT_VARIABLE]))
@@ -98,7 +95,7 @@ def _stop_now(number: int) -> None:
 
 def _fail(code: int, message: str, place: Place | None) -> NoReturn:
     with on_stop(lambda _: os._exit(code)):
-        remove_unused_folders()
+        resume.remove_unused_folders()
         if spawn.FOLDER_VARIABLE in os.environ:
             spawn.report_failure(code, message)
         else:
@@ -166,6 +163,6 @@ def _set_up(args: Namespace, place: Place) -> None:
     if args._flags.training:
         if args.wandb:
             require("wandb", "--wandb")
-        prepare_run(args)
+        resume.prepare_run(args)
     checkpoint.report_damage()
     seed_everything(args.seed)

@@ -1,9 +1,12 @@
 """Messages for the terminal and the log file. Only rank 0 writes them."""
 
+import errno
+import os
 import sys
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -67,3 +70,25 @@ def _say(message: str, to_stderr: bool) -> None:
 def _append(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(text)
+
+
+class Outliving:
+    """A stream that writes to /dev/null once its reader has gone, as after `| head`."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.is_unread = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()  # so that no later flush can fail
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            self.is_unread = True
+        return len(text)

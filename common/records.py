@@ -12,13 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from common import checkpoint, intervals, log, report, resume
 from common._curves import Series
-from common._run.code_copy import CodeCopy
-from common._run.folder import holds_a_run, mark_as_run
-from common._run.lock import LOCK_FILE
+from common.code_copy import CodeCopy
 from common.data.files import TEMPORARY_NAME, write_text
 from common.errors import UserError, require
 
@@ -45,13 +41,9 @@ class Records:
         self.folder = Path(args.out_dir)
         self.title = f"{args.method}: {self.folder.name}"
         _remove_leftovers(self.folder)
-        mark_as_run(self.folder, args.resume_from)
+        resume.write_config(args)
         log.info(f"run folder: {self.folder}")
         log.add_file(self.folder / "log.txt")
-        settings = {"mode": args.mode, **resume._settings(args)}
-        if args.mode == "train":
-            del settings["mode"]  # so that the file also serves as --config in the other modes
-        write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
         resumed = checkpoint.run_folder(Path(args.resume_from)) if args.resume_from else None
         self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
@@ -69,7 +61,11 @@ class Records:
             name = re.sub(r"[:;,#?/\\'%]|^\s", "_", self.folder.name)[:119]  # as wandb's ids allow
             identity = f"{name}-{zlib.crc32(bytes(self.folder)):08x}"
             self.wandb = require("wandb", "--wandb").init(
-                project=args.wandb, dir=self.folder, config=settings, id=identity, resume="allow"
+                project=args.wandb,
+                dir=self.folder,
+                config=resume.settings(args),
+                id=identity,
+                resume="allow",
             )
             self.wandb.define_metric("*", step_metric="step")
 
@@ -109,9 +105,9 @@ class Records:
 
 def _remove_leftovers(run_folder: Path) -> None:
     """Remove the files that a killed job was writing. A run nested in this one may be alive."""
-    was_a_run = holds_a_run(run_folder)  # or else what has content is the user's
+    was_a_run = (run_folder / resume.MARK).exists()  # or else what has content is the user's
     for folder, subfolders, names in os.walk(run_folder):
-        if LOCK_FILE in names and Path(folder) != run_folder:
+        if resume.LOCK_FILE in names and Path(folder) != run_folder:
             subfolders.clear()
             continue
         for name in filter(TEMPORARY_NAME.fullmatch, names):

@@ -1,18 +1,91 @@
 """Deciding, before any data is read, where a run lives and whether it continues."""
 
+import fcntl
 import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import yaml
 
 from common import checkpoint, distributed, flags, log, upgrade
-from common._run.folder import check_branched, has_moved, refuse_other_files
-from common._run.lock import lock
-from common.errors import UserError
+from common.data.files import write_text
+from common.data.fingerprints import digest, of_file
+from common.errors import UserError, refuse_if, some
 
-_OFF = ("", "0", "false")  # as a value of --resume
+# What any run writes. It only adds to log.txt and tensorboard/.
+RUN_FILES = ["config.yaml", "metrics.jsonl", "report.html", "profile.json"]
+RUN_FILES += ["pictures/[0-9]*_*.html", "code/**/*.py"]
+MARK = "code/.run"  # a run has begun here. It names what the run branched from, if anything
+LOCK_FILE = ".lock"
+_FIXED = ("model", "fixed")
+_locks: dict[Path, IO[str]] = {}  # by folder
+_created: list[Path] = []
+
+# --------------------------------------------------------------------------------- stored flags
+
+
+def settings(args: Namespace) -> dict[str, Any]:
+    """The flags that a run stores."""
+    values = {name: getattr(args, name) for name in args._flags.kinds}
+    return {name: str(x) if isinstance(x, Path) else x for name, x in values.items()}
+
+
+def stored_args(args: Namespace) -> dict[str, Any]:
+    """What a checkpoint or an export holds as "args", so that it alone can rebuild the model."""
+    script = Path(args._flags.script or sys.argv[0]).name
+    given = sorted(args._flags.chosen & args._flags.kinds.keys())
+    command = {"script": script, "mode": args.mode, "given": given}
+    batch = {"global_batch": args.global_batch} if "global_batch" in args else {}
+    return {**settings(args), "method": args.method, "command": command, **batch}
+
+
+def write_config(args: Namespace) -> None:
+    """Mark the folder as a run's, and write its flags. From then on, --resume takes the folder."""
+    folder = Path(args.out_dir)
+    if not (folder / MARK).exists():
+        origin = [of_file(args.resume_from), args.resume or ""] if args.resume_from else []
+        write_text(folder / MARK, "\n".join(origin))
+    mode = {} if args.mode == "train" else {"mode": args.mode}  # so it serves in other modes too
+    write_text(folder / "config.yaml", yaml.safe_dump(mode | settings(args), sort_keys=False))
+
+
+def read_args(source: str | Path) -> dict[str, Any]:
+    """The `stored_args` of one of our files or runs. A published file has none."""
+    if _has_not_saved(Path(source)):
+        stored = yaml.safe_load(Path(source, "config.yaml").read_text())
+        stored["command"] = {"mode": stored.pop("mode", "train")}
+        return stored
+    saved = checkpoint.load(checkpoint.find(source), verify=False)
+    return dict(saved.get("args", {})) if "format" in saved else {}
+
+
+def _has_not_saved(folder: Path) -> bool:
+    has_begun = (folder / MARK).exists() and (folder / "config.yaml").exists()
+    return has_begun and not checkpoint.newest(folder)
+
+
+# ------------------------------------------------------------------------------- the run folder
+
+
+def named_by(resume: str | None, out_dir: str | None) -> str | None:
+    """The path that `--resume` names. As published, 0 is off and 1 is this run's folder."""
+    if resume is None or resume.lower() in ("", "0", "false"):
+        return None
+    if resume.lower() not in ("1", "true"):
+        return flags.path(resume)
+    folder = _known_folder(out_dir)
+    refuse_if(not folder, "--resume 1 means this run's folder: give --out_dir, or --resume PATH")
+    return str(folder)
+
+
+def checkpoint_in(out_dir: str | None) -> Path | None:
+    """What a repeat of a command continues from."""
+    folder = _known_folder(out_dir)
+    return checkpoint.newest(folder) if folder else None
 
 
 def prepare_run(args: Namespace) -> None:
@@ -26,127 +99,167 @@ def prepare_run(args: Namespace) -> None:
     args.global_batch = args.batch_size * (ranks if args._flags.batch_per_process else 1)
     if args.resume_from:
         saved = checkpoint.load(args.resume_from, verify=False)
-        if "step" not in saved or "format" not in saved:
-            flag = "--resume" if args.resume else "--out_dir"
-            raise UserError(f"{flag}: {args.resume_from} holds weights only, not a training run")
-        vars(args).update(upgrade.implied_flags(saved, args))
-        _check_unchanged(args, saved["args"], saved["progress"].get("starting_files", {}))
-    if args.global_batch % ranks:
-        raise UserError(
-            f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "
-            "processes (--nproc). Choose numbers that divide."
-        )
+        is_run = "step" in saved and "format" in saved
+        refuse_if(not is_run, f"{args.resume_from} holds weights only, not a training run")
+        _check_same_flags(args, saved)
+        if upgrade.is_placeholder(saved):
+            args.resume_from = None
+    refuse_if(
+        args.global_batch % ranks,
+        f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "
+        "processes (--nproc). Choose numbers that divide.",
+    )
 
 
-def stored_args(args: Namespace) -> dict[str, Any]:
-    """What a checkpoint or an export holds as "args", so that it alone can rebuild the model."""
-    batch = {"global_batch": args.global_batch} if "global_batch" in args else {}
-    return {**_settings(args), "method": args.method, **batch}
+def lock_file(file: IO[Any], refusal: str) -> None:
+    try:
+        # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise UserError(refusal) from error
+    except OSError as error:
+        log.warn(f"cannot lock {file.name} ({error.strerror}): start only one job on it")
 
 
-def _settings(args: Namespace) -> dict[str, Any]:
-    """The flags that a run stores."""
-    values = {name: getattr(args, name) for name in args._flags.kinds}
-    return {name: str(x) if isinstance(x, Path) else x for name, x in values.items()}
+def remove_unused_folders() -> None:
+    """A job that was refused before it wrote anything leaves nothing behind."""
+    for folder in reversed(_locks):
+        if not (folder / MARK).exists():
+            (folder / LOCK_FILE).unlink(missing_ok=True)
+            if folder in _created and not os.listdir(folder):
+                folder.rmdir()
 
 
-def _source(resume: str | None, out_dir: str | None) -> Path | None:
-    """The path that `--resume` names. As published, 0 is off and 1 is this run's folder."""
-    if resume is None or resume.lower() in _OFF:
-        return None
-    if resume.lower() not in ("1", "true"):
-        return Path(flags.path(resume))
-    if not out_dir and "SLURM_JOB_ID" not in os.environ:
-        raise UserError("--resume 1 means this run's folder: give --out_dir, or --resume PATH")
-    return Path(out_dir) if out_dir else _default_folder()
+def _known_folder(out_dir: str | None) -> Path | None:
+    """The folder that every start of this command would take. A requeued job keeps its id."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return Path(out_dir) if out_dir else _runs() / job if job else None
 
 
-def _default_folder() -> Path:
-    parent = Path("runs", Path(sys.argv[0]).stem).absolute()
-    if job := os.environ.get("SLURM_JOB_ID"):
-        return parent / job  # a requeued job keeps its id
-    return parent / time.strftime("%Y-%m-%d_%H-%M-%S")
+def _runs() -> Path:
+    return Path("runs", Path(sys.argv[0]).stem).absolute()
 
 
 def _new_folder() -> Path:
-    base = _default_folder()
-    if "SLURM_JOB_ID" in os.environ:
-        return base
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-        raise UserError("--max-restarts needs --out_dir, or each restart would begin a new run")
-    folder, attempt = base, 1
-    while True:  # two jobs may start in the same second
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            attempt += 1
-            folder = base.with_name(f"{base.name}_{attempt}")
-        except OSError as error:
-            raise UserError(f"cannot create {folder}: {error.strerror}. Set --out_dir.") from error
+    may_restart = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    refuse_if(may_restart, "--max-restarts needs --out_dir, or each restart would begin a new run")
+    name = time.strftime("%Y-%m-%d_%H-%M-%S")
+    return _runs() / f"{name}_{os.getpid()}"  # two jobs may start in the same second
 
 
 def _locate(args: Namespace) -> tuple[str, str | None]:
     """Choose and lock the run folder. Return it, and the checkpoint to continue from."""
-    source = _source(args.resume, args.out_dir)
-    folder = Path(args.out_dir) if args.out_dir else None
-    if source and (source / "config.yaml").exists() and folder in (None, source):
-        folder = source
-        source = None  # its newest checkpoint is chosen below, under the lock
-    start = checkpoint.find(source) if source else None
-    if folder is None and start:
-        # Going back to an older checkpoint must not overwrite what came after it.
-        home = checkpoint.run_folder(start)
-        if (home / "config.yaml").exists() and checkpoint.newest(home) == start:
-            folder = home
-    is_new = folder is None or not folder.exists()
-    folder = folder or _new_folder()
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"--out_dir: {folder} is a file, not a folder")
-    lock(folder, is_new)  # first, or another job could save after we have chosen a checkpoint
+    source = Path(args.resume) if args.resume else None
+    start = checkpoint.find(source) if source and not _has_not_saved(source) else None
+    home = checkpoint.run_folder(start) if start else source
+    # Going back to an older checkpoint must not overwrite what came after it.
+    if not (home and (home / "config.yaml").exists() and checkpoint.newest(home) == start):
+        home = None
+    folder = _known_folder(args.out_dir or (home and str(home))) or _new_folder()
+    _lock(folder)  # first, or another job could save after we have chosen a checkpoint
+
     newest = checkpoint.newest(folder)
-    if not newest:
-        refuse_other_files(folder, args._flags.run_files)
-    elif source and start and not start.samefile(newest):
-        if not folder.samefile(checkpoint.run_folder(start)):
-            check_branched(folder, source, start)
-        else:
-            raise UserError(
-                f"--resume {start} would overwrite the later checkpoints in {folder}. "
-                "Give another --out_dir to branch off, or resume the folder."
-            )
+    mark = folder / MARK
+    if not newest and not mark.exists():
+        taken = sorted(path for pattern in args._flags.run_files for path in folder.glob(pattern))
+        refuse_if(taken, f"--out_dir: a run would replace {some(taken)}. Choose another folder.")
+    if newest and source and not (home and folder.samefile(home)):
+        # `--resume A --out_dir B` must be a repeat of the command that made B.
+        origin = mark.read_text().splitlines() if mark.exists() else []
+        refuse_if(
+            str(source) not in origin and not (start and of_file(start) in origin),
+            f"--out_dir {folder} already holds a run, which did not start from --resume {source}. "
+            f"Choose a new --out_dir, or continue that run with --resume {folder}.",
+        )
     start = newest or start
     return str(folder), str(start) if start else None
 
 
-def _check_unchanged(args: Namespace, stored: dict[str, Any], files: dict[str, Any]) -> None:
-    where = Path(args.resume_from)
-    if stored["method"] != args.method:
-        raise UserError(f"{where} belongs to a {stored['method']} run. Choose another --out_dir.")
+def _lock(folder: Path) -> None:
+    """Create the folder, and keep other jobs out of it until this process ends."""
+    if folder in _locks:  # closing a second handle would release the lock
+        return
+    refuse_if(folder.is_file(), f"--out_dir: {folder} is a file, not a folder")
+    try:
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            _created.append(folder)
+        file = (folder / LOCK_FILE).open("a")
+    except OSError as error:
+        raise UserError(f"--out_dir: cannot write to {folder}: {error.strerror}") from error
+    lock_file(file, f"another job is running in {folder}. Stop it, or choose another --out_dir.")
+    _locks[folder] = file
+
+
+# ------------------------------------------------------------------- what a resume may not change
+
+
+def check_same_data(stored: Mapping[str, Any], data: Mapping[str, Any], path: Path) -> None:
+    stored = upgrade.data_description(stored, data)
+    changed = [name for name in data if stored.get(name, data[name]) != data[name]]
+    changes = "; ".join(f"{name} was {stored[name]}, now {data[name]}" for name in changed)
+    advice = "Restore it, or start anew in another --out_dir."
+    refuse_if(changes, f"the data has changed since {path}: {changes}. {advice}")
+
+
+def starting_files(args: Namespace) -> dict[str, str | None]:
+    """Fingerprints of what the flags name, but for the data, which the script describes."""
+    names = [name for name, kind in args._flags.kinds.items() if kind in _FIXED]
+    names = [name for name in names if name not in args._flags.data]
+    return {name: contents_of(getattr(args, name)) for name in names if _paths(getattr(args, name))}
+
+
+def contents_of(value: Any) -> str | None:
+    """None unless a flag's value is paths that exist. A run stands for its last checkpoint."""
+    files = []
+    for path in _paths(value):
+        if not path.exists():
+            return None
+        path = checkpoint.newest(path) or path
+        found = sorted(path.rglob("*")) if path.is_dir() else [path]
+        files += [f for f in found if f.is_file() and "/." not in f"/{f.relative_to(path)}"[:-1]]
+    return digest(map(of_file, files)) if files else None
+
+
+def _paths(value: Any) -> list[Path]:
+    items = value if isinstance(value, list) else [value]
+    return [Path(x) for x in items if isinstance(x, str | Path) and os.path.isabs(x)]
+
+
+def _has_moved(name: str, old: Any, args: Namespace, saved: Mapping[str, Any]) -> bool:
+    """Whether a flag's new value is another path to the same thing, as far as we can tell here."""
+    new = getattr(args, name)
+    if not _paths(new) or len(_paths(old)) != len(_paths(new)):
+        return False
+    if name in args._flags.data:
+        return True  # `Run` compares the data itself
+    then = saved["progress"].get("starting_files", {}).get(name) or contents_of(old)
+    return len({then, contents_of(new)} - {None}) < 2
+
+
+def _check_same_flags(args: Namespace, saved: Mapping[str, Any]) -> None:
+    stored = saved["args"]
     if args.global_batch == stored["global_batch"]:  # the same batch, split another way
         args.batch_size = stored["batch_size"]
     args.global_batch = stored["global_batch"]
     changes = []
-    for name, value in _settings(args).items():
-        old = stored.get(name, value)
+    for name, new in settings(args).items():
+        old = stored.get(name, new)
+        is_same = new == old or (isinstance(old, tuple) and new == list(old))
         if name not in stored and name in args._flags.chosen:
-            log.warn(f"--{name} is newer than {where}, and applies from here on")
-        if args._flags.kinds[name] != "fixed" or _plain(value) == _plain(old):
+            log.warn(f"--{name} is newer than {args.resume_from}, and applies from here on")
+        elif is_same or args._flags.kinds[name] not in _FIXED:
             continue
-        if name in ("epochs", "iters") and value > old:
-            log.warn(f"--{name} grows from {old} to {value}, which stretches the schedules")
-        elif has_moved(name, old, args, files):
-            is_gone = isinstance(value, str) and not os.path.exists(value)
-            note = ", which does not exist" if is_gone else ""
-            log.info(f"--{name} has moved from {old} to {value}{note}")
+        elif isinstance(new, str) and os.path.abspath(new) == old:
+            setattr(args, name, old)  # a backbone's folder is gone, so its path reads as a name
+        elif name in ("epochs", "iters") and new > old:
+            log.warn(f"--{name} grows from {old} to {new}, which stretches the schedules")
+        elif _has_moved(name, old, args, saved):
+            log.info(f"--{name} has moved from {old} to {new}")
         else:
-            changes.append(f"--{name} was {old}, now {value}")
-    if changes:
-        raise UserError(
-            f"{where} was trained with other flags: {'; '.join(changes)}. "
-            "Continue it with --resume alone, or start anew in another --out_dir."
-        )
-
-
-def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
+            changes.append(f"--{name} was {old}, now {new}")
+    refuse_if(
+        changes,
+        f"{args.resume_from} was trained with other flags: {'; '.join(changes)}. "
+        "Continue it with --resume alone, or start anew in another --out_dir.",
+    )

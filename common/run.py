@@ -12,6 +12,7 @@ with Run(args, model=model, optimizer=optimizer) as run:
             run.log_eval(evaluate(model))
 """
 
+import inspect
 import math
 import time
 from argparse import Namespace
@@ -26,8 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import checkpoint, distributed, log, precision, report, resume
-from common._run.folder import contents_of
-from common._run.state import check_same_data, restore_state, state_dicts, with_stored_names
+from common import state as stored_state
 from common.backward import Backward
 from common.errors import RunError, Stopped
 from common.loader import Batch, TrainLoader
@@ -57,8 +57,9 @@ class Run:
     """Saves `state` in every checkpoint, and restores it on entry if the run has one.
 
     A value in `state` is a module, an optimiser, anything else with a `state_dict`, or a dict of
-    tensors and plain values. `data` describes the data, as in {"training images": 500}: a run
-    whose description has changed does not resume.
+    tensors and plain values. Any other module that the loop's function holds by name is saved too,
+    unless its `is_rebuilt` is true. `data` describes the data, as in {"training images": 500}: a
+    run whose description has changed does not resume.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Run:
         self._progress["alerts"] = {}  # from `compare`, by the score's name
         self._progress["baselines"] = {}  # from `draw_baseline`, by the curve's name
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
-        self._state = with_stored_names(state) | own
+        self._state = stored_state.with_stored_names(state) | own
         self._records: Records | None = None
         self._shard: Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
@@ -97,8 +98,7 @@ class Run:
         if self.args.resume_from:
             self._restore(Path(self.args.resume_from))
         elif distributed.is_main():
-            fixed = [name for name, kind in self.args._flags.kinds.items() if kind == "fixed"]
-            self._progress["starting_files"] = contents_of(self.args, fixed)
+            self._progress["starting_files"] = resume.starting_files(self.args)
         if distributed.is_main():
             self._records = Records(self.args, self.step)
             self._cleanup.callback(self._records.close)
@@ -121,6 +121,7 @@ class Run:
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
+        self._adopt_modules(inspect.stack(context=0)[1].frame.f_locals)
         total = loader.total_steps
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
@@ -217,6 +218,16 @@ class Run:
         if self._records:
             step = self.step + 1 if self._shard else self.step  # with the update under way
             report.add_section(self.folder, step, title, pictures)
+
+    def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
+        """Without this, a teacher that `Run` was not given would start anew on every resume."""
+        left_out = stored_state.modules_left_out(variables, self._state.values())
+        if left_out and self.args.resume_from:
+            path = Path(self.args.resume_from)
+            stored_state.restore(left_out, checkpoint.load(path, verify=False), path)
+        for name in left_out:
+            log.info(f"checkpoints also hold the module '{name.removeprefix('script_')}'")
+        self._state |= left_out
 
     def _evaluates(self, step: int, loader: TrainLoader) -> bool:
         every = self.args.eval_every * (1 if "iters" in self.args else loader.steps_per_epoch)
@@ -336,13 +347,13 @@ class Run:
             self._records.sync()
             head = {"format": checkpoint.FORMAT, "step": self.step, "data": self._data}
             head["args"] = resume.stored_args(self.args)
-            checkpoint.save(path, head | state_dicts(self._state))
+            checkpoint.save(path, head | stored_state.saved_form(self._state))
         distributed.barrier()
 
     def _restore(self, path: Path) -> None:
         saved = checkpoint.load(path)
-        check_same_data(saved["data"], self._data, path)
-        restore_state(self._state, saved, path)
+        resume.check_same_data(saved["data"], self._data, path)
+        stored_state.restore(self._state, saved, path)
         self.step = saved["step"]
         if path == checkpoint.step_path(self.folder, self.step):
             self._saved_step = self.step

@@ -21,21 +21,27 @@ _IMPLIED_FLAGS = {"neural": {"groups": "none"}, "mmvid": {"frame_pattern": "*"}}
 
 def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint or an export. An older one has no list of what it was trained on."""
-    is_ours = "format" in saved and isinstance(saved.get("args"), dict)
-    if is_ours and "seen" not in saved:
-        saved["args"] = _IMPLIED_FLAGS.get(saved["args"].get("method"), {}) | saved["args"]
+    if "format" not in saved or not isinstance(saved.get("args"), dict):
+        return saved
+    stored = saved["args"]
+    method = stored.get("method")
+    if "seen" not in saved:
+        stored = saved["args"] = _IMPLIED_FLAGS.get(method, {}) | stored
         saved["seen"] = {"is_older": True}
-        if rule := saved["args"].get("hold_out_by"):  # the tagger's, which is no flag today
+        if rule := stored.pop("hold_out_by", None):  # the tagger's, which is no flag today
             saved["seen"]["hold_out_by"] = rule
-        if saved["args"].get("method") == "mmvid":
+        if method == "mmvid":
             saved.setdefault("about", {})  # a VQGAN had none
+        saved.get("progress", {}).pop("starting_files", None)  # they were hashed in another way
+    if "command" not in stored:
+        mode = "finetune" if stored.get("modality") else "train"
+        stored["command"] = {"mode": "train_vae" if "critic" in saved else mode}
     return saved
 
 
-def implied_flags(saved: dict[str, Any], args: Namespace) -> dict[str, Any]:
-    """What to add to the command that began an older run, for it to continue that run."""
-    names = _IMPLIED_FLAGS.get(args.method, {}) if saved["seen"].get("is_older") else {}
-    return {name: saved["args"].get(name) for name in names if name not in args.given}
+def is_placeholder(saved: dict[str, Any]) -> bool:
+    """While its VQGAN trained, an MMVID run kept its flags in a checkpoint without a model."""
+    return saved["args"]["method"] == "mmvid" and "model" not in saved
 
 
 # ----------------------------------------------------------------------------------------- data

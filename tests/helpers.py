@@ -85,7 +85,7 @@ def _as_main(argv, env, cwd, folder):
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
     sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
     if "FRESH_RANKS" not in env:
-        from common._run import spawn
+        from common import spawn
 
         spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
     runpy.run_path(argv[0], run_name="__main__")

@@ -8,7 +8,7 @@ from pathlib import Path
 from common import log
 from common.errors import some
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parent
 _LATER = "from_step_"
 
 
