@@ -20,12 +20,11 @@ from typing import Any
 import numpy as np
 
 from common import distributed, log, precision
-from common._run.folder import contents_of
-from common._run.lock import lock_file
 from common.cache import optional_cache
 from common.data.fingerprints import digest, of_code
 from common.errors import Stopped
 from common.loader import Batch, EvalLoader
+from common.resume import contents_of, lock_file
 
 _Row = dict[str, Any]
 _NO_MATTER = {"mode", "input", "output", "checkpoint", "config", "batch_size", "given", "_flags"}
@@ -45,7 +44,7 @@ class Job:
         kinds = args._flags.kinds
         ignored = {*_NO_MATTER, *args._flags.paths, *(n for n in kinds if kinds[n] == "machine")}
         settings = sorted(item for item in vars(args).items() if item[0] not in ignored)
-        given_files = sorted(contents_of(args, args.given - _NO_MATTER).items())
+        given_files = [contents_of(getattr(args, n)) for n in sorted(args.given - _NO_MATTER)]
         code = of_code(args._flags.script or Job)
         key = digest([settings, given_files, precision.chosen(args), code, *identity])
         self._path = output.with_name(f"{output.name[:200]}.{key[:8]}.partial")

@@ -60,12 +60,9 @@ class Records:
         if args.wandb:
             name = re.sub(r"[:;,#?/\\'%]|^\s", "_", self.folder.name)[:119]  # as wandb's ids allow
             identity = f"{name}-{zlib.crc32(bytes(self.folder)):08x}"
+            config = resume.settings(args)
             self.wandb = require("wandb", "--wandb").init(
-                project=args.wandb,
-                dir=self.folder,
-                config=resume.settings(args),
-                id=identity,
-                resume="allow",
+                project=args.wandb, dir=self.folder, config=config, id=identity, resume="allow"
             )
             self.wandb.define_metric("*", step_metric="step")
 

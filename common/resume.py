@@ -37,8 +37,8 @@ def settings(args: Namespace) -> dict[str, Any]:
 def stored_args(args: Namespace) -> dict[str, Any]:
     """What a checkpoint or an export holds as "args", so that it alone can rebuild the model."""
     script = Path(args._flags.script or sys.argv[0]).name
-    given = sorted(args._flags.chosen & args._flags.kinds.keys())
-    command = {"script": script, "mode": args.mode, "given": given}
+    named = sorted(args._flags.named & args._flags.kinds.keys())
+    command = {"script": script, "mode": args.mode, "named": named}
     batch = {"global_batch": args.global_batch} if "global_batch" in args else {}
     return {**settings(args), "method": args.method, "command": command, **batch}
 
@@ -124,13 +124,14 @@ def lock_file(file: IO[Any], refusal: str) -> None:
 def remove_unused_folders() -> None:
     """A job that was refused before it wrote anything leaves nothing behind."""
     for folder in reversed(_locks):
-        if not (folder / MARK).exists():
-            (folder / LOCK_FILE).unlink(missing_ok=True)
+        lock = folder / LOCK_FILE
+        if lock.exists() and not lock.stat().st_size and not (folder / MARK).exists():
+            lock.unlink()
             if folder in _created and not os.listdir(folder):
                 folder.rmdir()
 
 
-def _known_folder(out_dir: str | None) -> Path | None:
+def _known_folder(out_dir: str | Path | None) -> Path | None:
     """The folder that every start of this command would take. A requeued job keeps its id."""
     job = os.environ.get("SLURM_JOB_ID")
     return Path(out_dir) if out_dir else _runs() / job if job else None
@@ -143,8 +144,16 @@ def _runs() -> Path:
 def _new_folder() -> Path:
     may_restart = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     refuse_if(may_restart, "--max-restarts needs --out_dir, or each restart would begin a new run")
-    name = time.strftime("%Y-%m-%d_%H-%M-%S")
-    return _runs() / f"{name}_{os.getpid()}"  # two jobs may start in the same second
+    folder = _runs() / time.strftime("%Y-%m-%d_%H-%M-%S")
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            _created.append(folder)
+            return folder
+        except FileExistsError:  # another job has started in the same second
+            folder = folder.with_name(f"{folder.name}_")
+        except OSError as error:
+            raise UserError(f"cannot create {folder}: {error.strerror}. Set --out_dir.") from error
 
 
 def _locate(args: Namespace) -> tuple[str, str | None]:
@@ -155,7 +164,7 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     # Going back to an older checkpoint must not overwrite what came after it.
     if not (home and (home / "config.yaml").exists() and checkpoint.newest(home) == start):
         home = None
-    folder = _known_folder(args.out_dir or (home and str(home))) or _new_folder()
+    folder = _known_folder(args.out_dir or home) or _new_folder()
     _lock(folder)  # first, or another job could save after we have chosen a checkpoint
 
     newest = checkpoint.newest(folder)
@@ -204,9 +213,9 @@ def check_same_data(stored: Mapping[str, Any], data: Mapping[str, Any], path: Pa
 
 def starting_files(args: Namespace) -> dict[str, str | None]:
     """Fingerprints of what the flags name, but for the data, which the script describes."""
-    names = [name for name, kind in args._flags.kinds.items() if kind in _FIXED]
-    names = [name for name in names if name not in args._flags.data]
-    return {name: contents_of(getattr(args, name)) for name in names if _paths(getattr(args, name))}
+    names = sorted(args._flags.paths - args._flags.data)
+    fixed = [name for name in names if args._flags.kinds.get(name) in _FIXED]
+    return {name: contents_of(getattr(args, name)) for name in fixed if _paths(getattr(args, name))}
 
 
 def contents_of(value: Any) -> str | None:
@@ -216,8 +225,10 @@ def contents_of(value: Any) -> str | None:
         if not path.exists():
             return None
         path = checkpoint.newest(path) or path
-        found = sorted(path.rglob("*")) if path.is_dir() else [path]
-        files += [f for f in found if f.is_file() and "/." not in f"/{f.relative_to(path)}"[:-1]]
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.is_file() and not is_hidden:
+                files.append(file)
     return digest(map(of_file, files)) if files else None
 
 

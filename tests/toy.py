@@ -26,7 +26,6 @@ from common.sync_bn import convert_sync_bn
 
 def parse_args(argv=None):
     parser = Parser(__doc__, "toy", {"tiny": {"epochs": 4}}, data_flags=["data"])
-    parser.parallel_modes.append("predict")
     parser.run_files.append("scores/*.csv")
     parser.set_defaults(batch_size=12, workers=0, log_every=1)
     add = parser.group("toy")
