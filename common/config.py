@@ -40,7 +40,8 @@ def as_words(
             values[action.dest] = None
         elif action.nargs == 0:  # one of argparse's own switches, such as store_false
             value = _YAML_SWITCHES.get(str(value).lower(), value)
-            if name == action.dest:  # as a run's config.yaml has it
+            is_stored_form = action.const is None or value in (action.const, action.default)
+            if name == action.dest and is_stored_form:  # as a run's config.yaml has it
                 values[name] = value
             elif value:
                 words.append(flag)

@@ -16,11 +16,11 @@ from common.errors import UserError
 _files: list[Path] = []
 _backlog: deque[str] = deque(maxlen=10_000)  # for a file that is added later
 _warned: dict[str, str] = {}  # the message of each kind
-_keep_stdout_clean = False
+keep_stdout_clean = False
 
 
 def info(message: str) -> None:
-    _say(message, to_stderr=_keep_stdout_clean)
+    _say(message, to_stderr=keep_stdout_clean)
 
 
 def warn(message: str) -> None:
@@ -51,8 +51,8 @@ def close_files() -> None:
 
 
 def use_stderr() -> None:
-    global _keep_stdout_clean
-    _keep_stdout_clean = True
+    global keep_stdout_clean
+    keep_stdout_clean = True
 
 
 def _say(message: str, to_stderr: bool) -> None:

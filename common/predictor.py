@@ -88,9 +88,9 @@ class Predictor:
 @contextmanager
 def _as_a_guest(device: torch.device) -> Iterator[None]:
     """Compute on `device`, and leave standard output to the program that called."""
-    before = distributed._device, log._keep_stdout_clean
-    distributed._device, log._keep_stdout_clean = device, True
+    before = distributed._device, log.keep_stdout_clean
+    distributed._device, log.keep_stdout_clean = device, True
     try:
         yield
     finally:
-        distributed._device, log._keep_stdout_clean = before
+        distributed._device, log.keep_stdout_clean = before

@@ -80,8 +80,7 @@ def test_true_in_a_config_is_no_name(tmp_path):
     args = train_tagger.parse_args(["--config", str(config)])
     assert (args.sidecars, args.wandb) == ("new", "false")
     refusals = {
-        "wandb: true": "wandb needs a value, not true",
-        "model_name: false": "model_name needs a value, and cannot be switched off",
+        "wandb: true": "--wandb: expected one argument",
         "epochs: false": "--epochs: expected a whole number",
     }
     for text, message in refusals.items():

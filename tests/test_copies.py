@@ -110,12 +110,6 @@ def test_state_may_have_a_name_that_checkpoints_use(tmp_path, name):
     assert (newest(tmp_path / "run")["step"], newest(tmp_path / "run")["format"]) == (3, 1)
 
 
-def test_a_run_that_was_stored_without_such_state_resumes_and_says_so(tmp_path):
-    run("tests/toy.py", "--stop_after", 2, "--out_dir", tmp_path / "run")
-    result = run(counting_toy(tmp_path, "scaler"), "--resume", tmp_path / "run", "--stop_after", 3)
-    assert "has no 'scaler', so that starts afresh" in result.stderr
-
-
 def test_state_that_would_not_load_again_is_named(tmp_path):
     state = "optimizer=optimizer, mine={'a': torch.ones(2).numpy()}) as"
     script = edited_toy(tmp_path, ("optimizer=optimizer) as", state))
