@@ -13,6 +13,7 @@ Ben-Baruch et al., arXiv:2009.14119. The manual is docs/tagger.md.
 import copy
 import time
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,42 +23,16 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log
-from common.cli import Parser
-from common.data import splits
-from common.data.files import PathList
-from common.data.images import list_images, read_image, to_tensor
-from common.data.parallel import shared_by_ranks
-from common.errors import RunError
+from common import backbones, checkpoint, cli, distributed, flags, log, optim, predictor
+from common.data import files, fingerprints, images, splits
+from common.errors import RunError, refuse_if
+from common.job import Job
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader
-from common.methods.tagger import augment
+from common.loader import Batch, EvalLoader, TrainLoader, examples
+from common.methods.tagger import data, metrics, published, report, transforms, weights
 from common.methods.tagger import predict as prediction
-from common.methods.tagger.buckets import (
-    auto_or_path,
-    build_buckets,
-    describe_buckets,
-    fit,
-    read_buckets,
-)
-from common.methods.tagger.checks import check_flags, settle_backbone, warn_of_random_weights
-from common.methods.tagger.data import add_data_flags, read_training_data, read_validation_data
-from common.methods.tagger.labels import Labels, settle_exclusions
-from common.methods.tagger.metrics import MultiLabelScorer, TagScores
-from common.methods.tagger.model import Backbone, model_name, sharing_tokens
-from common.methods.tagger.published import TaggerFile, add_published_spellings, in_updates
-from common.methods.tagger.report import (
-    compare_with_chance,
-    draw_chance,
-    pictures,
-    worst_tags,
-    write_per_tag,
-    write_suspects,
-)
-from common.methods.tagger.weights import fixed_tags, restore_model, start_from, word_vectors
-from common.optim import EMA, adamw, count_parameters, set_lr, shard, trainable_parameters
+from common.methods.tagger.model import TRESNETS, Backbone, model_name
 from common.precision import evaluating, full_precision
-from common.predictor import loading
 from common.run import Run, print_metrics
 from common.schedules import one_cycle
 from common.sync_bn import convert_sync_bn
@@ -87,15 +62,10 @@ LINEAR = {  # for a pretrained backbone that stays frozen, and some hundreds of 
     "epochs": 8,
     "ema": 0.9,
 }
-# A run that starts from one of our checkpoints takes these from it, unless they are given.
-ARCHITECTURE = ["model_name", "frelu", "image_size", "use_ml_decoder", "zsl", "learn_query"]
-ARCHITECTURE += ["num_of_groups", "decoder_embedding", "num_layers_decoder", "peak_weight"]
-ARCHITECTURE += ["mean", "std"]
-DATA_FLAGS = ["imgs_train", "label_train", "imgs_val", "label_val"]
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = Parser(
+    parser = cli.Parser(
         __doc__,
         method="tagger",
         presets={"tiny": TINY, "linear": LINEAR},
@@ -104,22 +74,30 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         checkpoint_flags=["checkpoint", "ckpt"],
     )
     parser.set_defaults(epochs=10, batch_size=56, seed=41)
-    parser.parallel_modes.append("predict")
-    parser.run_files += ["per_tag.csv", "suspect_labels.csv"]
-    add_data_flags(parser)
+    parser.run_files += report.TABLES
+
+    add = parser.group("data", modes=["train", "eval"])
+    add("--imgs_train", None, "folder of training images", type=flags.path)
+    add("--label_train", None, "CSV or JSON of training tags, if not sidecars", type=flags.path)
+    add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
+    add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
+    add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
+    add("--path_column", None, "the label file's column of images; by default, detected")
+    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
+    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
+    add("--min_confidence", None, "least score of a scored label; 0 keeps all", type=flags.share)
+    add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
+    add = parser.group("data", modes=["train"])
+    add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
+    add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
+    add = parser.group("data")
+    add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
+    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=as_suffix)
+    splits.add_flags(parser)
     add = parser.group("data", modes=["train", "predict"])
     add("--exclude_tags", None, "tags to leave out, or a .txt file of one a line", nargs="+")
 
-    add = parser.group("images")
-    add("--image_size", 448, "side in pixels; --arb keeps only the area", type=flags.positive_int)
-    add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
-    add("--mean", None, "input mean; by default the backbone's, or 0.5", type=float, nargs="+")
-    add("--std", None, "input std; the backbone's, or 0.5", type=flags.positive_float, nargs="+")
-    add = parser.group("images", modes=["train"])
-    advice = "geometry keeps colours; flips mirrors and turns, as for aerial photos"
-    add("--augment", "weak", f"weak is a RandAugment; {advice}", choices=list(augment.CHOICES))
-
-    add = parser.group("model")
+    add = parser.group("model")  # --model_path and --ckpt bring the flags of this group along
     sources = "a timm or Hugging Face name or folder, or one of our runs or exports"
     add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
@@ -130,10 +108,18 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--num_layers_decoder", 1, "decoder depth", type=flags.positive_int)
     add("--learn_query", False, "train the decoder's queries", type=flags.boolean)
     add("--zsl", False, "zero-shot: each tag's query is its word vector", type=flags.boolean)
+    add("--image_size", 448, "side in pixels; --arb keeps only the area", type=flags.positive_int)
+    add("--mean", None, "input mean; by default the backbone's, or 0.5", type=float, nargs="+")
+    add("--std", None, "input std; the backbone's, or 0.5", type=flags.positive_float, nargs="+")
+
+    add = parser.group("inputs", kind="fixed")
+    add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
     add("--word_vectors", None, "for --zsl: lines of 'tag 0.1 ...', or .npy", type=flags.path)
     add("--ckpt", None, "load these weights strictly; published files work", type=flags.path)
 
-    add = parser.group("training", modes=["train"])
+    add = parser.group("training", kind="fixed", modes=["train"])
+    advice = "weak is a RandAugment; geometry keeps colours; flips suits aerial photos"
+    add("--augment", "weak", advice, choices=list(transforms.AUGMENTATIONS))
     add("--pretrained", False, "load --model_name's weights; for small sets", type=flags.boolean)
     add("--model_path", None, "fine-tune this model; the tags may differ", type=flags.path)
     add("--start_epoch", 0, "epochs that --ckpt has done", type=flags.non_negative_int)
@@ -165,14 +151,50 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["new", "append", "overwrite"]
     add("--sidecars", None, "write tags beside the images", nargs="?", const="new", choices=modes)
 
-    add_published_spellings(parser)
+    published.add_spellings(parser)
     args = parser.resolve(argv)
-    if args.mode == "train" and (args.model_path or args.ckpt):
-        parser.inherit(args, args.model_path or args.ckpt, ARCHITECTURE)
-    settle_backbone(parser, args)
-    settle_exclusions(parser, args)
+
+    if "exclude_tags" in args.given:  # the run stores the names, so it needs their files no more
+        args.exclude_tags = data.listed_names(args.exclude_tags or []) or None
+    if args.mode == "train" and not args.is_stored:
+        refuse_if(args.ckpt and args.model_path, "give --ckpt or --model_path, not both")
+        parser.inherit(args, args.model_path)
+        parser.inherit(args, args.ckpt, ["exclude_tags"])
+        if "model_name" in args.given and not backbones.is_timm_name(args.model_name):
+            cli.derive(args, {"pretrained": Path(args.model_name).is_absolute()})
+            if not (args.ckpt or args.model_path):
+                side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
+                cli.derive(args, {"image_size": side})
     check_flags(args)
     return args
+
+
+def check_flags(args: Namespace) -> None:
+    width = args.decoder_embedding
+    refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
+    refuse_if(args.num_of_groups == 0, "--num_of_groups cannot be 0")
+    refuse_if(args.zsl != bool(args.word_vectors), "--zsl 1 and --word_vectors need each other")
+    refuse_if(args.zsl and not args.use_ml_decoder, "--zsl needs --use_ml_decoder 1")
+    refuse_if(args.zsl and args.learn_query, "--zsl has no queries for --learn_query")
+    starts_later = args.start_epoch or args.start_step
+    refuse_if(starts_later and not args.ckpt, "--start_epoch and --start_step need --ckpt")
+    for values in (args.mean, args.std):
+        refuse_if(values and len(values) not in (1, 3), "--mean and --std take 1 or 3 numbers")
+    if args.frelu and args.model_name not in TRESNETS:
+        cli.note_idle(args, "frelu", "on other models than the TResNets")
+    if args.use_ml_decoder:
+        cli.note_idle(args, "peak_weight", "without --use_ml_decoder 0")
+    else:
+        names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
+        cli.note_idle(args, names, "with --use_ml_decoder 0")
+
+
+def as_suffix(text: str) -> str:
+    return "." + text.lstrip(".")
+
+
+def auto_or_path(text: str) -> str:
+    return text if text == "auto" else flags.path(text)
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -185,20 +207,19 @@ class Samples:
     """
 
     def __init__(
-        self, data: Labels | PathList | list[Any], args: Namespace, training: bool = False
+        self, paths: Any, args: Namespace, labels: data.Labels | None = None, training: bool = False
     ) -> None:
-        self.labels = None if isinstance(data, PathList | list) else data
-        self.paths: Any = getattr(data, "paths", data)  # a list may also hold images
+        self.paths, self.labels = paths, labels  # `load` gives a list, which may hold images
         self.side = args.image_size
-        self.training = training
-        self.augment = args.augment
+        self.augment = transforms.AUGMENTATIONS[args.augment if training else "none"]
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
         buckets = []
         if args.arb and training and args.arb != "auto":  # its file lists training images only
-            buckets = read_buckets(args.arb, self.paths, self.side)
+            buckets = transforms.read_buckets(args.arb, paths, self.side)
         elif args.arb:
-            buckets = build_buckets(self.paths, self.side, args.global_batch if training else 1)
+            at_least = args.global_batch if training else 1
+            buckets = transforms.build_buckets(paths, self.side, at_least)
         self.buckets = [indices for _, indices in buckets] or None
         self.sizes = [size for size, _ in buckets]
         self.bucket_of = np.zeros(len(self.paths), np.int32)
@@ -209,18 +230,17 @@ class Samples:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.paths[index], least_side=self.side)
+        image = images.read_image(self.paths[index], least_side=self.side)
         if self.buckets:
-            image = fit(image, self.sizes[self.bucket_of[index]], self.side)
+            image = transforms.fit(image, self.sizes[self.bucket_of[index]], self.side)
         else:
             image = image.resize((self.side, self.side), Image.Resampling.BILINEAR)
-        if self.training:
-            image = augment.CHOICES[self.augment](image, rng)
-        if self.labels is None:
-            return {"image": to_tensor(image)}
-        tags = np.zeros(len(self.labels.tags), bool)
-        tags[self.labels[index]] = True  # indices -> multi-hot
-        return {"image": to_tensor(image), "tags": torch.from_numpy(tags)}
+        sample = {"image": images.to_tensor(self.augment(image, rng))}
+        if self.labels:
+            tags = np.zeros(len(self.labels.tags), bool)
+            tags[self.labels[index]] = True  # indices -> multi-hot
+            sample["tags"] = torch.from_numpy(tags)
+        return sample
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -365,7 +385,7 @@ class Tagger(nn.Module):
         self,
         args: Namespace,
         tags: list[str],
-        start: TaggerFile | None = None,
+        start: weights.Stored | None = None,
         vectors: Tensor | None = None,
         sizes: list[tuple[int, int]] | None = None,
     ) -> None:
@@ -373,7 +393,7 @@ class Tagger(nn.Module):
         self.tags = tags
         sizes = [(args.image_size, args.image_size), *(sizes or [])]
         same_backbone = start is not None and start.has_backbone_of(args)
-        pretrained = args.pretrained and not same_backbone
+        pretrained = args.pretrained and args.mode == "train" and not same_backbone
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source
         self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
@@ -389,22 +409,33 @@ class Tagger(nn.Module):
             self.head = PlainHead(features, len(tags), args)
 
         # Unless the flags say otherwise, normalise as the backbone's weights expect.
-        expected = self.backbone.net.pretrained_cfg if pretrained else stored
+        expected = self.backbone.statistics if pretrained else stored
         mean = torch.tensor(args.mean or expected.get("mean", [0.5]))
         std = torch.tensor(args.std or expected.get("std", [0.5]))
         self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
         self.register_buffer("std", std.float().view(-1, 1, 1), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        x = images.contiguous(memory_format=torch.channels_last)
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = pixels.contiguous(memory_format=torch.channels_last)
         x = x if x.is_floating_point() else x / 255
         tokens = self.backbone((x - self.mean) / self.std)  # [B, N positions, features]
         return self.head(tokens)
 
 
-def restore(args: Namespace) -> tuple[Tagger, TaggerFile, dict[str, Any]]:
-    """The model in --checkpoint, its file, and its `about`: tags, normalisation and thresholds."""
-    return restore_model(Tagger, args)
+def describe(model: Tagger) -> dict[str, Any]:
+    """What checkpoints and exports hold as `about`. `validate` adds the thresholds."""
+    statistics = {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
+    return {"tags": model.tags, "backbone": getattr(model.backbone, "spec", None), **statistics}
+
+
+def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
+    """The model in --checkpoint, and its file, whose `about` has the tags and thresholds."""
+    stored = weights.Stored(args.checkpoint)
+    stored.choose(args)
+    sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
+    model = Tagger(args, stored.about["tags"], stored, stored.chosen.get("head.vectors"), sizes)
+    checkpoint.load_weights(model, stored.chosen, stored.path)
+    return model.to(distributed.device()).eval(), stored
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -417,6 +448,8 @@ def asymmetric_loss(
 
     a tag that is present:  -(1 - p)^gamma_pos * log(p)
     a tag that is absent:   -p_m^gamma_neg * log(1 - p_m),  where p_m = max(p - margin, 0)
+
+    `tags` are bool, or floats from 0 to 1 that weigh the two, as with mixup or label smoothing.
     """
     logits = logits.float()  # [B, tags]
     p = logits.sigmoid()
@@ -427,28 +460,29 @@ def asymmetric_loss(
     # With no margin, 1 - p can round to 0, and only logsigmoid stays finite.
     negative = torch.log(1 - p_m) if margin > 1e-6 else F.logsigmoid(-logits)
     negative = negative * p_m.detach().square() ** (gamma_neg / 2)  # faster than one power
-    return -torch.where(tags, positive, negative).sum() / len(logits)
+    return -torch.lerp(negative, positive, tags.float()).sum() / len(logits)
 
 
 # ----------------------------------------------------------------------------------- evaluation
 
+DATA_FLAGS = ["imgs_train", "label_train", "imgs_val", "label_val"]
 FREQUENT = 20  # validation positives that a tag needs for a threshold of its own
 FORGOTTEN = 1e-3  # the EMA is the run's model once its start counts for less than this
 
 
 def evaluate(
     models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any], args: Namespace
-) -> tuple[dict[str, float], TagScores]:
-    """Score each model in one pass. Return the metrics and scores of `about`'s "weights".
+) -> tuple[dict[str, float], metrics.TagScores]:
+    """Score each model in one pass. Return the values and scores of `about`'s "weights".
 
     Its "threshold" is fitted now if it has none. Of the images that this is "fitted_on", each half
     gets its F1 at a threshold fitted on the other.
     """
-    data: Any = loader.dataset  # Samples
-    keys = data.labels.keys  # [images], of each one's group
+    val: Any = loader.dataset  # Samples
+    keys = val.labels.keys  # [images], of each one's group
     is_fitted = np.isin(keys, splits.unpack(about, "fitted_on"))
-    scorers = {name: MultiLabelScorer(len(data.labels.tags), keys, is_fitted) for name in models}
-    with evaluating(nn.ModuleDict(models), args), sharing_tokens(models.values(), args):
+    scorers = {name: metrics.Scorer(len(val.labels.tags), keys, is_fitted) for name in models}
+    with evaluating(nn.ModuleDict(models), args):
         for batch in loader:
             for name, model in models.items():
                 scorers[name].add(model(batch["image"]), batch["tags"], batch["index"])
@@ -457,7 +491,7 @@ def evaluate(
     mean_ap = {name: 100 * np.nanmean(score.ap) for name, score in scores.items()}
     own = scores[about["weights"]]
     present = own.positives > 0  # [tags]
-    metrics = {
+    values = {
         "mAP": mean_ap[about["weights"]],
         "mAP_low": 100 * own.interval[0],
         "mAP_high": 100 * own.interval[1],
@@ -470,63 +504,54 @@ def evaluate(
         "tags_scored": int(present.sum()),
         "images": own.images,
     }
-    return metrics, own
+    return values, own
 
 
 def validate(
-    run: Run, models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any], weights: str
+    run: Run, models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any]
 ) -> None:
     """Score the models, and put the result in the checkpoint, two tables and the report."""
-    val: Any = loader.dataset
-    choice = {"weights": weights, "fitted_on": splits.pack(val.labels.keys)}
-    metrics, scores = evaluate(models, loader, choice, run.args)
+    val: Any = loader.dataset  # Samples
+    about.pop("threshold", None)
+    values, scores = evaluate(models, loader, about, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
-    about.update(choice, threshold=scores.threshold, thresholds=thresholds.tolist())
-    if distributed.is_main():
-        write_per_tag(run.folder / "per_tag.csv", about["tags"], scores)
-        write_suspects(run.folder / "suspect_labels.csv", val.labels, scores)
-        run.show("Worst tags", worst_tags(val, scores))
-        run.show("Validation images", pictures(models[weights], val, scores.threshold, run.args))
-    run.log_eval(metrics, score=metrics["mAP"])
-    compare_with_chance(run, metrics["mAP"], scores)
-
-
-def validate_start(run: Run, models: dict[str, Tagger], loader: EvalLoader) -> None:
-    """The curves' first point. It stores no threshold, and never becomes best.pt."""
-    val: Any = loader.dataset
-    choice = {"weights": "live", "fitted_on": splits.pack(val.labels.keys)}
-    try:
-        metrics, scores = evaluate(models, loader, choice, run.args)
-    except RunError as error:  # until BatchNorm has statistics, half precision may overflow
-        log.warn(f"step 0 has no scores, and training goes on: {error}")
+    about.update(threshold=scores.threshold, thresholds=thresholds.tolist())
+    run.log_eval(values, score=values["mAP"])
+    if chance := report.chance(scores):
+        run.compare("mAP", values["mAP"], *chance)
+    if not distributed.is_main():
         return
-    draw_chance(run, scores)
-    run.log_eval(metrics)
+
+    report.write_tables([run.folder / name for name in report.TABLES], val.labels, scores)
+    run.show("Worst tags", report.worst_tags(val, scores))
+    model, chooser, pictures = models[about["weights"]], prediction.Chooser(about), []
+    with evaluating(model, run.args):
+        for sample in examples(val, 16):
+            (tags,) = chooser.choose(model(sample["image"][None].to(distributed.device())))
+            pictures.append(report.tagged_image(sample, tags, val.labels))
+    run.show("Validation images", pictures)
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    output = prediction.claim_per_tag(args)
-    suspects = prediction.claim_suspects(output) if output else None
-    model, start, about = restore(args)
+    tables = report.claim_tables(args.output) if args.output else None
+    model, stored = restore(args)
+    about = stored.about
     models = {about["weights"]: model}
-    if start.ema is not start.live:  # the other weights' mAP is shown too, as in training
-        models = {"live": model, "ema": copy.deepcopy(model)}
-        checkpoint.load_weights(models["live"], start.live, start.path)
-        checkpoint.load_weights(models["ema"], start.ema, start.path)
+    for name in stored.sets.keys() - models.keys():  # the other's mAP is shown too, as in training
+        models[name] = copy.deepcopy(model)
+        checkpoint.load_weights(models[name], stored.sets[name], stored.path)
 
-    with shared_by_ranks():
-        labels = read_validation_data(args, about)
-    val = Samples(labels, args)
+    labels = data.read_validation_data(args, about)
+    val = Samples(labels.paths, args, labels)
     if args.threshold is not None or "threshold" not in about:
         threshold = prediction.UNFITTED if args.threshold is None else args.threshold
         about.update(threshold=threshold, fitted_on="")
-    elif all(start.settings[flag] == getattr(args, flag) for flag in DATA_FLAGS):
+    elif all(stored.flags[flag] == getattr(args, flag) for flag in DATA_FLAGS):
         about.setdefault("fitted_on", splits.pack(labels.keys))  # the run's own set
-    metrics, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
-    if output and suspects and distributed.is_main():
-        write_per_tag(output, about["tags"], scores)
-        write_suspects(suspects, labels, scores)
-    print_metrics(metrics)
+    values, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
+    if tables and distributed.is_main():
+        report.write_tables(tables, labels, scores)
+    print_metrics(values)
 
 
 # ----------------------------------------------------------------------------------------- loop
@@ -538,27 +563,32 @@ def train(args: Namespace) -> None:
 
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
-    start = TaggerFile(source) if source else None  # the stored weights and tags to start from
-    with shared_by_ranks():
-        sets = read_training_data(args, fixed_tags(start, args))
+    start = weights.Stored(source) if source else None  # the weights and tags to start from
+    sets = data.read_training_data(args, weights.fixed_tags(start, args))
     tags = sets.train.tags
-    vectors = word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
-    samples = Samples(sets.train, args, training=True)
-    val = Samples(sets.val, args)
-    test = Samples(sets.test, args) if sets.test else None
+    vectors = weights.word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
+    samples = Samples(sets.train.paths, args, sets.train, training=True)
+    val = Samples(sets.val.paths, args, sets.val)
+    test = Samples(sets.test.paths, args, sets.test) if sets.test else None
     loader = TrainLoader(samples, args, buckets=samples.buckets)
     val_loader = EvalLoader(val, args, buckets=val.buckets)
+    description = sets.describe()  # a resume is refused if any of this has changed
+    if samples.buckets:
+        buckets = [*samples.buckets, samples.sizes]
+        description["the checksum of the --arb buckets"] = fingerprints.digest(buckets)
+    if vectors is not None:
+        description["the checksum of the word vectors"] = fingerprints.digest([vectors.numpy()])
 
     # Model. A resumed run gets its weights later, from `Run`.
     sizes = samples.sizes + val.sizes + (test.sizes if test else [])
     model = Tagger(args, tags, start, vectors, sizes)
-    if not start:
-        warn_of_random_weights(args)
-    elif not args.resume_from:
+    if start and not args.resume_from:
         if args.ckpt:
-            checkpoint.load_weights(model, start.live, start.path)
+            checkpoint.load_weights(model, start.sets.get("live", start.chosen), start.path)
         else:
-            start_from(model, start)
+            weights.start_from(model, start)
+    elif not (start or args.pretrained or backbones.is_timm_name(args.model_name)):
+        log.warn(f"{args.model_name} starts from random weights. For its own, give --pretrained.")
     if args.freeze_backbone:
         model.backbone.requires_grad_(False).eval()
     if args.grad_checkpointing:
@@ -567,50 +597,44 @@ def train(args: Namespace) -> None:
         convert_sync_bn(model)
     model.to(distributed.device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
-    ema = EMA(model)  # a moving average of the "live" weights; both are evaluated
-    ema_every = in_updates(args.ema_step, args)  # an update may accumulate several batches
+    ema = optim.EMA(model)  # a moving average of the "live" weights; both are evaluated
+    ema_every = published.in_updates(args.ema_step, args)  # an update may have several passes
+    models = {"live": model, "ema": ema.model}
 
     # Optimiser. The rate grows with the images in an update; the published batch has 56.
     peak_lr = args.lr * args.global_batch / 56 * args.gradient_accumulation_steps
-    scales = {"backbone": args.backbone_lr_scale}
-    optimizer = adamw(model, peak_lr, args.weight_decay, lr_scales=scales, eight_bit=args.adam_8bit)
-    optimizer = shard(optimizer, args.shard_optimizer)
-    trainable = trainable_parameters(model)
-    log.info(
-        f"parameters: backbone {count_parameters(model.backbone):,}, "
-        f"head {count_parameters(model.head):,}; peak learning rate {peak_lr:.3g}"
-    )
+    options = {"lr_scales": {"backbone": args.backbone_lr_scale}, "eight_bit": args.adam_8bit}
+    optimizer = optim.adamw(model, peak_lr, args.weight_decay, **options)
+    optimizer = optim.shard(optimizer, args.shard_optimizer)
+    trainable = optim.trainable_parameters(model)
+    backbone, head = optim.count_parameters(model.backbone), optim.count_parameters(model.head)
+    log.info(f"parameters: backbone {backbone:,}, head {head:,}; peak learning rate {peak_lr:.3g}")
 
-    about: dict[str, Any] = {  # saved for prediction; `validate` adds the thresholds
-        "tags": tags,
-        "all_tags": sets.train.all_tags,  # with those of --exclude_tags, or None
-        "backbone": model.backbone.spec,
-        "mean": model.mean.flatten().tolist(),
-        "std": model.std.flatten().tolist(),
-    }
-    data = sets.describe() | describe_buckets(samples.buckets, samples.sizes)
+    about = describe(model) | {"all_tags": sets.train.all_tags, "weights": "live"}
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
-    with Run(args, data, seen=sets.seen, **state) as run:
+    with Run(args, description, seen=sets.seen, **state) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
-            checkpoint.load_weights(ema.model, start.ema, start.path)
+            checkpoint.load_weights(ema.model, start.sets.get("ema", start.chosen), start.path)
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
-        models = {"live": model, "ema": ema.model}
-        if run.step == 0:
-            validate_start(run, models, val_loader)
+        about["fitted_on"] = splits.pack(sets.val.keys)
+        if run.step == 0:  # the curves' first point. It stores no threshold, and is never best.pt
+            try:
+                run.log_eval(evaluate(models, val_loader, about, args)[0])
+            except RunError as error:  # until BatchNorm has statistics, half precision may overflow
+                log.warn(f"step 0 has no scores, and training goes on: {error}")
 
         for batch in run.batches(loader):  # all epochs; the batch is on the device
+            pixels, targets = batch["image"], batch["tags"]  # uint8 [B, 3, H, W], bool [B, tags]
             with run.forward(net):  # autocast; ranks share gradients in an update's last pass
-                logits = net(batch["image"])  # uint8 [B, 3, H, W] -> [B, tags]
-            loss = asymmetric_loss(
-                logits, batch["tags"], args.gamma_neg, args.gamma_pos, args.margin
-            )
+                logits = net(pixels)  # [B, tags]
+            loss = asymmetric_loss(logits, targets, args.gamma_neg, args.gamma_pos, args.margin)
             if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
                 lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)  # and Adam's momentum
-                set_lr(optimizer, lr, beta1)
+                optim.set_lr(optimizer, lr, beta1)
                 optimizer.step()  # `run` clears the gradients before the next update
                 if (run.step + 1) % ema_every == 0:
                     ema.update(args.ema)
@@ -618,11 +642,12 @@ def train(args: Namespace) -> None:
             run.log(loss=loss)
             if run.eval_due:
                 share_of_start = args.ema ** ((run.step + 1) // ema_every)
-                weights = "ema" if share_of_start < FORGOTTEN else "live"
-                validate(run, models, val_loader, about, weights)
+                about["weights"] = "ema" if share_of_start < FORGOTTEN else "live"
+                validate(run, models, val_loader, about)
             if run.test_due and test:  # with the weights and the threshold that are now settled
                 test_loader = EvalLoader(test, args, buckets=test.buckets)
-                run.log_test(evaluate({weights: models[weights]}, test_loader, about, args)[0])
+                settled = {about["weights"]: models[about["weights"]]}
+                run.log_test(evaluate(settled, test_loader, about, args)[0])
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
     log.info(f"to tag an image: {command}")
@@ -631,27 +656,66 @@ def train(args: Namespace) -> None:
 # ------------------------------------------------------------------------ prediction and export
 
 
-def load(path: str | Path, device: str | torch.device | None = None) -> prediction.TagPredictor:
-    """A run folder, a checkpoint or an export, for your own program.
+class TagPredictor(predictor.Predictor):
+    """What `load` returns. `.model` is the network, and `.tags` names its outputs."""
 
-    `load(path).predict(["a.jpg"])` gives [{tag: probability}], and `.model` is the network.
-    """
-    with loading(parse_args, path, device) as args:
-        model, _, about = restore(args)
-    return prediction.TagPredictor(model, about, Samples, args)
+    def __init__(self, args: Namespace) -> None:
+        model, stored = restore(args)
+        super().__init__(model, args)
+        self.about, self.tags = stored.about, model.tags
+
+    def predict(self, images: Iterable[Any], *options: Any, **named: Any) -> list[dict[str, float]]:
+        """{tag: probability} for each path, Pillow image, uint8 array [H, W, 3] or uint8 tensor
+        [3, H, W]. The options are threshold, per_tag, spaces and exclude_tags, as the flags."""
+        found: dict[int, dict[str, float]] = {}
+        with self.running():
+            chooser = prediction.Chooser(self.about, *options, **named)
+            samples = Samples(self.listed(images), self.args)
+            for batch in self.batches(samples, self.args.batch_size, samples.buckets):
+                tags = chooser.choose(self.model(batch["image"]))
+                found.update(zip(batch["index"].tolist(), tags, strict=True))
+        return [found[index] for index in range(len(samples))]
+
+
+def load(path: str | Path, device: str | torch.device | None = None) -> TagPredictor:
+    """A run folder, a checkpoint or an export, for your own program."""
+    with predictor.on_device(device):
+        return TagPredictor(parse_args(predictor.argv(path)))
 
 
 def predict(args: Namespace) -> None:
-    paths = PathList(list_images(args.input, "--input"))
-    outputs = prediction.claim_predictions(paths, args)
-    model, _, about = restore(args)
-    prediction.tag_images(model, about, Samples(paths, args), args, outputs)
+    paths = files.PathList(images.list_images(args.input, "--input"))
+    output = args.output and files.output_file(args.output, "tags.jsonl", also=[".json"])
+    have_sidecars = prediction.check_sidecars(paths, args) if args.sidecars else set()
+    model, stored = restore(args)
+    hidden = "exclude_tags" in args.given and args.exclude_tags  # the run's own are no outputs
+    chooser = prediction.Chooser(
+        stored.about, args.threshold, args.per_tag, args.spaces, hidden or []
+    )
+    samples = Samples(paths, args)
+    loader = EvalLoader(samples, args, buckets=samples.buckets)
+
+    def compute(batch: Batch) -> list[prediction.Row]:
+        pairs = zip(batch["index"].tolist(), chooser.choose(model(batch["image"])), strict=True)
+        return [{"path": str(paths[index]), "tags": tags} for index, tags in pairs]
+
+    with evaluating(model, args):
+        if not output:
+            batches = loader.map(compute, skip=have_sidecars)
+            prediction.deliver(prediction.while_wanted(batches, args), args)
+            return
+        # Finished rows serve a later job on the same inputs. Their sidecars lie in one place.
+        inputs = [fingerprints.of_inputs(paths, args.input), args.sidecars and paths[0].absolute()]
+        with Job(output, args, [fingerprints.of_weights(model), stored.about, *inputs]) as job:
+            prediction.deliver(job.run(loader, compute), args)
+            if distributed.is_main():
+                prediction.write_rows(output, job.rows(), paths)
 
 
 def export(args: Namespace) -> None:
-    paths = prediction.claim_export(args)
-    model, _, about = restore(args)
-    prediction.export_model(model, about, args, paths)
+    paths = prediction.claim_export(args.output)
+    model, stored = restore(args)
+    prediction.export(model, stored.about | describe(model), paths, args)
 
 
 def main() -> None:

@@ -1,113 +1,127 @@
-"""A tagged image set, from its flags to its training, validation and test labels."""
+"""A tagged image set: its vocabulary, and its training, validation and test labels."""
 
-import gc
+import itertools
 import os
+import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import flags, log
-from common.cli import Parser
-from common.data import demo, splits
-from common.data.files import natural_key
+from common import log
+from common.data import demo, fingerprints, splits, tables
+from common.data.files import PathList, natural_key
 from common.data.images import thumbnail
 from common.data.tags.label_files import Record, read_records
+from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
-from common.methods.tagger.labels import (
-    Labels,
-    build_vocabulary,
-    narrow,
-    number_classes,
-    read_vocabulary,
-    warn_of_unknown,
-    without,
-)
 
 
-def add_data_flags(parser: Parser) -> None:
-    add = parser.group("data", modes=["train", "eval"])
-    add("--imgs_train", None, "folder of training images", type=flags.path)
-    add("--label_train", None, "CSV or JSON of training tags, if not sidecars", type=flags.path)
-    add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
-    add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
-    add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
-    add("--path_column", None, "the label file's column of images; by default, detected")
-    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
-    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
-    add("--min_confidence", None, "least score of a scored label; 0 keeps all", type=flags.share)
-    add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)
-    add = parser.group("data", modes=["train"])
-    add("--min_count", 1, "training images that a tag needs", type=flags.positive_int)
-    add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
-    add = parser.group("data")
-    add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
-    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=_suffix)
-    splits.add_flags(parser)
-    parser.ignore("--hold_out_by", "images are held out by their content, or by --group_by")
+class _Side(NamedTuple):
+    name: str
+    records: list[Record]
+    hashes: np.ndarray  # of the images
+    keys: np.ndarray  # of their groups
 
 
-def _suffix(text: str) -> str:
-    return "." + text.lstrip(".")
+class Labels:
+    """Images and the places of their tags in `tags`, in arrays that forked workers share.
+
+    Class numbers count `all_tags`, which include those of --exclude_tags.
+    """
+
+    def __init__(self, side: _Side, tags: list[str], all_tags: list[str], args: Namespace) -> None:
+        self.name, self.tags, self.all_tags = side.name, tags, all_tags
+        places = {tag: place for place, tag in enumerate(self.tags)}
+        kept, rows = [], []
+        for image, names in enumerate(_names_of(side, all_tags, args)):
+            row = sorted(places[name] for name in names if name in places)
+            if row or not (names and args.drop_untagged):  # it may have lost its last tag
+                kept.append(image)
+                rows.append(row)
+        refuse_if(not any(rows), f"none of the {side.name} images has a tag of the vocabulary")
+        self.paths = PathList(str(side.records[image].path) for image in kept)
+        self.hashes, self.keys = side.hashes[kept], side.keys[kept]
+        self.offsets = np.cumsum([0, *map(len, rows)])
+        self.indices = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+
+    def __getitem__(self, image: int) -> np.ndarray:
+        return self.indices[self.offsets[image] : self.offsets[image + 1]]
+
+    def describe(self) -> dict[str, int | str]:
+        """What `Run` compares, to refuse a resume on other data."""
+        checksum = f"the checksum of the {self.name}"
+        return {
+            f"the number of {self.name} images": len(self.paths),
+            f"{checksum} file names": fingerprints.digest(self.paths.names()),
+            f"{checksum} tags": fingerprints.digest([*self.tags, self.offsets, self.indices]),
+            f"{checksum} images": fingerprints.of_files(self.paths, self.hashes),
+        }
 
 
-@dataclass
-class Sets:
+def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set[str]]:
+    """Each image's tags, as the vocabulary spells them."""
+    used = {tag for record in side.records for tag in record.tags}
+    # Without a class map the order is ours, and no number in the text of a label can refer to it.
+    are_places = args.class_map and all(str(tag).isdecimal() for tag in used)
+    are_places = are_places and not any(map(str.isdecimal, all_tags))
+    if are_places:
+        _check_ids_are_places(Path(args.class_map))
+    spelled = {tag_key(tag): tag for tag in all_tags} | {tag: tag for tag in all_tags}
+    names = {}
+    for tag in used:
+        if isinstance(tag, int) or are_places:
+            problem = f"the {side.name} labels have class {tag}, but there are only {len(all_tags)}"
+            refuse_if(int(tag) >= len(all_tags), f"{problem}. Check --num_classes and --class_map.")
+            names[tag] = all_tags[int(tag)]
+        elif name := spelled.get(tag) or spelled.get(tag_key(tag)):
+            names[tag] = name
+    if unknown := without(sorted(map(str, used - names.keys())), args.exclude_tags or []):
+        log.warn(f"{len(unknown)} {side.name} tags are not in the vocabulary: {some(unknown)}")
+    return ({names[tag] for tag in record.tags if tag in names} for record in side.records)
+
+
+# ------------------------------------------------------------------------------------- the sets
+
+
+class Sets(NamedTuple):
     train: Labels
     val: Labels
     test: Labels | None
     seen: dict[str, Any]  # for `Run`
 
     def describe(self) -> dict[str, int | str]:
-        test = self.test.describe("test") if self.test else {}
-        return self.train.describe("training") | self.val.describe("validation") | test
+        test = self.test.describe() if self.test else {}
+        return self.train.describe() | self.val.describe() | test
 
 
-@dataclass
-class _Side:
-    records: list[Record]
-    hashes: np.ndarray
-    keys: np.ndarray
-    source: str  # what messages call it
+def read_training_data(args: Namespace, all_tags: list[str] | None) -> Sets:
+    """Labels over `all_tags`, --class_map or else the training tags, less --exclude_tags."""
+    if not all_tags and args.class_map:
+        all_tags = read_vocabulary(args.class_map)
+    (train, val, test), seen = _read_sides(args, all_tags or [])
+    records = train.records + val.records + test.records
+    used = {tag for record in records for tag in record.tags}
+    if not all_tags and (numbers := [tag for tag in used if isinstance(tag, int)]):
+        all_tags = [str(number) for number in range(args.num_classes or max(numbers) + 1)]
+    all_tags = all_tags or build_vocabulary(train.records, args)
+    warn_of_unknown(args.exclude_tags or [], [*all_tags, *map(str, used)])
+    tags = without(all_tags, args.exclude_tags or [])
+    is_wanted = args.num_classes in (None, len(tags), len(all_tags))
+    refuse_if(not is_wanted, f"--num_classes: --class_map or --ckpt has {len(all_tags)} tags")
 
-
-def read_training_data(args: Namespace, tags: Sequence[str] | None) -> Sets:
-    """Labels over `tags`, --class_map or else the training tags, less those of --exclude_tags."""
-    excluded = args.exclude_tags or []
-    if tags is None and args.class_map:
-        tags = read_vocabulary(args.class_map)
-    train, val, test, seen = _read_sides(args, tags or ())
-    everything = train.records + val.records + test.records
-    if tags is None:
-        # Class indices, unlike names, count in the scored sets too.
-        indexed = any(isinstance(tag, int) for record in train.records for tag in record.tags[:1])
-        records = everything if indexed else train.records
-        tags = build_vocabulary(records, args.min_count, args.num_classes, excluded)
-    kept = without(tags, excluded)
-    if args.num_classes and args.num_classes not in (len(tags), len(kept)):
-        raise UserError(f"--num_classes {args.num_classes}: --class_map or --ckpt has {len(tags)}")
-    if excluded:
-        used = {str(tag) for record in everything for tag in record.tags}
-        warn_of_unknown(excluded, [*tags, *used])
-        if not args.class_map:  # then they go last, to be read without a warning
-            found = sorted(used.difference(without(used, excluded)))
-            tags = [*tags, *without(found, tags)]
-
-    sets = Sets(_labels(args, train, tags, kept), _labels(args, val, tags, kept), None, seen)
+    sets = Sets(Labels(train, tags, all_tags, args), Labels(val, tags, all_tags, args), None, seen)
     if any(record.tags for record in test.records):
-        sets.test = _labels(args, test, tags, kept)
+        sets = sets._replace(test=Labels(test, tags, all_tags, args))
     elif test.records:
-        log.info(f"{test.source} has no tags, so it cannot be scored")
-    log.info(
-        f"{len(sets.train)} training images, {len(sets.val)} validation images, {len(kept)} tags"
-    )
+        log.info("the test images have no tags, so they cannot be scored")
+    sizes = f"{len(sets.train.paths)} training images, {len(sets.val.paths)} validation images"
+    log.info(f"{sizes}, {len(tags)} tags")
     return sets
 
 
@@ -120,75 +134,44 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
         if images and "imgs_val" in args.given and "label_val" not in args.given:
             labels = None  # the run's label file describes other images
         records, files = _read(args, images, labels, "val", all_tags)
-        unseen = splits.unseen(files, args)
-        records = [records[index] for index in unseen]
-        val = _Side(records, files.hashes[unseen], files.keys[unseen], labels or images)
-    elif args.demo and args.preset != "tiny":
-        raise UserError("--mode eval needs --imgs_val, and --label_val unless it has sidecars")
+        val = _side("validation", records, files, splits.unseen(files, args))
     else:
-        if {"imgs_train", "label_train"} & args.given:
-            log.warn("only the validation part is scored. To score a whole set, give --imgs_val.")
-        _, val, _, _ = _read_sides(args, all_tags)
-    return _labels(args, val, all_tags, about["tags"])
+        problem = "--mode eval needs --imgs_val, and --label_val unless it has sidecars"
+        refuse_if(args.demo and args.preset != "tiny", problem)
+        (_, val, _), _ = _read_sides(args, all_tags)
+    return Labels(val, about["tags"], all_tags, args)
 
 
-def _labels(args: Namespace, side: _Side, tags: Sequence[str], kept: Sequence[str]) -> Labels:
-    if args.class_map:  # without one, the order of `tags` is ours, and no number can refer to it
-        number_classes(side.records, tags, side.source, args.class_map)
-    labels = Labels(side.records, side.hashes, side.keys, tags, side.source)
-    if len(kept) < len(tags):
-        narrow(labels, kept, args.drop_untagged, side.source)
-    return labels
+def _side(name: str, records: list[Record], files: Any, chosen: np.ndarray) -> _Side:
+    return _Side(name, [records[i] for i in chosen], files.hashes[chosen], files.keys[chosen])
 
 
-def _read_sides(args: Namespace, tags: Sequence[str]) -> tuple[_Side, _Side, _Side, dict[str, Any]]:
+def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict[str, Any]]:
     """The training, validation and test records, and what a run on them has seen."""
-    images, labels = args.imgs_train, args.label_train
-    val_images, val_labels = args.imgs_val, args.label_val
+    images, val_images = args.imgs_train, args.imgs_val
     if args.demo:
-        if val_images or val_labels:
-            raise UserError("--imgs_val and --label_val need training data too: give --imgs_train")
+        refuse_if(val_images or args.label_val, "--imgs_val and --label_val need --imgs_train too")
         real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
         folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
-    listed = tags if args.class_map else ()
-    records, files = _read(args, images, labels, "train", listed)
-    uses = Counter(chain.from_iterable(record.tags for record in records))
+    listed = all_tags if args.class_map else []
+    records, files = _read(args, images, args.label_train, "train", listed)
+    uses = Counter(tag for record in records for tag in record.tags)
 
     named, rarest = None, None
-    if val_images or val_labels:
+    if val_images or args.label_val:
         known = sorted({*map(str, uses), *listed})
-        val_records, named = _read(args, val_images, val_labels, "val", known)
+        val_records, named = _read(args, val_images, args.label_val, "val", known)
         records += val_records
     else:
         rarest = [min(record.tags, key=uses.__getitem__, default="") for record in records]
     backbone = args.model_name if args.pretrained and os.path.exists(args.model_name) else None
     parents = [args.model_path, args.ckpt, backbone]
     split = splits.split(files, args, args.val_share, thumbnail, named, rarest, parents=parents)
-
-    def side(indices: np.ndarray, source: str) -> _Side:
-        chosen = [records[index] for index in indices]
-        return _Side(chosen, split.hashes[indices], split.keys[indices], source)
-
-    source = labels or images
-    val = side(split.val, val_labels or val_images or f"the held-out part of {source}")
-    test = side(split.test, f"the test part of {source}")
-    return side(split.train, source), val, test, split.seen()
+    sides = {"training": split.train, "validation": split.val, "test": split.test}
+    return [_side(name, records, split, sides[name]) for name in sides], split.seen()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Python's garbage collector would search a million new lists for cycles, again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def _read(
     args: Namespace, images: str | None, labels: str | None, role: str, known: Sequence[str]
 ) -> tuple[list[Record], splits.Files]:
@@ -231,3 +214,99 @@ def _read(
     roots = [root for root in folders if all(path.startswith(f"{root}/") for path in paths)]
     listed, groups = [each.split for each in records], [each.group for each in records]
     return records, splits.Files(paths, (roots or folders)[0], args, listed, groups)
+
+
+# ------------------------------------------------------------------------------- the vocabulary
+
+
+def build_vocabulary(records: Sequence[Record], args: Namespace) -> list[str]:
+    """The tags on --min_count images or more, sorted, each in its most common spelling.
+
+    --num_classes keeps the most frequent ones, or adds unused ones.
+    """
+    uses = Counter(str(tag) for record in records for tag in record.tags)
+    keys = {tag: tag_key(tag) for tag in uses}
+    counts = Counter(key for record in records for key in {keys[str(tag)] for tag in record.tags})
+    spellings: dict[str, str] = {}
+    for tag in sorted(without(uses, args.exclude_tags or []), key=lambda tag: (-uses[tag], tag)):
+        spellings.setdefault(keys[tag], tag)
+    frequent = [key for key in spellings if counts[key] >= args.min_count]
+    refuse_if(not frequent, "--min_count and --exclude_tags leave no tag of the training images")
+    frequent.sort(key=lambda key: (-counts[key], key))
+    tags = [spellings[key] for key in sorted(frequent[: args.num_classes])]
+    if unused := [f"unused_{place}" for place in range(len(tags), args.num_classes or 0)]:
+        log.warn(f"--num_classes: the labels have {len(tags)} tags, and the rest stay unused")
+    return tags + unused
+
+
+def read_vocabulary(path: str | Path) -> list[str]:
+    """Tags in output order, from a class map or list in JSON or YAML, COCO's categories, a table
+    with a `name` column, or a text file of one tag a line."""
+    suffix = Path(path).suffix.lower()
+    if suffix in (".json", ".yaml", ".yml"):
+        content = tables.read_json(path) if suffix == ".json" else tables.read_yaml(path)
+        try:
+            tags = _in_order(content)
+        except (KeyError, TypeError, AttributeError) as error:
+            forms = '{"0": "sky", ...} or {"sky": 0, ...}'
+            raise UserError(f"{path}: expected {forms}, with each number from 0 once") from error
+    elif suffix in (".csv", ".tsv"):
+        (line, header), *rows = tables.read_table(path)
+        columns = [i for i, title in enumerate(header) if title.casefold() in ("name", "tag")]
+        refuse_if(not columns, f"{path}, line {line}: expected a column called 'name'")
+        tags = [cells[columns[0]] for _, cells in rows]
+    else:
+        tags = tables.read_lines(path)
+    are_names = tags and all(isinstance(tag, str) and tag for tag in tags)
+    refuse_if(not are_names, f"{path}: expected a list of tag names, none of them empty")
+    repeated = [tag for tag, count in Counter(tags).items() if count > 1]
+    refuse_if(repeated, f"{path} lists these tags twice: {some(repeated)}")
+    return tags
+
+
+def _in_order(content: Any) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    if isinstance(content.get("categories"), list):
+        return [category["name"] for category in content["categories"]]
+    for key in ("id2label", "names"):  # a Hugging Face config, and YOLO's data.yaml
+        if isinstance(content.get(key), list | dict):
+            return _in_order(content[key])
+    names = {str(index): name for index, name in content.items()}
+    if not all(index.isdecimal() and isinstance(name, str) for index, name in names.items()):
+        names = {str(index): name for name, index in content.items()}
+    return [names[str(index)] for index in range(len(content))]
+
+
+def _check_ids_are_places(class_map: Path) -> None:
+    """A table's own ids may be what the labels mean. A run checked its table when it began."""
+    if class_map.suffix.lower() not in (".csv", ".tsv") or not class_map.exists():
+        return
+    (_, header), *rows = tables.read_table(class_map)
+    for column, title in enumerate(header):
+        ids = [cells[column] for _, cells in rows]
+        is_id = re.fullmatch(r"(?i)(tag|label|class|category)?.?(ids?|idx|index)", title)
+        refuse_if(
+            is_id and any(x.isdecimal() and int(x) != place for place, x in enumerate(ids)),
+            f"{class_map}: numbers in the labels are read as places from 0, but its {title} counts "
+            "otherwise. Use names in the labels or, if they do mean places, remove that column.",
+        )
+
+
+def listed_names(words: Iterable[str | Path]) -> list[str]:
+    """For --exclude_tags. Each word is a tag or, if it has the suffix of one, a file of tags."""
+    names = set()
+    for word in map(str, words):
+        is_file = word.lower().endswith((".txt", ".csv", ".tsv", ".json", ".yaml", ".yml"))
+        names.update(read_vocabulary(Path(word).expanduser()) if is_file else [word])
+    return sorted(names)
+
+
+def without(tags: Iterable[str], excluded: Iterable[str]) -> list[str]:
+    keys = set(map(tag_key, excluded))
+    return [tag for tag in tags if tag_key(tag) not in keys]
+
+
+def warn_of_unknown(excluded: Iterable[str], tags: Iterable[str]) -> None:
+    if unknown := without(excluded, tags):
+        log.warn(f"--exclude_tags: {len(unknown)} names match no tag: {some(unknown, 20)}")

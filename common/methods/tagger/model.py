@@ -1,19 +1,17 @@
 """The tagger's backbones: TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824), and others."""
 
-from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from common.backbones import build_backbone, create_timm_model, load_backbone, name_or_path
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 
 _FLAG = "--model_name"
 # ML-Danbooru's names, which are not timm's: its `tresnet_l` is timm's `tresnet_v2_l`.
-_TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
+TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
     "tresnet_tiny": ("tresnet_m", {"layers": [1, 1, 1, 1], "width_factor": 0.25}),
     "tresnet_m": ("tresnet_m", {}),
     "tresnet_d": ("tresnet_v2_l", {"layers": [3, 6, 14, 3]}),
@@ -22,13 +20,9 @@ _TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def is_tresnet(name: str) -> bool:
-    return name in _TRESNETS
-
-
 def model_name(text: str) -> str:
     """The type of --model_name. A run folder may bear a TResNet's name."""
-    return text if is_tresnet(text) else name_or_path(text)
+    return text if text in TRESNETS else name_or_path(text)
 
 
 class FReLU(nn.Module):
@@ -63,15 +57,15 @@ class Backbone(nn.Module):
         super().__init__()
         self.net: Any
         self.spec: dict[str, Any] | None = None
-        if is_tresnet(name):
+        self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect
+        if name in TRESNETS:
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
-            if bad:
-                raise UserError(f"--image_size: {name} needs multiples of 4 above 16, not {bad[0]}")
-            timm_name, options = _TRESNETS[name]
-            if pretrained and options:
-                raise UserError(f"--pretrained: {name} has no weights; tresnet_m and tresnet_l do")
+            refuse_if(bad, f"--image_size: {name} needs multiples of 4 above 16")
+            timm_name, options = TRESNETS[name]
+            refuse_if(pretrained and options, "--pretrained: only tresnet_m and _l have weights")
             self.net = create_timm_model(timm_name, pretrained, _FLAG, num_classes=0, **options)
             self.width: int = self.net.num_features
+            self.statistics = self.net.pretrained_cfg
             if frelu:
                 _use_frelu(self.net, as_relu=pretrained)
             elif name == "tresnet_tiny":
@@ -85,9 +79,7 @@ class Backbone(nn.Module):
                 self.net = build_backbone(spec, _FLAG, **options)
             else:
                 self.net, self.spec = load_backbone(name, pretrained, _FLAG, **options)
-            # The script reads the normalisation where timm keeps it.
-            stats = {"mean": self.spec["mean"], "std": self.spec["std"]}
-            self.net.pretrained_cfg = getattr(self.net, "pretrained_cfg", {}) | stats
+            self.statistics = self.spec
             self._probe(name, sizes)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -123,33 +115,6 @@ class Backbone(nn.Module):
             parameter.requires_grad_(parameter.grad is not None)
             parameter.grad = None
         self.train()
-
-
-@contextmanager
-def sharing_tokens(models: Iterable[Any], args: Namespace) -> Iterator[None]:
-    """For evaluation. Backbones with equal weights, as a frozen one and its EMA, compute once."""
-    if not args.freeze_backbone or args.compile:  # a compiled model would be traced again
-        yield
-        return
-    first, *others = [model.backbone for model in models]
-    weights = first.state_dict().values()
-    twins = [each for each in others if all(map(torch.equal, weights, each.state_dict().values()))]
-    compute = first.forward
-    last: dict[str, Tensor] = {}
-
-    def forward(images: Tensor) -> Tensor:
-        if not (last and torch.equal(images, last["images"])):
-            last.update(images=images, tokens=compute(images))
-        return last["tokens"].clone()
-
-    sharing = [first, *twins] if twins else []
-    for backbone in sharing:
-        backbone.forward = forward
-    try:
-        yield
-    finally:
-        for backbone in sharing:
-            del backbone.forward  # its class's method shows again
 
 
 def _use_frelu(net: Any, as_relu: bool) -> None:

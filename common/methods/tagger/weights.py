@@ -1,148 +1,225 @@
-"""What a model takes from a stored file: its tags, its word vectors and the weights that fit."""
+"""What a model takes from files: a stored model's tags and weights, and word vectors."""
 
+import re
+import statistics
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from common import checkpoint, distributed, log
+from common import checkpoint, log
 from common.backbones import fit_positions
+from common.data.tables import read_lines
 from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if, some
-from common.methods.tagger.labels import read_vocabulary, read_word_vectors, without
-from common.methods.tagger.published import TaggerFile
+from common.methods.tagger import published
+from common.methods.tagger.data import read_vocabulary, without
+
+_GROUPS = {"head.queries", "head.weight", "head.slots"}  # what places the tags in an ML-Decoder
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def restore_model(
-    build: Callable[..., Any], args: Namespace
-) -> tuple[Any, TaggerFile, dict[str, Any]]:
-    """The model in --checkpoint, its file, and its `about`. `build` is the script's Tagger."""
-    start = TaggerFile(args.checkpoint)
-    about = dict(start.about)
-    class_map = args.class_map if _is_to_be_read("class_map", start, args) else None
-    vectors = start.live.get("head.vectors")
-    if args.zsl and _is_to_be_read("word_vectors", start, args):  # perhaps tags never trained on
-        names = read_vocabulary(class_map) if class_map else None
-        about["tags"], array = read_word_vectors(args.word_vectors, names)
-        about.pop("thresholds", None)
-        about.pop("all_tags", None)
-        vectors = torch.from_numpy(array)
-        start.live["head.vectors"] = start.ema["head.vectors"] = vectors
-    else:
-        all_tags = start.all_tags(class_map)
-        about["tags"] = start.outputs_among(all_tags)
-        if about.get("all_tags"):
-            about["all_tags"] = all_tags
+class Stored:
+    """One of our checkpoints or exports, or a published file, with the weights under our names.
 
-    args.pretrained = False  # the file has every weight, so download none
-    sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
-    model = build(args, about["tags"], start, vectors, sizes)
-    if args.weights and start.ema is start.live:
-        log.warn(f"--weights has no effect: {start.path} holds only one set")
-    about["weights"] = start.choice if start.ema is start.live else args.weights or start.choice
-    chosen = start.ema if about["weights"] == "ema" else start.live
-    checkpoint.load_weights(model, chosen, start.path)
-    return model.to(distributed.device()).eval(), start, about
+    `about` is what our files say of their model: tags, backbone, normalisation and thresholds.
+    `sets` holds the "live" weights, the "ema" or both, and `chosen` are the model's own.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = checkpoint.find(path)
+        saved = checkpoint.load(self.path)
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.flags: dict[str, Any] = saved["args"] if self.about else {}
+        read = checkpoint.weights_in if self.about else published.translate
+        choice = self.about.get("weights", "live")
+        if saved.get("ema"):
+            self.sets = {"live": read(saved), "ema": read(saved["ema"])}
+        else:
+            self.sets = {choice: read(saved)}
+        if "ema" in self.sets and not self.about:  # a published EMA skips BatchNorm
+            live = self.sets["live"]
+            self.sets["ema"] |= {name: live[name] for name in live if ".running_" in name}
+        self.chosen = self.sets[choice]
+        self.shape = (1, 1)  # groups, and tags a group
+        if self.about and self.chosen.keys() >= _GROUPS:
+            groups, _, per_group = self.chosen["head.weight"].shape
+            self.shape = (groups, per_group)
+
+    def has_backbone_of(self, args: Namespace) -> bool:
+        """Only fine-tuning can change the backbone. Elsewhere, another path is a moved source."""
+        is_same = self.flags.get("model_name") == args.model_name
+        if args.mode == "train" and args.model_path and not args.resume_from:
+            return is_same
+        if self.about.get("backbone") and not is_same:
+            log.warn(f"--model_name has no effect: {self.path} holds its own backbone")
+        return bool(self.about)
+
+    def tags(self, class_map: str | None = None) -> tuple[list[str], list[str]]:
+        """The outputs' names, and those with the excluded tags, in the order of the class numbers.
+
+        A class map names outputs that only have numbers.
+        """
+        outputs = self.about.get("tags") or _numbers(len(self.chosen.get("head.bias", [0])))
+        all_tags = self.about.get("all_tags") or outputs
+        names = read_vocabulary(class_map) if class_map else all_tags
+        if names in (outputs, all_tags):
+            return outputs, all_tags
+        refuse_if(
+            all_tags != _numbers(len(names)),
+            f"--class_map: {class_map} has {len(names)} tags, which are not the {len(all_tags)} of "
+            f"{self.path}, in their order. To change the tags, fine-tune with --model_path.",
+        )
+        return [names[int(number)] for number in outputs], names
+
+    def choose(self, args: Namespace) -> None:
+        """Apply the --weights, --class_map and --word_vectors of eval, predict or export."""
+        choice = args.weights or self.about.get("weights", "live")
+        refuse_if(choice not in self.sets, f"--weights: {self.path} has no {choice} weights")
+        self.chosen = self.sets[choice]
+        class_map = args.class_map if "class_map" in args.given else None  # not the run's own
+        if args.zsl and "word_vectors" in args.given:  # perhaps of tags that it never saw
+            names = read_vocabulary(class_map) if class_map else None
+            tags, vectors = read_word_vectors(args.word_vectors, names)
+            for weights in self.sets.values():
+                weights["head.vectors"] = vectors
+            self.about.update(tags=tags, all_tags=None, thresholds=None, weights=choice)
+        else:
+            tags, all_tags = self.tags(class_map)
+            self.about.update(tags=tags, all_tags=all_tags, weights=choice)
 
 
-def _is_to_be_read(flag: str, start: TaggerFile, args: Namespace) -> bool:
-    """Whether the flag is given, unless it only repeats the run's own path to a file now gone."""
-    path = getattr(args, flag)
-    if flag not in args.given or not path:
-        return False
-    return Path(path).exists() or path != start.settings.get(flag)
+def _numbers(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
 
 
-def fixed_tags(start: TaggerFile | None, args: Namespace) -> list[str] | None:
+def fixed_tags(start: Stored | None, args: Namespace) -> list[str] | None:
     """The tags of --ckpt, or those of a resumed run whose --class_map is gone, excluded or not."""
     if start and args.resume_from and args.class_map and not Path(args.class_map).exists():
-        log.info(f"--class_map: {args.class_map} is gone, so the run uses the tags that it stored")
-        return start.about.get("all_tags") or start.about["tags"]
+        return start.tags()[1]
     if not (start and args.ckpt):
         return None
-    tags = start.all_tags(args.class_map)
+    outputs, all_tags = start.tags(args.class_map)
     refuse_if(
-        without(tags, args.exclude_tags or []) != start.outputs_among(tags),
+        without(all_tags, args.exclude_tags or []) != outputs,
         f"--exclude_tags would change the tags of --ckpt {start.path}: fine-tune with --model_path",
     )
-    return tags
+    return all_tags
 
 
-def word_vectors(start: TaggerFile | None, tags: list[str], args: Namespace) -> Tensor:
-    """[tags, vector size] for --zsl. A resumed run has stored its own, and needs no file."""
-    path = args.word_vectors
-    if not (start and args.resume_from):
-        return torch.from_numpy(read_word_vectors(path, tags)[1])
-    stored = start.live["head.vectors"]
-    if not Path(path).exists():
-        log.info(f"--word_vectors: {path} is gone, so the run uses the vectors that it stored")
-    elif not args.ckpt and tags == start.about["tags"]:  # --ckpt brings its own; `Run` checks tags
-        today = torch.from_numpy(read_word_vectors(path, tags)[1])
-        refuse_if(
-            not torch.equal(today, stored),
-            f"--word_vectors: {path} has changed since {start.path}. "
-            "Restore it, or start anew in another --out_dir.",
-        )
-    return stored.clone()
+# ---------------------------------------------------------------------------------- fine-tuning
 
 
 @torch.no_grad()
-def start_from(model: Any, start: TaggerFile) -> None:
-    """Load what fits. A tag that `start` knows keeps its query, its weights and its bias."""
-    own, old = model.state_dict(), start.chosen
+def start_from(model: Any, start: Stored) -> None:
+    """Load every tensor that fits, whatever the head. Of those that have a row for each tag, a tag
+    that `start` knows keeps its own."""
+    own, old = model.state_dict(), dict(start.chosen)  # `own` shares the model's memory
     table, stem = "backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"
     if {table, stem} <= own.keys() & old.keys() and own[stem].shape == old[stem].shape:
-        old = old | {table: fit_positions(old[table], model.backbone.net)}  # for another size
-    is_zero_shot = "head.vectors" in own
-    per_tag = ["head.queries", "head.slots", "head.vectors"]
-    if not is_zero_shot:
-        per_tag += ["head.weight", "head.bias"]
-    shared = [name for name in own if name not in per_tag]
-    fresh = [name for name in shared if name not in old or old[name].shape != own[name].shape]
-    fitting = {name: old[name] for name in shared if name not in fresh}
-    if not any(value.ndim > 1 for value in fitting.values()):
-        raise UserError(f"--model_path: no weight in {start.path} fits this --model_name")
-    model.load_state_dict(fitting, strict=False)
-    log.info(f"{start.path}: loaded {len(fitting)} of {len(shared)} tensors that all tags share")
+        old[table] = fit_positions(old[table], model.backbone.net)  # for another image size
+
+    old_tags = start.tags()[0]
+    places = {tag_key(tag): place for place, tag in enumerate(old_tags) if start.about}
+    now = [place for place, tag in enumerate(model.tags) if tag_key(tag) in places]
+    before = [places[tag_key(model.tags[place])] for place in now]
+    if own.keys() & old.keys() >= _GROUPS:
+        _keep_groups(own, old, now, before)
+    is_zero_shot = own.pop("head.vectors", None) is not None  # then no weight belongs to one tag
+    placed = _GROUPS if own.keys() >= _GROUPS else set()
+
+    loaded, fresh = [], []
+    for name in sorted(own.keys() - placed):
+        value, stored = own[name], old.get(name, torch.empty(0))
+        is_shared = is_zero_shot or name.startswith(("backbone.", "head.decoder."))
+        rows = (value.shape[:1], stored.shape[:1]) == ((len(model.tags),), (len(old_tags),))
+        if rows and not is_shared and value.shape[1:] == stored.shape[1:]:
+            value[now] = stored[before].to(value)
+        elif value.shape == stored.shape:
+            loaded.append(value.copy_(stored))
+        else:
+            fresh.append(name)
+    fits = any(value.ndim > 1 for value in loaded)
+    refuse_if(not fits, f"--model_path: no weight in {start.path} fits this --model_name")
+    log.info(f"{start.path}: loaded {len(loaded)} tensors, and it knows {len(now)} of the tags")
     if fresh:
         log.warn(f"{len(fresh)} tensors start afresh: {some(fresh)}")
-    if not is_zero_shot:
-        _keep_known_tags(model.head, model.tags, start)
 
 
-def _keep_known_tags(head: Any, tags: list[str], start: TaggerFile) -> None:
-    old_index = {tag_key(tag): index for index, tag in enumerate(start.about.get("tags", []))}
-    kept = [(i, old_index[tag_key(tag)]) for i, tag in enumerate(tags) if tag_key(tag) in old_index]
-    weight = start.chosen.get("head.weight", torch.empty(0))
-    if not kept or weight.ndim != head.weight.ndim or weight.shape[1] != head.weight.shape[1]:
-        log.warn(f"no tag keeps its weights: {start.path} has other tags, no names or another head")
+def _keep_groups(
+    own: dict[str, Tensor], old: dict[str, Tensor], now: list[int], before: list[int]
+) -> None:
+    """In an ML-Decoder head, a known tag stays in its group and column. New ones take free slots.
+
+    `now` and `before` are the known tags' places in the new and the old vocabulary.
+    """
+    groups, width, per_group = own["head.weight"].shape
+    old_groups, old_width, old_per_group = old["head.weight"].shape
+    if not now or width != old_width:
+        log.warn("the head's groups start afresh: no tag is known, or the width has changed")
         return
-    now, before = torch.tensor(kept).T  # each kept tag's index in the new and the old vocabulary
-    head.bias[now] = start.chosen["head.bias"][before]
-    if hasattr(head, "slots"):
-        _keep_slots(head, start.chosen, now, before)
-    else:
-        head.weight[now] = weight[before]
-    log.info(f"{len(kept)} tags keep what they learned, and {len(tags) - len(kept)} are new")
-
-
-def _keep_slots(head: Any, old: dict[str, Tensor], now: Tensor, before: Tensor) -> None:
-    """In an ML-Decoder head, a kept tag stays in its group and column. New tags take free slots."""
-    groups, _, per_group = head.weight.shape
-    old_groups, _, old_per_group = old["head.weight"].shape
-    log.info(f"the head has {groups} groups: --num_of_groups cannot remove old ones")
     group = old["head.slots"][before] // old_per_group
     column = old["head.slots"][before] % old_per_group
-    taken = group * per_group + column
-    head.queries[:old_groups] = old["head.queries"]
-    head.weight[group, :, column] = old["head.weight"][group, :, column]
-    head.slots[now] = taken
+    own["head.queries"][:old_groups] = old["head.queries"]
+    own["head.weight"][group, :, column] = old["head.weight"][group, :, column]
 
     # Going column by column spreads the new tags over the groups.
+    slots, taken = own["head.slots"], group * per_group + column
     by_column = torch.arange(groups * per_group).view(groups, per_group).T.flatten()
     free = by_column[~torch.isin(by_column, taken)]
-    is_new = ~torch.isin(torch.arange(len(head.slots)), now)
-    head.slots[is_new] = free[: int(is_new.sum())]
+    is_new = ~torch.isin(torch.arange(len(slots)), torch.tensor(now))
+    slots[now] = taken
+    slots[is_new] = free[: int(is_new.sum())]
+
+
+# --------------------------------------------------------------------------------- word vectors
+
+
+def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:
+    """[tags, vector size] for --zsl. --ckpt has its own, and so has a run whose file is gone."""
+    is_gone = args.resume_from and not Path(args.word_vectors).exists()
+    if start and (args.ckpt or is_gone) and "head.vectors" in start.chosen:
+        return start.chosen["head.vectors"].clone()
+    return read_word_vectors(args.word_vectors, tags)[1]
+
+
+def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[list[str], Tensor]:
+    """Tags and their vectors, from lines of `tag 0.1 -0.2 ...` (GloVe, word2vec) or from a .npy
+    array with a row for each of `tags`. With `tags` None, all that the file names."""
+    if Path(path).suffix.lower() == ".npy":
+        try:
+            vectors = np.load(path).astype(np.float32)
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(f"cannot read {path} as an array of numbers: {error}") from error
+        if tags is None or vectors.ndim != 2 or len(vectors) != len(tags):
+            order = "in the order of --class_map or else alphabetical"
+            raise UserError(f"{path} has shape {vectors.shape}. It needs a row a tag, {order}.")
+    else:
+        table = _read_named_vectors(path)
+        tags = list(table) if tags is None else tags
+        table = {tag_key(name): vector for name, vector in reversed(table.items())} | table
+        missing = [tag for tag in tags if tag not in table and tag_key(tag) not in table]
+        refuse_if(missing, f"{path} has no vector for {len(missing)} tags: {some(missing)}")
+        vectors = np.stack([table[tag] if tag in table else table[tag_key(tag)] for tag in tags])
+    refuse_if(not np.isfinite(vectors).all(), f"{path} holds values that are not finite")
+    return list(tags), torch.from_numpy(vectors)
+
+
+def _read_named_vectors(path: str | Path) -> dict[str, np.ndarray]:
+    lines = [line.split() for line in read_lines(path)]
+    if lines and len(lines[0]) == 2 and "".join(lines[0]).isdigit():
+        del lines[0]  # word2vec's header
+    # A tag may contain spaces and numbers, so the width is the usual count of numbers after it.
+    counts = [len(list(filter(_NUMBER.fullmatch, words[1:]))) for words in lines[:100]]
+    width = statistics.mode(counts or [0])
+    refuse_if(not width, f"{path}: expected lines of a tag, then its numbers")
+    table = {}
+    for words in lines:
+        is_whole = len(words) > width and all(map(_NUMBER.fullmatch, words[-width:]))
+        refuse_if(not is_whole, f"{path}: expected {width} numbers after {words[0]}")
+        table[" ".join(words[:-width])] = np.array(words[-width:], np.float32)
+    return table
