@@ -161,7 +161,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         parser.inherit(args, args.model_path)
         parser.inherit(args, args.ckpt, ["exclude_tags"])
         if "model_name" in args.given and not backbones.is_timm_name(args.model_name):
-            cli.derive(args, {"pretrained": Path(args.model_name).is_absolute()})
+            if Path(args.model_name).is_absolute():
+                cli.derive(args, {"pretrained": True})
             if not (args.ckpt or args.model_path):
                 side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
                 cli.derive(args, {"image_size": side})

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.methods.tagger.metrics import MultiLabelScorer
+from common.methods.tagger.metrics import Scorer
+from common.optim import EMA
 from tests.benchmarks.timing import best_time, compare
 from tests.methods.tagger.test_metrics import SETS, interval_coverage
 
@@ -26,7 +27,7 @@ def batches(images):
 
 
 def our_ap(data, images):
-    scorer = MultiLabelScorer(CLASSES, np.arange(images), np.ones(images, bool))
+    scorer = Scorer(CLASSES, np.arange(images), np.ones(images, bool))
     for (logits, targets), index in zip(data, torch.arange(images).split(256), strict=True):
         scorer.add(logits, targets, index)
     return scorer.compute().ap
@@ -72,7 +73,7 @@ def ema(tagger, args):
     from timm.utils import ModelEmaV2, ModelEmaV3
 
     model = tagger.Tagger(args, [""] * CLASSES)
-    average = tagger.EMA(model)
+    average = EMA(model)
     ours = best_time(lambda: average.update(0.997))
     for kind in (ModelEmaV2, ModelEmaV3):
         timms = kind(model, decay=0.997)

@@ -8,7 +8,6 @@ import torch
 
 import train_tagger
 from common import checkpoint
-from common.methods.tagger.model import Backbone, sharing_tokens
 from tests.helpers import column, newest, run, start
 from tests.stages import make_stage
 
@@ -133,23 +132,3 @@ def test_a_hub_name_warns_of_random_weights(stage, tmp_path):
     assert "random weights" in run(SCRIPT, *small(stage), *flags, "--out_dir", tmp_path).stderr
     assert newest(tmp_path)["args"]["image_size"] == 42 and column(tmp_path, "loss")
     shutil.rmtree(tmp_path / "checkpoints")
-
-
-@torch.no_grad()
-def test_only_equal_backbones_share_their_tokens():
-    models = [torch.nn.Module() for _ in range(3)]
-    calls = []
-    for model in models:
-        model.backbone = Backbone("test_vit", [(32, 32)], False, False).eval()
-        model.backbone.net.norm.register_forward_hook(lambda *_: calls.append(None))
-    models[1].backbone.load_state_dict(models[0].backbone.state_dict())
-    batches = torch.rand(2, 1, 3, 32, 32)
-
-    def tokens():
-        calls.clear()
-        return torch.stack([model.backbone(batch) for batch in batches for model in models])
-
-    with sharing_tokens(models, train_tagger.parse_args(["--freeze_backbone"])):
-        shared = tokens()
-        assert len(calls) == 4
-    assert torch.equal(shared, tokens()) and len(calls) == 6

@@ -14,8 +14,7 @@ from common.data.images import list_images
 from common.data.tables import read_table, write_csv
 from common.data.tags.label_files import read_records
 from common.errors import UserError
-from common.methods.tagger.data import read_training_data
-from common.methods.tagger.labels import read_vocabulary
+from common.methods.tagger.data import read_training_data, read_vocabulary
 from tests.helpers import vector
 from tests.methods.tagger.test_script import flags
 

@@ -13,10 +13,7 @@ from common.data.tags.label_files import read_records
 from common.data.tags.plausibility import warn_if_implausible
 from common.data.tags.tag_cells import Layout, Options, TagCells, with_spaces
 from common.errors import UserError
-from common.methods.tagger.data import read_training_data, read_validation_data
-from common.methods.tagger.labels import read_vocabulary
-from common.methods.tagger.published import TaggerFile
-from common.methods.tagger.sidecars import Sidecars
+from common.methods.tagger.data import read_training_data, read_validation_data, read_vocabulary
 
 TRUTH = [["sky", "red car"], ["sky"], []]
 WORDS = [["sky", "tree"], ["sky"], []]
@@ -259,16 +256,6 @@ def test_column_flags_in_training_and_evaluation(read, tmp_path):
         read_validation_data(train_tagger.parse_args([*evaluate, plain]), {"tags": sets.train.tags})
 
 
-def test_a_published_caformer_is_refused_by_name(tmp_path):
-    weight = torch.zeros(2, 2)
-    torch.save({"encoder.stages.0.0.token_mixer.pwconv1.weight": weight}, tmp_path / "a.ckpt")
-    with pytest.raises(UserError, match="holds a CAFormer"):
-        TaggerFile(tmp_path / "a.ckpt")
-    timm = {"stem.conv.weight": weight, "stages.0.blocks.0.token_mixer.pwconv1.weight": weight}
-    torch.save(timm, tmp_path / "timm.ckpt")
-    assert len(TaggerFile(tmp_path / "timm.ckpt").live) == 2
-
-
 def test_scores_in_coco_annotations_and_results(read):
     scores = {1: 0.9, 2: 0.3, 3: 0.1}
     found = [{"image_id": n, "category_id": 7, "score": score} for n, score in scores.items()]
@@ -344,23 +331,3 @@ def test_a_mark_in_one_name_separates_nothing(others):
 def test_spaced_sidecars_among_others_draw_a_warning(read, capsys):
     read(["solo, sky", "solo long_hair", "sky, smile"])
     assert "whole lines such as 'solo long_hair'" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "text", ["1girl long_hair", '["sky"]', '{"tags": "sky"}', "0 0.5 0.5 0.1 0.1", "sky;tree"]
-)
-def test_append_refuses_a_form_that_it_would_spoil(tmp_path, text):
-    (tmp_path / "1.txt").write_text("sky")
-    (tmp_path / "2.txt").write_text(text)
-    with pytest.raises(UserError, match=r"2\.txt does not list .*--sidecar_suffix"):
-        Sidecars(".txt", "append").check([tmp_path / "1.png", tmp_path / "2.png"])
-    assert [(tmp_path / f"{n}.txt").read_text() for n in (1, 2)] == ["sky", text]
-
-
-@pytest.mark.parametrize("mark", [", ", "\n"])
-def test_append_keeps_the_separator(tmp_path, mark):
-    (tmp_path / "1.txt").write_text(f"red car{mark}long_hair\n")
-    sidecars = Sidecars(".txt", "append")
-    sidecars.check([tmp_path / "1.png"])
-    sidecars.write(tmp_path / "1.png", ["long hair", "dog"])
-    assert (tmp_path / "1.txt").read_text() == f"red car{mark}long_hair{mark}dog\n"

@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, f1_score, precision_recall_
 
 from common import distributed
 from common.errors import RunError
-from common.methods.tagger import metrics
+from common.methods.tagger import metrics, report
 from tests.helpers import on_ranks, vector
 
 
@@ -15,7 +15,7 @@ def score(logits, targets, threshold=None, batch=3, is_fitted=None):
     """The images' hashes are their numbers, so the halves are the even and the odd ones."""
     logits, targets = torch.as_tensor(logits), torch.as_tensor(targets)
     is_fitted = np.full(len(logits), threshold is None) if is_fitted is None else is_fitted
-    scorer = metrics.MultiLabelScorer(logits.shape[1], np.arange(len(logits)), is_fitted)
+    scorer = metrics.Scorer(logits.shape[1], np.arange(len(logits)), is_fitted)
     for rows in torch.arange(len(logits)).split(batch)[
         distributed.rank() :: distributed.world_size()
     ]:
@@ -37,6 +37,7 @@ def plain_scores():
     return [float(x) for x in (100 * result.ap.mean(), *result.interval, result.micro_f1)]
 
 
+@pytest.mark.slow
 def test_four_ranks_with_one_empty_count_each_image_once():
     expected = vector("tagger", "map_padded_ranks")[1]["map_correct"]
     assert plain_scores()[0] == pytest.approx(expected)
@@ -129,3 +130,23 @@ def test_chance_is_what_random_scores_get(images, positives):
     mean, deviation = metrics.chance_map(np.array([positives] * 4 + [0]), images)
     assert mean == pytest.approx(ap.mean(), rel=0.05)
     assert deviation == pytest.approx(ap.std() / 2, rel=0.15)
+
+
+@pytest.mark.parametrize(("digits", "batch"), [(6, 7), (0, 64)])  # whole numbers tie
+def test_the_suspects_equal_a_full_sort_and_few_negatives_are_kept(digits, batch):
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(600, 40)) + np.linspace(-4, 2, 40)).round(digits).astype(np.float32)
+    labels = rng.random(logits.shape) < 0.2
+    cells, found_margins = report.suspects(score(logits, labels, 0.7, batch))
+    assert np.count_nonzero(~cells["label"]) <= 2 * (metrics.MOST + 40 * metrics.PER_TAG)
+
+    margins = np.where(labels, -1, 1) * (logits - np.log(0.7 / (1 - 0.7)))
+    order = np.argsort(-margins.ravel(), kind="stable")
+    found = cells["image"] * 40 + cells["tag"]
+    assert found[: metrics.MOST].tolist() == order[: metrics.MOST].tolist()
+    assert found_margins == pytest.approx(margins.flat[found])
+    for tag in range(40):
+        for label in (False, True):
+            expected = order[(order % 40 == tag) & (labels.flat[order] == label)]
+            own = found[(cells["tag"] == tag) & (cells["label"] == label)]
+            assert own[: metrics.PER_TAG].tolist() == expected[: metrics.PER_TAG].tolist()

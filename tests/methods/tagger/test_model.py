@@ -20,6 +20,7 @@ def test_frelu_reference():
     assert torch.equal(FReLU(1, as_relu=True)(x), x.relu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "plain", "frelu"),
     [
@@ -35,6 +36,7 @@ def test_backbone_parameter_counts(name, plain, frelu):
     assert [count(net) for net in nets] == [plain, frelu]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "tokens"),
     [("test_convnext", 64, 4), ("test_vit", 32, 4), ("swin_tiny_patch4_window7_224", 64, 4)],

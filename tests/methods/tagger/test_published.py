@@ -11,7 +11,7 @@ from torch import nn
 import train_tagger as tagger
 from common import checkpoint
 from common.errors import UserError
-from common.methods.tagger import published
+from common.methods.tagger import published, weights
 from tests.helpers import vector
 from tests.methods.tagger.test_script import TAGS, flags
 
@@ -32,7 +32,7 @@ def test_published_head_reference(xformers):
             for name, part in zip("qkv", state.pop(f"{at}.in_proj_{kind}").chunk(3), strict=True):
                 state[f"{at}.in_proj_container.{name}_proj.{kind}"] = part
     head = tagger.GroupHead(3, 5, (2, 3), flags("--decoder_embedding 16 --dropout 0.1")).eval()
-    checkpoint.load_weights(nn.ModuleDict({"head": head}), published._translate(state), "vector")
+    checkpoint.load_weights(nn.ModuleDict({"head": head}), published.translate(state), "vector")
     logits = head(filled(**inputs["features"]).flatten(2).transpose(1, 2))
     assert logits.detach().numpy() == pytest.approx(np.array(expected["logits"]), **tolerance)
 
@@ -56,7 +56,7 @@ def test_published_backbone_keys(frelu):
     assert ("body.layer1.0.relu.depthwise_conv_bn.1.bias" in state) == frelu
     if not frelu:  # InPlaceABN
         own |= {k: v.abs() + 1e-5 for k, v in own.items() if k.endswith(".bn.weight")}
-    torch.testing.assert_close(published._translate(state), own, rtol=0, atol=0)
+    torch.testing.assert_close(published.translate(state), own, rtol=0, atol=0)
 
 
 def test_a_class_map_names_numbered_outputs_and_nothing_else(tmp_path):
@@ -65,11 +65,19 @@ def test_a_class_map_names_numbered_outputs_and_nothing_else(tmp_path):
     def saved(tags):
         state = {"model": {"head.bias": torch.zeros(2)}, "args": {"model_name": ""}}
         checkpoint.save(tmp_path / "model.pt", {**state, "about": {"tags": tags}})
-        return published.TaggerFile(tmp_path / "model.pt")
+        return weights.Stored(tmp_path / "model.pt")
 
-    assert saved(["0", "1"]).all_tags(names) == ["b", "a"]
+    assert saved(["0", "1"]).tags(names)[0] == ["b", "a"]
     with pytest.raises(UserError, match="--class_map"):
-        saved(["a", "b"]).all_tags(names)
+        saved(["a", "b"]).tags(names)
+
+
+def test_a_published_caformer_is_refused_by_name():
+    weight = torch.zeros(2, 2)
+    with pytest.raises(UserError, match="holds a CAFormer"):
+        published.translate({"encoder.stages.0.0.token_mixer.pwconv1.weight": weight})
+    timm = {"stem.conv.weight": weight, "stages.0.blocks.0.token_mixer.pwconv1.weight": weight}
+    assert len(published.translate(timm)) == 2
 
 
 def test_published_flags_and_defaults():

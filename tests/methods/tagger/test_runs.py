@@ -318,7 +318,7 @@ def test_fine_tuning_takes_the_architecture_and_freezes_on_request(trained, phot
     (tmp_path / "tags.txt").write_text("new\nred\n")
     flags = ["--imgs_train", photos, "--model_path", trained, "--class_map", tmp_path / "tags.txt"]
     flags += ["--freeze_backbone", "--batch_size", 8, "--workers", 0, "--out_dir", tmp_path]
-    assert "1 tags keep what they learned" in run(SCRIPT, *flags, "--stop_after", 1).stdout
+    assert "knows 1 of the tags" in run(SCRIPT, *flags, "--stop_after", 1).stdout
     run(SCRIPT, *flags, "--stop_after", 2)
     old, new = newest(trained), newest(tmp_path)["model"]
     old = old["ema" if old["about"]["weights"] == "ema" else "model"]

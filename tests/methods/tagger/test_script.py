@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import train_tagger as tagger
+from common.errors import UserError
 from common.methods.tagger import published
 from common.methods.tagger.model import FReLU
 from common.optim import adamw
@@ -49,6 +50,19 @@ def test_a_badly_wrong_positive_keeps_its_gradient():
     assert grad[0] == pytest.approx([-1, *expected["grad"][0][1:]], abs=1e-6)
 
 
+def test_soft_targets_weigh_the_two_hard_losses():
+    logits = torch.linspace(-30, 30, 24).view(4, 6).requires_grad_()
+    first, second = torch.rand(2, 4, 6, generator=torch.Generator().manual_seed(0)) < 0.5
+
+    def loss_and_gradient(targets):
+        loss = tagger.asymmetric_loss(logits, targets, gamma_pos=1)
+        return torch.cat([loss[None], torch.autograd.grad(loss, logits)[0].flatten()])
+
+    assert torch.equal(loss_and_gradient(first), loss_and_gradient(first.float()))
+    mixed = 0.3 * loss_and_gradient(first) + 0.7 * loss_and_gradient(second)
+    torch.testing.assert_close(loss_and_gradient(0.3 * first + 0.7 * second), mixed)
+
+
 def test_group_shapes():
     inputs, expected, _ = vector("tagger", "group_shapes")
     assert [list(tagger.group_shape(*pair)) for pair in inputs["pairs"]] == expected["G_K"]
@@ -68,7 +82,7 @@ def test_decay_groups_reference():
     head = nn.ModuleDict({"head": tagger.GroupHead(3, 5, (2, 3), flags())})
     names = {parameter: name for name, parameter in head.named_parameters()}
     decayed, exempt = adamw(head, 1, 1).param_groups
-    wanted = published._translate({f"head.{name}": torch.ones(1) for name in expected["decayed"]})
+    wanted = published.translate({f"head.{name}": torch.ones(1) for name in expected["decayed"]})
     assert {names[parameter] for parameter in decayed["params"]} == set(wanted)
     assert (len(exempt["params"]), exempt["weight_decay"]) == (expected["undecayed_count"], 0)
 
@@ -81,6 +95,7 @@ def test_decoder_layers_are_separate_and_queries_learn_on_request():
     assert all(parameter.grad.abs().sum() > 0 for parameter in (head.queries, first.linear1.weight))
 
 
+@pytest.mark.slow
 def test_the_published_default_steps_without_reading_the_device():
     with torch.device("meta"):
         model = tagger.Tagger(flags("--preset paper"), [""] * 12547)
@@ -99,3 +114,11 @@ def test_the_plain_head_adds_each_tags_own_peak():
     tokens = torch.tensor([[[4.0, -1.0], [0.0, -3.0], [2.0, 1.0]]])  # means 2, -1; peaks 4, 1
     assert head(tokens).tolist() == [[2 + 0.5 * 4, -1 + 0.5 * 1 + 10]]
     assert "--peak_weight has no effect" in flags("--peak_weight 0.5")._flags.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text", ["--zsl 1", "--decoder_embedding 20", "--start_epoch 2", "--mean 1 2"]
+)
+def test_contradictions_name_their_flag(text):
+    with pytest.raises(UserError, match=text.split()[0]):
+        flags(text)

@@ -1,4 +1,4 @@
-"""Carrying weights over to another vocabulary."""
+"""Carrying weights over to another vocabulary, and word vectors."""
 
 import pytest
 import torch
@@ -7,8 +7,7 @@ from torch import nn
 import train_tagger as tagger
 from common import checkpoint
 from common.errors import UserError
-from common.methods.tagger import published
-from common.methods.tagger.weights import restore_model, start_from
+from common.methods.tagger.weights import Stored, read_word_vectors, start_from
 from tests.methods.tagger.test_script import TAGS, flags
 
 
@@ -25,7 +24,7 @@ def test_old_tags_keep_their_logits_on_a_changed_vocabulary(tmp_path, head, tags
             "args": {"model_name": "tresnet_tiny"},
         },
     )
-    start = published.TaggerFile(tmp_path / "old.pt")
+    start = Stored(tmp_path / "old.pt")
     new = tagger.Tagger(flags(head), tags, start).eval()
     start_from(new, start)
     images = torch.rand(2, 3, 48, 48)
@@ -39,19 +38,13 @@ def test_old_tags_keep_their_logits_on_a_changed_vocabulary(tmp_path, head, tags
 def test_fine_tuning_fails_if_nothing_fits(tmp_path):
     checkpoint.save(tmp_path / "other.pt", {"state_dict": {"encoder.weight": torch.ones(2, 2)}})
     with pytest.raises(UserError, match="no weight"):
-        start_from(tagger.Tagger(flags(), TAGS), published.TaggerFile(tmp_path / "other.pt"))
+        start_from(tagger.Tagger(flags(), TAGS), Stored(tmp_path / "other.pt"))
 
 
-def test_a_copy_with_a_backbone_of_its_own_restores_it(tmp_path):
-    def build(*_):
-        return nn.ModuleDict({"backbone": nn.Conv2d(3, 4, 1)})
-
-    live, ema = build().state_dict(), build().state_dict()
-    saved = {"model": live, "ema": ema, "about": {"tags": TAGS}, "args": {"model_name": "mine"}}
-    args = flags()
-    args.checkpoint = tmp_path / "own.pt"
-    checkpoint.save(args.checkpoint, saved)
-    for weights, expected in (("live", live), ("ema", ema)):
-        args.weights = weights
-        model, _, _ = restore_model(build, args)
-        torch.testing.assert_close(model.state_dict(), expected)
+def test_word_vectors(tmp_path):
+    path = tmp_path / "vectors.txt"
+    path.write_text("3 2\nsky 1 2\nred car 3 4\n1984 5 6\n")
+    assert read_word_vectors(path, None)[0] == ["sky", "red car", "1984"]
+    assert read_word_vectors(path, ["red_car", "sky"])[1].tolist() == [[3, 4], [1, 2]]
+    with pytest.raises(UserError, match="no vector for 1 tags: tree"):
+        read_word_vectors(path, ["tree"])
