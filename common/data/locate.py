@@ -1,80 +1,84 @@
 """Finding the files that a table names, wherever the table was written."""
 
+import functools
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from common.errors import UserError
+from common.errors import UserError, refuse_if, some
 
 
 def locate(
-    names: Sequence[str], roots: Sequence[Path], suffixes: Collection[str]
+    names: Sequence[str],
+    roots: Sequence[Path],
+    suffixes: Collection[str],
+    among: Collection[str | Path] = (),
 ) -> list[str | None]:
     """Each name's file, or None. A name may use backslashes, differ from the file in letter case
     or accent encoding, lack its suffix, or begin with folders that the root already includes.
 
     One root and one number of leading folders serve the whole table: those that find the most.
     To accept absolute names as they are, put Path("/") among the roots.
+    The files `among` are also found by the end of their path, and under another of the `suffixes`.
     """
-    folders = _Folders(suffixes)
-    parts = [
-        [p for p in name.replace("\\", "/").split("/") if p not in ("", ".")] for name in names
-    ]
-    sample = parts[:: 1 + len(parts) // 100]
-    layouts = [(root, skip) for skip in range(max(map(len, sample), default=1)) for root in roots]
 
-    def found(layout: tuple[Path, int]) -> int:
-        return len({folders.find(layout[0], name[layout[1] :]) for name in sample} - {None})
+    @functools.cache  # listing each folder once is far cheaper than asking for a million files
+    def listing(folder: str) -> dict[str, str]:
+        entries = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+        stems = {_stem(_fold(entry), suffixes): entry for entry in entries}
+        return stems | {_fold(entry): entry for entry in entries} | {x: x for x in [*entries, ".."]}
 
-    root, skip = max(layouts, key=found)
-    paths = [folders.find(root, name[skip:]) for name in parts]
-    return _kept_apart(names, [name[:skip] for name in parts], paths, root) if skip else paths
+    def find(root: Path, parts: Sequence[str]) -> str | None:
+        path = str(root)
+        for part in parts:
+            entry = listing(path).get(part) or listing(path).get(_fold(part))
+            if not entry:
+                return None
+            path = os.path.join(path, entry)
+        return os.path.normpath(path) if parts else None
 
+    def count(layout: tuple[Path, int]) -> int:
+        return len({find(layout[0], parts[layout[1] :]) for parts in sample} - {None})
 
-def _kept_apart(
-    names: Sequence[str], skipped: list[list[str]], paths: list[str | None], root: Path
-) -> list[str | None]:
-    """Without their `skipped` folders, train/1.jpg and test/1.jpg would name one file."""
-    is_inside = [bool(folders) and _fold(folders[-1]) == _fold(root.name) for folders in skipped]
-    if any(is_inside):  # the root is train/, so test/ lies beside it
-        paths = [path if inside else None for path, inside in zip(paths, is_inside, strict=True)]
-    first: dict[str, int] = {}
-    for index, path in enumerate(paths):
-        if path and skipped[first.setdefault(path, index)] != skipped[index]:
-            raise UserError(
-                f"{names[first[path]]} and {names[index]} would both be {path}. "
-                "Name the folder where their paths begin."
-            )
+    split = [_parts(name) for name in names]
+    sample = split[:: 1 + len(split) // 100]
+    layouts = [(root, skip) for skip in range(max([1, *map(len, sample)])) for root in roots]
+    root, skip = max(layouts, key=count)
+    paths = [find(root, parts[skip:]) for parts in split]
+    if skip:  # without their leading folders, train/1.jpg and test/1.jpg would name one file
+        is_inside = [_fold("".join(parts[skip - 1 : skip])) == _fold(root.name) for parts in split]
+        if any(is_inside):  # the root is train/, so test/ lies beside it
+            paths = [x if inside else None for x, inside in zip(paths, is_inside, strict=True)]
+        first: dict[str, int] = {}
+        for row, path in enumerate(paths):
+            if path and split[first.setdefault(path, row)][:skip] != split[row][:skip]:
+                both = f"{names[first[path]]} and {names[row]} would both be {path}"
+                raise UserError(f"{both}. Name the folder where their paths begin.")
+    if not among:
+        return paths
+
+    by_end = defaultdict(list)
+    for file in among if None in paths else ():
+        parts = _parts(_stem(_fold(os.path.abspath(file)), suffixes))
+        for start in range(len(parts)):
+            by_end[parts[start:]].append(str(file))
+    spelled = {os.path.abspath(file): str(file) for file in among}
+    for row, (name, path) in enumerate(zip(names, paths, strict=True)):
+        found = [path] if path else by_end[_parts(_stem(_fold(name), suffixes))]
+        refuse_if(len(found) > 1, f"{name} could be any of {some(found)}: give its path")
+        paths[row] = spelled.get(os.path.abspath(found[0]), path) if found else None
     return paths
 
 
-class _Folders:
-    """Lists each folder once, which is far cheaper than asking for a million files in turn."""
+def _parts(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
 
-    def __init__(self, suffixes: Collection[str]) -> None:
-        self.suffixes = suffixes
-        self.listings: dict[str, dict[str, str]] = {}
 
-    def find(self, root: Path, parts: Sequence[str]) -> str | None:
-        path = str(root)
-        for part in parts:
-            listing = self._listing(path)
-            name = part if part == ".." else listing.get(part) or listing.get(_fold(part))
-            if name is None:
-                return None
-            path = os.path.join(path, name)
-        is_media = os.path.splitext(path)[1].lower() in self.suffixes
-        return os.path.normpath(path) if parts and (is_media or os.path.isfile(path)) else None
-
-    def _listing(self, folder: str) -> dict[str, str]:
-        if folder not in self.listings:
-            names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-            pairs = [os.path.splitext(name) for name in names]
-            stems = {_fold(a): a + b for a, b in pairs if b.lower() in self.suffixes}
-            folded = {_fold(name): name for name in names}
-            self.listings[folder] = stems | folded | {name: name for name in names}
-        return self.listings[folder]
+def _stem(name: str, suffixes: Collection[str]) -> str:
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix in suffixes else name
 
 
 def _fold(name: str) -> str:

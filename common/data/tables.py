@@ -1,58 +1,49 @@
-"""Text, JSON, YAML and CSV files, as people, spreadsheets, Windows and macOS save them."""
+"""Text files and tables, as people, spreadsheets, pandas, Windows and macOS save them."""
 
+import ast
 import csv
 import itertools
 import json
-import math
+import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import ftfy
 import yaml
-from charset_normalizer import from_bytes
 
 from common import log
 from common.data.files import write_atomically
-from common.data.limits import CONFIG_VALUES, DEPTH, FILE_BYTES, NOTE_BYTES, read_bytes
-from common.data.signatures import file_kind
-from common.errors import UserError, refuse_if
+from common.data.limits import CONFIG_VALUES, FILE_BYTES, NOTE_BYTES, read_bytes
+from common.data.split_folders import split_of
+from common.errors import UserError, refuse_if, some
 
-Row = tuple[int, list[str]]  # a line number, counted from 1, and that row's cells
-_REAL_UTF8 = re.compile("[\xa0-\xff\u0800-\ufffc]|[\u0100-\u07ff]{2}")  # hardly valid by chance
-_DATUM = re.compile(
-    r"\w\.(?!csv|xls)[a-z]\w{2,3}$"  # a file's name
-    r"|^-?\d+\.\d+(e[-+]?\d+)?$"
-    r"|^#(N/A|\S+[!?])$",  # a spreadsheet's error
-    re.IGNORECASE,
-)
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?\d*[.,]?\d+([eE][-+]?\d+)?")
-_HEADING = re.compile(r"(image|video|file)(path|name|id)?|path|(tag|label|caption|prompt)s?")
+Row = tuple[int, list[Any]]  # the number of a line or a JSON record, from 1, and its cells
+# How pandas, R, spreadsheets and databases write a missing value.
+BLANKS = {"", "nan", "NaN", "None", "NULL", "null", "NA", "<NA>", "N/A", "n/a", "#N/A", r"\N"}
+_HEADING = r"(image|video|file)(path|name|id|s)?|path|(tag|label|caption|prompt)s?"
+# A file's name, a fraction, or a spreadsheet's error: no title looks like these.
+_DATUM = re.compile(r"(?i)\w\.(?!csv|xls)[a-z]\w{2,3}$|^-?\d+\.\d+(e[-+]?\d+)?$|^#(N/A|\S+[!?])$")
+_JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,|\]\s*\Z)))'
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
+_WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
+_AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
 
 
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, with plain line ends and composed accents."""
-    data = read_bytes(path, max_bytes)
-    # The library's own choice takes a sidecar as short as "niño" or "€5" for another script. So
-    # UTF-16 without a mark needs a zero byte, and the shortest reading wins: valid UTF-8 is that.
-    encodings = ["utf_16_le", "utf_16_be"] if b"\0" in data[:2] else ["utf_8", "utf_16", "cp1252"]
-    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf)
-    reading = min(readings, key=lambda each: (len(str(each)), str(each)), default=None)
-    is_binary = reading is None or "\0" in str(reading)
-    if is_binary or data.lstrip().startswith((b"<", b"%PDF", b"version https:")):
-        kind = Path(path).is_file() and file_kind(path)  # a pipe cannot be read again
-        refuse_if(kind, f"{path} is not a text file of data: it is {kind}")
-    if reading is None or is_binary:
-        raise UserError(f"{path} is not a text file that we can read. Save it as UTF-8.")
-    if reading.encoding == "cp1252":  # nearly any bytes are valid in it, so it is a guess
-        as_utf8 = data.decode(errors="replace")
-        line = as_utf8.count("\n", 0, as_utf8.index("\ufffd")) + 1
-        problem = f"{path}, line {line}: not UTF-8"
-        refuse_if(_REAL_UTF8.search(as_utf8), f"{problem}, unlike other parts. Save it as UTF-8.")
-        log.warn_once("encoding", f"{problem}, so we assume Windows-1252")
-    text = re.sub(r"\r+\n|\r", "\n", str(reading)).removesuffix("\x1a")
+    try:
+        text, encoding = ftfy.guess_bytes(read_bytes(path, max_bytes))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not a text file ({error})") from error
+    refuse_if("\0" in text, f"{path} is not a text file. Save it as text or CSV, in UTF-8.")
+    if not encoding.startswith("utf"):
+        log.warn_once("encoding", f"{path} is not UTF-8: read as {encoding.split('sloppy-')[-1]}")
+    text = re.sub(r"\r+\n|\r", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
     return unicodedata.normalize("NFC", text)
 
 
@@ -63,13 +54,9 @@ def read_lines(path: str | Path, max_bytes: int = FILE_BYTES) -> list[str]:
 
 def read_json(path: str | Path, text: str | None = None) -> Any:
     try:
-        return json.loads(read_text(path) if text is None else text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply to be a data file") from error
-    except ValueError as error:  # a number of thousands of digits
-        raise UserError(f"{path} is not valid JSON ({error})") from error
+        return json.loads(text or read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
 class _LiteralLoader(yaml.SafeLoader):
@@ -91,58 +78,152 @@ class _LiteralLoader(yaml.SafeLoader):
 def read_yaml(path: str | Path) -> Any:
     try:
         content = yaml.load(read_text(path, NOTE_BYTES), _LiteralLoader)
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply: the limit is {DEPTH} levels") from error
-    except (yaml.YAMLError, ValueError) as error:
+        spelled_out = json.JSONEncoder(skipkeys=True, default=str).iterencode(content)
+        if any(itertools.islice(spelled_out, CONFIG_VALUES, None)):  # aliases can make it endless
+            raise ValueError(f"it is over the limit of {CONFIG_VALUES:,} values")
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
-    waiting = [(content, 0)]  # values, each with its depth
-    count = 0
-    while waiting:  # aliases can make a short file endless
-        value, depth = waiting.pop()
-        if depth > DEPTH:
-            raise UserError(f"{path} is nested too deeply: the limit is {DEPTH} levels")
-        if isinstance(value, dict | list | tuple):
-            count += len(value)
-            if count > CONFIG_VALUES:
-                raise UserError(f"{path} has too many values: the limit is {CONFIG_VALUES:,}")
-            items = value.values() if isinstance(value, dict) else value
-            waiting += [(item, depth + 1) for item in items]
     return content
 
 
+class Table:
+    """A CSV, TSV, JSON or JSON Lines file, or else these `rows`, of which the first is the header.
+
+    Columns are counted from 0. A first row that names a file with one of `suffixes` is no header.
+    """
+
+    def __init__(
+        self, path: str | Path, suffixes: Collection[str] = (), rows: Sequence[Row] = ()
+    ) -> None:
+        self.path = path
+        text = "" if rows else read_text(path)
+        self.is_json = is_json(path, text)
+        rows = rows or (_json_rows(path, text) if self.is_json else read_table(path, text=text))
+        self._first, *self.rows = rows
+        self.header: list[str] = self._first[1]
+        is_file = [os.path.splitext(cell)[1].lower() in suffixes for cell in self.header]
+        if any(is_file):
+            self.lacks_header(["path" if mark else "" for mark in is_file])
+
+    def lacks_header(self, titles: Sequence[str] = ()) -> None:
+        """Take the first row for data. The columns get these `titles`, or none."""
+        if not self.is_json and self.header is self._first[1]:
+            self.rows.insert(0, self._first)
+            self.header = list(titles) or [""] * len(self.header)
+
+    def place(self, row: int) -> str:
+        """To start a message."""
+        return f"{self.path}, {'record' if self.is_json else 'line'} {self.rows[row][0]}"
+
+    def titled(self, *patterns: str) -> list[int]:
+        """The columns whose `heading_key` fits a pattern, those of the first pattern first."""
+        keys = list(enumerate(map(heading_key, self.header)))
+        found = [i for pattern in patterns for i, key in keys if re.fullmatch(pattern, key)]
+        return list(dict.fromkeys(found))
+
+    def choose(
+        self, flag: str, chosen: str | None, *usual: str, besides: Collection[int] = ()
+    ) -> int:
+        """The column `chosen` with `flag`, by its title or its number from 1. Without a choice it
+        is the first with a `usual` title, or else the only one, `besides` those that are taken."""
+        if chosen:
+            found = [i for i, title in enumerate(self.header) if title == chosen]
+            found = found or self.titled(re.escape(heading_key(chosen)))
+            if chosen.isdecimal() and 1 <= int(chosen) <= len(self.header):
+                found.append(int(chosen) - 1)
+        else:
+            free = [i for i in range(len(self.header)) if i not in besides]
+            found = free if len(free) == 1 else [i for i in self.titled(*usual) if i in free]
+        if not found:
+            problem = f"has no column {chosen!r}" if chosen else "has no usual title for a column"
+            raise UserError(f"{self.path} {problem}. Choose with {flag}: {some(self.header, 30)}")
+        if self.header[found[0]] and self.header.count(self.header[found[0]]) > 1 and not chosen:
+            raise UserError(f"{self.path} has two columns {self.header[found[0]]}. Give {flag}.")
+        return found[0]
+
+    def cells(self, column: int) -> list[str]:
+        return [as_text(cells[column]) for _, cells in self.rows]
+
+    def names(self, column: int) -> list[str]:
+        """Cells that name files, so none may be empty. An id that became 3.0 is 3."""
+        names = [re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in self.cells(column)]
+        refuse_if(not names, f"{self.path} has a header, and no rows")
+        if "" in names:
+            raise UserError(f"{self.place(names.index(''))}: the file's name is empty")
+        return names
+
+    def lists(self, column: int, blanks: Collection[str] = BLANKS) -> list[list[str]]:
+        cells = self.cells(column)
+        return [texts_in(cell, self.place(row), blanks) for row, cell in enumerate(cells)]
+
+    def optional(self, title: str) -> list[str | None]:
+        """The cells under this title, such as "group". Blanks, or no such column, give None."""
+        columns = self.titled(title)
+        cells = self.cells(columns[0]) if columns else [""] * len(self.rows)
+        return [None if cell in BLANKS else cell for cell in cells]
+
+    def splits(self, title: str = "split") -> list[str | None]:
+        """Each row's "train", "val", "test" or None."""
+        words = self.optional(title)
+        sides = {word: split_of(word or "") for word in set(words)}
+        for row, word in enumerate(words):
+            if word and not sides[word]:
+                raise UserError(f"{self.place(row)}: the split is {word!r}, not train, val or test")
+        return [sides[word] for word in words]
+
+
+def heading_key(cell: str) -> str:
+    """A column's title, for matching: `File Name` is `filename`."""
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def is_json(path: str | Path, text: str) -> bool:
+    return str(path).lower().endswith((".json", ".jsonl")) or bool(re.match(_JSON_START, text))
+
+
+def _json_rows(path: str | Path, text: str) -> list[Row]:
+    """Objects give their keys as titles, {name: value} gives the columns path and value, and the
+    items of other lists have no titles. A document such as COCO's is a table of one row."""
+    joined, breaks = re.subn(r"}(?=\s*\n\s*{)", "},", text)  # JSON Lines
+    content = read_json(path, f"[{joined}]" if breaks else text)
+    refuse_if(not content or not isinstance(content, list | dict), f"{path} holds no table")
+    if isinstance(content, dict):
+        is_row = any(re.fullmatch(f"{_HEADING}|text", heading_key(key)) for key in content)
+        content = [content] if is_row else [{"path": k, "value": v} for k, v in content.items()]
+    if all(isinstance(item, dict) for item in content):
+        header = list(dict.fromkeys(itertools.chain.from_iterable(content)))
+        records = [list(map(item.get, header)) for item in content]
+    else:
+        records = [item if isinstance(item, list) else [item] for item in content]
+        header = [""] * len(records[0])
+    refuse_if(set(map(len, records)) != {len(header)}, f"{path}: its records differ in length")
+    return list(enumerate([header, *records]))
+
+
 def read_table(path: str | Path, is_matrix: bool = False, text: str | None = None) -> list[Row]:
-    """The rows of a CSV or TSV file, from the header on, padded to the header's width.
+    """The rows of a CSV or TSV file, or of its `text`, from the header on, all of one width.
 
     The separator is detected. Blank rows and columns, and titles above the header, are left out.
     A matrix keeps its blank columns, and a comma between its semicolons belongs to a number.
-    `text` is the file's, if it has been read already.
     """
     text = read_text(path) if text is None else text
-    if declared := re.match(r'"?sep=(.)"?\n', text):  # how Excel names its separator
-        separator = declared[1]
-        text = text[declared.end() - 1 :]
-    else:
-        has_tabs = re.search(r"[^,;|\s]\t *\S", text[:50_000])  # and not as padding
-        has_decimal_commas = is_matrix and re.search(r";\S?\d+,\d|\d,\d+;\S", text[:50_000])
-        marks = ("\t" if has_tabs else "") + (";" if has_decimal_commas else "") + ",\t;|"
-        separator = max(marks, key=lambda mark: _fitness(text, mark))  # the first wins a tie
-    lines = [line + "\n" for line in text.split("\n")]
+    separator = _separator(text[:50_000], is_matrix)
+    lines = [line + "\n" for line in re.sub(r'^"?sep=."?', "", text).split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
     line = 1
     try:
         for cells in reader:
-            spanned = lines[line - 1 : reader.line_num]
-            if len(spanned) > 1:
-                _check_quotes(spanned, separator)
+            if reader.line_num > line:  # a stray quotation mark would swallow the rows after it
+                spanned = [re.sub('" +', '"', each) for each in lines[line - 1 : reader.line_num]]
+                list(csv.reader(spanned, reader.dialect, strict=True))
             if any(cell.strip() for cell in cells):
                 rows.append((line, [cell.strip() for cell in cells]))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}") from error
+        raise UserError(f"{path}, line {line}: {error}. Is a quotation mark open?") from error
+    refuse_if(not rows, f"{path} is empty")
     rows = _without_preamble(rows, is_matrix)
-    if not rows:
-        raise UserError(f"{path} is empty")
     width = len(rows[0][1])
     for line, cells in rows:
         if any(cells[width:]):
@@ -157,20 +238,19 @@ def read_table(path: str | Path, is_matrix: bool = False, text: str | None = Non
     return [(line, [cells[column] for column in used]) for line, cells in rows]
 
 
-def _check_quotes(lines: list[str], separator: str) -> None:
-    """Refuse a stray quotation mark, which would swallow the rows after it."""
-    lines = [re.sub('" +', '"', line) for line in lines]
-    try:
-        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error as error:
-        raise csv.Error("a quotation mark is never closed") from error
+def _separator(text: str, is_matrix: bool) -> str:
+    """The mark that cuts most of the first rows into one same number of cells."""
+    if declared := re.match(r'"?sep=(.)"?\n', text):  # as Excel does
+        return declared[1]
+    lines = re.sub(r'"[^"]*"', "", text).split("\n")[:50]
 
+    def fitness(mark: str) -> int:
+        return max(Counter(line.count(mark) for line in lines if mark in line).values(), default=0)
 
-def _fitness(text: str, separator: str) -> int:
-    """How many of the first rows this separator cuts into one same number of cells."""
-    unquoted = re.sub(r'"[^"]*"', "", text[:50_000])
-    counts = [line.count(separator) for line in unquoted.split("\n")[:50]]
-    return max((counts.count(count) for count in counts if count), default=0)
+    has_tabs = re.search(r"[^,;|\s]\t *\S", text)  # and not as padding
+    has_decimal_commas = is_matrix and re.search(r";\S?\d+,\d|\d,\d+;\S", text)
+    preferred = "\t" if has_tabs else ";" if has_decimal_commas else ""
+    return max(preferred + ",\t;|", key=fitness)  # the first wins a tie
 
 
 def _without_preamble(rows: list[Row], is_matrix: bool) -> list[Row]:
@@ -183,7 +263,7 @@ def _without_preamble(rows: list[Row], is_matrix: bool) -> list[Row]:
             if not (are_words and len(below) == len(cells) and _is_data(below)):
                 continue
         is_title = sum(map(bool, cells)) < 2 or (_is_header(below) and not _is_header(cells))
-        is_lone_number = is_matrix and _NUMBER.fullmatch("".join(cells))
+        is_lone_number = is_matrix and re.fullmatch(r"\W?[\d.,]+([eE].?\d+)?", "".join(cells))
         if not is_title or (len(cells) > 1 and (is_lone_number or _is_data(cells[:1]))):
             return [(line, cells), *rows[start + 1 :]]
     return rows
@@ -194,12 +274,43 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return sum(bool(_HEADING.fullmatch(heading_key(cell))) for cell in cells) > 1
+    return sum(bool(re.fullmatch(_HEADING, heading_key(cell))) for cell in cells) > 1
 
 
-def heading_key(cell: str) -> str:
-    """A column's title, for matching: `File Name` is `filename`."""
-    return re.sub(r"[\W_]", "", cell.casefold())
+def as_text(value: Any) -> str:
+    return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def parse_cell(text: str, place: str = "a cell") -> Any:
+    """The list or dict that a cell spells in JSON, Python or NumPy, or else the text itself."""
+    if not text.endswith(("]", "}", ")")) or not (text[0] in "[{(" or _WRAPPER.match(text)):
+        return text
+    with suppress(ValueError, RecursionError):  # most are JSON but for their quotes: far faster
+        as_json = text if '"' in text or "\\" in text else text.replace("'", '"')
+        return json.loads(as_json, parse_constant=lambda _: None)
+    python = ["["]
+    for token in _TOKEN.findall(re.sub(r",\s*dtype=[^)]*\)$", ")", text)):
+        if python[-1] not in "[{(,:" and token not in "]}),:":  # NumPy writes no commas
+            python.append(",")
+        python.append("(" if _WRAPPER.fullmatch(token) else _AS_PYTHON.get(token, token))
+    try:
+        (value,) = ast.literal_eval("".join(python) + "]")
+        if "..." in python and len(python) > 4:
+            raise UserError(f"{place}: NumPy cut a list short with '...'. Save it with .tolist().")
+        value = json.loads(json.dumps(value, default=sorted))  # tuples and sets become lists
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return text  # such as "(laughs) a dog (barks)"
+    return value if isinstance(value, list | dict) else text
+
+
+def texts_in(cell: str, place: str, blanks: Collection[str] = BLANKS) -> list[str]:
+    """The items of the list that a cell spells, or else the cell itself, less the blank ones."""
+    value = parse_cell(cell, place)
+    items = value if isinstance(value, list) else [value]
+    if any(item and isinstance(item, list | dict) for item in items):
+        raise UserError(f"{place}: expected a text or a list of texts, not {cell[:60]}")
+    texts = [as_text(item) for item in items if item not in ([], {})]
+    return [text for text in texts if text and text not in blanks]
 
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
