@@ -2,8 +2,12 @@
 
 Every backbone has timm's interface. Its `spec`, plain values for a checkpoint to store, builds it
 again with no network: {"name": timm's, "options": for timm, "mean": [3], "std": [3]}.
+A plain ViT or DINOv2 of Hugging Face becomes timm's, and any other model runs in transformers.
 """
 
+import functools
+import inspect
+import json
 import math
 import os
 import re
@@ -11,16 +15,40 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, hub, log
+from common import checkpoint, distributed, flags, log
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
-from common.errors import UserError, refuse_if, some
+from common.errors import UserError, refuse_if, require, some
 
 _SIZE_OPTIONS = ("dynamic_img_pad", "dynamic_img_size", "img_size")
 _STATS = {"mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD]}  # unless a file states others
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
+_TRANSFORMERS = "transformers"  # as the name in a spec
+_VIT = "vit_base_patch16_224"  # timm's plain ViT, whose options can change every size
+_VIT_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers")
+_VIT_NAMES = {  # patterns in the published keys, and timm's spellings
+    r"^(vit|dinov2|dinov2_with_registers)\.": "",
+    r"^embeddings\.": "",
+    r"^patch_embeddings\.projection": "patch_embed.proj",
+    r"^position_embeddings": "pos_embed",
+    r"^register_tokens": "reg_token",
+    r"^(encoder\.layer|layers)": "blocks",
+    r"attention\.(attention\.query|q_proj)": "attn.query",
+    r"attention\.(attention\.key|k_proj)": "attn.key",
+    r"attention\.(attention\.value|v_proj)": "attn.value",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"^layernorm": "norm",
+}
+_NOT_BACKBONE = ("classifier.", "pooler.", "decoder.", "mask_token")
 
 
 def name_or_path(text: str) -> str:
@@ -55,8 +83,7 @@ def load_backbone(
     source = name_or_path(source)
     read = _from_timm if is_timm_name(source) else _from_files
     net, spec = read(source, pretrained, flag, options)
-    # With a timm name any size is taken, and runs have been trained so.
-    _check_size(net, options.get("img_size", 0), flag, strictly=not is_timm_name(source))
+    _check_size(net, options, flag, strictly=not is_timm_name(source))  # timm's take any size
     return net, spec
 
 
@@ -68,12 +95,12 @@ def nearest_size(source: str, flag: str, side: int) -> int:
 
 def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
     """The model of a stored spec, with random weights. `options` override the spec's."""
-    if spec["name"] == hub.TRANSFORMERS:
-        net = hub.TransformersModel(spec["config"], flag)
+    if spec["name"] == _TRANSFORMERS:
+        net = _TransformersModel(spec["config"], flag)
     else:
         net = create_timm_model(spec["name"], False, flag, **spec["options"] | options)
     if options.get("img_size") != spec["options"].get("img_size"):
-        _check_size(net, options.get("img_size", 0), flag, strictly=False)
+        _check_size(net, options, flag, strictly=False)
     return net
 
 
@@ -93,7 +120,7 @@ def model_path(source: str, flag: str, with_weights: bool = True) -> Path:
     source = name_or_path(source)
     if not os.path.isabs(source):
         with distributed.main_first():  # one download, not one a rank
-            return hub.download(source, flag, with_weights)
+            return _download(source, flag, with_weights)
     refuse_if(not os.path.exists(source), f"{flag}: {source}: no such file or folder")
     return Path(source)
 
@@ -106,9 +133,8 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
     import timm
 
     if ":" not in name and not timm.is_model(name):
-        similar = some(timm.list_models(f"{name[:6]}*"))
-        hint = f"Similar names: {similar}" if similar else "See timm.list_models()"
-        raise UserError(f"{flag}: timm has no model called {name}. {hint}")
+        similar = some(timm.list_models(f"{name[:6]}*")) or "see timm.list_models()"
+        raise UserError(f"{flag}: timm has no model called {name}. Similar names: {similar}")
     with distributed.main_first() if pretrained else nullcontext():
         while True:
             try:
@@ -130,16 +156,11 @@ def _from_timm(
     config = net.pretrained_cfg
     if ":" in name:  # its architecture is in a config file, which a checkpoint must do without
         scheme, _, place = name.partition(":")
-        folder = Path(place) if scheme == "local-dir" else hub.download(place, flag, False)
+        folder = Path(place) if scheme == "local-dir" else _download(place, flag, False)
         stated = read_json(folder / "config.json")
         name = stated["architecture"]
         options = {"num_classes": net.num_classes, **stated.get("model_args", {}), **options}
-    return net, {
-        "name": name,
-        "options": options,
-        "mean": [*config["mean"]],
-        "std": [*config["std"]],
-    }
+    return net, {"name": name, "options": options} | {key: [*config[key]] for key in _STATS}
 
 
 def _from_files(
@@ -150,13 +171,13 @@ def _from_files(
     if not is_ours and "architecture" in read_json(path / "config.json"):
         return _from_timm(f"local-dir:{path}", pretrained, flag, options)
 
-    spec = _our_spec(path, flag) if is_ours else hub.read_spec(path, flag)
+    spec = _our_spec(path, flag) if is_ours else _read_spec(path, flag)
     spec["options"] = spec["options"] | options
     net = build_backbone(spec, flag)
-    if pretrained and spec["name"] == hub.TRANSFORMERS and not is_ours:
+    if pretrained and spec["name"] == _TRANSFORMERS and not is_ours:
         net.load_published(path, flag)
     elif pretrained:
-        weights = _our_weights(path) if is_ours else hub.read_vit(path, flag)
+        weights = _our_weights(path) if is_ours else _read_vit(path, flag)
         if "pos_embed" in weights:
             antialias = is_ours or "reg_token" in weights  # as timm, or else as transformers
             weights["pos_embed"] = fit_positions(weights["pos_embed"], net, antialias)
@@ -164,8 +185,8 @@ def _from_files(
     return net, spec
 
 
-def _check_size(net: Any, side: int, flag: str, strictly: bool) -> None:
-    patch = _patch_size(net)
+def _check_size(net: Any, options: dict[str, Any], flag: str, strictly: bool) -> None:
+    side, patch = options.get("img_size", 0), _patch_size(net)
     if side % patch:
         problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
         refuse_if(strictly, problem)
@@ -179,7 +200,7 @@ def _patch_size(net: Any) -> int:
 
 
 def _our_spec(path: Path, flag: str) -> dict[str, Any]:
-    """The spec of the backbone in a run or an export. Those of the first release store less."""
+    """The spec of the backbone in one of our runs or exports."""
     path = checkpoint.find(path)
     saved = checkpoint.load(path, verify=False)
     beside = path.with_suffix(".vit.json")  # describes an export that has no header
@@ -188,7 +209,7 @@ def _our_spec(path: Path, flag: str) -> dict[str, Any]:
     spec: dict[str, Any]
     match about:
         case {"architecture": dict(sizes)}:  # patch contrast
-            spec = {"name": hub.VIT, "options": sizes}
+            spec = {"name": _VIT, "options": sizes}
         case {"tower": dict(spec)}:  # the encoder
             about = {name: saved["model"][f"tower.{name}"].flatten().tolist() for name in _STATS}
         case {"backbone": {"name": _}, "tags": _}:
@@ -216,3 +237,156 @@ def _our_weights(path: Path) -> dict[str, Tensor]:
     if added := [name for name in weights if name.startswith("added.")]:
         log.warn(f"{path}: an edited script added {some(added)}, which are no part of timm's model")
     return {name: value for name, value in weights.items() if name not in added}
+
+
+# ------------------------------------------------------------------------------------- Hugging Face
+
+
+def _download(name: str, flag: str, with_weights: bool) -> Path:
+    """The model's folder in the hub's cache. Only data files are fetched, never code."""
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    fetch = functools.partial(snapshot_download, repository, revision=revision or None)
+    try:
+        weights = ["*model*.safetensors"] if with_weights else []
+        folder = Path(fetch(allow_patterns=["*.json", *weights]))
+        if with_weights and not any(folder.glob("*.safetensors")):
+            fetch(allow_patterns=["*model*.bin"])
+    except Exception as error:  # the hub's client raises many kinds, with no common base
+        problem = "is no file or folder here, and cannot be fetched from Hugging Face"
+        raise UserError(f"{flag}: {name} {problem}: {error}") from error
+    return folder
+
+
+def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
+    """The spec of the model in a folder that transformers wrote."""
+    config = read_json(folder / "config.json")
+    is_known = isinstance(config, dict) and "model_type" in config
+    refuse_if(not is_known, f"{flag}: {folder / 'config.json'} names no model_type or architecture")
+    spec = _normalisation(folder, flag)
+    is_plain = config.get("hidden_act") == "gelu" and not config.get("use_swiglu_ffn")
+    is_plain &= config.get("layer_norm_eps", 1) <= 1e-6  # timm's; a smaller one hardly differs
+    if config["model_type"] not in _VIT_TYPES or not is_plain:
+        masks = config["model_type"] == "vit_mae"  # in transformers, it would hide most patches
+        refuse_if(masks, f"{flag}: {folder} holds an MAE whose layers are not timm's")
+        return spec | {"name": _TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
+
+    width = config["hidden_size"]
+    options = {
+        "img_size": config["image_size"],
+        "patch_size": config["patch_size"],
+        "embed_dim": width,
+        "depth": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "mlp_ratio": config.get("mlp_ratio") or config["intermediate_size"] / width,
+        "qkv_bias": config.get("qkv_bias", True),
+        "num_classes": 0,
+    }
+    if config["model_type"].startswith("dinov2"):
+        options["init_values"] = 1.0  # turns LayerScale on
+    if registers := config.get("num_register_tokens"):
+        options |= {"reg_tokens": registers, "no_embed_class": True}
+    return spec | {"name": _VIT, "options": options}
+
+
+def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
+    """A plain ViT's or a DINOv2's weights, under timm's names."""
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    refuse_if(not files, f"{flag}: {folder} has neither model.safetensors nor pytorch_model.bin")
+    weights = {}
+    for file in files:
+        for name, value in checkpoint.weights_in(checkpoint.load(file)).items():
+            for pattern, spelling in _VIT_NAMES.items():
+                name = re.sub(pattern, spelling, name)
+            if not name.startswith(_NOT_BACKBONE):
+                weights[name] = value.float()
+
+    for name in [name for name in weights if ".query." in name]:
+        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        weights[name.replace("query", "qkv")] = torch.cat(parts)
+    if "reg_token" in weights:  # then timm's table has no row for the class token
+        weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
+        weights["pos_embed"] = weights["pos_embed"][:, 1:]
+    return weights
+
+
+def _normalisation(folder: Path, flag: str) -> dict[str, Any]:
+    path = folder / "preprocessor_config.json"
+    stated = read_json(path) if path.is_file() else {}
+    if not stated and (folder / "processor_config.json").is_file():  # a model that reads text too
+        stated = read_json(folder / "processor_config.json").get("image_processor", {})
+    is_usual = math.isclose(255 * stated.get("rescale_factor", 1 / 255), 1, rel_tol=1e-3)
+    is_usual &= stated.get("do_rescale", True) and not stated.get("do_flip_channel_order")
+    refuse_if(not is_usual, f"{flag}: {folder} expects other input than RGB scaled by 1/255")
+    if stated.get("do_normalize") is False:
+        return {"mean": [0.0], "std": [1.0]}
+    if "image_mean" not in stated:
+        log.warn(f"{folder} states no normalisation in {path.name}, so ImageNet's is used")
+    return {key: np.ravel(stated.get(f"image_{key}", _STATS[key])).tolist() for key in _STATS}
+
+
+def _image_config(folder: Path, flag: str) -> dict[str, Any]:
+    """The model's settings, or those of its image tower if it also reads text."""
+    transformers = require("transformers", f"{flag} {folder}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise UserError(f"{flag}: transformers cannot read {folder}: {error}") from error
+    config = getattr(config, "vision_config", config)
+    is_backbone = hasattr(config, "num_channels") and not config.is_encoder_decoder
+    refuse_if(not is_backbone, f"{flag}: {folder} holds a {config.model_type}, no image backbone")
+    settings = json.loads(config.to_json_string(use_diff=False))
+    unwanted = {"id2label", "label2id", "_name_or_path", "transformers_version"}
+    unwanted |= {"dtype", "torch_dtype"}  # we compute in our own
+    return {name: value for name, value in settings.items() if name not in unwanted}
+
+
+class _TransformersModel(nn.Module):
+    """An image model of transformers, with the part of timm's interface that the scripts use."""
+
+    def __init__(self, settings: dict[str, Any], flag: str) -> None:
+        super().__init__()
+        transformers = require("transformers", f"{flag}, a {settings['model_type']},")
+        config = transformers.AutoConfig.for_model(**settings)
+        self.model = transformers.AutoModel.from_config(config)
+        patch = settings.get("patch_size")
+        self.patch_size = patch if isinstance(patch, int) else 1
+        self.num_prefix_tokens = 0  # a forward pass finds them
+        inputs = inspect.signature(self.model.forward).parameters
+        is_packed = "spatial_shapes" in inputs
+        refuse_if(is_packed, f"{flag}: a {config.model_type} takes no plain images")
+        self.options = dict.fromkeys(inputs.keys() & {"interpolate_pos_encoding"}, True)
+
+    def load_published(self, folder: Path, flag: str) -> None:
+        try:
+            loaded, report = type(self.model).from_pretrained(
+                folder, config=self.model.config, output_loading_info=True
+            )
+        except Exception as error:  # one kind for each format of weights
+            raise UserError(f"{flag}: cannot load the weights in {folder}: {error}") from error
+        missing = [name for name in report["missing_keys"] if "pooler" not in name]  # it is unused
+        refuse_if(missing, f"{flag}: {folder} lacks the weights {some(missing)}")
+        self.model.load_state_dict(loaded.state_dict())
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """Tokens [B, prefix + positions, width], or a map [B, width, h, w]."""
+        features = self.model(pixel_values=images, **self.options).last_hidden_state
+        if features.ndim == 3:
+            patches = (images.shape[2] // self.patch_size) * (images.shape[3] // self.patch_size)
+            self.num_prefix_tokens = max(0, int(features.shape[1] - patches))
+        return features
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The class token, or else the mean over positions: [B, width]."""
+        features = self.forward_features(images)
+        if features.ndim == 4:
+            return features.mean((2, 3))
+        return features[:, 0] if self.num_prefix_tokens else features.mean(1)
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """It has none."""
+
+    def set_grad_checkpointing(self) -> None:
+        assert self.model.supports_gradient_checkpointing  # as timm refuses
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})

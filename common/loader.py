@@ -1,6 +1,5 @@
 """Batches for training and evaluation, with per-sample randomness and unreadable files counted."""
 
-import functools
 import gc
 import itertools
 import os
@@ -8,6 +7,7 @@ import random
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from common import distributed, log
-from common.errors import Unreadable, UserError, some
+from common.errors import Unreadable, UserError, refuse_if, some
 from common.sampler import EVALUATION, SAMPLE, Sampler, Shard, generator, seed_cpu
 from common.signals import obey_only, stops_held_back
 
@@ -36,34 +36,33 @@ class Dataset(Protocol):
 
 def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespace) -> None:
     """Stop if the files in `bad` are all there is, or more than `--max_bad_share` allows."""
-    if bad and len(bad) >= total:
-        raise UserError(f"{len(bad)} of {total} files {problem}: {some(bad)}")
+    message = f"{len(bad)} of {total} files {problem}: {some(bad)}"
+    refuse_if(bad and len(bad) >= total, message)
     is_limited = args._flags.parallel and args.mode != "predict"  # prediction goes on past any
     if is_limited and len(bad) > args.max_bad_share * total:
-        raise UserError(
-            f"{len(bad)} of {total} files {problem}: {some(bad)}. The limit is "
-            f"{args.max_bad_share:.0%}: repair or remove them, or raise --max_bad_share."
-        )
+        raise UserError(f"{message}. Repair or remove them, or raise --max_bad_share.")
 
 
-class _Loader:
+class _Loader(torch.utils.data.Dataset):
     def __init__(self, dataset: Dataset, args: Namespace) -> None:
         self.dataset = dataset
         self.args = args
+        self.pools: list[np.ndarray] = []  # in training, where replacements come from
         self.files = len(dataset)  # of which --max_bad_share is a share
         self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
-    def _iterate(self, source: "_Source", shards: Iterable[Shard]) -> Iterator[tuple[Batch, Shard]]:
+    def _iterate(self, shards: Iterable[Shard]) -> Iterator[tuple[Batch, Shard]]:
+        parent = os.getpid()
         loader = DataLoader(
-            source,
+            self,
             batch_size=None,
             sampler=shards,
-            collate_fn=_unchanged,
+            collate_fn=lambda result: result,
             num_workers=self.args.workers,
             pin_memory=distributed.device().type == "cuda",
             generator=torch.Generator(),  # or starting it would advance the global generator
-            worker_init_fn=functools.partial(_start_worker, os.getpid()),
+            worker_init_fn=lambda worker: obey_only(parent),
             multiprocessing_context="fork" if self.args.workers else None,
         )
         # A worker must not free this process's garbage: PyAV's objects would wait for threads
@@ -81,13 +80,42 @@ class _Loader:
             self._found.update(unreadable)
             yield _on_device(batch), shard
 
+    def __getitem__(self, shard: Shard) -> tuple[Batch, Shard, dict[str, str]] | UserError:
+        """A whole batch. DataLoader calls this in a worker, or else in the rank itself."""
+        unreadable: dict[str, str] = {}
+        try:
+            with _as_in_a_worker():
+                loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
+        except UserError as error:
+            return error  # if raised in a worker, it would arrive wrapped in a traceback
+        samples = [sample for sample in loaded if sample is not None]
+        batch = default_collate(samples) if samples else {}
+        for name, value in batch.items() if self.args.workers else []:
+            is_small = isinstance(value, torch.Tensor) and value.nbytes <= 2**14
+            if is_small and value.dtype != torch.bfloat16:  # which NumPy lacks
+                batch[name] = _ByCopy(value.numpy())
+        return batch, shard, unreadable
+
+    def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
+        rng = generator(self.args.seed, SAMPLE if self.pools else EVALUATION, epoch, index)
+        seed_cpu(int(rng.integers(2**63)))
+        for _ in range(_REPLACEMENTS):
+            try:
+                return {"index": index, **self.dataset.load(index, rng)}
+            except Unreadable as error:
+                unreadable[error.path] = error.reason
+            if not self.pools:
+                return None
+            index = int(rng.choice(next(pool for pool in self.pools if index in pool)))
+        raise UserError(f"found no readable sample in {_REPLACEMENTS} tries: {some(unreadable)}")
+
     def count_unreadable(self, fate: str) -> None:
         """Name the bad files that any rank has met since the last call. All ranks call this."""
         for found in distributed.all_objects(self._found):
             for path, reason in found.items():
-                if path not in self.unreadable:
-                    self.unreadable[path] = reason
-                    log.warn(f"cannot read {path} ({reason}); {len(self.unreadable)} {fate} so far")
+                self.unreadable[path] = reason
+                count = f"{len(self.unreadable)} {fate} so far"
+                log.warn_once(f"{fate} {path}", f"cannot read {path} ({reason}); {count}")
         self._found = {}
         check_bad_share(list(self.unreadable), self.files, "cannot be read", self.args)
 
@@ -106,19 +134,16 @@ class TrainLoader(_Loader):
         super().__init__(dataset, args)
         self.files = files or self.files
         accumulation = args.gradient_accumulation_steps
-        self.sampler = Sampler(
-            len(dataset), args.global_batch, args.seed, accumulation, drop_last, buckets
-        )
-        self.steps_per_epoch: int = self.sampler.steps_per_epoch
-        self.total_steps: int = (
-            args.iters if "iters" in args else args.epochs * self.steps_per_epoch
-        )
+        size, seed = args.global_batch, args.seed
+        self.sampler = Sampler(len(dataset), size, seed, accumulation, drop_last, buckets)
+        self.pools = self.sampler.pools
+        self.steps_per_epoch = self.sampler.steps_per_epoch
+        self.total_steps = args.iters if "iters" in args else args.epochs * self.steps_per_epoch
 
     def between(self, first_step: int, last_step: int) -> Iterator[tuple[Batch, Shard]]:
         """One stream for all epochs, so that workers start once and prefetch across epochs."""
         rank, ranks = distributed.rank(), distributed.world_size()
-        shards = self.sampler._shards(first_step, last_step, rank, ranks)
-        return self._iterate(_Source(self.dataset, self.args.seed, self.sampler._pools), shards)
+        return self._iterate(self.sampler.shards(first_step, last_step, rank, ranks))
 
 
 class EvalLoader(_Loader):
@@ -138,13 +163,10 @@ class EvalLoader(_Loader):
         super().__init__(dataset, args)
         self.buckets = [np.arange(len(dataset))] if buckets is None else buckets
         ranks = distributed.world_size()
-        if "global_batch" in args:
-            per_rank = args.global_batch // ranks
-        elif args._flags.batch_per_process or args.mode == "predict":
-            per_rank = args.batch_size  # so predictions come from the same batches on any --nproc
-        else:
-            per_rank = args.batch_size // ranks
-        self.batch_size = batch_size or max(1, per_rank)
+        # Predictions come from the same batches on any --nproc.
+        is_per_rank = args._flags.batch_per_process or args.mode == "predict"
+        whole = vars(args).get("global_batch", args.batch_size * (ranks if is_per_rank else 1))
+        self.batch_size = batch_size or max(1, whole // ranks)
 
     def __iter__(self) -> Iterator[Batch]:
         yield from filter(None, self._share_of(self._batches()))
@@ -155,8 +177,7 @@ class EvalLoader(_Loader):
     ) -> Iterator[list[dict[str, Any]]]:
         """On every rank, what any rank computed from each batch, in order and as soon as it is
         done: a dict a sample, with its "index" added. The samples in `skip` are left out."""
-        batches = [[index for index in batch if index not in skip] for batch in self._batches()]
-        batches = [batch for batch in batches if batch]
+        batches = self._batches(skip)
         turns = range(0, len(batches), distributed.world_size())
         for _, batch in itertools.zip_longest(turns, self._share_of(batches)):
             pairs = zip(batch["index"].tolist(), compute(batch), strict=True) if batch else []
@@ -164,17 +185,19 @@ class EvalLoader(_Loader):
             yield from filter(None, distributed.all_objects(rows))
         self.count_unreadable("left out")
 
-    def _batches(self) -> list[list[int]]:
-        size = self.batch_size
-        lists = [bucket.tolist() for bucket in self.buckets]
-        return [each[start : start + size] for each in lists for start in range(0, len(each), size)]
+    def _batches(self, skip: Collection[int] = ()) -> list[list[int]]:
+        batches = []
+        for bucket in self.buckets:
+            for start in range(0, len(bucket), self.batch_size):
+                indices = bucket[start : start + self.batch_size].tolist()
+                batches.append([index for index in indices if index not in skip])
+        return [batch for batch in batches if batch]
 
     def _share_of(self, batches: list[list[int]]) -> Iterator[Batch]:
         """Whole batches are dealt out in turn, so rank 0 has the first samples."""
         mine = batches[distributed.rank() :: distributed.world_size()]
         shards = (Shard(0, batch, weight=1, closes_update=True) for batch in mine)
-        for batch, _ in self._iterate(_Source(self.dataset, self.args.seed, None), shards):
-            yield batch
+        return (batch for batch, _ in self._iterate(shards))
 
 
 def gather(parts: Iterable[Batch]) -> Batch:
@@ -192,8 +215,7 @@ def gather(parts: Iterable[Batch]) -> Batch:
 def examples(dataset: Dataset, count: int) -> list[Batch]:
     """Up to `count` evenly spaced samples for a report, always the same ones."""
     samples = []
-    indices = np.linspace(0, len(dataset) - 1, count).astype(int)
-    for index in np.unique(indices).tolist():
+    for index in np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist():
         with suppress(Unreadable):  # the loader has named it
             samples.append({"index": index, **dataset.load(index, np.random.default_rng(index))})
     return samples
@@ -212,53 +234,12 @@ def _on_device(batch: Batch) -> Batch:
     }
 
 
-class _Source(torch.utils.data.Dataset):
-    """Makes whole batches. `pools` holds the replacements in training, and is None otherwise."""
-
-    def __init__(self, dataset: Dataset, seed: int, pools: list[np.ndarray] | None) -> None:
-        self.dataset = dataset
-        self.seed = seed
-        self.pools = pools
-
-    def __getitem__(self, shard: Shard) -> tuple[Batch, Shard, dict[str, str]] | UserError:
-        unreadable: dict[str, str] = {}
-        try:
-            with _as_in_a_worker():
-                loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
-        except UserError as error:
-            return error  # if raised in a worker, it would arrive wrapped in a traceback
-        samples = [sample for sample in loaded if sample is not None]
-        batch = default_collate(samples) if samples else {}
-        if torch.utils.data.get_worker_info():
-            batch = {name: _ByCopy(x) if _ByCopy.suits(x) else x for name, x in batch.items()}
-        return batch, shard, unreadable
-
-    def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
-        rng = generator(self.seed, SAMPLE if self.pools else EVALUATION, epoch, index)
-        seed_cpu(int(rng.integers(2**63)))
-        for _ in range(_REPLACEMENTS):
-            try:
-                return {"index": index, **self.dataset.load(index, rng)}
-            except Unreadable as error:
-                unreadable[error.path] = error.reason
-            if not self.pools:
-                return None
-            pool = next(pool for pool in self.pools if index in pool)
-            index = int(rng.choice(pool))
-        raise UserError(f"found no readable sample in {_REPLACEMENTS} tries: {some(unreadable)}")
-
-
+@dataclass
 class _ByCopy:
     """Leaves a worker as bytes, and arrives as a tensor. Shared memory would cost the training
     process a connection for each tensor, however small."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.array = tensor.numpy()
-
-    @staticmethod
-    def suits(value: Any) -> bool:
-        is_small = isinstance(value, torch.Tensor) and value.nbytes <= 2**14
-        return is_small and value.dtype != torch.bfloat16  # which NumPy lacks
+    array: np.ndarray
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.tensor, (self.array,)
@@ -277,11 +258,3 @@ def _as_in_a_worker() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-
-
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _start_worker(parent: int, worker: int) -> None:
-    obey_only(parent)

@@ -1,5 +1,6 @@
-"""Averages of logged values, over forward passes, ranks and steps."""
+"""Logged values: their means over passes, ranks and steps, and how sure a score is."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from common import distributed
+
+_Z = 1.96  # standard errors on each side of a 95% interval
 
 
 @dataclass
@@ -24,9 +27,6 @@ class AverageMeter:
     @property
     def mean(self) -> float:
         return self.total / self.count if self.count else float("nan")
-
-
-_Z = 1.96
 
 
 class Meters:
@@ -45,18 +45,13 @@ class Meters:
     def collect(self) -> None:
         """Read the waiting values. All ranks call this. Sums run step by step and rank by rank,
         so the bits do not depend on when it is called."""
-        device = distributed.device()
-        tensors = [value.to(device) for *_, value in self._waiting]
+        tensors = [value.to(distributed.device()) for *_, value in self._waiting]
         numbers = torch.stack(tensors).tolist() if tensors else []
-        mine = [
-            (step, name, weight, number)
-            for (step, name, weight, _), number in zip(self._waiting, numbers, strict=True)
-        ]
+        mine = [(*entry[:3], number) for entry, number in zip(self._waiting, numbers, strict=True)]
         self._waiting = []
         steps: dict[tuple[int, str], AverageMeter] = defaultdict(AverageMeter)
-        for entries in distributed.all_objects(mine):
-            for step, name, weight, number in entries:
-                steps[step, name].update(number, weight)
+        for step, name, weight, number in itertools.chain(*distributed.all_objects(mine)):
+            steps[step, name].update(number, weight)
         for (_, name), meter in steps.items():
             for meters in self.spans.values():
                 meters.setdefault(name, AverageMeter()).update(meter.mean)
@@ -78,7 +73,7 @@ class Meters:
 
 
 def of_share(name: str, hits: float, total: float) -> dict[str, float]:
-    """The share of hits among the scored files, with Wilson's interval."""
+    """The share of hits among the scored files, with Wilson's interval as NAME_low, NAME_high."""
     centre = (hits + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
     low, high = max(centre - reach, 0.0), min(centre + reach, 1.0)

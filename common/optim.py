@@ -1,8 +1,7 @@
 """The optimiser, per-tensor clipping and weight averaging. Nothing here waits for the device."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -30,34 +29,25 @@ def adamw(
     weight_decay: float,
     betas: tuple[float, float] = (0.9, 0.999),
     decay_all: bool = False,
-    no_decay: Iterable[str] = (),
+    no_decay: Sequence[str] = (),
     lr_scales: Mapping[str, float] | None = None,
     eight_bit: bool = False,
 ) -> Optimizer:
     """Fused AdamW over the trainable parameters. Unless `decay_all`, one-dimensional tensors
     (biases and norm scales) and those whose names end as in `no_decay` are not decayed.
     `lr_scales` multiplies the rate of the model's children, as in {"backbone": 0.1}."""
-    endings = tuple(no_decay)
-    members: dict[tuple[bool, float], list[Tensor]] = defaultdict(list)
+    groups: dict[tuple[bool, float], dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decays = decay_all or (parameter.ndim > 1 and not name.endswith(endings))
-            child = name.partition(".")[0]
-            scale = (lr_scales or {}).get(child, 1.0)
-            members[decays, scale].append(parameter)
-    groups: list[dict[str, Any]] = [
-        {
-            "params": parameters,
-            "lr": lr * scale,
-            "lr_scale": scale,
-            "weight_decay": weight_decay if decays else 0.0,
-            "decays": decays,
-        }
-        for (decays, scale), parameters in members.items()
-    ]
+            decays = decay_all or (parameter.ndim > 1 and not name.endswith(tuple(no_decay)))
+            scale = (lr_scales or {}).get(name.partition(".")[0], 1.0)
+            new = {"params": [], "lr": lr * scale, "lr_scale": scale, "decays": decays}
+            new["weight_decay"] = weight_decay if decays else 0.0
+            groups.setdefault((decays, scale), new)["params"].append(parameter)
     if eight_bit:
-        return require("bitsandbytes", "8-bit AdamW").optim.AdamW8bit(groups, lr=lr, betas=betas)
-    return torch.optim.AdamW(groups, lr=lr, betas=betas, fused=True)
+        bitsandbytes = require("bitsandbytes", "8-bit AdamW")
+        return bitsandbytes.optim.AdamW8bit(list(groups.values()), lr=lr, betas=betas)
+    return torch.optim.AdamW(list(groups.values()), lr=lr, betas=betas, fused=True)
 
 
 def shard(optimizer: Optimizer, enabled: bool) -> Optimizer:

@@ -89,8 +89,7 @@ def animation(clips: Tensor) -> list[Image.Image]:
 
 def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[Picture]]) -> None:
     """A report of pictures alone, for a mode that has no run. In a run, use `run.show`."""
-    body = "".join(_section(name, pictures) for name, pictures in sections.items())
-    write_text(folder / "report.html", _page(title, body))
+    _write(folder, title, "".join(_section(name, each) for name, each in sections.items()))
 
 
 def show_reading(title: str, lines: Sequence[str]) -> None:
@@ -100,10 +99,10 @@ def show_reading(title: str, lines: Sequence[str]) -> None:
     _readings[title] = f"<h2>{escape(title)}</h2><pre>{escape(text)}</pre>"
 
 
-def _page(title: str, body: str) -> str:
-    body += "".join(_readings.values())
+def _write(folder: Path, title: str, body: str) -> None:
     head = f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
-    return f"{head}<style>{_STYLE}</style><h1>{escape(title)}</h1>{body}"
+    page = f"{head}<style>{_STYLE}</style><h1>{escape(title)}</h1>{body}"
+    write_text(folder / "report.html", page + "".join(_readings.values()))
 
 
 def _section(title: str, pictures: Sequence[Picture]) -> str:
@@ -155,7 +154,7 @@ def write(
             body += f"<h2>{kind} curves</h2><section>{figures}</section>"
     for path in sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True):
         body += path.read_text(encoding="utf-8")
-    write_text(folder / "report.html", _page(title, body))
+    _write(folder, title, body)
 
 
 class RunReport:
@@ -193,7 +192,7 @@ class RunReport:
             if pictures := _draw_curves(group, baselines):
                 body += _section(title, pictures)
         body += "".join(path.read_text(encoding="utf-8") for path in self._sections())
-        write_text(self._folder / "report.html", _page(self._title, body))
+        _write(self._folder, self._title, body)
         self._written_at, self._is_behind = time.monotonic(), False
 
     def _sections(self, key: str = "*") -> list[Path]:
@@ -223,8 +222,8 @@ def _draw_curves(series: _Series, baselines: Baselines) -> list[Picture]:
     """Of the values that change, or have a baseline. They share a figure, which is slow to make."""
     drawn = figure(3.6, 2.1, layout=None)
     axes = drawn.add_axes((0.21, 0.2, 0.75, 0.7), xlabel="step")
-    axes.locator_params(nbins=4)
-    axes.locator_params("x", integer=True)
+    axes.locator_params("x", nbins=5, integer=True)
+    axes.ticklabel_format(useOffset=False)
     axes.tick_params(labelsize=8)
     axes.grid(color="0.9")
     (curve,) = axes.plot([], [], markersize=4)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from common.errors import UserError
+from common.errors import refuse_if
 
 _ORDER, _PADDING, SAMPLE, BATCH, DROPOUT, EVALUATION = range(6)  # independent random streams
 
@@ -56,18 +56,15 @@ class Sampler:
         drop_last: bool = False,
         buckets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        if size < batch_size:
-            raise UserError(
-                f"the training set has {size} samples, fewer than the global batch of "
-                f"{batch_size}. Lower --batch_size."
-            )
+        problem = f"the training set has {size} samples, fewer than the global batch of"
+        refuse_if(size < batch_size, f"{problem} {batch_size}. Lower --batch_size.")
         self.batch_size = batch_size
         self.seed = seed
         self.accumulation = accumulation
         rng = generator(seed, _PADDING)
-        self._pools = [np.arange(size)] if buckets is None else [self._pad(b, rng) for b in buckets]
+        self.pools = [np.arange(size)] if buckets is None else [self._pad(b, rng) for b in buckets]
         rounded = math.floor if drop_last else math.ceil
-        self.batches_per_epoch = rounded(sum(map(len, self._pools)) / batch_size)
+        self.batches_per_epoch = rounded(sum(map(len, self.pools)) / batch_size)
         self.steps_per_epoch = math.ceil(self.batches_per_epoch / accumulation)
 
     def _pad(self, bucket: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -77,13 +74,13 @@ class Sampler:
     def batches(self, epoch: int) -> list[np.ndarray]:
         """The global batches of one epoch."""
         rng = generator(self.seed, _ORDER, epoch)
-        order = np.concatenate([rng.permutation(pool) for pool in self._pools])
+        order = np.concatenate([rng.permutation(pool) for pool in self.pools])
         starts = self.batch_size * np.arange(self.batches_per_epoch)
-        if len(self._pools) > 1:
+        if len(self.pools) > 1:
             rng.shuffle(starts)
         return [order[start : start + self.batch_size] for start in starts]
 
-    def _shards(self, first_step: int, last_step: int, rank: int, ranks: int) -> Iterator[Shard]:
+    def shards(self, first_step: int, last_step: int, rank: int, ranks: int) -> Iterator[Shard]:
         """This rank's forward passes, from `first_step` updates done until `last_step` are."""
         batches: list[np.ndarray] = []
         for step in range(first_step, last_step):

@@ -39,11 +39,7 @@ class _SyncBatchNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            count, mean, var = _global_statistics(x)
-            self.running_mean.lerp_(mean, self.momentum)
-            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), self.momentum)
-            self.num_batches_tracked += 1
-            x = _Normalise.apply(x, self.weight, self.bias, count, mean, var, self.eps)
+            x = _Normalise.apply(x, self.weight, self.bias, self)
         else:
             mean, var = self.running_mean, self.running_var
             x = F.batch_norm(x, mean, var, self.weight, self.bias, eps=self.eps)
@@ -52,46 +48,31 @@ class _SyncBatchNorm(nn.Module):
         return x
 
 
-def _at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-@torch.no_grad()
-def _global_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Count, mean and biased variance per channel, merged from each rank's own."""
-    var, mean = torch.var_mean(_at_least_float32(x), [0, *range(2, x.ndim)], correction=0)
-    count = torch.full_like(mean, x.numel() // x.shape[1])
-    own = torch.stack([count, mean, var])  # [3, C]
-    counts, means, variances = distributed.all_cat(own[None]).unbind(1)  # each [ranks, C]
-    count = counts.sum(0)
-    mean = (counts * means).sum(0) / count
-    var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
-    return count, mean, var
-
-
 class _Normalise(torch.autograd.Function):
     """Normalises with the global statistics, and keeps only the input for the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        count: Tensor,
-        mean: Tensor,
-        var: Tensor,
-        eps: float,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, count, mean, torch.rsqrt(var + eps))
-        return F.batch_norm(x, mean, var, weight, bias, eps=eps)
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: _SyncBatchNorm) -> Tensor:
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        var, mean = torch.var_mean(precise, [0, *range(2, x.ndim)], correction=0)
+        own = torch.stack([torch.full_like(mean, x.numel() // x.shape[1]), mean, var])  # [3, C]
+        counts, means, variances = distributed.all_cat(own[None]).unbind(1)  # each [ranks, C]
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / count
+        var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(var * count / (count - 1).clamp(min=1), norm.momentum)
+        norm.num_batches_tracked += 1
+        ctx.save_for_backward(x, weight, count, mean, torch.rsqrt(var + norm.eps))
+        return F.batch_norm(x, mean, var, weight, bias, eps=norm.eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, count, mean, inverse_std = ctx.saved_tensors
         dims = [0, *range(2, x.ndim)]  # all but the channels
         shape = [1, -1] + [1] * (x.ndim - 2)  # broadcasts a value for each channel
-        grad = _at_least_float32(grad)
+        grad = grad.to(mean.dtype)
         normalised = (x - mean.view(shape)) * inverse_std.view(shape)
         grad_bias = grad.sum(dims)
         grad_weight = (grad * normalised).sum(dims)
@@ -101,4 +82,4 @@ class _Normalise(torch.autograd.Function):
         centred = grad - via_mean.view(shape) - normalised * via_var.view(shape)
         grad_x = centred * scale.view(shape)
         affine = (None, None) if weight is None else (grad_weight, grad_bias)
-        return grad_x.to(x.dtype), *affine, None, None, None, None
+        return grad_x.to(x.dtype), *affine, None

@@ -59,7 +59,7 @@ def tokens_of(model, images):
     return tower(images, **({"interpolate_pos_encoding": True} if resizes else {}))[0]
 
 
-@pytest.mark.parametrize("side", [16, 32, 48])
+@pytest.mark.parametrize("side", [16, 48])
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_folder_gives_the_tokens_of_transformers_and_builds_again(kind, side, tmp_path):
     settings, prefix = MODELS[kind]

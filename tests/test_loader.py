@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 
 from common.loader import EvalLoader
@@ -37,6 +38,7 @@ def loader_results():
     return batches, torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_a_loader_spares_the_garbage_and_the_generators_of_its_rank():
     ([[forked], [inline]], undisturbed), *_ = on_ranks(loader_results, ranks=1)
     assert not forked["freed"] and inline["freed"]

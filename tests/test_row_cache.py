@@ -10,7 +10,7 @@ import torch
 from common.errors import RunError
 from common.loader import EvalLoader
 from common.row_cache import RowCache
-from train_neural import parse_args
+from tests.toy import parse_args
 
 EXPECTED = torch.arange(10.0)[:, None].expand(10, 3)
 

@@ -21,7 +21,7 @@ def test_ranks_share_each_sample_once_with_weights_that_make_the_mean(
     for step in range(sampler.steps_per_epoch):
         weights = np.zeros(size)
         for rank in range(ranks):
-            shards = list(sampler._shards(step, step + 1, rank, ranks))
+            shards = list(sampler.shards(step, step + 1, rank, ranks))
             assert [shard.closes_update for shard in shards] == [False] * (len(shards) - 1) + [True]
             for shard in shards:
                 weights[shard.indices] += shard.weight / len(shard.indices) / ranks

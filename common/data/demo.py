@@ -1,18 +1,16 @@
 """Demo sets, made from the handwritten digits and the two photos that ship with scikit-learn."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from common import distributed, log
-from common.cache import cache_folder
-from common.data.outputs import check_writable
-from common.errors import UserError
+from common.cache import cache_folder, optional_cache
 
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -21,30 +19,21 @@ def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Pa
     """Announce the demo, and return its folder. `write` fills the folder the first time, so
     change `name` when you change what `write` does."""
     folder = cache_folder("demo") / name
-    try:
-        if not folder.exists():
-            check_writable(folder, "$XDG_CACHE_HOME")
-    except (UserError, OSError) as error:
+    with optional_cache():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    if not (os.path.exists(folder) or os.access(folder.parent, os.W_OK)):
         folder = Path(tempfile.gettempdir(), f"five-trainers-{os.getuid()}", name)
-        log.warn_once("cache", f"{error}. The demo set goes to {folder} instead.")
-    log.info(
-        f"no data given, so this is the demo set, in {folder}\nfor your own data: {real_flags}"
-    )
+        folder.parent.mkdir(exist_ok=True)
+    log.info(f"no data given, so this is the demo set, in {folder}")
+    log.info(f"for your own data: {real_flags}")
     with distributed.main_first():
         if not folder.exists():
-            try:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                partial = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".partial-"))
-            except OSError as error:
-                raise UserError(f"cannot create {folder}: {error}. Set XDG_CACHE_HOME.") from error
-            try:
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
+                partial = Path(temporary, name)
+                partial.mkdir()
                 write(partial)
-                partial.rename(folder)
-            except OSError:
-                if not folder.exists():  # or else another job was faster
-                    raise
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                with suppress(OSError):  # another job was faster
+                    partial.rename(folder)
     return folder
 
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from common import log
 from common.data import outputs
-from common.data.limits import DEPTH
-from common.errors import RunError, UserError
+from common.errors import RunError, UserError, refuse_if
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
@@ -36,30 +35,28 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
     root = Path(root)
     if root.is_file():
         return [root]
-    if not root.is_dir():
-        raise UserError(f"{flag}: {root} does not exist")
+    refuse_if(not root.is_dir(), f"{flag}: {root} does not exist")
 
     def refuse(error: OSError) -> None:
         raise UserError(f"{flag}: cannot list {error.filename}: {error.strerror}")
 
-    found, seen = [], set()
+    found, seen, photos = [], set(), []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         real = os.path.realpath(folder)
         if real in seen:  # a link back to where we have been
             subfolders.clear()
             continue
         seen.add(real)
-        if len(Path(folder).parts) - len(root.parts) > DEPTH:
-            raise UserError(f"{flag}: {root} is nested too deeply: the limit is {DEPTH} folders")
+        is_deep = len(Path(folder).parts) - len(root.parts) > 100
+        refuse_if(is_deep, f"{flag}: {root} is nested too deeply: the limit is 100 folders")
         subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
-        other = [name for name in names if name.lower().endswith(_CAMERA)]
-        if other and ".jpg" in suffixes:
-            message = f"{folder}: {len(other)} photos such as {other[0]} are skipped: convert them"
-            log.warn_once(f"skipped in {folder}", message)  # frames are listed at every read
         found += [Path(folder, name) for name in wanted if not _is_litter(name)]
-    if not found:
-        raise UserError(f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
+        photos += [name for name in names if name.lower().endswith(_CAMERA)]
+    if photos and ".jpg" in suffixes:
+        message = f"{root}: {len(photos)} photos such as {photos[0]} are skipped: convert them"
+        log.warn_once(f"skipped in {root}", message)
+    refuse_if(not found, f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
     return sorted(found, key=natural_key)
 
 
@@ -113,18 +110,18 @@ def write_atomically(path: str | Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name[:200]}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield temporary
-            _sync(temporary)
-            outputs.add_receipt(path, temporary)
-            temporary.replace(path)
-            _sync(path.parent)
-        finally:
-            temporary.unlink(missing_ok=True)
+        yield temporary
+        _sync(temporary)
+        outputs.add_receipt(path, temporary)
+        temporary.replace(path)
+        _sync(path.parent)
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()
 
 
 def _sync(path: Path) -> None:

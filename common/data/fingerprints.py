@@ -6,9 +6,10 @@ import hashlib
 import inspect
 import os
 import sys
-import tempfile
 import time
+import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,8 @@ import numpy as np
 
 from common import distributed, log
 from common.cache import cache_folder, optional_cache
-from common.data.parallel import each_file, from_sharing_ranks, shared_by_ranks
 
 _ROOT = Path(__file__).resolve().parents[2]  # which holds common/
-_THREADS = 8
 _FRESH_SECONDS = 2  # the coarsest clock of a file system
 described: dict[str, Any] = {}  # the files behind each result of `of_files`, for upgrade.py
 
@@ -53,23 +52,31 @@ def _read(path: str | Path) -> tuple[int, str]:
 
 def hashes(paths: Iterable[str | Path]) -> np.ndarray:
     """The start of each file's SHA-256, as uint64; 0 if it cannot be read. A file is read once, and
-    remembered by its size, times and inode. Within `shared_by_ranks`, each rank takes a part."""
+    remembered by its size, times and inode. All ranks call this, and share the reading."""
     names = [os.fspath(path) for path in paths]
-    stamps = np.array(each_file(_stamp, names), np.uint64)  # threads would double its time
-    memory = _read_memory()
+    stamps = np.array(distributed.shared_map(_stamp, names), np.uint64)
+    store = cache_folder("hashes") / "files.npy"
+    memory = np.zeros((2, 0), np.uint64)  # the stamps in rising order, and the hash of each
+    with suppress(OSError, ValueError, EOFError):  # there is none yet, or it is made anew
+        memory = np.load(store)
     is_known = np.isin(stamps, memory[0])
     found = np.zeros(len(names), np.uint64)
     found[is_known] = memory[1, memory[0].searchsorted(stamps[is_known])]
-    found = from_sharing_ranks(found)[0]  # only rank 0 writes the memory
+    found = distributed.all_objects(found)[0]  # only rank 0 writes the memory
 
     new = np.flatnonzero(found == 0)
     if len(new) > 10_000:
         log.info(f"reading {len(new):,} files once, to know them by their bytes")
-    read = each_file(lambda index: int(_read(names[index])[1][:16], 16), new, _THREADS)
+    read = distributed.shared_map(lambda at: int(_read(names[at])[1][:16], 16), new, threads=8)
     found[new] = np.array(read, np.uint64)
     lasting = new[(stamps[new] > 0) & (found[new] > 0)]
     if len(lasting) and distributed.is_main():
-        _write_memory(np.hstack([[stamps[lasting], found[lasting]], memory]))
+        memory = np.hstack([[stamps[lasting], found[lasting]], memory])
+        with optional_cache():  # of two jobs that write at once, one will read its files again
+            store.parent.mkdir(parents=True, exist_ok=True)
+            temporary = store.with_stem(uuid.uuid4().hex)
+            np.save(temporary, memory[:, np.unique(memory[0], return_index=True)[1]])
+            temporary.replace(store)
     return found
 
 
@@ -84,27 +91,8 @@ def _stamp(path: str) -> int:
     return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**64
 
 
-def _read_memory() -> np.ndarray:
-    """uint64 [2, files]: the stamps in rising order, and the hash of each."""
-    try:
-        return np.load(cache_folder("hashes") / "files.npy")
-    except (OSError, ValueError, EOFError):  # there is none yet, or it is made anew
-        return np.zeros((2, 0), np.uint64)
-
-
-def _write_memory(memory: np.ndarray) -> None:
-    """Of two jobs that write at once, one will read its files again."""
-    folder = cache_folder("hashes")
-    _, order = np.unique(memory[0], return_index=True)
-    with optional_cache():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            np.save(Path(temporary, "files.npy"), memory[:, order])
-            Path(temporary, "files.npy").replace(folder / "files.npy")
-
-
 def of_files(paths: Any, known: np.ndarray | None = None) -> str:
-    """Of a list of files, for `Run(data=...)`. `known` are their `hashes`, if you have them."""
+    """Of a list of files, for `Run(data=...)`. All ranks call this. `known` are their `hashes`."""
     fingerprint = digest([hashes(paths) if known is None else known])
     described[fingerprint] = paths
     return fingerprint
@@ -112,8 +100,7 @@ def of_files(paths: Any, known: np.ndarray | None = None) -> str:
 
 def of_inputs(paths: Any, root: str | Path) -> str:
     """Of these files' bytes, and of their names below `root`. All ranks call this."""
-    with shared_by_ranks():
-        return digest([hashes(paths), *(os.path.relpath(path, root) for path in paths)])
+    return digest([hashes(paths), *(os.path.relpath(path, root) for path in paths)])
 
 
 def of_weights(*models: Any) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,20 +16,18 @@ from PIL import ExifTags, Image, PngImagePlugin
 from torch import Tensor
 
 from common import log
-from common.data.bit_depth import to_8_bits
 from common.data.files import list_files
-from common.data.limits import FILE_BYTES, IMAGE_PIXELS, METADATA_BYTES, too_large
-from common.data.signatures import file_kind
-from common.errors import Unreadable, UserError, refuse_if
+from common.errors import Unreadable, refuse_if
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
 )
-# Pillow checks the header. Left alone, it would refuse a 200-megapixel photo.
-Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS // 2  # it warns above this, and refuses above twice this
+# Pillow refuses twice this, by the header. Left alone, it would refuse a 200-megapixel photo.
+Image.MAX_IMAGE_PIXELS = 200_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = METADATA_BYTES
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 64_000_000  # colour profiles too
+_FILE_BYTES = 8_000_000_000
 _LARGE_PIXELS = 1_000_000
 _ORIENTATION = ExifTags.Base.Orientation
 # What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
@@ -41,6 +40,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_FULL = 65535
+_WHITES = (1, 255, 1023, 4095, 16383, _FULL)
+_OVERSHOOT = 0.1  # resampling leaves floats this far outside their range
+_NO_DATA = 42113  # GDAL's TIFF tag for the value that marks a missing pixel
 
 
 def list_images(root: str | Path, flag: str) -> list[Path]:
@@ -51,25 +54,16 @@ def list_images(root: str | Path, flag: str) -> list[Path]:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
-        if (size := os.path.getsize(path)) > FILE_BYTES:
-            raise ValueError(too_large(size, FILE_BYTES))
+        if os.path.getsize(path) > _FILE_BYTES:
+            raise ValueError(f"it is too large: the limit is {_FILE_BYTES:,} bytes")
         # Given a path, Pillow would map the file, which scrambles a TIFF with a quarter turn.
         with open(path, "rb") as file, Image.open(file) as image:
             yield image
-    except Image.DecompressionBombError as error:
-        raise Unreadable(path, f"it is over the limit of {IMAGE_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
-        kind = file_kind(path)
-        if kind == "an image":
-            kind = "damaged, or of a rare type such as a TIFF of 64 bits or many bands"
-        reason = "not an image that Pillow knows"
-        raise Unreadable(path, f"{reason}: it is {kind}" if kind else reason) from error
+        raise Unreadable(path, "it is damaged, or not an image that Pillow knows") from error
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on a broken file
-        if "MAX_TEXT" in str(error):
-            reason = f"its colour profile or text is over the limit of {METADATA_BYTES:,} bytes"
-            raise Unreadable(path, reason) from error
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
@@ -90,26 +84,18 @@ def read_image(
         if least_side and image.width * image.height > _LARGE_PIXELS:
             side = round(1.3 * least_side)  # with a margin, the resize hides most of the change
             image.draft(None, (side, side))
-        return _upright_rgb(to_8_bits(image, path, notes.get("sbit")), orientation)
+        return _upright_rgb(_to_8_bits(image, path, notes.get("sbit")), orientation)
 
 
 def _from_memory(image: Image.Image | np.ndarray | Tensor) -> Image.Image:
-    is_known = isinstance(image, Image.Image | np.ndarray | Tensor)
-    refuse_if(not is_known, f"expected an image or its path, not {type(image).__name__}")
     if not isinstance(image, Image.Image):
-        pixels = torch.as_tensor(image.copy() if isinstance(image, np.ndarray) else image).cpu()
+        pixels = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         if isinstance(image, Tensor) and pixels.ndim == 3:
-            pixels = pixels.permute(1, 2, 0)
-        if (
-            pixels.dtype != torch.uint8
-            or pixels.shape[2:] not in [(), (3,), (4,)]
-            or pixels.ndim < 2
-        ):
-            raise UserError(
-                "an image must be uint8, as an array [H, W, 3] or a tensor [3, H, W], "
-                f"not {image.dtype} {list(image.shape)}"
-            )
-        image = Image.fromarray(pixels.numpy())
+            pixels = pixels.transpose(1, 2, 0)
+        is_shaped = pixels.ndim >= 2 and pixels.shape[2:] in [(), (3,), (4,)]
+        problem = "an image must be uint8, as an array [H, W, 3] or a tensor [3, H, W], or a path"
+        refuse_if(pixels.dtype != np.uint8 or not is_shaped, problem)
+        image = Image.fromarray(pixels)
     is_deep = image.mode.startswith(("I", "F"))  # its file may state the range, and it does not
     refuse_if(is_deep, f"an image of mode {image.mode} has no known white: give its path instead")
     image.load()  # which turns a TIFF upright
@@ -194,3 +180,110 @@ def to_image(pixels: Tensor) -> Image.Image:
     if pixels.is_floating_point():
         pixels = (pixels.detach().float().clamp(0, 1) * 255).round().byte()
     return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
+
+
+# ------------------------------------------------------------------------- more than 8 bits a value
+
+
+def _to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
+    """Decode a newly opened image. `bits` is the number of significant bits, if it is stated."""
+    tags = dict(image.tag_v2) if image.format == "TIFF" else {}
+    if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
+        bits = 16
+    if image.mode.startswith("I") or image.mode == "F":
+        if image.tile[0].codec_name == "libtiff":  # Pillow forgets that it gives native byte order
+            layout, *others = image.tile[0].args
+            native = re.sub(r"B(?=[SF]$)", "N", layout)
+            image.tile = [image.tile[0]._replace(args=(native, *others))]
+        values = np.array(image, np.float32)[:, :, None]  # [H, W, 1]
+    elif image.mode == "L" and tags.get(ExifTags.Base.SampleFormat) == (2,):  # signed bytes
+        values = np.array(image).view(np.int8).astype(np.float32)[:, :, None]
+    elif image.mode in ("RGB", "RGBA") and _has_16_bits(image, tags):
+        high_bytes = _decode_bytes(path, swap=False)
+        if not bits and high_bytes[:, :, :3].max() >= 64:  # over 14 bits, so this is all we need
+            return Image.fromarray(high_bytes)
+        values = high_bytes * np.float32(256) + _decode_bytes(path, swap=True)  # [H, W, 3 or 4]
+    elif image.format == "PPM" and image.tile[0].args[-1] == _FULL:
+        values = np.array(image, np.float32) * 257
+    else:
+        image.load()
+        return image
+
+    values[values == float(tags.get(_NO_DATA, "nan"))] = np.nan  # missing pixels
+    if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
+        values[values <= -9999] = np.nan
+    colours = values[:, :, :3]
+    known = colours[np.isfinite(colours)]
+    low, high = float(known.min(initial=np.inf)), float(known.max(initial=-np.inf))
+    black, white = 0.0, _stated_white(known, high, tags, bits)
+    if white is None:
+        black, white = _guessed_range(known, low, high, image.mode == "F")
+        usual = (1, 255, _FULL) if image.mode in ("I", "F") else (_FULL,)
+        if high > low and (black or white not in usual):
+            reading = f"{black:g} is read as black and {white:g} as white"
+            advice = "To put all images on one scale, save them with 8 bits."
+            log.warn_once("range", f"{path} states no range, so {reading}. {advice}")
+    bright = np.percentile(known[:: 1 + len(known) // 10_000], 99) if len(known) else black
+    if 0 < bright - black <= (white - black) / 16:  # but for a few hot pixels
+        log.warn_once("dark", f"{path} is read as almost black: up to {bright:g} of {white:g}")
+
+    levels = (values - black) * (255 / (white - black))
+    if values.shape[2] > 1 and white == _FULL:
+        levels = values // 256  # as Pillow reads colour
+    if values.shape[2] == 4 and values[:, :, 3].max() > white:  # only the alpha has the full range
+        levels[:, :, 3] = values[:, :, 3] // 256
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in some X-rays
+        levels = 255 - levels
+    pixels = np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _stated_white(
+    values: np.ndarray, high: float, tags: dict[int, Any], bits: int | None
+) -> float | None:
+    if bits:  # a PNG should be scaled up from its significant bits, but not every writer does so
+        is_scaled = high >= 2**bits or not (values % 2 ** (16 - bits)).any()
+        return _FULL if is_scaled else 2**bits - 1
+    if tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        return 4095
+    largest = np.max(tags.get(ExifTags.Base.MaxSampleValue, 0))
+    return float(largest) if largest in _WHITES and largest >= high else None
+
+
+def _guessed_range(
+    values: np.ndarray, low: float, high: float, is_float: bool
+) -> tuple[float, float]:
+    """Black and white: the smallest usual range that holds the values, or else their own range."""
+    if low < -_OVERSHOOT * high and low < high:  # signed data
+        return low, high
+    if 0 < high < 2**14 and not (values % 257).any():  # 8 bits, scaled up to 16
+        return 0, _FULL
+    slack = 1 + _OVERSHOOT if is_float else 1
+    white = next((white for white in _WHITES if high <= white * slack), high)
+    if is_float and slack < high < 16:  # too large for 0 to 1, and too small for 0 to 255
+        return 0, high
+    return 0, white
+
+
+def _has_16_bits(image: Any, tags: dict[int, Any]) -> bool:
+    if image.format == "PNG":
+        return image.tile[0].args.endswith(";16B")
+    return 16 in tags.get(ExifTags.Base.BitsPerSample, ())
+
+
+def _decode_bytes(path: str | Path, swap: bool) -> np.ndarray:
+    """Pillow keeps the high byte of a colour. Told the other byte order, it keeps the low one."""
+    image: Any
+    with open(path, "rb") as file, Image.open(file) as image:
+        is_big = image.format == "PNG" or image.tag_v2.prefix == b"MM"
+        if image.tile[0].codec_name == "libtiff":
+            is_big = sys.byteorder == "big"
+        order = "B" if is_big != swap else "L"
+        if image.tile[0].args == "LA;16B" and swap:  # Pillow has no LA;16L, so take all four bytes
+            image.tile = [image.tile[0]._replace(args="RGBA")]
+            return np.asarray(image)[:, :, [1, 1, 1, 3]]
+        for number, tile in enumerate(image.tile):
+            layout, *others = [tile.args] if isinstance(tile.args, str) else tile.args
+            bands = layout.partition(";")[0]
+            image.tile[number] = tile._replace(args=(f"{bands};16{order}", *others))
+        return np.asarray(image)

@@ -1,8 +1,8 @@
 """We replace only what we wrote. A hidden file in each folder of results holds a receipt for each:
 the fingerprints of its name and of its bytes."""
 
+import functools
 import os
-import stat
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,23 +12,20 @@ from common.data.fingerprints import digest, of_file
 from common.errors import UserError, refuse_if
 
 _RECEIPTS = ".five-trainers-receipts"
-_ADVICE = "Remove it, or choose another name."
 _claimed: dict[Path, bool] = {}  # and whether each has its receipt yet
 
 
 def claim(paths: Iterable[Path], flag: str = "--output") -> None:
     """Call this before the work. It refuses unless each path is free, or holds what we wrote."""
-    folders: dict[Path, set[str]] = {}  # the receipts in each, and the names that have any
+    receipts_in = functools.cache(_read_receipts)
     for path in paths if distributed.is_main() else []:
         check_writable(path, flag)
-        if path.is_file() and path.stat().st_size:
-            if path.parent not in folders:
-                folders[path.parent] = _read_receipts(path.parent)
-            receipts = folders[path.parent]
-            if digest([path.name]) not in receipts:
-                raise UserError(f"{flag}: {path} exists, and is not from this command. {_ADVICE}")
-            changed = f"{flag}: {path} exists, and has been changed since we wrote it. {_ADVICE}"
-            refuse_if(_receipt(path.name, path) not in receipts, changed)
+        is_taken = path.is_file() and path.stat().st_size
+        refuse_if(
+            is_taken and _receipt(path.name, path) not in receipts_in(path.parent),
+            f"{flag}: {path} exists, and is not from this command or has been changed since. "
+            "Remove it, or choose another name.",
+        )
         _claimed[path.absolute()] = False
 
 
@@ -41,13 +38,11 @@ def adopt(paths: Iterable[Path]) -> None:
 def check_writable(path: Path, flag: str) -> None:
     """Refuse a link, a read-only file, and a place where no file can be made."""
     try:
-        refuse_if(path.is_symlink(), f"{flag}: {path} is a link, which we do not replace")
-        if path.exists():
-            status = path.stat()
-            refuse_if(not stat.S_ISREG(status.st_mode), f"{flag}: {path} is not a plain file")
-            refuse_if(not status.st_mode & stat.S_IWUSR, f"{flag}: {path} is read-only")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        refuse_if(not folder.stat().st_mode & 0o222, f"{flag}: cannot write {path}: read-only")
+        is_special = path.is_symlink() or (path.exists() and not path.is_file())
+        refuse_if(is_special, f"{flag}: {path} is a link or not a plain file, and is left alone")
+        nearest = next(place for place in [path, *path.absolute().parents] if place.exists())
+        refuse_if(not nearest.stat().st_mode & 0o222, f"{flag}: cannot write {path}: read-only")
+        folder = nearest.parent if nearest == path else nearest
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
@@ -76,6 +71,7 @@ def _receipt(name: str, content: Path) -> str:
 
 
 def _read_receipts(folder: Path) -> set[str]:
+    """The receipts, and the fingerprints of the names that have any."""
     file = folder / _RECEIPTS
     lines = file.read_text(errors="replace").splitlines() if os.access(file, os.R_OK) else []
     return {*lines, *(line.partition(" ")[0] for line in lines)}

@@ -10,12 +10,11 @@ Checkpoints and exports hold `seen`. It has the hashes of the files and groups t
 it started from were trained on: "inherited" with labels, and "pretrained" without.
 """
 
-import argparse
 import base64
 import os
 import re
 import unicodedata
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +25,6 @@ import numpy as np
 from common import backbones, checkpoint, flags, log, upgrade
 from common.cli import Parser
 from common.data import fingerprints, hold_out, split_folders
-from common.data.parallel import shared_by_ranks
 from common.errors import refuse_if
 
 _UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
@@ -53,7 +51,7 @@ def _pattern(text: str) -> str:
     try:
         return re.compile(text).pattern
     except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
+        raise ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
 
 
 class Files:
@@ -83,8 +81,7 @@ class Files:
         sides, self.classes = split_folders.read(self.names)
         self.sides = [own or side for own, side in zip(self.listed, sides, strict=True)]
 
-        with shared_by_ranks():
-            self.hashes = fingerprints.hashes(self.paths) if hashes is None else hashes
+        self.hashes = fingerprints.hashes(self.paths) if hashes is None else hashes
         self.keys = self.hashes.copy()  # of each file's group. A file without one is its own.
         for index, name in enumerate(self.names):
             if group := (groups[index] if groups else None) or _group_in(name, args.group_by):
@@ -161,7 +158,12 @@ def split(
         sides[held_out] = "val"
         record["held_out"] = pack(files.hashes[held_out])
 
-    result = _by_side(files, named, sides, record)
+    hashes, keys = files.hashes, files.keys
+    if named:
+        sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
+        hashes, keys = np.append(hashes, named.hashes), np.append(keys, named.keys)
+    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
+    result = Split(train, val, test, hashes, keys, record)
     if is_older:
         result.record = result.seen()
     if not args.allow_overlap and (is_eval or not is_older):
@@ -234,12 +236,11 @@ def _inherit(
             parent = {"with_labels": True, "trained": pack(files.hashes[sides == "train"])}
             parent["held_out"] = pack(files.hashes[sides == "val"])
         _warn_if_unknown(parent, path)
+        lineage = {"inherited": ["inherited"], "pretrained": ["pretrained"]}
+        lineage["inherited" if parent.get("with_labels") else "pretrained"].append("trained")
         if parent.get("with_labels"):
-            sources = {"inherited": ["trained", "inherited"], "pretrained": ["pretrained"]}
-            sources["held_out"] = ["held_out"]
-        else:
-            sources = {"inherited": ["inherited"], "pretrained": ["trained", "pretrained"]}
-        for name, names in sources.items():
+            lineage["held_out"] = ["held_out"]
+        for name, names in lineage.items():
             record[name] = pack(unpack(record, name), unpack(parent, *names))
     return record
 
@@ -253,15 +254,6 @@ def _named_sides(files: Files, named: Files | None) -> np.ndarray:
         if len(found := np.flatnonzero(sides == side)):
             log.info(f"{files.root}: {len(found)} files such as {files.names[found[0]]} are {fate}")
     return sides
-
-
-def _by_side(files: Files, named: Files | None, sides: np.ndarray, record: dict[str, Any]) -> Split:
-    hashes, keys = files.hashes, files.keys
-    if named:
-        sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
-        hashes, keys = np.append(hashes, named.hashes), np.append(keys, named.keys)
-    train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
-    return Split(train, val, test, hashes, keys, record)
 
 
 def _hold_out(
@@ -287,9 +279,8 @@ def _hold_out(
         share, keys = count / len(pool), files.keys[distinct]
         names = [files.names[index] for index in distinct]
         by_order = hold_out.by_order(names, keys, share, labels[distinct], neighbours)
-        by_hash = hold_out.by_hash(
-            files.keys[grouped], round(share * len(grouped)), balance[grouped]
-        )
+        count = round(share * len(grouped))
+        by_hash = hold_out.by_hash(files.keys[grouped], count, balance[grouped])
         held_out = np.append(loose[np.isin(files.keys[loose], keys[by_order])], grouped[by_hash])
         how = "in long stretches, since neighbours look alike"
     else:

@@ -4,11 +4,10 @@ they stay aligned with the sound in any container, at any start time and frame r
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -17,18 +16,16 @@ from PIL import Image
 
 from common.data.decoding import SLACK, decode, demux, from_keyframes, is_regular, seconds
 from common.data.files import write_atomically
-from common.data.limits import FRAME_PIXELS, FRAME_RATIO
-from common.data.signatures import file_kind
 from common.errors import Unreadable
 
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .ogv .ogg .flv .wmv .3gp .gif".split()
 )
+FRAME_PIXELS, FRAME_RATIO = 140_000_000, 100  # at most: 16K video, and the ratio of its sides
 _TEXT = re.compile(rb"\xff\xfe.\0|(?!YUV4MPEG)[^\0-\x08\x0e-\x1a]+\Z")
 
 
-@dataclass
-class Timeline:
+class Timeline(NamedTuple):
     frame_times: np.ndarray  # when each frame appears, ascending
     video_end: float  # when the last one goes
     sound: tuple[float, float] | None  # start and end
@@ -108,15 +105,12 @@ def open_video(path: str | Path) -> Iterator[Any]:
     try:
         with open(path, "rb") as file:
             if _TEXT.match(file.read(512)):  # FFmpeg would draw it, or open the files that it lists
-                raise Unreadable(path, f"it is {file_kind(path) or 'a text file'}, not a video")
+                raise Unreadable(path, "it is a text file, not a video")
         # An absolute path is never taken for a URL, whatever colons the name has.
         with av.open(str(Path(path).absolute()), metadata_errors="replace") as container:
             yield container
     except (av.FFmpegError, OSError) as error:
-        kind = file_kind(path)
-        is_other = kind not in (None, "a video", "an image", "a sound file")
-        reason = f"it is {kind}, not a video" if is_other else error.strerror or error
-        raise Unreadable(path, reason) from error
+        raise Unreadable(path, error.strerror or error) from error
 
 
 def _video_stream(container: Any, path: str | Path) -> Any:
@@ -126,16 +120,13 @@ def _video_stream(container: Any, path: str | Path) -> Any:
     for stream in container.streams.video:
         is_cover_art = stream.disposition & av.stream.Disposition.attached_pic
         if stream.codec_context is not None and not is_cover_art:
-            _check_size(path, stream.width * float(stream.sample_aspect_ratio or 1), stream.height)
+            short, long = sorted(_size(stream, stream.sample_aspect_ratio, None))
+            if short * long > FRAME_PIXELS or long > FRAME_RATIO * short > 0:
+                limits = f"{FRAME_PIXELS:,} pixels, and {FRAME_RATIO} to 1"
+                raise Unreadable(path, f"its frames are {long} x {short}; the limits are {limits}")
             stream.codec_context.thread_count = 1  # the loader's workers are the parallelism
             return stream
     raise Unreadable(path, "it has no video stream that can be decoded")
-
-
-def _check_size(path: str | Path, width: float, height: int) -> None:
-    if width * height > FRAME_PIXELS or max(width, height) > FRAME_RATIO * min(width, height) > 0:
-        limits = f"{FRAME_PIXELS:,} pixels, and {FRAME_RATIO} to 1"
-        raise Unreadable(path, f"its frames are {width:.0f} x {height}; the limits are {limits}")
 
 
 def frames_at(container: Any, path: str | Path, times: np.ndarray, side: int | None) -> np.ndarray:

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageOps
 
 from common import log
 from common.data import demo
@@ -233,17 +233,14 @@ def test_damaged_exif_leaves_the_pixels_readable(tmp_path, warnings):
     assert "a.png: its EXIF data is damaged" in warnings[0]
 
 
-def test_a_large_colour_profile(tmp_path, monkeypatch):
+def test_a_large_colour_profile(tmp_path):
     Image.new("RGB", (2, 2), "red").save(path := tmp_path / "a.png", icc_profile=bytes(3_000_000))
     assert read_image(path).getpixel((0, 0)) == (255, 0, 0)
-    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 1000)
-    with pytest.raises(Unreadable, match="colour profile or text is over the limit of 64,000,000"):
-        read_size(path)
 
 
-def test_a_refusal_says_what_the_file_is(tmp_path):
+def test_another_kind_of_file_is_refused(tmp_path):
     (tmp_path / "a.jpg").write_text("<!DOCTYPE html><title>Not found</title>")
-    with pytest.raises(Unreadable, match=r"a\.jpg.*a web page"):
+    with pytest.raises(Unreadable, match=r"a\.jpg.*not an image"):
         read_image(tmp_path / "a.jpg")
 
 
@@ -265,7 +262,7 @@ def test_arrays_and_tensors_are_bytes_in_their_usual_order():
     for image in (pixels, pixels[::-1][::-1], torch.from_numpy(pixels).permute(2, 0, 1)):
         assert np.array_equal(read_image(image), pixels)
     assert np.array_equal(read_image(pixels[:, :, 0]), pixels[:, :, [0, 0, 0]])
-    wrong = [pixels / 255, pixels.transpose(2, 0, 1), pixels[None], pixels.ravel()]
+    wrong = [pixels / 255, pixels.transpose(2, 0, 1), pixels[None], pixels.ravel(), None, 3]
     for image in [*wrong, torch.zeros(5, 5, 3, dtype=torch.uint8)]:
         with pytest.raises(UserError, match="must be uint8"):
             read_image(image)

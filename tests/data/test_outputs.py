@@ -21,7 +21,7 @@ def test_a_file_is_replaced_only_while_it_holds_what_we_wrote(tmp_path):
     with pytest.raises(UserError, match=r"backup\.csv exists, and is not from this command"):
         output_file(moved / "backup.csv", "rows.csv")
     (moved / "rows.csv").write_text("second, corrected")
-    with pytest.raises(UserError, match=r"rows\.csv exists, and has been changed"):
+    with pytest.raises(UserError, match=r"rows\.csv exists, .* has been changed"):
         output_file(moved, "rows.csv")
 
 

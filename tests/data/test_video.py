@@ -157,26 +157,22 @@ def test_every_display_matrix_is_applied(matrix, tmp_path):
     assert frame[[0, -1]][:, [0, -1]] == pytest.approx(np.array(MATRICES[matrix], int), abs=3)
 
 
-NOT_VIDEOS = {
-    "notes.txt": (b"a line of text\n" * 500, "a text file"),
-    "notes.avi": ("d\xe9j\xe0 vu\n".encode("latin-1") * 500, "a text file"),
-    "utf16.mp4": ("a line of text\n".encode("utf-16") * 500, "a text file"),
-    "colours.mp4": (b"\x1b[31mred\x1b[0m\n" * 500, "a text file"),
-    "script.mp4": (b"ffconcat version 1.0\nfile good.mp4\n", "a text file"),
-    "playlist.ts": (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ngood.mp4\n", "a text file"),
-    "pointer.mp4": (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
-    "page.mp4": (b"<!DOCTYPE html><html>Not found</html>", "a web page"),
-    "archive.mp4": (b"PK\3\4" + bytes(100), "a zip archive"),
+TEXTS = {
+    "notes.txt": b"a line of text\n" * 500,
+    "notes.avi": "d\xe9j\xe0 vu\n".encode("latin-1") * 500,
+    "utf16.mp4": "a line of text\n".encode("utf-16") * 500,
+    "colours.mp4": b"\x1b[31mred\x1b[0m\n" * 500,
+    "script.mp4": b"ffconcat version 1.0\nfile good.mp4\n",
+    "playlist.ts": b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\ngood.mp4\n",
 }
 
 
-@pytest.mark.parametrize("name", NOT_VIDEOS)
-def test_other_files_are_refused_as_what_they_are(name, tmp_path):
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_is_neither_drawn_nor_followed(name, tmp_path):
     write_grey(tmp_path / "good.mp4", 50)
-    content, kind = NOT_VIDEOS[name]
-    (tmp_path / name).write_bytes(content)
+    (tmp_path / name).write_bytes(TEXTS[name])
     for read in (video.read_timeline, lambda path: video.read_frames(path, [0])):
-        with pytest.raises(Unreadable, match=f"{name}.*it is {kind}.*not a video"):
+        with pytest.raises(Unreadable, match=f"{name}.*a text file"):
             read(tmp_path / name)
 
 
@@ -260,13 +256,13 @@ def test_bad_files_are_listed_and_left_out(tmp_path, capsys):
     (folder / "dangling.mp4").symlink_to(tmp_path / "nowhere")
     video.write_video(folder / "silent.mp4", np.zeros((4, 16, 16, 3), np.uint8), 4)
     args = settings(tmp_path)
-    with pytest.raises(UserError, match=r"6 of 7 files .* --max_bad_share"):
+    with pytest.raises(UserError, match=r"5 of 7 files .* --max_bad_share"):
         index_videos(sorted(folder.iterdir()), args)
     args.max_bad_share = 1
     assert list(index_videos(sorted(folder.iterdir()), args).paths) == [good]
     said = capsys.readouterr().err
-    assert all(f"left out {path}" in said for path in folder.iterdir() if path != good)
-    assert "cut.mp4: it is cut off" in said and "silent.mp4: it has no sound" in said
+    assert all(str(path) in said for path in folder.iterdir() if path != good)
+    assert "cut.mp4 (it is cut off" in said and "silent.mp4: it has no sound" in said
     assert len(index_videos(sorted(folder.iterdir()), args, need_sound=False)) == 2
     good.unlink()
     with pytest.raises(UserError, match="6 of 6 files"):
@@ -315,8 +311,8 @@ def test_the_index_notices_changes(tmp_path, monkeypatch):
     assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
     folder = shutil.copytree(folder, tmp_path / "moved", copy_function=shutil.copy)
     assert look() == (["b.mp4", "c.mp4"], [])
-    for piece in args.cache_dir.glob("index*/*.jsonl"):
-        piece.write_text('{"cut')
+    for piece in args.cache_dir.glob("*.rows"):
+        piece.write_text("damaged")
     assert look() == (["b.mp4", "c.mp4"], ["b.mp4", "c.mp4"])
 
 
@@ -326,6 +322,7 @@ def plainly_decoded(path, **stream):
             yield from packet.decode() if packet.size else []
 
 
+@pytest.mark.slow
 def test_every_real_format_matches_a_plain_decode(real_data):
     paths = sorted((real_data / "video_formats").iterdir())
     assert len(paths) == 10
