@@ -21,8 +21,7 @@ _device = torch.device("cpu")
 
 def join(on: torch.device, rank: int, world_size: int, init_method: str, attempt: int = 0) -> None:
     """`attempt` keeps a restarted job from reading the addresses that its dead ranks left."""
-    global _device
-    _device = on
+    set_device(on)
     if on.type == "cuda":
         torch.cuda.set_device(on)
     if world_size > 1:
@@ -32,6 +31,11 @@ def join(on: torch.device, rank: int, world_size: int, init_method: str, attempt
         store = next(dist.rendezvous(init_method, rank, world_size, timeout=timeout))[0]
         store = dist.PrefixStore(f"attempt{attempt}", store)
         dist.init_process_group(backend, None, timeout, world_size, rank, store)
+
+
+def set_device(on: torch.device) -> None:
+    global _device
+    _device = on
 
 
 def device() -> torch.device:

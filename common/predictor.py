@@ -26,14 +26,8 @@ def loading(
 ) -> Iterator[Namespace]:
     """Gives the flags that `--mode predict` would have with `path`. In the block, models are
     restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
-    device = torch.device(device or ("cuda" if torch.cuda.device_count() else "cpu"))
-    if device.type == "cuda":
-        machine.check_gpu(device)
-    with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        # The mode asks for --input and --output, which `predict` never looks at.
-        args = parse_args(["--mode=predict", f"--checkpoint={path}", "--input=.", "--output=."])
-        checkpoint.report_damage()
-        yield args
+    with on_device(device):
+        yield parse_args(argv(path))
 
 
 def argv(path: str | Path) -> list[str]:
@@ -43,14 +37,21 @@ def argv(path: str | Path) -> list[str]:
 
 @contextmanager
 def on_device(device: str | torch.device | None) -> Iterator[None]:
-    """Models that are restored in the block go to `device`, by default a GPU if there is one. The
-    caller's random state is kept."""
+    """Compute on `device`, by default a GPU if there is one. The caller's random state and standard
+    output are left alone."""
     device = torch.device(device or ("cuda" if torch.cuda.device_count() else "cpu"))
     if device.type == "cuda":
         machine.check_gpu(device)
-    with _as_a_guest(device), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        yield
-        checkpoint.report_damage()
+    before = distributed.device(), log.keep_stdout_clean
+    distributed.set_device(device)
+    log.keep_stdout_clean = True
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            yield
+            checkpoint.report_damage()
+    finally:
+        distributed.set_device(before[0])
+        log.keep_stdout_clean = before[1]
 
 
 class Predictor:
@@ -63,7 +64,7 @@ class Predictor:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Evaluation at the precision of `--mode predict`, on whichever device has the model."""
-        with _as_a_guest(next(self.model.parameters()).device), evaluating(self.model, self.args):
+        with on_device(next(self.model.parameters()).device), evaluating(self.model, self.args):
             yield
 
     def batches(
@@ -83,14 +84,3 @@ class Predictor:
         is_lone |= isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim in (2, 3)
         refuse_if(is_lone, "predict takes a list, as in predict([one_input])")
         return list(inputs)
-
-
-@contextmanager
-def _as_a_guest(device: torch.device) -> Iterator[None]:
-    """Compute on `device`, and leave standard output to the program that called."""
-    before = distributed._device, log.keep_stdout_clean
-    distributed._device, log.keep_stdout_clean = device, True
-    try:
-        yield
-    finally:
-        distributed._device, log.keep_stdout_clean = before

@@ -20,8 +20,9 @@ _MPEG4_PICTURE = b"\0\0\1\xb6"  # its start code
 # After a seek, these containers give a packet the time that it has when read from the start.
 _SEEKABLE = ("mov", "matroska", "avi", "flv", "mpegts")
 # Codecs with one frame in each packet, and all codecs that keep nothing from before a keyframe.
-_ONE_TO_ONE = "h264 hevc vp9 av1 mpeg1video mpeg2video mpeg4 mjpeg prores ffv1".split()
-_RESTARTING = _ONE_TO_ONE + "vp8 theora h263 flv1 msmpeg4v3 wmv2 huffyuv".split()
+_ONE_TO_ONE = {"h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4", "mjpeg"}
+_ONE_TO_ONE |= {"prores", "ffv1"}
+_RESTARTING = _ONE_TO_ONE | {"vp8", "theora", "h263", "flv1", "msmpeg4v3", "wmv2", "huffyuv"}
 
 
 def seconds(item: Any, time_base: Fraction | None = None) -> float:

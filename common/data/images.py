@@ -20,9 +20,8 @@ from common.data.files import list_files
 from common.errors import Unreadable, refuse_if
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm".split()
-)
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"}
+IMAGE_SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm"}
 # Pillow refuses twice this, by the header. Left alone, it would refuse a 200-megapixel photo.
 Image.MAX_IMAGE_PIXELS = 200_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -188,6 +187,8 @@ def to_image(pixels: Tensor) -> Image.Image:
 def _to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
     """Decode a newly opened image. `bits` is the number of significant bits, if it is stated."""
     tags = dict(image.tag_v2) if image.format == "TIFF" else {}
+    has_16_bits = 16 in tags.get(ExifTags.Base.BitsPerSample, ())
+    has_16_bits |= image.format == "PNG" and image.tile[0].args.endswith(";16B")
     if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
         bits = 16
     if image.mode.startswith("I") or image.mode == "F":
@@ -198,7 +199,7 @@ def _to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
         values = np.array(image, np.float32)[:, :, None]  # [H, W, 1]
     elif image.mode == "L" and tags.get(ExifTags.Base.SampleFormat) == (2,):  # signed bytes
         values = np.array(image).view(np.int8).astype(np.float32)[:, :, None]
-    elif image.mode in ("RGB", "RGBA") and _has_16_bits(image, tags):
+    elif image.mode in ("RGB", "RGBA") and has_16_bits:
         high_bytes = _decode_bytes(path, swap=False)
         if not bits and high_bytes[:, :, :3].max() >= 64:  # over 14 bits, so this is all we need
             return Image.fromarray(high_bytes)
@@ -263,12 +264,6 @@ def _guessed_range(
     if is_float and slack < high < 16:  # too large for 0 to 1, and too small for 0 to 255
         return 0, high
     return 0, white
-
-
-def _has_16_bits(image: Any, tags: dict[int, Any]) -> bool:
-    if image.format == "PNG":
-        return image.tile[0].args.endswith(";16B")
-    return 16 in tags.get(ExifTags.Base.BitsPerSample, ())
 
 
 def _decode_bytes(path: str | Path, swap: bool) -> np.ndarray:

@@ -18,9 +18,8 @@ from common.data.decoding import SLACK, decode, demux, from_keyframes, is_regula
 from common.data.files import write_atomically
 from common.errors import Unreadable
 
-VIDEO_SUFFIXES = frozenset(
-    ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .ogv .ogg .flv .wmv .3gp .gif".split()
-)
+VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts"}
+VIDEO_SUFFIXES |= {".m2ts", ".ogv", ".ogg", ".flv", ".wmv", ".3gp", ".gif"}
 FRAME_PIXELS, FRAME_RATIO = 140_000_000, 100  # at most: 16K video, and the ratio of its sides
 _TEXT = re.compile(rb"\xff\xfe.\0|(?!YUV4MPEG)[^\0-\x08\x0e-\x1a]+\Z")
 
@@ -56,8 +55,8 @@ def read_timeline(path: str | Path) -> Timeline:
             if damaged or last < 0.9 * claimed - 0.5:
                 raise Unreadable(path, f"it is cut off at {last:.1f} s of {claimed:.1f} s")
         frames = np.array(spans[video.index])
-        has_sound = audio and audio.codec_context and spans[audio.index]
-        sound = np.array(spans[audio.index]) if has_sound else None
+        heard = spans[audio.index] if audio and audio.codec_context else []
+        sound = (float(np.min(heard)), float(np.max(heard))) if heard else None
         times = np.sort(frames[:, 0])
         begins_whole = keyframes and keyframes[0] <= times[0]
         needs_decoding = not (begins_whole and is_regular(video, list(frames[:, 0]), min(sizes)))
@@ -70,12 +69,10 @@ def read_timeline(path: str | Path) -> Timeline:
         raise Unreadable(path, "none of its frames can be decoded")
     if not (np.diff(times) > 0).all():
         raise Unreadable(path, "its clock runs backwards, as in joined files; encode it anew")
-    span = None if sound is None else (float(sound.min()), float(sound.max()))
-    return Timeline(times, float(frames.max()), span)
+    return Timeline(times, float(frames.max()), sound)
 
 
 def frame_times(path: str | Path) -> np.ndarray:
-    """When each frame appears, ascending. There is one entry for each frame."""
     return read_timeline(path).frame_times
 
 
@@ -211,22 +208,18 @@ def write_video(
     fps: float,
     sound: np.ndarray | None = None,
     rate: int = 16000,
-    crf: int = 18,
+    crf: int = 18,  # lower is better and larger
     keyframe_every: int = 250,
     sound_codec: str = "aac",
 ) -> None:
-    """An H.264 MP4 from uint8 RGB [H, W, 3] frames and mono sound in [-1, 1], written atomically.
-
-    A lower `crf` is better and larger.
-    """
+    """An H.264 MP4 of uint8 RGB [H, W, 3] frames and of mono sound in [-1, 1]."""
     with write_atomically(path) as temporary, av.open(str(temporary), "w", "mp4") as container:
         options = {"crf": str(crf), "g": str(keyframe_every), "preset": "fast", "threads": "1"}
         options["x264-params"] = "cpu-independent=1"  # or AVX-512 gives other bytes every time
         frame_rate = Fraction(fps).limit_denominator(1001)
         video = container.add_stream("libx264", frame_rate, options)
-        audio: Any = None
         if sound is not None:
-            audio = container.add_stream(sound_codec, rate, layout="mono")
+            audio: Any = container.add_stream(sound_codec, rate, layout="mono")
         for number, pixels in enumerate(frames):
             if number == 0:
                 video.height, video.width = pixels.shape[:2]
