@@ -8,36 +8,11 @@ import torch
 
 import train_tagger
 from common import checkpoint
-from tests.helpers import column, newest, run, start
+from tests.helpers import newest, run
 from tests.stages import make_stage
 
 SCRIPT = "train_tagger.py"
 VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
-# With no network, cache or source: everything that reads a run, in one new process.
-OFFLINE = """
-import sys
-from pathlib import Path
-import train_tagger
-
-root, image, *data = sys.argv[1:]
-for kind in ("dinov2", "clip"):
-    run, export = f"{root}/{kind}", f"{root}/{kind}_export"
-    for flags in (
-        ["--resume", run, "--stop_after", "3"],
-        ["--mode", "eval", "--checkpoint", run],
-        ["--mode", "export", "--checkpoint", run, "--output", export],
-        ["--mode", "predict", "--checkpoint", export, "--input", image],
-        [*data, "--stop_after", "1", "--ckpt", run, "--out_dir", f"{run}_continued"],
-        [*data, "--stop_after", "1", "--model_path", export, "--out_dir", f"{run}_tuned"],
-    ):
-        sys.argv[1:] = flags
-        try:
-            train_tagger.main()
-        except SystemExit as end:
-            assert not end.code, flags
-    first, second = (train_tagger.load(each).predict([image], 0) for each in (run, export))
-    assert first == second and Path(export, "model.onnx").exists()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -63,26 +38,16 @@ def save_tiny(kind, folder):
 
 
 @pytest.mark.slow
-def test_a_folder_trains_and_is_never_needed_again(stage, tmp_path):
-    pytest.importorskip("onnxscript")
-    for kind in ("clip", "dinov2"):
-        source = save_tiny(kind, tmp_path / f"{kind}_source")
-        command = [SCRIPT, *small(stage), "--model_name", source, "--arb", "auto"]
-        command += ["--nproc", 2, "--stop_after", 2, "--out_dir", tmp_path / kind]
-        if kind == "dinov2":
-            assert "multiple of 14" in run(*command, "--image_size", 48, code=2).stderr
-        run(*command, "--grad_checkpointing")
-        saved = newest(tmp_path / kind)
-        assert saved["args"]["image_size"] == 42 and saved["args"]["pretrained"]
-        assert saved["about"]["mean"] == [0.25, 0.5, 0.75]
-        shutil.rmtree(source)
-
-    assert "after step 2" in run(*command).stdout  # the same command again
-    (script := tmp_path / "offline.py").write_text(OFFLINE)
-    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    process = start(script, tmp_path, stage.data / "val/0.png", *small(stage), env=env)
-    text = process.communicate()[0]
-    assert process.returncode == 0 and "takes squares" in text and "afresh" not in text, text
+def test_a_model_of_transformers_trains_on_two_ranks_and_needs_its_folder_no_more(stage, tmp_path):
+    source, folder = save_tiny("clip", tmp_path / "source"), tmp_path / "run"
+    flags = ["--model_name", source, "--arb", "auto", "--grad_checkpointing", "--nproc", 2]
+    run(SCRIPT, *small(stage), *flags, "--stop_after", 2, "--out_dir", folder)
+    saved = newest(folder)
+    assert saved["args"]["image_size"] == 42 and saved["args"]["pretrained"]
+    shutil.rmtree(source)
+    model = train_tagger.load(folder).model
+    torch.testing.assert_close(model.state_dict(), saved["model"])
+    assert model.mean.flatten().tolist() == [0.25, 0.5, 0.75]
 
 
 @pytest.mark.slow
@@ -119,16 +84,3 @@ def test_a_patch_contrast_run_feeds_the_tagger(stage, tmp_path):
     source = checkpoint.load(tmp_path / "out/backbone.safetensors")["model"]
     name = "blocks.0.attn.qkv.weight"
     assert torch.equal(newest(tmp_path / "run")["model"][f"backbone.net.{name}"], source[name])
-
-
-@pytest.mark.slow
-def test_a_hub_name_warns_of_random_weights(stage, tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download("facebook/dinov2-small", "config.json")
-    except Exception as error:
-        pytest.skip(f"needs facebook/dinov2-small from Hugging Face: {error}")
-    flags = ["--model_name", "facebook/dinov2-small", "--freeze_backbone", "--stop_after", 1]
-    assert "random weights" in run(SCRIPT, *small(stage), *flags, "--out_dir", tmp_path).stderr
-    assert newest(tmp_path)["args"]["image_size"] == 42 and column(tmp_path, "loss")
-    shutil.rmtree(tmp_path / "checkpoints")

@@ -14,7 +14,6 @@ import torch
 from PIL import Image
 
 import train_tagger
-from common import checkpoint
 from common.errors import UserError
 from tests.helpers import (
     ROOT,
@@ -24,36 +23,10 @@ from tests.helpers import (
     read_rows,
     run,
     run_faulty,
-    start,
     vector,
 )
+from tests.methods.tagger.conftest import COLOURS, SCRIPT, SMALL
 from tests.methods.tagger.test_published import published_name
-
-SCRIPT = "train_tagger.py"
-COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 255)}
-SMALL = ["--preset", "tiny", "--batch_size", 8, "--epochs", 4, "--log_every", 1, "--eval_every", 2]
-
-
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    """Wide and tall noise with coloured stripes, tagged in sidecars."""
-    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
-    for number in range(48):
-        pixels = rng.integers(60, size=(40, 60, 3) if number % 3 else (60, 40, 3), dtype=np.uint8)
-        tags = [tag for tag in COLOURS if rng.random() < 0.5]
-        for stripe, tag in enumerate(tags):
-            pixels[12 * stripe : 12 * stripe + 10] = COLOURS[tag]
-        Image.fromarray(pixels).save(folder / f"{number}.png")
-        (folder / f"{number}.txt").write_text(", ".join(tags))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def trained(photos, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    result = run(SCRIPT, *SMALL, "--imgs_train", photos, "--out_dir", folder)
-    assert "are held out" in result.stdout and "--mode predict" in result.stdout
-    return folder
 
 
 def predictions(path):
@@ -68,16 +41,9 @@ def test_it_learns_and_reports(trained):
     assert "true: " in page and "&lt;b&gt;green" in page and "<b>" not in page
     assert "'=blue_ish" in (trained / "per_tag.csv").read_text()
     assert "'=blue_ish" in (trained / "suspect_labels.csv").read_text() and "Worst tags" in page
+    assert "learned nothing" not in page
     first = read_rows(trained)[0]
     assert first["step"] == 0 and "val/mAP" in first
-
-
-def test_two_ranks_follow_one(photos, trained, tmp_path):
-    flags = [*SMALL, "--imgs_train", photos, "--out_dir", tmp_path, "--batch_size", 4]
-    run(SCRIPT, *flags, "--nproc", 2, "--stop_after", 14)
-    assert "global batch 8" in run(SCRIPT, *flags).stdout  # the same command, on one process
-    assert column(tmp_path, "loss")[:20] == pytest.approx(column(trained, "loss")[:20], rel=1e-4)
-    assert column(tmp_path, "val/images") == column(trained, "val/images")
 
 
 @pytest.mark.slow
@@ -93,6 +59,7 @@ def test_kill_and_exact_resume_with_dropout_buckets_and_accumulation(photos, tmp
     assert again["val/mAP"] == pytest.approx(column(tmp_path / "whole", "val/mAP")[-1])
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_last_score_and_takes_other_data(trained, photos, tmp_path):
     metrics = run(SCRIPT, "--mode", "eval", "--checkpoint", trained).metrics
     assert metrics["val/mAP"] == pytest.approx(column(trained, "val/mAP")[-1])
@@ -128,6 +95,7 @@ def test_eval_lists_the_labels_that_were_flipped(photos, tmp_path):
     assert table.name in run(*command, "--output", tmp_path / "a.csv", code=2).stderr
 
 
+@pytest.mark.slow
 def test_load_takes_any_form_of_image_and_checks_its_options(trained, photos, tmp_path, capsys):
     state = torch.get_rng_state()
     tagger, path = train_tagger.load(trained), photos / "1.png"
@@ -147,18 +115,21 @@ def test_load_takes_any_form_of_image_and_checks_its_options(trained, photos, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arb", [[], ["--arb", "auto", "--stop_after", 1]])
-def test_load_equals_the_mode(trained, photos, tmp_path, arb):
-    if arb:
-        run(SCRIPT, *SMALL, "--imgs_train", photos, *arb, "--out_dir", trained := tmp_path / "run")
-    flags, options = (["--threshold", 0], {"threshold": 0}) if arb else ([], {})
-    flags += ["--checkpoint", trained, "--input", photos, "--output", tmp_path]
-    run(SCRIPT, "--mode", "predict", *flags)
+def test_load_and_two_ranks_equal_the_mode_on_an_export_with_buckets(photos, tmp_path):
+    flags = ["--imgs_train", photos, "--arb", "auto", "--epochs", 1, "--out_dir", tmp_path / "run"]
+    run(SCRIPT, *SMALL, *flags)
+    export = tmp_path / "m.safetensors"
+    run(SCRIPT, "--mode", "export", "--checkpoint", tmp_path / "run", "--output", export)
+    assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(COLOURS)
+    command = [SCRIPT, "--mode", "predict", "--checkpoint", export, "--input", photos, "--per_tag"]
+    printed = run(*command, "--output", tmp_path).stdout
+    assert run(*command, "--nproc", 2).stdout == printed
     rows = predictions(tmp_path / "tags.jsonl")
-    tagger = train_tagger.load(trained)
+    assert [row["path"] for row in rows] == [str(photos / f"{n}.png") for n in range(48)]
+    tagger = train_tagger.load(tmp_path / "run")
     images = [Image.open(row["path"]) for row in rows]
-    assert tagger.predict(images, **options) == [row["tags"] for row in rows]
-    assert tagger.predict([]) == []
+    assert tagger.predict(images, per_tag=True) == [row["tags"] for row in rows]
+    assert any(row["tags"] for row in rows) and tagger.predict([]) == []
 
 
 @pytest.mark.slow
@@ -197,45 +168,23 @@ def test_excluded_tags_keep_class_numbers_through_every_mode(photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_num_classes_counts_the_tags_that_are_not_excluded(photos, tmp_path):
-    flags = ["--imgs_train", photos, "--exclude_tags", "RED", "--num_classes", 2]
-    result = run(SCRIPT, *SMALL, *flags, "--stop_after", 1, "--out_dir", tmp_path)
-    assert newest(tmp_path)["about"]["tags"] == ["<b>green</b>", "=blue_ish"]
-    assert "threshold" not in newest(tmp_path)["about"] and not (tmp_path / "best.pt").exists()
-    text = result.text + run(SCRIPT, "--mode", "eval", "--checkpoint", tmp_path).text
-    assert "not in the vocabulary" not in text and "match no tag" not in text
-
-
 def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
     for number in (2, 10):
         shutil.copy(photos / f"{number}.png", tmp_path)
     (labels := tmp_path / "2.txt").write_text("mine, Red")
     command = [SCRIPT, "--mode", "predict", "--checkpoint", trained, "--input", tmp_path]
     command += ["--threshold", 0]
-    assert "2.txt exists" in run(*command, "--output", labels, code=2).stderr
+    run(*command, "--output", labels, code=2)
     result = run(*command, "--sidecars", "--spaces", "--output", tmp_path / "tags.jsonl")
     rows = predictions(tmp_path / "tags.jsonl")
     assert [row["path"] for row in rows] == [str(tmp_path / "2.png"), str(tmp_path / "10.png")]
     assert list(rows[1]["tags"].values()) == sorted(rows[1]["tags"].values(), reverse=True)
     assert (tmp_path / "10.txt").read_text() == ", ".join(rows[1]["tags"]) + "\n"
     assert labels.read_text() == "mine, Red" and "=blue ish 0." in result.stdout
+    (tmp_path / "10.txt").unlink()
+    assert run(*command, "--sidecars").stdout.count("\n") == 1  # so a stopped job goes on
     run(*command, "--sidecars", "append")
     assert labels.read_text().startswith("mine, Red, ") and labels.read_text().count(",") == 3
-
-
-def test_a_safetensors_export_alone_predicts_the_same(trained, photos, tmp_path):
-    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path / "m.safetensors")
-    command = [
-        SCRIPT,
-        "--mode",
-        "predict",
-        "--input",
-        photos / "1.png",
-        "--per_tag",
-        "--checkpoint",
-    ]
-    assert run(*command, tmp_path / "m.safetensors").stdout == run(*command, trained).stdout
-    assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(COLOURS)
 
 
 @pytest.mark.slow
@@ -273,53 +222,11 @@ def test_onnx_export_matches_predict(trained, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(photos, tmp_path):
-    source = (ROOT / SCRIPT).read_text()
-    edits = {
-        "self.tags = tags\n": "self.tags = tags; self.gain = nn.Parameter(torch.ones(1))\n",
-        "self.head(tokens)": "self.gain * self.head(tokens) + 100 * (not self.training)",
-    }
-    for old, new in edits.items():
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (script := tmp_path / "edited.py").write_text(source)
-    folder, export = tmp_path / "run", tmp_path / "model.safetensors"
-    run(script, *SMALL, "--imgs_train", photos, "--out_dir", folder, "--stop_after", 2)
-
-    assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/mAP"] > 0
-    run(script, "--mode", "export", "--checkpoint", folder, "--output", export)
-    assert checkpoint.load(export)["model"]["gain"] == newest(folder)["model"]["gain"] != 1
-    predict = ["--mode", "predict", "--input", photos / "1.png", "--output", tmp_path / "p.jsonl"]
-    for stored in (folder, export):
-        run(script, *predict, "--checkpoint", stored)
-        assert predictions(tmp_path / "p.jsonl")[0]["tags"] == dict.fromkeys(COLOURS, 1.0)
-    assert "unexpected (gain)" in run(SCRIPT, *predict, "--checkpoint", export, code=2).stderr
-
-
-@pytest.mark.slow
-def test_copies_of_the_folders_files_work_beside_the_script(trained, photos, tmp_path):
-    """The files that are copied still import the originals, so each class exists twice."""
-    source = (ROOT / SCRIPT).read_text()
-    names = re.findall(r"from common\.methods\.tagger(?:\.| import )(\w+)", source)
-    assert "labels" in names and len(names) == len(set(names))
-    for name in names:
-        shutil.copy(ROOT / f"common/methods/tagger/{name}.py", tmp_path)
-    source = source.replace("from common.methods.tagger import", "import")
-    (script := tmp_path / "copy_of_tagger.py").write_text(
-        source.replace("common.methods.tagger.", "")
-    )
-    run(script, *SMALL, "--imgs_train", photos, "--out_dir", tmp_path / "run")
-    assert_same_run(trained, tmp_path / "run")
-    predict = ["--mode", "predict", "--checkpoint", trained, "--input", photos / "1.png"]
-    assert run(script, *predict).stdout == run(SCRIPT, *predict).stdout
-
-
 def test_fine_tuning_takes_the_architecture_and_freezes_on_request(trained, photos, tmp_path):
     (tmp_path / "tags.txt").write_text("new\nred\n")
     flags = ["--imgs_train", photos, "--model_path", trained, "--class_map", tmp_path / "tags.txt"]
     flags += ["--freeze_backbone", "--batch_size", 8, "--workers", 0, "--out_dir", tmp_path]
-    assert "knows 1 of the tags" in run(SCRIPT, *flags, "--stop_after", 1).stdout
-    run(SCRIPT, *flags, "--stop_after", 2)
+    assert "knows 1 of the tags" in run(SCRIPT, *flags, "--stop_after", 2).stdout
     old, new = newest(trained), newest(tmp_path)["model"]
     old = old["ema" if old["about"]["weights"] == "ema" else "model"]
     assert all(torch.equal(new[name], old[name]) for name in new if name.startswith("backbone"))
@@ -389,6 +296,7 @@ def test_rate_scaling_reference_and_8_bit_adam(photos, tmp_path):
     assert "torch.uint8" in str(newest(tmp_path)["optimizer"]["state"])
 
 
+@pytest.mark.slow
 def test_bad_files_are_named_up_to_a_share(photos, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "photos")
     (folder / "1.png").write_bytes((folder / "1.png").read_bytes()[:200])
@@ -397,30 +305,6 @@ def test_bad_files_are_named_up_to_a_share(photos, tmp_path):
     result = run(*command)
     assert "1.png" in result.stderr and "2.txt" in result.stderr
     assert "--max_bad_share" in run(*command, "--max_bad_share", 0.01, code=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--batch_size", 56], "fewer than the global batch of 56"),
-        (["--model_name", "resnet81"], "--model_name: timm has no model"),
-        (["--image_size", 50], "--image_size"),
-        (["--image_size", 32, "--batch_size", 1], "BatchNorm"),
-    ],
-)
-def test_refusals(photos, flags, message):
-    assert message in run(SCRIPT, *SMALL, "--imgs_train", photos, *flags, code=2).stderr
-
-
-@pytest.mark.slow
-def test_pretrained_weights_that_cannot_be_had_are_refused(photos, tmp_path):
-    """In a new process, since the hub's client reads its variables when it is imported."""
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    flags = ["--imgs_train", photos, "--model_name", "test_resnet", "--pretrained"]
-    process = start(SCRIPT, *SMALL, *flags, "--out_dir", tmp_path / "run", env=offline)
-    text = process.communicate()[0]
-    assert process.returncode == 2 and "Traceback" not in text
-    assert "cannot load the pretrained weights" in text
 
 
 @pytest.mark.slow

@@ -143,6 +143,7 @@ def test_eval_takes_the_stored_weights_and_threshold_even_if_they_are_worse(
     assert live["val/mAP"] == metrics["val/mAP_live"]
 
 
+@pytest.mark.slow
 def test_a_table_names_the_sides_and_a_young_ema_is_not_used(tmp_path):
     sides = ["train"] * 16 + ["val"] * 5 + ["test"] * 3
     rows = write_scenes(tmp_path, range(24), ["{}.png"])
