@@ -72,7 +72,8 @@ def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set
     are_places = are_places and not any(map(str.isdecimal, all_tags))
     if are_places:
         _check_ids_are_places(Path(args.class_map))
-    spelled = {tag_key(tag): tag for tag in all_tags} | {tag: tag for tag in all_tags}
+    known = all_tags if args.class_map else [*(args.exclude_tags or []), *all_tags]
+    spelled = {tag_key(tag): tag for tag in known} | {tag: tag for tag in all_tags}
     names = {}
     for tag in used:
         if isinstance(tag, int) or are_places:
@@ -81,7 +82,7 @@ def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set
             names[tag] = all_tags[int(tag)]
         elif name := spelled.get(tag) or spelled.get(tag_key(tag)):
             names[tag] = name
-    if unknown := without(sorted(map(str, used - names.keys())), args.exclude_tags or []):
+    if unknown := sorted(map(str, used - names.keys())):
         log.warn(f"{len(unknown)} {side.name} tags are not in the vocabulary: {some(unknown)}")
     return ({names[tag] for tag in record.tags if tag in names} for record in side.records)
 
