@@ -17,8 +17,6 @@ import functools
 import itertools
 import math
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,35 +26,20 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log, optim, predictor
+from common import backbones, cli, distributed, flags, log, optim, predictor, resume, sync_bn
 from common.augment import Box, random_box, try_box
-from common.cli import Parser
+from common.data import splits
 from common.data.images import read_image, to_tensor
+from common.errors import refuse_if
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.patch_contrast import data, foundation, probes, published, report
-from common.methods.patch_contrast.checks import check_flags, check_sizes, check_training
-from common.methods.patch_contrast.model import (
-    SIZES,
-    ViT,
-    architecture,
-    describe,
-    restore_vit,
-    start_from,
-)
-from common.methods.patch_contrast.predict import (
-    FeaturePredictor,
-    add_output_flags,
-    write_backbone,
-    write_features,
-)
-from common.methods.patch_contrast.segmentation import MiouProbe, add_probe_flag
-from common.methods.patch_contrast.views import colour_jitter, overlaps, true_partners
-from common.report import Picture
+from common.methods.patch_contrast import data, probes, published, report
+from common.methods.patch_contrast.model import ViT, is_foundation, is_own, read_file, read_init
+from common.methods.patch_contrast.predict import FeaturePredictor, write_backbone, write_features
+from common.methods.patch_contrast.segmentation import MiouProbe
 from common.run import Run, print_metrics
 from common.schedules import cosine
-from common.sync_bn import convert_sync_bn
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -80,37 +63,62 @@ TINY = {
     "log_every": 60,
     "workers": 0,
 }
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """The published settings. Each has a flag of its name; the probe keeps these values."""
-
-    min_scale: float = 0.2
-    min_iou: float = 0.2
-    jitter: float = 0.8
-    jitter_strength: Sequence[float] = (0.4, 0.4, 0.2, 0.1)
-    greyscale: float = 0.2
-    blur: Sequence[float] = (1.0, 0.1)
-    solarize: Sequence[float] = (0.0, 0.2)
-
-    def least_side(self, view_side: int) -> float | None:
-        """The side of a photo whose smallest crop has as many pixels as a view."""
-        return view_side / self.min_scale**0.5 if self.min_scale else None
+ADAPT = {  # the architecture and the cells follow --init
+    "epochs": 3,
+    "head_epochs": 1.0,
+    "warmup_epoch": 0.25,
+    "batch_size": 16,
+    "lr_base": 0.016,
+    "backbone_lr_scale": 0.1,
+    "train_blocks": 4,
+    "weight_decay": 0.0,
+    "weight_decay_end": 0.0,
+    "drop_path_rate": 0.0,
+    "momentum_rate": 0.99,
+    "temp": 0.5,
+    "pairs": [64, 4, 1],
+    "skip_cells": False,
+    "mlp_dim": 512,
+    "projector_depth": 2,
+    "head_activation": "gelu",
+    "jitter_strength": [0.2, 0.2, 0.1, 0.02],
+    "greyscale": 0.0,
+    "blur": [0.0, 0.0],
+    "solarize": [0.0, 0.0],
+}
+PAPER_VIEWS = Namespace(  # the defaults of these flags. The probe keeps them, whatever is given
+    min_scale=0.2,
+    min_iou=0.2,
+    jitter=0.8,
+    jitter_strength=[0.4, 0.4, 0.2, 0.1],
+    greyscale=0.2,
+    blur=[1.0, 0.1],
+    solarize=[0.0, 0.2],
+)
+# The width, depth and attention heads of each --arch.
+SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    presets: dict[str, Any] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": foundation.ADAPT}
-    parser = Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
+    presets: dict[str, Any] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": ADAPT}
+    parser = cli.Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, log_every=10, save_every=None)
-    parser.parallel_modes.append("predict")
-    data.add_data_flags(parser)
-    add_probe_flag(parser)
 
-    paper = Augmentation()
-    add = parser.group("views", modes=["train", "eval", "predict"])
+    add = parser.group("data", modes=["train", "eval"])
+    add("--data_root", None, "folder of photos; val/ and test/ in it are held out", type=flags.path)
+    add("--val_root", None, "folder of photos for the probes", type=flags.path)
+    about = "without --val_root or val/, hold out a tenth of the photos, but at most this many"
+    add("--val_images", 1000, about, type=flags.non_negative_int)
+    about = "most training photos that vote in the kNN probe; 0 turns it off"
+    add("--knn_images", 20000, about, type=flags.non_negative_int)
+    about = "folder with {train,val}/{images,masks}, for the mIoU of a linear probe"
+    add("--probe_root", None, about, type=flags.path)
+    splits.add_flags(parser)
+
+    paper = PAPER_VIEWS
+    add = parser.group("views", kind="fixed", modes=["train", "eval", "predict"])
     add("--image_size", 224, "side of a view, in pixels", type=positive_int)
-    add = parser.group("views", modes=["train"])
+    add = parser.group("views", kind="fixed", modes=["train"])
     add("--cells", [16, 32, 112], "each level's cell side, in pixels", type=positive_int, nargs="+")
     add("--pairs", [10, 10, 2], "each level's cell pairs per image", type=positive_int, nargs="+")
     add("--skip_cells", True, "spread few pairs out by skipping cells; 0 uses all", type=boolean)
@@ -119,29 +127,30 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--colour", True, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
     add("--jitter", paper.jitter, "chance of colour jitter", type=share)
     about = "largest change of brightness, contrast, saturation and hue"
-    add("--jitter_strength", list(paper.jitter_strength), about, type=share, nargs=4)
+    add("--jitter_strength", paper.jitter_strength, about, type=share, nargs=4)
     add("--greyscale", paper.greyscale, "chance of greyscale", type=share)
-    add("--blur", list(paper.blur), "chance of blur in each view", type=share, nargs=2)
-    add("--solarize", list(paper.solarize), "chance to solarize each view", type=share, nargs=2)
+    add("--blur", paper.blur, "chance of blur in each view", type=share, nargs=2)
+    add("--solarize", paper.solarize, "chance to solarize each view", type=share, nargs=2)
 
-    add = parser.group("model")
-    add("--heads", None, "attention heads; overrides --arch or --checkpoint", type=positive_int)
-    add = parser.group("model", modes=["train"])
+    add = parser.group("backbone")  # a run that starts from this one inherits these
+    add("--heads", None, "attention heads; overrides --arch", type=positive_int)
+    add = parser.group("backbone", modes=["train"])
     add("--arch", "vit-small", "sets the backbone's width, depth and heads", choices=list(SIZES))
     add("--width", None, "width of a token; overrides --arch", type=positive_int)
     add("--depth", None, "number of transformer blocks; overrides --arch", type=positive_int)
     add("--patch_size", 16, "side of a token, in pixels", type=positive_int)
-    add("--drop_path_rate", 0.05, "stochastic depth of the last block", type=share)
+
+    add = parser.group("heads", kind="fixed", modes=["train"])
     add("--dim", 128, "output width of projectors and predictors", type=positive_int)
     add("--mlp_dim", 4096, "hidden width of projectors and predictors", type=positive_int)
     about = "activation in projectors and predictors"
     add("--head_activation", "relu", about, choices=["relu", "gelu"])
     add("--projector_depth", 3, "linear layers in a projector", type=positive_int)
     add("--predictor_depth", 2, "linear layers in a predictor", type=positive_int)
-    about = "start from a timm or Hugging Face ViT, a run, an export or a published file"
-    add("--init", None, about, type=foundation.name_or_path)
 
-    add = parser.group("training", modes=["train"])
+    add = parser.group("training", kind="fixed", modes=["train"])
+    about = "start from a timm or Hugging Face ViT, a run, an export or a published file"
+    add("--init", None, about, type=name_or_path)
     about = "weight each pair by its overlap, or take the published plain mean"
     add("--loss", "weighted", about, choices=["weighted", "published"])
     add("--temp", 0.1, "temperature of the loss", type=positive_float)
@@ -156,15 +165,96 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--weight_decay_end", 0.05, "weight decay at the end", type=non_negative_float)
     add("--decay_all", False, "decay biases and norms too, as published", type=boolean)
     add("--momentum_rate", 0.996, "EMA rate of the momentum branch; it rises to 1", type=share)
+    add("--drop_path_rate", 0.05, "stochastic depth of the last block", type=share)
     add("--clip_grad", True, "clip each gradient tensor to norm 3", type=boolean)
     flags.add_grad_checkpointing(parser)
 
-    add_output_flags(parser)
+    add = parser.group("prediction", kind="action", modes=["eval", "predict", "export"])
+    add("--branch", "online", "which branch's backbone to use", choices=["online", "momentum"])
+    add = parser.group("prediction", kind="action", modes=["predict"])
+    add("--features", "image", "write one vector per image or patch", choices=["image", "patch"])
     published.add_spellings(parser)
+
     args = parser.resolve(argv)
-    foundation.keep_taken_flags(parser, args)
-    check_flags(args, architecture(args))
+    refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
+    if args.mode == "eval":
+        cli.note_idle(args, "output", "with --mode eval, which prints its scores")
+    if not args.colour:
+        cli.note_idle(args, "jitter jitter_strength greyscale blur solarize", "without --colour 1")
+    if args.save_freq:
+        cli.note_idle(args, "save_every", "with --save_freq")
+
+    if args.mode != "train":
+        sizes = read_file(args.checkpoint, args.heads).architecture
+        if args.mode == "export" or "image_size" not in args.given:
+            args.image_size = sizes["img_size"]
+        patch = sizes["patch_size"]
+        refuse_if(args.image_size % patch, f"--image_size must be a multiple of {patch}, a patch")
+    elif not args.init:
+        check_flags(args)  # with --init, `settle` does it
+    elif not args.is_stored and is_own(args.init):
+        parser.inherit(args, args.init)
     return args
+
+
+def name_or_path(text: str) -> str:
+    """A run folder may bear the name of a timm model."""
+    return flags.path(text) if Path(text).exists() else backbones.name_or_path(text)
+
+
+def check_flags(args: Namespace) -> None:
+    cells, pairs, sizes = args.cells, args.pairs, architecture(args)
+    refuse_if(
+        any(args.image_size % cell or cell % args.patch_size for cell in cells),
+        f"each of --cells {cells} must divide --image_size {args.image_size} "
+        f"and be a multiple of --patch_size {args.patch_size}",
+    )
+    # The order matters, since a level gets its strides by its place in the list.
+    in_order = len(cells) == len(pairs) and cells == sorted(set(cells))
+    refuse_if(not in_order, f"--cells {cells} must increase, with one of --pairs {pairs} each")
+    divides = sizes["embed_dim"] % 4 == 0 and sizes["embed_dim"] % sizes["num_heads"] == 0
+    refuse_if(not divides, "--width must be a multiple of 4 and of --heads")
+    refuse_if(args.batch_size * min(pairs) < 2, "--batch_size 1 with --pairs 1 has no negatives")
+    refuse_if(args.jitter_strength[3] > 0.5, "--jitter_strength: the last, for hue, is at most 0.5")
+    refuse_if(args.min_iou == 1, "--min_iou must be below 1")
+    refuse_if(args.drop_path_rate == 1, "--drop_path_rate must be below 1")
+    refuse_if(args.head_epochs >= args.epochs, "--head_epochs must be below --epochs")
+    refuse_if(args.preset == "adapt" and not args.init, "--preset adapt needs --init, a model")
+
+
+def architecture(args: Namespace) -> dict[str, int]:
+    """The backbone's sizes that the flags ask for, under timm's names."""
+    width, depth, heads = SIZES[args.arch]
+    return {
+        "img_size": args.image_size,
+        "patch_size": args.patch_size,
+        "embed_dim": args.width or width,
+        "depth": args.depth or depth,
+        "num_heads": args.heads or heads,
+    }
+
+
+def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
+    """Set the flags that follow the architecture of --init, the number of photos and the ranks."""
+    if init:
+        patch = init["patch_size"]
+        found = {"width": init["embed_dim"], "depth": init["depth"], "heads": init["num_heads"]}
+        found["patch_size"] = patch
+        asked = {name: vars(args)[name] for name in args.given & found.keys() if vars(args)[name]}
+        if "arch" in args.given:
+            asked = {"width": SIZES[args.arch][0], "depth": SIZES[args.arch][1]} | asked
+        problem = f"--init has {found}. Leave out --arch, --width, --depth, --heads, --patch_size."
+        refuse_if(found | asked != found, problem)
+        cli.derive(args, found)
+        if "cells" not in args.given and (is_foundation(init) or args.preset == "adapt"):
+            cells = sorted({patch, 2 * patch, args.image_size // 2})  # two may coincide
+            cli.derive(args, {"cells": cells, "pairs": args.pairs[: len(cells)]})
+        check_flags(args)
+    if args.num_workers is not None:
+        args.workers = math.ceil(args.num_workers / distributed.world_size())
+    if args.save_freq or args.save_every is None:
+        steps = math.ceil(photos // args.global_batch / args.gradient_accumulation_steps)
+        args.save_every = (args.save_freq or 10) * steps
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -189,7 +279,12 @@ def make_levels(args: Namespace) -> list[Level]:
     ]
 
 
-def two_boxes(size: tuple[int, int], how: Augmentation, rng: np.random.Generator) -> list[Box]:
+def read_photo(path: Path, side: int, how: Namespace) -> Image.Image:
+    """A large JPEG may come smaller, if its smallest crop still has the pixels of a view."""
+    return read_image(path, side / how.min_scale**0.5 if how.min_scale else None)
+
+
+def two_boxes(size: tuple[int, int], how: Namespace, rng: np.random.Generator) -> list[Box]:
     """Two crops that overlap, each mirrored or not."""
     first = random_box(size, (how.min_scale, 1), rng)
     for draws in itertools.count():
@@ -204,11 +299,11 @@ def two_boxes(size: tuple[int, int], how: Augmentation, rng: np.random.Generator
 
 
 def recolour(
-    view: Image.Image, number: int, how: Augmentation, rng: np.random.Generator
+    view: Image.Image, number: int, how: Namespace, rng: np.random.Generator
 ) -> Image.Image:
     """Apply the colour steps. `number` is 0 for the first view and 1 for the second."""
     if rng.random() < how.jitter:
-        view = colour_jitter(view, how.jitter_strength, rng)
+        view = data.colour_jitter(view, how.jitter_strength, rng)
     if rng.random() < how.greyscale:
         view = view.convert("L").convert("RGB")
     if rng.random() < how.blur[number]:
@@ -216,6 +311,26 @@ def recolour(
     if rng.random() < how.solarize[number]:
         view = ImageOps.solarize(view, 128)
     return view
+
+
+def overlaps(
+    span1: tuple[int, int], span2: tuple[int, int], grid: int, step: int
+) -> list[tuple[int, int, int]]:
+    """Along one axis: (cell of view 1, cell of view 2, shared length), for every `step`-th cell of
+    view 1 from the first that overlaps. A span is a crop's (start, length) in the photo.
+
+    Lengths are in 1/grid of a pixel, which makes them whole numbers and the matching exact.
+    """
+    (start1, side1), (start2, side2) = span1, span2  # in these units, a cell is `side` long
+    offset = grid * (start1 - start2)
+    found = []
+    for cell1 in range(max(-offset // side1, 0), grid, step):
+        low = offset + cell1 * side1  # the cell's edges, from the start of view 2
+        high = low + side1
+        for cell2 in range(max(low // side2, 0), min(math.ceil(high / side2), grid)):
+            shared = min(high, (cell2 + 1) * side2) - max(low, cell2 * side2)
+            found.append((cell1, cell2, shared))
+    return found
 
 
 def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
@@ -252,28 +367,19 @@ class Samples:
 
     def __init__(self, photos: data.Photos, args: Namespace) -> None:
         self.paths = photos.paths
-        self.side = args.image_size
-        self.colour = args.colour
+        self.args = args
         self.levels = make_levels(args)
-        self.how = Augmentation(
-            min_scale=args.min_scale,
-            min_iou=args.min_iou,
-            jitter=args.jitter,
-            jitter_strength=args.jitter_strength,
-            greyscale=args.greyscale,
-            blur=args.blur,
-            solarize=args.solarize,
-        )
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.paths[index], self.how.least_side(self.side))
-        boxes = two_boxes(image.size, self.how, rng)
-        views = [box.view(image, self.side) for box in boxes]
-        if self.colour:
-            views = [recolour(view, number, self.how, rng) for number, view in enumerate(views)]
+        args = self.args
+        image = read_photo(self.paths[index], args.image_size, args)
+        boxes = two_boxes(image.size, args, rng)
+        views = [box.view(image, args.image_size) for box in boxes]
+        if args.colour:
+            views = [recolour(view, number, args, rng) for number, view in enumerate(views)]
         return {"views": torch.stack([to_tensor(view) for view in views]), **self.match(*boxes)}
 
     def match(self, a: Box, b: Box) -> dict[str, np.ndarray]:
@@ -364,26 +470,32 @@ class PatchContrast(nn.Module):
         optim.ema_update_(*self.twins, momentum)
 
 
-def make_model(args: Namespace) -> PatchContrast:
-    """The model that training begins with. A foundation model as --init also sets some flags."""
-    source = foundation.read(args)
-    sizes = source.architecture if source else architecture(args)
-    check_sizes(args, sizes)
-    check_training(args, sizes["depth"])
-    model = PatchContrast(args, sizes) if source else PatchContrast(args)
+def make_model(args: Namespace, photos: int) -> PatchContrast:
+    """The model that training begins with."""
+    source = None
+    if args.init:  # once a run has begun, its own checkpoint stands in
+        source = read_init(args.resume_from or args.init, args.image_size, args.heads)
+    sizes = source.architecture if source else None
+    settle(args, sizes, photos)
+    model = PatchContrast(args, sizes)
     if source:
-        foundation.start(model, source, args)
-    elif args.init and not args.resume_from:
-        start_from(model, checkpoint.find(args.init))
+        source.start(model)
+    vit = model.backbone.net
     if args.train_blocks:
-        model.backbone.train_only_last(args.train_blocks)
-    if args.grad_checkpointing:
-        model.backbone.use_checkpointing()
+        vit.requires_grad_(False)
+        vit.blocks[-args.train_blocks :].requires_grad_(True)
+        vit.norm.requires_grad_(True)
+    vit.set_grad_checkpointing(args.grad_checkpointing)
     return model
 
 
 def restore(args: Namespace) -> ViT:
-    return restore_vit(args, make_backbone)
+    """The backbone in --checkpoint, on the device."""
+    source = read_file(args.checkpoint, args.heads)
+    backbone = make_backbone(source.architecture)
+    source.restore(backbone, args.branch)
+    log.info(f"{source.name}: {source.architecture}")
+    return backbone.to(distributed.device()).eval()
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -482,63 +594,51 @@ class ProbePairs:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         rng = np.random.default_rng(index)  # the loader's generator would follow --seed
-        image = read_image(self.paths[index], Augmentation().least_side(self.side))
-        a, b = two_boxes(image.size, Augmentation(), rng)
+        image = read_photo(self.paths[index], self.side, PAPER_VIEWS)
+        a, b = two_boxes(image.size, PAPER_VIEWS, rng)
         views = [a.view(image, self.side), b.view(image, self.side)]
-        views += [recolour(view, number, Augmentation(), rng) for number, view in enumerate(views)]
+        views += [recolour(view, number, PAPER_VIEWS, rng) for number, view in enumerate(views)]
         return {
             "views": torch.stack([to_tensor(view) for view in views]),  # [4, 3, S, S]
-            "partners": true_partners(a, b, self.grid),  # [N], with -1 outside the second view
+            "partners": probes.true_partners(a, b, self.grid),  # [N]; -1 outside the second view
         }
 
 
-def evaluate(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
-    """How often a token's nearest neighbour in the other view is the same place in the photo."""
-    return probes.correspondence(backbone, loader, args)
-
-
-def pictures(backbone: ViT, val: data.Photos, args: Namespace) -> dict[str, list[Picture]]:
-    return report.draw_samples(backbone, Samples(val.pick(6), args), args)
+def evaluate(
+    backbone: ViT, photos: data.Photos, bank: data.Photos | None, args: Namespace
+) -> dict[str, float]:
+    """How often a token's nearest neighbour in the other view is the same place in the photo, and
+    how often the photos of `bank` that are nearest to a photo have its class."""
+    if not photos:
+        return {}
+    pairs = EvalLoader(ProbePairs(photos, args.image_size, backbone.patch_size), args)
+    metrics = probes.correspondence(backbone, pairs, args)
+    return metrics | (probes.knn(backbone, bank, photos, args) if bank else {})
 
 
 def validate(
-    run: Run,
-    backbone: ViT,
-    val: data.Photos,
-    loader: EvalLoader,
-    knn: probes.KnnProbe,
-    miou: MiouProbe,
+    run: Run, backbone: ViT, val: data.Photos, bank: data.Photos | None, miou: MiouProbe | None
 ) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
-    metrics = evaluate(backbone, loader, run.args) | knn(backbone) | miou(backbone)
-    probes.draw_baselines(run, metrics)
+    metrics = evaluate(backbone, val, bank, run.args) | (miou(backbone) if miou else {})
     if val and distributed.is_main():
-        for title, section in pictures(backbone, val, run.args).items():
-            run.show(title, section)
+        report.show_samples(run, backbone, Samples(val.pick(6), run.args))
     run.log_eval(metrics)
     return metrics
-
-
-def score_test_set(backbone: ViT, sets: data.Sets, args: Namespace) -> dict[str, float]:
-    loader = EvalLoader(ProbePairs(sets.test, args.image_size, backbone.patch_size), args)
-    knn = probes.KnnProbe(data.knn_bank(sets.train, sets.test, args.knn_images), sets.test, args)
-    return evaluate(backbone, loader, args) | knn(backbone)
 
 
 def eval_checkpoint(args: Namespace) -> None:
     val, bank = data.read_validation_data(args)
     backbone = restore(args)
+    metrics = evaluate(backbone, val, bank, args)
+    if args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists()):
+        metrics |= MiouProbe(args)(backbone)
+
     torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
     untrained = make_backbone(backbone.architecture).to(distributed.device())
-    val_loader = EvalLoader(ProbePairs(val, args.image_size, backbone.patch_size), args)
-    knn = probes.KnnProbe(bank, val, args)
-    miou = MiouProbe(args)
-    miou.check_apart_from(val, "--val_root")
-
-    metrics = evaluate(backbone, val_loader, args) | knn(backbone) | miou(backbone)
-    metrics["correspondence_untrained"] = evaluate(untrained, val_loader, args)["correspondence"]
-    if bank:
-        metrics["knn_untrained"] = knn(untrained)["knn"]
+    for name, value in evaluate(untrained, val, bank, args).items():
+        if name in ("correspondence", "knn"):
+            metrics[f"{name}_untrained"] = value
     print_metrics(metrics)
 
 
@@ -549,16 +649,14 @@ def train(args: Namespace) -> None:
     sets = data.read_sets(args)
     photos, val = sets.train, sets.val
     log.info(f"{len(photos)} training images, {len(val) or 'no'} validation images")
-    miou = MiouProbe(args)
-    miou.check_apart_from(photos)
-    miou.check_apart_from(val, "--val_root")
-    model = make_model(args)
+    bank = data.knn_bank(photos, val, args.knn_images)
+    miou = MiouProbe(args, photos) if args.probe_root else None
+    model = make_model(args, len(photos))
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
-    val_loader = EvalLoader(ProbePairs(val, args.image_size, args.patch_size), args)
-    knn = probes.KnnProbe(data.knn_bank(photos, val, args.knn_images), val, args)
-    published.convert_units(args, loader.steps_per_epoch)
+    if args.warmup_epoch > args.epochs:
+        log.warn(f"--warmup_epoch {args.warmup_epoch:g} outlasts --epochs {args.epochs}")
 
-    convert_sync_bn(model)
+    sync_bn.convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
 
     total_steps = loader.total_steps
@@ -580,12 +678,12 @@ def train(args: Namespace) -> None:
         f"{optim.count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
     )
 
-    described = photos.describe("training") | val.describe("validation") | miou.describe()
-    about = describe(model.backbone)
+    described = photos.describe("training") | val.describe("validation")
+    described |= miou.description if miou else {}
+    about = model.backbone.about()
     with Run(args, described, model=model, optimizer=optimizer, about=about, seen=sets.seen) as run:
         if run.step == 0:
-            metrics = validate(run, model.backbone, val, val_loader, knn, miou)
-            about |= probes.first_values(metrics)
+            about |= probes.first_values(validate(run, model.backbone, val, bank, miou))
         for batch in run.batches(loader):  # see Samples for what a batch holds
             with run.forward(net):  # autocast
                 queries, keys = net(batch["views"], batch["cells"])  # each [B, K, 2, dim]
@@ -604,10 +702,10 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
             if run.eval_due:
-                metrics = validate(run, model.backbone, val, val_loader, knn, miou)
-                probes.judge(run, metrics, about)
+                probes.judge(run, validate(run, model.backbone, val, bank, miou), about)
             if run.test_due and sets.test:
-                run.log_test(score_test_set(model.backbone, sets, args))
+                test_bank = data.knn_bank(photos, sets.test, args.knn_images)
+                run.log_test(evaluate(model.backbone, sets.test, test_bank, args))
 
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
@@ -622,16 +720,18 @@ def load(path: str | Path, device: str | torch.device | None = None) -> FeatureP
 
     tokens = load("RUN").predict(["photo.jpg"], features="patch")[0]  # [rows, columns, width]
     """
-    with predictor.loading(parse_args, path, device) as args:
+    with predictor.on_device(device):
+        args = parse_args(predictor.argv(path))
         return FeaturePredictor(restore(args), args)
 
 
 def predict(args: Namespace) -> None:
-    write_features(args, restore)
+    write_features(restore(args), args)
 
 
 def export(args: Namespace) -> None:
-    write_backbone(args, restore)
+    seen = splits.seen_by(args.checkpoint)
+    write_backbone(restore(args), args.output, args=resume.stored_args(args), seen=seen)
 
 
 def main() -> None:

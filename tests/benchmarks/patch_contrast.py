@@ -20,7 +20,6 @@ from torchvision import transforms as T
 import train_patch_contrast as pc
 from common.data import demo
 from common.loader import _Source
-from common.methods.patch_contrast.model import ViT, save_backbone
 from common.sampler import Shard
 from tests.methods.patch_contrast.inputs import read_photos
 
@@ -57,7 +56,7 @@ def plain_batch(paths, finish):
 def measure_prediction(folder, count):
     """One block of ViT-S gives features of the published size, in a twelfth of the time."""
     sizes = {"img_size": 224, "patch_size": 16, "embed_dim": 384, "depth": 1, "num_heads": 8}
-    save_backbone(ViT(sizes), folder / "backbone.pth")
+    pc.write_backbone(pc.ViT(sizes), folder / "backbone.pth")
     photo = demo.photos()[0].resize((224, 224))
     for number in range(count):
         photo.save(folder / f"{number}.jpg")

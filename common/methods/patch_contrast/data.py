@@ -1,16 +1,15 @@
-"""Folders of photos without labels: which to train on, which to probe, and any class folders."""
+"""Folders of photos without labels: which to train on and which to probe, and views of them."""
 
-import copy
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
-from common import flags, log
+from common import log
 from common.augment import Box
-from common.cli import Parser
 from common.data import splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
@@ -20,22 +19,12 @@ from common.errors import refuse_if, some
 from common.methods.patch_contrast.demo import write_scenes
 
 
-def add_data_flags(parser: Parser) -> None:
-    add = parser.group("data", modes=["train", "eval"])
-    add("--data_root", None, "folder of photos; val/ and test/ in it are held out", type=flags.path)
-    add("--val_root", None, "folder of photos for the probes", type=flags.path)
-    about = "without --val_root or val/, hold out a tenth of the photos, but at most this many"
-    add("--val_images", 1000, about, type=flags.non_negative_int)
-    about = "most training photos that vote in the kNN probe; 0 turns it off"
-    add("--knn_images", 20000, about, type=flags.non_negative_int)
-    splits.add_flags(parser)
-
-
 class Photos:
     """Some of the `files`, by their indices. A photo in no class folder has the class ""."""
 
     def __init__(self, files: splits.Files, indices: np.ndarray) -> None:
-        self.root = files.root
+        self.files = files
+        self.indices = indices
         self.paths = PathList(files.paths[index] for index in indices)
         self.classes = np.array(files.classes)[indices]
         self.hashes = files.hashes[indices]
@@ -48,18 +37,10 @@ class Photos:
 
     def pick(self, count: int) -> "Photos":
         """`count` of the images, or all if there are no more."""
-        return self.subset(np.sort(np.argsort(self._keys)[:count]))
-
-    def subset(self, indices: np.ndarray) -> "Photos":
-        subset = copy.copy(self)
-        subset.paths = PathList(self.paths[index] for index in indices)
-        subset.classes = self.classes[indices]
-        subset.hashes = self.hashes[indices]
-        subset._keys = self._keys[indices]
-        return subset
+        return Photos(self.files, self.indices[np.sort(np.argsort(self._keys)[:count])])
 
     def describe(self, role: str) -> dict[str, int | str]:
-        """What the images are, wherever `root` lies."""
+        """What the images are, wherever their folder lies."""
         return {
             f"{role} images": len(self),
             f"{role} file names": digest([self._keys]),
@@ -74,31 +55,12 @@ class Sets(NamedTuple):
     seen: dict[str, Any]
 
 
-class SingleViews:
-    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
-
-    def __init__(self, images: PathList | list[Any], side: int, whole: bool = False) -> None:
-        self.images = images
-        self.side = side
-        self.whole = whole
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.images[index], least_side=self.side)
-        if self.whole:
-            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
-        return {"image": to_tensor(_centre_view(image, self.side))}
-
-
 def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
     return splits.Files(list_images(root, flag), root, args)
 
 
 def read_sets(args: Namespace) -> Sets:
-    """From --data_root, --val_root and --val_images. The share to hold out spares a batch, but
-    whole groups and scenes may exceed it."""
+    """From --data_root, --val_root and --val_images. The share to hold out spares a batch."""
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
         refuse_if(val_root, "--val_root needs training data too: give --data_root")
@@ -130,33 +92,24 @@ def read_sets(args: Namespace) -> Sets:
 
 
 def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
-    """The photos to score, which by default are the run's own, and those that vote in kNN."""
-    if args.data_root and ("data_root" in args.given or Path(args.data_root).exists()):
-        has_training_data = True
-    else:
-        has_training_data = not args.val_root and (not args.demo or args.preset == "tiny")
-    if has_training_data:
+    """For --mode eval: the photos to score, by default the run's own, and those that vote."""
+    has_root = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
+    is_own_data = not args.val_root and (args.data_root or args.preset == "tiny")
+    if has_root or is_own_data:
         sets = read_sets(args)
         return sets.val, knn_bank(sets.train, sets.val, args.knn_images)
 
-    needs = "--mode eval needs --val_root, and --data_root too for the kNN probe"
-    refuse_if(not (args.val_root or args.probe_root), needs)
+    refuse_if(not (args.val_root or args.probe_root), "--mode eval needs --val_root")
     log.info("no kNN probe: it needs the training images, as --data_root")
-    if args.val_root:
-        files = read_files(args.val_root, "--val_root", args)
-    else:
-        files = read_files(Path(args.probe_root, "val/images"), "--probe_root", args)
+    files = read_files(args.val_root or Path(args.probe_root, "val/images"), "--val_root", args)
     return Photos(files, splits.unseen(files, args)), None
 
 
-def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
+def knn_bank(train: Photos, scored: Photos, limit: int) -> Photos | None:
     """The training images that vote in the kNN probe, if the two sets allow one."""
-    known, wanted = set(train.classes.tolist()), set(val.classes.tolist())
-    if not limit or "" in known | wanted:
-        log.info("no kNN probe: it needs --knn_images above 0, and every image in a class folder")
-        return None
-    if len(known) < 2 or not known & wanted:
-        log.info("no kNN probe: it needs two training classes or more, and one in both sets")
+    known, wanted = set(train.classes.tolist()), set(scored.classes.tolist())
+    if not limit or "" in known | wanted or len(known) < 2 or not known & wanted:
+        log.info("no kNN probe: it needs --knn_images, and both sets in the same class folders")
         return None
     if unknown := sorted(wanted - known):
         log.warn(f"kNN cannot get these classes right, as training lacks them: {some(unknown)}")
@@ -165,9 +118,64 @@ def knn_bank(train: Photos, val: Photos, limit: int) -> Photos | None:
     return bank
 
 
+class SingleViews:
+    """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
+
+    def __init__(self, images: PathList | list[Any], side: int, whole: bool = False) -> None:
+        self.images = images
+        self.side = side
+        self.whole = whole
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        image = read_image(self.images[index], least_side=self.side)
+        if self.whole:
+            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
+        return {"image": to_tensor(_centre_view(image, self.side))}
+
+
 def _centre_view(image: Image.Image, side: int) -> Image.Image:
     """The usual evaluation crop: the middle 224/256 of the short side, resized bicubically."""
     half = min(image.size) * 224 / 256 / 2
     x, y = image.width / 2, image.height / 2
     box = (x - half, y - half, x + half, y + half)
     return image.resize((side, side), Image.Resampling.BICUBIC, box)
+
+
+def colour_jitter(
+    image: Image.Image, strengths: Sequence[float], rng: np.random.Generator
+) -> Image.Image:
+    """Change brightness, contrast, saturation and hue, each by up to its strength, in any order."""
+    enhancers = [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]
+    for step in rng.permutation(4):
+        change = strengths[step] * rng.uniform(-1, 1)
+        image = enhancers[step](image).enhance(1 + change) if step < 3 else _turn_hue(image, change)
+    return image
+
+
+def _turn_hue(image: Image.Image, turns: float) -> Image.Image:
+    """Turn the HSV hue by up to half a circle either way.
+
+    Measured in units of 1/chroma, hue needs no division and fits int16. That is several times as
+    fast as a round trip through Pillow's HSV mode, and it rounds once instead of twice.
+    """
+    red, green, blue = (np.asarray(band).astype(np.int16) for band in image.split())
+    top = np.maximum(np.maximum(red, green), blue)
+    chroma = top - np.minimum(np.minimum(red, green), blue)
+    is_red = top == red
+    is_green = (top == green) & ~is_red
+    hue = (  # a whole circle is 6 * chroma; red is at 0, green at a third, blue at two thirds
+        is_red * (green - blue)
+        + is_green * (blue - red + 2 * chroma)
+        + ~(is_red | is_green) * (red - green + 4 * chroma)
+    )
+    hue += np.rint(np.float32(6 * turns) * chroma).astype(np.int16)
+    bands = []
+    for own_hue in (0, 2, 4):  # a band is full near its own hue, and fades with the distance
+        distance = np.abs(hue - own_hue * chroma)
+        distance = np.minimum(distance, np.abs(6 * chroma - distance))
+        fade = np.minimum(np.maximum(distance, chroma) - chroma, chroma)
+        bands.append(Image.fromarray((top - fade).astype(np.uint8)))
+    return Image.merge("RGB", bands)

@@ -1,54 +1,25 @@
-"""timm's ViT with a fixed position table, and the files that hold its weights."""
+"""timm's ViT with a fixed position table, and the weights that --init and --checkpoint name."""
 
-import json
 import math
-import re
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, log
-from common.data.files import write_text
-from common.data.fingerprints import digest, of_weights
+from common import backbones, checkpoint, log
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
-from common.errors import UserError
+from common.errors import refuse_if
+from common.methods.patch_contrast import published
 
-# The width, depth and attention heads of each --arch.
-SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
+ABOUT_SUFFIX = ".vit.json"  # of the file beside an export that holds `ViT.about`
 _ADDED = "added."  # in an export, marks the tensors that an edited backbone has beside timm's
-_PUBLISHED_HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
-_PUBLISHED_PREFIXES = {
-    r"base_encoder\.": "backbone.net.",
-    r"momentum_encoder\.": "momentum_backbone.net.",
-    r"(projector|predictor)_patch\.": r"\1s.0.",
-    r"(projector|predictor)_divide_32\.": r"\1s.1.",
-    r"(projector|predictor)_divide_112\.": r"\1s.2.",
-    r"projector_patch_momentum\.": "momentum_projectors.0.",
-    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
-    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
-}
-
-
-def architecture(args: Namespace) -> dict[str, int]:
-    """The backbone's sizes that the flags ask for, under timm's names."""
-    width, depth, heads = SIZES[args.arch]
-    return {
-        "img_size": args.image_size,
-        "patch_size": args.patch_size,
-        "embed_dim": args.width or width,
-        "depth": args.depth or depth,
-        "num_heads": args.heads or heads,
-    }
 
 
 def is_foundation(architecture: dict[str, Any]) -> bool:
-    """Whether it was taken from the weights of --init. Flags give only the sizes above."""
+    """Whether it has more of timm's options than the five sizes that flags give."""
     return "no_embed_class" in architecture
 
 
@@ -61,30 +32,15 @@ def _position_table(grid: int, width: int) -> Tensor:
     return torch.cat([torch.zeros(1, width), table])
 
 
-def _resized_as_published(table: Tensor, rows: int, columns: int) -> Tensor:
-    """A position table [1, 1 + grid * grid, D] -> [1, 1 + rows * columns, D].
-
-    Unlike timm, the published code does not antialias, and adds 0.1 to each side of the new grid.
-    """
-    grid = math.isqrt(table.shape[1] - 1)
-    if rows == columns == grid:
-        return table
-    square = table[:, 1:].mT.unflatten(2, (grid, grid))  # [1, D, grid, grid]
-    scales = ((rows + 0.1) / grid, (columns + 0.1) / grid)
-    resized = F.interpolate(square, scale_factor=scales, mode="bicubic")  # [1, D, rows, columns]
-    return torch.cat([table[:, :1], resized.flatten(2).mT], dim=1)
-
-
 class ViT(nn.Module):
     """uint8 images [B, 3, H, W] -> patch tokens [B, rows * columns, width].
 
-    `architecture` holds timm's img_size, patch_size, embed_dim, depth and num_heads. Positions are
-    then sine-cosine waves. A foundation model's has further options, and its weights bring a table.
+    `architecture` holds timm's options. Positions are sine-cosine waves, or a foundation model's.
     """
 
     mean: Tensor
     std: Tensor
-    _is_published = False
+    is_published = False  # then positions are resized as the published code does it
 
     def __init__(self, architecture: dict[str, Any], drop_path_rate: float = 0.0) -> None:
         from timm.models.vision_transformer import VisionTransformer
@@ -104,21 +60,12 @@ class ViT(nn.Module):
         self.set_normalisation(IMAGENET_MEAN, IMAGENET_STD)
 
     def forward(self, images: Tensor) -> Tensor:
-        encode = self._encode_as_published if self._is_published else self.net.forward_features
-        tokens = encode((images - self.mean) / self.std)
+        pixels = (images - self.mean) / self.std
+        if self.is_published:
+            tokens = published.forward_features(self.net, pixels)
+        else:
+            tokens = self.net.forward_features(pixels)
         return tokens[:, self.net.num_prefix_tokens :]  # without the class token and registers
-
-    def _encode_as_published(self, pixels: Tensor) -> Tensor:
-        net: Any = self.net
-        patches = net.patch_embed(pixels)  # [B, rows, columns, width]
-        batch, rows, columns, _ = patches.shape
-        tokens = torch.cat([net.cls_token.expand(batch, -1, -1), patches.flatten(1, 2)], dim=1)
-        tokens = tokens + _resized_as_published(net.pos_embed, rows, columns)
-        return net.norm(net.blocks(tokens))
-
-    def follow_published_code(self) -> None:
-        """At other image sizes, resize the position table as the published code does."""
-        self._is_published = True
 
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """For pixels from 0 to 1: a value for each colour, or one for all."""
@@ -126,153 +73,158 @@ class ViT(nn.Module):
             scaled = 255 * torch.tensor(values).expand(3)
             self.register_buffer(name, scaled.view(3, 1, 1), persistent=False)
 
-    def train_only_last(self, blocks: int) -> None:
-        """Freeze all that comes before the last `blocks` blocks."""
-        self.net.requires_grad_(False)
-        self.net.blocks[-blocks:].requires_grad_(True)
-        self.net.norm.requires_grad_(True)
+    def about(self) -> dict[str, Any]:
+        """What a run or an export stores beside the weights."""
+        mean = [round(value / 255, 6) for value in self.mean.flatten().tolist()]
+        std = [round(value / 255, 6) for value in self.std.flatten().tolist()]
+        return {"architecture": self.architecture, "mean": mean, "std": std}
 
-    def use_checkpointing(self) -> None:
-        self.net.set_grad_checkpointing()
-
-    def fingerprint(self) -> str:
-        """Equal weights give other tokens with other heads, or another resize of the positions."""
-        return digest([of_weights(self), describe(self), self._is_published])
-
-
-def describe(backbone: ViT) -> dict[str, Any]:
-    """What a run or an export stores beside the weights."""
-    mean = [round(value / 255, 6) for value in backbone.mean.flatten().tolist()]
-    std = [round(value / 255, 6) for value in backbone.std.flatten().tolist()]
-    return {"architecture": backbone.architecture, "mean": mean, "std": std}
+    def exported(self) -> dict[str, Tensor]:
+        """The weights under timm's keys."""
+        return {
+            name.removeprefix("net.") if name.startswith("net.") else _ADDED + name: value.cpu()
+            for name, value in self.state_dict().items()
+        }
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], int | None]:
-    """The tensors of a checkpoint, an export or a published file, named as in our checkpoints,
-    and the number of attention heads if it is known: no tensor's shape shows it."""
-    weights, heads, _ = _read_file(path)
-    return weights, heads
+class Source(NamedTuple):
+    """Weights, named as in our checkpoints, with all that it takes to build their backbone."""
+
+    name: str
+    weights: dict[str, Tensor]
+    architecture: dict[str, Any]
+    about: dict[str, Any]  # "mean" and "std", if the source states them
+    is_published: bool = False
+
+    def restore(self, backbone: ViT, branch: str) -> None:
+        """Load the "online" or "momentum" backbone, exactly as it is."""
+        weights = self._below("backbone." if branch == "online" else "momentum_backbone.")
+        refuse_if(not weights, f"--branch momentum: {self.name} holds one backbone only")
+        self._load(backbone, weights)
+        backbone.is_published = self.is_published
+
+    def start(self, model: Any) -> None:
+        """Put the backbone into both branches of the script's `model`, and the rest if it fits."""
+        weights = self._below("backbone.")
+        table = weights["net.pos_embed"]
+        weights["net.pos_embed"] = backbones.fit_positions(table, model.backbone.net)
+        own = model.backbone.state_dict()
+        added = {name: own[name] for name in own if not name.startswith("net.")}  # by an edit
+        self._load(model.backbone, added | weights)
+        self._load(model.momentum_backbone, added | weights)
+
+        has_heads = bool(self._below("projectors."))
+        fits = has_heads and _shapes(self.weights) <= _shapes(model.state_dict())
+        if fits:
+            model.load_state_dict(self.weights, strict=False)  # an edit may have added a head
+        log.info(f"{self.name} gives the backbone, {'and the' if fits else 'but no'} heads")
+
+    def _load(self, backbone: ViT, weights: dict[str, Tensor]) -> None:
+        checkpoint.load_weights(backbone, weights, self.name)
+        if "mean" in self.about:
+            backbone.set_normalisation(self.about["mean"], self.about["std"])
+
+    def _below(self, prefix: str) -> dict[str, Tensor]:
+        names = [name for name in self.weights if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.weights[name] for name in names}
 
 
-def about_file(path: Path) -> dict[str, Any]:
-    """What one of our files says about its model. A published file says nothing."""
-    about = checkpoint.load(path, verify=False).get("about")
-    if about is None and description_path(path).exists():
-        about = read_json(description_path(path))
-    return about if isinstance(about, dict) else {}
+def is_own(source: str) -> bool:
+    """Whether it is a run or a file of this method, rather than a foundation model."""
+    path = Path(source)
+    if not path.is_absolute() or backbones.is_hub_folder(path):
+        return False
+    about = checkpoint.load(checkpoint.find(path), verify=False).get("about")
+    return not about or "architecture" in about  # a tagger or an encoder says other things
 
 
-def _read_file(path: Path) -> tuple[dict[str, Tensor], int | None, bool]:
-    """What `read_weights` returns, and whether the file is a published one."""
+def read_file(source: str | Path, heads: int | None = None) -> Source:
+    """A run, a checkpoint, an export or a published file. `heads` is for one that does not say."""
+    path = checkpoint.find(source)
     saved = checkpoint.load(path)
-    weights = checkpoint.weights_in(saved)
-    for theirs, ours in _PUBLISHED_PREFIXES.items():
-        weights = {re.sub(f"^{theirs}", ours, name): value for name, value in weights.items()}
+    weights = published.renamed(checkpoint.weights_in(saved))
     if "cls_token" in weights:  # a lone backbone, under timm's keys
-        weights = {f"backbone.{_name_in_backbone(name)}": value for name, value in weights.items()}
+        weights = {_name_in_run(name): value for name, value in weights.items()}
+    beside = path.with_suffix(ABOUT_SUFFIX)
+    about = saved.get("about") or (read_json(beside) if beside.exists() else {})
+    if "architecture" in about:
+        stated = about["architecture"]["num_heads"]
+        refuse_if(heads not in (None, stated), f"--heads {heads}: {path} has {stated}")
+        return Source(str(path), weights, about["architecture"], about)
+
     needed = ["backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"]
-    if not all(name in weights for name in needed):
-        raise UserError(f"{path} holds no ViT: it has no pos_embed, or no patch_embed.proj.weight")
-
-    match about_file(path):
-        case {"architecture": {"num_heads": int(heads)}}:
-            return weights, heads, False
+    refuse_if(not weights.keys() >= set(needed), f"{path} holds no ViT with timm's keys")
+    table, projection = (weights[name] for name in needed)
+    width, _, patch_size, _ = projection.shape
     # Other ViTs, such as DINO's, have the same keys, but their class token's position is not zero.
-    table = weights["backbone.net.pos_embed"]
-    if table[0, 0].any():
-        return weights, None, False
-    return weights, _PUBLISHED_HEADS.get(table.shape[-1]), True
-
-
-def load_backbone(
-    path: Path, momentum: bool = False, heads: int | None = None, build: Callable[..., ViT] = ViT
-) -> ViT:
-    """The online or momentum backbone of a file that `read_weights` takes, made by `build`."""
-    weights, known_heads, is_published = _read_file(path)
-    weights = _below(weights, "momentum_backbone." if momentum else "backbone.")
-    if not weights:
-        raise UserError(f"--branch momentum: {path} holds one backbone only. Leave the flag out.")
-
-    width, _, patch_size, _ = weights["net.patch_embed.proj.weight"].shape
-    heads = heads or known_heads
-    if not heads or width % heads:
-        raise UserError(f"{path} needs --heads: the number it was trained with, dividing {width}")
-    sizes = {
-        "img_size": patch_size * math.isqrt(weights["net.pos_embed"].shape[1] - 1),
+    is_published = not table[0, 0].any()
+    heads = heads or (published.HEADS.get(width) if is_published else None)
+    refuse_if(not heads or width % heads, f"{path} needs --heads: the number it was trained with")
+    blocks = {name.split(".")[3] for name in weights if name.startswith("backbone.net.blocks.")}
+    architecture = {
+        "img_size": patch_size * math.isqrt(table.shape[1] - 1),
         "patch_size": patch_size,
         "embed_dim": width,
-        "depth": sum(name.endswith(".attn.qkv.weight") for name in _below(weights, "net.")),
+        "depth": len(blocks),
         "num_heads": heads,
     }
-    about = about_file(path)
-    if is_foundation(about.get("architecture", {})):
-        backbone = build(about["architecture"] | {"num_heads": heads})
-        backbone.set_normalisation(about["mean"], about["std"])
-    else:
-        backbone = build(sizes)
-    if is_published:
-        backbone.follow_published_code()
-
-    own = backbone.state_dict()
-    for name in [name for name in weights if name not in own and not name.startswith("net.")]:
-        log.warn(f"{path}: leaving out {name}, which this script's backbone does not have")
-        del weights[name]
-    checkpoint.load_weights(backbone, weights, path)
-    return backbone
+    return Source(str(path), weights, architecture, {}, is_published)
 
 
-def restore_vit(args: Namespace, build: Callable[..., ViT]) -> ViT:
-    """The backbone in --checkpoint, on the device. Its size is the default of --image_size."""
-    path = checkpoint.find(args.checkpoint)
-    heads = args.heads if "heads" in args.given else None
-    backbone = load_backbone(path, args.branch == "momentum", heads, build)
-    if "image_size" not in args.given or args.mode == "export":
-        args.image_size = backbone.architecture["img_size"]
-    if args.image_size % backbone.patch_size:
-        raise UserError(f"--image_size must be a multiple of the patch size, {backbone.patch_size}")
-    log.info(f"{path}: {backbone.architecture}")
-    return backbone.to(distributed.device()).eval()
+def read_init(source: str, image_size: int, heads: int | None) -> Source:
+    """What --init names, with its architecture set to `image_size`."""
+    if is_own(source):
+        found = read_file(source, heads)
+        return found._replace(architecture=found.architecture | {"img_size": image_size})
+    net, spec = backbones.load_backbone(source, True, "--init", img_size=image_size, num_classes=0)
+    weights = {_name_in_run(name): value for name, value in net.state_dict().items()}
+    # Rounded as a checkpoint stores them, so that a resumed run normalises alike.
+    mean = [round(value, 6) for value in spec["mean"]]
+    std = [round(value, 6) for value in spec["std"]]
+    architecture = _architecture_of(net, image_size, source)
+    return Source(source, weights, architecture, {"mean": mean, "std": std})
 
 
-def start_from(model: Any, path: Path) -> None:
-    """Load a whole model into the script's `model`, or a lone backbone into both its branches."""
-    weights, heads = read_weights(path)
-    if all(name.startswith("backbone.") for name in weights):
-        for backbone in (model.backbone, model.momentum_backbone):
-            checkpoint.load_weights(backbone, _below(weights, "backbone."), path)
-    else:
-        checkpoint.load_weights(model, weights, path)
-    own = model.backbone.architecture["num_heads"]
-    if heads != own:
-        log.warn(f"--heads is {own}, but {path} was trained with {heads or 'an unknown number'}")
-    log.info(f"starting from the {len(weights)} tensors of {path}")
+def _architecture_of(net: Any, image_size: int, source: str) -> dict[str, Any]:
+    """Keyword arguments that build `net` again. Equal tokens prove it, since equal keys do not."""
+    from timm.models.vision_transformer import Block, VisionTransformer
+
+    refusal = f"--init {source} is not a plain ViT, such as DINO, DINOv2 or MAE"
+    is_vit = isinstance(net, VisionTransformer) and hasattr(net.patch_embed, "proj")
+    refuse_if(not is_vit or not isinstance(net.blocks[0], Block), refusal)
+    block = net.blocks[0]
+    patch_size = net.patch_embed.patch_size[0]
+    refuse_if(image_size % patch_size, f"--image_size must be a multiple of {patch_size} here")
+    architecture = {
+        "img_size": image_size,
+        "patch_size": patch_size,
+        "embed_dim": net.embed_dim,
+        "depth": len(net.blocks),
+        "num_heads": block.attn.num_heads,
+        "mlp_ratio": block.mlp.fc2.in_features / net.embed_dim,
+        "qkv_bias": block.attn.qkv.bias is not None,
+        "init_values": 1.0 if hasattr(block.ls1, "gamma") else None,  # LayerScale
+        "reg_tokens": net.num_reg_tokens,
+        "no_embed_class": net.no_embed_class,
+    }
+
+    rebuilt = ViT(architecture).net.eval()
+    same_tensors = _shapes(rebuilt.state_dict()) == _shapes(net.state_dict())
+    refuse_if(not same_tensors, f"{refusal}: it has other layers")
+    rebuilt.load_state_dict(net.state_dict())
+    pixels = torch.randn(1, 3, image_size, image_size)
+    with torch.no_grad():
+        ours = rebuilt.forward_features(pixels)
+        theirs = net.eval().forward_features(pixels)
+    same_tokens = torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    refuse_if(not same_tokens, f"{refusal}: its weights give other tokens in one")
+    return architecture
 
 
-def save_backbone(backbone: ViT, path: Path, **fields: Any) -> Path:
-    """Write timm's keys, flat, as safetensors with these `fields` or as a PyTorch file. Return the
-    JSON file beside it that gives the architecture and the input normalisation."""
-    about = describe(backbone)
-    weights = {_name_in_export(name): value.cpu() for name, value in backbone.state_dict().items()}
-    if path.suffix.lower() == ".safetensors":
-        checkpoint.save_safetensors(path, weights, about=about, **fields)
-    else:
-        checkpoint.save(path, weights)
-    write_text(description_path(path), json.dumps(about, indent=2) + "\n")
-    return description_path(path)
+def _shapes(weights: dict[str, Tensor]) -> set[tuple[str, torch.Size]]:
+    return {(name, value.shape) for name, value in weights.items()}
 
 
-def _name_in_export(name: str) -> str:
-    return name.removeprefix("net.") if name.startswith("net.") else _ADDED + name
-
-
-def _name_in_backbone(name: str) -> str:
-    return name.removeprefix(_ADDED) if name.startswith(_ADDED) else f"net.{name}"
-
-
-def _below(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-
-
-def description_path(path: Path) -> Path:
-    """The JSON file that belongs beside the export at `path`."""
-    return path.with_suffix(".vit.json")
+def _name_in_run(exported: str) -> str:
+    is_added = exported.startswith(_ADDED)
+    return f"backbone.{exported.removeprefix(_ADDED)}" if is_added else f"backbone.net.{exported}"

@@ -1,19 +1,18 @@
-"""Prediction and export. `restore` is the script's function that loads --checkpoint."""
+"""A backbone's features, in a file or in a user's program, and its export."""
 
+import json
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common import distributed, log
-from common.cli import Parser
-from common.data import splits
+from common import checkpoint, distributed, log
+from common.data import fingerprints
 from common.data.arrays import write_rows
-from common.data.files import PathList, output_file
-from common.data.fingerprints import of_inputs
+from common.data.files import PathList, output_file, write_text
 from common.data.images import list_images
 from common.data.outputs import claim
 from common.data.tables import write_csv
@@ -21,17 +20,9 @@ from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.patch_contrast.data import SingleViews
-from common.methods.patch_contrast.model import ViT, description_path, save_backbone
+from common.methods.patch_contrast.model import ABOUT_SUFFIX, ViT
 from common.precision import evaluating
 from common.predictor import Predictor
-from common.resume import stored_args
-
-
-def add_output_flags(parser: Parser) -> None:
-    add = parser.group("prediction", kind="action", modes=["eval", "predict", "export"])
-    add("--branch", "online", "which branch's backbone to use", choices=["online", "momentum"])
-    add = parser.group("prediction", kind="action", modes=["predict"])
-    add("--features", "image", "write one vector per image or patch", choices=["image", "patch"])
 
 
 class FeaturePredictor(Predictor):
@@ -53,10 +44,8 @@ class FeaturePredictor(Predictor):
         batch_size = self.args.batch_size if batch_size is None else batch_size
         patch = self.model.patch_size
         refuse_if(features not in ("image", "patch"), f"features is image or patch, not {features}")
-        for name, value in (("image_size", side), ("batch_size", batch_size)):
-            is_valid = isinstance(value, int | np.integer) and value > 0
-            refuse_if(not is_valid, f"{name} must be a whole number above 0, not {value!r}")
-        refuse_if(side % patch, f"image_size must be a multiple of the patch size, {patch}")
+        refuse_if(side < 1 or side % patch, f"image_size must be a multiple of {patch}")
+        refuse_if(batch_size < 1, "batch_size must be above 0")
 
         by_patch = features == "patch"
         views = SingleViews(self.listed(inputs), side, whole=by_patch)
@@ -74,14 +63,12 @@ def _features(backbone: ViT, images: torch.Tensor, by_patch: bool) -> np.ndarray
     return features.cpu().numpy()
 
 
-def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
+def write_features(backbone: ViT, args: Namespace) -> None:
     """Write features.npy, and features.paths.csv with the image of each row."""
     output = output_file(args.output, "features.npy")
     table = output.with_suffix(".paths.csv")
     claim([table])
-
     paths = PathList(list_images(args.input, "--input"))
-    backbone = restore(args)
     by_patch = args.features == "patch"
     loader = EvalLoader(SingleViews(paths, args.image_size, whole=by_patch), args)
 
@@ -89,32 +76,25 @@ def write_features(args: Namespace, restore: Callable[[Namespace], ViT]) -> None
         with evaluating(backbone, args):
             return [{"features": row} for row in _features(backbone, batch["image"], by_patch)]
 
-    identity = [backbone.fingerprint(), of_inputs(paths, args.input)]
-    with Job(output, args, identity) as job:
+    model = [fingerprints.of_weights(backbone), backbone.about(), backbone.is_published]
+    with Job(output, args, [*model, fingerprints.of_inputs(paths, args.input)]) as job:
         for _ in job.run(loader, compute):
             pass  # the job keeps each row on the disk
         if distributed.is_main():
-            _join_rows(job, paths, output, table)
+            rows = (torch.from_numpy(row["features"])[None] for row in job.rows())
+            shape = write_rows(output, rows)
+            write_csv(table, ["path"], ([str(paths[row["index"]])] for row in job.rows()))
+            log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
-def _join_rows(job: Job, paths: PathList, output: Path, table: Path) -> None:
-    indices: list[int] = []  # of the images that could be read
-
-    def batches() -> Iterator[torch.Tensor]:
-        for row in job.rows():
-            indices.append(row["index"])
-            yield torch.from_numpy(row["features"])[None]
-
-    shape = write_rows(output, batches())
-    write_csv(table, ["path"], ([str(paths[index])] for index in indices))
-    log.info(f"wrote {output}, of shape {shape}, and {table}")
-
-
-def write_backbone(args: Namespace, restore: Callable[[Namespace], ViT]) -> None:
-    """Write the backbone under timm's keys, and its architecture beside it."""
-    output = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
-    claim([description_path(output)])
-
-    seen = splits.seen_by(args.checkpoint)
-    description = save_backbone(restore(args), output, args=stored_args(args), seen=seen)
-    log.info(f"wrote {output} and {description}")
+def write_backbone(backbone: ViT, output: str | Path, **fields: Any) -> None:
+    """Write timm's keys, and the architecture beside them. Only safetensors can hold `fields`."""
+    path = output_file(output, "backbone.safetensors", also=[".pth", ".pt"])
+    beside = path.with_suffix(ABOUT_SUFFIX)
+    claim([beside])
+    if path.suffix.lower() == ".safetensors":
+        checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
+    else:
+        checkpoint.save(path, backbone.exported())
+    write_text(beside, json.dumps(backbone.about(), indent=2) + "\n")
+    log.info(f"wrote {path} and {beside}")

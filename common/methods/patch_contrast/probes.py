@@ -1,4 +1,4 @@
-"""Scores for features that were trained without labels."""
+"""Scores for features that were trained without labels, and whether they show any learning."""
 
 from argparse import Namespace
 from typing import Any
@@ -8,19 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import distributed, intervals
-from common.loader import EvalLoader, gather
+from common import distributed, meters
+from common.augment import Box
+from common.loader import Batch, EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
-from common.methods.patch_contrast.model import ViT, is_foundation
+from common.methods.patch_contrast.model import ViT
 from common.precision import evaluating
 from common.run import Run
 
-_RATES = """
-    correspondence  correspondence_colour  correspondence_raw_patches  correspondence_same_index
-    within_one      within_one_colour      within_one_raw_patches      within_one_same_index
-""".split()
-_MARGIN = 0.01  # weights that have hardly moved still turn a few near ties into hits
-_TOLERATED = {"miou": 0.02, "knn": 0.1}  # falls from step 0; kNN is noisy on a small set
 _BASELINES = {  # for each curve: the value that is its baseline, and what that value scores
     "correspondence": ("correspondence_same_index", "guessing each token's own position"),
     "knn": ("knn_majority", "naming the largest class"),
@@ -28,86 +23,55 @@ _BASELINES = {  # for each curve: the value that is its baseline, and what that 
 }
 
 
+def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
+    """For each token of view 1, the token of view 2 that holds its centre, or -1."""
+    centres = (np.arange(grid) + 0.5) / grid
+    across = centres[::-1] if a.flipped else centres
+    y = (a.top + centres * a.height - b.top) / b.height  # from 0 to 1 inside crop b
+    x = (a.left + across * a.width - b.left) / b.width
+    rows = np.floor(y * grid)[:, None]  # [grid, 1]
+    columns = np.floor(x * grid)  # [grid]
+    columns = grid - 1 - columns if b.flipped else columns
+    inside = (rows >= 0) & (rows < grid) & (columns >= 0) & (columns < grid)
+    return np.where(inside, rows * grid + columns, -1).astype(np.int64).flatten()
+
+
 def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
     """The share of tokens that find their partner, in batches of the script's `ProbePairs`."""
+    rows = gather(_count_hits(backbone, batch, args) for batch in loader)
+    images = len(rows.pop("index"))
+    token_spread = rows.pop("spread").double().mean().item()
+    queries = max(int(rows.pop("queries").sum()), 1)
+    rates = {name: int(hits.sum()) / queries for name, hits in sorted(rows.items())}
+    return rates | {"token_spread": token_spread, "images": images}
+
+
+def _count_hits(backbone: ViT, batch: Batch, args: Namespace) -> Batch:
+    """For each photo, how many tokens find their partner in each way, exactly or nearly."""
     grid = args.image_size // backbone.patch_size
-    hits = torch.zeros(len(_RATES), dtype=torch.float64, device=distributed.device())
-    totals = hits.new_zeros(3)  # tokens that have a partner, summed spread, images
-    for batch in loader:
-        views = batch["views"].unbind(1)  # two plain views, then the same two recoloured
-        partners = batch["partners"]  # [B, N]
-        with evaluating(backbone, args):
-            tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
-        plain = nearest_tokens(tokens[0], tokens[1])
-        colour = nearest_tokens(tokens[2], tokens[3])
-        raw_patches = nearest_tokens(_patches(backbone, views[0]), _patches(backbone, views[1]))
-        same_index = torch.arange(grid * grid, device=partners.device).expand_as(partners)
-        guesses = torch.stack([plain, colour, raw_patches, same_index])  # [4, B, N]
-
-        rows_off = (guesses // grid - partners // grid).abs()
-        columns_off = (guesses % grid - partners % grid).abs()
+    views = batch["views"].unbind(1)  # two plain views, then the same two recoloured
+    partners = batch["partners"]  # [B, N]
+    with evaluating(backbone, args):
+        tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
+    guesses = {
+        "": _nearest(tokens[0], tokens[1]),
+        "_colour": _nearest(tokens[2], tokens[3]),
+        "_raw_patches": _nearest(_patches(backbone, views[0]), _patches(backbone, views[1])),
+        "_same_index": torch.arange(grid * grid, device=partners.device),
+    }
+    has_partner = partners >= 0
+    counts = {"index": batch["index"], "queries": has_partner.sum(1)}
+    counts["spread"] = torch.stack([spread(image) for image in tokens[0]])
+    for way, guess in guesses.items():
+        rows_off = (guess // grid - partners // grid).abs()
+        columns_off = (guess % grid - partners % grid).abs()
         distance = torch.maximum(rows_off, columns_off)
-        is_hit = torch.cat([distance == 0, distance <= 1]) & (partners >= 0)  # [8, B, N]
-        hits += is_hit.sum((1, 2))
-        totals[0] += (partners >= 0).sum()
-        totals[1] += sum(map(spread, tokens[0]))
-        totals[2] += len(partners)
-
-    queries, total_spread, images = distributed.all_sum(totals).tolist()
-    if not images:
-        return {}
-    rates = (distributed.all_sum(hits) / max(queries, 1)).tolist()
-    metrics = dict(zip(_RATES, rates, strict=True))
-    return metrics | {"token_spread": total_spread / images, "images": int(images)}
+        counts[f"correspondence{way}"] = (has_partner & (distance == 0)).sum(1)
+        counts[f"within_one{way}"] = (has_partner & (distance <= 1)).sum(1)
+    return counts
 
 
-def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
-    for name, (baseline, source) in _BASELINES.items():
-        if name in metrics:
-            run.draw_baseline(name, metrics[baseline], source)
-
-
-def first_values(metrics: dict[str, float]) -> dict[str, float]:
-    """What a run stores of step 0, since --init may not last."""
-    return {f"first_{name}": float(metrics[name]) for name in _BASELINES if name in metrics}
-
-
-def judge(run: Run, metrics: dict[str, float], about: dict[str, Any]) -> None:
-    """Have the run warn at its end if it has learned nothing, or harmed what it began with.
-
-    `about` holds the architecture and the `first_values`.
-    """
-    is_adapting = is_foundation(about["architecture"])
-    miou_rose = "first_miou" in about and metrics.get("miou", 0) > about["first_miou"]
-    if is_adapting and miou_rose and "correspondence" in metrics:  # it need only not collapse
-        baseline, source = _BASELINES["correspondence"]
-        run.compare("correspondence", metrics["correspondence"], metrics[baseline], source)
-    elif "correspondence" in metrics:
-        compare_with_start(run, metrics, about.get("first_correspondence"))
-
-    for name in ["miou", "knn"] if is_adapting else ["miou"]:
-        if name in metrics and f"first_{name}" in about:
-            floor = about[f"first_{name}"] - _TOLERATED[name]
-            source = f"its start, less {_TOLERATED[name]} for noise. It has made the features worse"
-            run.compare(name, metrics[name], floor, source)
-    if "miou" in metrics and metrics["miou"] <= metrics["miou_position"]:
-        run.compare("miou", metrics["miou"], metrics["miou_position"], _BASELINES["miou"][1])
-    draw_baselines(run, metrics)  # in place of the limits above
-
-
-def compare_with_start(run: Run, metrics: dict[str, float], first: float | None) -> None:
-    """Have the run warn at its end unless correspondence has risen from its `first` value."""
-    # Tokens that have collapsed to their position alone may still beat a poor start.
-    baseline = metrics["correspondence_same_index"]
-    source = "guessing each token's own position"
-    if first is not None and first >= baseline:
-        baseline = first
-        source = "the --init model" if run.args.init else "the untrained model"
-    source += f", plus {_MARGIN} for chance"
-    run.compare("correspondence", metrics["correspondence"], baseline + _MARGIN, source)
-
-
-def nearest_tokens(first: Tensor, second: Tensor) -> Tensor:
+def _nearest(first: Tensor, second: Tensor) -> Tensor:
     """For each token of `first` [B, N, D], the most similar token of `second`, by cosine."""
     return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
 
@@ -118,42 +82,25 @@ def _patches(backbone: ViT, images: Tensor) -> Tensor:
     return F.unfold(pixels, backbone.patch_size, stride=backbone.patch_size).mT
 
 
-class KnnProbe:
-    """How well the images of `bank` vote for the classes of `val`. No bank gives no values.
+def knn(backbone: nn.Module, bank: Photos, scored: Photos, args: Namespace) -> dict[str, float]:
+    """How well the images of `bank` vote for the classes of those `scored`."""
+    voters, classes = _mean_tokens(backbone, bank, args)
+    queries, truth = _mean_tokens(backbone, scored, args)
+    names, labels = np.unique(classes, return_inverse=True)
+    winners = _knn_predict(queries, voters, torch.tensor(labels, device=voters.device))
+    hits = int((names[winners.tolist()] == truth).sum())
+    majority = (names[np.bincount(labels).argmax()] == truth).mean()
+    return meters.of_share("knn", hits, len(truth)) | {"knn_majority": majority}
 
-    Keep one for the whole run, so that its loaders name a bad file once.
-    """
 
-    def __init__(self, bank: Photos | None, val: Photos, args: Namespace) -> None:
-        self._args = args
-        sets = [bank, val] if bank else []
-        views = [SingleViews(each.paths, args.image_size) for each in sets]
-        self._sets = [
-            (each, EvalLoader(view, args)) for each, view in zip(sets, views, strict=True)
-        ]
-
-    def __call__(self, backbone: nn.Module) -> dict[str, float]:
-        """All ranks call this. `backbone` turns uint8 images into patch tokens."""
-        if not self._sets:
-            return {}
-        bank, bank_classes = self._features(backbone, *self._sets[0])
-        queries, truth = self._features(backbone, *self._sets[1])
-        names, labels = np.unique(bank_classes, return_inverse=True)
-        winners = _knn_predict(queries, bank, torch.tensor(labels, device=bank.device))
-        hits = int((names[winners.tolist()] == truth).sum())
-        majority = (names[np.bincount(labels).argmax()] == truth).mean()
-        return intervals.of_share("knn", hits, len(truth)) | {"knn_majority": majority}
-
-    def _features(
-        self, backbone: nn.Module, photos: Photos, loader: EvalLoader
-    ) -> tuple[Tensor, np.ndarray]:
-        """The mean patch token and the class of each readable image, in order, from all ranks."""
-        with evaluating(backbone, self._args):
-            rows = gather(
-                {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
-                for batch in loader
-            )
-        return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
+def _mean_tokens(backbone: nn.Module, photos: Photos, args: Namespace) -> tuple[Tensor, np.ndarray]:
+    """The mean patch token and the class of each readable image, in order, from all ranks."""
+    with evaluating(backbone, args):
+        rows = gather(
+            {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
+            for batch in EvalLoader(SingleViews(photos.paths, args.image_size), args)
+        )
+    return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
 
 
 def _knn_predict(
@@ -182,3 +129,30 @@ def spread(features: Tensor) -> Tensor:
     rows = F.normalize(features.detach().float().flatten(0, -2), dim=1)
     deviations = (rows - rows.mean(0)).square().mean(0).sqrt()  # [d]
     return deviations.mean() * rows.shape[1] ** 0.5
+
+
+def first_values(metrics: dict[str, float]) -> dict[str, float]:
+    """What a run stores of step 0, since --init may not last."""
+    return {f"first_{name}": float(metrics[name]) for name in _BASELINES if name in metrics}
+
+
+def judge(run: Run, metrics: dict[str, float], first: dict[str, Any]) -> None:
+    """Have the run warn at its end if it has gained nothing on its `first_values`, or lost."""
+    if "correspondence" in metrics:
+        # A model from --init whose mIoU rises need only not collapse to its positions.
+        miou_rose = run.args.init and metrics.get("miou", 0) > first.get("first_miou", 1)
+        start = 0 if miou_rose else first.get("first_correspondence", 0)
+        floor = max(start, metrics["correspondence_same_index"]) + 0.01
+        source = "step 0 or of each token's own position, plus 0.01 for chance"
+        run.compare("correspondence", metrics["correspondence"], floor, source)
+    if "miou" in metrics:
+        floor = max(first.get("first_miou", 0) - 0.02, metrics["miou_position"])
+        source = "step 0, less 0.02 for noise, or of each position's commonest class"
+        run.compare("miou", metrics["miou"], floor, source)
+    if "knn" in metrics and run.args.init:
+        floor = first.get("first_knn", 0) - 0.1
+        run.compare("knn", metrics["knn"], floor, "step 0, less 0.1 for noise")
+
+    for name, (baseline, source) in _BASELINES.items():  # on the curves, in place of those floors
+        if name in metrics:
+            run.draw_baseline(name, metrics[baseline], source)

@@ -1,28 +1,45 @@
-"""The published code's flag spellings."""
+"""The published code's flag spellings, its names for weights, and its resizing of positions."""
 
 import math
+import re
 from argparse import Namespace
 from functools import partial
+from typing import Any
 
-from common import distributed, flags
-from common.cli import Parser
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import cli, flags
 from common.errors import UserError
 
+HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
+_PREFIXES = {
+    r"base_encoder\.": "backbone.net.",
+    r"momentum_encoder\.": "momentum_backbone.net.",
+    r"(projector|predictor)_patch\.": r"\1s.0.",
+    r"(projector|predictor)_divide_32\.": r"\1s.1.",
+    r"(projector|predictor)_divide_112\.": r"\1s.2.",
+    r"projector_patch_momentum\.": "momentum_projectors.0.",
+    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
+    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
+}
 
-def add_spellings(parser: Parser) -> None:
-    add = parser.group("published spellings", kind="action", modes=["train"])
+
+def add_spellings(parser: cli.Parser) -> None:
+    add = parser.group(cli.PUBLISHED, kind="action", modes=["train"])
     add("--save_freq", None, "--save_every in epochs; 10 by default", type=flags.positive_int)
     add("--num_workers", None, "--workers over all ranks", type=flags.non_negative_int)
     parser.alias("--nepoch", "--epochs")
     parser.alias("--print_freq", "--log_every")
     for level, flag in enumerate(["--divide_size", "--divide_size2"], start=1):
-        parser.alias(flag, "--cells", partial(with_level, flag, "cells", level))
+        parser.alias(flag, "--cells", partial(_with_level, flag, "cells", level))
     for level, flag in enumerate(["--max_size", "--max_size2", "--max_size3"]):
-        parser.alias(flag, "--pairs", partial(with_level, flag, "pairs", level))
+        parser.alias(flag, "--pairs", partial(_with_level, flag, "pairs", level))
     parser.ignore("--dataset", "any folder works, and --preset imagenet has that set's recipe")
 
 
-def with_level(flag: str, name: str, level: int, value: list[int], args: Namespace) -> list[int]:
+def _with_level(flag: str, name: str, level: int, value: list[int], args: Namespace) -> list[int]:
     """The list in `args.name`, with one level's entry replaced."""
     values = getattr(args, name)
     if len(value) != 1 or level >= len(values):
@@ -30,9 +47,22 @@ def with_level(flag: str, name: str, level: int, value: list[int], args: Namespa
     return [*values[:level], *value, *values[level + 1 :]]
 
 
-def convert_units(args: Namespace, steps_per_epoch: int) -> None:
-    """Set --workers and --save_every from their published forms, which needs the ranks and data."""
-    if args.num_workers is not None:
-        args.workers = math.ceil(args.num_workers / distributed.world_size())
-    if args.save_freq or args.save_every is None:
-        args.save_every = (args.save_freq or 10) * steps_per_epoch
+def renamed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A published checkpoint's tensors under our names."""
+    for theirs, ours in _PREFIXES.items():
+        weights = {re.sub(f"^{theirs}", ours, name): value for name, value in weights.items()}
+    return weights
+
+
+def forward_features(net: Any, pixels: Tensor) -> Tensor:
+    """As timm's, but the position table is resized without antialiasing, to 0.1 more a side."""
+    patches = net.patch_embed(pixels)  # [B, rows, columns, D]
+    batch, rows, columns, _ = patches.shape
+    table = net.pos_embed[:, 1:]  # the class token's position is zero
+    grid = math.isqrt(table.shape[1])
+    if (rows, columns) != (grid, grid):
+        square = table.mT.unflatten(2, (grid, grid))  # [1, D, grid, grid]
+        scales = ((rows + 0.1) / grid, (columns + 0.1) / grid)
+        table = F.interpolate(square, scale_factor=scales, mode="bicubic").flatten(2).mT
+    tokens = torch.cat([net.cls_token.expand(batch, -1, -1), patches.flatten(1, 2) + table], dim=1)
+    return net.norm(net.blocks(tokens))

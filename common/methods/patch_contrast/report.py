@@ -1,7 +1,6 @@
 """The pictures in the report."""
 
 import colorsys
-from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from common import distributed
 from common.loader import examples
 from common.precision import evaluating
 from common.report import Picture, side_by_side
+from common.run import Run
 
 
-def draw_samples(backbone: nn.Module, samples: Any, args: Namespace) -> dict[str, list[Picture]]:
+def show_samples(run: Run, backbone: nn.Module, samples: Any) -> None:
     """For each of the script's `samples`: its matched cells, and its tokens in colour."""
+    args = run.args
     grid = args.image_size // args.patch_size
     matches, maps = [], []
     for sample in examples(samples, len(samples)):
@@ -34,7 +35,8 @@ def draw_samples(backbone: nn.Module, samples: Any, args: Namespace) -> dict[str
             tokens = backbone(views.to(distributed.device()))  # [2, N, D]
         colours = pca_colours(tokens.unflatten(1, (grid, grid)))
         maps.append(Picture(side_by_side([*views, *colours]), name))
-    return {"Matched cells": matches, "Two views, and a PCA of their patch features": maps}
+    run.show("Matched cells", matches)
+    run.show("Two views, and a PCA of their patch features", maps)
 
 
 def draw_pairs(views: Tensor, pairs: Sequence[Sequence[int]], grid: int) -> Image.Image:

@@ -3,9 +3,7 @@ which has {train,val}/images/NAME.jpg and masks/NAME.png."""
 
 import math
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,217 +11,140 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from common import distributed, flags, log
-from common.cli import Parser
+from common import distributed, log
 from common.data.fingerprints import of_files
 from common.data.images import read_size
 from common.data.tables import read_lines
-from common.errors import Unreadable, UserError, refuse_if, some
-from common.loader import Batch, EvalLoader, gather
+from common.errors import Unreadable, refuse_if, some
+from common.loader import Batch, EvalLoader, check_bad_share, gather
 from common.methods.patch_contrast.data import Photos, SingleViews, read_files
 from common.precision import evaluating
 
-_MAX_TOKENS = 30_000  # that the linear layer is fitted to
-_PENALTY = 50.0  # on the squared weights, beside the summed loss: scikit-learn's C = 0.01
-_ITERATIONS = 100
-MASK_SIDE = 256  # masks are squashed to this square, so that each photo counts alike
-_IGNORED = 255
 _MAX_IMAGES = 1000  # of each split
+_MAX_TOKENS = 30_000  # that the linear layer is fitted to
 _MAX_CLASSES = 1000
+_PENALTY = 50.0  # on the squared weights, beside the summed loss: scikit-learn's C = 0.01
+_MASK_SIDE = 256  # masks are squashed to this square, so that each photo counts alike
+_IGNORED = 255
 
 
 class MaskedPhotos:
-    """A dataset of one split: "image" [3, side, side], and "mask" with -1 for no class."""
+    """One split's readable photos, without copies of those whose hashes are `left_out`."""
 
-    def __init__(self, root: Path, split: str, args: Namespace, scored: Photos | None) -> None:
-        """Copies of the `scored` photos are left out."""
-        self.split = split
-        self.classes = _MAX_CLASSES  # `read_splits` sets it
-        files = read_files(root / split / "images", "--probe_root", args)
-        self.photos = Photos(files, np.arange(len(files.paths))).pick(_MAX_IMAGES)
-        if len(self.photos) < len(files.paths):
-            log.info(f"mIoU probe: using {_MAX_IMAGES} of the {len(files.paths)} in {files.root}")
-        names = [path.relative_to(files.root) for path in self.photos.paths]
-        self.masks = [root / split / "masks" / name.with_suffix(".png") for name in names]
-        missing = [mask for mask in self.masks if not mask.is_file()]
+    def __init__(self, split: str, args: Namespace, left_out: set[int]) -> None:
+        folder = Path(args.probe_root, split)
+        files = read_files(folder / "images", "--probe_root", args)
+        photos = Photos(files, np.arange(len(files.paths))).pick(_MAX_IMAGES)
+        names = [path.relative_to(files.root) for path in photos.paths]
+        masks = [folder / "masks" / name.with_suffix(".png") for name in names]
+        missing = [mask for mask in masks if not mask.is_file()]
         refuse_if(missing, f"--probe_root: {len(missing)} images have no mask: {some(missing)}")
         role = f"--probe_root {split}"
-        self.description = self.photos.describe(role) | {f"{role} masks": of_files(self.masks)}
+        self.description = photos.describe(role) | {f"{role} masks": of_files(masks)}
+        self.hashes = set(photos.hashes.tolist())
 
-        if scored and not args.allow_overlap:
-            kept = np.flatnonzero(~np.isin(self.photos.hashes, scored.hashes))
-            if copies := len(self.masks) - len(kept):
-                log.info(f"mIoU probe: {copies} images are scored, so it is not fitted to them")
-            self.photos = self.photos.subset(kept)
-            self.masks = [self.masks[index] for index in kept]
-        self.views = SingleViews(self.photos.paths, args.image_size, whole=True)
+        paths, self.masks, damaged = [], [], []
+        for photo, mask, content in zip(photos.paths, masks, photos.hashes.tolist(), strict=True):
+            if content in left_out:
+                continue
+            try:
+                self.masks.append(_read_mask(mask, photo))
+                paths.append(photo)
+            except Unreadable as error:
+                log.warn(f"cannot read {error.path} ({error.reason}), so it is left out")
+                damaged.append(error.path)
+        check_bad_share(damaged, len(masks), "cannot be read", args)
+        self.loader = EvalLoader(SingleViews(paths, args.image_size, whole=True), args)
+        numbers = {int(number) for mask in self.masks for number in np.unique(mask)}
+        self.numbers = numbers - {_IGNORED}
+        log.info(f"mIoU probe: using {len(paths)} of the {len(files.paths)} in {files.root}")
 
-    def __len__(self) -> int:
-        return len(self.masks)
-
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        return {**self.views.load(index, rng), "mask": self.mask(index)}
-
-    def mask(self, index: int) -> np.ndarray:
-        numbers = _read_mask(self.masks[index], self.photos.paths[index])
-        has_class = (numbers < self.classes) & (numbers != _IGNORED)
-        return np.where(has_class, numbers, -1)
-
-    def numbers(self) -> set[int]:
-        """Check all masks, and return the class numbers in them."""
-        found: set[int] = set()
-        for mask, photo in zip(self.masks, self.photos.paths, strict=True):
-            with suppress(Unreadable):  # the loader names it, and leaves it out
-                found.update(np.unique(_read_mask(mask, photo)).tolist())
-        return found - {_IGNORED}
-
-
-def read_splits(root: Path, args: Namespace) -> tuple[MaskedPhotos, MaskedPhotos]:
-    """The photos that the probe is fitted to, and those that it is scored on."""
-    val = MaskedPhotos(root, "val", args, None)
-    train = MaskedPhotos(root, "train", args, val.photos)
-    in_train = train.numbers()
-    in_val = val.numbers()
-
-    listing = root / "classes.txt"
-    if listing.is_file():
-        classes = sum(bool(line.strip()) for line in read_lines(listing))
-    else:
-        classes = max(in_train | in_val, default=0) + 1
-        log.info(f"there is no {listing}, so every number but {_IGNORED} counts as a class")
-    refuse_if(
-        classes > _MAX_CLASSES,
-        f"--probe_root: {classes} classes are over the limit of {_MAX_CLASSES}. List the classes "
-        f"in {listing}, one a line; higher numbers are then ignored.",
-    )
-    for split, numbers, needed in ((train, in_train, 2), (val, in_val, 1)):
-        known = [number for number in numbers if number < classes]
-        refuse_if(
-            len(known) < needed,
-            f"--probe_root: the readable masks in {root / split.split} hold {len(known)} of the "
-            f"classes, which is too few. Classes count from 0, and {_IGNORED} is ignored.",
-        )
-        split.classes = classes
-    log.info(f"mIoU probe: {classes} classes, {len(train)} images to fit and {len(val)} to score")
-    return train, val
+    def labels(self, index: int, classes: int) -> Tensor:
+        """A photo's mask on the device, with -1 for no class."""
+        mask = torch.from_numpy(self.masks[index].astype(np.int64)).to(distributed.device())
+        return mask.where((mask < classes) & (mask != _IGNORED), -1)
 
 
 def _read_mask(path: Path, photo: Path) -> np.ndarray:
-    """The numbers as stored, in a palette file its indices: [MASK_SIDE, MASK_SIDE]."""
+    """The numbers as stored, in a palette file its indices: [_MASK_SIDE, _MASK_SIDE]."""
     size = read_size(photo)
     try:
         with Image.open(path) as file:
             mask = ImageOps.exif_transpose(file)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise Unreadable(path, error) from error
-
-    if len(mask.getbands()) > 1:
-        raise UserError(
-            f"--probe_root: {path} holds colours ({mask.mode}). A mask holds class numbers: save "
-            "it as a grey or a palette PNG."
-        )
-    if mask.size != size:
-        raise UserError(
-            f"--probe_root: {path} is {mask.width}x{mask.height}, but {photo} is "
-            f"{size[0]}x{size[1]} when upright, as its EXIF orientation has it"
-        )
-    small = mask.resize((MASK_SIDE, MASK_SIDE), Image.Resampling.NEAREST)
-    return np.asarray(small).astype(np.int64)
-
-
-def add_probe_flag(parser: Parser) -> None:
-    add = parser.group("data", modes=["train", "eval"])
-    about = "folder with {train,val}/{images,masks}, for the mIoU of a linear probe"
-    add("--probe_root", None, about, type=flags.path)
+    problem = "holds colours. Save its class numbers as a grey or a palette PNG."
+    refuse_if(len(mask.getbands()) > 1, f"--probe_root: {path} {problem}")
+    problem = f"is {mask.size}, but {photo} is {size} when upright"
+    refuse_if(mask.size != size, f"--probe_root: {path} {problem}")
+    return np.asarray(mask.resize((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST))
 
 
 class MiouProbe:
-    """Keep one for the whole run. Without --probe_root, it gives no values."""
+    """It holds the masks, so keep one for the whole run. All ranks make it and call it."""
 
-    def __init__(self, args: Namespace) -> None:
-        self._args = args
-        self._splits: tuple[MaskedPhotos, ...] = ()
-        if not args.probe_root:
-            return
-        root = Path(args.probe_root)
-        if args.mode == "eval" and "probe_root" not in args.given and not root.exists():
-            log.info(f"no mIoU probe: the run's --probe_root, {root}, is gone")
-            return
-        self._splits = train, val = read_splits(root, args)
-        self._train_loader = EvalLoader(train, args)
-        self._val_loader = EvalLoader(val, args)
-        self._classes = train.classes
-        self._by_position = _commonest_classes(train).to(distributed.device())
+    def __init__(self, args: Namespace, trained_on: Photos | None = None) -> None:
+        self.args = args
+        self.val = MaskedPhotos("val", args, set())
+        self.train = MaskedPhotos("train", args, set() if args.allow_overlap else self.val.hashes)
+        self.description = self.train.description | self.val.description
+        if trained_on and (both := self.val.hashes.intersection(trained_on.hashes.tolist())):
+            log.info(f"{len(both)} images that the mIoU probe scores are trained on, without masks")
 
-    def describe(self) -> dict[str, int | str]:
-        return {name: value for split in self._splits for name, value in split.description.items()}
+        listing = Path(args.probe_root, "classes.txt")
+        if listing.is_file():
+            self.classes = sum(bool(line.strip()) for line in read_lines(listing))
+        else:
+            self.classes = max(self.train.numbers | self.val.numbers, default=0) + 1
+        problem = f"--probe_root has over {_MAX_CLASSES} classes. List those to score in {listing}."
+        refuse_if(self.classes > _MAX_CLASSES, problem)
+        known = set(range(self.classes))
+        is_enough = len(known & self.train.numbers) > 1 and known & self.val.numbers
+        refuse_if(not is_enough, f"--probe_root: too few of the {self.classes} classes are in use")
 
-    def check_apart_from(self, photos: Photos, flag: str = "--data_root") -> None:
-        """A folder of photos and masks is easily given as --data_root or --val_root too."""
-        given = set(photos.paths)
-        for split in self._splits:
-            refuse_if(
-                given.intersection(split.masks),
-                f"{flag} {photos.root} holds the masks of --probe_root, which are no photos. "
-                f"Give {split.photos.root} instead.",
-            )
-            both = np.isin(split.photos.hashes, photos.hashes).sum()
-            if both and split.split == "val" and flag == "--data_root":
-                log.info(f"{both} images that the mIoU probe scores are trained on, without masks")
+        # The baseline, which sees no photo, names each position's commonest class.
+        shape = (self.classes, _MASK_SIDE, _MASK_SIDE)
+        votes = torch.zeros(shape, dtype=torch.int16, device=distributed.device())
+        for index in range(len(self.train.masks)):
+            mask = self.train.labels(index, self.classes)[None]
+            votes.scatter_add_(0, mask.clamp(min=0), (mask >= 0).short())
+        self.by_position = votes.argmax(0)
 
     def __call__(self, backbone: nn.Module) -> dict[str, float]:
-        """All ranks call this. `backbone` turns uint8 images into patch tokens."""
-        if not self._splits:
-            return {}
         device = distributed.device()
-        rows = gather(self._examples(backbone, batch) for batch in self._train_loader)
+        rows = gather(self._examples(backbone, batch) for batch in self.train.loader)
         tokens = rows["tokens"].flatten(0, 1).to(device)  # [examples, D]
         shares = rows["shares"].flatten(0, 1).to(device)  # [examples, classes]
         classifier = _fit(tokens, shares)
 
-        counts = torch.zeros(2, 3, self._classes, dtype=torch.int64, device=device)
-        for batch in self._val_loader:
+        counts = torch.zeros(2, 3, self.classes, dtype=torch.int64, device=device)
+        for batch in self.val.loader:
             logits = classifier(self._tokens(backbone, batch))  # [B, N, classes]
             grid = math.isqrt(logits.shape[1])
             maps = logits.mT.unflatten(2, (grid, grid))  # [B, classes, grid, grid]
-            for small, mask in zip(maps, batch["mask"], strict=True):  # one by one, to save memory
+            for small, index in zip(maps, batch["index"].tolist(), strict=True):  # to save memory
+                mask = self.val.labels(index, self.classes)
                 large = F.interpolate(small[None], mask.shape, mode="bilinear")[0]
-                counts[0] += _pixel_counts(large.max(0).indices, mask, self._classes)
-                counts[1] += _pixel_counts(self._by_position, mask, self._classes)
+                counts[0] += _pixel_counts(large.max(0).indices, mask, self.classes)
+                counts[1] += _pixel_counts(self.by_position, mask, self.classes)
         probe, baseline = distributed.all_sum(counts)
         return {"miou": _mean_iou(probe), "miou_position": _mean_iou(baseline)}
 
     def _tokens(self, backbone: nn.Module, batch: Batch) -> Tensor:
-        with evaluating(backbone, self._args):
+        with evaluating(backbone, self.args):
             return backbone(batch["image"]).float()  # [B, N, D]
 
     def _examples(self, backbone: nn.Module, batch: Batch) -> Batch:
         """Some tokens of each image, always the same, and each class's share of their pixels."""
-        tokens = self._tokens(backbone, batch)
-        count = tokens.shape[1]
-        quota = _MAX_TOKENS // len(self._splits[0])
-        kept_tokens, kept_shares = [], []
-        for row, index in enumerate(batch["index"].tolist()):
-            kept = np.random.default_rng(index).permutation(count)[:quota].tolist()
-            shares = _class_shares(batch["mask"][row], math.isqrt(count), self._classes)
-            kept_tokens.append(tokens[row, kept])
-            kept_shares.append(shares[kept])
-        return {
-            "index": batch["index"],
-            "tokens": torch.stack(kept_tokens),  # [B, kept, D]
-            "shares": torch.stack(kept_shares),  # [B, kept, classes]
-        }
-
-
-def _commonest_classes(train: MaskedPhotos) -> Tensor:
-    """The baseline, which sees no photo: [MASK_SIDE, MASK_SIDE]."""
-    votes = np.zeros((MASK_SIDE**2, train.classes), np.int16)
-    for index in range(len(train)):
-        with suppress(Unreadable):  # the loader names it
-            mask = train.mask(index).flatten()
-            labelled = np.flatnonzero(mask >= 0)
-            votes[labelled, mask[labelled]] += 1
-    return torch.from_numpy(votes.argmax(1)).view(MASK_SIDE, MASK_SIDE)
+        quota = _MAX_TOKENS // len(self.train.masks)
+        tokens, shares = [], []
+        for own, index in zip(self._tokens(backbone, batch), batch["index"].tolist(), strict=True):
+            kept = np.random.default_rng(index).permutation(len(own))[:quota].tolist()
+            mask = self.train.labels(index, self.classes)
+            tokens.append(own[kept])  # [kept, D]
+            shares.append(_class_shares(mask, math.isqrt(len(own)), self.classes)[kept])
+        index = batch["index"]
+        return {"index": index, "tokens": torch.stack(tokens), "shares": torch.stack(shares)}
 
 
 def _class_shares(mask: Tensor, grid: int, classes: int) -> Tensor:
@@ -245,7 +166,7 @@ def _fit(tokens: Tensor, shares: Tensor) -> nn.Module:
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     optimizer = torch.optim.LBFGS(
-        layer.parameters(), max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+        layer.parameters(), max_iter=100, history_size=10, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:

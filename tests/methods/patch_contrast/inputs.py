@@ -24,6 +24,17 @@ def tiny(*flags):
     return pc.parse_args(["--preset", "tiny", *map(str, flags)])
 
 
+def model_of(*flags):
+    """The model that these flags begin with, and the flags as they are then."""
+    args = pc.parse_args([*map(str, flags)])
+    args.resume_from, args.global_batch = None, args.batch_size
+    return pc.make_model(args, photos=100).eval(), args
+
+
+def load(path, *flags):
+    return pc.restore(pc.parse_args([*pc.predictor.argv(path), *map(str, flags)]))
+
+
 def read_photos(root):
     files = pc.data.read_files(root, "--data_root", tiny())
     return pc.data.Photos(files, np.arange(len(files.paths)))
@@ -31,7 +42,7 @@ def read_photos(root):
 
 def random_batch(args, size):
     rng, levels = np.random.default_rng(0), pc.make_levels(args)
-    crops = [pc.two_boxes((640, 480), pc.Augmentation(), rng) for _ in range(size)]
+    crops = [pc.two_boxes((640, 480), pc.PAPER_VIEWS, rng) for _ in range(size)]
     table = torch.tensor([[p for x in levels for p in pc.match_cells(*two, x)] for two in crops])
     views = rng.integers(256, size=(size, 2, 3, args.image_size, args.image_size), dtype=np.uint8)
     return {

@@ -30,6 +30,8 @@ def test_published_flags():
         "--min_iou 1",
         "--jitter_strength 0 0 0 0.6",
         "--max_size 1 2",
+        "--head_epochs 99",
+        "--preset adapt",
     ],
 )
 def test_bad_flags_are_named(flags):

@@ -54,6 +54,7 @@ def test_model_and_loss_equal_the_plain_version(kind):
 
 @pytest.mark.parametrize("kind", ["weighted", "published"])
 @helpers.needs_fake_cuda
+@pytest.mark.slow
 def test_a_step_never_reads_the_device_or_mixes_devices(kind):
     args = tiny("--loss", kind)
     model = pc.PatchContrast(args).to("meta")
@@ -153,6 +154,7 @@ def loss_and_gradients(kinds):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_loss_and_gradients_of_one():
     kinds = ["weighted", "published"]
     alone = loss_and_gradients(kinds)

@@ -85,13 +85,14 @@ def brute_force(a, b, level):
 
 @settings(max_examples=120)
 @given(boxes, boxes, st.sampled_from([*PAPER_LEVELS, pc.Level(1, 1), pc.Level(3, 30)]))
+@pytest.mark.slow
 def test_matching_equals_brute_force(a, b, level):
     assert pc.match_cells(a, b, level) == brute_force(a, b, level)
 
 
 @given(st.integers(1, 900), st.integers(1, 900), st.integers(0, 999))
 def test_boxes_fit_and_overlap(width, height, seed):
-    a, b = pc.two_boxes((width, height), pc.Augmentation(), np.random.default_rng(seed))
+    a, b = pc.two_boxes((width, height), pc.PAPER_VIEWS, np.random.default_rng(seed))
     for box in (a, b):
         assert 0 <= box.left < box.left + box.width <= width
         assert 0 <= box.top < box.top + box.height <= height
@@ -101,7 +102,7 @@ def test_boxes_fit_and_overlap(width, height, seed):
 
 def test_boxes_follow_the_published_distribution():
     rng = np.random.default_rng(0)
-    pairs = [pc.two_boxes((640, 480), pc.Augmentation(), rng) for _ in range(2000)]
+    pairs = [pc.two_boxes((640, 480), pc.PAPER_VIEWS, rng) for _ in range(2000)]
     quantiles = np.quantile([a.iou(b) for a, b in pairs], [0.05, 0.5, 0.95])
     assert quantiles == pytest.approx([0.25, 0.49, 0.80], abs=0.02)
     assert np.mean([[a.flipped, b.flipped] for a, b in pairs], 0) == pytest.approx(0.5, abs=0.04)
@@ -124,8 +125,8 @@ def test_matched_cells_and_probe_targets_show_the_same_place(tmp_path):
             apart = (centres[0, :, i] - centres[1, :, j]).abs()
             assert weight == 0 or (apart < extent / level.grid / 2 + 1).all()
 
-        a, b = pc.two_boxes((256, 200), pc.Augmentation(), np.random.default_rng(seed))
-        partners = torch.from_numpy(pc.true_partners(a, b, 8))
+        a, b = pc.two_boxes((256, 200), pc.PAPER_VIEWS, np.random.default_rng(seed))
+        partners = torch.from_numpy(pc.probes.true_partners(a, b, 8))
         centres = F.adaptive_avg_pool2d(pixels, 8).flatten(2).mT
         apart = (centres[0] - centres[1][partners])[partners >= 0].abs()
         assert (apart < torch.tensor([b.width, b.height]) / 16 + 1).all()

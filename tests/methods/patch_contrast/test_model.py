@@ -11,8 +11,8 @@ from torch import nn
 
 import train_patch_contrast as pc
 from common.errors import UserError
-from common.methods.patch_contrast.model import ViT, _position_table, load_backbone, save_backbone
-from tests.methods.patch_contrast.inputs import cases, random_batch, tiny, vector
+from common.methods.patch_contrast.model import ViT, _position_table
+from tests.methods.patch_contrast.inputs import cases, load, model_of, random_batch, tiny, vector
 
 
 @pytest.mark.parametrize("name", cases("token_pool"))
@@ -53,26 +53,26 @@ def test_backbone_equals_a_plain_vit():
     torch.testing.assert_close(vit(images), norm(x, "norm")[:, 1:])
 
 
-def test_heads_are_guessed_only_for_the_published_position_table(tmp_path, monkeypatch):
-    args, path, warnings = tiny("--width", 384, "--depth", 1), tmp_path / "bare.pth", []
+def test_heads_are_guessed_only_for_the_published_position_table(tmp_path):
+    args, path = tiny("--width", 384, "--depth", 1), tmp_path / "bare.pth"
     weights = ViT(pc.architecture(args)).net.state_dict()
     torch.save(weights, path)
-    assert load_backbone(path).architecture["num_heads"] == 8
+    assert load(path).architecture["num_heads"] == 8
 
     weights["pos_embed"].normal_()  # learned, as in a ViT-S with 6 heads
     torch.save(weights, path)
     with pytest.raises(UserError, match="--heads"):
-        load_backbone(path)
-    assert load_backbone(path, heads=6).architecture["num_heads"] == 6
-    monkeypatch.setattr(pc.log, "warn", warnings.append)
-    pc.start_from(pc.PatchContrast(args), path)
-    assert len(warnings) == 1 and "--heads is 4" in warnings[0]
+        load(path)
+    assert load(path, "--heads", 6).architecture["num_heads"] == 6
+    with pytest.raises(UserError, match="--heads"):
+        model_of("--init", path)
 
 
 def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+@pytest.mark.slow
 def test_published_sizes():
     with torch.device("meta"):
         model = pc.PatchContrast(pc.parse_args(["--preset", "paper"]))
@@ -108,7 +108,7 @@ def test_momentum_branch_starts_equal_and_follows_slowly():
             torch.testing.assert_close(parameter, slow[name] + 0.1)
 
 
-def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_path):
+def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_path, monkeypatch):
     def build(sizes):
         backbone = ViT(sizes)
         backbone.neck = copy.deepcopy(backbone.net.blocks[0])
@@ -116,19 +116,23 @@ def test_an_edited_backbone_keeps_its_depth_and_normalisation_in_an_export(tmp_p
         return backbone
 
     backbone, path = build(pc.architecture(tiny())), tmp_path / "backbone.safetensors"
-    about = json.loads(save_backbone(backbone, path).read_text())
+    pc.write_backbone(backbone, path)
+    about = json.loads(path.with_suffix(".vit.json").read_text())
     assert (about["mean"], about["std"]) == ([0.5] * 3, [0.229, 0.224, 0.225])
-    torch.testing.assert_close(load_backbone(path, build=build).state_dict(), backbone.state_dict())
+    with pytest.raises(UserError, match="neck"):
+        load(path)
+    monkeypatch.setattr(pc, "make_backbone", build)
+    torch.testing.assert_close(load(path).state_dict(), backbone.state_dict())
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(4, 4), (2, 2), (7, 5)])
 def test_only_a_published_file_resizes_positions_as_published(tmp_path, rows, columns):
     ours = ViT(pc.architecture(tiny("--depth", 1))).eval()  # a grid of 4 x 4
     images = torch.randint(256, (2, 3, 8 * rows, 8 * columns))
-    save_backbone(ours, tmp_path / "export.pth")
-    assert torch.equal(load_backbone(tmp_path / "export.pth").eval()(images), ours(images))
+    pc.write_backbone(ours, tmp_path / "export.pth")
+    assert torch.equal(load(tmp_path / "export.pth").eval()(images), ours(images))
     torch.save(ours.net.state_dict(), tmp_path / "published.pth")
-    published = load_backbone(tmp_path / "published.pth", heads=4).eval()
+    published = load(tmp_path / "published.pth", "--heads", 4)
 
     if (rows, columns) != (4, 4):  # cell i samples the table at (i + 0.5) / (cells + 0.1)
         y, x = (2 * (torch.arange(cells) + 0.5) / (cells + 0.1) - 1 for cells in (rows, columns))

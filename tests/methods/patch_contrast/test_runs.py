@@ -17,11 +17,13 @@ import train_patch_contrast as pc
 from common.data.images import read_image, to_tensor
 from common.errors import UserError
 from common.methods.patch_contrast.data import _centre_view
-from common.methods.patch_contrast.model import load_backbone
 from tests import helpers
 from tests.helpers import column, newest, read_rows
+from tests.methods.patch_contrast.inputs import load, model_of
+from tests.stages import write_photos
 
 SCRIPT = "train_patch_contrast.py"
+pytestmark = pytest.mark.slow
 
 
 def run(*flags, **options):
@@ -74,6 +76,7 @@ def test_a_run_records_probes_schedules_and_pictures(trained):
     )
     assert len(column(trained, "cell16/spread")) == 20
     assert sorted(path.stem[-2:] for path in trained.glob("checkpoints/*")) == ["10", "20"]
+    assert "also hold the module" not in (trained / "log.txt").read_text()
     assert re.search(r"4\.jpg .* 1 replaced", (trained / "log.txt").read_text())
     report = (trained / "report.html").read_text()
     assert "Matched cells" in report and "PCA" in report and report.count("<img") == 24
@@ -86,14 +89,6 @@ def test_resume_is_exact(flags, trained, tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["workers"] == 1
 
 
-@pytest.mark.slow
-def test_two_ranks_take_steps_and_share_the_probes(flags, trained, tmp_path):
-    run(*flags, "--out_dir", tmp_path, "--nproc", 2, "--shard_optimizer", "--stop_after", 3)
-    assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss")[:3], rel=1e-5)
-    assert read_rows(tmp_path)[0] == pytest.approx(read_rows(trained)[0], rel=1e-5)
-
-
-@pytest.mark.slow
 def test_two_ranks_accumulate_the_gradients_of_one(flags, tmp_path):
     """Five batches an epoch, so the third update has one pass. Adam would hide a wrong scale."""
     flags = [*flags, "--gradient_accumulation_steps", 2, "--knn_images", 0, "--stop_after", 4]
@@ -104,7 +99,6 @@ def test_two_ranks_accumulate_the_gradients_of_one(flags, tmp_path):
         assert len(alone) == 4 and together == pytest.approx(alone, rel=1e-3)
 
 
-@pytest.mark.slow
 def test_two_ranks_give_the_first_20_losses_of_one(tmp_path):
     for ranks in ("1", "2"):
         run("--out_dir", tmp_path / ranks, "--nproc", ranks, "--stop_after", 20, "--log_every", 1)
@@ -153,7 +147,6 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     assert np.load(tmp_path / "grid.npy").shape == (40, 6, 6, 64)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"features": "patch", "image_size": 48}])
 def test_load_gives_what_predict_writes(trained, data, tmp_path, capsys, options):
     words = [f"--{name}={value}" for name, value in options.items()]
@@ -195,7 +188,6 @@ class Shifted(ViT):
 """
 
 
-@pytest.mark.slow
 def test_an_edited_copy_evaluates_predicts_and_exports_its_own_model(flags, data, tmp_path):
     source = (helpers.ROOT / SCRIPT).read_text().replace("return ViT(", "return Shifted(")
     copy, folder = tmp_path / "shifted.py", tmp_path / "run"
@@ -214,12 +206,35 @@ def test_an_edited_copy_evaluates_predicts_and_exports_its_own_model(flags, data
     assert torch.equal(load_file(export)["added.shift"], shift)
 
     predict = ["--mode", "predict", "--input", data / "val", "--output", tmp_path]
-    assert "leaving out shift" in run(*predict, "--checkpoint", folder).stderr
-    unshifted = np.load(tmp_path / "features.npy")
-    for weights in (folder, export):
-        helpers.run(copy, *predict, "--checkpoint", weights)
-        features = np.load(tmp_path / "features.npy")
-        assert features == pytest.approx(unshifted + shift.numpy(), abs=1e-4)
+    assert "shift" in run(*predict, "--checkpoint", folder, code=2).stderr
+    helpers.run(copy, *predict, "--checkpoint", export)
+    assert np.load(tmp_path / "features.npy").mean() == pytest.approx(100, abs=1)
+
+
+TEACHER = {  # what a copy adds before these lines
+    "    sync_bn.convert_sync_bn(model)": (
+        "    teacher = copy.deepcopy(model.backbone).requires_grad_(False).eval()"
+    ),
+    "            if run.backward(loss):": (
+        "            first = batch['views'][:, 0]\n"
+        "            loss = loss + F.mse_loss(model.backbone(first), teacher(first))"
+    ),
+}
+
+
+def test_a_copy_keeps_its_frozen_teacher_on_a_resume(flags, trained, tmp_path):
+    source, copy = (helpers.ROOT / SCRIPT).read_text(), tmp_path / "anchored.py"
+    for line, added in TEACHER.items():
+        assert source.count(line) == 1
+        source = source.replace(line, f"{added}\n{line}")
+    copy.write_text(source)
+    start = shutil.copy(max(trained.glob("checkpoints/*")), tmp_path / "start.pt")
+    flags = [*flags, "--epochs", 1, "--init", start]
+    helpers.run(copy, *flags, "--out_dir", tmp_path / "whole")
+    helpers.run(copy, *flags, "--out_dir", tmp_path / "parts", "--stop_after", 3)
+    start.unlink()
+    helpers.run(copy, "--resume", tmp_path / "parts")
+    helpers.assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 def published_name(name):
@@ -239,33 +254,25 @@ def test_published_files_load(trained, data, tmp_path):
     torch.save({"epoch": 10, "state_dict": theirs, "optimizer": optimizer, "scaler": {}}, path)
     torch.save(theirs, tmp_path / "last.pth")
     for file in (path, tmp_path / "last.pth"):
-        model = pc.PatchContrast(pc.parse_args([]))
-        pc.start_from(model, file)
+        model, _ = model_of("--init", file, "--heads", 4)
         torch.testing.assert_close(model.state_dict(), ours, rtol=0, atol=0)
     with pytest.raises(UserError, match="--heads"):
-        load_backbone(path)
+        load(path)
 
     flat = tmp_path / "flat.pth"
     options = ["--heads", 4, "--branch", "momentum", "--output", flat]
     run("--mode", "export", "--checkpoint", path, *options)
     assert torch.equal(torch.load(flat)["cls_token"], ours["momentum_backbone.net.cls_token"])
-    assert load_backbone(flat).architecture == model.backbone.architecture
-    pc.start_from(model, flat)
+    assert load(flat).architecture == model.backbone.architecture
+    model, _ = model_of("--init", flat)
     assert torch.equal(model.backbone.net.cls_token, ours["momentum_backbone.net.cls_token"])
     with pytest.raises(UserError, match="--branch"):
-        load_backbone(flat, momentum=True)
+        load(flat, "--branch", "momentum")
     torch.save({"weight": torch.zeros(1)}, path)
     with pytest.raises(UserError, match="holds no ViT"):
-        load_backbone(path)
+        load(path)
 
 
-def test_bad_data_and_geometry_exit_2(data, tmp_path):
-    assert "--batch_size" in run("--data_root", data / "val", code=2).stderr
-    assert "--image_size" in run("--data_root", data, "--image_size", 256, code=2).stderr
-    assert "--data_root" in run("--data_root", tmp_path, code=2).stderr
-
-
-@pytest.mark.slow
 def test_a_flat_folder_with_accumulation_half_precision_and_other_levels(data, trained, tmp_path):
     for path in data.glob("train/light/*"):
         shutil.copy(path, tmp_path)
@@ -278,7 +285,6 @@ def test_a_flat_folder_with_accumulation_half_precision_and_other_levels(data, t
     assert newest(tmp_path / "run")["step"] == 2 and column(tmp_path / "run", "loss")[0] > 0
 
 
-@pytest.mark.slow
 def test_the_demo_beats_its_untrained_network(tmp_path):
     result = run("--out_dir", tmp_path, "--eval_every", 10)
     assert "demo set" in result.stdout and "learned nothing" not in result.text
@@ -286,7 +292,6 @@ def test_the_demo_beats_its_untrained_network(tmp_path):
     assert after > max(before, scores(tmp_path)["val/correspondence_raw_patches"]) + 0.05
 
 
-@pytest.mark.slow
 def test_vit_small_takes_steps_and_exports_to_timm(data, tmp_path):
     flags = ["--data_root", data / "val", "--batch_size", 2, "--workers", 0, "--knn_images", 0]
     flags += ["--warmup_epoch", 0, "--log_every", 1, "--stop_after", 2, "--out_dir", tmp_path]
@@ -297,23 +302,46 @@ def test_vit_small_takes_steps_and_exports_to_timm(data, tmp_path):
     (tmp_path / "flat.vit.json").unlink()  # which leaves what was published: bare weights
     vit = timm.create_model("vit_small_patch16_224", num_classes=0, num_heads=8).eval()
     vit.load_state_dict(torch.load(tmp_path / "flat.pth"))
-    ours, images = load_backbone(tmp_path / "flat.pth"), torch.randint(256, (1, 3, 224, 224))
+    ours, images = load(tmp_path / "flat.pth"), torch.randint(256, (1, 3, 224, 224))
     tokens = vit.forward_features((images - ours.mean) / ours.std)[:, 1:]
     torch.testing.assert_close(ours(images), tokens)
 
 
-@pytest.mark.slow
 def test_every_image_format_trains(real_data, tmp_path):
-    flags = [
-        "--preset",
-        "tiny",
-        "--colour",
-        "--epochs",
-        1,
-        "--val_images",
-        0,
-        "--out_dir",
-        tmp_path,
-    ]
-    result = run("--data_root", real_data / "image_formats", *flags)
+    flags = ["--preset", "tiny", "--colour", "--epochs", 1, "--val_images", 0]
+    result = run("--data_root", real_data / "image_formats", *flags, "--out_dir", tmp_path)
     assert "28 training images" in result.stdout and "cannot read" not in result.text
+
+
+def test_without_validation_photos_nothing_is_scored(data, tmp_path):
+    flags = ["--preset", "tiny", "--epochs", 1, "--val_images", 0, "--out_dir", tmp_path]
+    run(*flags, "--data_root", data / "train")
+    assert column(tmp_path, "loss") and not column(tmp_path, "val/correspondence")
+    assert "left to score" in run("--mode", "eval", "--checkpoint", tmp_path, code=2).stderr
+
+
+def test_a_run_and_its_export_score_only_photos_that_are_new(tmp_path):
+    write_photos(root := tmp_path / "photos")
+    (root / "val").rename(root / "test")
+    run("--preset", "tiny", "--epochs", 1, "--data_root", root, "--out_dir", tmp_path / "run")
+    assert column(tmp_path / "run", "val/images") == [3, 3]
+    assert column(tmp_path / "run", "test/images") == [5]
+    run("--mode", "export", "--checkpoint", tmp_path / "run", "--output", tmp_path / "export")
+    moved = root.rename(tmp_path / "moved")
+    flags = ["--mode", "eval", "--checkpoint", tmp_path / "export", "--val_root", moved]
+    assert run(*flags).metrics["val/images"] == 3 + 5
+
+
+def test_a_resumed_run_is_still_compared_with_its_start(flags, trained, tmp_path):
+    flags = [*flags, "--epochs", 1, "--lr_base", 1e-9, "--init", trained, "--out_dir", tmp_path]
+    assert "learned nothing" not in run(*flags, "--stop_after", 2).text
+    first = column(trained, "val/correspondence")[-1]
+    assert f"no better than the {first + 0.01:.3g} " in run("--resume", tmp_path).stderr
+
+
+@pytest.mark.parametrize("name", ["features.paths.csv", "backbone.vit.json"])
+def test_a_users_file_beside_the_output_is_refused(trained, data, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    mode = ["export"] if "vit" in name else ["predict", "--input", data / "val"]
+    assert name in run("--mode", *mode, "--checkpoint", trained, "--output", tmp_path, code=2).text
+    assert (tmp_path / name).read_text() == "mine"

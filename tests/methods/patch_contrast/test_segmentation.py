@@ -1,7 +1,6 @@
-"""The mIoU probe: its masks, its fit, its score, and the warnings at a run's end."""
+"""The mIoU probe: its masks, its fit, and its score."""
 
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +10,8 @@ from PIL import ExifTags, Image
 from torch import nn
 
 from common.errors import UserError
-from common.methods.patch_contrast import probes, segmentation
-from common.run import Run
-from tests.methods.patch_contrast.inputs import read_photos, tiny, write_masked_photos
+from common.methods.patch_contrast import segmentation
+from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
 
 
 class Colours(nn.Module):
@@ -68,7 +66,7 @@ def test_a_large_set_is_sampled(root, monkeypatch):
     monkeypatch.setattr(segmentation, "_fit", lambda x, y: shapes.append(x.shape) or fit(x, y))
     probe = probe_of(root)
     assert probe(Colours()) == probe(Colours()) and shapes == [(30, 3)] * 2
-    assert probe.describe()["--probe_root val images"] == 3
+    assert probe.description["--probe_root val images"] == 3
 
 
 @pytest.mark.parametrize("kind", ["grey", "palette", "16 bits", "turned"])
@@ -82,18 +80,20 @@ def test_a_mask_holds_numbers_and_some_are_ignored(root, kind):
     elif kind == "turned":
         mask, exif[ExifTags.Base.Orientation] = mask.rotate(90, expand=True), 6
     mask.save(root / "val/masks/0.png", exif=exif)
-    _, val = segmentation.read_splits(root, tiny())
-    assert val.mask(0)[::128, ::128].tolist() == [[0, 2], [-1, -1]]
+    probe = probe_of(root)
+    assert probe.val.labels(0, probe.classes)[::128, ::128].tolist() == [[0, 2], [-1, -1]]
 
     (root / "classes.txt").unlink()
-    _, val = segmentation.read_splits(root, tiny())
-    assert val.mask(0)[-1, ::128].tolist() == [-1, 257 if kind == "16 bits" else 3]
+    assert probe_of(root).classes == (258 if kind == "16 bits" else 4)
 
 
 def test_bad_masks_are_named(root):
     path, photo = root / "val/masks/1.png", root / "val/images/1.jpg"
     good = Image.open(path).copy()
-    for mask, message in ((good.convert("RGB"), "holds colours"), (good.resize((9, 6)), "is 9x6")):
+    for mask, message in (
+        (good.convert("RGB"), "holds colours"),
+        (good.resize((9, 6)), r"is \(9, 6"),
+    ):
         mask.save(path)
         with pytest.raises(UserError, match=f"1.png {message}"):
             probe_of(root)
@@ -102,7 +102,7 @@ def test_bad_masks_are_named(root):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.open(photo).copy().save(photo, exif=exif)
-    with pytest.raises(UserError, match=r"1\.jpg is 32x48 when upright"):
+    with pytest.raises(UserError, match=r"1\.jpg is \(32, 48\) when upright"):
         probe_of(root)
     path.unlink()
     with pytest.raises(UserError, match=r"have no mask: .*1\.png"):
@@ -120,39 +120,15 @@ def test_a_damaged_mask_is_named_and_left_out(root, capsys):
 
 def test_too_few_or_too_many_classes_are_refused(root):
     (root / "classes.txt").write_text("red\n")
-    with pytest.raises(UserError, match="1 of the classes"):
+    with pytest.raises(UserError, match="too few"):
         probe_of(root)
     (root / "classes.txt").unlink()
     Image.fromarray(np.full((32, 48), 65535, np.uint16)).save(root / "val/masks/0.png")
-    with pytest.raises(UserError, match="List the classes"):
+    with pytest.raises(UserError, match="over 1000"):
         probe_of(root)
 
 
-def test_masks_are_not_trained_on(root):
-    with pytest.raises(UserError, match="holds the masks"):
-        probe_of(root).check_apart_from(read_photos(root / "train"))
-    with pytest.raises(UserError, match=r"--val_root .* holds the masks"):
-        probe_of(root).check_apart_from(read_photos(root / "val"), "--val_root")
-
-
-@pytest.mark.parametrize(
-    ("changes", "warned"),
-    [
-        ({"miou": 0.51}, {}),
-        ({"miou": 0.49, "correspondence": 0.6}, {}),
-        ({"miou": 0.49}, {"correspondence": "the --init model"}),
-        ({"miou": 0.47, "correspondence": 0.6}, {"miou": "made the features worse"}),
-        ({"miou": 0.1, "correspondence": 0.6}, {"miou": "commonest class"}),
-        ({"miou": 0.51, "knn": 0.1}, {"knn": "made the features worse"}),
-        ({"miou": 0.51, "correspondence": 0.1}, {"correspondence": "own position"}),
-    ],
-)
-def test_an_adapted_run_warns_of_harm_and_of_no_gain(tmp_path, changes, warned):
-    args = SimpleNamespace(out_dir=tmp_path, seed=0, precision="fp32", init="a model")
-    run, first = Run(args), {"correspondence": 0.5, "knn": 0.7, "miou": 0.5}
-    baselines = {"correspondence_same_index": 0.2, "knn_majority": 0.1, "miou_position": 0.15}
-    about = {"architecture": {"no_embed_class": False}, **probes.first_values(first)}
-    probes.judge(run, first | baselines | changes, about)
-    alerts = run._progress["alerts"]
-    assert alerts.keys() == warned.keys() and all(warned[name] in alerts[name] for name in warned)
-    assert [value for value, _ in run._progress["baselines"].values()].count(0.15) == 1
+def test_the_probe_is_not_fitted_to_a_copy_of_a_scored_photo(root):
+    shutil.copy(root / "val/images/0.jpg", root / "train/images/0.jpg")
+    assert len(probe_of(root).train.masks) == 11
+    assert len(probe_of(root, "--allow_overlap").train.masks) == 12

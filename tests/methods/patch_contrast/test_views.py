@@ -1,6 +1,7 @@
 """The colour steps and the centre crop."""
 
 import colorsys
+from argparse import Namespace
 
 import numpy as np
 from hypothesis import given
@@ -8,8 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_patch_contrast as pc
-from common.methods.patch_contrast.data import _centre_view
-from common.methods.patch_contrast.views import _turn_hue
+from common.methods.patch_contrast.data import _centre_view, _turn_hue
 
 
 @given(st.floats(-0.5, 0.5), st.sampled_from([1, 85]))
@@ -25,7 +25,7 @@ def test_each_colour_step_obeys_its_flag():
     off = {"jitter": 0, "greyscale": 0, "blur": (0, 0), "solarize": (0, 0)}
 
     def result(view, **on):
-        how, rng = pc.Augmentation(**off | on), np.random.default_rng(1)
+        how, rng = Namespace(**off | on), np.random.default_rng(1)
         return np.asarray(pc.recolour(Image.fromarray(pixels), view, how, rng))
 
     assert (result(0) == pixels).all() and (result(0, solarize=(0, 1)) == pixels).all()
