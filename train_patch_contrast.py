@@ -239,13 +239,12 @@ def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
     if init:
         patch = init["patch_size"]
         found = {"width": init["embed_dim"], "depth": init["depth"], "heads": init["num_heads"]}
-        found["patch_size"] = patch
-        asked = {name: vars(args)[name] for name in args.given & found.keys() if vars(args)[name]}
-        if "arch" in args.given:
-            asked = {"width": SIZES[args.arch][0], "depth": SIZES[args.arch][1]} | asked
-        problem = f"--init has {found}. Leave out --arch, --width, --depth, --heads, --patch_size."
-        refuse_if(found | asked != found, problem)
-        cli.derive(args, found)
+        if "arch" in args.given:  # then it must agree
+            found |= {"width": None, "depth": None}
+        cli.derive(args, found | {"patch_size": patch})
+        differs = any(init.get(name, size) != size for name, size in architecture(args).items())
+        advice = "Leave out --arch, --width, --depth, --heads and --patch_size."
+        refuse_if(differs, f"the flags contradict --init, which has {init}. {advice}")
         if "cells" not in args.given and (is_foundation(init) or args.preset == "adapt"):
             cells = sorted({patch, 2 * patch, args.image_size // 2})  # two may coincide
             cli.derive(args, {"cells": cells, "pairs": args.pairs[: len(cells)]})
@@ -421,9 +420,9 @@ def pool(tokens: Tensor, grid: int) -> Tensor:
 class PatchContrast(nn.Module):
     """The online branch predicts, for each cell, the momentum branch's code of its partner."""
 
-    def __init__(self, args: Namespace, sizes: dict[str, Any] | None = None) -> None:
+    def __init__(self, args: Namespace, init: dict[str, Any] | None = None) -> None:
         super().__init__()
-        sizes = sizes or architecture(args)
+        sizes = architecture(args) | (init or {})  # the weights of --init may have more options
         self.levels = make_levels(args)
         self.backbone = make_backbone(sizes, args.drop_path_rate)
         self.projectors, self.predictors = nn.ModuleList(), nn.ModuleList()
@@ -475,9 +474,9 @@ def make_model(args: Namespace, photos: int) -> PatchContrast:
     source = None
     if args.init:  # once a run has begun, its own checkpoint stands in
         source = read_init(args.resume_from or args.init, args.image_size, args.heads)
-    sizes = source.architecture if source else None
-    settle(args, sizes, photos)
-    model = PatchContrast(args, sizes)
+    init = source.architecture if source else None
+    settle(args, init, photos)
+    model = PatchContrast(args, init)
     if source:
         source.start(model)
     vit = model.backbone.net
