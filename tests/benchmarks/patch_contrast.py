@@ -19,7 +19,7 @@ from torchvision import transforms as T
 
 import train_patch_contrast as pc
 from common.data import demo
-from common.loader import _Source
+from common.loader import TrainLoader
 from common.sampler import Shard
 from tests.methods.patch_contrast.inputs import read_photos
 
@@ -86,9 +86,11 @@ def main():
         for number, photo in enumerate(demo.photos() * (BATCH // 2)):
             photo.resize((640, 480)).save(f"{folder}/{number}.jpg", quality=90)
         photos = read_photos(folder)
-        samples = pc.Samples(photos, pc.parse_args(["--data_root", folder]))
+        args = pc.parse_args(["--data_root", folder, "--workers", "0"])
+        args.global_batch = BATCH
+        samples = pc.Samples(photos, args)
         samples.match = timed("matching", samples.match)
-        source = _Source(samples, 0, [np.arange(BATCH)])  # all that a loader worker does
+        source = TrainLoader(samples, args)  # indexing it is all that a loader worker does
         floats = T.Compose(
             [T.ToTensor(), T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
         )
