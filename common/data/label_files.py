@@ -1,0 +1,492 @@
+"""Tags of images, from label files and sidecars. docs/tagger.md shows the forms."""
+
+import functools
+import math
+import operator
+import re
+import statistics
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from common import log
+from common.data import split_folders
+from common.data.images import IMAGE_SUFFIXES, list_images
+from common.data.limits import NOTE_BYTES
+from common.data.locate import locate
+from common.data.tables import BLANKS, Table, heading_key, parse_cell, read_text
+from common.errors import UserError, refuse_if, some
+from common.report import show_reading
+
+Tags = list[Any]  # an image's names, class numbers, or pairs of a name and its score
+_PATH_TITLES = [
+    "(image|img|file|photo|picture)(path|name|file|filename|id|index)?s?",
+    "path|name|id",
+]
+_TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
+_CLASS_KEY = "(tag|label|class|category)(ids?)?|target|id"
+_OTHER_TAG_TITLE = rf"(?!num|has|n(tag|label)).*(tag|label)s?|{_CLASS_KEY}|targets|objects|shapes"
+_SCORE_TITLE = r"(confidence|conf|score|prob)s?|probabilit(y|ies)|(is)?present|presence"
+_ROW_ID_TITLE = r"|unnamed\d+|index|idx|(image|patient|subject|study)?id"
+_WORD_SCORES = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_FACE = re.compile(r"(?<!\S)(;\w|([^\w\s,]|_){2,})(?!\S)")  # ;d and :| hold no separator
+_SAMPLE = 20_000  # cells that are enough to tell the separator
+_WHOLE = re.compile(r"-?\d+(\.0*)?")
+_PREDICTION = re.compile(r'\{(".*": [01]\.\S+)?\}')  # ours list only what passed their threshold
+_YOLO_BOX = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
+
+
+@dataclass(slots=True)
+class Record:
+    """One image. Its tags are names, or indices into the vocabulary."""
+
+    name: str  # as the label file spells it
+    path: str | None  # None when the image, or its sidecar, is missing
+    tags: list[Any]
+    split: str | None = None
+    group: str | None = None
+
+
+def read_records(
+    images: str | None,
+    labels: str | None,
+    args: Namespace,
+    flags: tuple[str, str] = ("--imgs_train", "--label_train"),
+    known_tags: Collection[str] = (),
+    fallback_folders: Sequence[str] = (),
+    for_other_file: bool = False,
+) -> list[Record]:
+    """With no label file, tags come from sidecars. Images that are not in `images` are sought
+    beside the file and in `fallback_folders`. `for_other_file`: the flags' columns may be absent.
+    """
+    refuse_if(images and not Path(images).is_dir(), f"{flags[0]}: {images} is not a folder")
+    if labels:
+        refuse_if(Path(labels).is_dir(), f"{flags[1]}: {labels} is a folder. See {flags[0]}.")
+        records = _from_table(_as_table(labels), args, known_tags, for_other_file)
+        records = _located(records, labels, images, fallback_folders, flags[0])
+    else:
+        if (args.path_column or args.tag_column) and not for_other_file:
+            log.warn("--path_column and --tag_column have no effect on sidecars")
+        records = _from_sidecars(str(images), args, known_tags, flags[0])
+
+    found = [record for record in records if record.path]
+    first = [f"{record.path}: {some(map(repr, record.tags), 8)}" for record in found[:3]]
+    untagged = f"{sum(not record.tags for record in found)} of {len(found)} images have no tags"
+    show_reading(f"How {labels or images} was read", [*first, untagged])
+    # Real lists have a few odd tags, such as fate/zero, and some rare ones. A misread file has many.
+    uses = Counter(chain.from_iterable(record.tags for record in found))
+    new = [str(tag) for tag in uses.keys() - known_tags]
+    odd = [
+        tag for tag in new if re.search(r"[][{}\",;|/]\w\w|\w\w[][{}\";|/]|\d\.\d|_\w+ | \w+_", tag)
+    ]
+    if 5 * len(odd) > len(uses) or len(new) > max(10, 0.95 * uses.total()):
+        problem = f"{labels or images} may be misread, with tags such as {min(odd or new)!r}"
+        log.warn(f"{problem}. See --tag_column and --tag_separator.")
+    return records
+
+
+@functools.lru_cache(2**20)  # a million images repeat a few thousand tags
+def tag_key(tag: str) -> str:
+    """Spellings with one key are one tag: `Red_Car` is `red car`."""
+    return " ".join(tag.replace("_", " ").casefold().split()) or tag
+
+
+def with_spaces(tag: str) -> str:
+    """`red_car` as `red car`. A face such as `<o>_<o>` has no word, and keeps its underscore."""
+    return tag.replace("_", " ") if re.search(r"[^\W_]{2}", tag) else tag
+
+
+@functools.lru_cache(2**20)
+def clean_tag(tag: str) -> str:
+    """Prompts escape brackets, as in `saber \\(fate\\)`. The face `\\(^o^)/` has an arm instead."""
+    tag = " ".join(tag.split())
+    return tag if tag.endswith(")/") else re.sub(r"\\([()])", r"\1", tag)
+
+
+# ------------------------------------------------------------------------------------- sidecars
+
+
+def find_sidecar(image: Path, suffix: str) -> Path:
+    """a.txt for a.png, unless only a.TXT or a.png.txt exists."""
+    names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
+    paths = [image.with_name(name) for name in names]
+    return next((path for path in paths if path.is_file()), paths[0])
+
+
+def are_yolo(texts: Collection[str]) -> bool:
+    lines = filter(None, chain.from_iterable(map(str.splitlines, texts)))
+    return any("." in text for text in texts) and all(map(_YOLO_BOX.fullmatch, lines))
+
+
+def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: str) -> list[Record]:
+    images = list_images(folder, flag)
+    sidecars = [find_sidecar(image, args.sidecar_suffix) for image in images]
+    texts = {path: read_text(path, NOTE_BYTES).strip() for path in sidecars if path.exists()}
+    problem = f"no image in {folder} has a {args.sidecar_suffix} file of tags beside it"
+    refuse_if(not texts, f"{flag}: {problem}. Give --sidecar_suffix, or a label file.")
+    if are_yolo(texts.values()):
+        rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
+    elif args.sidecar_suffix.lower().endswith(".xml"):
+        rows = [_voc_objects(path, text) for path, text in texts.items()]
+    else:
+        rows = _read_cells([*texts.values()], folder, args.tag_separator, known, "sidecars")
+    tags = dict(zip(texts, _present(rows, args.min_confidence, known, folder), strict=True))
+    sides, _ = split_folders.read([str(image).removeprefix(folder) for image in images])
+    return [
+        Record(str(path), str(image) if path in tags else None, tags.get(path, []))
+        for image, path, side in zip(images, sidecars, sides, strict=True)
+        if path in tags or side != "mask"
+    ]
+
+
+def _voc_objects(path: Path, text: str) -> Tags:
+    try:
+        root = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path} is not valid XML ({error})") from error
+    refuse_if(root.tag != "annotation", f"{path} is not Pascal VOC's XML")
+    return [clean_tag(name.text) for name in root.findall("object/name") if name.text]
+
+
+# --------------------------------------------------------------------------------------- tables
+
+
+def _as_table(file: str) -> Table:
+    table = Table(file, IMAGE_SUFFIXES)
+    if table.is_json and {"images", "annotations"} <= set(table.header):
+        rows = _coco_rows(file, dict(zip(table.header, table.rows[0][1], strict=True)))
+        return Table(file, rows=list(enumerate([["image", "tags"], *rows])))
+    if len(table.header) > 1 or table.is_json:
+        return table
+    table.lacks_header()  # spaces separate the cells
+    lines = [(line, cells[0].split()) for line, cells in table.rows if not cells[0].isdecimal()]
+    if all(_is_image(words[0]) for _, words in lines):  # a.jpg 3 17
+        rows = [(line, [words[0], " ".join(words[1:])]) for line, words in lines]
+        return Table(file, rows=[(0, ["image", "tags"]), *rows])
+    if len(lines[0][1]) < len(lines[-1][1]):  # CelebA: a count, the tags' names, then a.jpg -1 1
+        lines[0][1].insert(0, "path")
+    refuse_if(len({len(words) for _, words in lines}) > 1, f"{file}: expected columns: path,tags")
+    return Table(file, rows=lines)
+
+
+def _coco_rows(file: str, content: dict[str, Any]) -> list[list[Any]]:
+    def key(identity: object) -> str:  # 7, 7.0 and "007" are one id
+        return re.sub(r"^0*(\d+)(\.0)?$", r"\1", str(identity))
+
+    try:
+        names = {key(each["id"]): clean_tag(each["name"]) for each in content["categories"]}
+        files = {key(each["id"]): each["file_name"] for each in content["images"]}
+        distinct = {each["file_name"] for each in content["images"]}
+        refuse_if(len(files) < len(distinct), f"{file}: several images have one id")
+        tags: dict[str, Tags] = {identity: [] for identity in files}
+        for each in content["annotations"]:
+            name = [names[key(each["category_id"])]]
+            tags[key(each["image_id"])] += _with_scores(name, each.get("score"))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{file} is not COCO instances JSON ({error!r})") from error
+    return [[files[identity], tags[identity]] for identity in files]
+
+
+def _from_published(table: Table) -> list[Record]:
+    """ML-Danbooru's names get no suffix, since its trainer ignores that and reads WebP."""
+    records = []
+    for row, (_, entry) in enumerate(table.rows):
+        match entry:
+            case [int(identity), str(), list(tags)] if all(type(x) is int and x >= 0 for x in tags):
+                records.append(Record(f"{identity % 1000:04d}/{identity}", None, tags))
+            case _:
+                raise UserError(f'{table.place(row)}: expected [id, "png", [class indices]]')
+    return records
+
+
+def _from_table(
+    table: Table, args: Namespace, known: Collection[str], for_other_file: bool
+) -> list[Record]:
+    def applies(name: str | None) -> bool:
+        is_here = name and (name.isdecimal() or table.titled(re.escape(heading_key(name))))
+        return bool(is_here if for_other_file else name)
+
+    if table.is_json and not any(table.header):
+        return _from_published(table)
+    chosen = args.path_column if applies(args.path_column) else ""
+    if chosen.isdecimal() and not table.titled(*_PATH_TITLES, _TAG_TITLE):
+        table.lacks_header()
+    first = [str(cell) for _, cells in table.rows[:1] for cell in cells]
+    files = sorted(filter(_is_image, first), key=lambda cell: "://" in cell)  # names before URLs
+    if files and not chosen:
+        path = first.index(files[0])
+    else:
+        path = table.choose("--path_column", chosen, *_PATH_TITLES)
+    names = table.names(path)
+
+    columns = [table.choose("--tag_column", x) for x in filter(applies, args.tag_column or ())]
+    free = [i for i in range(len(first)) if i not in (path, *columns)]
+    sides = [i for i in table.titled("split(name)?|set|subset|partition") if i in free]
+    if not sides and len(free + columns) > 1 and set(table.cells(-1)) <= {"train", "val"}:
+        sides, table.header[-1] = free[-1:], "split"
+    groups = [i for i in table.titled("group(id)?") if i in free]
+    if not columns:
+        columns = _tag_columns(table, [i for i in free if i not in sides + groups], args)
+        if groups and _is_column_per_tag(table, columns + groups, args):
+            raise UserError(f"{table.path}: the column group may be a tag. Give --tag_column.")
+    used = some(table.header[i] or i + 1 for i in columns)
+    log.info(f"{table.path}: images from the column {table.header[path]}, and tags from {used}")
+
+    is_marked = _is_column_per_tag(table, columns, args)
+    rows = _marked(table, columns) if is_marked else _listed(table, columns, names, args, known)
+    is_ours = table.header == ["path", "tags"] and all(map(_PREDICTION.fullmatch, table.cells(1)))
+    least = 1e-9 if is_ours and args.min_confidence is None else args.min_confidence
+    tags = _present(rows, least, known, table.path)
+    splits = table.splits(heading_key(table.header[sides[0]])) if sides else repeat(None)
+    group_names = table.optional("group(id)?") if groups else repeat(None)
+    return list(map(Record, names, repeat(None), tags, splits, group_names))
+
+
+def _tag_columns(table: Table, free: list[int], args: Namespace) -> list[int]:
+    free = [i for i in free if i not in table.titled(_ROW_ID_TITLE)] or free
+    if _is_column_per_tag(table, free, args):
+        return free
+    titled = [i for i in sorted(table.titled(_TAG_TITLE)) if i in free]
+    if len(titled) == 2:  # of label and label_name, the names, if each id has its own
+        for ids, names in (titled, titled[::-1]):
+            pairs = set(zip(table.cells(ids), table.cells(names), strict=True))
+            is_one_to_one = len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
+            if is_one_to_one and all(_WHOLE.fullmatch(cell) for cell, _ in pairs):
+                return [names]
+    likely = [i for i in table.titled(_OTHER_TAG_TITLE) if i in free]
+    likely = [i for i in likely if not _is_column_per_tag(table, [i], args)]
+    refuse_if(
+        not titled and len(likely or free) != 1,
+        f"{table.path}: name the column of tags with --tag_column: {some(table.header, 30)}. "
+        "If each tag has its own, name all of those. If they hold scores, give --min_confidence.",
+    )
+    return titled or likely or free
+
+
+def _is_column_per_tag(table: Table, columns: list[int], args: Namespace) -> bool:
+    is_class = len(columns) == 1 and columns[0] in table.titled(_TAG_TITLE, "value|.*id")
+    if is_class or not columns or not all(table.header[i] for i in columns):
+        return False
+    cells = set(chain.from_iterable(map(table.cells, columns))) - {""}
+    # Columns that mix two of these spellings hold tags and other data.
+    spellings = [r"(-?1|0)(\.0)?", "(?i)true|false", "(?i)yes|no"]
+    if args.min_confidence is not None and not table.titled(_TAG_TITLE, _SCORE_TITLE):
+        spellings.append(r"[-+.\de]+")
+    return any(all(re.fullmatch(spelling, cell) for cell in cells) for spelling in spellings)
+
+
+def _marked(table: Table, columns: list[int]) -> list[Tags]:
+    rows: list[Tags] = [[] for _ in table.rows]
+    for column in columns:
+        cells = table.cells(column)
+        marks = {cell: (table.header[column], _score(cell)) for cell in set(cells) - {""}}
+        if {0, -1} <= {score for _, score in marks.values()}:
+            log.warn_once("-1", f"{table.path} has both 0 and -1, and both count as absent")
+        for row, cell in zip(rows, cells, strict=True):
+            if cell and marks[cell][1] > 0:
+                row.append(marks[cell])
+    return rows
+
+
+def _listed(
+    table: Table, columns: list[int], names: list[str], args: Namespace, known: Collection[str]
+) -> list[Tags]:
+    is_row_per_tag = len(set(names)) < 0.9 * len(names) or table.titled("xmin|bbox")
+    rows: list[Tags] = [[] for _ in names]
+    for column in columns:
+        cells = table.cells(column)
+        is_number = any(cells) and all(re.fullmatch(r"[-.\d]*", cell) for cell in cells)
+        if is_number and len(columns) > 1 and column not in table.titled(_TAG_TITLE, ""):
+            raise UserError(f"{table.path}: --tag_column needs 0 or 1 in each, or --min_confidence")
+        is_class = column in table.titled(r"(tag|label|class|category)(name)?\d*")
+        kind = "tag" if is_row_per_tag else "class" if is_class else "list"
+        more = _read_cells(cells, table.path, args.tag_separator, known, kind)
+        rows = list(map(operator.add, rows, more))
+
+    scored = [i for i in table.titled(_SCORE_TITLE) if i not in columns and any(table.cells(i))]
+    if not scored or args.min_confidence == 0:
+        return rows
+    cells = table.cells(scored[0])
+    if heading_key(table.header[scored[0]]) == "score" and not (is_row_per_tag or "[" in cells[0]):
+        are_shares = all(re.fullmatch(r"0?([.,]\d.*)?|1([.,]0*)?", cell) for cell in cells)
+        is_confidence = args.min_confidence or (are_shares and re.search("[2-9]", "".join(cells)))
+        if not is_confidence or max(map(len, rows)) > 1:
+            log.info(f"{table.path}: its score may rate the image, so every tag is kept")
+            return rows
+    for row, cell in enumerate(cells):
+        try:
+            rows[row] = _with_scores(rows[row], parse_cell(cell))
+        except ValueError as error:
+            problem = f"{table.place(row)}: expected a score for each tag, not {cell!r}"
+            raise UserError(f"{problem}. --min_confidence 0 ignores the column.") from error
+    return rows
+
+
+def _located(
+    records: list[Record], file: str, images: str | None, fallbacks: Sequence[str], flag: str
+) -> list[Record]:
+    """One record for each image, with its path."""
+    names = [record.name for record in records]
+    paths = locate(names, [Path(images)], IMAGE_SUFFIXES) if images else []
+    if not any(paths):
+        paths = locate(names, [Path(file).parent, *map(Path, fallbacks), Path("/")], IMAGE_SUFFIXES)
+        if images and any(paths):
+            log.warn(f"{flag} {images} has none of the images in {file}: they are found elsewhere")
+    refuse_if(
+        not any(paths),
+        f"none of the {len(names)} images in {file} (the first is {names[0]}) is in "
+        f"{images or 'its folder'}. Point {flag} at their folder, or --path_column at their names.",
+    )
+    merged: dict[str, Record] = {}  # an image may have one row for each of its tags
+    for each, path in zip(records, paths, strict=True):
+        first = merged.setdefault(path or each.name, Record(each.name, path, [], each.split))
+        refuse_if(first.split != each.split, f"{file} puts {each.name} in two splits")
+        first.tags += each.tags
+        first.group = first.group or each.group
+    return list(merged.values())
+
+
+def _is_image(name: str) -> bool:
+    return Path(name).suffix.lower() in IMAGE_SUFFIXES
+
+
+# ---------------------------------------------------------------------------------------- cells
+
+
+def _read_cells(
+    cells: list[str], source: object, separator: str | None, known: Collection[str], kind: str
+) -> list[Tags]:
+    """All cells have one separator, since tags may contain the others. `kind` is what the cells
+    should hold: a "list", a "class", one "tag" of several rows, or "sidecars"."""
+    blanks = BLANKS - set(known)
+    values = [None if cell in blanks else parse_cell(cell, str(source)) for cell in cells]
+    # A column of dicts of numbers is like {"sky": 0.9}, unless most are like {"label": 3}.
+    dicts = [value for value in values if _holds_scores(value)]
+    ids = [x[key] for x in dicts for key in _keys(x, _CLASS_KEY) if x[key] % 1 == 0]
+    are_marks = all(len(x) > 1 and set(x.values()) <= {0, 1} for x in dicts)
+    are_scores = are_marks or 2 * len(ids) <= len(dicts)
+    try:
+        values = [_tags_in(x, are_scores) if isinstance(x, list | dict) else x for x in values]
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{source}: cannot read its tags and scores ({error})") from error
+
+    texts = [value for value in values if isinstance(value, str) and value]
+    is_bracketed = all(text[0] + text[-1] in ("[]", "{}") for text in texts)  # [sky, red car]
+    marks = separator or ("," if is_bracketed else _separator(texts, source, known, kind))
+    pattern = r"\s" if marks == " " else re.escape(marks)
+    if kind == "sidecars":
+        pattern += "|\n" if separator else "|[\n,\N{FULLWIDTH COMMA}]"
+    rows = []
+    for value in values:
+        if isinstance(value, str):
+            value = re.split(pattern, re.sub("['\"]", "", value[1:-1]) if is_bracketed else value)
+        rows.append([tag for tag in map(_cleaned, value or ()) if tag])
+    return rows
+
+
+def _separator(texts: list[str], source: object, known: Collection[str], kind: str) -> str:
+    """The mark that most cells hold, or else a space if the words look like tags."""
+    keys = set(map(tag_key, known))
+    texts = [text for text in texts[:: 1 + len(texts) // _SAMPLE] if tag_key(text) not in keys]
+    faceless = [_FACE.sub("", text) for text in texts]
+    counts = {mark: sum(mark in x for x in faceless) for mark in ",;|\n\t\N{FULLWIDTH COMMA}"}
+    mark = max(counts, key=counts.__getitem__)
+    spaced = [text for text in texts if " " in text]
+    has_underscores = any(re.search(r"[^\W_]_\w", text) for text in spaced)
+    # A rare mark belongs to a name, such as steins;gate.
+    if has_underscores and 10 * counts[mark] < len(spaced):
+        mark = ","
+    elif counts[mark]:
+        return "," if kind == "sidecars" and 10 * counts[mark] < len(texts) else mark
+    if not spaced or any(" " in tag for tag in known):
+        return mark
+    words = set(" ".join(texts).split())
+    recur = len(words) < len(set(texts))  # as in combinations of a few tags
+    are_tags = all(_WHOLE.fullmatch(word) or tag_key(word) in keys for word in words)
+    is_cut = kind == "list" or (kind == "class" and recur)
+    if are_tags or (has_underscores and (recur or is_cut)):
+        return " "
+    if is_cut or recur:
+        reading, other = ("several tags", ",") if is_cut else ("one tag", " ")
+        log.warn(f"{source}: {spaced[0]!r} is read as {reading}. If not: --tag_separator {other!r}")
+    return " " if is_cut else mark
+
+
+def _tags_in(value: Any, are_scores: bool = False, is_item: bool = False) -> Any:
+    """The tags in a list or an object, or else the text in it that is still to be cut."""
+    match value:
+        case None:
+            return []
+        case [str(tag), int(score) | float(score)] | [float(score), str(tag)]:
+            return [(tag, score)]
+        case list():
+            return [tag for item in value for tag in _tags_in(item, is_item=True)]
+        case dict() if _holds_scores(value) and (are_scores or not _keys(value, _CLASS_KEY)):
+            return list(value.items())
+        case dict():
+            own = r"(tag|label|keyword)s?(name|list|string)?s?|(class|category)names?"
+            keys = _keys(value, own + "|name" * is_item, _TAG_TITLE, _OTHER_TAG_TITLE, "id")
+            if not keys:
+                raise ValueError(f"expected a key 'tags' in {str(value)[:80]}")
+            key = min(keys, key=lambda key: (isinstance(value[key], int), key.lower() == "name"))
+            scores = [value[key] for key in _keys(value, _SCORE_TITLE)]
+            if not is_item and not (scores and key[-1] != "s" or list in map(type, scores)):
+                return value[key] if isinstance(value[key], str) else _tags_in(value[key], True)
+            return _with_scores(_tags_in(value[key], True), scores[0] if scores else None)
+    return [str(int(value) if isinstance(value, bool) else value)]
+
+
+def _keys(value: dict[str, Any], *patterns: str) -> list[str]:
+    """Those that fit the first pattern that any fits."""
+    fits = ([key for key in value if re.fullmatch(x, heading_key(key))] for x in patterns)
+    return next(filter(None, fits), [])
+
+
+def _holds_scores(value: Any) -> bool:
+    return type(value) is dict and all(isinstance(x, Real) and x <= 100 for x in value.values())
+
+
+def _cleaned(tag: Any) -> Any:
+    return clean_tag(tag) if isinstance(tag, str) else (clean_tag(tag[0]), tag[1])
+
+
+def _score(value: Any) -> float:
+    text = str(value).lower().replace(",", ".").removesuffix("%")
+    return float(_WORD_SCORES.get(text, text))
+
+
+def _with_scores(tags: Tags, scores: Any) -> Tags:
+    """`scores` is one for all of the tags, or a list with one for each. A blank one is sure."""
+    pairs = zip(tags, scores if isinstance(scores, list) else [scores] * len(tags), strict=True)
+    return [tag if str(score) in BLANKS else (tag, _score(score)) for tag, score in pairs]
+
+
+def _present(
+    rows: list[Tags], least: float | None, known: Collection[str], source: object
+) -> list[Tags]:
+    """The tags that reach --min_confidence. Numbers are class ids, or a 0 or 1 for each class."""
+    scores = [tag[1] for tag in chain.from_iterable(rows) if isinstance(tag, tuple) and tag[1] > 0]
+    are_percent = scores and 50 <= max(scores) <= 100 and statistics.median_low(scores) > 1
+    limit = (0.5 if least is None else least) * (100 if are_percent else 1) or -math.inf
+    if least is None and (low := sum(score < limit for score in scores)):
+        log.warn(f"{source}: {low} tags score below {limit:g}, and are absent (--min_confidence)")
+    if least and not scores:
+        log.info(f"{source} has no scores, so --min_confidence has no effect on it")
+    for row in rows:
+        kept = [tag for tag in row if isinstance(tag, str) or tag[1] >= limit]
+        row[:] = [tag if isinstance(tag, str) else tag[0] for tag in kept]
+
+    distinct = set(chain.from_iterable(rows))
+    if not all(map(_WHOLE.fullmatch, distinct)):
+        return rows
+    ids = {tag: tag if tag in known else tag.partition(".")[0] for tag in distinct}
+    lengths = {len(row) for row in rows if row}
+    if set(ids.values()) <= {"-1", "0", "1"} and len(lengths) == 1 and lengths != {1}:
+        return [[place for place, tag in enumerate(row) if ids[tag] == "1"] for row in rows]
+    return [list(map(ids.get, row)) for row in rows]
