@@ -1,21 +1,16 @@
 """Tags of images, from label files and sidecars. docs/tagger.md shows the forms."""
 
 import functools
-import math
-import operator
 import re
-import statistics
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
-from numbers import Real
+from itertools import chain, permutations, repeat
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from common import log
+from common import distributed, log
 from common.data import split_folders
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.limits import NOTE_BYTES
@@ -25,20 +20,18 @@ from common.errors import UserError, refuse_if, some
 from common.report import show_reading
 
 Tags = list[Any]  # an image's names, class numbers, or pairs of a name and its score
-_PATH_TITLES = [
-    "(image|img|file|photo|picture)(path|name|file|filename|id|index)?s?",
-    "path|name|id",
-]
+_IMAGE_TITLE = r"(image|img|file|photo|picture)(path|name|file|filename|id|index)?s?"
 _TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?s?\d*"
 _CLASS_KEY = "(tag|label|class|category)(ids?)?|target|id"
 _OTHER_TAG_TITLE = rf"(?!num|has|n(tag|label)).*(tag|label)s?|{_CLASS_KEY}|targets|objects|shapes"
 _SCORE_TITLE = r"(confidence|conf|score|prob)s?|probabilit(y|ies)|(is)?present|presence"
-_ROW_ID_TITLE = r"|unnamed\d+|index|idx|(image|patient|subject|study)?id"
+_SPLIT_TITLE = r"split(name)?|set|subset|partition"
 _WORD_SCORES = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _FACE = re.compile(r"(?<!\S)(;\w|([^\w\s,]|_){2,})(?!\S)")  # ;d and :| hold no separator
 _SAMPLE = 20_000  # cells that are enough to tell the separator
 _WHOLE = re.compile(r"-?\d+(\.0*)?")
-_PREDICTION = re.compile(r'\{(".*": [01]\.\S+)?\}')  # ours list only what passed their threshold
+_PREDICTION = re.compile(r'\{("(\\.|[^"\\])*": (0\.\d+|1\.0|\S+e-\d+)(, )?)*\}')
+_ODD_TAG = re.compile(r"""[][{}";|/]\w\w|\w\w[][{}";|/]|\d\.\d|_\w+ | \w+_""")
 _YOLO_BOX = re.compile(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4,}\s*")
 
 
@@ -62,12 +55,11 @@ def read_records(
     fallback_folders: Sequence[str] = (),
     for_other_file: bool = False,
 ) -> list[Record]:
-    """With no label file, tags come from sidecars. Images that are not in `images` are sought
-    beside the file and in `fallback_folders`. `for_other_file`: the flags' columns may be absent.
-    """
+    """All ranks call this. With no `labels`, tags come from sidecars. Images that are not in
+    `images` are sought beside the file and in `fallback_folders`. If the flags in `args` were given
+    `for_other_file`, columns that this one lacks are detected instead."""
     refuse_if(images and not Path(images).is_dir(), f"{flags[0]}: {images} is not a folder")
     if labels:
-        refuse_if(Path(labels).is_dir(), f"{flags[1]}: {labels} is a folder. See {flags[0]}.")
         records = _from_table(_as_table(labels), args, known_tags, for_other_file)
         records = _located(records, labels, images, fallback_folders, flags[0])
     else:
@@ -75,17 +67,14 @@ def read_records(
             log.warn("--path_column and --tag_column have no effect on sidecars")
         records = _from_sidecars(str(images), args, known_tags, flags[0])
 
-    found = [record for record in records if record.path]
-    first = [f"{record.path}: {some(map(repr, record.tags), 8)}" for record in found[:3]]
-    untagged = f"{sum(not record.tags for record in found)} of {len(found)} images have no tags"
+    first = [f"{each.name}: {some(map(repr, each.tags), 8)}" for each in records[:3]]
+    untagged = f"{sum(not each.tags for each in records)} of {len(records)} images have no tags"
     show_reading(f"How {labels or images} was read", [*first, untagged])
-    # Real lists have a few odd tags, such as fate/zero, and some rare ones. A misread file has many.
-    uses = Counter(chain.from_iterable(record.tags for record in found))
-    new = [str(tag) for tag in uses.keys() - known_tags]
-    odd = [
-        tag for tag in new if re.search(r"[][{}\",;|/]\w\w|\w\w[][{}\";|/]|\d\.\d|_\w+ | \w+_", tag)
-    ]
-    if 5 * len(odd) > len(uses) or len(new) > max(10, 0.95 * uses.total()):
+    # A real list has a few odd tags, such as fate/zero. A misread file has many, or none twice.
+    uses = [str(tag) for each in records for tag in each.tags]
+    new = set(uses) - set(known_tags)
+    odd = list(filter(_ODD_TAG.search, new))
+    if 5 * len(odd) > len(set(uses)) or len(new) > max(10, 0.95 * len(uses)):
         problem = f"{labels or images} may be misread, with tags such as {min(odd or new)!r}"
         log.warn(f"{problem}. See --tag_column and --tag_separator.")
     return records
@@ -103,8 +92,10 @@ def with_spaces(tag: str) -> str:
 
 
 @functools.lru_cache(2**20)
-def clean_tag(tag: str) -> str:
+def _clean(tag: Any) -> Any:
     """Prompts escape brackets, as in `saber \\(fate\\)`. The face `\\(^o^)/` has an arm instead."""
+    if isinstance(tag, tuple):
+        return _clean(tag[0]), tag[1]
     tag = " ".join(tag.split())
     return tag if tag.endswith(")/") else re.sub(r"\\([()])", r"\1", tag)
 
@@ -125,9 +116,13 @@ def are_yolo(texts: Collection[str]) -> bool:
 
 
 def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: str) -> list[Record]:
+    def read(image: Path) -> tuple[Path, str | None]:
+        path = find_sidecar(image, args.sidecar_suffix)
+        return path, read_text(path, NOTE_BYTES).strip() if path.exists() else None
+
     images = list_images(folder, flag)
-    sidecars = [find_sidecar(image, args.sidecar_suffix) for image in images]
-    texts = {path: read_text(path, NOTE_BYTES).strip() for path in sidecars if path.exists()}
+    sidecars = distributed.shared_map(read, images)
+    texts = {path: text for path, text in sidecars if text is not None}
     problem = f"no image in {folder} has a {args.sidecar_suffix} file of tags beside it"
     refuse_if(not texts, f"{flag}: {problem}. Give --sidecar_suffix, or a label file.")
     if are_yolo(texts.values()):
@@ -139,8 +134,8 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     tags = dict(zip(texts, _present(rows, args.min_confidence, known, folder), strict=True))
     sides, _ = split_folders.read([str(image).removeprefix(folder) for image in images])
     return [
-        Record(str(path), str(image) if path in tags else None, tags.get(path, []))
-        for image, path, side in zip(images, sidecars, sides, strict=True)
+        Record(str(image), str(image), tags[path]) if path in tags else Record(str(path), None, [])
+        for image, (path, _), side in zip(images, sidecars, sides, strict=True)
         if path in tags or side != "mask"
     ]
 
@@ -151,7 +146,7 @@ def _voc_objects(path: Path, text: str) -> Tags:
     except ElementTree.ParseError as error:
         raise UserError(f"{path} is not valid XML ({error})") from error
     refuse_if(root.tag != "annotation", f"{path} is not Pascal VOC's XML")
-    return [clean_tag(name.text) for name in root.findall("object/name") if name.text]
+    return [_clean(name.text) for name in root.findall("object/name") if name.text]
 
 
 # --------------------------------------------------------------------------------------- tables
@@ -180,7 +175,7 @@ def _coco_rows(file: str, content: dict[str, Any]) -> list[list[Any]]:
         return re.sub(r"^0*(\d+)(\.0)?$", r"\1", str(identity))
 
     try:
-        names = {key(each["id"]): clean_tag(each["name"]) for each in content["categories"]}
+        names = {key(each["id"]): _clean(each["name"]) for each in content["categories"]}
         files = {key(each["id"]): each["file_name"] for each in content["images"]}
         distinct = {each["file_name"] for each in content["images"]}
         refuse_if(len(files) < len(distinct), f"{file}: several images have one id")
@@ -215,51 +210,48 @@ def _from_table(
     if table.is_json and not any(table.header):
         return _from_published(table)
     chosen = args.path_column if applies(args.path_column) else ""
-    if chosen.isdecimal() and not table.titled(*_PATH_TITLES, _TAG_TITLE):
+    if chosen.isdecimal() and not table.titled(_IMAGE_TITLE, "path|name|id", _TAG_TITLE):
         table.lacks_header()
     first = [str(cell) for _, cells in table.rows[:1] for cell in cells]
     files = sorted(filter(_is_image, first), key=lambda cell: "://" in cell)  # names before URLs
     if files and not chosen:
         path = first.index(files[0])
     else:
-        path = table.choose("--path_column", chosen, *_PATH_TITLES)
+        path = table.choose("--path_column", chosen, _IMAGE_TITLE, "path|name|id")
     names = table.names(path)
+    if len(first) > 2 and set(table.cells(-1)) <= {"train", "val"}:
+        table.header[-1] = "split"
 
     columns = [table.choose("--tag_column", x) for x in filter(applies, args.tag_column or ())]
-    free = [i for i in range(len(first)) if i not in (path, *columns)]
-    sides = [i for i in table.titled("split(name)?|set|subset|partition") if i in free]
-    if not sides and len(free + columns) > 1 and set(table.cells(-1)) <= {"train", "val"}:
-        sides, table.header[-1] = free[-1:], "split"
-    groups = [i for i in table.titled("group(id)?") if i in free]
-    if not columns:
-        columns = _tag_columns(table, [i for i in free if i not in sides + groups], args)
-        if groups and _is_column_per_tag(table, columns + groups, args):
-            raise UserError(f"{table.path}: the column group may be a tag. Give --tag_column.")
+    splits, groups = table.splits(_SPLIT_TITLE, columns), table.optional("group(id)?", columns)
+    columns = columns or _tag_columns(table, path, args)
     used = some(table.header[i] or i + 1 for i in columns)
     log.info(f"{table.path}: images from the column {table.header[path]}, and tags from {used}")
-
     is_marked = _is_column_per_tag(table, columns, args)
     rows = _marked(table, columns) if is_marked else _listed(table, columns, names, args, known)
+    # Our predictions list only the tags that passed their own threshold.
     is_ours = table.header == ["path", "tags"] and all(map(_PREDICTION.fullmatch, table.cells(1)))
     least = 1e-9 if is_ours and args.min_confidence is None else args.min_confidence
     tags = _present(rows, least, known, table.path)
-    splits = table.splits(heading_key(table.header[sides[0]])) if sides else repeat(None)
-    group_names = table.optional("group(id)?") if groups else repeat(None)
-    return list(map(Record, names, repeat(None), tags, splits, group_names))
+    return list(map(Record, names, repeat(None), tags, splits, groups))
 
 
-def _tag_columns(table: Table, free: list[int], args: Namespace) -> list[int]:
-    free = [i for i in free if i not in table.titled(_ROW_ID_TITLE)] or free
+def _tag_columns(table: Table, path: int, args: Namespace) -> list[int]:
+    groups = table.titled("group(id)?")
+    taken = [path, *groups, *table.titled(_SPLIT_TITLE)]
+    ids = table.titled(r"|unnamed\d+|index|idx|(image|patient|subject|study)?id")
+    free = table.titled(".*", besides=taken + ids) or table.titled(".*", besides=taken)
     if _is_column_per_tag(table, free, args):
+        may_be_tag = groups and _is_column_per_tag(table, free + groups, args)
+        refuse_if(may_be_tag, f"{table.path}: the column group may be a tag. Give --tag_column.")
         return free
-    titled = [i for i in sorted(table.titled(_TAG_TITLE)) if i in free]
-    if len(titled) == 2:  # of label and label_name, the names, if each id has its own
-        for ids, names in (titled, titled[::-1]):
-            pairs = set(zip(table.cells(ids), table.cells(names), strict=True))
-            is_one_to_one = len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
-            if is_one_to_one and all(_WHOLE.fullmatch(cell) for cell, _ in pairs):
-                return [names]
-    likely = [i for i in table.titled(_OTHER_TAG_TITLE) if i in free]
+    titled = table.titled(_TAG_TITLE, besides=taken)
+    for numbers, names in permutations(titled, 2) if len(titled) == 2 else ():
+        pairs = set(zip(table.cells(numbers), table.cells(names), strict=True))
+        is_one_to_one = len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values()))
+        if is_one_to_one and all(map(_WHOLE.fullmatch, dict(pairs))):  # label and label_name
+            return [names]
+    likely = table.titled(_OTHER_TAG_TITLE, besides=taken + ids)
     likely = [i for i in likely if not _is_column_per_tag(table, [i], args)]
     refuse_if(
         not titled and len(likely or free) != 1,
@@ -270,7 +262,7 @@ def _tag_columns(table: Table, free: list[int], args: Namespace) -> list[int]:
 
 
 def _is_column_per_tag(table: Table, columns: list[int], args: Namespace) -> bool:
-    is_class = len(columns) == 1 and columns[0] in table.titled(_TAG_TITLE, "value|.*id")
+    is_class = len(columns) == 1 and columns[0] in table.titled(_TAG_TITLE, "categoryid|value")
     if is_class or not columns or not all(table.header[i] for i in columns):
         return False
     cells = set(chain.from_iterable(map(table.cells, columns))) - {""}
@@ -307,9 +299,9 @@ def _listed(
         is_class = column in table.titled(r"(tag|label|class|category)(name)?\d*")
         kind = "tag" if is_row_per_tag else "class" if is_class else "list"
         more = _read_cells(cells, table.path, args.tag_separator, known, kind)
-        rows = list(map(operator.add, rows, more))
+        rows = [old + new for old, new in zip(rows, more, strict=True)]
 
-    scored = [i for i in table.titled(_SCORE_TITLE) if i not in columns and any(table.cells(i))]
+    scored = [i for i in table.titled(_SCORE_TITLE, besides=columns) if any(table.cells(i))]
     if not scored or args.min_confidence == 0:
         return rows
     cells = table.cells(scored[0])
@@ -385,8 +377,8 @@ def _read_cells(
     rows = []
     for value in values:
         if isinstance(value, str):
-            value = re.split(pattern, re.sub("['\"]", "", value[1:-1]) if is_bracketed else value)
-        rows.append([tag for tag in map(_cleaned, value or ()) if tag])
+            value = re.split(pattern, value[1:-1].replace('"', "") if is_bracketed else value)
+        rows.append(list(filter(None, map(_clean, value or ()))))
     return rows
 
 
@@ -431,14 +423,15 @@ def _tags_in(value: Any, are_scores: bool = False, is_item: bool = False) -> Any
             return list(value.items())
         case dict():
             own = r"(tag|label|keyword)s?(name|list|string)?s?|(class|category)names?"
-            keys = _keys(value, own + "|name" * is_item, _TAG_TITLE, _OTHER_TAG_TITLE, "id")
+            keys = _keys(value, f"{own}|name" if is_item else own, _TAG_TITLE, _OTHER_TAG_TITLE)
             if not keys:
                 raise ValueError(f"expected a key 'tags' in {str(value)[:80]}")
             key = min(keys, key=lambda key: (isinstance(value[key], int), key.lower() == "name"))
-            scores = [value[key] for key in _keys(value, _SCORE_TITLE)]
-            if not is_item and not (scores and key[-1] != "s" or list in map(type, scores)):
-                return value[key] if isinstance(value[key], str) else _tags_in(value[key], True)
-            return _with_scores(_tags_in(value[key], True), scores[0] if scores else None)
+            score = next(map(value.get, _keys(value, _SCORE_TITLE)), None)
+            # Beside "tags", a single score rates the image.
+            if is_item or isinstance(score, list) or (type(score) is float and key[-1] != "s"):
+                return _with_scores(_tags_in(value[key], True), score)
+            return value[key] if isinstance(value[key], str) else _tags_in(value[key], True)
     return [str(int(value) if isinstance(value, bool) else value)]
 
 
@@ -449,11 +442,8 @@ def _keys(value: dict[str, Any], *patterns: str) -> list[str]:
 
 
 def _holds_scores(value: Any) -> bool:
-    return type(value) is dict and all(isinstance(x, Real) and x <= 100 for x in value.values())
-
-
-def _cleaned(tag: Any) -> Any:
-    return clean_tag(tag) if isinstance(tag, str) else (clean_tag(tag[0]), tag[1])
+    numbers = value.values() if isinstance(value, dict) else [None]
+    return all(isinstance(number, int | float) and number <= 100 for number in numbers)
 
 
 def _score(value: Any) -> float:
@@ -472,14 +462,15 @@ def _present(
 ) -> list[Tags]:
     """The tags that reach --min_confidence. Numbers are class ids, or a 0 or 1 for each class."""
     scores = [tag[1] for tag in chain.from_iterable(rows) if isinstance(tag, tuple) and tag[1] > 0]
-    are_percent = scores and 50 <= max(scores) <= 100 and statistics.median_low(scores) > 1
-    limit = (0.5 if least is None else least) * (100 if are_percent else 1) or -math.inf
+    are_large = 2 * sum(score > 1 for score in scores) > len(scores)
+    is_percent = are_large and 50 <= max(scores) <= 100
+    limit = (0.5 if least is None else least) * (100 if is_percent else 1)
     if least is None and (low := sum(score < limit for score in scores)):
         log.warn(f"{source}: {low} tags score below {limit:g}, and are absent (--min_confidence)")
     if least and not scores:
         log.info(f"{source} has no scores, so --min_confidence has no effect on it")
     for row in rows:
-        kept = [tag for tag in row if isinstance(tag, str) or tag[1] >= limit]
+        kept = [tag for tag in row if isinstance(tag, str) or tag[1] >= limit or least == 0]
         row[:] = [tag if isinstance(tag, str) else tag[0] for tag in kept]
 
     distinct = set(chain.from_iterable(rows))

@@ -115,9 +115,9 @@ class Table:
         """To start a message."""
         return f"{self.path}, {'record' if self.is_json else 'line'} {self.rows[row][0]}"
 
-    def titled(self, *patterns: str) -> list[int]:
+    def titled(self, *patterns: str, besides: Collection[int] = ()) -> list[int]:
         """The columns whose `heading_key` fits a pattern, those of the first pattern first."""
-        keys = list(enumerate(map(heading_key, self.header)))
+        keys = [(i, heading_key(title)) for i, title in enumerate(self.header) if i not in besides]
         found = [i for pattern in patterns for i, key in keys if re.fullmatch(pattern, key)]
         return list(dict.fromkeys(found))
 
@@ -132,13 +132,12 @@ class Table:
             if chosen.isdecimal() and 1 <= int(chosen) <= len(self.header):
                 found.append(int(chosen) - 1)
         else:
-            free = [i for i in range(len(self.header)) if i not in besides]
-            found = free if len(free) == 1 else [i for i in self.titled(*usual) if i in free]
-        if not found:
-            problem = f"has no column {chosen!r}" if chosen else "has no usual title for a column"
+            free = self.titled(".*", besides=besides)
+            found = free if len(free) == 1 else self.titled(*usual, besides=besides)
+        titles = [self.header[i] for i in found]
+        if not found or (not chosen and titles[0] in titles[1:]):
+            problem = f"has no column {chosen!r}" if chosen else "has no clear title for a column"
             raise UserError(f"{self.path} {problem}. Choose with {flag}: {some(self.header, 30)}")
-        if self.header[found[0]] and self.header.count(self.header[found[0]]) > 1 and not chosen:
-            raise UserError(f"{self.path} has two columns {self.header[found[0]]}. Give {flag}.")
         return found[0]
 
     def cells(self, column: int) -> list[str]:
@@ -156,15 +155,15 @@ class Table:
         cells = self.cells(column)
         return [texts_in(cell, self.place(row), blanks) for row, cell in enumerate(cells)]
 
-    def optional(self, title: str) -> list[str | None]:
+    def optional(self, title: str, besides: Collection[int] = ()) -> list[str | None]:
         """The cells under this title, such as "group". Blanks, or no such column, give None."""
-        columns = self.titled(title)
+        columns = self.titled(title, besides=besides)
         cells = self.cells(columns[0]) if columns else [""] * len(self.rows)
         return [None if cell in BLANKS else cell for cell in cells]
 
-    def splits(self, title: str = "split") -> list[str | None]:
+    def splits(self, title: str = "split", besides: Collection[int] = ()) -> list[str | None]:
         """Each row's "train", "val", "test" or None."""
-        words = self.optional(title)
+        words = self.optional(title, besides)
         sides = {word: split_of(word or "") for word in set(words)}
         for row, word in enumerate(words):
             if word and not sides[word]:
@@ -232,10 +231,8 @@ def read_table(path: str | Path, is_matrix: bool = False, text: str | None = Non
                 f"Put quotes around a cell that holds {separator!r}."
             )
         cells[:] = (cells + [""] * width)[:width]
-    if is_matrix:
-        return rows
-    used = [column for column in range(width) if any(cells[column] for _, cells in rows)]
-    return [(line, [cells[column] for column in used]) for line, cells in rows]
+    used = [i for i in range(width) if is_matrix or any(cells[i] for _, cells in rows)]
+    return [(line, [cells[i] for i in used]) for line, cells in rows]
 
 
 def _separator(text: str, is_matrix: bool) -> str:
@@ -255,26 +252,22 @@ def _separator(text: str, is_matrix: bool) -> str:
 
 def _without_preamble(rows: list[Row], is_matrix: bool) -> list[Row]:
     """Start at the header or, if there is none, at the first row that is no title or comment."""
+
+    def is_header(cells: list[str]) -> bool:
+        return sum(bool(re.fullmatch(_HEADING, heading_key(cell))) for cell in cells) > 1
+
     for start, (line, cells) in enumerate(rows[:20]):
         below = rows[start + 1][1] if start + 1 < len(rows) else []
         if cells[0].startswith("#") and not _DATUM.fullmatch(cells[0]):
             cells = [cells[0].lstrip("# "), *cells[1:]]  # np.savetxt writes its header so
             are_words = all(re.fullmatch(r"([^\W\d][\w-]*)?", cell) for cell in cells)
-            if not (are_words and len(below) == len(cells) and _is_data(below)):
+            if not (are_words and len(below) == len(cells) and any(map(_DATUM.search, below))):
                 continue
-        is_title = sum(map(bool, cells)) < 2 or (_is_header(below) and not _is_header(cells))
+        is_title = sum(map(bool, cells)) < 2 or (is_header(below) and not is_header(cells))
         is_lone_number = is_matrix and re.fullmatch(r"\W?[\d.,]+([eE].?\d+)?", "".join(cells))
-        if not is_title or (len(cells) > 1 and (is_lone_number or _is_data(cells[:1]))):
+        if not is_title or (len(cells) > 1 and (is_lone_number or _DATUM.search(cells[0]))):
             return [(line, cells), *rows[start + 1 :]]
     return rows
-
-
-def _is_data(cells: list[str]) -> bool:
-    return any(_DATUM.search(cell) for cell in cells)
-
-
-def _is_header(cells: list[str]) -> bool:
-    return sum(bool(re.fullmatch(_HEADING, heading_key(cell))) for cell in cells) > 1
 
 
 def as_text(value: Any) -> str:

@@ -15,8 +15,7 @@ from common import log
 from common.data import demo, fingerprints, splits, tables
 from common.data.files import PathList, natural_key
 from common.data.images import thumbnail
-from common.data.tags.label_files import Record, read_records
-from common.data.tags.tag_cells import tag_key
+from common.data.label_files import Record, read_records, tag_key
 from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
@@ -180,22 +179,11 @@ def _read(
     # The flags describe the training labels, unless they are typed for this evaluation.
     typed = args.given if args.mode == "eval" else set()
     for_other_file = role == "val" and not {"path_column", "tag_column", "min_confidence"} & typed
-    separator = args.tag_separator
     if not labels and (args.label_train or args.label_val) and "tag_separator" not in typed:
-        separator = None  # it is the table's, and these are sidecars
-    records = read_records(
-        images,
-        labels,
-        flags=("--imgs_val", "--label_val") if role == "val" else ("--imgs_train", "--label_train"),
-        sidecar_suffix=args.sidecar_suffix,
-        separator=separator,
-        known_tags=known,
-        fallback_folders=[args.imgs_train or "."],
-        path_column=args.path_column,
-        tag_columns=args.tag_column or (),
-        min_confidence=args.min_confidence,
-        for_other_file=for_other_file,
-    )
+        args = Namespace(**vars(args) | {"tag_separator": None})  # it is the table's
+    flags = ("--imgs_val", "--label_val") if role == "val" else ("--imgs_train", "--label_train")
+    folders = [args.imgs_train or "."]
+    records = read_records(images, labels, args, flags, known, folders, for_other_file)
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"
         records = [record for record in records if record.split == split]

@@ -17,9 +17,8 @@ from common import checkpoint, distributed, log, resume
 from common.data import outputs, splits
 from common.data.files import PathList, output_file, write_atomically, write_text
 from common.data.images import IMAGE_SUFFIXES
+from common.data.label_files import are_yolo, find_sidecar, tag_key, with_spaces
 from common.data.tables import read_text
-from common.data.tags.sidecars import are_yolo, find_sidecar
-from common.data.tags.tag_cells import tag_key, with_spaces
 from common.errors import RunError, refuse_if, require
 from common.methods.tagger.data import listed_names, warn_of_unknown, without
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from common import checkpoint, log
 from common.backbones import fit_positions
+from common.data.label_files import tag_key
 from common.data.tables import read_lines
-from common.data.tags.tag_cells import tag_key
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger import published
 from common.methods.tagger.data import read_vocabulary, without
