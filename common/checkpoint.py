@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from common import log, upgrade
 from common.data.files import write_atomically
-from common.data.signatures import file_kind
 from common.errors import RunError, UserError, some
 
 FORMAT = 1
@@ -75,12 +74,9 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
                 state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         problem = "is not a checkpoint of tensors and plain values, and nothing else is unpickled"
-        raise UserError(f"{path} {problem}{_really(path)}") from error
+        raise UserError(f"{path} {problem}") from error
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
-        says_nothing = isinstance(error, IndexError | KeyError)  # any text file raises these
-        reason = "" if says_nothing else f" ({error})"
-        reason = _really(path) or reason
-        raise UserError(f"{path} is damaged, or is not a checkpoint{reason}") from error
+        raise UserError(f"{path} is damaged, or is not a checkpoint ({error!r})") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > FORMAT:
@@ -143,11 +139,6 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | 
     if found:
         raise UserError(f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
     model.load_state_dict(weights)
-
-
-def _really(path: Path) -> str:
-    kind = file_kind(path)
-    return "" if kind in (None, "a PyTorch file") else f". It is {kind}."
 
 
 def _is_torchscript(path: Path) -> bool:

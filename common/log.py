@@ -16,7 +16,7 @@ from common.errors import UserError
 _files: list[Path] = []
 _backlog: deque[str] = deque(maxlen=10_000)  # for a file that is added later
 _warned: dict[str, str] = {}  # the message of each kind
-keep_stdout_clean = False
+keep_stdout_clean = False  # standard output is for results
 
 
 def info(message: str) -> None:
@@ -50,17 +50,11 @@ def close_files() -> None:
     _backlog.clear()
 
 
-def use_stderr() -> None:
-    global keep_stdout_clean
-    keep_stdout_clean = True
-
-
 def _say(message: str, to_stderr: bool) -> None:
     if not distributed.is_main():
         return
     stream = sys.stderr if to_stderr else sys.stdout
     tqdm.write(message, file=stream)
-    stream.flush()
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n"
     for path in _files:
         _append(path, line)

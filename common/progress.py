@@ -29,7 +29,6 @@ class Progress:
         self.started = self.since = time.perf_counter()
         self.samples = 0  # since the last row
         self.waited = 0.0  # seconds spent waiting for them
-        self.starved_rows = 0
         self.profiler: profiler.profile | None = None
 
     def __enter__(self) -> "Progress":
@@ -72,12 +71,6 @@ class Progress:
             f"data wait {wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"
         )
         self.bar.set_postfix_str(f"loss {row.get('loss', math.nan):.4g}, {speed:.0f} samples/s")
-        self.starved_rows += wait > 0.4
-        if self.starved_rows == 5 and wait > 0.4:
-            log.warn(
-                f"{wait:.0%} of the time goes to waiting for data. If there are idle cores, raise "
-                f"--workers (now {self.args.workers} a rank)."
-            )
         return {"samples_per_s": speed, "data_wait": wait, "peak_memory_gb": memory}
 
 

@@ -6,14 +6,12 @@ import os
 import re
 import zlib
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, intervals, log, report, resume
-from common._curves import Series
+from common import checkpoint, log, meters, report, resume
 from common.code_copy import CodeCopy
 from common.data.files import TEMPORARY_NAME, write_text
 from common.errors import UserError, require
@@ -29,7 +27,7 @@ def as_json(values: Mapping[str, Any]) -> str:
 
 
 def as_text(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {text}" for name, text in intervals.as_texts(values).items())
+    return "  ".join(f"{name} {text}" for name, text in meters.as_texts(values).items())
 
 
 class Records:
@@ -39,7 +37,6 @@ class Records:
         from torch.utils.tensorboard import SummaryWriter
 
         self.folder = Path(args.out_dir)
-        self.title = f"{args.method}: {self.folder.name}"
         _remove_leftovers(self.folder)
         resume.write_config(args)
         log.info(f"run folder: {self.folder}")
@@ -48,13 +45,10 @@ class Records:
         self.code = CodeCopy(args._flags.script, self.folder, resumed or self.folder, step)
 
         rows = _rows_until(resumed / "metrics.jsonl", step) if resumed else []
-        self.series: dict[str, Series] = defaultdict(Series)
-        for row in rows:
-            self._plot(row)
         path = self.folder / "metrics.jsonl"
         write_text(path, "".join(as_json(row) + "\n" for row in rows))
         self.metrics = path.open("a", buffering=1)
-        report.drop_sections_after(self.folder, step)
+        self.report = report.RunReport(self.folder, f"{args.method}: {self.folder.name}", step)
         self.board = SummaryWriter(self.folder / "tensorboard", purge_step=step + 1 if step else 0)
         self.wandb = None
         if args.wandb:
@@ -68,23 +62,13 @@ class Records:
 
     def write(self, row: dict[str, Any], extra: Mapping[str, float] | None = None) -> None:
         """`extra` holds timings, which stay out of metrics.jsonl so that runs can be compared."""
-        line = as_json(row)
-        self.metrics.write(line + "\n")
-        self._plot(json.loads(line))
+        self.metrics.write(as_json(row) + "\n")
         values = {**row, **(extra or {})}
         for name, value in values.items():
             if name != "step":
                 self.board.add_scalar(name, value, row["step"])
         if self.wandb:
             self.wandb.log(values)
-
-    def _plot(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name not in ("step", "epoch") and isinstance(value, int | float):
-                self.series[name].add(row["step"], value)
-
-    def refresh_report(self, baselines: Mapping[str, Any], alerts: Iterable[str] = ()) -> None:
-        report.write(self.folder, self.title, self.series, alerts, baselines)
 
     def sync(self) -> None:
         """A checkpoint must never be ahead of the records."""

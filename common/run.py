@@ -112,7 +112,7 @@ class Run:
                 self._save()
                 alerts = [] if self._is_cut_short else list(self._progress["alerts"].values())
                 if self._records:
-                    self._records.refresh_report(self._progress["baselines"], alerts)
+                    self._records.report.write(self._progress["baselines"], alerts)
                 log.info(f"report: {self.folder / 'report.html'}")
                 for alert in alerts:
                     log.warn(alert)
@@ -217,7 +217,7 @@ class Run:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""
         if self._records:
             step = self.step + 1 if self._shard else self.step  # with the update under way
-            report.add_section(self.folder, step, title, pictures)
+            self._records.report.show(step, title, pictures)
 
     def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
         """Without this, a teacher that `Run` was not given would start anew on every resume."""
@@ -270,16 +270,14 @@ class Run:
     def _write_training_row(self, loader: TrainLoader, progress: Progress) -> None:
         row_due = self.step % self.args.log_every == 0 or self.step == loader.total_steps
         if row_due or self.epoch_ended:
-            self._meters.collect()
             loader.count_unreadable("replaced")
         if row_due:
+            self._meters.collect()
             row = {"step": self.step, "epoch": self.epoch + 1, "loss": math.nan}
             row |= self._meters.take("row")
             row |= {"lr": self._optimizers[0].param_groups[0]["lr"], **self._progress["scheduled"]}
             if self._records:
                 self._records.write(row, progress.line(row))
-        if self.epoch_ended:
-            log.info(f"epoch {self.epoch + 1} means: {as_text(self._meters.take('epoch'))}")
 
     def _save_or_stop(self, loader: TrainLoader) -> None:
         """Ranks see signals and clocks at different moments, so they agree before they act."""
@@ -296,6 +294,8 @@ class Run:
 
     def _stop(self) -> None:
         log.info(f"stopped by a signal after saving step {self.step}")
+        if self._records:
+            self._records.report.write(self._progress["baselines"])
         self._cleanup.close()
         distributed.barrier()  # a scheduler may kill the other ranks as soon as one has exited
         raise Stopped(f"to continue, run the same command with --out_dir {self.folder}")
@@ -321,11 +321,12 @@ class Run:
             log.info(f"step {self.step}  {as_text(metrics)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})
-                self._records.refresh_report(self._progress["baselines"])
             best = self._progress["best"]
             if score is not None and math.isfinite(score) and (best is None or score > best):
                 self._progress["best"] = float(score)
                 improved = True
+        if self._records:
+            self._records.report.refresh(self._progress["baselines"], bool(self._evaluations))
         self._evaluations = []
         if improved:
             self._write_checkpoint(self.folder / "best.pt")
