@@ -12,8 +12,8 @@ with Run(args, model=model, optimizer=optimizer) as run:
             run.log_eval(evaluate(model))
 """
 
-import inspect
 import math
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -95,6 +95,7 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
+        self._caller = sys._getframe(1)
         if self.args.resume_from:
             self._restore(Path(self.args.resume_from))
         elif distributed.is_main():
@@ -107,6 +108,7 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        del self._caller  # or its variables would outlive the function
         with self._cleanup:
             if kind is None:
                 self._save()
@@ -121,7 +123,7 @@ class Run:
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
-        self._adopt_modules(inspect.stack(context=0)[1].frame.f_locals)
+        self._adopt_modules()
         total = loader.total_steps
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
@@ -219,9 +221,9 @@ class Run:
             step = self.step + 1 if self._shard else self.step  # with the update under way
             self._records.report.show(step, title, pictures)
 
-    def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
+    def _adopt_modules(self) -> None:
         """Without this, a teacher that `Run` was not given would start anew on every resume."""
-        left_out = stored_state.modules_left_out(variables, self._state.values())
+        left_out = stored_state.modules_left_out(self._caller.f_locals, self._state.values())
         if left_out and self.args.resume_from:
             path = Path(self.args.resume_from)
             stored_state.restore(left_out, checkpoint.load(path, verify=False), path)

@@ -30,6 +30,9 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
         saved["seen"] = {"is_older": True}
         if rule := stored.pop("hold_out_by", None):  # the tagger's, which is no flag today
             saved["seen"]["hold_out_by"] = rule
+        if method == "neural":  # it took the first order of rows that fitted, and read no splits
+            stored.setdefault("row_order", "natural" if stored["images"] else "trials")
+            saved["seen"]["reads_split_names"] = False
         if method == "mmvid":
             saved.setdefault("about", {})  # a VQGAN had none
         saved.get("progress", {}).pop("starting_files", None)  # they were hashed in another way

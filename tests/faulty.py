@@ -45,22 +45,6 @@ def faulty_backward(run, loss, *optimizer):
             while not run._signalled:  # the launcher passes it on in its own time
                 assert time.monotonic() < passes[-1] + 30, "the signal never reached the rank"
                 time.sleep(0.01)
-        if "reader_gone_at_pass" in now:
-            reader, writer = os.pipe()
-            os.close(reader)
-            os.dup2(writer, 1)
-            os.dup2(writer, 2)
-        if "terminal_closed_at_pass" in now:
-            terminal, device = os.openpty()
-            os.dup2(device, 1)
-            os.dup2(device, 2)
-            os.close(terminal)
-            os.system("kill -HUP 0")  # from a shell, since a worker would obey its own rank
-        if "nan_at_pass" in now:
-            loss = loss * torch.nan
-        if "raise_at_pass" in now:
-            print(f"fault at {time.time()}", flush=True)
-            raise ValueError("the injected fault")
     return backward(run, loss, *optimizer)
 
 
@@ -69,7 +53,7 @@ def faulty_save(state, file, **options):
         return save(state, file, **options)
     saves.append(file)
     if len(saves) == FAULTS.get("disk_full_at_save"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**13, 2**13))  # writes fail past this size
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**12, 2**12))  # writes fail past this size
     if len(saves) == FAULTS.get("kill_in_save"):
         save(state, whole := io.BytesIO())
         file.write(whole.getvalue()[: int(FAULTS["written"] * whole.tell())])

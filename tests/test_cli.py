@@ -3,6 +3,7 @@
 import pytest
 
 import train_tagger
+from common import checkpoint, cli, resume
 from common.errors import UserError
 from tests import toy
 
@@ -87,3 +88,29 @@ def test_true_in_a_config_is_no_name(tmp_path):
         config.write_text(text)
         with pytest.raises(UserError, match=f"c.yaml: {message}"):
             train_tagger.parse_args(["--config", str(config)])
+
+
+def parser_with_modes():
+    modes = ["train", "finetune", "eval"]
+    parser = cli.Parser("", "idea", {"tiny": {}}, [], modes=modes, train_modes=modes[:2])
+    parser.group("model")("--width", 8, "", type=int)
+    parser.group("loss", kind="fixed", modes=["train"])("--weight", 1.0, "", type=float)
+    parser.alias("--old_width", "--width")
+    return parser
+
+
+def test_a_training_flag_draws_no_note_in_any_training_mode():
+    assert parser_with_modes().resolve(["--mode", "finetune", "--weight", "2"])._flags.notes == []
+
+
+def test_derived_and_inherited_values_yield_to_given_and_stored_ones(tmp_path):
+    parent = parser_with_modes().resolve(["--old_width", "16", "--weight", "2"])
+    checkpoint.save(path := tmp_path / "a.pt", {"format": 1, "args": resume.stored_args(parent)})
+    for words, width in (([], 16), (["--width", "4"], 4)):
+        parser = parser_with_modes()
+        parser.inherit(args := parser.resolve(words), str(path))
+        assert (args.width, args.weight) == (width, 1)
+    args = parser_with_modes().resolve(["--mode", "eval", "--checkpoint", str(path)])
+    cli.derive(args, {"width": 32})
+    assert args.is_stored and args.width == 16
+    assert "old_width" not in parser_with_modes().format_help()

@@ -13,7 +13,7 @@ from common.launch import launch
 from common.loader import TrainLoader
 from common.run import Run
 from tests import toy
-from tests.helpers import ROOT, newest, on_ranks, run
+from tests.helpers import ROOT, assert_same_run, newest, on_ranks, run
 
 TOY = (ROOT / "tests/toy.py").read_text()
 
@@ -62,6 +62,7 @@ def test_those_flags_work_in_a_config(tmp_path):
     assert parse(["--config", str(config)]) == (0.5, False, False, None, False, 0)
 
 
+@pytest.mark.slow
 def test_a_run_stores_such_flags_and_its_config_repeats_them(tmp_path):
     added = """
     from pathlib import Path
@@ -102,12 +103,43 @@ def counting_toy(folder, name):
     )
 
 
-@pytest.mark.parametrize("name", ["scaler", "progress", "meters", "step", "format"])
+@pytest.mark.parametrize("name", ["scaler", "step"])
 def test_state_may_have_a_name_that_checkpoints_use(tmp_path, name):
     script = counting_toy(tmp_path, name)
     run(script, "--stop_after", 2, "--out_dir", tmp_path / "run")
     assert "counted 3" in run(script, "--resume", tmp_path / "run", "--stop_after", 3).stdout
     assert (newest(tmp_path / "run")["step"], newest(tmp_path / "run")["format"]) == (3, 1)
+
+
+def test_a_checkpoint_of_a_copy_with_other_flags_is_refused_by_name(tmp_path):
+    flag = ('    add("--dropout"', '    add("--gain", 2.0, "", type=float)\n    add("--dropout"')
+    run(edited_toy(tmp_path, flag), "--stop_after", 1, "--out_dir", tmp_path / "run")
+    for words in (["--mode", "eval", "--checkpoint"], ["--resume"], ["--out_dir"]):
+        with pytest.raises(UserError, match=r"made by idea\.py.*--gain"):
+            toy.parse_args([*words, str(tmp_path / "run")])
+
+
+@pytest.mark.slow
+def test_a_teacher_and_a_queue_that_the_script_holds_by_name_are_restored(tmp_path):
+    held = """    queue, seen = torch.zeros(()), []
+    mine = {"queue": queue, "inner": {"seen": seen}}
+    with Run("""
+    loop = """        teacher = copy.deepcopy(model).requires_grad_(False).eval()
+        for batch in run.batches(loader):
+            queue += batch["y"].sum()
+            seen.append(run.step)
+            batch["y"] = teacher(batch["x"])[:, 0] + queue / 100 + len(seen)
+"""
+    script = edited_toy(
+        tmp_path,
+        ("    with Run(", held),
+        ("optimizer=optimizer) as", "optimizer=optimizer, mine=mine) as"),
+        ("        for batch in run.batches(loader):\n", loop),
+    )
+    run(script, "--out_dir", tmp_path / "whole")
+    run(script, "--out_dir", tmp_path / "parts", "--stop_after", 5)
+    run(script, "--resume", tmp_path / "parts")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 def test_state_that_would_not_load_again_is_named(tmp_path):
@@ -132,6 +164,7 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in paths}
 
 
+@pytest.mark.slow
 def test_each_version_of_the_code_is_kept_whole_and_changes_are_named(tmp_path):
     (tmp_path / "parts").mkdir()
     for name in ("helper", "late", "unused", "parts/net", "added"):

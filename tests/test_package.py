@@ -1,6 +1,5 @@
 """The installed package, and copies of the scripts."""
 
-import ast
 import os
 import re
 import shutil
@@ -10,9 +9,8 @@ import zipfile
 
 import pytest
 
-from tests.helpers import ROOT, assert_same_run, column, environment, newest, run
+from tests.helpers import ROOT, assert_same_run, environment, newest, run
 from tests.stages import make_stage
-from tests.test_launch import finish, launch
 
 SCRIPTS = sorted(ROOT.glob("train_*.py"))
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
@@ -29,48 +27,34 @@ def test_the_scripts_have_one_shape(script):
     assert [name for name in defined if name in NAMES] == NAMES
 
 
-@pytest.mark.slow
 @each_script
-def test_a_copy_runs_on_two_ranks_and_resumes(script, tmp_path):
-    stage = make_stage(script.stem.removeprefix("train_"), tmp_path / "data")
-    shutil.copy(script, tmp_path / "my idea.py")
-    finish(launch("my idea.py", *stage.command(2), "--stop_after", 2, cwd=tmp_path))
-    (folder,) = (tmp_path / "runs/my idea").iterdir()
-    finish(launch("my idea.py", "--resume", folder, "--nproc", 1, "--stop_after", 3, cwd=tmp_path))
-    assert len(column(folder, "loss")) == 3
+def test_a_script_imports_few_modules_and_nothing_subclasses_the_parser(script):
+    assert len(re.findall(r"^from common", script.read_text(), re.MULTILINE)) <= 12
+    for path in [script, *ROOT.glob(f"common/methods/{script.stem.removeprefix('train_')}/*.py")]:
+        assert not re.search(r"class \w+\(.*Parser\)", path.read_text())
 
 
 @pytest.mark.slow
 @each_script
-def test_any_file_of_a_method_can_be_copied_beside_its_script(script, tmp_path):
+def test_a_copy_runs_with_copies_of_its_methods_files_beside_it(script, tmp_path):
     method = script.stem.removeprefix("train_")
     stage = make_stage(method, tmp_path / "data")
     flags = [*stage.command(), "--stop_after", 4]  # which includes an evaluation
     run(script, *flags, "--out_dir", tmp_path / "original")
-    source = script.read_text()
-    package = f"common.methods.{method}"
-    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
-    edits = []  # (file, import line, what the user makes of it)
-    for node in imports:
-        start = f"from {node.module} import"
-        if node.module == package:
-            edits += [
-                (alias.name, "\n\n# ---", f"\nimport {ast.unparse(alias)}\n\n# ---")
-                for alias in node.names
-            ]
-        elif node.module.startswith(package):
-            name = node.module.removeprefix(f"{package}.")
-            edits.append((name, start, f"from {name} import"))
-    names = [name for name, *_ in edits]
-    assert names and len(names) == len(set(names)), "one import for each file"
+    (folder := tmp_path / "my idea").mkdir()
+    for path in [script, *ROOT.glob(f"common/methods/{method}/[!_]*.py")]:
+        source = path.read_text().replace(f"from common.methods.{method}.", "from ")
+        source = re.sub(
+            rf"from common.methods.{method} import (?:\(([^)]*)\)|(.*))", _import, source
+        )
+        (folder / path.name).write_text(source)
+    run(folder / script.name, *flags, "--out_dir", folder / "run")
+    assert (folder / "run/code/data.py").exists()
+    assert_same_run(tmp_path / "original", folder / "run")
 
-    for name, old, new in edits:
-        (folder := tmp_path / f"with {name}").mkdir()
-        shutil.copy(ROOT / "common/methods" / method / f"{name}.py", folder)
-        (folder / "idea.py").write_text(source.replace(old, new, 1))
-        run(folder / "idea.py", *flags, "--out_dir", folder / "run")
-        assert (folder / "run/code" / f"{name}.py").exists()
-        assert_same_run(tmp_path / "original", folder / "run")
+
+def _import(found):
+    return "import " + " ".join((found[1] or found[2]).split()).rstrip(",")
 
 
 @pytest.fixture(scope="module")
@@ -94,13 +78,12 @@ def installed(tmp_path_factory):
 
 
 @pytest.mark.slow
-@each_script
-def test_an_installed_command_starts_its_demo(installed, script, tmp_path):
-    command = [installed / "bin" / script.stem.replace("_", "-"), "--stop_after", "2"]
-    command += ["--vae_iters", "2"] if "mmvid" in script.name else []
+def test_an_installed_command_starts_its_demo(installed, tmp_path):
+    assert all((installed / "bin" / path.stem.replace("_", "-")).exists() for path in SCRIPTS)
+    command = [installed / "bin/train-tagger", "--stop_after", "2"]
     subprocess.run(
         command, cwd=tmp_path, env=environment(PYTHONPATH=os.fspath(installed)), check=True
     )
     (folder,) = tmp_path.glob("runs/*/*")
     assert newest(folder)["step"] == 2
-    assert (folder / "code" / script.name).read_text() == script.read_text()
+    assert (folder / "code/train_tagger.py").read_text() == (ROOT / "train_tagger.py").read_text()

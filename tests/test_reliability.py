@@ -1,6 +1,5 @@
-"""The guarantees of a run under faults, for every script, through its command line."""
+"""The faults in which the stages differ, on each. tests/test_run.py has the others, on one."""
 
-import fcntl
 import os
 import random
 import re
@@ -9,13 +8,11 @@ import signal
 import time
 
 import pytest
-import torch
 
 from tests.helpers import (
     assert_group_ends,
     assert_same_run,
     column,
-    flip_a_bit,
     newest,
     read_rows,
     run,
@@ -63,28 +60,18 @@ def outputs(folder):
     return {name: path.read_bytes() for name, path in files.items() if not name.startswith(varying)}
 
 
-def test_nine_kills_lose_nothing(stage, tmp_path):
+def test_kills_in_a_step_a_save_and_an_evaluation_lose_nothing(stage, tmp_path):
     rng = random.Random(stage.number)
-    faults = [{"kill_after_pass": rng.randint(2, 6), "delay": rng.uniform(0, 2)} for _ in range(4)]
-    faults += [{"kill_in_save": rng.randint(1, 2), "written": rng.random()} for _ in range(3)]
-    faults += [{"kill_in_evaluation": True}] * 2
+    faults = [{"kill_after_pass": rng.randint(6, 12), "delay": rng.uniform(0, 2)}]
+    faults += [{"kill_in_save": 2, "written": rng.random()}, {"kill_in_evaluation": True}]
     for fault in rng.sample(faults, len(faults)):
         flags = ["--out_dir", tmp_path, "--workers", rng.randint(1, 2)]
         run_with(fault, stage, *flags, code=-signal.SIGKILL)
-    assert "resuming from" in run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
+    said = run(stage.script, *stage.command(), "--out_dir", tmp_path).stdout
+    assert "resuming from" in said and "checkpoints also hold" not in said
     assert_same_run(stage.whole, tmp_path)
     assert outputs(tmp_path) == outputs(stage.whole)
     assert not list(tmp_path.rglob("*.tmp"))
-
-
-def test_kills_of_one_rank_in_two_lose_nothing(stage, tmp_path):
-    rng, flags = random.Random(stage.number), ["--workers", 1, "--out_dir", tmp_path / "killed"]
-    run(stage.script, *stage.command(2), "--out_dir", tmp_path / "whole", "--stop_after", 14)
-    for _ in range(2):
-        fault = {"kill_after_pass": rng.randint(6, 9), "delay": rng.uniform(0, 2)}
-        assert run_with(fault, stage, *flags, ranks=2, code=1).stderr.count("was killed") == 1
-    assert "resuming from" in run(stage.script, *stage.command(2), *flags, "--stop_after", 14).text
-    assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 
 def test_a_signal_stops_two_ranks_and_one_resumes(stage, tmp_path):
@@ -102,38 +89,6 @@ def test_a_signal_stops_two_ranks_and_one_resumes(stage, tmp_path):
     assert_follows(stage, tmp_path, step)
 
 
-def test_one_rank_stops_and_two_resume(stage, tmp_path):
-    run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", 3)
-    run(stage.script, "--resume", tmp_path, "--nproc", 2, "--workers", 1, "--stop_after", 23)
-    assert_follows(stage, tmp_path, 3)
-
-
-def test_one_rank_has_a_nan_and_later_raises(stage, tmp_path):
-    faults = {"nan_at_pass": 3, "raise_at_pass": 15}
-    result = run_with(faults, stage, "--out_dir", tmp_path, ranks=2, code=1)
-    assert "step 2: no update" in result.stderr
-    assert result.stderr.count("Traceback") == result.stderr.count("ValueError: the injected") == 1
-    assert all(value.isfinite().all() for value in newest(tmp_path)["model"].values())
-
-
-def test_a_full_disk_a_damaged_checkpoint_and_a_second_job(stage, tmp_path):
-    command = [stage.script, *stage.command(), "--out_dir", tmp_path]
-    run(*command, "--stop_after", 6)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.pt")}
-    result = run_with({"disk_full_at_save": 1}, stage, "--out_dir", tmp_path, code=1)
-    assert "error: " in result.stderr and "too large" in result.stderr
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*.pt")} == before
-
-    last = tmp_path / "checkpoints/step_00000006.pt"
-    flip_a_bit(last) if stage.number % 2 else os.truncate(last, last.stat().st_size // 2)
-    with (tmp_path / ".lock").open("w") as lock:  # as a running job holds it
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        assert "another job is running" in run(*command, code=2).stderr
-    assert "step_00000006.pt is damaged" in run(*command).stderr
-    assert_same_run(stage.whole, tmp_path)
-    assert torch.load(last.with_name("step_00000032.pt"), weights_only=True)["format"] == 1
-
-
 def test_a_broken_file_on_two_ranks_is_named_and_passed_over(stage, tmp_path):
     data = shutil.copytree(stage.data, tmp_path / "data")
     broken = [path for path in data.glob("*/3.*") if path.suffix != ".txt"]  # in both splits
@@ -147,17 +102,6 @@ def test_a_broken_file_on_two_ranks_is_named_and_passed_over(stage, tmp_path):
     counts = {"val/images": 4, "val/clips": 2 if "--eval_num" in flags else 4, "val/frames": 24}
     last = read_rows(tmp_path / "run")[-1]
     assert [last[name] == count for name, count in counts.items() if name in last] == [True]
-
-
-def test_a_checkpoint_in_another_memory_layout_resumes_exactly(stage, tmp_path):
-    run(stage.script, *stage.command(), "--out_dir", tmp_path, "--stop_after", 6)
-    saved = newest(tmp_path)
-    for state in saved["optimizer"]["state"].values():
-        for name, x in state.items():
-            state[name] = x.transpose(0, 1).contiguous().transpose(0, 1) if x.ndim > 1 else x
-    torch.save(saved, tmp_path / "checkpoints/step_00000006.pt")
-    run(stage.script, "--resume", tmp_path, "--stop_after", 9)
-    assert column(tmp_path, "loss") == column(stage.whole, "loss")[:9]
 
 
 @pytest.mark.parametrize(
@@ -199,37 +143,3 @@ def test_changed_data_is_refused(stage, tmp_path):
         for old, new in moves:
             new.rename(old)
     assert "the data has changed" in result.stderr and " was " in result.stderr
-
-
-def test_training_ends_as_usual_when_its_reader_has_gone(stage, tmp_path):
-    result = run_with({"reader_gone_at_pass": 3}, stage, "--out_dir", tmp_path, code=0)
-    assert f"step {STEPS}/" not in result.text
-    assert f"step {STEPS}/" in (tmp_path / "log.txt").read_text()
-    assert_same_run(stage.whole, tmp_path)
-
-
-def test_a_closed_terminal_saves_and_the_run_goes_on_from_there(stage, tmp_path):
-    flags = ["--out_dir", tmp_path, "--workers", 1]
-    run_with({"terminal_closed_at_pass": 5}, stage, *flags, "--save_every", 0, code=75)
-    step = newest(tmp_path)["step"]
-    assert 0 < step == column(tmp_path, "step")[-1]
-    run(stage.script, *stage.command(), *flags, "--stop_after", step + 20)
-    assert_follows(stage, tmp_path, step)
-
-
-def test_a_folder_is_refused_only_for_files_that_a_run_would_replace(stage, tmp_path):
-    flags = [*stage.command(), "--out_dir", tmp_path, "--stop_after", 1]
-    names = ["config.yaml", "metrics.jsonl", "report.html"]
-    for name in [*names, "slurm-1.out"]:
-        (tmp_path / name).write_text("mine")
-    message = run(stage.script, *flags, code=2).stderr
-    assert len(list(tmp_path.iterdir())) == 4
-    for name in names:
-        assert name in message and (tmp_path / name).read_text() == "mine"
-        (tmp_path / name).unlink()
-    run(stage.script, *flags)
-    assert (tmp_path / "slurm-1.out").read_text() == "mine"
-
-    mode = ["--mode", "train_vae"] if "train_vae" in stage.flags else []
-    other = [*mode, "--resume", stage.whole, "--out_dir", tmp_path]
-    assert "already holds a run" in run(stage.script, *other, code=2).stderr

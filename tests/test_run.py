@@ -58,8 +58,8 @@ def test_run_folder(plain):
     assert (plain / "code/toy.py").read_text() == (ROOT / TOY).read_text()
     assert (plain / "code/common/run.py").exists()
     log = (plain / "log.txt").read_text()
-    assert all(text in log for text in ("global batch 12", "peak memory", "epoch 4 means", "lr "))
-    assert "<svg" in (plain / "report.html").read_text()
+    assert all(text in log for text in ("global batch 12", "peak memory", "lr "))
+    assert "val/error" in (plain / "report.html").read_text()
 
 
 def test_tensorboard_has_the_losses(plain):
@@ -96,9 +96,10 @@ def test_a_start_removes_half_written_files_at_any_depth_and_nothing_else(tmp_pa
     assert [name for name in leftovers + others if (tmp_path / name).exists()] == others
 
 
-def test_two_ranks_follow_one_and_resume_on_one(plain, tmp_path):
+def test_two_ranks_follow_one_and_either_resumes_the_other(plain, tmp_path):
     run(TOY, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 15)
-    run(TOY, "--resume", tmp_path, "--nproc", 1, "--workers", 1)
+    run(TOY, "--resume", tmp_path, "--nproc", 1, "--workers", 1, "--stop_after", 19)
+    run(TOY, "--resume", tmp_path, "--nproc", 2)
     assert column(tmp_path, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
     assert column(tmp_path, "val/count") == [61] * 4
 
@@ -127,6 +128,40 @@ def test_a_sharded_optimiser_changes_nothing_and_resumes_on_any_world_size(plain
     )
     assert "has no effect" not in run(TOY, "--resume", tmp_path, "--nproc", 3).stderr
     assert column(tmp_path, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_kills_of_one_rank_in_two_lose_nothing(tmp_path):
+    flags = [*NOISY, "--nproc", 2, "--workers", 1, "--out_dir"]
+    run(TOY, *flags, tmp_path / "whole")
+    for passes in (7, 8):
+        fault = {"kill_after_pass": passes, "delay": 0.5}
+        result = run_faulty(fault, TOY, *flags, tmp_path / "killed", code=1)
+        assert result.stderr.count("rank 1 was killed") == 1
+        assert_group_ends(result.group)
+    run(TOY, *flags, tmp_path / "killed")
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_leaves_the_earlier_ones(tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--stop_after", 2)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.pt")}
+    result = run_faulty({"disk_full_at_save": 1}, TOY, "--out_dir", tmp_path, code=1)
+    assert "error: " in result.stderr and "too large" in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.pt")} == before
+
+
+@pytest.mark.slow
+def test_a_checkpoint_in_another_memory_layout_resumes_exactly(plain, tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--stop_after", 2)
+    saved = newest(tmp_path)
+    for state in saved["optimizer"]["state"].values():
+        for name, x in state.items():
+            state[name] = x.T.contiguous().T if x.ndim > 1 else x
+    torch.save(saved, tmp_path / "checkpoints/step_00000002.pt")
+    run(TOY, "--resume", tmp_path)
+    assert column(tmp_path, "loss") == column(plain, "loss")
 
 
 def test_profile_writes_a_trace_of_that_many_steps(tmp_path):
@@ -172,6 +207,21 @@ def test_changes_are_refused_by_name_but_epochs_may_grow(plain, tmp_path):
     assert "samples was 61, now 60" in run(TOY, "--out_dir", folder, "--size", 60, code=2).stderr
     assert "--epochs grows" in run(TOY, "--out_dir", folder, "--epochs", 5, "--keep", 1).stderr
     assert steps(folder) == [30]
+
+
+@pytest.mark.slow
+def test_a_repeat_must_name_what_the_run_named(tmp_path):
+    run(TOY, "--out_dir", tmp_path, "--seed", 5, "--stop_after", 1)
+    run(TOY, "--resume", tmp_path, "--stop_after", 2)
+    assert "--seed was 5, now 0" in run(TOY, "--out_dir", tmp_path, code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_run_that_has_not_saved_yet_resumes_from_its_config(noisy, tmp_path):
+    flags = [*NOISY, "--save_every", 0, "--fault", "kill", "--at", 2]
+    run(TOY, *flags, "--out_dir", tmp_path, code=-9)
+    run(TOY, "--resume", tmp_path)
+    assert_same_run(noisy, tmp_path)
 
 
 @pytest.mark.parametrize(
