@@ -14,50 +14,33 @@ The manual is docs/neural.md.
 """
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log
-from common.augment import shift
-from common.data import splits
-from common.data.images import list_images, to_tensor
-from common.data.outputs import claim
-from common.data.parallel import shared_by_ranks
-from common.data.tables import write_csv
-from common.errors import RunError, UserError
+from common import (
+    augment,
+    checkpoint,
+    cli,
+    distributed,
+    flags,
+    log,
+    optim,
+    precision,
+    predictor,
+    resume,
+)
+from common.data import arrays, files, images, label_files, outputs, splits, tables
+from common.errors import RunError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import (
-    checks,
-    data,
-    interpretation,
-    layouts,
-    published,
-    report,
-    ridge,
-    splitting,
-)
-from common.methods.neural import predict as prediction
-from common.methods.neural.augment import clip_crop, smooth_resize
-from common.methods.neural.features import (
-    FeatureScaler,
-    as_features,
-    cached,
-    check_given,
-    scaler_for,
-)
-from common.methods.neural.model import CLIP, Tower, is_local, name_or_path
-from common.methods.neural.results import RUN_FILES, claim_results, compare, write_results
-from common.methods.neural.significance import upper_tail
-from common.methods.neural.stimuli import Inputs, KeptImages, Stimuli
-from common.optim import adamw, count_parameters, set_lr, shard
-from common.precision import evaluating, full_precision
-from common.predictor import Predictor, loading
+from common.methods.neural import data, interpretation, layouts, published, report, ridge, scores
+from common.methods.neural import model as towers
 from common.row_cache import RowCache
 from common.run import Run, print_metrics
 
@@ -81,16 +64,13 @@ TINY = {
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret", "compare"]
-    parser = published.PublishedParser(
-        __doc__, method="neural", presets={"tiny": TINY}, data_flags=data.DATA_FLAGS, modes=modes
-    )
+    parser = cli.Parser(__doc__, "neural", {"tiny": TINY}, data.DATA_FLAGS, modes)
     parser.set_defaults(epochs=100, batch_size=32)
-    parser.parallel_modes.append("predict")
-    parser.run_files += RUN_FILES
+    parser.run_files += report.RUN_FILES
 
     path = {"type": flags.path}
     paths = {"type": flags.path, "nargs": "+"}
-    add = parser.group("data (several files are several subjects)", modes=["train", "eval"])
+    add = parser.group("data (several files are several subjects)", "fixed", ["train", "eval"])
     add("--images", None, "the folder of stimuli", **path)
     add("--features", None, "your own (stimuli, features), in place of a backbone", **path)
     help = "(images, voxels), or a volume or surface for each; FILE:NAME picks an array"
@@ -112,7 +92,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--noise_ceiling", None, help, **paths)
     splits.add_flags(parser)
 
-    add = parser.group("data in other layouts", modes=["train", "eval"])
+    add = parser.group("data in other layouts", "fixed", ["train", "eval"])
     add("--algonauts", None, "the Algonauts 2023 folder, or one subject's folder in it", **path)
     add("--subject_id", None, "subjects, as in 1,2; by default all in --algonauts, or 1", nargs="+")
     add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **path)
@@ -124,20 +104,19 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
-    add("--backbone", CLIP, help, type=name_or_path)
+    add("--backbone", towers.CLIP, help, type=towers.name_or_path)
     add("--pretrained", True, "0 keeps random weights, as a control", type=flags.boolean)
     add("--quick_gelu", None, "0 for local CLIP weights trained with GELU", type=flags.boolean)
     add("--layers", None, "inner maps to add: layer2,layer3, or ViT blocks from 0: 3,7", nargs="+")
     add("--grid", 3, "pool each inner map to this many cells a side", type=flags.positive_int)
-    add = parser.group("features", kind="free")  # the backbone may choose it, so `restore` checks
     add("--image_size", 224, "images are squashed to this square", type=flags.positive_int)
     add = parser.group("machine", kind="machine")
     add("--cache_dir", None, "where features are cached; by default in ~/.cache", type=flags.path)
 
-    add = parser.group("training", modes=["train"])
+    add = parser.group("training", kind="fixed", modes=["train"])
     add("--solver", "adamw", "adamw is published; ridge is far faster", choices=["adamw", "ridge"])
 
-    add = parser.group("--solver adamw", modes=["train"])
+    add = parser.group("--solver adamw", kind="fixed", modes=["train"])
     add("--lr_init", 3e-4, "learning rate at the start", type=flags.positive_float)
     add("--lr_decay", 0.5, "the last learning rate over --lr_init", type=flags.positive_float)
     add("--weight_decay", 0.015, "decay of weights and biases", type=flags.non_negative_float)
@@ -146,7 +125,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--noise", 0.05, "standard deviation of the pixel noise", type=flags.non_negative_float)
     add("--zscore", False, "standardise each voxel; outputs keep your units", type=flags.boolean)
 
-    add = parser.group("--solver ridge", modes=["train"])
+    add = parser.group("--solver ridge", kind="fixed", modes=["train"])
     help = "penalties to try; by default 13, from 0.01 to 10000"
     add("--alphas", None, help, type=flags.positive_float, nargs="+")
     help = "how penalties are cross-validated: loo is leave-one-out, gcv its fast approximation"
@@ -161,23 +140,50 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("the bank's tags, read as by the tagger", kind="action", modes=["interpret"])
     add("--bank_tags", None, "a table or JSON file of tags, if not sidecars", type=flags.path)
-    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images")
-    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
-    add("--path_column", None, "the table's column of images; by default, detected")
-    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
-    add("--min_confidence", None, "least score of a scored tag; 0 keeps all", type=flags.share)
+    label_files.add_flags(add)
 
     add = parser.group("comparison", kind="action", modes=["compare"])
     add("--against", None, "the run to compare --checkpoint with", type=flags.path)
     add("--scores", "scores", "the folder of scores in both runs, such as --mode eval writes")
 
-    args = published.resolve(parser, argv)
-    if args.mode == "train":
-        parser.inherit(args, None, ["groups"])  # a run that goes on keeps its split
-    if is_local(args.backbone) and "pretrained" not in args.given:
-        args.pretrained = True  # a path or a hub's name overrides a preset's random ones
-    checks.check_flags(args)
+    published.add_spellings(parser)
+    args = parser.resolve(published.translate(parser.read(argv)))
+
+    needs = {
+        "predict": ["output"],
+        "interpret": ["bank", "output"],
+        "compare": ["against", "output"],
+    }
+    for name in needs.get(args.mode, []):
+        refuse_if(not getattr(args, name), f"--mode {args.mode} needs --{name}")
+    typed = set() if args.config else args.given
+    if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
+        parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
+    refuse_if("grid" in typed and not args.layers, "--grid needs --layers")
+    if towers.is_local(args.backbone):
+        cli.derive(args, {"pretrained": True})  # whatever the preset says
+        refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
+    if args.folds is not None:
+        refuse_if(
+            args.folds < 2 or args.solver != "ridge", "--folds needs --solver ridge, and 2 up"
+        )
+        cli.note_idle(args, "val_share", "with --folds")
+    if args.val_responses:
+        cli.note_idle(args, "val_share", "with --val_responses")
+    adamw_flags = "epochs lr_* weight_decay gain shift noise zscore compile stop_after *_every"
+    idle = adamw_flags if args.solver == "ridge" else "alphas cv"
+    cli.note_idle(args, idle, f"with --solver {args.solver}")
+    if args.features:
+        refuse_if(args.mode == "interpret", "--mode interpret needs a backbone, not --features")
+        idle = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
+        cli.note_idle(args, idle, "with --features")
     return args
+
+
+def settle(args: Namespace) -> None:
+    """An --image_size that nobody gave becomes the nearest that suits a local backbone."""
+    if towers.is_local(args.backbone) and not args.is_stored:
+        cli.derive(args, {"image_size": towers.suitable_size(args.backbone, args.image_size)})
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -192,9 +198,8 @@ NOISE_UNIT = 30  # noise is stored as int8, in which this is one standard deviat
 class Images:
     """Stimuli squashed to a square. With `crop` they are cropped to one, as CLIP does."""
 
-    def __init__(self, stimuli: Stimuli, args: Namespace, crop: bool = False) -> None:
+    def __init__(self, stimuli: data.Stimuli, args: Namespace, crop: bool = False) -> None:
         self.stimuli = stimuli
-        stimuli.least_side = args.image_size  # a large JPEG is then decoded at a reduced scale
         self.side = args.image_size
         self.crop = crop
 
@@ -202,10 +207,11 @@ class Images:
         return len(self.stimuli)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = self.stimuli.read(index)
+        image = self.stimuli.read(index, self.side)
         if self.crop:
-            return {"image": to_tensor(clip_crop(image, self.side))}  # uint8 [3, S, S]
-        return {"image": smooth_resize(to_tensor(image), self.side)}  # float32 [3, S, S], 0 to 255
+            return {"image": images.to_tensor(data.clip_crop(image, self.side))}  # uint8 [3, S, S]
+        pixels = images.to_tensor(image)
+        return {"image": data.smooth_resize(pixels, self.side)}  # float32 [3, S, S], 0 to 255
 
 
 class Samples:
@@ -225,7 +231,9 @@ class Samples:
         self.images = Images(study.stimuli, args)
         self.features = features
         if features is None:
-            self.kept = KeptImages(len(study.stimuli), args.image_size)
+            row = np.dtype((np.uint8, (3, args.image_size, args.image_size)))
+            self.resized = study.stimuli.cache(row, "resized", Images.load, args)
+            self.resized.fill(EvalLoader(self.images, args), lambda batch: batch["image"].round())
         self.splits = [subject.train for subject in study.subjects]
         self.usable = np.concatenate([split.usable() for split in self.splits])  # bool [V]
 
@@ -251,12 +259,11 @@ class Samples:
         target = np.where(self.usable, np.concatenate(responses), np.float32("nan"))  # [V]
         if self.features is not None:
             return {"features": self.features[stimulus], "target": target}
-
-        def resized() -> Tensor:  # kept after its first use, so nothing in it may be random
-            return self.images.load(stimulus, rng)["image"].round().to(torch.uint8)
+        if not self.resized.has_row[stimulus]:
+            self.images.load(stimulus, rng)  # raises what the loader needs to name and replace it
 
         # The augmentation is drawn here, and `augmented` applies it on the device.
-        pixels = self.kept.get(stimulus, resized)  # [3, S, S]
+        pixels = torch.tensor(self.resized[stimulus])  # [3, S, S]
         noise = NOISE_UNIT * torch.randn(pixels.shape)
         return {
             "image": pixels,
@@ -267,12 +274,11 @@ class Samples:
         }
 
 
-def augmented(batch: Batch, tower: Tower, args: Namespace) -> Tensor:
+def augmented(batch: Batch, tower: towers.Tower, args: Namespace) -> Tensor:
     """The model's input: the batch's images shifted, scaled, normalised and with noise added."""
-    pixels = shift(batch["image"], batch["offset"])  # uint8 [B, 3, S, S]
+    pixels = augment.shift(batch["image"], batch["offset"])  # uint8 [B, 3, S, S]
     pixels = pixels * batch["gain"].view(-1, 1, 1, 1)  # float32 from here on
-    images = tower.normalise(pixels)
-    return images.add_(batch["noise"], alpha=args.noise / NOISE_UNIT)
+    return tower.normalise(pixels).add_(batch["noise"], alpha=args.noise / NOISE_UNIT)
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -290,7 +296,7 @@ class Encoder(nn.Module):
     centre: Tensor  # [V], 0 unless --zscore is given
     spread: Tensor  # [V], 1 unless --zscore is given
 
-    def __init__(self, tower: Tower, voxels: dict[str, int]) -> None:
+    def __init__(self, tower: towers.Tower, voxels: dict[str, int]) -> None:
         super().__init__()
         self.tower = tower
         self.columns: dict[str, slice] = {}  # each subject's part of the V outputs
@@ -306,7 +312,7 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Normalised images [B, 3, S, S], or their features [B, D] -> [B, V]."""
         features = self.tower(x) if x.ndim == 4 else x  # [B, D]
-        with full_precision(x.device):
+        with precision.full_precision(x.device):
             return self.linear(features)
 
     def read_out(self, subject: str) -> tuple[Tensor, Tensor]:
@@ -315,35 +321,39 @@ class Encoder(nn.Module):
         spread = self.spread[columns].where(self.usable[columns], torch.nan)
         weight = self.linear.weight.detach()[columns]  # [voxels, D]
         bias = self.linear.bias.detach()[columns]  # [voxels]
-        return weight * spread[:, None], bias * spread + self.centre[columns]
+        weight, bias = weight * spread[:, None], bias * spread + self.centre[columns]
+        problem = "export and interpret need a linear model: edit Encoder.read_out to match forward"
+        towers.check_linear(self, subject, weight, bias, problem)
+        return weight, bias
 
     def respond(self, subject: str, features: Tensor) -> Tensor:
         """Features [images, D] -> one subject's responses [images, voxels], in their own units."""
         columns = self.columns[subject]
         spread = self.spread[columns].where(self.usable[columns], torch.nan)
-        outputs = spread.new_empty(len(features), len(spread))
+        result = spread.new_empty(len(features), len(spread))
         # Small chunks keep [images, V] of all subjects out of memory.
-        with evaluating(self, Namespace(precision="fp32")):
-            for chunk, part in zip(features.split(256), outputs.split(256), strict=True):
+        with precision.evaluating(self, Namespace(precision="fp32")):
+            for chunk, part in zip(features.split(256), result.split(256), strict=True):
                 part[:] = self.forward(chunk.to(spread.device))[:, columns]
-        return outputs.mul_(spread).add_(self.centre[columns])
+        return result.mul_(spread).add_(self.centre[columns])
 
 
-def encode(tower: Tower, batch: Batch, args: Namespace) -> Tensor:
+def encode(tower: towers.Tower, batch: Batch, args: Namespace) -> Tensor:
     """A batch of `Images` -> features [B, D], without augmentation."""
-    with evaluating(tower, args):
+    with precision.evaluating(tower, args):
         return tower(tower.normalise(batch["image"]))
 
 
-def cache_features(tower: Tower, stimuli: Stimuli, keys: list[Any], args: Namespace) -> RowCache:
-    """`encode` each image once. The cache goes by the images' `keys`, and by this code."""
-    loader = EvalLoader(Images(stimuli, args), args)
-    return cached(lambda batch: encode(tower, batch, args), tower.width, tower, loader, keys)
+def cache_features(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> RowCache:
+    """`encode` each image once."""
+    rows = stimuli.cache(np.dtype((np.float32, tower.width)), tower.fingerprint(), encode, args)
+    rows.fill(EvalLoader(Images(stimuli, args), args), lambda x: encode(tower, x, args).float())
+    return rows
 
 
-def extract(tower: Tower, study: data.Study, args: Namespace) -> Tensor:
+def extract(tower: towers.Tower, study: data.Study, args: Namespace) -> Tensor:
     """All the features [stimuli, D], with NaN in the rows of images that cannot be read."""
-    return cache_features(tower, study.stimuli, study.keys, args).floats(range(len(study.keys)))
+    return cache_features(tower, study.stimuli, args).floats(range(len(study.stimuli)))
 
 
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
@@ -351,33 +361,19 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     path = checkpoint.find(source or args.checkpoint)
     saved = checkpoint.load(path)
     if "model" in saved and "about" in saved:
-        checks.check_tower_flags(args, saved["args"], path)
         subjects = saved["about"]["subjects"]
-        spec = saved["about"]["tower"]
-        tower = FeatureScaler(spec["width"]) if spec.get("is_given") else Tower(args, spec)
+        tower = towers.rebuild(saved, args, path)
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
         checkpoint.load_weights(model, saved["model"], path)
-        checks.check_moved_backbone(args, saved["args"], tower, path)
-    else:  # a published .chkpt holds only a read-out, so its tower comes from the flags
+        towers.check_same_weights(tower, saved["args"]["backbone"], args)
+    else:  # a .chkpt holds only a read-out, so its tower comes from the flags
+        settle(args)
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
-        if saved.get("args", {}).get("features"):
-            tower = FeatureScaler(weight.shape[1])  # an export's weights are for unscaled features
-        else:
-            tower = checks.tower_for_read_out(Tower, args, saved.get("tower"), path)
+        tower = towers.for_read_out(saved, weight.shape[1], args, path)
         model = Encoder(tower, dict.fromkeys(subjects, len(bias)))
         checkpoint.load_weights(model.linear, {"weight": weight, "bias": bias}, path)
         model.usable = weight.isfinite().all(1) & bias.isfinite()
     return model.to(distributed.device()), subjects
-
-
-def training_tower(args: Namespace) -> Tower:
-    """A resumed run takes its tower from the checkpoint, and so needs no download."""
-    tower = restore(args, args.resume_from)[0].tower if args.resume_from else Tower(args)
-    weights = "" if args.pretrained else ", with random weights"
-    log.info(f"{tower.width} features from {args.backbone}{weights}")
-    if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
-        log.warn(f"{args.backbone} has random weights. For its trained ones, pass --pretrained 1.")
-    return tower
 
 
 def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
@@ -394,8 +390,7 @@ def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
             model.spread[columns] = std.where(usable, 1)
         elif not 0.2 < size < 2:
             log.warn(
-                f"the recipe expects z-scores, and {subject.name}'s responses are of size "
-                f"{size:.3g}. Pass --zscore, or --solver ridge."
+                f"{subject.name}'s responses are no z-scores. Pass --zscore or --solver ridge."
             )
 
 
@@ -418,104 +413,77 @@ def learning_rate(epoch: int, args: Namespace) -> float:
 
 def evaluate(
     model: Encoder, subjects: list[data.Subject], features: Tensor
-) -> tuple[dict[str, float], dict[str, report.Scores]]:
+) -> tuple[dict[str, float], dict[str, scores.Scores]]:
     """The metrics, and each subject's scores of single voxels. Every rank computes all of them."""
-    scores = {}
-    images = 0
+    found = {}
     for subject in subjects:
-        val = subject.val.readable(features)
-        if len(val.images) < 3:
-            raise UserError(f"fewer than 3 of {subject.name}'s scored images can be read")
-        predicted = ridge.held_out(model, subject, features)  # [images, voxels]
-        measured = torch.from_numpy(val.responses)
+        predicted = subject.predictions(model, features)  # [images, voxels]
+        measured = torch.from_numpy(subject.val.responses)
         ceiling = subject.ceiling_for_scores()
-        scores[subject.name] = report.score_voxels(predicted, measured, ceiling, val.strata)
-        images += len(val.images)
+        found[subject.name] = scores.score_voxels(predicted, measured, ceiling, subject.val.strata)
 
     # A metric is a score's mean over all voxels, if every subject has that score.
     metrics = {}
-    for name in scores[subjects[0].name]:  # r, r2, r_shuffled and, with noise ceilings, score
-        if all(name in own for own in scores.values()):
-            values = np.concatenate([own[name] for own in scores.values()])  # [V]
-            metrics[name] = report.finite_mean(values)
+    for name in found[subjects[0].name]:  # r, r2, r_shuffled and, with noise ceilings, score
+        if all(name in own for own in found.values()):
+            metrics[name] = scores.finite_mean(np.hstack([own[name] for own in found.values()]))
     if len(subjects) > 1:
-        metrics |= {f"r_{name}": report.finite_mean(own["r"]) for name, own in scores.items()}
+        metrics |= {f"r_{name}": scores.finite_mean(own["r"]) for name, own in found.items()}
     if (null := ridge.null_of_mean_r(subjects)) is not None:  # a small study with --folds
         metrics["r_null"] = float(null.mean())
         metrics["r_null_sd"] = float(null.std())
-        metrics["p"] = float(upper_tail(metrics["r"], null))
-    metrics["voxels"] = sum(int(np.isfinite(own["r"]).sum()) for own in scores.values())
-    metrics["images"] = images
-    return metrics, scores
+        metrics["p"] = float(scores.upper_tail(metrics["r"], null))
+    metrics["voxels"] = sum(len(scores.finite(own["r"])) for own in found.values())
+    metrics["images"] = sum(len(subject.val.images) for subject in subjects)
+    return metrics, found
 
 
 def validate(
     run: Run, model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any]
 ) -> None:
     """Score the model, and put the result in the checkpoint (`about`), tables and the report."""
-    metrics, scores = evaluate(model, study.subjects, features)
-    if distributed.is_main():
-        for subject in study.subjects:
-            facts = about["subjects"][subject.name]
-            table = scores[subject.name]
-            facts["r"] = torch.tensor(table["r"])
-            facts["r_shuffled"] = torch.tensor(table["r_shuffled"])
-            if "alpha" in facts:  # the penalties that ridge regression chose
-                table["alpha"] = facts["alpha"].double().numpy()
-            write_results(run.folder / "scores", model, study, subject, features, table)
-            show_subject(run, model, study, subject, features, table)
-        run.show("Distribution of r", report.distributions(about["subjects"]))
-    null = ridge.null_of_mean_r(study.subjects)
-    report.compare_with_chance(run, scores, int(metrics["images"]), null)
+    metrics, found = evaluate(model, study.subjects, features)
+    for subject in study.subjects if distributed.is_main() else []:
+        name, predicted = subject.name, subject.predictions(model, features)
+        facts, table = about["subjects"][name], found[name]
+        facts["r"], facts["r_shuffled"] = (
+            torch.tensor(table["r"]),
+            torch.tensor(table["r_shuffled"]),
+        )
+        if "alpha" in facts:  # the penalties that ridge regression chose
+            table["alpha"] = facts["alpha"].double().numpy()
+        report.write_scores(run.folder / "scores", subject, predicted, table)
+        if study.has_images:
+            sheets = interpretation.held_out_sheets(subject, predicted, table["r"], study.stimuli)
+            run.show(f"{name}: held-out images with the highest predictions", sheets)
+        if run.test_due:  # the last evaluation; plots are slow to draw
+            run.show(f"{name}: r of each voxel", report.plots_of_r(facts, subject.space))
+    report.compare_with_chance(run, found, metrics["images"], ridge.null_of_mean_r(study.subjects))
     run.log_eval(metrics, score=metrics["r"])
-
-
-def score_test_folder(run: Run, model: Encoder, study: data.Study, features: Tensor) -> None:
-    if study.tests:
-        metrics, _ = evaluate(model, study.tests, features)
-        run.log_test(metrics)
-
-
-def show_subject(
-    run: Run,
-    model: Encoder,
-    study: data.Study,
-    subject: data.Subject,
-    features: Tensor,
-    scores: report.Scores,
-) -> None:
-    if study.has_images:
-        sheets = interpretation.held_out_sheets(model, subject, scores, study.stimuli, features)
-        run.show(f"{subject.name}: held-out images with the highest predictions", sheets)
-    if planes := report.slices(subject.name, scores["r"], subject.space):
-        run.show(f"{subject.name}: r in the volume", planes)
-
-
-def validate_start(run: Run, model: Encoder, study: data.Study, features: Tensor) -> None:
-    """The curves' first points. They have no score, so best.pt is never the untrained model."""
-    metrics, _ = evaluate(model, study.subjects, features)
-    run.log_eval(metrics)
+    if run.test_due and study.tests:
+        run.log_test(evaluate(model, study.tests, features)[0])
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    study = data.read_study(args)
+    study = data.Study(args)
     model, fitted = restore(args)
-    check_given(model.tower, study)
-    study.recordings = checks.subjects_to_score(study.recordings, fitted, args)
+    takes_features = isinstance(model.tower, towers.FeatureScaler)
+    problem = "a model that was fitted on --features needs --val_features, and no other takes them"
+    refuse_if(takes_features != (study.features is not None), problem)
+    study.keep_fitted(fitted)
     if args.output:
-        claim_results(args.output, study.recordings)
+        report.claim_scores(Path(args.output), study.recordings)
     features = extract(model.tower, study, args) if study.features is None else study.features
-    splitting.split(study, features)
-    features = features if study.features is None else model.tower(features)
+    study.split(features)
+    features = model.tower(features) if takes_features else features
     for subject in study.subjects:
-        splitting.leave_out_trained(subject, study, fitted[subject.name])
+        if not args.allow_overlap:
+            subject.leave_out_trained(fitted[subject.name])
         ridge.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
-    metrics, scores = evaluate(model, study.subjects, features)
-    if args.output and distributed.is_main():
-        for subject in study.subjects:
-            subject.regions = subject.regions or fitted[subject.name]["regions"]
-            table = scores[subject.name]
-            write_results(Path(args.output), model, study, subject, features, table)
+    metrics, found = evaluate(model, study.subjects, features)
+    for subject in study.subjects if args.output and distributed.is_main() else []:
+        predicted = subject.predictions(model, features)
+        report.write_scores(Path(args.output), subject, predicted, found[subject.name])
     print_metrics(metrics)
 
 
@@ -523,49 +491,70 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    study = data.read_study(args)
+    study = data.Study(args)
     if study.features is None:
+        settle(args)
+        # A resumed run takes its tower from the checkpoint, and so needs no download.
+        tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
+        log.info(f"{tower.width} features from {args.backbone} at {args.image_size} pixels")
+        if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
+            log.warn(f"{args.backbone} has random weights. For trained ones, pass --pretrained 1.")
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
         # stop signal need not wait for it: the cache keeps what is finished.
-        tower = training_tower(args)
-        features = extract(tower, study, args)  # [stimuli, D]
-        splitting.split(study, features)
+        features = extract(tower.to(distributed.device()), study, args)  # [stimuli, D]
+        study.split(features)
     else:
-        splitting.split(study, study.features)
-        tower = scaler_for(study)
+        study.split(study.features)
+        trained = np.unique(np.hstack([subject.train.images for subject in study.subjects]))
+        tower = towers.fit_scaler(study.features[trained])
         features = tower(study.features)
 
-    subjects = {subject.name: study.facts(subject) for subject in study.subjects}
+    subjects = {subject.name: subject.facts() for subject in study.subjects}
     model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
-    usable = np.concatenate([subject.train.usable() for subject in study.subjects])  # bool [V]
-    model.usable = torch.from_numpy(usable)
+    model.usable = torch.from_numpy(np.hstack([each.train.usable() for each in study.subjects]))
     model.to(distributed.device())
     about = {"tower": tower.spec, "subjects": subjects}  # saved in checkpoints, for `restore`
-    if args.solver == "ridge":
-        return train_ridge(model, study, features, about, args)
+    fit = train_ridge if args.solver == "ridge" else train_adamw
+    fit(model, study, features, about, args)
 
+    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
+    if study.features is None:
+        bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
+        paths = [
+            "--checkpoint",
+            args.out_dir,
+            "--bank",
+            bank,
+            "--output",
+            f"{args.out_dir}/interpret",
+        ]
+        log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
+
+
+def train_adamw(
+    model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any], args: Namespace
+) -> None:
     # Without augmentation, training needs only the features and never runs the tower.
     augments = bool(args.gain or args.shift or args.noise) and not args.features
-    with shared_by_ranks():
-        loader = TrainLoader(Samples(study, args, None if augments else features), args)
+    loader = TrainLoader(Samples(study, args, None if augments else features), args)
     standardise(model, study, args)
-    usable_voxels = int(usable.sum())
+    usable_voxels = int(model.usable.sum())
 
     net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
-    optimizer = adamw(model, args.lr_init, args.weight_decay, decay_all=True)
-    optimizer = shard(optimizer, args.shard_optimizer)
-    if count_parameters(tower, trainable=True):
+    optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
+    optimizer = optim.shard(optimizer, args.shard_optimizer)
+    if optim.count_parameters(model.tower, trainable=True):
         log.warn("the tower is not frozen: `extract` its features again before each `validate`")
-    count = count_parameters(model, trainable=True)
+    count = optim.count_parameters(model, trainable=True)
     log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
 
-    state = {"optimizer": optimizer, "about": about, "seen": splitting.seen(study)}
-    with Run(args, study.describe(), model=model, **state) as run:
-        claim_results(run.folder / "scores", study.subjects, is_run=True)
-        if run.step == 0:
-            validate_start(run, model, study, features)
+    state = {"optimizer": optimizer, "about": about, "seen": study.seen()}
+    with Run(args, study.description, model=model, **state) as run:
+        report.claim_scores(run.folder / "scores", study.subjects, is_run=True)
+        if run.step == 0:  # without a score, so that best.pt is never the untrained model
+            run.log_eval(evaluate(model, study.subjects, features)[0])
         for batch in run.batches(loader):
-            inputs = augmented(batch, tower, args) if augments else batch["features"]
+            inputs = augmented(batch, model.tower, args) if augments else batch["features"]
             with run.forward(net):  # mixed precision
                 predicted = net(inputs)  # [B, V]
             target = (batch["target"] - model.centre) / model.spread  # [B, V]
@@ -573,16 +562,13 @@ def train(args: Namespace) -> None:
 
             if run.backward(loss):  # true once the update's gradients are complete and finite
                 lr = learning_rate(run.epoch, args)
-                set_lr(optimizer, lr)
+                optim.set_lr(optimizer, lr)
                 optimizer.step()  # `run` clears the gradients
                 run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss)
 
             if run.eval_due:
                 validate(run, model, study, features, about)
-            if run.test_due:
-                score_test_folder(run, model, study, features)
-    show_next_steps(study, args)
 
 
 def train_ridge(
@@ -590,36 +576,25 @@ def train_ridge(
 ) -> None:
     """Fit each subject's read-out in closed form, and record that as a run of one step."""
     model.requires_grad_(False)
-    with Run(args, study.describe(), model=model, about=about, seen=splitting.seen(study)) as run:
+    with Run(args, study.description, model=model, about=about, seen=study.seen()) as run:
         if run.step:
-            log.info("this run is already complete")
-        else:
-            claim_results(run.folder / "scores", study.subjects, is_run=True)
-            ridge.start_from_means(model, study.subjects)
-            validate_start(run, model, study, features)
-            for subject in study.subjects:
-                penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
-                about["subjects"][subject.name]["alpha"] = penalties
-                ridge.cross_validate(model, subject, features, args)  # if --folds is given
-            run.step = 1
-            validate(run, model, study, features, about)
-            score_test_folder(run, model, study, features)
-    show_next_steps(study, args)
-
-
-def show_next_steps(study: data.Study, args: Namespace) -> None:
-    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
-    if study.features is not None:
-        return
-    bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
-    paths = ["--checkpoint", args.out_dir, "--bank", bank, "--output", f"{args.out_dir}/interpret"]
-    log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
+            return log.info("this run is already complete")
+        report.claim_scores(run.folder / "scores", study.subjects, is_run=True)
+        for subject in study.subjects:
+            ridge.start_from_means(model, subject)
+        run.log_eval(evaluate(model, study.subjects, features)[0])
+        for subject in study.subjects:
+            penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
+            about["subjects"][subject.name]["alpha"] = penalties
+            ridge.cross_validate(model, subject, features, args)  # if --folds is given
+        run.step, run.test_due = 1, True
+        validate(run, model, study, features, about)
 
 
 # ------------------------------------------------------------------------ prediction and export
 
 
-class ResponsePredictor(Predictor):
+class ResponsePredictor(predictor.Predictor):
     """What `load` gives."""
 
     model: Encoder
@@ -630,19 +605,22 @@ class ResponsePredictor(Predictor):
 
     def predict(self, images: Iterable[Any], subject: str | int | None = None) -> np.ndarray:
         """Responses float32 [images, voxels] in the units of the training data, with NaN for
-        unusable voxels. An image is a path, a Pillow image, or a uint8 array or tensor.
-        A model that was fitted on --features takes a row of those in place of each image.
-        `subject` is one of `subjects`, or its number. A model of several subjects needs it."""
-        name, tower = prediction.choose_subject(subject, self.subjects), self.model.tower
+        unusable voxels. An image is a path, a Pillow image, or a uint8 array or tensor, or else a
+        row of --features. A model of several `subjects` needs one's name or number."""
+        name = layouts.subject_name(subject) if isinstance(subject, int | np.integer) else subject
+        name = name or (self.subjects[0] if len(self.subjects) == 1 else "")
+        refuse_if(name not in self.subjects, f"predict needs a subject: {some(self.subjects, 8)}")
+        tower = self.model.tower
         with self.running():
-            if isinstance(tower, FeatureScaler):
-                return self.model.respond(name, tower(as_features(images))).cpu().numpy()
-            dataset = Images(Inputs(self.listed(images)), self.args)
-            features = torch.empty(len(dataset), tower.width)  # [images, D]
-            for batch in self.batches(dataset, self.args.batch_size):
-                features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
-            if not features.isfinite().all():
-                raise RunError("the backbone's features are not finite")
+            if isinstance(tower, towers.FeatureScaler):
+                features = tower(images)
+            else:
+                dataset = Images(data.Stimuli(self.listed(images)), self.args)
+                features = torch.empty(len(dataset), tower.width)  # [images, D]
+                for batch in self.batches(dataset, self.args.batch_size):
+                    features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
+                if not features.isfinite().all():
+                    raise RunError("the backbone's features are not finite")
             return self.model.respond(name, features).cpu().numpy()
 
 
@@ -651,54 +629,148 @@ def load(path: str | Path, device: str | torch.device | None = None) -> Response
 
     responses = load("runs/v4").predict(["a.jpg", "b.jpg"])  # [images, voxels]
     """
-    with loading(parse_args, path, device) as args:
+    with predictor.on_device(device):
+        args = parse_args(predictor.argv(path))
         torch.default_generator.manual_seed(args.seed)  # for a .chkpt of a random backbone
-        model, _ = restore(args)
-    return ResponsePredictor(model, args)
+        return ResponsePredictor(restore(args)[0], args)
+
+
+def output_paths(args: Namespace, subjects: Iterable[str], suffix: str) -> dict[str, Path]:
+    """Each subject's file, claimed. --output is a folder, or the file of a model's only subject."""
+    paths = {name: files.output_file(args.output, name + suffix) for name in subjects}
+    refuse_if(len(set(paths.values())) < len(paths), "several subjects need a folder as --output")
+    return paths
+
+
+def write_responses(
+    path: Path,
+    model: Encoder,
+    subject: str,
+    features: RowCache | Tensor,
+    voxels: slice = slice(None),
+) -> None:
+    """Only 256 images' features and responses are in memory at once."""
+    if distributed.is_main():
+        read = features.floats if isinstance(features, RowCache) else features.__getitem__
+        pieces = (read(rows.tolist()) for rows in torch.arange(len(features)).split(256))
+        shape = arrays.write_rows(path, (model.respond(subject, x)[:, voxels] for x in pieces))
+        log.info(f"wrote {path}, of shape {shape}")
 
 
 def predict(args: Namespace) -> None:
-    """Write the responses to a folder of images or, for the Algonauts folder, a submission."""
+    """Write the responses to images or features or, for the Algonauts folder, a submission."""
     model, subjects = restore(args)
-    source = flags.path(args.input)
+    source, tower = flags.path(args.input), model.tower
     if folders := layouts.algonauts_subjects(source):
-        for name, files in prediction.submission_files(subjects, folders, args.output).items():
-            stimuli = Stimuli(layouts.algonauts_images(folders[name], "test"))
-            features = cache_features(model.tower, stimuli, stimuli.hashes(), args)
-            for path, voxels in files.items():
-                prediction.write_responses(path, model, name, features, voxels)
-    elif isinstance(model.tower, FeatureScaler):
-        prediction.write_from_features(model, source, args)
+        for name, parts in layouts.submission_files(subjects, folders, args.output).items():
+            stimuli = data.stimuli_of(layouts.algonauts_images(folders[name], "test"))
+            features = cache_features(tower, stimuli, args)
+            for path, voxels in parts.items():
+                write_responses(path, model, name, features, voxels)
+        return
+
+    paths = output_paths(args, subjects, ".npy")
+    if isinstance(tower, towers.FeatureScaler):
+        features = tower(layouts.read_features(source).with_columns(tower.width))
     else:
-        stimuli = Stimuli(list_images(source, "--input"))
-        paths = prediction.output_paths(args, list(subjects), ".npy")
-        tables = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
-        claim(tables)
-        features = cache_features(model.tower, stimuli, stimuli.hashes(), args)
-        for name, path in paths.items():
-            prediction.write_responses(path, model, name, features)
-        for table in tables if distributed.is_main() else []:
-            write_csv(table, ["row", "image"], enumerate(map(str, stimuli.names)))
+        stimuli = data.stimuli_of(images.list_images(source, "--input"))
+        lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
+        outputs.claim(lists)
+        features = cache_features(tower, stimuli, args)
+        for path in lists if distributed.is_main() else []:
+            tables.write_csv(path, ["row", "image"], enumerate(map(str, stimuli.names)))
+    for name, path in paths.items():
+        write_responses(path, model, name, features)
 
 
 def export(args: Namespace) -> None:
-    """Write each subject's read-out as a published .chkpt."""
+    """Write a .chkpt for each subject. The published code reads its "network", and the other
+    entries let `restore` build and check the tower again."""
     model, subjects = restore(args)
-    prediction.write_read_outs(model, subjects, args)
+    extras = {"format": 1, "args": resume.stored_args(args), "tower": model.tower.fingerprint()}
+    extras["seen"] = splits.seen_by(args.checkpoint)
+    for name, path in output_paths(args, subjects, ".chkpt").items():
+        weight, bias = model.read_out(name)
+        if isinstance(model.tower, towers.FeatureScaler):
+            weight, bias = model.tower.unscaled(weight, bias)
+        network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
+        checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})
+        log.info(f"wrote {path}")
+    if model.tower.width != 512 or model.tower.spec["name"] != towers.CLIP:
+        log.warn("the published code cannot use this read-out: it has CLIP ViT-B/32 features only")
+
+
+def project(
+    weight: Tensor, bias: Tensor, bank: Iterable[tuple[Tensor, Tensor, Tensor]], args: Namespace
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row of `weight`: a softmax blend of the bank's embeddings, the effective number of
+    images in it, the --top images, and their responses. Weights of 0 prefer nothing, and give NaN.
+
+    `bank` gives batches of indices, features and raw embeddings. An image counts by
+    exp(logit - peak), where the peak is the largest logit so far, so a larger one rescales the sums.
+    """
+    norm = weight.norm(dim=1, keepdim=True)  # [rows, 1]
+    peak = torch.full_like(norm, -torch.inf)
+    mass = square_mass = length = direction = torch.zeros_like(norm)
+    responses = weight.new_empty(len(weight), 0)
+    top = responses.long()
+    for indices, features, embeddings in bank:
+        products = weight @ features.T  # [rows, images]
+        logits = args.logit_scale * products / norm  # scaled cosines, as features have length 1
+        new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
+        rescale, peak = (peak - new_peak).exp(), new_peak
+        shares = (logits - peak).exp()  # [rows, images]
+        mass = rescale * mass + shares.sum(1, keepdim=True)
+        square_mass = rescale**2 * square_mass + shares.square().sum(1, keepdim=True)
+        # The embeddings' lengths and directions are averaged separately.
+        length = rescale * length + shares @ embeddings.norm(dim=1, keepdim=True)
+        direction = torch.addmm(rescale * direction, shares, F.normalize(embeddings, dim=1))
+
+        # The new top images are the best of the old ones and this batch.
+        responses = torch.cat([responses, products + bias[:, None]], dim=1)
+        responses, places = responses.topk(min(args.top, responses.shape[1]), dim=1)
+        top = torch.cat([top, indices.expand_as(products)], dim=1).gather(1, places)
+    blends = length / mass * F.normalize(direction, dim=1)  # [rows, embedding]
+    return blends, (mass**2 / square_mass)[:, 0], top, responses
+
+
+def encode_bank(
+    tower: towers.Tower, bank: data.Stimuli, args: Namespace
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Batches for `project`. Each image is encoded once, and then comes from the cache."""
+
+    def compute(batch: Batch) -> Tensor:
+        with precision.evaluating(tower, args):
+            parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
+        return torch.cat([tower.join(parts), parts[0]], dim=1)
+
+    row = np.dtype((np.float32, tower.width + tower.embedding_width))
+    rows = bank.cache(row, f"bank {tower.fingerprint()}", compute, args)
+    rows.fill(EvalLoader(Images(bank, args, crop=True), args), compute)
+    for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
+        both = rows.floats(indices.tolist()).to(distributed.device())
+        yield indices.to(both.device), both[:, : tower.width], both[:, tower.width :]
 
 
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
-    bank = Stimuli(list_images(args.bank, "--bank"))
-    tags = interpretation.read_bank_tags(bank, args)
+    bank = data.stimuli_of(images.list_images(args.bank, "--bank"))
     model, subjects = restore(args)
-    loader = EvalLoader(Images(bank, args, crop=True), args)
-    interpretation.write_preferences(model, subjects, bank, loader, args, tags)
+    page = interpretation.Page(bank, args)
+    targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
+    for name, facts in subjects.items():
+        # There is a row for every voxel, and then one for each target: the mean of its voxels.
+        weight, bias = model.read_out(name)
+        weight = torch.vstack([weight, *(weight[x].mean(0) for x in targets[name].values())])
+        bias = torch.hstack([bias, *(bias[x].mean() for x in targets[name].values())])
+        found = project(weight, bias, encode_bank(model.tower, bank, args), args)
+        page.add(name, facts, targets[name], found)
+    page.write()
 
 
 def main() -> None:
     modes = {"eval": eval_checkpoint, "predict": predict, "export": export, "interpret": interpret}
-    launch(parse_args, train=train, compare=compare, **modes)
+    launch(parse_args, train=train, compare=report.compare, **modes)
 
 
 if __name__ == "__main__":

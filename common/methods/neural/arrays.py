@@ -1,81 +1,61 @@
-"""Responses, features and masks from a file of any format. No file can make this run any code."""
+"""Matrices and lists from NumPy's, MATLAB's, HDF5 and text files. None can make this run code."""
 
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 import scipy.io
 import scipy.sparse
 
 from common import log
-from common.data.limits import FILE_BYTES, read_bytes, too_large
-from common.data.signatures import file_kind
+from common.data.tables import BLANKS, Row, heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, require, some
-from common.methods.neural.matrices import as_column, as_matrix, read_matrix, read_text_column
-from common.methods.neural.spaces import (
-    Maps,
-    Space,
-    columns_of,
-    is_brain_image,
-    masked,
-    read_maps,
-    reading,
-)
 
-_RESPONSE_NAMES = ("betasmd", "modelmd", "betas", "responses")  # GLMsingle's two, and NSD's
-_UNLABELLED = ("unknown", "Unknown", "???")  # in FreeSurfer's and the HCP's atlases
+# Titles of columns, as `heading_key` spells them.
+ID_TITLE = r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?(id|name|path|file(name)?)?s?"
+GROUP_TITLE = r"group|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
+_LIST_TITLE = rf"{ID_TITLE}|(region|roi|label|(noise)?ceiling|nc|run|session)s?"
+_COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
+MISSING = {word.lower() for word in BLANKS}
+_FORMATS = {  # by a file's first bytes
+    rb"\x93NUMPY.{4}{'descr': '\|O'|\x80[\x02-\x05]": "pickle",
+    rb"\x93NUMPY": "npy",
+    rb"PK\x03\x04": "npz",
+    rb"\x89HDF": "hdf5",
+    rb"MATLAB 7\.3|MATLAB .{117}(\0\x02IM|\x02\0MI)": "matlab in hdf5",
+    rb"MATLAB \d|..\0\0|\0\0": "matlab",  # version 4 has no signature
+}
 
 
-def read_array(path: str | Path) -> np.ndarray:
-    """A .npy file, mapped and not yet read."""
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """nibabel, SciPy, h5py and pickle raise all kinds of errors on a damaged file."""
     try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError) as error:
-        kind = file_kind(path)
-        problem = f"is {kind}," if kind and "NumPy" not in kind else "is damaged or gzipped, or is"
-        raise UserError(f"{path} {problem} not a NumPy array of numbers or text") from error
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"cannot read {path}: {error}") from error
 
 
-def open_hdf5(path: str | Path, flag: str) -> Any:
-    h5py = require("h5py", flag)
-    if not Path(path).is_file():
-        raise UserError(f"{flag}: {path}: no such file")
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        kind = file_kind(path)
-        reason = f"it is {kind}" if kind and "HDF5" not in kind else error
-        raise UserError(f"{flag}: {path} is not a readable HDF5 file ({reason})") from error
-
-
-def read_nifti(path: str | Path) -> np.ndarray:
-    """A NIfTI-1 volume, gzipped or not and under any name, with its axes in the file's order."""
-    data = read_bytes(path)
-    if data[344:347] != b"n+1":
-        kind = file_kind(path) or "of another format"
-        raise UserError(f"cannot read {path}: it is {kind}, not a NIfTI-1 file")
+def open_hdf5(path: str | Path) -> Any:
     with reading(path):
-        return np.asarray(nibabel.Nifti1Image.from_bytes(data).dataobj)
+        return require("h5py", f"reading {path}").File(path, "r")
 
 
 def read_pickle(path: str | Path) -> Any:
     """Arrays and plain values from a pickle, or from a .npy file of objects."""
-    try:
-        with Path(path).open("rb") as file:
-            if file.peek(6).startswith(b"\x93NUMPY"):
-                version = np.lib.format.read_magic(file)
-                file.read(int.from_bytes(file.read(2 if version[0] == 1 else 4), "little"))
-            return _unwrapped(_PlainUnpickler(file).load())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except Exception as error:  # a broken pickle can raise anything
-        raise UserError(f"{path} is not a pickle of arrays and plain values ({error})") from error
+    with reading(path), Path(path).open("rb") as file:
+        if file.peek(6).startswith(b"\x93NUMPY"):
+            version = np.lib.format.read_magic(file)
+            file.read(int.from_bytes(file.read(2 if version[0] == 1 else 4), "little"))
+        return _unwrapped(_PlainUnpickler(file).load())
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -93,7 +73,7 @@ class _PlainUnpickler(pickle.Unpickler):
             return stand_ins[name]
         if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
             return lambda text, encoding: text.encode("latin1")
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and may only hold arrays")
 
 
 class _Type:
@@ -131,12 +111,6 @@ def _unwrapped(value: Any) -> Any:
 # --------------------------------------------------------------------- one array among several
 
 
-@dataclass
-class Stored:
-    values: np.ndarray
-    may_be_transposed: bool = False  # MATLAB's users keep a matrix either way round
-
-
 def split_name(source: str | Path) -> tuple[Path, str | None]:
     """FILE:NAME as its two parts. A file's own name may have a colon too."""
     file, _, name = str(source).rpartition(":")
@@ -145,49 +119,53 @@ def split_name(source: str | Path) -> tuple[Path, str | None]:
     return Path(file), name.strip("/")
 
 
-def read_stored(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> Stored | None:
+def _format(path: Path) -> str:
+    if not path.is_file():  # a pipe can be read only once
+        return "text"
+    with reading(path), path.open("rb") as file:
+        start = file.read(128)
+    return next((_FORMATS[mark] for mark in _FORMATS if re.match(mark, start, re.DOTALL)), "text")
+
+
+def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> Any:
     """The array that FILE:NAME names. Without a name it is the first of the `known` ones, or else
     the only one with at least so many `axes` longer than 1. A text file gives None."""
     path, name = split_name(source)
-    kind = (file_kind(path) or "") if path.is_file() else ""  # a pipe can be read only once
-
-    def choose(arrays: Mapping[str, Any]) -> str:
-        return _choose(path, name, arrays, known, axes)
-
-    if "MATLAB" in kind or _is_matlab_4(path):
-        return Stored(_from_matlab(path, choose), may_be_transposed=True)
-    if "HDF5" in kind:
-        return Stored(_from_hdf5(path, choose, is_matlab=False), may_be_transposed=True)
-    if "pickle" in kind or (".npy" in kind and _holds_objects(path)):
-        return Stored(_from_pickle(path, choose))
-    if ".npz" in kind:
-        return Stored(_from_npz(path, choose))
-    if not kind and path.suffix.lower() not in (".npy", ".npz"):
+    kind = _format(path)
+    if kind == "text" and path.suffix.lower() not in (".npy", ".npz"):
         return None
-    refuse_if(name, f"{path} holds one array, which has no name. Leave out :{name}.")
-    return Stored(read_array(path))
-
-
-def _choose(
-    path: Path, name: str | None, arrays: Mapping[str, Any], known: Sequence[str], axes: int
-) -> str:
-    listing = some((f"{key} {array.shape}" for key, array in arrays.items()), 30) or "no arrays"
-    if name:
-        refuse_if(name not in arrays, f"{path} has no array called {name}. It holds {listing}.")
-        return name
-    large = [key for key, array in arrays.items() if sum(n > 1 for n in array.shape) >= axes]
-    candidates = [key for key in known if key in arrays][:1] or large or list(arrays)
-    if len(candidates) != 1:
-        raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
-    log.info(f"{path}: reading {candidates[0]}, of {listing}")
-    return candidates[0]
+    with reading(path), ExitStack() as files:
+        if "hdf5" in kind:
+            content = _from_hdf5(files.enter_context(open_hdf5(path)))
+        elif kind == "matlab":
+            content = {key: x for key, x in scipy.io.loadmat(path).items() if key[:2] != "__"}
+        elif kind == "pickle":
+            content = read_pickle(path)
+        else:
+            content = np.load(path, mmap_mode="r")
+        arrays = dict(_arrays_in(content))
+        large = [key for key, array in arrays.items() if sum(n > 1 for n in array.shape) >= axes]
+        names = (
+            [name] if name else [key for key in known if key in arrays][:1] or large or [*arrays]
+        )
+        listing = some((f"{key} {array.shape}" for key, array in arrays.items()), 30) or "no array"
+        if len(names) != 1 or names[0] not in arrays:
+            raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
+        if len(arrays) > 1:
+            log.info(f"{path}: reading {names[0]}, of {listing}")
+        values = np.asarray(arrays[names[0]])
+    if kind == "matlab" and values.dtype.kind == "U":
+        return np.char.rstrip(values)  # rows of characters are padded
+    # MATLAB wrote NSD's betas too, in its own order of axes.
+    is_nsd = names == ["betas"] and values.ndim == 4 and values.dtype == np.int16
+    return values.T if kind == "matlab in hdf5" or (kind == "hdf5" and is_nsd) else values
 
 
 def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The arrays of numbers or text in nested dicts, structs and cells, named as in "a/b"."""
     if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
         value = dict(zip(value.dtype.names, value.item(), strict=True))
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _arrays_in(item, f"{name}/{key}".lstrip("/"))
     elif scipy.sparse.issparse(value):
@@ -207,208 +185,228 @@ def _is_single(item: Any) -> bool:
     return isinstance(item, str | int | float) or (is_array and item.size == 1)
 
 
-def _holds_objects(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b"'descr': '|O'" in file.read(64)
-
-
-def _from_pickle(path: Path, choose: Callable) -> np.ndarray:
-    arrays = dict(_arrays_in(read_pickle(path)))
-    refuse_if(not arrays, f"{path} is not a NumPy array of numbers or text, nor a dict of those")
-    return arrays[choose(arrays)]
-
-
-def _from_npz(path: Path, choose: Callable) -> np.ndarray:
-    with reading(path), np.load(path) as archive:
-        if (size := sum(entry.file_size for entry in archive.zip.infolist())) > FILE_BYTES:
-            raise UserError(f"{path}: {too_large(size, FILE_BYTES)}. Save it as .npy.")
-        arrays = dict(_arrays_in(dict(archive)))
-    return arrays[choose(arrays)]
-
-
-def _is_matlab_4(path: Path) -> bool:
-    """Version 4 has no signature, and MATLAB's -ascii gives text the same suffix."""
-    if path.suffix.lower() != ".mat" or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return b"\0\0" in file.read(20)
-
-
-def _from_matlab(path: Path, choose: Callable) -> np.ndarray:
-    with reading(path):
-        if scipy.io.matlab.matfile_version(path)[0] == 2:  # version 7.3
-            return _from_hdf5(path, choose, is_matlab=True)
-        content = scipy.io.loadmat(path)
-    arrays = dict(_arrays_in({key: content[key] for key in content if key[:2] != "__"}))
-    values = arrays[choose(arrays)]
-    return np.char.rstrip(values) if values.dtype.kind == "U" else values  # char rows are padded
-
-
-def _hdf5_value(item: Any) -> Any:
+def _from_hdf5(item: Any) -> Any:
     """Text and MATLAB's cells are read now. Numbers stay on the disk until they are chosen."""
+    if isinstance(item, Mapping):  # MATLAB keeps the contents of cells in #refs#
+        return {key: _from_hdf5(x) for key, x in item.items() if key[0] != "#" and x is not None}
     if item.attrs.get("MATLAB_class") == b"char":
         return np.array(["".join(map(chr, row)).rstrip() for row in np.atleast_2d(item[()].T)])
     if item.attrs.get("MATLAB_class") == b"cell" and item.dtype.kind == "O":
-        return [_hdf5_value(item.file[reference]) for reference in item[()].flat]
+        return [_from_hdf5(item.file[reference]) for reference in item[()].flat]
     if hasattr(item, "asstr") and require("h5py", "HDF5").check_string_dtype(item.dtype):
         return np.array(item.asstr("utf-8")[()], str, ndmin=1)
     return item
 
 
-def _from_hdf5(path: Path, choose: Callable, is_matlab: bool) -> np.ndarray:
-    datasets: dict[str, Any] = {}
-
-    def note(name: str, item: Any) -> None:
-        if not name.startswith("#"):  # where MATLAB keeps the contents of cells
-            datasets.update(_arrays_in(_hdf5_value(item), name))
-
-    with open_hdf5(path, "a MATLAB 7.3 or HDF5 file") as file, reading(path):
-        file.visititems(note)
-        name = choose(datasets)
-        values = np.asarray(datasets[name])
-    is_nsd = name == "betas" and values.ndim == 4 and values.dtype == np.int16
-    if is_nsd and not is_matlab:
-        log.info(f"{path} is read as NSD's betas, of (trials, Z, Y, X)")
-    return values.T if is_matlab or is_nsd else values  # MATLAB wrote both, in its own axis order
-
-
-# -------------------------------------------------------------- matrices, and values of voxels
+# ------------------------------------------------------------------------------------- matrices
 
 
 @dataclass
 class Matrix:
     source: str
     values: np.ndarray  # float32 [rows, columns]
-    names: list[str] | None = None  # of the rows, if a table has them
-    may_be_transposed: bool = False
-    space: Space | None = None  # where the columns lie
+    may_be_transposed: bool = False  # MATLAB's users keep a matrix either way round
+    ids: list[str] | None = None  # of the rows, if a table has them
+    groups: dict[str, list[str]] = field(default_factory=dict)  # its columns of runs, by title
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """The numbers of rows that it can be read with."""
         return self.values.shape[: 2 if self.may_be_transposed else 1]
 
-    def with_rows(self, rows: int) -> np.ndarray:
-        """The values, transposed if that is allowed and gives so many rows."""
+    def with_rows(self, rows: int, what: str) -> np.ndarray:
+        """The values, with a row for each of `what`. They are transposed if only that fits."""
+        problem = f"{self.source} is {self.values.shape}, and needs a row for each of {rows} {what}"
+        advice = "It looks transposed." if rows in self.values.shape else "Or give --stimulus_ids."
+        refuse_if(rows not in self.lengths, f"{problem}. {advice}")
         if self.lengths == (rows, rows):
             log.warn(f"{self.source} is square, and is taken to have a row for each stimulus")
-        elif rows in self.lengths[1:]:
-            log.info(f"{self.source} has a column for each stimulus, and is transposed")
-            return self.values.T
-        return self.values
+        return self.values if len(self.values) == rows else self.values.T
+
+    def with_columns(self, columns: int) -> np.ndarray:
+        is_transposed = self.may_be_transposed and self.values.shape[1] != columns
+        return self.values.T if is_transposed else self.values
 
 
-def read_features(source: str) -> Matrix:
-    matrix = _read(source, ("features",))
-    if isinstance(matrix, Maps):
-        raise UserError(f"{source}: expected (stimuli, features), not {matrix.values.shape}")
-    rows = np.flatnonzero(~np.isfinite(matrix.values).all(1))
-    refuse_if(len(rows), f"{source} has NaN or infinity in the rows {some(rows)}, counted from 0")
+def read_matrix(source: str, known: Sequence[str] = (), has_groups: bool = False) -> Matrix:
+    """An array of four axes, (X, Y, Z, trials), stays as it is."""
+    values = read_array(source, known, axes=2)
+    if values is None:
+        return _text_matrix(source, has_groups)
+    if values.ndim not in (1, 2, 4) or values.dtype.kind not in "fiub" or not values.size:
+        raise UserError(
+            f"{source}: expected a matrix of numbers, not {values.dtype} {values.shape}"
+        )
+    if values.ndim < 4:
+        values = np.asarray(values, np.float32).reshape(len(values), -1)
+    return Matrix(source, values, _format(split_name(source)[0]).startswith(("matlab", "hdf5")))
+
+
+def _text_matrix(path: str, has_groups: bool) -> Matrix:
+    """The header is optional, and so are a column of row numbers and then one of ids."""
+    rows = read_rows(path)
+    header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
+    while len(rows) > 1 and _is_footer(rows[-1][1]):
+        log.warn(f"{path}, line {rows.pop()[0]}: this footer is left out")
+    columns, groups = [], {}
+    for number, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
+        title = header[number] if header else None
+        if has_groups and is_titled(title, GROUP_TITLE):
+            groups[heading_key(title or "")] = list(cells)
+        elif title != "" or any(cells):  # without a header, a blank column is a voxel too
+            columns.append((title, cells))
+
+    ids = None
+    while columns and ids is None:
+        title, cells = columns[0]
+        if not is_titled(title) and _counts_up(cells) and (title == "" or len(cells) > 2):
+            log.info(f"{path}: a leading column numbers the rows, and is left out")
+        elif is_titled(title) or title == "" or all(_number(cell) is None for cell in cells):
+            refuse_if("" in cells, f"{path}: the column of ids ({title}) is empty in some rows")
+            ids = list(cells)
+        else:
+            break
+        del columns[0]
+    refuse_if(not columns, f"{path} holds no numbers")
+
+    table = list(zip(*(cells for _, cells in columns), strict=True))
+    values = _as_numbers(table, [line for line, _ in rows], path)
+    if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
+        raise UserError(f"{path}: if 0,5 means 0.5, write it so. If it is two columns, title them.")
+    is_whole = ((values == values.round()) | np.isnan(values)).all(0)
+    others = is_whole[1:][(values[:, 1:] != values[0, 1:]).any(0)]  # a constant voxel tells nothing
+    are_distinct = len(np.unique(values[:, 0])) == len(values) > 2
+    if ids is None and are_distinct and is_whole[0] and len(others) and not others.any():
+        advice = "If they are ids, title it image_id. If it is a voxel, save the matrix as .npy."
+        raise UserError(f"{path}: the first column alone has whole numbers. {advice}")
+    return Matrix(path, values, False, ids, groups)
+
+
+def _as_numbers(table: list[tuple[str, ...]], lines: list[int], path: str) -> np.ndarray:
+    """Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500."""
+    commas = [cell for cells in table for cell in cells if "," in cell]
+    has_points = any("." in cell for cells in table for cell in cells)
+    if commas and (has_points or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", x) for x in commas)):
+        raise UserError(f"{path}: the comma in {commas[0]!r} may mark decimals or thousands")
+    matrix = np.empty((len(table), len(table[0])), np.float32)
+    for row, (line, cells) in enumerate(zip(lines, table, strict=True)):
+        values = [_number(cell) for cell in cells]
+        if None in values:
+            raise UserError(f"{path}, line {line}: {cells[values.index(None)]!r} is not a number")
+        matrix[row] = values
     return matrix
 
 
-def read_responses(
-    source: str, mask: str | None = None, needs_names: bool = True, skip: Collection[str] = ()
-) -> Matrix:
-    """(trials, voxels), from such a matrix or from a map for each trial."""
-    found = _read(source, _RESPONSE_NAMES, needs_names, skip)
-    if isinstance(found, Maps):
-        if found.values.shape[-1] == 1:
-            raise UserError(f"{source} holds one map. Join the trials' maps in one file.")
-        is_located = found.space.image is not None or found.space.is_volume
-        if is_located:
-            space = masked(found.space, _read_mask(mask)) if mask else found.space
-            values = columns_of(found, space).T
-            return Matrix(source, np.ascontiguousarray(values, np.float32), space=space)
-        found = Matrix(
-            source, as_matrix(found.values.reshape(-1, found.values.shape[-1]).T, source)
-        )
-    return _placed(found, mask) if mask else found
+def read_rows(path: str | Path) -> list[Row]:
+    """A table without its comments. If nothing else separates its cells, spaces do."""
+    table = read_table(path, is_matrix=True)
+    rows = [(line, cells) for line, cells in table if not _COMMENT.match(cells[0])]
+    refuse_if(not rows, f"{path} holds no numbers")
+    if any(any(cells[1:]) for _, cells in rows):
+        return rows
+    width = statistics.mode(len(cells[0].split()) for _, cells in reversed(rows))
+    rows = []
+    for line, cells in table:
+        words = cells[0].replace('"', "").split()
+        if _COMMENT.match(cells[0]):  # np.savetxt writes its header as a comment
+            if not rows and len(words) == width + 1 and is_titled(words[1]):
+                rows.append((line, words[1:]))
+        elif len(words) == width:
+            rows.append((line, words))
+        elif any(_number(word) is not None for word in words[:2]):  # else a title or a footer
+            raise UserError(
+                f"{path}, line {line}: {len(words)} values, but most lines have {width}"
+            )
+    return rows
 
 
-def _read(
-    source: str, known: tuple[str, ...], needs_names: bool = True, skip: Collection[str] = ()
-) -> Matrix | Maps:
-    if is_brain_image(source):
-        return read_maps(source)
-    stored = read_stored(source, known, axes=2)
-    if not stored:
-        path, name = split_name(source)
-        refuse_if(name, f"{path} is text, and holds one matrix. Leave out :{name}.")
-        return Matrix(source, *read_matrix(source, needs_names, skip))
-    if stored.values.ndim == 4 and stored.values.dtype.kind in "fiu":  # (X, Y, Z, trials)
-        return Maps(source, stored.values, Space(stored.values.shape[:3]))
-    return Matrix(source, as_matrix(stored.values, source), None, stored.may_be_transposed)
+def is_titled(cell: str | None, pattern: str = ID_TITLE) -> bool:
+    return bool(re.fullmatch(pattern, heading_key(cell or "")))
 
 
-def _placed(matrix: Matrix, mask: str) -> Matrix:
-    """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
-    space = masked(None, _read_mask(mask))
-    widths = (int(space.kept.sum()), space.kept.size)
-    values = matrix.values
-    if matrix.may_be_transposed and values.shape[1] not in widths:
-        values = values.T
-    if values.shape[1] not in widths:
-        raise UserError(
-            f"--mask: {mask} keeps {widths[0]} of {widths[1]} voxels, "
-            f"but {matrix.source} has shape {matrix.values.shape}"
-        )
-    if space.is_volume:
-        _warn_of_order(f"the columns of {matrix.source}", mask)
-    values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel()]
-    return Matrix(matrix.source, values, matrix.names, space=space)
+def _is_header(cells: list[str]) -> bool:
+    """Whether a row titles a column of ids, or has words or 0, 1, 2, ... above the voxels."""
+    filled = [cell for cell in cells if cell]
+    if any(map(is_titled, cells[:2])) or (
+        len(cells) > 2 and len(filled) > 1 and _counts_up(filled)
+    ):
+        return True
+    titles = [cell for cell in cells[1:] or cells if cell]  # the first cell may name an image
+    return bool(titles) and all(_number(cell) is None for cell in titles)
 
 
-def _warn_of_order(flat: str, volume: str) -> None:
-    log.warn(
-        f"{flat} are taken to follow {volume} in C order, as NumPy's volume[mask] does. "
-        "MATLAB's volume(mask) has another order: give the volumes instead."
+def _is_footer(cells: list[str]) -> bool:
+    is_text = len(cells) > 1 and all(_number(cell) is None for cell in cells if cell)
+    return is_text or is_titled(cells[0], r"(grand)?totals?|sum")
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    return any(all(cell == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
+
+
+def _number(cell: str) -> float | None:
+    try:
+        text = "nan" if cell.lower() in MISSING else cell
+        return float(text.replace("\N{MINUS SIGN}", "-").replace(",", "."))
+    except ValueError:
+        return None
+
+
+# ---------------------------------------------------------------------------------------- lists
+
+
+def read_list(path: str | Path, count: int | None = None) -> list[str] | None:
+    """A value a line, perhaps after its row number, or one row of values. A table gives None.
+    The expected `count` shows whether the first line is a title, and empty lines are values."""
+    text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
+    lines = [line.strip().rstrip(",; ") for line in text.removesuffix("\n").split("\n")]
+    lines = [line for line in lines if not _COMMENT.match(line)]
+    filled = [line for line in lines if line]
+    refuse_if(not filled, f"{path} is empty")
+    if re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", "\n".join(lines))):
+        return _from_cells(path)
+
+    # pandas writes a blank as "", and titles a nameless column 0.
+    first, is_unique = filled[0], filled.count(filled[0]) == 1
+    if is_titled(first, _LIST_TITLE) or (first == "0" and is_unique and '""' in filled):
+        lines = lines[lines.index(filled.pop(0)) + 1 :]
+    elif (
+        count == len(lines) - 1
+        and lines[0]
+        and (first == "0" or (is_unique and _number(first) is None))
+    ):
+        problem = f"{path} has an empty line. Remove it, or else the title {first!r}."
+        refuse_if(count == len(filled) and lines[-1], problem)
+        if count != len(filled):
+            log.warn(f"{path} has one line too many, so {lines.pop(0)!r} is taken for its title")
+    words = [re.findall(r'"[^"]*"|\S+', line) for line in filled]
+    if len(words) == 1 and count != 1:  # one row, as np.savetxt writes it
+        lines = filled = words[0]
+    elif all(len(row) > 1 and None not in map(_number, row) for row in words):
+        return None
+    return as_texts(
+        [x.strip('"').strip() for x in (lines if count == len(lines) else filled)], path
     )
 
 
-def _read_mask(source: str) -> Maps:
-    found = _read_values(source, None, ("mask",))
-    if isinstance(found, Maps):
-        return found
-    truths = {"true": "1", "false": "0"}
-    try:
-        values = np.array([truths.get(cell.lower(), cell) for cell in found], np.float32)
-    except ValueError as error:
-        raise UserError(f"--mask: {source}: {error}") from error
-    return Maps(source, values[:, None], Space(values.shape))
+def _from_cells(path: str | Path) -> list[str] | None:
+    table = np.array([cells for _, cells in read_rows(path)])
+    table = table[:, (table != "").any(0)]
+    # Under a title such as image_id, numbers that count up are ids. A bare "id" says less.
+    first, last = heading_key(table[0, 0]), table[0, -1]
+    are_ids = is_titled(first) and first != "id" and not is_titled(last)
+    for body in () if are_ids else (table, table[1:]):
+        if body.shape[1] == 2 and len(body) > 2 and _counts_up(body[:, 0].tolist()):
+            return as_texts(body[:, 1], path)
+    table = table[1:] if is_titled(first, _LIST_TITLE) else table
+    return as_texts(table, path) if 1 in table.shape else None
 
 
-def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str]:
-    """A label or a number for each column of the responses, from a list or from a map."""
-    found = _read_values(source, voxels)
-    if not isinstance(found, Maps):
-        if space and space.is_volume:
-            _warn_of_order(f"the values of {source}", "the responses' volume")
-        if space and len(found) == space.kept.size:  # it covers what the mask leaves out too
-            return [found[index] for index in np.flatnonzero(space.kept)]
-        return found
-
-    if found.values.shape[-1] != 1:
-        raise UserError(f"{source} holds {found.values.shape[-1]} maps, not one")
-    if not space and found.space.kept.size != voxels:
-        raise UserError(
-            f"{source} has shape {found.space.shape}, and the responses have {voxels} columns. "
-            "Give the --mask that they were taken with."
-        )
-    if not space and found.space.is_volume:
-        _warn_of_order("the responses' columns", source)
-    cells = as_column(columns_of(found, space or found.space).astype(float), source)
-    named = {key: name for key, name in found.labels.items() if key != 0}
-    names = {str(key): "0" if name in _UNLABELLED else name for key, name in named.items()}
-    return [names.get(cell, cell) for cell in cells]
-
-
-def _read_values(source: str, count: int | None, known: tuple[str, ...] = ()) -> list[str] | Maps:
-    if is_brain_image(source):
-        return read_maps(source)
-    stored = read_stored(source, known)
-    if not stored:
-        return read_text_column(source, count)
-    if stored.values.ndim == 3 and stored.values.squeeze().ndim > 1:
-        return Maps(source, stored.values[..., None], Space(stored.values.shape))
-    return as_column(stored.values, source)
+def as_texts(values: np.ndarray | list[str], source: str | Path) -> list[str]:
+    """One row or column, as text. 3.0 becomes "3", also as np.savetxt writes it."""
+    table = np.asarray(values).astype(str)
+    refuse_if(table.squeeze().ndim > 1, f"{source}: expected one column, not {table.shape} values")
+    texts = [
+        str(float(x)) if re.fullmatch(r"-?\d\.\d+e\+\d+", x) else x for x in table.ravel().tolist()
+    ]
+    return [re.sub(r"^(-?\d+)\.0*$", r"\1", text) for text in texts]

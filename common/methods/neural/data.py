@@ -1,298 +1,327 @@
-"""A study: its stimuli, and each subject's responses to them. `splitting` makes the sets."""
+"""A study: its stimuli, and each subject's responses to them. All ranks read it together."""
 
 import copy
+import functools
+import hashlib
+import os
 from argparse import Namespace
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from common import checkpoint, log
+from common import checkpoint, distributed, log, precision
+from common.cache import cache_folder
+from common.data import splits
 from common.data.demo import demo_folder
-from common.data.fingerprints import digest
-from common.errors import UserError, refuse_if, some
-from common.methods.neural.demo import write_simulated_voxels
-from common.methods.neural.layouts import Recording, Trials, read_algonauts, read_hdf5
-from common.methods.neural.plain import read_plain, read_runs
-from common.methods.neural.rows import Split, usable_voxels
-from common.methods.neural.spaces import Space
-from common.methods.neural.stimuli import Stimuli
+from common.data.files import PathList
+from common.data.fingerprints import digest, hashes
+from common.data.images import read_image
+from common.errors import Unreadable, UserError, refuse_if, some
+from common.loader import check_bad_share
+from common.methods.neural import arrays, demo, layouts, splitting
+from common.methods.neural.splitting import Subject
+from common.row_cache import RowCache
 
-BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
-_FOLDER_FLAGS = ("images", "val_images", "algonauts")
 _PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
 _PLAIN += ["regions", "noise_ceiling", "features", "val_features", "mask"]
 _HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_functional_path"]
 _HDF5 += ["early_visual_path"]
 DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
 GROUP_WORDS = ("none", "time")
-_NEEDS = {  # one of these
-    "images": ["responses"],
-    "features": ["responses"],
-    "responses": ["images", "features"],
-    "stimulus_ids": ["images", "features"],
-    "val_images": ["val_responses"],
-    "val_features": ["val_responses"],
-    "val_responses": ["val_images", "val_features"],
-    "val_stimulus_ids": ["val_images", "val_features"],
-    "neural_activity_path": ["image_path"],
-    "image_path": ["neural_activity_path"],
-    "early_visual_path": ["volume_functional_path"],
-    "volume_functional_path": ["early_visual_path"],
+# Flags that leave an image's features alone, or show in the weights. Any that a copy adds might not.
+_NOT_IN_CACHE = {
+    *DATA_FLAGS,
+    "row_order",
+    "groups",
+    "group_by",
+    "val_share",
+    "subject_id",
+    "preset",
 }
+_NOT_IN_CACHE |= {
+    "epochs",
+    "gradient_accumulation_steps",
+    "batch_size",
+    "seed",
+    "backbone",
+    "solver",
+}
+_NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore"}
+_NOT_IN_CACHE |= {"alphas", "cv", "folds"}
+_BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
+_NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
+
+# -------------------------------------------------------------------------------------- stimuli
 
 
-@dataclass
-class Subject:
-    name: str
-    train: Split  # empty if only the scored set was read
-    val: Split  # with --folds, the same rows again
-    regions: dict[str, list[int]]  # each region's voxels
-    ceiling: np.ndarray | None  # each voxel's explainable share of variance
-    hemispheres: list[int] | None  # their sizes, if the voxels are left then right
-    space: Space | None = None  # where the voxels lie
-    estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
-    cross_validated: Any = None  # the folds' predictions, once they are fitted
-    null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
+class Stimuli:
+    """`names` are paths, images in memory or, with an HDF5 `archive`, its uint8 [H, W, 3] datasets.
+    `keys` stand for their content."""
 
-    def ceiling_for_scores(self) -> np.ndarray | None:
-        """An estimate of 0 becomes NaN, or any positive r would score 100."""
-        estimate = self.estimated_ceiling
-        return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
+    def __init__(self, names: Any, keys: Any = (), archive: str | None = None) -> None:
+        self.names = names
+        self.keys = keys
+        self.archive = archive
+        self._open_in: dict[int, Any] = {}  # by process id: a forked worker needs its own handle
 
+    def __len__(self) -> int:
+        return len(self.names)
 
-@dataclass
-class Study:
-    sources: Namespace  # the flags that name its files
-    recordings: list[Recording]  # until `splitting.split` turns them into subjects
-    stimuli: Stimuli  # of all subjects, each once
-    keys: list[str]  # a fingerprint of each stimulus's content
-    blank_keys: dict[str, str]  # of the files that have no bytes
-    ids: list[str]  # like keys, but the same for any --features
-    features: Tensor | None  # float32 [stimuli, D], from --features
-    has_images: bool
-    subjects: list[Subject] = field(default_factory=list)
-    tests: list[Subject] = field(default_factory=list)  # their `val` is the test/ folder
+    def read(self, index: int, least_side: int | None = None) -> Image.Image:
+        if self.archive is None:
+            return read_image(self.names[index], least_side)
+        if os.getpid() not in self._open_in:
+            self._open_in[os.getpid()] = arrays.open_hdf5(self.archive)
+        try:
+            pixels = self._open_in[os.getpid()][str(self.names[index])][()]
+            return read_image(pixels)
+        except (KeyError, OSError, UserError) as error:
+            raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
 
-    def describe(self) -> dict[str, Any]:
-        """For `Run`, which refuses to resume on other data."""
-        described: dict[str, Any] = {"the stimuli's checksum": digest(self.keys)}
-        described[BLANK_KEYS] = self.blank_keys
-        if self.features is not None:
-            described["the features' checksum"] = digest(self.features.numpy())
-        for subject in self.subjects:
-            for role, split in (("training", subject.train), ("scored", subject.val)):
-                checksum = digest([split.images, *split.responses])
-                described[f"{subject.name}'s {role} set"] = f"{split.responses.shape}, {checksum}"
-            checksums = {
-                "repeats": digest([subject.train.repeats, subject.val.repeats]),
-                "regions": digest([subject.regions, subject.hemispheres]),
-                "noise ceilings": digest([subject.ceiling]),
-            }
-            for what, checksum in checksums.items():
-                described[f"the checksum of {subject.name}'s {what}"] = checksum
-        return described
-
-    def facts(self, subject: Subject) -> dict[str, Any]:
-        """What checkpoints and exports store about a subject."""
-        return {
-            "voxels": subject.train.responses.shape[1],
-            "regions": subject.regions,
-            "hemispheres": subject.hemispheres,
-            "space": subject.space and subject.space.describe(),
-            "trained_on": [self.keys[image] for image in subject.train.images],
-            "trained_groups": sorted(set(subject.train.named_groups()) - {""}),
-            "gap": subject.train.gap,
-        }
+    def cache(self, row: np.dtype, what: str, maker: object, args: Namespace) -> RowCache:
+        """The entry with `what` the function `maker` makes of each. It is yet to be filled."""
+        fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
+        chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
+        identity = [what, chosen, precision.chosen(args), *self.keys]
+        return RowCache(cache_folder("features", args.cache_dir), row, identity, [maker])
 
 
-def read_study(args: Namespace) -> Study:
-    """All ranks call this. With --mode eval, it reads no more than it needs to score."""
-    training = args.mode != "eval"
-    sources = choose_sources(args)
-    if sources.algonauts:
-        recordings = read_algonauts(sources.algonauts, sources.subject_id, training)
-    elif sources.neural_activity_path:
-        recordings = read_hdf5(sources)
-    else:
-        recordings = read_plain(sources, training)
-    keep_subject_names(recordings, sources)
-    if "val_share" in args.given and not args.config and all(each.val for each in recordings):
-        log.warn("--val_share has no effect, since the data has its own set to score on")
-
-    for recording in recordings:
-        _check_voxels(recording)
-        # --groups names the runs of the training rows, or of a new set to score.
-        trials = recording.train if sources.are_own else recording.val or recording.train
-        if trials and sources.groups not in (None, *GROUP_WORDS):
-            trials.runs = read_runs(sources.groups, len(trials.images))
-    return _gather_stimuli(recordings, sources)
+def stimuli_of(paths: list[Any]) -> Stimuli:
+    return Stimuli(PathList(paths), hashes(paths).tolist())
 
 
-def _check_voxels(recording: Recording) -> None:
-    """Warn of unusable voxels, and refuse a file that has no others."""
-    name, train, val = recording.name, recording.train, recording.val
-    if train and val and train.responses.shape[1] != val.responses.shape[1]:
-        raise UserError(
-            f"{name}'s training responses have shape {train.responses.shape} and the scored ones "
-            f"{val.responses.shape}. They need the same voxels."
-        )
-    for what, trials in (("responses", train), ("scored responses", val)):
-        if trials and len(unusable := np.flatnonzero(~usable_voxels(trials.responses))):
-            not_finite = (~np.isfinite(trials.responses[:, unusable])).any(0).sum()
-            problem = (
-                f"{name}'s {what} have {not_finite} voxels with NaN or infinity and "
-                f"{len(unusable) - not_finite} constant ones"
-            )
-            refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
-            log.warn(f"{problem}; they stay NaN: {some(unusable)}")
-    if recording.ceiling is not None and (count := np.sum(recording.ceiling == 0)):
-        log.warn(f"{count} ceilings of {name} are 0: any positive r scores 100 there")
+def _content_keys(names: list[str], archive: str | None) -> list[str]:
+    """Of each image's bytes, or of its name if it has none: the loader will name and count it."""
+    if not archive:
+        found = zip(names, hashes(names).tolist(), strict=True)
+        return [digest([name]) if key in _NO_BYTES else f"{key:016x}" for name, key in found]
+    stimuli = Stimuli(names, archive=archive)
+
+    def key_of(index: int) -> str:
+        try:
+            pixels = np.asarray(stimuli.read(index))
+        except Unreadable:
+            return digest([names[index]])
+        return digest([pixels.shape, pixels])
+
+    return distributed.shared_map(key_of, range(len(names)))
 
 
-def _gather_stimuli(recordings: list[Recording], sources: Namespace) -> Study:
-    """Stimuli are known by content, so two names may be one."""
-    sets = [trials for each in recordings for trials in (each.train, each.val) if trials]
-    has_images = not sets[0].keys
-    blank_keys = {}
-    if has_images:
-        names = list(dict.fromkeys(name for trials in sets for name in trials.images))
-        keys = Stimuli(names, sources.image_path).content_keys()
-        blank_keys = keep_blank_keys(names, keys, sources)
-        key_of = dict(zip(names, keys, strict=True))
-        for trials in sets:
-            trials.keys = [key_of[name] for name in trials.images]
+def clip_crop(image: Image.Image, side: int) -> Image.Image:
+    """CLIP's two steps: a bicubic resize of the short side to `side`, then a centre crop.
 
-    name_of = {key: name for each in sets for key, name in zip(each.keys, each.images, strict=True)}
-    keys = list(name_of)
-    ids = keys if has_images else [digest([name]) for name in name_of.values()]
-    stimuli = Stimuli(name_of.values(), sources.image_path)
-    features = _join_features(sets, keys)
-    return Study(sources, recordings, stimuli, keys, blank_keys, ids, features, has_images)
-
-
-def _join_features(sets: list[Trials], keys: list[str]) -> Tensor | None:
-    rows: dict[str, np.ndarray] = {}
-    for trials in sets:
-        if trials.features is None:
-            return None
-        rows |= zip(trials.keys, trials.features, strict=True)
-    widths = [str(width) for width in dict.fromkeys(map(len, rows.values()))]
-    refuse_if(len(widths) > 1, f"--features and --val_features have {' and '.join(widths)} columns")
-    return torch.from_numpy(np.stack([rows[key] for key in keys]))
-
-
-# ------------------------------------------------- what a run carries over when its data moves
-
-
-def keep_subject_names(recordings: list[Recording], args: Namespace) -> None:
-    """A run's subjects keep their names, whatever their folders are called now.
-
-    `Run` compares each subject's responses under that name.
+    One resize of the central square would sample other points, since each step rounds to pixels.
     """
-    is_whole_folder = args.algonauts and args.are_own and "subject_id" not in args.given
-    if args.mode == "eval" and not is_whole_folder:
-        return
-    names = list(args.saved.get("about", {}).get("subjects", []))
-    if len(names) != len(recordings):
-        refuse_if(
-            bool(names) and args.mode != "eval",
-            f"the data has changed since {args.resume_from}: its subjects were {some(names, 8)}, "
-            f"and now there are {len(recordings)}. Restore it, or use another --out_dir.",
-        )
-        return
-    for recording, name in zip(recordings, names, strict=True):
-        recording.name = name
+    width, height = (side * length // min(image.size) for length in image.size)
+    image = image.resize((width, height), Image.Resampling.BICUBIC)
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    return image.crop((left, top, left + side, top + side))
 
 
-def keep_blank_keys(names: list[str], keys: list[str], args: Namespace) -> dict[str, str]:
+def smooth_resize(pixels: Tensor, side: int) -> Tensor:
+    """Squash [C, H, W] to a float32 square, with scikit-image's arithmetic: a Gaussian blur
+    against aliasing, then linear interpolation, both with mirrored edges."""
+    pixels = pixels.contiguous().float()
+    height, width = pixels.shape[1:]
+    if (height, width) == (side, side):
+        return pixels
+    return _resize_matrix(height, side) @ (pixels @ _resize_matrix(width, side).T)
+
+
+@functools.lru_cache(maxsize=32)
+def _resize_matrix(old: int, new: int) -> Tensor:
+    """[new, old]: the blur and the interpolation along one axis, as one linear map."""
+    sigma = max(0.0, (old / new - 1) / 2)
+    radius = int(4 * sigma + 0.5)
+    taps = np.arange(-radius, radius + 1)
+    kernel = np.exp(-0.5 * (taps / sigma) ** 2) if radius else np.ones(1)
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    left = np.floor(centres).astype(int)
+    period = max(1, 2 * (old - 1))
+    matrix = np.zeros((new, old))
+    for neighbour in (left, left + 1):
+        sources = (neighbour + taps) % period
+        weights = (1 - abs(centres - neighbour)) * kernel / kernel.sum()
+        mirrored = np.minimum(sources, period - sources)  # [new, taps]
+        np.add.at(matrix, (np.arange(new)[:, None], mirrored), weights)
+    return torch.from_numpy(matrix).float()
+
+
+# ------------------------------------------------------------------------------------ the study
+
+
+class Study:
+    """What the data flags name. --mode eval reads no more than it needs to score.
+
+    `stimuli` are those of all subjects, each once, and `features` [stimuli, D] are from --features.
+    `split` turns the `recordings` into `subjects`, and into `tests` that score a test/ folder.
+    """
+
+    def __init__(self, args: Namespace) -> None:
+        source = args.checkpoint if args.mode == "eval" else args.resume_from
+        saved = checkpoint.load(checkpoint.find(source), verify=False) if source else {}
+        # Data on the command line of --mode eval replaces the run's own.
+        new_sets = {"val_images", "val_features", "algonauts", "neural_activity_path"} & args.given
+        is_own = args.mode != "eval" or not new_sets
+        self._facts = saved.get("about", saved).get("subjects", {}) if is_own else {}
+        self._args = args = _choose_sources(args, is_own)
+        args.reads_split_names = not is_own or saved.get("seen", {}).get("reads_split_names", True)
+
+        self.recordings = layouts.read(args)
+        self.subjects: list[Subject] = []
+        self.tests: list[Subject] = []
+        # A run's subjects keep their names, whatever their Algonauts folders are called now.
+        is_whole_folder = args.algonauts and "subject_id" not in args.given
+        if is_whole_folder and "step" in saved and len(self._facts) == len(self.recordings):
+            for recording, name in zip(self.recordings, self._facts, strict=True):
+                recording.name = name
+        for recording in self.recordings:
+            _check_voxels(recording)
+            # --groups names the runs of the training rows, or of a new set to score.
+            trials = recording.train if is_own else recording.val or recording.train
+            if trials and args.groups not in (None, *GROUP_WORDS):
+                trials.runs = layouts.read_runs(args.groups, len(trials.names))
+        self._gather_stimuli(saved)
+
+    def _gather_stimuli(self, saved: dict[str, Any]) -> None:
+        """Stimuli are known by content, so two names may be one."""
+        sets = [trials for each in self.recordings for trials in (each.train, each.val) if trials]
+        archive = self._args.image_path
+        self.has_images = not sets[0].keys
+        self.description: dict[str, Any] = {_BLANK_KEYS: {}}  # for `Run`
+        if self.has_images:
+            names = list(dict.fromkeys(name for trials in sets for name in trials.names))
+            key_of = dict(zip(names, _content_keys(names, archive), strict=True))
+            self.description[_BLANK_KEYS] = _keep_blank_keys(key_of, saved, self._args)
+            for trials in sets:
+                trials.keys = [key_of[name] for name in trials.names]
+
+        name_of: dict[str, str] = {}
+        features_of: dict[str, np.ndarray] = {}
+        for trials in sets:
+            name_of |= zip(trials.keys, trials.names, strict=True)
+            if trials.features is not None:
+                features_of |= zip(trials.keys, trials.features, strict=True)
+        index_of = {key: index for index, key in enumerate(name_of)}
+        for trials in sets:
+            trials.shown = [index_of[key] for key in trials.keys]
+            trials.ids = [key if self.has_images else digest([name_of[key]]) for key in trials.keys]
+        self.stimuli = Stimuli(PathList(name_of.values()), list(name_of), archive)
+        self.description["the stimuli's checksum"] = digest(name_of)
+        self.features: Tensor | None = None
+        if features_of:
+            widths = {len(row) for row in features_of.values()}
+            refuse_if(len(widths) > 1, f"--features and --val_features differ in width: {widths}")
+            self.features = torch.from_numpy(np.stack(list(features_of.values())))
+            self.description["the features' checksum"] = digest(self.features.numpy())
+
+    def split(self, features: Tensor) -> None:
+        """`features` [stimuli, D] show how the trials are related, and which images can be read."""
+        args = self._args
+        facts = {} if args.mode == "eval" and "groups" in args.given else self._facts
+        while self.recordings:  # one at a time, so that only one subject's responses are held twice
+            recording = self.recordings.pop(0)
+            gap = facts.get(recording.name, {}).get("gap")
+            subject, test = splitting.split(recording, features.numpy(), gap, args)
+            self.subjects.append(subject)
+            self.tests += [test] if test else []
+            self.description |= _describe(subject)
+        for subject in [*self.subjects, *self.tests]:
+            images, subject.val = subject.val.images, subject.val.readable(features)
+            unread = [str(self.stimuli.names[i]) for i in np.setdiff1d(images, subject.val.images)]
+            problem = f"that {subject.name} is scored on cannot be read"
+            check_bad_share(unread, len(images), problem, args)
+            refuse_if(
+                len(subject.val.images) < 3, f"r needs 3 images in each set of {subject.name}"
+            )
+
+    def seen(self) -> dict[str, Any]:
+        """For `Run`. What another script may take from it is the backbone, which saw no labels."""
+        trained = splits.pack(*(splitting.as_hashes(each.train.keys) for each in self.subjects))
+        reads = self._args.reads_split_names
+        return {"trained": trained, "with_labels": False, "reads_split_names": reads}
+
+    def keep_fitted(self, fitted: dict[str, Any]) -> None:
+        """For --mode eval: keep the recordings of the subjects that --checkpoint has `fitted`."""
+        names = [each.name for each in self.recordings]
+        self.recordings = [each for each in self.recordings if each.name in fitted]
+        is_missed = "subject_id" in self._args.given and len(self.recordings) < len(names)
+        problem = f"the model is of {some(fitted)}, and the data of {some(names)}: set --subject_id"
+        refuse_if(is_missed or not self.recordings, problem)
+        for recording in self.recordings:
+            facts, space = fitted[recording.name], recording.space
+            problem = f"the model has {facts['voxels']} voxels of {recording.name}, and the data"
+            refuse_if(facts["voxels"] != recording.voxels, f"{problem} {recording.voxels}")
+            if space and facts.get("space") and not space.matches(facts["space"]):
+                raise UserError(f"{problem} as many, which lie elsewhere: check grid, affine, mask")
+            recording.regions = recording.regions or facts["regions"]
+
+
+def _describe(subject: Subject) -> dict[str, str]:
+    described = {}
+    for role, split in (("training", subject.train), ("scored", subject.val)):
+        checksum = digest([split.images, *split.responses])
+        described[f"{subject.name}'s {role} set"] = f"{split.responses.shape}, {checksum}"
+    checksums = {
+        "repeats": digest([subject.train.repeats, subject.val.repeats]),
+        "regions": digest([subject.regions, subject.hemispheres]),
+        "noise ceilings": digest([subject.ceiling]),
+    }
+    return described | {f"the checksum of {subject.name}'s {x}": checksums[x] for x in checksums}
+
+
+def _check_voxels(recording: layouts.Recording) -> None:
+    """Warn of unusable voxels, and refuse a file that has no others."""
+    for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
+        if trials and len(unusable := np.flatnonzero(~splitting.usable_voxels(trials.responses))):
+            problem = (
+                f"{len(unusable)} voxels of {recording.name}'s {what} are constant or not finite"
+            )
+            refuse_if(len(unusable) == recording.voxels, f"{problem}, and there are no others")
+            log.warn(f"{problem}, and stay NaN: {some(unusable)}")
+    if recording.ceiling is not None and (count := np.sum(recording.ceiling == 0)):
+        log.warn(f"{count} ceilings of {recording.name} are 0: any positive r scores 100 there")
+
+
+def _keep_blank_keys(
+    keys: dict[str, str], saved: dict[str, Any], args: Namespace
+) -> dict[str, str]:
     """A file without bytes is keyed by its path, and keys decide which stimuli are held out. So
     put back in `keys` those that the run first had. Return them, by their place in the data."""
-    blank = [index for index, name in enumerate(names) if keys[index] == digest([name])]
-    if not blank:
-        return {}
-    saved = args.saved
-    known = saved.get("data", {}).get(BLANK_KEYS, {})
-    kept = {}
-    for index in blank:
-        path = Path(names[index])
-        for flag in _FOLDER_FLAGS:
-            folder = getattr(args, flag)
-            if folder and path.is_relative_to(folder):
-                relative = path.relative_to(folder)
+    known, kept = saved.get("data", {}).get(_BLANK_KEYS, {}), {}
+    for name in [name for name in keys if keys[name] == digest([name])]:
+        for flag in ("images", "val_images", "algonauts"):
+            if (folder := getattr(args, flag)) and Path(name).is_relative_to(folder):
+                relative = Path(name).relative_to(folder)
                 old_folder = saved.get("args", {}).get(flag) or folder
                 place = f"--{flag} {relative}"
-                kept[place] = known.get(place, digest([old_folder / relative]))
-                keys[index] = kept[place]
+                keys[name] = kept[place] = known.get(place, digest([old_folder / relative]))
                 break
     return kept
 
 
-# ---------------------------------------------------------------- which data flags go together
-
-
-def choose_sources(args: Namespace) -> Namespace:
-    """A copy of `args` whose data flags name one whole layout: the demo's, if they named none.
-
-    It also has the run that is resumed or scored, as `saved`, and whether the data `are_own`.
-    """
-    sources = copy.copy(args)
-    given = args.given
-    training = args.mode != "eval"
-
-    # Data on the command line of --mode eval replaces the run's own.
-    new_sets = {"val_images", "val_features", "algonauts", "neural_activity_path"} & given
-    sources.are_own = training or not new_sets
-    if not sources.are_own:
-        inherited = _HDF5 if "neural_activity_path" in given else []
-        inherited = ["mask"] if "val_responses" in given else inherited
-        for name in {*DATA_FLAGS, "folds", "groups", "row_order"} - {*given, *inherited}:
-            setattr(sources, name, None)
-    elif not training and {"images", "features", "responses", "stimulus_ids"} & given:
-        problem = "--mode eval takes the set to score as --val_images and --val_responses"
-        refuse_if(not args.config, f"{problem}, or --val_features")
-
-    source = args.resume_from if training else args.checkpoint
-    sources.saved = checkpoint.load(checkpoint.find(source), verify=False) if source else {}
-    own = sources.saved if sources.are_own else {}
-    sources.is_older = own.get("seen", {}).get("is_older", False)
-    is_regrouped = not training and "groups" in given
-    sources.own_facts = {} if is_regrouped else own.get("about", own).get("subjects", {})
-
-    if not any(getattr(sources, name) for name in DATA_FLAGS):
-        if not training and args.preset != "tiny":
-            raise UserError("--mode eval needs data: --val_images and --val_responses, or a layout")
+def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
+    """A copy of `args` whose data flags name one layout: the demo's, if they named none."""
+    args = copy.copy(args)
+    if not is_own:
+        inherited = _HDF5 if "neural_activity_path" in args.given else []
+        inherited = ["mask"] if "val_responses" in args.given else inherited
+        for name in {*DATA_FLAGS, "folds", "groups", "row_order"} - {*args.given, *inherited}:
+            setattr(args, name, None)
+    if not any(getattr(args, name) for name in DATA_FLAGS):
+        problem = "--mode eval needs data: --val_images and --val_responses, or a layout"
+        refuse_if(args.mode == "eval" and args.preset != "tiny", problem)
         real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
-        folder = demo_folder("simulated-voxels-1", write_simulated_voxels, real_flags)
-        sources.images, sources.responses = folder / "train", [folder / "train.npy"]
-        sources.val_images, sources.val_responses = folder / "val", [folder / "val.npy"]
-        sources.regions = [folder / "regions.txt"]
-        sources.noise_ceiling = [folder / "ceiling.npy"]
-    _check_layout([name for name in DATA_FLAGS if getattr(sources, name)], training)
-    problem = "--groups FILE needs rows, and --neural_activity_path holds its trials by name"
-    refuse_if(sources.neural_activity_path and sources.groups not in (None, *GROUP_WORDS), problem)
-    return sources
+        folder = demo_folder("simulated-voxels-1", demo.write_simulated_voxels, real_flags)
+        args.images, args.responses = f"{folder}/train", [f"{folder}/train.npy"]
+        args.val_images, args.val_responses = f"{folder}/val", [f"{folder}/val.npy"]
+        args.regions, args.noise_ceiling = [f"{folder}/regions.txt"], [f"{folder}/ceiling.npy"]
 
-
-def _check_layout(given: list[str], training: bool) -> None:
-    first_flags = []  # one for each layout that is in use
-    for layout in (_PLAIN, ["algonauts"], _HDF5):
-        first_flags += [f"--{name}" for name in given if name in layout][:1]
-    mixed = " and ".join(first_flags)
-    refuse_if(len(first_flags) > 1, f"{mixed} belong to different layouts. Give one of them.")
-    for flag, needed in _NEEDS.items():
-        is_alone = flag in given and not set(needed) & set(given)
-        refuse_if(is_alone, f"--{flag} needs --{' or --'.join(needed)}")
-
-    if "responses" in given and "val_responses" in given:
-        for flag in ("images", "features"):
-            is_alone = (flag in given) != (f"val_{flag}" in given)
-            refuse_if(
-                is_alone, f"with a set to score, give both --{flag} and --val_{flag}, or none"
-            )
-    has_plain_files = "responses" in given or ("val_responses" in given and not training)
-    if not (has_plain_files or "algonauts" in given or "neural_activity_path" in given):
-        raise UserError(f"--{given[0]} needs data too: give --images and --responses, or a layout")
+    given = {name for name in DATA_FLAGS if getattr(args, name)}
+    is_mixed = not any(given <= {*layout} for layout in (_PLAIN, ["algonauts"], _HDF5))
+    refuse_if(is_mixed, f"--{', --'.join(sorted(given))} belong to different layouts. Give one.")
+    return args

@@ -1,155 +1,83 @@
-"""What voxels and regions prefer: their top images and tags, and BrainSCUBA's projection.
+"""What voxels and regions prefer: sheets of their top images, and the tags that stand out there."""
 
-`model` is the script's Encoder, and `facts` are what a checkpoint stores about one subject.
-"""
-
+import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.stats import hypergeom
 from torch import Tensor
 
-from common import distributed, log
+from common import log
 from common.data.arrays import write_array
 from common.data.files import write_atomically
+from common.data.label_files import find_sidecar, read_records, tag_key
 from common.data.outputs import claim
 from common.data.tables import write_csv
-from common.data.tags.label_files import Record, read_records
-from common.data.tags.sidecars import find_sidecar
-from common.data.tags.tag_cells import tag_key
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.loader import Batch, EvalLoader
-from common.methods.neural.checks import checked_read_out
-from common.methods.neural.data import Subject
-from common.methods.neural.features import cached
-from common.methods.neural.report import (
-    Scores,
-    contact_sheet,
-    distributions,
-    finite_mean,
-    voxel_blocks,
-)
-from common.methods.neural.ridge import held_out
-from common.methods.neural.stimuli import Stimuli
-from common.precision import evaluating
+from common.methods.neural.data import Stimuli
+from common.methods.neural.report import plots_of_r
+from common.methods.neural.scores import finite_mean, voxel_blocks
+from common.methods.neural.splitting import Subject
 from common.report import Picture, write_page
 
-_SUBJECT_FILES = ("projection.npy", "blended_images.npy", "top_images.csv")
-TAG_COLUMNS = "target rank tag count_in_top top_images count_in_bank bank_images p".split()
+_FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv")
+_SIDE = 96  # of a thumbnail
 _LISTED = 5  # tags for each voxel or region, at most
 _SIGNIFICANT = 0.05
 _DRAWS = 1999  # random sets of images
 _READING_FLAGS = {"sidecar_suffix", "tag_separator", "path_column", "tag_column", "min_confidence"}
 
 
-class Targets:
-    """The read-outs that get a sheet: each region's mean, and `voxels` or else the best eight."""
-
-    def __init__(
-        self, model: Any, subject: str, facts: dict[str, Any], voxels: list[int] | None
-    ) -> None:
-        weight, bias = model.read_out(subject)  # [voxels, features], [voxels]
-        r = facts["r"].numpy() if "r" in facts else np.full(len(bias), np.nan)
-        groups = _groups(subject, facts["regions"], r, bias.isfinite().tolist(), voxels)
-        self.names = list(groups)
-        self.r = [finite_mean(r[group]) for group in groups.values()]
-        self.weight = torch.stack([weight[group].mean(0) for group in groups.values()])
-        self.bias = torch.stack([bias[group].mean() for group in groups.values()])
-
-
-def _groups(
-    subject: str, regions: dict, r: np.ndarray, usable: list[bool], voxels: list[int] | None
+def _targets(
+    regions: dict[str, list[int]], r: np.ndarray, usable: np.ndarray, voxels: list[int] | None
 ) -> dict[str, list[int]]:
-    """Each target's name and usable voxels."""
+    """What gets a sheet, with its usable voxels: each region, and `voxels` or the best eight."""
     voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
     if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
-        raise UserError(f"--voxels: {some(bad)} not among {subject}'s {len(r)} or unusable")
-    groups = {}
+        raise UserError(f"--voxels: {some(bad)} are unusable, or not among the {len(r)}")
+    targets = {}
     for region, members in regions.items():
         if kept := [voxel for voxel in members if usable[voxel]]:
-            groups[f"region {region}"] = kept
-    return groups | {f"voxel {voxel}": [voxel] for voxel in voxels}
+            targets[f"region {region}"] = kept
+    return targets | {f"voxel {voxel}": [voxel] for voxel in voxels}
 
 
-def _sheet(name: str, r: float, images: np.ndarray, stimuli: Stimuli) -> Picture:
-    sheet = contact_sheet([stimuli.read(image) for image in images])
-    return Picture(sheet, name if np.isnan(r) else f"{name}, held-out r {r:.2f}")
+def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
+    """A square of thumbnails, in reading order."""
+    step, columns = _SIDE + 2, math.ceil(math.sqrt(len(images)))
+    sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
+    for number, index in enumerate(images):
+        row, column = divmod(number, columns)
+        thumbnail = ImageOps.pad(stimuli.read(index, _SIDE), (_SIDE, _SIDE), color="white")
+        sheet.paste(thumbnail, (column * step, row * step))
+    return sheet
+
+
+def _caption(target: str, r: np.ndarray) -> str:
+    return f"{target}, held-out r {finite_mean(r):.2f}"
 
 
 def held_out_sheets(
-    model: Any, subject: Subject, scores: Scores, stimuli: Stimuli, features: Tensor
+    subject: Subject, predicted: Any, r: np.ndarray, stimuli: Stimuli
 ) -> list[Picture]:
-    """For each target, the nine scored images with the highest predictions, by any model."""
-    val = subject.val.readable(features)
-    predicted = held_out(model, subject, features)  # [images, voxels]
-    blocks = voxel_blocks(torch.from_numpy(val.responses))
-    r = scores["r"]
-    usable = model.usable[model.columns[subject.name]].tolist()
-    sheets = []
-    for name, voxels in _groups(subject.name, subject.regions, r, usable, None).items():
-        total = sum(predicted[:, voxels[block]].sum(1) for block in blocks if voxels[block])
-        top = torch.as_tensor(total).topk(min(9, len(val.images))).indices.cpu().numpy()
+    """For each target, the nine scored images with the highest of the `predicted` responses."""
+    images, sheets = subject.val.images, []
+    for name, voxels in _targets(subject.regions, r, np.isfinite(r), None).items():
+        blocks = voxel_blocks(len(images), len(voxels))
+        total = sum(predicted[:, voxels[block]].sum(1).cpu().numpy() for block in blocks)
         try:
-            sheets.append(_sheet(name, finite_mean(r[voxels]), val.images[top], stimuli))
+            sheet = _sheet(stimuli, images[np.argsort(-total)[:9]])
+            sheets.append(Picture(sheet, _caption(name, r[voxels])))
         except Unreadable as error:  # with --features, nothing else has opened it
             log.warn(f"{name} gets no sheet: {error}")
     return sheets
-
-
-class Projection:
-    """For each row of `weight`, a softmax blend of a bank's embeddings, and the bank's top images.
-
-    The bank passes through in batches of any size. An image counts by exp(logit - peak), where the
-    peak is the largest logit so far. The sums are rescaled when a larger one comes.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor, width: int, scale: float, top: int) -> None:
-        rows = len(weight)
-        self.weight, self.bias = weight, bias
-        self.scale = scale
-        self.top = top
-        self.norm = weight.norm(dim=1, keepdim=True)  # weights of 0 prefer nothing, and give NaN
-        self.peak = weight.new_full((rows, 1), -torch.inf)
-        self.mass = weight.new_zeros(rows, 1)  # the sum of exp(logit - peak)
-        self.square_mass = weight.new_zeros(rows, 1)  # the sum of its squares
-        self.length = weight.new_zeros(rows, 1)  # the weighted sum of the embeddings' lengths
-        self.direction = weight.new_zeros(rows, width)  # the weighted sum of their directions
-        self.top_responses = weight.new_empty(rows, 0)
-        self.top_images = self.top_responses.long()
-
-    def add(self, features: Tensor, embeddings: Tensor, images: Tensor) -> None:
-        """`features` are what the weights apply to, and the raw `embeddings` are blended."""
-        products = self.weight @ features.T  # [rows, images]
-        logits = self.scale * products / self.norm  # scaled cosines, as features have length 1
-        peak = torch.maximum(self.peak, logits.amax(1, keepdim=True))  # [rows, 1]
-        shares = (logits - peak).exp()  # [rows, images]
-        rescale = (self.peak - peak).exp()  # [rows, 1]
-        self.peak = peak
-        self.mass = rescale * self.mass + shares.sum(1, keepdim=True)
-        self.square_mass = rescale**2 * self.square_mass + shares.square().sum(1, keepdim=True)
-        self.length = rescale * self.length + shares @ embeddings.norm(dim=1, keepdim=True)
-        self.direction.mul_(rescale).addmm_(shares, F.normalize(embeddings, dim=1))
-
-        # The new top images are the best of the old ones and this batch.
-        responses = torch.cat([self.top_responses, products + self.bias[:, None]], dim=1)
-        images = torch.cat([self.top_images, images.expand_as(products)], dim=1)
-        self.top_responses, places = responses.topk(min(self.top, responses.shape[1]), dim=1)
-        self.top_images = images.gather(1, places)  # [rows, top]
-
-    def result(self) -> tuple[Tensor, Tensor]:
-        """The blends, whose length and direction are averaged separately, and the effective number
-        of images in each."""
-        blends = self.length / self.mass * F.normalize(self.direction, dim=1)  # [rows, width]
-        return blends, (self.mass**2 / self.square_mass)[:, 0]
 
 
 # ------------------------------------------------ the tags that stand out among the top images
@@ -221,11 +149,9 @@ def read_bank_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
     suffix = "." + args.sidecar_suffix.lstrip(".")
     is_asked = bool(args.bank_tags or _READING_FLAGS & args.given)
     if not is_asked and not any(find_sidecar(path, suffix).exists() for path in bank.names):
-        log.info("the bank has no tags. For words as well as pictures, give --bank_tags.")
         return None
-
     try:
-        records = _read_records(suffix, args)
+        records = read_records(args.bank, args.bank_tags, args, flags=("--bank", "--bank_tags"))
     except UserError as error:
         if is_asked:
             raise
@@ -237,134 +163,70 @@ def read_bank_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
         if record.path and (path := Path(record.path).resolve()) in index_of:
             tags[index_of[path]] = [str(tag) for tag in record.tags]
     refuse_if(not tags, f"--bank_tags: {args.bank_tags} names no image in {args.bank}")
-    if len(tags) < len(bank):
-        log.warn(
-            f"only {len(tags)} of the bank's {len(bank)} images are listed, and count for tags"
-        )
+    log.info(f"{len(tags)} of the bank's {len(bank)} images count for tags")
     return BankTags(tags)
 
 
-def _read_records(suffix: str, args: Namespace) -> list[Record]:
-    return read_records(
-        args.bank,
-        args.bank_tags,
-        flags=("--bank", "--bank_tags"),
-        sidecar_suffix=suffix,
-        separator=args.tag_separator,
-        path_column=args.path_column,
-        tag_columns=args.tag_column or (),
-        min_confidence=args.min_confidence,
-    )
+# ---------------------------------------------------------------- the files of --mode interpret
 
 
-# ---------------------------------------------------------------------------- --mode interpret
+class Page:
+    """--output, with its report and a folder for each subject. `facts` are a checkpoint's."""
 
+    def __init__(self, bank: Stimuli, args: Namespace) -> None:
+        self.bank, self.args, self.output = bank, args, Path(args.output)
+        self.tags = read_bank_tags(bank, args)
+        self.sections: dict[str, list[Picture]] = {}
+        problem = f"--output: {self.output} is a run folder. Name a new folder, or one in it."
+        refuse_if((self.output / "config.yaml").exists(), problem)
+        claim([self.output / "report.html"])
 
-def write_preferences(
-    model: Any,
-    subjects: dict[str, Any],
-    bank: Stimuli,
-    loader: EvalLoader,
-    args: Namespace,
-    tags: BankTags | None,
-) -> None:
-    """Pass the bank's images, from `loader`, through the model once, and fill --output."""
-    output = Path(args.output)
-    if (output / "config.yaml").exists():
-        raise UserError(f"--output: {output} is a run folder. Name a new folder, or one in it.")
-    targets = {name: Targets(model, name, facts, args.voxels) for name, facts in subjects.items()}
-    paths = [output / "report.html"]
-    for name in subjects:
-        paths += [output / name / file for file in _SUBJECT_FILES]
-        paths += [output / name / "top_tags.csv"] if tags else []
-        paths += [_sheet_path(output / name, target) for target in targets[name].names]
-    claim(paths)
+    def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
+        """Before the work, claim the subject's files. Return its targets."""
+        r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
+        targets = _targets(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
+        claim([self.output / subject / name for name in _FILES])
+        claim([self._sheet_path(subject, target) for target in targets])
+        return targets
 
-    # A subject's projection has a row for every voxel, and then one for each target.
-    width = model.tower.embedding_width
-    projections = {}
-    for name in subjects:
-        weight, bias = checked_read_out(model, name)
-        weight = torch.cat([weight, targets[name].weight])
-        bias = torch.cat([bias, targets[name].bias])
-        projections[name] = Projection(weight, bias, width, args.logit_scale, args.top)
+    def _sheet_path(self, subject: str, target: str) -> Path:
+        stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
+        return self.output / subject / "sheets" / f"{stem}.png"
 
-    for features, embeddings, images in _encode_bank(model.tower, bank, loader, args):
-        for projection in projections.values():
-            projection.add(features, embeddings, images)
+    def add(
+        self, subject: str, facts: dict[str, Any], targets: dict, found: Sequence[Tensor]
+    ) -> None:
+        """What the script's `project` has `found`: a row for every voxel, then for each target."""
+        folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
+        blends, counts, top, responses = (values.cpu().numpy() for values in found)
+        write_array(folder / "projection.npy", blends[:voxels])
+        write_array(folder / "blended_images.npy", counts[:voxels])
 
-    sections = {"Distribution of r": distributions(subjects)}
-    for name, projection in projections.items():
-        sheets = _write_subject(output / name, projection, targets[name], bank, tags)
-        sections[f"{name}: the bank's images with the highest predictions"] = sheets
-    sections = {title: section for title, section in sections.items() if section}
-    write_page(output, f"What the voxels prefer in {args.bank}", sections)
-    log.info(f"report: {output / 'report.html'}")
+        names = [*(f"voxel {voxel}" for voxel in range(voxels)), *targets]
+        row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too
+        images, words = [], {}
+        for name, row in row_of.items():
+            is_usable = np.isfinite(responses[row, 0])
+            for rank, (image, response) in enumerate(zip(top[row], responses[row], strict=True), 1):
+                images.append([name, rank, self.bank.names[image] if is_usable else "", response])
+            words[name] = tags.over_represented(top[row].tolist()) if tags and is_usable else []
+        write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], images)
+        if tags:
+            table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
+            write_csv(folder / "top_tags.csv", ["target", "rank", *TagCount._fields], table)
 
+        pictures = plots_of_r(facts) if "r" in facts else []
+        for name, members in targets.items():
+            sheet = _sheet(self.bank, top[row_of[name]])
+            with write_atomically(self._sheet_path(subject, name)) as path:
+                sheet.save(path, "png")
+            lines = [_caption(name, facts["r"].numpy()[members]) if "r" in facts else name]
+            lines.append(f"its projection blends {counts[row_of[name]]:.1f} images")
+            for tag, in_top, of_top, in_bank, of_bank, _ in words[name]:
+                lines.append(f"{tag}: {in_top} of {of_top} (bank: {in_bank} of {of_bank})")
+            pictures.append(Picture(sheet, "\n".join(lines)))
+        self.sections[f"{subject}: the bank's images with the highest predictions"] = pictures
 
-def _encode_bank(
-    tower: Any, bank: Stimuli, loader: EvalLoader, args: Namespace
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Batches of features, raw embeddings and indices. The cache keeps what is finished."""
-
-    def compute(batch: Batch) -> Tensor:
-        with evaluating(tower, args):
-            parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
-        return torch.cat([tower.join(parts), parts[0]], dim=1)
-
-    widths = [tower.width, tower.embedding_width]
-    rows = cached(compute, sum(widths), tower, loader, bank.hashes())
-    device = distributed.device()
-    for images in torch.from_numpy(np.flatnonzero(rows.has_row)).split(loader.batch_size):
-        features, embeddings = rows.floats(images.tolist()).to(device).split(widths, dim=1)
-        yield features.contiguous(), embeddings.contiguous(), images.to(device)
-
-
-def _sheet_path(folder: Path, target: str) -> Path:
-    stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
-    return folder / "sheets" / f"{stem}.png"
-
-
-def _write_subject(
-    folder: Path,
-    projection: Projection,
-    targets: Targets,
-    bank: Stimuli,
-    tags: BankTags | None,
-) -> list[Picture]:
-    """Write one subject's arrays, table and sheets, and return the sheets."""
-    voxels = len(projection.weight) - len(targets.names)
-    blends, counts = (values.cpu().numpy() for values in projection.result())
-    write_array(folder / "projection.npy", blends[:voxels])
-    write_array(folder / "blended_images.npy", counts[:voxels])
-
-    top = projection.top_images.cpu().numpy()  # [voxels + targets, top]
-    responses = projection.top_responses.cpu().numpy()
-    names = [f"voxel {voxel}" for voxel in range(voxels)] + targets.names
-    row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too
-    table = []
-    for name, row in row_of.items():
-        for rank, (image, response) in enumerate(zip(top[row], responses[row], strict=True), 1):
-            table.append([name, rank, bank.names[image] if np.isfinite(response) else "", response])
-    write_csv(folder / "top_images.csv", ["target", "rank", "image", "prediction"], table)
-
-    words = {}
-    if tags:
-        ranked = {name: row for name, row in row_of.items() if np.isfinite(responses[row, 0])}
-        words = {name: tags.over_represented(top[row].tolist()) for name, row in ranked.items()}
-        table = [[name, rank, *each] for name in words for rank, each in enumerate(words[name], 1)]
-        write_csv(folder / "top_tags.csv", TAG_COLUMNS, table)
-
-    sheets = [
-        _sheet(*each, bank) for each in zip(targets.names, targets.r, top[voxels:], strict=True)
-    ]
-    for name, picture, count in zip(targets.names, sheets, counts[voxels:], strict=True):
-        picture.caption += f"\nits projection blends {count:.1f} images"
-        for tag, in_top, top_images, in_bank, bank_images, _ in words.get(name, []):
-            picture.caption += (
-                f"\n{tag}: {in_top} of {top_images} (bank: {in_bank} of {bank_images})"
-            )
-        with write_atomically(_sheet_path(folder, name)) as path:
-            assert isinstance(picture.image, Image.Image)
-            picture.image.save(path, "png")
-    return sheets
+    def write(self) -> None:
+        write_page(self.output, f"What the voxels prefer in {self.args.bank}", self.sections)
+        log.info(f"report: {self.output / 'report.html'}")

@@ -1,32 +1,39 @@
-"""What a layout's reader returns, and the published layouts: Algonauts 2023 and BrainSCUBA's."""
+"""How a study lies in files: a lab's own, Algonauts 2023, or BrainSCUBA's."""
 
 import re
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from common import log
-from common.data.images import list_images
-from common.errors import UserError, some
-from common.methods.neural.arrays import open_hdf5, read_array, read_nifti, read_pickle
-from common.methods.neural.matrices import as_matrix
-from common.methods.neural.spaces import Space
+from common.data.files import natural_key
+from common.data.fingerprints import digest
+from common.data.images import IMAGE_SUFFIXES, list_images
+from common.data.locate import locate
+from common.data.outputs import claim
+from common.data.tables import Table, heading_key
+from common.errors import UserError, refuse_if, some
+from common.methods.neural import arrays, spaces
 
-HEMISPHERES = ("lh", "rh")
+_SIDES = ("lh", "rh")
 
 
 @dataclass
 class Trials:
-    images: list[str]  # the image shown in each row, or else the stimulus's id; it may repeat
+    """The rows of one file."""
+
+    names: list[str]  # the image shown in each, or else the stimulus's id; it may repeat
     responses: np.ndarray  # float32 [rows, voxels]
-    space: Space | None = None  # where the voxels lie, if the files say
-    features: np.ndarray | None = None  # float32 [rows, D], from --features
-    keys: list[str] = field(default_factory=list)  # a fingerprint of each row's stimulus
     root: str = ""  # the folder of the images, if they are files
+    features: np.ndarray | None = None  # float32 [rows, D], from --features
     runs: list[str] = field(default_factory=list)  # each row's run or session, if they are named
     groups: list[str] = field(default_factory=list)  # from a `group` column
+    keys: list[str] = field(default_factory=list)  # a fingerprint of each row's stimulus
+    ids: list[str] = field(default_factory=list)  # like keys, but the same for any --features
+    shown: list[int] = field(default_factory=list)  # indices into the study's stimuli
 
 
 @dataclass
@@ -39,42 +46,233 @@ class Recording:
     regions: dict[str, list[int]] = field(default_factory=dict)  # name: its voxels
     ceiling: np.ndarray | None = None
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
+    space: spaces.Space | None = None  # where the voxels lie, if the files say
 
     @property
     def voxels(self) -> int:
-        trials = self.train or self.val
-        assert trials
-        return trials.responses.shape[1]
-
-    @property
-    def space(self) -> Space | None:
-        return next((each.space for each in (self.train, self.val) if each and each.space), None)
+        widths = {trials.responses.shape[1] for trials in (self.train, self.val) if trials}
+        refuse_if(len(widths) > 1, f"{self.name}'s two sets need the same voxels, not {widths}")
+        return widths.pop()
 
 
-def subject_name(number: int) -> str:
+def subject_name(number: int | np.integer) -> str:
     return f"subj{number:02d}"
 
 
-def check_rows(responses: np.ndarray, source: object, count: int, what: str) -> None:
-    if len(responses) != count:
-        hint = "Give one row for each, or name each row's image with --stimulus_ids."
-        if responses.shape[1] == count:
-            hint = "The matrix looks transposed: save it as (images, voxels)."
-        raise UserError(
-            f"{source} has shape {responses.shape}, but there are {count} {what}, so it should "
-            f"have shape ({count}, voxels). {hint}"
-        )
+def read(args: Namespace) -> list[Recording]:
+    if args.algonauts:
+        return _read_algonauts(args)
+    if args.neural_activity_path or args.image_path:
+        return _read_brainscuba(args)
+    count = len(args.responses or args.val_responses or [])
+    has_both = args.responses and args.val_responses
+    refuse_if(not (args.responses or (count and args.mode == "eval")), "the data needs --responses")
+    for flag in ("images", "features"):
+        is_alone = bool(getattr(args, flag)) != bool(getattr(args, f"val_{flag}"))
+        refuse_if(has_both and is_alone, f"give both --{flag} and --val_{flag}, or neither")
+    for flag in ("val_images", "val_features", "val_stimulus_ids"):
+        refuse_if(getattr(args, flag) and not args.val_responses, f"--{flag} needs --val_responses")
+    numbers = args.subject_id or range(1, count + 1)
+    refuse_if(len(numbers) != count, f"--subject_id needs a number for each of {count} subjects")
+    return [
+        _read_own(subject_name(numbers[i]), _files_of(i, count, args), args) for i in range(count)
+    ]
 
 
-def check_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndarray:
-    if values.shape != (voxels,):
-        raise UserError(f"{source} has {values.size} noise ceilings, for {voxels} voxels")
-    if (values < 0).any() or (values > 1).any():
-        raise UserError(
-            f"{source}: noise ceilings are shares of variance from 0 to 1, and these go from "
-            f"{np.nanmin(values):g} to {np.nanmax(values):g}. Divide percentages by 100."
-        )
+# ---------------------------------------------------------------------------- a lab's own files
+
+
+def _files_of(subject: int, count: int, args: Namespace) -> dict[str, Any]:
+    """By flag, the files of one of `count` subjects."""
+    files = {}
+    may_be_shared = ["mask", "stimulus_ids", "val_stimulus_ids"]
+    for flag in ["responses", "val_responses", "regions", "noise_ceiling", *may_be_shared]:
+        paths = getattr(args, flag) or [None] * count
+        paths = paths * count if flag in may_be_shared and len(paths) == 1 else paths
+        refuse_if(len(paths) != count, f"--{flag} has {len(paths)} files, for {count} subjects")
+        files[flag] = paths[subject]
+    return files
+
+
+def _read_own(name: str, files: dict[str, Any], args: Namespace) -> Recording:
+    own = Recording(name)
+    if args.mode != "eval" or not files["val_responses"]:
+        own.train, own.space = _read_trials("", files, args)
+    if files["val_responses"]:
+        own.val, space = _read_trials("val_", files, args)
+        if own.space and space:  # two volumes may have equally many voxels, in other places
+            spaces.Maps(files["val_responses"], space.kept[..., None], space.image).on(own.space)
+        own.space = own.space or space
+    if files["regions"]:
+        labels = spaces.read_voxel_values(files["regions"], own.voxels, own.space)
+        for voxel, label in enumerate(labels):
+            if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
+                own.regions.setdefault(label, []).append(voxel)
+    if path := files["noise_ceiling"]:
+        cells = spaces.read_voxel_values(path, own.voxels, own.space)
+        with arrays.reading(path):
+            values = np.array(["nan" if x.lower() in arrays.MISSING else x for x in cells], float)
+        own.ceiling = _checked_ceiling(values, own.voxels, path)
+    return own
+
+
+def _checked_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndarray:
+    if values.shape != (voxels,) or (values < 0).any() or (values > 1).any():
+        raise UserError(f"{source} needs {voxels} ceilings from 0 to 1. Divide percentages by 100.")
     return values
+
+
+def _read_trials(
+    prefix: str, files: dict[str, Any], args: Namespace
+) -> tuple[Trials, spaces.Space | None]:
+    """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
+    folder, feature_file = getattr(args, f"{prefix}images"), getattr(args, f"{prefix}features")
+    problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
+    refuse_if(not (folder or feature_file), problem)
+    images = [str(path) for path in list_images(folder, f"--{prefix}images")] if folder else []
+    source = files[f"{prefix}responses"]
+    matrix, space = spaces.read_responses(source, files["mask"], args.reads_split_names)
+    features = read_features(feature_file) if feature_file else None
+    ids, groups = matrix.ids, matrix.groups
+    if id_file := files[f"{prefix}stimulus_ids"]:
+        ids, columns = read_ids(id_file, matrix.lengths, folder, images)
+        groups = columns or groups
+
+    # Each row gets a name: its image's path, else its id, else the first row with its features.
+    keys, values = [], None
+    if ids is None and features and not images:
+        rows = next((n for n in matrix.lengths if n in features.lengths), len(features.values))
+        values = features.with_rows(rows, "trials")
+        keys = [f"features:{digest([row])}" for row in values]
+        first: dict[str, int] = {}
+        names = [f"row {first.setdefault(key, row)}" for row, key in enumerate(keys)]
+        log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
+    else:
+        names = images if ids is None else _find(ids, folder, images)
+    responses = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
+    if images and ids is None:
+        names = _one_order({"natural": images, "sorted": sorted(images)}, source, args)
+    if features and values is None:
+        values = _features_of(names, features, folder, images, args)
+        keys = [] if images else [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
+    runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
+    return Trials(
+        names, responses, folder or "", values, runs, groups.get("group", []), keys
+    ), space
+
+
+def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> list[str]:
+    """The stimuli of the rows in `source`, which has no ids, given the `orders` that fit."""
+    name = args.row_order if args.row_order in orders else next(iter(orders))
+    if name != args.row_order and any(order != orders[name] for order in orders.values()):
+        advice = f"Say which with --row_order {'|'.join(orders)} (see --help), or give ids."
+        raise UserError(
+            f"the rows of {source} could follow the stimuli in several orders. {advice}"
+        )
+    log.info(f"the rows of {source} follow {some((Path(x).name for x in orders[name]), 4)}")
+    return orders[name]
+
+
+def _find(ids: list[str], folder: str | None, images: list[str]) -> list[str]:
+    """Each id's image, if there are images."""
+    paths = locate(ids, [Path(folder)], IMAGE_SUFFIXES, images) if folder else ids
+    missing = [name for name, path in zip(ids, paths, strict=True) if not path]
+    refuse_if(missing, f"{len(missing)} ids name no image in {folder}: {some(missing)}")
+    return list(map(str, paths))
+
+
+def read_features(source: str) -> arrays.Matrix:
+    matrix = arrays.read_matrix(source, ["features"])
+    is_valid = matrix.values.ndim == 2 and np.isfinite(matrix.values).all()
+    refuse_if(not is_valid, f"{source}: expected (stimuli, features), without NaN or infinity")
+    return matrix
+
+
+def _features_of(
+    names: list[str],
+    features: arrays.Matrix,
+    folder: str | None,
+    images: list[str],
+    args: Namespace,
+) -> np.ndarray:
+    """[trials, D], for the stimuli that the trials' `names` stand for."""
+    if features.ids:
+        own = _find(features.ids, folder, images)
+    else:  # rows without ids follow the stimuli or the trials. Only their number can tell which
+        orders = {"natural": images or sorted(set(names), key=natural_key), "trials": names}
+        orders |= {"sorted": sorted(images)} if images else {}
+        fitting = {name: order for name, order in orders.items() if len(order) in features.lengths}
+        own = _one_order(fitting, features.source, args) if fitting else orders["natural"]
+    values = features.with_rows(len(own), f"stimuli, or of {len(names)} trials")
+    missing = sorted(set(names) - set(own))
+    refuse_if(missing, f"{features.source} has no row for {some(missing)}")
+    row_of: dict[str, int] = {}
+    rounding = 1e-4 * np.abs(values).max()
+    for row, name in enumerate(own):
+        if np.abs(values[row] - values[row_of.setdefault(name, row)]).max() > rounding:
+            raise UserError(f"{features.source}: two rows differ, but both are of {name}")
+    return values[[row_of[name] for name in names]]
+
+
+def read_ids(
+    source: str, counts: tuple[int, ...], folder: str | None = None, images: list[str] | None = None
+) -> tuple[list[str], dict[str, list[str]]]:
+    """From an array, a list or a table's column, and by title a table's columns of runs or groups.
+    `counts` are the numbers of ids that would fit."""
+
+    def files_of(cells: list[str]) -> list[str | None]:
+        return locate(cells, [Path(folder)], IMAGE_SUFFIXES, images or ()) if folder else [None]
+
+    path, chosen = arrays.split_name(source)
+    if (values := arrays.read_array(source)) is not None:
+        return arrays.as_texts(values, source), {}
+    if not chosen and (ids := arrays.read_list(path)):
+        is_longer = len(ids) not in counts and len(ids) - 1 in counts
+        if is_longer and not (ids[0].isdecimal() or ids[0] in ids[1:] or files_of(ids[:1])[0]):
+            log.warn(f"{path} has one line too many, so {ids.pop(0)!r} is taken for its title")
+        return ids, {}
+
+    table = Table(path, rows=arrays.read_rows(path))
+    if chosen and chosen.isdecimal() and chosen not in table.header:
+        table.lacks_header()
+    found = (
+        [table.choose(f"{path.name}:COLUMN", chosen)] if chosen else table.titled(arrays.ID_TITLE)
+    )
+    # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
+    texts = [i for i in range(len(table.header)) if not "".join(table.cells(i)).isdecimal()]
+    if not chosen and (len(found) != 1 or found[0] not in texts):
+        naming = [i for i in texts if all(files_of(table.cells(i)))]
+        numbered = files_of(table.cells(found[0])) if len(found) == 1 else None
+        others = [i for i in naming if files_of(table.cells(i)) != numbered]
+        found = found + others if numbered else naming
+    advice = f"Name the one that you mean, as in {path.name}:COLUMN, or by its number from 1."
+    refuse_if(len(found) != 1, f"{path} has the columns {some(table.header, 30)}. {advice}")
+    return arrays.as_texts(table.cells(found[0]), path), _groups_in(table)
+
+
+def _groups_in(table: Table) -> dict[str, list[str]]:
+    return {heading_key(table.header[i]): table.cells(i) for i in table.titled(arrays.GROUP_TITLE)}
+
+
+def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]:
+    """Each row's run, if `columns` name any. Run 1 of another session is another run."""
+    named = [cells for title, cells in columns.items() if title != "group"]
+    for cells in named:
+        problem = f"{source} names the runs of {sum(map(bool, cells))} rows, and the responses have"
+        refuse_if(len(cells) != rows or "" in cells, f"{problem} {rows}. Or give --groups none.")
+    return ["/".join(cells) for cells in zip(*named, strict=True)]
+
+
+def read_runs(source: str, rows: int) -> list[str]:
+    """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
+    if arrays.split_name(source)[1] or arrays.read_array(source) is not None:
+        runs = read_ids(source, (rows,))[0]
+    else:
+        runs = arrays.read_list(source, rows) or []
+        runs = runs or _runs_in(
+            _groups_in(Table(source, rows=arrays.read_rows(source))), source, rows
+        )
+    return _runs_in({"run": runs}, source, rows)
 
 
 # ------------------------------------------------------------------------------- Algonauts 2023
@@ -101,129 +299,97 @@ def algonauts_images(folder: Path, split: str) -> list[str]:
     return [str(path) for path in paths]
 
 
-def read_algonauts(root: str, numbers: list[int] | None, training: bool) -> list[Recording]:
-    """The subjects with these `numbers`, or else all that `root` holds."""
-    folders = algonauts_subjects(root)
-    if not folders:
-        raise UserError(f"--algonauts: {root} holds no subj01/training_split or the like")
-    is_unnamed = list(folders.values()) == [Path(root)] and Path(root).name not in folders
-    if is_unnamed and numbers:  # one subject's folder, under a name that gives no number
-        folders = {subject_name(numbers[0]): Path(root)}
-    recordings = []
-    for name in map(subject_name, numbers) if numbers else folders:
-        if name not in folders:
-            raise UserError(f"--subject_id: {root} has {some(folders, 8)}, not {name}")
-        folder = folders[name]
-        recording = Recording(name)
-        if (folder / "test_split" / "test_fmri").is_dir():
-            recording.val, recording.hemispheres = _algonauts_trials(folder, "test")
-        if training or not recording.val:
-            recording.train, recording.hemispheres = _algonauts_trials(folder, "training")
-        ceilings = folder / "test_split" / "noise_ceiling"
-        if recording.val and ceilings.is_dir():  # these ceilings are valid for the test set only
-            halves = [read_array(ceilings / f"{side}_noise_ceiling.npy") for side in HEMISPHERES]
-            recording.ceiling = check_ceiling(np.hstack(halves), recording.voxels, ceilings)
-        recording.regions = _algonauts_regions(folder / "roi_masks", recording.voxels)
-        recordings.append(recording)
+def _read_algonauts(args: Namespace) -> list[Recording]:
+    root, folders = Path(args.algonauts), algonauts_subjects(args.algonauts)
+    refuse_if(not folders, f"--algonauts: {root} holds no subj01/training_split or the like")
+    names = [subject_name(number) for number in args.subject_id or []] or list(folders)
+    if list(folders.values()) == [root] and root.name not in folders:
+        folders = {names[0]: root}  # one subject's folder, under a name that gives no number
+    recordings = [Recording(name) for name in names]
+    for own in recordings:
+        refuse_if(own.name not in folders, f"{root} has {some(folders, 8)}, not {own.name}")
+        folder = folders[own.name]
+        if (folder / "test_split/test_fmri").is_dir():
+            own.val, own.hemispheres = _algonauts_trials(folder, "test")
+        if args.mode != "eval" or not own.val:
+            own.train, own.hemispheres = _algonauts_trials(folder, "training")
+        ceilings = folder / "test_split/noise_ceiling"
+        if own.val and ceilings.is_dir():  # these are valid for the test set only
+            halves = [arrays.read_array(ceilings / f"{side}_noise_ceiling.npy") for side in _SIDES]
+            own.ceiling = _checked_ceiling(np.hstack(halves), own.voxels, ceilings)
+        for path in sorted(folder.glob("roi_masks/mapping_*.npy")):
+            suffix = f"{path.stem.removeprefix('mapping_')}_challenge_space.npy"
+            labels = np.hstack([arrays.read_array(path.parent / f"{x}.{suffix}") for x in _SIDES])
+            refuse_if(labels.shape != (own.voxels,), f"{folder}: {suffix} labels other vertices")
+            for label, region in arrays.read_pickle(path).items():
+                if label != 0 and (labels == label).any():
+                    own.regions[str(region)] = np.flatnonzero(labels == label).tolist()
     return recordings
 
 
 def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
     images = algonauts_images(folder, split)
-    halves = []
-    for side in HEMISPHERES:
-        path = folder / f"{split}_split" / f"{split}_fmri" / f"{side}_{split}_fmri.npy"
-        halves.append(as_matrix(read_array(path), path))
-        check_rows(halves[-1], path, len(images), f"{split} images")
-    trials = Trials(images, np.hstack(halves), root=str(Path(images[0]).parent))
+    paths = [f"{folder}/{split}_split/{split}_fmri/{side}_{split}_fmri.npy" for side in _SIDES]
+    halves = [arrays.read_matrix(path).with_rows(len(images), "images") for path in paths]
+    trials = Trials(images, np.hstack(halves), str(Path(images[0]).parent))
     return trials, [half.shape[1] for half in halves]
 
 
-def _algonauts_regions(folder: Path, voxels: int) -> dict[str, list[int]]:
-    regions = {}
-    for path in sorted(folder.glob("mapping_*.npy")):
-        kind = path.stem.removeprefix("mapping_")
-        names = read_pickle(path)  # {label: region}
-        masks = [read_array(folder / f"{side}.{kind}_challenge_space.npy") for side in HEMISPHERES]
-        labels = np.hstack(masks)
-        if labels.shape != (voxels,) or not isinstance(names, dict):
-            raise UserError(f"{folder}: the {kind} files do not name and label {voxels} vertices")
-        for label, name in names.items():
-            if label != 0 and (labels == label).any():
-                regions[str(name)] = np.flatnonzero(labels == label).tolist()
-    return regions
+def submission_files(subjects: dict, folders: dict, output: str) -> dict[str, dict[Path, slice]]:
+    """For each of a model's `subjects` in `folders`, a claimed file a hemisphere, and its voxels."""
+    files = {}
+    for name, facts in subjects.items():
+        if name in folders and facts.get("hemispheres"):
+            left, right = (Path(output, name, f"{side}_pred_test.npy") for side in _SIDES)
+            border = facts["hemispheres"][0]
+            files[name] = {left: slice(border), right: slice(border, None)}
+            claim(files[name])
+    refuse_if(not files, f"a submission needs a model trained with --algonauts on {some(folders)}")
+    return files
 
 
 # -------------------------------- BrainSCUBA: HDF5 files of responses and of images, and masks
 
 
-def read_hdf5(args: Namespace) -> list[Recording]:
+def _read_brainscuba(args: Namespace) -> list[Recording]:
     """The images that all eight subjects saw are scored, if all eight files are there."""
-    pattern = args.neural_activity_path
-    numbers = args.subject_id or [1]
-    if len(numbers) > 1 and "{}" not in pattern:
-        raise UserError("--neural_activity_path needs {} in place of the subject's number")
-    files = {number: pattern.replace("{}", str(number)) for number in {*numbers, *range(1, 9)}}
+    pattern, numbers = args.neural_activity_path, args.subject_id or [1]
+    refuse_if(not (pattern and args.image_path), "give --neural_activity_path and --image_path")
+    is_alone = bool(args.early_visual_path) != bool(args.volume_functional_path)
+    refuse_if(is_alone, "give both --early_visual_path and --volume_functional_path, or neither")
+    problem = "--neural_activity_path needs {} in place of the subject's number"
+    refuse_if(len(numbers) > 1 and "{}" not in pattern, problem)
+    refuse_if(args.groups not in (None, "none", "time"), "--groups FILE needs trials in rows")
 
     ids = {}  # of the images that each subject saw
-    for number, path in files.items():
+    for number in {*numbers, *range(1, 9)}:
+        path = pattern.replace("{}", str(number))
         if number in numbers or ("{}" in pattern and Path(path).exists()):
-            with open_hdf5(path, "--neural_activity_path") as file:
+            with arrays.open_hdf5(path) as file:
                 ids[number] = set(file) - {"mask"}
     shared = set.intersection(*ids.values()) if len(ids) >= 8 else set()
     if not shared:
         log.warn("the published test set needs the files of all eight subjects, so it is not used")
-
     recordings = []
     for number in numbers:
-        train = _trials(files[number], sorted(ids[number] - shared), args, number)
-        val = _trials(files[number], sorted(shared), args, number) if shared else None
+        train = _brainscuba_trials(sorted(ids[number] - shared), number, args)
+        val = _brainscuba_trials(sorted(shared), number, args) if shared else None
         recordings.append(Recording(subject_name(number), train, val))
     return recordings
 
 
-def _trials(path: str, ids: list[str], args: Namespace, number: int) -> Trials:
-    if not ids:
-        raise UserError(f"--neural_activity_path: {path} holds no training responses")
-    images = [name.zfill(12) for name in ids]
-    with open_hdf5(args.image_path, "--image_path") as file:
-        if missing := [name for name in images if name not in file]:
-            raise UserError(f"--image_path: {args.image_path} lacks the images {some(missing)}")
-    with open_hdf5(path, "--neural_activity_path") as file:
-        shapes: set[tuple[int, ...]] = {getattr(file[name], "shape", ()) for name in ids}
-        shape = shapes.pop()
-        if shapes or len(shape) != 1:
-            raise UserError(f"{path}: expected a vector for each image, all of the same length")
-        columns = _modelled_voxels(args, number, shape[0])
-        responses = np.empty((len(ids), len(columns)), np.float32)
-        for row, name in enumerate(ids):
-            responses[row] = file[name][()][columns]
-    return Trials(images, responses)
-
-
-def _modelled_voxels(args: Namespace, number: int, cortex: int) -> np.ndarray:
-    """Which of the `cortex` voxels are in the double mask, and not in early visual cortex."""
-    columns = np.arange(cortex)
-    if args.double_mask_path:
-        mask = _subject_mask(args.double_mask_path, number)
-        if mask.shape != (cortex,):
-            raise UserError(f"--double_mask_path: a mask of {mask.shape}, for {cortex} voxels")
-        columns = columns[mask]
-    if args.early_visual_path:
-        volume = _subject_mask(args.volume_functional_path, number)
-        early = read_nifti(args.early_visual_path.replace("{}", str(number))) >= 1
-        if early.shape != volume.shape or volume.sum() != len(columns):
-            raise UserError(
-                f"--volume_functional_path selects {volume.sum()} voxels of {volume.shape}, but "
-                f"there are {len(columns)}, and --early_visual_path has shape {early.shape}"
-            )
-        columns = columns[~early[volume]]
-    return columns
-
-
-def _subject_mask(path: str, number: int) -> np.ndarray:
-    masks = read_pickle(path)
-    try:
-        return np.asarray(masks[number - 1], bool)
-    except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"{path} has no mask for subject {number}") from error
+def _brainscuba_trials(ids: list[str], number: int, args: Namespace) -> Trials:
+    """The voxels are those in the double mask that are not in early visual cortex."""
+    path = args.neural_activity_path.replace("{}", str(number))
+    with arrays.reading(f"{path} with its masks"), arrays.open_hdf5(path) as file:
+        responses = np.array([file[name][()] for name in ids], np.float32)  # [images, cortex]
+        columns = np.arange(responses.shape[1])
+        if args.double_mask_path:
+            columns = columns[
+                np.asarray(arrays.read_pickle(args.double_mask_path)[number - 1], bool)
+            ]
+        if args.early_visual_path:
+            volume = np.asarray(arrays.read_pickle(args.volume_functional_path)[number - 1], bool)
+            early = spaces.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
+            columns = columns[~early[..., 0][volume]]
+        return Trials([name.zfill(12) for name in ids], responses.take(columns, axis=1))

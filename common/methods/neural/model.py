@@ -1,4 +1,4 @@
-"""A frozen image model that gives its embedding and, if asked, pooled maps of inner layers."""
+"""What gives the features: a frozen image model with its inner maps, or the user's own matrix."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from common import backbones, checkpoint, flags, log
 from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
-from common.methods.neural.published import is_for_clip_reader, read_clip
+from common.methods.neural import published
 from common.optim import count_parameters
 
 CLIP = "vit_base_patch32_clip_quickgelu_224.openai"
@@ -38,7 +39,6 @@ class Tower(nn.Module):
     """Normalised images [B, 3, S, S] -> float32 features [B, width] of unit length.
 
     It is built from --backbone, --pretrained, --quick_gelu, --image_size, --layers and --grid.
-    An `args.image_size` that was not given becomes the nearest that suits the backbone.
     Given the `spec` of an earlier tower, it reads no weights: the caller loads that tower's.
     """
 
@@ -48,12 +48,7 @@ class Tower(nn.Module):
     def __init__(self, args: Namespace, spec: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.net: Any
-        if spec:
-            self.net = backbones.build_backbone(spec, _FLAG)
-        elif is_local(args.backbone):
-            self.net, spec = _from_files(args)
-        else:
-            self.net, spec = _from_timm(args.backbone, args.pretrained, args.image_size)
+        self.net, spec = (backbones.build_backbone(spec, _FLAG), spec) if spec else _load(args)
         if not spec["projects"]:  # its head is a classifier, not CLIP's projection
             self.net.reset_classifier(0)
         self.spec = spec
@@ -78,9 +73,7 @@ class Tower(nn.Module):
                 module.register_forward_hook(functools.partial(self._pool, layer))
             parts = self.parts(blank)
         except (AssertionError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"--image_size: {args.backbone} cannot take {args.image_size} pixels ({error})"
-            ) from error
+            raise UserError(f"{args.backbone} cannot take this --image_size: {error}") from error
         self.embedding_width: int = parts[0].shape[1]
         self.width: int = sum(part.shape[1] for part in parts)
 
@@ -115,20 +108,17 @@ class Tower(nn.Module):
         return digest([spec, self.layers, self.layers and self.grid, *weights])
 
     def _find(self, layer: str) -> nn.Module:
-        if self._in_transformers:
-            root = self.net.model
-            blocks, names = _numbered_parts(root)
-        else:
-            root = self.net
-            blocks = "blocks"
-            names = [info["module"] for info in getattr(root, "feature_info", [])]
-        try:
-            return root.get_submodule(f"{blocks}.{layer}" if layer.isdigit() else layer)
-        except AttributeError as error:
-            names = [name.removeprefix(f"{blocks}.") for name in names]
-            raise UserError(
-                f"--layers: the model has no {layer}. It has {some(names, 40)}"
-            ) from error
+        root = self.net.model if self._in_transformers else self.net
+        modules = dict(root.named_modules())
+        blocks, names = "blocks", [info["module"] for info in getattr(root, "feature_info", [])]
+        if self._in_transformers:  # its blocks or stages are the list with the most weights
+            lists = [name for name in modules if isinstance(modules[name], nn.ModuleList)]
+            blocks = max(lists, key=lambda name: count_parameters(modules[name]), default="")
+            names = [name for name, _ in modules[blocks].named_children()]
+        name = f"{blocks}.{layer}" if layer.isdigit() else layer
+        known = some((name.removeprefix(f"{blocks}.") for name in names), 40)
+        refuse_if(name not in modules, f"--layers: the model has no {layer}. It has {known}")
+        return modules[name]
 
     def _pool(self, layer: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if self._in_transformers and not isinstance(output, Tensor):
@@ -151,66 +141,124 @@ class Tower(nn.Module):
         return getattr(self.net, "output_fmt", "NCHW") == "NHWC"
 
 
-def _numbered_parts(model: nn.Module) -> tuple[str, list[str]]:
-    """Where a model of transformers has its blocks or stages, and their names. They are taken to
-    be the list of modules with the most weights."""
-    modules = dict(model.named_modules())
-    lists = [name for name in modules if isinstance(modules[name], nn.ModuleList)]
-    largest = max(lists, key=lambda name: count_parameters(modules[name]), default="")
-    return largest, [name for name, _ in modules[largest].named_children()]
-
-
-# A tower's spec is the core's, and says whether the net "projects". Exports hold a fingerprint of
-# it, so the keys that a timm name or a CLIP file gives, and their order, must stay.
-
-
-def _from_timm(backbone: str, pretrained: bool, image_size: int) -> tuple[Any, dict[str, Any]]:
-    net, complete = backbones.load_backbone(backbone, pretrained, _FLAG, img_size=image_size)
-    projects = _projects(net)
-    spec = {"name": backbone, "options": {"img_size": image_size}, "projects": projects}
-    if ":" in backbone:  # building it by that name would need its config file
-        spec = complete | {"projects": projects, "as_given": spec}
-    return net, spec
-
-
-def _from_files(args: Namespace) -> tuple[Any, dict[str, Any]]:
-    path = backbones.model_path(args.backbone, _FLAG)
-    if is_for_clip_reader(path):
-        return _from_clip(path, args)
+def _load(args: Namespace) -> tuple[Any, dict[str, Any]]:
+    """--backbone and its spec, which is the core's and says whether the net "projects". Exports
+    hold a fingerprint of the spec, so its keys and their order must stay."""
+    source, size = args.backbone, args.image_size
+    if is_local(source):
+        source = str(backbones.model_path(source, _FLAG))
+        if file := published.clip_file(Path(source)):
+            options, weights = published.read_clip(file, args.quick_gelu)
+            spec = {"name": CLIP, "options": options, "projects": True}
+            net = backbones.build_backbone(spec, _FLAG)
+            checkpoint.load_weights(net, weights, file)
+            log.info(f"{args.backbone}: {options['depth']} blocks with {options['act_layer']}")
+            return net, spec
     refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
-
-    nearest = backbones.nearest_size(str(path), _FLAG, args.image_size)
-    _settle_size(args, nearest, "a multiple of its patch size")
-    net, spec = backbones.load_backbone(str(path), True, _FLAG, img_size=args.image_size)
+    net, spec = backbones.load_backbone(source, args.pretrained, _FLAG, img_size=size)
     if spec.get("config", {}).get("model_type") == "clip_vision_model":
         log.warn(f"{args.backbone} is used without CLIP's projection: no single file holds both")
-    return net, spec | {"projects": _projects(net)}
 
-
-def _from_clip(path: Path, args: Namespace) -> tuple[Any, dict[str, Any]]:
-    options, weights = read_clip(path, args.quick_gelu)
-    _settle_size(args, options["img_size"], "the size that it was trained at")
-    spec = {"name": CLIP, "options": options, "projects": True}
-    net = backbones.build_backbone(spec, _FLAG)
-    checkpoint.load_weights(net, weights, path)
-    log.info(f"{args.backbone}: {options['depth']} blocks with {options['act_layer']}")
-    return net, spec
-
-
-def _settle_size(args: Namespace, size: int, reason: str) -> None:
-    """Put `size` in place of a default or a preset's --image_size, but never of the user's."""
-    if size != args.image_size:
-        need = f"{args.backbone} needs --image_size {size}, {reason}"
-        refuse_if("image_size" in args.given, need)
-        log.info(f"{need}: using that in place of {args.image_size}")
-        args.image_size = size
-
-
-def _projects(net: Any) -> bool:
-    """Whether timm's head is CLIP's projection."""
     config = getattr(net, "pretrained_cfg", {})
-    name = config.get("architecture", "")
-    tag = config.get("tag") or ""
+    name, tag = config.get("architecture", ""), config.get("tag") or ""
     if tag == "openai" and name.startswith("vit") and "quickgelu" not in name:
         log.warn(f"OpenAI trained with QuickGELU, and {name} has GELU: use its quickgelu variant")
-    return "clip" in name + tag and "ft_in" not in tag
+    projects = "clip" in name + tag and "ft_in" not in tag
+    if is_local(args.backbone):
+        return net, spec | {"projects": projects}
+    as_given = {"name": source, "options": {"img_size": size}, "projects": projects}
+    # Building hf-hub:NAME by that name would need its config file.
+    return net, spec | {"projects": projects, "as_given": as_given} if ":" in source else as_given
+
+
+def suitable_size(backbone: str, size: int) -> int:
+    """The image size nearest to `size` that a local backbone takes."""
+    path = backbones.model_path(backbone, _FLAG)
+    if file := published.clip_file(path):
+        return published.read_clip(file, None)[0]["img_size"]
+    return backbones.nearest_size(str(path), _FLAG, size)
+
+
+class FeatureScaler(Tower):
+    """The tower of a model without images: given features [B, D] -> [B, D].
+
+    It centres them and divides all by one number, so that rows are about as long as a backbone's,
+    which the default penalties and learning rate expect. As built, it changes nothing.
+    """
+
+    def __init__(self, width: int) -> None:
+        nn.Module.__init__(self)  # there is no backbone to build
+        self.width = width
+        self.embedding_width = width
+        self.spec = {"name": None, "is_given": True, "width": width}
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(()))
+
+    def forward(self, images: Any) -> Tensor:
+        """Its input is a matrix or a list of rows, under the name that a `Tower` has for it."""
+        problem = f"the model takes (stimuli, {self.width}) features"
+        if not isinstance(images, Tensor):
+            rows = np.array(list(images))
+            refuse_if(rows.dtype.kind not in "fiub", f"{problem}, and no images")
+            images = torch.from_numpy(rows)
+        refuse_if(images.shape[1:] != (self.width,), f"{problem}, not {tuple(images.shape)}")
+        images = images.float()
+        return (images - self.mean.to(images.device)) / self.std.to(images.device)
+
+    def fingerprint(self) -> str:
+        return digest([self.spec])
+
+    def unscaled(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """A read-out of the scaled features -> the same one of the user's."""
+        weight = weight / self.std
+        return weight, bias - weight @ self.mean
+
+
+def fit_scaler(features: Tensor) -> FeatureScaler:
+    scaler = FeatureScaler(features.shape[1])
+    variance, scaler.mean = torch.var_mean(features, dim=0, correction=0)
+    refuse_if(not variance.any(), "--features: all training stimuli have the same features")
+    scaler.std = variance.double().sum().sqrt().float()
+    return scaler
+
+
+# ------------------------------------------------------------------ the tower of a stored model
+
+
+def rebuild(saved: dict[str, Any], args: Namespace, path: Path) -> Tower:
+    """A checkpoint's tower, without its weights. The flags must not ask for another."""
+    for name in ("pretrained", "quick_gelu", "image_size", "layers", "grid"):
+        stored = saved["args"][name]
+        refuse_if(getattr(args, name) != stored, f"{path} was fitted with --{name} {stored}")
+    spec = saved["about"]["tower"]
+    return FeatureScaler(spec["width"]) if spec.get("is_given") else Tower(args, spec)
+
+
+def check_same_weights(tower: Tower, stored: str, args: Namespace) -> None:
+    """A checkpoint's own `tower` is used, so a new --backbone must be the `stored` one, moved."""
+    # A relative path to a folder that is gone reads like a name on Hugging Face.
+    is_new = stored not in (args.backbone, flags.path(args.backbone))
+    is_gone = Path(args.backbone).is_absolute() and not Path(args.backbone).exists()
+    if is_new and not is_gone and Tower(args).fingerprint() != tower.fingerprint():
+        raise UserError(f"--backbone {args.backbone} has other weights than the model's {stored}")
+
+
+def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path) -> Tower:
+    """The tower that the flags give a .chkpt. One that we exported holds its fingerprint."""
+    if saved.get("args", {}).get("features"):
+        return FeatureScaler(width)  # an export's weights are for unscaled features
+    try:
+        tower = Tower(args)
+    except UserError as error:
+        raise UserError(f"{path} needs its backbone, which only a run holds. {error}") from error
+    problem = f"{path} was fitted on other features than --backbone {args.backbone} gives"
+    refuse_if("tower" in saved and saved["tower"] != tower.fingerprint(), problem)
+    return tower
+
+
+def check_linear(model: Any, subject: str, weight: Tensor, bias: Tensor, problem: str) -> None:
+    """Refuse the script's `model` if an edit has made it compute something else than this."""
+    features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
+    expected = F.linear(features, weight, bias)  # [4, voxels]
+    error = (model.respond(subject, features) - expected).nan_to_num().abs().max()
+    refuse_if(error > 0.01 * expected.nan_to_num().abs().max(), problem)  # TF32 rounds to 0.001

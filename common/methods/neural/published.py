@@ -2,57 +2,42 @@
 
 import math
 import re
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common import checkpoint, flags
-from common.cli import Parser
+from common import checkpoint, cli, flags
 from common.data.tables import read_json
-from common.errors import UserError, some
+from common.errors import UserError, refuse_if
 from common.methods.neural.layouts import subject_name
 
-# ----------------------------------------------------------------------------------- BrainSCUBA
 
-
-class PublishedParser(Parser):
-    """A Parser whose run folder may also be named by --save_loc and --exp_name."""
-
-    def run_folder(self, given: dict[str, Any]) -> str | None:
-        save_loc, exp_name = given.get("save_loc"), given.get("exp_name")
-        if given.get("mode", "train") != "train" or not (save_loc or exp_name):
-            return given.get("out_dir")
-        if given.get("out_dir"):
-            raise UserError("give --out_dir, or --save_loc and --exp_name, but not both")
-        subjects = "_".join(comma_list(given.get("subject_id")) or ["1"])
-        name = (exp_name or "subject_{}_ICLR").replace("{}", subjects)
-        return flags.path(str(Path(save_loc or "results", name)))
-
-
-def resolve(parser: Parser, argv: list[str] | None) -> Namespace:
-    """Add the published spellings, parse, and split the lists in --layers and --subject_id."""
-    add = parser.group("published spellings", kind="action", modes=["train"])
+def add_spellings(parser: cli.Parser) -> None:
+    add = parser.group(cli.PUBLISHED, kind="action", modes=["train"])
     add("--save_loc", None, "the run folder is SAVE_LOC/EXP_NAME", type=flags.path)
     add("--exp_name", None, "the run folder's name in --save_loc; {} becomes the subject")
     parser.alias("--gpus", "--nproc")
 
-    args = parser.resolve(argv)
-    args.layers = comma_list(args.layers)
-    numbers = comma_list(args.subject_id) or []
-    if not all(number.isdecimal() and int(number) > 0 for number in numbers):
-        raise UserError(f"--subject_id: expected numbers from 1, not {some(numbers)}")
-    args.subject_id = [int(number) for number in numbers] or None
-    return args
 
-
-def comma_list(words: list[Any] | None) -> list[str] | None:
-    """The distinct items of a flag, typed as "a,b" or "a b". "none" clears a preset's list."""
-    text = " ".join(map(str, words or []))
-    items = [item for item in text.replace(",", " ").split() if item != "none"]
-    return list(dict.fromkeys(items)) or None
+def translate(given: dict[str, Any]) -> dict[str, Any]:
+    """The given flags, with lists such as "1,2" split, and the run folder as --out_dir."""
+    given = dict(given)
+    for name in {"layers", "subject_id"} & given.keys():
+        items = " ".join(map(str, given[name] or [])).replace(",", " ").split()
+        given[name] = [item for item in dict.fromkeys(items) if item != "none"] or None
+    if numbers := given.get("subject_id"):
+        are_valid = all(number.isdecimal() and int(number) > 0 for number in numbers)
+        refuse_if(not are_valid, f"--subject_id: expected numbers from 1, not {numbers}")
+        given["subject_id"] = [int(number) for number in numbers]
+    if given.get("mode", "train") == "train" and (given.get("save_loc") or given.get("exp_name")):
+        refuse_if(
+            given.get("out_dir"), "give --out_dir, or --save_loc and --exp_name, but not both"
+        )
+        name = (given.get("exp_name") or "subject_{}_ICLR").replace("{}", "_".join(numbers or "1"))
+        given["out_dir"] = flags.path(str(Path(given.get("save_loc") or "results", name)))
+    return given
 
 
 def read_chkpt(
@@ -70,12 +55,8 @@ def read_chkpt(
 
 # ------------------------------------------------------ CLIP (Radford et al., arXiv:2103.00020)
 
-_FILE_NAMES = [
-    "model.safetensors",
-    "open_clip_model.safetensors",
-    "pytorch_model.bin",
-    "open_clip_pytorch_model.bin",
-]
+_FILE_NAMES = ["model.safetensors", "open_clip_model.safetensors"]
+_FILE_NAMES += ["pytorch_model.bin", "open_clip_pytorch_model.bin"]
 _MARKS = [  # the tensors that tell CLIP in OpenAI's, transformers' and timm's layout
     {"visual.conv1.weight"},
     {"vision_model.embeddings.class_embedding", "visual_projection.weight"},
@@ -108,28 +89,19 @@ _FROM_TRANSFORMERS = {
 }
 
 
-def is_for_clip_reader(path: Path) -> bool:
-    """True for a folder with CLIP and its projection, and for any file that we did not write."""
+def clip_file(path: Path) -> Path | None:
+    """The weights of a folder with CLIP and its projection, or any file that we did not write."""
     if not path.is_dir():
         is_described = path.with_suffix(".vit.json").is_file()  # an export without a header
-        return not is_described and "about" not in checkpoint.load(path, verify=False)
-    files = _weight_files(path)
+        return None if is_described or "about" in checkpoint.load(path, verify=False) else path
+    files = [path / name for name in _FILE_NAMES if (path / name).is_file()]
     names = checkpoint.weights_in(checkpoint.load(files[0], verify=False)) if files else {}
-    return any(names.keys() >= marks for marks in _MARKS)
+    return files[0] if any(names.keys() >= marks for marks in _MARKS) else None
 
 
 def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The options for timm's CLIP ViT and its weights, from a file in OpenAI's, transformers' or
-    timm's layout, or from a downloaded model's folder.
-
-    Weights do not show their activation. It is `quick_gelu`, else what the model's config file
-    says, else OpenAI's QuickGELU.
-    """
-    if path.is_dir():
-        found = _weight_files(path)
-        if not found:
-            raise UserError(f"--backbone: {path} holds none of {', '.join(_FILE_NAMES)}")
-        path = found[0]
+    """The options for timm's CLIP ViT and its weights. Those do not show their activation: it is
+    `quick_gelu`, else what a config file beside them says, else OpenAI's QuickGELU."""
     state = checkpoint.weights_in(checkpoint.load(path))
     try:
         weights = _timm_layout(state)
@@ -153,10 +125,6 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
             "the backbone of one of our runs. For another model, give its folder or its name."
         ) from error
     return options, weights
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return [folder / name for name in _FILE_NAMES if (folder / name).is_file()]
 
 
 def _read_config(folder: Path) -> tuple[int | None, bool]:

@@ -1,58 +1,56 @@
-"""Where voxels lie: volumes and surfaces in, columns out, and scores back into the same space.
+"""Where voxels lie: matrices, volumes and surfaces in, columns out, and scores back into space.
 
 Columns follow the C order of (X, Y, Z), in which Z changes fastest, whatever the file's layout.
 """
 
 import gzip
-import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
+from nibabel import cifti2
 
 from common import log
 from common.data.arrays import write_array
 from common.data.files import write_atomically
 from common.data.fingerprints import digest
-from common.data.signatures import file_kind
-from common.errors import UserError
+from common.errors import UserError, refuse_if
+from common.methods.neural import arrays
 
-_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".mgh", ".mgz", ".gii")
+_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".mgh", ".mgz", ".gii", ".gii.gz")
+_RESPONSE_NAMES = ("betasmd", "modelmd", "betas", "responses")  # GLMsingle's two, and NSD's
+_UNLABELLED = ("unknown", "Unknown", "???")  # in FreeSurfer's and the HCP's atlases
 
 
 @dataclass
 class Space:
-    shape: tuple[int, ...]  # (X, Y, Z), or (vertices,)
+    kept: np.ndarray  # bool [X, Y, Z] or [vertices]: the places that have a column
     image: Any = None  # nibabel's, for its header. A bare array has none
-    mask: np.ndarray | None = None  # bool, of that shape: the places that have a column
-
-    @property
-    def kept(self) -> np.ndarray:
-        return np.ones(self.shape, bool) if self.mask is None else self.mask
 
     @property
     def is_volume(self) -> bool:
         """Surfaces and flat data are often stored as (vertices, 1, 1)."""
-        return sum(side > 1 for side in self.shape) > 1
+        return self.kept.squeeze().ndim > 1
 
     @property
     def affine(self) -> np.ndarray | None:
         return getattr(self.image, "affine", None) if self.is_volume else None
 
     @property
+    def brain_models(self) -> Any:
+        axis = self.image.header.get_axis(1) if isinstance(self.image, cifti2.Cifti2Image) else None
+        return axis if isinstance(axis, cifti2.BrainModelAxis) else None
+
+    @property
     def suffix(self) -> str:
         """Of the files that `write_map` writes."""
-        if isinstance(self.image, nibabel.Cifti2Image):
-            return ".dscalar.nii" if _has_brain_models(self) else ".pscalar.nii"
-        if isinstance(self.image, nibabel.GiftiImage):
-            return ".func.gii"
-        if isinstance(self.image, nibabel.MGHImage):
-            return ".mgz"
-        return ".npy" if self.image is None else ".nii.gz"
+        if isinstance(self.image, cifti2.Cifti2Image):
+            return ".dscalar.nii" if self.brain_models else ".pscalar.nii"
+        suffixes = {nibabel.GiftiImage: ".func.gii", nibabel.MGHImage: ".mgz", type(None): ".npy"}
+        return suffixes.get(type(self.image), ".nii.gz")
 
     def places(self) -> np.ndarray:
         """Each column's (x, y, z) in a volume, or else its number among the vertices."""
@@ -64,15 +62,18 @@ class Space:
         return {"places": digest([self.places()]), "affine": affine}
 
     def matches(self, described: dict[str, Any]) -> bool:
-        own, other = self.affine, described["affine"]
-        is_aligned = own is None or other is None or np.allclose(own, other, atol=0.01)
+        is_aligned = _are_aligned(self.affine, described["affine"])
         return is_aligned and self.describe()["places"] == described["places"]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """A value for each column -> float32 of this shape, with NaN outside the mask."""
-        whole = np.full(self.shape, np.nan, np.float32)
+        """A value for each column -> float32 of the whole space, with NaN outside the mask."""
+        whole = np.full(self.kept.shape, np.nan, np.float32)
         whole[self.kept] = values
         return whole
+
+
+def _are_aligned(affine: Any, other: Any) -> bool:
+    return affine is None or other is None or np.allclose(affine, other, atol=0.01)
 
 
 @dataclass
@@ -80,179 +81,184 @@ class Maps:
     """A file's values at each place of its space."""
 
     source: str
-    values: np.ndarray  # [*space.shape, maps], such as a map for each trial
-    space: Space
+    values: np.ndarray  # [X, Y, Z, maps] or [vertices, maps], such as a map for each trial
+    image: Any = None
     labels: dict[int, str] = field(default_factory=dict)  # an atlas's name for each value
 
+    @property
+    def space(self) -> Space:
+        return Space(np.ones(self.values.shape[:-1], bool), self.image)
 
-# -------------------------------------------------------------------------------------- reading
+    def on(self, space: Space) -> np.ndarray:
+        """The values in the shape of the responses' `space`. Maps of another one are refused."""
+        own = self.space
+        if own.brain_models and space.brain_models:
+            return self._by_brain_model(own.brain_models, space.brain_models)
+        shape, wanted = own.kept.shape, space.kept.shape
+        are_flat = not (own.is_volume or space.is_volume) and own.kept.size == space.kept.size
+        problem = f"{self.source} has shape {shape}, and the responses {wanted}"
+        refuse_if(shape != wanted and not are_flat, f"{problem}. Resample it to their grid.")
+        problem = f"{self.source} has another affine than the responses"
+        refuse_if(not _are_aligned(own.affine, space.affine), f"{problem}. Resample it.")
+        headers = [getattr(each.image, "meta", {}) for each in (own, space)]  # of GIFTI files
+        sides = {header.get("AnatomicalStructurePrimary") for header in headers} - {None}
+        refuse_if(len(sides) > 1, f"{self.source} is of another hemisphere than the responses")
+        return self.values.reshape(*wanted, -1)
+
+    def _by_brain_model(self, own: Any, wanted: Any) -> np.ndarray:
+        """An atlas often covers the cortex alone, or the medial wall too. What it lacks is NaN."""
+
+        def places(axis: Any) -> Iterator[tuple]:
+            return zip(axis.name, axis.vertex, *axis.voxel.T, strict=True)
+
+        row_of = {place: row for row, place in enumerate(places(own))}
+        rows = np.array([row_of.get(place, -1) for place in places(wanted)])
+        shared = own.nvertices.keys() & wanted.nvertices.keys()
+        differ = any(own.nvertices[name] != wanted.nvertices[name] for name in shared)
+        if differ or not _are_aligned(own.affine, wanted.affine) or (rows < 0).all():
+            raise UserError(f"{self.source} has other brain models than the responses")
+        if lacking := (rows < 0).sum():
+            log.warn(f"{self.source} has no value for {lacking} of the responses' places")
+        return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
 
 
-def is_brain_image(path: str | Path) -> bool:
-    kind = file_kind(path) or ""
-    return "IFTI" in kind.upper() or (not kind and str(path).lower().endswith(_SUFFIXES))
-
-
-def read_maps(path: str | Path) -> Maps:
+def read_maps(path: str) -> Maps:
     """A NIfTI, MGH, GIFTI or CIFTI file, with its scaling applied."""
-    with reading(path):
-        if str(path).lower().endswith("gz"):
-            _check_gzip(path)
+    with arrays.reading(path):
+        if path.lower().endswith("gz"):  # nibabel stops before the checksum
+            with gzip.open(path) as stream:
+                stream.seek(0, 2)
         image: Any = nibabel.load(path)
         if isinstance(image, nibabel.GiftiImage):
-            return _from_gifti(str(path), image)
+            if any(map(image.get_arrays_from_intent, ("pointset", "node index"))):
+                raise ValueError("it holds a mesh or sparse data, and not a value for every vertex")
+            values = np.column_stack([array.data for array in image.darrays])  # [vertices, maps]
+            return Maps(path, values, image, image.labeltable.get_labels_as_dict())
         values = np.asarray(image.dataobj, np.float32)
-        if isinstance(image, nibabel.Cifti2Image):
-            return _from_cifti(str(path), image, values)
-        shape = (*values.shape, 1, 1)[:3]
+        if isinstance(image, cifti2.Cifti2Image):
+            rows, columns = map(image.header.get_axis, range(values.ndim))
+            if not isinstance(columns, cifti2.BrainModelAxis | cifti2.ParcelsAxis):
+                raise ValueError("its second axis holds neither brain models nor parcels")
+            table = rows.label[0] if isinstance(rows, cifti2.LabelAxis) else {}
+            return Maps(path, values.T, image, {key: name for key, (name, _) in table.items()})
         if sum(side > 1 for side in values.shape[3:]) > 1:
             raise ValueError(f"expected (X, Y, Z, trials), not {values.shape}")
-        return Maps(str(path), values.reshape(*shape, -1), Space(tuple(map(int, shape)), image))
+        return Maps(path, values.reshape(*(*values.shape, 1, 1)[:3], -1), image)
 
 
-@contextmanager
-def reading(path: str | Path) -> Iterator[None]:
-    """nibabel, SciPy and h5py raise all kinds of errors on a damaged file."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+def read_responses(
+    source: str, mask_file: str | None = None, has_groups: bool = True
+) -> tuple[arrays.Matrix, Space | None]:
+    """(trials, voxels), from such a matrix or from a map for each trial."""
+    mask = _read_values(mask_file, None, ["mask"]) if mask_file else None
+    if isinstance(mask, list):
+        cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in mask]
+        with arrays.reading(f"--mask {mask_file}"):
+            mask = Maps(str(mask_file), np.array(cells, np.float32)[:, None])
+
+    if source.lower().endswith(_SUFFIXES):
+        maps = read_maps(source)
+    else:
+        matrix = arrays.read_matrix(source, _RESPONSE_NAMES, has_groups)
+        if matrix.values.ndim == 2:
+            return _placed(matrix, mask)
+        maps = Maps(source, matrix.values)
+        if not maps.space.is_volume:  # as GLMsingle stores flat data
+            values = maps.values.reshape(-1, maps.values.shape[-1]).T
+            return _placed(arrays.Matrix(source, values.astype(np.float32)), mask)
+    refuse_if(maps.values.shape[-1] == 1, f"{source} holds one map. Join the trials' in one file.")
+    space = _masked(maps.space, mask) if mask else maps.space
+    return arrays.Matrix(source, np.ascontiguousarray(maps.values[space.kept].T, np.float32)), space
 
 
-def _check_gzip(path: str | Path) -> None:
-    """nibabel stops before the checksum, and so would not notice damage."""
-    with gzip.open(path) as stream:
-        while stream.read(2**24):
-            pass
+def _masked(space: Space, mask: Maps) -> Space:
+    kept = mask.on(space)[..., 0] > 0
+    refuse_if(not kept.any(), f"--mask: {mask.source} has no value above 0")
+    return Space(kept, space.image or mask.image)
 
 
-def _from_gifti(source: str, image: Any) -> Maps:
-    if image.get_arrays_from_intent("pointset") or image.get_arrays_from_intent("node index"):
-        raise ValueError("it holds a mesh or sparse data, and not a value for every vertex")
-    values = np.column_stack([array.data for array in image.darrays])  # [vertices, maps]
-    return Maps(
-        source, values, Space(values.shape[:1], image), image.labeltable.get_labels_as_dict()
-    )
+def _placed(matrix: arrays.Matrix, mask: Maps | None) -> tuple[arrays.Matrix, Space | None]:
+    """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
+    if not mask:
+        return matrix, None
+    space, values = _masked(mask.space, mask), matrix.values
+    widths = (int(space.kept.sum()), space.kept.size)
+    if matrix.may_be_transposed and values.shape[1] not in widths:
+        values = values.T
+    problem = f"{mask.source} keeps {widths[0]} of {widths[1]} voxels, but {matrix.source} is"
+    refuse_if(values.shape[1] not in widths, f"--mask: {problem} {matrix.values.shape}")
+    _warn_of_order(matrix.source, space)
+    values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel()]
+    return replace(matrix, values=values, may_be_transposed=False), space
 
 
-def _from_cifti(source: str, image: Any, values: np.ndarray) -> Maps:
-    places = nibabel.cifti2.BrainModelAxis | nibabel.cifti2.ParcelsAxis
-    if values.ndim != 2 or not isinstance(image.header.get_axis(1), places):
-        raise ValueError("its second axis holds neither brain models nor parcels")
-    rows = image.header.get_axis(0)
-    table = rows.label[0] if isinstance(rows, nibabel.cifti2.LabelAxis) else {}
-    labels = {key: name for key, (name, _) in table.items()}
-    return Maps(source, values.T, Space(values.shape[1:], image), labels)
-
-
-# ------------------------------------------------------------------------------------- matching
-
-
-def in_space(maps: Maps, space: Space) -> np.ndarray:
-    """The values [*space.shape, maps]. Maps of another space are refused."""
-    own = maps.space
-    if _has_brain_models(own) and _has_brain_models(space):
-        return _by_brain_model(maps, space)
-    are_flat = not own.is_volume and not space.is_volume
-    if own.shape != space.shape and not (are_flat and math.prod(own.shape) == space.kept.size):
-        raise UserError(
-            f"{maps.source} has shape {own.shape}, and the responses {space.shape}. "
-            "Resample it to their grid."
+def _warn_of_order(flat: str, space: Space) -> None:
+    if space.is_volume:
+        log.warn(
+            f"the voxels of {flat} are taken to be in C order, as NumPy's volume[mask] gives them. "
+            "MATLAB's volume(mask) has another order: give the volumes instead."
         )
-    have_affines = own.affine is not None and space.affine is not None
-    if have_affines and not np.allclose(own.affine, space.affine, atol=0.01):  # type: ignore[arg-type]
-        raise UserError(
-            f"{maps.source} has another affine than the responses, so its voxels lie elsewhere. "
-            "Resample it to their grid."
-        )
-    if _hemisphere(own) and _hemisphere(space) not in (None, _hemisphere(own)):
-        raise UserError(f"{maps.source} is of {_hemisphere(own)}, and the responses are not")
-    return maps.values.reshape(*space.shape, -1)
 
 
-def _hemisphere(space: Space) -> str | None:
-    is_gifti = isinstance(space.image, nibabel.GiftiImage)
-    return space.image.meta.get("AnatomicalStructurePrimary") if is_gifti else None
+def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str]:
+    """A label or a number for each column of the responses, from a list or from a map."""
+    found = _read_values(source, voxels)
+    if isinstance(found, Maps):
+        if not space:
+            space = found.space
+            _warn_of_order("the responses", space)
+        cells = arrays.as_texts(found.on(space)[space.kept].astype(float), source)
+        names = {str(key): name for key, name in found.labels.items() if key != 0}
+        found = ["0" if names.get(cell) in _UNLABELLED else names.get(cell, cell) for cell in cells]
+    elif space:
+        _warn_of_order(source, space)
+        if len(found) == space.kept.size:  # it covers what the mask leaves out too
+            found = [found[index] for index in np.flatnonzero(space.kept)]
+    problem = f"{source} has {len(found)} values, for {voxels} voxels"
+    refuse_if(len(found) != voxels, f"{problem}. Give one for each, or the responses' --mask.")
+    return found
 
 
-def _has_brain_models(space: Space) -> bool:
-    is_cifti = isinstance(space.image, nibabel.Cifti2Image)
-    return is_cifti and isinstance(space.image.header.get_axis(1), nibabel.cifti2.BrainModelAxis)
-
-
-def _by_brain_model(maps: Maps, space: Space) -> np.ndarray:
-    """An atlas often covers the cortex alone, or the medial wall too. What it lacks is NaN."""
-    own, wanted = (each.image.header.get_axis(1) for each in (maps.space, space))
-    shared = own.nvertices.keys() & wanted.nvertices.keys()
-    differ = any(own.nvertices[name] != wanted.nvertices[name] for name in shared)
-    if own.affine is not None and wanted.affine is not None:
-        differ |= not np.allclose(own.affine, wanted.affine, atol=0.01)
-
-    def places(axis: Any) -> Iterator[tuple]:
-        return zip(axis.name, axis.vertex, *axis.voxel.T, strict=True)
-
-    row_of = {place: row for row, place in enumerate(places(own))}
-    rows = np.array([row_of.get(place, -1) for place in places(wanted)])
-    if differ or (rows < 0).all():
-        raise UserError(f"{maps.source} has other brain models than the responses")
-    if lacking := (rows < 0).sum():
-        log.warn(f"{maps.source} has no value for {lacking} of the responses' {len(rows)} places")
-    return np.where(rows[:, None] >= 0, maps.values[rows], np.nan)
-
-
-def masked(space: Space | None, mask: Maps) -> Space:
-    """`space` with the places where `mask` is above 0. What it lacks, it takes from the mask."""
-    space = space or mask.space
-    is_flat = space.image is None and not space.is_volume
-    values = in_space(mask, mask.space if is_flat else space)
-    if values.shape[-1] != 1:
-        raise UserError(f"--mask: {mask.source} holds {values.shape[-1]} maps, not one")
-    kept = values[..., 0] > 0
-    if not kept.any():
-        raise UserError(f"--mask: {mask.source} has no value above 0")
-    return Space(kept.shape, space.image or mask.space.image, kept)
-
-
-def columns_of(maps: Maps, space: Space) -> np.ndarray:
-    """[columns, maps], for the places that `space` keeps."""
-    return in_space(maps, replace(space, mask=None))[space.kept]
-
-
-# -------------------------------------------------------------------------------------- writing
+def _read_values(source: str, count: int | None, known: list[str] | None = None) -> Any:
+    """One map, or a list of texts."""
+    if source.lower().endswith(_SUFFIXES):
+        maps = read_maps(source)
+        refuse_if(maps.values.shape[-1] != 1, f"{source} holds {maps.values.shape[-1]} maps")
+        return maps
+    values = arrays.read_array(source, known or [])
+    if values is None:
+        texts = arrays.read_list(source, count)
+        refuse_if(texts is None, f"{source}: expected one column or one row. Write 0,5 as 0.5.")
+        return texts
+    is_volume = values.ndim == 3 and values.squeeze().ndim > 1
+    return Maps(source, values[..., None]) if is_volume else arrays.as_texts(values, source)
 
 
 def write_map(stem: Path, values: np.ndarray, space: Space) -> None:
-    """Write a value for each column as a file of the input's kind, named `stem` and its suffix."""
-    path = stem.with_name(stem.name + space.suffix)
-    whole = space.spread(values)
-    if space.image is None:
+    """Write a value for each column as a file of the input's kind, named `stem` and its suffix.
+    It has none of the input's scaling, intent and time axis."""
+    path, whole, given = stem.with_name(stem.name + space.suffix), space.spread(values), space.image
+    image: Any
+    if given is None:
         return write_array(path, whole)
-    content = _like(space.image, whole, stem.name).to_bytes()
+    if isinstance(given, cifti2.Cifti2Image):
+        axes = (cifti2.ScalarAxis([stem.name]), given.header.get_axis(1))
+        image = cifti2.Cifti2Image(whole[None], axes)
+        image.nifti_header.set_intent(
+            "ConnDenseScalar" if space.brain_models else "ConnParcelScalr"
+        )
+    elif isinstance(given, nibabel.GiftiImage):
+        array = nibabel.gifti.GiftiDataArray(whole, meta={"Name": stem.name})
+        image = nibabel.GiftiImage(darrays=[array], meta=given.meta)
+    elif isinstance(given, nibabel.MGHImage):
+        image = nibabel.MGHImage(whole, given.affine)
+    else:
+        is_second = isinstance(given.header, nibabel.Nifti2Header)
+        image = (nibabel.Nifti2Image if is_second else nibabel.Nifti1Image)(whole, given.affine)
+        if isinstance(given.header, nibabel.Nifti1Header):  # the codes say which template it is in
+            image.set_qform(*given.get_qform(coded=True))
+            image.set_sform(*given.get_sform(coded=True))
+            image.header.set_xyzt_units(given.header.get_xyzt_units()[0])
+    content, is_packed = image.to_bytes(), path.suffix.endswith("gz")
     with write_atomically(path) as temporary:
-        is_packed = path.suffix.endswith("gz")
         temporary.write_bytes(gzip.compress(content, 1, mtime=0) if is_packed else content)
-
-
-def _like(image: Any, values: np.ndarray, name: str) -> Any:
-    """A new image in the space of `image`, without its scaling, intent and time axis."""
-    if isinstance(image, nibabel.Cifti2Image):
-        axes = (nibabel.cifti2.ScalarAxis([name]), image.header.get_axis(1))
-        result: Any = nibabel.Cifti2Image(values[None], axes)
-        is_dense = isinstance(axes[1], nibabel.cifti2.BrainModelAxis)
-        result.nifti_header.set_intent("ConnDenseScalar" if is_dense else "ConnParcelScalr")
-        return result
-    if isinstance(image, nibabel.GiftiImage):
-        array = nibabel.gifti.GiftiDataArray(values, meta={"Name": name})
-        return nibabel.GiftiImage(darrays=[array], meta=image.meta)
-    if isinstance(image, nibabel.MGHImage):
-        return nibabel.MGHImage(values, image.affine)
-
-    is_second = isinstance(image.header, nibabel.Nifti2Header)
-    result = (nibabel.Nifti2Image if is_second else nibabel.Nifti1Image)(values, image.affine)
-    if isinstance(image.header, nibabel.Nifti1Header):  # the codes say which template it is in
-        result.set_qform(*image.get_qform(coded=True))
-        result.set_sform(*image.get_sform(coded=True))
-        result.header.set_xyzt_units(image.header.get_xyzt_units()[0])
-    return result

@@ -1,93 +1,250 @@
-"""Which stimuli are trained on, and which are scored.
+"""Which of a subject's stimuli are trained on, and which are scored.
 
 Trials of one run, or close in time, can be alike in their features and also in their responses.
 A fit to the neighbours of a scored trial would then predict it, with no signal at all.
 """
 
 from argparse import Namespace
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import fft, ndimage
 from torch import Tensor
 
 from common import log
 from common.data import hold_out, splits
 from common.data.fingerprints import digest
-from common.errors import UserError, refuse_if
-from common.loader import check_bad_share
-from common.methods.neural.data import Study, Subject
+from common.errors import refuse_if
 from common.methods.neural.layouts import Recording, Trials
-from common.methods.neural.rows import RUN, Split, estimate_ceiling, members, memory, some_columns
+from common.methods.neural.spaces import Space
 
-_ON_PURPOSE = "--allow_overlap scores stimuli that were trained on."
-
-
-def split(study: Study, features: Tensor) -> None:
-    """Fill in the study's subjects. `features` [stimuli, D] show how the trials are related."""
-    while study.recordings:  # one at a time, so that only one subject's responses are held twice
-        recording = study.recordings.pop(0)
-        subject, test = _split(recording, study, features.numpy())
-        study.subjects.append(subject)
-        study.tests += [test] if test else []
-    for subject in [*study.subjects, *study.tests]:
-        images = subject.val.images
-        unread = [study.stimuli.names[i] for i in images[features[images, 0].isnan().numpy()]]
-        problem = f"that {subject.name} is scored on cannot be read"
-        check_bad_share(list(map(str, unread)), len(images), problem, study.sources)
+_RUN = "run "  # before the name of a group that is a run or a session
+_UNRELATED = 0.05  # an autocorrelation
+_COLUMNS = 1000  # enough to tell how the rows are related
+_LEAST_BLOCKS = 6
+_BLOCK = 1024  # voxels at a time, to keep float64 copies small
 
 
-def seen(study: Study) -> dict[str, Any]:
-    """For `Run`. What another script may take from it is the backbone, which saw no labels."""
-    keys = [study.keys[image] for subject in study.subjects for image in subject.train.images]
-    return {"trained": splits.pack(_numbers(keys)), "with_labels": False}
+@dataclass
+class Split:
+    """One row for each stimulus, with its repeats averaged."""
+
+    images: np.ndarray  # indices into the study's stimuli
+    responses: np.ndarray  # float32 [images, voxels]
+    repeats: np.ndarray  # how many trials each row averages
+    keys: np.ndarray  # a fingerprint of each stimulus's content
+    ids: np.ndarray  # like keys, but the same for any --features
+    folds: np.ndarray | None = None  # each row's fold, if the set is cross-validated
+    groups: np.ndarray | None = None  # each row's group by name; the rows of one lie together
+    is_centred: bool = False  # the groups are runs, whose offsets have been removed
+    gap: int = 0  # if not 0, the rows are in time, and those further apart are unrelated
+
+    def take(self, rows: np.ndarray) -> "Split":
+        """The rows with these indices, or those where this mask is true."""
+        if rows.dtype == bool and rows.all():
+            return self
+        arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays)
+
+    def readable(self, features: Tensor) -> "Split":
+        """The rows whose image could be read. The others have NaN in the study's `features`."""
+        return self.take(features[self.images, 0].isfinite().numpy())
+
+    def without(self, keys: Collection[str], groups: Collection[str]) -> "Split":
+        """The rows that have none of these keys, and are of none of these groups."""
+        if len({key.rpartition(":")[0] for key in [*self.keys, *keys]}) > 1:
+            log.warn("overlap is not checked: give images to both sets, or ids to both, or neither")
+        is_known = np.isin(self.keys, list(keys))
+        if self.groups is not None:
+            is_known |= np.isin(self.groups, list(groups))
+        return self.take(~is_known)
+
+    def usable(self) -> np.ndarray:
+        return usable_voxels(self.responses)
+
+    def named_groups(self) -> list[str]:
+        """The groups other than runs, whose names mean nothing in another file."""
+        names = set() if self.groups is None else set(self.groups.tolist())
+        return sorted(name for name in names if not name.startswith(_RUN))
+
+    @property
+    def has_offsets(self) -> bool:
+        """Whether the rows of a group have more in common than those of different groups."""
+        return self.groups is not None and not self.is_centred
+
+    @property
+    def are_independent(self) -> bool:
+        return not (self.gap or self.has_offsets)
+
+    @property
+    def strata(self) -> np.ndarray | None:
+        """The parts within which predictions and responses are centred before they correlate."""
+        return self.groups if self.is_centred else self.folds
+
+    def apart_from(self, scored: np.ndarray) -> np.ndarray:
+        """The mask of the rows that may be trained on, if those in this mask are scored."""
+        if self.groups is not None and self.has_offsets:
+            scored = np.isin(self.groups, self.groups[scored])
+        return ~ndimage.maximum_filter1d(scored, 2 * self.gap + 1, mode="constant")
+
+    def shuffled(self, rng: np.random.Generator, strata: np.ndarray | None) -> np.ndarray:
+        """A random order within each of the `strata`, in which related rows stay together."""
+        order = np.arange(len(self.images))
+        for rows in [order.copy()] if strata is None else _members(strata):
+            groups = _members(self.groups[rows]) if self.groups is not None else []
+            if self.are_independent:
+                order[rows] = rng.permutation(rows)
+            elif len(groups) > 1:
+                order[rows] = rows[np.hstack([groups[i] for i in rng.permutation(len(groups))])]
+            else:
+                # The series goes round with its mirror image, as a jump from end to start would
+                # narrow the null. In a long one, short shifts would keep a true signal.
+                least = self.gap if len(rows) > 5 * self.gap else 0
+                shift = rng.integers(least, 2 * len(rows) - least)
+                order[rows] = np.roll(np.append(rows, rows[::-1]), shift)[: len(rows)]
+        return order
+
+    def blocks(self) -> np.ndarray | None:
+        """The number of each row's block, which is resampled whole. None if each row is its own.
+
+        Blocks in time follow the responses alone, so that two models of them have the same.
+        """
+        if self.are_independent:
+            return None
+        if self.groups is not None and self.has_offsets and len(set(self.groups)) > 1:
+            return np.unique(self.groups, return_inverse=True)[1]
+        rows = len(self.images)
+        count = min(rows, max(_LEAST_BLOCKS, rows // (2 * _memory(self.responses))))
+        return np.arange(rows) * count // rows
 
 
-def _split(
-    recording: Recording, study: Study, features: np.ndarray
+@dataclass
+class Subject:
+    name: str
+    train: Split  # empty if only the scored set was read
+    val: Split  # with --folds, the same rows again
+    regions: dict[str, list[int]]  # each region's voxels
+    hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
+    space: Space | None = None  # where the voxels lie
+    ceiling: np.ndarray | None = None  # each voxel's explainable share of variance
+    estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
+    cross_validated: Any = None  # the folds' predictions, once they are fitted
+    null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
+
+    def ceiling_for_scores(self) -> np.ndarray | None:
+        """An estimate of 0 becomes NaN, or any positive r would score 100."""
+        estimate = self.estimated_ceiling
+        return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
+
+    def predictions(self, model: Any, features: Tensor) -> Any:
+        """[stimuli, voxels] for `val`: the folds', since the script's `model` was fitted on those
+        stimuli, or else its own."""
+        return self.cross_validated or model.respond(self.name, features[self.val.images])
+
+    def leave_out_trained(self, facts: dict[str, Any]) -> None:
+        """For --mode eval, given the `facts` that --checkpoint has. Folds are fitted anew."""
+        if "trained_on" not in facts:
+            log.warn("a published model does not list its training images: overlap is not checked")
+        elif self.val.folds is None:
+            total = len(self.val.images)
+            self.val = self.val.without(facts["trained_on"], facts.get("trained_groups", []))
+            left = len(self.val.images)
+            count = f"the model was trained on {total - left} of {self.name}'s {total} stimuli"
+            refuse_if(left < 3, f"{count}, or on their groups. --allow_overlap scores them anyway.")
+            log.info(f"{count} or their groups, and is scored on the other {left}")
+
+    def facts(self) -> dict[str, Any]:
+        """What checkpoints and exports store about it."""
+        return {
+            "voxels": self.train.responses.shape[1],
+            "regions": self.regions,
+            "hemispheres": self.hemispheres,
+            "space": self.space and self.space.describe(),
+            "trained_on": self.train.keys.tolist(),
+            "trained_groups": self.train.named_groups(),
+            "gap": self.train.gap,
+        }
+
+
+def usable_voxels(responses: np.ndarray) -> np.ndarray:
+    """The mask of those that are finite and not constant."""
+    low, high = responses.min(0), responses.max(0)
+    return np.isfinite(low) & np.isfinite(high) & (low < high)
+
+
+def _members(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each label, in their order."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.unique(labels[order], return_index=True)[1][1:])
+
+
+def some_columns(values: np.ndarray) -> np.ndarray:
+    """The indices of evenly spaced columns that are finite and vary."""
+    usable = np.flatnonzero(usable_voxels(values))
+    return usable[:: 1 + (len(usable) - 1) // _COLUMNS] if len(usable) else usable
+
+
+def _memory(values: np.ndarray) -> int:
+    """The lag at which the autocorrelation of [rows, columns] has died away; 1 if there is none."""
+    columns = values[:, some_columns(values)].astype(np.float64)
+    spectrum = np.abs(fft.rfft(columns - columns.mean(0), 2 * len(values), axis=0)) ** 2
+    covariance = fft.irfft(spectrum.sum(1))
+    return 1 + int(np.argmax(covariance[1:] <= _UNRELATED * covariance[0]))
+
+
+def split(
+    recording: Recording, features: np.ndarray, gap: int | None, args: Namespace
 ) -> tuple[Subject, Subject | None]:
-    """The subject and, if it has a test/ folder, the same with that as its set to score."""
-    args, name = study.sources, recording.name
-    training = args.mode != "eval"
-    trials = recording.train
-    rows = Split(np.zeros(0, int), np.zeros((0, recording.voxels), np.float32), np.zeros(0, int))
-    train, val, test = rows, rows, rows
-    if trials:
-        # A run keeps its gap, which another device's features might round differently.
-        gap = args.own_facts.get(name, {}).get("gap")
-        rows, sides = _rows_of(trials, study, features, name, gap)
-        train = rows.take(rows.apart_from(sides != "train"))
-        val, test = rows.take(sides == "val"), rows.take(sides == "test")
-    if recording.val:
-        val, _ = _rows_of(recording.val, study, features, f"{name}'s scored set")
-    if not (args.allow_overlap or args.is_older):
-        train = _without(train, [val, test], study, name)
+    """The subject and, if it has a test/ folder, the same with that as its set to score.
 
-    ceiling = recording.ceiling
+    `features` [stimuli, D] show how the trials are related. A stored run gives its `gap`, which
+    another device's features might round differently.
+    """
+    name, ceiling, training = recording.name, recording.ceiling, args.mode != "eval"
+    trials = recording.train or recording.val
+    assert trials
+    rows, sides = _rows_of(trials, features, name, args, gap if recording.train else None)
+    if not recording.train:  # --mode eval has read the scored set alone
+        sides[:] = "val"
+    train = rows.take(rows.apart_from(sides != "train"))
+    val, test = rows.take(sides == "val"), rows.take(sides == "test")
+    if recording.train and recording.val:
+        val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
+    if not args.allow_overlap:
+        count = len(train.images)
+        train = train.without([*val.keys, *test.keys], val.named_groups() + test.named_groups())
+        if count > len(train.images):
+            log.info(
+                f"{name}: {count - len(train.images)} stimuli leave training, as they are scored"
+            )
+
+    scored_trials = trials
     if args.folds and (training or not len(val.images)):
         if len(val.images):
-            log.warn(
-                f"--folds scores {name}'s training stimuli. The separate set, and any noise "
-                "ceilings that came with it, are left for --mode eval."
-            )
+            log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
             ceiling = None
-        val = replace(train, folds=_folds(train, study, name))
+        val = replace(train, folds=_folds(train, name, args.folds))
     elif not len(val.images):
-        is_scored = _held_out(train, study, name)
+        is_scored = _held_out(train, name, args.val_share)
         train, val = train.take(train.apart_from(is_scored)), train.take(is_scored)
     else:
-        trials = recording.val or trials
-    _check_sizes(name, train, val, training)
+        scored_trials = recording.val or trials
+    sizes = f"{name} has {len(train.images)} training and {len(val.images)} scored stimuli"
+    advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
+    is_small = len(val.images) < 3 or (training and len(train.images) < 3)
+    refuse_if(is_small, f"{sizes}, and needs 3 of each. {advice}")
+    log.info(f"{sizes}, and {recording.voxels} voxels")
 
-    subject = Subject(name, train, val, recording.regions, ceiling, recording.hemispheres)
-    subject.space = recording.space
+    subject = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
+    subject.ceiling = ceiling
     if ceiling is None:
-        subject.estimated_ceiling = _from_repeats(name, trials, val)
+        subject.estimated_ceiling = _from_repeats(name, scored_trials, val)
     if not (training and len(test.images)):
         return subject, None
     log.info(f"{name}: {len(test.images)} stimuli in test folders are scored once, at the end")
-    refuse_if(len(test.images) < 3, f"{name} has too few stimuli in test folders: r needs 3")
-    estimate = _from_repeats(name, recording.train, test)
+    estimate = _from_repeats(name, trials, test)
     return subject, replace(subject, val=test, ceiling=None, estimated_ceiling=estimate)
 
 
@@ -95,16 +252,14 @@ def _split(
 
 
 def _rows_of(
-    trials: Trials, study: Study, features: np.ndarray, name: str, gap: int | None = None
+    trials: Trials, features: np.ndarray, name: str, args: Namespace, gap: int | None = None
 ) -> tuple[Split, np.ndarray]:
     """A row for each stimulus of one file, and the side that its folder gives it."""
-    args = study.sources
-    index_of = {key: index for index, key in enumerate(study.keys)}
-    shown = np.array([index_of[key] for key in trials.keys], np.int64)
+    shown = np.array(trials.shown)
     sides, groups = _sides_and_groups(trials, args)
     is_centred = False
     if args.groups != "none" and len(set(trials.runs)) > 1:
-        runs = np.array([RUN + run for run in trials.runs])
+        runs = np.array([_RUN + run for run in trials.runs])
         count = f"{name} has {len(set(trials.runs))} runs or sessions"
         if _vary_between(features[shown], runs):
             problem = f"{count}, which must stay whole, and other groups too. Keep one kind"
@@ -118,13 +273,11 @@ def _rows_of(
             if lie_in_one and groups is None:
                 groups, is_centred = runs, True
 
-    rows = _average_repeats(trials.responses, shown)
-    first = np.zeros(len(study.keys), int)  # each stimulus's first trial
-    first[shown[::-1]] = np.arange(len(shown))[::-1]
-    in_time = np.argsort(first[rows.images])
+    rows, first = _average_repeats(trials)
+    in_time = np.argsort(first)
     if groups is not None:
-        rows.groups, rows.is_centred = groups[first[rows.images]], is_centred
-        together = sorted(members(rows.groups[in_time]), key=lambda each: each[0])
+        rows.groups, rows.is_centred = groups[first], is_centred
+        together = sorted(_members(rows.groups[in_time]), key=lambda each: each[0])
         in_time = in_time[np.hstack(together)]
     if args.groups != "none" and not rows.has_offsets:
         rows.gap = _gap(rows, in_time, features, args.groups == "time") if gap is None else gap
@@ -136,24 +289,41 @@ def _rows_of(
     if rows.gap or groups is not None:
         rows = rows.take(in_time)
 
-    side_of = np.full(len(study.keys), "train")
+    side_of = np.full(len(features), "train")
     for side in ("val", "test"):  # a copy in a scored folder takes the stimulus there
         side_of[shown[sides == side]] = side
     return rows, side_of[rows.images]
 
 
+def _average_repeats(trials: Trials) -> tuple[Split, np.ndarray]:
+    """The rows, and each one's first trial."""
+    images, first, rows, repeats = np.unique(
+        trials.shown, return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(images) == len(rows):
+        images, first = np.array(trials.shown), np.arange(len(rows))
+        means = np.require(trials.responses, requirements=["C", "W"])
+    else:
+        means = np.zeros((len(images), trials.responses.shape[1]), np.float32)
+        for row, response in zip(rows, trials.responses, strict=True):
+            means[row] += response
+        means /= repeats[:, None]
+    keys, ids = np.array(trials.keys)[first], np.array(trials.ids)[first]
+    return Split(images, means, repeats, keys, ids), first
+
+
 def _sides_and_groups(trials: Trials, args: Namespace) -> tuple[np.ndarray, np.ndarray | None]:
     """Each trial's split folder and group of stimuli, as all scripts read them."""
-    if args.is_older:
+    if not args.reads_split_names:
         return np.full(len(trials.keys), "train"), None
-    paths = trials.images if trials.root else [f"/{name}" for name in trials.images]
+    paths = trials.names if trials.root else [f"/{name}" for name in trials.names]
     named = None if args.groups == "none" else trials.groups
-    files = splits.Files(paths, trials.root, args, groups=named, hashes=_numbers(trials.keys))
+    files = splits.Files(paths, trials.root, args, groups=named, hashes=as_hashes(trials.keys))
     splits.check_pattern(files, args)
     return np.array(files.sides), files.keys.astype(str) if files.has_groups else None
 
 
-def _numbers(keys: list[str]) -> np.ndarray:
+def as_hashes(keys: Collection[str]) -> np.ndarray:
     return np.array([int(key.rpartition(":")[2], 16) for key in keys], np.uint64)
 
 
@@ -162,7 +332,7 @@ def _without_offsets(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     centred = np.empty_like(values)
     with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
         mean = values.mean(0, np.float64)
-        for rows in members(groups):
+        for rows in _members(groups):
             centred[rows] = values[rows] - values[rows].mean(0, np.float64) + mean
     return centred
 
@@ -184,38 +354,27 @@ def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool
         return 0
     # If one is very alike, a slight likeness in the other is enough for a leak.
     is_alike = any(hold_out.Neighbours(len(x), each.__getitem__).are_alike() for each in (x, y))
-    if is_forced or (is_alike and memory(x) > 1 and memory(y) > 1):
-        return max(1, min(memory(x), len(x) // 10))
+    if is_forced or (is_alike and _memory(x) > 1 and _memory(y) > 1):
+        return max(1, min(_memory(x), len(x) // 10))
     return 0
 
 
-def _average_repeats(responses: np.ndarray, shown: np.ndarray) -> Split:
-    images, rows, repeats = np.unique(shown, return_inverse=True, return_counts=True)
-    if len(images) == len(shown):
-        return Split(shown, np.require(responses, requirements=["C", "W"]), repeats)
-    sums = np.zeros((len(images), responses.shape[1]), np.float32)
-    for row, response in zip(rows, responses, strict=True):
-        sums[row] += response
-    sums /= repeats[:, None]
-    return Split(images, sums, repeats)
+# ------------------------------------------------------------- the hold-out, folds and ceilings
 
 
-# ------------------------------------------------------------------------ the hold-out and folds
-
-
-def _units(rows: Split, study: Study) -> np.ndarray:
+def _units(rows: Split) -> np.ndarray:
     """A number for each row's group, or else for its stimulus. In time they count up. Otherwise
     they follow fingerprints, which depend on no seed, order or other subject."""
-    names = np.array(study.ids)[rows.images] if rows.groups is None else rows.groups
+    names = rows.ids if rows.groups is None else rows.groups
     if rows.gap:
         return np.cumsum(np.append(False, names[1:] != names[:-1]))
     keys = names if rows.groups is None else [digest([name]) for name in names]
     return np.unique(keys, return_inverse=True)[1]
 
 
-def _held_out(rows: Split, study: Study, name: str) -> np.ndarray:
-    units = _units(rows, study)
-    count = round(study.sources.val_share * len(units))
+def _held_out(rows: Split, name: str, share: float) -> np.ndarray:
+    units = _units(rows)
+    count = round(share * len(units))
     if count and rows.has_offsets:  # what varies between groups cannot be scored in one
         count = max(count, min(len(units) // 2, 2 * len(units) // (units.max() + 1)))
     how = "from the end" if rows.gap else "at random" if rows.groups is None else "in whole groups"
@@ -223,90 +382,43 @@ def _held_out(rows: Split, study: Study, name: str) -> np.ndarray:
     return hold_out.by_hash(-units if rows.gap else units, count)
 
 
-def _folds(rows: Split, study: Study, name: str) -> np.ndarray:
-    units, count = _units(rows, study), study.sources.folds
+def _folds(rows: Split, name: str, count: int) -> np.ndarray:
+    units = _units(rows)
     # Scores are centred within folds, which leaves nothing of a single stimulus.
     most = f"{name} has {len(units)} stimuli, and a fold needs 2: take {len(units) // 2}"
     refuse_if(len(units) < 2 * count, f"--folds: {most} at most")
     total = units.max() + 1
     refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
-    if count > (possible := max(2, total // 2) if rows.has_offsets else total):
-        log.info(f"{name} has {total} groups, so it gets {possible} folds and not {count}")
-        count = possible
+    count = min(count, max(2, total // 2) if rows.has_offsets else total)
     return units * count // total if rows.gap else units % count
 
 
-# -------------------------------------------------------------------------------------- overlap
-
-
-def _without(train: Split, scored: list[Split], study: Study, name: str) -> Split:
-    """A stimulus or group that is scored leaves the training set."""
-    keys = [study.keys[image] for each in scored for image in each.images]
-    groups = [group for each in scored for group in each.named_groups()]
-    is_scored = _among(train, study, keys, groups)
-    if is_scored.any():
-        log.info(f"{name}: {is_scored.sum()} stimuli leave training, since they are scored")
-    return train.take(~is_scored)
-
-
-def leave_out_trained(subject: Subject, study: Study, facts: dict[str, Any]) -> None:
-    """For --mode eval, given the `facts` that --checkpoint has about the subject."""
-    path = study.sources.checkpoint
-    if study.sources.allow_overlap or subject.val.folds is not None:  # folds are fitted anew
-        return
-    if "trained_on" not in facts:
-        return log.warn(f"{path} does not list its training images: overlap is not checked")
-    is_known = _among(subject.val, study, facts["trained_on"], facts.get("trained_groups", []))
-    if is_known.any():
-        count = f"{is_known.sum()} of {subject.name}'s {len(is_known)} stimuli"
-        problem = f"{path} was trained on {count}, or on their groups"
-        refuse_if(np.sum(~is_known) < 3, f"{problem}, and r needs 3 others. {_ON_PURPOSE}")
-        log.info(f"{problem}, so those are not scored")
-        subject.val = subject.val.take(~is_known)
-
-
-def _among(rows: Split, study: Study, keys: list[str], groups: list[str]) -> np.ndarray:
-    """The mask of the rows that have one of these keys, or are of one of these groups."""
-    own = [study.keys[image] for image in rows.images]
-    if len({key.rpartition(":")[0] for key in [*own, *keys]}) > 1:
-        log.warn(
-            "the scored stimuli cannot be checked against the training ones. "
-            "Give images to both sets, or ids to both, or neither to either."
-        )
-    known = {*keys, *groups} - {""}
-    pairs = zip(own, rows.named_groups(), strict=True)
-    return np.array([key in known or group in known for key, group in pairs], bool)
-
-
-# --------------------------------------------------------------------------------------- checks
-
-
-def _check_sizes(name: str, train: Split, val: Split, training: bool) -> None:
-    voxels = f"{val.responses.shape[1]} voxels"
-    if val.folds is not None:
-        return log.info(f"{name}: {len(val.images)} stimuli, {val.repeats.sum()} rows, {voxels}")
-    sizes = f"{len(train.images)} training and {len(val.images)} scored stimuli"
-    if len(val.images) < 3 or (training and len(train.images) < 3):
-        raise UserError(
-            f"{name} has {sizes}, and needs 3 of each. Add some, or change --val_share or "
-            f"--groups. {_ON_PURPOSE}"
-        )
-    log.info(f"{name}: {sizes} from {train.repeats.sum() + val.repeats.sum()} rows, {voxels}")
-
-
-def _from_repeats(name: str, trials: Trials | None, val: Split) -> np.ndarray | None:
+def _from_repeats(name: str, trials: Trials, val: Split) -> np.ndarray | None:
     """The ceilings of the scored means, from all the `trials` of the file that they are in."""
-    assert trials
-    shown = np.array(trials.keys)
-    repeated = (np.unique(shown, return_counts=True)[1] > 1).sum()
-    if not repeated:
-        return None
-    if val.has_offsets and not any(val.named_groups()):
-        log.info(f"{name} gets no noise ceilings: they would count its runs' offsets as signal")
-        return None
-    source = f"{name}'s noise ceilings are estimated from the repeats of {repeated} stimuli"
-    if repeated < 10:
-        log.warn(f"{source}, which are too few to trust them or val/score")
-    else:
-        log.info(source)
-    return estimate_ceiling(trials.responses, shown, val.repeats)
+    repeated = (np.bincount(trials.shown) > 1).sum()
+    if not repeated or (val.has_offsets and not val.named_groups()):
+        return None  # the offsets of runs would count as signal
+    say = log.warn if repeated < 10 else log.info
+    say(f"{name}'s noise ceilings, and so val/score, rest on the repeats of {repeated} stimuli")
+    return estimate_ceiling(trials.responses, np.array(trials.shown), val.repeats)
+
+
+def estimate_ceiling(responses: np.ndarray, shown: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Each voxel's explainable share of variance, in means of so many `repeats` each.
+
+    `responses` [trials, voxels] are single trials, and `shown` [trials] has their stimuli.
+    It is the NSD's estimate (Allen et al., Nature Neuroscience 25:116, 2022).
+    """
+    order = np.argsort(shown, kind="stable")
+    _, starts, counts = np.unique(shown[order], return_index=True, return_counts=True)
+    repeated = counts > 1
+    parts = []
+    for start in range(0, responses.shape[1], _BLOCK):
+        trials = responses[order, start : start + _BLOCK].astype(np.float64)
+        with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
+            means = np.add.reduceat(trials, starts) / counts[:, None]  # [stimuli, voxels]
+            squares = np.add.reduceat((trials - means.repeat(counts, axis=0)) ** 2, starts)
+            noise = (squares[repeated] / (counts[repeated, None] - 1)).mean(0)  # [voxels]
+            signal = (trials.var(0, ddof=1) - noise).clip(min=0)
+            parts.append(signal / (signal + noise * np.mean(1 / repeats)))
+    return np.concatenate(parts)
