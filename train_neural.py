@@ -73,10 +73,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("data (several files are several subjects)", "fixed", ["train", "eval"])
     add("--images", None, "the folder of stimuli", **path)
     add("--features", None, "your own (stimuli, features), in place of a backbone", **path)
-    help = "(images, voxels), or a volume or surface for each; FILE:NAME picks an array"
-    add("--responses", None, help, **paths)
-    help = "each row's image name, for repeats or another order; FILE:COLUMN picks a column"
-    add("--stimulus_ids", None, help, **paths)
+    add("--responses", None, "(trials, voxels), or a volume or surface for each", **paths)
+    add("--stimulus_ids", None, "each row's image name; FILE:COLUMN picks a column", **paths)
     help = "what rows without ids follow, if several fit; natural has img2 before img10"
     add("--row_order", None, help, choices=["natural", "sorted", "trials"])
     help = "FILE[:COLUMN] with each row's run or session; none for independent rows; or time"
@@ -88,8 +86,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--val_stimulus_ids", None, "the image name of each row of --val_responses", **paths)
     add("--val_share", 0.1, "share of stimuli held out if there is no scored set", type=flags.share)
     add("--regions", None, "a region label for each voxel, or an atlas; 0 is no region", **paths)
-    help = "each voxel's explainable share of variance, 0 to 1; by default from the repeats"
-    add("--noise_ceiling", None, help, **paths)
+    add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
     splits.add_flags(parser)
 
     add = parser.group("data in other layouts", "fixed", ["train", "eval"])
@@ -98,8 +95,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--neural_activity_path", None, "HDF5 responses, as in cortex_subj_{}.npy", **path)
     add("--image_path", None, "HDF5 images, as in image_data.h5py", **path)
     add("--double_mask_path", None, "the voxels to model, as in double_mask_HCP.pkl", **path)
-    help = "the modelled voxels' places in the volume, as in volume_to_functional.pkl"
-    add("--volume_functional_path", None, help, **path)
+    add("--volume_functional_path", None, "their places, as in volume_to_functional.pkl", **path)
     add("--early_visual_path", None, "voxels to drop, as in subj0{}/prf-visualrois.nii.gz", **path)
 
     add = parser.group("features")
@@ -126,10 +122,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--zscore", False, "standardise each voxel; outputs keep your units", type=flags.boolean)
 
     add = parser.group("--solver ridge", kind="fixed", modes=["train"])
-    help = "penalties to try; by default 13, from 0.01 to 10000"
-    add("--alphas", None, help, type=flags.positive_float, nargs="+")
-    help = "how penalties are cross-validated: loo is leave-one-out, gcv its fast approximation"
-    add("--cv", "auto", help, choices=["auto", "loo", "gcv"])
+    add("--alphas", None, "penalties; by default 0.01 to 1e4", type=flags.positive_float, nargs="+")
+    add("--cv", "auto", "loo is leave-one-out, gcv is faster", choices=["auto", "loo", "gcv"])
     add("--folds", None, "score every stimulus, by cross-validation in so many folds", type=int)
 
     add = parser.group("interpretation", kind="action", modes=["interpret"])
@@ -149,13 +143,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     published.add_spellings(parser)
     args = parser.resolve(published.translate(parser.read(argv)))
 
-    needs = {
-        "predict": ["output"],
-        "interpret": ["bank", "output"],
-        "compare": ["against", "output"],
-    }
-    for name in needs.get(args.mode, []):
-        refuse_if(not getattr(args, name), f"--mode {args.mode} needs --{name}")
+    writes = args.mode in ("predict", "interpret", "compare")
+    refuse_if(writes and not args.output, f"--mode {args.mode} needs --output")
+    refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
+    refuse_if(args.mode == "compare" and not args.against, "--mode compare needs --against")
     typed = set() if args.config else args.given
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
         parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
@@ -164,12 +155,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         cli.derive(args, {"pretrained": True})  # whatever the preset says
         refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
     if args.folds is not None:
-        refuse_if(
-            args.folds < 2 or args.solver != "ridge", "--folds needs --solver ridge, and 2 up"
-        )
-        cli.note_idle(args, "val_share", "with --folds")
-    if args.val_responses:
-        cli.note_idle(args, "val_share", "with --val_responses")
+        refuse_if(args.solver != "ridge", "--folds needs --solver ridge")
+        refuse_if(args.folds < 2, "--folds: expected at least 2")
+    if args.folds or args.val_responses:
+        cli.note_idle(args, "val_share", "with --folds or --val_responses")
     adamw_flags = "epochs lr_* weight_decay gain shift noise zscore compile stop_after *_every"
     idle = adamw_flags if args.solver == "ridge" else "alphas cv"
     cli.note_idle(args, idle, f"with --solver {args.solver}")
@@ -210,8 +199,9 @@ class Images:
         image = self.stimuli.read(index, self.side)
         if self.crop:
             return {"image": images.to_tensor(data.clip_crop(image, self.side))}  # uint8 [3, S, S]
-        pixels = images.to_tensor(image)
-        return {"image": data.smooth_resize(pixels, self.side)}  # float32 [3, S, S], 0 to 255
+        return {
+            "image": data.smooth_resize(np.asarray(image), self.side)
+        }  # float32 [3, S, S], 0 to 255
 
 
 class Samples:
@@ -389,9 +379,7 @@ def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
             model.centre[columns] = mean.where(usable, 0)
             model.spread[columns] = std.where(usable, 1)
         elif not 0.2 < size < 2:
-            log.warn(
-                f"{subject.name}'s responses are no z-scores. Pass --zscore or --solver ridge."
-            )
+            log.warn(f"{subject.name} has no z-scores. Pass --zscore, or --solver ridge.")
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -418,9 +406,7 @@ def evaluate(
     found = {}
     for subject in subjects:
         predicted = subject.predictions(model, features)  # [images, voxels]
-        measured = torch.from_numpy(subject.val.responses)
-        ceiling = subject.ceiling_for_scores()
-        found[subject.name] = scores.score_voxels(predicted, measured, ceiling, subject.val.strata)
+        found[subject.name] = scores.score_voxels(predicted, subject.val, subject.ceilings())
 
     # A metric is a score's mean over all voxels, if every subject has that score.
     metrics = {}
@@ -446,10 +432,7 @@ def validate(
     for subject in study.subjects if distributed.is_main() else []:
         name, predicted = subject.name, subject.predictions(model, features)
         facts, table = about["subjects"][name], found[name]
-        facts["r"], facts["r_shuffled"] = (
-            torch.tensor(table["r"]),
-            torch.tensor(table["r_shuffled"]),
-        )
+        facts |= {key: torch.tensor(table[key]) for key in ("r", "r_shuffled")}
         if "alpha" in facts:  # the penalties that ridge regression chose
             table["alpha"] = facts["alpha"].double().numpy()
         report.write_scores(run.folder / "scores", subject, predicted, table)
@@ -462,6 +445,9 @@ def validate(
     run.log_eval(metrics, score=metrics["r"])
     if run.test_due and study.tests:
         run.log_test(evaluate(model, study.tests, features)[0])
+    if run.test_due and study.features is None:
+        words = ["--mode=interpret", f"--checkpoint={run.folder}", "--bank=PHOTOS", "--output=OUT"]
+        log.info(f"to see what voxels prefer: {command_line(*words)}")
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -514,26 +500,9 @@ def train(args: Namespace) -> None:
     model.usable = torch.from_numpy(np.hstack([each.train.usable() for each in study.subjects]))
     model.to(distributed.device())
     about = {"tower": tower.spec, "subjects": subjects}  # saved in checkpoints, for `restore`
-    fit = train_ridge if args.solver == "ridge" else train_adamw
-    fit(model, study, features, about, args)
+    if args.solver == "ridge":
+        return train_ridge(model, study, features, about, args)
 
-    log.info(f"scores of each voxel and region: {args.out_dir}/scores")
-    if study.features is None:
-        bank = "PHOTOS" if args.image_path else study.stimuli.names[-1].parent
-        paths = [
-            "--checkpoint",
-            args.out_dir,
-            "--bank",
-            bank,
-            "--output",
-            f"{args.out_dir}/interpret",
-        ]
-        log.info(f"to see what voxels prefer: {command_line('--mode', 'interpret', *paths)}")
-
-
-def train_adamw(
-    model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any], args: Namespace
-) -> None:
     # Without augmentation, training needs only the features and never runs the tower.
     augments = bool(args.gain or args.shift or args.noise) and not args.features
     loader = TrainLoader(Samples(study, args, None if augments else features), args)
@@ -543,7 +512,7 @@ def train_adamw(
     net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
     optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
     optimizer = optim.shard(optimizer, args.shard_optimizer)
-    if optim.count_parameters(model.tower, trainable=True):
+    if optim.count_parameters(tower, trainable=True):
         log.warn("the tower is not frozen: `extract` its features again before each `validate`")
     count = optim.count_parameters(model, trainable=True)
     log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
@@ -554,7 +523,7 @@ def train_adamw(
         if run.step == 0:  # without a score, so that best.pt is never the untrained model
             run.log_eval(evaluate(model, study.subjects, features)[0])
         for batch in run.batches(loader):
-            inputs = augmented(batch, model.tower, args) if augments else batch["features"]
+            inputs = augmented(batch, tower, args) if augments else batch["features"]
             with run.forward(net):  # mixed precision
                 predicted = net(inputs)  # [B, V]
             target = (batch["target"] - model.centre) / model.spread  # [B, V]
@@ -642,14 +611,8 @@ def output_paths(args: Namespace, subjects: Iterable[str], suffix: str) -> dict[
     return paths
 
 
-def write_responses(
-    path: Path,
-    model: Encoder,
-    subject: str,
-    features: RowCache | Tensor,
-    voxels: slice = slice(None),
-) -> None:
-    """Only 256 images' features and responses are in memory at once."""
+def write_responses(path: Path, model: Encoder, subject: str, features: Any, voxels: slice) -> None:
+    """`features` are a tensor or a cache. Only 256 images' responses are in memory at once."""
     if distributed.is_main():
         read = features.floats if isinstance(features, RowCache) else features.__getitem__
         pieces = (read(rows.tolist()) for rows in torch.arange(len(features)).split(256))
@@ -680,7 +643,7 @@ def predict(args: Namespace) -> None:
         for path in lists if distributed.is_main() else []:
             tables.write_csv(path, ["row", "image"], enumerate(map(str, stimuli.names)))
     for name, path in paths.items():
-        write_responses(path, model, name, features)
+        write_responses(path, model, name, features, slice(None))
 
 
 def export(args: Namespace) -> None:
@@ -700,21 +663,20 @@ def export(args: Namespace) -> None:
         log.warn("the published code cannot use this read-out: it has CLIP ViT-B/32 features only")
 
 
-def project(
-    weight: Tensor, bias: Tensor, bank: Iterable[tuple[Tensor, Tensor, Tensor]], args: Namespace
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def project(weight: Tensor, bias: Tensor, bank: Iterable[Batch], args: Namespace) -> list[Tensor]:
     """For each row of `weight`: a softmax blend of the bank's embeddings, the effective number of
     images in it, the --top images, and their responses. Weights of 0 prefer nothing, and give NaN.
 
-    `bank` gives batches of indices, features and raw embeddings. An image counts by
-    exp(logit - peak), where the peak is the largest logit so far, so a larger one rescales the sums.
+    An image counts by exp(logit - peak), where the peak is the largest logit so far. The sums are
+    rescaled when a larger one comes.
     """
     norm = weight.norm(dim=1, keepdim=True)  # [rows, 1]
     peak = torch.full_like(norm, -torch.inf)
     mass = square_mass = length = direction = torch.zeros_like(norm)
     responses = weight.new_empty(len(weight), 0)
     top = responses.long()
-    for indices, features, embeddings in bank:
+    for batch in bank:
+        features, embeddings = batch["row"].tensor_split([weight.shape[1]], dim=1)
         products = weight @ features.T  # [rows, images]
         logits = args.logit_scale * products / norm  # scaled cosines, as features have length 1
         new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
@@ -729,15 +691,13 @@ def project(
         # The new top images are the best of the old ones and this batch.
         responses = torch.cat([responses, products + bias[:, None]], dim=1)
         responses, places = responses.topk(min(args.top, responses.shape[1]), dim=1)
-        top = torch.cat([top, indices.expand_as(products)], dim=1).gather(1, places)
+        top = torch.cat([top, batch["index"].expand_as(products)], dim=1).gather(1, places)
     blends = length / mass * F.normalize(direction, dim=1)  # [rows, embedding]
-    return blends, (mass**2 / square_mass)[:, 0], top, responses
+    return [blends, (mass**2 / square_mass)[:, 0], top, responses]
 
 
-def encode_bank(
-    tower: towers.Tower, bank: data.Stimuli, args: Namespace
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Batches for `project`. Each image is encoded once, and then comes from the cache."""
+def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Iterator[Batch]:
+    """Each image's "index", and a "row" of its features and then its raw embedding."""
 
     def compute(batch: Batch) -> Tensor:
         with precision.evaluating(tower, args):
@@ -748,8 +708,8 @@ def encode_bank(
     rows = bank.cache(row, f"bank {tower.fingerprint()}", compute, args)
     rows.fill(EvalLoader(Images(bank, args, crop=True), args), compute)
     for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
-        both = rows.floats(indices.tolist()).to(distributed.device())
-        yield indices.to(both.device), both[:, : tower.width], both[:, tower.width :]
+        device = distributed.device()
+        yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
 
 
 def interpret(args: Namespace) -> None:

@@ -145,13 +145,12 @@ def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> 
             content = np.load(path, mmap_mode="r")
         arrays = dict(_arrays_in(content))
         large = [key for key, array in arrays.items() if sum(n > 1 for n in array.shape) >= axes]
-        names = (
-            [name] if name else [key for key in known if key in arrays][:1] or large or [*arrays]
-        )
+        usual = [key for key in known if key in arrays][:1]
+        names = [name] if name else usual or large or list(arrays)
         listing = some((f"{key} {array.shape}" for key, array in arrays.items()), 30) or "no array"
         if len(names) != 1 or names[0] not in arrays:
             raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
-        if len(arrays) > 1:
+        if names[0]:
             log.info(f"{path}: reading {names[0]}, of {listing}")
         values = np.asarray(arrays[names[0]])
     if kind == "matlab" and values.dtype.kind == "U":
@@ -234,9 +233,7 @@ def read_matrix(source: str, known: Sequence[str] = (), has_groups: bool = False
     if values is None:
         return _text_matrix(source, has_groups)
     if values.ndim not in (1, 2, 4) or values.dtype.kind not in "fiub" or not values.size:
-        raise UserError(
-            f"{source}: expected a matrix of numbers, not {values.dtype} {values.shape}"
-        )
+        raise UserError(f"{source}: expected a matrix, not {values.dtype} {values.shape}")
     if values.ndim < 4:
         values = np.asarray(values, np.float32).reshape(len(values), -1)
     return Matrix(source, values, _format(split_name(source)[0]).startswith(("matlab", "hdf5")))
@@ -246,7 +243,7 @@ def _text_matrix(path: str, has_groups: bool) -> Matrix:
     """The header is optional, and so are a column of row numbers and then one of ids."""
     rows = read_rows(path)
     header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
-    while len(rows) > 1 and _is_footer(rows[-1][1]):
+    while rows and (_are_words(rows[-1][1]) or is_titled(rows[-1][1][0], r"(grand)?totals?|sum")):
         log.warn(f"{path}, line {rows.pop()[0]}: this footer is left out")
     columns, groups = [], {}
     for number, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
@@ -261,7 +258,7 @@ def _text_matrix(path: str, has_groups: bool) -> Matrix:
         title, cells = columns[0]
         if not is_titled(title) and _counts_up(cells) and (title == "" or len(cells) > 2):
             log.info(f"{path}: a leading column numbers the rows, and is left out")
-        elif is_titled(title) or title == "" or all(_number(cell) is None for cell in cells):
+        elif is_titled(title) or title == "" or _are_words(cells):
             refuse_if("" in cells, f"{path}: the column of ids ({title}) is empty in some rows")
             ids = list(cells)
         else:
@@ -314,9 +311,7 @@ def read_rows(path: str | Path) -> list[Row]:
         elif len(words) == width:
             rows.append((line, words))
         elif any(_number(word) is not None for word in words[:2]):  # else a title or a footer
-            raise UserError(
-                f"{path}, line {line}: {len(words)} values, but most lines have {width}"
-            )
+            raise UserError(f"{path}, line {line}: {len(words)} values, and not {width}")
     return rows
 
 
@@ -327,17 +322,13 @@ def is_titled(cell: str | None, pattern: str = ID_TITLE) -> bool:
 def _is_header(cells: list[str]) -> bool:
     """Whether a row titles a column of ids, or has words or 0, 1, 2, ... above the voxels."""
     filled = [cell for cell in cells if cell]
-    if any(map(is_titled, cells[:2])) or (
-        len(cells) > 2 and len(filled) > 1 and _counts_up(filled)
-    ):
-        return True
-    titles = [cell for cell in cells[1:] or cells if cell]  # the first cell may name an image
-    return bool(titles) and all(_number(cell) is None for cell in titles)
+    are_numbered = len(cells) > 2 and len(filled) > 1 and _counts_up(filled)
+    # The first cell may name an image.
+    return any(map(is_titled, cells[:2])) or are_numbered or _are_words(cells[1:] or cells)
 
 
-def _is_footer(cells: list[str]) -> bool:
-    is_text = len(cells) > 1 and all(_number(cell) is None for cell in cells if cell)
-    return is_text or is_titled(cells[0], r"(grand)?totals?|sum")
+def _are_words(cells: Sequence[str]) -> bool:
+    return any(cells) and all(_number(cell) is None for cell in cells if cell)
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
@@ -368,13 +359,10 @@ def read_list(path: str | Path, count: int | None = None) -> list[str] | None:
 
     # pandas writes a blank as "", and titles a nameless column 0.
     first, is_unique = filled[0], filled.count(filled[0]) == 1
+    may_be_title = first == "0" or (is_unique and _are_words([first]))
     if is_titled(first, _LIST_TITLE) or (first == "0" and is_unique and '""' in filled):
         lines = lines[lines.index(filled.pop(0)) + 1 :]
-    elif (
-        count == len(lines) - 1
-        and lines[0]
-        and (first == "0" or (is_unique and _number(first) is None))
-    ):
+    elif may_be_title and lines[0] and count == len(lines) - 1:
         problem = f"{path} has an empty line. Remove it, or else the title {first!r}."
         refuse_if(count == len(filled) and lines[-1], problem)
         if count != len(filled):
@@ -384,9 +372,8 @@ def read_list(path: str | Path, count: int | None = None) -> list[str] | None:
         lines = filled = words[0]
     elif all(len(row) > 1 and None not in map(_number, row) for row in words):
         return None
-    return as_texts(
-        [x.strip('"').strip() for x in (lines if count == len(lines) else filled)], path
-    )
+    values = lines if count == len(lines) else filled
+    return as_texts([value.strip('"').strip() for value in values], path)
 
 
 def _from_cells(path: str | Path) -> list[str] | None:
@@ -406,7 +393,5 @@ def as_texts(values: np.ndarray | list[str], source: str | Path) -> list[str]:
     """One row or column, as text. 3.0 becomes "3", also as np.savetxt writes it."""
     table = np.asarray(values).astype(str)
     refuse_if(table.squeeze().ndim > 1, f"{source}: expected one column, not {table.shape} values")
-    texts = [
-        str(float(x)) if re.fullmatch(r"-?\d\.\d+e\+\d+", x) else x for x in table.ravel().tolist()
-    ]
-    return [re.sub(r"^(-?\d+)\.0*$", r"\1", text) for text in texts]
+    is_whole = re.compile(r"-?\d+\.0*|-?\d\.\d+e\+\d+").fullmatch
+    return [str(float(x)).removesuffix(".0") if is_whole(x) else x for x in table.ravel().tolist()]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from scipy import ndimage
 from torch import Tensor
 
 from common import checkpoint, distributed, log, precision
@@ -32,30 +33,13 @@ _HDF5 = ["neural_activity_path", "image_path", "double_mask_path", "volume_funct
 _HDF5 += ["early_visual_path"]
 DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
 GROUP_WORDS = ("none", "time")
-# Flags that leave an image's features alone, or show in the weights. Any that a copy adds might not.
-_NOT_IN_CACHE = {
-    *DATA_FLAGS,
-    "row_order",
-    "groups",
-    "group_by",
-    "val_share",
-    "subject_id",
-    "preset",
-}
-_NOT_IN_CACHE |= {
-    "epochs",
-    "gradient_accumulation_steps",
-    "batch_size",
-    "seed",
-    "backbone",
-    "solver",
-}
+# Flags that leave an image's features alone, or show in the weights. A copy's own might not.
+_NOT_IN_CACHE = {*DATA_FLAGS, "row_order", "groups", "group_by", "val_share", "subject_id", "seed"}
+_NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size", "backbone"}
 _NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore"}
-_NOT_IN_CACHE |= {"alphas", "cv", "folds"}
+_NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds"}
 _BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
-
-# -------------------------------------------------------------------------------------- stimuli
 
 
 class Stimuli:
@@ -77,8 +61,7 @@ class Stimuli:
         if os.getpid() not in self._open_in:
             self._open_in[os.getpid()] = arrays.open_hdf5(self.archive)
         try:
-            pixels = self._open_in[os.getpid()][str(self.names[index])][()]
-            return read_image(pixels)
+            return read_image(self._open_in[os.getpid()][str(self.names[index])][()])
         except (KeyError, OSError, UserError) as error:
             raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
 
@@ -122,36 +105,14 @@ def clip_crop(image: Image.Image, side: int) -> Image.Image:
     return image.crop((left, top, left + side, top + side))
 
 
-def smooth_resize(pixels: Tensor, side: int) -> Tensor:
-    """Squash [C, H, W] to a float32 square, with scikit-image's arithmetic: a Gaussian blur
+def smooth_resize(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Squash [H, W, C] to float32 [C, side, side], with scikit-image's arithmetic: a Gaussian blur
     against aliasing, then linear interpolation, both with mirrored edges."""
-    pixels = pixels.contiguous().float()
-    height, width = pixels.shape[1:]
-    if (height, width) == (side, side):
-        return pixels
-    return _resize_matrix(height, side) @ (pixels @ _resize_matrix(width, side).T)
-
-
-@functools.lru_cache(maxsize=32)
-def _resize_matrix(old: int, new: int) -> Tensor:
-    """[new, old]: the blur and the interpolation along one axis, as one linear map."""
-    sigma = max(0.0, (old / new - 1) / 2)
-    radius = int(4 * sigma + 0.5)
-    taps = np.arange(-radius, radius + 1)
-    kernel = np.exp(-0.5 * (taps / sigma) ** 2) if radius else np.ones(1)
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    left = np.floor(centres).astype(int)
-    period = max(1, 2 * (old - 1))
-    matrix = np.zeros((new, old))
-    for neighbour in (left, left + 1):
-        sources = (neighbour + taps) % period
-        weights = (1 - abs(centres - neighbour)) * kernel / kernel.sum()
-        mirrored = np.minimum(sources, period - sources)  # [new, taps]
-        np.add.at(matrix, (np.arange(new)[:, None], mirrored), weights)
-    return torch.from_numpy(matrix).float()
-
-
-# ------------------------------------------------------------------------------------ the study
+    factors = np.array(pixels.shape[:2]) / side
+    planes = pixels.transpose(2, 0, 1).astype(np.float32)
+    planes = ndimage.gaussian_filter(planes, [0, *(factors - 1).clip(0) / 2], mode="mirror")
+    zoom = functools.partial(ndimage.zoom, order=1, mode="mirror", grid_mode=True)
+    return np.stack([zoom(plane, 1 / factors) for plane in planes])
 
 
 class Study:
@@ -229,15 +190,13 @@ class Study:
             subject, test = splitting.split(recording, features.numpy(), gap, args)
             self.subjects.append(subject)
             self.tests += [test] if test else []
-            self.description |= _describe(subject)
+            self.description |= subject.describe()
         for subject in [*self.subjects, *self.tests]:
             images, subject.val = subject.val.images, subject.val.readable(features)
             unread = [str(self.stimuli.names[i]) for i in np.setdiff1d(images, subject.val.images)]
             problem = f"that {subject.name} is scored on cannot be read"
             check_bad_share(unread, len(images), problem, args)
-            refuse_if(
-                len(subject.val.images) < 3, f"r needs 3 images in each set of {subject.name}"
-            )
+            refuse_if(len(subject.val.images) < 3, f"each set of {subject.name} needs 3 images")
 
     def seen(self) -> dict[str, Any]:
         """For `Run`. What another script may take from it is the backbone, which saw no labels."""
@@ -261,35 +220,18 @@ class Study:
             recording.regions = recording.regions or facts["regions"]
 
 
-def _describe(subject: Subject) -> dict[str, str]:
-    described = {}
-    for role, split in (("training", subject.train), ("scored", subject.val)):
-        checksum = digest([split.images, *split.responses])
-        described[f"{subject.name}'s {role} set"] = f"{split.responses.shape}, {checksum}"
-    checksums = {
-        "repeats": digest([subject.train.repeats, subject.val.repeats]),
-        "regions": digest([subject.regions, subject.hemispheres]),
-        "noise ceilings": digest([subject.ceiling]),
-    }
-    return described | {f"the checksum of {subject.name}'s {x}": checksums[x] for x in checksums}
-
-
 def _check_voxels(recording: layouts.Recording) -> None:
     """Warn of unusable voxels, and refuse a file that has no others."""
     for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
         if trials and len(unusable := np.flatnonzero(~splitting.usable_voxels(trials.responses))):
-            problem = (
-                f"{len(unusable)} voxels of {recording.name}'s {what} are constant or not finite"
-            )
-            refuse_if(len(unusable) == recording.voxels, f"{problem}, and there are no others")
-            log.warn(f"{problem}, and stay NaN: {some(unusable)}")
+            problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
+            refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
+            log.warn(f"{problem}, which stay NaN: {some(unusable)}")
     if recording.ceiling is not None and (count := np.sum(recording.ceiling == 0)):
         log.warn(f"{count} ceilings of {recording.name} are 0: any positive r scores 100 there")
 
 
-def _keep_blank_keys(
-    keys: dict[str, str], saved: dict[str, Any], args: Namespace
-) -> dict[str, str]:
+def _keep_blank_keys(keys: dict[str, str], saved: dict, args: Namespace) -> dict[str, str]:
     """A file without bytes is keyed by its path, and keys decide which stimuli are held out. So
     put back in `keys` those that the run first had. Return them, by their place in the data."""
     known, kept = saved.get("data", {}).get(_BLANK_KEYS, {}), {}

@@ -35,9 +35,7 @@ _DRAWS = 1999  # random sets of images
 _READING_FLAGS = {"sidecar_suffix", "tag_separator", "path_column", "tag_column", "min_confidence"}
 
 
-def _targets(
-    regions: dict[str, list[int]], r: np.ndarray, usable: np.ndarray, voxels: list[int] | None
-) -> dict[str, list[int]]:
+def _targets(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[int] | None) -> dict:
     """What gets a sheet, with its usable voxels: each region, and `voxels` or the best eight."""
     voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
     if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
@@ -60,13 +58,7 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
     return sheet
 
 
-def _caption(target: str, r: np.ndarray) -> str:
-    return f"{target}, held-out r {finite_mean(r):.2f}"
-
-
-def held_out_sheets(
-    subject: Subject, predicted: Any, r: np.ndarray, stimuli: Stimuli
-) -> list[Picture]:
+def held_out_sheets(subject: Subject, predicted: Any, r: Any, stimuli: Stimuli) -> list[Picture]:
     """For each target, the nine scored images with the highest of the `predicted` responses."""
     images, sheets = subject.val.images, []
     for name, voxels in _targets(subject.regions, r, np.isfinite(r), None).items():
@@ -74,7 +66,7 @@ def held_out_sheets(
         total = sum(predicted[:, voxels[block]].sum(1).cpu().numpy() for block in blocks)
         try:
             sheet = _sheet(stimuli, images[np.argsort(-total)[:9]])
-            sheets.append(Picture(sheet, _caption(name, r[voxels])))
+            sheets.append(Picture(sheet, f"{name}, held-out r {finite_mean(r[voxels]):.2f}"))
         except Unreadable as error:  # with --features, nothing else has opened it
             log.warn(f"{name} gets no sheet: {error}")
     return sheets
@@ -193,9 +185,7 @@ class Page:
         stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
         return self.output / subject / "sheets" / f"{stem}.png"
 
-    def add(
-        self, subject: str, facts: dict[str, Any], targets: dict, found: Sequence[Tensor]
-    ) -> None:
+    def add(self, subject: str, facts: dict, targets: dict, found: list[Tensor]) -> None:
         """What the script's `project` has `found`: a row for every voxel, then for each target."""
         folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
         blends, counts, top, responses = (values.cpu().numpy() for values in found)
@@ -215,13 +205,14 @@ class Page:
             table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
             write_csv(folder / "top_tags.csv", ["target", "rank", *TagCount._fields], table)
 
-        pictures = plots_of_r(facts) if "r" in facts else []
+        has_r = "r" in facts  # a published file has no scores
+        pictures = plots_of_r(facts) if has_r else []
         for name, members in targets.items():
             sheet = _sheet(self.bank, top[row_of[name]])
             with write_atomically(self._sheet_path(subject, name)) as path:
                 sheet.save(path, "png")
-            lines = [_caption(name, facts["r"].numpy()[members]) if "r" in facts else name]
-            lines.append(f"its projection blends {counts[row_of[name]]:.1f} images")
+            r = f", held-out r {finite_mean(facts['r'][members].numpy()):.2f}" if has_r else ""
+            lines = [name + r, f"its projection blends {counts[row_of[name]]:.1f} images"]
             for tag, in_top, of_top, in_bank, of_bank, _ in words[name]:
                 lines.append(f"{tag}: {in_top} of {of_top} (bank: {in_bank} of {of_bank})")
             pictures.append(Picture(sheet, "\n".join(lines)))

@@ -74,27 +74,21 @@ def read(args: Namespace) -> list[Recording]:
         refuse_if(getattr(args, flag) and not args.val_responses, f"--{flag} needs --val_responses")
     numbers = args.subject_id or range(1, count + 1)
     refuse_if(len(numbers) != count, f"--subject_id needs a number for each of {count} subjects")
-    return [
-        _read_own(subject_name(numbers[i]), _files_of(i, count, args), args) for i in range(count)
-    ]
+    return [_read_own(subject_name(n), place, count, args) for place, n in enumerate(numbers)]
 
 
 # ---------------------------------------------------------------------------- a lab's own files
 
 
-def _files_of(subject: int, count: int, args: Namespace) -> dict[str, Any]:
-    """By flag, the files of one of `count` subjects."""
-    files = {}
-    may_be_shared = ["mask", "stimulus_ids", "val_stimulus_ids"]
+def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
+    """One of `count` subjects, whose files have this `place` in each flag."""
+    files, may_be_shared = {}, ["mask", "stimulus_ids", "val_stimulus_ids"]
     for flag in ["responses", "val_responses", "regions", "noise_ceiling", *may_be_shared]:
         paths = getattr(args, flag) or [None] * count
         paths = paths * count if flag in may_be_shared and len(paths) == 1 else paths
         refuse_if(len(paths) != count, f"--{flag} has {len(paths)} files, for {count} subjects")
-        files[flag] = paths[subject]
-    return files
+        files[flag] = paths[place]
 
-
-def _read_own(name: str, files: dict[str, Any], args: Namespace) -> Recording:
     own = Recording(name)
     if args.mode != "eval" or not files["val_responses"]:
         own.train, own.space = _read_trials("", files, args)
@@ -122,25 +116,40 @@ def _checked_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndar
     return values
 
 
-def _read_trials(
-    prefix: str, files: dict[str, Any], args: Namespace
-) -> tuple[Trials, spaces.Space | None]:
+class Folder:
+    """The images that a flag names, if it is given, in natural order."""
+
+    def __init__(self, root: str | None = None, flag: str = "") -> None:
+        self.root = root or ""
+        self.paths = [str(path) for path in list_images(root, flag)] if root else []
+
+    def locate(self, ids: list[str]) -> list[str | None]:
+        return locate(ids, [Path(self.root)], IMAGE_SUFFIXES, self.paths) if self.root else [None]
+
+    def names_for(self, ids: list[str]) -> list[str]:
+        """Each id's image or, without images, itself."""
+        paths = self.locate(ids) if self.root else ids
+        missing = [name for name, path in zip(ids, paths, strict=True) if not path]
+        refuse_if(missing, f"{len(missing)} ids name no image in {self.root}: {some(missing)}")
+        return list(map(str, paths))
+
+
+def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, spaces.Space | None]:
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
-    folder, feature_file = getattr(args, f"{prefix}images"), getattr(args, f"{prefix}features")
+    folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
+    source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
     problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
-    refuse_if(not (folder or feature_file), problem)
-    images = [str(path) for path in list_images(folder, f"--{prefix}images")] if folder else []
-    source = files[f"{prefix}responses"]
+    refuse_if(not (folder.root or feature_file), problem)
     matrix, space = spaces.read_responses(source, files["mask"], args.reads_split_names)
     features = read_features(feature_file) if feature_file else None
     ids, groups = matrix.ids, matrix.groups
     if id_file := files[f"{prefix}stimulus_ids"]:
-        ids, columns = read_ids(id_file, matrix.lengths, folder, images)
+        ids, columns = read_ids(id_file, matrix.lengths, folder)
         groups = columns or groups
 
     # Each row gets a name: its image's path, else its id, else the first row with its features.
     keys, values = [], None
-    if ids is None and features and not images:
+    if ids is None and features and not folder.root:
         rows = next((n for n in matrix.lengths if n in features.lengths), len(features.values))
         values = features.with_rows(rows, "trials")
         keys = [f"features:{digest([row])}" for row in values]
@@ -148,17 +157,16 @@ def _read_trials(
         names = [f"row {first.setdefault(key, row)}" for row, key in enumerate(keys)]
         log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
     else:
-        names = images if ids is None else _find(ids, folder, images)
+        names = folder.paths if ids is None else folder.names_for(ids)
     responses = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
-    if images and ids is None:
-        names = _one_order({"natural": images, "sorted": sorted(images)}, source, args)
+    if folder.root and ids is None:
+        names = _one_order({"natural": names, "sorted": sorted(names)}, source, args)
     if features and values is None:
-        values = _features_of(names, features, folder, images, args)
-        keys = [] if images else [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
+        values = _features_of(names, features, folder, args)
+        if not folder.root:
+            keys = [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
     runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
-    return Trials(
-        names, responses, folder or "", values, runs, groups.get("group", []), keys
-    ), space
+    return Trials(names, responses, folder.root, values, runs, groups.get("group", []), keys), space
 
 
 def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> list[str]:
@@ -166,19 +174,9 @@ def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> li
     name = args.row_order if args.row_order in orders else next(iter(orders))
     if name != args.row_order and any(order != orders[name] for order in orders.values()):
         advice = f"Say which with --row_order {'|'.join(orders)} (see --help), or give ids."
-        raise UserError(
-            f"the rows of {source} could follow the stimuli in several orders. {advice}"
-        )
+        raise UserError(f"the rows of {source} could follow several orders of stimuli. {advice}")
     log.info(f"the rows of {source} follow {some((Path(x).name for x in orders[name]), 4)}")
     return orders[name]
-
-
-def _find(ids: list[str], folder: str | None, images: list[str]) -> list[str]:
-    """Each id's image, if there are images."""
-    paths = locate(ids, [Path(folder)], IMAGE_SUFFIXES, images) if folder else ids
-    missing = [name for name, path in zip(ids, paths, strict=True) if not path]
-    refuse_if(missing, f"{len(missing)} ids name no image in {folder}: {some(missing)}")
-    return list(map(str, paths))
 
 
 def read_features(source: str) -> arrays.Matrix:
@@ -188,65 +186,49 @@ def read_features(source: str) -> arrays.Matrix:
     return matrix
 
 
-def _features_of(
-    names: list[str],
-    features: arrays.Matrix,
-    folder: str | None,
-    images: list[str],
-    args: Namespace,
-) -> np.ndarray:
+def _features_of(names: list[str], matrix: arrays.Matrix, folder: Folder, args: Namespace) -> Any:
     """[trials, D], for the stimuli that the trials' `names` stand for."""
-    if features.ids:
-        own = _find(features.ids, folder, images)
+    if matrix.ids:
+        own = folder.names_for(matrix.ids)
     else:  # rows without ids follow the stimuli or the trials. Only their number can tell which
-        orders = {"natural": images or sorted(set(names), key=natural_key), "trials": names}
-        orders |= {"sorted": sorted(images)} if images else {}
-        fitting = {name: order for name, order in orders.items() if len(order) in features.lengths}
-        own = _one_order(fitting, features.source, args) if fitting else orders["natural"]
-    values = features.with_rows(len(own), f"stimuli, or of {len(names)} trials")
-    missing = sorted(set(names) - set(own))
-    refuse_if(missing, f"{features.source} has no row for {some(missing)}")
+        orders = {"natural": folder.paths or sorted(set(names), key=natural_key), "trials": names}
+        orders |= {"sorted": sorted(folder.paths)} if folder.root else {}
+        fitting = {name: order for name, order in orders.items() if len(order) in matrix.lengths}
+        own = _one_order(fitting, matrix.source, args) if fitting else orders["natural"]
+    values = matrix.with_rows(len(own), f"stimuli, or of {len(names)} trials")
+    refuse_if(set(names) - set(own), f"{matrix.source} lacks {some(set(names) - set(own))}")
     row_of: dict[str, int] = {}
     rounding = 1e-4 * np.abs(values).max()
     for row, name in enumerate(own):
         if np.abs(values[row] - values[row_of.setdefault(name, row)]).max() > rounding:
-            raise UserError(f"{features.source}: two rows differ, but both are of {name}")
+            raise UserError(f"{matrix.source}: two rows differ, but both are of {name}")
     return values[[row_of[name] for name in names]]
 
 
-def read_ids(
-    source: str, counts: tuple[int, ...], folder: str | None = None, images: list[str] | None = None
-) -> tuple[list[str], dict[str, list[str]]]:
+def read_ids(source: str, counts: tuple[int, ...], folder: Folder) -> tuple[list[str], dict]:
     """From an array, a list or a table's column, and by title a table's columns of runs or groups.
     `counts` are the numbers of ids that would fit."""
-
-    def files_of(cells: list[str]) -> list[str | None]:
-        return locate(cells, [Path(folder)], IMAGE_SUFFIXES, images or ()) if folder else [None]
-
     path, chosen = arrays.split_name(source)
     if (values := arrays.read_array(source)) is not None:
         return arrays.as_texts(values, source), {}
     if not chosen and (ids := arrays.read_list(path)):
         is_longer = len(ids) not in counts and len(ids) - 1 in counts
-        if is_longer and not (ids[0].isdecimal() or ids[0] in ids[1:] or files_of(ids[:1])[0]):
+        if is_longer and not (ids[0].isdecimal() or ids[0] in ids[1:] or folder.locate(ids[:1])[0]):
             log.warn(f"{path} has one line too many, so {ids.pop(0)!r} is taken for its title")
         return ids, {}
 
-    table = Table(path, rows=arrays.read_rows(path))
+    table, flag = Table(path, rows=arrays.read_rows(path)), f"{path.name}:COLUMN"
     if chosen and chosen.isdecimal() and chosen not in table.header:
         table.lacks_header()
-    found = (
-        [table.choose(f"{path.name}:COLUMN", chosen)] if chosen else table.titled(arrays.ID_TITLE)
-    )
+    found = [table.choose(flag, chosen)] if chosen else table.titled(arrays.ID_TITLE)
     # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
     texts = [i for i in range(len(table.header)) if not "".join(table.cells(i)).isdecimal()]
     if not chosen and (len(found) != 1 or found[0] not in texts):
-        naming = [i for i in texts if all(files_of(table.cells(i)))]
-        numbered = files_of(table.cells(found[0])) if len(found) == 1 else None
-        others = [i for i in naming if files_of(table.cells(i)) != numbered]
-        found = found + others if numbered else naming
-    advice = f"Name the one that you mean, as in {path.name}:COLUMN, or by its number from 1."
-    refuse_if(len(found) != 1, f"{path} has the columns {some(table.header, 30)}. {advice}")
+        naming = [i for i in texts if all(folder.locate(table.cells(i)))]
+        found = found + naming if len(found) == 1 else naming
+    are_alike = folder.root and len({tuple(folder.locate(table.cells(i))) for i in found}) == 1
+    problem = f"{path} has the columns {some(table.header, 30)}. Name the ids, as in {flag}"
+    refuse_if(len(found) != 1 and not are_alike, f"{problem}, or give their number from 1.")
     return arrays.as_texts(table.cells(found[0]), path), _groups_in(table)
 
 
@@ -266,12 +248,9 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
 def read_runs(source: str, rows: int) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
     if arrays.split_name(source)[1] or arrays.read_array(source) is not None:
-        runs = read_ids(source, (rows,))[0]
-    else:
-        runs = arrays.read_list(source, rows) or []
-        runs = runs or _runs_in(
-            _groups_in(Table(source, rows=arrays.read_rows(source))), source, rows
-        )
+        runs = read_ids(source, (rows,), Folder())[0]
+    elif not (runs := arrays.read_list(source, rows) or []):
+        runs = _runs_in(_groups_in(Table(source, rows=arrays.read_rows(source))), source, rows)
     return _runs_in({"run": runs}, source, rows)
 
 
@@ -336,7 +315,7 @@ def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
 
 
 def submission_files(subjects: dict, folders: dict, output: str) -> dict[str, dict[Path, slice]]:
-    """For each of a model's `subjects` in `folders`, a claimed file a hemisphere, and its voxels."""
+    """For each of a model's `subjects` in `folders`, a claimed file a side, and its voxels."""
     files = {}
     for name, facts in subjects.items():
         if name in folders and facts.get("hemispheres"):
@@ -385,9 +364,8 @@ def _brainscuba_trials(ids: list[str], number: int, args: Namespace) -> Trials:
         responses = np.array([file[name][()] for name in ids], np.float32)  # [images, cortex]
         columns = np.arange(responses.shape[1])
         if args.double_mask_path:
-            columns = columns[
-                np.asarray(arrays.read_pickle(args.double_mask_path)[number - 1], bool)
-            ]
+            masks = arrays.read_pickle(args.double_mask_path)
+            columns = columns[np.asarray(masks[number - 1], bool)]
         if args.early_visual_path:
             volume = np.asarray(arrays.read_pickle(args.volume_functional_path)[number - 1], bool)
             early = spaces.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1

@@ -23,10 +23,8 @@ _FLAG = "--backbone"
 
 def is_local(backbone: str) -> bool:
     """Whether `--backbone` names files, here or on Hugging Face, and not one of timm's models."""
-    suffixes = (".pt", ".pth", ".bin", ".safetensors")
-    return ":" not in backbone and (
-        "/" in backbone or backbone.endswith(suffixes) or Path(backbone).exists()
-    )
+    is_file = backbone.endswith((".pt", ".pth", ".bin", ".safetensors")) or Path(backbone).exists()
+    return ":" not in backbone and ("/" in backbone or is_file)
 
 
 def name_or_path(text: str) -> str:
@@ -222,9 +220,6 @@ def fit_scaler(features: Tensor) -> FeatureScaler:
     return scaler
 
 
-# ------------------------------------------------------------------ the tower of a stored model
-
-
 def rebuild(saved: dict[str, Any], args: Namespace, path: Path) -> Tower:
     """A checkpoint's tower, without its weights. The flags must not ask for another."""
     for name in ("pretrained", "quick_gelu", "image_size", "layers", "grid"):
@@ -247,10 +242,7 @@ def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path)
     """The tower that the flags give a .chkpt. One that we exported holds its fingerprint."""
     if saved.get("args", {}).get("features"):
         return FeatureScaler(width)  # an export's weights are for unscaled features
-    try:
-        tower = Tower(args)
-    except UserError as error:
-        raise UserError(f"{path} needs its backbone, which only a run holds. {error}") from error
+    tower = Tower(args)
     problem = f"{path} was fitted on other features than --backbone {args.backbone} gives"
     refuse_if("tower" in saved and saved["tower"] != tower.fingerprint(), problem)
     return tower

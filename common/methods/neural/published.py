@@ -32,9 +32,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         refuse_if(not are_valid, f"--subject_id: expected numbers from 1, not {numbers}")
         given["subject_id"] = [int(number) for number in numbers]
     if given.get("mode", "train") == "train" and (given.get("save_loc") or given.get("exp_name")):
-        refuse_if(
-            given.get("out_dir"), "give --out_dir, or --save_loc and --exp_name, but not both"
-        )
+        refuse_if(given.get("out_dir"), "give --out_dir, or --save_loc and --exp_name, not both")
         name = (given.get("exp_name") or "subject_{}_ICLR").replace("{}", "_".join(numbers or "1"))
         given["out_dir"] = flags.path(str(Path(given.get("save_loc") or "results", name)))
     return given
@@ -120,10 +118,8 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
             "act_layer": "quick_gelu" if quick_gelu else "gelu",
         }
     except KeyError as error:
-        raise UserError(
-            f"--backbone: {path} does not hold a CLIP ViT with its projection (no {error}), nor "
-            "the backbone of one of our runs. For another model, give its folder or its name."
-        ) from error
+        advice = "For another model, give its folder or its name."
+        raise UserError(f"{path} does not hold a CLIP ViT (no {error}). {advice}") from error
     return options, weights
 
 
@@ -161,8 +157,5 @@ def _timm_layout(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _renamed(state: dict[str, Tensor], prefix: str, names: dict[str, str]) -> dict[str, Tensor]:
     pattern = re.compile("|".join(map(re.escape, names)))
-    return {
-        pattern.sub(lambda match: names[match[0]], name.removeprefix(prefix)): value
-        for name, value in state.items()
-        if name.startswith(prefix)
-    }
+    own = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
+    return {pattern.sub(lambda match: names[match[0]], name): own[name] for name in own}

@@ -5,7 +5,7 @@ Each evaluation keeps what a comparison needs beside its tables, so that one rea
 
 import math
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from common.data.arrays import write_arrays
 from common.data.fingerprints import digest
 from common.data.outputs import adopt, claim
 from common.data.tables import write_csv
-from common.errors import refuse_if, some
+from common.errors import UserError, refuse_if, some
 from common.methods.neural.arrays import reading
 from common.methods.neural.scores import Scores, assess, finite, finite_mean, sign_flip_p
 from common.methods.neural.spaces import Space, write_map
@@ -31,9 +31,7 @@ _SIGNIFICANT = 0.05  # the false discovery rate
 _SLICES = 12
 
 
-def compare_with_chance(
-    run: Run, scores: Mapping[str, Scores], images: float, null: np.ndarray | None = None
-) -> None:
+def compare_with_chance(run: Run, scores: dict[str, Scores], images: float, null: Any) -> None:
     """Give `run` the baselines for the subjects' `scores`, which come from `images` in all.
     `null` has the mean r of refits with shuffled stimuli, if there are any."""
     r = finite(np.concatenate([own["r"] for own in scores.values()]))
@@ -78,10 +76,10 @@ def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores)
     folder, val, space, r = parent / subject.name, subject.val, subject.space, scores["r"]
     regions: dict[str, Sequence[int]] = {"all": range(len(r))}
     regions |= {f"region {name}": voxels for name, voxels in subject.regions.items()}
-    uncertainty = assess(predicted, val, r, regions.values(), subject.null_r)
+    sureness, resampled_r, errors = assess(predicted, val, r, regions.values(), subject.null_r)
     ceiling = {} if subject.estimated_ceiling is None else {"ceiling": subject.estimated_ceiling}
-    scores = scores | ceiling | uncertainty.voxels
-    _write_regions(folder / "regions.csv", scores, regions, uncertainty.resampled_r)
+    scores = scores | ceiling | sureness
+    _write_regions(folder / "regions.csv", scores, regions, resampled_r)
     for name in _MAPPED:
         if space and name in scores:
             write_map(folder / name, scores[name], space)
@@ -94,7 +92,7 @@ def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores)
     # A mix of each row stands for its responses. Unlike a checksum, it allows for rounding.
     mix = np.cos(np.arange(len(r), dtype=np.float32))
     sketch = [np.where(np.isfinite(row), row, 0) @ mix for row in val.responses]
-    blocks = {} if uncertainty.blocks is None else {"blocks": uncertainty.blocks[order]}
+    blocks = val.blocks()
     write_arrays(
         folder / "paired.npz",
         stimuli=val.ids[order],
@@ -105,9 +103,9 @@ def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores)
         members=[digest([voxels]) for voxels in scored],
         sizes=[len(voxels) for voxels in scored],
         mean_r=[finite_mean(r[voxels]) for voxels in scored],
-        resampled_r=uncertainty.resampled_r,
-        errors=uncertainty.errors[:, order],
-        **blocks,
+        resampled_r=resampled_r,
+        errors=errors[:, order],
+        **({} if blocks is None else {"blocks": blocks[order]}),
     )
 
 
@@ -125,9 +123,7 @@ def _write_voxels(folder: Path, scores: Scores, subject: Subject) -> None:
     write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], table)
 
 
-def _write_regions(
-    path: Path, scores: Scores, regions: dict[str, Sequence[int]], resampled_r: np.ndarray
-) -> None:
+def _write_regions(path: Path, scores: Scores, regions: dict, resampled_r: np.ndarray) -> None:
     rows = []
     for (region, voxels), resampled in zip(regions.items(), resampled_r, strict=True):
         scored = len(finite(scores["r"][voxels]))
@@ -147,7 +143,7 @@ def _write_regions(
 
 
 def plots_of_r(facts: dict[str, Any], space: Space | None = None) -> list[report.Picture]:
-    """From a checkpoint's `facts` about a subject: r in front of what chance gives, and in space."""
+    """From a checkpoint's `facts` about a subject: r in front of chance, and in space."""
     r, shuffled = facts["r"].numpy(), facts["r_shuffled"].numpy()
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
@@ -234,11 +230,9 @@ def _read_paired(run: str, scores: str) -> dict[str, dict[str, Any]]:
 def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) -> list[list[Any]]:
     """A row for each region in which both runs scored the same voxels."""
     for name in ("stimuli", "folds", "blocks"):
-        refuse_if(
-            not np.array_equal(first.get(name, []), second.get(name, [])),
-            f"the runs scored different {name} of {subject}. Give both the same data, --val_share, "
-            "--folds and --groups (for a series, --groups time), and --images to both or neither.",
-        )
+        if not np.array_equal(first.get(name, []), second.get(name, [])):
+            advice = "Give both the same data, --images, --val_share, --folds and --groups."
+            raise UserError(f"the runs scored different {name} of {subject}. {advice}")
     rounding = 1e-4 * np.abs(first["responses"]).max()
     are_alike = np.allclose(first["responses"], second["responses"], rtol=0, atol=rounding)
     problem = f"the runs scored different responses or voxels of {subject}"

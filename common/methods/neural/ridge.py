@@ -140,12 +140,7 @@ class _Design:
         return weight, bias, errors.T, total / len(y)
 
 
-# ------------------------------------------------------------------------- a subject's read-out
-
-
-def _fit_voxels(
-    tower: Any, features: Tensor, split: Split, args: Namespace, rows: Any = slice(None)
-) -> RidgeFit:
+def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Namespace) -> RidgeFit:
     """With --layers, cross-validation also picks each voxel's features: the embedding, the layers
     or both. One penalty for all of them could not switch off a kind that is of no use."""
     responses, repeats = torch.from_numpy(split.responses), torch.from_numpy(split.repeats)
@@ -173,7 +168,8 @@ def start_from_means(model: Any, subject: Subject) -> None:
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
     """Fill in the subject's read-out, and return each voxel's penalty."""
     train = subject.train.readable(features)
-    fit = _fit_voxels(model.tower, features[train.images].to(distributed.device()), train, args)
+    features = features[train.images].to(distributed.device())
+    fit = _fit_voxels(model.tower, features, train, slice(None), args)
     voxels = model.columns[subject.name]
     usable = model.usable[voxels]
     model.linear.weight[voxels][usable] = fit.weight[usable]
@@ -202,7 +198,7 @@ class _FoldPredictions:
             inside = split.folds == fold
             others = np.flatnonzero(split.apart_from(inside))
             refuse_if(not len(others), "--folds: the gaps leave nothing to fit on. Take more.")
-            self.fits.append((inside, _fit_voxels(tower, features, split, args, others)))
+            self.fits.append((inside, _fit_voxels(tower, features, split, others, args)))
 
     def __getitem__(self, index: Any) -> Tensor:
         rows, voxels = index
@@ -242,8 +238,8 @@ def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) 
     for done in range(0, refits, together):
         copies = min(together, refits - done)
         shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
-        predicted = _FoldPredictions(tower, features, replace(split, responses=shuffled), args)
-        null.append(score_voxels(predicted, torch.from_numpy(shuffled), None, split.strata)["r"])
+        noise = replace(split, responses=shuffled)
+        null.append(score_voxels(_FoldPredictions(tower, features, noise, args), noise)["r"])
     return np.concatenate(null).reshape(refits, len(voxels))
 
 

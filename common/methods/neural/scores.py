@@ -6,8 +6,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -59,14 +58,10 @@ def _standardised(values: Tensor, strata: np.ndarray | None) -> Tensor:
     return values.div_(values.square().sum(0).sqrt_().clamp_(min=1e-30))
 
 
-def score_voxels(
-    predicted: Any,
-    measured: Tensor,
-    ceiling: np.ndarray | None = None,
-    strata: np.ndarray | None = None,
-) -> Scores:
-    """Pearson's "r" and "r2" over the rows of [stimuli, voxels] and, given ceilings, the Algonauts
+def score_voxels(predicted: Any, val: Split, ceiling: np.ndarray | None = None) -> Scores:
+    """Pearson's "r" and "r2" with the responses of `val` and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
+    measured = torch.from_numpy(val.responses)
     order = torch.randperm(len(measured), generator=torch.Generator().manual_seed(0))
     others = torch.empty_like(order)
     others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
@@ -78,7 +73,7 @@ def score_voxels(
         error = (x - y).square_().sum(0)  # [voxels]
         usable = error.isfinite() & (y.amin(0) < y.amax(0))
         r2 = 1 - error / (y - y.mean(0)).square_().sum(0)
-        x, y = _standardised(x, strata), _standardised(y, strata)
+        x, y = _standardised(x, val.strata), _standardised(y, val.strata)
         r_shuffled = x.index_select(0, others.to(x.device)).mul_(y).sum(0)
         table[:, voxels] = torch.stack([(x * y).sum(0), r2, r_shuffled]).where(usable, torch.nan)
 
@@ -89,22 +84,12 @@ def score_voxels(
     return scores
 
 
-@dataclass
-class Uncertainty:
-    voxels: Scores  # "r_low", "r_high", "p" and "q"
-    resampled_r: np.ndarray  # [regions, resamples], each region's mean r
-    errors: np.ndarray  # [regions, stimuli], its mean squared error over the responses' variance
-    blocks: np.ndarray | None  # [stimuli], if related stimuli were resampled together
-
-
 def assess(
-    predicted: Any,
-    val: Split,
-    r: np.ndarray,
-    regions: Iterable[Sequence[int]],
-    refitted_null: np.ndarray | None = None,
-) -> Uncertainty:
-    """For predictions that correlate by `r` with the responses of `val`.
+    predicted: Any, val: Split, r: np.ndarray, regions: Iterable, refitted_null: np.ndarray | None
+) -> tuple[Scores, np.ndarray, np.ndarray]:
+    """For predictions that correlate by `r` with the responses of `val`: each voxel's "r_low",
+    "r_high", "p" and "q"; each region's mean r, as [regions, resamples]; and its mean squared error
+    over the responses' variance, as [regions, stimuli].
 
     The resamples follow the stimuli's ids, so two models of the same stimuli share them.
     Predictions from folds need the `refitted_null` of r. Others are shuffled.
@@ -120,7 +105,9 @@ def assess(
     blocks = val.blocks()
     ranks = val.ids.argsort(kind="stable").argsort()
     group = torch.from_numpy(ranks if blocks is None else blocks) % _GROUPS
-    draws = _draw_counts(int(group.max()) + 1)  # [resamples, groups]
+    count, generator = int(group.max()) + 1, torch.Generator().manual_seed(0)
+    drawn = torch.randint(count, (_RESAMPLES, count), generator=generator)
+    draws = torch.zeros(drawn.shape).scatter_add_(1, drawn, torch.ones(drawn.shape))  # counts
     least = 5 if val.are_independent else 50  # see `_p_values`
     shuffles = int(np.clip(_NULL_SIZE // max(1, is_scored.sum()), least, 1000))
     rng = np.random.default_rng(0)
@@ -135,8 +122,9 @@ def assess(
 
         x, y = _standardised(x, val.strata), _standardised(y, val.strata)
         resampled = _resampled_r(x, y, group.to(x.device), draws.to(x)).cpu()  # [resamples, voxels]
-        if blocks is not None:
-            resampled = _widened(resampled, torch.from_numpy(r[voxels]).float(), draws.shape[1])
+        if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
+            factor = stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) / (1 - 1 / count) ** 0.5
+            resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, factor).clamp(-1, 1)
         resampled_r += shares[:, voxels] @ resampled.T
         low[voxels], high[voxels] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
 
@@ -151,8 +139,7 @@ def assess(
 
     p[is_scored] = np.where(varies, _p_values(r, null, varies, val, refitted_null), 1)[is_scored]
     q[is_scored] = stats.false_discovery_control(p[is_scored])
-    voxel_scores = {"r_low": low, "r_high": high, "p": p, "q": q}
-    return Uncertainty(voxel_scores, resampled_r.numpy(), errors.numpy(), blocks)
+    return {"r_low": low, "r_high": high, "p": p, "q": q}, resampled_r.numpy(), errors.numpy()
 
 
 def _p_values(
@@ -175,13 +162,6 @@ def _p_values(
     return np.where(r / spread > refitted.max(), np.minimum(p, cautious), p)
 
 
-def _draw_counts(groups: int) -> Tensor:
-    """How often each resample draws each group."""
-    generator = torch.Generator().manual_seed(0)
-    drawn = torch.randint(groups, (_RESAMPLES, groups), generator=generator)
-    return torch.zeros(drawn.shape).scatter_add_(1, drawn, torch.ones(drawn.shape))
-
-
 def _resampled_r(x: Tensor, y: Tensor, group: Tensor, draws: Tensor) -> Tensor:
     """Each resample's r, from sums over its stimuli. Where x or y is constant, it is 0."""
     groups = draws.shape[1]
@@ -198,12 +178,6 @@ def _resampled_r(x: Tensor, y: Tensor, group: Tensor, draws: Tensor) -> Tensor:
     return r.clamp(-1, 1).where(torch.minimum(spread_x, spread_y) > 1e-6, 0)
 
 
-def _widened(resampled: Tensor, r: Tensor, blocks: int) -> Tensor:
-    """Resamples of a few blocks vary too little. This widens them as Student's t does."""
-    factor = stats.t.ppf(0.975, blocks - 1) / stats.norm.ppf(0.975) * (1 - 1 / blocks) ** -0.5
-    return (r + float(factor) * (resampled - r)).clamp(-1, 1)
-
-
 def upper_tail(observed: Any, null: np.ndarray) -> np.ndarray:
     """The share of `null` that is at least as large. The observed value counts as one more."""
     smaller = np.searchsorted(np.sort(null, None), observed - 1e-6)  # rounding must keep a tie
@@ -214,8 +188,5 @@ def sign_flip_p(gains: np.ndarray) -> float:
     """Two-sided. If neither model is better, each gain could as well be a loss."""
     rng = np.random.default_rng(0)
     observed = abs(gains.sum()) - 1e-9 * np.abs(gains).sum()  # rounding must not break a tie
-    as_large = 0
-    for _ in range(_FLIPS):
-        signs = np.where(rng.random(len(gains)) < 0.5, -1.0, 1.0)
-        as_large += abs(signs @ gains) >= observed
-    return float((1 + as_large) / (1 + _FLIPS))
+    signs = (np.where(rng.random(len(gains)) < 0.5, -1.0, 1.0) for _ in range(_FLIPS))
+    return float((1 + sum(abs(each @ gains) >= observed for each in signs)) / (1 + _FLIPS))

@@ -23,6 +23,7 @@ from common.methods.neural import arrays
 _SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".mgh", ".mgz", ".gii", ".gii.gz")
 _RESPONSE_NAMES = ("betasmd", "modelmd", "betas", "responses")  # GLMsingle's two, and NSD's
 _UNLABELLED = ("unknown", "Unknown", "???")  # in FreeSurfer's and the HCP's atlases
+_Located = tuple[arrays.Matrix, "Space | None"]
 
 
 @dataclass
@@ -146,9 +147,7 @@ def read_maps(path: str) -> Maps:
         return Maps(path, values.reshape(*(*values.shape, 1, 1)[:3], -1), image)
 
 
-def read_responses(
-    source: str, mask_file: str | None = None, has_groups: bool = True
-) -> tuple[arrays.Matrix, Space | None]:
+def read_responses(source: str, mask_file: str | None = None, has_groups: bool = True) -> _Located:
     """(trials, voxels), from such a matrix or from a map for each trial."""
     mask = _read_values(mask_file, None, ["mask"]) if mask_file else None
     if isinstance(mask, list):
@@ -177,7 +176,7 @@ def _masked(space: Space, mask: Maps) -> Space:
     return Space(kept, space.image or mask.image)
 
 
-def _placed(matrix: arrays.Matrix, mask: Maps | None) -> tuple[arrays.Matrix, Space | None]:
+def _placed(matrix: arrays.Matrix, mask: Maps | None) -> _Located:
     """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
     if not mask:
         return matrix, None
@@ -194,10 +193,8 @@ def _placed(matrix: arrays.Matrix, mask: Maps | None) -> tuple[arrays.Matrix, Sp
 
 def _warn_of_order(flat: str, space: Space) -> None:
     if space.is_volume:
-        log.warn(
-            f"the voxels of {flat} are taken to be in C order, as NumPy's volume[mask] gives them. "
-            "MATLAB's volume(mask) has another order: give the volumes instead."
-        )
+        advice = "MATLAB's volume(mask) has another order: give the volumes instead."
+        log.warn(f"{flat} must be in C order, as NumPy's volume[mask] gives it. {advice}")
 
 
 def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str]:
@@ -244,9 +241,8 @@ def write_map(stem: Path, values: np.ndarray, space: Space) -> None:
     if isinstance(given, cifti2.Cifti2Image):
         axes = (cifti2.ScalarAxis([stem.name]), given.header.get_axis(1))
         image = cifti2.Cifti2Image(whole[None], axes)
-        image.nifti_header.set_intent(
-            "ConnDenseScalar" if space.brain_models else "ConnParcelScalr"
-        )
+        intent = "ConnDenseScalar" if space.brain_models else "ConnParcelScalr"
+        image.nifti_header.set_intent(intent)
     elif isinstance(given, nibabel.GiftiImage):
         array = nibabel.gifti.GiftiDataArray(whole, meta={"Name": stem.name})
         image = nibabel.GiftiImage(darrays=[array], meta=given.meta)

@@ -133,7 +133,7 @@ class Subject:
     cross_validated: Any = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
 
-    def ceiling_for_scores(self) -> np.ndarray | None:
+    def ceilings(self) -> np.ndarray | None:
         """An estimate of 0 becomes NaN, or any positive r would score 100."""
         estimate = self.estimated_ceiling
         return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
@@ -154,6 +154,16 @@ class Subject:
             count = f"the model was trained on {total - left} of {self.name}'s {total} stimuli"
             refuse_if(left < 3, f"{count}, or on their groups. --allow_overlap scores them anyway.")
             log.info(f"{count} or their groups, and is scored on the other {left}")
+
+    def describe(self) -> dict[str, str]:
+        """For `Run`, which refuses to resume on other data."""
+        described, own = {}, f"the checksum of {self.name}'s"
+        for role, rows in (("training", self.train), ("scored", self.val)):
+            checksum = digest([rows.images, *rows.responses])
+            described[f"{self.name}'s {role} set"] = f"{rows.responses.shape}, {checksum}"
+        described[f"{own} repeats"] = digest([self.train.repeats, self.val.repeats])
+        described[f"{own} regions"] = digest([self.regions, self.hemispheres])
+        return described | {f"{own} noise ceilings": digest([self.ceiling])}
 
     def facts(self) -> dict[str, Any]:
         """What checkpoints and exports store about it."""
@@ -215,10 +225,8 @@ def split(
     if not args.allow_overlap:
         count = len(train.images)
         train = train.without([*val.keys, *test.keys], val.named_groups() + test.named_groups())
-        if count > len(train.images):
-            log.info(
-                f"{name}: {count - len(train.images)} stimuli leave training, as they are scored"
-            )
+        if left := count - len(train.images):
+            log.info(f"{name}: {left} stimuli leave training, since they are scored")
 
     scored_trials = trials
     if args.folds and (training or not len(val.images)):
@@ -235,7 +243,7 @@ def split(
     advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
     is_small = len(val.images) < 3 or (training and len(train.images) < 3)
     refuse_if(is_small, f"{sizes}, and needs 3 of each. {advice}")
-    log.info(f"{sizes}, and {recording.voxels} voxels")
+    log.info(f"{sizes}, {len(test.images)} more to test at the end, and {recording.voxels} voxels")
 
     subject = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
     subject.ceiling = ceiling
@@ -243,7 +251,6 @@ def split(
         subject.estimated_ceiling = _from_repeats(name, scored_trials, val)
     if not (training and len(test.images)):
         return subject, None
-    log.info(f"{name}: {len(test.images)} stimuli in test folders are scored once, at the end")
     estimate = _from_repeats(name, trials, test)
     return subject, replace(subject, val=test, ceiling=None, estimated_ceiling=estimate)
 
@@ -256,12 +263,20 @@ def _rows_of(
 ) -> tuple[Split, np.ndarray]:
     """A row for each stimulus of one file, and the side that its folder gives it."""
     shown = np.array(trials.shown)
-    sides, groups = _sides_and_groups(trials, args)
-    is_centred = False
+    sides, groups, is_centred = np.full(len(shown), "train"), None, False
+    if args.reads_split_names:  # split folders and groups of stimuli, as all scripts read them
+        paths = trials.names if trials.root else [f"/{name}" for name in trials.names]
+        named = None if args.groups == "none" else trials.groups
+        files = splits.Files(paths, trials.root, args, groups=named, hashes=as_hashes(trials.keys))
+        splits.check_pattern(files, args)
+        sides, groups = np.array(files.sides), files.keys.astype(str) if files.has_groups else None
     if args.groups != "none" and len(set(trials.runs)) > 1:
         runs = np.array([_RUN + run for run in trials.runs])
         count = f"{name} has {len(set(trials.runs))} runs or sessions"
-        if _vary_between(features[shown], runs):
+        is_read = np.isfinite(features[shown, 0])
+        x = features[shown[is_read]]
+        # With one category a run, centring would erase the signal.
+        if _without_offsets(x, runs[is_read]).var(0).sum() < x.var(0).sum() / 2:
             problem = f"{count}, which must stay whole, and other groups too. Keep one kind"
             refuse_if(groups is not None, problem)
             log.info(f"{count}. Features vary mostly between them, so each is scored as a whole")
@@ -282,10 +297,8 @@ def _rows_of(
     if args.groups != "none" and not rows.has_offsets:
         rows.gap = _gap(rows, in_time, features, args.groups == "time") if gap is None else gap
     if rows.gap:
-        log.info(
-            f"{name}: neighbouring rows are alike, so they count as a time series, with a gap of "
-            f"{rows.gap}. If the stimuli are merely sorted, give --groups none."
-        )
+        advice = "If the stimuli are merely sorted, give --groups none."
+        log.info(f"{name} is a time series, as rows within {rows.gap} are alike. {advice}")
     if rows.gap or groups is not None:
         rows = rows.take(in_time)
 
@@ -297,9 +310,8 @@ def _rows_of(
 
 def _average_repeats(trials: Trials) -> tuple[Split, np.ndarray]:
     """The rows, and each one's first trial."""
-    images, first, rows, repeats = np.unique(
-        trials.shown, return_index=True, return_inverse=True, return_counts=True
-    )
+    images, first, rows = np.unique(trials.shown, return_index=True, return_inverse=True)
+    repeats = np.bincount(rows)
     if len(images) == len(rows):
         images, first = np.array(trials.shown), np.arange(len(rows))
         means = np.require(trials.responses, requirements=["C", "W"])
@@ -310,17 +322,6 @@ def _average_repeats(trials: Trials) -> tuple[Split, np.ndarray]:
         means /= repeats[:, None]
     keys, ids = np.array(trials.keys)[first], np.array(trials.ids)[first]
     return Split(images, means, repeats, keys, ids), first
-
-
-def _sides_and_groups(trials: Trials, args: Namespace) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each trial's split folder and group of stimuli, as all scripts read them."""
-    if not args.reads_split_names:
-        return np.full(len(trials.keys), "train"), None
-    paths = trials.names if trials.root else [f"/{name}" for name in trials.names]
-    named = None if args.groups == "none" else trials.groups
-    files = splits.Files(paths, trials.root, args, groups=named, hashes=as_hashes(trials.keys))
-    splits.check_pattern(files, args)
-    return np.array(files.sides), files.keys.astype(str) if files.has_groups else None
 
 
 def as_hashes(keys: Collection[str]) -> np.ndarray:
@@ -335,13 +336,6 @@ def _without_offsets(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
         for rows in _members(groups):
             centred[rows] = values[rows] - values[rows].mean(0, np.float64) + mean
     return centred
-
-
-def _vary_between(features: np.ndarray, runs: np.ndarray) -> bool:
-    """As with one category a run. Centring would then erase the signal."""
-    is_read = np.isfinite(features[:, 0])
-    features = features[is_read]
-    return bool(_without_offsets(features, runs[is_read]).var(0).sum() < features.var(0).sum() / 2)
 
 
 def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool) -> int:
