@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import train_neural as script
-from common.methods.neural import data, splitting
+from common.methods.neural import data
+from common.methods.neural.splitting import Split
 
 
 def parse(*flags):
@@ -26,10 +27,15 @@ def near(values, tolerance):
 
 def read(*flags):
     """The study, split. Random features stand in for a backbone's."""
-    study = data.read_study(parse("--preset", "tiny", *flags))
-    features = torch.randn(len(study.keys), 50) if study.features is None else study.features
-    splitting.split(study, features)
+    study = data.Study(parse("--preset", "tiny", *flags))
+    study.split(torch.randn(len(study.stimuli), 50) if study.features is None else study.features)
     return study
+
+
+def rows_of(responses, folds=None):
+    """A set of independent stimuli."""
+    numbers = np.arange(len(responses))
+    return Split(numbers, responses.numpy(), np.ones_like(numbers), numbers, numbers, folds)
 
 
 def table(path):

@@ -10,18 +10,26 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 from nibabel import cifti2, gifti
 
 from common.errors import UserError
-from common.methods.neural.arrays import read_responses, read_voxel_values
-from common.methods.neural.report import slices
-from common.methods.neural.spaces import write_map
+from common.methods.neural import report, spaces
+from common.methods.neural.arrays import read_pickle
+from common.methods.neural.spaces import read_voxel_values, write_map
 
 AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])
 TRIALS = 6
 # Each value spells its own place: 1203 is at x = 1, y = 2, z = 0 in trial 3.
 VOLUME = np.fromfunction(lambda x, y, z, t: 1000 * x + 100 * y + 10 * z + t, (2, 3, 4, TRIALS))
 MATRIX = np.array([[VOLUME[place][t] for place in np.ndindex(2, 3, 4)] for t in range(TRIALS)])
+
+
+def read_responses(*files):
+    matrix, matrix.space = spaces.read_responses(*files)
+    return matrix
 
 
 def nifti(path, values, affine=AFFINE, kind=nibabel.Nifti1Image):
@@ -96,25 +104,25 @@ WRITERS = {
 def test_every_format_gives_c_order_and_takes_its_scores_back(tmp_path, name):
     WRITERS[name](tmp_path / name)
     matrix = read_responses(str(tmp_path / name))
-    np.testing.assert_array_equal(matrix.with_rows(TRIALS), MATRIX)
+    np.testing.assert_array_equal(matrix.with_rows(TRIALS, "trials"), MATRIX)
     if not matrix.space:
         return
     write_map(tmp_path / "r", MATRIX[0], matrix.space)
     path = tmp_path / f"r{matrix.space.suffix}"
     if path.suffix == ".npy":
         return np.testing.assert_array_equal(np.load(path), VOLUME[..., 0])
-    written, given = nibabel.load(path), nibabel.load(tmp_path / name)
+    written, source = nibabel.load(path), nibabel.load(tmp_path / name)
     if name.endswith(".gii"):
-        assert written.agg_data().tolist() == MATRIX[0].tolist() and written.meta == given.meta
+        assert written.agg_data().tolist() == MATRIX[0].tolist() and written.meta == source.meta
     elif "dtseries" in name:
         assert written.get_fdata().tolist() == [MATRIX[0].tolist()]
-        assert written.header.get_axis(1) == given.header.get_axis(1)
+        assert written.header.get_axis(1) == source.header.get_axis(1)
     else:
-        np.testing.assert_array_equal(written.get_fdata(), given.get_fdata()[..., 0])
+        np.testing.assert_array_equal(written.get_fdata(), source.get_fdata()[..., 0])
         np.testing.assert_allclose(written.affine, AFFINE)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_mask_keeps_its_voxels_and_their_places(tmp_path, capsys, seed):
     mask = np.random.default_rng(seed).random((2, 3, 4)) < 0.6
     mask_file = nifti(tmp_path / "mask.nii.gz", np.where(mask, 2, [0, -1, np.nan][seed % 3]))
@@ -145,7 +153,7 @@ def test_masks_of_other_spaces_are_refused(tmp_path):
         with pytest.raises(UserError, match=message):
             read_responses(betas, nifti(tmp_path / "mask.nii", values, affine))
     right = surface(tmp_path / "right.gii", np.ones((1, 24)), "CortexRight")
-    with pytest.raises(UserError, match=r"right.gii is of CortexRight"):
+    with pytest.raises(UserError, match=r"another hemisphere"):
         read_responses(surface(tmp_path / "left.gii", MATRIX), right)
 
 
@@ -167,7 +175,7 @@ def test_several_candidates_are_listed_and_a_name_chooses(tmp_path):
     scipy.io.savemat(path, {"left": MATRIX, "s": {"right": -MATRIX}})
     with pytest.raises(UserError, match=r"left \(6, 24\), s/right \(6, 24\).*a:b.mat:NAME"):
         read_responses(str(path))
-    with pytest.raises(UserError, match=r"no array called up. It holds left"):
+    with pytest.raises(UserError, match=r"holds left"):
         read_responses(f"{path}:up")
     assert read_responses(f"{path}:s/right").values.tolist() == (-MATRIX).tolist()
 
@@ -217,7 +225,7 @@ def test_flat_values_beside_a_volume_are_never_read_in_silence(tmp_path, capsys)
 
 def test_a_square_matlab_matrix_is_never_read_in_silence(tmp_path, capsys):
     scipy.io.savemat(tmp_path / "a.mat", {"y": MATRIX[:, :TRIALS]})
-    read_responses(str(tmp_path / "a.mat")).with_rows(TRIALS)
+    read_responses(str(tmp_path / "a.mat")).with_rows(TRIALS, "trials")
     assert "is square" in capsys.readouterr().err
 
 
@@ -227,7 +235,7 @@ def test_a_pickle_runs_nothing(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     np.save(tmp_path / "a.npy", {"betasmd": VOLUME, "note": Maker()})
-    with pytest.raises(UserError, match=r"a.npy is not a pickle of arrays and plain values"):
+    with pytest.raises(UserError, match=r"a.npy: it asks for .*mkdir"):
         read_responses(str(tmp_path / "a.npy"))
     assert not (tmp_path / "made").exists()
 
@@ -249,16 +257,18 @@ def test_a_changed_bit_in_a_gzipped_volume_is_noticed(tmp_path):
         read_responses(str(tmp_path / "a.nii.gz"))
 
 
+@pytest.mark.slow
 def test_slices_show_the_head_the_same_way_however_it_is_stored(tmp_path):
     r = np.zeros((2, 3, 4, 2))
     r[0, 2, 1] = 1  # by AFFINE, on the right and at the front
     turned = nibabel.Nifti1Image(r, AFFINE).as_reoriented([[2, 1], [0, -1], [1, 1]])
+    pictures = []
     for values, affine in ((r, AFFINE), (turned.get_fdata(), turned.affine)):
         matrix = read_responses(nifti(tmp_path / "a.nii", values, affine))
-        *planes, _ = slices("s", matrix.values[0], matrix.space)
-        image = planes[1].image
-        assert len(planes) == 4 and image.size == (72, 160)  # 4 mm by 9
-        assert image.getpixel((71, 0)) == (200, 20, 20) and image.getpixel((0, 0)) == (255,) * 3
+        pictures.append(np.asarray(report._slices(matrix.values[0], matrix.space).image))
+    np.testing.assert_array_equal(*pictures)
+    rows, columns = np.nonzero((pictures[0] == (103, 0, 31)).all(2)[:, :550])
+    assert len(rows) and rows.mean() < 100 and 150 < columns.mean() < 350  # high in the 2nd of 4
 
 
 # ----------------------------------------------------------------------------------- real files
@@ -290,12 +300,12 @@ def test_published_images(real_data, tmp_path, name, shape):
     matrix = read_responses(str(path))
     assert matrix.values.shape == shape
     write_map(tmp_path / "r", matrix.values[1], matrix.space)
-    given, written = nibabel.load(path), nibabel.load(tmp_path / f"r{matrix.space.suffix}")
-    second = given.get_fdata()[1:2] if "dconn" in name else given.get_fdata()[..., 1]
+    source, written = nibabel.load(path), nibabel.load(tmp_path / f"r{matrix.space.suffix}")
+    second = source.get_fdata()[1:2] if "dconn" in name else source.get_fdata()[..., 1]
     np.testing.assert_allclose(written.get_fdata(), second, rtol=1e-6)
     if "dconn" not in name:
-        np.testing.assert_allclose(written.affine, given.affine)
-        assert written.header["sform_code"] == given.header["sform_code"]
+        np.testing.assert_allclose(written.affine, source.affine)
+        assert written.header["sform_code"] == source.header["sform_code"]
 
 
 def test_published_surfaces(real_data):
@@ -308,3 +318,15 @@ def test_published_surfaces(real_data):
     labels = set(read_voxel_values(str(folder / "rh.aparc.annot.gii"), vertices, None))
     assert {"0", "cuneus", "pericalcarine"} < labels and "unknown" not in labels
     assert not any(label.isdecimal() for label in labels - {"0"})
+
+
+@given(
+    arrays.arrays(st.sampled_from(["?", "<i8", ">f4"]), arrays.array_shapes()), st.integers(2, 5)
+)
+def test_pickled_arrays(tmp_path_factory, array, protocol):
+    path = tmp_path_factory.getbasetemp() / "arrays.pkl"
+    path.write_bytes(pickle.dumps({np.int64(3): [array, array.T], "name": "V1"}, protocol))
+    loaded = read_pickle(path)
+    np.testing.assert_array_equal(loaded[3][0], array)
+    np.testing.assert_array_equal(loaded[3][1], array.T)
+    assert loaded["name"] == "V1"

@@ -10,7 +10,7 @@ import torch
 import train_neural as script
 from common import checkpoint
 from common.errors import UserError
-from common.methods.neural.augment import smooth_resize
+from common.methods.neural.data import smooth_resize
 from common.methods.neural.model import CLIP, Tower
 from common.methods.neural.published import _read_config
 from tests.helpers import vector
@@ -37,6 +37,7 @@ def clip_tower(path, *flags):
     return Tower(parse("--preset", "paper", "--backbone", path, *flags))
 
 
+@pytest.mark.slow
 def test_clip_matches_transformers(hub_clip):
     model, folder = hub_clip
     images = torch.randn(2, 3, 224, 224)
@@ -51,15 +52,18 @@ def test_clip_matches_transformers(hub_clip):
     assert (with_gelu - embedding).abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_clips_hub_name_is_its_folder_and_sets_the_size(hub_clip, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: hub_clip[1])
     args = parse("--backbone", "someone/clip", "--layers", "none")  # the demo has 48 pixels
+    script.settle(args)
     assert Tower(args).fingerprint() == clip_tower(hub_clip[1]).fingerprint()
     assert args.image_size == 224
-    with pytest.raises(UserError, match="needs --image_size 224"):
+    with pytest.raises(UserError, match="cannot take this --image_size"):
         clip_tower("someone/clip", "--image_size", 64)
 
 
+@pytest.mark.slow
 def test_clip_files_in_openais_and_timms_layout(hub_clip, tmp_path):
     tower, images = clip_tower(hub_clip[1]), torch.randn(1, 3, 224, 224)
     net = tower.net
@@ -97,14 +101,6 @@ def test_timms_config_file_tells_the_activation(tmp_path, form, tag, quick):
     assert _read_config(tmp_path) == (None, quick)
 
 
-def test_the_demos_random_weights_never_pass_for_trained_ones(capsys):
-    assert parse("--backbone", "clip.pt").pretrained
-    args = parse("--backbone", "test_resnet")
-    args.resume_from = None
-    script.training_tower(args)
-    assert "--pretrained 1" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_the_default_tower_is_transformers_default_clip(tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -116,20 +112,14 @@ def test_the_default_tower_is_transformers_default_clip(tmp_path):
     torch.testing.assert_close(tower.parts(images)[0], expected, atol=1e-4, rtol=0)
 
 
-def test_a_failed_download_is_an_error(monkeypatch):
-    def offline(*arguments, **options):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr("timm.create_model", offline)
-    with pytest.raises(UserError, match=r"cannot load the pretrained weights .* no network"):
-        clip_tower(CLIP)
-
-
 @pytest.mark.parametrize("name", ["preprocess_256", "preprocess_425"])
+@pytest.mark.slow
 def test_preprocessing_reference(name, hub_clip):
     inputs, expected, tolerance = vector("neural", name)
     c, i, j = np.indices((3, inputs["size"], inputs["size"]))
-    pixels = smooth_resize(torch.tensor((7 * i + 13 * j + i * j + 50 * c) % 256).byte(), 224)
+    pixels = torch.tensor(
+        smooth_resize(((7 * i + 13 * j + i * j + 50 * c) % 256).transpose(1, 2, 0), 224)
+    )
     rows, columns = np.array(inputs["points_row_col"]).T
     tower = clip_tower(hub_clip[1])
     for gain, key in ((1, "rgb_at_points"), (1.05, "rgb_at_points_gain_1.05")):

@@ -17,6 +17,7 @@ from tests.methods.neural import files
 from tests.methods.neural.helpers import table
 from tests.methods.neural.test_formats import AFFINE, nifti
 
+pytestmark = pytest.mark.slow
 run = functools.partial(helpers.run, "train_neural.py")
 FOLDS = ["--solver", "ridge", "--folds", 5]
 SHAPE = (3, 4, 5)
@@ -73,7 +74,7 @@ def test_scores_go_back_into_the_volume(folded):
     _, driven, noise = table(folded / "scores/subj01/regions.csv")
     assert driven["significant"] == "16" and int(noise["significant"]) <= 2
     assert float(noise["r_high"]) < 0.1 and float(driven["r_low"]) > 0.8
-    assert "slice 5 of 5" in (folded / "report.html").read_text()
+    assert "Rightwards is right" in (folded / "report.html").read_text()
 
 
 def test_the_stored_model_is_fitted_on_all_and_takes_features(lab, folded, tmp_path):
@@ -81,7 +82,7 @@ def test_the_stored_model_is_fitted_on_all_and_takes_features(lab, folded, tmp_p
     predicted = script.load(folded).predict(features)
     assert np.abs(predicted - np.load(lab / "signal.npy")).mean() < 0.2
     assert len(helpers.newest(folded)["about"]["subjects"]["subj01"]["trained_on"]) == 80
-    with pytest.raises(UserError, match="takes rows of features, and no images"):
+    with pytest.raises(UserError, match="features, and no images"):
         script.load(folded).predict(["a.png"])
 
     using = ["--checkpoint", folded, "--output", tmp_path]
@@ -92,18 +93,16 @@ def test_the_stored_model_is_fitted_on_all_and_takes_features(lab, folded, tmp_p
     np.testing.assert_allclose(exported.predict(torch.tensor(features)), predicted, atol=1e-3)
 
 
-@pytest.mark.slow
 def test_what_a_model_of_features_cannot_do_is_refused(lab, folded, tmp_path):
     using = ["--checkpoint", folded, "--output", tmp_path]
     said = run("--mode", "predict", *using, "--input", lab / "half.npy", code=2).stderr
-    assert "not (stimuli, 6)" in said
+    assert "(stimuli, 6) features" in said
     said = run("--mode", "interpret", *using, "--bank", lab, code=2).stderr
     assert "needs a backbone" in said
     again = ["--val_features", lab / "features.npy", "--val_responses", lab / "betas.nii.gz"]
     assert "was trained on 80 of" in run("--mode", "eval", *using, *again, code=2).stderr
 
 
-@pytest.mark.slow
 def test_eval_repeats_the_folds_and_keeps_a_users_map(folded, tmp_path):
     flags = ["--mode", "eval", "--checkpoint", folded, "--output", tmp_path]
     for _ in range(2):
@@ -113,11 +112,10 @@ def test_eval_repeats_the_folds_and_keeps_a_users_map(folded, tmp_path):
     assert "r.nii.gz exists" in run(*flags, code=2).stderr
 
 
-@pytest.mark.slow
 def test_eval_on_other_files_checks_their_space_and_says_what_it_cannot(lab, folded, tmp_path):
     shutil.copytree(folded / "scores", tmp_path / "scores")
     flags = ["--mode", "eval", "--checkpoint", folded, "--output", tmp_path / "scores"]
-    assert "--folds is for training" in run(*flags, "--folds", 3, code=2).stderr
+    assert "own set or folds" in run(*flags, "--folds", 3, code=2).stderr
     np.save(tmp_path / "x.npy", np.load(lab / "features.npy") + 1)
     flags += ["--val_features", tmp_path / "x.npy", "--val_responses"]
     run(*flags, lab / "betas.nii.gz")  # it may replace the maps that training wrote
@@ -126,17 +124,15 @@ def test_eval_on_other_files_checks_their_space_and_says_what_it_cannot(lab, fol
     assert "lie elsewhere" in run(*flags, lab / "betas.nii.gz", "--mask", mask, code=2).stderr
     (tmp_path / "ids.txt").write_text("\n".join(f"s{row}" for row in range(160)))
     said = run(*flags, lab / "signal.npy", "--val_stimulus_ids", tmp_path / "ids.txt").stderr
-    assert "cannot be checked against" in said and "not from this evaluation: ceiling" in said
+    assert "overlap is not checked" in said and "is not from this evaluation" in said
 
 
-@pytest.mark.slow
 def test_two_ranks_give_the_same_folds(lab, folded, tmp_path):
     run(*data(lab), *FOLDS, "--nproc", 2, "--out_dir", tmp_path)
     name = "scores/subj01/voxels.csv"
     assert table(tmp_path / name) == table(folded / name)
 
 
-@pytest.mark.slow
 def test_adamw_on_features_resumes_exactly_and_only_on_the_same_features(lab, tmp_path):
     features = np.load(lab / "features.npy")
     np.save(tmp_path / "x.npy", features)
@@ -158,7 +154,6 @@ def test_a_run_does_not_differ_from_itself(folded, tmp_path):
         assert float(row["p"]) == 1
 
 
-@pytest.mark.slow
 def test_a_comparison_finds_the_region_where_features_help(lab, folded, tmp_path):
     run(*data(lab, "half.npy"), *FOLDS, "--out_dir", tmp_path / "half")
     _, driven, noise = compare(folded, tmp_path / "half", tmp_path / "out")
@@ -168,12 +163,11 @@ def test_a_comparison_finds_the_region_where_features_help(lab, folded, tmp_path
     assert "report.html exists" in compare(folded, folded, folded, code=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "scored different stimuli for subj01: 80 and 8"),
-        (["--folds", 4], "the same --folds"),
+        ([], "different stimuli"),
+        (["--folds", 4], "different folds"),
         (["--folds", 5, "--responses", "signal.npy"], "different responses"),
     ],
 )
@@ -182,7 +176,6 @@ def test_runs_that_cannot_be_paired_are_refused(lab, folded, tmp_path, flags, me
     assert message in compare(folded, tmp_path / "other", tmp_path / "out", code=2)
 
 
-@pytest.mark.slow
 def test_interpret_names_the_colour_that_a_region_prefers(tmp_path):
     train, val = files.write_plain(tmp_path)
     (tmp_path / "regions.txt").write_text("warm\n0\n0\n0\n0\n0\n")  # red less green
@@ -210,7 +203,6 @@ def test_interpret_names_the_colour_that_a_region_prefers(tmp_path):
 # ------------------------------------------------------------------------------------ real data
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["mat", "npy"])
 def test_pixels_predict_human_v1(real_data, tmp_path, form):
     folder = real_data / "fmri_miyawaki10"

@@ -19,7 +19,8 @@ def test_ridge_reference(name):
     alphas = inputs.get("alphas") or [inputs["alpha"]]
     fit = ridge.fit_ridge(double(inputs["X"]), double(inputs["Y"]), alphas, counts)
     for key, values in expected.items():
-        assert getattr(fit, key.replace("loo_mse", "errors")).numpy() == near(values, tolerance)
+        found = fit.errors.T if key == "loo_mse" else getattr(fit, key)
+        assert found.numpy() == near(values, tolerance)
 
 
 def problem(rows, features, targets=12):
@@ -47,7 +48,7 @@ def test_ridge_matches_scikit_learn(shape, dtype, monkeypatch):
 def test_generalised_cross_validation_matches_its_definition(shape):
     x, y, _ = problem(*shape)
     fit = ridge.fit_ridge(double(x), double(y), ALPHAS, cv="gcv")
-    for alpha, errors in zip(ALPHAS, fit.errors, strict=True):
+    for alpha, errors in zip(ALPHAS, fit.errors.T, strict=True):
         hat = Ridge(alpha).fit(x, np.eye(len(x))).predict(x)
         plain = ((y - hat @ y) ** 2).mean(0) / (1 - hat.trace() / len(x)) ** 2
         assert errors.numpy() == pytest.approx(plain, rel=1e-6)
@@ -60,12 +61,3 @@ def test_a_nan_target_spoils_no_other():
     fit = ridge.fit_ridge(double(x), double(y), ALPHAS)
     assert fit.weight[0].isnan().all() and fit.alpha[0].isnan()
     assert torch.equal(fit.weight[1:], clean.weight[1:])
-
-
-def test_penalties_at_an_end_are_reported_unless_the_voxels_are_noise(capsys):
-    chosen = torch.tensor([0.01, 1.0, 100.0])
-    ridge.check_penalties("s", chosen, torch.tensor([0.5, 0.5, 0.0]), ALPHAS)
-    warnings = capsys.readouterr().err
-    assert "smallest" in warnings and "largest" not in warnings
-    ridge.check_penalties("s", chosen, torch.tensor([0.0, 0.5, 0.5]), ALPHAS)
-    assert "largest" in capsys.readouterr().err

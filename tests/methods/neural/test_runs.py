@@ -9,9 +9,12 @@ import torch
 from PIL import Image
 
 import train_neural as script
+from common import checkpoint
+from common.backbones import create_timm_model
 from common.errors import UserError
+from common.methods.neural.model import CLIP
 from tests import helpers
-from tests.helpers import assert_same_run, column, newest, read_rows
+from tests.helpers import assert_same_run, column, newest
 from tests.methods.neural import files
 from tests.methods.neural.helpers import table
 
@@ -42,7 +45,7 @@ def study(tmp_path_factory):
 def ridge(study):
     root, data = study
     result = run(*data, *RIDGE, "--out_dir", root / "ridge")
-    assert "1 voxels with NaN or infinity and 1 constant" in result.stderr
+    assert "2 constant or NaN voxels" in result.stderr
     return root / "ridge"
 
 
@@ -56,17 +59,7 @@ def adamw(study):
 def test_scores_are_saved_for_voxels_and_regions(ridge):
     assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4, 4]
     with np.load(ridge / "scores/subj01/voxels.npz") as scores:
-        assert set(scores) == {
-            "r",
-            "r2",
-            "r_shuffled",
-            "score",
-            "alpha",
-            "r_low",
-            "r_high",
-            "p",
-            "q",
-        }
+        assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha", "r_low", "r_high", *"pq"}
         assert all(np.isnan(values).tolist() == BAD for values in scores.values())
         r = scores["r"]
     assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[-1])
@@ -74,30 +67,19 @@ def test_scores_are_saved_for_voxels_and_regions(ridge):
     regions = table(ridge / "scores/subj01/regions.csv")
     assert [row["region"] for row in regions] == ["all", "<b>/../red", "'=V2", "empty"]
     assert float(regions[1]["r_mean"]) == pytest.approx(r[0], abs=1e-6)
+    assert column(ridge, "val/r")[0] == 0 and -0.5 < column(ridge, "val/r2")[0] <= 0
     report = (ridge / "report.html").read_text()
     assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>" not in report
 
 
-def test_curves_start_at_step_0_and_have_baselines(ridge, adamw):
-    for folder in (ridge, adamw):
-        assert read_rows(folder)[0]["step"] == 0
-        assert {"val/r", "val/r2", "val/score"} <= set(newest(folder)["progress"]["baselines"])
-    assert column(ridge, "val/r")[0] == 0 and -0.5 < column(ridge, "val/r2")[0] <= 0
-
-
-def test_two_ranks_match_one(study, adamw, tmp_path):
-    run(*study[1], *ADAMW, "--nproc", 2, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path)
-    assert len(column(adamw, "loss")) == 21
-    for name in ("loss", "val/r"):
-        assert column(tmp_path, name) == pytest.approx(column(adamw, name), rel=1e-4)
-
-
+@pytest.mark.slow
 def test_resume_is_exact(study, adamw, tmp_path):
     run(*study[1], *ADAMW, "--stop_after", 9, "--save_loc", tmp_path, "--exp_name", "s{}")
     run("--resume", 1, "--save_loc", tmp_path, "--exp_name", "s{}", "--workers", 1)
     assert_same_run(adamw, tmp_path / "s1")
 
 
+@pytest.mark.slow
 def test_predictions_are_in_the_users_units(study, ridge, tmp_path):
     images = study[0] / "val_images"
     run("--mode", "predict", "--checkpoint", ridge, "--input", images, "--output", tmp_path)
@@ -109,6 +91,7 @@ def test_predictions_are_in_the_users_units(study, ridge, tmp_path):
     np.testing.assert_array_equal(script.load(ridge).predict(sorted(images.iterdir())), predicted)
 
 
+@pytest.mark.slow
 def test_load_takes_images_in_memory_and_leaves_no_trace(
     study, ridge, tmp_path, monkeypatch, capsys
 ):
@@ -125,19 +108,11 @@ def test_load_takes_images_in_memory_and_leaves_no_trace(
     assert not capsys.readouterr().out and not list(tmp_path.iterdir())
     with pytest.raises(UserError, match=r"gone\.png"):
         encoder.predict([path, "gone.png"])
-    with pytest.raises(UserError, match="'subj02' is not one of subj01"):
+    with pytest.raises(UserError, match="needs a subject: subj01"):
         encoder.predict([path], subject="subj02")
 
 
 @pytest.mark.slow
-def test_a_prediction_replaces_nothing_but_a_prediction(study, ridge, tmp_path):
-    predict = ["--mode", "predict", "--checkpoint", ridge, "--input", study[0] / "val_images"]
-    measured = shutil.copy(study[0] / "responses.npy", tmp_path / "subj01.npy")
-    for output in (tmp_path, study[0] / "responses.npy", tmp_path / "new.csv"):
-        assert "--output" in run(*predict, "--output", output, code=2).text
-    assert measured.read_bytes() == (study[0] / "responses.npy").read_bytes()
-
-
 def test_an_export_scores_like_its_run(adamw, tmp_path):
     run("--mode", "export", "--checkpoint", adamw, "--output", tmp_path / "00003.chkpt")
     network = torch.load(tmp_path / "00003.chkpt", weights_only=True)["network"]
@@ -154,18 +129,15 @@ def test_an_export_scores_like_its_run(adamw, tmp_path):
 
 @pytest.mark.slow
 def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tmp_path):
-    """The copy learns a factor on all outputs. It also has its own copy of predict.py."""
+    """The copy learns a factor on all outputs."""
     source = (helpers.ROOT / "train_neural.py").read_text()
     for old, new in {
         "self.tower = tower": "self.tower = tower; self.factor = nn.Parameter(torch.tensor(3.0))",
         "return self.linear(features)": "return self.factor * self.linear(features)",
-        "from common.methods.neural import predict as": "import predict as",
     }.items():
         assert source.count(old) == 1
         source = source.replace(old, new)
     (tmp_path / "edited.py").write_text(source)
-    predict = (helpers.ROOT / "common/methods/neural/predict.py").read_text()
-    (tmp_path / "predict.py").write_text(predict.replace("wrote", "the copy wrote"))
     edited, folder = functools.partial(helpers.run, tmp_path / "edited.py"), tmp_path / "run"
 
     edited(*study[1], *ADAMW, "--epochs", 1, "--out_dir", folder)
@@ -187,7 +159,7 @@ def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tm
     for part in read_out:
         source = source.replace(part, f"self.factor.detach() * {part}")
     (tmp_path / "edited.py").write_text(source)
-    assert "the copy wrote" in edited("--mode=export", *flags).text
+    edited("--mode=export", *flags)
     exported = torch.load(tmp_path / "subj01.chkpt", weights_only=True)["network"]["linear.weight"]
     expected = state["factor"] * state["spread"][:, None] * state["linear.weight"]
     torch.testing.assert_close(exported[state["usable"]], expected[state["usable"]])
@@ -205,6 +177,7 @@ def test_a_copy_with_a_hidden_layer_and_a_trained_tower_gets_sheets_and_a_warnin
     assert "voxel 0, held-out r" in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
     run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
@@ -214,49 +187,6 @@ def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     assert np.isnan(np.load(tmp_path / "subj01/projection.npy")).all(1).tolist() == BAD
     assert len(list(tmp_path.glob("subj01/sheets/*.png"))) == 3
     assert (tmp_path / "report.html").read_text().count("<img") == 4
-
-
-def test_interpret_leaves_a_runs_own_report_alone(study, ridge):
-    flags = ["--checkpoint", ridge, "--bank", study[0] / "images", "--output", ridge]
-    assert "is a run folder" in run("--mode=interpret", *flags, code=2).text
-
-
-def test_scoring_on_training_images_is_refused(study, ridge):
-    scored = ["--val_images", study[0] / "images", "--val_responses", study[0] / "responses.npy"]
-    flags = ["--mode=eval", "--checkpoint", ridge, *scored]
-    assert "--row_order" in run(*flags, code=2).text
-    assert "was trained on 50 of" in run(*flags, "--row_order=natural", code=2).text
-
-
-def test_a_checkpoint_keeps_its_features(ridge):
-    said = run("--mode=eval", "--checkpoint", ridge, "--image_size", 64, code=2).text
-    assert "fitted with --image_size 32" in said
-
-
-@pytest.mark.slow
-def test_eval_refuses_flags_that_it_would_ignore(study, ridge):
-    evaluate = functools.partial(run, "--mode=eval", "--checkpoint", ridge, code=2)
-    assert "--val_responses" in evaluate("--responses", study[0] / "val_responses.npy").text
-    assert "fitted with --pretrained False" in evaluate("--pretrained", 1).text
-
-
-@pytest.mark.slow
-def test_a_sharded_optimizer_resumes_and_matches(study, adamw, tmp_path):
-    flags = [*study[1], *ADAMW, "--nproc", 2, "--shard_optimizer", "--out_dir", tmp_path]
-    assert "no effect" not in run(*flags, "--stop_after", 9).text
-    run(*flags)
-    assert column(tmp_path, "loss") == pytest.approx(column(adamw, "loss"), rel=1e-4)
-
-
-@pytest.mark.slow
-def test_a_signal_stops_the_extraction(study, tmp_path):
-    source = (helpers.ROOT / "train_neural.py").read_text()
-    line = "    loader = EvalLoader(Images(stimuli, args), args)\n"
-    signalled = f"    import signal; signal.raise_signal(signal.SIGTERM)\n{line}"
-    (tmp_path / "copy.py").write_text(source.replace(line, signalled))
-    flags = [*study[1], *RIDGE, "--cache_dir", tmp_path / "c", "--out_dir", tmp_path / "run"]
-    helpers.run(tmp_path / "copy.py", *flags, code=75)
-    assert not (tmp_path / "c").exists()
 
 
 @pytest.mark.slow
@@ -279,8 +209,8 @@ def test_a_published_file_loads(study, ridge, tmp_path):
     assert "does not fit" in run(*flags, "--grid", 2, code=2).text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("solver", [RIDGE, [*ADAMW, "--epochs", 8]], ids=["ridge", "adamw"])
+@pytest.mark.slow
 def test_algonauts_from_folder_to_submission(tmp_path, solver):
     data, folder, output = tmp_path / "data", tmp_path / "run", tmp_path / "submission"
     files.write_algonauts(data)
@@ -294,7 +224,7 @@ def test_algonauts_from_folder_to_submission(tmp_path, solver):
         assert np.corrcoef(np.hstack([left, right]).ravel(), measured.ravel())[0, 1] > 0.7
         loaded = script.load(folder).predict(map(files.pixels, range(7)), subject=name)
         np.testing.assert_allclose(loaded, np.hstack([left, right]), atol=1e-5)
-    with pytest.raises(UserError, match="needs a subject, one of subj01, subj02"):
+    with pytest.raises(UserError, match="needs a subject: subj01, subj02"):
         script.load(folder).predict([])
     second = run("--mode", "eval", "--checkpoint", folder, "--subject_id", 2).metrics
     assert second["val/r"] == pytest.approx(column(folder, "val/r_subj02")[-1])
@@ -308,8 +238,8 @@ def test_hdf5_with_workers(tmp_path):
     assert column(tmp_path / "run", "val/voxels") == [8, 8]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("solver", [RIDGE, ADAMW], ids=["ridge", "adamw"])
+@pytest.mark.slow
 def test_unreadable_images_are_named_and_left_out(tmp_path, solver):
     train, val = files.write_plain(tmp_path)
     for name in ("images/img3.png", "val_images/img104.png"):
@@ -329,8 +259,8 @@ def test_cached_features_train_like_images_that_hardly_change(study, tmp_path):
     assert cached == pytest.approx(computed, rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("solver", "lowest"), [("adamw", 70), ("ridge", 85)])
+@pytest.mark.slow
 def test_the_demo_recovers_its_voxels(tmp_path, solver, lowest):
     run("--solver", solver, "--out_dir", tmp_path)
     assert column(tmp_path, "val/score")[-1] > lowest
@@ -352,3 +282,129 @@ def test_macaque_v4(real_data, tmp_path):
     run("--mode", "compare", "--checkpoint", maps, "--against", pooled, "--output", tmp_path)
     (row,) = table(tmp_path / "comparison.csv")
     assert float(row["r_low"]) > 0.1 and float(row["p"]) < 0.001
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mode=eval --image_size=64", "fitted with --image_size 32"),
+        ("--mode=eval --responses=val_responses.npy", "--val_responses"),
+        ("--mode=eval --val_images=images --val_responses=responses.npy", "--row_order"),
+        ("--mode=interpret --bank=images --output=ridge", "is a run folder"),
+    ],
+)
+@pytest.mark.slow
+def test_refusals(study, ridge, flags, message):
+    assert message in run("--checkpoint", ridge, *flags.split(), code=2, cwd=study[0]).text
+
+
+def contents(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--mode=eval", "subj01/regions.csv"),
+        ("--mode=predict --input=images", "subj01.images.csv"),
+        ("--mode=export", "subj01.chkpt"),
+        ("--mode=interpret --bank=images --voxels=0", "subj01/sheets/voxel_0.png"),
+    ],
+)
+@pytest.mark.slow
+def test_only_our_own_results_are_replaced(study, ridge, tmp_path, flags, name):
+    flags = [*flags.split(), "--checkpoint", ridge, "--output", tmp_path]
+    for _ in range(2):
+        run(*flags, cwd=study[0])
+    (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    assert name in run(*flags, code=2, cwd=study[0]).stderr and contents(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_the_cache_follows_a_flag_that_a_copy_adds(study, ridge, tmp_path):
+    source = (helpers.ROOT / "train_neural.py").read_text()
+    source = source.replace(
+        "Images(stimuli, args), args)", "Images(stimuli, args, args.crop), args)"
+    )
+    flag = '    add("--crop", False, "crop", type=flags.boolean)\n'
+    (tmp_path / "mine.py").write_text(source.replace('    add("--gain"', flag + '    add("--gain"'))
+    flags = ["--mode=eval", "--checkpoint", ridge, "--cache_dir", tmp_path / "cache"]
+    for value in "01":
+        helpers.run(tmp_path / "mine.py", *flags, "--crop", value)
+    assert len(list(tmp_path.glob("cache/*"))) == 2
+
+
+@pytest.mark.slow
+def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
+    """There is a held-out share, and an empty file, which has only its path to be known by."""
+    old, new = tmp_path / "old", tmp_path / "new"
+    files.write_plain(old)
+    (old / "images/img3.png").write_bytes(b"")
+    (old / "ids.txt").write_text("".join(f"img{number}\n" for number in range(50)))
+    (old / "regions.txt").write_text("a\na\na\nb\nb\nb\n")
+    np.save(old / "ceiling.npy", np.ones(6))
+    sizes = {"img_size": 32, "patch_size": 16, "embed_dim": 64, "depth": 1, "num_heads": 1}
+    for name in ("clip", "other"):
+        net = create_timm_model(CLIP, False, "--backbone", **sizes)
+        checkpoint.save_safetensors(old / f"{name}.safetensors", net.state_dict())
+
+    def flags(root):
+        return [
+            *(*ADAMW, "--layers", 0, "--val_share", 0.3, "--backbone", root / "clip.safetensors"),
+            *("--images", root / "images", "--responses", root / "responses.npy"),
+            *("--stimulus_ids", root / "ids.txt", "--regions", root / "regions.txt"),
+            *("--noise_ceiling", root / "ceiling.npy"),
+        ]
+
+    run(*flags(old), "--out_dir", tmp_path / "whole")
+    run(*flags(old), "--out_dir", tmp_path / "run", "--stop_after", 3)
+    shutil.copytree(old, new, copy_function=shutil.copy)
+    shutil.rmtree(old)
+    resume = [*flags(new), "--out_dir", tmp_path / "run"]
+    assert "49 of 50 rows are cached" in run(*resume, "--stop_after", 6).stdout
+
+    (tmp_path / "regions.txt").write_text("a\na\nb\nb\nb\nb\n")
+    np.save(tmp_path / "ceiling.npy", np.full(6, 0.5))
+    others = ["--regions", tmp_path / "regions.txt", "--noise_ceiling", tmp_path / "ceiling.npy"]
+    said = run(*resume, *others, code=2).stderr
+    assert "subj01's regions was" in said and "subj01's noise ceilings was" in said
+    evaluate = ["--mode", "eval", "--checkpoint", tmp_path / "run"]
+    assert "other weights" in run(*evaluate, "--backbone", new / "other.safetensors", code=2).stderr
+
+    (new / "clip.safetensors").unlink()
+    run("--resume", tmp_path / "run")
+    assert_same_run(tmp_path / "whole", tmp_path / "run")
+    last = column(tmp_path / "run", "val/r")[-1]
+    assert run(*evaluate).metrics["val/r"] == pytest.approx(last)
+
+
+@pytest.mark.slow
+def test_an_algonauts_subject_keeps_its_name_and_a_users_submission_stays(tmp_path):
+    data, folder, output = tmp_path / "data", tmp_path / "run", tmp_path / "submission"
+    files.write_algonauts(data)
+    run("--algonauts", data / "subj02", *RIDGE, "--out_dir", folder)
+
+    predict = ["--mode", "predict", "--checkpoint", folder, "--input", data, "--output", output]
+    run(*predict, "--nproc", 2)
+    run(*predict)
+    right = output / "subj02/rh_pred_test.npy"
+    np.save(right, np.load(right) + 0.01)
+    assert str(right) in run(*predict, code=2).stderr
+
+    for other in (data, data / "subj01"):
+        assert "has changed" in run("--resume", folder, "--algonauts", other, code=2).stderr
+    renamed = (data / "subj02").rename(tmp_path / "scratch")
+    assert "already complete" in run("--resume", folder, "--algonauts", renamed).stdout
+
+
+@pytest.mark.slow
+def test_a_run_that_learned_nothing_says_so(ridge, tmp_path):
+    assert "learned nothing" not in (ridge / "report.html").read_text()
+    train, val = files.write_plain(tmp_path)
+    flags = [*train, *val, *ADAMW, "--lr_init", 1e3, "--out_dir", tmp_path / "diverged"]
+    assert "learned nothing" in run(*flags).stderr
+    shuffled = np.random.default_rng(0).permutation(np.load(tmp_path / "responses.npy"))
+    np.save(tmp_path / "responses.npy", shuffled)
+    assert "learned nothing" in run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").stderr

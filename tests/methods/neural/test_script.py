@@ -1,15 +1,24 @@
-"""The script's flags, loss and training step."""
+"""The script's flags, samples, loss, training step and projection."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision import transforms
 
 import train_neural as script
+from common.augment import shift
 from common.errors import UserError
+from common.loader import as_batch
+from common.methods.neural import data
 from common.methods.neural.model import CLIP, Tower
 from common.optim import adamw, set_lr
 from tests.helpers import vector
-from tests.methods.neural.helpers import double, near, parse
+from tests.methods.neural import files
+from tests.methods.neural.helpers import double, near, parse, read
 
 
 def test_defaults_and_schedule_are_the_published_ones():
@@ -25,10 +34,7 @@ def test_defaults_and_schedule_are_the_published_ones():
 def test_published_flags(tmp_path):
     args = parse("--save_loc", tmp_path, "--exp_name", "s{}", "--subject_id", "1,2", "--gpus", 2)
     assert (args.out_dir, args.subject_id, args.nproc) == (str(tmp_path / "s1_2"), [1, 2], 2)
-
-
-def test_two_names_for_the_run_folder_are_refused(tmp_path):
-    with pytest.raises(UserError, match="but not both"):
+    with pytest.raises(UserError, match="not both"):
         parse("--save_loc", tmp_path, "--out_dir", tmp_path)
 
 
@@ -62,3 +68,78 @@ def test_a_step_never_reads_the_device_and_leaves_the_tower_frozen():
     trained = [name for name, value in model.named_parameters() if value.grad is not None]
     assert trained == ["linear.weight", "linear.bias"]
     assert not any(module.training for module in model.tower.modules())
+
+
+def test_shift_reference():
+    inputs, expected, _ = vector("neural", "shift")
+    offsets = torch.tensor(inputs["offsets_dy_dx"])
+    images = torch.tensor(inputs["image"]).expand(len(offsets), 2, -1, -1)
+    assert shift(images, offsets)[:, 1].tolist() == expected["shifted"]
+
+
+@given(st.integers(1, 7), st.integers(1, 7), st.integers(-9, 9), st.integers(-9, 9))
+def test_shift_is_a_crop_of_the_padded_image(height, width, dy, dx):
+    image = torch.randn(1, height, width, 3).permute(0, 3, 1, 2)
+    padded = F.pad(image, (9, 9, 9, 9), mode="replicate")
+    plain = padded[..., 9 + dy : 9 + dy + height, 9 + dx : 9 + dx + width]
+    assert torch.equal(shift(image, torch.tensor([[dy, dx]])), plain)
+
+
+def test_augmentation_has_the_published_ranges(tmp_path):
+    flags, _ = files.write_plain(tmp_path)
+    args = parse(*flags, "--preset=tiny", "--shift", 4)
+    samples = script.Samples(read(*flags), args)
+    drawn = [samples.load(0, np.random.default_rng(seed)) for seed in range(100)]
+    gains = [sample["gain"] for sample in drawn]
+    assert 0.95 <= min(gains) < 0.96 and 1.04 < max(gains) <= 1.05
+    assert set(np.ravel([sample["offset"] for sample in drawn])) == set(range(-4, 5))
+
+    batch, tower = as_batch(drawn), Tower(args)
+    assert batch["image"].dtype == torch.uint8 and batch["noise"].dtype == torch.int8
+    unrounded = torch.tensor(samples.images.load(samples.shown[0], None)["image"])
+    plain = tower.normalise(unrounded * batch["gain"].view(-1, 1, 1, 1))
+    noise = script.augmented(batch, tower, args) - shift(plain, batch["offset"])
+    assert noise.std() == pytest.approx(0.05, rel=0.01) and noise.mean().abs() < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_bank_is_cropped_as_by_torchvision(seed):
+    rng = np.random.default_rng(seed)
+    image = Image.fromarray(rng.integers(256, size=(*rng.integers(20, 150, 2), 3), dtype=np.uint8))
+    ours = script.Images(data.Stimuli([image]), parse(), crop=True).load(0, rng)["image"]
+    resized = transforms.Resize(48, transforms.InterpolationMode.BICUBIC)(image)
+    assert np.array_equal(ours.permute(1, 2, 0), transforms.CenterCrop(48)(resized))
+
+
+def test_the_cache_goes_by_content_and_by_the_flags_that_may_matter(tmp_path):
+    flags = [*files.write_plain(tmp_path)[0], "--preset=tiny", "--cache_dir", tmp_path / "cache"]
+    tower = Tower(parse(*flags))
+
+    def extract(*more):
+        args = parse(*flags, *more)
+        return script.extract(tower, data.Study(args), args), len([*tmp_path.glob("cache/*")])
+
+    first, _ = extract()
+    (tmp_path / "images/img0.png").rename(tmp_path / "images/img00.png")
+    assert extract("--lr_init", 1, "--epochs", 7, "--val_share", 0.3, "--solver=ridge")[1] == 1
+    assert extract("--image_size", 32)[1] == 2
+    Image.fromarray(files.pixels(100)).save(tmp_path / "images/img1.png")
+    assert (extract()[0] != first).any(1).nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("piece", [1, 3, 7])
+def test_projection_reference(piece):
+    inputs, expected, tolerance = vector("neural", "projection")
+    weight, bank = torch.tensor([*inputs["weight"], [0, 0, 0, 0]]), torch.tensor(inputs["bank"])
+    rows = torch.cat([F.normalize(bank), bank], dim=1)
+    batches = [{"index": part, "row": rows[part]} for part in torch.arange(len(bank)).split(piece)]
+    for scale in inputs["scales"]:
+        args = parse("--logit_scale", scale, "--top", 2)
+        blends, count, images, responses = script.project(weight, torch.ones(4), batches, args)
+        assert blends[:3].numpy() == near(expected[f"scale_{scale}"], tolerance)
+        assert blends[3].isnan().all()
+        shares = (scale * F.normalize(weight[:3]) @ F.normalize(bank).T).softmax(1)
+        torch.testing.assert_close(count[:3], 1 / shares.square().sum(1), atol=1e-3, rtol=0)
+        top = (weight[:3] @ F.normalize(bank).T + 1).topk(2)
+        assert torch.equal(images[:3], top.indices)
+        torch.testing.assert_close(responses[:3], top.values)

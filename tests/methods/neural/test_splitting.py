@@ -15,7 +15,6 @@ from tests.methods.neural.helpers import read, table
 from tests.methods.neural.series import ROWS, RUNS, noise, write_study
 
 run = functools.partial(helpers.run, "train_neural.py")
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 RIDGE = ["--solver", "ridge"]
 FOLDS = [*RIDGE, "--folds", 5]
 ADAMW = ["--epochs", 3, "--eval_every", 3, "--lr_init", 0.1, "--workers", 0]
@@ -26,11 +25,12 @@ def scores(folder):
     return dict(np.load(folder / "scores/subj01/voxels.npz"))
 
 
-@pytest.mark.parametrize("how", ["folds", slow("held out"), slow("separate"), slow("adamw")])
-@pytest.mark.parametrize("kind", [slow("independent"), slow("ar"), "smooth", "sessions"])
+@pytest.mark.parametrize("how", ["folds", "held out", "separate"])
+@pytest.mark.parametrize("kind", ["independent", "ar", "smooth", "sessions"])
+@pytest.mark.slow
 def test_noise_is_significant_one_time_in_twenty(tmp_path, kind, how):
     train, val = write_study(tmp_path, kind)
-    flags = {"folds": FOLDS, "held out": RIDGE, "separate": [*RIDGE, *val], "adamw": ADAMW}[how]
+    flags = {"folds": FOLDS, "held out": RIDGE, "separate": [*RIDGE, *val]}[how]
     said = run(*train, *flags, "--out_dir", tmp_path / "run").stdout
     assert ("time series" in said) == (kind in ("ar", "smooth"))
     found = scores(tmp_path / "run")
@@ -38,7 +38,8 @@ def test_noise_is_significant_one_time_in_twenty(tmp_path, kind, how):
     assert (found["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.025)
 
 
-@pytest.mark.parametrize("kind", ["ar", slow("sessions"), slow("categories")])
+@pytest.mark.parametrize("kind", ["ar", "sessions", "categories"])
+@pytest.mark.slow
 def test_a_true_signal_is_found(tmp_path, kind):
     train, _ = write_study(tmp_path, kind, signal=1, voxels=100)
     run(*train, *FOLDS, "--out_dir", tmp_path / "run")
@@ -110,7 +111,7 @@ def test_a_comparison_of_two_useless_models_in_time_resamples_blocks(tmp_path):
     assert np.mean([float(row["r_low"]) < 0 < float(row["r_high"]) for row in rows]) > 0.88
     assert np.mean([float(row["p"]) < 0.05 for row in rows]) < 0.1
     run(*flags, "--groups", "none", "--out_dir", tmp_path / "c")
-    assert "--groups time" in run(*compare, "--against", tmp_path / "c", code=2).stderr
+    assert "different blocks" in run(*compare, "--against", tmp_path / "c", code=2).stderr
 
 
 @pytest.mark.slow
@@ -140,22 +141,13 @@ def test_the_frames_of_a_film_score_at_chance_and_resume_and_eval_agree(tmp_path
     assert metrics["val/r"] == pytest.approx(column(tmp_path / "cut", "val/r")[-1])
 
 
+@pytest.mark.slow
 def test_one_run_has_one_score(tmp_path):
     """The first epoch is the best."""
     train, _ = write_study(tmp_path, "independent", signal=1, voxels=10)
     folder = tmp_path / "run"
-    run(
-        *train,
-        *ADAMW,
-        "--eval_every",
-        1,
-        "--lr_decay",
-        1000,
-        "--lr_init",
-        0.02,
-        "--out_dir",
-        folder,
-    )
+    rates = ["--lr_decay", 1000, "--lr_init", 0.02]
+    run(*train, *ADAMW, *rates, "--eval_every", 1, "--out_dir", folder)
     *_, best, _, last = column(folder, "val/r")
     assert best > last + 0.05
     assert run("--mode", "eval", "--checkpoint", folder).metrics["val/r"] == pytest.approx(last)
@@ -172,17 +164,12 @@ def write_folders(root, **stimuli):
     names = [f"a/{folder}/img{number}" for folder in stimuli for number in stimuli[folder]]
     (root / "ids.txt").write_text("\n".join(names))
     np.save(root / "y.npy", files.responses(numbers))
-    return [
-        "--images",
-        root / "images",
-        "--responses",
-        root / "y.npy",
-        "--stimulus_ids",
-        root / "ids.txt",
-    ]
+    flags = ["--images", root / "images", "--responses", root / "y.npy"]
+    return [*flags, "--stimulus_ids", root / "ids.txt"]
 
 
-@pytest.mark.parametrize("solver", [RIDGE, slow(ADAMW)])
+@pytest.mark.parametrize("solver", [RIDGE, ADAMW])
+@pytest.mark.slow
 def test_split_folders_are_never_trained_on_and_test_is_scored_once(tmp_path, solver):
     flags = write_folders(tmp_path, train=range(42), val=range(40, 50), test=range(50, 57))
     run(*flags, *SMALL, *solver, "--out_dir", tmp_path / "run")

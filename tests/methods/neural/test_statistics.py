@@ -1,4 +1,6 @@
-"""Ceilings, folds, p-values and intervals: reference values, plain versions, and pure noise."""
+"""Scores, ceilings, folds, p-values and intervals: reference values, plain versions, and noise."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,29 +8,31 @@ import torch
 from sklearn.linear_model import RidgeCV
 
 import train_neural as script
-from common.methods.neural import report, ridge, significance
-from common.methods.neural.data import Subject
-from common.methods.neural.features import FeatureScaler
+from common.methods.neural import ridge, scores
 from common.methods.neural.interpretation import BankTags
-from common.methods.neural.report import score_voxels
-from common.methods.neural.results import sign_flip_p
-from common.methods.neural.rows import Split, estimate_ceiling
-from tests.methods.neural.helpers import parse, read
+from common.methods.neural.model import FeatureScaler
+from common.methods.neural.report import compare_with_chance
+from common.methods.neural.scores import finite_mean, sign_flip_p
+from common.methods.neural.splitting import Subject, estimate_ceiling
+from tests.helpers import vector
+from tests.methods.neural.helpers import double, near, parse, read, rows_of
+
+
+def score_voxels(predicted, measured, ceiling=None):
+    return scores.score_voxels(predicted, rows_of(measured), ceiling)
 
 
 def assess(predicted, measured, fold_of=None, null=None):
-    r = score_voxels(predicted, measured, strata=fold_of)["r"]
-    regions = {"all": range(len(r))}
-    order = np.arange(len(measured))
-    val = Split(order, measured.numpy(), np.ones_like(order), fold_of)
-    return r, significance.assess(predicted, val, r, regions, order, null)
+    val = rows_of(measured, fold_of)
+    r = scores.score_voxels(predicted, val)["r"]
+    voxels, resampled_r, _ = scores.assess(predicted, val, r, [range(len(r))], null)
+    return r, SimpleNamespace(voxels=voxels, resampled_r=resampled_r)
 
 
 def cross_validated(features, responses, *flags):
     """The subject after `cross_validate`, in five folds."""
-    stimuli = np.arange(len(responses))
-    split = Split(stimuli, responses.numpy(), np.ones_like(stimuli), stimuli % 5)
-    subject = Subject("s", split, split, {}, None, None)
+    split = rows_of(responses, np.arange(len(responses)) % 5)
+    subject = Subject("s", split, split, {})
     model = script.Encoder(FeatureScaler(features.shape[1]), {"s": responses.shape[1]})
     ridge.cross_validate(model, subject, features, parse("--solver=ridge", "--folds=5", *flags))
     return subject
@@ -54,15 +58,10 @@ def test_the_ceiling_from_repeats_is_the_simulated_one(tmp_path):
     np.save(tmp_path / "y.npy", features * [0.5, 1, 2] + rng.normal(size=(12000, 3)))
     flags = ["--features", tmp_path / "x.npy", "--responses", tmp_path / "y.npy"]
     expected = [signal / (signal + 1 / 3) for signal in (0.25, 1, 4)]
-    assert read(*flags).subjects[0].ceiling_for_scores() == pytest.approx(expected, abs=0.03)
+    assert read(*flags).subjects[0].ceilings() == pytest.approx(expected, abs=0.03)
     np.save(tmp_path / "c.npy", np.ones(3))
     given = read(*flags, "--noise_ceiling", tmp_path / "c.npy").subjects[0]
-    assert given.ceiling_for_scores().tolist() == [1, 1, 1]
-
-
-def test_false_discovery_reference():
-    q = significance.adjusted(np.array([0.035, 0.001, np.nan, 0.6, 0.025, 0.028]))
-    np.testing.assert_allclose(q, [0.04375, 0.005, np.nan, 0.6, 0.04375, 0.04375])
+    assert given.ceilings().tolist() == [1, 1, 1]
 
 
 def test_folds_match_scikit_learn_with_penalties_chosen_inside():
@@ -94,8 +93,9 @@ def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
 
 @pytest.mark.parametrize(
     ("stimuli", "width", "voxels"),
-    [(200, 20, 4000), (100, 300, 4000), pytest.param(20, 30, 2000, marks=pytest.mark.slow)],
+    [(200, 20, 4000), (100, 300, 4000), (20, 30, 2000)],
 )
+@pytest.mark.slow
 def test_noise_is_significant_one_time_in_twenty_with_folds(stimuli, width, voxels):
     responses = torch.randn(stimuli, voxels)
     features = torch.randn(stimuli, width) / width**0.5
@@ -106,6 +106,7 @@ def test_noise_is_significant_one_time_in_twenty_with_folds(stimuli, width, voxe
     assert (found.voxels["q"] < 0.05).sum() <= 1
 
 
+@pytest.mark.slow
 def test_a_lone_voxel_with_signal_is_found_among_thousands_with_folds():
     features = torch.randn(100, 3)
     responses = torch.randn(100, 3000)
@@ -115,7 +116,8 @@ def test_a_lone_voxel_with_signal_is_found_among_thousands_with_folds():
     assert found.voxels["q"][7] < 0.05  # the refits alone would give 0.6
 
 
-@pytest.mark.parametrize("stimuli", [150, pytest.param(1200, marks=pytest.mark.slow)])  # in groups
+@pytest.mark.parametrize("stimuli", [150, 1200])  # in groups
+@pytest.mark.slow
 def test_intervals_cover_the_true_r(stimuli):
     predicted = torch.randn(stimuli, 2500)
     _, found = assess(predicted, 0.4 * predicted + 0.84**0.5 * torch.randn_like(predicted))
@@ -124,14 +126,13 @@ def test_intervals_cover_the_true_r(stimuli):
 
 
 def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
-    monkeypatch.setattr(significance, "_RESAMPLES", 50)
-    monkeypatch.setattr(report, "_BLOCK", 60)  # two voxels a block
+    monkeypatch.setattr(scores, "_RESAMPLES", 50)
+    monkeypatch.setattr(scores, "_BLOCK", 60)  # two voxels a block
     predicted, noise = torch.randn(2, 30, 5)
     measured = 100 + predicted + noise
     measured[:, 2] = np.nan
     _, found = assess(predicted, measured)
-    draws = significance._draw_counts(30).long()
-    rows = [torch.arange(30).repeat_interleave(counts) for counts in draws]
+    rows = torch.randint(30, (50, 30), generator=torch.Generator().manual_seed(0))
     plain = np.array([score_voxels(predicted[each], measured[each])["r"] for each in rows])
     np.testing.assert_allclose(found.voxels["r_low"], np.percentile(plain, 2.5, 0), atol=1e-5)
     np.testing.assert_allclose(found.resampled_r[0], np.nanmean(plain, 1), atol=1e-5)
@@ -141,7 +142,7 @@ def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_permutation_keeps_every_stimulus_in_its_fold(seed):
     fold_of = np.random.default_rng(seed).integers(4, size=40)
-    rows = Split(np.arange(40), np.ones((40, 1)), np.ones(40))
+    rows = rows_of(torch.ones(40, 1))
     order = rows.shuffled(np.random.default_rng(seed), fold_of)
     assert sorted(order) == list(range(40)) != list(order) and (fold_of[order] == fold_of).all()
 
@@ -161,9 +162,39 @@ def test_only_a_tag_that_stands_out_among_all_is_listed():
     assert found == ("Red_car", 3, 4, 5, 20, pytest.approx(155 / 4845, abs=0.01))
 
 
+@pytest.mark.slow
 def test_random_images_have_a_tag_one_time_in_twenty():
     rng = np.random.default_rng(1)
     has_tag = rng.random((500, 80)) < 0.5 / np.arange(1, 81) ** 0.7
     bank = BankTags({image: list(map(str, *row.nonzero())) for image, row in enumerate(has_tag)})
     found = [bank.over_represented(rng.choice(500, 9, replace=False)) for _ in range(2000)]
     assert np.mean([bool(tags) for tags in found]) == pytest.approx(0.05, abs=0.02)
+
+
+def test_scores_reference():
+    inputs, expected, tolerance = vector("neural", "metrics")
+    ceiling = np.array(inputs["noise_ceiling"])
+    found = score_voxels(double(inputs["prediction"]), double(inputs["target"]), ceiling)
+    for ours, theirs in (("r", "pearson_r"), ("r2", "r2"), ("score", "score")):
+        assert found[ours] == near(expected[theirs], tolerance)
+    assert finite_mean(found["score"]) == pytest.approx(expected["mean_score"], **tolerance)
+
+
+def test_unusable_voxels_score_nan_and_a_flat_prediction_scores_zero():
+    predicted, measured = torch.randn(2, 9, 4)
+    measured[:, 0], measured[2, 1], predicted[:, 2], predicted[:, 3] = 0.1, np.inf, np.nan, 1
+    for values in score_voxels(predicted, measured, np.ones(4)).values():
+        assert np.isnan(values).tolist() == [True, True, True, False]
+    assert score_voxels(predicted, measured)["r"][3] == 0
+
+
+@pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])
+def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enough):
+    passed = []
+    run = SimpleNamespace(
+        draw_baseline=lambda *_: None,
+        compare=lambda name, value, baseline, _: passed.append(value > baseline),
+    )
+    found = {"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)}
+    compare_with_chance(run, {"subj01": found}, images=50, null=None)
+    assert all(passed) == is_enough

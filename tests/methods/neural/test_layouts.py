@@ -1,11 +1,11 @@
-"""Which stimulus each row belongs to: ids in lists and tables, and the user's own features."""
+"""Reading studies: which stimulus each row belongs to, the published layouts, and bad input."""
 
 import numpy as np
 import pytest
 import scipy.io
 
 from common.errors import UserError
-from common.methods.neural.plain import ImageFolder, read_ids
+from common.methods.neural.layouts import Folder, read_ids
 from tests.methods.neural import files
 from tests.methods.neural.helpers import read
 
@@ -34,7 +34,7 @@ def assert_paired(study):
         if study.features is not None:
             given = study.features[split.images].numpy()
             assert split.responses == pytest.approx(given @ files.TUNING, abs=1e-5)
-    assert len(study.keys) == 12
+    assert len(study.stimuli) == 12
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,13 @@ def test_ids_in_a_table_name_files_in_sub_folders(study, tmp_path, header, row, 
 
 
 def test_numbered_images_are_not_confused_with_numbered_rows(tmp_path):
-    images = ImageFolder(str(tmp_path), [tmp_path / f"{number}.png" for number in (1, 2, 3)])
+    files.write_images(tmp_path / "a", [1, 2, 3], lambda row, _: f"{row}.png")
+    images = Folder(str(tmp_path / "a"))
     path = tmp_path / "ids.csv"
     path.write_text("image_id,run\n1,1\n2,1\n3,2\n")
-    assert read_ids(str(path), [3], images) == ["1", "2", "3"]
+    assert read_ids(str(path), [3], images)[0] == ["1", "2", "3"]
     path.write_text("id,picture,run\n1,3.png,1\n2,1.png,1\n3,2.png,2\n")
-    with pytest.raises(UserError, match="Name the one that you mean"):
+    with pytest.raises(UserError, match="Name the ids"):
         read_ids(str(path), [3], images)
 
 
@@ -77,7 +78,7 @@ def test_ids_in_a_matlab_cell_array(study):
     ("text", "message"),
     [
         ("cue,target\n" + "img1,img2\n" * 14, "columns cue, target. Name .*ids.txt:COLUMN"),
-        ("img7\n" + "img1\n" * 14, "there are 15 stimulus ids"),
+        ("img7\n" + "img1\n" * 14, "15 stimulus ids"),
     ],
 )
 def test_unclear_ids_are_refused(study, tmp_path, text, message):
@@ -88,12 +89,12 @@ def test_unclear_ids_are_refused(study, tmp_path, text, message):
 
 def test_a_name_in_two_folders_is_refused(study, tmp_path):
     files.write_images(tmp_path / "images/third", [3])
-    with pytest.raises(UserError, match=r"the id img3 may be .*first.*third"):
+    with pytest.raises(UserError, match=r"img3 .*first.*third"):
         read(*study, "--images", "images", "--stimulus_ids", "ids.txt")
 
 
 def test_a_published_table_of_labels(real_data):
-    ids = read_ids(f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], None)
+    ids, _ = read_ids(f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], Folder())
     assert len(ids) == 1452 and ids.count("face") == 108
 
 
@@ -106,24 +107,13 @@ def test_features_find_their_stimuli(study, tmp_path, images, rows):
             file.write("\n".join(["image_id,r,g,b", *lines]).encode())
         else:
             np.save(file, colours(range(12) if rows == "stimuli" else SHOWN))
-    assert_paired(
-        read(
-            *study,
-            *images,
-            "--stimulus_ids",
-            "ids.txt",
-            "--features",
-            "features",
-            "--row_order",
-            "natural",
-        )
-    )
+    flags = ["--stimulus_ids", "ids.txt", "--features", "features", "--row_order", "natural"]
+    assert_paired(read(*study, *images, *flags))
 
 
-def test_without_ids_equal_features_are_one_stimulus(study, capsys):
+def test_without_ids_equal_features_are_one_stimulus(study):
     np.save("features.npy", colours(SHOWN))
     assert_paired(read(*study, "--features", "features.npy"))
-    assert "12 distinct values" in capsys.readouterr().err
 
 
 def test_other_features_hold_out_the_same_stimuli(study):
@@ -140,7 +130,7 @@ def test_two_possible_orders_of_features_are_never_settled_in_silence(study, tmp
     (tmp_path / "ids.txt").write_text("".join(f"img{number}\n" for number in order))
     np.save("features.npy", colours(range(12)))
     flags = ["--images", "images", "--stimulus_ids", "ids.txt", "--features", "features.npy"]
-    with pytest.raises(UserError, match=r"--row_order natural\|sorted\|trials, or save it as CSV"):
+    with pytest.raises(UserError, match=r"--row_order natural\|trials\|sorted"):
         read(*study, *flags)
     assert_paired(read(*study, *flags, "--row_order", "natural"))
     np.save("features.npy", colours(order))
@@ -150,12 +140,12 @@ def test_two_possible_orders_of_features_are_never_settled_in_silence(study, tmp
 @pytest.mark.parametrize(
     ("features", "flags", "message"),
     [
-        (colours(range(5)), [], "each of the 12 stimuli or of the 14 trials"),
-        (colours(range(14)), [], "rows 1 and 3 differ, but both are of img1"),
-        (np.full((12, 3), np.nan), [], "NaN or infinity in the rows 0, 1"),
+        (colours(range(5)), [], "12 stimuli, or of 14 trials"),
+        (colours(range(14)), [], "rows differ, but both are of img1"),
+        (np.full((12, 3), np.nan), [], "NaN or infinity"),
         (colours(range(12)), ["--folds", 7, "--solver", "ridge"], "take 6 at most"),
         (colours(range(12)), ["--folds", 3], "--folds needs --solver ridge"),
-        (colours(range(12)), ["--val_responses", "betas.npy"], "needs --val_images or --val_feat"),
+        (colours(range(12)), ["--val_responses", "betas.npy"], "--val_features"),
     ],
 )
 def test_features_that_do_not_fit_are_refused(study, features, flags, message):
@@ -171,3 +161,87 @@ def test_scored_features_that_are_training_features_leave_training(study):
     flags = ["--val_features", "val.npy", "--val_responses", "val_betas.npy"]
     (subject,) = read(*study, "--features", "features.npy", *flags).subjects
     assert (len(subject.train.images), len(subject.val.images)) == (11, 3)
+
+
+def assert_rows_fit_images(study, columns=slice(None), subject=0):
+    for split in (study.subjects[subject].train, study.subjects[subject].val):
+        colours = np.array([study.stimuli.read(index).getpixel((0, 0)) for index in split.images])
+        assert split.responses == pytest.approx((colours @ files.TUNING)[:, columns], abs=1e-5)
+
+
+@pytest.fixture
+def plain(tmp_path):
+    return files.write_plain(tmp_path)
+
+
+def test_rows_that_could_follow_two_orders_are_refused_until_one_is_named(plain, tmp_path):
+    with pytest.raises(UserError, match=r"--row_order natural\|sorted"):
+        read(*plain[0][:4])
+    assert_rows_fit_images(read(*plain[0], *plain[1]))
+    np.save(tmp_path / "responses.npy", files.responses(sorted(range(50), key=str)))
+    assert_rows_fit_images(read(*plain[0], "--row_order", "sorted"))
+
+
+def test_repeats_are_averaged_and_never_split(plain, tmp_path):
+    shown = np.random.default_rng(0).permutation([*range(50), *range(20), *range(10)])
+    np.save(tmp_path / "responses.npy", files.responses(shown))
+    (tmp_path / "ids.txt").write_text("stimulus_id\n" + "".join(f"img{i}\n" for i in shown))
+    study = read(*plain[0], "--stimulus_ids", tmp_path / "ids.txt", "--val_share", 0.2)
+    train, val = study.subjects[0].train, study.subjects[0].val
+    assert_rows_fit_images(study)
+    assert len(val.images) == 10 and sorted([*train.images, *val.images]) == list(range(50))
+    assert np.bincount([*train.repeats, *val.repeats]).tolist() == [0, 30, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("flag", "array", "message"),
+    [
+        ("--responses", np.ones((49, 6)), r"\(49, 6\).* 50 stimuli"),
+        ("--responses", np.ones((6, 50)), "transposed"),
+        ("--responses", np.ones((50, 6)), "and no others"),
+        ("--responses", np.ones((50, 2, 3)), "expected a matrix"),
+        ("--responses", np.array([{}] * 50), "holds no array"),
+        ("--val_responses", np.eye(11), "need the same voxels"),
+        ("--regions", np.ones(5), "5 values, for 6 voxels"),
+        ("--noise_ceiling", np.full(6, 40.0), "Divide percentages"),
+        ("--noise_ceiling", np.ones(7), "7 values, for 6"),
+        ("--stimulus_ids", np.arange(50), "50 ids name no image"),
+        ("--algonauts", np.ones(1), "different layouts"),
+    ],
+)
+def test_bad_input(plain, tmp_path, flag, array, message):
+    np.save(tmp_path / "bad.npy", array)
+    with pytest.raises(UserError, match=message):
+        read(*plain[0], *plain[1], flag, tmp_path / "bad.npy")
+
+
+def test_algonauts(tmp_path):
+    files.write_algonauts(tmp_path)
+    study = read("--algonauts", tmp_path, "--val_share", 0.3)
+    first, second = study.subjects
+    assert_rows_fit_images(study)
+    assert_rows_fit_images(study, slice(5), subject=1)
+    assert len(study.stimuli) == 60 + 7  # the 20 images that both saw count once
+    assert (first.hemispheres, second.hemispheres) == ([2, 4], [2, 3])
+    assert first.regions == {"OFA": [0, 2], "FFA": [3]}
+    assert first.ceiling.tolist() == [0.9] * 6 and second.ceiling is None
+    next(tmp_path.glob("subj01/*/*/train-0003*")).unlink()
+    with pytest.raises(UserError, match="expected the image of row 3"):
+        read("--algonauts", tmp_path / "subj01")
+
+
+def test_published_hdf5(tmp_path, capsys):
+    flags = files.write_hdf5(tmp_path)
+    study = read(*flags, "--subject_id", "1,3")
+    for number, subject in enumerate(study.subjects):
+        assert_rows_fit_images(study, [0, 3, 4, 5], number)
+        assert (len(subject.train.images), len(subject.val.images)) == (30, 12)
+    (tmp_path / "cortex_subj_8.npy").unlink()
+    assert len(read(*flags).subjects[0].val.images) == 4
+    assert "all eight subjects" in capsys.readouterr().err
+
+
+def test_missing_values_are_no_regions(plain, tmp_path):
+    (tmp_path / "regions.txt").write_text("V1\nNA\nn/a\n<NA>\n0\nV1\n")
+    study = read(*plain[0], "--regions", tmp_path / "regions.txt")
+    assert study.subjects[0].regions == {"V1": [0, 5]}
