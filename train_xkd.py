@@ -12,6 +12,8 @@ Sarkar and Etemad, AAAI 2024, arXiv:2211.13929. The manual is docs/xkd.md.
 
 import copy
 from argparse import Namespace
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,52 +22,80 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log, optim
-from common.data import splits
-from common.data.video_index import Videos
+from common import backbones, checkpoint, cli, distributed, flags, log, meters, optim, predictor
+from common.data import files, fingerprints, splits, video_index
+from common.errors import refuse_if
+from common.job import Job
 from common.launch import command_line, launch
-from common.loader import Batch, TrainLoader
-from common.methods.xkd import augment, classify, finetune, probes
-from common.methods.xkd import predict as pretrained
-from common.methods.xkd.checks import check_flags, warn_of_flags
-from common.methods.xkd.data import (
-    MODALITIES,
-    ClipReader,
-    Pair,
-    PlainClips,
-    Shapes,
-    add_data_flags,
-    read_training_data,
-    spectrograms,
-)
-from common.methods.xkd.demo import TINY
-from common.methods.xkd.finetune_flags import StageParser
-from common.methods.xkd.model import Backbone, Decoder, Head, moments, patchify, transformer_size
-from common.methods.xkd.published import VARIANTS, is_run, load_published, start_from
-from common.methods.xkd.report import draw_chance, pictures, warn_of_collapse
-from common.predictor import loading
+from common.loader import Batch, TrainLoader, as_batch, examples, gather
+from common.methods.xkd import augment, data, media, published, report, sound
+from common.methods.xkd import model as nets
+from common.methods.xkd import predict as results
+from common.precision import evaluating
 from common.run import Run, print_metrics
 from common.schedules import cosine
+
+MODALITIES = media.MODALITIES
+Pair = dict[str, Tensor]  # one tensor for each modality
 
 # ---------------------------------------------------------------------------------------- flags
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = StageParser(__doc__, method="xkd", presets={"tiny": TINY}, data_flags=["data_dir"])
+    """In `modes`, "train" is pretraining and fine-tuning. A run keeps its "fixed" flags. Those of a
+    group without a kind define the model, so a run that starts from this one has them too."""
+    modes = ["train", "finetune", "eval", "predict", "export", "search"]
+    parser = cli.Parser(__doc__, "xkd", {"tiny": TINY}, ["data_dir"], modes, train_modes=modes[:2])
     parser.set_defaults(epochs=800, batch_size=256, log_every=100, eval_every=10)
-    parser.parallel_modes.append("predict")
     parser.run_files.append("backbones/epoch_*/*.safetensors")
-    add_data_flags(parser)
-    augment.add_augment_flags(parser)
-    size, count = flags.positive_int, flags.non_negative_int
+    size, count, switch = flags.positive_int, flags.non_negative_int, flags.boolean
     positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
 
-    add = parser.group("global view: the full clip, masked for the students", modes=["train"])
+    add = parser.group("data", "fixed", ["train", "eval"])
+    add("--data_dir", None, "videos with sound, or the files to fine-tune on", type=flags.path)
+    add("--val_share", 0.02, "share of the videos held out if there is no val/", type=share)
+    add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
+    add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
+    add("--transcode", False, "read from small copies, made in the first epoch", type=switch)
+    splits.add_flags(parser)
+    add = parser.group("data", "fixed", ["train"])
+    add("--clips_per_video", 1, "clips of each video an epoch; raise it for long videos", type=size)
+    add("--shuffle_pairs", False, "a control: train with another video's sound", type=switch)
+    add = parser.group("machine", "machine", ["train", "eval"])
+    add("--cache_dir", None, "for the index and the copies, if not ~/.cache", type=flags.path)
+
+    add = parser.group("data for fine-tuning", "fixed", ["finetune", "eval"])
+    lists = "a table, or UCF101's or HMDB51's folder of lists; without it, class folders"
+    add("--label_train", None, lists, type=flags.path)
+    add("--label_val", None, "a table of the files to score", type=flags.path)
+    add("--label_column", None, "the heading of the labels, if it is not a usual one")
+    add("--fold", None, "the official split, or the fold to score", type=count)
+    add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
+    add = parser.group("data for fine-tuning", "fixed", ["finetune"])
+    add("--files_per_class", None, "train on this many, drawn by --seed", type=size)
+
+    add = parser.group("clips")
+    add("--clip_duration", 4.0, "seconds of video", type=positive)
+    add("--video_fps", 8.0, "frames taken a second", type=positive)
+    add("--crop_size", 112, "short side of the frames, and side of the global view", type=size)
+    add("--audio_clip_duration", None, "seconds of sound, if not --clip_duration", type=positive)
+    add("--audio_fps", 16000, "sample rate of the sound", type=size)
+    add("--n_fft", 1024, "spectrogram window, in samples", type=size)
+    add("--hop_length", 143, "spectrogram step, in samples", type=size)
+    add("--n_mels", 80, "spectrogram bands", type=size)
+
+    add = parser.group("global view: the full clip, masked for the students", "fixed", ["train"])
     add("--video_mask_ratio", 0.85, "share of the video's patches that is hidden", type=share)
     add("--audio_mask_ratio", 0.8, "share of the spectrogram's patches that is hidden", type=share)
     add("--global_vol", 0.1, "jitter of the sound's gain", type=share)
+    jitter = "jitter of brightness, contrast, saturation and hue"
+    add("--global_crop_scale", [0.2, 1.0], "range of the crop's area", type=share, nargs=2)
+    add("--global_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
+    add("--global_p_flip", 0.5, "chance of mirroring", type=share)
+    add("--global_p_gray", 0.0, "chance of greyscale", type=share)
+    add("--global_p_blur", 0.0, "chance of blur", type=share)
 
-    add = parser.group("local views: short crops, never masked", modes=["train"])
+    add = parser.group("local views: short crops, never masked", "fixed", ["train"])
     add("--local_views", None, "number for each modality; 1, or 3 in MAS and MATS", type=count)
     add("--audio_local_views", None, "number for sound, if it differs; published: 1", type=count)
     add("--spatial_ratio", 1.16, "global side / local side", type=positive)
@@ -76,6 +106,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--virtual_crop_scale", [1.0, 1.5], canvas, type=positive, nargs=2)
     add("--freq_scale", [0.6, 1.5], "range of a spectrogram crop's height", type=positive, nargs=2)
     add("--time_scale", [0.6, 1.5], "range of a spectrogram crop's width", type=positive, nargs=2)
+    add("--local_crop_scale", [0.08, 0.4], "range of the crop's area", type=share, nargs=2)
+    add("--local_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
+    add("--local_p_flip", 0.5, "chance of mirroring", type=share)
+    add("--local_p_gray", 0.2, "chance of greyscale", type=share)
+    add("--local_p_blur", 0.5, "chance of blur", type=share)
 
     add = parser.group("model")
     add("--variant", "XKD", "MAS: students share blocks; MATS: teachers too", choices=VARIANTS)
@@ -87,16 +122,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--spec_patch_spatial", [4, 16], "bands and steps in an audio patch", type=size, nargs=2)
     add("--cm_attn_mode", "mean", "scaling of cross-modal attention", choices=["mean", "softmax"])
 
-    add = parser.group("loss", modes=["train"])
+    add = parser.group("loss", "fixed", ["train"])
     add("--recon_coeff", 5.0, "weight of reconstruction", type=non_negative)
     add("--cmkd_coeff", 1.0, "weight of cross-modal distillation", type=non_negative)
     add("--align_coeff", 1.0, "weight of alignment; at 0, small models collapse", type=non_negative)
-    add("--norm_pix_loss", True, "reconstruct standardised patches", type=flags.boolean)
+    add("--norm_pix_loss", True, "reconstruct standardised patches", type=switch)
     add("--mmd_group", 32, "number of clips that are aligned together", type=size)
     add("--video_student_temp", 0.1, "the video student's temperature", type=positive)
     add("--audio_student_temp", 0.1, "the audio student's temperature", type=positive)
 
-    add = parser.group("teachers: a lower temperature gives sharper targets", modes=["train"])
+    add = parser.group("teachers: a lower temperature gives sharper targets", "fixed", ["train"])
     view = "the view that the teachers see; the published code uses local"
     add("--teacher_view", "global", view, choices=["global", "local"])
     add("--video_teacher_temp", None, "video targets' temperature; set by --variant", type=positive)
@@ -111,8 +146,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--audio_ema_final", 1.0, "the audio teacher's momentum at the end", type=share)
     add("--center_momentum", [0.9, 0.9], "momenta of video and audio centres", type=share, nargs=2)
 
-    add = parser.group("training", modes=["train"])
+    add = parser.group("training", "fixed", ["train"])
     add("--init", [], "start from these backbones, ours or published", type=flags.path, nargs="*")
+    add("--image_vit", None, "or from this image ViT: a name or path", type=backbones.name_or_path)
     add("--base_lr", 1e-4, "peak learning rate; it is not scaled with the batch", type=positive)
     add("--warmup_lr", 0.0, "learning rate of the first step", type=non_negative)
     add("--final_lr", 0.0, "learning rate at the end", type=non_negative)
@@ -123,21 +159,231 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--clip_grad", 0.3, "largest norm of each tensor's gradient; 0 is off", type=non_negative)
     add("--freeze_last_layer", 0, "epochs for which the heads' last layers are frozen", type=count)
     flags.add_grad_checkpointing(parser)
-    add = parser.group("logging and saving", kind="free", modes=["train"])
+    add = parser.group("logging and saving", "free", ["train"])
     add("--export_every", 50, "epochs between exports; the end has one too", type=size)
 
-    add = parser.group("prediction", kind="action", modes=["predict"])
+    title = "fine-tuning; its defaults, also for the flags above, follow --modality"
+    add = parser.group(title, "fixed", ["finetune"])
+    add(
+        "--modality",
+        None,
+        "the encoder to fine-tune; only such models have one",
+        choices=MODALITIES,
+    )
+    add("--freeze_backbone", False, "train the head alone: a linear probe", type=switch)
+    add("--input_size", None, "side of the video crops; published: 224", type=size)
+    add("--layer_decay", 1.0, "a layer's learning rate / that of the one above", type=share)
+    add("--dropout", 0.0, "dropout before the head", type=share)
+    add("--label_smoothing", 0.0, "share of a target that is spread evenly", type=share)
+    add = parser.group(title, "fixed", ["finetune", "eval", "predict"])
+    add("--test_clips", 3, "evenly spaced clips of a file to average over", type=size)
+    add("--test_crops", 3, "squares of each video clip to average over", type=size)
+
+    add = parser.group("prediction and search", "action", ["predict", "search"])
     add("--weights", "student", "which of a run's backbones to use", choices=["student", "teacher"])
     add("--clips", 3, "evenly spaced clips to average over", type=size)
+    add("--top", 5, "classes, or nearest files, to list", type=size)
+    add = parser.group("prediction and search", "action", ["search"])
+    add("--among", None, "the folder in which to find files like --input", type=flags.path)
+    match = "what to compare, of --input and of --among; by default the first that --input has"
+    add("--match", None, match, choices=MODALITIES, nargs=2)
+    published.add_spellings(parser)
 
-    args = parser.resolve(argv)
-    for name, value in VARIANTS[args.variant].items():  # the defaults that depend on --variant
+    given = parser.read(argv, lambda path: published.read_config(path, parser))
+    source = given.get("checkpoint")
+    if source:  # an export's folder has its flags in each of its files
+        given["checkpoint"] = published.settings_file(source)
+    args = parser.resolve(given)
+    args.checkpoint = source
+    if source and "modality" in given:  # but only the model can say what it is
+        args.modality = parser.stored(given["checkpoint"]).get("modality")
+
+    if args.mode in parser.train_modes:
+        is_tuning = args.mode == "finetune"
+        refuse_if(is_tuning != bool(args.modality), "--mode finetune and --modality go together")
+        parent = published.settings_file(args.init[0]) if args.init and not args.is_stored else None
+        parser.inherit(args, parent, ["preset"])
+        paper = {name: parser.get_default(name) for name in TINY.keys() - {"workers"}}
+        cli.derive(args, TINY if args.preset == "tiny" else paper)
+        cli.derive(args, finetuning_recipe(args) if is_tuning else {})
+        parser.inherit(args, parent)  # its model wins over the preset's
+
+    for name, value in VARIANTS[args.variant].items():
         if getattr(args, name) is None:
             setattr(args, name, value)
     if args.audio_local_views is None:
         args.audio_local_views = args.local_views
+    if args.modality and args.input_size is None:
+        args.input_size = args.crop_size
+    if "clips" in given and args.mode == "predict":
+        args.test_clips = args.clips
+    if args.mode == "eval" and {"label_train", "label_val"} & args.given:
+        args.label_val, args.fold = given.get("label_val"), given.get("fold")  # not the run's
     check_flags(args)
+    note_idle_flags(args)
     return args
+
+
+def check_flags(args: Namespace) -> None:
+    nets.transformer_size(args.encoder, "encoder")
+    nets.transformer_size(args.decoder, "decoder")
+    refuse_if(args.init and args.image_vit, "give --init or --image_vit, not both")
+    refuse_if(max(args.betas) == 1, "--betas must be below 1")
+    refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
+    for name in ("global_crop_scale", "local_crop_scale", "freq_scale", "time_scale"):
+        low, high = getattr(args, name)
+        refuse_if(low > high, f"--{name} takes the lower number first")
+    ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
+    refuse_if(min(ratios) < 1, "--spatial_ratio and --*_temporal_ratio must be 1 or more")
+    refuse_if(min(args.virtual_crop_scale) < 1, "--virtual_crop_scale must be 1 or more")
+    has_a_loss = args.recon_coeff or args.align_coeff or args.cmkd_coeff
+    refuse_if(not has_a_loss, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
+    local_counts = args.local_views, args.audio_local_views
+    problem = "--teacher_view local needs --local_views and --audio_local_views of 1 or more"
+    refuse_if(args.teacher_view == "local" and not all(local_counts), problem)
+
+    has_lists = args.label_train or args.label_val
+    refuse_if(args.label_train and args.mode == "train", "--label_train needs --mode finetune")
+    refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
+    refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
+    if args.mode == "search":
+        refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
+        refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
+
+    shapes = media.Shapes(args)
+    has_local = any(local_counts) and args.mode == "train"
+    limit = 2 * (shapes.local_samples if has_local else shapes.samples)
+    refuse_if(args.n_fft % 2 or args.n_fft >= limit, f"--n_fft must be even, and below {limit}")
+    views = [*shapes.global_view.items(), *(shapes.local_view.items() if has_local else [])]
+    if args.modality == "video":
+        views.append(("video", (shapes.frames, args.input_size, args.input_size)))
+    for modality, sizes in views:
+        patch = shapes.patch[modality]
+        problem = f"the {modality} view {sizes} does not divide into patches of {patch}"
+        remedy = "the flags under clips in --help, a local view's --*_ratio, or --input_size"
+        refuse_if(0 in sizes or np.remainder(sizes, patch).any(), f"{problem}: change {remedy}")
+    for modality, tokens in shapes.tokens.items():
+        problem = f"--{modality}_mask_ratio must hide some of the {tokens} patches, but not all"
+        refuse_if(not 0 < shapes.visible[modality] < tokens, problem)
+
+
+def note_idle_flags(args: Namespace) -> None:
+    """They are named one by one, so that a flag that you add is never among them."""
+    if not args.modality:
+        labels = "label_train label_val label_column fold multi_label test_clips test_crops"
+        cli.note_idle(args, labels, "without fine-tuning")
+        cli.note_idle(args, "top" if args.mode == "predict" else "", "on features")
+        return
+    pretraining = """class_folders eval_clips shuffle_pairs video_mask_ratio audio_mask_ratio
+        local_views audio_local_views spatial_ratio video_temporal_ratio audio_temporal_ratio
+        local_vol local_crop_scale local_color local_p_flip local_p_gray local_p_blur variant
+        decoder head cm_attn_mode recon_coeff cmkd_coeff align_coeff norm_pix_loss mmd_group
+        video_student_temp audio_student_temp teacher_view video_teacher_temp audio_teacher_temp
+        video_warmup_teacher_temp audio_warmup_teacher_temp video_temp_epochs audio_temp_epochs
+        video_ema audio_ema video_ema_final audio_ema_final center_momentum weight_decay_final
+        clip_grad freeze_last_layer export_every weights"""
+    cli.note_idle(args, pretraining, "in fine-tuning")
+    if args.modality == "video":
+        cli.note_idle(args, "global_vol virtual_crop_scale freq_scale time_scale", "on video")
+    else:
+        colours = "global_crop_scale global_color global_p_flip global_p_gray global_p_blur"
+        cli.note_idle(args, f"{colours} transcode cache_dir input_size test_crops", "on sound")
+    if args.freeze_backbone:
+        cli.note_idle(args, "layer_decay grad_checkpointing", "on a frozen backbone")
+    if args.label_val or args.fold is not None:
+        cli.note_idle(args, "val_share", "with --label_val or --fold")
+    if not (args.label_train or args.label_val):
+        cli.note_idle(args, "label_column", "without a table")
+
+
+# -------------------------------------------------------------------------------------- presets
+
+# The defaults that depend on --variant.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
+    "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
+    "MAS": {
+        "local_views": 3,
+        "video_warmup_teacher_temp": 0.09,
+        "video_teacher_temp": 0.11,
+        "audio_warmup_teacher_temp": 0.04,
+        "audio_teacher_temp": 0.06,
+    },
+}
+
+# --preset tiny: 1 s clips of 16 x 16 pixels, mild augmentation and small networks.
+TINY = {
+    "clip_duration": 1.0,
+    "video_fps": 4.0,
+    "crop_size": 16,
+    "audio_fps": 8000,
+    "n_fft": 256,
+    "hop_length": 126,
+    "n_mels": 32,
+    "video_temporal_ratio": 2.0,
+    "audio_temporal_ratio": 4 / 3,
+    "spatial_ratio": 1.0,
+    "global_crop_scale": [0.85, 1.0],
+    "local_crop_scale": [0.75, 1.0],
+    "global_color": [0.0] * 4,
+    "local_color": [0.0] * 4,
+    "global_p_flip": 0.0,
+    "local_p_flip": 0.0,
+    "local_p_gray": 0.0,
+    "local_p_blur": 0.0,
+    "freq_scale": [0.85, 1.15],
+    "time_scale": [0.85, 1.15],
+    "encoder": "48,2,2",
+    "decoder": "16,1,2",
+    "head": [64, 32, 256],
+    "vid_patch_temporal": 2,
+    "vid_patch_spatial": [8, 8],
+    "spec_patch_spatial": [32, 8],
+    "video_mask_ratio": 0.5,
+    "audio_mask_ratio": 0.5,
+    "video_teacher_temp": 0.35,
+    "audio_teacher_temp": 0.35,
+    "video_student_temp": 1.0,
+    "audio_student_temp": 1.0,
+    "video_ema": 0.99,
+    "audio_ema": 0.99,
+    "base_lr": 2e-3,
+    "warmup_epochs": 12,
+    "weight_decay": 0.05,
+    "epochs": 70,
+    "batch_size": 32,
+    "workers": 0,
+}
+
+
+def finetuning_recipe(args: Namespace) -> dict[str, Any]:
+    """The defaults of --mode finetune."""
+    is_video, is_frozen = args.modality == "video", args.freeze_backbone
+    recipe = {"epochs": 100, "betas": [0.9, 0.999], "val_share": 0.1, "global_vol": 0.2}
+    if args.preset == "tiny":
+        recipe.update(epochs=30, warmup_epochs=5, base_lr=3e-2 if is_frozen else 3e-3)
+        recipe.update(layer_decay=0.75, label_smoothing=0.1)
+        if is_video:
+            recipe.update(test_clips=1, test_crops=1)
+        else:
+            recipe.update(virtual_crop_scale=[1.0, 1.1])
+    elif is_video:  # published for UCF101 and Kinetics-400
+        recipe.update(batch_size=96, base_lr=5e-4, final_lr=1e-6, warmup_epochs=5)
+        recipe.update(layer_decay=0.45, weight_decay=0.05, dropout=0.5, label_smoothing=0.1)
+        recipe.update(input_size=224, global_crop_scale=[0.2, 0.766], global_color=[0.0] * 4)
+        if is_frozen:  # for Kinetics-400
+            recipe.update(batch_size=1024, base_lr=1e-2, final_lr=0.0, warmup_epochs=10)
+            recipe.update(weight_decay=0.0, dropout=0.0, label_smoothing=0.0)
+            recipe.update(global_crop_scale=[0.08, 1.0], test_crops=1)
+    else:  # published for ESC-50
+        recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10)
+        recipe.update(layer_decay=0.65, weight_decay=0.005)
+        if is_frozen:  # for FSD50K
+            recipe.update(batch_size=256, base_lr=1e-3, final_lr=1e-3, warmup_epochs=0, epochs=50)
+            recipe.update(weight_decay=1e-5, dropout=0.3, clips_per_video=10, global_vol=0.1)
+    if not (args.init or args.image_vit):
+        recipe.update(layer_decay=1.0)  # random layers have nothing to keep
+    return recipe
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -150,27 +396,24 @@ def video_input(pixels: Tensor) -> Tensor:
 
 def audio_input(waves: Tensor, args: Namespace) -> Tensor:
     """What a backbone gets for sound [B, samples], in every mode."""
-    return spectrograms(waves, args)
+    return sound.log_mel(waves, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
 
 
 def backbone_input(clips: Tensor, args: Namespace) -> Tensor:
-    """Either of those, for sound, uint8 frames or pixels from 0 to 1."""
-    if clips.ndim == 2:
-        return audio_input(clips, args)
-    return video_input(clips / 255 if clips.dtype == torch.uint8 else clips)
+    """Either of those, for sound or uint8 frames."""
+    return audio_input(clips, args) if clips.ndim == 2 else video_input(clips / 255)
 
 
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
-    def __init__(self, videos: Videos, args: Namespace) -> None:
-        self.videos = videos
-        self.args = args
-        self.shapes = Shapes(args)
-        self.reader = ClipReader(videos, self.shapes.frames, self.shapes.samples, args)
-        local_side = self.shapes.local_view["video"][1]
-        self.global_augment = augment.ClipAugment.from_flags(args, "global", args.crop_size)
-        self.local_augment = augment.ClipAugment.from_flags(args, "local", local_side)
+    def __init__(self, videos: video_index.Videos, args: Namespace) -> None:
+        self.videos, self.args = videos, args
+        self.shapes = shapes = media.Shapes(args)
+        self.reader = media.ClipReader(videos, shapes.frames, args.crop_size, shapes.samples, args)
+        local_side = shapes.local_view["video"][1]
+        self.global_augment = augment.ClipAugment(args, "global", args.crop_size)
+        self.local_augment = augment.ClipAugment(args, "local", local_side)
         # With --shuffle_pairs, each video takes its partner's sound.
         self.partners = np.random.default_rng(args.seed).permutation(len(videos))
 
@@ -195,7 +438,6 @@ class Samples:
         }
 
         # The local views, cut at independent times. Sound starts on a multiple of 100 samples.
-        box_scales = [args.freq_scale, args.time_scale]
         for view in range(max(args.local_views, args.audio_local_views)):
             if view < args.local_views:
                 start = rng.integers(len(frames) - shapes.local_frames + 1)
@@ -206,9 +448,8 @@ class Samples:
                 start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
                 gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
                 sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
-                sample[f"box{view}"] = augment.draw_spectrogram_box(
-                    rng, shapes.local_view["audio"], args.virtual_crop_scale, box_scales
-                )
+                shape = shapes.local_view["audio"]
+                sample[f"box{view}"] = augment.draw_spectrogram_box(rng, shape, args)
         return sample
 
     def views(self, batch: Batch) -> tuple[Pair, Pair, Pair]:
@@ -236,16 +477,19 @@ class Samples:
 # ---------------------------------------------------------------------------------------- model
 
 
-def make_backbone(modality: str, args: Namespace) -> Backbone:
+def make_backbone(modality: str, args: Namespace) -> nets.Backbone:
     """A ViT. Training and prediction both build theirs here."""
-    shapes = Shapes(args)
-    width, depth, heads = transformer_size(args.encoder, "encoder")
-    return Backbone(shapes.global_view[modality], shapes.patch[modality], width, depth, heads)
+    shapes = media.Shapes(args)
+    width, depth, heads = nets.transformer_size(args.encoder, "encoder")
+    return nets.Backbone(shapes.global_view[modality], shapes.patch[modality], width, depth, heads)
 
 
-def make_classifier(about: dict[str, Any], args: Namespace) -> finetune.Classifier:
-    """What --mode finetune trains. `about` has the names of the classes."""
-    return finetune.Classifier(make_backbone(args.modality, args), backbone_input, about, args)
+def start(networks: dict[str, Any], args: Namespace) -> None:
+    """Give each modality's network the backbone of --image_vit or --init, if there is one."""
+    if args.image_vit:
+        nets.start_from_image_vit([each.backbone for each in networks.values()], args.image_vit)
+    elif args.init:
+        published.load_backbones(networks, args.init)
 
 
 class Network(nn.Module):
@@ -254,7 +498,11 @@ class Network(nn.Module):
     def __init__(self, modality: str, args: Namespace) -> None:
         super().__init__()
         self.backbone = make_backbone(modality, args)
-        self.head = Head(self.backbone.width, *args.head)
+        self.head = nets.Head(self.backbone.width, *args.head)
+
+    def features(self, x: Tensor) -> Tensor:
+        """The logits, since only these share a space with the other modality's."""
+        return self.head(self.backbone.features(x))
 
 
 def refine(tokens: Tensor, attention: Tensor, other: Tensor, mode: str) -> Tensor:
@@ -287,15 +535,15 @@ class XKD(nn.Module):
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.args = args
-        self.visible = Shapes(args).visible  # how many patches each student sees
+        self.visible = media.Shapes(args).visible  # how many patches each student sees
         self.student = {modality: Network(modality, args) for modality in MODALITIES}
         if args.variant in ("MAS", "MATS"):
             self.student["audio"].backbone.encoder = self.student["video"].backbone.encoder
         self.teacher = {modality: copy.deepcopy(self.student[modality]) for modality in MODALITIES}
         if args.variant == "MATS":
             self.teacher["audio"].backbone.encoder = self.teacher["video"].backbone.encoder
-        size = transformer_size(args.decoder, "decoder")
-        decoders = {name: Decoder(self.student[name].backbone, *size) for name in MODALITIES}
+        size = nets.transformer_size(args.decoder, "decoder")
+        decoders = {name: nets.Decoder(self.student[name].backbone, *size) for name in MODALITIES}
 
         # `students` and `teachers` register the same networks, so that they are moved and saved.
         self.students = nn.ModuleDict(self.student)
@@ -337,10 +585,8 @@ class XKD(nn.Module):
 
     def targets(self, teacher: Pair, temperatures: dict[str, float]) -> Pair:
         """The teachers' logits as probabilities [B, K], centred and sharpened as in DINO."""
-        return {
-            modality: ((teacher[modality] - centre) / temperatures[modality]).softmax(-1)
-            for modality, centre in zip(MODALITIES, self.centres, strict=True)
-        }
+        centred = {name: teacher[name] - self.centres[row] for row, name in enumerate(MODALITIES)}
+        return {name: (centred[name] / temperatures[name]).softmax(-1) for name in MODALITIES}
 
     def observe(self, teacher: Pair, targets: Pair) -> dict[str, Tensor]:
         """Add the teachers' logits to the sums for the centres. Return the targets' entropies."""
@@ -349,13 +595,7 @@ class XKD(nn.Module):
         clips = rows.shape[1] * distributed.world_size()
         self.logit_sums += sums[:2]
         self.clips_seen += clips
-        return probes.entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
-
-    def use_checkpointing(self) -> None:
-        modules: list[Any] = [*self.students.modules(), *self.decoders.modules()]
-        for module in modules:
-            if hasattr(module, "use_checkpointing"):  # each Transformer
-                module.use_checkpointing()
+        return entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
 
     def update_teachers(self, momenta: dict[str, float]) -> None:
         # The blocks that MATS shares move twice, so their momentum is the product, as published.
@@ -368,13 +608,17 @@ class XKD(nn.Module):
         self.clips_seen.zero_()
 
 
-def restore(args: Namespace) -> XKD:
+def restore(args: Namespace) -> Any:
+    """An `XKD` or, after fine-tuning, a `Classifier`."""
     path = checkpoint.find(args.checkpoint)
-    model = XKD(args)
-    if is_run(path):
-        checkpoint.load_weights(model, checkpoint.load(path)["model"], path)
-    else:
-        load_published(model, path)  # the backbones alone
+    saved = checkpoint.load(path)
+    model: Any = Classifier(saved["about"], args) if args.modality else XKD(args)
+    if args.modality or published.is_run(path):
+        checkpoint.load_weights(model, saved["model"], path)
+    else:  # of a published checkpoint, the backbones alone
+        for role, pair in (("student", model.student), ("teacher", model.teacher)):
+            found = published.load_backbones(pair, [path], role)
+            refuse_if(len(found) < 2, f"--mode {args.mode} needs a training checkpoint, not {path}")
     return model.to(distributed.device())
 
 
@@ -383,7 +627,7 @@ def restore(args: Namespace) -> XKD:
 
 def reconstruction_loss(predicted: Tensor, patches: Tensor, standardise: bool) -> Tensor:
     if standardise:
-        mean, deviation = moments(patches)
+        mean, deviation = nets.moments(patches)
         patches = (patches - mean) / deviation
     return F.mse_loss(predicted.float(), patches)
 
@@ -407,13 +651,13 @@ def mmd(x: Tensor, y: Tensor) -> Tensor:
     return kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()
 
 
-def alignment_loss(video: Tensor, sound: Tensor, group: int) -> Tensor:
+def alignment_loss(video: Tensor, audio: Tensor, group: int) -> Tensor:
     """The MMD of logits [views, B, K], averaged over groups of `group` clips of the global batch.
 
     An MMD's strength depends on its number of rows, so that must not depend on the world size.
     Each view gives a row, even if one modality has more views than the other.
     """
-    logits = torch.cat([video, sound]).transpose(0, 1)  # [B, video views + audio views, K]
+    logits = torch.cat([video, audio]).transpose(0, 1)  # [B, video views + audio views, K]
     if len(logits) % group:  # groups cross ranks
         logits = distributed.all_cat(logits)
     sums = []
@@ -432,7 +676,7 @@ def losses(
     predicted, student, teacher = outputs
 
     def reconstruction(modality: str) -> Tensor:
-        patches = patchify(whole[modality], model.student[modality].backbone.patch)
+        patches = nets.patchify(whole[modality], model.student[modality].backbone.patch)
         hidden = orders[modality][:, model.visible[modality] :]  # [B, N - V]
         patches = patches.take_along_dim(hidden[..., None], dim=1)  # [B, N - V, values]
         return reconstruction_loss(predicted[modality], patches, args.norm_pix_loss)
@@ -469,83 +713,172 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def evaluate(
-    model: XKD, val: PlainClips, known: PlainClips | None, run: Run | None = None
-) -> dict[str, float]:
-    """`known` holds labelled clips to fit the probes on. It is None if there are no classes."""
+def encode(model: XKD, clips: media.MiddleClips, with_logits: bool = False) -> Batch:
+    """A row a clip, on the CPU of every rank. "video" and "audio" are the students' features."""
     args = model.args
-    encoded = probes.encode(model, val, with_logits=True)  # a row a clip, on the CPU
-    device = distributed.device()
-    teacher_logits = {name: encoded[f"{name}_teacher"].to(device) for name in MODALITIES}
-    temperatures = {"video": args.video_teacher_temp, "audio": args.audio_teacher_temp}
-    targets = model.targets(teacher_logits, temperatures)
-    targets = {modality: rows.cpu() for modality, rows in targets.items()}
 
-    video = encoded["video_student"], targets["audio"], args.video_student_temp
-    audio = encoded["audio_student"], targets["video"], args.audio_student_temp
-    metrics = {"pair_gap": (probes.pair_gap(*video) + probes.pair_gap(*audio)) / 2}
+    def encode_batch(batch: Batch) -> Batch:
+        inputs = {modality: backbone_input(batch[modality], args) for modality in MODALITIES}
+        rows = {"index": batch["index"], "label": batch["label"]}
+        for modality, student in model.student.items():
+            rows[modality] = student.backbone.features(inputs[modality])  # [B, D]
+        if with_logits:
+            temperatures = {"video": args.video_teacher_temp, "audio": args.audio_teacher_temp}
+            for modality, targets in model.targets(model.teach(inputs), temperatures).items():
+                rows[f"{modality}_target"] = targets  # [B, K]
+                rows[f"{modality}_student"] = model.student[modality].head(rows[modality])
+        return rows
+
+    with evaluating(model, args):
+        return gather(map(encode_batch, clips.loader))
+
+
+def entropies(targets: Pair, means: Pair) -> dict[str, Tensor]:
+    """The mean entropy of the targets [B, K], and the entropy of their mean [K]. The two are equal
+    if all clips get the same target, which means that a teacher has collapsed."""
+    named = {f"entropy_{modality}": targets[modality] for modality in MODALITIES}
+    named |= {f"batch_entropy_{modality}": means[modality] for modality in MODALITIES}
+    return {name: torch.special.entr(p).sum(-1).mean() for name, p in named.items()}
+
+
+def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> tuple[float, float]:
+    """The distillation loss over all mismatched pairs, less that over the true pairs. Also the gap
+    that luck may give: half of what the student loses to the best guess that ignores the clip."""
+    clips = len(student)
+    log_p = (student / temperature).log_softmax(-1)  # [clips, K]
+    true_pairs = -(targets * log_p).sum(1).mean()
+    all_pairs = -(targets.mean(0) * log_p.mean(0)).sum()
+    # One in `clips` of all pairs is a true one. The factor takes those out.
+    gap = float(all_pairs - true_pairs) * clips / max(clips - 1, 1)
+    best_guess = torch.special.entr(targets.mean(0)).sum()
+    return gap, max(float(all_pairs - best_guess) / 2, 0.01)  # after a collapse, the two are equal
+
+
+def retrieval(video: Tensor, audio: Tensor, labels: Tensor) -> dict[str, float]:
+    """Recall by the cosine of centred logits [clips, K]. A hit is a clip of the same label."""
+    video = F.normalize(video - video.mean(0), dim=1)
+    audio = F.normalize(audio - audio.mean(0), dim=1)
+    similarity = audio @ video.T  # [sounds, videos]
+    metrics = {"r1_chance": float((labels[:, None] == labels).float().mean())}
+    for name, scores in (("a2v", similarity), ("v2a", similarity.T)):
+        hits = labels[scores.topk(min(5, len(labels))).indices] == labels[:, None]  # [clips, 5]
+        metrics[f"{name}_r1"] = float(hits[:, 0].float().mean())
+        metrics[f"{name}_r5"] = float(hits.any(1).float().mean())
+    return metrics
+
+
+def top1(name: str, hits: Tensor, groups: int) -> dict[str, float]:
+    """The share of `hits`, and its interval. The clips of a group are right or wrong together, so
+    they are no more evidence than one."""
+    share = int(hits.sum()) / len(hits)
+    groups = min(groups, len(hits))  # some may have been unreadable
+    return meters.of_share(name, share * groups, groups) | {name: share}
+
+
+def linear_probes(fit: Batch, scored: Batch, groups: int) -> dict[str, float]:
+    """The accuracy of logistic regression on each modality's standardised features, and that of
+    always giving the commonest class of `fit`. `fit` and `scored` come from `encode`."""
+    from sklearn.linear_model import LogisticRegression
+
+    labels = scored["label"]
+    metrics: dict[str, float] = {}
+    for modality in MODALITIES:
+        mean, deviation = fit[modality].mean(0), fit[modality].std(0) + 1e-6
+        classifier = LogisticRegression(max_iter=1000)
+        classifier.fit((fit[modality] - mean) / deviation, fit["label"])
+        given = classifier.predict((scored[modality] - mean) / deviation)
+        metrics |= top1(f"{modality}_probe", torch.from_numpy(given) == labels, groups)
+    guess = fit["label"].bincount().argmax()
+    return metrics | {"probe_chance": int((labels == guess).sum()) / len(labels)}
+
+
+def evaluate(model: XKD, clips: Any, known: Any, run: Run | None = None) -> dict[str, float]:
+    """Of `media.MiddleClips`. The probes are fitted on the `known` ones, if there are classes."""
+    args = model.args
+    encoded = encode(model, clips, with_logits=True)
+    targets = {modality: encoded[f"{modality}_target"] for modality in MODALITIES}
+    video, audio = encoded["video_student"], encoded["audio_student"]
+    video_gap = pair_gap(video, targets["audio"], args.video_student_temp)
+    audio_gap = pair_gap(audio, targets["video"], args.audio_student_temp)
+    gap, luck = np.mean([video_gap, audio_gap], axis=0).tolist()
+    metrics = {"pair_gap": gap}
     labels = encoded["index"]
     if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
         labels = encoded["label"]
-        fit = probes.encode(model, known, with_logits=False)
-        metrics |= probes.linear_probes(fit, encoded, val.groups)
+        metrics |= linear_probes(encode(model, known), encoded, clips.groups)
     if run:
-        draw_chance(run, labels, metrics.get("probe_chance"))
+        report.draw_chance(run, labels, metrics.get("probe_chance"))
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
-        luck = (probes.lucky_gap(*video) + probes.lucky_gap(*audio)) / 2
-        run.compare("pair_gap", metrics["pair_gap"], luck, "a lucky untrained model")
-    metrics |= probes.retrieval(encoded["video_student"], encoded["audio_student"], labels)
+        run.compare("pair_gap", gap, luck, "a lucky untrained model")
+    metrics |= retrieval(video, audio, labels)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
-    metrics |= {name: float(value) for name, value in probes.entropies(targets, means).items()}
+    metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
 
 
-def validate(run: Run, model: XKD, val: PlainClips, known: PlainClips | None) -> None:
-    metrics = evaluate(model, val, known, run)
+def validate(run: Run, model: XKD, sets: data.Sets) -> None:
+    metrics = evaluate(model, sets.val, sets.known, run)
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
-        run.show("Masked reconstruction", pictures(model, val))
-        warn_of_collapse(metrics, outputs=run.args.head[2])
+        pictures = []
+        for sample in examples(sets.val, 4):
+            batch, path = as_batch([sample]), sets.val.videos.paths[sample["index"]]
+            views = {modality: backbone_input(batch[modality], run.args) for modality in MODALITIES}
+            pictures += report.reconstructions(model, views, path.name)
+        run.show("Masked reconstruction", pictures)
+        report.warn_of_collapse(metrics, outputs=run.args.head[2])
     run.log_eval(metrics)  # with no score, so no best.pt: the probes are too crude to choose one
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    if args.modality:  # a fine-tuned model
-        return classify.evaluate(args, make_classifier)
-    data = read_training_data(args, backbone_input)
     model = restore(args)
-    if is_run(args.checkpoint):
-        print_metrics(evaluate(model, data.val, data.known))
-    else:  # the other scores need trained heads
-        print_metrics(probes.probe_students(model, data.val, data.known))
+    if args.modality:
+        return print_metrics(score(model, data.read_validation(args, model.about)))
+    sets = data.read_unlabelled(args)
+    if published.is_run(args.checkpoint):
+        return print_metrics(evaluate(model, sets.val, sets.known))
+    refuse_if(not sets.known, "published backbones get probes alone, so --data_dir needs classes")
+    scored = encode(model, sets.val)
+    metrics = linear_probes(encode(model, sets.known), scored, sets.val.groups)
+    print_metrics(metrics | {"clips": len(scored["label"])})
 
 
 # ----------------------------------------------------------------------------------------- loop
 
 
+def wrap(model: nn.Module, args: Namespace) -> nn.Module:
+    """For either stage: the model on its device, as the loop calls it."""
+    count = optim.count_parameters(model, trainable=True)
+    log.info(f"{count:,} trainable parameters; --preset {args.preset}; peak rate {args.base_lr:g}")
+    if args.warmup_epochs > args.epochs:
+        log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
+    for module in model.modules():
+        if isinstance(module, nets.Transformer):
+            module.recomputes = args.grad_checkpointing
+    return distributed.wrap(model.to(distributed.device()), args.compile)
+
+
 def train(args: Namespace) -> None:
-    data = read_training_data(args, backbone_input)
-    samples = Samples(data.train, args)
-    loader = TrainLoader(samples, args, drop_last=True, files=len(data.train))
+    sets = data.read_unlabelled(args)
+    samples = Samples(sets.train, args)
+    loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
     warmup = args.warmup_epochs * loader.steps_per_epoch
-    warn_of_flags(args)
+    if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
+        log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
 
     model = XKD(args)
-    if (args.init or args.image_vit) and not args.resume_from:
-        start_from(model, args.init)
-    if args.grad_checkpointing:
-        model.use_checkpointing()
-    net = distributed.wrap(model.to(distributed.device()), args.compile)
+    if not args.resume_from:
+        start(model.student, args)
+        model.teachers.load_state_dict(model.students.state_dict())
+    net = wrap(model, args)
     optimizer = optim.adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
     optimizer = optim.shard(optimizer, args.shard_optimizer)
     trainable = optim.trainable_parameters(model)
-    count = optim.count_parameters(model, trainable=True)
-    log.info(f"{args.variant}: {count:,} trainable parameters; peak learning rate {args.base_lr:g}")
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
 
-    with Run(args, data.describe(), model=model, optimizer=optimizer, seen=data.seen) as run:
+    with Run(args, sets.description, model=model, optimizer=optimizer, seen=sets.seen) as run:
         if run.step == 0:
-            validate(run, model, data.val, data.known)
+            validate(run, model, sets)
         for batch in run.batches(loader):
             global_view, local_views, orders = samples.views(batch)
             with run.forward(net):
@@ -577,55 +910,306 @@ def train(args: Namespace) -> None:
             run.log(**terms, **target_entropies)
 
             if run.eval_due:
-                validate(run, model, data.val, data.known)
-            if run.test_due and data.test:
-                run.log_test(evaluate(model, data.test, data.known))
+                validate(run, model, sets)
+            if run.test_due and sets.test:
+                run.log_test(evaluate(model, sets.test, sets.known))
             epochs_done = run.epoch + 1
             export_due = epochs_done % args.export_every == 0 or epochs_done == args.epochs
             if run.epoch_ended and export_due and distributed.is_main():
                 folder = run.folder / f"backbones/epoch_{epochs_done:04d}"
-                pretrained.write_backbones(model, folder, data.seen)
-    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", data.val.videos.paths[0]]
+                results.write_backbones(model, folder, sets.seen)
+    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.videos.paths[0]]
     log.info(f"for a video's features: {command_line(*command)}")
+
+
+# ---------------------------------------------------------------------------------- fine-tuning
+
+
+class LabelledSamples:
+    """A clip from a random time. `load` crops it in a worker; `view` finishes it on the device."""
+
+    def __init__(self, source: data.Labelled, args: Namespace) -> None:
+        self.source, self.args = source, args
+        self.augment = augment.ClipAugment(args, "global", args.input_size)
+
+    def __len__(self) -> int:
+        return len(self.source) * self.args.clips_per_video
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        args, source = self.args, self.source
+        index %= len(source)
+        sample = {"label": source.labels[index]}
+        if args.modality == "video":
+            (frames,) = source.pictures(index, [rng.random()])
+            sample["video"] = self.augment.crop(frames, rng)  # uint8 [3, T, H, W]
+            sample["colour"] = self.augment.draw(rng)
+        else:
+            (wave,) = source.sounds(index, [rng.random()])
+            sample["audio"] = wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol)
+            shape = source.shapes.global_view["audio"]
+            sample["box"] = augment.draw_spectrogram_box(rng, shape, args)
+        return sample
+
+    def view(self, batch: Batch) -> Tensor:
+        if self.args.modality == "video":
+            return video_input(self.augment.recolour(batch["video"], batch["colour"]))
+        return augment.crop_spectrograms(audio_input(batch["audio"], self.args), batch["box"])
+
+
+class Classifier(nn.Module):
+    """A linear head on the mean patch token. `about` has the "classes" and "multi_label"."""
+
+    def __init__(self, about: dict[str, Any], args: Namespace) -> None:
+        super().__init__()
+        self.about, self.args = about, args
+        self.backbone = make_backbone(args.modality, args)
+        self.dropout = nn.Dropout(args.dropout)
+        self.head = nn.Linear(self.backbone.width, len(about["classes"]))
+        nn.init.zeros_(self.head.bias)
+        if args.modality == "video":
+            nn.init.orthogonal_(self.head.weight)
+        else:
+            nn.init.normal_(self.head.weight, std=0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits [B, classes]"""
+        return self.head(self.dropout(self.backbone.features(x)))
+
+    def probabilities(self, views: Tensor) -> Tensor:
+        """[files, views, ...] -> [files, classes]: the mean softmax or, with several labels a
+        file, the sigmoid of the mean logit."""
+        logits = self(backbone_input(views.flatten(0, 1), self.args)).float()
+        logits = logits.unflatten(0, views.shape[:2])  # [files, views, classes]
+        return logits.mean(1).sigmoid() if self.about["multi_label"] else logits.softmax(2).mean(1)
+
+
+def layerwise_adamw(model: Classifier, args: Namespace) -> torch.optim.Optimizer:
+    """AdamW. The head and the last norm get the full rate, and each layer below them gets
+    --layer_decay times that of the one above, down to the embeddings."""
+    depth = len(model.backbone.encoder.blocks)
+    layers = nn.ModuleList(nn.Module() for _ in range(depth + 2))
+    for name, parameter in model.named_parameters():
+        if name.startswith("backbone.encoder.blocks."):
+            layer = 1 + int(name.split(".")[3])
+        else:
+            is_embedding = name.startswith("backbone.") and "encoder_norm" not in name
+            layer = 0 if is_embedding else depth + 1
+        layers[layer].register_parameter(name.replace(".", "_"), parameter)
+    scales = {str(layer): args.layer_decay ** (depth + 1 - layer) for layer in range(depth + 2)}
+    options: dict[str, Any] = {"no_decay": ["cls_token", "enc_pos_embed"], "lr_scales": scales}
+    return optim.adamw(layers, args.base_lr, args.weight_decay, tuple(args.betas), **options)
+
+
+def classification_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """`labels` holds classes [B] or, with several labels a file, booleans [B, classes]."""
+    if labels.ndim == 1:
+        return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
+    targets = labels * (1 - smoothing) + smoothing / 2
+    return F.binary_cross_entropy_with_logits(logits.float(), targets)
+
+
+def accuracy(scores: Tensor, labels: Tensor, groups: int, about: dict) -> dict[str, float]:
+    """Top-1 and top-5, and the same for always giving the commonest classes of training."""
+    hits = scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
+    metrics = top1("top1", hits[:, 0], groups)
+    metrics["top5"] = int(hits.sum()) / len(labels)
+    if "commonest" in about:
+        guesses = torch.tensor([about["classes"].index(name) for name in about["commonest"]])
+        hits = guesses == labels[:, None]
+        metrics["largest_class"] = int(hits[:, 0].sum()) / len(labels)
+        metrics["largest_5_classes"] = int(hits.sum()) / len(labels)
+    return metrics
+
+
+def mean_precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    """Mean average precision over the classes that have a positive, and what a random order of
+    the files gets on average."""
+    from sklearn.metrics import average_precision_score
+
+    present = labels.any(0)
+    refuse_if(not present.any(), "none of the readable files to score has a label")
+    labels, scores = labels[:, present], scores[:, present].nan_to_num()
+    precisions = [average_precision_score(*pair) for pair in zip(labels.T, scores.T, strict=True)]
+
+    # A positive at rank k counts itself, and each file before it with the chance `others`.
+    itself = (1 / torch.arange(1, len(labels) + 1)).mean()
+    others = (labels.sum(0) - 1) / max(len(labels) - 1, 1)
+    chance = itself + (1 - itself) * others.mean()
+    return {"mAP": float(sum(precisions)) / len(precisions), "mAP_chance": float(chance)}
+
+
+def score(model: Classifier, source: data.Labelled, run: Run | None = None) -> dict[str, float]:
+    """Each file counts once."""
+
+    def score_batch(batch: Batch) -> Batch:
+        return {"index": batch["index"], "scores": model.probabilities(batch[model.args.modality])}
+
+    with evaluating(model, model.args):
+        scored = gather(map(score_batch, source.loader))
+    labels = torch.from_numpy(source.labels)[scored["index"]]
+    if model.about["multi_label"]:
+        metrics = mean_precision(scored["scores"], labels)
+    else:
+        metrics = accuracy(scored["scores"], labels, source.groups, model.about)
+    if run:
+        report.show_classifier(run, metrics, source, scored["index"], scored["scores"])
+    return metrics | {"clips": len(labels)}
+
+
+def finetune(args: Namespace) -> None:
+    sets = data.read_labelled(args)
+    samples = LabelledSamples(sets.train, args)
+    loader = TrainLoader(samples, args, files=len(sets.train))
+    steps = loader.total_steps
+    warmup = args.warmup_epochs * loader.steps_per_epoch
+
+    model = Classifier(sets.about, args)
+    if not args.resume_from:
+        start({args.modality: model}, args)
+    if args.freeze_backbone:
+        model.backbone.requires_grad_(False)
+    net = wrap(model, args)
+    optimizer = optim.shard(layerwise_adamw(model, args), args.shard_optimizer)
+
+    state = {"model": model, "optimizer": optimizer, "about": sets.about, "seen": sets.seen}
+    with Run(args, sets.description, **state) as run:
+        if run.step == 0:
+            run.log_eval(score(model, sets.val, run))
+        for batch in run.batches(loader):
+            inputs = samples.view(batch)
+            with run.forward(net):
+                logits = net(inputs)
+            loss = classification_loss(logits, batch["label"], args.label_smoothing)
+
+            if run.backward(loss):  # true once an update's gradients are accumulated
+                lr = cosine(run.step, steps, args.base_lr, args.final_lr, warmup, args.warmup_lr)
+                optim.set_lr(optimizer, lr)
+                optimizer.step()
+                run.log(lr=lr, grad_norm=run.grad_norm)
+            run.log(loss=loss)
+
+            if run.eval_due:  # with no score, so no best.pt: these files are often the test set
+                run.log_eval(score(model, sets.val, run))
+            if run.test_due and sets.test:
+                run.log_test(score(model, sets.test))
+    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.paths[0]]
+    log.info(f"for a file's classes: {command_line(*command)}")
 
 
 # ------------------------------------------------------------------------ prediction and export
 
 
-def load(
-    path: str | Path,
-    device: str | torch.device | None = None,
-    weights: str | None = None,
-    encoder: str | None = None,
-) -> pretrained.FeatureExtractor | classify.FileClassifier:
-    """A run, a checkpoint or an export. `.predict(["a.mp4"])` gives [{"video": [D], "audio": [D]}],
-    or [{class: probability}] after fine-tuning. `weights="teacher"` takes the teachers. `encoder`
-    is the flag, for a published file, which does not state its size."""
-    more = [f"--weights={weights}"] if weights else []
-    more += [f"--encoder={encoder}"] if encoder else []
-    with loading(lambda argv: parse_args(argv + more), path, device) as args:
-        if args.modality:
-            return classify.FileClassifier(args, make_classifier)
-        return pretrained.FeatureExtractor(args, make_backbone, backbone_input)
+class Predictor(predictor.Predictor):
+    """`model` is a ModuleDict of networks by modality, or a `Classifier` of these `classes`."""
+
+    model: Any
+
+    def __init__(self, args: Namespace, with_heads: bool = False) -> None:
+        if args.modality or with_heads:
+            model = restore(args) if args.modality else restore(args).students
+        else:
+            found = published.read_backbones(args.checkpoint, args.weights)
+            if "weights" in args.given and len(found) == 1:
+                log.warn(f"--weights has no effect: {args.checkpoint} holds one backbone")
+            model = nn.ModuleDict({modality: make_backbone(modality, args) for modality in found})
+            for modality, weights in found.items():
+                checkpoint.load_weights(model[modality], weights, args.checkpoint)
+        super().__init__(model.to(distributed.device()), args)
+        self.modalities = [args.modality] if args.modality else list(model)
+        self.classes: list[str] = model.about["classes"] if args.modality else []
+
+    def predict(self, paths: Iterable[str | Path], **options: int | None) -> list[dict[str, Any]]:
+        """For each file, {modality: float32 [D]} for the modalities that it has or, after
+        fine-tuning, {class: probability}. The options are `clips`, `batch_size` and `top`."""
+        views = results.views_of(self.listed(paths), self.modalities, self.args, options)
+        with self.running():
+            batches = self.batches(views, views.files_a_batch)
+            rows = [row for batch in batches for row in self.rows(batch)]
+        return (
+            [results.top(row, self.classes, views.args) for row in rows] if self.classes else rows
+        )
+
+    def rows(self, batch: Batch) -> list[dict[str, Any]]:
+        """For each file in a batch of `media.Views`, a vector for each modality that it has: the
+        probabilities of the classes, or the mean features of its clips."""
+        rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
+        for modality in MODALITIES:
+            if modality in batch and batch[f"has_{modality}"].any():
+                present = batch[f"has_{modality}"].nonzero().flatten().tolist()
+                views = batch[modality][present]  # [files, views, ...]
+                if self.classes:
+                    vectors = self.model.probabilities(views)
+                else:
+                    inputs = backbone_input(views.flatten(0, 1), self.args)
+                    vectors = self.model[modality].features(inputs)
+                    vectors = vectors.unflatten(0, views.shape[:2]).mean(1)
+                for place, vector in zip(present, vectors.cpu().numpy(), strict=True):
+                    rows[place][modality] = vector
+        return rows
+
+
+def load(path: str | Path, device: str | torch.device | None = None, **options: str) -> Predictor:
+    """A run, a checkpoint or an export. The options are flags: `weights="teacher"` takes the
+    teachers, and `encoder` gives the size of a published file, which does not state it."""
+    more = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    with predictor.on_device(device):
+        return Predictor(parse_args(predictor.argv(path) + more))
 
 
 def predict(args: Namespace) -> None:
+    """Features go into a file. Classes are printed, and with --output also written."""
     if args.modality:
-        return classify.predict(args, make_classifier)
-    pretrained.write_features(args, make_backbone, backbone_input)
+        output = args.output and files.output_file(args.output, "classes.csv")
+    else:
+        output = files.output_file(args.output or ".", "features.npz")
+    restored = Predictor(args)
+    views = results.views_in(args.input, "--input", restored.modalities, args)
+    with evaluating(restored.model, args):
+        if not output:
+            rows = chain.from_iterable(views.loader.map(restored.rows))
+            return results.print_classes(rows, restored.classes, views)
+        inputs = fingerprints.of_inputs(views.paths, args.input)
+        with Job(output, args, [fingerprints.of_weights(restored.model), inputs]) as job:
+            results.print_classes(job.run(views.loader, restored.rows), restored.classes, views)
+            if distributed.is_main():
+                results.write(output, job, restored.classes, views)
+
+
+def search(args: Namespace) -> None:
+    """By the cosine of the backbone's features or, across modalities, of the students' logits."""
+    output = args.output and files.output_file(args.output, "nearest.csv")
+    first = files.list_files(args.input, media.suffixes_for(MODALITIES), "--input")[0]
+    asked, found = args.match or ["video" if "video" in media.modalities_in(first) else "audio"] * 2
+    if asked != found:
+        has_heads = published.is_run(published.settings_file(args.checkpoint))
+        refuse_if(not has_heads, f"--match {asked} {found} needs a run: an export has no heads")
+        refuse_if(args.weights != "student", f"--match {asked} {found} takes the students' heads")
+    restored = Predictor(args, with_heads=asked != found)
+    refuse_if(asked not in restored.model, f"{args.checkpoint} has no {asked} backbone")
+
+    def embed(source: str, flag: str, modality: str) -> dict[Path, np.ndarray]:
+        views = results.views_in(source, flag, [modality], args)
+        with evaluating(restored.model, args):
+            rows = chain.from_iterable(views.loader.map(restored.rows))
+            return {views.paths[row["index"]]: row[modality] for row in rows}
+
+    log.info(f"the {found} of --among, by its likeness to the {asked} of --input")
+    queries, among = embed(args.input, "--input", asked), embed(args.among, "--among", found)
+    results.write_nearest(output, queries, among, args.top, may_find_itself=asked != found)
 
 
 def export(args: Namespace) -> None:
+    model, seen = restore(args), splits.seen_by(args.checkpoint)
     if args.modality:
-        return classify.export(args, make_classifier)
-    pretrained.write_backbones(restore(args), Path(args.output), splits.seen_by(args.checkpoint))
+        output = files.output_file(args.output, "classifier.safetensors")
+        results.write_model(output, model, args.modality, model.about, args, seen)
+    else:
+        results.write_backbones(model, Path(args.output), seen)
 
 
 def main() -> None:
-    modes = {"train": train, "eval": eval_checkpoint, "predict": predict, "export": export}
-    modes["finetune"] = lambda args: finetune.finetune(args, make_classifier)
-    modes["search"] = lambda args: pretrained.search(args, make_backbone, restore, backbone_input)
-    launch(parse_args, **modes)
+    uses = {"eval": eval_checkpoint, "predict": predict, "export": export, "search": search}
+    launch(parse_args, train=train, finetune=finetune, **uses)
 
 
 if __name__ == "__main__":

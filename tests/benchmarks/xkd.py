@@ -18,10 +18,10 @@ from torch.utils.data import default_collate
 from torchvision.transforms import ColorJitter, RandomResizedCrop
 
 import train_xkd
-from common.data import audio, demo, video
+from common.data import demo, video
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
-from common.methods.xkd import data
+from common.methods.xkd import media, sound
 
 SECONDS, FPS, CLIPS, WINDOWS = 10, 30, 30, 60
 COPIES = {"h264.ts": "libx264", "mpeg4.avi": "mpeg4", "mpeg2.mpg": "mpeg2video"}
@@ -73,11 +73,11 @@ def plain_load(path, rng):
             if frame.time > start + 4:
                 break
     wave = torch.from_numpy(np.concatenate(parts, axis=1)[:, :64000])
-    local = audio.log_mel(wave[:, :16000], 16000, 1024, 143, 80)[..., :90]
+    local = sound.log_mel(wave[:, :16000], 16000, 1024, 143, 80)[..., :90]
     return (
         plain_view(images, 112, (0.2, 1), 0, 0, rng),
         plain_view(images[:8], 96, (0.08, 0.4), 0.2, 0.5, rng),
-        audio.log_mel(wave, 16000, 1024, 143, 80),
+        sound.log_mel(wave, 16000, 1024, 143, 80),
         torch.nn.functional.interpolate(local, (80, 112), mode="bicubic", align_corners=True),
     )
 
@@ -127,7 +127,7 @@ def compare_readers(path):
 
 def main():
     torch.set_num_threads(1)
-    data._MEMORY = 0  # as for a set that is too large to keep
+    media.MEMORY = 0  # as for a set that is too large to keep
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "clip.mp4")
         write_source(path)

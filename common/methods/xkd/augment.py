@@ -2,7 +2,6 @@
 changes colours, alike for all frames of a clip, and crops spectrograms, for the whole batch."""
 
 from argparse import Namespace
-from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -10,24 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.augment import random_box
-from common.cli import Parser
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.flags import share
-
-
-def add_augment_flags(parser: Parser) -> None:
-    add = parser.group("video augmentation, of the global and the local views", modes=["train"])
-    jitter = "jitter of brightness, contrast, saturation and hue"
-    add("--global_crop_scale", [0.2, 1.0], "range of the crop's area", type=share, nargs=2)
-    add("--global_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
-    add("--global_p_flip", 0.5, "chance of mirroring", type=share)
-    add("--global_p_gray", 0.0, "chance of greyscale", type=share)
-    add("--global_p_blur", 0.0, "chance of blur", type=share)
-    add("--local_crop_scale", [0.08, 0.4], "range of the crop's area", type=share, nargs=2)
-    add("--local_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
-    add("--local_p_flip", 0.5, "chance of mirroring", type=share)
-    add("--local_p_gray", 0.2, "chance of greyscale", type=share)
-    add("--local_p_blur", 0.5, "chance of blur", type=share)
 
 
 def normalise(clips: Tensor) -> Tensor:
@@ -36,19 +18,14 @@ def normalise(clips: Tensor) -> Tensor:
     return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
 
 
-@dataclass
 class ClipAugment:
-    size: int
-    crop_scale: list[float]  # the range of the crop's share of the area
-    color: list[float]  # jitter of brightness, contrast, saturation and hue
-    p_flip: float
-    p_gray: float
-    p_blur: float
+    """Follows the flags of the "global" `view` or of the "local" one."""
 
-    @classmethod
-    def from_flags(cls, args: Namespace, view: str, size: int) -> "ClipAugment":
-        """Each field after `size` has a flag for the "global" `view`, and one for the "local"."""
-        return cls(size, *(getattr(args, f"{view}_{field.name}") for field in fields(cls)[1:]))
+    def __init__(self, args: Namespace, view: str, size: int) -> None:
+        self.size = size
+        names = ["crop_scale", "color", "p_flip", "p_gray", "p_blur"]
+        values = [getattr(args, f"{view}_{name}") for name in names]
+        self.crop_scale, self.color, self.p_flip, self.p_gray, self.p_blur = values
 
     def crop(self, frames: np.ndarray, rng: np.random.Generator) -> Tensor:
         """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]."""
@@ -129,18 +106,14 @@ def _blur(x: Tensor, sigmas: Tensor, radius: int) -> Tensor:
     return torch.einsum("bih,bcthw,bjw->bctij", matrices, x, matrices)
 
 
-def draw_spectrogram_box(
-    rng: np.random.Generator,
-    shape: tuple[int, ...],
-    canvas_scale: list[float],
-    scales: list[list[float]],
-) -> np.ndarray:
+def draw_spectrogram_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:
     """A random box on a zero canvas that has the spectrogram at its centre.
 
     The result is [[top, height], [left, width]], counted from the spectrogram's own corner.
     """
     box = []
-    for size, stretch, (low, high) in zip(shape, canvas_scale, scales, strict=True):
+    scales = args.freq_scale, args.time_scale
+    for size, stretch, (low, high) in zip(shape, args.virtual_crop_scale, scales, strict=True):
         canvas = int(size * stretch)
         length = min(max(int(size * rng.uniform(low, high)), 1), canvas)
         box.append([rng.integers(canvas - length + 1) - (canvas - size) // 2, length])

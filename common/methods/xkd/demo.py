@@ -1,4 +1,4 @@
-"""The demo: its recipe, and videos in which a handwritten digit drifts while its tones sound."""
+"""The demo: videos in which a handwritten digit drifts while its tones sound."""
 
 from pathlib import Path
 
@@ -9,50 +9,6 @@ from common.data.demo import DIGIT_NAMES, digits
 from common.data.video import write_video
 
 _RATE = 8000
-# --preset tiny: 1 s clips of 16 x 16 pixels, mild augmentation and small networks.
-TINY = {
-    "clip_duration": 1.0,
-    "video_fps": 4.0,
-    "crop_size": 16,
-    "audio_fps": 8000,
-    "n_fft": 256,
-    "hop_length": 126,
-    "n_mels": 32,
-    "video_temporal_ratio": 2.0,
-    "audio_temporal_ratio": 4 / 3,
-    "spatial_ratio": 1.0,
-    "global_crop_scale": [0.85, 1.0],
-    "local_crop_scale": [0.75, 1.0],
-    "global_color": [0.0] * 4,
-    "local_color": [0.0] * 4,
-    "global_p_flip": 0.0,
-    "local_p_flip": 0.0,
-    "local_p_gray": 0.0,
-    "local_p_blur": 0.0,
-    "freq_scale": [0.85, 1.15],
-    "time_scale": [0.85, 1.15],
-    "encoder": "48,2,2",
-    "decoder": "16,1,2",
-    "head": [64, 32, 256],
-    "vid_patch_temporal": 2,
-    "vid_patch_spatial": [8, 8],
-    "spec_patch_spatial": [32, 8],
-    "video_mask_ratio": 0.5,
-    "audio_mask_ratio": 0.5,
-    "video_teacher_temp": 0.35,
-    "audio_teacher_temp": 0.35,
-    "video_student_temp": 1.0,
-    "audio_student_temp": 1.0,
-    "video_ema": 0.99,
-    "audio_ema": 0.99,
-    "base_lr": 2e-3,
-    "warmup_epochs": 12,
-    "weight_decay": 0.05,
-    "epochs": 70,
-    "batch_size": 32,
-    "eval_every": 10,
-    "workers": 0,
-}
 
 
 def write_sounding_digits(folder: Path) -> None:

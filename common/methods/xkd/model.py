@@ -2,9 +2,9 @@
 published files, MAE's decoder and DINO's head."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,31 +15,26 @@ from torch.utils.checkpoint import checkpoint as recompute
 from common import checkpoint, log
 from common.backbones import load_backbone
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.errors import UserError, refuse_if, some
+from common.errors import refuse_if
 from common.precision import full_precision
 
-_EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
+EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
 _SIZES = {  # width, depth, heads
     "base_encoder": "768,12,12",
     "large_encoder": "1024,24,16",
     "base_decoder": "384,4,12",
     "large_decoder": "512,8,16",
 }
-_FLAG = "--image_vit"
 _RIDGE = 1e-3  # keeps the shift of `_fold_biases` well below the size of the tokens
 
 
 def transformer_size(text: str, name: str) -> tuple[int, int, int]:
     """Width, depth and heads from the value of --encoder or --decoder."""
-    words = _SIZES.get(text, text).split(",")
-    if len(words) == 3 and all(word.strip().isdecimal() and int(word) for word in words):
-        width, depth, heads = map(int, words)
-        if width % heads == 0:
-            return width, depth, heads
-    raise UserError(
-        f"--{name} {text}: expected base_{name}, large_{name}, or WIDTH,DEPTH,HEADS with a width "
-        "that the heads divide"
-    )
+    numbers = re.fullmatch(r" *(\d+), *(\d+), *(\d+) *", _SIZES.get(text, text))
+    width, depth, heads = map(int, numbers.groups()) if numbers else (0, 0, 0)
+    wanted = f"base_{name}, large_{name}, or WIDTH,DEPTH,HEADS with a width that the heads divide"
+    refuse_if(0 in (width, depth, heads) or width % heads, f"--{name} {text}: expected {wanted}")
+    return width, depth, heads
 
 
 def _grid(sizes: Sequence[int], patch: Sequence[int]) -> tuple[int, ...]:
@@ -100,16 +95,13 @@ class Transformer(nn.Module):
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
         self.heads = heads
-        self._recompute = False
+        self.recomputes = False  # with --grad_checkpointing
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
-            saves_memory = self._recompute and x.requires_grad
+            saves_memory = self.recomputes and x.requires_grad
             x = recompute(block, x, use_reentrant=False) if saves_memory else block(x)
         return x
-
-    def use_checkpointing(self) -> None:
-        self._recompute = True
 
     def forward_with_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Also the last block's attention from CLS to the patches, [B, heads, patches]."""
@@ -129,9 +121,7 @@ class Transformer(nn.Module):
 
 class Backbone(nn.Module):
     """Takes video [B, 3, T, H, W] if `patch` has three axes, else audio [B, 1, mel, time].
-
-    `sizes` is the input that the position table is for. Other sizes get a resampled table.
-    """
+    `sizes` is the input that the position table is for. Other sizes get a resampled table."""
 
     def __init__(
         self, sizes: Sequence[int], patch: Sequence[int], width: int, depth: int, heads: int
@@ -143,7 +133,7 @@ class Backbone(nn.Module):
         self.modality = "video" if len(patch) == 3 else "audio"
         self.patch_values = math.prod(patch) * (3 if self.modality == "video" else 1)
         embedding = nn.ModuleDict({"proj": nn.Linear(self.patch_values, width)})
-        self.add_module(_EMBEDDINGS[self.modality], embedding)
+        self.add_module(EMBEDDINGS[self.modality], embedding)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.enc_pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + math.prod(self.grid), width))
         self.encoder = Transformer(width, depth, heads)
@@ -169,7 +159,7 @@ class Backbone(nn.Module):
         positions = self.positions(x.shape[2:])  # [1, N, width]
         if visible is not None:  # hidden patches are never embedded
             patches, positions = pick(patches, visible), pick(positions, visible)
-        projection = self.get_submodule(f"{_EMBEDDINGS[self.modality]}.proj")
+        projection = self.get_submodule(f"{EMBEDDINGS[self.modality]}.proj")
         tokens = projection(patches) + positions
         cls = self.cls_token + self.enc_pos_embed[:, :1]
         return torch.cat([cls.expand(len(x), -1, -1), tokens], dim=1)
@@ -232,87 +222,30 @@ class Head(nn.Module):
             return F.layer_norm(logits, logits.shape[-1:])
 
 
-def export_file(folder: str | Path, modality: str, role: str) -> Path:
-    return Path(folder, f"{modality}_{role}.safetensors")
-
-
-def exported_pair(path: str | Path, role: str) -> dict[str, Path]:
-    """{modality: file} if `path` is an export's folder with both backbones of this role."""
-    files = {modality: export_file(path, modality, role) for modality in _EMBEDDINGS}
-    is_run = Path(path, "checkpoints").is_dir()  # then its newest checkpoint counts
-    return files if not is_run and all(file.is_file() for file in files.values()) else {}
-
-
-def settings_file(path: str) -> str:
-    """An export's folder has the settings, and the `seen`, of any file in it."""
-    files = exported_pair(path, "student") or exported_pair(path, "teacher")
-    return str(files["video"]) if files else path
-
-
-def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
-    """{modality: weights} from one backbone's file or a training checkpoint, ours or published,
-    or from an export's folder. `role` chooses between "student" and "teacher" backbones."""
-    if files := exported_pair(path, role):
-        video, audio = checkpoint.load(files["video"]), checkpoint.load(files["audio"])
-        if video.get("args") != audio.get("args"):
-            raise UserError(f"the {role}s in {path} have different settings: name one of the files")
-        return {"video": video["model"], "audio": audio["model"]}
-
-    path = checkpoint.find(path)
-    weights = checkpoint.weights_in(checkpoint.load(path))
-    found = {}
-    for modality, embedding in _EMBEDDINGS.items():
-        ending = f"{embedding}.proj.weight"
-        prefixes = [name.removesuffix(ending) for name in weights if name.endswith(ending)]
-        if not prefixes:
-            continue
-        ours = ("", f"{role}s.{modality}.backbone.", "backbone.")  # the last is a classifier's
-        alone = [prefix for prefix in prefixes if prefix in ours]
-        prefix = alone[0] if alone else _prefix_of_role(prefixes, role, path)
-        names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
-        if not alone:  # in a published checkpoint, a head or a decoder may have the same prefix
-            parts = (embedding, "cls_token", "enc_pos_embed", "encoder", "encoder_norm")
-            names = [name for name in names if name.split(".")[0] in parts]
-        found[modality] = {name: weights[prefix + name] for name in names}
-    if not found:
-        raise UserError(f"{path} holds no XKD backbone")
-    return found
-
-
-def _prefix_of_role(prefixes: list[str], role: str, path: Path) -> str:
-    """Of the key prefixes of one modality's backbones, the one that names the role."""
-    chosen = [prefix for prefix in prefixes if role in prefix.lower()]
-    if len(chosen) != 1:
-        places = some(prefix.rstrip(".") for prefix in prefixes)
-        raise UserError(
-            f"{path}: cannot tell which backbone is XKD's {role}, among those under {places}. "
-            "Give a file that holds one backbone."
-        )
-    return chosen[0]
-
-
 # ------------------------------------------------------------------- starting from an image ViT
 
 
 @torch.no_grad()
 def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
     """`source` is a timm or Hugging Face name, a folder, or a run. All ranks call this."""
+    from timm.layers import resample_abs_pos_embed as resample
     from timm.models.vision_transformer import VisionTransformer
 
-    vit, spec = load_backbone(source, True, _FLAG)
+    vit, spec = load_backbone(source, True, "--image_vit")
     is_plain = type(vit) is VisionTransformer and vit.has_class_token and not vit.no_embed_class
-    refuse_if(not is_plain, f"{_FLAG}: {source} is no plain ViT with one class token")
+    has_more = any(name.startswith(("norm_pre", "reg_token")) for name in vit.state_dict())
+    refuse_if(has_more or not is_plain, f"--image_vit: {source} is no plain ViT with a class token")
     size = vit.embed_dim, len(vit.blocks), vit.blocks[0].attn.num_heads
     shared = _blocks(vit) | {"cls_token": vit.cls_token}
     shared |= {f"encoder_norm.{name}": value for name, value in vit.norm.state_dict().items()}
-    others = [name for name in vit.state_dict() if name.startswith(("norm_pre", "reg_token"))]
-    refuse_if(others, f"{_FLAG}: {source} has layers that XKD's backbones lack: {others[:1]}")
 
     for backbone in backbones:
         own_size = backbone.width, len(backbone.encoder.blocks), backbone.encoder.heads
-        refuse_if(own_size != size, f"{_FLAG} {source} needs --encoder {','.join(map(str, size))}")
+        refuse_if(own_size != size, f"--image_vit needs --encoder {','.join(map(str, size))}")
         weights = shared | _patch_filter(vit, spec, backbone)
-        weights["enc_pos_embed"] = _positions(vit, backbone)
+        table = resample(vit.pos_embed, [*backbone.grid[-2:]], vit.patch_embed.grid_size)
+        times = math.prod(backbone.grid[:-2])  # all frames start with the same rows; 1 for audio
+        weights["enc_pos_embed"] = torch.cat([table[:, :1], table[:, 1:].repeat(1, times, 1)], 1)
         checkpoint.load_weights(backbone, weights, source)
     log.info(f"starting from the image model {source}")
 
@@ -336,15 +269,6 @@ def _patch_filter(vit: Any, spec: dict[str, Any], backbone: Backbone) -> dict[st
     frames = backbone.patch[0]
     weight = weight.flatten(1).repeat(1, frames) / frames
     return {"cuboid_embed.proj.weight": weight, "cuboid_embed.proj.bias": bias}
-
-
-def _positions(vit: Any, backbone: Backbone) -> Tensor:
-    """The image's table, resized. All frames of a clip start with the same rows."""
-    from timm.layers import resample_abs_pos_embed
-
-    table = resample_abs_pos_embed(vit.pos_embed, [*backbone.grid[-2:]], vit.patch_embed.grid_size)
-    times = math.prod(backbone.grid[:-2])  # 1 for audio
-    return torch.cat([table[:, :1], table[:, 1:].repeat(1, times, 1)], dim=1)
 
 
 def _blocks(vit: Any) -> dict[str, Tensor]:

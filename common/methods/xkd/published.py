@@ -1,151 +1,110 @@
-"""What XKD published: its variants, nested YAML layout and flag spellings, and loading its
-backbones into the script's model."""
+"""What XKD published: its flag spellings, its nested YAML layout, and its files of backbones,
+whose keys our exports share."""
 
 import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from common import checkpoint, flags
+from common import checkpoint, config, log
 from common.cli import Parser
-from common.errors import UserError
-from common.methods.xkd.data import MODALITIES
-from common.methods.xkd.model import read_backbones, settings_file, start_from_image_vit
+from common.errors import refuse_if, some
+from common.methods.xkd.model import EMBEDDINGS
 
-# The defaults that depend on --variant.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
-    "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
-    "MAS": {
-        "local_views": 3,
-        "video_warmup_teacher_temp": 0.09,
-        "video_teacher_temp": 0.11,
-        "audio_warmup_teacher_temp": 0.04,
-        "audio_teacher_temp": 0.06,
-    },
+_IGNORED = {
+    "--data_dir names the data": ["db"],
+    "everything goes into --out_dir": ["parent_dir", "sub_dir", "job_id", "log_dir", "ckpt_dir"],
+    "ranks are found from the launcher": ["rank", "world_size", "dist_url", "dist_backend"],
+    "see --nproc": ["gpu", "multiprocessing_distributed"],
+    "see --save_every": ["checkpoint_interval"],
+    "see --log_every": ["quiet"],
 }
 _SAME_NAME = (
     "clip_duration video_fps crop_size clips_per_video audio_clip_duration audio_fps n_fft "
-    "hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr vid_patch_spatial "
-    "vid_patch_temporal spec_patch_spatial center_momentum norm_pix_loss cm_attn_mode recon_coeff "
-    "align_coeff cmkd_coeff clip_grad freeze_last_layer num_workers batch_size"
+    "hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr spec_patch_spatial "
+    "center_momentum norm_pix_loss cm_attn_mode recon_coeff align_coeff cmkd_coeff clip_grad "
+    "freeze_last_layer num_workers batch_size video_mask_ratio audio_mask_ratio"
 ).split()
-# A pattern for the end of a dotted key, and the flag that the key sets.
+# A pattern for the end of a dotted key, with vid_ and aud_ spelled out, and the flag that it sets.
 _FLAGS = {
     f"({'|'.join(_SAME_NAME)})": r"\1",
-    r"vid_aug_kwargs\.temporal_ratio": "video_temporal_ratio",
-    r"aud_aug_kwargs\.temporal_ratio": "audio_temporal_ratio",
+    r"video_(patch_spatial|patch_temporal)": r"vid_\1",
+    r"(video|audio)_aug_kwargs\.temporal_ratio": r"\1_temporal_ratio",
+    r"audio_aug_kwargs\.num_local_views": "audio_local_views",
     r"(global|local)\w*\.(crop_scale|color|p_flip|p_gray|p_blur|vol)": r"\1_\2",
     r"local\w*\.(virtual_crop_scale|freq_scale|time_scale)": r"\1",
     r"num_local_views": "local_views",
     r"num_epochs": "epochs",
     r"lr\.warmup_epochs": "warmup_epochs",
-    r"weight_decay\.base": "weight_decay",
-    r"weight_decay\.final": "weight_decay_final",
-    r"vid_ema\.base": "video_ema",
-    r"vid_ema\.final": "video_ema_final",
-    r"aud_ema\.base": "audio_ema",
-    r"aud_ema\.final": "audio_ema_final",
+    r"(weight_decay|video_ema|audio_ema)\.base": r"\1",
+    r"(weight_decay|video_ema|audio_ema)\.final": r"\1_final",
     r"model\.name": "variant",
     r"(teacher|student)_cfg": "encoder",
     r"decoder_cfg": "decoder",
     r"projector_cfg": "head",
     r"(video|audio)_temp_kwargs\.(warmup_teacher_temp|teacher_temp|student_temp)": r"\1_\2",
     r"(video|audio)_temp_kwargs\.warmup_teacher_temp_epochs": r"\1_temp_epochs",
-    r"vid_mask_ratio": "video_mask_ratio",
-    r"aud_mask_ratio": "audio_mask_ratio",
     r"apex": "precision",
     r"print_freq": "log_every",
 }
-_AUDIO_VIEWS = {r"aud_aug_kwargs\.num_local_views": "audio_local_views"}
 _ONLY = {  # settings that have one value here; another is refused
-    r"apply_cls_token": "True",
+    r"apply_cls_token": "true",
     r"global_views_number": "1",
     r"optimizer\.name": "adamw",
-    r"(weight_decay|vid_ema|aud_ema)\.warmup_epochs": "0",
-}
-_BUILT_IN = {  # what is always done here; another value is listed as having no effect
-    r"(return_video|return_audio|use_shuffle|drop_last|normalize|totensor|voljitter)": "True",
-    r"(pad_missing|trim_pad|timewarp)": "False",
-    r"global\.randcrop": "False",
-    r"local\.randcrop": "True",
-    r"(vid|aud)_transform": "global_local",
-    r"train\.(split|aug_mode)": "train",
-    r"train\.mode": "clip",
-    r"(lr|weight_decay|vid_ema|aud_ema)\.name": "cosine",
-    r"(wrap_window|warmup)": "0",
-    r"masking_fn": "random_masking",
-    r"align_loss": "mmd",
-}
-_IGNORED = {
-    "db": "--data_dir names the data",
-    "parent_dir sub_dir job_id log_dir ckpt_dir": "everything goes into --out_dir",
-    "gpu rank world_size dist_url dist_backend multiprocessing_distributed": (
-        "ranks are found from the launcher; see --nproc"
-    ),
-    "checkpoint_interval": "see --save_every",
-    "quiet": "see --log_every",
+    r"(weight_decay|video_ema|audio_ema)\.warmup_epochs": "0",
 }
 
 
-class XKDParser(Parser):
-    """`-c` takes a flat file of flags, or the published file with its `dataset` and `model`."""
+def add_spellings(parser: Parser) -> None:
+    parser.alias("-c", "--config")
+    parser.alias("--config_file", "--config")
+    parser.alias("--output_dir", "--out_dir")
+    parser.alias("--checkpoint_path", "--resume")
+    parser.alias("--num_workers", "--workers", _per_rank)
+    for reason, names in _IGNORED.items():
+        for name in names:
+            parser.ignore(f"--{name}", reason)
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        add = self.group("published spellings", kind="action")
-        for spelling in ("-c", "--config_file"):
-            add(spelling, None, "sets --config", dest="config", type=flags.path)
-        add("--output_dir", None, "sets --out_dir", dest="out_dir", type=flags.path)
-        add("--checkpoint_path", None, "sets --resume", dest="resume", metavar="PATH")
-        self.alias("--num_workers", "--workers", _per_rank)
-        for names, reason in _IGNORED.items():
-            for name in names.split():
-                self.ignore(f"--{name}", reason)
 
-    def _stored(self, source: str | Path, kinds: Sequence[Any]) -> dict[str, Any]:
-        return super()._stored(settings_file(str(source)), kinds)  # it may be an export's folder
+def _per_rank(workers: int, args: Namespace) -> int:
+    """The published number is for a whole node."""
+    return math.ceil(workers / (args.nproc or torch.cuda.device_count() or 1))
 
-    def read_config(self, path: str) -> dict[str, Any]:
-        config = super().read_config(path)
-        if not any(isinstance(value, dict) for value in config.values()):
-            return config
 
-        entries = dict(_leaves(config))
-        nodes = _nodes(entries.pop("num_node", None), path)
-        # Equal counts set --local_views alone, so that typing that flag changes both.
-        view_counts = {str(entries[key]) for key in entries if key.endswith("num_local_views")}
-        table = _AUDIO_VIEWS | _FLAGS if len(view_counts) > 1 else _FLAGS
+def read_config(path: str, parser: Parser) -> dict[str, Any]:
+    """A flat file of flags, or the published file with its `dataset` and `model`."""
+    tree = config.read(path)
+    if not any(isinstance(value, dict) for value in tree.values()):
+        return tree
+    entries = dict(_leaves(tree))
+    of_job = os.getenv("GROUP_WORLD_SIZE") or os.getenv("NNODES") or os.getenv("SLURM_NNODES")
+    nodes = str(entries.pop("num_node", of_job or 1))
+    refuse_if(not (nodes.isdecimal() and int(nodes)), f"{path}: num_node cannot be {nodes}")
+    known = vars(parser.parse_args([]))
 
-        values: dict[str, Any] = {}
-        unused = []
-        for key, value in entries.items():
-            required = _look_up(_ONLY, key)
-            if required is not None and not _spells(value, required):
-                raise UserError(f"{path}: {key} must be {required}, not {value}")
-            always = required or _look_up(_BUILT_IN, key)
-            if always is not None and _spells(value, always):
-                continue
-            translated = _look_up(table, key)
-            flag = translated or key
-            if f"--{flag}" not in self._option_string_actions:
-                unused.append(key)
-                continue
-            if translated:
-                value = _converted(flag, value, nodes)
-            if values.setdefault(flag, value) != value:
-                raise UserError(
-                    f"{path}: {key} is {value}, but another key sets --{flag} to {values[flag]}"
-                )
-        if unused:
-            self.notes.append(f"{path}: no effect: {', '.join(unused)}")
-        return values
+    values: dict[str, Any] = {}
+    unused = []
+    for key, value in entries.items():
+        flag = _look_up(_FLAGS, key) or config.name_of(key)
+        if required := _look_up(_ONLY, key):
+            refuse_if(str(value).lower() != required, f"{path}: {key} must be {required}")
+        elif flag in known:
+            value = _converted(flag, value, int(nodes)) if _look_up(_FLAGS, key) else value
+            first = values.setdefault(flag, value)
+            refuse_if(first != value, f"{path}: {key} is {value}, but another key gives {first}")
+        else:
+            unused.append(key)
+    if values.get("audio_local_views") == values.get("local_views"):
+        values.pop("audio_local_views", None)  # so that typing --local_views changes both
+    if unused:
+        parser.notes.append(f"{path}: no effect: {', '.join(unused)}")
+    return values
 
 
 def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -159,35 +118,17 @@ def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def _look_up(table: dict[str, str], key: str) -> str | None:
     """The entry of the first pattern that ends `key`, with the pattern's groups filled in."""
+    key = key.replace("vid_", "video_").replace("aud_", "audio_")
     for pattern, entry in table.items():
         if found := re.search(rf"\b{pattern}$", key):
             return found.expand(entry)
     return None
 
 
-def _spells(value: Any, word: str) -> bool:
-    """Whether a YAML value is this word, in any of YAML's spellings."""
-    spelled = str(value).lower()
-    synonyms = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-    return synonyms.get(spelled, spelled) == word.lower()
-
-
-def _nodes(num_node: Any, path: str) -> int:
-    """The nodes that `batch_size` is meant for: the file's `num_node`, or else this job's."""
-    if num_node is None:
-        get = os.environ.get
-        return int(get("GROUP_WORLD_SIZE") or get("NNODES") or get("SLURM_NNODES") or 1)
-    if not str(num_node).isdecimal() or int(num_node) < 1:
-        raise UserError(f"{path}: num_node must be a whole number, 1 or more, not {num_node}")
-    return int(num_node)
-
-
 def _converted(flag: str, value: Any, nodes: int) -> Any:
     """A published value, as our flag takes it."""
-    if isinstance(value, str) and re.fullmatch(r"\d+\.\d*|[\d.]+e[-+]?\d+", value):
-        value = float(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    if re.fullmatch(r"\d+\.0*", str(value)):  # such as a rate of 16000.
+        value = int(float(value))
     if flag == "variant":
         return str(value).removeprefix("XKD_")
     if flag == "precision":
@@ -200,55 +141,76 @@ def _converted(flag: str, value: Any, nodes: int) -> Any:
     return value
 
 
-def _per_rank(workers: int, args: Namespace) -> int:
-    """The published number is for a whole node."""
-    ranks = args.nproc or torch.cuda.device_count() or 1
-    return math.ceil(workers / ranks)
-
-
-def start_from(model: Any, paths: list[str]) -> None:
-    """Load backbones, ours or published, into the students and teachers of the script's `XKD`.
-    With --image_vit, they come from that model instead."""
-    if image_vit := model.args.image_vit:
-        start_from_image_vit([student.backbone for student in model.student.values()], image_vit)
-    loaded = []
-    for path in paths:
-        for modality, weights in read_backbones(path, "student").items():
-            backbone = model.student[modality].backbone
-            checkpoint.load_weights(backbone, weights, path)
-            loaded.append((path, backbone, weights))
-    for path, backbone, weights in loaded:
-        if not _holds(backbone, weights):
-            raise UserError(
-                f"--init: a later file overwrites {path}. Give one file a modality, and with "
-                "--variant MAS or MATS only files that have the same blocks."
-            )
-    model.teachers.load_state_dict(model.students.state_dict())
+# ------------------------------------------------------------------------------------ backbones
 
 
 def is_run(path: str | Path) -> bool:
     """Whether this is one of our runs, or a training checkpoint from one."""
-    saved = checkpoint.load(checkpoint.find(path), verify=False)
-    return "step" in saved and "model" in saved
+    return {"step", "model"} <= checkpoint.load(checkpoint.find(path), verify=False).keys()
 
 
-def load_published(model: Any, path: Path) -> None:
-    """Load the four backbones of a published checkpoint.pth.tar into the script's `XKD`."""
-    for role, networks in (("student", model.student), ("teacher", model.teacher)):
-        weights = read_backbones(path, role)
-        if len(weights) < len(MODALITIES):
-            mode = model.args.mode
-            raise UserError(f"--mode {mode} needs a training checkpoint, and {path} is not one")
-        for modality in MODALITIES:
-            checkpoint.load_weights(networks[modality].backbone, weights[modality], path)
-        if not _holds(networks["video"].backbone, weights["video"]):
-            raise UserError(
-                f"the {role}s in {path} do not share their blocks, as --variant "
-                f"{model.args.variant} has them do. --variant XKD reads the files of every variant."
-            )
+def export_file(folder: str | Path, modality: str, role: str) -> Path:
+    return Path(folder, f"{modality}_{role}.safetensors")
 
 
-def _holds(backbone: nn.Module, weights: dict[str, Tensor]) -> bool:
-    """False if loading the other modality has overwritten blocks that the two share."""
-    current = backbone.state_dict()
-    return all(current[name].equal(value.float()) for name, value in weights.items())
+def _exported_pair(path: str | Path, role: str) -> dict[str, Path]:
+    """{modality: file} if `path` is an export's folder with both backbones of this role."""
+    files = {modality: export_file(path, modality, role) for modality in EMBEDDINGS}
+    is_run = Path(path, "checkpoints").is_dir()  # then its newest checkpoint counts
+    return files if not is_run and all(file.is_file() for file in files.values()) else {}
+
+
+def settings_file(path: str) -> str:
+    """An export's folder has the settings, and the `seen`, of any file in it."""
+    files = _exported_pair(path, "student") or _exported_pair(path, "teacher")
+    return str(files["video"]) if files else path
+
+
+def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
+    """{modality: weights} from one backbone's file or a training checkpoint, ours or published,
+    or from an export's folder. `role` chooses between "student" and "teacher" backbones."""
+    if files := _exported_pair(path, role):
+        video, audio = checkpoint.load(files["video"]), checkpoint.load(files["audio"])
+        refuse_if(video.get("args") != audio.get("args"), f"the files in {path} are of two runs")
+        return {"video": video["model"], "audio": audio["model"]}
+
+    path = checkpoint.find(path)
+    weights = checkpoint.weights_in(checkpoint.load(path))
+    found = {}
+    for modality, embedding in EMBEDDINGS.items():
+        ending = f"{embedding}.proj.weight"
+        prefixes = [name.removesuffix(ending) for name in weights if name.endswith(ending)]
+        if not prefixes:
+            continue
+        ours = ("", f"{role}s.{modality}.backbone.", "backbone.")  # the last is a classifier's
+        own = [prefix for prefix in prefixes if prefix in ours]
+        chosen = own or [prefix for prefix in prefixes if role in prefix.lower()]
+        problem = f"{path}: cannot tell which backbone is the {role}, among {some(prefixes)}"
+        refuse_if(len(chosen) != 1, f"{problem}. Give a file that holds one backbone.")
+        (prefix,) = chosen
+        names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
+        if not own:  # in a published checkpoint, a head or a decoder may have the same prefix
+            parts = (embedding, "cls_token", "enc_pos_embed", "encoder", "encoder_norm")
+            names = [name for name in names if name.split(".")[0] in parts]
+        found[modality] = {name: weights[prefix + name] for name in names}
+    refuse_if(not found, f"{path} holds no XKD backbone")
+    return found
+
+
+def load_backbones(networks: dict[str, Any], paths: list, role: str = "student") -> set[str]:
+    """Load what the files hold into each modality's `.backbone`. Return those modalities."""
+    backbones = {modality: network.backbone for modality, network in networks.items()}
+    loaded = []
+    for path in paths:
+        for modality, weights in read_backbones(path, role).items():
+            if modality in backbones:
+                checkpoint.load_weights(backbones[modality], weights, path)
+                loaded.append((modality, weights))
+                log.info(f"the {modality} backbone comes from {path}")
+    refuse_if(not loaded, f"there is no {some(backbones)} backbone in {some(paths)}")
+    for modality, weights in loaded:
+        current = backbones[modality].state_dict()
+        is_kept = all(current[name].equal(value.float()) for name, value in weights.items())
+        advice = "Give one file a modality, and --variant XKD unless they have the same blocks."
+        refuse_if(not is_kept, f"the {role}s in {some(paths)} overwrite each other. {advice}")
+    return {modality for modality, _ in loaded}

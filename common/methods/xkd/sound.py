@@ -1,5 +1,7 @@
-"""The sound of a video, chosen by timestamp on the same clock as its frames."""
+"""A file's sound: chosen by timestamp on the same clock as its frames, mixed to one channel, and
+turned into log-mel spectrograms."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from itertools import dropwhile
@@ -8,10 +10,36 @@ from typing import Any
 
 import av
 import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.linalg import norm
+from torch import Tensor
 
 from common.data.decoding import demux, seconds
 from common.data.video import frames_at, open_video
 from common.errors import Unreadable
+from common.precision import full_precision
+
+LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
+
+
+def read_span(path: Path) -> tuple[float, float]:
+    """Start and end, measured from the packets, since headers misstate the length."""
+    with open_video(path) as container:
+        stream = container.streams.best("audio")
+        start, end = math.inf, -math.inf
+        for packet in demux(container, stream) if stream else []:
+            start = min(start, seconds(packet))
+            end = max(end, seconds(packet) + float((packet.duration or 0) * packet.time_base))
+            if container.format.name == "mp3" and packet.has_sidedata("skip_samples"):
+                # The encoder has filled up the last packet, and says by how many samples.
+                padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
+                end -= padding / stream.rate
+        if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
+            start = max(start, float(stream.start_time * stream.time_base))
+    if end <= start:
+        raise Unreadable(path, "it has no sound")
+    return start, end
 
 
 def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
@@ -23,10 +51,12 @@ def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.nd
 def read_clip(
     path: str | Path, times: np.ndarray, short_side: int, start: float, samples: int, rate: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`read_frames` and `read_sound`, for the price of opening the file once."""
+    """`read_frames` and `read_sound`, for the price of opening the file once. With 0 `samples`,
+    the file needs no sound."""
     with open_video(path) as container:
         frames = frames_at(container, path, times, short_side)
-        return frames, _sound(container, path, start, samples, rate)
+        wave = _sound(container, path, start, samples, rate) if samples else np.zeros(0, "f4")
+    return frames, wave
 
 
 def _sound(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
@@ -38,15 +68,11 @@ def _sound(container: Any, path: str | Path, start: float, samples: int, rate: i
     for second in range(math.floor(start), math.ceil(start + samples / rate)):
         first = round((second - start) * rate)
         part = slice(max(first, 0), first + rate)
-        if _is_louder(inverted[part], wave[part], 2):  # so ordinary stereo is read only once
+        if norm(inverted[part]) ** 2 > 2 * norm(wave[part]) ** 2:  # else one reading is enough
             whole_mean, whole_inverted = _mixes(container, path, second, rate, rate)
-            if _is_louder(whole_inverted, whole_mean, 10):
+            if norm(whole_inverted) ** 2 > 10 * norm(whole_mean) ** 2:
                 wave[part] = inverted[part]
     return wave
-
-
-def _is_louder(wave: np.ndarray, other: np.ndarray, factor: float) -> bool:
-    return bool(np.square(wave).sum() > factor * np.square(other).sum())
 
 
 def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
@@ -153,3 +179,27 @@ def _unbroken(frames: list[Any]) -> list[tuple[float, Any]]:
         runs[-1][1].write(frame)
         expected += frame.samples / frame.sample_rate
     return [(time, queue) for time, queue in runs if math.isfinite(time) and queue.samples]
+
+
+@functools.cache
+def _mel_filters(rate: int, n_fft: int, n_mels: int, device: torch.device | None = None) -> Tensor:
+    """Triangles of unit area on Slaney's scale, up to half the rate: [n_mels, n_fft // 2 + 1]."""
+    per_log = 27 / math.log(6.4)  # the scale is linear up to 1000 Hz, which is 15 mel
+    top = 15 + per_log * math.log(rate / 2000) if rate > 2000 else 3 * rate / 400
+    mels = np.linspace(0, top, n_mels + 2)[:, None]
+    edges = np.where(mels < 15, 200 * mels / 3, 1000 * np.exp((mels - 15) / per_log))
+    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.fft.rfftfreq(n_fft, 1 / rate)
+    triangles = np.minimum((bins - low) / (peak - low), (high - bins) / (high - peak)).clip(0)
+    return torch.tensor(triangles * 2 / (high - low), dtype=torch.float32, device=device)
+
+
+def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tensor:
+    """[B, samples] -> normalised [B, 1, n_mels, 1 + samples // hop], lowest band first."""
+    window = torch.hann_window(n_fft, device=waves.device)
+    spectrum = torch.stft(waves, n_fft, hop, window=window, return_complex=True)
+    squares = torch.view_as_real(spectrum.mT).square()  # [B, time, bins, 2], the order in memory
+    power = squares[..., 0] + squares[..., 1]
+    with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
+        mel = F.linear(power, _mel_filters(rate, n_fft, n_mels, waves.device)).mT  # [B, mel, time]
+    return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD

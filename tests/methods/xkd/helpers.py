@@ -8,9 +8,6 @@ import pytest
 import torch
 
 import train_xkd as xkd
-from common.cli import Parser
-from common.methods.xkd.data import add_data_flags
-from tests.data.test_video import FPS, RATE
 from tests.helpers import vector
 
 
@@ -34,15 +31,6 @@ def parse_new_run(*flags):
     args = parse(*flags)
     args.resume_from = None
     return args
-
-
-def settings(tmp_path, **changes):
-    """The data flags alone, set to suit the files that `record` writes."""
-    parser = Parser(None, "test", {"tiny": {}}, data_flags=["data_dir"])
-    add_data_flags(parser)
-    parser.set_defaults(cache_dir=tmp_path / "cache", workers=0, val_share=0.25, crop_size=32)
-    parser.set_defaults(**{"video_fps": FPS, "audio_fps": RATE} | changes)
-    return parser.resolve([])
 
 
 def save_as_published(weights, folder, layout="module.{short}_{role}.backbone.", **more):

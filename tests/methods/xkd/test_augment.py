@@ -1,21 +1,31 @@
-"""Video augmentation, against torchvision."""
+"""Augmentation and spectrograms, against reference values and plain versions."""
+
+import math
+from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision.transforms.functional as TF
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.augment import random_box
-from common.methods.xkd.augment import ClipAugment
-from tests.methods.xkd.helpers import parse
+from common.methods.xkd import augment, sound
+from tests.methods.xkd.helpers import case
+
+
+def local_augment(size, crop_scale, color):
+    chances = {"local_p_flip": 0.5, "local_p_gray": 0.3, "local_p_blur": 0.5}
+    args = Namespace(local_crop_scale=crop_scale, local_color=color, **chances)
+    return augment.ClipAugment(args, "local", size)
 
 
 @given(st.integers(0, 2**32))
 def test_batched_colours_match_torchvision(seed):
     rng = np.random.default_rng(seed)
-    augment = ClipAugment(40, [0.2, 1], [0.4, 0.4, 0.4, 0.2], 0.5, 0.3, 0.5)
+    augment = local_augment(40, [0.2, 1], [0.4, 0.4, 0.4, 0.2])
     clips = torch.from_numpy(rng.integers(256, size=(2, 3, 2, 40, 40), dtype=np.uint8))
     clips[..., :2] = clips[:, :1, ..., :2]  # grey pixels have no hue
     draws = torch.from_numpy(np.stack([augment.draw(rng), augment.draw(rng)]))
@@ -29,17 +39,9 @@ def test_batched_colours_match_torchvision(seed):
         torch.testing.assert_close(fast, x.transpose(0, 1), atol=1e-4, rtol=0)
 
 
-def test_the_smallest_views_are_blurred_too():
-    augment, rng = ClipAugment(16, [1, 1], [0] * 4, 0, 0, 1), np.random.default_rng(0)
-    clips = torch.from_numpy(rng.integers(256, size=(1, 3, 2, 16, 16), dtype=np.uint8))
-    draws = torch.from_numpy(augment.draw(rng))[None]
-    plain = TF.gaussian_blur(clips[0] / 255, 3, draws[0, 9].item())
-    torch.testing.assert_close(augment.recolour(clips, draws)[0], plain)
-
-
 @given(st.integers(0, 2**32), st.integers(16, 200), st.integers(16, 200))
 def test_crops_stay_inside_and_treat_frames_alike(seed, height, width):
-    rng, augment = np.random.default_rng(seed), ClipAugment(8, [0.5, 1], [0] * 4, 0.5, 0, 0)
+    rng, augment = np.random.default_rng(seed), local_augment(8, [0.5, 1], [0] * 4)
     left, top, w, h, _ = random_box((width, height), augment.crop_scale, rng)
     assert 0 <= top <= height - h and 0 <= left <= width - w and 0.68 < w / h < 1.47
     frame = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
@@ -47,10 +49,55 @@ def test_crops_stay_inside_and_treat_frames_alike(seed, height, width):
     assert clip.shape == (3, 2, 8, 8) and clip.dtype == torch.uint8 and clip[:, 0].equal(clip[:, 1])
 
 
-@pytest.mark.parametrize("view", ["global", "local"])
-def test_each_view_gets_its_own_augmentation_flags(view):
-    values = {"crop_scale": [0.3, 0.7], "color": [0.1, 0.2, 0.3, 0.4]}
-    values |= {"p_flip": 0.11, "p_gray": 0.22, "p_blur": 0.33}
-    args = parse("--preset", "paper")
-    vars(args).update({f"{view}_{name}": value for name, value in values.items()})
-    assert ClipAugment.from_flags(args, view, 96) == ClipAugment(96, **values)
+def test_log_mel():
+    inputs, check = case("log_mel")
+    n = torch.arange(64000, dtype=torch.float64)
+    t = n / 16000
+    wave = 0.5 * torch.sin(2 * math.pi * 440 * t + 1) + 0.05 * (n**2 % 1009 / 1009 - 0.5)
+    wave += 0.2 * torch.sin(2 * math.pi * (500 * t + 800 * t**2))
+    result = sound.log_mel(wave.float()[None], 16000, 1024, 143, 80)[0, 0]
+    check("shape", result.shape)
+    check("values", result[inputs["mel_bins"]][:, inputs["frames"]])
+    check("mean", result.mean())
+    check("std", result.std())
+
+    _, check = case("log_mel_silence")
+    silence = sound.log_mel(torch.zeros(1, 16000), 16000, 1024, 143, 80)[0, 0]
+    check("shape", silence.shape)
+    check("value", silence.max())
+
+    inputs, check = case("mel_filterbank")
+    rows = sound._mel_filters(16000, 1024, 80)[inputs["rows"]]
+    check("first_bin", (rows > 0).int().argmax(1))
+    check("peak_bin", rows.argmax(1))
+    check("peak", rows.amax(1))
+    check("row_sum", rows.sum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_log_mel_ignores_autocast(dtype):
+    """Evaluation and prediction take it under autocast, and training does not."""
+    waves = torch.tensor([[1.0], [1e-4]]) * torch.sin(torch.arange(16000) * math.pi / 8)
+    with torch.autocast("cpu", dtype):
+        mixed = sound.log_mel(waves, 16000, 1024, 143, 80)
+    assert mixed.equal(sound.log_mel(waves, 16000, 1024, 143, 80))
+
+
+def test_spectrogram_crop():
+    _, check = case("spectrogram_crop")
+    x = torch.sin(0.9 * torch.arange(24.0)).view(1, 1, 4, 6)
+    check("output", augment.crop_spectrograms(x, torch.tensor([[[1, 3], [-1, 7]]]))[0, 0])
+
+
+@given(st.integers(0, 2**32))
+def test_batched_spectrogram_crops_match_interpolate(seed):
+    rng = np.random.default_rng(seed)
+    x = torch.from_numpy(rng.normal(size=(1, 1, 8, 14))).float()
+    args = Namespace(virtual_crop_scale=[1, 1.5], freq_scale=[0.6, 1.5], time_scale=[0.6, 1.5])
+    box = augment.draw_spectrogram_box(rng, (8, 14), args)
+    (top, height), (left, width) = box
+    cut = F.pad(x, (3, 4))[..., top : top + height, left + 3 : left + 3 + width]
+    assert cut.shape[2:] == (height, width)
+    plain = F.interpolate(cut, (8, 14), mode="bicubic", align_corners=True)
+    fast = augment.crop_spectrograms(x, torch.from_numpy(box)[None])
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=0)

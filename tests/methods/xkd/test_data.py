@@ -1,110 +1,325 @@
-"""Cutting aligned clips: from the file, from memory, and from transcoded copies."""
+"""Folders and label files, in each published layout, as the sets of a stage."""
 
-import av
+from pathlib import Path
+
 import numpy as np
 import pytest
-import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from common.data.files import list_files
-from common.data.video import VIDEO_SUFFIXES
-from common.data.video_index import index_videos
-from common.methods.xkd import data
-from common.methods.xkd.data import ClipReader
-from tests.data.test_video import CASES, FPS, RATE, clock_of, record, write_grey
-from tests.methods.xkd.helpers import settings
-
-
-def flash_and_beep(frames, wave):
-    """When each begins, in seconds from the clip's start."""
-    bright, loud = frames[:, -8:].mean((1, 2, 3)) > 128, np.abs(wave) > 0.2
-    assert bright.any() and loud.any()
-    return bright.argmax() / FPS, loud.argmax() / RATE
+from common.data.tables import write_csv
+from common.data.video import write_video
+from common.errors import UserError
+from common.methods.xkd.data import read_labelled, read_unlabelled
+from common.methods.xkd.labels import read_rows
+from tests.methods.xkd.helpers import parse_new_run, write_sound
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_flash_and_a_beep_stay_within_one_frame(name, tmp_path, monkeypatch):
-    path = record(tmp_path / name, **CASES[name])
-    for memory, transcode in ((0, False), (2**28, False), (0, True)):
-        monkeypatch.setattr(data, "_MEMORY", memory)
-        args = settings(tmp_path, transcode=transcode)
-        reader = ClipReader(index_videos([path], args), 2 * FPS, 2 * RATE, args)
-        for place in (0.45, 0.73, 1):
-            frames, wave = reader.read(0, place)
-            flash, beep = flash_and_beep(frames, wave)
-            assert abs(flash - beep) <= 1.01 / FPS, (memory, transcode, place)
-            middle = wave[round((beep + 0.1) * RATE) :][:3200]
-            assert middle.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)  # unit gain in any layout
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Writes lists and files. Gives training and validation as {path: its labels, joined by +}."""
+    monkeypatch.chdir(tmp_path)
+
+    def read(names, lists, *flags):
+        for name, text in ({f"data/{name}": name for name in names} | lists).items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_bytes(text.encode())
+        args = parse_new_run("--mode=finetune", "--modality=audio", "--data_dir=data", *flags)
+        train, val, test, *_, about = read_labelled(args)
+
+        def listed(files):
+            rows = [row.nonzero()[0] if row.ndim else [row] for row in files.labels]
+            labels = ["+".join(about["classes"][number] for number in row) for row in rows]
+            names = [str(path.relative_to(tmp_path / "data")) for path in files.paths]
+            return dict(zip(names, labels, strict=True))
+
+        read.test = test and listed(test)
+        return listed(train), listed(val)
+
+    return read
 
 
-def test_a_short_clip_loops_its_frames_and_pads_its_sound(tmp_path, monkeypatch):
-    path = record(tmp_path / "a.mp4")
-    for memory, transcode in ((0, False), (2**28, False), (0, True)):
-        monkeypatch.setattr(data, "_MEMORY", memory)
-        args = settings(tmp_path, video_fps=2, transcode=transcode)
-        frames, wave = ClipReader(index_videos([path], args), 14, 7 * RATE, args).read(0, 0.9)
-        assert clock_of(frames) == pytest.approx(np.arange(14) / 2 % 4, abs=0.09)
-        assert len(wave) == 7 * RATE and wave[: 4 * RATE].any() and not wave[65000:].any()
+UCF = {
+    "lists/classInd.txt": "1 Archery\r\n2 YoYo\r\n",
+    "lists/trainlist01.txt": "Archery/v_1.avi 1\r\nYoYo/v_1.avi 2 \r\n",
+    "lists/testlist01.txt": "Archery/v_2.avi\r\n",
+    "lists/trainlist02.txt": "Archery/v_2.avi 1\r\nYoYo/v_1.avi 2\r\n",
+    "lists/testlist02.txt": "Archery/v_1.avi\r\n",
+}
+UCF_FILES = ["UCF-101/Archery/v_1.avi", "UCF-101/Archery/v_2.mp4", "UCF-101/YoYo/v_1.avi"]
 
 
-def test_the_shorter_window_lies_inside_the_longer(tmp_path):
-    args = settings(tmp_path)
-    reader = ClipReader(index_videos([record(tmp_path / "a.mp4")], args), 75, 2 * RATE, args)
-    for inner in (0, 1):
-        flash, beep = flash_and_beep(*reader.read(0, 1, inner))
-        assert flash - beep == pytest.approx(inner, abs=1 / FPS)
+@pytest.mark.parametrize("flags", ["lists --fold 2", "lists/trainlist02.txt"])
+def test_ucf101(read, flags):
+    train, val = read(UCF_FILES, UCF, "--label_train", *flags.split())
+    assert train == {UCF_FILES[1]: "Archery", UCF_FILES[2]: "YoYo"}
+    assert val == {UCF_FILES[0]: "Archery"}
 
 
-def test_the_copies_notice_changes(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(data, "_MEMORY", 0)
-    folder, args = tmp_path / "videos", settings(tmp_path, transcode=True)
-
-    def levels():
-        state = torch.get_rng_state()
-        reader = ClipReader(index_videos(sorted(folder.iterdir()), args), 2, 100, args)
-        assert torch.get_rng_state().equal(state)  # or a model's weights would depend on the cache
-        return [round(reader.read(i, 0)[0].mean(), -1) for i in range(len(reader.videos))]
-
-    write_grey(folder / "a.mp4", 50)
-    write_grey(folder / "b.mp4", 100)
-    assert levels() == [50, 100]
-    assert levels() == [50, 100]
-    write_grey(folder / "b.mp4", 150)
-    write_grey(folder / "c.mp4", 200)
-    (folder / "a.mp4").unlink()
-    assert levels() == [150, 200]
-    for file in args.cache_dir.glob("index-*/*.jsonl"):
-        file.write_text('{"cut\n')
-    assert levels() == [150, 200]
-    assert "is damaged" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("lists", "Choose one, as in --fold 1"),
+        ("lists --fold 3", "no list for it"),
+        ("lists/trainlist01.txt --fold 2", "is not of --fold 2"),
+        ("data --fold 1", "no list for it"),
+    ],
+)
+def test_an_official_split_is_never_guessed(read, flags, message):
+    with pytest.raises(UserError, match=message):
+        read(UCF_FILES, UCF, "--label_train", *flags.split())
 
 
-def test_uncompressed_videos_that_differ_in_a_few_bytes_get_a_copy_each(tmp_path):
-    paths = [tmp_path / f"{number}.avi" for number in range(18)]
-    for number, path in enumerate(paths):
-        pixels = np.zeros((96, 160, 3), np.uint8)
-        pixels[40:48, 8 * number : 8 * number + 8] = 255
-        with av.open(str(path), "w") as container:
-            stream = container.add_stream("rawvideo", 4, width=160, height=96, pix_fmt="bgr24")
-            for _ in range(4):
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-    args = settings(tmp_path, transcode=True, video_fps=4, crop_size=96)
-    reader = ClipReader(index_videos(paths, args, need_sound=False), 2, 0, args)
-    squares = [reader.read(index, 0)[0].mean((0, 1, 3)).argmax() // 8 for index in range(18)]
-    assert squares == list(range(18)) and len(list(args.cache_dir.rglob("*.mp4"))) == 18
+def test_an_empty_test_list_is_not_replaced_by_a_share_of_the_training_list(read):
+    with pytest.raises(UserError, match=r"testlist01\.txt is empty"):
+        read(UCF_FILES, UCF | {"lists/testlist01.txt": ""}, "--label_train", "lists", "--fold", 1)
 
 
-def test_every_real_talker_gives_the_clip_of_the_upright_one(real_data, tmp_path):
-    folder, args = real_data / "video_formats", settings(tmp_path, video_fps=8, max_bad_share=1)
-    videos = index_videos(list_files(folder, VIDEO_SUFFIXES, ""), args)
-    assert len(videos) == 8
-    reader = ClipReader(videos, 16, 2 * RATE, args)
-    reader.kept = None
-    clips = {path.name: reader.read(i, 0.5) for i, path in enumerate(videos.paths)}
-    assert all(frames.std() > 5 and wave.any() for frames, wave in clips.values())
-    upright, speech = clips["talker_upright.mp4"]
-    for name in (name for name in clips if name.startswith("talker")):
-        frames, wave = clips[name]
-        assert np.abs(frames - upright.astype(int)).mean() < 4, name
-        match = np.correlate(wave, speech[800:-800])
-        assert abs(match.argmax() - 800) < RATE / FPS, name
-        assert wave.std() == pytest.approx(speech.std(), rel=0.1), name
+def test_hmdb51_leaves_out_the_videos_tagged_0(read):
+    lists = {
+        "lists/brush_hair_test_split1.txt": "a_(1)_&.avi 1 \nb.avi 2 \nc.avi 0 \n",
+        "lists/brush_hair_test_split2.txt": "a_(1)_&.avi 2 \nb.avi 1 \nc.avi 1 \n",
+        "lists/run_test_split1.txt": "b.avi 1 \n",
+    }
+    files = ["brush_hair/a_(1)_&.avi", "brush_hair/b.avi", "brush_hair/c.avi", "run/b.avi"]
+    train, val = read(files, lists, "--label_train", "lists", "--fold", 1)
+    assert train == {files[0]: "brush_hair", files[3]: "run"} and val == {files[1]: "brush_hair"}
+
+
+def test_kinetics_is_matched_by_stem_and_its_missing_videos_are_counted(read, capsys):
+    head = "label,youtube_id,time_start,time_end,split,is_cc\n"
+    rows = "massaging person's head,-a_b,5,15,train,0\nyoga,c,120,130,train,0\nyoga,x,0,9,train,0"
+    lists = {"train.csv": head + rows, "val.csv": head + "yoga,d,0.0,10.0,validate,0"}
+    files = ["train/massaging_persons_head/-a_b_000005_000015.mp4", "train/c_000120_000130.avi"]
+    files += ["val/d_000000_000010.mp4"]
+    flags = ["--label_train", "train.csv", "--label_val", "val.csv"]
+    with pytest.raises(
+        UserError, match=r"1 of 3 files of the train set are missing .*x_000000_000009"
+    ):
+        read(files, lists, *flags)
+    train, val = read(files, lists, *flags, "--max_bad_share", 0.5)
+    assert train == {files[0]: "massaging person's head", files[1]: "yoga"}
+    assert val == {files[2]: "yoga"} and "x_000000_000009" in capsys.readouterr().err
+
+
+def test_esc50_scores_one_fold_and_trains_on_the_others(read):
+    table = """filename,fold,target,category,esc10,src_file,take
+1-100032-A-0.wav,1,0,dog,True,100032,A
+2-1-A-0.wav,2,0,dog,True,1,A
+3-2-A-14.wav,3,14,chirping_birds,False,2,A"""
+    files = ["1-100032-A-0.wav", "2-1-A-0.wav", "3-2-A-14.wav"]
+    arguments = files, {"esc50.csv": table}, "--label_train", "esc50.csv"
+    train, val = read(*arguments, "--fold", 1)
+    assert train == {files[1]: "dog", files[2]: "chirping_birds"} and val == {files[0]: "dog"}
+    for flags, message in (([], "has folds"), (["--fold", 6], "has 1, 2, 3")):
+        with pytest.raises(UserError, match=message):
+            read(*arguments, *flags)
+
+
+def test_fsd50k_has_several_labels_a_file(read):
+    dev = 'fname,labels,mids,split\n1,"Guitar,Music","/m/a,/m/b",train\n2,Bark,/m/c,train\n'
+    lists = {"dev.csv": dev + "3,Music,/m/b,val", "eval.csv": 'fname,labels,mids\n4,"Bark,Music",x'}
+    files = [f"FSD50K.dev_audio/{n}.wav" for n in (1, 2, 3)] + ["FSD50K.eval_audio/4.wav"]
+    train, val = read(files, lists, "--label_train", "dev.csv")
+    assert train == {files[0]: "Guitar+Music", files[1]: "Bark"} and val == {files[2]: "Music"}
+    flags = ["--label_train", "dev.csv", "--label_val", "eval.csv"]
+    assert read(files, lists, *flags) == (train, {files[3]: "Bark+Music"})
+
+
+def test_class_folders_and_a_few_files_of_each(read):
+    files = [f"train/{name}/{number}.wav" for name in "ab" for number in range(9)]
+    train, val = read([*files, "val/b/0.flac"], {})
+    assert train == {name: name[6] for name in files} and val == {"val/b/0.flac": "b"}
+    few, others = (read([], {}, "--files_per_class", 2, "--seed", seed)[0] for seed in (0, 1))
+    assert list(few.values()) == list(others.values()) == [*"aabb"] and few != others
+
+
+def test_without_a_split_the_same_files_are_held_out_in_any_order_of_rows(read):
+    files = [f"{number}.wav" for number in range(30)]
+    rows = [f"{name},{'ab'[number % 2]}" for number, name in enumerate(files)]  # and no header
+    first = read(files, {"t.csv": "\n".join(rows)}, "--label_train", "t.csv")
+    assert [len(split) for split in first] == [27, 3]
+    assert read([], {"t.csv": "\n".join(rows[::-1])}, "--label_train", "t.csv") == first
+
+
+def test_a_video_and_its_extracted_sound_are_held_out_together(read):
+    files = [f"{'ab'[n % 2]}/{n}.{suffix}" for n in range(20) for suffix in ("mp4", "wav")]
+    train, val = read(files, {})
+    assert len(val) == 4 and {name[:-4] for name in val}.isdisjoint(name[:-4] for name in train)
+    assert read([], {}, "--label_train", "data") == (train, val)
+
+
+def test_a_file_that_is_listed_on_both_sides_leaves_training(read, capsys):
+    table = TABLE + "y/3.wav,a,train\ny/3.wav,a,val"
+    train, val = read(FILES, {"t.csv": table}, "--label_train", "t.csv")
+    assert list(train) == FILES[:2] and val == {"y/3.wav": "a"}
+    assert "1 files leave training" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row, test", [("y/3.wav,b", {"y/3.wav": "b"}), ("y/3.wav,", None), ("absent.wav,b", None)]
+)
+def test_test_rows_are_a_third_set_if_they_have_files_and_labels(read, row, test):
+    table = f"{TABLE}y/2.wav,a,val\n{row},test"
+    train, val = read(FILES, {"t.csv": table}, "--label_train", "t.csv")
+    assert (list(train), list(val), read.test) == (FILES[:2], ["y/2.wav"], test)
+
+
+def test_a_table_without_splits_never_trains_on_a_test_folder(read):
+    files = [f"{side}/{name}.wav" for side in ("train", "val", "test") for name in "ab"]
+    table = "\n".join(f"{name},{name[-5]}" for name in files)
+    train, val = read(files, {"t.csv": table}, "--label_train", "t.csv")
+    assert (list(train), list(val), list(read.test)) == (files[:2], files[2:4], files[4:])
+
+
+def test_a_class_may_be_called_train_and_files_in_no_class_are_left_out(read):
+    classes = ["bus", "car", "plane", "train"]
+    train, val = read([f"{name}/{n}.wav" for name in classes for n in range(3)] + ["x.wav"], {})
+    assert sorted(val.values()) == classes and len(train) == 8
+
+
+def test_videos_that_no_row_lists_are_not_opened(read, capsys):
+    for name in ("a", "b", "c"):
+        write_video(f"data/{name}.mp4", np.full((2, 16, 16, 3), 2 * ord(name), np.uint8), 4)
+    table = {"t.csv": "path,label,split\na,x,train\nb,y,train\nc,x,val"}
+    read(["broken.mp4"], table, "--label_train", "t.csv", "--modality", "video", "--workers", 0)
+    assert "broken" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_pieces_of_one_recording_are_held_out_in_a_stretch(read):
+    times = np.arange(8000) / 8000
+    for label, lowest in (("a", 200), ("b", 2000)):
+        for number in range(20):
+            wave = np.sin(2 * np.pi * (lowest + 40 * number) * times) / 2
+            write_sound(Path(f"data/{label}/{number}.wav"), wave, 8000)
+    _, val = read([], {}, "--val_share", 0.25)
+    for label in "ab":
+        numbers = [int(Path(name).stem) for name in val if val[name] == label]
+        assert 5 <= len(numbers) <= 10 and numbers == list(range(20 - len(numbers), 20))
+
+
+def test_a_fold_never_trains_on_test_rows(read):
+    table = {"t.csv": "path,label,split,fold\nx/1.wav,a,train,1\nx/2.wav,b,test,2"}
+    with pytest.raises(UserError, match="would train on the test rows"):
+        read(FILES, table, "--label_train", "t.csv", "--fold", 1)
+
+
+FILES = ["x/1.wav", "x/2.wav", "y/2.wav", "y/3.wav"]
+TABLE = "path,label,split\nx/1.wav,a,train\nx/2.wav,b,train\n"
+
+
+@pytest.mark.parametrize("name", ["3", "Y/3.WAV", "./y/3.mp3"])
+def test_ways_to_name_a_file(read, name):
+    _, val = read(FILES, {"t.csv": f"{TABLE}{name},a,test"}, "--label_train", "t.csv")
+    assert val == {"y/3.wav": "a"}
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("2.wav,a,val", "could be any of"),
+        ("y/1.wav,a,val", "missing"),  # and not taken for x/1.wav
+        ("y/3.wav,,val", "line 4: y/3.wav has no label"),
+        ("y/3.wav,,test", "line 4: y/3.wav has no label"),
+        ("y/3.wav,nan,val", "line 4: y/3.wav has no label. If 'nan' is a class"),
+        ("y/3.wav,[1 0 1],val", "line 4: .* marks classes by position"),
+        ("y/3.wav,{'a': 0.9},val", "line 4: expected a text or a list"),
+        ("y/3.wav,a;b,val", "line 4: .* Give --multi_label"),
+        ("y/3.wav,a,val\ny/3.wav,b,val", "with one label"),
+        ("y/3.wav,a,later", "line 4: the split is"),
+        ("y/3.wav,c,val", "no validation file has a class that is trained on"),
+    ],
+)
+def test_rows_in_doubt_are_refused(read, row, message):
+    with pytest.raises(UserError, match=message):
+        read(FILES, {"t.csv": TABLE + row}, "--label_train", "t.csv")
+
+
+def test_a_flag_settles_whether_a_cell_is_a_list(read):
+    arguments = FILES, {"t.csv": TABLE + "y/2.wav,a,val\ny/3.wav,a;b,val"}, "--label_train", "t.csv"
+    assert read(*arguments, "--multi_label", "true")[1]["y/3.wav"] == "a+b"
+    assert read(*arguments, "--multi_label", "false")[1]["y/3.wav"] == "a;b"
+
+
+@pytest.mark.parametrize(
+    "cell, labels",
+    [
+        ("('rain', 'cry, sob')", ("rain", "cry, sob")),
+        ("('rain',)", ("rain",)),
+        ("['rain' 'wind']", ("rain", "wind")),
+        ("[rain, wind]", ("rain", "wind")),
+        ("[0, 17]", ("0", "17")),
+        ("hurling (sport)|wind", ("hurling (sport)", "wind")),
+        *[(blank, ()) for blank in ("", "()", "nan", "None", "N/A", "[nan]")],
+    ],
+)
+def test_lists_as_python_and_pandas_write_them(tmp_path, cell, labels):
+    write_csv(tmp_path / "t.csv", ["path", "labels"], [["0.wav", "dog"], ["1.wav", cell]])
+    assert read_rows(tmp_path / "t.csv", None, None, None)[1].labels == labels
+
+
+@given(st.lists(st.text("az09é ,;'()", max_size=8).map("é{}z".format), min_size=1, max_size=20))
+def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
+    path = tmp_path_factory.getbasetemp() / "labels.csv"
+    write_csv(path, ["path", "label"], [[f"{n}.wav", label] for n, label in enumerate(labels)])
+    rows = read_rows(path, None, multi_label=False, fold=None)
+    assert [row.labels for row in rows] == [(label,) for label in labels]
+
+
+@pytest.mark.slow
+def test_the_real_tables(real_data):
+    def sizes(folder, *flags):
+        flags = ["--modality=audio", "--data_dir", real_data / folder, *flags]
+        train, val, *_, about = read_labelled(parse_new_run("--mode=finetune", *flags))
+        return len(train.paths), len(val.paths), len(about["classes"])
+
+    digits = ["spoken_digits", "--label_train", real_data / "spoken_digits/pairs.csv"]
+    assert sizes(*digits, "--label_column", "digit") == (500, 100, 10)
+    with pytest.raises(UserError, match="--label_column: path, digit, speaker"):
+        sizes(*digits)
+    lists = [f"--label_{split}={real_data}/grid_av/{split}.csv" for split in ("train", "val")]
+    assert sizes("grid_av", *lists, "--label_column", "colour") == (300, 60, 4)
+
+
+def pretraining_sets(root, folders):
+    """Of three videos in each folder."""
+    rng = np.random.default_rng(0)
+    for folder in folders.split():
+        for number in range(3):
+            frames = rng.integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
+            write_video(root / folder / f"{number}.MP4", frames, 4, np.zeros(4000))
+    args = parse_new_run("--data_dir", root, "--val_share", 0.25, "--workers", 0)
+    train, val, test, *_ = read_unlabelled(args)
+    return train, val.videos, test.videos
+
+
+@pytest.mark.parametrize(
+    ("folders", "sizes", "classes"),
+    [
+        (".", (1, 2, 0), ""),
+        ("cat dog/2024 emu", (7, 2, 0), "cat dog emu"),
+        (". cat dog", (7, 2, 0), ""),
+        ("train/cat train/dog val/dog test/cat", (6, 3, 3), "cat dog"),
+        ("train/cat train/dog val/0 val/1", (6, 6, 0), ""),
+    ],
+)
+def test_folder_layouts(folders, sizes, classes, tmp_path):
+    sets = pretraining_sets(tmp_path, folders)
+    assert tuple(map(len, sets)) == sizes
+    assert len({path for videos in sets for path in videos.paths}) == sum(sizes)
+    for videos in sets:
+        for path, label in zip(videos.paths, videos.records["label"], strict=True):
+            assert classes.split()[label] in path.parts if classes else label == -1
+
+
+def test_a_class_without_a_training_video_is_named(tmp_path, capsys):
+    pretraining_sets(tmp_path, "train/cat train/dog val/cat val/Dog")
+    assert "no training file: Dog" in capsys.readouterr().err
+
+
+def test_a_small_val_folder_may_not_lose_a_large_share(tmp_path):
+    (tmp_path / "val").mkdir()
+    (tmp_path / "val/lost.mp4").write_text("lost")
+    with pytest.raises(UserError, match=r"1 of 4 files of the val set .* --max_bad_share"):
+        pretraining_sets(tmp_path, "train/a train/b train/c val")

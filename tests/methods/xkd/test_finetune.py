@@ -14,9 +14,7 @@ import train_xkd as xkd
 from common import checkpoint, optim
 from common.data.video import write_video
 from common.errors import UserError
-from common.methods.xkd import finetune
-from common.methods.xkd.predict import write_backbones
-from common.methods.xkd.report import _confusions
+from common.methods.xkd.data import read_labelled
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
 from tests.methods.xkd.helpers import parse, parse_new_run, save_as_published, write_sound
 
@@ -24,15 +22,6 @@ SCRIPT = "train_xkd.py"
 FINETUNE = ["--mode", "finetune", "--modality"]
 PITCHES = {"<low>": 300, "mid": 900, "=high": 2000}
 TWO = {"classes": ["a", "b"], "multi_label": False}
-
-
-@pytest.fixture(scope="module")
-def export(tmp_path_factory):
-    """Backbones whose size and spectrograms are not those of any preset."""
-    folder = tmp_path_factory.mktemp("export")
-    flags = ["--encoder", "16,2,2", "--n_mels", 16, "--spec_patch_spatial", 16, 8]
-    write_backbones(xkd.XKD(parse(*flags)), folder, seen={})
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -69,60 +58,10 @@ def trained(flags, tmp_path_factory):
     return folder
 
 
-def test_the_defaults_are_the_published_recipes(export):
-    def recipe(*flags):
-        args = parse(*FINETUNE, *flags, "--data_dir", "x")
-        return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
-
-    paper = ["--init", export, "--preset", "paper"]
-    assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
-    assert recipe("audio", *paper) == (1e-4, 0.65, 0.005, 64, 100)
-    assert recipe("audio", *paper, "--base_lr", 1, "--epochs", 3) == (1, 0.65, 0.005, 64, 3)
-    assert recipe("video", *paper, "--freeze_backbone")[::3] == (1e-2, 1024)
-    assert recipe("audio")[1] == 1, "from scratch, all layers learn alike"
-    args = parse(*FINETUNE, "video", "--data_dir", "x")
-    assert (args.crop_size, args.input_size, args.test_clips, args.test_crops) == (112, 224, 3, 3)
-
-
-def test_init_gives_the_architecture_the_inputs_and_the_preset(export):
-    for source in (export, export / "audio_teacher.safetensors"):
-        args = parse(*FINETUNE, "audio", "--init", source, "--data_dir", "x")
-        assert (args.encoder, args.n_mels, args.audio_fps) == ("16,2,2", 16, 8000)
-        assert args.preset == "tiny"
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        ("--mode finetune", "needs --modality"),
-        ("--modality audio", "needs --mode finetune"),
-        ("--mode finetune --modality video --input_size 20", "--input_size must divide"),
-        ("--mode finetune --modality video --fold 1", "--fold needs --label_train"),
-        ("--mode finetune --modality video --label_train a.csv", "needs --data_dir"),
-        ("--init a.pt --image_vit b", "not both"),
-    ],
-)
-def test_flags_that_cannot_work(flags, message):
-    with pytest.raises(UserError, match=message):
-        parse(*flags.split())
-
-
-def test_flags_without_effect_are_named():
-    given = "--global_p_flip 0 --recon_coeff 1 --freeze_backbone --layer_decay 0.5 --global_vol 0"
-    notes = parse(*FINETUNE, "audio", *given.split())._flags.notes
-    named = {note.split()[0] for note in notes}
-    assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
-
-
-def test_prediction_says_that_it_needs_no_cache(export):
-    args = parse("--mode=predict", "--checkpoint", export, "--input", export, "--cache_dir", "x")
-    assert [note.split()[0] for note in args._flags.notes] == ["--cache_dir"]
-
-
 def test_each_layer_has_its_rate_and_only_matrices_decay():
     args = parse(*FINETUNE, "video", "--layer_decay", 0.5)  # of two blocks
-    model = xkd.make_classifier(TWO, args)
-    optimizer = finetune._optimizer(model, args)
+    model = xkd.Classifier(TWO, args)
+    optimizer = xkd.layerwise_adamw(model, args)
     optim.set_lr(optimizer, 8)
     groups = {p: group for group in optimizer.param_groups for p in group["params"]}
     assert groups.keys() == set(model.parameters())
@@ -144,31 +83,31 @@ def test_a_published_checkpoint_gives_its_student(tmp_path):
     torch.nn.init.normal_(pretrained.student["audio"].backbone.cls_token)
     path = save_as_published(pretrained.state_dict(), tmp_path)
     args = parse(*FINETUNE, "audio", "--init", path)
-    backbone = xkd.make_backbone("audio", args)
-    finetune._load_start(backbone, args)
+    model = xkd.Classifier(TWO, args)
+    xkd.start({"audio": model}, args)
     expected = pretrained.student["audio"].backbone.state_dict()
-    torch.testing.assert_close(backbone.state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(model.backbone.state_dict(), expected, rtol=0, atol=0)
 
 
 def test_a_start_of_the_other_modality_is_named(export):
     args = parse(*FINETUNE, "video", "--init", export / "audio_student.safetensors")
     with pytest.raises(UserError, match=r"no video backbone in .*audio_student"):
-        finetune._load_start(xkd.make_backbone("video", args), args)
+        xkd.start({"video": xkd.Classifier(TWO, args)}, args)
 
 
 def test_views_are_averaged_as_published():
     args = parse(*FINETUNE, "audio")
     logits = torch.tensor([[[0, math.log(3)], [math.log(9), 0]]])  # one file, two views
     for multi_label, expected in ((False, [0.575, 0.425]), (True, [0.75, 1 / (1 + 3**-0.5)])):
-        model = xkd.make_classifier(TWO | {"multi_label": multi_label}, args)
-        model.prepare = model.forward = lambda x, *args: x
-        assert model.probabilities(logits)[0].tolist() == pytest.approx(expected)
+        model = xkd.Classifier(TWO | {"multi_label": multi_label}, args)
+        model.forward = lambda inputs: logits[0]
+        assert model.probabilities(torch.zeros(1, 2, 8000))[0].tolist() == pytest.approx(expected)
 
 
 def test_accuracy_and_its_baselines():
     scores = -torch.arange(7.0).expand(8, -1)  # class 0 is first, and class 6 is last
     about = {"classes": [*"abcdefg"], "commonest": [*"bcdeg"]}
-    metrics = finetune._accuracy(scores, torch.tensor([0, 0, 0, 1, 4, 5, 6, 6]), 8, about)
+    metrics = xkd.accuracy(scores, torch.tensor([0, 0, 0, 1, 4, 5, 6, 6]), 8, about)
     assert (metrics["top1"], metrics["top5"]) == (3 / 8, 5 / 8)
     assert [metrics["top1_low"], metrics["top1_high"]] == pytest.approx([0.137, 0.694], abs=1e-3)
     assert (metrics["largest_class"], metrics["largest_5_classes"]) == (1 / 8, 4 / 8)
@@ -176,19 +115,14 @@ def test_accuracy_and_its_baselines():
 
 def test_mean_average_precision_and_that_of_every_order():
     labels = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]).bool()
-    metrics = finetune._precision(-torch.arange(4.0)[:, None].expand(-1, 3), labels)
+    metrics = xkd.mean_precision(-torch.arange(4.0)[:, None].expand(-1, 3), labels)
     assert metrics["mAP"] == pytest.approx(((1 + 2 / 3) / 2 + 1 / 2) / 2)
     orders = itertools.product(labels.T[:2], itertools.permutations(range(4)))
     chance = np.mean([average_precision_score(*pair) for pair in orders])
     assert metrics["mAP_chance"] == pytest.approx(chance)
 
 
-def test_the_confusion_matrix_has_a_row_for_each_true_class():
-    is_true = torch.tensor([[1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 0]]).bool()
-    counts = _confusions(is_true, torch.tensor([0, 1, 1, 2]), torch.tensor([1, 0, 1, 0]).bool())
-    assert counts.tolist() == [[1, 1, 1], [0, 1, 1], [0, 0, 0]]
-
-
+@pytest.mark.slow
 def test_what_a_run_leaves(trained):
     last = read_rows(trained)[-1]
     assert (last["val/top1"], last["val/largest_class"], last["val/clips"]) == (1, 0.2, 5)
@@ -197,12 +131,7 @@ def test_what_a_run_leaves(trained):
     assert not (trained / "best.pt").exists()
 
 
-def test_two_ranks_match_one(flags, trained, tmp_path):
-    run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2)
-    assert column(tmp_path, "loss") == pytest.approx(column(trained, "loss"), rel=1e-4)
-    assert read_rows(tmp_path)[-1] == read_rows(trained)[-1]
-
-
+@pytest.mark.slow
 def test_load_names_the_classes(sounds, trained):
     classifier = xkd.load(trained)
     rows = classifier.predict([sounds / "16.mp3", sounds / "17.mp3", sounds / "18.wav"])
@@ -274,38 +203,47 @@ def silent_videos(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_an_edited_script_fine_tunes_and_predicts_with_its_own_inputs(silent_videos, tmp_path):
-    """The copy's pixels are all zero, so it can learn nothing."""
-    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
-    text = (ROOT / SCRIPT).read_text()
-    script.write_text(text.replace("return augment.normalise(pixels)", "return 0 * pixels"))
-    flags = ["--preset", "tiny", "--data_dir", silent_videos, "--epochs", 5, "--transcode"]
-    result = run(script, *FINETUNE, "video", *flags, "--batch_size", 2, "--out_dir", folder)
-    assert "learned nothing" in result.stderr and "true: " in (folder / "report.html").read_text()
-    lines = run(
-        script, "--mode", "predict", "--checkpoint", folder, "--input", silent_videos
-    ).stdout
-    classes = [line.partition(": ")[2] for line in lines.splitlines()]
-    assert classes == [classes[0]] * 4
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("modality, tokens", [("video", 1568), ("audio", 560)])
 def test_the_published_size_takes_a_step(modality, tokens, silent_videos, sounds):
     """In this process, as a run would spend most of its time on evaluating and saving."""
     folder = silent_videos if modality == "video" else sounds
     table = ["--label_train", sounds / "one.csv", "--fold", 1] if modality == "audio" else []
     args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, "--workers", 0)
-    files, _, _, about, _ = finetune.read_labelled(args)
-    clips, model = finetune.TrainClips(files, args), xkd.make_classifier(about, args)
-    batch = torch.utils.data.default_collate([clips.load(0, np.random.default_rng(0))])
-    inputs = finetune._augmented(batch, clips, model)
+    sets = read_labelled(args)
+    samples, model = xkd.LabelledSamples(sets.train, args), xkd.Classifier(sets.about, args)
+    batch = torch.utils.data.default_collate([samples.load(0, np.random.default_rng(0))])
+    inputs = samples.view(batch)
     assert model.backbone.embed(inputs).shape == (1, 1 + tokens, 768)
 
-    optimizer = finetune._optimizer(model, args)
+    optimizer = xkd.layerwise_adamw(model, args)
     watched = [model.head.weight, model.backbone.enc_pos_embed]
     before = [weight.detach().clone() for weight in watched]
-    finetune._loss(model(inputs), batch["label"], args.label_smoothing).backward()
+    xkd.classification_loss(model(inputs), batch["label"], args.label_smoothing).backward()
     optimizer.step()
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert not any(now.equal(then) for now, then in zip(watched, before, strict=True))
+
+
+@pytest.mark.slow
+def test_an_edited_copys_flag_acts_in_fine_tuning_and_in_prediction(silent_videos, tmp_path):
+    """The copy's flag scales the logits, so at 0 every class is as likely as the other."""
+    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
+    text = (ROOT / SCRIPT).read_text()
+    edits = {
+        '    add("--recon_coeff"': '    add("--logit_coeff", 1.0, "a factor", type=float)\n',
+        "self.head(self.dropout(": "self.args.logit_coeff * ",
+    }
+    for place, addition in edits.items():
+        assert text.count(place) == 1
+        text = text.replace(place, addition + place)
+    script.write_text(text)
+    flags = ["--preset", "tiny", "--data_dir", silent_videos, "--epochs", 5, "--transcode"]
+    flags += ["--logit_coeff", 0, "--cmkd_coeff", 2, "--log_every", 1, "--out_dir", folder]
+    said = run(script, *FINETUNE, "video", *flags).stderr
+    assert column(folder, "loss") == pytest.approx([math.log(2)] * 5)
+    assert "--cmkd_coeff has no effect" in said and "--logit_coeff" not in said
+    assert "learned nothing" in said and "true: " in (folder / "report.html").read_text()
+
+    predict = ["--mode", "predict", "--checkpoint", folder, "--input", silent_videos]
+    assert run(script, *predict).stdout.count("dark 0.500, light 0.500") == 4
+    assert "--logit_coeff" in run(SCRIPT, *predict, code=2).stderr

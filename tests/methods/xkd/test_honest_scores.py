@@ -1,4 +1,4 @@
-"""Labels that have nothing to do with the pictures score at chance, or the run is refused."""
+"""What has nothing to do with the pictures scores at chance, or the run is refused."""
 
 import shutil
 
@@ -46,11 +46,9 @@ def lay_out(clips, folder, name, sources=range(SOURCES), as_copies=False):
     "name, flags, as_copies",
     [
         ("{label}/{clip}_{source}.mp4", [], True),
-        ("{label}/v_{label}_g{source:02d}_c{clip:02d}.mp4", [], False),
         ("{clip}_{source}.mp4", ["--label_train", "groups.csv"], False),
-        ("{label}/{clip}_{source}.mp4", ["--group_by", r"_(\d+)"], False),
     ],
-    ids=["copies", "UCF101's names", "a group column", "--group_by"],
+    ids=["copies", "a group column"],
 )
 def test_clips_of_one_source_stay_on_one_side(name, flags, as_copies, clips, tmp_path):
     data = lay_out(clips, tmp_path, name, as_copies=as_copies)
@@ -100,10 +98,9 @@ def test_a_test_folder_is_scored_once_and_pretraining_on_it_is_said(clips, tmp_p
     "stage",
     [
         [*SMALL, "--batch_size", 4, "--stop_after", 2],
-        FINETUNE,
         [*FINETUNE, "--modality", "audio", "--clips_per_video", 10],
     ],
-    ids=["pretraining", "video", "sound"],
+    ids=["pretraining", "sound"],
 )
 def test_30_unreadable_files_of_40_are_refused(stage, clips, tmp_path):
     lay_out(clips, tmp_path, "val/{label}/{source}_{clip}.mp4", range(2))
@@ -113,3 +110,24 @@ def test_30_unreadable_files_of_40_are_refused(stage, clips, tmp_path):
     for spare in sorted(tmp_path.glob("data/train/*/*_*"))[4:]:
         spare.unlink()
     assert "--max_bad_share" in run(SCRIPT, *stage, *data, code=2).stderr
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    """Videos in no class folders, whose sound is low if they are dark."""
+    folder, rng = tmp_path_factory.mktemp("pairs"), np.random.default_rng(0)
+    for number in range(40):
+        kind = number % 2
+        frames = rng.integers(64, size=(4, 16, 16, 3), dtype=np.uint8) + 160 * kind
+        sound = np.sin(np.arange(8000) / (4 - 3 * kind)) / 3 + rng.normal(0, 0.01, 8000)
+        write_video(folder / f"{number}.mp4", frames, 4, sound, 8000, sound_codec="flac")
+    return folder
+
+
+@pytest.mark.parametrize("rate, warns", [(1e-9, True), (5e-3, False)])
+def test_a_run_that_learned_nothing_says_so(rate, warns, pairs, tmp_path):
+    flags = [*SMALL, "--data_dir", pairs, "--val_share", 0.2, "--base_lr", rate]
+    flags += ["--encoder", "16,1,2", "--head", 16, 8, 32, "--epochs", 16, "--eval_every", 16]
+    result = run(SCRIPT, *flags, "--out_dir", tmp_path)
+    assert ("learned nothing" in result.stderr) == warns
+    assert ("learned nothing" in (tmp_path / "report.html").read_text()) == warns

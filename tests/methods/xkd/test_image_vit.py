@@ -10,7 +10,6 @@ import train_xkd as xkd
 from common.backbones import load_backbone
 from common.errors import UserError
 from common.methods.xkd.model import patchify, start_from_image_vit
-from common.methods.xkd.published import start_from
 from tests.methods.xkd.helpers import parse
 
 SMALL = ["--preset", "tiny", "--encoder", "16,2,2", "--head", 4, 4, 4]
@@ -39,11 +38,11 @@ def still_clip_and_image(spec, side, frames):
 
 
 @torch.no_grad()
-def test_both_students_and_teachers_embed_as_the_image_model_does(folder):
+def test_both_students_embed_as_the_image_model_does(folder):
     vit, spec = load_backbone(folder, True, "")
     model = xkd.XKD(parse(*SMALL, "--image_vit", folder, "--spec_patch_spatial", 4, 8))
-    start_from(model, [])
-    video, audio = model.teacher["video"].backbone, model.teacher["audio"].backbone
+    xkd.start(model.student, model.args)
+    video, audio = model.student["video"].backbone, model.student["audio"].backbone
 
     clip, image = still_clip_and_image(spec, 16, frames=4)
     expected = vit.patch_embed(image) + vit.pos_embed[:, 1:]

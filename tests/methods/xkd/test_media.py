@@ -1,14 +1,106 @@
-"""Sound files in the usual formats, and the views that a file is scored on."""
+"""Cutting clips: from the file, from memory and from small copies; sound files; views."""
 
 import av
 import numpy as np
 import pytest
 
-from common.data.files import PathList
-from common.data.video import write_video
+from common.data.files import list_files
+from common.data.video import VIDEO_SUFFIXES, write_video
+from common.data.video_index import index_videos
 from common.errors import Unreadable
-from common.methods.xkd.media import Sounds, Views, modalities_in
+from common.methods.xkd import media
+from tests.data.test_video import CASES, FPS, RATE, clock_of, record, write_grey
 from tests.methods.xkd.helpers import parse, write_sound
+
+WAYS = [(0, False), (2**28, False), (0, True)]  # the memory, and --transcode
+
+
+def reader_of(paths, frames, samples, folder, **changes):
+    args = parse("--cache_dir", folder / "cache", "--max_bad_share", 1)
+    vars(args).update({"video_fps": FPS, "audio_fps": RATE} | changes)
+    return media.ClipReader(index_videos(paths, args), frames, 32, samples, args)
+
+
+def sounds_of(path, places):
+    """Clips of 8000 samples."""
+    return media.Views([path], ["audio"], parse()).sounds(0, places)
+
+
+def flash_and_beep(frames, wave):
+    """When each begins, in seconds from the clip's start."""
+    bright, loud = frames[:, -8:].mean((1, 2, 3)) > 128, np.abs(wave) > 0.2
+    assert bright.any() and loud.any()
+    return bright.argmax() / FPS, loud.argmax() / RATE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_flash_and_a_beep_stay_within_one_frame(name, tmp_path, monkeypatch):
+    path = record(tmp_path / name, **CASES[name])
+    for memory, transcode in WAYS:
+        monkeypatch.setattr(media, "MEMORY", memory)
+        reader = reader_of([path], 2 * FPS, 2 * RATE, tmp_path, transcode=transcode)
+        for place in (0.45, 0.73, 1):
+            frames, wave = reader.read(0, place)
+            flash, beep = flash_and_beep(frames, wave)
+            assert abs(flash - beep) <= 1.01 / FPS, (memory, transcode, place)
+            middle = wave[round((beep + 0.1) * RATE) :][:3200]
+            assert middle.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)  # unit gain in any layout
+
+
+def test_a_short_clip_loops_its_frames_and_pads_its_sound(tmp_path, monkeypatch):
+    path = record(tmp_path / "a.mp4")
+    for memory, transcode in WAYS:
+        monkeypatch.setattr(media, "MEMORY", memory)
+        reader = reader_of([path], 14, 7 * RATE, tmp_path, video_fps=2, transcode=transcode)
+        frames, wave = reader.read(0, 0.9)
+        assert clock_of(frames) == pytest.approx(np.arange(14) / 2 % 4, abs=0.09)
+        assert len(wave) == 7 * RATE and wave[: 4 * RATE].any() and not wave[65000:].any()
+
+
+def test_the_shorter_window_lies_inside_the_longer(tmp_path):
+    reader = reader_of([record(tmp_path / "a.mp4")], 75, 2 * RATE, tmp_path)
+    for inner in (0, 1):
+        flash, beep = flash_and_beep(*reader.read(0, 1, inner))
+        assert flash - beep == pytest.approx(inner, abs=1 / FPS)
+
+
+def test_a_copy_follows_its_videos_bytes_and_not_its_place(tmp_path):
+    def level(name):
+        reader = reader_of([tmp_path / name], 2, 100, tmp_path, transcode=True)
+        return round(reader.read(0, 0)[0].mean(), -1), len(list(tmp_path.glob("cache/**/*.mp4")))
+
+    write_grey(tmp_path / "a.mp4", 50)
+    assert level("a.mp4") == (50, 1)
+    (tmp_path / "a.mp4").rename(tmp_path / "b.mp4")
+    assert level("b.mp4") == (50, 1)
+    write_grey(tmp_path / "b.mp4", 150)
+    assert level("b.mp4") == (150, 2)
+
+
+def test_without_room_for_copies_the_videos_themselves_are_read(tmp_path):
+    write_grey(tmp_path / "a.mp4", 50)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/copies").write_text("a file")
+    reader = reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
+    assert round(reader.read(0, 0)[0].mean(), -1) == 50
+
+
+@pytest.mark.slow
+def test_every_real_talker_gives_the_clip_of_the_upright_one(real_data, tmp_path):
+    paths = list_files(real_data / "video_formats", VIDEO_SUFFIXES, "")
+    reader = reader_of(paths, 16, 2 * RATE, tmp_path, video_fps=8)
+    assert len(reader.videos) == 8
+    reader.keeps = False
+    clips = {path.name: reader.read(i, 0.5) for i, path in enumerate(reader.videos.paths)}
+    assert all(frames.std() > 5 and wave.any() for frames, wave in clips.values())
+    upright, speech = clips["talker_upright.mp4"]
+    for name in (name for name in clips if name.startswith("talker")):
+        frames, wave = clips[name]
+        assert np.abs(frames - upright.astype(int)).mean() < 4, name
+        match = np.correlate(wave, speech[800:-800])
+        assert abs(match.argmax() - 800) < RATE / FPS, name
+        assert wave.std() == pytest.approx(speech.std(), rel=0.1), name
 
 
 def sweep(times):
@@ -22,18 +114,16 @@ def sweep(times):
 )
 def test_any_format_and_rate_gives_the_same_samples(tmp_path, name, rate, channels, seconds):
     write_sound(tmp_path / name, sweep(np.arange(seconds * rate) / rate), rate, channels)
-    sounds = Sounds(PathList([tmp_path / name]), samples=8000, rate=8000)
-    clips = sounds.read(0, [0, 0.5, 1])
+    clips = sounds_of(tmp_path / name, [0, 0.5, 1])
     for clip, start in zip(clips, [0, (seconds - 1) / 2, seconds - 1], strict=True):
         assert np.abs(clip - sweep(start + np.arange(8000) / 8000))[200:-200].max() < 0.1
-    assert np.array_equal(sounds.read(0, [0.5])[0], clips[1]), "whether it was kept or not"
-    assert modalities_in(tmp_path / name) == ["audio"]
+    assert media.modalities_in(tmp_path / name) == ["audio"]
 
 
 def test_a_short_sound_ends_in_zeros(tmp_path):
     write_sound(tmp_path / "a.wav", np.full(100, 0.5), 8000)
-    for clip in Sounds(PathList([tmp_path / "a.wav"]), 300, 8000).read(0, [0, 1]):
-        assert clip == pytest.approx([0.5] * 100 + [0] * 200, abs=1e-4)
+    for clip in sounds_of(tmp_path / "a.wav", [0, 1]):
+        assert clip == pytest.approx([0.5] * 100 + [0] * 7900, abs=1e-4)
 
 
 def test_files_without_sound_are_named(tmp_path):
@@ -45,7 +135,7 @@ def test_files_without_sound_are_named(tmp_path):
         container.start_encoding()
     for path in [*tmp_path.iterdir(), tmp_path / "gone.wav"]:
         with pytest.raises(Unreadable, match=path.name):
-            Sounds(PathList([path]), 300, 8000).read(0, [0])
+            sounds_of(path, [0])
 
 
 @pytest.mark.parametrize("is_upright", [False, True])
@@ -56,7 +146,10 @@ def test_views_span_the_video_in_time_and_along_its_long_side(tmp_path, is_uprig
     frames[..., 1] = 100 * (np.arange(48) // 16)
     write_video(tmp_path / "a.mp4", frames.swapaxes(1, 2) if is_upright else frames, 4)
     flags = "--mode finetune --modality video --test_clips 3 --test_crops 3 --input_size 8"
-    views = Views(PathList([tmp_path / "a.mp4"]), None, parse(*flags.split())).load(0)["views"]
+    args, paths = parse(*flags.split()), [tmp_path / "a.mp4"]
+    views = media.Views(paths, ["video"], args).load(0)["video"]
+    indexed = media.Views(paths, ["video"], args, index_videos(paths, args, need_sound=False))
+    assert indexed.load(0)["video"].equal(views)
     assert views.shape == (9, 3, 4, 8, 8)
     found = (views[:, :2].float().mean((2, 3, 4)) / 100).round().tolist()
     assert found == [[second, third] for second in range(3) for third in range(3)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from common.methods.xkd.data import MODALITIES
+from common.methods.xkd.media import MODALITIES
 from common.methods.xkd.model import Backbone, Decoder, Head, patchify, pick, unpatchify
 from tests.methods.xkd.helpers import case
 

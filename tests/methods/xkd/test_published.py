@@ -1,7 +1,5 @@
 """The published YAML layout, flag spellings and checkpoint."""
 
-from argparse import Namespace
-
 import pytest
 import torch
 import yaml
@@ -9,10 +7,8 @@ import yaml
 import train_xkd as xkd
 from common import checkpoint
 from common.errors import UserError
-from common.methods.xkd.model import read_backbones
-from common.methods.xkd.probes import probe_students
-from common.methods.xkd.published import start_from
-from common.resume import stored_args
+from common.methods.xkd.published import read_backbones
+from common.resume import settings
 from tests.methods.xkd.helpers import parse, save_as_published
 
 SMALL = ["--preset", "tiny", "--encoder", "8,1,2", "--head", 4, 4, 4]
@@ -66,7 +62,7 @@ def test_the_published_yaml(tmp_path, monkeypatch):
     assert f"{path}: no effect: name, sync_bn" in args._flags.notes
     for old, new, message in (
         ("student_cfg: large", "student_cfg: base", "student_cfg is base_encoder, but"),
-        ("apply_cls_token: true", "apply_cls_token: false", "apply_cls_token must be True"),
+        ("apply_cls_token: true", "apply_cls_token: false", "apply_cls_token must be true"),
         ("num_epochs: 400", "num_epochs: many", "xkd.yaml: --epochs"),
     ):
         path.write_text(NESTED.replace(old, new))
@@ -101,14 +97,8 @@ def test_num_node_gives_the_batch_on_any_cluster(tmp_path, monkeypatch):
     assert parse_yaml(tmp_path, NESTED + "num_node: 3").batch_size == 384
     assert parse_yaml(tmp_path, NESTED + "num_node: 3", "--batch_size", 8).batch_size == 8
     for count in ("0", "1.5", "two"):
-        with pytest.raises(UserError, match=f"num_node must be .*, not {count}"):
+        with pytest.raises(UserError, match=f"num_node cannot be {count}"):
             parse_yaml(tmp_path, f"{NESTED}num_node: {count}")
-
-
-def test_only_settings_that_are_not_followed_are_listed(tmp_path):
-    text = "lr: {name: step}\nlocal: {randcrop: yes, timewarp: on}\nglobal: {randcrop: off}"
-    (note,) = parse_yaml(tmp_path, text)._flags.notes
-    assert note.endswith("no effect: lr.name, local.timewarp")
 
 
 @pytest.mark.parametrize("variant", ["XKD", "MAS", "MATS"])
@@ -117,11 +107,11 @@ def test_the_real_files_give_the_variants_defaults(variant, real_data):
     path = real_data / "published_formats/xkd" / name
     args = parse("-c", path, "--data_dir", "x", "--nproc", 4)
     defaults = parse("--variant", variant, "--data_dir", "x", "--nproc", 4)
-    expected = stored_args(defaults) | {"audio_local_views": 1, "workers": 16}
+    expected = settings(defaults) | {"audio_local_views": 1, "workers": 16}
     expected |= {"audio_clip_duration": 4, "weight_decay_final": 0.3}
     if variant != "MAS":
         expected |= {"video_warmup_teacher_temp": 0.1, "audio_warmup_teacher_temp": 0.07}
-    assert stored_args(args) == expected
+    assert settings(args) == expected
     assert (args.batch_size, args.local_views) == (256, 1 if variant == "XKD" else 3)
 
 
@@ -153,26 +143,22 @@ def test_a_published_checkpoint_gives_its_backbones(variant, layout, tmp_path):
                 torch.testing.assert_close(saved["model"], expected, rtol=0, atol=0)
 
     started = random_model(variant)
-    start_from(started, [path])
+    started.args.init = [path]
+    xkd.start(started.student, started.args)
     expected = model.student["audio"].backbone.cls_token
-    assert started.teacher["audio"].backbone.cls_token.equal(expected)
+    assert started.student["audio"].backbone.cls_token.equal(expected)
 
 
 def test_published_checkpoints_that_cannot_serve(tmp_path):
     model = random_model("MAS")
     path = save_as_published(model.state_dict(), tmp_path)
     args = parse(*SMALL, "--mode", "eval", "--checkpoint", path, "--variant", "MATS")
-    with pytest.raises(UserError, match=r"the teachers in .* do not share their blocks"):
+    with pytest.raises(UserError, match=r"the teachers in .* overwrite each other"):
         xkd.restore(args)
-    with pytest.raises(UserError, match="--data_dir needs classes"):
-        probe_students(model, None, None)
 
     torch.save(model.student["video"].backbone.state_dict(), path)
     with pytest.raises(UserError, match="--mode eval needs a training checkpoint"):
         xkd.restore(args)
     save_as_published(model.state_dict(), tmp_path, "{short}_{role:.1}.")
-    with pytest.raises(UserError, match="XKD's student, among those under vid_s, vid_t"):
-        read_backbones(path, "student")
-    save_as_published(model.state_dict(), tmp_path, args=Namespace())
-    with pytest.raises(UserError, match="nothing else is unpickled"):
+    with pytest.raises(UserError, match="which backbone is the student"):
         read_backbones(path, "student")

@@ -5,6 +5,7 @@ import random
 import re
 import runpy
 import shutil
+import signal
 import subprocess
 import threading
 from pathlib import Path
@@ -17,6 +18,7 @@ import train_xkd as xkd
 from common import checkpoint
 from common.data.video import write_video
 from common.errors import UserError
+from common.methods.xkd.data import read_unlabelled
 from common.methods.xkd.model import Backbone
 from common.methods.xkd.sound import read_sound
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
@@ -57,8 +59,8 @@ def trained(flags, tmp_path_factory):
     return folder
 
 
-def assert_same_losses(first, second, more=()):
-    for name in [*TERMS, *more]:
+def assert_same_losses(first, second):
+    for name in [*TERMS, "entropy_video", "batch_entropy_audio"]:
         assert column(second, name) == pytest.approx(column(first, name), rel=1e-4), name
 
 
@@ -83,7 +85,7 @@ def test_the_curves_have_baselines(trained):
 @pytest.mark.slow
 def test_evaluation_changes_nothing_in_the_model(flags):
     args = parse_new_run(*flags)
-    data = xkd.read_training_data(args, xkd.backbone_input)
+    data = read_unlabelled(args)
     model = xkd.XKD(args)
 
     def state():
@@ -149,6 +151,7 @@ def test_predict_names_what_is_wrong(videos, trained, tmp_path):
         (good, {}, "takes a list"),
         ([np.zeros((4, 16, 16, 3), np.uint8)], {}, "paths of videos"),
         ([good], {"clips": 0}, "clips"),
+        ([good], {"top": 1}, "top"),
         ([good], {"batch_size": 1.5}, "batch_size"),
     ]:
         with pytest.raises(UserError, match=named):
@@ -208,7 +211,7 @@ def test_a_folder_with_backbones_of_two_runs_is_refused(trained, tmp_path):
     folder = shutil.copytree(trained / "backbones" / "epoch_0010", tmp_path / "mixed")
     saved = checkpoint.load(path := folder / "audio_student.safetensors")
     checkpoint.save_safetensors(path, saved["model"], args=saved["args"] | {"n_fft": 128})
-    with pytest.raises(UserError, match="different settings"):
+    with pytest.raises(UserError, match="of two runs"):
         xkd.load(folder)
 
 
@@ -220,12 +223,6 @@ def test_resume_is_exact_and_the_last_layer_rests(flags, trained, tmp_path):
     run(SCRIPT, "--resume", tmp_path, "--workers", 2)
     assert_same_run(trained, tmp_path)
     assert not newest(tmp_path)["model"][f"student{key}"].equal(early[f"student{key}"])
-
-
-def test_two_ranks_match_one(flags, trained, tmp_path):
-    run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2, "--cache_dir", tmp_path / "cache")
-    assert_same_losses(trained, tmp_path, ["entropy_video", "batch_entropy_audio"])
-    assert read_rows(tmp_path)[-1] == pytest.approx(read_rows(trained)[-1], abs=1e-3)
 
 
 @pytest.mark.slow
@@ -277,7 +274,7 @@ def test_a_published_checkpoint_gives_the_runs_probes_and_features(videos, train
 def test_an_edited_copy_evaluates_predicts_and_exports_with_its_own_model(flags, videos, tmp_path):
     """The copy's backbones have one more weight, and give features that are 100 too high."""
     shifted = """
-class Shifted(Backbone):
+class Shifted(nets.Backbone):
     def __init__(self, *sizes):
         super().__init__(*sizes)
         self.shift = nn.Parameter(torch.tensor(100.0))
@@ -289,7 +286,7 @@ class Shifted(Backbone):
 def make_backbone("""
     text = (ROOT / SCRIPT).read_text().replace("\ndef make_backbone(", shifted)
     script, folder = tmp_path / "my_idea.py", tmp_path / "run"
-    script.write_text(text.replace("return Backbone(", "return Shifted("))
+    script.write_text(text.replace("return nets.Backbone(", "return Shifted("))
     run(script, *flags, "--out_dir", folder, "--stop_after", 2)
 
     assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/clips"] == 5
@@ -308,31 +305,6 @@ def make_backbone("""
 
 
 @pytest.mark.slow
-def test_copies_of_the_folders_files_train_alike(flags, trained, tmp_path):
-    text = (ROOT / SCRIPT).read_text()
-    names = re.findall(r"common\.methods\.xkd\.(\w+)", text)
-    assert "model" in names and len(names) == len(set(names)), "one import a file"
-    for name in names:
-        shutil.copy(ROOT / f"common/methods/xkd/{name}.py", tmp_path)
-    script, folder = tmp_path / "my_idea.py", tmp_path / "run"
-    script.write_text(text.replace("common.methods.xkd.", ""))
-    run(script, *flags, "--out_dir", folder, "--stop_after", 2, "--grad_checkpointing")
-    assert column(folder, "loss") == column(trained, "loss")[:2]
-
-
-def test_prediction_uses_an_edited_copy_of_the_data_file(trained, videos, tmp_path):
-    """The copy's spectrograms are all zero, so every video gets the same audio features."""
-    source = (ROOT / "common/methods/xkd/data.py").read_text()
-    (tmp_path / "data.py").write_text(source.replace("audio.log_mel(", "0 * audio.log_mel("))
-    script, output = tmp_path / "my_idea.py", tmp_path / "features.npz"
-    script.write_text((ROOT / SCRIPT).read_text().replace("common.methods.xkd.data", "data"))
-    arguments = ["--checkpoint", trained, "--input", videos / "val/c1", "--output", output]
-    run(script, "--mode", "predict", *arguments)
-    features = np.load(output)
-    assert features["audio"].std(0).max() < 1e-5 < features["video"].std(0).max()
-
-
-@pytest.mark.slow
 def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path):
     """The copy's pixels are all zero, so every clip gets the same video features."""
     script, folder = tmp_path / "my_idea.py", tmp_path / "run"
@@ -345,12 +317,6 @@ def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path)
     run(script, "--mode", "predict", *arguments)
     features = np.load(tmp_path / "features.npz")
     assert features["video"].std(0).max() < 1e-5 < features["audio"].std(0).max()
-
-
-def test_a_folder_without_sound_is_refused(videos, tmp_path):
-    shutil.copy(videos / "val" / "c0" / "silent.mp4", tmp_path)
-    result = run(SCRIPT, "--data_dir", tmp_path, code=2)
-    assert "silent.mp4: it has no sound" in result.stderr and "1 of 1 files" in result.stderr
 
 
 @pytest.mark.slow
@@ -403,3 +369,48 @@ def test_the_demo_learns_the_pairing(tmp_path):
     lines = run(SCRIPT, "--mode", "search", "--checkpoint", tmp_path, *flags).stdout.splitlines()
     classes = np.array([line.split("/")[-2] for line in lines]).reshape(64, 2)  # query, nearest
     assert (classes[:, 0] == classes[:, 1]).mean() > 0.5
+
+
+@pytest.mark.slow
+def test_predict_and_export_replace_only_their_own_files(videos, trained, tmp_path):
+    commands = {
+        "features.npz": ["--mode", "predict", "--input", videos / "val/c1"],
+        "audio_teacher.safetensors": ["--mode", "export"],
+    }
+    for name, command in commands.items():
+        command += ["--checkpoint", trained, "--output", tmp_path]
+        (tmp_path / name).write_text("mine")
+        assert name in run(SCRIPT, *command, code=2).stderr
+        assert (tmp_path / name).read_text() == "mine"
+        (tmp_path / name).unlink()
+        for _ in range(2):
+            run(SCRIPT, *command)
+
+
+@pytest.mark.slow
+def test_a_run_does_not_replace_a_users_backbones(flags, tmp_path):
+    theirs = tmp_path / "backbones/epoch_0006/video_student.safetensors"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("mine")
+    assert str(theirs) in run(SCRIPT, *flags, "--out_dir", tmp_path, code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_killed_prediction_goes_on_after_a_move_and_on_two_ranks(videos, trained, tmp_path):
+    """The copy of the script dies in its third batch of 4 videos, if it has a $KILL."""
+    script, place = tmp_path / "dying.py", "        rows: list[dict[str, Any]] = [{}"
+    strike = """        import os
+        if "KILL" in os.environ and 8 in batch["index"]:
+            os.kill(os.getpid(), 9)
+"""
+    script.write_text((ROOT / SCRIPT).read_text().replace(place, strike + place))
+    flags = ["--mode", "predict", "--checkpoint", trained, "--clips", 2, "--input"]
+    run(script, *flags, videos / "train", "--output", tmp_path / "whole.npz")
+    output = ["--output", tmp_path / "parts.npz"]
+    run(script, *flags, videos / "train", *output, env={"KILL": "1"}, code=-signal.SIGKILL)
+    moved = shutil.copytree(videos / "train", tmp_path / "moved")
+    assert "after the 8 rows" in run(script, *flags, moved, *output, "--nproc", 2).stderr
+
+    parts, whole = np.load(tmp_path / "parts.npz"), np.load(tmp_path / "whole.npz")
+    assert all(path.startswith(str(moved)) for path in parts["paths"])
+    assert all(np.array_equal(parts[name], whole[name]) for name in ("video", "audio"))

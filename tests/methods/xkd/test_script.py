@@ -11,8 +11,9 @@ from torch.utils.data import default_collate
 import train_xkd as xkd
 from common import distributed
 from common.data.video_index import RECORD, Videos
-from common.methods.xkd.data import MODALITIES, Shapes
+from common.methods.xkd.media import MODALITIES, Shapes
 from common.methods.xkd.model import Transformer
+from common.methods.xkd.report import warn_of_collapse
 from common.optim import clip_each_
 from common.schedules import cosine
 from tests.helpers import on_ranks
@@ -116,6 +117,7 @@ def test_schedules_and_clipping():
     check("grads", torch.stack([weight.grad for weight in weights]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "count", "views"),
     [("XKD", 206_346_560, 1), ("MAS", 121_319_744, 3), ("MATS", 121_319_744, 3)],
@@ -150,6 +152,7 @@ def alignments():
     return [alignment_and_gradient(group, views) for group in (3, 4, 5, 32) for views in (3, 2)]
 
 
+@pytest.mark.slow
 def test_alignment_groups_ignore_the_world_size():
     for (loss, gradient), first, second in zip(alignments(), *on_ranks(alignments), strict=True):
         torch.testing.assert_close(first[0] + second[0], loss)
@@ -243,8 +246,8 @@ def test_teacher_momentum(variant, momentum):
 def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
     model = xkd.XKD(parse())
     added = model.student["video"].neck = Transformer(8, 1, 2)
-    model.use_checkpointing()
-    assert added._recompute and model.decoders["audio"].transformer._recompute
+    xkd.wrap(model, parse("--grad_checkpointing"))
+    assert added.recomputes and model.decoders["audio"].transformer.recomputes
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():
@@ -261,3 +264,23 @@ def test_shuffled_pairs_take_one_other_videos_sound():
         assert [sample["video"].max() for sample in loaded] == list(range(8))
         heard.append([round(math.log2(sample["audio"][0])) for sample in loaded])
     assert heard[0] == heard[1] != list(range(8)) == sorted(heard[0])
+
+
+def test_pair_gap_and_retrieval():
+    torch.manual_seed(0)
+    student, targets = torch.randn(6, 5), torch.randn(6, 5).softmax(1)
+    rolled = [xkd.distillation_loss(student.roll(i, 0), targets, 0.5).item() for i in range(6)]
+    gap = np.mean(rolled[1:]) - rolled[0]
+    assert xkd.pair_gap(student, targets, 0.5)[0] == pytest.approx(gap, abs=1e-5)
+    video, sound = torch.eye(4), torch.eye(4)[[1, 0, 2, 3]] + 9  # an offset must not matter
+    assert xkd.retrieval(video, sound, torch.arange(4))["a2v_r1"] == 0.5
+    by_class = xkd.retrieval(video, sound, torch.tensor([0, 0, 1, 1]))
+    assert by_class["v2a_r1"] == 1 and by_class["r1_chance"] == 0.5
+
+
+def test_collapse_is_reported(capsys):
+    healthy = {"entropy_audio": 2.0, "batch_entropy_audio": 4.0}
+    for each, overall, remedy in ((5.5, 5.54, "lower"), (0.01, 0.02, "raise")):
+        warn_of_collapse(healthy | {"entropy_video": each, "batch_entropy_video": overall}, 256)
+        said = capsys.readouterr().err
+        assert f"{remedy} --video_teacher_temp" in said and "audio" not in said

@@ -1,0 +1,68 @@
+"""Flags that are refused or without effect, the recipes, and what --init gives."""
+
+import pytest
+
+from common.errors import UserError
+from tests.methods.xkd.helpers import parse
+
+FINETUNE = ["--mode", "finetune", "--modality"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--crop_size 224", r"video view \(8, 193, 193\)"),
+        ("--hop_length 160", "audio view"),
+        ("--audio_temporal_ratio 3", "audio view"),
+        ("--video_mask_ratio 1", "--video_mask_ratio"),
+        ("--audio_mask_ratio 0", "--audio_mask_ratio"),
+        ("--encoder 50,2,4", "--encoder"),
+        ("--decoder huge", "--decoder"),
+        ("--teacher_view local --local_views 0", "--local_views"),
+        ("--teacher_view local --audio_local_views 0", "--audio_local_views"),
+        ("--local_views 0 --audio_local_views 1 --audio_temporal_ratio 3", "audio view"),
+        ("--time_scale 1.5 0.6", "--time_scale"),
+        ("--n_fft 32768", "--n_fft"),
+        ("--n_fft 1023", "--n_fft must be even"),
+        ("--mode finetune", "--modality"),
+        ("--modality audio", "--mode finetune"),
+        ("--mode finetune --modality video --input_size 20", "--input_size"),
+        ("--mode finetune --modality video --fold 1", "--fold needs --label_train"),
+        ("--mode finetune --modality video --label_train a.csv", "needs --data_dir"),
+    ],
+)
+def test_bad_flags_are_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse("--preset", "paper", *flags.split())
+
+
+def test_the_defaults_are_the_published_recipes(export):
+    def recipe(*flags):
+        args = parse(*FINETUNE, *flags, "--data_dir", "x")
+        return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
+
+    paper = ["--init", export, "--preset", "paper"]
+    assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
+    assert recipe("audio", *paper) == (1e-4, 0.65, 0.005, 64, 100)
+    assert recipe("audio", *paper, "--base_lr", 1, "--epochs", 3) == (1, 0.65, 0.005, 64, 3)
+    assert recipe("video", *paper, "--freeze_backbone")[::3] == (1e-2, 1024)
+    assert recipe("audio")[1] == 1, "from scratch, all layers learn alike"
+    args = parse(*FINETUNE, "video", "--data_dir", "x")
+    assert (args.crop_size, args.input_size, args.test_clips, args.test_crops) == (112, 224, 3, 3)
+
+
+def test_flags_without_effect_are_named():
+    given = "--global_p_flip 0 --recon_coeff 1 --freeze_backbone --layer_decay 0.5 --global_vol 0"
+    notes = parse(*FINETUNE, "audio", *given.split())._flags.notes
+    named = {note.split()[0] for note in notes}
+    assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
+
+
+@pytest.mark.parametrize("stage", [[], [*FINETUNE, "audio"]])
+def test_init_gives_the_architecture_the_inputs_and_the_preset(stage, export):
+    for source in (export, export / "audio_teacher.safetensors"):
+        args = parse(*stage, "--init", source, "--data_dir", "x")
+        assert (args.encoder, args.n_mels, args.audio_fps) == ("16,2,2", 16, 8000)
+        assert (args.preset, args.batch_size, args.global_p_flip) == ("tiny", 32, 0)
+    with pytest.raises(UserError, match="not both"):
+        parse(*stage, "--init", export, "--image_vit", "b")
