@@ -16,8 +16,11 @@ Han et al., "Show Me What and Tell Me How", arXiv:2203.02573. The manual is docs
 # Shapes: B clips of T frames, each of S x S pixels or n tokens; K codes; L caption tokens;
 # V control images; D is the transformer's width.
 
+import math
+import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,41 +28,24 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common import distributed, flags, log
-from common.backbones import name_or_path
-from common.data.parallel import shared_by_ranks
-from common.errors import UserError
-from common.launch import command_line, launch
+from common import backbones, cli, distributed, flags, launch, log, optim, precision, predictor
+from common.data import splits
+from common.errors import UserError, refuse_if
+from common.job import Job
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
-from common.methods.mmvid import checks, controls, data, published, report, sampling, vqgan_stage
+from common.methods.mmvid import controls, data, demo, footage, published, report, vqgan_stage
 from common.methods.mmvid import model as layers
-from common.methods.mmvid.caption_files import read_prompts
-from common.methods.mmvid.demo import DEMO_RECIPE, judge_digits, judge_samples
-from common.methods.mmvid.features import add_kid_flag, check_kid, kid_features, kid_metrics
-from common.methods.mmvid.footage import BASELINE_FRAMES, Crop, Footage, Frames, random_crop
-from common.methods.mmvid.frozen import FrozenModels, SavedModel, add_starting_flags
-from common.methods.mmvid.optim import LRSchedule, add_optimizer_flags, new_optimizer
-from common.methods.mmvid.predict import (
-    ClipMaker,
-    add_prediction_flags,
-    export_model,
-    write_predictions,
-)
-from common.methods.mmvid.text import PAD
-from common.methods.mmvid.token_cache import TokenCache
-from common.methods.mmvid.vqgan import VQGAN
-from common.methods.mmvid.vqgan_training import TINY_VQGAN, add_vqgan_flags
-from common.optim import count_parameters, set_lr, shard, trainable_parameters
-from common.precision import evaluating, full_precision
-from common.predictor import loading
+from common.methods.mmvid import predict as predictions
+from common.methods.mmvid.text import EMPTY_PROMPT, PAD
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 
 # ---------------------------------------------------------------------------------------- flags
 
 TINY = {
-    **TINY_VQGAN,
+    **vqgan_stage.TINY,
     "image_size": 32,
     "num_targets": 4,
     "frame_step": 1,
@@ -80,17 +66,35 @@ TINY = {
     "log_every": 50,
     "workers": 0,
 }
-# A run that starts from --dalle_path takes these from it, unless they are given.
-ARCHITECTURE = ["ar", "dim", "depth", "heads", "image_size", "num_targets", "text_seq_len"]
-ARCHITECTURE += ["fixed_language_model", "text_emb_bottleneck", "controls", "insert_sep"]
-ARCHITECTURE += ["use_separate_visual_emb"]
+DEMO = TINY | {
+    "image_size": 40,
+    "n_embed": 512,
+    "vae_iters": 1800,
+    "vae_learning_rate": 2e-3,
+    "codebook_weight": 0.02,  # at 1, that loss outweighs an l2 pixel loss, and digits blur
+    "iters": 2000,
+    "eval_every": 1000,
+    "table_std": 0.2,
+    "msm_strategy_prob": "5,3,1,1",
+    "msm_bernoulli_prob": "0.05,0.7",
+    "pc_prob": 0.2,  # for --long_mode
+    "caption_dropout": 0.1,  # for --guidance
+    "temperature": 0.6,
+}
 
 
-def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = published.MMVIDParser(
+def floats(text: str) -> np.ndarray:
+    """The numbers in a flag like 7,1,1,1, or none if it holds anything else."""
+    is_valid = re.fullmatch(r"((\d+\.?\d*|\.\d+)(e-?\d+)?,)+", text.replace(" ", "") + ",")
+    return np.array(text.split(",") if is_valid else [], float)
+
+
+def new_parser() -> cli.Parser:
+    parser = cli.Parser(
         __doc__,
         method="mmvid",
-        presets={"tiny": TINY, "demo": TINY | DEMO_RECIPE},
+        presets={"tiny": TINY, "demo": DEMO},
+        demo_preset="demo",
         data_flags=["image_text_folder", "captions"],
         modes=["train", "train_vae", "eval", "predict", "export"],
         train_modes=["train", "train_vae"],
@@ -99,86 +103,270 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(iters=200_000, batch_size=48, seed=42)
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
-    parser.parallel_modes.append("predict")
-    parser.run_files += ["language_model-*.pt"]
-    data.add_data_flags(parser)
-    add_vqgan_flags(parser)
-    add_starting_flags(parser)
+    parser.run_files += [layers.LANGUAGE_MODEL_FILE.format("*")]
+    size, count, share = flags.positive_int, flags.non_negative_int, flags.share
+    positive, weight, switch = flags.positive_float, flags.non_negative_float, flags.boolean
 
-    add = parser.group("model", modes=["train", "eval", "predict", "export"])
-    add("--ar", False, "use the autoregressive variant", type=flags.boolean)
-    add("--dim", 768, "transformer width; CLIP's text tower has 512", type=flags.positive_int)
-    add("--depth", 12, "transformer blocks", type=flags.positive_int)
-    add("--heads", None, "attention heads; by default --dim / 64", type=flags.positive_int)
-    add("--text_seq_len", 50, "tokens that a caption is cut to", type=flags.positive_int)
+    add = parser.group("data", kind="fixed", modes=["train", "eval"])
+    add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
+    add("--captions", None, "a CSV or JSON table; else txt/ or sidecars", type=flags.path)
+    add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
+    add("--val_share", 0.05, "share to hold out if there is no validation set", type=share)
+    add("--val_folder", None, "validation videos", type=flags.path)
+    add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
+    add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
+    add("--frame_num", None, "frames a clip; by default --num_targets", type=size)
+    add("--deterministic", False, "always take the first caption and frames", type=switch)
+    add("--video_only", False, "every caption is 'a video'", type=switch)
+    splits.add_flags(parser)
+    add = parser.group("data", kind="fixed", modes=["train"])
+    add("--limit_train_batches", 1.0, "share of the training videos to use", type=share)
+    add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=share)
+    add("--drop_sentence", False, "drop random sentences of a caption", type=switch)
+    add("--caption_dropout", 0.0, "chance that the caption is 'null', for --guidance", type=share)
+    add = parser.group("data", kind="fixed", modes=["train", "eval", "predict"])
+    add("--frame_step", 4, "step between a clip's frames in its video", type=size)
+    add("--path_column", None, "a table's column of videos, or in --input of control images")
+    add("--caption_column", None, "a table's column of captions or prompts: its title or number")
+
+    add = parser.group("starting points", kind="fixed", modes=["train"])
+    add("--vae_path", None, "a VQGAN, ours or taming's; else one is trained", type=flags.path)
+    add("--cvae_path", None, "a second VQGAN, for the control images alone", type=flags.path)
+    towers = ["openai_clip_visual", "openai_clip_text", "scratch"]
+    add("--which_transformer", towers[0], "where the blocks' weights come from", choices=towers)
+    add("--openai_clip_model_path", None, "CLIP's weights; else timm's ViT-B/32", type=flags.path)
+    add("--table_std", 1.0, "standard deviation of new embeddings", type=positive)
+    add("--bpe_merges", 8000, "most merges to learn from the captions", type=count)
+    add("--start_iter", 0, "steps that --dalle_path has done", type=count)
+    add = parser.group("starting points", kind="fixed")
+    add("--dalle_path", None, "a trained model, ours or a published dalle.pt", type=flags.path)
+    add("--bpe_path", None, "CLIP's merge file; else merges are learned", type=flags.path)
+    vqgan_stage.add_flags(parser)
+
+    add = parser.group("model")
+    add("--image_size", 128, "side of the square frames", type=size)
+    add("--num_targets", 8, "frames that the model makes", type=size)
+    add("--ar", False, "use the autoregressive variant", type=switch)
+    add("--dim", 768, "transformer width; CLIP's text tower has 512", type=size)
+    add("--depth", 12, "transformer blocks", type=size)
+    add("--heads", None, "attention heads; by default --dim / 64", type=size)
+    add("--text_seq_len", 50, "tokens that a caption is cut to", type=size)
     encoder = "a frozen Hugging Face text encoder in place of BPE: its name or folder"
-    add("--fixed_language_model", None, encoder, type=name_or_path)
-    add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=flags.positive_int)
-    controls.add_control_flags(parser)
-    add = parser.group("control images", kind="free")  # by default it follows the saved weights
-    add("--mask_sep", False, "with no control, mask [SEP] too, as published", type=flags.boolean)
+    add("--fixed_language_model", None, encoder, type=backbones.name_or_path)
+    add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=size)
 
-    add = parser.group("losses", modes=["train", "eval"])
-    weight = flags.non_negative_float
+    add = parser.group("control images")
+    add("--controls", [], "a source for each control image: frame, clip:N or a folder", nargs="*")
+    add("--insert_sep", False, "put a [SEP] token after each control image", type=switch)
+    add("--mask_sep", False, "with no control, mask [SEP] too, as published", type=switch)
+    add("--use_separate_visual_emb", False, "give controls their own embedding", type=switch)
+    add = parser.group("control images", kind="fixed")
+    add("--visual", False, "short for --controls frame", type=switch)
+    add("--num_visuals", None, "control images that --visual gives", type=count)
+    add("--attr_mode", "object", "a published choice of controls", choices=published.ATTR_MODES)
+    add("--rand_visual", False, "hide a random box; in sampling, the bottom", type=switch)
+    add("--vc_mode", None, "keep only a fixed part of each control", choices=controls.VC_MODES)
+    add("--face_mode", None, "what face_8x8 keeps; else either", choices=["eyes_nose", "mouth"])
+    add = parser.group("control images", kind="fixed", modes=["train"])
+    add("--dropout_vc", 0.1, "chance that a sample's controls are all hidden", type=share)
+    add("--fullvc", False, "switch --dropout_vc off, and require controls", type=switch)
+    add("--visual_aug_mode", None, "tint all controls but the first", choices=["motion_color"])
+
+    add = parser.group("losses", kind="fixed", modes=["train", "eval"])
     add("--beta_msm", 7.0, "weight of MSM: filling in masked tokens", type=weight)
     add("--beta_rel", 0.5, "weight of REL: judging whether prefix and clip match", type=weight)
     add("--beta_vid", 0.5, "weight of VID: judging whether the clip is coherent", type=weight)
     add("--beta_dis", 0.0, "weight of DIS: resembling the true clip more than others", type=weight)
     add("--loss_img_weight", 7.0, "with --ar, the video's weight against the prefix", type=weight)
-    odds, bounds = checks.numbers(4), checks.numbers(2)
-    add("--msm_strategy_prob", "7,1,1,1", "odds of the masks random, all, box, outside", type=odds)
-    add("--msm_bernoulli_prob", "0.2,0.2", "range of the share a random mask keeps", type=bounds)
-    add("--pc_prob", 0.0, "chance that some whole frames are left unmasked", type=flags.share)
-    add("--vid_strategy_prob", "1,1,1,1", "odds of VID's swap, shuffle, colour, affine", type=odds)
-    add("--rel_no_fully_masked", True, "REL and VID skip fully masked clips", type=flags.boolean)
-    add("--negvc", False, "load REL's negatives, not take them from the batch", type=flags.boolean)
+    add("--msm_strategy_prob", "7,1,1,1", "odds of the masks random, all, box, outside")
+    add("--msm_bernoulli_prob", "0.2,0.2", "range of the share a random mask keeps")
+    add("--pc_prob", 0.0, "chance that some whole frames are left unmasked", type=share)
+    add("--vid_strategy_prob", "1,1,1,1", "odds of VID's swap, shuffle, colour, affine")
+    add("--rel_no_fully_masked", True, "REL and VID skip fully masked clips", type=switch)
+    add("--negvc", False, "load REL's negatives, not take them from the batch", type=switch)
 
-    add = parser.group("training", modes=["train", "train_vae"])
-    add("--learning_rate", 1e-4, "the peak learning rate", type=flags.positive_float)
-    add_optimizer_flags(parser)
+    add = parser.group("training", kind="fixed", modes=["train"])
+    add("--learning_rate", 1e-4, "the peak learning rate", type=positive)
+    add("--optimizer", "adam", "adamw also sets beta2 to 0.95", choices=["adam", "adamw"])
+    add("--weight_decay", 0.0, "weight decay on all parameters", type=weight)
+    add("--clip_grad_norm", 1.0, "largest gradient norm; 0 is off", type=weight)
+    schedules = ["warmuplr", "warmupdecaylr", "steplr", "cosineannealinglr", "reducelronplateau"]
+    add("--lr_scheduler", schedules[0], "the schedule; warm-up is logarithmic", choices=schedules)
+    add("--lr_scheduler_warmup", 5000, "scheduler steps of warm-up", type=count)
+    add("--lr_scheduler_step_size", 10_000, "period of steplr and cosineannealinglr", type=size)
+    add("--lr_scheduler_every", None, "updates a scheduler step: 1, or for plateaus 200", type=size)
+    add("--no_lr_decay", False, "keep the learning rate constant", type=switch)
     flags.add_grad_checkpointing(parser)
-    add = parser.group("machine", kind="machine", modes=["train", "train_vae"])
-    add("--token_cache", True, "encode each frame once, and keep its tokens", type=flags.boolean)
+    add = parser.group("machine", kind="machine", modes=["train", "eval"])
+    add("--token_cache", True, "encode each frame once, and keep its tokens", type=switch)
+    add("--cache_dir", None, "where to cache the index and tokens; else ~/.cache", type=flags.path)
 
-    report.add_report_flags(parser)
-    add_kid_flag(parser)
-    sampling.add_sampling_flags(parser)
-    add_prediction_flags(parser)
-    sampling.add_long_flags(parser)
+    add = parser.group("sampling", kind="free")
+    add("--n_per_sample", 4, "clips to generate for each prompt", type=size)
+    add("--temperature", 1.0, "lower gives safer and less varied clips", type=positive)
+    add("--top_k", None, "draw from this many best codes; 1 is greedy", type=size)
+    add("--guidance", 1.0, "above 1, follow the prompt more, at twice the cost", type=weight)
+    add("--mp_T", 20, "mask-predict passes", type=size)
+    add("--mp_B", 1, "candidates in each pass, judged by REL and VID", type=size)
+    add("--pnag_dynamic", False, "keep the best pass; stop after 5 worse ones", type=switch)
+    add("--mask_predict_steps", [10, 20, 30], "passes to show; 0 is --mp_T", type=count, nargs="+")
+    # Two schedules of three phases: a straight line, and then two constant values.
+    add("--mp_T1n", 10, "passes in phase 1 of masking again", type=count)
+    add("--mp_T2n", 10, "passes in phase 2 of masking again", type=count)
+    add("--mp_T3n", 30, "passes in phase 3 of masking again", type=count)
+    add("--mp_N1n", 0.9, "share masked again at the start of phase 1", type=share)
+    add("--mp_N2n", 0.1, "share masked again at the end of phase 1", type=share)
+    add("--mp_N3n", 0.125, "share masked again in phase 2", type=share)
+    add("--mp_N4n", 0.0625, "share masked again in phase 3", type=share)
+    add("--mp_T1t", 10, "passes in phase 1 of the Gumbel noise", type=count)
+    add("--mp_T2t", 5, "passes in phase 2 of the Gumbel noise", type=count)
+    add("--mp_T3t", 35, "passes in phase 3 of the Gumbel noise", type=count)
+    add("--mp_N1t", 0.0, "Gumbel noise at the start of phase 1", type=weight)
+    add("--mp_N2t", 0.0, "Gumbel noise at the end of phase 1", type=weight)
+    add("--mp_N3t", 0.0, "Gumbel noise in phase 2", type=weight)
+    add("--mp_N4t", 0.0, "Gumbel noise in phase 3", type=weight)
+
+    add = parser.group("evaluation", kind="free", modes=["train", "eval"])
+    add("--eval_num", 2048, "most validation clips, or frames, to score", type=size)
+    add("--kid_backbone", None, "log val/kid on its features, or none", type=report.kid_source)
+    add = parser.group("evaluation", kind="free", modes=["train"])
+    add("--n_sample", 4, "validation clips on the sample page", type=count)
+    add("--mask_predict_steps1", 0, "passes with other or no controls; 0 is --mp_T", type=count)
+    add("--debug", False, "also show every pass, with masked tokens in red", type=switch)
+
+    add = parser.group("prediction", kind="action", modes=["predict"])
+    add("--control", [], "control images for every prompt", type=flags.path, nargs="+")
+    add("--fps", 4.0, "frames a second in the GIF and MP4 files", type=positive)
+    modes = ["long", "interp", "interp_real"]
+    add("--long_mode", None, "extend a clip, or put new frames between its frames", choices=modes)
+    add("--t_repeat", None, "rounds, the first clip included: 10 for long, or else 2", type=size)
+    add("--t_overlap", 1, "with long, the frames that a window keeps of the last", type=size)
+    add("--source_clip", None, "a video whose start serves as the first clip", type=flags.path)
     published.add_spellings(parser)
-    args = parser.resolve(argv)
+    return parser
 
-    published.apply_spellings(args)
-    if not args.resume:  # a resumed run has stored the flags that this block settles
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    parser = new_parser()
+    given = parser.read(argv)
+    args = parser.resolve(published.implied_flags(given) | given)
+    if not args.is_stored:
+        source = args.checkpoint or args.dalle_path
         if args.mode == "train_vae":
-            vqgan_stage.take_vqgan_recipe(args)
-        if args.dalle_path and not args.checkpoint:
-            parser.inherit(args, args.dalle_path, ARCHITECTURE)
-        published.take_architecture(args)
-    data.resolve_data_flags(args)
-    controls.resolve_control_flags(args)
-    checks.check_flags(args, loss_weights(args))
-    sampling.check_long_flags(args)
-    checks.note_idle_flags(args, loss_weights(args))
+            cli.derive(args, vqgan_stage.recipe(args))
+        elif source:
+            parser.inherit(args, source)
+            cli.derive(args, published.architecture(source, args))
+        elif args.which_transformer != "scratch":  # CLIP's sizes, whatever the preset says
+            is_text = args.which_transformer == "openai_clip_text"
+            cli.derive(args, {"heads": None, "dim": 512 if is_text else args.dim})
+        cli.derive(args, published.ATTR_MODES[args.attr_mode])
+        if args.mode in ("predict", "export"):
+            cli.derive(args, {"video_only": False})  # published weights need their prompt
+    if args.visual and not args.controls:  # from here on, `controls` alone lists them
+        args.controls = ["frame"] * (1 if args.num_visuals is None else args.num_visuals)
+    args.use_separate_visual_emb |= bool(args.cvae_path) and not args.ar
+    args.frame_num = args.frame_num or args.num_targets
+    check_flags(args)
+    check_sampling_flags(args)
+    note_idle_flags(args)
     return args
+
+
+def check_flags(args: Namespace) -> None:
+    terms = loss_weights(args)
+    refuse_if(not terms, "--beta_msm or another loss weight must be above 0")
+    for name in ("msm_strategy_prob", "vid_strategy_prob"):
+        odds = floats(vars(args)[name])
+        refuse_if(len(odds) != 4 or not odds.any(), f"--{name} needs four odds, as in 7,1,1,1")
+    kept = floats(args.msm_bernoulli_prob)
+    is_range = len(kept) == 2 and kept[0] <= kept[1] <= 1
+    refuse_if(not is_range, "--msm_bernoulli_prob needs LOW,HIGH with LOW <= HIGH <= 1")
+    refuse_if(args.negvc and "rel" not in terms, "--negvc needs --beta_rel, captions and no --ar")
+    if args.mode == "train" and args.batch_size == 1:
+        refuse_if("rel" in terms and not args.negvc, "--batch_size 1 needs --negvc for REL")
+        swaps = "vid" in terms and floats(args.vid_strategy_prob)[0]
+        refuse_if(swaps, "--batch_size 1 has no clip to swap: pass --vid_strategy_prob 0,1,1,1")
+
+    for name in ("beta_dis", "insert_sep", "use_separate_visual_emb", "debug"):
+        refuse_if(args.ar and vars(args)[name], f"--{name} does not apply to --ar")
+    for name in ("cvae_path", "vc_mode", "rand_visual", "insert_sep", "use_separate_visual_emb"):
+        refuse_if(vars(args)[name] and not args.controls, f"--{name} needs --controls or --visual")
+    is_miscounted = "num_visuals" in args.given and args.num_visuals != len(args.controls)
+    refuse_if(args.controls and is_miscounted, f"--num_visuals: the controls are {args.controls}")
+    positions = [controls.Control(source).position or 0 for source in args.controls]
+    needed = max(args.num_targets, max(positions, default=0) + 1)
+    refuse_if(args.frame_num < needed, f"--num_targets and --controls need --frame_num {needed}")
+    for name in ("random_resize_crop_lower_ratio", "limit_train_batches"):
+        refuse_if(not vars(args)[name], f"--{name} cannot be 0")
+    refuse_if(args.dim % head_count(args), f"--heads {head_count(args)} must divide --dim")
+    refuse_if(args.start_iter and not args.dalle_path, "--start_iter needs --dalle_path")
+    refuse_if(args.start_iter >= args.iters, "--start_iter must be below --iters")
+    refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
+    if args.mode == "train_vae" or not (args.vae_path or args.dalle_path or args.checkpoint):
+        vqgan_stage.check_flags(args)
+
+
+def check_sampling_flags(args: Namespace) -> None:
+    has_judge = {"rel", "vid"} & loss_weights(args).keys()
+    needs_judge = args.mp_B > 1 or args.pnag_dynamic
+    refuse_if(needs_judge and not has_judge, "--mp_B and --pnag_dynamic need REL or VID")
+    mode, frames = args.long_mode, args.num_targets
+    refuse_if(args.source_clip and not mode, "--source_clip needs --long_mode")
+    if mode == "long":
+        refuse_if(args.t_overlap >= frames, f"--t_overlap must be below the {frames} --num_targets")
+    elif mode:
+        refuse_if(args.ar, f"--long_mode {mode} does not apply to --ar, which sees no later frame")
+        step = 4 if mode == "interp_real" else 2
+        refuse_if(frames % step, f"--long_mode {mode}: --num_targets must be a multiple of {step}")
+    if mode == "interp_real" and (not args.source_clip or args.t_repeat == 1):
+        raise UserError(f"--long_mode {mode} needs --source_clip, and a --t_repeat above 1")
+
+
+def note_idle_flags(args: Namespace) -> None:
+    """Name each flag that the user set, and that other flags leave unused."""
+    schedule, has_encoder = args.lr_scheduler, args.fixed_language_model
+    has_vqgan = args.mode == "train" and (args.vae_path or args.dalle_path)
+    for names, reason, applies in [
+        ("*_path dim depth heads beta_* lr_sched*", "for a VQGAN", args.mode == "train_vae"),
+        (f"{' '.join(vqgan_stage.TINY)} disc_* perceptual*", "with a given VQGAN", has_vqgan),
+        ("which_transformer openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
+        ("openai_clip*", "for blocks from scratch", args.which_transformer == "scratch"),
+        ("beta_* *_prob rel_no_* mp_* mask_predict_*", "with --ar", args.ar),
+        ("loss_img_weight", "without --ar", not args.ar),
+        ("bpe_*", "with --fixed_language_model", has_encoder),
+        ("text_emb_bottleneck", "without --fixed_language_model", not has_encoder),
+        ("num_visuals dropout_vc", "without --controls or --visual", not args.controls),
+        ("visual_aug_mode", "without two --controls", len(args.controls) < 2),
+        ("face_mode", "without --vc_mode face_8x8", args.vc_mode != "face_8x8"),
+        ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
+        ("disc_start disc_width", "with --disc_weight 0", not args.disc_weight),
+        ("perceptual_weight", "without --perceptual", not args.perceptual),
+        ("*_column", "without a table", not (args.captions or args.val_captions or args.input)),
+        ("t_repeat t_overlap", "without --long_mode", not args.long_mode),
+    ]:
+        if applies:
+            cli.note_idle(args, names, reason)
 
 
 # -------------------------------------------------------------------------------------- samples
 
+Rng = np.random.Generator
 
-def choose(options: Sequence[str], odds: str, rng: np.random.Generator) -> str:
+
+def choose(options: Sequence[str], odds: str, rng: Rng) -> str:
     """One of `options`, drawn with odds such as "7,1,1,1"."""
-    limits = checks.floats(odds).cumsum()
+    limits = floats(odds).cumsum()
     return options[np.searchsorted(limits, rng.random() * limits[-1], "right")]
 
 
-def draw_mask(grid: int, args: Namespace, rng: np.random.Generator) -> dict[str, Any]:
+def draw_mask(grid: int, args: Namespace, rng: Rng) -> dict[str, Any]:
     """Which of the target's tokens MSM masks. A box is the same in every frame."""
     strategy = choose(["random", "all", "box", "outside"], args.msm_strategy_prob, rng)
     masked = np.ones((args.num_targets, grid, grid), bool)
     if strategy == "random":
         noise = rng.random(masked.shape)
-        kept_share = rng.uniform(*checks.floats(args.msm_bernoulli_prob))
+        kept_share = rng.uniform(*floats(args.msm_bernoulli_prob))
         masked[:] = noise >= kept_share
     elif strategy in ("box", "outside"):
         box = controls.random_cells(grid, 0.2, 0.8, rng)  # 20 to 80% of the frame
@@ -200,31 +388,30 @@ class Samples:
     and VID's negative (see `corruption`), and with --negvc REL's (`negative_text` and so on).
     """
 
-    def __init__(
-        self, videos: data.Captioned, parts: FrozenModels, args: Namespace, training: bool
-    ) -> None:
+    def __init__(self, videos: data.Captioned, parts: Any, args: Namespace, training: bool) -> None:
         self.videos, self.args, self.training = videos, args, training
-        self.text = parts.text
-        self.grid = parts.grid
+        self.text, self.grid = parts.text, parts.grid
         self.controls = [controls.Control(source) for source in args.controls]
         self.least_share = args.random_resize_crop_lower_ratio if training else 1  # of a crop
-        self.targets: Footage | TokenCache = videos.main_footage
-        self.sources: dict[str, Footage | TokenCache] = dict(videos.footage)  # of the controls
-        controls.check_vc_mode(args.vc_mode, self.grid)
-        if training and args.negvc and len(videos.topics) < 2:
-            raise UserError("--negvc needs videos with at least two different captions")
+        self.targets: Any = videos.main_footage
+        self.sources: dict[str, Any] = dict(videos.footage)  # of the controls
+        if training and args.negvc:
+            refuse_if(len(videos.topics) < 2, "--negvc needs videos with two different captions")
+        if args.kid_backbone and not training:
+            refuse_if(len(self) < 4, f"--kid_backbone needs 4 clips to score, not {len(self)}")
+            report.kid_backbone(args.kid_backbone)  # a wrong name fails before any training
 
     def cache_tokens(self, model: "VideoModel") -> None:
-        self.targets = TokenCache(self.videos.main_footage, model.vae, self.args)
+        self.targets = footage.TokenCache(self.videos.main_footage, model.vae, self.args)
         if not self.args.visual_aug_mode:  # which tints the controls' pixels
             for folder in sorted({control.folder for control in self.controls}):
-                footage = self.videos.footage[folder]
-                self.sources[folder] = TokenCache(footage, model.control_vae, self.args)
+                pixels = self.videos.footage[folder]
+                self.sources[folder] = footage.TokenCache(pixels, model.control_vae, self.args)
 
     def __len__(self) -> int:
         return len(self.videos) if self.training else min(len(self.videos), self.args.eval_num)
 
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+    def load(self, index: int, rng: Rng) -> dict[str, Any]:
         args = self.args
         index = index * len(self.videos) // len(self)  # spreads --eval_num clips over the set
         frames, crop = self.draw_clip(index, rng)
@@ -240,26 +427,39 @@ class Samples:
             sample |= {f"negative_{name}": value for name, value in negative.items()}
         return sample
 
-    def draw_clip(self, index: int, rng: np.random.Generator) -> tuple[range, Crop]:
+    def draw_clip(self, index: int, rng: Rng) -> tuple[range, footage.Crop]:
         """The numbers of a clip's frames within video `index`, and their crop."""
         span = (self.args.frame_num - 1) * self.args.frame_step + 1
         starts = self.videos.main_footage.lengths[index] - span + 1
         start = 0 if self.args.deterministic else int(rng.integers(starts))
-        return range(start, start + span, self.args.frame_step), random_crop(self.least_share, rng)
+        crop = footage.random_crop(self.least_share, rng)
+        return range(start, start + span, self.args.frame_step), crop
 
-    def prefix(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
+    def prefix(self, index: int, frames: range, crop: footage.Crop, rng: Rng) -> Batch:
         args = self.args
         caption = self.videos.caption(index, rng, args, self.training)
         prefix = {"caption": caption, "text": np.array(self.text.row(caption, args.text_seq_len))}
         if self.controls:
-            images = controls.read_controls(self, index, frames, crop, rng)
+            images = torch.cat([self.control(x, index, frames, crop, rng) for x in self.controls])
             if self.training and args.visual_aug_mode and rng.random() < 0.9:
                 images[1:] = controls.shift_colour(images[1:], rng)
             prefix["controls"] = images
             prefix["visible"] = controls.visible_cells(self.grid, args, rng, self.training)
         return prefix
 
-    def corruption(self, index: int, frames: range, crop: Crop, rng: np.random.Generator) -> Batch:
+    def control(
+        self, control: controls.Control, index: int, frames: range, crop: footage.Crop, rng: Rng
+    ) -> Tensor:
+        """uint8 [1, 3, S, S], or cached tokens [1, n]."""
+        source = self.sources[control.folder]
+        if control.position is not None:  # a frame of the clip itself, with the clip's crop
+            return source.read(index, [frames[control.position]], crop)
+        owner = self.videos.sibling(index, rng) if rng.random() < control.sibling_chance else index
+        length = self.videos.footage[control.folder].lengths[owner]
+        frame = int(rng.integers(1 if self.args.deterministic else length))
+        return source.read(owner, [frame], footage.random_crop(self.least_share, rng))
+
+    def corruption(self, index: int, frames: range, crop: footage.Crop, rng: Rng) -> Batch:
         """A plan for VID's negative, which `corrupt_clips` carries out. `order` [T] picks frames:
         0 to T - 1 are the clip's own, T is one of another clip, and T + 1 is `altered`."""
         count = self.args.num_targets
@@ -281,7 +481,7 @@ class Samples:
         return {"corruption": kind, "order": order, "altered": altered, "donor": donor}
 
 
-def as_tokens(frames: Tensor, vqgan: VQGAN) -> Tensor:
+def as_tokens(frames: Tensor, vqgan: Any) -> Tensor:
     return vqgan.encode(frames) if frames.dtype == torch.uint8 else frames
 
 
@@ -295,7 +495,7 @@ def prefix_ids(batch: Batch, model: "VideoModel", which: str = "") -> Tensor:
     return torch.cat([batch["text"], tokens.where(batch["visible"], PAD)], 1)
 
 
-def corrupt_clips(batch: Batch, all_clips: Tensor, rows: Tensor, vqgan: VQGAN) -> Tensor:
+def corrupt_clips(batch: Batch, all_clips: Tensor, rows: Tensor, vqgan: Any) -> Tensor:
     """VID's negatives [B, T * n], for the clips at `rows` of the global batch's tokens."""
     donor_draw, donor_frame = batch["donor"].unbind(1)
     distance = 1 + donor_draw % max(1, len(all_clips) - 1)  # never the clip itself
@@ -342,11 +542,8 @@ def prepare(batch: Batch, model: "VideoModel", training: bool) -> dict[str, Tens
 class VideoModel(nn.Module):
     """What both variants have: frozen VQGANs, the caption's embedding, positions and blocks."""
 
-    text: Any  # a Tokenizer, or a frozen LanguageModel
-
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
+    def __init__(self, args: Namespace, parts: Any, blocks: layers.Transformer) -> None:
         super().__init__()
-        assert parts.vae
         grid = parts.grid
         self.vae, self.cvae = parts.vae, parts.cvae  # for the video, and perhaps for the controls
         self.transformer = blocks
@@ -362,7 +559,7 @@ class VideoModel(nn.Module):
         self.visual_pos_emb = nn.ModuleList(
             layers.AxialPositions(axes[-2:], args.dim, args.table_std) for _ in range(self.visuals)
         )
-        self.text = parts.text
+        self.text = parts.text  # a Tokenizer, or a frozen LanguageModel
         self._has_language_model = bool(args.fixed_language_model)
         if self._has_language_model:
             widths = self.text.width, args.text_emb_bottleneck, args.dim
@@ -372,7 +569,7 @@ class VideoModel(nn.Module):
             self.text_pos_emb = layers.table(args.text_seq_len + int(args.ar), args)
 
     @property
-    def control_vae(self) -> VQGAN:
+    def control_vae(self) -> Any:
         return self.cvae or self.vae
 
     def embed_text(self, prefix: Tensor, start_token: bool = False) -> Tensor:
@@ -397,7 +594,7 @@ class MaskedModel(VideoModel):
 
     allowed: Tensor  # [slots, slots]: true where a row may attend to a column
 
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
+    def __init__(self, args: Namespace, parts: Any, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
         self.insert_sep = args.insert_sep
         self.mask_sep = args.mask_sep
@@ -473,7 +670,7 @@ class CausalModel(VideoModel):
     """Reads [BOS] caption controls target, and predicts each next id. The head has a range of
     outputs for each of these three `segments`. The target's is called "msm" here too."""
 
-    def __init__(self, args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> None:
+    def __init__(self, args: Namespace, parts: Any, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
         self.image_emb = layers.table(self.codes, args)
         self.visual_emb = layers.table(self.codes + self.visuals * self.grid**2, args)
@@ -513,29 +710,32 @@ class CausalModel(VideoModel):
         }
 
 
+def head_count(args: Namespace) -> int:
+    return args.heads or max(1, args.dim // 64)
+
+
 def new_blocks(args: Namespace) -> layers.Transformer:
-    return layers.Transformer(args.dim, args.depth, layers.head_count(args))
+    return layers.Transformer(args.dim, args.depth, head_count(args))
 
 
-def new_model(args: Namespace, parts: FrozenModels, blocks: layers.Transformer) -> VideoModel:
+def new_model(args: Namespace, parts: Any, blocks: layers.Transformer) -> VideoModel:
     return (CausalModel if args.ar else MaskedModel)(args, parts, blocks)
 
 
-def restore(args: Namespace, saved: SavedModel, parts: FrozenModels) -> VideoModel:
-    model = new_model(args, parts, new_blocks(args))
+def restore(args: Namespace, saved: layers.SavedModel) -> VideoModel:
+    model = new_model(args, layers.FrozenModels(args, saved), new_blocks(args))
     saved.load_into(model)
     return model.to(distributed.device()).eval()
 
 
 # ----------------------------------------------------------------------------------------- loss
 
-TERMS = ["msm", "rel", "vid", "dis"]
 Term = tuple[Tensor, Tensor]  # a value for each token or clip, and whether it counts in the mean
 
 
 def loss_weights(args: Namespace) -> dict[str, float]:
-    """The terms that are switched on. With --ar, they are the segments' cross-entropies."""
-    if args.ar:
+    """The terms that are switched on. The loss is their weighted sum."""
+    if args.ar:  # (text + control + w * video) / (2 + w), each a cross-entropy
         shares = {"text": not args.fixed_language_model, "control": 1, "msm": args.loss_img_weight}
         return {name: share / sum(shares.values()) for name, share in shares.items() if share}
     rel = args.beta_rel if args.controls or not args.video_only else 0  # prefixes must differ
@@ -556,7 +756,7 @@ def binary_loss(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
 
 def dis_loss(logits: Tensor, x: dict[str, Tensor], codebook: Tensor) -> Term:
     """InfoNCE at temperature 0.1: a clip's expected codes must be nearest to its own true ones."""
-    with full_precision(logits.device):
+    with precision.full_precision(logits.device):
         codes = F.normalize(codebook - codebook.mean(0), dim=1)  # [K, code width]
         expected = logits.float().softmax(-1) @ codes * x["masked"][..., None]  # 0 if not masked
         sums = expected.flatten(1) @ codes[x["all_targets"]].flatten(1).T  # [B, global B]
@@ -587,27 +787,201 @@ def loss_terms(
     return terms
 
 
-def global_means(terms: dict[str, Term]) -> dict[str, Tensor]:
-    """Each term's mean, scaled so that its average over the ranks is the global batch's mean."""
+def training_loss(terms: dict[str, Term], args: Namespace) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and the means to log. A new term goes into `loss_terms` and `loss_weights`.
+    Each mean is scaled so that its average over the ranks is the global batch's mean."""
     sums = torch.stack([(values * counted).sum() for values, counted in terms.values()])
     counts = distributed.all_sum(torch.stack([counted.sum() for _, counted in terms.values()]))
-    return dict(zip(terms, sums * distributed.world_size() / counts.clamp(min=1), strict=True))
+    means = dict(zip(terms, sums * distributed.world_size() / counts.clamp(min=1), strict=True))
+    zero, weights = torch.zeros_like(means["msm"]), loss_weights(args)
+    loss = sum((weight * means[name] for name, weight in weights.items()), zero)
+    switched_off = dict.fromkeys([] if args.ar else ["msm", "rel", "vid", "dis"], zero)
+    return loss, switched_off | {name: means[name] for name in weights}
 
 
-def training_loss(terms: dict[str, Term], args: Namespace) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and the means to log. A new term goes into `loss_terms` and into the sum here."""
-    weights = loss_weights(args)
-    means = global_means(terms)
-    zero = torch.zeros_like(means["msm"])
-    if "msm" not in weights:
-        del means["msm"]
-    if args.ar:  # (text + control + w * video) / (2 + w), where w is --loss_img_weight
-        return sum((weights[name] * means[name] for name in weights), zero), means
+# ------------------------------------------------------------------------------------- sampling
 
-    means = dict.fromkeys(TERMS, zero) | means  # a term that is switched off is 0
-    msm, rel, vid, dis = means["msm"], means["rel"], means["vid"], means["dis"]
-    loss = args.beta_msm * msm + args.beta_rel * rel + args.beta_vid * vid + args.beta_dis * dis
-    return loss, means
+PATIENCE = 5  # with --pnag_dynamic, a clip is done after this many passes without a better score
+# cuDNN's attention makes a new plan for each length, and in autoregression no length repeats.
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:
+    """The embedded prefix; with --guidance, also one with the same controls and no prompt."""
+    if args.guidance == 1:
+        return [model.embed_prefix(prefix)]
+    if not args.caption_dropout:
+        log.warn_once("guidance", "--guidance needs a model that had --caption_dropout")
+    empty = prefix.clone()
+    empty[:, : model.text_slots] = prefix.new_tensor(model.text.row(EMPTY_PROMPT, model.text_slots))
+    return [model.embed_prefix(prefix), model.embed_prefix(empty)]
+
+
+def guided(logits: list[Tensor], args: Namespace) -> Tensor:
+    """Classifier-free guidance (arXiv:2207.12598), from the logits of each of those prefixes."""
+    if len(logits) == 1:
+        return logits[0]
+    prompted, empty = (each.float() for each in logits)
+    return empty + args.guidance * (prompted - empty)
+
+
+def gumbel(like: Tensor, generator: torch.Generator) -> Tensor:
+    uniform = torch.rand(like.shape, generator=generator, device=like.device).clamp(min=1e-20)
+    return -(-uniform.log()).log()
+
+
+def draw_tokens(
+    logits: Tensor, noise: float, args: Namespace, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """A token for each row of logits, and the logarithm of its probability."""
+    logits = logits.float() / args.temperature
+    if args.top_k and args.top_k < logits.shape[-1]:
+        kth_best = logits.topk(args.top_k).values[..., -1:]
+        logits = logits.where(logits >= kth_best, -math.inf)
+    if noise:
+        logits = logits + noise * gumbel(logits, generator)
+    tokens = (logits + gumbel(logits, generator)).argmax(-1)  # a draw from the softmax
+    return tokens, logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def pass_schedule(args: Namespace, letter: str) -> list[float]:
+    """For each pass, the share to mask again (`letter` "n") or the noise ("t")."""
+    lengths = [getattr(args, f"mp_T{phase}{letter}") for phase in "123"]
+    start, end, second, third = (getattr(args, f"mp_N{place}{letter}") for place in "1234")
+    values = np.linspace(start, end, lengths[0]).tolist()
+    values += [second] * lengths[1] + [third] * lengths[2]
+    last = values[-1] if values else third  # which serves all further passes
+    return (values + [last] * args.mp_T)[: args.mp_T]
+
+
+def remask_counts(slots: int, args: Namespace) -> list[int]:
+    """How many of `slots` tokens each pass after the first masks again: after phase 1, never 0."""
+    shares = enumerate(pass_schedule(args, "n"))
+    return [max(int(number >= args.mp_T1n), int(slots * share)) for number, share in shares]
+
+
+def mask_predict(
+    model: Any,
+    prefix: Tensor,
+    given: Tensor,
+    args: Namespace,
+    generator: torch.Generator,
+    history: list[Tensor] | None = None,
+) -> Tensor:
+    """Draw all tokens [B, T * n]; then, pass by pass, mask less confident ones and draw them again
+    (arXiv:1904.09324). `given` holds tokens to keep, and PAD at the others, alike in all clips.
+    `history` gets the tokens and the mask [2, B, T * n] of each pass after the first."""
+    batch_size, beams = len(prefix), args.mp_B
+    is_free = given == PAD
+    free_slots = int(is_free[0].sum())
+    noises = pass_schedule(args, "t")
+
+    def guided_logits(prefixes: list[Tensor], tokens: Tensor, masked: Tensor) -> dict[str, Tensor]:
+        outputs = [model.fill(each, tokens, masked) for each in prefixes]
+        return outputs[0] | {"msm": guided([each["msm"] for each in outputs], args)}
+
+    # The first pass sees only the prefix and the given tokens.
+    prefixes = embed_prefixes(model, prefix, args)
+    logits = guided_logits(prefixes, given, is_free)
+    tokens, confidence = draw_tokens(logits["msm"], noises[0], args, generator)  # each [B, T * n]
+    tokens = tokens.where(is_free, given)
+    confidence = confidence.where(is_free, math.inf)  # so that a given token is never masked
+
+    best_tokens = tokens
+    best_score = confidence.new_full([batch_size], -1)
+    passes_since_best = prefix.new_zeros(batch_size)
+    prefixes = [each.repeat_interleave(beams, 0) for each in prefixes]
+    for count, noise in zip(remask_counts(free_slots, args), noises[1:], strict=False):
+        # Each beam keeps its own draw of the tokens. The top of log(p) + Gumbel noise is a draw
+        # without replacement, in proportion to p.
+        tokens = tokens.repeat_interleave(beams, 0)  # [B * beams, T * n]
+        confidence = confidence.repeat_interleave(beams, 0)
+        kept_slots = model.target_slots - min(count, free_slots - 1)
+        kept = (confidence + gumbel(confidence, generator)).topk(kept_slots).indices
+        masked = torch.ones_like(tokens, dtype=torch.bool).scatter(1, kept, False)
+        logits = guided_logits(prefixes, tokens, masked)
+        drawn, drawn_confidence = draw_tokens(logits["msm"], noise, args, generator)
+
+        # The beam with the best REL and VID score goes on.
+        scores = confidence.new_zeros(batch_size * beams)
+        for name in ("rel", "vid"):
+            if name in model.terms:
+                scores = scores + logits[name].float().sigmoid()
+        score, beam = scores.view(batch_size, beams).max(1)
+        chosen = beam + beams * torch.arange(batch_size, device=beam.device)
+        tokens = drawn.where(masked, tokens)[chosen]  # [B, T * n]
+        confidence = drawn_confidence.where(masked, confidence)[chosen]
+        if history is not None:
+            history.append(torch.stack([tokens, masked[chosen]]))
+
+        if args.pnag_dynamic:
+            better = (score > best_score) & (passes_since_best < PATIENCE)
+            best_tokens = tokens.where(better[:, None], best_tokens)
+            best_score = score.where(better, best_score)
+            passes_since_best = (passes_since_best + 1).masked_fill(better, 0)
+            if passes_since_best.min() >= PATIENCE:
+                break
+    return best_tokens if args.pnag_dynamic else tokens
+
+
+def autoregress(
+    model: Any, prefix: Tensor, given: Tensor, args: Namespace, generator: torch.Generator
+) -> Tensor:
+    """Draw [B, T * n] token by token. A cache holds earlier slots, so a pass computes just one."""
+    prefixes = embed_prefixes(model, prefix, args)
+    inputs = torch.cat(prefixes)  # [B or 2 * B, prefix slots, width]
+    positions = model.target_pos_emb()  # [T * n, width]
+    prefix_slots = inputs.shape[1]
+    cache = model.transformer.new_cache(len(inputs), prefix_slots + len(positions), inputs.device)
+    tokens = []
+    for place, position in enumerate(positions):
+        so_far = cache[..., : prefix_slots + place, :]
+        with sdpa_kernel(NOT_CUDNN):
+            state = model.transformer(inputs, "causal", slice(-1, None), so_far)
+        logits = guided(model.logits(state, "msm").split(len(prefix)), args)
+        token, _ = draw_tokens(logits, 0, args, generator)  # [B, 1]
+        token = token.where(given[:, place, None] == PAD, given[:, place, None])
+        tokens.append(token)
+        inputs = model.image_emb(token.repeat(len(prefixes), 1)) + position
+    return torch.cat(tokens, 1)
+
+
+def generate(model: VideoModel, prefix: Tensor, args: Namespace, seed: int) -> Tensor:
+    """One clip for each prefix: uint8 [B, T, 3, S, S]. With --long_mode it grows, by windows of T
+    frames in which some are kept, and the others are PAD."""
+    generator = torch.Generator(prefix.device).manual_seed(args.seed * 1_000_003 + seed)
+    sampler = autoregress if isinstance(model, CausalModel) else mask_predict
+    blank = prefix.new_full([len(prefix), args.num_targets, model.grid**2], PAD)  # [B, T, n]
+
+    def complete(places: slice, kept: Tensor) -> Tensor:
+        window = blank.clone()
+        window[:, places] = kept
+        return sampler(model, prefix, window.flatten(1), args, generator).view_as(window)
+
+    def interpolate(video: Tensor) -> Tensor:
+        """A new frame after each. The windows overlap by half, and each gives only what lies before
+        the next, so that a new frame has seen the kept frame that follows it."""
+        half = args.num_targets // 2
+        last = video.shape[1] - half  # the last window is aligned with the end
+        pieces = []
+        for start, end in pairwise([*range(0, last, max(1, half // 2)), last, video.shape[1]]):
+            window = complete(slice(0, None, 2), video[:, start : start + half])
+            pieces.append(window[:, : 2 * (end - start)])
+        return torch.cat(pieces, 1)
+
+    mode = args.long_mode if args.mode == "predict" else None
+    if mode and args.source_clip:
+        video = model.vae.encode(footage.read_source(args).to(prefix.device)).expand_as(blank)
+    else:
+        video = complete(slice(None), blank)
+    rounds = args.t_repeat or (10 if mode == "long" else 2)
+    for _ in range(rounds - 1 if mode else 0):
+        if mode == "long":
+            window = complete(slice(args.t_overlap), video[:, -args.t_overlap :])
+            video = torch.cat([video, window[:, args.t_overlap :]], 1)
+        else:  # interp_real ends with a real frame
+            video = interpolate(video)[:, : -1 if mode == "interp_real" else None]
+    return model.vae.decode(video)
 
 
 # ----------------------------------------------------------------------------------- evaluation
@@ -617,10 +991,10 @@ def accuracy(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
     return ((true_logits > 0).float() + (wrong_logits <= 0).float()) / 2
 
 
-def count_codes(vqgan: VQGAN, footage: Footage, args: Namespace) -> list[int]:
+def count_codes(vqgan: Any, videos: footage.Footage, args: Namespace) -> list[int]:
     """How often each code occurs in evenly spaced frames."""
     counts = torch.zeros(vqgan.codes, dtype=torch.long, device=distributed.device())
-    for frames in Frames(footage, limit=BASELINE_FRAMES).batches(args):
+    for frames in footage.Frames(videos, limit=footage.BASELINE_FRAMES).batches(args):
         counts += vqgan.encode(frames).flatten().bincount(minlength=vqgan.codes)
     return distributed.all_sum(counts).tolist()
 
@@ -649,104 +1023,166 @@ def evaluate(
 
         rows, real = {"index": batch["index"]}, batch["target"]
         if is_demo or args.kid_backbone:
-            generated = sampling.generate(model, x["prefix"], args, int(batch["index"][0]))
+            generated = generate(model, x["prefix"], args, int(batch["index"][0]))
             reconstructed = model.vae.decode(x["target"].unflatten(1, (args.num_targets, -1)))
         if is_demo:  # colour, direction and digit
-            scores |= judge_samples(generated, real)
-            scores |= judge_digits(generated, reconstructed, real, batch["caption"], args)
+            scores |= demo.scores(generated, reconstructed, real, batch["caption"], args)
         if args.kid_backbone:
-            rows["kid"] = kid_features(args.kid_backbone, generated, reconstructed, real)
+            net, kinds = report.kid_backbone(args.kid_backbone), (generated, reconstructed, real)
+            rows["kid"] = torch.stack([report.clip_features(net, clips) for clips in kinds], 1)
         for name, (values, counted) in scores.items():
             pairs = torch.stack([values.double() * counted, counted], 1)
             rows[name] = pairs.view(len(real), 2, -1).sum(2)
         return rows
 
-    with evaluating(model, args):  # the batches are equal on any world size
+    with precision.evaluating(model, args):  # the batches are equal on any world size
         rows = gather(map(score, EvalLoader(samples, args, args.batch_size)))
-    others = kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
+    others = report.kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
     others["clips"] = len(rows.pop("index"))
     return {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()} | others
 
 
+def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> dict[str, Tensor]:
+    """The columns of the report's page: uint8 [B, clips side by side, frames, 3, S, S] each."""
+    real, prefix = batch["target"], prefix_ids(batch, model)
+    columns = {"controls": batch["controls"][:, :, None]} if args.controls else {}
+    reconstructed = model.vae.decode(model.vae.encode(real))
+    columns["real, reconstructed"] = torch.stack([real, reconstructed], 1)
+    text, images = prefix.tensor_split([model.text_slots], 1)
+    wanted = [("generated", prefix, n) for n in ([0] if args.ar else args.mask_predict_steps)]
+    if args.controls:
+        swapped = torch.cat([text, images.roll(-1, 0)], 1)
+        wanted.append(("with the next clip's controls", swapped, args.mask_predict_steps1))
+    if args.controls and not args.fullvc:
+        wanted.append(("without controls", text, args.mask_predict_steps1))
+    for title, ids, passes in wanted:
+        options = Namespace(**vars(args) | {"mp_T": passes or args.mp_T})
+        clips = generate(model, ids.repeat_interleave(args.n_per_sample, 0), options, seed=0)
+        heading = title if args.ar else f"{title}, {options.mp_T} passes"
+        columns[heading] = clips.unflatten(0, (len(ids), -1))
+    if args.debug and args.mp_T > 1:
+        history: list[Tensor] = []
+        blank = prefix.new_full([len(prefix), model.target_slots], PAD)
+        mask_predict(model, prefix, blank, args, torch.Generator(prefix.device), history)
+        columns["pass by pass"] = report.pass_by_pass(model.vae, history, args.num_targets)
+    return columns
+
+
 def validate(run: Run, model: VideoModel, val: Samples, code_counts: list[int]) -> None:
-    metrics = evaluate(model, val, code_counts, run.args)
-    if distributed.is_main() and (batch := as_batch(examples(val, run.args.n_sample))):
-        with evaluating(model, run.args):
-            report.show_samples(run, model, batch, prefix_ids(batch, model), sampling)
-    report.draw_baselines(run, metrics)
-    run.log_eval(metrics, score=-metrics["msm"])
-    if "msm" in model.terms:
-        source = report.MSM_BASELINE
-        run.compare("msm", metrics["msm"], metrics["msm_baseline"], source, lower_is_better=True)
+    report.log_scores(run, evaluate(model, val, code_counts, run.args))
+    if run.eval_due and distributed.is_main() and (shown := examples(val, run.args.n_sample)):
+        batch = as_batch(shown)
+        with precision.evaluating(model, run.args):
+            report.show_clips(run, batch["caption"], sample_page(model, batch, run.args))
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    saved = SavedModel(args.checkpoint)
+    saved = layers.SavedModel(args.checkpoint)
     if not saved.has_transformer:
-        return vqgan_stage.eval_vqgan_checkpoint(args, saved.about.get("mean_frame"))
-    with shared_by_ranks():
-        videos = data.read_validation_data(args)
-    frozen = FrozenModels(args, saved)
-    val = Samples(videos, frozen, args, training=False)
-    check_kid(args, len(val))
-    model = restore(args, saved, frozen)
+        return vqgan_stage.eval_checkpoint(args, saved.about.get("mean_frame"))
+    videos = data.read_validation_data(args)
+    model = restore(args, saved)
+    val = Samples(videos, model, args, training=False)
     print_metrics(evaluate(model, val, saved.about.get("code_counts"), args))
 
 
 # ----------------------------------------------------------------------------------------- loop
 
+MIN_LR = 1e-6
+
+
+def new_optimizer(parameters: list[nn.Parameter], args: Namespace) -> torch.optim.Optimizer:
+    options = {"lr": args.learning_rate, "weight_decay": args.weight_decay, "fused": True}
+    if args.optimizer == "adamw":
+        return torch.optim.AdamW(parameters, betas=(0.9, 0.95), **options)
+    return torch.optim.Adam(parameters, **options)
+
+
+class LRSchedule:
+    """The five schedules. Only the one that follows the loss changes `state`, which Run saves."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.kind = None if args.no_lr_decay else args.lr_scheduler
+        self.every = args.lr_scheduler_every or (200 if self.kind == "reducelronplateau" else 1)
+        self.state: dict[str, Any] = {"rate": args.learning_rate, "sum": 0.0, "count": 0}
+        self.state |= {"best": math.inf, "worse": 0, "cooldown": 0}
+        if "warmup" in str(self.kind) and args.lr_scheduler_warmup * self.every > args.iters:
+            log.warn(f"--lr_scheduler_warmup is longer than --iters {args.iters}")
+
+    def at(self, step: int) -> float:
+        """The learning rate of update `step`."""
+        args = self.args
+        k = step // self.every  # scheduler steps so far
+        warmup = max(2, args.lr_scheduler_warmup)
+        period = args.lr_scheduler_step_size
+        if self.kind in (None, "reducelronplateau"):
+            return self.state["rate"]
+        if self.kind == "steplr":
+            return args.learning_rate * 0.5 ** (k // period)
+        if self.kind == "cosineannealinglr":
+            share = (1 + math.cos(math.pi * k / period)) / 2
+        elif self.kind == "warmupdecaylr" and k > warmup:
+            share = max(0, (args.iters - k + 1) / (args.iters - warmup))
+        else:
+            share = min(1, math.log(max(k, 1)) / math.log(warmup))
+        return MIN_LR + (args.learning_rate - MIN_LR) * share
+
+    def observe(self, loss: Tensor) -> None:
+        """On a plateau of the mean loss over ranks and `every` updates, halve the rate."""
+        state = self.state
+        if self.kind != "reducelronplateau":
+            return
+        state["sum"] = state["sum"] + distributed.all_sum(loss)
+        state["count"] += 1
+        if state["count"] < self.every:
+            return
+        mean = float(state["sum"]) / (self.every * distributed.world_size())
+        improved = mean < state["best"] * (1 - 1e-4)
+        cooling_down = state["cooldown"] > 0
+        state.update(sum=0.0, count=0, best=mean if improved else state["best"])
+        state["worse"] = 0 if improved or cooling_down else state["worse"] + 1
+        state["cooldown"] -= cooling_down
+        if state["worse"] > 2:
+            state.update(rate=max(state["rate"] / 2, MIN_LR), worse=0, cooldown=5)
+
 
 def train(args: Namespace) -> None:
-    stage = vqgan_stage.stored_stage(args)
-    if stage == "vqgan":  # --resume names a run of --mode train_vae
-        return vqgan_stage.train_vae(args)
-
     # Whatever can fail comes before the first stage, which may take days.
-    with shared_by_ranks():
-        sets = data.read_training_data(args)  # both stages share this split
-    if stage != "transformer":
-        args.resume_from = None  # the first stage is not over, and resumes from RUN/vqgan
+    sets = data.read_training_data(args)  # both stages share this split
     source = args.resume_from or args.dalle_path
-    saved = SavedModel(source) if source else None
-    if saved and "mask_sep" not in args.given:
-        args.mask_sep = saved.mask_sep
+    saved = layers.SavedModel(source) if source else None
     captions = [caption for lines in sets.train.captions for caption in lines]
-    frozen = FrozenModels(args, saved, captions)
+    frozen = layers.FrozenModels(args, saved, captions)
     samples = Samples(sets.train, frozen, args, training=True)
     val = Samples(sets.val, frozen, args, training=False)
     test = Samples(sets.test, frozen, args, training=False) if sets.test else None
     loader = TrainLoader(samples, args, drop_last=True)
-    check_kid(args, len(val))
-    if test:
-        check_kid(args, len(test), "test")
     schedule = LRSchedule(args)
     seed_everything(args.seed + 1)
     blocks = new_blocks(args)
     if not saved and args.which_transformer != "scratch":
         tower = args.which_transformer.removeprefix("openai_clip_")
-        layers.load_clip_blocks(blocks, tower, args.openai_clip_model_path)
+        published.load_clip_blocks(blocks, tower, args.openai_clip_model_path)
 
     # The first stage trains a VQGAN, unless one is given.
     frozen.vae = frozen.vae or vqgan_stage.first_stage(args, sets)
 
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
     model = new_model(args, frozen, blocks)
-    if saved:
-        saved.add_control_tables(model)
+    if saved and not args.resume_from:
+        saved.add_new_parts(model)
         saved.load_into(model)
     del saved  # frees its copy of the weights
     model.to(distributed.device())
-    if args.grad_checkpointing:
-        blocks.use_checkpointing()
+    blocks.recompute = args.grad_checkpointing
     if args.token_cache and samples.least_share == 1:  # random crops cannot be cached
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)  # the same weights, under DDP and torch.compile
-    trainable = trainable_parameters(model)
-    optimizer = shard(new_optimizer(trainable, args), args.shard_optimizer)
-    log.info(
-        f"transformer: {count_parameters(model, trainable=True):,} parameters, "
-        f"{count_parameters(blocks):,} of them in the blocks; peak rate {args.learning_rate:.3g}"
-    )
+    trainable = optim.trainable_parameters(model)
+    optimizer = optim.shard(new_optimizer(trainable, args), args.shard_optimizer)
+    parameters = optim.count_parameters(model, trainable=True)
+    log.info(f"transformer: {parameters:,} parameters; peak rate {args.learning_rate:.3g}")
 
     about = frozen.about
     state = {"rate": schedule.state, "about": about, "seen": sets.seen}
@@ -758,9 +1194,7 @@ def train(args: Namespace) -> None:
         code_counts = about["code_counts"]
         if run.step == 0:
             run.step = args.start_iter
-            metrics = evaluate(model, val, code_counts, args)
-            report.draw_baselines(run, metrics)
-            run.log_eval(metrics)  # with no score, so that best.pt is a trained model
+            validate(run, model, val, code_counts)
         for batch in run.batches(loader):
             inputs = prepare(batch, model, training=True)
             with run.forward(net):  # in mixed precision
@@ -771,7 +1205,7 @@ def train(args: Namespace) -> None:
                 if args.clip_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.clip_grad_norm, run.grad_norm)
                 lr = schedule.at(run.step)
-                set_lr(optimizer, lr)
+                optim.set_lr(optimizer, lr)
                 optimizer.step()
                 schedule.observe(loss)
                 run.log(lr=lr, grad_norm=run.grad_norm)
@@ -781,17 +1215,40 @@ def train(args: Namespace) -> None:
             if run.test_due and test:
                 run.log_test(evaluate(model, test, code_counts, args))
     prompt = ["--input", sets.val.captions[0][0], "--output", run.folder / "clips"]
-    command = command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
+    command = launch.command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
     log.info(f"to make clips: {command}")
 
 
 # ------------------------------------------------------------------------ prediction and export
 
+OPTIONS = ["seed", "batch_size", "temperature", "top_k", "mp_T", "mp_B", "pnag_dynamic", "guidance"]
+OPTIONS += ["long_mode", "t_repeat", "t_overlap", "source_clip", "frame_step"]
 
-def clip_maker(args: Namespace) -> ClipMaker:
-    saved = SavedModel(args.checkpoint)
-    model = restore(args, saved, FrozenModels(args, saved))
-    return ClipMaker(model, prefix_ids, sampling.generate, args)
+
+def make_clips(model: Any, batch: Batch, args: Namespace) -> np.ndarray:
+    """uint8 [B, T, S, S, 3]. A batch has a seed of its own, so any rank gives the same clips."""
+    with precision.evaluating(model, args):
+        clips = generate(model, prefix_ids(batch, model), args, seed=int(batch["index"][0]))
+    return clips.permute(0, 1, 3, 4, 2).contiguous().cpu().numpy()
+
+
+class ClipMaker(predictor.Predictor):
+    def predict(
+        self, prompts: Iterable[str], *, controls: Iterable[Any] | None = None, **options: Any
+    ) -> list[np.ndarray]:
+        """One clip for each prompt: uint8 [T, S, S, 3], or with more frames for `long_mode`.
+
+        `controls` has an entry for each prompt: an image or its path, a list of them, or None.
+        The `options`, such as `seed`, are the flags of those names, and by default the run's.
+        """
+        refuse_if(options.keys() - OPTIONS, f"the options of predict are {', '.join(OPTIONS)}")
+        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+        args = Namespace(**vars(self.args) | new_parser().read(words) | {"n_per_sample": 1})
+        check_sampling_flags(args)
+        with self.running():
+            listed = predictions.prompts_in_memory(self.listed(prompts), controls)
+            batches = self.batches(predictions.Clips(listed, self.model, args), args.batch_size)
+            return [clip for batch in batches for clip in make_clips(self.model, batch, args)]
 
 
 def load(
@@ -799,23 +1256,34 @@ def load(
 ) -> ClipMaker:
     """The model of a run, a checkpoint or an export, or a published dalle.pt with its `bpe_path`.
     `load(path).predict(["a prompt"])` gives a clip for each prompt: uint8 [T, S, S, 3]."""
-    more = [f"--bpe_path={bpe_path}"] if bpe_path else []
-    with loading(lambda argv: parse_args(argv + more), path, device) as args:
-        return clip_maker(args)
+    with predictor.on_device(device):
+        args = parse_args(predictor.argv(path) + ([f"--bpe_path={bpe_path}"] if bpe_path else []))
+        return ClipMaker(restore(args, layers.SavedModel(args.checkpoint)), args)
 
 
 def predict(args: Namespace) -> None:
-    prompts = read_prompts(args)
-    write_predictions(clip_maker(args), prompts, args)
+    prompts = predictions.read_prompts(args)
+    model = restore(args, layers.SavedModel(args.checkpoint))
+    clips = predictions.Clips(prompts, model, args)
+    clips.claim_files()
+
+    def compute(batch: Batch) -> list[dict[str, Any]]:
+        return [{"clip": clip} for clip in make_clips(model, batch, args)]
+
+    with Job(clips.table, args, clips.identity()) as job:
+        for row in job.run(EvalLoader(clips, args), compute):
+            row["files"] = clips.write(row["index"], row.pop("clip"))
+        if distributed.is_main():
+            clips.write_table(job.rows())
 
 
 def export(args: Namespace) -> None:
-    export_model(args)
+    predictions.export_model(args)
 
 
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch(parse_args, **modes, predict=predict, export=export)
+    launch.launch(parse_args, **modes, predict=predict, export=export)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_mmvid as mmvid
-from common.methods.mmvid.sampling import autoregress, draw_tokens
-from common.methods.mmvid.text import Tokenizer, _fuse, _pieces, _spell, learn_merges
+from common.methods.mmvid.text import PAD, Tokenizer, _fuse, _pieces, _spell, learn_merges
 from common.methods.mmvid.vqgan import VQGAN
 
 PUBLISHED_GFLOP = 1527
@@ -59,12 +58,17 @@ def step_gflop(model, batch, args):
     return counter.get_total_flops() / len(batch["text"]) / 1e9
 
 
+def with_cache(model, prefix, args, generator):
+    blank = prefix.new_full([len(prefix), model.target_slots], PAD)
+    return mmvid.autoregress(model, prefix, blank, args, generator)
+
+
 def without_cache(model, prefix, args, generator):
     """The plain sampler: the whole sequence again for every token."""
     x, tokens = model.embed_prefix(prefix), []
     for position in model.target_pos_emb():
         state = model.transformer(x, "causal")[:, -1:]
-        tokens.append(draw_tokens(model.logits(state, "msm"), 0, args, generator)[0])
+        tokens.append(mmvid.draw_tokens(model.logits(state, "msm"), 0, args, generator)[0])
         x = torch.cat([x, model.image_emb(tokens[-1]) + position], 1)
     return torch.cat(tokens, 1)
 
@@ -138,7 +142,7 @@ def main(full=False):
     torch.manual_seed(0)
     model, args = build("--ar --depth 2 --num_targets 2 --top_k 1")
     prefix, seconds, tokens = torch.randint(49_408, (1, 50)), [], []
-    for sampler in (autoregress, without_cache):
+    for sampler in (with_cache, without_cache):
         start = time.process_time()
         with torch.no_grad():
             tokens.append(sampler(model, prefix, args, torch.Generator()))

@@ -3,77 +3,16 @@
 import math
 import re
 from argparse import Namespace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import flags
-from common.cli import Parser, note_idle
-from common.errors import UserError, refuse_if
-from common.methods.mmvid.footage import Crop, random_crop
+from common.errors import UserError
 
 MAIN = ""  # in place of a folder of controls: the videos themselves
-_VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
-_NEED_CONTROLS = ["cvae_path", "vc_mode", "rand_visual", "insert_sep", "use_separate_visual_emb"]
-_ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as flags
-    "object": {},
-    "text": {},
-    "mask+text_dropout": {"controls": ["mask"], "caption_dropout": 0.1},
-    "draw+text_dropout": {"controls": ["draw/style1"], "caption_dropout": 0.1},
-    "image+text_dropout": {"controls": ["either:frame"], "caption_dropout": 0.1},
-    "image+mask2": {"controls": ["sibling:frame", "mask"], "video_only": True},
-    "draw+mask2": {"controls": ["sibling:draw/style1", "mask"], "video_only": True},
-    "image+video33": {"controls": ["frame", "clip:0", "clip:3", "clip:6"], "video_only": True},
-}
-
-
-def add_control_flags(parser: Parser) -> None:
-    add = parser.group("control images")
-    add("--controls", [], "a source for each control image: frame, clip:N or a folder", nargs="*")
-    add("--visual", False, "short for --controls frame", type=flags.boolean)
-    add("--num_visuals", None, "control images that --visual gives", type=flags.non_negative_int)
-    add("--attr_mode", "object", "a published choice of controls", choices=_ATTR_MODES)
-    add("--insert_sep", False, "put a [SEP] token after each control image", type=flags.boolean)
-    add("--use_separate_visual_emb", False, "give controls their own embedding", type=flags.boolean)
-    add("--rand_visual", False, "hide a random box; in sampling, the bottom", type=flags.boolean)
-    add("--vc_mode", None, "keep only a fixed part of each control image", choices=_VC_MODES)
-    parts = ["eyes_nose", "mouth"]
-    add("--face_mode", None, "the part that face_8x8 keeps; by default either", choices=parts)
-    add = parser.group("control images", modes=["train"])
-    add("--dropout_vc", 0.1, "chance that a sample's controls are all hidden", type=flags.share)
-    add("--fullvc", False, "switch --dropout_vc off, and require controls", type=flags.boolean)
-    add("--visual_aug_mode", None, "tint all controls but the first", choices=["motion_color"])
-    add("--cvae_path", None, "a second VQGAN, for the control images alone", type=flags.path)
-
-
-def resolve_control_flags(args: Namespace) -> None:
-    """Spell out the shorthands, so that `args.controls` alone lists the control images."""
-    if "attr_mode" in args.given:
-        implied = _ATTR_MODES[args.attr_mode].keys() - args.given
-        if args.mode in ("predict", "export"):
-            implied.discard("video_only")  # ours store it, and published weights need their prompt
-        for name in implied:
-            setattr(args, name, _ATTR_MODES[args.attr_mode][name])
-    if args.visual and not args.controls:
-        args.controls = ["frame"] * (1 if args.num_visuals is None else args.num_visuals)
-    stated = args.num_visuals if "num_visuals" in args.given else None
-    if args.controls and stated not in (None, len(args.controls)):
-        raise UserError(f"--num_visuals {args.num_visuals}, but the controls are {args.controls}")
-    if args.num_visuals and not args.controls:
-        note_idle(args, "num_visuals", "without --visual")
-    for name in _NEED_CONTROLS:
-        if getattr(args, name) and not args.controls:
-            raise UserError(f"--{name} needs --controls or --visual")
-    if args.visual_aug_mode and len(args.controls) < 2:
-        raise UserError("--visual_aug_mode needs two or more --controls")
-    refuse_if(args.face_mode and args.vc_mode != "face_8x8", "--face_mode needs --vc_mode face_8x8")
-    for position in (Control(source).position for source in args.controls):
-        if position is not None and position >= args.frame_num:
-            raise UserError(f"--controls clip:{position} needs a --frame_num above {position}")
-    args.use_separate_visual_emb |= bool(args.cvae_path) and not args.ar
+VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
 
 
 class Control:
@@ -90,24 +29,6 @@ class Control:
         self.folder = MAIN if match[3] in (None, "frame") else match[3]
 
 
-def read_controls(
-    samples: Any, index: int, frames: range, crop: Crop, rng: np.random.Generator
-) -> Tensor:
-    """The controls for a clip of the script's `samples`: uint8 [V, 3, S, S], or cached [V, n]."""
-    videos = samples.videos
-    images = []
-    for control in samples.controls:
-        source = samples.sources[control.folder]
-        if control.position is not None:  # a frame of the clip itself, with the clip's crop
-            images.append(source.read(index, [frames[control.position]], crop))
-        else:
-            owner = videos.sibling(index, rng) if rng.random() < control.sibling_chance else index
-            length = videos.footage[control.folder].lengths[owner]
-            frame = int(rng.integers(1 if samples.args.deterministic else length))
-            images.append(source.read(owner, [frame], random_crop(samples.least_share, rng)))
-    return torch.cat(images)
-
-
 def random_cells(grid: int, low: float, high: float, rng: np.random.Generator) -> np.ndarray:
     """True inside a box of `low` to `high` of the grid's area. Ten failed tries give no box."""
     box = np.zeros((grid, grid), bool)
@@ -122,14 +43,8 @@ def random_cells(grid: int, low: float, high: float, rng: np.random.Generator) -
     return box
 
 
-def check_vc_mode(vc_mode: str | None, grid: int) -> None:
-    if vc_mode and not vc_mode.endswith(f"_{grid}x{grid}"):
-        raise UserError(f"--vc_mode {vc_mode}: a frame has {grid} x {grid} tokens here")
-
-
 def visible_cells(grid: int, args: Namespace, rng: np.random.Generator, training: bool) -> Tensor:
     """The cells [V * n] of the control images that the model gets to see."""
-    check_vc_mode(args.vc_mode, grid)
     visible = np.ones((len(args.controls), grid, grid), bool)
     if training and not args.fullvc and rng.random() < args.dropout_vc:
         visible[:] = False

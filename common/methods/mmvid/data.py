@@ -1,88 +1,49 @@
-"""The training, validation and test sets of captioned videos, and their flags."""
+"""The training, validation and test sets: videos, each with its captions and control images."""
 
+import os
 import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import flags, log
-from common.cli import Parser, note_idle
-from common.data import images, splits
+from common import distributed, log
+from common.data import fingerprints, images, splits, tables
 from common.data import video as video_files
 from common.data.fingerprints import digest
-from common.errors import UserError
-from common.methods.mmvid.caption_files import NO_CAPTION, Placement
-from common.methods.mmvid.controls import MAIN
+from common.data.locate import locate
+from common.errors import UserError, refuse_if, some
+from common.loader import check_bad_share
+from common.methods.mmvid.controls import MAIN, Control
 from common.methods.mmvid.demo import demo_set
-from common.methods.mmvid.footage import Footage
-from common.methods.mmvid.layouts import Video, read_videos
-from common.methods.mmvid.text import EMPTY_PROMPT
+from common.methods.mmvid.footage import Footage, Video, scan
+from common.methods.mmvid.text import EMPTY_PROMPT, NO_CAPTION
 from common.methods.mmvid.vqgan import foreign_classes
+from common.report import show_reading
 
+TEXT_TITLE = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
+_PATH_TITLES = [r"path|(video|file|clip|gif)(path|name|id|key)?", "folder|key", "name", "id"]
+_NO_TEXT = r"(?i)[-+\d\s.,:e()\[\]]+|\w+://\S+|\S+\.(mp4|avi|mov|mkv|webm|gif|jpe?g|png)"
 _SOURCE = re.compile(r"[^/#]*#[^/#]*(?=#)")  # the published keys are PERSON#VIDEO#START#END
-
-
-def add_data_flags(parser: Parser) -> None:
-    add = parser.group("data", modes=["train", "train_vae", "eval"])
-    add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
-    add("--captions", None, "a CSV or JSON table; else txt/ or sidecars", type=flags.path)
-    add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
-    add("--val_share", 0.05, "share to hold out if there is no validation set", type=flags.share)
-    add("--val_folder", None, "validation videos", type=flags.path)
-    add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
-    add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
-    add("--frame_num", None, "frames a clip; by default --num_targets", type=flags.positive_int)
-    add("--deterministic", False, "always take the first caption and frames", type=flags.boolean)
-    add("--video_only", False, f"every caption is '{NO_CAPTION}'", type=flags.boolean)
-    splits.add_flags(parser)
-    add = parser.group("data", modes=["train", "train_vae"])
-    add("--limit_train_batches", 1.0, "share of the training videos to use", type=flags.share)
-    add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=flags.share)
-    add("--drop_sentence", False, "drop random sentences of a caption", type=flags.boolean)
-    dropout = f"chance that the caption is '{EMPTY_PROMPT}', which --guidance needs"
-    add("--caption_dropout", 0.0, dropout, type=flags.share)
-    add = parser.group("data", modes=["train", "train_vae", "eval", "predict"])
-    add("--frame_step", 4, "step between a clip's frames in its video", type=flags.positive_int)
-    add("--path_column", None, "a table's column of videos, or in --input of control images")
-    add("--caption_column", None, "a table's column of captions or prompts: its title or number")
-    add = parser.group("data")
-    add("--image_size", 128, "side of the square frames", type=flags.positive_int)
-    add("--num_targets", 8, "frames that the model makes", type=flags.positive_int)
-    add = parser.group("machine", kind="machine", modes=["train", "train_vae", "eval"])
-    add("--cache_dir", None, "where to cache the index and tokens; else ~/.cache", type=flags.path)
-    parser.ignore("--dataset", "one loader reads video files, GIFs and folders of frames")
-    parser.ignore("--dataset_cache", "the index is kept in --cache_dir, and follows the files")
-
-
-def resolve_data_flags(args: Namespace) -> None:
-    if args.mode != "predict" and not (args.captions or args.val_captions):
-        note_idle(args, "path_column caption_column", "without --captions or --val_captions")
-    args.frame_num = args.frame_num or args.num_targets
-    if args.num_targets > args.frame_num:
-        raise UserError(f"--num_targets {args.num_targets} exceeds --frame_num {args.frame_num}")
-    if not args.random_resize_crop_lower_ratio or not args.limit_train_batches:
-        raise UserError("--random_resize_crop_lower_ratio and --limit_train_batches cannot be 0")
 
 
 class Captioned:
     """`main_footage` holds the videos, and `footage[FOLDER]` their controls in the same order."""
 
-    def __init__(self, videos: Sequence[Video], size: int) -> None:
+    def __init__(self, everything: list[Video], indices: np.ndarray, size: int) -> None:
+        videos = [everything[index] for index in indices]
         self.keys = [video.key for video in videos]
         self.captions = [video.captions for video in videos]
-        self.main_footage = _footage(videos, size)
+        self.main_footage = Footage(videos, size)
         self.footage = {MAIN: self.main_footage}
         for folder in videos[0].controls:
-            self.footage[folder] = _footage([video.controls[folder] for video in videos], size)
-        self._families = defaultdict(list)
-        topics = defaultdict(list)
+            self.footage[folder] = Footage([video.controls[folder] for video in videos], size)
+        self._families, topics = defaultdict(list), defaultdict(list)
         for index, video in enumerate(videos):
-            self._families[_family(video.key)].append(index)
-            topics[_topic(video.captions)].append(index)
+            self._families[tuple(video.key.split("#")[:2])].append(index)
+            topics[video.captions[0].lower().replace(",", "")].append(index)
         self.topics = list(topics.values())  # groups of videos that have the same first caption
 
     def __len__(self) -> int:
@@ -99,40 +60,14 @@ class Captioned:
 
     def sibling(self, index: int, rng: np.random.Generator) -> int:
         """Any video whose key starts with the same two #-separated fields, this one included."""
-        return int(rng.choice(self._families[_family(self.keys[index])]))
+        return int(rng.choice(self._families[tuple(self.keys[index].split("#")[:2])]))
 
     def unlike(self, index: int, rng: np.random.Generator) -> int:
         """A video with another first caption. Each such caption is equally likely."""
         while True:
             members = self.topics[rng.integers(len(self.topics))]
-            if _topic(self.captions[members[0]]) != _topic(self.captions[index]):
+            if index not in members:
                 return members[rng.integers(len(members))]
-
-    def describe(self, name: str) -> dict[str, Any]:
-        """For `Run(data=...)`."""
-        lengths = [footage.lengths for footage in self.footage.values()]
-        fingerprint = digest([*self.keys, *self.captions, *lengths])
-        contents = digest(footage.hashes for footage in self.footage.values())
-        return {
-            f"{name} videos": len(self),
-            f"{name} fingerprint": fingerprint,
-            f"{name} video contents": contents,
-        }
-
-
-def _footage(videos: Sequence[Video], size: int) -> Footage:
-    paths = [video.path for video in videos]
-    lengths = [video.length for video in videos]
-    listings = [video.listing for video in videos]
-    return Footage(paths, lengths, size, listings, [video.hash for video in videos])
-
-
-def _family(key: str) -> tuple[str, ...]:
-    return tuple(key.split("#")[:2])
-
-
-def _topic(captions: list[str]) -> str:
-    return captions[0].lower().replace(",", "")
 
 
 class Sets(NamedTuple):
@@ -143,22 +78,28 @@ class Sets(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         """For `Run(data=...)`."""
-        description = self.train.describe("training") | self.val.describe("validation")
-        return description | (self.test.describe("test") if self.test else {})
+        found: dict[str, Any] = {}
+        for name, videos in zip(["training", "validation", "test"], self[:3], strict=True):
+            if videos:
+                lengths = [footage.lengths for footage in videos.footage.values()]
+                found[f"{name} videos"] = len(videos)
+                found[f"{name} fingerprint"] = digest([*videos.keys, *videos.captions, *lengths])
+                found[f"{name} video contents"] = digest(x.hashes for x in videos.footage.values())
+        return found
 
 
 def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
     """The sets of a new run, or of `args.resume_from`. All ranks call this."""
-    if args.demo and (args.val_folder or args.val_captions):
-        raise UserError("--val_folder and --val_captions need --image_text_folder too")
+    has_val = args.val_folder or args.val_captions
+    refuse_if(args.demo and has_val, "--val_folder and --val_captions need --image_text_folder too")
     videos, split = _read_and_split(args, need_captions)
     if args.limit_train_batches < 1:
         drawn = sorted(split.train, key=lambda index: digest([args.seed, videos[index].key]))
         split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
     tested = f", and {len(split.test)} for the test" if len(split.test) else ""
     log.info(f"{len(split.train)} training and {len(split.val)} validation videos{tested}")
-    train, val = _subset(videos, split.train, args), _subset(videos, split.val, args)
-    test = _subset(videos, split.test, args) if tested else None
+    train, val = (Captioned(videos, side, args.image_size) for side in (split.train, split.val))
+    test = Captioned(videos, split.test, args.image_size) if tested else None
     return Sets(train, val, test, split.seen())
 
 
@@ -171,17 +112,13 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
         folder = None
     if folder or table:
         videos, files = _read(args, folder, table, "--val_folder", need_captions)
-        return _subset(videos, splits.unseen(files, args), args)
-    if args.demo and args.preset not in ("tiny", "demo"):
-        raise UserError("--mode eval needs --val_folder or --val_captions")
+        return Captioned(videos, splits.unseen(files, args), args.image_size)
+    has_no_data = args.demo and args.preset not in ("tiny", "demo")
+    refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
     if {"image_text_folder", "captions"} & args.given:
         log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
     videos, split = _read_and_split(args, need_captions)
-    return _subset(videos, split.val, args)
-
-
-def _subset(videos: list[Video], indices: np.ndarray, args: Namespace) -> Captioned:
-    return Captioned([videos[index] for index in indices], args.image_size)
+    return Captioned(videos, split.val, args.image_size)
 
 
 def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split]:
@@ -202,31 +139,146 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
         video = by_path[path]
         return images.thumbnail(video.files()[0]) if video.listing else video_files.thumbnail(path)
 
-    parents = []
-    if args.mode == "train" and not args.resume_from:
-        starts = filter(None, [args.dalle_path, args.vae_path, args.cvae_path])
-        parents = [path for path in starts if not foreign_classes(path)]
+    starts_a_run = args.mode == "train" and not args.resume_from
+    starts = [args.dalle_path, args.vae_path, args.cvae_path] if starts_a_run else []
+    parents = [path for path in starts if path and not foreign_classes(path)]
     return videos, splits.split(
         files, args, args.val_share, thumbnail, named, with_labels=need_captions, parents=parents
     )
 
 
 def _read(
-    args: Namespace,
-    folder: str | Path | None,
-    table: str | None,
-    flag: str,
-    need_captions: bool,
-    keys_file: str | None = None,
+    args: Namespace, folder: Any, table: Any, flag: str, need_captions: bool, keys_file: Any = None
 ) -> tuple[list[Video], splits.Files]:
-    root = Path(folder) if folder else Path(str(table)).parent
-    videos = read_videos(args, root, table, flag, need_captions, keys_file)
-    listed, groups = [], []
+    """The usable videos. The others are named, and the faulty ones held to --max_bad_share."""
+    root = Path(folder) if folder else Path(table).parent
+    top = root / "video" if (root / "video").is_dir() else root
+    folders = sorted({Control(source).folder for source in args.controls} - {MAIN})
+    videos = scan(top, flag, args)
+    videos = [v for v in videos if not any(v.path.is_relative_to(root / f) for f in folders)]
+    missing: list[str] = []
+    if table:
+        videos, missing = _from_table(table, videos, top, root, args)
+    if keys_file:  # a table may have rows for other videos too
+        wanted = set(tables.read_lines(keys_file))
+        videos = [video for video in videos if video.key in wanted]
+        missing = sorted(wanted - {video.key for video in videos})
+    if not table:
+        _add_sidecars(videos, top, root)
+    if args.video_only or not (need_captions or table or any(video.captions for video in videos)):
+        for video in videos:
+            video.captions = [NO_CAPTION] if video.captions or not table else []
+    _show_captions(videos, top)
+    for name in folders:
+        found = {each.key: each for each in scan(root / name, "--controls", args, stills=True)}
+        for video in videos:
+            if video.key in found:
+                video.controls[name] = found[video.key]
+
+    needed = (args.frame_num - 1) * args.frame_step + 1
+    usable, left_out, bad = [], defaultdict(list), list(missing)
+    if missing:
+        left_out[f"are named in {keys_file or table}, but not found"] = missing
     for video in videos:
-        side, group = video.placement or Placement()
+        if video.length < needed:
+            left_out[f"have under {needed} frames (see --frame_step)"].append(video.key)
+        elif not video.captions or len(video.controls) < len(folders):
+            lacking = "control image" if video.captions else "caption (KEY.txt, or --captions)"
+            left_out[f"have no {lacking}"].append(video.key)
+            bad.append(video.key)
+        else:
+            usable.append(video)
+    reasons = [f"{len(keys)} videos {why}: {some(keys, 20)}" for why, keys in left_out.items()]
+    refuse_if(not usable, "; ".join([f"{flag}: no video in {top} can be used", *reasons]))
+    for reason in reasons:
+        log.warn(f"in {top}, {reason}")
+    problem = "are missing, or lack their caption or control"
+    check_bad_share(bad, len(missing) + len(videos), problem, args)
+    return usable, _as_files(usable, root, args)
+
+
+def _as_files(videos: list[Video], root: Path, args: Namespace) -> splits.Files:
+    """This also gives each video and control its hash."""
+    everything = [each for video in videos for each in (video, *video.controls.values())]
+    files = [each.files() for each in everything]
+    hashes = fingerprints.hashes([file for own in files for file in own])
+    starts = np.cumsum([len(own) for own in files])[:-1]
+    for each, own in zip(everything, np.split(hashes, starts), strict=True):
+        each.hash = int(digest([own]), 16)
+    groups = []
+    for video in videos:
         source = None if args.group_by else _SOURCE.search(video.key)
-        listed.append(side)
-        groups.append(group or (source[0] if source else None))
+        groups.append(video.group or (source[0] if source else None))
     paths, keys = [video.path for video in videos], [video.key for video in videos]
     hashes = np.array([video.hash for video in videos], np.uint64)
-    return videos, splits.Files(paths, root, args, listed, groups, keys, hashes)
+    return splits.Files(paths, root, args, [video.side for video in videos], groups, keys, hashes)
+
+
+def _show_captions(videos: list[Video], top: Path) -> None:
+    captioned = [video for video in videos if video.captions]
+    lines = [f"{video.path}: {some(map(repr, video.captions), 3)}" for video in captioned[:3]]
+    show_reading(f"Captions of {top}", lines)
+    firsts = [video.captions[0] for video in captioned]
+    if sum(bool(re.fullmatch(_NO_TEXT, text)) for text in firsts) > 0.9 * len(firsts):
+        log.warn(f"the captions of {top} are numbers, URLs or file names: see --caption_column")
+
+
+def _add_sidecars(videos: list[Video], top: Path, root: Path) -> None:
+    def read(video: Video) -> list[str]:
+        for stem in (root / "txt" / video.key, top / video.key, video.path):
+            if os.path.isfile(file := f"{stem}.txt"):
+                lines = tables.read_lines(file)
+                return [text for line in lines for text in tables.texts_in(line, file)]
+        return []
+
+    for video, captions in zip(videos, distributed.shared_map(read, videos), strict=True):
+        video.captions = captions
+
+
+def _read_table(path: str) -> tables.Table:
+    table = tables.Table(path, video_files.VIDEO_SUFFIXES)
+    if table.titled("sentences") and table.titled("videos"):  # MSR-VTT's JSON
+        document = dict(zip(table.header, table.rows[0][1], strict=True))
+        sides = {video.get("video_id"): video.get("split") for video in document["videos"]}
+        pairs = [(row.get("video_id"), row.get("caption")) for row in document["sentences"]]
+        rows = [["path", "caption", "split"], *([*pair, sides.get(pair[0])] for pair in pairs)]
+        return tables.Table(path, rows=list(enumerate(rows)))
+    return table
+
+
+def _from_table(
+    path: str, videos: list[Video], top: Path, root: Path, args: Namespace
+) -> tuple[list[Video], list[str]]:
+    """The videos that a table lists, with its rows as their captions, and the names not found."""
+    table, roots = _read_table(path), [top, root, Path(path).parent, Path("/")]
+    chosen = [args.path_column, args.caption_column]
+    by_title = any(column and not column.isdecimal() for column in chosen)
+    if len(table.header) == 2 and not (by_title or table.titled(TEXT_TITLE, *_PATH_TITLES)):
+        table.lacks_header(["path", "caption"])
+    texts = table.titled(TEXT_TITLE)
+    if args.caption_column:
+        texts = [table.choose("--caption_column", args.caption_column)]
+    column = table.choose("--path_column", args.path_column, *_PATH_TITLES, besides=texts)
+    texts = texts or [table.choose("--caption_column", None, besides=[column])]
+    if table.header[column] in {video.key for video in videos}:  # flags gave column numbers
+        table.lacks_header()
+
+    by_path = {str(video.path): video for video in videos}
+    names, sides, groups = table.names(column), table.splits(), table.optional("group")
+    captions = [table.lists(each) for each in texts]
+    listed, unknown = set(), {}
+    for row, file in enumerate(locate(names, roots, video_files.VIDEO_SUFFIXES, by_path)):
+        if file in by_path:
+            video = by_path[file]
+            if file in listed and (video.side, video.group) != (sides[row], groups[row]):
+                raise UserError(f"{table.place(row)}: an earlier row has another split or group")
+            video.side, video.group = sides[row], groups[row]
+            video.captions += [" ".join(text.split()) for cells in captions for text in cells[row]]
+            listed.add(file)
+        elif not file or Path(file).is_relative_to(top):
+            unknown[names[row]] = sides[row]
+    log.info(f"{path} lists {len(listed)} of the {len(videos)} videos in {top}")
+    # One table may serve all splits, and one that has no video here lies in another folder.
+    here = {by_path[file].side for file in listed}
+    missing = [name for name, side in unknown.items() if not (side and here) or side in here]
+    return [video for video in videos if str(video.path) in listed], missing

@@ -2,7 +2,6 @@
 
 import functools
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,6 @@ from torch import Tensor
 
 from common.data.demo import DIGIT_NAMES, demo_folder, digits
 
-DEMO_RECIPE: dict[str, Any] = {  # where the script's demo preset differs from its tiny one
-    "image_size": 40,
-    "n_embed": 512,
-    "vae_iters": 1800,
-    "vae_learning_rate": 2e-3,
-    "codebook_weight": 0.02,  # at 1, that loss outweighs an l2 pixel loss, and digits blur
-    "iters": 2000,
-    "eval_every": 1000,
-    "table_std": 0.2,
-    "msm_strategy_prob": "5,3,1,1",
-    "msm_bernoulli_prob": "0.05,0.7",
-    "pc_prob": 0.2,  # for --long_mode
-    "caption_dropout": 0.1,  # for --guidance
-    "temperature": 0.6,
-}
-_SMALL_SIDE = 32  # of the frames in the other presets' set
 _DIGIT_SIDE = 16
 _DARK = 0.2  # the judge takes pixels below this for background
 _COLOURS = {
@@ -43,34 +26,18 @@ _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 def demo_set(args: Namespace, real_flags: str) -> Path:
     """The demo preset has a set of its own."""
-    if args.preset == "demo":
-        return demo_folder("moving-digits-2", _write_digits_on_the_grid, real_flags)
-    return demo_folder("moving-digits-1", write_moving_digits, real_flags)
+    on_grid = args.preset == "demo"
+    name = "moving-digits-2" if on_grid else "moving-digits-1"
+    return demo_folder(name, functools.partial(write_set, on_grid=on_grid), real_flags)
 
 
-def write_moving_digits(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
-    """A digit moves 4 px a frame, from anywhere in a 32 px frame."""
+def write_set(folder: Path, on_grid: bool, counts: tuple[int, int] = (2048, 256)) -> None:
+    """train/ and val/, which share neither a handwritten image nor a caption.
 
-    def path(step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        start = rng.integers(np.maximum(0, -12 * step), 17 - np.maximum(0, 12 * step))
-        return start + 4 * step * np.arange(4)[:, None]
-
-    _write_set(folder, counts, _SMALL_SIDE, path)
-
-
-def _write_digits_on_the_grid(folder: Path, counts: tuple[int, int] = (2048, 256)) -> None:
-    """A digit crosses a 40 px frame by a token's 8 px a frame, always 8 px from the top or left."""
-
-    def path(step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        start = np.select([step > 0, step < 0], [0, 24], default=8)
-        return start + 8 * step * np.arange(4)[:, None]
-
-    _write_set(folder, counts, DEMO_RECIPE["image_size"], path)
-
-
-def _write_set(folder: Path, counts: tuple[int, int], side: int, path: Callable) -> None:
-    """train/ and val/, which share neither a handwritten image nor a caption. For a direction,
-    `path` gives the digit's top left corner (x, y) in each frame."""
+    A digit moves 4 px a frame, from anywhere in a 32 px frame. `on_grid`, it crosses a 40 px frame
+    by a token's 8 px a frame, always 8 px from the top or left.
+    """
+    side, speed = (40, 8) if on_grid else (32, 4)
     rng = np.random.default_rng(0)
     for split, count in zip(("train", "val"), counts, strict=True):
         glyphs, classes = digits(split)
@@ -81,13 +48,19 @@ def _write_set(folder: Path, counts: tuple[int, int], side: int, path: Callable)
                 if ((colour + classes[glyph] + direction) % 5 == 0) == (split == "val"):
                     break
             name, tint = list(_COLOURS.items())[colour]
-            word, step = list(_DIRECTIONS.items())[direction]
+            word = list(_DIRECTIONS)[direction]
+            step = np.array(_DIRECTIONS[word])
+            if on_grid:
+                start = np.select([step > 0, step < 0], [0, 24], default=8)
+            else:
+                start = rng.integers(np.maximum(0, -12 * step), 17 - np.maximum(0, 12 * step))
             caption = f"a {name} {DIGIT_NAMES[classes[glyph]]} moves {word}\n"
             (folder / split / "txt" / f"{number}.txt").write_text(caption)
             tinted = (_ink(glyphs[glyph])[..., None] * tint).round()
             frames = folder / split / "video" / str(number)
             frames.mkdir(parents=True)
-            for time, (x, y) in enumerate(path(np.array(step), rng)):
+            for time in range(4):
+                x, y = start + time * speed * step  # the digit's top left corner
                 canvas = np.zeros((side, side, 3), np.uint8)
                 canvas[y : y + _DIGIT_SIDE, x : x + _DIGIT_SIDE] = tinted
                 Image.fromarray(canvas).save(frames / f"{time}.png")
@@ -126,14 +99,6 @@ def judge(clips: Tensor) -> Tensor:
     return torch.stack([colour, direction], 1)
 
 
-def judge_samples(generated: Tensor, real: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-    """Whether each generated clip agrees with the real one, and whether that could be judged."""
-    truth = judge(real).to(generated.device)  # [B, 2]; it is what the caption says
-    agrees = judge(generated).to(generated.device) == truth
-    known = truth >= 0
-    return {"colour_acc": (agrees[:, 0], known[:, 0]), "direction_acc": (agrees[:, 1], known[:, 1])}
-
-
 def _cut_out(brightness: Tensor) -> Tensor:
     """[N, S, S] from 0 to 1 -> [N, 16 * 16]: the pixels around each centre of mass."""
     centres = _centres((brightness - _DARK).clamp(min=0)).nan_to_num()  # [N, 2]
@@ -163,15 +128,19 @@ def _read_digits(clips: Tensor, side: int) -> Tensor:
     return found.where(brightness.amax((1, 2)) > _DARK, -1).view(clips.shape[:2])
 
 
-def judge_digits(
+def scores(
     generated: Tensor, reconstructed: Tensor, real: Tensor, captions: list[str], args: Namespace
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each clip, the share of its frames that show the caption's digit, and whether all the
-    generated frames show the same one. Every clip counts."""
+    """For each clip and score, a value and whether it counts. A digit's accuracy is the share of
+    the frames that show the caption's."""
+    truth = judge(real)  # [B, 2]; it is what the caption says
+    agrees, known = judge(generated) == truth, truth >= 0
+    found = {"colour_acc": (agrees[:, 0], known[:, 0])}
+    found["direction_acc"] = agrees[:, 1], known[:, 1]
     if args.video_only:
-        return {}
+        return found
     asked = torch.tensor([DIGIT_NAMES.index(caption.split()[2]) for caption in captions])[:, None]
-    side = DEMO_RECIPE["image_size"] if args.preset == "demo" else _SMALL_SIDE
+    side = 40 if args.preset == "demo" else 32
     drawn = _read_digits(generated, side)  # [B, T]
     hits = {
         "digit_acc": drawn == asked,
@@ -179,5 +148,4 @@ def judge_digits(
         "digit_acc_real": _read_digits(real, side) == asked,
         "same_digit": ((drawn == drawn[:, :1]) & (drawn >= 0)).all(1, keepdim=True),
     }
-    counted = torch.ones(len(real), dtype=torch.bool, device=real.device)
-    return {name: (hit.to(real.device).float().mean(1), counted) for name, hit in hits.items()}
+    return found | {name: (hit, torch.ones_like(hit)) for name, hit in hits.items()}

@@ -1,30 +1,42 @@
-"""Video files, GIFs and folders of frames, all read as square frames chosen by their number."""
+"""Video files, GIFs and folders of frames: finding them, and reading their frames or tokens."""
 
 import functools
 import math
-import os
 import re
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common.data import video
-from common.data.files import PathList, list_files, write_atomically
-from common.data.images import IMAGE_SUFFIXES, read_image, to_image, to_tensor
-from common.errors import Unreadable, UserError
-from common.loader import EvalLoader, check_bad_share
+from common import log
+from common.cache import cache_folder
+from common.data import video as video_files
+from common.data.files import PathList, list_files
+from common.data.fingerprints import of_weights
+from common.data.images import IMAGE_SUFFIXES, read_image, to_tensor
+from common.data.video import VIDEO_SUFFIXES
+from common.data.video_index import index_videos
+from common.errors import Unreadable, UserError, refuse_if
+from common.loader import Batch, EvalLoader, check_bad_share
+from common.methods.mmvid.vqgan import VQGAN
+from common.row_cache import RowCache
 
-FRAME_SUFFIXES = IMAGE_SUFFIXES - video.VIDEO_SUFFIXES  # a GIF is a video
+Crop = tuple[float, float, float]  # a square's share of the largest one's area; x and y from 0 to 1
+CENTRE = (1.0, 0.5, 0.5)
 BASELINE_FRAMES = 1024  # of the training set, from which the baselines are made
-_frame_times = functools.lru_cache(4096)(video.frame_times)
+_FRAME_SUFFIXES = IMAGE_SUFFIXES - VIDEO_SUFFIXES  # a GIF is a video
+_CHUNK = 64  # frames that are encoded together, and make one row of the token cache
+_frame_times = functools.lru_cache(4096)(video_files.frame_times)
 _NUMBER = re.compile(r"[0-9]+")
 _CAMERA = re.compile(r"(?:cam|camera|view)[_-]?[0-9]+")
 _WORD = re.compile(r"[a-z]+")
@@ -36,133 +48,53 @@ _DERIVED_WORD = re.compile(
 _MOST_SERIES = 16  # names with more patterns than this, such as hashes, follow no pattern
 
 
-class Crop(NamedTuple):
-    """A square with this share of the largest one's area. Its place runs from 0 to 1."""
+@dataclass
+class Video:
+    """A video file, a folder of frames or a single image."""
 
-    share: float = 1.0
-    x: float = 0.5
-    y: float = 0.5
+    key: str  # its path below the folder of videos, without a suffix
+    path: Path
+    length: int  # in frames
+    listing: str = ""  # of a folder: the names of its frames, joined by "/"
+    captions: list[str] = field(default_factory=list)
+    controls: dict[str, "Video"] = field(default_factory=dict)
+    side: str | None = None  # its split and its group, if a table names them
+    group: str | None = None
+    hash: int = 0  # of all its bytes
 
-
-CENTRE = Crop()
-
-
-def random_crop(least_share: float, rng: np.random.Generator) -> Crop:
-    return CENTRE if least_share == 1 else Crop(rng.uniform(least_share, 1), *rng.random(2))
-
-
-def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
-    """uint8 [3, size, size]"""
-    side = min(image.size) * math.sqrt(crop.share)
-    left, top = int(crop.x * (image.width - side)), int(crop.y * (image.height - side))
-    box = left, top, left + side, top + side
-    return to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    def files(self) -> list[str]:
+        return [str(self.path / name) for name in self.listing.split("/")]
 
 
-class Footage:
-    """Each path is a video file, a folder of frames or a single image, with `lengths` frames.
-    A folder's `listing`, its frames' names joined by "/", saves listing it at every read.
-    `hashes` are of all the bytes of each video."""
+def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
+    """Video files, and folders of frames. With `stills`, every image also counts on its own."""
+    refuse_if(top.is_file(), f"{flag}: {top} is a file, not a folder")
+    files = list_files(top, VIDEO_SUFFIXES | _FRAME_SUFFIXES, flag)
+    images = [file for file in files if file.suffix.lower() in _FRAME_SUFFIXES]
+    clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    singles = [(image, 1) for image in images if stills]
+    if clips:
+        index = index_videos(clips, args, need_sound=False)
+        singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
+    found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        lengths: Sequence[int],
-        size: int,
-        listings: Sequence[str] = (),
-        hashes: Sequence[int] = (),
-    ) -> None:
-        self.hashes = np.array(hashes, np.uint64)
-        self._listings = PathList(listings or [""] * len(paths))
-        self.paths = PathList(paths)
-        self.lengths = np.array(lengths)
-        self.size = size
-        self.starts = np.cumsum([0, *lengths])  # each video's first position among all frames
-
-    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
-        """uint8 [len(frames), 3, size, size]"""
-        path = self.paths[index]
-        try:
-            if _is_video_file(path):
-                pixels = video.read_frames(path, _frame_times(path)[list(frames)], self.size)
-                images = [Image.fromarray(frame) for frame in pixels]
-            else:
-                least_side = self.size / math.sqrt(crop.share)
-                images = [read_image(file, least_side) for file in self._files_of(index, frames)]
-        except IndexError as error:
-            raise Unreadable(path, "it has lost frames since the start of the run") from error
-        return torch.stack([square(image, self.size, crop) for image in images])
-
-    def _files_of(self, index: int, frames: Sequence[int]) -> list[Path]:
-        path = self.paths[index]
-        if listing := self._listings.text(index):
-            names = listing.split("/")
-            return [path / names[frame] for frame in frames]
-        files = _files(path)
-        return [files[frame] for frame in frames]
-
-    def locate(self, position: int) -> tuple[int, int]:
-        """The video and the frame at this position among all videos' frames."""
-        index = int(np.searchsorted(self.starts, position, side="right")) - 1
-        return index, int(position - self.starts[index])
-
-
-def _is_video_file(path: Path) -> bool:
-    return path.suffix.lower() in video.VIDEO_SUFFIXES and not os.path.isdir(path)
-
-
-def count_frames(path: Path) -> int:
-    """Of a video file or a folder of frames, as it is now."""
-    _frame_times.cache_clear()  # a program may have written another video to the same path
-    return len(_frame_times(path) if _is_video_file(path) else _files(path))
-
-
-def _files(path: Path) -> list[Path]:
-    """A folder's frames in natural order, or else the one file."""
-    try:
-        files = list_files(path, FRAME_SUFFIXES, "")
-    except UserError as error:
-        raise Unreadable(path, "it is gone, or holds no frames") from error
-    if files == [path]:
-        return files
-    return one_series([file for file in files if file.parent == path])
-
-
-class Frames:
-    """Single frames as a data set: all of them, or `limit` evenly spaced ones."""
-
-    def __init__(self, footage: Footage, least_share: float = 1, limit: int | None = None) -> None:
-        self.footage, self.least_share = footage, least_share
-        self.total = int(footage.starts[-1])
-        self.count = min(limit or self.total, self.total)
-
-    def __len__(self) -> int:
-        return self.count
-
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        owner, frame = self.footage.locate(index * self.total // self.count)
-        crop = random_crop(self.least_share, rng)
-        return {"frame": self.footage.read(owner, [frame], crop)[0]}
-
-    def batches(self, args: Namespace) -> Iterator[Tensor]:
-        """This rank's share of the frames: uint8 [B, 3, S, S]. All ranks finish this loop."""
-        loader = EvalLoader(self, args)
-        yield from (batch["frame"] for batch in loader)
-        # The loader sets bad files against frames, and one video file holds many of those.
-        bad = [path for path in loader.unreadable if _is_video_file(Path(path))]
-        check_bad_share(bad, min(len(self.footage.paths), len(self)), "cannot be read", args)
-
-
-def write_clip(stem: Path, clip: Tensor, fps: float) -> None:
-    """uint8 [T, 3, S, S] as STEM.gif and STEM.mp4."""
-    images = [to_image(frame) for frame in clip]
-    first, *rest = images
-    with write_atomically(f"{stem}.gif") as file:
-        first.save(file, "gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-    video.write_video(f"{stem}.mp4", map(np.asarray, images), fps)
-
-
-# ------------------------------------------------------ which images of a folder are its frames
+    folders = defaultdict(list)
+    for image in images:
+        folders[image.parent].append(image)
+    for clip in clips:
+        folders.pop(clip.parent, None)  # the images beside a video are thumbnails
+    if not found and set(folders) == {top}:
+        raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
+    example = None
+    for folder, members in folders.items():
+        frames = one_series(members, None if stills else args.frame_pattern)
+        listing = "/".join(frame.name for frame in frames)
+        found.append(Video(folder.relative_to(top).as_posix(), folder, len(frames), listing))
+        if 0 < len(frames) < len(members) and folder != top:
+            example = f"{frames[0]} to {frames[-1].name}"
+    if example:
+        log.info(f"one series of a folder's images is read, as {example}; see --frame_pattern")
+    return found
 
 
 def one_series(images: Sequence[Path], pattern: str | None = None) -> list[Path]:
@@ -215,3 +147,136 @@ def _frame_numbers(images: Sequence[Path]) -> set[int]:
     places = zip(*numbers, strict=True)
     counter = max(places, key=lambda place: (len(set(place)), len(place[0])), default=())
     return set(map(int, counter))
+
+
+def random_crop(least_share: float, rng: np.random.Generator) -> Crop:
+    return CENTRE if least_share == 1 else (rng.uniform(least_share, 1), rng.random(), rng.random())
+
+
+def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
+    """uint8 [3, size, size]"""
+    share, x, y = crop
+    side = min(image.size) * math.sqrt(share)
+    left, top = int(x * (image.width - side)), int(y * (image.height - side))
+    box = left, top, left + side, top + side
+    return to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, box))
+
+
+class Footage:
+    """Videos as square frames, chosen by their number. Forked workers share its arrays."""
+
+    def __init__(self, videos: Sequence[Video], size: int) -> None:
+        self.size = size
+        self.paths = PathList(video.path for video in videos)
+        self.listings = PathList(video.listing for video in videos)
+        self.hashes = np.array([video.hash for video in videos], np.uint64)
+        self.lengths = np.array([video.length for video in videos])
+        self.starts = np.cumsum([0, *self.lengths])  # each video's first position among all frames
+        self.total = int(self.starts[-1])
+
+    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
+        """uint8 [len(frames), 3, size, size]"""
+        path, listing = self.paths[index], self.listings.text(index)
+        if listing or path.suffix.lower() in _FRAME_SUFFIXES:
+            names, least_side = listing.split("/"), self.size / math.sqrt(crop[0])
+            images = [read_image(path / names[frame], least_side) for frame in frames]
+        else:
+            times = _frame_times(path)
+            if max(frames) >= len(times):
+                raise Unreadable(path, f"it has only {len(times)} frames")
+            pixels = video_files.read_frames(path, times[list(frames)], self.size)
+            images = [Image.fromarray(frame) for frame in pixels]
+        return torch.stack([square(image, self.size, crop) for image in images])
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The video and the frame at this position among all videos' frames."""
+        index = int(np.searchsorted(self.starts, position, side="right")) - 1
+        return index, int(position - self.starts[index])
+
+
+def read_source(args: Namespace) -> Tensor:
+    """The first T frames of --source_clip, spaced and cropped as in training: [T, 3, S, S]."""
+    path = Path(args.source_clip)
+    if path.is_dir():
+        images = list_files(path, _FRAME_SUFFIXES, "--source_clip")
+        names = [file.name for file in one_series([x for x in images if x.parent == path])]
+        video = Video(path.name, path, len(names), "/".join(names))
+    else:
+        _frame_times.cache_clear()  # a program may have written another video to the same path
+        video = Video(path.name, path, len(_frame_times(path)))
+    frames = range(0, args.num_targets * args.frame_step, args.frame_step)
+    problem = f"{video.length} frames, too few for {len(frames)} at --frame_step {args.frame_step}"
+    refuse_if(video.length <= frames[-1], f"--source_clip: {path} has {problem}")
+    return Footage([video], args.image_size).read(0, frames)
+
+
+class Frames:
+    """Single frames as a data set: all of them, or `limit` evenly spaced ones."""
+
+    def __init__(self, footage: Footage, least_share: float = 1, limit: int | None = None) -> None:
+        self.footage, self.least_share = footage, least_share
+        self.count = min(limit or footage.total, footage.total)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        owner, frame = self.footage.locate(index * self.footage.total // self.count)
+        crop = random_crop(self.least_share, rng)
+        return {"frame": self.footage.read(owner, [frame], crop)[0]}
+
+    def batches(self, args: Namespace) -> Iterator[Tensor]:
+        """This rank's share of the frames: uint8 [B, 3, S, S]. All ranks finish this loop."""
+        loader = EvalLoader(self, args)
+        yield from (batch["frame"] for batch in loader)
+        # The loader sets bad files against frames, and one video file holds many of those.
+        bad = [path for path in loader.unreadable if Path(path).suffix.lower() in VIDEO_SUFFIXES]
+        check_bad_share(bad, min(len(self.footage.paths), len(self)), "cannot be read", args)
+
+
+class TokenCache:
+    """Reads like its `Footage`, but gives the tokens of the centre crop. All ranks create it."""
+
+    def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
+        def encode(batch: Batch) -> Tensor:
+            """One chunk's tokens [1, _CHUNK, n], with -1 in the frames that cannot be read."""
+            tokens = vqgan.encode(batch["pixels"][0]).masked_fill(batch["bad"][0, :, None], -1)
+            return F.pad(tokens, (0, 0, 0, _CHUNK - len(tokens)))[None]
+
+        self.footage = footage
+        shape = _CHUNK, (footage.size // vqgan.stride) ** 2
+        row = np.dtype((np.int16 if vqgan.codes <= 2**15 else np.int32, shape))
+        identity = [footage.size, footage.hashes, footage.starts, of_weights(vqgan)]
+        folder = cache_folder("tokens", args.cache_dir)
+        self.chunks = RowCache(folder, row, identity, [TokenCache, type(vqgan)])
+        loader = EvalLoader(self, args, batch_size=1)
+        self.chunks.fill(loader, encode, is_final=lambda tokens: tokens.min() >= 0)
+
+    def __len__(self) -> int:
+        return math.ceil(self.footage.total / _CHUNK)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        """A chunk to encode. All have one size, so that a video's length does not matter."""
+        positions = range(index * _CHUNK, min((index + 1) * _CHUNK, self.footage.total))
+        size = self.footage.size
+        pixels, bad = [], []
+        for owner, places in groupby(map(self.footage.locate, positions), lambda place: place[0]):
+            frames = [frame for _, frame in places]
+            try:
+                pixels.append(self.footage.read(owner, frames))
+                bad += [False] * len(frames)
+            except Unreadable:  # the training loader names and counts it
+                pixels.append(torch.zeros(len(frames), 3, size, size, dtype=torch.uint8))
+                bad += [True] * len(frames)
+        return {"pixels": torch.cat(pixels), "bad": torch.tensor(bad)}
+
+    def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
+        """Tokens [len(frames), n]"""
+        assert crop == CENTRE, "other crops have other tokens"
+        places = [divmod(int(self.footage.starts[index] + frame), _CHUNK) for frame in frames]
+        chunks = {chunk: self.chunks[chunk] for chunk in dict(places)}
+        tokens = np.stack([chunks[chunk][place] for chunk, place in places])
+        if tokens.min() < 0:
+            self.footage.read(index, frames)  # raises the reason, if it still holds
+            raise Unreadable(self.footage.paths[index], "it was unreadable when the run began")
+        return torch.from_numpy(tokens.astype(np.int64))

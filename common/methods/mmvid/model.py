@@ -1,22 +1,27 @@
-"""Stock layers: CLIP's blocks (arXiv:2103.00020) with a key-value cache, embeddings and heads."""
+"""What the script's model is made of: CLIP's blocks (arXiv:2103.00020) with a key-value cache,
+embeddings and heads, saved weights, and the frozen VQGANs and text model."""
 
 import functools
-import re
+import os
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from common import checkpoint
-from common.backbones import create_timm_model
-from common.errors import UserError
-from common.methods.mmvid.text import PAD
+from common import checkpoint, distributed, log
+from common.errors import UserError, refuse_if, some
+from common.methods.mmvid import published, text
+from common.methods.mmvid.text import PACKED, PAD, LanguageModel, Tokenizer
+from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 
 _ALL = slice(None)
+_FROZEN = ("vae.", "cvae.")
+LANGUAGE_MODEL_FILE = "language_model-{}.pt"  # in a run folder, with the model's fingerprint
 
 
 class _Attention(nn.Module):
@@ -65,7 +70,7 @@ class Transformer(nn.Module):
     def __init__(self, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.width, self.heads = width, heads
-        self._recompute = False
+        self.recompute = False  # activations, in the backward pass
         self.resblocks = nn.ModuleList(_Block(width, heads, depth) for _ in range(depth))
 
     def forward(
@@ -78,14 +83,11 @@ class Transformer(nn.Module):
         """
         for number, block in enumerate(self.resblocks):
             wanted = rows if number == len(self.resblocks) - 1 else _ALL
-            if self._recompute and torch.is_grad_enabled():
+            if self.recompute and torch.is_grad_enabled():
                 x = recomputed(block, x, mask, wanted, None, use_reentrant=False)
             else:
                 x = block(x, mask, wanted, None if cache is None else cache[number])
         return x
-
-    def use_checkpointing(self) -> None:
-        self._recompute = True
 
     def new_cache(self, batch: int, slots: int, device: torch.device) -> Tensor:
         """Room for keys and values: [depth, 2, batch, heads, slots, width of a head]."""
@@ -108,10 +110,6 @@ class AxialPositions(nn.Module):
     def forward(self) -> Tensor:
         """[positions, width], with the last axis changing fastest."""
         return functools.reduce(torch.add, self.parameters()).flatten(0, -2)  # type: ignore[arg-type]
-
-
-def head_count(args: Namespace) -> int:
-    return args.heads or max(1, args.dim // 64)
 
 
 def table(rows: int, args: Namespace) -> nn.Embedding:
@@ -141,49 +139,122 @@ def number_gaps(ids: Tensor, first: int) -> Tensor:
     return ids.where(ids != PAD, first + torch.arange(ids.shape[1], device=ids.device))
 
 
-_TOWERS = {  # what precedes a block's number in OpenAI's, Hugging Face's and timm's files
-    "visual": r"(?:visual\.transformer\.resblocks|(?:vision_model\.|^)encoder\.layers|^blocks)",
-    "text": r"(?:^transformer\.resblocks|(?:text_model\.|^)encoder\.layers)",
-}
-_RENAMED = {
-    r"^(?:layer_)?norm([12])": r"ln_\1",
-    r"^mlp\.fc1": "mlp.c_fc",
-    r"^mlp\.fc2": "mlp.c_proj",
-    r"^(?:self_attn\.out_proj|attn\.proj)": "attn.out_proj",
-    r"^attn\.qkv\.": "attn.in_proj_",
-}
+class SavedModel:
+    """The weights in a run's best.pt, a file of ours or a published dalle.pt."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = checkpoint.find(path, best=True)
+        saved = checkpoint.load(self.path)
+        is_ours = "format" in saved and "model" in saved
+        refuse_if(not is_ours and "weights" not in saved, f"{path} holds no MMVID model")
+        tensors = saved["model"] if is_ours else published.our_keys(saved["weights"])
+        self.weights = {name: x for name, x in tensors.items() if not name.startswith(PACKED)}
+        self.packed = {name: x for name, x in tensors.items() if name.startswith(PACKED)}
+        self.about: dict[str, Any] = saved.get("about", {})
+        self.language_model: str = saved.get("args", {}).get("fixed_language_model") or ""
+        self.has_transformer = "image_emb.weight" in self.weights
+
+    def vqgan(self, prefix: str) -> VQGAN | None:
+        found = any(key.startswith(prefix) for key in self.weights)
+        return vqgan_from_weights(self.weights, self.path, prefix) if found else None
+
+    def add_new_parts(self, model: Any) -> None:
+        """For fine-tuning: take what is new, such as a control's tables, from the fresh `model`."""
+        fresh = model.state_dict()
+        names = [name for name in fresh if not name.startswith(("transformer.", *_FROZEN))]
+        added = {name: fresh[name] for name in names if name not in self.weights}
+        is_autoregressive = "to_logits_rel.1.weight" not in self.weights | fresh
+        if added and is_autoregressive:  # it also has an id for each new control slot
+            table = self.weights["visual_emb.weight"]
+            new_rows = fresh["visual_emb.weight"][len(table) :]
+            added["visual_emb.weight"] = torch.cat([table, new_rows])
+            for name in ("to_logits.1.weight", "to_logits.1.bias"):  # text, controls, video
+                prefix, video = self.weights[name].tensor_split([-model.codes])
+                added[name] = torch.cat([prefix, fresh[name][len(prefix) : -model.codes], video])
+        if added:
+            log.info(f"the model starts with fresh weights in {some(added)}")
+        self.weights |= added
+
+    def load_into(self, model: nn.Module) -> None:
+        """Load the trained weights strictly. The model keeps the VQGANs that it was built with."""
+        frozen = {k: v for k, v in model.state_dict().items() if k.startswith(_FROZEN)}
+        trained = {k: v for k, v in self.weights.items() if not k.startswith(_FROZEN)}
+        checkpoint.load_weights(model, trained | frozen, self.path)
 
 
-def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
-    """The blocks of CLIP's "visual" or "text" tower, under the keys of a `Transformer`."""
-    blocks = {}
-    for key, value in weights.items():
-        if match := re.search(_TOWERS[tower] + r"\.(\d+)\.(.+)", key):
-            number, name = match.groups()
-            if name.startswith("self_attn.q_proj."):
-                value = torch.cat([weights[key.replace("q_proj", f"{p}_proj")] for p in "qkv"])
-                name = name.replace("self_attn.q_proj.", "attn.in_proj_")
-            for pattern, replacement in _RENAMED.items():
-                name = re.sub(pattern, replacement, name)
-            if not name.startswith(("self_attn.k_proj.", "self_attn.v_proj.")):
-                blocks[f"resblocks.{number}.{name}"] = value
-    return blocks
+class FrozenModels:
+    """The video's VQGAN `vae`, the controls' `cvae`, and the tokeniser or language model `text`.
+
+    They come from `saved` and from the flags. `vae` is None if it is yet to be trained. A new
+    vocabulary is learned from `captions`.
+    """
+
+    def __init__(
+        self, args: Namespace, saved: SavedModel | None, captions: Sequence[str] = ()
+    ) -> None:
+        if saved and not saved.has_transformer:
+            raise UserError(f"{saved.path} holds only a VQGAN: train on it with --vae_path")
+        starts_a_run = args.mode == "train" and not args.resume_from
+        self.vae = saved.vqgan("vae.") if saved else None
+        self.cvae = saved.vqgan("cvae.") if saved else None
+        if starts_a_run and saved and (args.vae_path or args.cvae_path):
+            log.info(f"--vae_path or --cvae_path replaces the VQGAN in {saved.path}")
+        if starts_a_run and args.vae_path:
+            self.vae = load_vqgan(args.vae_path, args.image_size)
+        if starts_a_run and args.cvae_path:
+            self.cvae = load_vqgan(args.cvae_path, args.image_size)
+
+        codes = self.vae.codes if self.vae else args.n_embed
+        stride = self.vae.stride if self.vae else 2 ** (len(args.ch_mult) - 1)
+        if self.cvae and (self.cvae.codes, self.cvae.stride) != (codes, stride):
+            raise UserError(f"--cvae_path needs the video's {codes} codes and stride of {stride}")
+        self.grid: int = args.image_size // stride  # a frame has grid x grid tokens
+        if args.vc_mode and not args.vc_mode.endswith(f"_{self.grid}x{self.grid}"):
+            raise UserError(f"--vc_mode: a frame has {self.grid} x {self.grid} tokens here")
+
+        self.text: Any
+        self.about: dict[str, Any]  # for a checkpoint or an export
+        if args.fixed_language_model:
+            self.text = _language_model(args, saved, starts_a_run)
+            self.about = {"merges": None, "language_model": self.text.fingerprint}
+        else:
+            self.text = Tokenizer(_merges(args, saved, captions))
+            self.about = {"merges": self.text.merges}
+        text.warn_of_long_captions(captions, self.text, args.text_seq_len)
+
+    def store_language_model(self, folder: Path) -> None:
+        """Once for the run, since it may be far larger than a checkpoint."""
+        path = folder / LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
+        if isinstance(self.text, LanguageModel) and distributed.is_main() and not path.exists():
+            checkpoint.save(path, self.text.pack())
 
 
-def load_clip_blocks(model: Transformer, tower: str, path: str | None) -> None:
-    """Load a tower strictly from a state dict or safetensors file, or else ViT-B/32 from timm."""
-    flag = "--which_transformer"
-    if path:
-        weights = checkpoint.weights_in(checkpoint.load(path))
-    elif tower == "text":
-        raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")
-    else:
-        try:
-            clip = create_timm_model("vit_base_patch32_clip_224.openai", True, flag)
-        except UserError as error:
-            remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
-            raise UserError(f"{error}\n{remedy}") from error
-        weights = clip.state_dict()
-    blocks = _clip_blocks(weights, tower)
-    source = f"the {tower} tower of {Path(path) if path else 'CLIP'} (see --dim and --depth)"
-    checkpoint.load_weights(model, blocks, source)
+def _language_model(args: Namespace, saved: SavedModel | None, starts_a_run: bool) -> LanguageModel:
+    """The copy in `saved` or in its run folder, unless the command line names another model."""
+    name = args.fixed_language_model
+    if not saved:
+        return LanguageModel(name, args.text_seq_len)
+    is_other = os.path.isdir(name) or Path(name).name != Path(saved.language_model).name
+    is_replaced = is_other and "fixed_language_model" in args.given
+    fingerprint = saved.about.get("language_model")
+    pattern = LANGUAGE_MODEL_FILE.format(fingerprint or "*")
+    copy = next(checkpoint.run_folder(saved.path).glob(pattern), None)
+    packed = {} if is_replaced else saved.packed or (checkpoint.load(copy) if copy else {})
+    model = LanguageModel(name, args.text_seq_len, packed)
+    if fingerprint not in (None, model.fingerprint) and not (starts_a_run and is_replaced):
+        raise UserError(f"--fixed_language_model: {saved.path} was trained with other weights")
+    return model
+
+
+def _merges(args: Namespace, saved: SavedModel | None, captions: Sequence[str]) -> list[str]:
+    stored = saved.about.get("merges") if saved else None
+    if stored is not None:
+        is_named = "bpe_path" in args.given and args.bpe_path and os.path.exists(args.bpe_path)
+        is_other = is_named and text.read_merges(args.bpe_path) != stored
+        refuse_if(is_other, "--bpe_path: the model was trained with another vocabulary")
+        return stored
+    if args.bpe_path:
+        return text.read_merges(args.bpe_path)
+    refuse_if(saved, "the model holds no vocabulary: give CLIP's merge file as --bpe_path")
+    null = [text.EMPTY_PROMPT] if args.caption_dropout else []
+    return text.learn_merges([*captions, *null], args.bpe_merges)

@@ -1,204 +1,170 @@
-"""Making clips, in a program or with --mode predict, and --mode export."""
+"""Prompts, the files that are made from them, and the export."""
 
-import copy
+import csv
 import functools
-import math
-from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from PIL import Image
 
-from common import checkpoint, distributed, flags, log
-from common.cli import Parser
-from common.data import splits
-from common.data.files import output_file
+from common import checkpoint, log, resume
+from common.data import outputs, splits, tables, video
+from common.data.files import output_file, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
-from common.data.outputs import claim
-from common.data.tables import write_csv
-from common.errors import UserError, refuse_if
-from common.job import Job
-from common.loader import Batch, EvalLoader, as_batch
-from common.methods.mmvid.caption_files import Prompt, prompts_in_memory
-from common.methods.mmvid.checks import check_flags, note_idle_flags
+from common.data.images import read_image
+from common.errors import refuse_if, some
+from common.methods.mmvid import footage, text
 from common.methods.mmvid.controls import visible_cells
-from common.methods.mmvid.footage import write_clip
-from common.methods.mmvid.frozen import FrozenModels, SavedModel, warn_of_long_captions
-from common.methods.mmvid.sampling import announce_long_mode, check_long_flags
-from common.methods.mmvid.text import PAD
-from common.precision import evaluating
-from common.predictor import Predictor
-from common.resume import stored_args
+from common.methods.mmvid.data import TEXT_TITLE
+from common.methods.mmvid.model import FrozenModels, SavedModel
 
-_TABLE = "generated.csv"
-_COUNTS = ("batch_size", "top_k", "mp_T", "mp_B", "t_repeat", "t_overlap", "frame_step")
-_OPTIONS: dict[str, Callable[[str], Any]] = {  # of `ClipMaker.predict`, with their flags' types
-    **dict.fromkeys(_COUNTS, flags.positive_int),
-    "seed": flags.non_negative_int,
-    "temperature": flags.positive_float,
-    "pnag_dynamic": flags.boolean,
-    "guidance": flags.non_negative_float,
-    "long_mode": str,
-    "source_clip": flags.path,
-}
+_BLANKS = tables.BLANKS - {text.EMPTY_PROMPT}
+Prompt = tuple[str, list[Any]]  # a text, and its control images or their paths
 
 
-def add_prediction_flags(parser: Parser) -> None:
-    add = parser.group("prediction", kind="action", modes=["predict"])
-    add("--control", [], "control images for every prompt", type=flags.path, nargs="+")
-    add("--fps", 4.0, "frames a second in the GIF and MP4 files", type=flags.positive_float)
+def read_prompts(args: Namespace) -> list[Prompt]:
+    """`--input` is one prompt, a text file with one a line, or a table with the columns prompt,
+    control1, control2 and so on. `--control` serves the prompts that have no images."""
+    file = Path(args.input)
+    is_table = args.input.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".json", ".jsonl"))
+    # A run stores the columns of its training table, which say nothing about this one.
+    chosen = {name: vars(args)[name] for name in args.given if name.endswith("_column")}
+    rows: list[tuple[list[str], list[Path]]]
+    if not os.path.isfile(file):
+        refuse_if(is_table or file.suffix == ".txt", f"--input: {file} is not a file")
+        rows = [([args.input.strip()] if args.input.strip() else [], [])]
+    elif is_table or chosen or tables.is_json(file, tables.read_text(file)):
+        rows = _table_rows(file, chosen.get("caption_column"), chosen.get("path_column"))
+    else:
+        rows = [(tables.texts_in(line, str(file), _BLANKS), []) for line in tables.read_lines(file)]
+    prompts = [(words, images or args.control) for texts, images in rows for words in texts]
+    refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
+    for file in dict.fromkeys(file for _, files in prompts for file in files):
+        read_image(file)  # a bad one must fail before anything is written
+    return prompts
 
 
-class ClipMaker(Predictor):
-    """The model and both functions are the script's."""
-
-    model: Any
-
-    def __init__(
-        self, model: Any, prefix_ids: Callable, generate: Callable, args: Namespace
-    ) -> None:
-        super().__init__(model, args)
-        self.prefix_ids, self.generate = prefix_ids, generate
-
-    def predict(
-        self, prompts: Iterable[str], *, controls: Iterable[Any] | None = None, **options: Any
-    ) -> list[np.ndarray]:
-        """One clip for each prompt: uint8 [T, S, S, 3], or with more frames for `long_mode`.
-
-        `controls` has an entry for each prompt: an image or its path, a list of them, or None.
-        The `options`, such as `seed`, are the flags of those names, and by default the run's.
-        """
-        args = self._with({name: value for name, value in options.items() if value is not None})
-        with self.running():
-            batches = _Batches(self, prompts_in_memory(self.listed(prompts), controls, args), args)
-            clips = (clip for index in range(len(batches)) for clip in batches.generate(index))
-            return [clip.permute(0, 2, 3, 1).contiguous().cpu().numpy() for clip in clips]
-
-    def _with(self, options: dict[str, Any]) -> Namespace:
-        """A copy of the flags with these options, checked as on the command line."""
-        args = copy.copy(self.args)
-        args.n_per_sample = 1
-        args._flags = replace(args._flags, chosen=set(options), notes=[])
-        for name, value in options.items():
-            refuse_if(name not in _OPTIONS, f"{name} is none of the options {', '.join(_OPTIONS)}")
-            try:
-                setattr(args, name, _OPTIONS[name](str(value)))
-            except ArgumentTypeError as error:
-                raise UserError(f"{name}: {error}") from error
-        check_flags(args, self.model.terms)
-        check_long_flags(args)
-        note_idle_flags(args, self.model.terms)
-        for note in args._flags.notes:
-            log.warn(note)
-        return args
+def _table_rows(file: Path, text_column: str | None, path_column: str | None) -> list[Any]:
+    title, *lines = tables.read_lines(file) or [""]
+    rows = []
+    if re.fullmatch(f'"?{TEXT_TITLE}"?[,;]?', title.lower()):  # so commas belong to the prompts
+        cells = csv.reader(line.rstrip(",;") + "\n" for line in [title, *lines])
+        rows = [(cells.line_num, [",".join(row)]) for row in cells]
+    table = tables.Table(file, rows=rows)
+    if not table.titled(TEXT_TITLE, r"(control|image)\d*") and (text_column or "1").isdecimal():
+        table.lacks_header()
+    texts = table.lists(table.choose("--caption_column", text_column, TEXT_TITLE, "value"), _BLANKS)
+    columns = table.titled(*(f"(control|image){number}" for number in ["", *range(100)]))
+    if path_column:
+        columns = [table.choose("--path_column", path_column)]
+    images: list[list[Path]] = [[] for _ in texts]
+    for column in columns:
+        for row, names in enumerate(table.lists(column)):
+            refuse_if(names and not texts[row], f"{table.place(row)}: the prompt is empty")
+            images[row] += [file.parent / name.replace("\\", "/") for name in names]
+    return list(zip(texts, images, strict=True))
 
 
-class _Batches:
-    """A data set whose items are whole batches of clips. A batch is sampled from one seed, so it
-    must stay whole on any number of ranks, and in a job that continues."""
+def prompts_in_memory(texts: Sequence[str], controls: Iterable[Any] | None) -> list[Prompt]:
+    """A program's prompts. `controls` holds for each an image, a list of images, or None."""
+    problem = "controls takes a list with an entry for each prompt: an image, a list, or None"
+    refuse_if(_is_one_image(controls), problem)
+    entries = [None] * len(texts) if controls is None else list(controls)
+    refuse_if(len(entries) != len(texts), problem)
+    prompts = []
+    for number, (words, entry) in enumerate(zip(texts, entries, strict=True)):
+        refuse_if(not isinstance(words, str) or not words.strip(), f"prompts[{number}] is no text")
+        images = [] if entry is None else [entry] if _is_one_image(entry) else entry
+        refuse_if(not isinstance(images, Iterable), problem)
+        prompts.append((words.strip(), list(images)))
+    return prompts
 
-    def __init__(self, maker: ClipMaker, prompts: Sequence[Prompt], args: Namespace) -> None:
-        self.maker, self.prompts, self.args = maker, prompts, args
-        warn_of_long_captions([prompt.text for prompt in prompts], maker.model.text, args)
-        if args.long_mode:
-            announce_long_mode(args)
-        self.total = len(prompts) * args.n_per_sample
-        rng = np.random.default_rng(args.seed)  # one stream, drawn in the order of the prompts
-        self.visible = [
-            visible_cells(maker.model.grid, args, rng, training=False) if prompt.files else None
-            for prompt in prompts
-        ]
+
+def _is_one_image(value: object) -> bool:
+    is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim < 4
+    return is_array or isinstance(value, str | os.PathLike | Image.Image)
+
+
+class Clips:
+    """A data set of the clips to make: --n_per_sample for each prompt, as prefixes."""
+
+    def __init__(self, prompts: Sequence[Prompt], model: Any, args: Namespace) -> None:
+        self.prompts, self.model, self.args = prompts, model, args
+        self.captions = [text.NO_CAPTION if args.video_only else words for words, _ in prompts]
+        self.table = Path(args.output, "generated.csv")
+        wanted = len(args.controls)
+        for words, images in prompts:
+            problem = f"--control: {words!r} has {len(images)} images; the model takes {wanted}"
+            refuse_if(len(images) != wanted and (images or args.fullvc), problem)
+        if wanted and (bare := [words for words, images in prompts if not images]):
+            log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
+        if args.video_only:
+            log.warn("the model was trained with --video_only, so a prompt only names the files")
+        text.warn_of_long_captions(self.captions, model.text, args.text_seq_len)
+        kept = args.t_overlap if args.long_mode == "long" else 1
+        if args.long_mode and not args.ar and (not args.pc_prob or kept > args.num_targets // 2):
+            log.warn(f"--long_mode: training never revealed {kept} whole frames (see --pc_prob)")
 
     def __len__(self) -> int:
-        return math.ceil(self.total / self.args.batch_size)
+        return len(self.prompts) * self.args.n_per_sample
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        return {}  # the loader adds the index, which is all that a rank needs
+        args, number = self.args, index // self.args.n_per_sample
+        ids = self.model.text.row(self.captions[number], args.text_seq_len)
+        sample = {"text": torch.tensor(ids)}
+        if args.controls:  # a prompt without images has black ones, which are all hidden
+            given = self.prompts[number][1]
+            images = map(read_image, given or [Image.new("RGB", (1, 1))] * len(args.controls))
+            sample["controls"] = torch.stack([footage.square(x, args.image_size) for x in images])
+            rng = np.random.default_rng([args.seed, number])  # alike for all of a prompt's clips
+            sample["visible"] = visible_cells(self.model.grid, args, rng, False) & bool(given)
+        return sample
 
-    def clips(self, index: int) -> list[tuple[int, str]]:
-        """For each clip of a batch, the number of its prompt and its name."""
-        first = index * self.args.batch_size
-        places = range(first, min(first + self.args.batch_size, self.total))
-        pairs = [divmod(place, self.args.n_per_sample) for place in places]
-        return [(number, f"{self.prompts[number].name}_{take}") for number, take in pairs]
-
-    def prefix(self, number: int) -> Tensor:
-        prompt, model = self.prompts[number], self.maker.model
-        sample: Batch = {"caption": prompt.text}
-        sample["text"] = np.array(model.text.row(prompt.text, self.args.text_seq_len))
-        if images := prompt.read_images(self.args.image_size):
-            sample["controls"] = torch.stack(images)  # uint8 [V, 3, S, S]
-            sample["visible"] = self.visible[number]
-        return self.maker.prefix_ids(as_batch([sample]), model)[0]
-
-    def generate(self, index: int) -> Tensor:
-        """A batch's clips: uint8 [B, T, 3, S, S]."""
-        model, args = self.maker.model, self.args
-        prefix_of = functools.cache(self.prefix)  # a prompt may have several clips
-        rows = [prefix_of(number) for number, _ in self.clips(index)]
-        prefix = pad_sequence(rows, batch_first=True, padding_value=PAD)
-        with evaluating(model, args):
-            return self.maker.generate(model, prefix, args, seed=index * args.batch_size)
+    def identity(self) -> Iterator[object]:
+        """What the clips depend on, beside the flags and the code."""
+        yield from (of_weights(self.model), self.model.text.fingerprint, self.args.batch_size)
+        contents = functools.cache(of_file)  # --control gives all prompts the same files
+        for words, files in self.prompts:
+            yield words, [contents(file) for file in files]
 
     def files(self, index: int) -> list[Path]:
-        stems = [Path(self.args.output, name) for _, name in self.clips(index)]
-        return [stem.with_suffix(suffix) for stem in stems for suffix in (".gif", ".mp4")]
+        number, take = divmod(index, self.args.n_per_sample)
+        words = "-".join(re.findall(r"\w+", self.prompts[number][0].lower()))[:50]
+        return [self.table.with_name(f"{number:04d}_{words}_{take}.{x}") for x in ("gif", "mp4")]
 
-    def write(self, index: int, clips: np.ndarray) -> None:
-        folder = Path(self.args.output)
-        for old in [folder / _TABLE, *self.files(index)]:  # a kill must not leave old beside new
+    def claim_files(self) -> None:
+        outputs.claim([self.table, *(x for index in range(len(self)) for x in self.files(index))])
+
+    def write(self, index: int, clip: np.ndarray) -> str:
+        """Write uint8 [T, S, S, 3], and return the fingerprint of its files."""
+        gif, mp4 = self.files(index)
+        for old in (self.table, gif, mp4):  # a kill must not leave old beside new
             old.unlink(missing_ok=True)
-        for (_, name), clip in zip(self.clips(index), clips, strict=True):
-            write_clip(folder / name, torch.from_numpy(clip), self.args.fps)
-            print(f"{folder / name}.gif", flush=True)
+        write_clip(gif, mp4, clip, self.args.fps)
+        print(gif, flush=True)
+        return digest(map(of_file, (gif, mp4)))
 
-    def fingerprint(self, index: int) -> str:
-        """Of a batch's files, as they are now."""
-        return digest(map(of_file, self.files(index)))
-
-
-def _identity(model: Any, prompts: Sequence[Prompt], batch_size: int) -> Iterator[object]:
-    """What the clips depend on, beside the flags and the code."""
-    yield from (of_weights(model), model.text.fingerprint, batch_size)
-    contents = functools.cache(of_file)  # --control gives all prompts the same files
-    for prompt in prompts:
-        yield prompt.name, prompt.text, [contents(file) for file in prompt.files]
+    def write_table(self, rows: Iterable[dict[str, Any]]) -> None:
+        lines = []
+        for row in rows:
+            files = self.files(row["index"])
+            problem = f"{files[0]} has changed since the job stopped. Delete {self.table}.*.partial"
+            refuse_if(row["files"] != digest(map(of_file, files)), f"{problem}, and start again.")
+            lines.append([files[0].stem, self.captions[row["index"] // self.args.n_per_sample]])
+        tables.write_csv(self.table, ["path", "caption"], lines)
 
 
-def write_predictions(maker: ClipMaker, prompts: Sequence[Prompt], args: Namespace) -> None:
-    """Write --n_per_sample clips for each prompt."""
-    batches = _Batches(maker, prompts, args)
-    table = Path(args.output, _TABLE)
-    claim([table, *(file for index in range(len(batches)) for file in batches.files(index))])
-
-    def compute(batch: Batch) -> list[dict[str, Any]]:
-        return [{"clips": batches.generate(int(batch["index"])).cpu().numpy()}]
-
-    in_process = copy.copy(args)
-    in_process.workers = 0  # they would have nothing to load
-    loader = EvalLoader(batches, in_process, batch_size=1)
-    with Job(table, args, _identity(maker.model, prompts, args.batch_size)) as job:
-        # Since an earlier start, a clip may have been deleted, or replaced by another job.
-        kept = {row["index"]: row["files"] for row in job.rows()}
-        lost = {index for index in kept if kept[index] != batches.fingerprint(index)}
-        if lost := distributed.all_objects(lost)[0]:
-            log.warn(f"{len(lost)} finished batches have lost a clip, and are sampled again")
-            for (row,) in loader.map(compute, skip=set(range(len(batches))) - lost):
-                if distributed.is_main():
-                    batches.write(row["index"], row["clips"])
-
-        for row in job.run(loader, compute):
-            batches.write(row["index"], row.pop("clips"))
-            row["files"] = batches.fingerprint(row["index"])
-        if distributed.is_main():
-            written = (clip for row in job.rows() for clip in batches.clips(row["index"]))
-            lines = ((name, prompts[number].text) for number, name in written)
-            write_csv(table, ["path", "caption"], lines)
+def write_clip(gif: Path, mp4: Path, clip: np.ndarray, fps: float) -> None:
+    first, *rest = map(Image.fromarray, clip)
+    with write_atomically(gif) as file:
+        first.save(file, "gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    video.write_video(mp4, clip, fps)
 
 
 def export_model(args: Namespace) -> None:
@@ -206,12 +172,11 @@ def export_model(args: Namespace) -> None:
     the language model."""
     path = output_file(args.output, "model.safetensors")
     saved = SavedModel(args.checkpoint)
-    tensors = saved.weights
-    about = saved.about
+    tensors, about = saved.weights, saved.about
     if saved.has_transformer:
         frozen = FrozenModels(args, saved)
-        tensors = tensors | frozen.packed_language_model()
-        about = about | frozen.about
-    seen = splits.seen_by(args.checkpoint)
-    checkpoint.save_safetensors(path, tensors, args=stored_args(args), about=about, seen=seen)
+        tensors |= frozen.text.pack() if args.fixed_language_model else {}
+        about |= frozen.about
+    flags, seen = resume.stored_args(args), splits.seen_by(args.checkpoint)
+    checkpoint.save_safetensors(path, tensors, args=flags, about=about, seen=seen)
     log.info(f"wrote {path}")

@@ -1,138 +1,122 @@
-"""The flag spellings and the dalle.pt files of github.com/snap-research/MMVID."""
+"""The flags and the dalle.pt files of github.com/snap-research/MMVID, and CLIP's weights."""
 
-import os
 import re
 from argparse import Namespace
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from common import checkpoint, flags
-from common.cli import Parser, note_idle
-from common.errors import refuse_if
+from common import checkpoint, cli, flags
+from common.backbones import create_timm_model
+from common.errors import UserError, refuse_if
 from common.methods.mmvid.vqgan import count_numbered
 
-_RENAMED = {
+ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as flags
+    "object": {},
+    "text": {},
+    "mask+text_dropout": {"controls": ["mask"], "caption_dropout": 0.1},
+    "draw+text_dropout": {"controls": ["draw/style1"], "caption_dropout": 0.1},
+    "image+text_dropout": {"controls": ["either:frame"], "caption_dropout": 0.1},
+    "image+mask2": {"controls": ["sibling:frame", "mask"], "video_only": True},
+    "draw+mask2": {"controls": ["sibling:draw/style1", "mask"], "video_only": True},
+    "image+video33": {"controls": ["frame", "clip:0", "clip:3", "clip:6"], "video_only": True},
+}
+_ALIASES = {
+    "--sample_every": "--eval_every",
+    "--save_every_n_steps": "--save_every",
+    "--num_workers": "--workers",
+    "--description": "--input",
+}
+_IGNORED = {  # by the reason
+    "one loader reads all formats, and caches its index": ["dataset", "dataset_cache", "slow"],
+    "report.html is always written": ["use_html"],
+    "a model's weights tell its VQGANs": ["which_vae", "use_cvae"],
+    "see --bpe_path and --text_seq_len": ["which_tokenizer", "truncate_captions"],
+    "launch.sh starts the processes": ["world_size", "rank", "dist_url", "dist_backend"],
+    "see --nproc": ["gpu_ids", "multiprocessing_distributed"],
+    "list other control images in --input": ["test_mode"],
+    "there is no FVD, PRD or CLIP score; see --kid_backbone": ["eval_metric"],
+    "load(RUN).model.vae.encode gives a clip's tokens": ["save_codebook"],
+    "see --precision": ["amp"],
+    "the published code does not use it either": ["pc_mode", "pnag_argmax", "transformer_path"],
+}
+_DALLE_KEYS = {
     r"^(c?vae)\.model\.": r"\1.",
     r"^transformer\.transformer\.": "transformer.",
     r"^visual_pos_emb\.module_list\.": "visual_pos_emb.",
     r"^image_pos_emb\.": "target_pos_emb.",
 }
+_TOWERS = {  # what precedes a block's number in OpenAI's, Hugging Face's and timm's files
+    "visual": r"(?:visual\.transformer\.resblocks|(?:vision_model\.|^)encoder\.layers|^blocks)",
+    "text": r"(?:^transformer\.resblocks|(?:text_model\.|^)encoder\.layers)",
+}
+_CLIP_KEYS = {
+    r"^(?:layer_)?norm([12])": r"ln_\1",
+    r"^mlp\.fc1": "mlp.c_fc",
+    r"^mlp\.fc2": "mlp.c_proj",
+    r"^(?:self_attn\.out_proj|attn\.proj)": "attn.out_proj",
+    r"^attn\.qkv\.": "attn.in_proj_",
+}
 
 
-class MMVIDParser(Parser):
-    """Knows the published ways to choose the mode and the run folder, and the demo's preset."""
-
-    def default_mode(self, given: dict[str, Any]) -> str:
-        """A published test command has a model and --no_debug or --eval_mode, and never trains."""
-        is_test = given.get("no_debug") or given.get("eval_mode")
-        if not (is_test and any(given.get(name) for name in self.checkpoint_flags)):
-            return "train"
-        eval_mode = given.get("eval_mode")
-        has_prompt = given.get("description") or given.get("input")
-        refuse_if(eval_mode == "long" and not has_prompt, "--eval_mode long needs --description")
-        return "predict" if has_prompt and eval_mode != "eval" else "eval"
-
-    def demo_preset(self, given: dict[str, Any]) -> str:
-        return "demo"
-
-    def run_folder(self, given: dict[str, Any]) -> str | None:
-        return super().run_folder(given) or _named_folder(given.get("log_root"), given.get("name"))
-
-    def inherit(self, args: Namespace, source: str | None, names: Sequence[str]) -> None:
-        """If `source` is gone, the run also stands in for what `take_architecture` read there."""
-        controls = [] if source and os.path.exists(source) else ["visual", "num_visuals"]
-        super().inherit(args, source, [*names, *controls])
-
-
-def _named_folder(log_root: str | None, name: str | None) -> str | None:
-    if not (log_root or name):
-        return None
-    return flags.path(f"{log_root or 'logs'}/{name or 'mmvid'}")
-
-
-def add_spellings(parser: Parser) -> None:
-    add = parser.group("published spellings", kind="action")
+def add_spellings(parser: cli.Parser) -> None:
+    add = parser.group(cli.PUBLISHED, kind="action")
     add("--fp16", False, "sets --precision fp16", type=flags.boolean)
     add("--log_root", None, "with --name, sets --out_dir", type=flags.path)
     add("--name", None, "sets --out_dir to logs/NAME")
-    parser.alias("--sample_every", "--eval_every")
-    parser.alias("--save_every_n_steps", "--save_every")
-    parser.alias("--num_workers", "--workers")
-    parser.alias("--description", "--input")
-    parser.ignore("--use_html", "report.html is always written")
-    parser.ignore("--which_vae", "a VQGAN's sizes come from its weights")
-    parser.ignore("--which_tokenizer", "see --bpe_path and --fixed_language_model")
-    for name in "world_size rank dist_url dist_backend gpu_ids multiprocessing_distributed".split():
-        parser.ignore(f"--{name}", "launch.sh starts the processes; see --nproc")
-
-    # The flags of the published test.py.
+    add = parser.group(cli.PUBLISHED, kind="action", modes=["eval", "predict"])
     add("--eval_mode", None, "eval sets --mode eval, and long --mode predict --long_mode long")
     add("--no_debug", False, "sets --mode predict with a prompt, or else eval", type=flags.boolean)
     add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
-    parser.ignore("--use_cvae", "a saved model has its own VQGAN for the controls, if it needs one")
-    parser.ignore("--test_mode", "list other control images in --input")
-    parser.ignore("--eval_metric", "there is no FVD, PRD or CLIP score; see --kid_backbone")
-    parser.ignore("--save_codebook", "load(RUN).model.vae.encode gives a clip's tokens")
-    parser.ignore("--slow", "there is no iPER loader")
-    parser.ignore("--truncate_captions", "captions are always cut to --text_seq_len")
-    parser.ignore("--amp", "see --precision")
-    for name in ("pc_mode", "pnag_argmax", "transformer_path"):
-        parser.ignore(f"--{name}", "the published code does not use it either")
+    for spelling, flag in _ALIASES.items():
+        parser.alias(spelling, flag)
+    for reason, names in _IGNORED.items():
+        for name in names:
+            parser.ignore(f"--{name}", reason)
 
 
-def apply_spellings(args: Namespace) -> None:
-    if args.fp16:
-        args.precision = "fp16"
-    if args.mode == "predict" and args.name and not args.output:
-        args.output = f"{_named_folder(args.log_root, args.name + args.name_suffix)}/clips"
-    else:
-        note_idle(args, "name_suffix", "unless --mode predict has --name and no --output")
-    if args.mode != ("eval" if args.eval_mode == "eval" else "predict"):
-        note_idle(args, "eval_mode", f"with --mode {args.mode}")
-    if args.mode not in ("predict", "eval"):
-        note_idle(args, "no_debug", f"with --mode {args.mode}")
-    if args.mode != "predict":
-        args.long_mode = args.source_clip = None  # the parser has said that they have no effect
-    elif args.eval_mode == "long":
-        args.long_mode = args.long_mode or "long"
-    if args.long_mode and "mp_T" in args.given:
-        note_idle(args, "mask_predict_steps", "with --mp_T")
-    elif args.long_mode and "mask_predict_steps" in args.given:
-        args.mp_T = args.mask_predict_steps[0] or args.mp_T
+def implied_flags(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our flags for the published ways to choose the mode, the folders and the precision."""
+    implied: dict[str, Any] = {"precision": "fp16"} if given.get("fp16") else {}
+    eval_mode = given.get("eval_mode")
+    has_model = given.get("checkpoint") or given.get("dalle_path")
+    if has_model and (eval_mode or given.get("no_debug")):  # a test command, which never trains
+        has_prompt = given.get("input") or eval_mode == "long"
+        implied["mode"] = "predict" if has_prompt and eval_mode != "eval" else "eval"
+    mode = given.get("mode") or implied.get("mode", "train")
+    if given.get("name") or given.get("log_root"):
+        folder = flags.path(f"{given.get('log_root') or 'logs'}/{given.get('name') or 'mmvid'}")
+        if mode == "predict":
+            implied["output"] = f"{folder}{given.get('name_suffix', '')}/clips"
+        elif mode.startswith("train"):
+            implied["out_dir"] = folder
+    if mode == "predict" and eval_mode == "long":
+        implied["long_mode"] = "long"
+    passes = given.get("mask_predict_steps", [0])[0]
+    if mode == "predict" and passes:
+        implied["mp_T"] = passes
+    return implied
 
 
-def from_published(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def our_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our keys for theirs, without the tensors that the published model never uses."""
     weights = checkpoint.strip_wrappers(weights)
     unused = ["vae.loss.", "cvae.loss."]
     if "to_logits_rel.1.weight" not in weights:  # the autoregressive model
         unused += ["special_emb.", "estimation_pos_emb."]
-    for pattern, replacement in _RENAMED.items():
+    for pattern, replacement in _DALLE_KEYS.items():
         weights = {re.sub(pattern, replacement, key): value for key, value in weights.items()}
     return {key: value for key, value in weights.items() if not key.startswith(tuple(unused))}
 
 
-def take_architecture(args: Namespace) -> None:
-    """Set the flags that a published model or CLIP's blocks imply, unless they are given."""
-    implied: dict[str, Any] = {} if args.which_transformer == "scratch" else {"heads": None}
-    if args.which_transformer == "openai_clip_text":
-        implied["dim"] = 512
-    if source := args.checkpoint or args.dalle_path:
-        implied = _architecture(source) if os.path.exists(source) else {}
-    if args.mode == "train" and args.visual and implied.get("num_visuals") == 0:
-        del implied["num_visuals"]  # a model of text alone gains a control
-    vars(args).update({name: implied[name] for name in implied.keys() - args.given})
-
-
-def _architecture(path: str | Path) -> dict[str, Any]:
+def architecture(path: str, args: Namespace) -> dict[str, Any]:
     """The flags that rebuild a published model, from its shapes. Any other file gives none."""
     saved = checkpoint.load(checkpoint.find(path), verify=False)
     if "weights" not in saved:
         return {}
-    weights = from_published(saved["weights"])
+    weights = our_keys(saved["weights"])
     stated = saved.get("hparams") or {}
     axes = count_numbered(weights, "target_pos_emb.weights_{}")
     levels = count_numbered(weights, "vae.encoder.down.{}.block.0.conv1.weight")
@@ -147,12 +131,12 @@ def _architecture(path: str | Path) -> dict[str, Any]:
         "depth": count_numbered(weights, "transformer.resblocks.{}.ln_1.weight"),
         "image_size": grid * 2 ** (levels - 1),
         "num_targets": weights["target_pos_emb.weights_0"].shape[1] if axes == 3 else 1,
-        "visual": visuals > 0,
-        "num_visuals": visuals,
         "use_separate_visual_emb": "visual_emb.weight" in weights and not ar,
         "insert_sep": bool(stated.get("insert_sep")),
         "mask_sep": True,
     }
+    if visuals or args.mode != "train":  # in training, a model of text alone may gain a control
+        found |= {"visual": visuals > 0, "num_visuals": visuals}
     if "text_emb.weight" in weights:
         return found | {"text_seq_len": len(weights["text_pos_emb.weight"]) - ar}
     narrow = weights.get("text_feature_mapping.1.weight")
@@ -160,3 +144,37 @@ def _architecture(path: str | Path) -> dict[str, Any]:
         "fixed_language_model": stated.get("fixed_language_model") or "roberta-large",
         "text_emb_bottleneck": None if narrow is None else len(narrow),
     }
+
+
+def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
+    """The blocks of CLIP's "visual" or "text" tower, under the keys of a `Transformer`."""
+    blocks = {}
+    for key, value in weights.items():
+        if match := re.search(_TOWERS[tower] + r"\.(\d+)\.(.+)", key):
+            number, name = match.groups()
+            if name.startswith("self_attn.q_proj."):
+                value = torch.cat([weights[key.replace("q_proj", f"{p}_proj")] for p in "qkv"])
+                name = name.replace("self_attn.q_proj.", "attn.in_proj_")
+            for pattern, replacement in _CLIP_KEYS.items():
+                name = re.sub(pattern, replacement, name)
+            if not name.startswith(("self_attn.k_proj.", "self_attn.v_proj.")):
+                blocks[f"resblocks.{number}.{name}"] = value
+    return blocks
+
+
+def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:
+    """Load a tower strictly from a state dict or safetensors file, or else ViT-B/32 from timm."""
+    flag = "--which_transformer"
+    if path:
+        weights = checkpoint.weights_in(checkpoint.load(path))
+    elif tower == "text":
+        raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")
+    else:
+        try:
+            clip = create_timm_model("vit_base_patch32_clip_224.openai", True, flag)
+        except UserError as error:
+            remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
+            raise UserError(f"{error}\n{remedy}") from error
+        weights = clip.state_dict()
+    source = f"the {tower} tower of {path or 'CLIP'} (see --dim and --depth)"
+    checkpoint.load_weights(model, _clip_blocks(weights, tower), source)

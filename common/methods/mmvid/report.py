@@ -1,43 +1,116 @@
-"""The sample page and the baselines in report.html."""
+"""Judging clips: by a frozen backbone's features, as in KID, and by eye in report.html."""
 
+import functools
 import math
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from common import flags
-from common.cli import Parser
-from common.loader import Batch
+from common import distributed
+from common.backbones import load_backbone, name_or_path, nearest_size
+from common.precision import full_precision
 from common.report import Picture, animation
 from common.run import Run
 
-MSM_BASELINE = "predicting each code's frequency in training"
+_CHANCES = {"rel": 0.5, "vid": 0.5, "colour": 0.25, "direction": 0.25, "digit": 0.1}
+_MSM_BASELINE = "predicting each code's frequency in training"
 
 
-def add_report_flags(parser: Parser) -> None:
-    add = parser.group("sampling", kind="free")
-    add("--eval_num", 2048, "most validation clips, or frames, to score", type=flags.positive_int)
-    add("--n_per_sample", 4, "clips to generate for each prompt", type=flags.positive_int)
-    add = parser.group("sample page", kind="free", modes=["train"])
-    count = flags.non_negative_int
-    add("--n_sample", 4, "validation clips on the sample page", type=count)
-    add("--mask_predict_steps1", 0, "passes with other or no controls; 0 is --mp_T", type=count)
-    add("--debug", False, "also show every pass, with masked tokens in red", type=flags.boolean)
-    add = parser.group("sample page", kind="free", modes=["train", "predict"])
-    passes = "passes to show; 0 is --mp_T. With --long_mode, the first sets --mp_T"
-    add("--mask_predict_steps", [10, 20, 30], passes, type=count, nargs="+")
+class FrozenBackbone(nn.Module):
+    """Takes images [B, 3, S, S] from 0 to 1, and scales them to about `side`. All ranks make it."""
+
+    is_rebuilt = True  # so checkpoints do not hold it
+    net: Any
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, source: str, flag: str, side: int) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):  # a run's weights must not depend on this network
+            self.side = nearest_size(source, flag, side)
+            self.net, spec = load_backbone(source, True, flag, img_size=self.side, num_classes=0)
+        self.register_buffer("mean", torch.tensor(spec["mean"])[:, None, None])
+        self.register_buffer("std", torch.tensor(spec["std"])[:, None, None])
+        self.requires_grad_(False).eval().to(distributed.device())
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        if images.shape[-1] != self.side:
+            images = F.interpolate(images, self.side, mode="bilinear", antialias=True)
+        return (images - self.mean) / self.std
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The pooled features [B, width]."""
+        return self.net(self._inputs(images))
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        """Each stage's output [B, width, ...]. A model that does not tell them gives its last."""
+        inputs = self._inputs(images)
+        if hasattr(self.net, "forward_intermediates"):
+            return self.net.forward_intermediates(inputs, intermediates_only=True)
+        last = self.net.forward_features(inputs)
+        return [last.mT if last.ndim == 3 else last]
 
 
-def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
-    run.draw_baseline("msm", metrics["msm_baseline"], MSM_BASELINE)
-    chances = {"rel_acc": 0.5, "vid_acc": 0.5, "colour_acc": 0.25, "direction_acc": 0.25}
-    for name, chance in (chances | {"digit_acc": 0.1}).items():
-        if name in metrics:
-            run.draw_baseline(name, chance, "chance")
+def kid_source(text: str) -> str:
+    """The type of --kid_backbone."""
+    return "" if text.lower() in ("", "none") else name_or_path(text)
+
+
+@functools.cache
+def kid_backbone(source: str) -> FrozenBackbone:
+    """It is loaded once for all of a run's evaluations."""
+    return FrozenBackbone(source, "--kid_backbone", 224)
+
+
+@torch.no_grad()
+def clip_features(backbone: FrozenBackbone, clips: Tensor) -> Tensor:
+    """uint8 [B, T, 3, S, S] -> [B, 2 * width]: the mean of the frames' features, for a clip's
+    looks, and the sum of their absolute changes from frame to frame, for its motion."""
+    with full_precision(clips.device):
+        parts = [backbone(part / 255) for part in clips.flatten(0, 1).split(32)]
+    frames = torch.cat(parts).unflatten(0, clips.shape[:2])  # [B, T, width]
+    return torch.cat([frames.mean(1), frames.diff(dim=1).abs().sum(1)], 1)
+
+
+def kid(real: Tensor, other: Tensor, paired: bool = False) -> float:
+    """The kernel distance (Binkowski et al., arXiv:1801.01401) between two sets of features. It is
+    unbiased, so it can be negative. If `paired`, row i of both comes from one clip or prefix."""
+
+    def mean_kernel(x: Tensor, y: Tensor, skip_diagonal: bool) -> float:
+        kernel = (x.double() @ y.double().T / x.shape[1] + 1) ** 3
+        if skip_diagonal:
+            kernel = kernel[~torch.eye(len(x), dtype=torch.bool, device=x.device)]
+        return float(kernel.mean())
+
+    within = mean_kernel(real, real, True) + mean_kernel(other, other, True)
+    return within - 2 * mean_kernel(real, other, paired)
+
+
+def kid_metrics(features: Tensor) -> dict[str, float]:
+    """From [clips, 3, width]. `kid_real` sets every other real clip against the rest."""
+    generated, reconstructed, real = features.unbind(1)
+    return {
+        "kid": kid(real, generated, paired=True),
+        "kid_reconstructed": kid(real, reconstructed, paired=True),
+        "kid_real": kid(real[::2], real[1::2]),
+    }
+
+
+def log_scores(run: Run, metrics: dict[str, float]) -> None:
+    """With their baselines. The untrained model has no score, so that it is never best.pt."""
+    is_trained = run.eval_due
+    run.draw_baseline("msm", metrics["msm_baseline"], _MSM_BASELINE)
+    for name, chance in _CHANCES.items():
+        if f"{name}_acc" in metrics:
+            run.draw_baseline(f"{name}_acc", chance, "chance")
     if "kid" in metrics:
         run.draw_baseline("kid", metrics["kid_real"], "real against real")
+    run.log_eval(metrics, score=-metrics["msm"] if is_trained else None)
+    if is_trained and (run.args.ar or run.args.beta_msm):
+        msm, baseline = metrics["msm"], metrics["msm_baseline"]
+        run.compare("msm", msm, baseline, _MSM_BASELINE, lower_is_better=True)
 
 
 def page_title(run: Run) -> str:
@@ -45,53 +118,21 @@ def page_title(run: Run) -> str:
     return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
 
 
-def show_samples(run: Run, model: Any, batch: Batch, prefix: Tensor, sampling: ModuleType) -> None:
-    """Each validation clip, its reconstruction, and new clips from the script's `sampling`."""
-    args = run.args
-    columns = {}  # title -> uint8 [B, clips side by side, frames, 3, S, S]
-    if args.controls:
-        columns["controls"] = batch["controls"][:, :, None]
-    real = batch["target"]
-    reconstructed = model.vae.decode(model.vae.encode(real))
-    columns["real, reconstructed"] = torch.stack([real, reconstructed], 1)
-
-    def add_column(title: str, prefix: Tensor, passes: int) -> None:
-        repeated = prefix.repeat_interleave(args.n_per_sample, 0)
-        clips = sampling.generate(model, repeated, args, seed=0, passes=passes)
-        if not args.ar:
-            title += f", {passes or args.mp_T} passes"
-        columns[title] = clips.unflatten(0, (len(prefix), args.n_per_sample))
-
-    for passes in [0] if args.ar else args.mask_predict_steps:
-        add_column("generated", prefix, passes)
-    text, controls = prefix.tensor_split([model.text_slots], 1)
-    if args.controls:
-        swapped = torch.cat([text, controls.roll(-1, 0)], 1)
-        add_column("with the next clip's controls", swapped, args.mask_predict_steps1)
-    if args.controls and not args.fullvc:
-        add_column("without controls", text, args.mask_predict_steps1)
-
-    if args.debug and not args.ar and args.mp_T > 1:
-        history: list[Tensor] = []
-        generator = torch.Generator(prefix.device)
-        sampling.mask_predict(model, prefix, args.mp_T, args, generator, history)
-        states = torch.stack(history, 2)  # [2, B, passes, T * n]
-        states = states.unflatten(3, (args.num_targets, -1))  # [2, B, passes, T, n]
-        tokens, masked = states.transpose(2, 3)  # each [B, T, passes, n]
-        columns["each frame, pass by pass"] = tinted(model.vae.decode(tokens), masked)
-    pictures = [
-        Picture(animation(clips[number]), f"{caption}\n{title}; step {run.step + 1}")
-        for number, caption in enumerate(batch["caption"])
-        for title, clips in columns.items()
-    ]
+def show_clips(run: Run, captions: list[str], columns: dict[str, Tensor]) -> None:
+    """`columns` maps a title to uint8 [B, clips side by side, frames, 3, S, S]."""
+    pictures = []
+    for number, caption in enumerate(captions):
+        for title, clips in columns.items():
+            text = f"{caption}\n{title}; step {run.step + 1}"
+            pictures.append(Picture(animation(clips[number]), text))
     run.show(page_title(run), pictures)
 
 
-def tinted(frames: Tensor, cells: Tensor) -> Tensor:
-    """uint8 [..., 3, S, S], turned red in the grid's cells [..., n] that are not 0."""
-    grid = round(cells.shape[-1] ** 0.5)
-    zoom = frames.shape[-1] // grid
-    marked = cells.unflatten(-1, (1, grid, grid)) != 0
-    marked = marked.repeat_interleave(zoom, -1).repeat_interleave(zoom, -2)  # [..., 1, S, S]
-    red, others = frames.tensor_split([1], -3)
+def pass_by_pass(vqgan: Any, history: list[Tensor], frames: int) -> Tensor:
+    """A column that plays each frame's passes of mask-predict, with masked tokens in red."""
+    states = torch.stack(history, 2).unflatten(3, (frames, -1))  # [2, B, passes, T, n]
+    tokens, masked = states.transpose(2, 3)  # each [B, T, passes, n]
+    red, others = vqgan.decode(tokens).tensor_split([1], -3)
+    marked = masked.bool().unflatten(-1, (1, red.shape[-1] // vqgan.stride, -1))
+    marked = marked.repeat_interleave(vqgan.stride, -1).repeat_interleave(vqgan.stride, -2)
     return torch.cat([torch.where(marked, red // 2 + 128, red), others], -3)

@@ -18,12 +18,13 @@ import regex
 import torch
 from torch import Tensor
 
-from common import distributed
+from common import distributed, log
 from common.data.fingerprints import digest
 from common.data.tables import read_text
-from common.errors import UserError, refuse_if, require
+from common.errors import UserError, refuse_if, require, some
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
+NO_CAPTION = "a video"  # every video's caption with --video_only
 EMPTY_PROMPT = "null"  # what --caption_dropout teaches, and --guidance steers away from
 _Word = tuple[str, ...]
 _Pair = tuple[str, str]
@@ -177,9 +178,9 @@ def read_merges(path: str | Path) -> list[str]:
     return merges
 
 
-def _mean_pool(states: Tensor, mask: Tensor) -> Tensor:
-    weights = mask[..., None].float()
-    return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+def warn_of_long_captions(captions: Sequence[str], text: Any, limit: int) -> None:
+    if long := [caption for caption in captions if len(text.encode(caption)) > limit]:
+        log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
 
 
 def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
@@ -250,4 +251,4 @@ class LanguageModel:
         if self._model.device != ids.device:  # a program has moved the transformer
             self._model.to(ids.device)
         states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return _mean_pool(states, mask)
+        return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)

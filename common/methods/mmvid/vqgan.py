@@ -209,6 +209,11 @@ class VQGAN(nn.Module):
             if isinstance(module, _ResBlock):
                 module.recompute = True
 
+    def keep_last_layer_eager(self) -> None:
+        """The adversarial loss goes back through it twice, which a compiled graph forbids."""
+        layer = self.decoder.conv_out
+        layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
+
 
 def count_numbered(keys: Collection[str], pattern: str) -> int:
     """How many of a pattern's keys there are, as in "block.{}.weight" for 0, 1, 2 and so on."""

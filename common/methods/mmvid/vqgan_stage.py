@@ -3,92 +3,275 @@
 import copy
 import functools
 import json
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
-from common import checkpoint, distributed, log
+from common import backbones, checkpoint, cli, distributed, flags, log, optim, precision, resume
 from common.data.fingerprints import of_weights
-from common.data.parallel import shared_by_ranks
-from common.errors import Stopped, UserError, refuse_if
-from common.loader import TrainLoader
-from common.methods.mmvid import vqgan_training
-from common.methods.mmvid.data import Captioned, Sets, read_training_data, read_validation_data
-from common.methods.mmvid.features import FrozenBackbone, perceptual_loss
-from common.methods.mmvid.footage import Frames
-from common.methods.mmvid.report import page_title
+from common.errors import Stopped, refuse_if
+from common.loader import TrainLoader, as_batch, examples
+from common.methods.mmvid import data
+from common.methods.mmvid.footage import BASELINE_FRAMES, Footage, Frames
+from common.methods.mmvid.report import FrozenBackbone, page_title
 from common.methods.mmvid.vqgan import VQGAN, load_vqgan
-from common.optim import count_parameters, set_lr, shard
-from common.resume import prepare_run
+from common.report import Picture, side_by_side
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 from common.sync_bn import convert_sync_bn
 
-_FOLDER = "vqgan"  # of a first stage, inside the run folder
 _BASELINE = "always giving the mean training frame"
-_WARMUP_STEPS = 20
-_RESTART_SHARE = 0.8  # unused codes are restarted during this share of the run
+TINY = {  # its part of the script's tiny preset
+    "vae_iters": 1600,
+    "vae_batch_size": 8,
+    "vae_learning_rate": 1e-3,
+    "ch": 16,
+    "ch_mult": [1, 1, 2, 2],
+    "num_res_blocks": 1,
+    "attn_resolutions": [],
+    "z_channels": 8,
+    "embed_dim": 8,
+    "n_embed": 128,
+    "norm_groups": 4,
+    "pixel_loss": "l2",
+    "disc_weight": 0.0,
+    "disc_width": 16,
+    "disc_activation": "silu",  # leaky ReLU magnifies rounding, so that world sizes drift apart
+}
 
 
-def _perceptual_backbone(args: Namespace) -> FrozenBackbone | None:
+def add_flags(parser: cli.Parser) -> None:
+    add = parser.group("VQGAN, if there is no --vae_path", kind="fixed", modes=["train"])
+    size, steps = flags.positive_int, flags.non_negative_int
+    add("--vae_iters", 100_000, "the VQGAN's training steps", type=flags.positive_int)
+    add("--vae_batch_size", 24, "the VQGAN's batch size, in frames", type=size)
+    add("--vae_learning_rate", 1.08e-4, "the VQGAN's peak learning rate", type=flags.positive_float)
+    add("--ch", 128, "width of the first level", type=size)
+    add("--ch_mult", [1, 1, 2, 2, 4], "each level's width, in units of --ch", type=size, nargs="+")
+    add("--num_res_blocks", 2, "residual blocks in each level", type=size)
+    add("--attn_resolutions", [16], "feature map sides that have attention", type=size, nargs="*")
+    add("--z_channels", 256, "width of the encoder's output", type=size)
+    add("--embed_dim", 256, "width of a code", type=size)
+    add("--n_embed", 1024, "codes in the codebook", type=size)
+    add("--norm_groups", 32, "GroupNorm's groups, which must divide --ch", type=size)
+    add("--pixel_loss", "l1", "the pixel loss; l2 is faster in short runs", choices=["l1", "l2"])
+    weight = flags.positive_float
+    add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
+    backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
+    add("--perceptual", None, backbone, type=backbones.name_or_path)
+    add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
+    add("--restart_every", 25, "steps between restarts of unused codes; 0 is off", type=steps)
+    add("--disc_weight", 0.8, "the PatchGAN loss's weight; 0 is off", type=flags.non_negative_float)
+    add("--disc_start", None, "step at which the PatchGAN joins; by default half way", type=steps)
+    add("--disc_width", 64, "width of the PatchGAN's first layer", type=size)
+    activations = ["leaky_relu", "silu"]
+    add("--disc_activation", "leaky_relu", "the PatchGAN's activation", choices=activations)
+
+
+def check_flags(args: Namespace) -> None:
+    stride = 2 ** (len(args.ch_mult) - 1)
+    refuse_if(args.image_size % stride, f"--image_size must be a multiple of {stride} (--ch_mult)")
+    refuse_if(args.ch % args.norm_groups, f"--norm_groups {args.norm_groups} must divide --ch")
+    is_too_small = args.disc_weight and args.image_size < 24
+    refuse_if(is_too_small, "the PatchGAN needs an --image_size of 24: pass --disc_weight 0")
+
+
+def recipe(args: Namespace) -> dict[str, Any]:
+    """What the --vae_* flags are called in the VQGAN's own run."""
+    return {name: vars(args)[f"vae_{name}"] for name in ("iters", "batch_size", "learning_rate")}
+
+
+def new_vqgan(args: Namespace) -> VQGAN:
+    levels = range(len(args.ch_mult))
+    attention = [level for level in levels if args.image_size >> level in args.attn_resolutions]
+    sizes = args.z_channels, args.embed_dim, args.n_embed, args.norm_groups
+    return VQGAN(args.ch, args.ch_mult, args.num_res_blocks, attention, *sizes)
+
+
+class PatchGAN(nn.Module):
+    """Scores overlapping patches as real or reconstructed (Isola et al., arXiv:1611.07004)."""
+
+    def __init__(self, width: int = 64, activation: str = "leaky_relu") -> None:
+        super().__init__()
+        act = nn.SiLU() if activation == "silu" else nn.LeakyReLU(0.2)
+        self.main = nn.Sequential(nn.Conv2d(3, width, 4, 2, 1), act)
+        for stride in (2, 2, 1):
+            conv = nn.Conv2d(width, 2 * width, 4, stride, 1, bias=False)
+            width *= 2
+            self.main += nn.Sequential(conv, nn.BatchNorm2d(width), act)
+        self.main.append(nn.Conv2d(width, 1, 4, 1, 1))
+        for layer in self.main:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.normal_(layer.weight, 0.0, 0.02)
+            elif isinstance(layer, nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, 1.0, 0.02)
+
+    def forward(self, real: Tensor, fake: Tensor) -> Tensor:
+        """Its own hinge loss, which sends no gradient to the VQGAN."""
+        of_real, of_fake = self.main(real).float(), self.main(fake.detach()).float()
+        return (F.relu(1 - of_real).mean() + F.relu(1 + of_fake).mean()) / 2
+
+    def generator_loss(self, fake: Tensor) -> Tensor:
+        """The VQGAN's loss, which sends no gradient to this network."""
+        self.requires_grad_(False)
+        loss = -self.main(fake).float().mean()
+        self.requires_grad_(True)
+        return loss
+
+
+def adaptive_weight(pixel_loss: Tensor, generator_loss: Tensor, vqgan: VQGAN) -> Tensor:
+    """The factor that makes both losses pull equally on the last layer, over the global batch."""
+    last = vqgan.decoder.conv_out.weight
+    scale = 128  # without it, fp16 gradients would underflow
+    norms = []
+    for loss in (pixel_loss, generator_loss):
+        (gradient,) = torch.autograd.grad(scale * loss, last, retain_graph=True)
+        norms.append(distributed.all_sum(gradient).norm() / (scale * distributed.world_size()))
+    return (norms[0] / (norms[1] + 1e-4)).clamp(0, 1e4)
+
+
+def perceptual_loss(backbone: FrozenBackbone, reconstructed: Tensor, real: Tensor) -> Tensor:
+    """For images from -1 to 1: the squared distance between unit-length features, averaged over
+    places and stages: LPIPS (Zhang et al., arXiv:1801.03924) without its learned weights."""
+    distances = []
+    stages = zip(backbone.maps((reconstructed + 1) / 2), backbone.maps((real + 1) / 2), strict=True)
+    for found, wanted in stages:
+        difference = F.normalize(found.float(), eps=1e-6) - F.normalize(wanted.float(), eps=1e-6)
+        distances.append(difference.square().sum(1).mean())
+    return torch.stack(distances).mean()
+
+
+class CodeUsage(nn.Module):
+    """Counts the codes that all ranks choose, to give the unused ones a new start."""
+
+    counts: Tensor
+
+    def __init__(self, codes: int) -> None:
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(codes, dtype=torch.long))
+
+    def add(self, ids: Tensor) -> None:
+        ids = ids.flatten()  # `bincount` would wait for the device, and `scatter_add` does not
+        counts = torch.zeros_like(self.counts).scatter_add(0, ids, torch.ones_like(ids))
+        self.counts += distributed.all_sum(counts)
+
+    @torch.no_grad()
+    def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
+        """Move each code that was unused since the last call next to a random encoder output."""
+        table = vqgan.quantize.embedding.weight
+        outputs = distributed.all_cat(latents.float())  # [global B, width, H, W]
+        outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)  # [global B * H * W, width]
+        chosen = torch.from_numpy(rng.integers(len(outputs), size=len(table))).to(table.device)
+        noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
+        table.copy_(torch.where(self.counts[:, None] == 0, outputs[chosen] + noise, table))
+        self.counts.zero_()
+
+
+def mean_frame(footage: Footage, args: Namespace) -> list:
+    """[3][S][S] from 0 to 255, as lists, which the header of an export can hold."""
+    total = torch.zeros(3, footage.size, footage.size, device=distributed.device())
+    count = 0
+    for frames in Frames(footage, limit=BASELINE_FRAMES).batches(args):
+        total += frames.sum(0)
+        count += len(frames)
+    return (distributed.all_sum(total) / sum(distributed.all_objects(count))).round().int().tolist()
+
+
+def evaluate(vqgan: VQGAN, footage: Footage, mean: list | None, args: Namespace) -> dict[str, Any]:
+    """PSNR of the pooled squared error, beside that of the training set's `mean` frame."""
+    device = distributed.device()
+    guess = torch.tensor(mean or 0, device=device)
+    sums = torch.zeros(3, dtype=torch.float64, device=device)  # frames, errors, the guess's errors
+    counts = torch.zeros(vqgan.codes, dtype=torch.long, device=device)
+    with precision.evaluating(vqgan, args):
+        for frames in Frames(footage, limit=args.eval_num).batches(args):
+            tokens = vqgan.encode(frames)
+            sums[0] += len(frames)
+            sums[1] += (vqgan.decode(tokens) - frames.double()).square().mean((1, 2, 3)).sum()
+            sums[2] += (guess - frames.double()).square().mean((1, 2, 3)).sum()
+            counts += tokens.flatten().bincount(minlength=vqgan.codes)
+    count, *errors = distributed.all_sum(sums).tolist()
+    psnr, baseline = (-10 * math.log10(max(error / count / 255**2, 1e-10)) for error in errors)
+    used = int(distributed.all_sum(counts).count_nonzero())
+    metrics = {"psnr": psnr, "psnr_mean_frame": baseline} if mean else {"psnr": psnr}
+    return metrics | {"codes_used": used, "frames": int(count)}
+
+
+def validate(run: Run, vqgan: VQGAN, footage: Footage, mean: list) -> None:
+    metrics = evaluate(vqgan, footage, mean, run.args)
+    run.draw_baseline("psnr", metrics["psnr_mean_frame"], _BASELINE)
+    run.log_eval(metrics)
+    if not run.eval_due:  # it is untrained
+        return
+    run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], _BASELINE)
+    if distributed.is_main() and (batch := as_batch(examples(Frames(footage), 8))):
+        pairs = torch.stack([batch["frame"], vqgan.decode(vqgan.encode(batch["frame"]))], 1)
+        caption = f"real, reconstructed; step {run.step + 1}"
+        run.show(page_title(run), [Picture(side_by_side(pair, 128), caption) for pair in pairs])
+
+
+def eval_checkpoint(args: Namespace, mean: list | None) -> None:
+    refuse_if(args.kid_backbone and "kid_backbone" in args.given, "--kid_backbone scores no VQGAN")
+    footage = data.read_validation_data(args, need_captions=False).main_footage
+    vqgan = load_vqgan(args.checkpoint, args.image_size).to(distributed.device())
+    fits = mean and len(mean[0]) == args.image_size
+    print_metrics(evaluate(vqgan, footage, mean if fits else None, args))
+
+
+def _backbone(args: Namespace) -> FrozenBackbone | None:
     source = args.perceptual
     return FrozenBackbone(source, "--perceptual", args.image_size) if source else None
 
 
-def train_vqgan(args: Namespace, sets: Sets) -> VQGAN:
+def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | None) -> VQGAN:
     """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
     frames = Frames(sets.train.main_footage, args.random_resize_crop_lower_ratio)
-    val = Frames(sets.val.main_footage, limit=args.eval_num)
     loader = TrainLoader(frames, args, drop_last=True)
 
     # The VQGAN, and the critic (discriminator) that tells its reconstructions from real frames.
     seed_everything(args.seed)
     device = distributed.device()
-    model = vqgan_training.new_vqgan(args).to(device)
-    usage = vqgan_training.CodeUsage(args.n_embed).to(device)
-    critic = vqgan_training.PatchGAN(args.disc_width, args.disc_activation).to(device)
+    model = new_vqgan(args).to(device)
+    usage = CodeUsage(args.n_embed).to(device)
+    critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
         model.use_checkpointing()
     if args.compile and args.disc_weight:
-        vqgan_training.keep_last_layer_eager(model)
+        model.keep_last_layer_eager()
     net = distributed.wrap(model, args.compile)
     critic_net = distributed.wrap(critic, args.compile)
 
     adam = functools.partial(torch.optim.Adam, lr=args.learning_rate, betas=(0.5, 0.9), fused=True)
-    optimizer = shard(adam(model.parameters()), args.shard_optimizer)
-    critic_optimizer = shard(adam(critic.parameters()), args.shard_optimizer)
+    optimizer = optim.shard(adam(model.parameters()), args.shard_optimizer)
+    critic_optimizer = optim.shard(adam(critic.parameters()), args.shard_optimizer)
     description = sets.describe()
-    backbone = _perceptual_backbone(args)
     if backbone:
         description["weights of --perceptual"] = of_weights(backbone)
     pixel_distance = F.l1_loss if args.pixel_loss == "l1" else F.mse_loss
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
-    log.info(f"VQGAN: {count_parameters(model):,} parameters; rate {args.learning_rate}")
+    log.info(f"VQGAN: {optim.count_parameters(model):,} parameters; rate {args.learning_rate}")
 
     about: dict[str, Any] = {}
-
-    def evaluate(videos: Captioned) -> dict[str, float]:
-        return vqgan_training.evaluate_vqgan(model, videos.main_footage, about["mean_frame"], args)
-
     state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
     state |= {"about": about, "seen": sets.seen | {"with_labels": False}}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
         if "mean_frame" not in about:
-            about["mean_frame"] = vqgan_training.mean_frame(sets.train.main_footage, args)
+            about["mean_frame"] = mean_frame(sets.train.main_footage, args)
         if run.step == 0:
-            metrics = evaluate(sets.val)
-            run.draw_baseline("psnr", metrics["psnr_mean_frame"], _BASELINE)
-            run.log_eval(metrics)
+            validate(run, model, sets.val.main_footage, about["mean_frame"])
         for batch in run.batches(loader):
             images = batch["frame"] / 127.5 - 1  # [B, 3, S, S], from -1 to 1
             adversarial = args.disc_weight > 0 and run.step >= disc_start
-            warmup = (run.step + 1) / _WARMUP_STEPS
+            warmup = (run.step + 1) / 20
             decay = 2 - 2 * run.step / args.iters  # from 1 to 0 over the second half
             lr = args.learning_rate * min(warmup, 1, decay)
 
@@ -103,151 +286,73 @@ def train_vqgan(args: Namespace, sets: Sets) -> VQGAN:
             reconstruction_loss = pixel_loss
             if backbone:
                 reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
+                run.log(perceptual=feature_loss)
             loss = reconstruction_loss + args.codebook_weight * codebook_loss
             if adversarial:
-                balance = vqgan_training.adaptive_weight(reconstruction_loss, generator_loss, model)
+                balance = adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
                 loss = loss + weight * generator_loss
             usage.add(ids)
             if run.backward(loss, optimizer):
-                set_lr(optimizer, lr)
+                optim.set_lr(optimizer, lr)
                 optimizer.step()
-                may_restart = args.restart_every and run.step < _RESTART_SHARE * args.iters
+                may_restart = args.restart_every and run.step < 0.8 * args.iters
                 if may_restart and run.step % args.restart_every == 0:
                     usage.restart(model, latents, run.rng)
             run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
-            if backbone:
-                run.log(perceptual=feature_loss)
 
             # The critic's update: a hinge loss on the same frames and reconstructions.
             if adversarial:
                 with run.forward(critic_net):
                     critic_loss = critic_net(images, reconstructed)
                 if run.backward(critic_loss, critic_optimizer):
-                    set_lr(critic_optimizer, lr)
+                    optim.set_lr(critic_optimizer, lr)
                     critic_optimizer.step()
                 run.log(generator=generator_loss, generator_weight=weight)
                 run.log(discriminator=critic_loss)
 
             if run.eval_due:
-                metrics = evaluate(sets.val)
-                run.log_eval(metrics)
-                run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], _BASELINE)
-                if distributed.is_main():
-                    pairs = vqgan_training.reconstructions(model, val, run.step + 1)
-                    run.show(page_title(run), pairs)
+                validate(run, model, sets.val.main_footage, about["mean_frame"])
             if run.test_due and sets.test:
-                run.log_test(evaluate(sets.test))
+                run.log_test(evaluate(model, sets.test.main_footage, about["mean_frame"], args))
     model.zero_grad()
     return model.requires_grad_(False).eval()
 
 
-def take_vqgan_recipe(args: Namespace) -> None:
-    """With --mode train_vae, the --vae_* flags are the defaults of the plain ones."""
-    for name in {"iters", "batch_size", "learning_rate"} - args.given:
-        setattr(args, name, getattr(args, f"vae_{name}"))
-    args.vae_path = args.dalle_path = None
-
-
 def train_vae(args: Namespace) -> None:
     """--mode train_vae: the VQGAN as a run of its own."""
-    if args.resume_from and "critic" not in checkpoint.load(args.resume_from, verify=False):
-        raise UserError(f"{args.out_dir} holds a transformer's run. Choose another --out_dir.")
-    vqgan_training.check_vqgan_flags(args)
-    stage = copy.copy(args)
-    stage.mode = "train_vae"  # `--resume RUN` gets here without a --mode
-    with shared_by_ranks():
-        sets = read_training_data(stage, need_captions=False)
-    train_vqgan(stage, sets)
+    train_vqgan(args, data.read_training_data(args, need_captions=False), _backbone(args))
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 
-def first_stage(args: Namespace, sets: Sets) -> VQGAN:
+def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
-    ranks = distributed.world_size()
-    if args.vae_batch_size % ranks:
-        raise UserError(f"--vae_batch_size must be a multiple of the {ranks} processes")
-    frame_count = len(Frames(sets.train.main_footage))
-    if args.vae_batch_size > frame_count:
-        raise UserError(f"--vae_batch_size must be at most the {frame_count} training frames")
-    _perceptual_backbone(args)  # a wrong name must fail before the run has stored it
+    ranks, frames = distributed.world_size(), sets.train.main_footage.total
+    problem = f"--vae_batch_size must be a multiple of {ranks} (--nproc), and at most {frames}"
+    refuse_if(args.vae_batch_size % ranks or args.vae_batch_size > frames, problem)
+    backbone = _backbone(args)  # a wrong name must fail before the run has stored it
 
     stage = copy.copy(args)
-    stage.mode = "train_vae"
-    stage.out_dir = str(Path(args.out_dir, _FOLDER))
-    stage.iters = args.vae_iters
-    stage.batch_size = args.vae_batch_size
-    stage.learning_rate = args.vae_learning_rate
-    stage.resume = stage.stop_after = None
-    origin = _other_run(args)
-    if origin and _has_checkpoint(origin / _FOLDER):
-        stage.resume = str(origin / _FOLDER)
-    prepare_run(stage)
+    vars(stage).update(recipe(args), mode="train_vae", resume=None, stop_after=None)
+    stage.out_dir = str(Path(args.out_dir, "vqgan"))
+    if args.resume and checkpoint.steps(Path(args.resume, "vqgan")):  # it may be another folder
+        stage.resume = str(Path(args.resume, "vqgan"))
+    resume.prepare_run(stage)
+    if distributed.is_main():
+        resume.write_config(args)  # so that --resume RUN works during this stage too
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
-    if args.stop_after:
-        log.info("--stop_after counts the transformer's steps, except with --mode train_vae")
-    _store_flags(args, sets, origin)
     try:
-        return train_vqgan(stage, sets)
+        return train_vqgan(stage, sets, backbone)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
 
 
-def _has_checkpoint(folder: Path) -> bool:
-    return any(folder.glob("checkpoints/step_*.pt"))
-
-
-def _other_run(args: Namespace) -> Path | None:
-    """A, in `--resume A --out_dir B`."""
-    if not args.resume or not Path(args.resume).exists():  # "1" means this run
-        return None
-    parent = checkpoint.find(Path(args.resume).absolute()).parent
-    folder = parent.parent if parent.name == "checkpoints" else parent
-    return None if folder.samefile(args.out_dir) else folder
-
-
-def _store_flags(args: Namespace, sets: Sets, origin: Path | None) -> None:
-    """Save a checkpoint without a model, so that --resume RUN works during the first stage too."""
-    earlier = Path(args.out_dir) if _has_checkpoint(Path(args.out_dir)) else origin
-    if earlier and _has_checkpoint(earlier):
-        resumed = copy.copy(args)
-        resumed.resume_from = str(checkpoint.find(earlier))
-        # This refuses other data before its paths replace the old ones.
-        with Run(resumed, sets.describe(), seen=dict(sets.seen)):
-            pass
-    with Run(args, sets.describe(), seen=dict(sets.seen)):
-        pass
-
-
 def compare_first_stage(run: Run) -> None:
     """If the run's own VQGAN learned nothing, its warning ends the whole run too."""
-    file = run.folder / _FOLDER / "metrics.jsonl"
+    file = run.folder / "vqgan" / "metrics.jsonl"
     if run.args.vae_path or run.args.dalle_path or not file.exists():
         return
     evaluations = [line for line in file.read_text().splitlines() if '"val/psnr"' in line]
     if evaluations:
         last = json.loads(evaluations[-1])
         run.compare("psnr of the VQGAN", last["val/psnr"], last["val/psnr_mean_frame"], _BASELINE)
-
-
-def stored_stage(args: Namespace) -> str | None:
-    """What the checkpoint that --mode train would continue holds: "vqgan" or "transformer".
-
-    None means that there is no checkpoint, or only the flags that `first_stage` stored.
-    """
-    stored = checkpoint.load(args.resume_from, verify=False) if args.resume_from else {}
-    if "critic" not in stored:
-        return "transformer" if "model" in stored else None
-    refuse_if(not args.resume, f"{args.out_dir} holds a VQGAN's run. Choose another --out_dir.")
-    return "vqgan"
-
-
-def eval_vqgan_checkpoint(args: Namespace, mean_frame: list | None) -> None:
-    if "kid_backbone" in args.given:
-        log.warn(f"--kid_backbone has no effect: {args.checkpoint} holds only a VQGAN")
-    with shared_by_ranks():
-        videos = read_validation_data(args, need_captions=False)
-    vqgan = load_vqgan(args.checkpoint, args.image_size).to(distributed.device())
-    if mean_frame and len(mean_frame[0]) != args.image_size:
-        mean_frame = None
-    print_metrics(vqgan_training.evaluate_vqgan(vqgan, videos.main_footage, mean_frame, args))

@@ -1,7 +1,10 @@
-"""Captioned videos on disk: layouts, samples, controls, the token cache and prompts."""
+"""Videos on disk: layouts, splits, samples, controls, the token cache and the demo's judge."""
 
+import json
+import random
 import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,13 +17,10 @@ from torch.utils.data import default_collate
 import train_mmvid as mmvid
 from common.data.video import write_video
 from common.errors import Unreadable, UserError
-from common.methods.mmvid import data, demo
-from common.methods.mmvid.caption_files import match_captions, read_prompts
-from common.methods.mmvid.footage import Footage, random_crop, square
-from common.methods.mmvid.frozen import FrozenModels
-from common.methods.mmvid.token_cache import TokenCache
-from tests.methods.mmvid.test_script import losses
-from tests.methods.mmvid.test_vqgan import small
+from common.methods.mmvid import data, demo, vqgan_stage
+from common.methods.mmvid.footage import Footage, TokenCache, Video, one_series, random_crop, square
+from common.methods.mmvid.model import FrozenModels
+from tests.methods.mmvid.tools import add_frames, losses, small, write
 
 SMALL = "--preset tiny --image_size 8 --num_targets 2 --ch_mult 1 2 --text_seq_len 12 --dim 16"
 
@@ -29,20 +29,6 @@ def parse(root, flags=""):
     args = mmvid.parse_args(f"{SMALL} --image_text_folder {root} {flags}".split())
     args.resume_from = None
     return args
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
-
-
-def add_frames(folder, red, count=12):
-    """Red tells the video and green the frame; blue is noise."""
-    folder.mkdir(parents=True)
-    for frame in range(count):
-        pixels = np.random.default_rng([red, frame]).integers(256, size=(8, 8, 3), dtype=np.uint8)
-        pixels[..., :2] = red, 20 * frame
-        Image.fromarray(pixels).save(folder / f"{frame}.png")
 
 
 @pytest.fixture
@@ -69,16 +55,6 @@ def samples_of(root, flags="", training=True):
 
 def draws(samples, index, count=60):
     return [samples.load(index, np.random.default_rng(seed)) for seed in range(count)]
-
-
-def test_a_folder_of_frames_is_listed_only_at_the_start(root, monkeypatch):
-    footage = samples_of(root)[0].videos.main_footage
-    plain = Footage(list(footage.paths), footage.lengths, 8).read(1, [2, 10])
-    monkeypatch.setattr(f"{Footage.__module__}.list_files", None)
-    (footage.paths[1] / "0.png").unlink()  # which must not shift the later frames
-    assert footage.read(1, [2, 10]).equal(plain) and plain[:, 1, 0, 0].tolist() == [40, 200]
-    with pytest.raises(Unreadable, match=r"0\.png"):
-        footage.read(1, [0])
 
 
 def test_files_gifs_and_folders_give_the_same_frames(tmp_path):
@@ -110,12 +86,12 @@ def test_unusable_videos_are_named_and_counted(root, capsys):
     train, val, *_ = data.read_training_data(parse(root, "--max_bad_share 0.13"))
     assert (len(train), len(val)) == (3, 3) and not {*train.keys} & {*val.keys}
     warnings = capsys.readouterr().err
-    assert "1 have no caption" in warnings and ": mute" in warnings
-    assert "1 have under 2 frames" in warnings and ": brief" in warnings
-    with pytest.raises(UserError, match=r"no video .* can be used.*7 have under 21 frames"):
+    assert "1 videos have no caption" in warnings and ": mute" in warnings
+    assert "1 videos have under 2 frames" in warnings and ": brief" in warnings
+    with pytest.raises(UserError, match=r"no video .* can be used.*8 videos have under 21 frames"):
         data.read_training_data(parse(root, "--frame_step 20"))
     shutil.rmtree(root / "txt")
-    with pytest.raises(UserError, match="8 have no caption"):
+    with pytest.raises(UserError, match="7 videos have no caption"):
         data.read_training_data(parse(root))
     for flags, need_captions in [("--video_only", True), ("", False)]:
         sets = data.read_training_data(parse(root, flags), need_captions)
@@ -131,40 +107,11 @@ def test_subsets(root):
     assert len(first) == 2 and first == again
 
 
-@pytest.mark.parametrize(
-    "table",
-    [
-        'path,caption\nclips/a.mp4,"one, two"\nclips/a.mp4,three\nclips/sub/é,four\ngone.mp4,x\n',
-        "\ufeffClips\r\nText;Video\r\none, two;A\r\nthree;a.MP4\r\nfour;sub\\é\r\nx;gone.mp4\r\n",
-        "a.mp4\tone, two\na.mp4\tthree\nsub/é/\tfour\ngone.mp4\tx\n",
-        'video_id,caption1,caption2,score\na,"one, two",three,1\nsub/é,four,,2\ngone.mp4,x,,3\n',
-    ],
-)
-def test_caption_tables(tmp_path, table):
-    write(tmp_path / "t.csv", table)
-    videos = [tmp_path / "clips" / name for name in ("a.mp4", "sub/é", "b.mp4")]
-    captions, _, unknown, _ = match_captions(tmp_path / "t.csv", videos, [tmp_path / "clips"])
-    assert captions == [["one, two", "three"], ["four"], []] and unknown == ["gone.mp4"]
-
-
-def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
-    write(tmp_path / "t.csv", "path,caption\nab.mp4,one\nab.gif,two\nAb,three\nab,both\n")
-    videos = [tmp_path / name for name in ("ab.mp4", "ab.gif", "Ab.mp4")]
-    captions = match_captions(tmp_path / "t.csv", videos, []).captions
-    assert captions == [["one", "both"], ["two", "both"], ["three"]]
-
-
-def test_a_table_without_a_caption_column_is_refused(tmp_path):
-    write(tmp_path / "t.csv", "path,label,score\na.mp4,x,1\n")
-    with pytest.raises(UserError, match=r"t\.csv, line 1"):
-        match_captions(tmp_path / "t.csv", [], [])
-
-
 @given(st.integers(1, 40), st.integers(1, 40), st.floats(0.01, 1), st.integers(0, 99))
 def test_a_crop_stays_inside_its_image(width, height, least, seed):
     crop = random_crop(least, np.random.default_rng(seed))
     pixels = square(Image.new("RGB", (width, height), "white"), 4, crop)
-    assert least <= crop.share <= 1 and pixels.shape == (3, 4, 4) and (pixels == 255).all()
+    assert least <= crop[0] <= 1 and pixels.shape == (3, 4, 4) and (pixels == 255).all()
 
 
 def test_clips_and_captions(root):
@@ -244,45 +191,10 @@ def test_the_cache_follows_the_vqgan_the_size_and_the_files(root, capsys):
     assert "1 of 2 rows are cached" in capsys.readouterr().out  # the other is tried again
 
 
-def test_prompts(root):
-    def read(text, *flags):
-        args = parse(root, " ".join(["--visual", *flags]))
-        args.input, args.output = str(text), root / "out"
-        return [(prompt.name, prompt.text, len(prompt.files)) for prompt in read_prompts(args)]
-
-    image = "mask/person0#a#0.0/0.png"
-    assert read("../A b/c.", f"--control {root / image}") == [("0000_a-b-c", "../A b/c.", 1)]
-    assert read("x" * 5000)[0][0] == "0000_" + "x" * 50
-    assert read("b", "--video_only") == [("0000_b", "a video", 0)]
-    write(root / "p.txt", "\ufeffone, two\r\n\r\nthree\r\n")
-    assert read(root / "p.txt") == [("0000_one-two", "one, two", 0), ("0001_three", "three", 0)]
-    write(root / "p.csv", f"Prompt,Control 1\none,{image}\ntwo,\n")
-    assert read(root / "p.csv") == [("0000_one", "one", 1), ("0001_two", "two", 0)]
-    write(root / "one.csv", "prompt\none; two\nthree\n")
-    assert [text for _, text, _ in read(root / "one.csv")] == ["one; two", "three"]
-    for text, message in {"typo.txt": "not a file", " ": "no prompt"}.items():
-        with pytest.raises(UserError, match=message):
-            read(text)
-    with pytest.raises(UserError, match="takes 1"):
-        read("a", "--fullvc")
-
-
-def test_control_columns_go_by_number_and_absent_images_are_named(root, capsys):
-    args = parse(root, "--controls frame mask")
-    args.input, args.output = str(root / "p.csv"), root / "out"
-    image = "person0#a#0.0/0.png"
-    write(root / "p.csv", f"prompt,control2,control1\none,mask/{image},video/{image}\ntwo,,\n")
-    assert [int(image[0, 0, 0]) for image in read_prompts(args)[0].read_images(8)] == [0, 100]
-    assert "1 prompts are sampled without control images: two" in capsys.readouterr().err
-    write(root / "p.csv", f"prompt,control1\none,\n,{image}\n")
-    with pytest.raises(UserError, match="line 3: the prompt is empty"):
-        read_prompts(args)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "size"), [("tiny", 32), ("demo", 40), ("demo", 64)])
 def test_the_judge_reads_demo_clips_as_their_captions_do(preset, size, tmp_path):
-    write_set = demo.write_moving_digits if preset == "tiny" else demo._write_digits_on_the_grid
-    write_set(tmp_path, counts=(60, 40))
+    demo.write_set(tmp_path, on_grid=preset == "demo", counts=(60, 40))
     flags = f"--image_size {size} --val_folder {tmp_path}/val"
     train, val, *_ = data.read_training_data(parse(tmp_path / "train", flags))
     assert not {lines[0] for lines in train.captions} & {lines[0] for lines in val.captions}
@@ -295,11 +207,174 @@ def test_the_judge_reads_demo_clips_as_their_captions_do(preset, size, tmp_path)
 
     def judged(generated):
         args, captions = Namespace(preset=preset, video_only=False), [x[0] for x in val.captions]
-        found = demo.judge_digits(generated, 0 * clips, clips, captions, args)
-        return {name: float(values.mean()) for name, (values, _) in found.items()}
+        found = demo.scores(generated, 0 * clips, clips, captions, args)
+        return {name: float(values.float().mean()) for name, (values, _) in found.items()}
 
     right, wrong = judged(clips), judged(clips.roll(1, 0))
     assert right["digit_acc"] == right["digit_acc_real"] > 0.9 and wrong["digit_acc"] < 0.25
     assert right["digit_acc_reconstructed"] == judged(0 * clips)["same_digit"] == 0
     changing = torch.cat([clips[:, :3], clips.roll(1, 0)[:, 3:]], 1)
     assert right["same_digit"] == wrong["same_digit"] > 0.95 > 0.25 > judged(changing)["same_digit"]
+
+
+def named(template, numbers=range(1, 5)):
+    return [Path(template.format(number)) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("frames", "others"),
+    [
+        ("img_{:05}.jpg", ["flow_x_{:05}.jpg", "flow_y_{:05}.jpg"]),
+        ("img_{:05}.jpg", ["x_{:05}.jpg", "y_{:05}.jpg"]),
+        ("frame-{:06}.color.png", ["frame-{:06}.depth.png"]),
+        ("{:04}.png", ["{:04}_mask.png", "{:04}_edges.png"]),
+        ("{:04}.jpg", ["{:04}.png"]),
+        ("rgb_100{}.png", ["depth_200{}.png"]),
+        ("left_{}.png", ["right_{}.png"]),
+        ("cam0_{}.png", ["cam1_{}.png"]),
+        ("mask_{}.png", ["cover.png"]),
+        ("flow_of_water_{}.png", ["flow_of_water_{}_depth.png"]),
+        ("{:04}.png", ["thumbnail.jpg", "poster_1080.jpg", "folder.jpg", "0002 (1).png"]),
+    ],
+)
+def test_one_series_is_kept(frames, others):
+    images = {*named(frames), *(image for other in others for image in named(other))}
+    assert one_series(sorted(images)) == named(frames)
+
+
+def test_ordinary_folders_keep_every_image():
+    rng = random.Random(0)
+    for images in [
+        named("{}.png", "abcd"),
+        named("{}.png") + named("{}.JPG", [5, 6]),
+        named("intro_{}.png") + named("take2_{}.png", [5, 6, 7]),
+        named("view_{}.png", range(300)),
+        named("12-00-{:02}.png") + named("12-01-{:02}.png"),
+        *(named("{:032x}.png", [rng.getrandbits(128) for _ in range(n)]) for n in range(1, 30)),
+    ]:
+        assert one_series(images) == images
+
+
+def test_the_series_is_named_and_can_be_chosen(tmp_path, capsys):
+    for video in "ab":
+        (tmp_path / video).mkdir()
+        for series, reds in {"img": [10, 20, 30], "flow_x": [1, 2, 3, 4]}.items():
+            for red in reds:
+                file = tmp_path / video / f"{series}_{red}.png"
+                Image.new("RGB", (8, 8), (red, 0, 0)).save(file)
+
+    def reds(flags=""):
+        args = parse(tmp_path, f"--val_folder {tmp_path} --video_only {flags}")
+        footage = data.read_validation_data(args).main_footage
+        return footage.read(1, range(footage.lengths[1]))[:, 0, 0, 0].tolist()
+
+    assert reds() == [10, 20, 30]
+    assert "img_10.png to img_30.png" in capsys.readouterr().out
+    assert reds("--frame_pattern flow_*") == [1, 2, 3, 4]
+    with pytest.raises(UserError, match="no video"):
+        reds("--frame_pattern rgb_*")
+
+
+def add_clip(folder, seed, count=2, caption=True):
+    folder.mkdir(parents=True)
+    frames = np.random.default_rng(seed).integers(256, size=(count, 8, 8, 3), dtype=np.uint8)
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(folder / f"{number}.bmp")
+    if caption:
+        write(folder.with_name(f"{folder.name}.txt"), f"clip {seed}")
+
+
+def add_clips(root, names, **options):
+    for seed, name in enumerate(names):
+        add_clip(root / str(name), seed, **options)
+
+
+def sides(root, flags=""):
+    sets = data.read_training_data(parse(root, flags))
+    return [set(videos.keys if videos else []) for videos in sets[:3]]
+
+
+@pytest.mark.slow
+def test_copies_and_clips_of_one_source_stay_on_one_side(tmp_path):
+    for number in range(40):
+        add_clip(tmp_path / "copies" / f"{number % 10}_{number}", number % 10)
+    add_clips(tmp_path / "published", [f"id{n % 10}#video#{n}#{n + 1}" for n in range(40)])
+    add_clips(tmp_path / "pattern", [f"id{n % 10}_take{n}" for n in range(40)])
+    for name, flag, length in [("copies", "", 1), ("published", "", 3), ("pattern", r"id\d", 3)]:
+        flags = "--val_share 0.3" + (f" --group_by {flag}" if flag else "")
+        train, val, _ = sides(tmp_path / name, flags)
+        assert (len(train), len(val)) == (28, 12)
+        assert not {key[:length] for key in train} & {key[:length] for key in val}
+
+
+def test_a_table_names_splits_and_groups(tmp_path):
+    add_clips(tmp_path, range(6), caption=False)
+    table = tmp_path / "t.csv"
+    rows = ["train,a", "train,b", "train,", "Validation,a", "val,", "test,"]
+    text = "".join(f"{number},clip {number},{row}\n" for number, row in enumerate(rows))
+    write(table, f"path,caption,split,group\n{text}")
+    assert sides(tmp_path, f"--captions {table}") == [{"1", "2"}, {"3", "4"}, {"5"}]
+    for row, message in {"0,x,val,a": "line 8: an earlier row", "0,x,7,a": "'7'"}.items():
+        write(table, f"path,caption,split,group\n{text}{row}")
+        with pytest.raises(UserError, match=message):
+            sides(tmp_path, f"--captions {table}")
+
+    # As in MSR-VTT, whose test videos come in another archive.
+    splits = {"0": "train", "1": "train", "2": "validate", "8": "test", "9": "test"}
+    videos = [{"video_id": name, "split": split} for name, split in splits.items()]
+    sentences = [{"video_id": name, "caption": f"clip {name}"} for name in splits]
+    write(tmp_path / "t.json", json.dumps({"videos": videos, "sentences": sentences}))
+    assert sides(tmp_path, f"--captions {tmp_path}/t.json") == [{"0", "1"}, {"2"}, set()]
+
+
+@pytest.mark.parametrize("fault", ["row", "key", "caption", "control"])
+def test_too_many_bad_videos_are_refused(tmp_path, fault):
+    add_clips(tmp_path / "video", range(6))
+    flags = ""
+    if fault == "row":
+        write(tmp_path / "t.csv", "".join(f"{number},clip {number}\n" for number in range(8)))
+        flags = f"--captions {tmp_path}/t.csv"
+    elif fault == "key":
+        write(tmp_path / "keys.txt", "\n".join("01234567"))
+        flags = f"--dataset_keys {tmp_path}/keys.txt"
+    else:
+        for number in (6, 7):
+            add_clip(tmp_path / "video" / str(number), number, caption=fault == "control")
+    if fault == "control":
+        add_clips(tmp_path / "mask", range(6), caption=False)
+        flags = "--controls mask"
+    with pytest.raises(UserError, match=r"2 of 8 files .*--max_bad_share"):
+        sides(tmp_path, flags)
+    assert all(sides(tmp_path, f"{flags} --max_bad_share 0.25")[:2])
+
+
+def test_unchosen_and_short_videos_are_no_bad_files(tmp_path):
+    add_clips(tmp_path / "clips", range(8), caption=False)
+    add_clip(tmp_path / "clips" / "short", 8, count=1)
+    add_clip(tmp_path / "other", 9)
+    names = ["clips/0", "clips/1", "clips/2", "clips/short", "other"]
+    write(tmp_path / "t.csv", "".join(f"{name},clip {name}\n" for name in names))
+    train, val, _ = sides(tmp_path / "clips", f"--captions {tmp_path}/t.csv --max_bad_share 0")
+    assert train | val == {"0", "1", "2"}
+
+
+def test_the_vqgan_counts_undecodable_videos_against_videos_not_frames(tmp_path):
+    class Damaged(Footage):
+        def read(self, index, frames, crop):
+            if index < 2:
+                raise Unreadable(self.paths[index], "it is damaged")
+            return torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
+
+    footage = Damaged([Video(name, tmp_path / f"{name}.mp4", 24) for name in "abcd"], 8)
+    with pytest.raises(UserError, match="2 of 4 files cannot be read"):
+        vqgan_stage.mean_frame(footage, parse(tmp_path))
+
+
+@pytest.mark.slow
+def test_real_video_files(real_data, capsys):
+    args = parse(real_data / "video_formats", "--video_only --frame_step 4 --val_share 0.2")
+    train, val, *_ = data.read_training_data(args)
+    assert (len(train), len(val)) == (7, 2) and "1 videos have under 5" in capsys.readouterr().err
+    for footage in (train.main_footage, val.main_footage):
+        for index, length in enumerate(footage.lengths):
+            assert footage.read(index, [length - 5, length - 1]).float().std() > 1

@@ -1,6 +1,6 @@
-"""What published files need: their prompts, their [SEP] slot, and a CLIP that is no program."""
+"""The published flags and dalle.pt files, and CLIP's blocks."""
 
-import zipfile
+import re
 
 import pytest
 import torch
@@ -8,14 +8,15 @@ import torch
 import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
-from common.methods.mmvid.caption_files import read_prompts
-from common.methods.mmvid.frozen import SavedModel
-from common.methods.mmvid.model import Transformer, load_clip_blocks
+from common.methods.mmvid.model import SavedModel, Transformer
+from common.methods.mmvid.published import _clip_blocks, load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
-from common.methods.mmvid.vqgan import load_vqgan
-from tests import helpers
-from tests.methods.mmvid.test_data import add_frames, write
-from tests.methods.mmvid.test_script import SMALL, build, parse
+from tests.methods.mmvid.tools import (
+    build,
+    parse,
+)
+
+SMALL = "--image_size 4 --ch_mult 1 2 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"
 
 
 def write_dalle(path, flags):
@@ -24,16 +25,53 @@ def write_dalle(path, flags):
     return path
 
 
+def test_a_published_command_line():
+    args = parse(
+        "--name face --log_root /logs --image_text_folder /data --dataset vox --visual --fullvc "
+        "--attr_mode image+video33 --num_visuals 4 --vc_mode face2_8x8 --use_html --fp16 "
+        "--visual_aug_mode motion_color --which_vae vqgan1024 --which_tokenizer simple "
+        "--rel_no_fully_masked --sample_every 7 --save_every_n_steps 0 --num_workers 3 "
+        "--dist_url tcp://localhost:10001 --world_size 1 --multiprocessing_distributed"
+    )
+    assert args.controls == ["frame", "clip:0", "clip:3", "clip:6"]
+    assert (args.out_dir, args.precision) == ("/logs/face", "fp16")
+    assert (args.eval_every, args.save_every, args.workers, args.batch_size) == (7, 0, 3, 48)
+    assert parse("--which_transformer openai_clip_text").dim == 512
+    stage = parse("--mode train_vae --iters 5")
+    assert (stage.iters, stage.batch_size, stage.learning_rate) == (5, 8, 1e-3)
+
+
+def test_out_dir_wins_over_a_name():
+    assert parse("--name foo --log_root /logs --out_dir /elsewhere").out_dir == "/elsewhere"
+
+
+def test_published_test_commands(tmp_path):
+    ignored = "--use_cvae --test_mode shapes --eval_metric fvd_prd clip --save_codebook --amp"
+    flags = f"{ignored} --no_debug --dalle_path {write_dalle(tmp_path / 'dalle.pt', '')}"
+    flags += " --log_root /logs --name face --name_suffix _a"
+    args = parse(f"{flags} --eval_mode long --t_repeat 3 --t_overlap 1 --description girl")
+    assert (args.mode, args.long_mode, args.output) == ("predict", "long", "/logs/face_a/clips")
+    assert {note.split()[0] for note in args._flags.notes} == set(re.findall(r"--\w+", ignored))
+    assert parse(f"{flags} --eval_mode long --input a --mask_predict_steps 7").mp_T == 7
+    assert parse(f"{flags} --long_mode long --input a --mask_predict_steps 7 --mp_T 9").mp_T == 9
+    assert parse(f"{flags} --eval_mode eval").mode == parse(flags).mode == "eval"
+    assert parse(f"{flags} --description girl --visual").mode == "predict"
+    assert not parse(f"{flags} --description girl --visual").controls  # the weights have none
+
+
 def test_published_weights_get_the_typed_template(tmp_path):
     dalle = write_dalle(tmp_path / "dalle.pt", "--attr_mode image+mask2")
-    flags = f"--mode predict --input template --output {tmp_path} --attr_mode image+mask2"
-    assert read_prompts(parse(f"{flags} --dalle_path {dalle}"))[0].text == "template"
+    args = parse(
+        f"--mode predict --input a --output b --attr_mode image+mask2 --dalle_path {dalle}"
+    )
+    assert args.mask_sep and not args.video_only and parse("--attr_mode image+mask2").video_only
 
-    ours = tmp_path / "ours.safetensors"
-    trained = parse("--attr_mode image+mask2")
-    stored = {"method": "mmvid", "video_only": trained.video_only}
-    checkpoint.save_safetensors(ours, {}, args=stored)
-    assert read_prompts(parse(f"{flags} --checkpoint {ours}"))[0].text == "a video"
+
+def test_pretrained_blocks_keep_their_head_count_under_a_preset(tmp_path):
+    path = write_dalle(tmp_path / "dalle.pt", "--dim 128 --heads 8")
+    assert mmvid.head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
+    clip = "--preset tiny --which_transformer openai_clip_visual --dim 768 --depth 12"
+    assert [mmvid.head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
 
 
 @pytest.mark.parametrize("mask_sep", [False, True])
@@ -46,69 +84,6 @@ def test_the_sep_slot_without_a_control(mask_sep):
     mask, sep = model.codes, model.codes + 1
     ids = torch.tensor([[sep, sep], [sep, sep], [mask if mask_sep else sep] * 2])
     assert torch.equal(model.embed_prefix(prefix)[:, [8, 13]], model.image_emb(ids))
-
-
-@pytest.mark.slow
-def test_the_sep_rule_follows_the_weights(tmp_path):
-    def masks_sep(path):
-        return parse(f"--mode eval --checkpoint {path}").mask_sep
-
-    dalle = write_dalle(tmp_path / "dalle.pt", "--visual --insert_sep")
-    assert masks_sep(dalle) and not parse("--visual --insert_sep").mask_sep
-    write(tmp_path / "merges.txt", "a b\n")
-    export = tmp_path / "model.safetensors"
-    flags = f"--dalle_path {dalle} --bpe_path {tmp_path}/merges.txt"
-    mmvid.export_model(parse(f"--mode export {flags} --output {export}"))
-    assert masks_sep(export)
-
-    for number in range(4):
-        add_frames(tmp_path / "set" / str(number), number, count=2)
-    folder = tmp_path / "run"
-    tuning = f"--preset tiny --image_text_folder {tmp_path}/set --video_only --dalle_path {export}"
-    tuning += f" --iters 2 --batch_size 2 --n_sample 0 --out_dir {folder}"
-    helpers.run("train_mmvid.py", *tuning.split(), "--stop_after", 1)
-    assert masks_sep(folder)
-
-
-def test_a_torchscript_clip_is_refused_by_name(tmp_path):
-    path = tmp_path / "ViT-B-32.pt"
-    with zipfile.ZipFile(path, "w") as archive:
-        for name in ("data.pkl", "constants.pkl", "code/__torch__.py"):
-            archive.writestr(f"ViT-B-32/{name}", "")
-    remedy = r"is a TorchScript archive.*state_dict"
-    for flag in ("mode eval --checkpoint", "resume", "dalle_path"):
-        with pytest.raises(UserError, match=remedy):
-            parse(f"--{flag} {path}")
-    with pytest.raises(UserError, match=remedy):
-        load_vqgan(path, 8)
-    with pytest.raises(UserError, match=remedy):
-        load_clip_blocks(Transformer(8, 1, 1), "visual", str(path))
-
-
-TEST_FLAGS = """--use_cvae --test_mode shapes --eval_metric fvd_prd clip --pc_mode x
-    --save_codebook --transformer_path x --amp --truncate_captions --slow --pnag_argmax"""
-
-
-def test_published_test_commands(tmp_path):
-    dalle = write_dalle(tmp_path / "dalle.pt", "")
-    flags = f"{TEST_FLAGS} --no_debug --dalle_path {dalle}"
-    flags += " --log_root /logs --name face --name_suffix _a"
-    args = parse(f"{flags} --eval_mode long --t_repeat 3 --t_overlap 1 --description girl")
-    assert (args.mode, args.long_mode, args.output) == ("predict", "long", "/logs/face_a/clips")
-    idle = {note.split()[0] for note in args._flags.notes}
-    assert idle == {word for word in TEST_FLAGS.split() if word.startswith("--")}
-    assert parse(f"{flags} --eval_mode long --input a --mask_predict_steps 7").mp_T == 7
-    assert parse(f"{flags} --long_mode long --input a --mask_predict_steps 7 --mp_T 9").mp_T == 9
-    assert parse(f"{flags} --eval_mode eval").mode == parse(flags).mode == "eval"
-    assert parse(f"{flags} --description girl --visual").mode == "predict"
-    assert not parse(f"{flags} --description girl --visual").controls  # the weights have none
-    with pytest.raises(UserError, match="--eval_mode long needs --description"):
-        parse(f"{flags} --eval_mode long")
-    assert parse(f"{flags} --eval_mode other --input a").long_mode is None
-    args = parse(f"--mode train {flags} --eval_mode long --long_mode interp")
-    assert (args.mode, args.long_mode) == ("train", None)
-    idle = {note.split()[0] for note in args._flags.notes}
-    assert {"--eval_mode", "--no_debug", "--long_mode", "--name_suffix"} <= idle
 
 
 @pytest.mark.parametrize(
@@ -126,7 +101,7 @@ def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
     torch.save({"weights": weights}, tmp_path / "dalle.pt")
     model = build(parse(f"--heads 2 --dalle_path {tmp_path}/dalle.pt {added}"))
     saved = SavedModel(tmp_path / "dalle.pt")
-    saved.add_control_tables(model)
+    saved.add_new_parts(model)
     saved.load_into(model)
 
     now = {name: x for name, x in model.state_dict().items() if not name.startswith("vae.")}
@@ -139,3 +114,47 @@ def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
         for segment, size in old.segments.items():
             found = model.logits(states, segment)[:, :size]
             torch.testing.assert_close(found, old.logits(states, segment))
+
+
+def test_pruning_and_checkpointing_change_nothing():
+    blocks, x, mask = Transformer(16, 2, 2), torch.randn(2, 7, 16), torch.rand(7, 7) < 0.8
+    for kind in (mask | torch.eye(7, dtype=bool), "causal"):
+        torch.testing.assert_close(blocks(x, kind, slice(3, 4)), blocks(x, kind)[:, 3:4])
+    plain = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
+    blocks.recompute = True
+    lean = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
+    torch.testing.assert_close(lean, plain)
+
+
+@pytest.mark.slow
+def test_blocks_from_timms_clip(tmp_path):
+    import timm
+
+    sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "act_layer": "quick_gelu"}
+    clip = timm.create_model("vit_base_patch32_clip_224", **sizes)
+    for parameter in clip.parameters():
+        parameter.data.normal_(0, 0.2)
+    blocks, x, path = Transformer(32, 2, 2), torch.randn(2, 5, 32), tmp_path / "clip.safetensors"
+    checkpoint.save_safetensors(path, clip.state_dict())
+    load_clip_blocks(blocks, "visual", str(path))
+    torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), clip.blocks(x))
+    with pytest.raises(UserError, match="--depth"):
+        load_clip_blocks(Transformer(32, 3, 2), "visual", str(path))
+    openai = {f"visual.transformer.{key}": value for key, value in blocks.state_dict().items()}
+    openai |= {f"transformer.{key}": -value for key, value in blocks.state_dict().items()}
+    torch.testing.assert_close(_clip_blocks(openai, "visual"), dict(blocks.state_dict()))
+    negated = {key: -value for key, value in _clip_blocks(openai, "text").items()}
+    torch.testing.assert_close(negated, dict(blocks.state_dict()))
+
+
+@pytest.mark.slow
+def test_blocks_from_hugging_faces_clip():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
+    blocks, x = Transformer(32, 1, 2), torch.randn(2, 5, 32)
+    for tower, model in {"visual": clip.vision_model, "text": clip.text_model}.items():
+        blocks.load_state_dict(_clip_blocks(clip.state_dict(), tower))
+        expected = model.encoder.layers[0](x, None)
+        torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), expected)

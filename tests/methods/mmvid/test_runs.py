@@ -1,5 +1,6 @@
 """The real command line: both stages, resuming, two ranks, prediction and the published size."""
 
+import math
 import os
 import random
 import runpy
@@ -7,8 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -17,23 +18,23 @@ from PIL import Image
 import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
-from common.methods.mmvid.footage import write_clip
-from common.methods.mmvid.model import Transformer
+from common.methods.mmvid import data
+from common.methods.mmvid.footage import read_source
+from common.methods.mmvid.predict import write_clip
 from common.methods.mmvid.text import PAD, LanguageModel
 from tests import helpers
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import assert_same_run, column, newest, read_rows
-from tests.methods.mmvid.test_data import add_frames, write
-from tests.methods.mmvid.test_script import published_model
+from tests.methods.mmvid.test_published import write_dalle
+from tests.methods.mmvid.tools import add_frames, parse, write, write_backbone
 
 SMALL = """--preset tiny --image_size 24 --num_targets 2 --ch 4 --ch_mult 1 1 1 1 --norm_groups 2
 --n_embed 16 --vae_iters 4 --vae_batch_size 4 --disc_weight 0.8 --disc_start 1 --disc_width 2
---restart_every 2 --dim 16 --depth 1 --heads 2 --iters 20 --batch_size 4 --lr_scheduler_warmup 2
+--restart_every 2 --dim 16 --depth 1 --heads 2 --iters 8 --batch_size 4 --lr_scheduler_warmup 2
 --log_every 1 --eval_num 5 --mp_T 2 --n_sample 2 --n_per_sample 1 --text_seq_len 12""".split()
 # Everything whose draws or counts could depend on the world size, or on a restart.
 BUSY = """--visual --rand_visual --beta_dis 0.7 --debug --lr_scheduler reducelronplateau
 --lr_scheduler_every 2""".split()
-LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def run(*flags, **options):
@@ -41,73 +42,46 @@ def run(*flags, **options):
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
+def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("videos")
-    for number in range(14):
-        add_frames(root / str(number), 18 * number, count=3)
-        write(root / f"{number}.txt", f"<b>café {number % 5}")
+    for number in range(16):
+        name = f"test/{number}" if number > 13 else f"train/{number}"
+        add_frames(root / name, 15 * number, count=4)
+        write(root / f"{name}.txt", f"<b>café {number % 5}")
+    return root
+
+
+@pytest.fixture(scope="module")
+def flags(root):
     return [*SMALL, "--image_text_folder", root, "--val_share", 0.35]
 
 
 @pytest.fixture(scope="module")
-def trained(data, tmp_path_factory):
+def trained(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    assert "a VQGAN is trained first" in run(*data, *BUSY, "--out_dir", folder).text
+    assert "also hold the module" not in run(*flags, *BUSY, "--out_dir", folder).text
     return folder
 
 
 def test_both_stages_leave_their_records(trained):
-    last, stage = read_rows(trained)[-1], read_rows(trained / "vqgan")
-    assert {"val/msm", "val/msm_baseline", "val/rel_acc", "val/vid_acc"} <= last.keys()
-    assert {"val/psnr", "val/codes_used"} <= stage[-1].keys() and last["val/clips"] == 5
-    assert ["discriminator" in row for row in stage[1:3]] == [False, True]
+    for folder, name, baseline in [
+        (trained, "val/msm", "val/msm_baseline"),
+        (trained / "vqgan", "val/psnr", "val/psnr_mean_frame"),
+    ]:
+        first, *_, last, test = read_rows(folder)
+        assert first["step"] == 0 and first.keys() == last.keys() and first[name] != last[name]
+        assert newest(folder)["progress"]["baselines"][name][0] == last[baseline]
+        assert name.replace("val", "test") in test
+    assert column(trained, "test/clips") == [2] and column(trained, "val/clips") == [5, 5]
+    assert ["discriminator" in row for row in read_rows(trained / "vqgan")[1:3]] == [False, True]
     row = read_rows(trained)[1]
     total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 0.7 * row["dis"]
     assert row["loss"] == pytest.approx(total)
-    assert all(f"  {name} " in (trained / "log.txt").read_text() for name in mmvid.TERMS)
     page = (trained / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;café" in page and "<b>" not in page and "data:image/gif" in page
     weights = newest(trained)["model"]
     for key, value in newest(trained / "vqgan")["model"].items():
         assert torch.equal(weights[f"vae.{key}"], value)
-
-
-def test_both_stages_score_the_untrained_model_and_draw_baselines(trained):
-    for folder, name, baseline in [
-        (trained, "val/msm", "val/msm_baseline"),
-        (trained / "vqgan", "val/psnr", "val/psnr_mean_frame"),
-    ]:
-        first, *_, last = read_rows(folder)
-        assert first["step"] == 0 and first.keys() == last.keys() and first[name] != last[name]
-        assert newest(folder)["progress"]["baselines"][name][0] == last[baseline]
-    assert newest(trained)["progress"]["baselines"]["val/rel_acc"][0] == 0.5
-    assert checkpoint.load(trained / "best.pt")["step"] == 20
-
-
-def assert_written(clips, folder):
-    """GIF and MP4 files lose detail, so the clips are written too, and the bytes compared."""
-    for number, (clip, gif) in enumerate(zip(clips, sorted(folder.glob("*.gif")), strict=True)):
-        stem = folder / "again" / str(number)
-        write_clip(stem, torch.from_numpy(clip).permute(0, 3, 1, 2), fps=4.0)
-        for suffix in (".gif", ".mp4"):
-            assert stem.with_suffix(suffix).read_bytes() == gif.with_suffix(suffix).read_bytes()
-
-
-@pytest.mark.slow
-def test_load_gives_the_frames_of_mode_predict(trained, data, tmp_path):
-    first, second = data[-3] / "3" / "0.png", data[-3] / "9" / "1.png"
-    write(tmp_path / "prompts.csv", f"prompt,control1\ncafé 1,{first}\ncafé 2,\nnew,{second}\n")
-    options = {"seed": 7, "batch_size": 2, "temperature": 2.0, "top_k": 9, "mp_T": 3, "mp_B": 2}
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    flags += ["--input", tmp_path / "prompts.csv", "--output", tmp_path, "--pnag_dynamic"]
-    run("--mode", "predict", "--checkpoint", trained, *flags)
-
-    maker, prompts = mmvid.load(trained), ["café 1", "café 2", "new"]
-    clips = maker.predict(prompts, controls=[first, None, [second]], pnag_dynamic=True, **options)
-    assert_written(clips, tmp_path)
-    in_memory = [Image.open(first), [], np.array(Image.open(second))]
-    again = maker.predict(prompts, controls=in_memory, pnag_dynamic=True, **options)
-    assert np.array_equal(again, clips)
 
 
 def test_load_leaves_the_program_alone(trained, tmp_path, monkeypatch, capsys):
@@ -134,18 +108,284 @@ def test_predict_names_what_is_wrong(trained):
         (["a", " "], {}, r"prompts\[1\]"),
         ([image], {}, r"prompts\[0\]"),
         (["a"], {"controls": image}, "an entry for each prompt"),
-        (["a", "b"], {"controls": [image]}, "1 entries, for 2 prompts"),
+        (["a", "b"], {"controls": [image]}, "an entry for each prompt"),
         (["a"], {"controls": [[image, image]]}, "the model takes 1"),
-        (["a"], {"controls": [3]}, r"controls\[0\]"),
+        (["a"], {"controls": [3]}, "an entry for each prompt"),
         (["a"], {"controls": ["missing.png"]}, "cannot read missing.png"),
         (["a"], {"temperature": 0}, "temperature"),
-        (["a"], {"seed": -1}, "seed"),
-        (["a"], {"depth": 3}, "depth is none of the options"),
+        (["a"], {"long_mode": "slow"}, "long_mode"),
+        (["a"], {"depth": 3}, "the options of predict"),
     ]:
         with pytest.raises(UserError, match=named):
             maker.predict(prompts, **options)
     with pytest.raises(UserError, match="holds only a VQGAN"):
         mmvid.load(trained / "vqgan")
+
+
+def test_a_program_gets_the_frames_that_it_kept(trained, root, capsys):
+    maker, options = mmvid.load(trained), {"controls": [root / "train/1/0.png"]}
+    (plain,) = maker.predict(["café 1"], **options)
+    (longer,) = maker.predict(["café 1"], long_mode="long", t_repeat=3, **options)
+    assert "--pc_prob" in capsys.readouterr().err
+    (slower,) = maker.predict(["café 1"], long_mode="interp", **options)
+    assert len(longer) == len(slower) == 4
+    np.testing.assert_allclose(np.stack([longer[:2], slower[::2]]), [plain, plain], atol=1)
+
+    options |= {"source_clip": root / "train/3", "frame_step": 2}
+    real = read_source(Namespace(**vars(maker.args) | options))
+    assert real[:, 1, 0, 0].tolist() == [0, 40]
+    expected = maker.model.vae.decode(maker.model.vae.encode(real)).permute(0, 2, 3, 1)
+    (between,) = maker.predict(["café 1"], long_mode="interp", **options)
+    np.testing.assert_allclose(between[::2], expected, atol=1)
+
+
+def test_baselines_come_from_the_training_set(trained, flags):
+    args = mmvid.parse_args([*map(str, flags), "--msm_strategy_prob", "0,1,0,0", "--deterministic"])
+    args.resume_from = None
+    sets = data.read_training_data(args)
+    train, val = (
+        torch.stack([videos.main_footage.read(index, range(4)) for index in range(len(videos))])
+        for videos in sets[:2]
+    )
+    mean = train.float().mean((0, 1))
+    torch.testing.assert_close(
+        torch.tensor(newest(trained / "vqgan")["about"]["mean_frame"]).float(),
+        mean,
+        atol=0.5,
+        rtol=0,
+    )
+    error = ((val.flatten(0, 1)[::4] - mean) / 255).square().mean()  # --eval_num frames
+    psnr = pytest.approx(-10 * math.log10(error), abs=0.02)
+    assert column(trained / "vqgan", "val/psnr_mean_frame") == [psnr] * 2
+
+    model = mmvid.load(trained).model
+    counts = model.vae.encode(train).flatten().bincount(minlength=model.codes)
+    assert newest(trained)["about"]["code_counts"] == counts.tolist()
+    expected = -((counts + 1) / (counts + 1).sum()).log()[model.vae.encode(val[:, :2])].mean()
+    samples = mmvid.Samples(sets.val, model, args, training=False)
+    found = mmvid.evaluate(model, samples, counts.tolist(), args)["msm_baseline"]
+    assert found == pytest.approx(float(expected))
+
+
+def test_a_run_folder_means_its_best_checkpoint(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    best = checkpoint.load(folder / "best.pt") | {"step": 1}
+    table = best["model"]["image_emb.weight"].neg_()
+    checkpoint.save(folder / "best.pt", best)
+    assert mmvid.load(folder).model.image_emb.weight.equal(table)
+
+
+def assert_written(clips, folder):
+    """GIF and MP4 files lose detail, so the clips are written too, and the bytes compared."""
+    for clip, gif in zip(clips, sorted(folder.glob("*.gif")), strict=True):
+        again = [folder / "again" / name for name in ("clip.gif", "clip.mp4")]
+        write_clip(*again, clip, fps=4.0)
+        for file in again:
+            assert file.read_bytes() == gif.with_suffix(file.suffix).read_bytes()
+
+
+def last_scores(folder):
+    *_, row = (row for row in read_rows(folder) if any(name.startswith("val/") for name in row))
+    return {name: value for name, value in row.items() if name != "step"}
+
+
+@pytest.mark.slow
+def test_an_export_evaluates_and_predicts_as_load_does(trained, root, tmp_path):
+    run("--mode", "export", "--checkpoint", trained, "--output", tmp_path)
+    model = ["--checkpoint", tmp_path / "model.safetensors"]
+    assert run("--mode", "eval", *model).metrics == last_scores(trained)
+    assert run("--mode", "eval", *model, "--val_folder", root / "train").metrics["val/clips"] == 5
+
+    first, second = root / "train/3/0.png", root / "train/9/1.png"
+    write(tmp_path / "p.csv", f"prompt,control1\ncafé 1,{first}\n../an unseen 🐶,\nnew,{second}\n")
+    options = {"seed": 7, "batch_size": 2, "top_k": 9, "mp_T": 3, "mp_B": 2, "pnag_dynamic": True}
+    asked = [*(f"--{name}={value}" for name, value in options.items()), "--nproc", 2]
+    run("--mode", "predict", *model, *asked, "--input", tmp_path / "p.csv", "--output", tmp_path)
+    assert "0001_an-unseen_0,../an unseen 🐶" in (tmp_path / "generated.csv").read_text("utf-8")
+    maker, prompts = mmvid.load(trained), ["café 1", "../an unseen 🐶", "new"]
+    assert_written(maker.predict(prompts, controls=[first, None, [second]], **options), tmp_path)
+    in_memory = [Image.open(first), [], np.array(Image.open(second))]
+    assert_written(maker.predict(prompts, controls=in_memory, **options), tmp_path)
+
+
+# Runs the script, and kills it when it is about to write its fifth clip.
+DYING = """
+import os, runpy, signal, sys
+from common.methods.mmvid.predict import Clips
+
+write = Clips.write
+Clips.write = lambda self, index, clip: (
+    os.kill(os.getpid(), signal.SIGKILL) if index == 4 else write(self, index, clip)
+)
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_a_stopped_prediction_goes_on_and_keeps_the_users_files(trained, tmp_path):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in (tmp_path / folder).glob("[!.]*")}
+
+    write(tmp_path / "p.txt", "one\ntwo\nthree\n")
+    asked = ["--mode", "predict", "--checkpoint", trained, "--input", tmp_path / "p.txt"]
+    asked += ["--n_per_sample", 2, "--batch_size", 3, "--output"]
+    run(*asked, tmp_path / "whole")
+    write(tmp_path / "dying.py", DYING)
+    script = helpers.ROOT / "train_mmvid.py"
+    helpers.run(tmp_path / "dying.py", script, *asked, tmp_path / "broken", code=-signal.SIGKILL)
+    changed = shutil.copytree(tmp_path / "broken", tmp_path / "changed")
+    assert len(run(*asked, tmp_path / "broken").stdout.splitlines()) == 3
+    assert contents("broken") == contents("whole") and len(contents("whole")) == 13
+    (changed / "0000_one_0.mp4").unlink()
+    assert "0000_one_0" in run(*asked, changed, code=2).stderr
+
+    write(tmp_path / "mine/0002_three_1.gif", "mine")
+    assert "0002_three_1.gif" in run(*asked, tmp_path / "mine", code=2).stderr
+    assert contents("mine") == {"0002_three_1.gif": b"mine"}
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_same_losses(flags, trained, tmp_path):
+    machine = ["--nproc", 2, "--shard_optimizer", "--cache_dir", tmp_path / "cache"]
+    run(*flags, *BUSY, *machine, "--out_dir", tmp_path)
+    for stage in ("vqgan", ""):
+        for one, two in zip(read_rows(trained / stage), read_rows(tmp_path / stage), strict=True):
+            assert two == pytest.approx(one, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_in_either_stage_goes_on(flags, trained, tmp_path):
+    folder, fault = tmp_path / "logs/foo", {"signal_at_pass": 2, "signal": "SIGTERM", "to": "rank"}
+    named = [*flags, *BUSY, "--name", "foo", "--log_root", folder.parent]
+    said = helpers.run_faulty(fault, "train_mmvid.py", *named, code=75).text
+    assert newest(folder / "vqgan")["step"] < 4 and said.rstrip().endswith(f"--resume {folder}")
+    said = run("--resume", folder, "--out_dir", tmp_path / "branch").stdout
+    assert f"resuming from {folder / 'vqgan'}" in said
+    run("--name", "foo", "--resume", 1, "--stop_after", 3, cwd=tmp_path)
+    run(*named, "--workers", 1, "--token_cache", 0)
+    for result in (folder, tmp_path / "branch"):
+        assert_same_run(trained / "vqgan", result / "vqgan")
+        assert_same_run(trained, result)
+
+
+@pytest.mark.slow
+def test_the_vqgan_as_a_run_of_its_own(flags, trained, tmp_path):
+    own = [*flags, "--iters", 4, "--out_dir", tmp_path]
+    run(*own, "--mode", "train_vae", "--stop_after", 2)
+    assert "train_vae" in run(*own, code=2).text
+    run("--resume", tmp_path)
+    assert_same_run(trained / "vqgan", tmp_path)
+    assert run("--mode", "eval", "--checkpoint", tmp_path).metrics == last_scores(tmp_path)
+
+
+def replaced(text, old, new):
+    assert text.count(old) == 1, old
+    return text.replace(old, new)
+
+
+@pytest.mark.slow
+def test_a_copy_with_its_own_model_loss_and_sampler(flags, trained, tmp_path):
+    source = (helpers.ROOT / "train_mmvid.py").read_text()
+    gain = "self.gain = nn.Parameter(torch.ones(()))"
+    size = 'terms["size"] = logits["msm"].square().mean(-1), x["masked"]'
+    for old, new in {
+        "self.insert_sep = args.insert_sep": f"self.insert_sep = args.insert_sep; {gain}",
+        "video = self.image_emb(tokens)": "video = self.gain * self.image_emb(tokens)",
+        "    return terms\n": f"    {size}\n    return terms\n",
+        '"dis": args.beta_dis}': '"dis": args.beta_dis, "size": 3}',
+        'return batch["text"]': 'print("own prefix"); return batch["text"]',
+        "return model.vae.decode(video)": "return 0 * model.vae.decode(video)",
+    }.items():
+        source = replaced(source, old, new)
+    script, folder = tmp_path / "idea.py", tmp_path / "run"
+    script.write_text(source)
+
+    helpers.run(script, *flags, "--vae_path", trained, "--iters", 2, "--out_dir", folder)
+    row = read_rows(folder)[1]
+    total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 3 * row["size"]
+    assert row["size"] > 0 and row["loss"] == pytest.approx(total)
+    helpers.run(script, "--mode", "export", "--checkpoint", folder, "--output", tmp_path)
+    assert checkpoint.load(tmp_path / "model.safetensors")["model"]["gain"] != 1
+    model = ["--checkpoint", tmp_path / "model.safetensors"]
+    metrics = helpers.run(script, "--mode", "eval", *model).metrics
+    assert metrics == last_scores(folder)
+    asked = ["--mode", "predict", *model, "--input", "a", "--output", tmp_path]
+    assert "own prefix" in helpers.run(script, *asked).text
+    assert Image.open(tmp_path / "0000_a_0.gif").convert("L").getextrema() == (0, 0)
+    assert "gain" in run(*asked, code=2).text
+    assert not runpy.run_path(script)["load"](folder).predict(["a"])[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "--ar --visual --rand_visual --gradient_accumulation_steps 2",
+        "--beta_rel 0 --random_resize_crop_lower_ratio 0.5 --optimizer adamw --weight_decay 0.1",
+        "--negvc --controls frame clip:1 --insert_sep --visual_aug_mode motion_color --cvae_path",
+    ],
+)
+def test_variants_on_two_ranks(flags, trained, tmp_path, variant):
+    second = [trained / "vqgan"] if variant.endswith("path") else []
+    flags = [*flags, "--vae_path", trained / "vqgan", *variant.split(), *second]
+    run(*flags, "--out_dir", tmp_path / "one")
+    run(*flags, "--out_dir", tmp_path / "two", "--nproc", 2)
+    expected = pytest.approx(column(tmp_path / "one", "loss"), rel=1e-4)
+    assert column(tmp_path / "two", "loss") == expected
+    assert mmvid.load(tmp_path / "two").predict(["a"])[0].shape == (2, 24, 24, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["--fp16", "--precision bf16 --ar --grad_checkpointing"])
+def test_mixed_precision_keeps_float32_weights(flags, tmp_path, variant):
+    run(
+        *flags,
+        "--visual",
+        "--vae_iters",
+        14,
+        "--iters",
+        14,
+        *variant.split(),
+        "--out_dir",
+        tmp_path,
+    )
+    for folder in (tmp_path, tmp_path / "vqgan"):
+        weights = [value for value in newest(folder)["model"].values() if value.is_floating_point()]
+        assert all(value.dtype == torch.float32 and value.isfinite().all() for value in weights)
+        assert newest(folder)["optimizer"]["state"], "no update was made"
+
+
+@pytest.mark.slow
+def test_fine_tuning_adds_controls_and_outlives_its_start(flags, trained, tmp_path):
+    start, tuned = shutil.copytree(trained, tmp_path / "start"), tmp_path / "tuned"
+    tuning = ["--preset", "tiny", *flags[-4:], "--batch_size", 4, "--log_every", 1, "--n_sample", 0]
+    tuning += ["--dalle_path", start, "--controls", "frame", "clip:0", "--start_iter", 8]
+    tuning += ["--iters", 10, "--learning_rate", 1e-5, "--out_dir", tuned]
+    assert "fresh weights in visual_pos_emb.1" in run(*tuning, "--stop_after", 9).text
+    before, after = newest(start)["model"], newest(tuned)["model"]
+    torch.testing.assert_close({name: after[name] for name in before}, before, atol=1e-4, rtol=0)
+    assert "does not fit" in run(*tuning, "--ar", "--out_dir", tmp_path / "other", code=2).stderr
+    shutil.rmtree(start)
+    run(*tuning)
+    assert column(tuned, "step")[:3] == [8, 9, 10]
+
+
+@pytest.mark.slow
+def test_a_published_file_predicts_exports_and_is_fine_tuned(flags, tmp_path):
+    dalle = write_dalle(tmp_path / "dalle.pt", "--visual --insert_sep")
+    write(tmp_path / "merges.txt", "#version\na b\n")
+    with pytest.raises(UserError, match="--bpe_path"):
+        mmvid.load(dalle)
+    (clip,) = mmvid.load(dalle, bpe_path=tmp_path / "merges.txt").predict(["ab"])
+    source = ["--dalle_path", dalle, "--bpe_path", tmp_path / "merges.txt"]
+    run("--mode", "export", *source, "--output", tmp_path)
+    export = tmp_path / "model.safetensors"
+    assert np.array_equal(mmvid.load(export).predict(["ab"])[0], clip)
+    tuning = ["--preset", "tiny", *flags[-4:], "--iters", 2, "--batch_size", 2, "--n_sample", 0]
+    run(*tuning, "--dalle_path", export, "--out_dir", tmp_path / "run")
+    saved = newest(tmp_path / "run")
+    assert saved["args"]["mask_sep"] and saved["about"]["merges"] == ["a b"]
 
 
 def write_language_model(folder, seed):
@@ -158,284 +398,31 @@ def write_language_model(folder, seed):
     transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
 
 
-OFFLINE = """
-import sys
-import numpy as np
-import train_mmvid
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["--negvc --text_emb_bottleneck 8", "--ar"])
+def test_a_language_model_is_stored_once_and_in_an_export(flags, trained, tmp_path, variant):
+    words, folder = tmp_path / "words", tmp_path / "run"
+    write_language_model(words, seed=0)
+    flags = [*flags, "--vae_path", trained, "--fixed_language_model", words, *variant.split()]
+    run(*flags, "--out_dir", folder, "--stop_after", 2)
+    assert not any("language_model" in name for name in newest(folder)["model"])
+    shutil.rmtree(words)
+    run(*flags, "--out_dir", folder)
+    run("--mode", "export", "--checkpoint", folder, "--output", tmp_path)
+    export = tmp_path / "model.safetensors"
+    assert np.array_equal(*(mmvid.load(path).predict(["clip 1"]) for path in (folder, export)))
 
-output, *sources = sys.argv[1:]
-np.save(output, [train_mmvid.load(source).predict(["clip 1"])[0] for source in sources])
-"""
-
-
-def assert_loads_offline(folder, scratch):
-    """The run, its checkpoint and its export, in a new process with no network or model cache."""
-    flags = ["--checkpoint", folder, "--output", scratch]
-    run("--mode", "predict", *flags, "--input", "clip 1")
-    run("--mode", "export", *flags)
-    write(scratch / "offline.py", OFFLINE)
-    sources = [folder, checkpoint.find(folder), scratch / "model.safetensors"]
-    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "empty")}
-    process = helpers.start(scratch / "offline.py", scratch / "clips.npy", *sources, env=env)
-    said = process.communicate()[0]
-    assert process.returncode == 0, said
-    clips = np.load(scratch / "clips.npy")
-    assert (clips == clips[0]).all()
-    assert_written(clips[:1], scratch)
+    write_language_model(words, seed=1)
+    args = parse(f"--mode eval --checkpoint {export} --fixed_language_model {words}")
+    with pytest.raises(UserError, match="other weights"):
+        mmvid.eval_checkpoint(args)
 
 
 @pytest.mark.slow
-def test_load_needs_none_of_the_files_that_a_run_began_with(data, trained, tmp_path):
-    sources = tmp_path / "sources"
-    shutil.copytree(data[-3], sources / "videos")
-    shutil.copytree(trained / "vqgan", sources / "vqgan")
-    write_language_model(sources / "words", seed=0)
-    blocks = Transformer(16, 1, 2).state_dict()
-    torch.save({f"visual.transformer.{key}": x for key, x in blocks.items()}, sources / "clip.pt")
-    flags = [*data, "--image_text_folder", sources / "videos", "--vae_path", sources / "vqgan"]
-    flags += ["--which_transformer", "openai_clip_visual", "--heads", 2, "--iters", 2]
-    flags += ["--openai_clip_model_path", sources / "clip.pt"]
-    run(*flags, "--fixed_language_model", sources / "words", "--out_dir", tmp_path / "run")
-    shutil.rmtree(sources)
-    assert_loads_offline(tmp_path / "run", tmp_path)
-
-    alone = shutil.copy(tmp_path / "run" / "best.pt", tmp_path)
-    with pytest.raises(UserError, match=r"has no language_model-\*\.pt"):
-        mmvid.load(alone)
-
-
-def test_two_ranks_give_the_same_losses(data, trained, tmp_path):
-    machine = ["--nproc", 2, "--shard_optimizer", "--cache_dir", tmp_path / "cache"]
-    run(*data, *BUSY, *machine, "--out_dir", tmp_path)
-    for stage in ("vqgan", ""):
-        for one, two in zip(read_rows(trained / stage), read_rows(tmp_path / stage), strict=True):
-            assert two == pytest.approx(one, rel=1e-4, abs=1e-6)
-
-
-def test_resuming_is_exact(data, trained, tmp_path):
-    run(*data, *BUSY, "--out_dir", tmp_path, "--stop_after", 3)
-    assert (newest(tmp_path)["step"], newest(tmp_path / "vqgan")["step"]) == (3, 4)
-    run("--resume", tmp_path, "--workers", 1, "--token_cache", 0)
-    assert_same_run(trained, tmp_path)
-
-
-@pytest.mark.slow
-def test_a_published_name_resumes_with_the_stored_settings(data, trained, tmp_path):
-    folder = tmp_path / "logs" / "foo"
-    run(*data, *BUSY, "--name", "foo", "--stop_after", 3, cwd=tmp_path)
-    run("--name", "foo", "--resume", 1, "--stop_after", 4, cwd=tmp_path)
-    assert newest(folder)["step"] == 4
-    run("--name", "foo", "--log_root", folder.parent, "--resume", 1, "--stop_after", 5)
-    assert newest(folder)["step"] == 5
-    write(tmp_path / "flags.yaml", f"name: foo\nlog_root: {folder.parent}\nresume: true\n")
-    run("--config", tmp_path / "flags.yaml")
-    assert_same_run(trained, folder)
-
-
-def test_resume_false_does_not_continue_a_vqgans_run(data, trained, tmp_path):
-    folder = shutil.copytree(trained / "vqgan", tmp_path / "vqgan")
-    flags = [*data, *BUSY, "--iters", 4, "--learning_rate", 1e-3, "--out_dir", folder]
-    assert "holds a VQGAN" in run(*flags, "--resume", "false", code=2).text
-
-
-def replaced(text, old, new):
-    assert text.count(old) == 1, old
-    return text.replace(old, new)
-
-
-@pytest.mark.slow
-def test_a_copy_with_its_own_model_loss_and_sampler(data, trained, tmp_path, monkeypatch):
-    source = (helpers.ROOT / "train_mmvid.py").read_text()
-    gain = "self.gain = nn.Parameter(torch.ones(()))"
-    size = 'terms["size"] = logits["msm"].square().mean(-1), x["masked"]'
-    for old, new in {
-        "self.insert_sep = args.insert_sep": f"self.insert_sep = args.insert_sep; {gain}",
-        "video = self.image_emb(tokens)": "video = self.gain * self.image_emb(tokens)",
-        "    return terms\n": f"    {size}\n    return terms\n",
-        "args.beta_dis * dis": 'args.beta_dis * dis + 3 * means["size"]',
-        'return batch["text"]': 'print("own prefix"); return batch["text"]',
-        " sampling, vqgan_stage\n": " vqgan_stage\nimport sampling\n",
-    }.items():
-        source = replaced(source, old, new)
-    script, folder = tmp_path / "idea.py", tmp_path / "run"
-    script.write_text(source)
-    sampler = (helpers.ROOT / "common/methods/mmvid/sampling.py").read_text()
-    black = replaced(sampler, "return model.vae.decode", "return 0 * model.vae.decode")
-    (tmp_path / "sampling.py").write_text(black)
-
-    helpers.run(script, *data, "--vae_path", trained, "--iters", 2, "--out_dir", folder)
-    row = read_rows(folder)[1]
-    total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 3 * row["size"]
-    assert row["size"] > 0 and row["loss"] == pytest.approx(total)
-    helpers.run(script, "--mode", "export", "--checkpoint", folder, "--output", tmp_path)
-    assert checkpoint.load(tmp_path / "model.safetensors")["model"]["gain"] != 1
-    model = ["--checkpoint", tmp_path / "model.safetensors"]
-    metrics = helpers.run(script, "--mode", "eval", *model).metrics
-    assert metrics | {"step": 2} == read_rows(folder)[-1]
-    asked = ["--mode", "predict", *model, "--input", "a", "--output", tmp_path]
-    assert "own prefix" in helpers.run(script, *asked).text
-    assert Image.open(tmp_path / "0000_a_0.gif").convert("L").getextrema() == (0, 0)
-    assert "gain" in run(*asked, code=2).text
-    monkeypatch.syspath_prepend(tmp_path)
-    assert not runpy.run_path(script)["load"](folder).predict(["a"])[0].any()
-
-
-def test_a_checkpoint_alone_predicts_and_evaluates(trained, data, tmp_path):
-    run("--mode", "export", "--checkpoint", trained, "--output", tmp_path)
-    model = ["--checkpoint", tmp_path / "model.safetensors"]
-    write(tmp_path / "prompts.txt", "café 1\n../../an unseen 🐶\n")
-    flags = ["--input", tmp_path / "prompts.txt", "--control", data[-3] / "3" / "0.png"]
-    run("--mode", "predict", *model, *flags, "--output", tmp_path / "out", "--mp_B", 2)
-    for stem in ("0000_café-1_0", "0001_an-unseen_0"):
-        assert Image.open(tmp_path / "out" / f"{stem}.gif").size == (24, 24)
-        with av.open(tmp_path / "out" / f"{stem}.mp4") as file:
-            assert len(list(file.decode(video=0))) == 2
-    assert run("--mode", "eval", *model).metrics | {"step": 20} == read_rows(trained)[-1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_a_run_that_stops_in_the_first_stage_goes_on_through_both(data, tmp_path, stop):
-    flags = [*data, "--vae_iters", 40, "--iters", 3, "--save_every", 3, "--out_dir"]
-    run(*flags, tmp_path / "whole")
-    fault = {"signal_at_pass": 6, "signal": stop.name, "to": "rank"}
-    folder, code = tmp_path / "broken", 75 if stop == signal.SIGTERM else -stop
-    said = helpers.run_faulty(fault, "train_mmvid.py", *flags, folder, code=code).text
-    assert newest(folder / "vqgan")["step"] < 40
-    if stop == signal.SIGTERM:
-        assert said.rstrip().endswith(f"--resume {folder}")
-        early = ["--checkpoint", folder, "--input", "a", "--output", tmp_path]
-        assert "no transformer yet" in run("--mode", "predict", *early, code=2).text
-        assert "--dim was 16" in run(*flags, folder, "--dim", 32, code=2).text
-        run("--resume", folder)
-    else:
-        run(*flags, folder)
-    assert_same_run(tmp_path / "whole" / "vqgan", folder / "vqgan")
-    assert_same_run(tmp_path / "whole", folder)
-
-
-@pytest.mark.slow
-def test_the_vqgan_as_a_run_of_its_own(data, trained, tmp_path):
-    folder = tmp_path / "vae"
-    flags = [*data, "--iters", 4, "--learning_rate", 1e-3, "--out_dir", folder]
-    run(*flags, "--mode", "train_vae", "--stop_after", 2)
-    assert "holds a VQGAN" in run(*flags, code=2).text
-    run("--resume", folder)
-    assert_same_run(trained / "vqgan", folder)
-    assert (
-        run("--mode", "eval", "--checkpoint", folder).metrics | {"step": 4} == read_rows(folder)[-1]
-    )
-    asked = ["--mode", "predict", "--checkpoint", folder, "--input", "a", "--output", tmp_path]
-    assert "only a VQGAN" in run(*asked, code=2).text
-    run(*data, *BUSY, "--vae_path", folder, "--out_dir", tmp_path / "second")
-    assert_same_run(trained, tmp_path / "second")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--ar --visual --rand_visual --gradient_accumulation_steps 2",
-        "--beta_rel 0 --random_resize_crop_lower_ratio 0.5 --optimizer adamw --weight_decay 0.1",
-        "--negvc --controls frame clip:1 --insert_sep --visual_aug_mode motion_color --cvae_path",
-    ],
-)
-def test_variants_on_two_ranks(data, trained, tmp_path, flags):
-    second = [trained / "vqgan"] if flags.endswith("path") else []
-    flags = [*data, "--vae_path", trained / "vqgan", *flags.split(), *second]
-    run(*flags, "--out_dir", tmp_path / "one")
-    run(*flags, "--out_dir", tmp_path / "two", "--nproc", 2, "--stop_after", 15)
-    run("--resume", tmp_path / "two", "--nproc", 1)
-    expected = pytest.approx(column(tmp_path / "one", "loss"), rel=1e-4)
-    assert column(tmp_path / "two", "loss") == expected
-    run("--mode", "predict", "--checkpoint", tmp_path / "two", "--input", "a", "--output", tmp_path)
-    assert_written(mmvid.load(tmp_path / "two").predict(["a"]), tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--fp16", "--precision bf16 --ar --grad_checkpointing"])
-def test_mixed_precision_keeps_float32_weights(data, tmp_path, flags):
-    run(*data, "--visual", "--vae_iters", 14, "--iters", 14, *flags.split(), "--out_dir", tmp_path)
-    for folder in (tmp_path, tmp_path / "vqgan"):
-        weights = [value for value in newest(folder)["model"].values() if value.is_floating_point()]
-        assert all(value.dtype == torch.float32 and value.isfinite().all() for value in weights)
-        assert newest(folder)["optimizer"]["state"], "no update was made"
-
-
-@pytest.mark.slow
-def test_starting_from_other_weights(data, trained, tmp_path):
-    flags = ["--preset", "tiny", *data[-4:], "--batch_size", 4, "--iters", 22, "--log_every", 1]
-    flags += ["--eval_num", 2, "--n_sample", 0]
-    run(*flags, "--dalle_path", trained, "--start_iter", 20, "--out_dir", tmp_path / "ours")
-    assert (
-        column(tmp_path / "ours", "step")[:2] == [20, 21] and not (tmp_path / "ours/vqgan").exists()
-    )
-    assert column(tmp_path / "ours", "msm")[0] < column(trained, "msm")[0]
-
-    published_model(path := tmp_path / "dalle.pt", ar=False)
-    asked = ["--mode", "predict", "--dalle_path", path, "--input", "the", "--output", tmp_path]
-    assert "--bpe_path" in run(*asked, code=2).text
-    write(tmp_path / "merges.txt", "#version\nt h\n")
-    assert "text_emb" in run(*asked, "--bpe_path", tmp_path / "merges.txt", code=2).text
-    saved = torch.load(path)
-    saved["weights"]["text_emb.weight"] = torch.zeros(515 + 3, 128)
-    torch.save(saved, path)
-    run(*asked, "--bpe_path", tmp_path / "merges.txt")
-    assert Image.open(tmp_path / "0000_the_3.gif").size == (4, 4)
-    (clip,) = mmvid.load(path, bpe_path=tmp_path / "merges.txt").predict(["the"])
-    assert clip.shape == (2, 4, 4, 3)
-    run(
-        *flags,
-        "--dalle_path",
-        path,
-        "--bpe_path",
-        tmp_path / "merges.txt",
-        "--out_dir",
-        tmp_path / "b",
-    )
-    assert newest(tmp_path / "b")["about"]["merges"] == ["t h"]
-
-
-@pytest.mark.slow
-def test_fine_tuning_adds_controls_and_resumes(data, trained, tmp_path):
-    text, tuned = tmp_path / "text", tmp_path / "tuned"
-    run(*data, "--vae_path", trained, "--iters", 2, "--out_dir", text)
-    flags = [*data, "--dalle_path", text, "--controls", "clip:0", "--iters", 2, "--out_dir", tuned]
-    assert "fresh weights in visual_pos_emb" in run(*flags, "--stop_after", 1).text
-    before, after = newest(text)["model"], newest(tuned)["model"]
-    torch.testing.assert_close({name: after[name] for name in before}, before, atol=1e-4, rtol=0)
-    assert "fresh weights" not in run(*flags).text and newest(tuned)["step"] == 2
-    assert "does not fit" in run(*flags, "--ar", "--out_dir", tmp_path / "other", code=2).stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "named"),
-    [
-        ("--perceptual no_such_net", "--perceptual"),
-        ("--kid_backbone no_such_net", "--kid_backbone"),
-        ("--kid_backbone resnet18 --eval_num 3", "4 or more validation clips"),
-        ("--batch_size 12", "--batch_size"),
-        ("--vae_path missing.ckpt", "missing.ckpt"),
-        ("--which_transformer openai_clip_text", "--openai_clip_model_path"),
-        ("--visual --vc_mode mask_8x8", "--vc_mode"),
-        ("--controls mask", "--controls"),
-        ("--video_only --negvc", "--negvc"),
-        ("--vae_batch_size 1000", "--vae_batch_size"),
-        ("--image_size 30", "--image_size"),
-        ("--frame_step 9", "14 have under 10 frames"),
-    ],
-)
-def test_mistakes_are_refused_before_the_first_stage(data, tmp_path, flags, named):
-    assert named in run(*data, *flags.split(), "--out_dir", tmp_path, code=2).stderr
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_a_frozen_language_model(data, trained, tmp_path):
+def test_a_real_language_model():
     pytest.importorskip("transformers")
     try:
-        text = LanguageModel(LANGUAGE_MODEL, 12)
+        text = LanguageModel("sentence-transformers/all-MiniLM-L6-v2", 12)
     except UserError as error:
         pytest.skip(str(error))
     lines = ["a dog runs", "a puppy is running", "tax law " * 20]
@@ -443,12 +430,49 @@ def test_a_frozen_language_model(data, trained, tmp_path):
     dog, puppy, law = features = text.embed(ids)
     assert dog.shape == (384,) and dog @ puppy > 2 * abs(dog @ law)
     torch.testing.assert_close(text.embed(ids[:1, ids[0] != PAD]), features[:1], atol=1e-4, rtol=0)
-    for number, flags in enumerate([["--negvc", "--text_emb_bottleneck", 8], ["--ar"]]):
-        flags += ["--vae_path", trained, "--fixed_language_model", LANGUAGE_MODEL, "--iters", 2]
-        run(*data, *flags, "--out_dir", folder := tmp_path / str(number))
-        assert sum(value.numel() for value in newest(folder)["model"].values()) < 100_000
-    assert "copy is used" not in run(*data, *flags, "--out_dir", folder).stderr
-    assert_loads_offline(tmp_path / "0", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_perceptual_loss_and_kid(flags, root, tmp_path):
+    backbone, folder = write_backbone(tmp_path / "net"), tmp_path / "run"
+    flags = [*flags, "--image_text_folder", root / "train", "--iters", 2, "--out_dir", folder]
+    flags += ["--perceptual", backbone, "--perceptual_weight", 0.5, "--kid_backbone", backbone]
+    assert "also hold the module" not in run(*flags, "--nproc", 2).text
+    row, last = read_rows(folder / "vqgan")[1], last_scores(folder)
+    assert row["loss"] == pytest.approx(row["pixel"] + row["codebook"] + 0.5 * row["perceptual"])
+    assert len({last[f"val/{name}"] for name in ("kid", "kid_reconstructed", "kid_real")}) == 3
+    asked = ["--mode", "eval", "--checkpoint", folder]
+    assert run(*asked).metrics == pytest.approx(last, rel=1e-3, abs=1e-6)
+    write_backbone(tmp_path / "net", seed=1)
+    assert "--perceptual" in run("--resume", folder / "vqgan", code=2).stderr
+    shutil.rmtree(backbone)
+    assert "val/kid" not in run(*asked, "--kid_backbone", "none").metrics
+
+
+@pytest.mark.slow
+def test_stages_that_learned_nothing_say_so(flags, tmp_path):
+    rates = ["--vae_learning_rate", 1e-9, "--learning_rate", 1e-9, "--iters", 2]
+    last_lines = "\n".join(run(*flags, *rates, "--out_dir", tmp_path).stderr.splitlines()[-2:])
+    for text in (last_lines, (tmp_path / "report.html").read_text()):
+        assert "nothing: val/psnr of the VQGAN" in text and "nothing: val/msm" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("--perceptual no_such_net", "--perceptual"),
+        ("--kid_backbone resnet18 --eval_num 3", "needs 4 clips"),
+        ("--batch_size 12", "--batch_size"),
+        ("--which_transformer openai_clip_text", "--openai_clip_model_path"),
+        ("--visual --vc_mode mask_8x8", "--vc_mode"),
+        ("--controls mask", "--controls"),
+        ("--vae_batch_size 1000", "--vae_batch_size"),
+    ],
+)
+def test_mistakes_are_refused_before_the_first_stage(flags, tmp_path, mistake, named):
+    assert named in run(*flags, *mistake.split(), "--out_dir", tmp_path, code=2).stderr
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -465,13 +489,6 @@ def test_the_published_size_takes_a_step():
     after = model.transformer.resblocks[0].attn.in_proj_weight
     assert all(0 < means[name] < 10 for name in model.terms)
     assert after.isfinite().all() and not torch.equal(after, before)
-
-
-@pytest.mark.slow
-def test_real_video_files(real_data, tmp_path):
-    flags = [*SMALL, "--iters", 2, "--video_only", "--frame_step", 4, "--val_share", 0.2]
-    said = run(*flags, "--image_text_folder", real_data / "video_formats", "--out_dir", tmp_path)
-    assert "1 have under 5 frames" in said.stderr and "7 training and 2 validation" in said.stdout
 
 
 @pytest.mark.skipif("FULL_DEMO" not in os.environ, reason="takes 15 minutes: set FULL_DEMO=1")

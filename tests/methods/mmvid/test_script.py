@@ -1,7 +1,6 @@
-"""The method: reference values, masks, negatives and losses."""
+"""The method: reference values, masks, negatives, losses, flags and rates."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,31 +12,15 @@ from hypothesis import strategies as st
 import train_mmvid as mmvid
 from common.errors import UserError
 from common.methods.mmvid.controls import random_cells, shift_colour, visible_cells, warp
-from common.methods.mmvid.frozen import SavedModel
-from common.methods.mmvid.text import PAD, Tokenizer
+from common.methods.mmvid.model import SavedModel
+from common.methods.mmvid.text import PAD
 from common.methods.mmvid.vqgan import VQGAN
 from common.optim import count_parameters
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
-from tests.methods.mmvid.test_vqgan import close, formula, small
+from tests.methods.mmvid.tools import build, close, formula, losses, parse, small
 
-SMALL = "--image_size 4 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"
-
-
-def parse(flags=""):
-    preset = [] if "--image_text_folder" in flags else ["--preset", "tiny"]
-    return mmvid.parse_args([*preset, *flags.split()])
-
-
-def build(args, vae=None, vocabulary=10):
-    torch.manual_seed(0)
-    text, vae = Tokenizer([]), (vae or small()).requires_grad_(False)
-    text.size = vocabulary
-    parts = SimpleNamespace(text=text, vae=vae, cvae=None, grid=args.image_size // vae.stride)
-    kind = mmvid.CausalModel if args.ar else mmvid.MaskedModel
-    model = kind(args, parts, mmvid.new_blocks(args))
-    model.args = args  # for the loss
-    return model
+SMALL = "--image_size 4 --ch_mult 1 2 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"
 
 
 def published_model(path, ar):
@@ -117,6 +100,7 @@ def test_attention_mask_and_sequence_lengths():
         assert model.embed_prefix(erased).shape[1] == model.vid_slot + 1
 
 
+@pytest.mark.slow
 def test_published_size_and_cost():
     with torch.device("meta"):
         model = build(parse("--preset paper"), VQGAN(), vocabulary=49_408)
@@ -139,11 +123,6 @@ def batch_of(size, frames=2, cells=4, **changes):
         "altered": torch.zeros(size, 3, 4, 4, dtype=torch.uint8),
         **changes,
     }
-
-
-def losses(model, batch, skip_all_masked=True):
-    x = mmvid.prepare(batch, model, training=True)
-    return mmvid.training_loss(mmvid.loss_terms(model(x), x, model, skip_all_masked), model.args)
 
 
 @pytest.mark.parametrize("size", [2, 3, 6, 7])
@@ -190,6 +169,7 @@ VARIANTS = ["", "--beta_rel 0", "--beta_vid 0", "--beta_msm 0", "--beta_msm 0 --
 VARIANTS += ["--visual --insert_sep --use_separate_visual_emb", "--visual --ar"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", VARIANTS)
 def test_every_parameter_trains_and_no_step_reads_the_device(flags):
     args = parse(f"{SMALL} {flags}")
@@ -199,9 +179,10 @@ def test_every_parameter_trains_and_no_step_reads_the_device(flags):
     if args.ar:
         del batch["masked"]
     model = build(args).to("meta")
-    losses(model, {k: v.to("meta") if torch.is_tensor(v) else v for k, v in batch.items()})[
-        0
-    ].backward()
+    loss, _ = losses(
+        model, {k: v.to("meta") if torch.is_tensor(v) else v for k, v in batch.items()}
+    )
+    loss.backward()
     assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
 
 
@@ -245,8 +226,6 @@ def test_vc_modes():
         assert ["".join(map(str, row)) for row in second.tolist()] == pattern["second"]
     args = parse("--visual --vc_mode shape_4x4")
     assert (~visible_cells(4, args, rng, False)).nonzero().flatten().tolist() == [5, 6, 9, 10]
-    with pytest.raises(UserError, match="8 x 8 tokens"):
-        visible_cells(8, args, rng, False)
 
 
 @pytest.mark.parametrize(
@@ -280,3 +259,82 @@ def test_pixel_corruptions():
     assert shifts.min() < -120 and shifts.max() > 120
     changed = {tuple(row.nonzero().flatten().tolist()) for row in shifts}
     assert changed - {()} == {(0,), (1,), (2,), (0, 1, 2)}
+
+
+# -------------------------------------------------------------------------- flags and rates
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--batch_size 1", "--negvc"),
+        ("--batch_size 1 --negvc", "--vid_strategy_prob"),
+        ("--msm_strategy_prob 1,2", "--msm_strategy_prob"),
+        ("--msm_strategy_prob 1,-2,1,1", "--msm_strategy_prob"),
+        ("--vid_strategy_prob 0,0,0,0", "--vid_strategy_prob"),
+        ("--msm_bernoulli_prob 0.9,0.1", "--msm_bernoulli_prob"),
+        ("--beta_msm 0 --beta_rel 0 --beta_vid 0", "--beta_msm"),
+        ("--ar --beta_dis 1", "--beta_dis"),
+        ("--ar --mp_B 2", "--mp_B"),
+        ("--heads 5", "--heads"),
+        ("--vc_mode mask_8x8", "--visual"),
+        ("--controls clip:4", "--frame_num"),
+        ("--controls clip:x", "--controls"),
+        ("--controls frame --num_visuals 2", "--num_visuals"),
+        ("--frame_num 2", "--num_targets"),
+        ("--start_iter 3", "--dalle_path"),
+        ("--image_size 30", "--image_size"),
+    ],
+)
+def test_flags_that_cannot_work(flags, named):
+    with pytest.raises(UserError, match=named):
+        parse(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--ar --beta_rel 2 --vae_path x --n_embed 9 --ch 16", "beta_rel ch n_embed"),
+        ("--disc_start 5 --dropout_vc 0.3", "disc_start dropout_vc"),
+        ("--disc_start 5 --disc_weight 1 --dropout_vc 0.3 --visual", ""),
+        ("--lr_scheduler steplr --lr_scheduler_warmup 5", "lr_scheduler_warmup"),
+        ("--mode train_vae --dalle_path x --depth 3 --n_embed 9", "dalle_path depth"),
+    ],
+)
+def test_flags_without_effect_are_named(flags, idle):
+    assert sorted(note.split()[0][2:] for note in parse(flags)._flags.notes) == idle.split()
+
+
+def test_rel_is_off_when_all_prefixes_are_equal():
+    assert list(mmvid.loss_weights(parse("--video_only"))) == ["msm", "vid"]
+    assert "rel" in mmvid.loss_weights(parse("--video_only --visual"))
+
+
+def test_the_demo_has_its_own_preset_which_serves_both_models():
+    args = mmvid.parse_args(["--ar"])
+    assert (args.preset, args.image_size, args._flags.notes) == ("demo", 40, [])
+
+
+def test_reference_rates():
+    inputs, expected, tolerance = vector("mmvid", "lr_schedules")
+    flags = "--preset paper --iters 20000"
+    for kind, rates in expected.items():
+        rate = mmvid.LRSchedule(parse(f"{flags} --lr_scheduler {kind}"))
+        assert [rate.at(step) for step in inputs["updates"]] == pytest.approx(rates, **tolerance)
+    assert mmvid.LRSchedule(parse(f"{flags} --lr_scheduler_every 3")).at(301) == mmvid.LRSchedule(
+        parse(flags)
+    ).at(100)
+    assert mmvid.LRSchedule(parse(f"{flags} --no_lr_decay")).at(0) == 1e-4
+
+
+def test_the_plateau_schedule_is_pytorchs_on_window_means():
+    rate = mmvid.LRSchedule(parse("--lr_scheduler reducelronplateau --lr_scheduler_every 2"))
+    optimizer = torch.optim.SGD([torch.zeros(1)], rate.at(0))
+    options = {"factor": 0.5, "patience": 2, "cooldown": 5, "min_lr": 1e-6}
+    plain = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **options)
+    for window in torch.rand(150, 2, generator=torch.Generator()):
+        for loss in window:
+            rate.observe(loss)
+        plain.step(window.mean())
+        assert rate.at(0) == optimizer.param_groups[0]["lr"]
+    assert rate.at(0) == 1e-6

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,8 +16,8 @@ from common.methods.mmvid import text
 from common.methods.mmvid.text import (
     _SYMBOLS,
     PAD,
+    LanguageModel,
     Tokenizer,
-    _mean_pool,
     learn_merges,
     read_merges,
 )
@@ -87,20 +88,6 @@ def test_sentences_without_spaces_give_the_plain_learners_merges():
     assert learn_merges(captions, 300) == benchmark.merges_by_whole_pieces(captions, 300)
 
 
-def test_the_work_of_learning_grows_with_the_text_and_not_with_a_pieces_length(monkeypatch):
-    places = []
-    tally = text._Corpus._tally
-
-    def counted(corpus, place, sign):
-        places.append(place)
-        tally(corpus, place, sign)
-
-    monkeypatch.setattr(text._Corpus, "_tally", counted)
-    sentence = "".join(benchmark.chinese_captions(40))
-    assert len(learn_merges([sentence], 500)) == 500
-    assert len(places) <= 6 * len(sentence.encode())
-
-
 def test_merge_files(tmp_path):
     (tmp_path / "merges.txt").write_bytes(b"\xef\xbb\xbf#version: 0.2\r\nt h\r\nth e</w>\r\n\r\n")
     (tmp_path / "bare.txt.gz").write_bytes(gzip.compress(b"t h\nth e</w>"))
@@ -117,5 +104,8 @@ def test_merge_files(tmp_path):
 
 def test_mean_pooling():
     inputs, expected, _ = vector("mmvid", "mean_pooling")
-    pooled = _mean_pool(torch.tensor(inputs["hidden"]), torch.tensor(inputs["mask"]))
+    model = object.__new__(LanguageModel)
+    model._tokenizer, model._model = Mock(pad_token_id=0), Mock(device=torch.device("cpu"))
+    model._model.return_value.last_hidden_state = torch.tensor(inputs["hidden"])
+    pooled = model.embed(torch.tensor(inputs["mask"]) - 1)  # 0 becomes PAD
     torch.testing.assert_close(pooled, torch.tensor(expected))

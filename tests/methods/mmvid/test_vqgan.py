@@ -1,40 +1,26 @@
+"""The VQGAN and its losses, and KID."""
+
 import copy
 import sys
 import types
-import zlib
 
 import numpy as np
 import pytest
 import torch
+from torchvision.transforms.v2.functional import gaussian_blur
 
 from common import checkpoint
+from common.data.files import list_files
 from common.errors import UserError
-from common.methods.mmvid.vqgan import VQGAN, _Quantiser, load_vqgan
-from common.methods.mmvid.vqgan_training import (
-    CodeUsage,
-    PatchGAN,
-    _hinge_loss,
-    adaptive_weight,
-    keep_last_layer_eager,
+from common.methods.mmvid import report
+from common.methods.mmvid.footage import (
+    Footage,
+    Video,
 )
+from common.methods.mmvid.vqgan import VQGAN, _Quantiser, load_vqgan
+from common.methods.mmvid.vqgan_stage import CodeUsage, PatchGAN, adaptive_weight, perceptual_loss
 from tests.helpers import vector
-
-
-def formula(key, shape):
-    """The weights that the reference values were computed with."""
-    i = torch.arange(int(np.prod(shape)))
-    values = ((31 * i * i + 17 * i + zlib.crc32(key.encode())) % 1009 - 504) / 5040
-    return values.reshape(shape) + (len(shape) == 1 and key.endswith(".weight"))
-
-
-def close(actual, expected, tolerance):
-    expected = torch.tensor(expected, dtype=actual.dtype)
-    torch.testing.assert_close(actual, expected, atol=tolerance["abs"], rtol=0)
-
-
-def small(**changes):
-    sizes = {"ch": 8, "ch_mult": (1, 2), "num_res_blocks": 1, "attention": (), "groups": 4}
-    return VQGAN(**{**sizes, "z_channels": 4, "embed_dim": 3, "n_embed": 16, **changes})
+from tests.methods.mmvid.tools import close, formula, small, write_backbone
 
 
 def test_reference_values():
@@ -67,7 +53,9 @@ def test_quantiser_values_and_gradients():
 
 def test_hinge_loss():
     inputs, expected, tolerance = vector("mmvid", "hinge_loss")
-    close(_hinge_loss(*map(torch.tensor, (inputs["real"], inputs["fake"]))), expected, tolerance)
+    critic = PatchGAN(1)
+    critic.main = torch.nn.Identity()
+    close(critic(torch.tensor(inputs["real"]), torch.tensor(inputs["fake"])), expected, tolerance)
 
 
 @pytest.mark.parametrize(("level", "millions"), [(3, 68.2), (4, 72.1)])
@@ -159,6 +147,7 @@ def test_each_adversarial_loss_trains_one_network():
     assert last.grad.any() and all(p.grad is None for p in critic.parameters())
 
 
+@pytest.mark.slow
 def test_a_step_never_reads_the_device():
     with torch.device("meta"):
         model, critic, usage, images = (
@@ -180,10 +169,60 @@ def test_a_step_never_reads_the_device():
 @pytest.mark.slow
 def test_the_discriminator_can_join_a_compiled_run():
     model, images = small(ch_mult=(1,)), torch.randn(2, 3, 4, 4)
-    keep_last_layer_eager(model)
+    model.keep_last_layer_eager()
     model.compile(backend="aot_eager")
     model(images)[0].mean().backward()  # a step before --disc_start
     made = model(images)[0]
     weight = adaptive_weight(3 * made.sum(), made.sum(), model)
     made.mean().backward()
     assert float(weight) == pytest.approx(3, rel=1e-3)
+
+
+def test_kids_worked_values():
+    x, y = torch.tensor([[0.0], [1]]), torch.tensor([[1.0], [2]])
+    assert report.kid(x, y) == 9.5
+    assert report.kid(x, y, paired=True) == 1 + 27 - (1 + 8)
+    for count, spread in ((256, 0.01), (2048, 0.001)):
+        assert abs(report.kid(*torch.randn(2, count, 400))) < spread
+
+
+def test_kid_is_unbiased_if_pairs_share_a_prefix():
+    def mean(paired):
+        torch.manual_seed(0)
+        draws = (torch.randn(16, 8) + 0.3 * torch.randn(2, 16, 8) for _ in range(500))
+        return sum(report.kid(x, y, paired) for x, y in draws) / 500
+
+    assert abs(mean(paired=True)) < 0.03 and mean(paired=False) < -0.5
+
+
+@pytest.mark.slow
+def test_kid_rises_for_blurred_and_for_shuffled_frames(real_data):
+    try:
+        backbone = report.FrozenBackbone("resnet18.a1_in1k", "--kid_backbone", 64)
+    except UserError as error:
+        pytest.skip(str(error))
+    paths = list_files(real_data / "grid_av/train", {".mp4"}, "")[::3]
+    footage = Footage([Video(path.stem, path, 75) for path in paths], 64)
+    clips = torch.stack([footage.read(index, range(16, 48, 4)) for index in range(len(paths))])
+    real, others = report.clip_features(backbone, clips[::2]), clips[1::2]
+    shuffled = torch.stack([clip[torch.randperm(8)] for clip in others])
+    plain, *worse = (
+        report.kid(real, report.clip_features(backbone, changed))
+        for changed in (others, shuffled, gaussian_blur(others, [5, 5], [1.0, 1.0]))
+    )
+    assert min(worse) > 5 * abs(plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_the_perceptual_loss_grows_with_blur_and_trains_only_the_image(name, tmp_path):
+    source = write_backbone(tmp_path, name)
+    state = torch.get_rng_state()
+    backbone = report.FrozenBackbone(source, "--perceptual", 40)
+    assert torch.get_rng_state().equal(state)
+    real = 2 * torch.rand(2, 3, 40, 40) - 1
+    blurred = [gaussian_blur(real, [7, 7], [sigma] * 2).requires_grad_() for sigma in (0.4, 2.0)]
+    same, little, much = (perceptual_loss(backbone, x, real) for x in [real, *blurred])
+    assert 0 == same < little < much
+    much.backward()
+    assert blurred[1].grad.any() and all(p.grad is None for p in backbone.parameters())
