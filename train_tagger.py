@@ -166,11 +166,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
             if not (args.ckpt or args.model_path):
                 side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
                 cli.derive(args, {"image_size": side})
-    check_flags(args)
-    return args
 
-
-def check_flags(args: Namespace) -> None:
     width = args.decoder_embedding
     refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
     refuse_if(args.num_of_groups == 0, "--num_of_groups cannot be 0")
@@ -188,6 +184,7 @@ def check_flags(args: Namespace) -> None:
     else:
         names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
         cli.note_idle(args, names, "with --use_ml_decoder 0")
+    return args
 
 
 def as_suffix(text: str) -> str:
@@ -246,6 +243,8 @@ class Samples:
 
 # ---------------------------------------------------------------------------------------- model
 
+Shape = tuple[int, int]
+
 
 class DecoderLayer(nn.Module):
     """A transformer decoder layer without self-attention, so its cost is linear in the queries."""
@@ -293,11 +292,9 @@ class GroupHead(nn.Module):
 
     slots: Tensor
 
-    def __init__(
-        self, features: int, num_tags: int, shape: tuple[int, int], args: Namespace
-    ) -> None:
+    def __init__(self, features: int, num_tags: int, args: Namespace, at_least: Shape) -> None:
         super().__init__()
-        groups, per_group = shape
+        groups, per_group = group_shape(num_tags, args.num_of_groups, at_least)
         self.decoder = Decoder(features, args)
         width = self.decoder.width
         self.queries = nn.Parameter(torch.randn(groups, width), requires_grad=args.learn_query)
@@ -306,9 +303,7 @@ class GroupHead(nn.Module):
         self.register_buffer("slots", torch.arange(num_tags))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.read_out(self.decoder(tokens, self.queries))
-
-    def read_out(self, answers: Tensor) -> Tensor:
+        answers = self.decoder(tokens, self.queries)  # [B, G, width]
         with full_precision(answers.device):  # half-precision logits tie, which distorts ranking
             outputs = torch.einsum("bgd,gdk->bgk", answers.float(), self.weight)  # [B, G, K]
             return outputs.flatten(1).index_select(1, self.slots) + self.bias  # [B, tags]
@@ -361,9 +356,7 @@ class PlainHead(nn.Module):
             return logits
 
 
-def group_shape(
-    num_tags: int, num_of_groups: int, at_least: tuple[int, int] = (1, 1)
-) -> tuple[int, int]:
+def group_shape(num_tags: int, num_of_groups: int, at_least: Shape = (1, 1)) -> Shape:
     """G groups and K tags a group, with room for every tag."""
     min_groups, min_per_group = at_least  # the shape of the head that is being fine-tuned
     wanted = num_of_groups if num_of_groups > 0 else 256
@@ -375,24 +368,18 @@ def group_shape(
 class Tagger(nn.Module):
     """Images [B, 3, H, W], as uint8 or as floats from 0 to 1 -> float32 logits [B, tags].
 
-    `start` is the file that its weights will come from, `vectors` are the word vectors of --zsl,
-    and `sizes` are the buckets' (width, height).
+    `start` is the file that its weights will come from, and `sizes` are those of the buckets.
     """
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self,
-        args: Namespace,
-        tags: list[str],
-        start: weights.Stored | None = None,
-        vectors: Tensor | None = None,
-        sizes: list[tuple[int, int]] | None = None,
+        self, args: Namespace, tags: list[str], start: weights.Stored | None = None, sizes: Any = ()
     ) -> None:
         super().__init__()
         self.tags = tags
-        sizes = [(args.image_size, args.image_size), *(sizes or [])]
+        sizes = [(args.image_size, args.image_size), *sizes]
         same_backbone = start is not None and start.has_backbone_of(args)
         pretrained = args.pretrained and args.mode == "train" and not same_backbone
         stored = start.about if start and same_backbone else {}
@@ -401,11 +388,10 @@ class Tagger(nn.Module):
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | PlainHead
-        if vectors is not None:
-            self.head = ZeroShotHead(features, vectors, args)
+        if args.zsl:
+            self.head = ZeroShotHead(features, weights.word_vectors(start, tags, args), args)
         elif args.use_ml_decoder:
-            shape = group_shape(len(tags), args.num_of_groups, start.shape if start else (1, 1))
-            self.head = GroupHead(features, len(tags), shape, args)
+            self.head = GroupHead(features, len(tags), args, start.shape if start else (1, 1))
         else:
             self.head = PlainHead(features, len(tags), args)
 
@@ -434,7 +420,7 @@ def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
     stored = weights.Stored(args.checkpoint)
     stored.choose(args)
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
-    model = Tagger(args, stored.about["tags"], stored, stored.chosen.get("head.vectors"), sizes)
+    model = Tagger(args, stored.about["tags"], stored, sizes)
     checkpoint.load_weights(model, stored.chosen, stored.path)
     return model.to(distributed.device()).eval(), stored
 
@@ -466,13 +452,13 @@ def asymmetric_loss(
 
 # ----------------------------------------------------------------------------------- evaluation
 
-DATA_FLAGS = ["imgs_train", "label_train", "imgs_val", "label_val"]
+Models = dict[str, Tagger]  # by their weights: "live" or "ema"
 FREQUENT = 20  # validation positives that a tag needs for a threshold of its own
 FORGOTTEN = 1e-3  # the EMA is the run's model once its start counts for less than this
 
 
 def evaluate(
-    models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any], args: Namespace
+    models: Models, loader: EvalLoader, about: dict[str, Any], args: Namespace
 ) -> tuple[dict[str, float], metrics.TagScores]:
     """Score each model in one pass. Return the values and scores of `about`'s "weights".
 
@@ -508,9 +494,7 @@ def evaluate(
     return values, own
 
 
-def validate(
-    run: Run, models: dict[str, Tagger], loader: EvalLoader, about: dict[str, Any]
-) -> None:
+def validate(run: Run, models: Models, loader: EvalLoader, about: dict[str, Any]) -> None:
     """Score the models, and put the result in the checkpoint, two tables and the report."""
     val: Any = loader.dataset  # Samples
     about.pop("threshold", None)
@@ -547,8 +531,7 @@ def eval_checkpoint(args: Namespace) -> None:
     if args.threshold is not None or "threshold" not in about:
         threshold = prediction.UNFITTED if args.threshold is None else args.threshold
         about.update(threshold=threshold, fitted_on="")
-    elif all(stored.flags[flag] == getattr(args, flag) for flag in DATA_FLAGS):
-        about.setdefault("fitted_on", splits.pack(labels.keys))  # the run's own set
+    about.setdefault("fitted_on", splits.pack(labels.keys))  # unless we know, it may be this set
     values, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
     if tables and distributed.is_main():
         report.write_tables(tables, labels, scores)
@@ -567,22 +550,15 @@ def train(args: Namespace) -> None:
     start = weights.Stored(source) if source else None  # the weights and tags to start from
     sets = data.read_training_data(args, weights.fixed_tags(start, args))
     tags = sets.train.tags
-    vectors = weights.word_vectors(start, tags, args) if args.zsl else None  # [tags, vector size]
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)
     test = Samples(sets.test.paths, args, sets.test) if sets.test else None
     loader = TrainLoader(samples, args, buckets=samples.buckets)
     val_loader = EvalLoader(val, args, buckets=val.buckets)
-    description = sets.describe()  # a resume is refused if any of this has changed
-    if samples.buckets:
-        buckets = [*samples.buckets, samples.sizes]
-        description["the checksum of the --arb buckets"] = fingerprints.digest(buckets)
-    if vectors is not None:
-        description["the checksum of the word vectors"] = fingerprints.digest([vectors.numpy()])
 
     # Model. A resumed run gets its weights later, from `Run`.
     sizes = samples.sizes + val.sizes + (test.sizes if test else [])
-    model = Tagger(args, tags, start, vectors, sizes)
+    model = Tagger(args, tags, start, sizes)
     if start and not args.resume_from:
         if args.ckpt:
             checkpoint.load_weights(model, start.sets.get("live", start.chosen), start.path)
@@ -611,6 +587,12 @@ def train(args: Namespace) -> None:
     backbone, head = optim.count_parameters(model.backbone), optim.count_parameters(model.head)
     log.info(f"parameters: backbone {backbone:,}, head {head:,}; peak learning rate {peak_lr:.3g}")
 
+    description = sets.describe()  # a resume is refused if any of this has changed
+    if samples.buckets:
+        buckets = [*samples.buckets, samples.sizes]
+        description["the checksum of the --arb buckets"] = fingerprints.digest(buckets)
+    if isinstance(model.head, ZeroShotHead):
+        description["the word vectors"] = fingerprints.digest([model.head.vectors.tolist()])
     about = describe(model) | {"all_tags": sets.train.all_tags, "weights": "live"}
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
     with Run(args, description, seen=sets.seen, **state) as run:
@@ -689,10 +671,8 @@ def predict(args: Namespace) -> None:
     output = args.output and files.output_file(args.output, "tags.jsonl", also=[".json"])
     have_sidecars = prediction.check_sidecars(paths, args) if args.sidecars else set()
     model, stored = restore(args)
-    hidden = "exclude_tags" in args.given and args.exclude_tags  # the run's own are no outputs
-    chooser = prediction.Chooser(
-        stored.about, args.threshold, args.per_tag, args.spaces, hidden or []
-    )
+    hidden = args.exclude_tags if "exclude_tags" in args.given else None  # not the run's own
+    chooser = prediction.Chooser(stored.about, args.threshold, args.per_tag, args.spaces, hidden)
     samples = Samples(paths, args)
     loader = EvalLoader(samples, args, buckets=samples.buckets)
 
@@ -702,8 +682,10 @@ def predict(args: Namespace) -> None:
 
     with evaluating(model, args):
         if not output:
-            batches = loader.map(compute, skip=have_sidecars)
-            prediction.deliver(prediction.while_wanted(batches, args), args)
+            for rows in loader.map(compute, skip=have_sidecars):
+                prediction.deliver(rows if distributed.is_main() else [], args)
+                if not args.sidecars and prediction.is_unread():
+                    break
             return
         # Finished rows serve a later job on the same inputs. Their sidecars lie in one place.
         inputs = [fingerprints.of_inputs(paths, args.input), args.sidecars and paths[0].absolute()]

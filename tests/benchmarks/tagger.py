@@ -39,7 +39,7 @@ def peak_gigabytes(images):
 
 
 def head(tagger, args):
-    fast = tagger.GroupHead(2048, CLASSES, tagger.group_shape(CLASSES, 512), args)
+    fast = tagger.GroupHead(2048, CLASSES, args, (1, 1))
     tokens = torch.randn(4, 196, 2048)
 
     def one_matmul_a_group(tokens):

@@ -1,6 +1,5 @@
 """The tagger's backbones: TResNet (arXiv:2003.13630) with FReLU (arXiv:2007.11824), and others."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 from common.backbones import build_backbone, create_timm_model, load_backbone, name_or_path
 from common.errors import UserError, refuse_if
 
+Sizes = list[tuple[int, int]]
+Spec = dict[str, Any]
 _FLAG = "--model_name"
 # ML-Danbooru's names, which are not timm's: its `tresnet_l` is timm's `tresnet_v2_l`.
 TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -47,16 +48,11 @@ class Backbone(nn.Module):
     """
 
     def __init__(
-        self,
-        name: str,
-        sizes: Sequence[tuple[int, int]],
-        pretrained: bool,
-        frelu: bool,
-        spec: dict[str, Any] | None = None,
+        self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Spec | None = None
     ) -> None:
         super().__init__()
         self.net: Any
-        self.spec: dict[str, Any] | None = None
+        self.spec: Spec | None = None
         self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect
         if name in TRESNETS:
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
@@ -97,7 +93,7 @@ class Backbone(nn.Module):
             raise UserError("--grad_checkpointing: this --model_name does not offer it") from error
 
     @torch.enable_grad()
-    def _probe(self, name: str, sizes: Sequence[tuple[int, int]]) -> None:
+    def _probe(self, name: str, sizes: Sizes) -> None:
         """Try the sizes, learn the width, and freeze what only a classifier or a pooler uses: DDP
         fails on a parameter that gets no gradient."""
         self.eval()

@@ -6,12 +6,12 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from common import checkpoint, distributed, log, resume
 from common.data import outputs, splits
@@ -38,7 +38,7 @@ class Chooser:
         threshold: float | None = None,
         per_tag: bool = False,
         spaces: bool = False,
-        exclude_tags: Iterable[str | Path] = (),
+        exclude_tags: Iterable[str | Path] | None = None,
     ) -> None:
         refuse_if(not 0 <= (threshold or 0) <= 1, "threshold: expected a number from 0 to 1")
         refuse_if(isinstance(exclude_tags, str | Path), "exclude_tags takes a list")
@@ -46,7 +46,7 @@ class Chooser:
             per_tag and (not about.get("thresholds") or threshold is not None),
             "--per_tag needs an evaluated checkpoint, and no --threshold",
         )
-        tags, excluded = about["tags"], listed_names(exclude_tags)
+        tags, excluded = about["tags"], listed_names(exclude_tags or [])
         warn_of_unknown(excluded, about.get("all_tags") or tags)
         kept = set(without(tags, excluded))
         threshold = about.get("threshold", UNFITTED) if threshold is None else float(threshold)
@@ -73,14 +73,9 @@ def deliver(rows: Iterable[Row], args: Namespace) -> None:
             write_sidecar(Path(row["path"]), list(row["tags"]), args)
 
 
-def while_wanted(batches: Iterable[list[Row]], args: Namespace) -> Iterator[Row]:
-    """The rows, on rank 0. If they are only printed, they end with their reader, as `| head`."""
-    for rows in batches:
-        if distributed.is_main():
-            yield from rows
-        is_unread = getattr(sys.stdout, "is_unread", False)
-        if not args.sidecars and distributed.all_objects(is_unread)[0]:
-            return
+def is_unread() -> bool:
+    """Whether nobody reads what is printed any more, as after `| head`. All ranks call this."""
+    return distributed.all_objects(getattr(sys.stdout, "is_unread", False))[0]
 
 
 def write_rows(output: Path, rows: Iterable[Row], paths: PathList) -> None:
@@ -164,36 +159,26 @@ def claim_export(output: str) -> dict[str, Path]:
     return {path.suffix.lower(): path for path in paths}
 
 
-def export(
-    model: nn.Module, about: dict[str, Any], paths: dict[str, Path], args: Namespace
-) -> None:
+def export(model: Any, about: dict[str, Any], paths: dict[str, Path], args: Namespace) -> None:
     write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
-    if ".safetensors" in paths:
+    if path := paths.get(".safetensors"):
         fields = {"args": resume.stored_args(args), "seen": splits.seen_by(args.checkpoint)}
-        checkpoint.save_safetensors(
-            paths[".safetensors"], model.state_dict(), about=about, **fields
-        )
-    if ".onnx" in paths:
-        _export_onnx(model.cpu(), about, paths[".onnx"], args)
+        checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
+    if path := paths.get(".onnx"):
+        _export_onnx(model.cpu(), about, path, args)
     log.info(f"wrote {', '.join(map(str, paths.values()))}")
 
 
 @torch.no_grad()
-def _export_onnx(model: nn.Module, about: dict[str, Any], path: Path, args: Namespace) -> None:
+def _export_onnx(model: Any, about: dict[str, Any], path: Path, args: Namespace) -> None:
     """Write the graph only if it computes what the model does, also at another batch size."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         runtime = require(package, "ONNX export (the packages onnx, onnxscript and onnxruntime)")
     example = torch.rand(3, 3, args.image_size, args.image_size)
+    options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+    options["dynamic_shapes"] = ({0: "batch"},)
     with contextlib.redirect_stdout(sys.stderr):
-        program: Any = torch.onnx.export(
-            model,
-            (example[:2],),
-            input_names=["input"],
-            output_names=["output"],
-            dynamic_shapes=({0: "batch"},),
-            dynamo=True,
-            verbose=False,
-        )
+        program: Any = torch.onnx.export(model, (example[:2],), verbose=False, **options)
     threshold = about.get("threshold", UNFITTED)
     metadata = {  # what a program needs besides the graph, which normalises its input itself
         "tags": about["tags"],

@@ -101,13 +101,8 @@ def _log_ratio(size: Size) -> float:
 # --------------------------------------------------------------------------------- augmentation
 
 
-def _weak(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """ML-Danbooru's RandAugment (arXiv:1909.13719): small ranges, and no Color or Solarize."""
-    return _two_of(list(OPERATIONS), image, rng)
-
-
 def _geometry(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """Its shears, shifts and rotations alone. Each pixel is a copy of one of the image's own."""
+    """RandAugment's shears, shifts and rotations alone. Each pixel keeps a colour of the image."""
     border = max(image.size) // 10 + 2  # the edge is repeated, so that no black moves in
     pixels = np.pad(np.asarray(image), [(border, border), (border, border), (0, 0)], mode="edge")
     names = ["Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"]
@@ -142,6 +137,7 @@ def _translate(image: Image.Image, right: float = 0, down: float = 0) -> Image.I
     return _affine(image, 1, 0, -int(right * image.width), 0, 1, -int(down * image.height))
 
 
+# ML-Danbooru's weak RandAugment (arXiv:1909.13719): small ranges, and no Color or Solarize.
 OPERATIONS = {  # each takes an image and a level from -1 to 1
     "Identity": lambda image, level: image,
     "ShearX": lambda image, level: _affine(image, 1, 0.1 * level, 0, 0, 1, 0),
@@ -157,7 +153,7 @@ OPERATIONS = {  # each takes an image and a level from -1 to 1
     "Equalize": lambda image, level: ImageOps.equalize(image),
 }
 AUGMENTATIONS: dict[str, Callable[[Image.Image, np.random.Generator], Image.Image]] = {
-    "weak": _weak,
+    "weak": lambda image, rng: _two_of(list(OPERATIONS), image, rng),
     "geometry": _geometry,
     "flips": _flips,
     "none": lambda image, rng: image,

@@ -80,17 +80,16 @@ class Stored:
         """Apply the --weights, --class_map and --word_vectors of eval, predict or export."""
         choice = args.weights or self.about.get("weights", "live")
         refuse_if(choice not in self.sets, f"--weights: {self.path} has no {choice} weights")
-        self.chosen = self.sets[choice]
+        self.chosen, self.about["weights"] = self.sets[choice], choice
         class_map = args.class_map if "class_map" in args.given else None  # not the run's own
         if args.zsl and "word_vectors" in args.given:  # perhaps of tags that it never saw
             names = read_vocabulary(class_map) if class_map else None
             tags, vectors = read_word_vectors(args.word_vectors, names)
             for weights in self.sets.values():
                 weights["head.vectors"] = vectors
-            self.about.update(tags=tags, all_tags=None, thresholds=None, weights=choice)
+            self.about.update(tags=tags, all_tags=None, thresholds=None)
         else:
-            tags, all_tags = self.tags(class_map)
-            self.about.update(tags=tags, all_tags=all_tags, weights=choice)
+            self.about["tags"], self.about["all_tags"] = self.tags(class_map)
 
 
 def _numbers(count: int) -> list[str]:
@@ -180,9 +179,9 @@ def _keep_groups(
 
 
 def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:
-    """[tags, vector size] for --zsl. --ckpt has its own, and so has a run whose file is gone."""
-    is_gone = args.resume_from and not Path(args.word_vectors).exists()
-    if start and (args.ckpt or is_gone) and "head.vectors" in start.chosen:
+    """[tags, vector size] for --zsl. A stored model has its own, so a run's file may go."""
+    is_gone = args.mode == "train" and args.resume_from and not Path(args.word_vectors).exists()
+    if start and "head.vectors" in start.chosen and (args.mode != "train" or args.ckpt or is_gone):
         return start.chosen["head.vectors"].clone()
     return read_word_vectors(args.word_vectors, tags)[1]
 

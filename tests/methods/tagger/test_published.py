@@ -31,7 +31,9 @@ def test_published_head_reference(xformers):
             state[f"{at}.proj.{kind}"] = state.pop(f"{at}.out_proj.{kind}")
             for name, part in zip("qkv", state.pop(f"{at}.in_proj_{kind}").chunk(3), strict=True):
                 state[f"{at}.in_proj_container.{name}_proj.{kind}"] = part
-    head = tagger.GroupHead(3, 5, (2, 3), flags("--decoder_embedding 16 --dropout 0.1")).eval()
+    head = tagger.GroupHead(
+        3, 5, flags("--num_of_groups 2 --decoder_embedding 16 --dropout 0.1"), (1, 1)
+    ).eval()
     checkpoint.load_weights(nn.ModuleDict({"head": head}), published.translate(state), "vector")
     logits = head(filled(**inputs["features"]).flatten(2).transpose(1, 2))
     assert logits.detach().numpy() == pytest.approx(np.array(expected["logits"]), **tolerance)

@@ -71,15 +71,16 @@ def test_group_shapes():
 
 def test_group_read_out_reference():
     inputs, expected, _ = vector("tagger", "group_fc")
-    head = tagger.GroupHead(3, 5, (2, 3), flags())
+    head = tagger.GroupHead(3, 5, flags("--num_of_groups 2"), (1, 1))
     head.weight.data = torch.tensor(inputs["duplicate_pooling"])
     head.bias.data = torch.tensor(inputs["duplicate_pooling_bias"])
-    assert head.read_out(torch.tensor(inputs["h"])).tolist() == expected["logits"]
+    head.decoder.forward = lambda answers, queries: answers
+    assert head(torch.tensor(inputs["h"])).tolist() == expected["logits"]
 
 
 def test_decay_groups_reference():
     expected = vector("tagger", "decay_groups")[1]
-    head = nn.ModuleDict({"head": tagger.GroupHead(3, 5, (2, 3), flags())})
+    head = nn.ModuleDict({"head": tagger.GroupHead(3, 5, flags("--num_of_groups 2"), (1, 1))})
     names = {parameter: name for name, parameter in head.named_parameters()}
     decayed, exempt = adamw(head, 1, 1).param_groups
     wanted = published.translate({f"head.{name}": torch.ones(1) for name in expected["decayed"]})
@@ -88,7 +89,9 @@ def test_decay_groups_reference():
 
 
 def test_decoder_layers_are_separate_and_queries_learn_on_request():
-    head = tagger.GroupHead(3, 5, (2, 3), flags("--num_layers_decoder 2 --learn_query yes"))
+    head = tagger.GroupHead(
+        3, 5, flags("--num_of_groups 2 --num_layers_decoder 2 --learn_query yes"), (1, 1)
+    )
     first, second = head.decoder.layers
     assert not torch.equal(first.linear1.weight, second.linear1.weight)
     head(torch.randn(2, 4, 3)).square().sum().backward()
