@@ -95,7 +95,6 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
-        self._caller = sys._getframe(1)
         if self.args.resume_from:
             self._restore(Path(self.args.resume_from))
         elif distributed.is_main():
@@ -108,7 +107,6 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        del self._caller  # or its variables would outlive the function
         with self._cleanup:
             if kind is None:
                 self._save()
@@ -123,7 +121,10 @@ class Run:
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
-        self._adopt_modules()
+        self._adopt_modules(sys._getframe(1).f_locals)
+        return self._batches(loader)
+
+    def _batches(self, loader: TrainLoader) -> Iterator[Batch]:
         total = loader.total_steps
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
@@ -221,9 +222,9 @@ class Run:
             step = self.step + 1 if self._shard else self.step  # with the update under way
             self._records.report.show(step, title, pictures)
 
-    def _adopt_modules(self) -> None:
+    def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
         """Without this, a teacher that `Run` was not given would start anew on every resume."""
-        left_out = stored_state.modules_left_out(self._caller.f_locals, self._state.values())
+        left_out = stored_state.modules_left_out(variables, self._state.values())
         if left_out and self.args.resume_from:
             path = Path(self.args.resume_from)
             stored_state.restore(left_out, checkpoint.load(path, verify=False), path)
