@@ -35,7 +35,7 @@ from common import (
     predictor,
     resume,
 )
-from common.data import arrays, files, images, label_files, outputs, splits, tables
+from common.data import arrays, files, images, outputs, splits, tables
 from common.errors import RunError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
@@ -134,7 +134,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("the bank's tags, read as by the tagger", kind="action", modes=["interpret"])
     add("--bank_tags", None, "a table or JSON file of tags, if not sidecars", type=flags.path)
-    label_files.add_flags(add)
+    add("--sidecar_suffix", ".txt", "suffix of the tag files", type=lambda x: "." + x.lstrip("."))
+    add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
+    add("--path_column", None, "the table's column of images; by default, detected")
+    add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
+    add("--min_confidence", None, "least score of a scored tag; 0 keeps all", type=flags.share)
 
     add = parser.group("comparison", kind="action", modes=["compare"])
     add("--against", None, "the run to compare --checkpoint with", type=flags.path)

@@ -138,7 +138,7 @@ def _chance(count: int, drawn: int, count_in_bank: int, bank_images: int) -> flo
 
 def read_bank_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
     """From --bank_tags, or else from sidecars if there are any."""
-    suffix = "." + args.sidecar_suffix.lstrip(".")
+    suffix = args.sidecar_suffix
     is_asked = bool(args.bank_tags or _READING_FLAGS & args.given)
     if not is_asked and not any(find_sidecar(path, suffix).exists() for path in bank.names):
         return None
