@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import backbones, cli, distributed, flags, log, optim, predictor, resume, sync_bn
+from common import backbones, cli, distributed, flags, log, optim, predictor, schedules, sync_bn
 from common.augment import Box, random_box, try_box
 from common.data import splits
 from common.data.images import read_image, to_tensor
@@ -34,12 +34,10 @@ from common.errors import refuse_if
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
 from common.loader import EvalLoader, TrainLoader
-from common.methods.patch_contrast import data, probes, published, report
+from common.methods.patch_contrast import data, probes, published, report, segmentation
 from common.methods.patch_contrast.model import ViT, is_foundation, is_own, read_file, read_init
 from common.methods.patch_contrast.predict import FeaturePredictor, write_backbone, write_features
-from common.methods.patch_contrast.segmentation import MiouProbe
 from common.run import Run, print_metrics
-from common.schedules import cosine
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -107,7 +105,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("data", modes=["train", "eval"])
     add("--data_root", None, "folder of photos; val/ and test/ in it are held out", type=flags.path)
     add("--val_root", None, "folder of photos for the probes", type=flags.path)
-    about = "without --val_root or val/, hold out a tenth of the photos, but at most this many"
+    about = "without --val_root or val/, hold out about a tenth of the photos, or this many"
     add("--val_images", 1000, about, type=flags.non_negative_int)
     about = "most training photos that vote in the kNN probe; 0 turns it off"
     add("--knn_images", 20000, about, type=flags.non_negative_int)
@@ -616,7 +614,11 @@ def evaluate(
 
 
 def validate(
-    run: Run, backbone: ViT, val: data.Photos, bank: data.Photos | None, miou: MiouProbe | None
+    run: Run,
+    backbone: ViT,
+    val: data.Photos,
+    bank: data.Photos | None,
+    miou: segmentation.MiouProbe | None,
 ) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, val, bank, run.args) | (miou(backbone) if miou else {})
@@ -631,7 +633,7 @@ def eval_checkpoint(args: Namespace) -> None:
     backbone = restore(args)
     metrics = evaluate(backbone, val, bank, args)
     if args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists()):
-        metrics |= MiouProbe(args)(backbone)
+        metrics |= segmentation.MiouProbe(args)(backbone)
 
     torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
     untrained = make_backbone(backbone.architecture).to(distributed.device())
@@ -649,7 +651,7 @@ def train(args: Namespace) -> None:
     photos, val = sets.train, sets.val
     log.info(f"{len(photos)} training images, {len(val) or 'no'} validation images")
     bank = data.knn_bank(photos, val, args.knn_images)
-    miou = MiouProbe(args, photos) if args.probe_root else None
+    miou = segmentation.MiouProbe(args, photos) if args.probe_root else None
     model = make_model(args, len(photos))
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     if args.warmup_epoch > args.epochs:
@@ -658,7 +660,7 @@ def train(args: Namespace) -> None:
     sync_bn.convert_sync_bn(model)
     net = distributed.wrap(model.to(distributed.device()), args.compile)
 
-    total_steps = loader.total_steps
+    steps = loader.total_steps
     warmup_steps = round(args.warmup_epoch * loader.steps_per_epoch)
     head_steps = round(args.head_epochs * loader.steps_per_epoch)
     peak_lr = args.lr_base * args.global_batch * args.gradient_accumulation_steps / 256
@@ -692,11 +694,11 @@ def train(args: Namespace) -> None:
                     model.backbone.zero_grad()  # AdamW skips these, weight decay included
                 if args.clip_grad:
                     optim.clip_each_(trainable, 3.0)
-                lr = cosine(run.step, total_steps, peak_lr, args.min_lr, warmup_steps)
-                decay = cosine(run.step, total_steps, args.weight_decay, args.weight_decay_end)
+                lr = schedules.cosine(run.step, steps, peak_lr, args.min_lr, warmup_steps)
+                decay = schedules.cosine(run.step, steps, args.weight_decay, args.weight_decay_end)
                 optim.set_lr(optimizer, lr, weight_decay=decay)
                 optimizer.step()  # `run` clears the gradients
-                momentum = cosine(run.step + 1, total_steps, args.momentum_rate, 1)
+                momentum = schedules.cosine(run.step + 1, steps, args.momentum_rate, 1)
                 model.update_momentum_branch(momentum)  # for the keys of the next step
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
@@ -729,8 +731,7 @@ def predict(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    seen = splits.seen_by(args.checkpoint)
-    write_backbone(restore(args), args.output, args=resume.stored_args(args), seen=seen)
+    write_backbone(restore(args), args)
 
 
 def main() -> None:

@@ -23,7 +23,18 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common import backbones, checkpoint, cli, distributed, flags, log, optim, predictor
+from common import (
+    backbones,
+    checkpoint,
+    cli,
+    distributed,
+    flags,
+    log,
+    optim,
+    predictor,
+    schedules,
+    sync_bn,
+)
 from common.data import files, fingerprints, images, splits
 from common.errors import RunError, refuse_if
 from common.job import Job
@@ -34,8 +45,6 @@ from common.methods.tagger import predict as prediction
 from common.methods.tagger.model import TRESNETS, Backbone, model_name
 from common.precision import evaluating, full_precision
 from common.run import Run, print_metrics
-from common.schedules import one_cycle
-from common.sync_bn import convert_sync_bn
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -571,7 +580,7 @@ def train(args: Namespace) -> None:
     if args.grad_checkpointing:
         model.backbone.use_checkpointing()
     if args.sync_bn:
-        convert_sync_bn(model)
+        sync_bn.convert_sync_bn(model)
     model.to(distributed.device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
     ema = optim.EMA(model)  # a moving average of the "live" weights; both are evaluated
@@ -616,8 +625,8 @@ def train(args: Namespace) -> None:
             if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
-                lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)  # and Adam's momentum
-                optim.set_lr(optimizer, lr, beta1)
+                lr, beta1 = schedules.one_cycle(run.step, loader.total_steps, peak_lr)
+                optim.set_lr(optimizer, lr, beta1)  # beta1 is Adam's momentum
                 optimizer.step()  # `run` clears the gradients before the next update
                 if (run.step + 1) % ema_every == 0:
                     ema.update(args.ema)

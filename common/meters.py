@@ -33,7 +33,7 @@ class Meters:
     """Logged tensors wait on their device until `collect`, so logging never stalls a step."""
 
     def __init__(self) -> None:
-        self.spans: dict[str, dict[str, AverageMeter]] = {"row": {}, "epoch": {}}
+        self._row: dict[str, AverageMeter] = defaultdict(AverageMeter)
         self._waiting: list[tuple[int, str, float, Tensor]] = []
 
     def add(self, step: int, name: str, weight: float, value: Tensor) -> None:
@@ -53,23 +53,18 @@ class Meters:
         for step, name, weight, number in itertools.chain(*distributed.all_objects(mine)):
             steps[step, name].update(number, weight)
         for (_, name), meter in steps.items():
-            for meters in self.spans.values():
-                meters.setdefault(name, AverageMeter()).update(meter.mean)
+            self._row[name].update(meter.mean)
 
-    def take(self, span: str) -> dict[str, float]:
-        """The means over the steps since the last "row" or "epoch"."""
-        meters, self.spans[span] = self.spans[span], {}
+    def take(self) -> dict[str, float]:
+        """The means over the steps since the last call."""
+        meters, self._row = self._row, defaultdict(AverageMeter)
         return {name: meter.mean for name, meter in meters.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            span: {name: astuple(meter) for name, meter in meters.items()}
-            for span, meters in self.spans.items()
-        }
+        return {"row": {name: astuple(meter) for name, meter in self._row.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for span, meters in state.items():
-            self.spans[span] = {name: AverageMeter(*values) for name, values in meters.items()}
+        self._row.update({name: AverageMeter(*values) for name, values in state["row"].items()})
 
 
 def of_share(name: str, hits: float, total: float) -> dict[str, float]:

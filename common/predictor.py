@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,6 @@ from common import checkpoint, distributed, log, machine
 from common.errors import refuse_if
 from common.loader import Batch, Dataset, as_batch
 from common.precision import evaluating
-
-
-@contextmanager
-def loading(
-    parse_args: Callable[[list[str]], Namespace],
-    path: str | Path,
-    device: str | torch.device | None,
-) -> Iterator[Namespace]:
-    """Gives the flags that `--mode predict` would have with `path`. In the block, models are
-    restored on `device`, by default a GPU if there is one. The caller's random state is kept."""
-    with on_device(device):
-        yield parse_args(argv(path))
 
 
 def argv(path: str | Path) -> list[str]:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from PIL import Image
 from torch import Tensor
 
-from common import _curves, log, meters
+from common import log, meters
 from common.data.files import write_text
 from common.data.images import to_image
 
@@ -32,9 +32,6 @@ figure { margin: 0; display: table }
 figcaption { display: table-caption; caption-side: bottom; white-space: pre-line;
              overflow-wrap: anywhere; font-size: 12px }
 img { max-width: 90vw; image-rendering: pixelated }
-text { font-size: 11px; fill: #555; text-anchor: middle } text.y { text-anchor: end }
-polyline { fill: none; stroke: #1f6feb; stroke-width: 1.5 } circle { fill: #1f6feb }
-.grid { stroke: #ddd } .baseline { stroke: #c2410c; stroke-dasharray: 5 3 }
 td, th { padding: 1px 16px 1px 0; text-align: left }
 .alert { padding: 12px; background: #fde8e8; border-left: 4px solid #c00 }
 """
@@ -107,54 +104,6 @@ def _write(folder: Path, title: str, body: str) -> None:
 
 def _section(title: str, pictures: Sequence[Picture]) -> str:
     return f"<h2>{escape(title)}</h2><section>{''.join(map(_figure, pictures))}</section>"
-
-
-def add_section(folder: Path, step: int, title: str, pictures: Sequence[Picture]) -> None:
-    """Keep a section as a file, to outlive a restart. It replaces any of the same title."""
-    key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
-    path = folder / "pictures" / f"{step:08d}_{key}.html"
-    write_text(path, _section(title, pictures))
-    for old in path.parent.glob(f"*_{key}.html"):
-        if old != path:
-            old.unlink()
-
-
-def drop_sections_after(folder: Path, step: int) -> None:
-    for path in (folder / "pictures").glob("[0-9]*_*.html"):
-        if int(path.name.partition("_")[0]) > step:
-            path.unlink()
-
-
-def write(
-    folder: Path,
-    title: str,
-    series: Mapping[str, _curves.Series],
-    alerts: Iterable[str],
-    baselines: Mapping[str, tuple[float, str]],
-) -> None:
-    body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
-    table = "<tr><th><th>step 0<th>latest<th>at step"
-    curves = {"Validation": "", "Training": ""}
-    starts = {name: each.points[0][1] for name, each in series.items() if each.points[0][0] == 0}
-    first = meters.as_texts(starts)
-    latest = meters.as_texts({name: each.last[1] for name, each in series.items()})
-    for name, text in latest.items():
-        each = series[name]
-        step, value = each.last
-        is_validation = name.startswith(("val/", "test/"))
-        if is_validation:
-            table += f"<tr><td>{escape(name)}<td>{first.get(name, '')}<td>{text}<td>{step}"
-        if name in baselines or any(other != value for _, other in each.points):
-            kind = "Validation" if is_validation else "Training"
-            curves[kind] += _curves.draw(name, each, baselines.get(name))
-    if "<td>" in table:
-        body += f"<table>{table}</table>"
-    for kind, figures in curves.items():
-        if figures:
-            body += f"<h2>{kind} curves</h2><section>{figures}</section>"
-    for path in sorted((folder / "pictures").glob("[0-9]*_*.html"), reverse=True):
-        body += path.read_text(encoding="utf-8")
-    _write(folder, title, body)
 
 
 class RunReport:

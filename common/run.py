@@ -277,7 +277,7 @@ class Run:
         if row_due:
             self._meters.collect()
             row = {"step": self.step, "epoch": self.epoch + 1, "loss": math.nan}
-            row |= self._meters.take("row")
+            row |= self._meters.take()
             row |= {"lr": self._optimizers[0].param_groups[0]["lr"], **self._progress["scheduled"]}
             if self._records:
                 self._records.write(row, progress.line(row))

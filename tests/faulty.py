@@ -23,7 +23,7 @@ from common.run import Run
 FAULTS = json.loads(os.environ["FAULTS"])
 passes, saves = [], []
 backward, save, log_eval, iterate = Run.backward, torch.save, Run.log_eval, EvalLoader.__iter__
-start_worker = loader._start_worker
+start_worker = loader.obey_only
 
 
 def die():
@@ -85,6 +85,6 @@ if __name__ == "__main__":
     if "RANK" in os.environ or "--nproc" not in sys.argv:  # not in the launcher
         Run.backward, Run.log_eval = faulty_backward, faulty_log_eval
         EvalLoader.__iter__, torch.save = faulty_iterate, faulty_save
-        loader._start_worker = faulty_start_worker
+        loader.obey_only = faulty_start_worker
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

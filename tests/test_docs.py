@@ -1,5 +1,6 @@
 """The manual's commands parse, its links resolve, and its code runs."""
 
+import argparse
 import importlib
 import re
 import shlex
@@ -8,9 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common import backbones
-from common.cli import Parser
-from common.methods.mmvid import published as mmvid_published
+from common import backbones, resume
+from common.data import tables
 from tests.helpers import ROOT, column, newest, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,9 +29,8 @@ def commands(text):
 
 @pytest.mark.parametrize("page", PAGES + SCRIPTS, ids=lambda path: path.name)
 def test_commands_parse(page, monkeypatch):
-    for reader in ("_stored", "_from_file"):  # the files that they name do not exist
-        monkeypatch.setattr(Parser, reader, lambda *arguments, **options: {})
-    monkeypatch.setattr(mmvid_published, "take_architecture", lambda args: None)
+    monkeypatch.setattr(resume, "read_args", lambda source: {})  # the files do not exist
+    monkeypatch.setattr(tables, "read_text", lambda *arguments: "")
     monkeypatch.setattr(backbones, "nearest_size", lambda source, flag, side: side)  # a download
     text = page.read_text() if page in PAGES else importlib.import_module(page.stem).__doc__
     found = [command for command in commands(text) if "--help" not in command[1]]
@@ -41,10 +40,15 @@ def test_commands_parse(page, monkeypatch):
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_page_names_only_flags_that_exist(script, capsys):
-    with pytest.raises(SystemExit):
-        importlib.import_module(script.stem).parse_args(["--help"])
-    known = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
+def test_a_page_names_only_flags_that_exist(script, monkeypatch):
+    known, add = set(), argparse._ActionsContainer.add_argument
+
+    def note(container, *flags, **options):
+        known.update(flags)
+        return add(container, *flags, **options)
+
+    monkeypatch.setattr(argparse._ActionsContainer, "add_argument", note)
+    importlib.import_module(script.stem).parse_args([])
     page = (ROOT / "docs" / f"{script.stem.removeprefix('train_')}.md").read_text()
     assert set(re.findall(r"(?<![\w-])--[a-z]\w+\b(?!\*)", page)) - known <= {"--help", "--slow"}
 
@@ -59,7 +63,8 @@ def test_links_resolve(page):
 def test_help(script, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(script.stem).parse_args(["--help"])
-    assert "logging and saving:" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "logging and saving:" in said and "--batch_size" in said
 
 
 @pytest.fixture(scope="module")

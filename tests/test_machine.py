@@ -11,8 +11,7 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import train_tagger
-from common import distributed, log, machine, resume
-from common.data.parallel import each_file, shared_by_ranks
+from common import distributed, machine, resume
 from common.errors import UserError
 from common.optim import adamw, shard
 from common.records import Records
@@ -98,26 +97,20 @@ def share_squares():
 
     def square(number):
         seen.append(number)
-        if number == 90:
-            log.warn_once("ninety", "a warning of the last rank")
         if number in (-7, -8):
             raise UserError(f"bad {number}")
         return number**2
 
-    alone = each_file(square, [1, 2]) if distributed.is_main() else [1, 4]  # no collective
-    seen.clear()
-    with shared_by_ranks():
-        results, count = each_file(square, range(100)), len(seen)
-        assert each_file(square, []) == []
-        with pytest.raises(UserError, match="bad -7"):
-            each_file(square, [0, 1, 2, -7, -8])
-    return alone, results, count, "".join(log._backlog)
+    results, count = distributed.shared_map(square, range(100), threads=2), len(seen)
+    assert distributed.shared_map(square, []) == []
+    with pytest.raises(UserError, match="bad -7"):
+        distributed.shared_map(square, [0, 1, 2, -7, -8])
+    return results, count
 
 
-def test_ranks_share_the_files_their_errors_and_their_warnings():
+def test_ranks_share_the_work_and_its_errors():
     first, second = on_ranks(share_squares)
-    assert first[:3] == second[:3] == ([1, 4], [number**2 for number in range(100)], 50)
-    assert first[3].count("a warning of the last rank") == 1
+    assert first == second == ([number**2 for number in range(100)], 50)
 
 
 def count_opened_sidecars(script, flags):
@@ -126,9 +119,7 @@ def count_opened_sidecars(script, flags):
     module = __import__(script.removesuffix(".py"))
     args = module.parse_args([*map(str, flags), "--workers", "0"])
     args.resume_from = None
-    data = module.data if "mmvid" in script else module
-    with shared_by_ranks():
-        data.read_training_data(args, True if "mmvid" in script else None)
+    module.data.read_training_data(args, True if "mmvid" in script else None)
     return len({name for name in opened if name.endswith(".txt") and "/train/" in name})
 
 

@@ -13,9 +13,8 @@ from xml.etree import ElementTree
 from common import distributed, log
 from common.data import split_folders
 from common.data.images import IMAGE_SUFFIXES, list_images
-from common.data.limits import NOTE_BYTES
 from common.data.locate import locate
-from common.data.tables import BLANKS, Table, heading_key, parse_cell, read_text
+from common.data.tables import BLANKS, NOTE_BYTES, Table, heading_key, parse_cell, read_text
 from common.errors import UserError, refuse_if, some
 from common.report import show_reading
 
@@ -75,9 +74,16 @@ def read_records(
     new = set(uses) - set(known_tags)
     odd = list(filter(_ODD_TAG.search, new))
     if 5 * len(odd) > len(set(uses)) or len(new) > max(10, 0.95 * len(uses)):
-        problem = f"{labels or images} may be misread, with tags such as {min(odd or new)!r}"
-        log.warn(f"{problem}. See --tag_column and --tag_separator.")
+        _refuse_doubt(f"{labels or images} gives unlikely tags, such as {min(odd or new)!r}", args)
     return records
+
+
+def _refuse_doubt(problem: str, args: Namespace) -> None:
+    """Unless the separator is given. A stored run goes on with the reading that it began with."""
+    if not args.tag_separator:
+        advice = "Give --tag_separator, such as ',' or ' ', and for a table check --tag_column."
+        refuse_if(not args.is_stored, f"{problem}. {advice}")
+        log.warn(problem)
 
 
 @functools.lru_cache(2**20)  # a million images repeat a few thousand tags
@@ -130,7 +136,7 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     elif args.sidecar_suffix.lower().endswith(".xml"):
         rows = [_voc_objects(path, text) for path, text in texts.items()]
     else:
-        rows = _read_cells([*texts.values()], folder, args.tag_separator, known, "sidecars")
+        rows = _read_cells([*texts.values()], folder, args, known, "sidecars")
     tags = dict(zip(texts, _present(rows, args.min_confidence, known, folder), strict=True))
     sides, _ = split_folders.read([str(image).removeprefix(folder) for image in images])
     return [
@@ -278,8 +284,6 @@ def _marked(table: Table, columns: list[int]) -> list[Tags]:
     for column in columns:
         cells = table.cells(column)
         marks = {cell: (table.header[column], _score(cell)) for cell in set(cells) - {""}}
-        if {0, -1} <= {score for _, score in marks.values()}:
-            log.warn_once("-1", f"{table.path} has both 0 and -1, and both count as absent")
         for row, cell in zip(rows, cells, strict=True):
             if cell and marks[cell][1] > 0:
                 row.append(marks[cell])
@@ -298,7 +302,7 @@ def _listed(
             raise UserError(f"{table.path}: --tag_column needs 0 or 1 in each, or --min_confidence")
         is_class = column in table.titled(r"(tag|label|class|category)(name)?\d*")
         kind = "tag" if is_row_per_tag else "class" if is_class else "list"
-        more = _read_cells(cells, table.path, args.tag_separator, known, kind)
+        more = _read_cells(cells, table.path, args, known, kind)
         rows = [old + new for old, new in zip(rows, more, strict=True)]
 
     scored = [i for i in table.titled(_SCORE_TITLE, besides=columns) if any(table.cells(i))]
@@ -352,7 +356,7 @@ def _is_image(name: str) -> bool:
 
 
 def _read_cells(
-    cells: list[str], source: object, separator: str | None, known: Collection[str], kind: str
+    cells: list[str], source: object, args: Namespace, known: Collection[str], kind: str
 ) -> list[Tags]:
     """All cells have one separator, since tags may contain the others. `kind` is what the cells
     should hold: a "list", a "class", one "tag" of several rows, or "sidecars"."""
@@ -370,10 +374,12 @@ def _read_cells(
 
     texts = [value for value in values if isinstance(value, str) and value]
     is_bracketed = all(text[0] + text[-1] in ("[]", "{}") for text in texts)  # [sky, red car]
-    marks = separator or ("," if is_bracketed else _separator(texts, source, known, kind))
+    marks = args.tag_separator or (
+        "," if is_bracketed else _separator(texts, source, args, known, kind)
+    )
     pattern = r"\s" if marks == " " else re.escape(marks)
     if kind == "sidecars":
-        pattern += "|\n" if separator else "|[\n,\N{FULLWIDTH COMMA}]"
+        pattern += "|\n" if args.tag_separator else "|[\n,\N{FULLWIDTH COMMA}]"
     rows = []
     for value in values:
         if isinstance(value, str):
@@ -382,7 +388,9 @@ def _read_cells(
     return rows
 
 
-def _separator(texts: list[str], source: object, known: Collection[str], kind: str) -> str:
+def _separator(
+    texts: list[str], source: object, args: Namespace, known: Collection[str], kind: str
+) -> str:
     """The mark that most cells hold, or else a space if the words look like tags."""
     keys = set(map(tag_key, known))
     texts = [text for text in texts[:: 1 + len(texts) // _SAMPLE] if tag_key(text) not in keys]
@@ -405,8 +413,7 @@ def _separator(texts: list[str], source: object, known: Collection[str], kind: s
     if are_tags or (has_underscores and (recur or is_cut)):
         return " "
     if is_cut or recur:
-        reading, other = ("several tags", ",") if is_cut else ("one tag", " ")
-        log.warn(f"{source}: {spaced[0]!r} is read as {reading}. If not: --tag_separator {other!r}")
+        _refuse_doubt(f"{source}: {spaced[0]!r} may be one tag or several", args)
     return " " if is_cut else mark
 
 
@@ -466,7 +473,7 @@ def _present(
     is_percent = are_large and 50 <= max(scores) <= 100
     limit = (0.5 if least is None else least) * (100 if is_percent else 1)
     if least is None and (low := sum(score < limit for score in scores)):
-        log.warn(f"{source}: {low} tags score below {limit:g}, and are absent (--min_confidence)")
+        log.info(f"{source}: {low} tags score below {limit:g}, and are absent (--min_confidence)")
     if least and not scores:
         log.info(f"{source} has no scores, so --min_confidence has no effect on it")
     for row in rows:

@@ -2,11 +2,14 @@
 
 import ast
 import csv
+import gzip
+import io
 import itertools
 import json
 import os
 import re
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -18,9 +21,14 @@ import yaml
 
 from common import log
 from common.data.files import write_atomically
-from common.data.limits import CONFIG_VALUES, FILE_BYTES, NOTE_BYTES, read_bytes
 from common.data.split_folders import split_of
 from common.errors import UserError, refuse_if, some
+
+# These limits catch a wrong or corrupt file before it fills the memory.
+FILE_BYTES = 8_000_000_000
+NOTE_BYTES = 16_000_000  # of a config, or of one sample's tags or captions
+_STREAM_BYTES = 1_000_000_000  # of a gzip file once unpacked, or of a pipe
+_CONFIG_VALUES = 100_000  # with its aliases spelled out
 
 Row = tuple[int, list[Any]]  # the number of a line or a JSON record, from 1, and its cells
 # How pandas, R, spreadsheets and databases write a missing value.
@@ -32,6 +40,23 @@ _JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
 _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
 _AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
+
+
+def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
+    """A whole file, unpacked if it is gzipped."""
+    data = io.BytesIO()
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            if stream is not file or not size:  # gzip and pipes tell no size
+                limit = min(limit, _STREAM_BYTES)
+            while size <= limit and data.write(stream.read(2**16)):
+                size = max(size, data.tell())
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
+    refuse_if(size > limit, f"{path} is too large: the limit is {limit:,} bytes")
+    return data.getvalue()
 
 
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
@@ -79,8 +104,8 @@ def read_yaml(path: str | Path) -> Any:
     try:
         content = yaml.load(read_text(path, NOTE_BYTES), _LiteralLoader)
         spelled_out = json.JSONEncoder(skipkeys=True, default=str).iterencode(content)
-        if any(itertools.islice(spelled_out, CONFIG_VALUES, None)):  # aliases can make it endless
-            raise ValueError(f"it is over the limit of {CONFIG_VALUES:,} values")
+        if any(itertools.islice(spelled_out, _CONFIG_VALUES, None)):  # aliases can make it endless
+            raise ValueError(f"it is over the limit of {_CONFIG_VALUES:,} values")
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     return content

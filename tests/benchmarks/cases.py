@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from common.data import demo, video
-from common.methods.mmvid.vqgan_training import new_vqgan
+from common.methods.mmvid.vqgan_stage import new_vqgan
 from tests.benchmarks.xkd import write_source
 
 TAGS, VOXELS = 12_547, 20_000

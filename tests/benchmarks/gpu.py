@@ -23,8 +23,8 @@ from torch import nn
 from common import distributed, machine
 from common.errors import UserError
 from common.loader import TrainLoader
-from common.methods.mmvid import vqgan_training
-from common.methods.xkd import data as av_clips
+from common.methods.mmvid import vqgan_stage
+from common.methods.xkd import media
 from common.progress import peak_memory
 from common.run import Run
 from common.sync_bn import convert_sync_bn
@@ -91,13 +91,13 @@ def time_stage(stage, flags, seconds, results):
             yield batch
             asked = time.perf_counter()
 
-    waits, between, new_vqgan = [], TrainLoader.between, vqgan_training.new_vqgan
+    waits, between, new_vqgan = [], TrainLoader.between, vqgan_stage.new_vqgan
     Run.batches, Run.__enter__ = timed_batches, enter_past_the_first_evaluation
     TrainLoader.between = timed_loading
-    av_clips._MEMORY = 0  # as for a set that is too large to keep
+    media.MEMORY = 0  # as for a set that is too large to keep
     if "channels-last" in stage:
         layout = {"memory_format": torch.channels_last}
-        vqgan_training.new_vqgan = lambda args: new_vqgan(args).to(**layout)
+        vqgan_stage.new_vqgan = lambda args: new_vqgan(args).to(**layout)
     script = SCRIPTS[stage.partition(",")[0]]
     sys.argv = [script, *flags, "--nproc", "1", "--save_every", "0"]
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):

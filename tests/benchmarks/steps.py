@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_leaves
 
 from common import distributed
-from common.methods.xkd import data as av_clips
+from common.methods.xkd import media
 from common.run import Run
 
 
@@ -154,7 +154,7 @@ def time_script(script, flags, device, warm_up, steps):
     mark_the_bare_model(watch)
     Run.batches, Run.__enter__ = timed_batches, past_the_first_evaluation
     if "--data_dir" in flags:
-        av_clips._MEMORY = 0  # as for a set that is too large to keep
+        media.MEMORY = 0  # as for a set that is too large to keep
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         sys.argv = [script, *flags, "--device", device, "--out_dir", folder]
         sys.argv += ["--nproc", "1", "--workers", "0", "--eval_every", "100000"]

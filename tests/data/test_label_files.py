@@ -21,7 +21,7 @@ FACES = [";d", "|_|", "<o>_<o>", ":|", "(9)", "...", ">:(", "\\(^o^)/", "||_||",
 
 def read_records(images, labels, known_tags=(), **given):
     flags = dict.fromkeys(["tag_separator", "path_column", "tag_column", "min_confidence"])
-    args = Namespace(**flags | {"sidecar_suffix": ".txt"} | given)
+    args = Namespace(**flags | {"sidecar_suffix": ".txt", "is_stored": False} | given)
     return label_files.read_records(images, labels, args, known_tags=known_tags)
 
 
@@ -237,22 +237,26 @@ def test_a_refusal_names_the_flag_that_settles_it(read, content, message, option
 
 
 @pytest.mark.parametrize(
-    ("content", "message", "options"),
+    ("content", "separator"),
     [
-        (["sky tree", "sky", "tree"], "--tag_separator ' '", {"tag_separator": " "}),
-        (table("sky/tree", "sky", "tree"), "--tag_separator", {"tag_separator": "/"}),
-        (
-            "path,tag,prob\n1.png,sky,0.9\n1.png,tree,0.4\n2.png,sky,0.8\n3.png,tree,0.4",
-            "--min_confidence",
-            {"min_confidence": 0.3},
-        ),
+        (["sky tree", "sky", "tree"], " "),
+        (table("sky tree", "sky", "tree"), " "),
+        (table("sky/tree", "sky", "tree"), "/"),
     ],
 )
-def test_a_warning_names_the_flag_that_settles_it(read, capsys, content, message, options):
-    read(content)
-    assert message in capsys.readouterr().err
-    assert read(content, **options) == [["sky", "tree"], ["sky"], ["tree"]]
+def test_a_doubtful_separator_is_refused_but_in_a_stored_run(read, capsys, content, separator):
+    with pytest.raises(UserError, match="--tag_separator"):
+        read(content)
+    assert read(content, tag_separator=separator) == [["sky", "tree"], ["sky"], ["tree"]]
     assert not capsys.readouterr().err
+    assert read(content, is_stored=True)[1:] == [["sky"], ["tree"]]
+    assert "warning" in capsys.readouterr().err
+
+
+def test_the_log_counts_the_tags_below_the_confidence(read, capsys):
+    content = "path,tag,prob\n1.png,sky,0.9\n1.png,tree,0.4\n2.png,sky,0.8\n3.png,tree,0.4"
+    assert read(content) == [["sky"], ["sky"], []] and "2 tags score" in capsys.readouterr().out
+    assert read(content, min_confidence=0.3) == [["sky", "tree"], ["sky"], ["tree"]]
 
 
 def test_known_tags_settle_the_spaces(read):

@@ -5,20 +5,16 @@ import io
 import json
 import os
 import struct
-import zipfile
 import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from common.data import limits as _limits
-from common.data import video
+from common.data import tables, video
 from common.data.images import list_images, read_image, read_size
 from common.data.tables import read_json, read_table, read_text, read_yaml
 from common.errors import Unreadable, UserError
-from common.methods.neural import arrays
-from common.methods.neural.arrays import read_nifti
 
 
 def png_header(path, width, height):
@@ -55,27 +51,22 @@ def test_video_frames(tmp_path, monkeypatch):
         video.read_timeline(tmp_path / "a.mp4")
 
 
-@pytest.mark.parametrize("read", [read_table, read_json, read_image, read_nifti])
+@pytest.mark.parametrize("read", [read_table, read_json, read_image])
 def test_file_size(tmp_path, read):
     with pytest.raises(UserError, match=r"huge\.csv.*limit is 8,000,000,000"):
-        read(sparse(tmp_path / "huge.csv", _limits.FILE_BYTES + 1))
+        read(sparse(tmp_path / "huge.csv", tables.FILE_BYTES + 1))
 
 
 def test_configs_are_small(tmp_path):
     with pytest.raises(UserError, match="limit is 16,000,000"):
-        read_yaml(sparse(tmp_path / "a.yaml", _limits.NOTE_BYTES + 1))
+        read_yaml(sparse(tmp_path / "a.yaml", tables.NOTE_BYTES + 1))
 
 
-def test_packed_files_count_as_unpacked(tmp_path, monkeypatch):
+def test_packed_files_count_as_unpacked(tmp_path):
     (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * 5000))
     assert read_text(path) == "a" * 5000
     with pytest.raises(UserError, match="limit is 4,999"):
         read_text(path, max_bytes=4999)
-    np.savez_compressed(tmp_path / "a.npz", np.zeros(1000))
-    assert zipfile.ZipFile(tmp_path / "a.npz").infolist()[0].compress_size < 1000
-    monkeypatch.setattr(arrays, "FILE_BYTES", 1000)
-    with pytest.raises(UserError, match=r"a\.npz.*too large"):
-        arrays.read_stored(tmp_path / "a.npz")
 
 
 def test_folder_depth(tmp_path):

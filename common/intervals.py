@@ -1,3 +1,0 @@
-from common.meters import as_texts, of_share
-
-__all__ = ["as_texts", "of_share"]
