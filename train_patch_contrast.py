@@ -26,10 +26,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
-from common import backbones, cli, distributed, flags, log, optim, predictor, schedules, sync_bn
+from common import backbones, cli, distributed, flags, log, optim, predictor, resume, sync_bn
 from common.augment import Box, random_box, try_box
-from common.data import splits
-from common.data.images import read_image, to_tensor
+from common.data import images, splits
 from common.errors import refuse_if
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
@@ -38,6 +37,7 @@ from common.methods.patch_contrast import data, probes, published, report, segme
 from common.methods.patch_contrast.model import ViT, is_foundation, is_own, read_file, read_init
 from common.methods.patch_contrast.predict import FeaturePredictor, write_backbone, write_features
 from common.run import Run, print_metrics
+from common.schedules import cosine
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -278,7 +278,7 @@ def make_levels(args: Namespace) -> list[Level]:
 
 def read_photo(path: Path, side: int, how: Namespace) -> Image.Image:
     """A large JPEG may come smaller, if its smallest crop still has the pixels of a view."""
-    return read_image(path, side / how.min_scale**0.5 if how.min_scale else None)
+    return images.read_image(path, side / how.min_scale**0.5 if how.min_scale else None)
 
 
 def two_boxes(size: tuple[int, int], how: Namespace, rng: np.random.Generator) -> list[Box]:
@@ -308,6 +308,10 @@ def recolour(
     if rng.random() < how.solarize[number]:
         view = ImageOps.solarize(view, 128)
     return view
+
+
+def stack(views: list[Image.Image]) -> Tensor:
+    return torch.stack([images.to_tensor(view) for view in views])
 
 
 def overlaps(
@@ -377,7 +381,7 @@ class Samples:
         views = [box.view(image, args.image_size) for box in boxes]
         if args.colour:
             views = [recolour(view, number, args, rng) for number, view in enumerate(views)]
-        return {"views": torch.stack([to_tensor(view) for view in views]), **self.match(*boxes)}
+        return {"views": stack(views), **self.match(*boxes)}
 
     def match(self, a: Box, b: Box) -> dict[str, np.ndarray]:
         table = np.array([pair for level in self.levels for pair in match_cells(a, b, level)])
@@ -433,11 +437,11 @@ class PatchContrast(nn.Module):
 
     def forward(self, views: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """Queries and keys, each [B, K, 2 views, dim]."""
-        images = views.flatten(0, 1)  # [2B, 3, S, S]
-        tokens = self.backbone(images)  # [2B, N patches, width D]
+        pixels = views.flatten(0, 1)  # [2B, 3, S, S]
+        tokens = self.backbone(pixels)  # [2B, N patches, width D]
         queries = self.encode(tokens, cells, self.projectors, self.predictors)
         with torch.no_grad():
-            keys = self.encode(self.momentum_backbone(images), cells, self.momentum_projectors)
+            keys = self.encode(self.momentum_backbone(pixels), cells, self.momentum_projectors)
         return queries, keys
 
     def encode(self, tokens: Tensor, cells: Tensor, *stages: nn.ModuleList) -> Tensor:
@@ -503,10 +507,10 @@ def false_negatives(cells: Tensor, weights: Tensor, first: int) -> Tensor:
 
     A row is a pair. This rank's R = B * pairs rows begin at row `first` of all ranks' `weights`.
     """
-    images, pairs, _ = cells.shape  # [B, pairs, 2]
-    rows = images * pairs
+    photos, pairs, _ = cells.shape  # [B, pairs, 2]
+    rows = photos * pairs
     shares_cell = (cells[:, :, None] == cells[:, None]).any(3)  # [B, pairs, pairs]
-    same_image = torch.eye(images, dtype=torch.bool, device=cells.device)  # [B, B]
+    same_image = torch.eye(photos, dtype=torch.bool, device=cells.device)  # [B, B]
     repeats = same_image[:, None, :, None] & shares_cell[:, :, None]  # [B, pairs, B, pairs]
     repeats = F.pad(repeats.view(rows, rows), (first, len(weights) - first - rows))  # [R, all rows]
     hidden = repeats | (weights == 0)
@@ -596,7 +600,7 @@ class ProbePairs:
         views = [a.view(image, self.side), b.view(image, self.side)]
         views += [recolour(view, number, PAPER_VIEWS, rng) for number, view in enumerate(views)]
         return {
-            "views": torch.stack([to_tensor(view) for view in views]),  # [4, 3, S, S]
+            "views": stack(views),  # [4, 3, S, S]
             "partners": probes.true_partners(a, b, self.grid),  # [N]; -1 outside the second view
         }
 
@@ -694,11 +698,11 @@ def train(args: Namespace) -> None:
                     model.backbone.zero_grad()  # AdamW skips these, weight decay included
                 if args.clip_grad:
                     optim.clip_each_(trainable, 3.0)
-                lr = schedules.cosine(run.step, steps, peak_lr, args.min_lr, warmup_steps)
-                decay = schedules.cosine(run.step, steps, args.weight_decay, args.weight_decay_end)
+                lr = cosine(run.step, steps, peak_lr, args.min_lr, warmup_steps)
+                decay = cosine(run.step, steps, args.weight_decay, args.weight_decay_end)
                 optim.set_lr(optimizer, lr, weight_decay=decay)
                 optimizer.step()  # `run` clears the gradients
-                momentum = schedules.cosine(run.step + 1, steps, args.momentum_rate, 1)
+                momentum = cosine(run.step + 1, steps, args.momentum_rate, 1)
                 model.update_momentum_branch(momentum)  # for the keys of the next step
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
@@ -731,7 +735,8 @@ def predict(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    write_backbone(restore(args), args)
+    seen = splits.seen_by(args.checkpoint)
+    write_backbone(restore(args), args.output, args=resume.stored_args(args), seen=seen)
 
 
 def main() -> None:

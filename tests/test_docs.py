@@ -11,6 +11,7 @@ from PIL import Image
 
 from common import backbones, resume
 from common.data import tables
+from common.errors import UserError
 from tests.helpers import ROOT, column, newest, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,7 +37,10 @@ def test_commands_parse(page, monkeypatch):
     found = [command for command in commands(text) if "--help" not in command[1]]
     assert found or page in PAGES
     for script, flags in found:
-        assert importlib.import_module(script).parse_args(flags).method == script[len("train_") :]
+        try:
+            assert f"train_{importlib.import_module(script).parse_args(flags).method}" == script
+        except UserError as error:  # past the parser, a script may look at the weights
+            assert "no such checkpoint" in str(error)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)

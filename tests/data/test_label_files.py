@@ -264,7 +264,7 @@ def test_known_tags_settle_the_spaces(read):
 
 
 def test_a_mark_in_one_name_separates_nothing(tmp_path):
-    texts = ["steins;gate", *["gate", "sky"] * 8]
+    texts = ["steins;gate", *["gate", "sky", "tree", "car"] * 4]
     assert read_sidecars(tmp_path, texts) == [[text] for text in texts]
 
 
@@ -319,7 +319,7 @@ def test_scores_in_coco_annotations_and_results(read):
 )
 def test_scores_inside_cells(read, capsys, cell):
     assert read(json_lines(cell)) == [["sky"]]
-    assert "--min_confidence" in capsys.readouterr().err
+    assert "--min_confidence" in capsys.readouterr().out
     assert read(json_lines(cell), min_confidence=0.02) == [["dog", "sky"]]
 
 

@@ -3,13 +3,14 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common import checkpoint, distributed, log, resume
-from common.data import fingerprints, splits
+from common import checkpoint, distributed, log
+from common.data import fingerprints
 from common.data.arrays import write_rows
 from common.data.files import PathList, output_file, write_text
 from common.data.images import list_images
@@ -86,13 +87,12 @@ def write_features(backbone: ViT, args: Namespace) -> None:
             log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
-def write_backbone(backbone: ViT, args: Namespace) -> None:
-    """Write timm's keys, and the architecture beside them. Only safetensors holds the flags."""
-    path = output_file(args.output, "backbone.safetensors", also=[".pth", ".pt"])
+def write_backbone(backbone: ViT, output: str | Path, **fields: Any) -> None:
+    """Write timm's keys, and the architecture beside them. Only safetensors can hold `fields`."""
+    path = output_file(output, "backbone.safetensors", also=[".pth", ".pt"])
     beside = path.with_suffix(ABOUT_SUFFIX)
     claim([beside])
     if path.suffix.lower() == ".safetensors":
-        fields = {"args": resume.stored_args(args), "seen": splits.seen_by(args.checkpoint)}
         checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
     else:
         checkpoint.save(path, backbone.exported())
