@@ -17,7 +17,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_mmvid as mmvid
-from common.methods.mmvid.text import PAD, Tokenizer, _fuse, _pieces, _spell, learn_merges
+from common.methods.mmvid.text import PAD, Tokenizer, _pieces, _spell, learn_merges
 from common.methods.mmvid.vqgan import VQGAN
 
 PUBLISHED_GFLOP = 1527
@@ -83,6 +83,16 @@ def chinese_captions(count, seed=0):
     return ["".join(rng.choices(words, cum_weights=odds, k=length)) for length in lengths]
 
 
+def fused(word, pair):
+    tokens = []
+    for token in word:
+        if tokens and (tokens[-1], token) == pair:
+            tokens[-1] += token
+        else:
+            tokens.append(token)
+    return tokens
+
+
 def merges_by_whole_pieces(texts, limit):
     """The plain learner: a merge counts again every piece that has ever held its pair."""
     frequency = Counter(piece for text in texts for piece in _pieces(text))
@@ -106,7 +116,7 @@ def merges_by_whole_pieces(texts, limit):
             merges.append(" ".join(pair))
             pieces = list(holders[pair])
             tally(pieces, -1)
-            words.update({piece: _fuse(words[piece], pair) for piece in pieces})
+            words.update({piece: fused(words[piece], pair) for piece in pieces})
             tally(pieces, 1)
     return merges
 

@@ -5,7 +5,6 @@ import heapq
 import html
 import os
 import tempfile
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -26,7 +25,6 @@ from common.errors import UserError, refuse_if, require, some
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
 NO_CAPTION = "a video"  # every video's caption with --video_only
 EMPTY_PROMPT = "null"  # what --caption_dropout teaches, and --guidance steers away from
-_Word = tuple[str, ...]
 _Pair = tuple[str, str]
 _END = "</w>"
 _SPECIALS = ["<|startoftext|>", "<|endoftext|>"]
@@ -51,21 +49,11 @@ def _pieces(text: str) -> list[str]:
     return _PIECES.findall(" ".join(text.split()).lower())
 
 
-def _spell(piece: str) -> _Word:
+def _spell(piece: str) -> list[str]:
     if piece in _SPECIALS:
-        return (piece,)
+        return [piece]
     *first, last = (_SYMBOLS[byte] for byte in piece.encode())
-    return (*first, last + _END)
-
-
-def _fuse(word: _Word, pair: _Pair) -> _Word:
-    fused = []
-    position = 0
-    while position < len(word):
-        width = 2 if word[position : position + 2] == pair else 1
-        fused.append("".join(word[position : position + width]))
-        position += width
-    return tuple(fused)
+    return [*first, last + _END]
 
 
 def _padded(ids: Sequence[int], length: int) -> list[int]:
@@ -93,70 +81,44 @@ class Tokenizer:
     def _merged(self, piece: str) -> list[int]:
         word = _spell(piece)
         while ranked := [pair for pair in pairwise(word) if pair in self._ranks]:
-            word = _fuse(word, min(ranked, key=self._ranks.__getitem__))
+            best = min(ranked, key=self._ranks.__getitem__)
+            place = list(pairwise(word)).index(best)
+            word[place : place + 2] = ["".join(best)]
         return [self._ids[token] for token in word]
 
 
-class _Corpus:
-    """All distinct pieces in one linked list of tokens, which knows where each pair stands.
-
-    A merge then costs only its own occurrences. Recounting the pieces that hold it is far dearer
-    in a script without spaces, where a piece is a whole sentence.
-    """
-
-    def __init__(self, frequency: Counter[str]) -> None:
-        self.tokens = [""]  # "" stands between pieces, and where a token was fused away
-        self.weights = array("i", [0])  # how often each token's piece occurs
-        for piece, count in frequency.items():
-            word = [*_spell(piece), ""]
-            self.tokens += word
-            self.weights.extend([count] * len(word))
-        self.before = array("i", range(-1, len(self.tokens) - 1))
-        self.after = array("i", range(1, len(self.tokens) + 1))
-        self.counts: dict[_Pair, int] = defaultdict(int)
-        self.places: dict[_Pair, array[int]] = defaultdict(lambda: array("i"))  # some outdated
-        self.changed: set[_Pair] = set()
-        for place in range(len(self.tokens) - 1):
-            self._tally(place, 1)
-
-    def fuse(self, pair: _Pair) -> None:
-        token = "".join(pair)
-        for place in sorted(self.places.pop(pair)):  # from the left, since "a a a" gives "aa a"
-            left, right = self.before[place], self.after[place]
-            if (self.tokens[place], self.tokens[right]) != pair:
-                continue
-            for start in (left, place, right):
-                self._tally(start, -1)
-            self.tokens[place] = token
-            self.tokens[right] = ""
-            self.after[place] = self.after[right]
-            self.before[self.after[right]] = place
-            for start in (left, place):
-                self._tally(start, 1)
-
-    def _tally(self, place: int, sign: int) -> None:
-        """Count the pair that starts at `place`, or take it out of the count."""
-        pair = self.tokens[place], self.tokens[self.after[place]]
-        if all(pair):
-            self.counts[pair] += sign * self.weights[place]
-            self.changed.add(pair)
-            if sign > 0:
-                self.places[pair].append(place)
-
-
 def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
-    """Fuse the most frequent pair (of equals, the first in lexical order) up to `limit` times."""
-    corpus = _Corpus(Counter(piece for text in texts for piece in _pieces(text)))
+    """Fuse the most frequent pair (of equals, the first in lexical order) up to `limit` times.
+    Only its neighbours are counted again, since a piece of Chinese is a whole sentence."""
+    frequency = Counter(piece for text in texts for piece in _pieces(text))
+    words = {piece: _spell(piece) for piece in frequency}
+    counts: Counter[_Pair] = Counter()
+    holders = defaultdict(set)  # the pieces that have ever held each pair
+    changed = set()
+
+    def tally(piece: str, start: int, stop: int, sign: int) -> None:
+        for pair in pairwise(words[piece][max(start, 0) : stop]):
+            counts[pair] += sign * frequency[piece]
+            holders[pair].add(piece)
+            changed.add(pair)
+
+    for piece, word in words.items():
+        tally(piece, 0, len(word), 1)
     queue: list[tuple[int, _Pair]] = []  # also holds counts that are out of date
     merges: list[str] = []
-    while (queue or corpus.changed) and len(merges) < limit:
-        while corpus.changed:
-            pair = corpus.changed.pop()
-            heapq.heappush(queue, (-corpus.counts[pair], pair))
-        count, pair = heapq.heappop(queue)
-        if count and -count == corpus.counts[pair]:
-            merges.append(" ".join(pair))
-            corpus.fuse(pair)
+    while (queue or changed) and len(merges) < limit:
+        while changed:
+            pair = changed.pop()
+            heapq.heappush(queue, (-counts[pair], pair))
+        count, (left, right) = heapq.heappop(queue)
+        if count and -count == counts[left, right]:
+            merges.append(f"{left} {right}")
+            for piece in holders.pop((left, right)):
+                for place, token in enumerate(word := words[piece]):  # which shrinks meanwhile
+                    if token == left and word[place + 1 : place + 2] == [right]:
+                        tally(piece, place - 1, place + 3, -1)
+                        word[place : place + 2] = [left + right]
+                        tally(piece, place - 1, place + 2, 1)
     return merges
 
 

@@ -3,7 +3,9 @@
 The state keys are those of taming-transformers, so its checkpoints load as they are.
 """
 
+import functools
 import zipfile
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -15,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from common import checkpoint, log
-from common.errors import UserError
+from common import checkpoint
+from common.errors import refuse_if
 from common.precision import full_precision
 
 _CODEBOOK = "quantize.embedding.weight"
@@ -27,22 +29,20 @@ def _conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
 class _ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, groups: int) -> None:
         super().__init__()
         self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, 1e-6), _conv(inputs, width)
         self.norm2, self.conv2 = nn.GroupNorm(groups, width, 1e-6), _conv(width, width)
         self.nin_shortcut = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
-        self.recompute = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            return self.nin_shortcut(x) + recomputed(self._branch, x, use_reentrant=False)
-        return self.nin_shortcut(x) + self._branch(x)
-
-    def _branch(self, x: Tensor) -> Tensor:
-        x = self.conv1(F.silu(self.norm1(x)))
-        return self.conv2(F.silu(self.norm2(x)))
+        hidden = self.conv1(F.silu(self.norm1(x)))
+        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(hidden)))
 
 
 class _Attention(nn.Module):
@@ -67,70 +67,35 @@ class _Level(nn.Module):
         super().__init__()
         self.block = nn.ModuleList(_ResBlock(*pair, groups) for pair in pairwise(widths))
         self.attn = nn.ModuleList(_Attention(width, groups) for width in widths[1:] if attention)
-        self.step = step
+        self.downsample = self.upsample = nn.Sequential()
         width = widths[-1]
         if step == "down":
-            self.downsample = nn.ModuleDict({"conv": nn.Conv2d(width, width, 3, stride=2)})
+            pad = nn.ZeroPad2d((0, 1, 0, 1))
+            self.downsample = _named(pad=pad, conv=nn.Conv2d(width, width, 3, stride=2))
         elif step == "up":
-            self.upsample = nn.ModuleDict({"conv": _conv(width, width)})
+            self.upsample = _named(enlarge=nn.Upsample(scale_factor=2), conv=_conv(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         for number, block in enumerate(self.block):
             x = self.attn[number](block(x)) if self.attn else block(x)
-        if self.step == "down":
-            return self.downsample["conv"](F.pad(x, (0, 1, 0, 1)))
-        if self.step == "up":
-            return self.upsample["conv"](F.interpolate(x, scale_factor=2.0))
-        return x
+        return self.upsample(self.downsample(x))
 
 
 def _middle(width: int, groups: int) -> nn.Sequential:
-    layers = nn.Sequential()
-    layers.add_module("block_1", _ResBlock(width, width, groups))
-    layers.add_module("attn_1", _Attention(width, groups))
-    layers.add_module("block_2", _ResBlock(width, width, groups))
-    return layers
+    first, attention = _ResBlock(width, width, groups), _Attention(width, groups)
+    return _named(block_1=first, attn_1=attention, block_2=_ResBlock(width, width, groups))
 
 
-class _Encoder(nn.Module):
-    def __init__(
-        self, widths: list[int], blocks: int, attention: Collection[int], latent: int, groups: int
-    ) -> None:
-        super().__init__()
-        self.conv_in = _conv(3, widths[0])
-        self.down = nn.Sequential()
-        for level, width in enumerate(widths[1:]):
-            step = "down" if level < len(widths) - 2 else None
-            chain = [widths[level]] + [width] * blocks
-            self.down.append(_Level(chain, level in attention, step, groups))
-        self.mid = _middle(widths[-1], groups)
-        self.norm_out = nn.GroupNorm(groups, widths[-1], 1e-6)
-        self.conv_out = _conv(widths[-1], latent)
-
+class _Backwards(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
-        x = self.mid(self.down(self.conv_in(x)))
-        return self.conv_out(F.silu(self.norm_out(x)))
-
-
-class _Decoder(nn.Module):
-    def __init__(
-        self, widths: list[int], blocks: int, attention: Collection[int], latent: int, groups: int
-    ) -> None:
-        super().__init__()
-        self.conv_in = _conv(latent, widths[-1])
-        self.mid = _middle(widths[-1], groups)
-        self.up = nn.ModuleList()
-        for level, width in enumerate(widths):
-            chain = [widths[min(level + 1, len(widths) - 1)]] + [width] * (blocks + 1)
-            self.up.append(_Level(chain, level in attention, "up" if level else None, groups))
-        self.norm_out = nn.GroupNorm(groups, widths[0], 1e-6)
-        self.conv_out = _conv(widths[0], 3)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.mid(self.conv_in(x))
-        for level in reversed(self.up):
+        for level in reversed(self):
             x = level(x)
-        return self.conv_out(F.silu(self.norm_out(x)))
+        return x
+
+
+def _end(width: int, outputs: int, groups: int) -> dict[str, nn.Module]:
+    norm = nn.GroupNorm(groups, width, 1e-6)
+    return {"norm_out": norm, "activation": nn.SiLU(), "conv_out": _conv(width, outputs)}
 
 
 class _Quantiser(nn.Module):
@@ -167,10 +132,30 @@ class VQGAN(nn.Module):
     ) -> None:
         super().__init__()
         widths = [round(ch * multiple) for multiple in ch_mult]
+        levels, last = range(len(widths)), len(widths) - 1
         self.codes = n_embed
-        self.stride = 2 ** (len(widths) - 1)  # pixels along a token's side
-        self.encoder = _Encoder([ch, *widths], num_res_blocks, attention, z_channels, groups)
-        self.decoder = _Decoder(widths, num_res_blocks, attention, z_channels, groups)
+        self.stride = 2**last  # pixels along a token's side
+
+        def down(level: int) -> _Level:
+            chain = [widths[level - 1] if level else ch] + [widths[level]] * num_res_blocks
+            return _Level(chain, level in attention, "down" if level < last else None, groups)
+
+        def up(level: int) -> _Level:
+            chain = [widths[min(level + 1, last)]] + [widths[level]] * (num_res_blocks + 1)
+            return _Level(chain, level in attention, "up" if level else None, groups)
+
+        self.encoder = _named(
+            conv_in=_conv(3, ch),
+            down=nn.Sequential(*map(down, levels)),
+            mid=_middle(widths[-1], groups),
+            **_end(widths[-1], z_channels, groups),
+        )
+        self.decoder: Any = _named(
+            conv_in=_conv(z_channels, widths[-1]),
+            mid=_middle(widths[-1], groups),
+            up=_Backwards(*map(up, levels)),
+            **_end(widths[0], 3, groups),
+        )
         self.quantize = _Quantiser(n_embed, embed_dim)
         self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
@@ -205,14 +190,14 @@ class VQGAN(nn.Module):
         return pixels.reshape(*tokens.shape[:-1], *pixels.shape[1:])
 
     def use_checkpointing(self) -> None:
-        for module in self.modules():
-            if isinstance(module, _ResBlock):
-                module.recompute = True
+        blocks: list[Any] = [each for each in self.modules() if isinstance(each, _ResBlock)]
+        for block in blocks:
+            block.forward = functools.partial(recomputed, block.forward, use_reentrant=False)
 
     def keep_last_layer_eager(self) -> None:
         """The adversarial loss goes back through it twice, which a compiled graph forbids."""
         layer = self.decoder.conv_out
-        layer.forward = torch.compiler.disable(layer.forward)  # type: ignore[method-assign]
+        layer.forward = torch.compiler.disable(layer.forward)
 
 
 def count_numbered(keys: Collection[str], pattern: str) -> int:
@@ -225,8 +210,8 @@ def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix
     own = {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
     own = {key: value for key, value in own.items() if not key.startswith("loss.")}
     levels = range(count_numbered(own, "encoder.down.{}.block.0.conv1.weight"))
-    if not levels or {"encoder.conv_in.bias", "quant_conv.weight", _CODEBOOK} - own.keys():
-        raise UserError(f"{source} holds no VQGAN")
+    lacking = {"encoder.conv_in.bias", "quant_conv.weight", _CODEBOOK} - own.keys()
+    refuse_if(lacking or not levels, f"{source} holds no VQGAN")
     ch = len(own["encoder.conv_in.bias"])
     model = VQGAN(
         ch,
@@ -261,12 +246,8 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
     """The frozen VQGAN in a run folder's newest checkpoint, or in a file of ours or of taming's."""
     path = checkpoint.find(path)
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign_classes(path)]):
-        saved = checkpoint.load(path)
-    weights = checkpoint.weights_in(saved)
+        weights = checkpoint.weights_in(checkpoint.load(path))
     model = vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
-    if image_size % model.stride:
-        raise UserError(f"--image_size must be a multiple of {model.stride} for {path}")
-    trained_at = saved.get("args", {}).get("image_size", image_size)
-    if trained_at != image_size:
-        log.warn(f"{path} was trained at {trained_at} px, and --image_size is {image_size}")
+    problem = f"--image_size must be a multiple of {model.stride} for {path}"
+    refuse_if(image_size % model.stride, problem)
     return model

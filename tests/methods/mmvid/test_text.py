@@ -77,7 +77,7 @@ def test_learned_merges_are_those_of_recounting_each_time(words):
     while counts := Counter(pair for word in spelled for pair in pairwise(word)):
         best = min(counts, key=lambda pair: (-counts[pair], pair))
         expected.append(" ".join(best))
-        spelled = [text._fuse(word, best) for word in spelled]
+        spelled = [benchmark.fused(word, best) for word in spelled]
     assert learn_merges([" ".join(words)], 1000) == expected
     assert learn_merges([" ".join(words)], 2) == expected[:2]
 
