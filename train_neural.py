@@ -39,7 +39,7 @@ from common.data import arrays, files, images, outputs, splits, tables
 from common.errors import RunError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import data, interpretation, layouts, published, report, ridge, scores
+from common.methods.neural import data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.row_cache import RowCache
 from common.run import Run, print_metrics
@@ -66,7 +66,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret", "compare"]
     parser = cli.Parser(__doc__, "neural", {"tiny": TINY}, data.DATA_FLAGS, modes)
     parser.set_defaults(epochs=100, batch_size=32)
-    parser.run_files += report.RUN_FILES
+    parser.run_files += scores.RUN_FILES
 
     path = {"type": flags.path}
     paths = {"type": flags.path, "nargs": "+"}
@@ -436,15 +436,15 @@ def validate(
     for subject in study.subjects if distributed.is_main() else []:
         name, predicted = subject.name, subject.predictions(model, features)
         facts, table = about["subjects"][name], found[name]
-        facts |= {key: torch.tensor(table[key]) for key in ("r", "r_shuffled")}
+        facts["r"] = torch.tensor(table["r"])
         if "alpha" in facts:  # the penalties that ridge regression chose
             table["alpha"] = facts["alpha"].double().numpy()
-        report.write_scores(run.folder / "scores", subject, predicted, table)
+        scores.write_scores(run.folder / "scores", subject, predicted, table)
         if study.has_images:
-            sheets = interpretation.held_out_sheets(subject, predicted, table["r"], study.stimuli)
+            sheets = report.held_out_sheets(subject, predicted, table["r"], study.stimuli)
             run.show(f"{name}: held-out images with the highest predictions", sheets)
         if run.test_due:  # the last evaluation; plots are slow to draw
-            run.show(f"{name}: r of each voxel", report.plots_of_r(facts, subject.space))
+            run.show(f"{name}: r of each voxel", report.plots_of_r(table, subject.space))
     report.compare_with_chance(run, found, metrics["images"], ridge.null_of_mean_r(study.subjects))
     run.log_eval(metrics, score=metrics["r"])
     if run.test_due and study.tests:
@@ -461,8 +461,8 @@ def eval_checkpoint(args: Namespace) -> None:
     problem = "a model that was fitted on --features needs --val_features, and no other takes them"
     refuse_if(takes_features != (study.features is not None), problem)
     study.keep_fitted(fitted)
-    if args.output:
-        report.claim_scores(Path(args.output), study.recordings)
+    for recording in study.recordings if args.output else []:
+        outputs.claim(scores.score_files(Path(args.output), recording))
     features = extract(model.tower, study, args) if study.features is None else study.features
     study.split(features)
     features = model.tower(features) if takes_features else features
@@ -473,7 +473,7 @@ def eval_checkpoint(args: Namespace) -> None:
     metrics, found = evaluate(model, study.subjects, features)
     for subject in study.subjects if args.output and distributed.is_main() else []:
         predicted = subject.predictions(model, features)
-        report.write_scores(Path(args.output), subject, predicted, found[subject.name])
+        scores.write_scores(Path(args.output), subject, predicted, found[subject.name])
     print_metrics(metrics)
 
 
@@ -523,7 +523,6 @@ def train(args: Namespace) -> None:
 
     state = {"optimizer": optimizer, "about": about, "seen": study.seen()}
     with Run(args, study.description, model=model, **state) as run:
-        report.claim_scores(run.folder / "scores", study.subjects, is_run=True)
         if run.step == 0:  # without a score, so that best.pt is never the untrained model
             run.log_eval(evaluate(model, study.subjects, features)[0])
         for batch in run.batches(loader):
@@ -552,7 +551,6 @@ def train_ridge(
     with Run(args, study.description, model=model, about=about, seen=study.seen()) as run:
         if run.step:
             return log.info("this run is already complete")
-        report.claim_scores(run.folder / "scores", study.subjects, is_run=True)
         for subject in study.subjects:
             ridge.start_from_means(model, subject)
         run.log_eval(evaluate(model, study.subjects, features)[0])
@@ -720,7 +718,7 @@ def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = data.stimuli_of(images.list_images(args.bank, "--bank"))
     model, subjects = restore(args)
-    page = interpretation.Page(bank, args)
+    page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.

@@ -1,50 +1,55 @@
-"""A subject's folder of scores, the pictures of a report, and the comparison of two runs.
-
-Each evaluation keeps what a comparison needs beside its tables, so that one reads no data.
-"""
+"""What the reports show: r against chance and in space, two runs side by side, and the images and
+tags that voxels prefer."""
 
 import math
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import nibabel
 import numpy as np
+from PIL import Image, ImageOps
+from scipy import stats
+from torch import Tensor
 
 from common import log, report
-from common.data.arrays import write_arrays
-from common.data.fingerprints import digest
-from common.data.outputs import adopt, claim
-from common.data.tables import write_csv
-from common.errors import UserError, refuse_if, some
+from common.data import arrays, files, label_files, outputs, tables
+from common.errors import Unreadable, UserError, refuse_if, some
+from common.methods.neural import scores
 from common.methods.neural.arrays import reading
-from common.methods.neural.scores import Scores, assess, finite, finite_mean, sign_flip_p
-from common.methods.neural.spaces import Space, write_map
+from common.methods.neural.data import Stimuli
+from common.methods.neural.scores import Scores, finite, finite_mean
+from common.methods.neural.spaces import Space
 from common.methods.neural.splitting import Subject
 from common.run import Run
 
-_FILES = ("voxels.npz", "voxels.csv", "regions.csv", "paired.npz")
-_MAPPED = ("r", "r2", "score", "ceiling", "r_low", "r_high", "p", "q")
-RUN_FILES = [f"scores/subj[0-9]*/{name}" for name in [*_FILES, *(f"{x}.*" for x in _MAPPED)]]
-_SIGNIFICANT = 0.05  # the false discovery rate
+_Pictures = list[report.Picture]
 _SLICES = 12
+_SIDE = 96  # of a thumbnail
+_FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv")
+_TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
+_LISTED = 5  # tags for each voxel or region, at most
+_DRAWS = 1999  # random sets of images
 
 
-def compare_with_chance(run: Run, scores: dict[str, Scores], images: float, null: Any) -> None:
-    """Give `run` the baselines for the subjects' `scores`, which come from `images` in all.
+def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null: Any) -> None:
+    """Give `run` the baselines for the subjects' scores, which come from `images` in all.
     `null` has the mean r of refits with shuffled stimuli, if there are any."""
-    r = finite(np.concatenate([own["r"] for own in scores.values()]))
-    r2 = finite(np.concatenate([own["r2"] for own in scores.values()]))
+    r = finite(np.concatenate([own["r"] for own in found.values()]))
+    r2 = finite(np.concatenate([own["r2"] for own in found.values()]))
     run.draw_baseline("r2", 0, "each voxel's mean response")
-    if all("score" in own for own in scores.values()):
+    if all("score" in own for own in found.values()):
         run.draw_baseline("score", 0, "a constant prediction")
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 
     # Voxels may share all their noise, so their number does not narrow the luck of the images.
     # An untrained read-out of good features has a large r in each voxel, of either sign.
-    per_subject = images / len(scores)
+    per_subject = images / len(found)
     beats_the_mean = np.median(r2) > 0  # in most voxels, which luck hardly does
     lucky_images = 0 if beats_the_mean else 2 / math.sqrt(per_subject - 1)
     lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
@@ -59,92 +64,9 @@ def compare_with_chance(run: Run, scores: dict[str, Scores], images: float, null
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
 
 
-# ------------------------------------------------------------------------- the folder of scores
-
-
-def claim_scores(parent: Path, subjects: Iterable[Any], is_run: bool = False) -> None:
-    """Before the work, refuse a folder in which `write_scores` would replace a user's file.
-    In a run folder, `Run` has seen to that."""
-    for subject in subjects:
-        maps = [name + subject.space.suffix for name in _MAPPED] if subject.space else []
-        paths = [parent / subject.name / name for name in [*_FILES, *maps]]
-        (adopt if is_run else claim)(paths)
-
-
-def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores) -> None:
-    """Fill the subject's folder in `parent`, given the `scores` of what was `predicted` for it."""
-    folder, val, space, r = parent / subject.name, subject.val, subject.space, scores["r"]
-    regions: dict[str, Sequence[int]] = {"all": range(len(r))}
-    regions |= {f"region {name}": voxels for name, voxels in subject.regions.items()}
-    sureness, resampled_r, errors = assess(predicted, val, r, regions.values(), subject.null_r)
-    ceiling = {} if subject.estimated_ceiling is None else {"ceiling": subject.estimated_ceiling}
-    scores = scores | ceiling | sureness
-    _write_regions(folder / "regions.csv", scores, regions, resampled_r)
-    for name in _MAPPED:
-        if space and name in scores:
-            write_map(folder / name, scores[name], space)
-        elif old := some(folder.glob(f"{name}.*")):
-            log.warn_once("old maps", f"{old} is not from this evaluation")
-    _write_voxels(folder, scores, subject)
-
-    order = np.argsort(val.ids, kind="stable")
-    scored = [np.asarray(voxels)[np.isfinite(r[voxels])] for voxels in regions.values()]
-    # A mix of each row stands for its responses. Unlike a checksum, it allows for rounding.
-    mix = np.cos(np.arange(len(r), dtype=np.float32))
-    sketch = [np.where(np.isfinite(row), row, 0) @ mix for row in val.responses]
-    blocks = val.blocks()
-    write_arrays(
-        folder / "paired.npz",
-        stimuli=val.ids[order],
-        folds=np.zeros(len(order), int) if val.folds is None else val.folds[order],
-        responses=np.array(sketch)[order],
-        r=r,
-        regions=list(regions),
-        members=[digest([voxels]) for voxels in scored],
-        sizes=[len(voxels) for voxels in scored],
-        mean_r=[finite_mean(r[voxels]) for voxels in scored],
-        resampled_r=resampled_r,
-        errors=errors[:, order],
-        **({} if blocks is None else {"blocks": blocks[order]}),
-    )
-
-
-def _write_voxels(folder: Path, scores: Scores, subject: Subject) -> None:
-    if subject.space:
-        axes = ["x", "y", "z"] if subject.space.is_volume else ["vertex"]
-        scores = scores | dict(zip(axes, subject.space.places().T, strict=True))
-    write_arrays(folder / "voxels.npz", **scores)
-    labels: list[list[str]] = [[] for _ in scores["r"]]
-    for name, voxels in subject.regions.items():
-        for voxel in voxels:
-            labels[voxel].append(name)
-    columns = [scores[name] if name in ("p", "q") else scores[name].round(6) for name in scores]
-    table = zip(range(len(labels)), map(";".join, labels), *columns, strict=True)
-    write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], table)
-
-
-def _write_regions(path: Path, scores: Scores, regions: dict, resampled_r: np.ndarray) -> None:
-    rows = []
-    for (region, voxels), resampled in zip(regions.items(), resampled_r, strict=True):
-        scored = len(finite(scores["r"][voxels]))
-        row: dict[str, float] = {"voxels": len(voxels), "scored": scored}
-        for name in [name for name in ("r", "r2", "score") if name in scores]:
-            values = finite(scores[name][voxels])
-            row[f"{name}_mean"] = finite_mean(values)
-            row[f"{name}_median"] = np.median(values) if len(values) else math.nan
-        interval = np.percentile(resampled, [2.5, 97.5]) if scored else [math.nan] * 2
-        row["r_low"], row["r_high"] = map(float, interval)
-        row["significant"] = int((scores["q"][voxels] <= _SIGNIFICANT).sum())
-        rows.append([region.removeprefix("region "), *(round(x, 6) for x in row.values())])
-    write_csv(path, ["region", *row], rows)
-
-
-# ------------------------------------------------------------------------------------- pictures
-
-
-def plots_of_r(facts: dict[str, Any], space: Space | None = None) -> list[report.Picture]:
-    """From a checkpoint's `facts` about a subject: r in front of chance, and in space."""
-    r, shuffled = facts["r"].numpy(), facts["r_shuffled"].numpy()
+def plots_of_r(found: Scores, space: Space | None) -> _Pictures:
+    """A subject's r in front of chance, and in space."""
+    r, shuffled = found["r"], found["r_shuffled"]
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
     axes.hist(finite(shuffled), 80, (-1, 1), histtype="stepfilled", color="silver")
@@ -180,13 +102,41 @@ def _slices(r: np.ndarray, space: Space) -> report.Picture:
     return report.plot(figure, f"{caption} Grey has no score.")
 
 
-def _scatter(subject: str, r: np.ndarray, against: np.ndarray) -> report.Picture:
-    figure = report.figure(4.4, 4.3)
-    axes = figure.subplots(subplot_kw={"xlabel": "r of --against", "ylabel": "r of --checkpoint"})
-    axes.scatter(against, r, 8, alpha=0.6 if len(r) < 2000 else 0.1, linewidths=0)
-    axes.axline((0, 0), slope=1, color="grey", linewidth=1)
-    count = f"{(r > against).sum()} of {len(finite(r + against))} voxels"
-    return report.plot(figure, f"{subject}: --checkpoint is higher in {count}")
+def _targets(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[int] | None) -> dict:
+    """What gets a sheet, with its usable voxels: each region, and `voxels` or the best eight."""
+    voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
+    if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
+        raise UserError(f"--voxels: {some(bad)} are unusable, or not among the {len(r)}")
+    targets = {}
+    for region, members in regions.items():
+        if kept := [voxel for voxel in members if usable[voxel]]:
+            targets[f"region {region}"] = kept
+    return targets | {f"voxel {voxel}": [voxel] for voxel in voxels}
+
+
+def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
+    """A square of thumbnails, in reading order."""
+    step, columns = _SIDE + 2, math.ceil(math.sqrt(len(images)))
+    sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
+    for number, index in enumerate(images):
+        row, column = divmod(number, columns)
+        thumbnail = ImageOps.pad(stimuli.read(index, _SIDE), (_SIDE, _SIDE), color="white")
+        sheet.paste(thumbnail, (column * step, row * step))
+    return sheet
+
+
+def held_out_sheets(subject: Subject, predicted: Any, r: Any, stimuli: Stimuli) -> _Pictures:
+    """For each target, the nine scored images with the highest of the `predicted` responses."""
+    images, sheets = subject.val.images, []
+    for name, voxels in _targets(subject.regions, r, np.isfinite(r), None).items():
+        blocks = scores.voxel_blocks(len(images), len(voxels))
+        total = sum(predicted[:, voxels[block]].sum(1).cpu().numpy() for block in blocks)
+        try:
+            sheet = _sheet(stimuli, images[np.argsort(-total)[:9]])
+            sheets.append(report.Picture(sheet, f"{name}, held-out r {np.mean(r[voxels]):.2f}"))
+        except Unreadable as error:  # with --features, nothing else has opened it
+            log.warn(f"{name} gets no sheet: {error}")
+    return sheets
 
 
 # ------------------------------------------------------------------------------- --mode compare
@@ -198,11 +148,11 @@ def compare(args: Namespace) -> None:
     problem = f"--checkpoint has the subjects {some(first)}, and --against {some(second)}"
     refuse_if(first.keys() != second.keys(), problem)
     output = Path(args.output)
-    claim([output / "comparison.csv", output / "report.html"])
+    outputs.claim([output / "comparison.csv", output / "report.html"])
 
     rows = [row for name in first for row in _differences(name, first[name], second[name])]
     header = ["subject", "region", "voxels", "r", "r_against", "r_difference", "r_low", "r_high"]
-    write_csv(output / "comparison.csv", [*header, "r2_difference", "p"], rows)
+    tables.write_csv(output / "comparison.csv", [*header, "r2_difference", "p"], rows)
     lines = [
         f"{subject} {region}: r {r:.3f} against {other:.3f}, {change:+.3f} (95%: {low:+.3f} to "
         f"{high:+.3f}); r2 {r2:+.3f} (p = {p:.2g})"
@@ -217,13 +167,13 @@ def compare(args: Namespace) -> None:
     log.info(f"report: {output / 'report.html'}")
 
 
-def _read_paired(run: str, scores: str) -> dict[str, dict[str, Any]]:
+def _read_paired(run: str, folder: str) -> dict[str, dict[str, Any]]:
     subjects = {}
-    for path in sorted(Path(run, scores).glob("*/paired.npz")):
+    for path in sorted(Path(run, folder).glob("*/paired.npz")):
         with reading(path), np.load(path) as file:
             subjects[path.parent.name] = dict(file)
-    advice = f"Give a run folder, after --mode eval --output RUN/{scores}."
-    refuse_if(not subjects, f"{Path(run, scores)} holds no paired.npz. {advice}")
+    advice = f"Give a run folder, after --mode eval --output RUN/{folder}."
+    refuse_if(not subjects, f"{Path(run, folder)} holds no paired.npz. {advice}")
     return subjects
 
 
@@ -254,3 +204,132 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
         rows.append([subject, region.removeprefix("region "), first["sizes"][own], *values, p])
     refuse_if(not rows, problem)
     return rows
+
+
+def _scatter(subject: str, r: np.ndarray, against: np.ndarray) -> report.Picture:
+    figure = report.figure(4.4, 4.3)
+    axes = figure.subplots(subplot_kw={"xlabel": "r of --against", "ylabel": "r of --checkpoint"})
+    axes.scatter(against, r, 8, alpha=0.6 if len(r) < 2000 else 0.1, linewidths=0)
+    axes.axline((0, 0), slope=1, color="grey", linewidth=1)
+    count = f"{(r > against).sum()} of {len(finite(r + against))} voxels"
+    return report.plot(figure, f"{subject}: --checkpoint is higher in {count}")
+
+
+def sign_flip_p(gains: np.ndarray) -> float:
+    """Two-sided. If neither model is better, each gain could as well be a loss."""
+    signs = np.random.default_rng(0).choice(np.int8([-1, 1]), (9999, len(gains)))
+    return float(scores.upper_tail(abs(gains.sum()), np.abs([each @ gains for each in signs])))
+
+
+# ----------------------------------------------------------------------------- --mode interpret
+
+
+class BankTags:
+    """`tags` has those of each of the bank's images by its index, unless they are unknown."""
+
+    def __init__(self, tags: dict[int, Sequence[str]]) -> None:
+        spellings: dict[str, str] = {}
+        self.tags = {
+            image: {spellings.setdefault(label_files.tag_key(tag), tag) for tag in own}
+            for image, own in sorted(tags.items())
+        }
+        self.counts = Counter(tag for own in self.tags.values() for tag in own)
+        self._tail, self._null_of = cache(stats.hypergeom.sf), cache(self._null)
+
+    def over_represented(self, images: Sequence[int]) -> list[tuple]:
+        """Rows of _TAG_COLUMNS, the surest first. p is the chance that any tag stands out so much
+        among as many random images (Westfall and Young's minimum p)."""
+        known = [self.tags[image] for image in images if image in self.tags]
+        found = []
+        for chance, tag, count in sorted(self._chances(known))[:_LISTED]:
+            p = (1 + np.count_nonzero(self._null_of(len(known)) <= chance)) / (1 + _DRAWS)
+            found.append((tag, count, len(known), self.counts[tag], len(self.tags), p))
+        return [row for row in found if row[-1] <= scores.SIGNIFICANT]
+
+    def _chances(self, images: list[set[str]]) -> list[tuple[float, str, int]]:
+        """For each tag of these images: the chance of at least its count, the tag and the count."""
+        return [
+            (self._tail(count - 1, len(self.tags), self.counts[tag], len(images)), tag, count)
+            for tag, count in Counter(tag for own in images for tag in own).items()
+        ]
+
+    def _null(self, size: int) -> np.ndarray:
+        """The least chance of any tag, in each of many random sets of `size` images."""
+        rng, bank = np.random.default_rng(0), np.array(list(self.tags.values()))
+        draws = (rng.choice(bank, size, replace=False).tolist() for _ in range(_DRAWS))
+        return np.array([min(self._chances(drawn), default=[1])[0] for drawn in draws])
+
+
+def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
+    """From --bank_tags, or else from sidecars if there are any."""
+    sidecars = (label_files.find_sidecar(path, args.sidecar_suffix) for path in bank.names)
+    if not (args.bank_tags or any(map(Path.exists, sidecars))):
+        log.info(f"no words are listed without --bank_tags or {args.sidecar_suffix} sidecars")
+        return None
+    records = label_files.read_records(args.bank, args.bank_tags, args, ("--bank", "--bank_tags"))
+    index_of = {path.resolve(): index for index, path in enumerate(bank.names)}
+    tags: dict[int, Sequence[str]] = {}
+    for record in records:
+        if record.path and (path := Path(record.path).resolve()) in index_of:
+            tags[index_of[path]] = [str(tag) for tag in record.tags]
+    refuse_if(not tags, f"--bank_tags: {args.bank_tags} names no image in {args.bank}")
+    log.info(f"{len(tags)} of the bank's {len(bank)} images count for tags")
+    return BankTags(tags)
+
+
+class Page:
+    """--output, with its report and a folder for each subject. `facts` are a checkpoint's."""
+
+    def __init__(self, bank: Stimuli, args: Namespace) -> None:
+        self.bank, self.args, self.output = bank, args, Path(args.output)
+        self.tags = _read_tags(bank, args)
+        self.sections: dict[str, _Pictures] = {}
+        outputs.claim([self.output / "report.html"])  # which refuses a run folder too
+
+    def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
+        """Before the work, claim the subject's files. Return its targets."""
+        r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
+        targets = _targets(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
+        outputs.claim([self.output / subject / name for name in _FILES])
+        outputs.claim([self._sheet_path(subject, target) for target in targets])
+        return targets
+
+    def _sheet_path(self, subject: str, target: str) -> Path:
+        stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
+        return self.output / subject / "sheets" / f"{stem}.png"
+
+    def add(self, subject: str, facts: dict, targets: dict, found: list[Tensor]) -> None:
+        """What the script's `project` has `found`: a row for every voxel, then for each target."""
+        folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
+        blends, counts, top, responses = (values.cpu().numpy() for values in found)
+        arrays.write_array(folder / "projection.npy", blends[:voxels])
+        arrays.write_array(folder / "blended_images.npy", counts[:voxels])
+
+        names = [*(f"voxel {voxel}" for voxel in range(voxels)), *targets]
+        row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too
+        header, images, words = ["target", "rank"], [], {}
+        for name, row in row_of.items():
+            is_usable = np.isfinite(responses[row, 0])
+            for rank, (image, response) in enumerate(zip(top[row], responses[row], strict=True), 1):
+                images.append([name, rank, self.bank.names[image] if is_usable else "", response])
+            words[name] = tags.over_represented(top[row].tolist()) if tags and is_usable else []
+        tables.write_csv(folder / "top_images.csv", [*header, "image", "prediction"], images)
+        if tags:
+            table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
+            tables.write_csv(folder / "top_tags.csv", [*header, *_TAG_COLUMNS], table)
+
+        pictures = []
+        for name, members in targets.items():
+            sheet = _sheet(self.bank, top[row_of[name]])
+            with files.write_atomically(self._sheet_path(subject, name)) as path:
+                sheet.save(path, "png")
+            r = f", held-out r {facts['r'][members].nanmean():.2f}" if "r" in facts else ""
+            lines = [name + r, f"its projection blends {counts[row_of[name]]:.1f} images"]
+            for tag, in_top, of_top, in_bank, of_bank, _ in words[name]:
+                lines.append(f"{tag}: {in_top} of {of_top} (bank: {in_bank} of {of_bank})")
+            pictures.append(report.Picture(sheet, "\n".join(lines)))
+        self.sections[f"{subject}: the bank's images with the highest predictions"] = pictures
+
+    def write(self) -> None:
+        report.write_page(self.output, f"What the voxels prefer in {self.args.bank}", self.sections)
+        log.info(f"report: {self.output / 'report.html'}")

@@ -1,12 +1,13 @@
-"""Each voxel's scores, and how sure they are: permutation p-values, false discovery rates
-(Benjamini and Hochberg, J. R. Stat. Soc. B 57:289, 1995) and bootstrap intervals.
+"""Each voxel's scores, how sure they are, and their folder: permutation p-values, false discovery
+rates (Benjamini and Hochberg, J. R. Stat. Soc. B 57:289, 1995) and bootstrap intervals.
 
 `predicted` is a tensor [stimuli, voxels], or anything that gives its columns as one does.
 """
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ import torch.nn.functional as F
 from scipy import stats
 from torch import Tensor
 
-from common.methods.neural.splitting import Split, some_columns
+from common import log
+from common.data import arrays, fingerprints, outputs, tables
+from common.errors import some
+from common.methods.neural.spaces import write_map
+from common.methods.neural.splitting import Split, Subject, some_columns
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 _BLOCK = 2**21  # responses at a time, to keep copies small
@@ -23,7 +28,10 @@ _NULL_SIZE = 200_000  # permuted values of r, from all voxels together
 _ORDERS = 200  # the fewest different permutations
 _RESAMPLES = 1000
 _GROUPS = 500  # more stimuli than this are resampled in so many groups, which is faster
-_FLIPS = 9999
+SIGNIFICANT = 0.05
+_FILES = ("voxels.npz", "voxels.csv", "regions.csv", "paired.npz")
+_MAPPED = ("r", "r2", "score", "ceiling", "r_low", "r_high", "p", "q")
+RUN_FILES = [f"scores/subj[0-9]*/{name}" for name in [*_FILES, *(f"{x}.*" for x in _MAPPED)]]
 
 
 def finite(values: np.ndarray) -> np.ndarray:
@@ -39,22 +47,18 @@ def voxel_blocks(stimuli: int, voxels: int) -> list[slice]:
     return [slice(start, start + width) for start in range(0, voxels, width)]
 
 
-def _standardised(values: Tensor, strata: np.ndarray | None) -> Tensor:
+def _standardised(values: Tensor, strata: np.ndarray) -> Tensor:
     """Centred columns of length 1, whose dot product is r. A constant one becomes 0.
 
     Each of the `strata`, such as folds, is centred by itself. A fold's responses are high when the
     mean of the others is low, so a model of that mean alone would otherwise have a negative r.
     """
-    if strata is None:
-        values = values - values.mean(0, dtype=torch.float64).to(values)
-    else:
-        _, first, fold = np.unique(strata, return_index=True, return_inverse=True)
-        index = torch.from_numpy(fold).to(values.device)
-        members = F.one_hot(index).to(values)  # [stimuli, folds]
-        # Taking off each fold's first row beforehand leaves exactly 0 of a constant.
-        values = values[first].neg_().index_select(0, index).add_(values)
-        means = (members / members.sum(0)).T @ values  # [folds, voxels]
-        values.addmm_(members, means, alpha=-1)
+    _, first, fold = np.unique(strata, return_index=True, return_inverse=True)
+    index = torch.from_numpy(fold).to(values.device)
+    members = F.one_hot(index).to(values)  # [stimuli, folds]
+    # Taking off each fold's first row beforehand leaves exactly 0 of a constant.
+    values = values[first].neg_().index_select(0, index).add_(values)
+    values.addmm_(members, (members / members.sum(0)).T @ values, alpha=-1)
     return values.div_(values.square().sum(0).sqrt_().clamp_(min=1e-30))
 
 
@@ -88,14 +92,14 @@ def assess(
     predicted: Any, val: Split, r: np.ndarray, regions: Iterable, refitted_null: np.ndarray | None
 ) -> tuple[Scores, np.ndarray, np.ndarray]:
     """For predictions that correlate by `r` with the responses of `val`: each voxel's "r_low",
-    "r_high", "p" and "q"; each region's mean r, as [regions, resamples]; and its mean squared error
-    over the responses' variance, as [regions, stimuli].
+    "r_high", "p" and "q"; the mean r of each region's scored voxels, as [regions, resamples]; and
+    their mean squared error over the responses' variance, as [regions, stimuli].
 
     The resamples follow the stimuli's ids, so two models of the same stimuli share them.
     Predictions from folds need the `refitted_null` of r. Others are shuffled.
     """
     is_scored = np.isfinite(r)
-    members = np.array([np.isin(range(len(r)), voxels) & is_scored for voxels in regions])
+    members = np.array([np.isin(range(len(r)), voxels) for voxels in regions])
     shares = F.normalize(torch.from_numpy(members).float(), p=1, dim=1)  # [regions, voxels]
     resampled_r = torch.zeros(len(shares), _RESAMPLES)
     errors = torch.zeros(len(shares), len(val.ids))
@@ -184,9 +188,80 @@ def upper_tail(observed: Any, null: np.ndarray) -> np.ndarray:
     return (1 + null.size - smaller) / (1 + null.size)
 
 
-def sign_flip_p(gains: np.ndarray) -> float:
-    """Two-sided. If neither model is better, each gain could as well be a loss."""
-    rng = np.random.default_rng(0)
-    observed = abs(gains.sum()) - 1e-9 * np.abs(gains).sum()  # rounding must not break a tie
-    signs = (np.where(rng.random(len(gains)) < 0.5, -1.0, 1.0) for _ in range(_FLIPS))
-    return float((1 + sum(abs(each @ gains) >= observed for each in signs)) / (1 + _FLIPS))
+# ------------------------------------------------------------------------- the folder of scores
+
+
+def score_files(parent: Path, subject: Any) -> list[Path]:
+    """All that `write_scores` may write for a subject, or for its recording."""
+    maps = [name + subject.space.suffix for name in _MAPPED] if subject.space else []
+    return [parent / subject.name / name for name in [*_FILES, *maps]]
+
+
+def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores) -> None:
+    """Fill the subject's folder in `parent`, given the `scores` of what was `predicted` for it."""
+    outputs.adopt(score_files(parent, subject))  # `Run`, or --mode eval, has checked them
+    folder, val, space, r = parent / subject.name, subject.val, subject.space, scores["r"]
+    regions: dict[str, Sequence[int]] = {"all": range(len(r))}
+    regions |= {f"region {name}": voxels for name, voxels in subject.regions.items()}
+    scored = [np.asarray(voxels)[np.isfinite(r[voxels])] for voxels in regions.values()]
+    sureness, resampled_r, errors = assess(predicted, val, r, scored, subject.null_r)
+    ceiling = {} if subject.estimated_ceiling is None else {"ceiling": subject.estimated_ceiling}
+    scores = scores | ceiling | sureness
+    _write_regions(folder / "regions.csv", scores, regions, resampled_r)
+    _write_voxels(folder, scores, subject)
+    for name in _MAPPED:
+        if space and name in scores:
+            write_map(folder / name, scores[name], space)
+        elif old := some(folder.glob(f"{name}.*")):
+            log.warn_once("old maps", f"{old} is not from this evaluation")
+
+    # What --mode compare needs, so that it reads no data.
+    order = np.argsort(val.ids, kind="stable")
+    # A mix of each row stands for its responses. Unlike a checksum, it allows for rounding.
+    mix = np.cos(np.arange(len(r), dtype=np.float32))
+    sketch = [np.where(np.isfinite(row), row, 0) @ mix for row in val.responses]
+    blocks = val.blocks()
+    arrays.write_arrays(
+        folder / "paired.npz",
+        stimuli=val.ids[order],
+        folds=np.zeros(len(order), int) if val.folds is None else val.folds[order],
+        responses=np.array(sketch)[order],
+        r=r,
+        regions=list(regions),
+        members=[fingerprints.digest([voxels]) for voxels in scored],
+        sizes=[len(voxels) for voxels in scored],
+        mean_r=[finite_mean(r[voxels]) for voxels in scored],
+        resampled_r=resampled_r,
+        errors=errors[:, order],
+        **({} if blocks is None else {"blocks": blocks[order]}),
+    )
+
+
+def _write_voxels(folder: Path, scores: Scores, subject: Subject) -> None:
+    if subject.space:
+        axes = ["x", "y", "z"] if subject.space.is_volume else ["vertex"]
+        scores = scores | dict(zip(axes, subject.space.places().T, strict=True))
+    arrays.write_arrays(folder / "voxels.npz", **scores)
+    labels: list[list[str]] = [[] for _ in scores["r"]]
+    for name, voxels in subject.regions.items():
+        for voxel in voxels:
+            labels[voxel].append(name)
+    columns = [scores[name] if name in ("p", "q") else scores[name].round(6) for name in scores]
+    table = zip(range(len(labels)), map(";".join, labels), *columns, strict=True)
+    tables.write_csv(folder / "voxels.csv", ["voxel", "regions", *scores], table)
+
+
+def _write_regions(path: Path, scores: Scores, regions: dict, resampled_r: np.ndarray) -> None:
+    rows = []
+    for (region, voxels), resampled in zip(regions.items(), resampled_r, strict=True):
+        scored = len(finite(scores["r"][voxels]))
+        row: dict[str, float] = {"voxels": len(voxels), "scored": scored}
+        for name in [name for name in ("r", "r2", "score") if name in scores]:
+            values = finite(scores[name][voxels])
+            row[f"{name}_mean"] = finite_mean(values)
+            row[f"{name}_median"] = np.median(values) if len(values) else math.nan
+        interval = np.percentile(resampled, [2.5, 97.5]) if scored else [math.nan] * 2
+        row["r_low"], row["r_high"] = map(float, interval)
+        row["significant"] = int((scores["q"][voxels] <= SIGNIFICANT).sum())
+        rows.append([region.removeprefix("region "), *(round(x, 6) for x in row.values())])
+    tables.write_csv(path, ["region", *row], rows)

@@ -79,9 +79,10 @@ class Split:
         return not (self.gap or self.has_offsets)
 
     @property
-    def strata(self) -> np.ndarray | None:
+    def strata(self) -> np.ndarray:
         """The parts within which predictions and responses are centred before they correlate."""
-        return self.groups if self.is_centred else self.folds
+        strata = self.groups if self.is_centred else self.folds
+        return np.zeros(len(self.images)) if strata is None else strata
 
     def apart_from(self, scored: np.ndarray) -> np.ndarray:
         """The mask of the rows that may be trained on, if those in this mask are scored."""

@@ -186,7 +186,7 @@ def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
     assert colour @ files.TUNING[:, 0] >= np.sort(files.responses(range(50))[:, 0])[-4]
     assert np.isnan(np.load(tmp_path / "subj01/projection.npy")).all(1).tolist() == BAD
     assert len(list(tmp_path.glob("subj01/sheets/*.png"))) == 3
-    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    assert (tmp_path / "report.html").read_text().count("<img") == 3
 
 
 @pytest.mark.slow
@@ -290,7 +290,7 @@ def test_macaque_v4(real_data, tmp_path):
         ("--mode=eval --image_size=64", "fitted with --image_size 32"),
         ("--mode=eval --responses=val_responses.npy", "--val_responses"),
         ("--mode=eval --val_images=images --val_responses=responses.npy", "--row_order"),
-        ("--mode=interpret --bank=images --output=ridge", "is a run folder"),
+        ("--mode=interpret --bank=images --output=ridge", "report.html exists"),
     ],
 )
 @pytest.mark.slow

@@ -9,10 +9,9 @@ from sklearn.linear_model import RidgeCV
 
 import train_neural as script
 from common.methods.neural import ridge, scores
-from common.methods.neural.interpretation import BankTags
 from common.methods.neural.model import FeatureScaler
-from common.methods.neural.report import compare_with_chance
-from common.methods.neural.scores import finite_mean, sign_flip_p
+from common.methods.neural.report import BankTags, compare_with_chance, sign_flip_p
+from common.methods.neural.scores import finite_mean
 from common.methods.neural.splitting import Subject, estimate_ceiling
 from tests.helpers import vector
 from tests.methods.neural.helpers import double, near, parse, read, rows_of
@@ -25,7 +24,7 @@ def score_voxels(predicted, measured, ceiling=None):
 def assess(predicted, measured, fold_of=None, null=None):
     val = rows_of(measured, fold_of)
     r = scores.score_voxels(predicted, val)["r"]
-    voxels, resampled_r, _ = scores.assess(predicted, val, r, [range(len(r))], null)
+    voxels, resampled_r, _ = scores.assess(predicted, val, r, [np.flatnonzero(np.isfinite(r))], null)
     return r, SimpleNamespace(voxels=voxels, resampled_r=resampled_r)
 
 
