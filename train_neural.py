@@ -23,24 +23,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import (
-    augment,
-    checkpoint,
-    cli,
-    distributed,
-    flags,
-    log,
-    optim,
-    precision,
-    predictor,
-    resume,
-)
+from common import augment, checkpoint, cli, distributed, flags, log, optim, precision, predictor
 from common.data import arrays, files, images, outputs, splits, tables
 from common.errors import RunError, refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
+from common.resume import stored_args
 from common.row_cache import RowCache
 from common.run import Run, print_metrics
 
@@ -202,10 +192,11 @@ class Images:
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         image = self.stimuli.read(index, self.side)
         if self.crop:
-            return {"image": images.to_tensor(data.clip_crop(image, self.side))}  # uint8 [3, S, S]
-        return {
-            "image": data.smooth_resize(np.asarray(image), self.side)
-        }  # float32 [3, S, S], 0 to 255
+            from torchvision.transforms import functional as TF  # which is slow to import
+
+            image = TF.resize(image, self.side, TF.InterpolationMode.BICUBIC)
+            return {"image": TF.pil_to_tensor(TF.center_crop(image, self.side))}  # uint8 [3, S, S]
+        return {"image": data.smooth_resize(np.asarray(image), self.side)}  # float32, 0 to 255
 
 
 class Samples:
@@ -359,7 +350,6 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
         tower = towers.rebuild(saved, args, path)
         model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
         checkpoint.load_weights(model, saved["model"], path)
-        towers.check_same_weights(tower, saved["args"]["backbone"], args)
     else:  # a .chkpt holds only a read-out, so its tower comes from the flags
         settle(args)
         weight, bias, subjects = published.read_chkpt(saved, path, args.subject_id)
@@ -496,7 +486,8 @@ def train(args: Namespace) -> None:
     else:
         study.split(study.features)
         trained = np.unique(np.hstack([subject.train.images for subject in study.subjects]))
-        tower = towers.fit_scaler(study.features[trained])
+        tower = towers.FeatureScaler(study.features.shape[1])
+        tower.fit(study.features[trained])
         features = tower(study.features)
 
     subjects = {subject.name: subject.facts() for subject in study.subjects}
@@ -551,8 +542,9 @@ def train_ridge(
     with Run(args, study.description, model=model, about=about, seen=study.seen()) as run:
         if run.step:
             return log.info("this run is already complete")
-        for subject in study.subjects:
-            ridge.start_from_means(model, subject)
+        means = np.hstack([subject.train.responses.mean(0) for subject in study.subjects])
+        model.linear.weight.zero_()  # step 0 has the fit of an infinite penalty
+        model.linear.bias.copy_(torch.from_numpy(means).nan_to_num(0, 0, 0))
         run.log_eval(evaluate(model, study.subjects, features)[0])
         for subject in study.subjects:
             penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
@@ -600,8 +592,7 @@ def load(path: str | Path, device: str | torch.device | None = None) -> Response
 
     responses = load("runs/v4").predict(["a.jpg", "b.jpg"])  # [images, voxels]
     """
-    with predictor.on_device(device):
-        args = parse_args(predictor.argv(path))
+    with predictor.loading(parse_args, path, device) as args:
         torch.default_generator.manual_seed(args.seed)  # for a .chkpt of a random backbone
         return ResponsePredictor(restore(args)[0], args)
 
@@ -652,7 +643,7 @@ def export(args: Namespace) -> None:
     """Write a .chkpt for each subject. The published code reads its "network", and the other
     entries let `restore` build and check the tower again."""
     model, subjects = restore(args)
-    extras = {"format": 1, "args": resume.stored_args(args), "tower": model.tower.fingerprint()}
+    extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
     extras["seen"] = splits.seen_by(args.checkpoint)
     for name, path in output_paths(args, subjects, ".chkpt").items():
         weight, bias = model.read_out(name)

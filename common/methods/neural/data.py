@@ -1,11 +1,9 @@
 """A study: its stimuli, and each subject's responses to them. All ranks read it together."""
 
 import copy
-import functools
 import hashlib
-import os
 from argparse import Namespace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,19 +36,17 @@ _NOT_IN_CACHE = {*DATA_FLAGS, "row_order", "groups", "group_by", "val_share", "s
 _NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size", "backbone"}
 _NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore"}
 _NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds"}
-_BLANK_KEYS = "the list of stimuli without content"  # its name in a run's description of its data
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 
 
+@dataclass
 class Stimuli:
     """`names` are paths, images in memory or, with an HDF5 `archive`, its uint8 [H, W, 3] datasets.
     `keys` stand for their content."""
 
-    def __init__(self, names: Any, keys: Any = (), archive: str | None = None) -> None:
-        self.names = names
-        self.keys = keys
-        self.archive = archive
-        self._open_in: dict[int, Any] = {}  # by process id: a forked worker needs its own handle
+    names: Any
+    keys: Any = ()
+    archive: str | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -58,10 +54,9 @@ class Stimuli:
     def read(self, index: int, least_side: int | None = None) -> Image.Image:
         if self.archive is None:
             return read_image(self.names[index], least_side)
-        if os.getpid() not in self._open_in:
-            self._open_in[os.getpid()] = arrays.open_hdf5(self.archive)
         try:
-            return read_image(self._open_in[os.getpid()][str(self.names[index])][()])
+            with arrays.open_hdf5(self.archive) as file:
+                return read_image(file[str(self.names[index])][()])
         except (KeyError, OSError, UserError) as error:
             raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
 
@@ -77,10 +72,10 @@ def stimuli_of(paths: list[Any]) -> Stimuli:
     return Stimuli(PathList(paths), hashes(paths).tolist())
 
 
-def _content_keys(names: list[str], archive: str | None) -> list[str]:
-    """Of each image's bytes, or of its name if it has none: the loader will name and count it."""
+def _content_keys(names: list[str], archive: str | None, root: str) -> list[str]:
+    """Of each image's bytes. If it has none, of its name below `root`: the loader will count it."""
     if not archive:
-        found = zip(names, hashes(names).tolist(), strict=True)
+        found = zip((name.removeprefix(root) for name in names), hashes(names), strict=True)
         return [digest([name]) if key in _NO_BYTES else f"{key:016x}" for name, key in found]
     stimuli = Stimuli(names, archive=archive)
 
@@ -94,25 +89,14 @@ def _content_keys(names: list[str], archive: str | None) -> list[str]:
     return distributed.shared_map(key_of, range(len(names)))
 
 
-def clip_crop(image: Image.Image, side: int) -> Image.Image:
-    """CLIP's two steps: a bicubic resize of the short side to `side`, then a centre crop.
-
-    One resize of the central square would sample other points, since each step rounds to pixels.
-    """
-    width, height = (side * length // min(image.size) for length in image.size)
-    image = image.resize((width, height), Image.Resampling.BICUBIC)
-    left, top = round((width - side) / 2), round((height - side) / 2)
-    return image.crop((left, top, left + side, top + side))
-
-
 def smooth_resize(pixels: np.ndarray, side: int) -> np.ndarray:
     """Squash [H, W, C] to float32 [C, side, side], with scikit-image's arithmetic: a Gaussian blur
     against aliasing, then linear interpolation, both with mirrored edges."""
     factors = np.array(pixels.shape[:2]) / side
     planes = pixels.transpose(2, 0, 1).astype(np.float32)
     planes = ndimage.gaussian_filter(planes, [0, *(factors - 1).clip(0) / 2], mode="mirror")
-    zoom = functools.partial(ndimage.zoom, order=1, mode="mirror", grid_mode=True)
-    return np.stack([zoom(plane, 1 / factors) for plane in planes])
+    zoomed = [ndimage.zoom(x, 1 / factors, order=1, mode="mirror", grid_mode=True) for x in planes]
+    return np.stack(zoomed)
 
 
 class Study:
@@ -146,24 +130,18 @@ class Study:
             trials = recording.train if is_own else recording.val or recording.train
             if trials and args.groups not in (None, *GROUP_WORDS):
                 trials.runs = layouts.read_runs(args.groups, len(trials.names))
-        self._gather_stimuli(saved)
+        self._gather_stimuli()
 
-    def _gather_stimuli(self, saved: dict[str, Any]) -> None:
+    def _gather_stimuli(self) -> None:
         """Stimuli are known by content, so two names may be one."""
         sets = [trials for each in self.recordings for trials in (each.train, each.val) if trials]
         archive = self._args.image_path
         self.has_images = not sets[0].keys
-        self.description: dict[str, Any] = {_BLANK_KEYS: {}}  # for `Run`
-        if self.has_images:
-            names = list(dict.fromkeys(name for trials in sets for name in trials.names))
-            key_of = dict(zip(names, _content_keys(names, archive), strict=True))
-            self.description[_BLANK_KEYS] = _keep_blank_keys(key_of, saved, self._args)
-            for trials in sets:
-                trials.keys = [key_of[name] for name in trials.names]
-
         name_of: dict[str, str] = {}
         features_of: dict[str, np.ndarray] = {}
         for trials in sets:
+            root = trials.root if self._args.reads_split_names else ""  # as older runs had it
+            trials.keys = trials.keys or _content_keys(trials.names, archive, root)
             name_of |= zip(trials.keys, trials.names, strict=True)
             if trials.features is not None:
                 features_of |= zip(trials.keys, trials.features, strict=True)
@@ -172,7 +150,7 @@ class Study:
             trials.shown = [index_of[key] for key in trials.keys]
             trials.ids = [key if self.has_images else digest([name_of[key]]) for key in trials.keys]
         self.stimuli = Stimuli(PathList(name_of.values()), list(name_of), archive)
-        self.description["the stimuli's checksum"] = digest(name_of)
+        self.description = {"the stimuli's checksum": digest(name_of)}  # for `Run`
         self.features: Tensor | None = None
         if features_of:
             widths = {len(row) for row in features_of.values()}
@@ -227,23 +205,10 @@ def _check_voxels(recording: layouts.Recording) -> None:
             problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
             refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
             log.warn(f"{problem}, which stay NaN: {some(unusable)}")
-    if recording.ceiling is not None and (count := np.sum(recording.ceiling == 0)):
-        log.warn(f"{count} ceilings of {recording.name} are 0: any positive r scores 100 there")
-
-
-def _keep_blank_keys(keys: dict[str, str], saved: dict, args: Namespace) -> dict[str, str]:
-    """A file without bytes is keyed by its path, and keys decide which stimuli are held out. So
-    put back in `keys` those that the run first had. Return them, by their place in the data."""
-    known, kept = saved.get("data", {}).get(_BLANK_KEYS, {}), {}
-    for name in [name for name in keys if keys[name] == digest([name])]:
-        for flag in ("images", "val_images", "algonauts"):
-            if (folder := getattr(args, flag)) and Path(name).is_relative_to(folder):
-                relative = Path(name).relative_to(folder)
-                old_folder = saved.get("args", {}).get(flag) or folder
-                place = f"--{flag} {relative}"
-                keys[name] = kept[place] = known.get(place, digest([old_folder / relative]))
-                break
-    return kept
+    if (ceiling := recording.ceiling) is not None:
+        is_bad = ceiling.shape != (recording.voxels,) or (ceiling < 0).any() or (ceiling > 1).any()
+        problem = f"{recording.name} needs {recording.voxels} noise ceilings from 0 to 1"
+        refuse_if(is_bad, f"{problem}. Divide percentages by 100.")
 
 
 def _choose_sources(args: Namespace, is_own: bool) -> Namespace:

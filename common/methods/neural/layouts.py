@@ -103,17 +103,10 @@ def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
             if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
                 own.regions.setdefault(label, []).append(voxel)
     if path := files["noise_ceiling"]:
-        cells = spaces.read_voxel_values(path, own.voxels, own.space)
+        cells = map(str.lower, spaces.read_voxel_values(path, own.voxels, own.space))
         with arrays.reading(path):
-            values = np.array(["nan" if x.lower() in arrays.MISSING else x for x in cells], float)
-        own.ceiling = _checked_ceiling(values, own.voxels, path)
+            own.ceiling = np.array(["nan" if x in arrays.MISSING else x for x in cells], float)
     return own
-
-
-def _checked_ceiling(values: np.ndarray, voxels: int, source: object) -> np.ndarray:
-    if values.shape != (voxels,) or (values < 0).any() or (values > 1).any():
-        raise UserError(f"{source} needs {voxels} ceilings from 0 to 1. Divide percentages by 100.")
-    return values
 
 
 class Folder:
@@ -295,7 +288,7 @@ def _read_algonauts(args: Namespace) -> list[Recording]:
         ceilings = folder / "test_split/noise_ceiling"
         if own.val and ceilings.is_dir():  # these are valid for the test set only
             halves = [arrays.read_array(ceilings / f"{side}_noise_ceiling.npy") for side in _SIDES]
-            own.ceiling = _checked_ceiling(np.hstack(halves), own.voxels, ceilings)
+            own.ceiling = np.hstack(halves)
         for path in sorted(folder.glob("roi_masks/mapping_*.npy")):
             suffix = f"{path.stem.removeprefix('mapping_')}_challenge_space.npy"
             labels = np.hstack([arrays.read_array(path.parent / f"{x}.{suffix}") for x in _SIDES])

@@ -19,24 +19,22 @@ from common.optim import count_parameters
 
 CLIP = "vit_base_patch32_clip_quickgelu_224.openai"
 _FLAG = "--backbone"
+_TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
 
 
 def is_local(backbone: str) -> bool:
     """Whether `--backbone` names files, here or on Hugging Face, and not one of timm's models."""
-    is_file = backbone.endswith((".pt", ".pth", ".bin", ".safetensors")) or Path(backbone).exists()
-    return ":" not in backbone and ("/" in backbone or is_file)
+    return not backbones.is_timm_name(backbones.name_or_path(backbone))
 
 
 def name_or_path(text: str) -> str:
     """The type of `--backbone`. A downloaded folder may bear the name of its timm model."""
-    is_here = is_local(text) and Path(text).exists()
-    return flags.path(text) if is_here else backbones.name_or_path(text)
+    return flags.path(text) if Path(text).exists() else backbones.name_or_path(text)
 
 
 class Tower(nn.Module):
     """Normalised images [B, 3, S, S] -> float32 features [B, width] of unit length.
 
-    It is built from --backbone, --pretrained, --quick_gelu, --image_size, --layers and --grid.
     Given the `spec` of an earlier tower, it reads no weights: the caller loads that tower's.
     """
 
@@ -129,14 +127,9 @@ class Tower(nn.Module):
             side = math.isqrt(tokens.shape[1])
             refuse_if(side * side != tokens.shape[1], problem)
             output = tokens.transpose(1, 2).unflatten(2, (side, side))  # [B, C, side, side]
-        elif self._has_channels_last(output):
-            output = output.permute(0, 3, 1, 2)
+        elif getattr(self.net, "output_fmt", "") == "NHWC" or output.shape[2] != output.shape[3]:
+            output = output.permute(0, 3, 1, 2)  # transformers does not say, but maps are square
         self._maps[layer] = F.adaptive_avg_pool2d(output.float(), self.grid).flatten(1)
-
-    def _has_channels_last(self, maps: Tensor) -> bool:
-        if self._in_transformers:  # it does not say, but the maps of a square image are square
-            return maps.shape[2] != maps.shape[3]
-        return getattr(self.net, "output_fmt", "NCHW") == "NHWC"
 
 
 def _load(args: Namespace) -> tuple[Any, dict[str, Any]]:
@@ -186,25 +179,22 @@ class FeatureScaler(Tower):
 
     def __init__(self, width: int) -> None:
         nn.Module.__init__(self)  # there is no backbone to build
-        self.width = width
-        self.embedding_width = width
+        self.width, self.embedding_width, self.layers = width, width, []
         self.spec = {"name": None, "is_given": True, "width": width}
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("std", torch.ones(()))
 
+    def fit(self, features: Tensor) -> None:
+        variance, self.mean = torch.var_mean(features, dim=0, correction=0)
+        refuse_if(not variance.any(), "--features: all training stimuli have the same features")
+        self.std = variance.double().sum().sqrt().float()
+
     def forward(self, images: Any) -> Tensor:
         """Its input is a matrix or a list of rows, under the name that a `Tower` has for it."""
-        problem = f"the model takes (stimuli, {self.width}) features"
-        if not isinstance(images, Tensor):
-            rows = np.array(list(images))
-            refuse_if(rows.dtype.kind not in "fiub", f"{problem}, and no images")
-            images = torch.from_numpy(rows)
-        refuse_if(images.shape[1:] != (self.width,), f"{problem}, not {tuple(images.shape)}")
-        images = images.float()
-        return (images - self.mean.to(images.device)) / self.std.to(images.device)
-
-    def fingerprint(self) -> str:
-        return digest([self.spec])
+        rows = np.asarray(images.detach().cpu() if isinstance(images, Tensor) else list(images))
+        problem = f"the model takes (stimuli, {self.width}) features, and no images or {rows.shape}"
+        refuse_if(rows.dtype.kind not in "fiub" or rows.shape[1:] != (self.width,), problem)
+        return (torch.from_numpy(rows).float() - self.mean.cpu()) / self.std.cpu()
 
     def unscaled(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """A read-out of the scaled features -> the same one of the user's."""
@@ -212,30 +202,14 @@ class FeatureScaler(Tower):
         return weight, bias - weight @ self.mean
 
 
-def fit_scaler(features: Tensor) -> FeatureScaler:
-    scaler = FeatureScaler(features.shape[1])
-    variance, scaler.mean = torch.var_mean(features, dim=0, correction=0)
-    refuse_if(not variance.any(), "--features: all training stimuli have the same features")
-    scaler.std = variance.double().sum().sqrt().float()
-    return scaler
-
-
 def rebuild(saved: dict[str, Any], args: Namespace, path: Path) -> Tower:
     """A checkpoint's tower, without its weights. The flags must not ask for another."""
-    for name in ("pretrained", "quick_gelu", "image_size", "layers", "grid"):
+    for name in _TOWER_FLAGS if args.mode != "train" else ():  # a resume has its own check
         stored = saved["args"][name]
-        refuse_if(getattr(args, name) != stored, f"{path} was fitted with --{name} {stored}")
+        problem = f"{path} holds its backbone, which was fitted with --{name} {stored}"
+        refuse_if(getattr(args, name) != stored, f"{problem}. Leave that flag out.")
     spec = saved["about"]["tower"]
     return FeatureScaler(spec["width"]) if spec.get("is_given") else Tower(args, spec)
-
-
-def check_same_weights(tower: Tower, stored: str, args: Namespace) -> None:
-    """A checkpoint's own `tower` is used, so a new --backbone must be the `stored` one, moved."""
-    # A relative path to a folder that is gone reads like a name on Hugging Face.
-    is_new = stored not in (args.backbone, flags.path(args.backbone))
-    is_gone = Path(args.backbone).is_absolute() and not Path(args.backbone).exists()
-    if is_new and not is_gone and Tower(args).fingerprint() != tower.fingerprint():
-        raise UserError(f"--backbone {args.backbone} has other weights than the model's {stored}")
 
 
 def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path) -> Tower:

@@ -61,29 +61,20 @@ _MARKS = [  # the tensors that tell CLIP in OpenAI's, transformers' and timm's l
     {"cls_token", "norm_pre.weight", "head.weight"},
 ]
 _HEADS = {1280: 16, 1408: 16, 1664: 16}  # by width; the other models have a head for 64 channels
-_FROM_OPENAI = {
-    "conv1": "patch_embed.proj",
-    "class_embedding": "cls_token",
-    "positional_embedding": "pos_embed",
-    "transformer.resblocks": "blocks",
-    "ln_pre": "norm_pre",
-    "ln_post": "norm",
-    "ln_": "norm",
-    "in_proj_": "qkv.",
-    "out_proj": "proj",
-    "c_fc": "fc1",
-    "c_proj": "fc2",
-}
-_FROM_TRANSFORMERS = {
-    "embeddings.patch_embedding": "patch_embed.proj",
-    "embeddings.class_embedding": "cls_token",
-    "embeddings.position_embedding.weight": "pos_embed",
-    "encoder.layers": "blocks",
-    "pre_layrnorm": "norm_pre",
-    "post_layernorm": "norm",
-    "layer_norm": "norm",
-    "self_attn": "attn",
-    "out_proj": "proj",
+_CLIP_NAMES = {  # patterns in OpenAI's and in transformers' keys, and timm's spellings
+    r"^(visual|vision_model)\.(embeddings\.)?": "",
+    r"^(conv1|patch_embedding)": "patch_embed.proj",
+    r"^class_embedding": "cls_token",
+    r"^position(al)?_embedding.*": "pos_embed",
+    r"^(transformer\.resblocks|encoder\.layers)": "blocks",
+    r"^(ln_pre|pre_layrnorm)": "norm_pre",
+    r"ln_(post)?|post_layernorm|layer_norm": "norm",
+    r"self_attn": "attn",
+    r"in_proj_": "qkv.",
+    r"out_proj": "proj",
+    r"c_fc": "fc1",
+    r"c_proj": "fc2",
+    r"^visual_projection": "head",
 }
 
 
@@ -136,26 +127,17 @@ def _read_config(folder: Path) -> tuple[int | None, bool]:
 
 
 def _timm_layout(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    if "visual.conv1.weight" in state:
-        weights = _renamed(state, "visual.", _FROM_OPENAI)
+    weights = {}
+    for name, value in state.items():
+        if "cls_token" in state or (name.startswith("vis") and "position_ids" not in name):
+            for pattern, spelling in _CLIP_NAMES.items():
+                name = re.sub(pattern, spelling, name)
+            weights[name] = value
+    if "proj" in weights:
         weights["head.weight"] = weights.pop("proj").T
-    elif "vision_model.embeddings.class_embedding" in state:
-        weights = _renamed(state, "vision_model.", _FROM_TRANSFORMERS)
-        weights["head.weight"] = state["visual_projection.weight"]
-        weights.pop("embeddings.position_ids", None)
-        for name in [name for name in weights if "q_proj" in name]:
-            parts = [weights.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
-            weights[name.replace("q_proj", "qkv")] = torch.cat(parts)
-    else:
-        weights = dict(state)
-    width = len(weights["norm_pre.weight"])
+    for name in [name for name in weights if "q_proj" in name]:
+        parts = [weights.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        weights[name.replace("q_proj", "qkv")] = torch.cat(parts)
     for name in ("cls_token", "pos_embed"):
-        weights[name] = weights[name].reshape(1, -1, width)
-    weights.setdefault("head.bias", torch.zeros(len(weights["head.weight"])))
-    return weights
-
-
-def _renamed(state: dict[str, Tensor], prefix: str, names: dict[str, str]) -> dict[str, Tensor]:
-    pattern = re.compile("|".join(map(re.escape, names)))
-    own = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
-    return {pattern.sub(lambda match: names[match[0]], name): own[name] for name in own}
+        weights[name] = weights[name].reshape(1, -1, len(weights["norm_pre.weight"]))
+    return {"head.bias": torch.zeros(len(weights["head.weight"]))} | weights

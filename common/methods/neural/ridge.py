@@ -5,7 +5,7 @@ Generalised cross-validation: Golub, Heath and Wahba, Technometrics 21:215, 1979
 """
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,80 +64,64 @@ def fit_ridge(
     # TF32 has three digits, and neighbouring penalties often differ in the fourth.
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
-    design = _Design(x, counts.to(x.device), alphas)
+    solve = _solver(x, counts.to(x.device), alphas, cv)
     width = max(1, _CHUNK // len(x))
     for start in range(0, targets, width)[distributed.rank() :: distributed.world_size()]:
         part = slice(start, start + width)
-        solution = design.solve(y[:, part][rows].to(x), cv)
-        weight[part], bias[part], errors[part], variance[part] = solution
+        weight[part], bias[part], errors[part], variance[part] = solve(y[:, part][rows].to(x))
     torch.set_float32_matmul_precision(precision)
     weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
 
     lowest, choice = errors.min(1)
-    alpha = design.alphas[choice].where(lowest.isfinite(), torch.nan)
+    alpha = x.new_tensor(alphas)[choice].where(lowest.isfinite(), torch.nan)
     return RidgeFit(weight, bias, alpha, errors, 1 - lowest / variance)
 
 
-class _Design:
-    """What depends on the features alone. That is found in float64, from the smaller of the two
-    Gram matrices, so there may be more features than rows."""
+def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) -> Callable:
+    """Does the work that depends on the features alone. That is in float64, and from the smaller of
+    the two Gram matrices, so there may be more features than rows."""
+    shares = counts.double() / counts.sum()  # [rows]
+    scale = counts.double().sqrt()[:, None]  # [rows, 1]
+    centre = shares @ features.double()  # [features]
+    x = (features - centre).mul_(scale)  # centred and weighted, [rows, features]
 
-    def __init__(self, features: Tensor, counts: Tensor, alphas: Sequence[float]) -> None:
-        counts = counts.double()
-        shares = counts / counts.sum()  # [rows]
-        scale = counts.sqrt()[:, None]  # [rows, 1]
-        mean = shares @ features.double()  # [features]
-        x = (features - mean).mul_(scale)  # centred and weighted, [rows, features]
+    tall = len(x) > x.shape[1]
+    values, vectors = torch.linalg.eigh(x.T @ x if tall else x @ x.T)
+    kept = values > 1e-12 * values[-1].clamp(min=1e-12)
+    values, vectors = values[kept], vectors[:, kept]
+    basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
+    to_weights = vectors * values.sqrt() if tall else x.T @ basis  # [features, rank]
 
-        tall = len(x) > x.shape[1]
-        values, vectors = torch.linalg.eigh(x.T @ x if tall else x @ x.T)
-        kept = values > 1e-12 * values[-1].clamp(min=1e-12)
-        values, vectors = values[kept], vectors[:, kept]
-        basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
-        to_weights = vectors * values.sqrt() if tall else x.T @ basis  # [features, rank]
+    # Residuals and leverages are built from what each penalty leaves unfitted. Subtracting a
+    # near-perfect fit instead would leave only rounding errors.
+    penalties = x.new_tensor(alphas)[:, None]
+    unfitted = penalties / (values + penalties)  # [alphas, rank]
+    spans_all = len(values) >= len(x) - 1  # then no target lies outside the basis
+    outside = 0 if spans_all else (1 - shares - basis.square().sum(1)).clamp(min=0)
+    slack = (outside + unfitted @ basis.square().T).to(features)  # 1 - leverage, [alphas, rows]
+    basis, unfitted, to_weights = (each.to(features) for each in (basis, unfitted, to_weights))
 
-        # Residuals and leverages are built from what each penalty leaves unfitted. Subtracting a
-        # near-perfect fit instead would leave only rounding errors.
-        penalties = x.new_tensor(alphas)[:, None]
-        unfitted = penalties / (values + penalties)  # [alphas, rank]
-        self.spans_all = len(values) >= len(x) - 1  # then no target lies outside the basis
-        squares = basis.square()
-        outside = 0 if self.spans_all else (1 - shares - squares.sum(1)).clamp(min=0)
-        self.slack = (outside + unfitted @ squares.T).to(features)  # 1 - leverage, [alphas, rows]
-        self.alphas = penalties[:, 0].to(features)
-        self.unfitted = unfitted.to(features)
-        self.values = values.to(features)
-        self.basis = basis.to(features)
-        self.to_weights = to_weights.to(features)
-        self.shares = shares.to(features)
-        self.scale = scale.to(features)
-        self.mean = mean.to(features)
-
-    def solve(self, y: Tensor, cv: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def solve(y: Tensor) -> tuple[Tensor, ...]:
         """Weights, biases, each penalty's errors, and the variances, for some targets."""
-        mean = self.shares @ y
-        y = (y - mean).mul_(self.scale)  # centred and weighted, [rows, targets]
+        mean = shares.to(y) @ y
+        y = (y - mean).mul_(scale.to(y))  # centred and weighted, [rows, targets]
         total = y.square().sum(0)
-        inside = self.basis.T @ y  # the targets' coordinates in the basis, [rank, targets]
-
+        inside = basis.T @ y  # the targets' coordinates in the basis, [rank, targets]
         if cv == "gcv":
-            squares = inside.square()
-            outside = 0 if self.spans_all else (total - squares.sum(0)).clamp(min=0)
-            residual_squares = outside + self.unfitted.square() @ squares  # [alphas, targets]
-            errors = residual_squares / self.slack.mean(1)[:, None] ** 2
+            beyond = 0 if spans_all else (total - inside.square().sum(0)).clamp(min=0)
+            errors = (beyond + unfitted.square() @ inside.square()) / slack.mean(1)[:, None] ** 2
         else:
-            rest = torch.zeros_like(y) if self.spans_all else y - self.basis @ inside
-            errors = y.new_empty(len(self.alphas), y.shape[1])
-            for row, (unfitted, slack) in enumerate(zip(self.unfitted, self.slack, strict=True)):
-                residuals = torch.addmm(rest, self.basis, unfitted[:, None] * inside)
-                errors[row] = slack**-2 @ residuals.square_()
-        errors /= len(y)
+            rest = torch.zeros_like(y) if spans_all else y - basis @ inside
+            errors = y.new_empty(len(alphas), y.shape[1])
+            for row, share in enumerate(unfitted):
+                errors[row] = (
+                    slack[row] ** -2 @ rest.addmm(basis, share[:, None] * inside).square_()
+                )
+        shrunk = inside / (values + penalties).to(y)[errors.argmin(0)].T  # [rank, targets]
+        weight = (to_weights @ shrunk).T  # [targets, features]
+        return weight, mean - weight @ centre.to(y), errors.T / len(y), total / len(y)
 
-        alpha = self.alphas[errors.argmin(0)]  # [targets]
-        shrunk = inside / (self.values[:, None] + alpha)  # [rank, targets]
-        weight = (self.to_weights @ shrunk).T  # [targets, features]
-        bias = mean - weight @ self.mean
-        return weight, bias, errors.T, total / len(y)
+    return solve
 
 
 def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Namespace) -> RidgeFit:
@@ -155,14 +139,6 @@ def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Nam
         for name in ("bias", "alpha", "errors", "r2"):
             getattr(best, name)[better] = getattr(fit, name)[better]
     return best
-
-
-def start_from_means(model: Any, subject: Subject) -> None:
-    """The fit of an infinite penalty: each voxel's mean response."""
-    voxels = model.columns[subject.name]
-    means = torch.from_numpy(subject.train.responses).mean(0).to(model.linear.bias)
-    model.linear.weight[voxels] = 0
-    model.linear.bias[voxels] = means.where(model.usable[voxels], 0)
 
 
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
@@ -187,26 +163,16 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
 
 
-class _FoldPredictions:
-    """Stands for a tensor [stimuli, voxels]. It computes the columns that are asked for, since
-    the whole would take as much memory as the responses."""
-
-    def __init__(self, tower: Any, features: Tensor, split: Split, args: Namespace) -> None:
-        self.features = features
-        self.fits = []  # each fold's rows, and the fit to the others
-        for fold in np.unique(np.asarray(split.folds)):
-            inside = split.folds == fold
-            others = np.flatnonzero(split.apart_from(inside))
-            refuse_if(not len(others), "--folds: the gaps leave nothing to fit on. Take more.")
-            self.fits.append((inside, _fit_voxels(tower, features, split, others, args)))
-
-    def __getitem__(self, index: Any) -> Tensor:
-        rows, voxels = index
-        predicted = self.features.new_empty(len(self.features), len(self.fits[0][1].bias[voxels]))
-        for inside, fit in self.fits:
-            weight, bias = fit.weight[voxels], fit.bias[voxels]
-            predicted[inside] = F.linear(self.features[inside], weight, bias)
-        return predicted[rows]
+def _predict_folds(tower: Any, features: Tensor, split: Split, args: Namespace) -> Tensor:
+    """[stimuli, voxels] on the CPU: each fold's rows, from a fit to the other folds."""
+    predicted = torch.empty(split.responses.shape)
+    for fold in np.unique(np.asarray(split.folds)):
+        inside = split.folds == fold
+        others = np.flatnonzero(split.apart_from(inside))
+        refuse_if(not len(others), "--folds: the gaps leave nothing to fit on. Take more.")
+        fit = _fit_voxels(tower, features, split, others, args)
+        predicted[inside] = F.linear(features[inside], fit.weight, fit.bias).cpu()
+    return predicted
 
 
 def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
@@ -220,7 +186,7 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     check_linear(model, subject.name, *linear, problem)
     log.info(f"{subject.name}: fitting {len(set(split.folds))} folds")
     features = features[split.images].to(model.usable.device)
-    subject.cross_validated = _FoldPredictions(model.tower, features, split, args)
+    subject.cross_validated = _predict_folds(model.tower, features, split, args)
     subject.null_r = _refitted_null(model.tower, features, split, args)
 
 
@@ -239,15 +205,14 @@ def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) 
         copies = min(together, refits - done)
         shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
         noise = replace(split, responses=shuffled)
-        null.append(score_voxels(_FoldPredictions(tower, features, noise, args), noise)["r"])
+        null.append(score_voxels(_predict_folds(tower, features, noise, args), noise)["r"])
     return np.concatenate(null).reshape(refits, len(voxels))
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
     """The mean r over all voxels in each shuffled refit, if every subject has enough of those."""
-    means = []
-    for subject in subjects:
-        if subject.null_r is None or len(subject.null_r) < _REFITS:
-            return None
-        means.append(subject.null_r[:_REFITS].mean(1))
-    return np.average(means, axis=0, weights=[each.val.usable().sum() for each in subjects])
+    nulls = [each.null_r for each in subjects if each.null_r is not None]
+    if len(nulls) < len(subjects) or min(map(len, nulls)) < _REFITS:
+        return None
+    weights = [subject.val.usable().sum() for subject in subjects]
+    return np.average([null[:_REFITS].mean(1) for null in nulls], axis=0, weights=weights)

@@ -1,12 +1,9 @@
 """Each voxel's scores, how sure they are, and their folder: permutation p-values, false discovery
-rates (Benjamini and Hochberg, J. R. Stat. Soc. B 57:289, 1995) and bootstrap intervals.
-
-`predicted` is a tensor [stimuli, voxels], or anything that gives its columns as one does.
-"""
+rates (Benjamini and Hochberg, J. R. Stat. Soc. B 57:289, 1995) and bootstrap intervals."""
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +59,7 @@ def _standardised(values: Tensor, strata: np.ndarray) -> Tensor:
     return values.div_(values.square().sum(0).sqrt_().clamp_(min=1e-30))
 
 
-def score_voxels(predicted: Any, val: Split, ceiling: np.ndarray | None = None) -> Scores:
+def score_voxels(predicted: Tensor, val: Split, ceiling: np.ndarray | None = None) -> Scores:
     """Pearson's "r" and "r2" with the responses of `val` and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
     measured = torch.from_numpy(val.responses)
@@ -89,7 +86,7 @@ def score_voxels(predicted: Any, val: Split, ceiling: np.ndarray | None = None) 
 
 
 def assess(
-    predicted: Any, val: Split, r: np.ndarray, regions: Iterable, refitted_null: np.ndarray | None
+    predicted: Tensor, val: Split, r: np.ndarray, regions: list, refitted_null: np.ndarray | None
 ) -> tuple[Scores, np.ndarray, np.ndarray]:
     """For predictions that correlate by `r` with the responses of `val`: each voxel's "r_low",
     "r_high", "p" and "q"; the mean r of each region's scored voxels, as [regions, resamples]; and
@@ -197,7 +194,7 @@ def score_files(parent: Path, subject: Any) -> list[Path]:
     return [parent / subject.name / name for name in [*_FILES, *maps]]
 
 
-def write_scores(parent: Path, subject: Subject, predicted: Any, scores: Scores) -> None:
+def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scores) -> None:
     """Fill the subject's folder in `parent`, given the `scores` of what was `predicted` for it."""
     outputs.adopt(score_files(parent, subject))  # `Run`, or --mode eval, has checked them
     folder, val, space, r = parent / subject.name, subject.val, subject.space, scores["r"]

@@ -24,7 +24,6 @@ _RUN = "run "  # before the name of a group that is a run or a session
 _UNRELATED = 0.05  # an autocorrelation
 _COLUMNS = 1000  # enough to tell how the rows are related
 _LEAST_BLOCKS = 6
-_BLOCK = 1024  # voxels at a time, to keep float64 copies small
 
 
 @dataclass
@@ -131,7 +130,7 @@ class Subject:
     space: Space | None = None  # where the voxels lie
     ceiling: np.ndarray | None = None  # each voxel's explainable share of variance
     estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
-    cross_validated: Any = None  # the folds' predictions, once they are fitted
+    cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
 
     def ceilings(self) -> np.ndarray | None:
@@ -139,10 +138,11 @@ class Subject:
         estimate = self.estimated_ceiling
         return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
 
-    def predictions(self, model: Any, features: Tensor) -> Any:
+    def predictions(self, model: Any, features: Tensor) -> Tensor:
         """[stimuli, voxels] for `val`: the folds', since the script's `model` was fitted on those
         stimuli, or else its own."""
-        return self.cross_validated or model.respond(self.name, features[self.val.images])
+        folded = self.cross_validated
+        return model.respond(self.name, features[self.val.images]) if folded is None else folded
 
     def leave_out_trained(self, facts: dict[str, Any]) -> None:
         """For --mode eval, given the `facts` that --checkpoint has. Folds are fitted anew."""
@@ -404,16 +404,10 @@ def estimate_ceiling(responses: np.ndarray, shown: np.ndarray, repeats: np.ndarr
     `responses` [trials, voxels] are single trials, and `shown` [trials] has their stimuli.
     It is the NSD's estimate (Allen et al., Nature Neuroscience 25:116, 2022).
     """
-    order = np.argsort(shown, kind="stable")
-    _, starts, counts = np.unique(shown[order], return_index=True, return_counts=True)
-    repeated = counts > 1
-    parts = []
-    for start in range(0, responses.shape[1], _BLOCK):
-        trials = responses[order, start : start + _BLOCK].astype(np.float64)
-        with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
-            means = np.add.reduceat(trials, starts) / counts[:, None]  # [stimuli, voxels]
-            squares = np.add.reduceat((trials - means.repeat(counts, axis=0)) ** 2, starts)
-            noise = (squares[repeated] / (counts[repeated, None] - 1)).mean(0)  # [voxels]
-            signal = (trials.var(0, ddof=1) - noise).clip(min=0)
-            parts.append(signal / (signal + noise * np.mean(1 / repeats)))
-    return np.concatenate(parts)
+    repeated = [rows for rows in _members(shown) if len(rows) > 1]
+    with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
+        noise = sum(responses[rows].var(0, np.float64, ddof=1) for rows in repeated) / len(repeated)
+        mean = responses.mean(0, np.float64)  # `var` would copy all the responses
+        variance = sum((row - mean) ** 2 for row in responses) / (len(responses) - 1)
+        signal = np.maximum(variance - noise, 0)
+        return signal / (signal + noise * np.mean(1 / repeats))
