@@ -592,7 +592,8 @@ def load(path: str | Path, device: str | torch.device | None = None) -> Response
 
     responses = load("runs/v4").predict(["a.jpg", "b.jpg"])  # [images, voxels]
     """
-    with predictor.loading(parse_args, path, device) as args:
+    with predictor.on_device(device):
+        args = parse_args(predictor.argv(path))
         torch.default_generator.manual_seed(args.seed)  # for a .chkpt of a random backbone
         return ResponsePredictor(restore(args)[0], args)
 
@@ -619,7 +620,7 @@ def predict(args: Namespace) -> None:
     source, tower = flags.path(args.input), model.tower
     if folders := layouts.algonauts_subjects(source):
         for name, parts in layouts.submission_files(subjects, folders, args.output).items():
-            stimuli = data.stimuli_of(layouts.algonauts_images(folders[name], "test"))
+            stimuli = data.Stimuli(layouts.algonauts_images(folders[name], "test"))
             features = cache_features(tower, stimuli, args)
             for path, voxels in parts.items():
                 write_responses(path, model, name, features, voxels)
@@ -629,7 +630,7 @@ def predict(args: Namespace) -> None:
     if isinstance(tower, towers.FeatureScaler):
         features = tower(layouts.read_features(source).with_columns(tower.width))
     else:
-        stimuli = data.stimuli_of(images.list_images(source, "--input"))
+        stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")))
         lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
         outputs.claim(lists)
         features = cache_features(tower, stimuli, args)
@@ -707,7 +708,7 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
 
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
-    bank = data.stimuli_of(images.list_images(args.bank, "--bank"))
+    bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")))
     model, subjects = restore(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}

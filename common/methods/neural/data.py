@@ -42,7 +42,7 @@ _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and
 @dataclass
 class Stimuli:
     """`names` are paths, images in memory or, with an HDF5 `archive`, its uint8 [H, W, 3] datasets.
-    `keys` stand for their content."""
+    `keys` stand for their content, and by default are the files' hashes."""
 
     names: Any
     keys: Any = ()
@@ -64,12 +64,8 @@ class Stimuli:
         """The entry with `what` the function `maker` makes of each. It is yet to be filled."""
         fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
         chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
-        identity = [what, chosen, precision.chosen(args), *self.keys]
+        identity = [what, chosen, precision.chosen(args), *(self.keys or hashes(self.names))]
         return RowCache(cache_folder("features", args.cache_dir), row, identity, [maker])
-
-
-def stimuli_of(paths: list[Any]) -> Stimuli:
-    return Stimuli(PathList(paths), hashes(paths).tolist())
 
 
 def _content_keys(names: list[str], archive: str | None, root: str) -> list[str]:

@@ -43,8 +43,7 @@ def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null:
     r = finite(np.concatenate([own["r"] for own in found.values()]))
     r2 = finite(np.concatenate([own["r2"] for own in found.values()]))
     run.draw_baseline("r2", 0, "each voxel's mean response")
-    if all("score" in own for own in found.values()):
-        run.draw_baseline("score", 0, "a constant prediction")
+    run.draw_baseline("score", 0, "a constant prediction")
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 
@@ -78,27 +77,21 @@ def plots_of_r(found: Scores, space: Space | None) -> _Pictures:
 
 
 def _slices(r: np.ndarray, space: Space) -> report.Picture:
-    """Evenly spaced slices through the scored voxels of a volume."""
-    volume, sizes, names = space.spread(r), np.ones(3), ["x", "y", "z"]
-    if space.affine is not None and np.linalg.det(space.affine):
-        turn = nibabel.io_orientation(space.affine)  # each axis's nearest direction in the head
-        volume = nibabel.orientations.apply_orientation(volume, turn)
-        sizes[turn[:, 0].astype(int)] = nibabel.affines.voxel_sizes(space.affine)
-        names = ["right", "anterior", "superior"]
-    through = volume.shape.index(1) if 1 in volume.shape else 2  # a single slice is shown whole
+    """Evenly spaced slices through the scored voxels of a volume, side by side."""
+    is_placed = space.affine is not None and np.linalg.det(space.affine)
+    names = ["right", "anterior", "superior"] if is_placed else ["x", "y", "z"]
+    image = nibabel.Nifti2Image(space.spread(r), space.affine if is_placed else np.eye(4))
+    image = nibabel.as_closest_canonical(image)
+    through = image.shape.index(1) if 1 in image.shape else 2  # a single slice is shown whole
     across, up = (axis for axis in range(3) if axis != through)
-    planes = volume.transpose(through, up, across)  # [slices, rows, columns]
-    filled = np.flatnonzero(np.isfinite(planes).any((1, 2)))
-    shown = filled[np.linspace(0, len(filled) - 1, min(_SLICES, len(filled))).round().astype(int)]
+    planes = [x for x in image.get_fdata().transpose(through, up, across) if np.isfinite(x).any()]
+    planes = planes[:: math.ceil(len(planes) / _SLICES)]
 
-    limit = max(float(np.nanmax(np.abs(r))), 0.01)
+    limit, sizes = max(float(np.nanmax(np.abs(r))), 0.01), image.header.get_zooms()
     style = {"origin": "lower", "aspect": sizes[up] / sizes[across], "interpolation": "nearest"}
-    figure = report.figure(1.5 * len(shown) + 1, 2)
-    panels = figure.subplots(1, len(shown), squeeze=False)[0]
-    for axes, index in zip(panels, shown, strict=True):
-        image = axes.imshow(planes[index], "RdBu_r", vmin=-limit, vmax=limit, **style)
-        axes.set(title=f"{index + 1} of {len(planes)}", xticks=[], yticks=[], facecolor="grey")
-    figure.colorbar(image, ax=panels, label="r")
+    figure = report.figure(1.5 * len(planes) + 1, 2)
+    axes = figure.subplots(subplot_kw={"xticks": [], "yticks": [], "facecolor": "grey"})
+    figure.colorbar(axes.imshow(np.hstack(planes), "RdBu_r", vmin=-limit, vmax=limit, **style))
     caption = f"Rightwards is {names[across]}, upwards is {names[up]}, later is {names[through]}."
     return report.plot(figure, f"{caption} Grey has no score.")
 
@@ -128,12 +121,11 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
 
 def held_out_sheets(subject: Subject, predicted: Any, r: Any, stimuli: Stimuli) -> _Pictures:
     """For each target, the nine scored images with the highest of the `predicted` responses."""
-    images, sheets = subject.val.images, []
+    sheets = []
     for name, voxels in _targets(subject.regions, r, np.isfinite(r), None).items():
-        blocks = scores.voxel_blocks(len(images), len(voxels))
-        total = sum(predicted[:, voxels[block]].sum(1).cpu().numpy() for block in blocks)
+        top = predicted[:, voxels].mean(1).argsort(descending=True)[:9].tolist()
         try:
-            sheet = _sheet(stimuli, images[np.argsort(-total)[:9]])
+            sheet = _sheet(stimuli, subject.val.images[top])
             sheets.append(report.Picture(sheet, f"{name}, held-out r {np.mean(r[voxels]):.2f}"))
         except Unreadable as error:  # with --features, nothing else has opened it
             log.warn(f"{name} gets no sheet: {error}")

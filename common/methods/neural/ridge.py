@@ -198,7 +198,7 @@ def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) 
     responses = split.responses[:, voxels]
 
     rng = np.random.default_rng(0)
-    runs = split.groups if split.is_centred else None
+    runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
     together = _NULL_COLUMNS // len(voxels)  # side by side, they share each fold's decomposition
     null = []
     for done in range(0, refits, together):

@@ -35,8 +35,9 @@ class Split:
     repeats: np.ndarray  # how many trials each row averages
     keys: np.ndarray  # a fingerprint of each stimulus's content
     ids: np.ndarray  # like keys, but the same for any --features
+    groups: np.ndarray  # each row's group by name, or "" if there are none; its rows lie together
     folds: np.ndarray | None = None  # each row's fold, if the set is cross-validated
-    groups: np.ndarray | None = None  # each row's group by name; the rows of one lie together
+    has_offsets: bool = False  # the rows of a group have more in common than others
     is_centred: bool = False  # the groups are runs, whose offsets have been removed
     gap: int = 0  # if not 0, the rows are in time, and those further apart are unrelated
 
@@ -55,23 +56,14 @@ class Split:
         """The rows that have none of these keys, and are of none of these groups."""
         if len({key.rpartition(":")[0] for key in [*self.keys, *keys]}) > 1:
             log.warn("overlap is not checked: give images to both sets, or ids to both, or neither")
-        is_known = np.isin(self.keys, list(keys))
-        if self.groups is not None:
-            is_known |= np.isin(self.groups, list(groups))
-        return self.take(~is_known)
+        return self.take(~(np.isin(self.keys, list(keys)) | np.isin(self.groups, list(groups))))
 
     def usable(self) -> np.ndarray:
         return usable_voxels(self.responses)
 
     def named_groups(self) -> list[str]:
         """The groups other than runs, whose names mean nothing in another file."""
-        names = set() if self.groups is None else set(self.groups.tolist())
-        return sorted(name for name in names if not name.startswith(_RUN))
-
-    @property
-    def has_offsets(self) -> bool:
-        """Whether the rows of a group have more in common than those of different groups."""
-        return self.groups is not None and not self.is_centred
+        return sorted({name for name in self.groups.tolist() if name and not name.startswith(_RUN)})
 
     @property
     def are_independent(self) -> bool:
@@ -85,18 +77,17 @@ class Split:
 
     def apart_from(self, scored: np.ndarray) -> np.ndarray:
         """The mask of the rows that may be trained on, if those in this mask are scored."""
-        if self.groups is not None and self.has_offsets:
+        if self.has_offsets:
             scored = np.isin(self.groups, self.groups[scored])
         return ~ndimage.maximum_filter1d(scored, 2 * self.gap + 1, mode="constant")
 
-    def shuffled(self, rng: np.random.Generator, strata: np.ndarray | None) -> np.ndarray:
+    def shuffled(self, rng: np.random.Generator, strata: np.ndarray) -> np.ndarray:
         """A random order within each of the `strata`, in which related rows stay together."""
         order = np.arange(len(self.images))
-        for rows in [order.copy()] if strata is None else _members(strata):
-            groups = _members(self.groups[rows]) if self.groups is not None else []
+        for rows in _members(strata):
             if self.are_independent:
                 order[rows] = rng.permutation(rows)
-            elif len(groups) > 1:
+            elif len(groups := _members(self.groups[rows])) > 1:
                 order[rows] = rows[np.hstack([groups[i] for i in rng.permutation(len(groups))])]
             else:
                 # The series goes round with its mirror image, as a jump from end to start would
@@ -113,7 +104,7 @@ class Split:
         """
         if self.are_independent:
             return None
-        if self.groups is not None and self.has_offsets and len(set(self.groups)) > 1:
+        if self.has_offsets and len(set(self.groups)) > 1:
             return np.unique(self.groups, return_inverse=True)[1]
         rows = len(self.images)
         count = min(rows, max(_LEAST_BLOCKS, rows // (2 * _memory(self.responses))))
@@ -229,7 +220,6 @@ def split(
         if left := count - len(train.images):
             log.info(f"{name}: {left} stimuli leave training, since they are scored")
 
-    scored_trials = trials
     if args.folds and (training or not len(val.images)):
         if len(val.images):
             log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
@@ -238,8 +228,6 @@ def split(
     elif not len(val.images):
         is_scored = _held_out(train, name, args.val_share)
         train, val = train.take(train.apart_from(is_scored)), train.take(is_scored)
-    else:
-        scored_trials = recording.val or trials
     sizes = f"{name} has {len(train.images)} training and {len(val.images)} scored stimuli"
     advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
     is_small = len(val.images) < 3 or (training and len(train.images) < 3)
@@ -247,13 +235,12 @@ def split(
     log.info(f"{sizes}, {len(test.images)} more to test at the end, and {recording.voxels} voxels")
 
     subject = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
-    subject.ceiling = ceiling
-    if ceiling is None:
-        subject.estimated_ceiling = _from_repeats(name, scored_trials, val)
-    if not (training and len(test.images)):
-        return subject, None
-    estimate = _from_repeats(name, trials, test)
-    return subject, replace(subject, val=test, ceiling=None, estimated_ceiling=estimate)
+    tested = None
+    if training and len(test.images):
+        tested = replace(subject, val=test, estimated_ceiling=_from_repeats(name, trials, test))
+    scored = recording.val if recording.val and val.folds is None else trials
+    estimate = _from_repeats(name, scored, val) if ceiling is None else None
+    return replace(subject, ceiling=ceiling, estimated_ceiling=estimate), tested
 
 
 # ------------------------------------------------------------------------- runs, groups and time
@@ -292,7 +279,7 @@ def _rows_of(
     rows, first = _average_repeats(trials)
     in_time = np.argsort(first)
     if groups is not None:
-        rows.groups, rows.is_centred = groups[first], is_centred
+        rows.groups, rows.is_centred, rows.has_offsets = groups[first], is_centred, not is_centred
         together = sorted(_members(rows.groups[in_time]), key=lambda each: each[0])
         in_time = in_time[np.hstack(together)]
     if args.groups != "none" and not rows.has_offsets:
@@ -322,7 +309,7 @@ def _average_repeats(trials: Trials) -> tuple[Split, np.ndarray]:
             means[row] += response
         means /= repeats[:, None]
     keys, ids = np.array(trials.keys)[first], np.array(trials.ids)[first]
-    return Split(images, means, repeats, keys, ids), first
+    return Split(images, means, repeats, keys, ids, np.full(len(keys), "")), first
 
 
 def as_hashes(keys: Collection[str]) -> np.ndarray:
@@ -342,8 +329,7 @@ def _without_offsets(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool) -> int:
     """0 unless neighbours are alike in both their features and their responses."""
     in_time = in_time[np.isfinite(features[rows.images[in_time], 0])]
-    x = features[rows.images[in_time]]
-    x = x if rows.groups is None else _without_offsets(x, rows.groups[in_time])
+    x = _without_offsets(features[rows.images[in_time]], rows.groups[in_time])
     y = rows.responses[np.ix_(in_time, some_columns(rows.responses))]
     if len(x) < 3:
         return 0
@@ -360,10 +346,10 @@ def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool
 def _units(rows: Split) -> np.ndarray:
     """A number for each row's group, or else for its stimulus. In time they count up. Otherwise
     they follow fingerprints, which depend on no seed, order or other subject."""
-    names = rows.ids if rows.groups is None else rows.groups
+    names = rows.groups if any(rows.groups) else rows.ids
     if rows.gap:
         return np.cumsum(np.append(False, names[1:] != names[:-1]))
-    keys = names if rows.groups is None else [digest([name]) for name in names]
+    keys = [digest([name]) for name in names] if any(rows.groups) else names
     return np.unique(keys, return_inverse=True)[1]
 
 
@@ -372,7 +358,7 @@ def _held_out(rows: Split, name: str, share: float) -> np.ndarray:
     count = round(share * len(units))
     if count and rows.has_offsets:  # what varies between groups cannot be scored in one
         count = max(count, min(len(units) // 2, 2 * len(units) // (units.max() + 1)))
-    how = "from the end" if rows.gap else "at random" if rows.groups is None else "in whole groups"
+    how = "from the end" if rows.gap else "in whole groups" if any(rows.groups) else "at random"
     log.info(f"{name} has no set to score on, so stimuli are held out {how} (--val_share)")
     return hold_out.by_hash(-units if rows.gap else units, count)
 
@@ -393,8 +379,7 @@ def _from_repeats(name: str, trials: Trials, val: Split) -> np.ndarray | None:
     repeated = (np.bincount(trials.shown) > 1).sum()
     if not repeated or (val.has_offsets and not val.named_groups()):
         return None  # the offsets of runs would count as signal
-    say = log.warn if repeated < 10 else log.info
-    say(f"{name}'s noise ceilings, and so val/score, rest on the repeats of {repeated} stimuli")
+    log.info(f"{name}'s noise ceilings, and so val/score, rest on {repeated} repeated stimuli")
     return estimate_ceiling(trials.responses, np.array(trials.shown), val.repeats)
 
 

@@ -35,7 +35,8 @@ def read(*flags):
 def rows_of(responses, folds=None):
     """A set of independent stimuli."""
     numbers = np.arange(len(responses))
-    return Split(numbers, responses.numpy(), np.ones_like(numbers), numbers, numbers, folds)
+    repeats, groups = np.ones_like(numbers), np.full(len(numbers), "")
+    return Split(numbers, responses.numpy(), repeats, numbers, numbers, groups, folds)
 
 
 def table(path):
