@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from common import augment, checkpoint, cli, distributed, flags, log, optim, precision, predictor
 from common.data import arrays, files, images, outputs, splits, tables
-from common.errors import RunError, refuse_if, some
+from common.errors import refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import data, layouts, published, report, ridge, scores
@@ -213,12 +213,12 @@ class Samples:
 
     def __init__(self, study: data.Study, args: Namespace, features: Tensor | None = None) -> None:
         self.args = args
-        self.images = Images(study.stimuli, args)
         self.features = features
         if features is None:
             row = np.dtype((np.uint8, (3, args.image_size, args.image_size)))
             self.resized = study.stimuli.cache(row, "resized", Images.load, args)
-            self.resized.fill(EvalLoader(self.images, args), lambda batch: batch["image"].round())
+            loader = EvalLoader(Images(study.stimuli, args), args)
+            self.resized.fill(loader, lambda batch: batch["image"].round())
         self.splits = [subject.train for subject in study.subjects]
         self.usable = np.concatenate([split.usable() for split in self.splits])  # bool [V]
 
@@ -226,10 +226,8 @@ class Samples:
         self.rows = np.full((len(study.stimuli), len(self.splits)), -1)
         for subject, split in enumerate(self.splits):
             self.rows[split.images, subject] = np.arange(len(split.images))
-        is_shown = (self.rows >= 0).any(1)
-        if features is not None:
-            is_shown &= features[:, 0].isfinite().numpy()  # NaN if the image cannot be read
-        self.shown = np.flatnonzero(is_shown)
+        is_read = self.resized.has_row if features is None else features[:, 0].isfinite().numpy()
+        self.shown = np.flatnonzero((self.rows >= 0).any(1) & is_read)
 
     def __len__(self) -> int:
         return len(self.shown)
@@ -244,8 +242,6 @@ class Samples:
         target = np.where(self.usable, np.concatenate(responses), np.float32("nan"))  # [V]
         if self.features is not None:
             return {"features": self.features[stimulus], "target": target}
-        if not self.resized.has_row[stimulus]:
-            self.images.load(stimulus, rng)  # raises what the loader needs to name and replace it
 
         # The augmentation is drawn here, and `augmented` applies it on the device.
         pixels = torch.tensor(self.resized[stimulus])  # [3, S, S]
@@ -284,11 +280,9 @@ class Encoder(nn.Module):
     def __init__(self, tower: towers.Tower, voxels: dict[str, int]) -> None:
         super().__init__()
         self.tower = tower
-        self.columns: dict[str, slice] = {}  # each subject's part of the V outputs
-        total = 0
-        for subject, count in voxels.items():
-            self.columns[subject] = slice(total, total + count)
-            total += count
+        ends = np.cumsum([0, *voxels.values()]).tolist()
+        self.columns = dict(zip(voxels, map(slice, ends, ends[1:]), strict=True))  # by subject
+        total = ends[-1]
         self.linear = nn.Linear(tower.width, total)
         self.register_buffer("usable", torch.ones(total, dtype=torch.bool))
         self.register_buffer("centre", torch.zeros(total))
@@ -307,8 +301,11 @@ class Encoder(nn.Module):
         weight = self.linear.weight.detach()[columns]  # [voxels, D]
         bias = self.linear.bias.detach()[columns]  # [voxels]
         weight, bias = weight * spread[:, None], bias * spread + self.centre[columns]
-        problem = "export and interpret need a linear model: edit Encoder.read_out to match forward"
-        towers.check_linear(self, subject, weight, bias, problem)
+        features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
+        expected = F.linear(features, weight, bias).nan_to_num()  # [4, voxels]
+        error = (self.respond(subject, features).nan_to_num() - expected).abs().max()
+        problem = "export, interpret and --folds need a linear model: match `read_out` to `forward`"
+        refuse_if(error > 0.01 * expected.abs().max(), problem)  # TF32 rounds to 0.001
         return weight, bias
 
     def respond(self, subject: str, features: Tensor) -> Tensor:
@@ -363,16 +360,13 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
 def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
     """With --zscore, set each voxel's centre and spread. Without it, warn if they are needed."""
     for subject in study.subjects:
-        columns = model.columns[subject.name]
+        columns, responses = model.columns[subject.name], torch.from_numpy(subject.train.responses)
+        std, mean = (each.to(model.spread) for each in torch.std_mean(responses, dim=0))
         usable = model.usable[columns]
-        responses = torch.from_numpy(subject.train.responses)  # [images, voxels]
-        std, mean = torch.std_mean(responses, dim=0)
-        std, mean = std.to(model.spread), mean.to(model.centre)
-        size = float(torch.hypot(mean, std)[usable].median())  # 1 for z-scores
         if args.zscore:
             model.centre[columns] = mean.where(usable, 0)
             model.spread[columns] = std.where(usable, 1)
-        elif not 0.2 < size < 2:
+        elif not 0.2 < torch.hypot(mean, std)[usable].median() < 2:  # 1 for z-scores
             log.warn(f"{subject.name} has no z-scores. Pass --zscore, or --solver ridge.")
 
 
@@ -424,11 +418,9 @@ def validate(
     """Score the model, and put the result in the checkpoint (`about`), tables and the report."""
     metrics, found = evaluate(model, study.subjects, features)
     for subject in study.subjects if distributed.is_main() else []:
-        name, predicted = subject.name, subject.predictions(model, features)
-        facts, table = about["subjects"][name], found[name]
-        facts["r"] = torch.tensor(table["r"])
-        if "alpha" in facts:  # the penalties that ridge regression chose
-            table["alpha"] = facts["alpha"].double().numpy()
+        name, table = subject.name, found[subject.name]
+        predicted = subject.predictions(model, features)
+        about["subjects"][name]["r"] = torch.tensor(table["r"])
         scores.write_scores(run.folder / "scores", subject, predicted, table)
         if study.has_images:
             sheets = report.held_out_sheets(subject, predicted, table["r"], study.stimuli)
@@ -453,9 +445,8 @@ def eval_checkpoint(args: Namespace) -> None:
     study.keep_fitted(fitted)
     for recording in study.recordings if args.output else []:
         outputs.claim(scores.score_files(Path(args.output), recording))
-    features = extract(model.tower, study, args) if study.features is None else study.features
+    features = model.tower(study.features) if takes_features else extract(model.tower, study, args)
     study.split(features)
-    features = model.tower(features) if takes_features else features
     for subject in study.subjects:
         if not args.allow_overlap:
             subject.leave_out_trained(fitted[subject.name])
@@ -509,8 +500,7 @@ def train(args: Namespace) -> None:
     optimizer = optim.shard(optimizer, args.shard_optimizer)
     if optim.count_parameters(tower, trainable=True):
         log.warn("the tower is not frozen: `extract` its features again before each `validate`")
-    count = optim.count_parameters(model, trainable=True)
-    log.info(f"{count:,} trainable parameters; first learning rate {learning_rate(0, args):.3g}")
+    log.info(f"{optim.count_parameters(model, trainable=True):,} trainable parameters")
 
     state = {"optimizer": optimizer, "about": about, "seen": study.seen()}
     with Run(args, study.description, model=model, **state) as run:
@@ -547,8 +537,7 @@ def train_ridge(
         model.linear.bias.copy_(torch.from_numpy(means).nan_to_num(0, 0, 0))
         run.log_eval(evaluate(model, study.subjects, features)[0])
         for subject in study.subjects:
-            penalties = ridge.fit_subject(model, subject, features, args)  # [voxels]
-            about["subjects"][subject.name]["alpha"] = penalties
+            ridge.fit_subject(model, subject, features, args)
             ridge.cross_validate(model, subject, features, args)  # if --folds is given
         run.step, run.test_due = 1, True
         validate(run, model, study, features, about)
@@ -582,8 +571,6 @@ class ResponsePredictor(predictor.Predictor):
                 features = torch.empty(len(dataset), tower.width)  # [images, D]
                 for batch in self.batches(dataset, self.args.batch_size):
                     features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
-                if not features.isfinite().all():
-                    raise RunError("the backbone's features are not finite")
             return self.model.respond(name, features).cpu().numpy()
 
 
@@ -653,8 +640,6 @@ def export(args: Namespace) -> None:
         network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
         checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})
         log.info(f"wrote {path}")
-    if model.tower.width != 512 or model.tower.spec["name"] != towers.CLIP:
-        log.warn("the published code cannot use this read-out: it has CLIP ViT-B/32 features only")
 
 
 def project(weight: Tensor, bias: Tensor, bank: Iterable[Batch], args: Namespace) -> list[Tensor]:

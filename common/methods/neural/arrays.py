@@ -222,8 +222,8 @@ class Matrix:
             log.warn(f"{self.source} is square, and is taken to have a row for each stimulus")
         return self.values if len(self.values) == rows else self.values.T
 
-    def with_columns(self, columns: int) -> np.ndarray:
-        is_transposed = self.may_be_transposed and self.values.shape[1] != columns
+    def with_columns(self, *widths: int) -> np.ndarray:
+        is_transposed = self.may_be_transposed and self.values.shape[1] not in widths
         return self.values.T if is_transposed else self.values
 
 

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from common import log
+from common.data import images, outputs
 from common.data.files import natural_key
 from common.data.fingerprints import digest
-from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
-from common.data.outputs import claim
 from common.data.tables import Table, heading_key
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import arrays, spaces
@@ -114,10 +113,14 @@ class Folder:
 
     def __init__(self, root: str | None = None, flag: str = "") -> None:
         self.root = root or ""
-        self.paths = [str(path) for path in list_images(root, flag)] if root else []
+        self.paths = [str(path) for path in images.list_images(root, flag)] if root else []
 
     def locate(self, ids: list[str]) -> list[str | None]:
-        return locate(ids, [Path(self.root)], IMAGE_SUFFIXES, self.paths) if self.root else [None]
+        return (
+            locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
+            if self.root
+            else [None]
+        )
 
     def names_for(self, ids: list[str]) -> list[str]:
         """Each id's image or, without images, itself."""
@@ -252,19 +255,15 @@ def read_runs(source: str, rows: int) -> list[str]:
 
 def algonauts_subjects(root: str | Path) -> dict[str, Path]:
     """The subjects' folders by name, if `root` is one of them or holds some."""
-    root = Path(root)
-    folders = {}
-    for folder in [root, *sorted(root.glob("subj[0-9][0-9]"))]:
-        if (folder / "training_split").is_dir() or (folder / "test_split").is_dir():
-            name = folder.name if re.fullmatch(r"subj\d\d", folder.name) else subject_name(1)
-            folders[name] = folder
-    return folders
+    places = [Path(root), *sorted(Path(root).glob("subj[0-9][0-9]"))]
+    found = [x for x in places if (x / "training_split").is_dir() or (x / "test_split").is_dir()]
+    return {x.name if re.fullmatch(r"subj\d\d", x.name) else subject_name(1): x for x in found}
 
 
 def algonauts_images(folder: Path, split: str) -> list[str]:
     """The images of "training" or "test", in the order of the row numbers in their names."""
     where = folder / f"{split}_split" / f"{split}_images"
-    paths = list_images(where, "the Algonauts folder")
+    paths = images.list_images(where, "the Algonauts folder")
     for row, path in enumerate(paths, 1):
         if not re.match(rf"(train|test)-0*{row}_", path.name):
             raise UserError(f"{where}: expected the image of row {row}, but found {path.name}")
@@ -300,10 +299,10 @@ def _read_algonauts(args: Namespace) -> list[Recording]:
 
 
 def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
-    images = algonauts_images(folder, split)
+    shown = algonauts_images(folder, split)
     paths = [f"{folder}/{split}_split/{split}_fmri/{side}_{split}_fmri.npy" for side in _SIDES]
-    halves = [arrays.read_matrix(path).with_rows(len(images), "images") for path in paths]
-    trials = Trials(images, np.hstack(halves), str(Path(images[0]).parent))
+    halves = [arrays.read_matrix(path).with_rows(len(shown), "images") for path in paths]
+    trials = Trials(shown, np.hstack(halves), str(Path(shown[0]).parent))
     return trials, [half.shape[1] for half in halves]
 
 
@@ -315,7 +314,7 @@ def submission_files(subjects: dict, folders: dict, output: str) -> dict[str, di
             left, right = (Path(output, name, f"{side}_pred_test.npy") for side in _SIDES)
             border = facts["hemispheres"][0]
             files[name] = {left: slice(border), right: slice(border, None)}
-            claim(files[name])
+            outputs.claim(files[name])
     refuse_if(not files, f"a submission needs a model trained with --algonauts on {some(folders)}")
     return files
 

@@ -220,11 +220,3 @@ def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path)
     problem = f"{path} was fitted on other features than --backbone {args.backbone} gives"
     refuse_if("tower" in saved and saved["tower"] != tower.fingerprint(), problem)
     return tower
-
-
-def check_linear(model: Any, subject: str, weight: Tensor, bias: Tensor, problem: str) -> None:
-    """Refuse the script's `model` if an edit has made it compute something else than this."""
-    features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
-    expected = F.linear(features, weight, bias)  # [4, voxels]
-    error = (model.respond(subject, features) - expected).nan_to_num().abs().max()
-    refuse_if(error > 0.01 * expected.nan_to_num().abs().max(), problem)  # TF32 rounds to 0.001

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from common import distributed, log
 from common.errors import refuse_if
-from common.methods.neural.model import check_linear
 from common.methods.neural.scores import score_voxels
 from common.methods.neural.splitting import Split, Subject, some_columns
 
@@ -141,8 +140,8 @@ def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Nam
     return best
 
 
-def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> Tensor:
-    """Fill in the subject's read-out, and return each voxel's penalty."""
+def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
+    """Fill in the subject's read-out, and note each voxel's penalty."""
     train = subject.train.readable(features)
     features = features[train.images].to(distributed.device())
     fit = _fit_voxels(model.tower, features, train, slice(None), args)
@@ -157,7 +156,7 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):
             share = f"{count} of {subject.name}'s {len(chosen)} predictable voxels"
             log.warn(f"{share} take the penalty {end:g}. Extend --alphas beyond it.")
-    return fit.alpha.where(usable, torch.nan).cpu()
+    subject.penalties = fit.alpha.where(usable, torch.nan).double().cpu().numpy()
 
 
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
@@ -180,23 +179,16 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     split = subject.val
     if split.folds is None:
         return
-    voxels = model.columns[subject.name]
-    linear = model.linear.weight.detach()[voxels], model.linear.bias.detach()[voxels]
-    problem = "--folds scores the linear layer alone, but Encoder.forward computes something else"
-    check_linear(model, subject.name, *linear, problem)
+    model.read_out(subject.name)  # refuses an edited model, which the folds would not be fits of
     log.info(f"{subject.name}: fitting {len(set(split.folds))} folds")
     features = features[split.images].to(model.usable.device)
     subject.cross_validated = _predict_folds(model.tower, features, split, args)
-    subject.null_r = _refitted_null(model.tower, features, split, args)
 
-
-def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) -> np.ndarray:
-    """[refits, voxels], the r of the whole procedure when the responses are shuffled."""
+    # The null is the r of the whole procedure when the responses are shuffled.
     voxels = some_columns(split.responses)
     size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
     refits = _REFITS if len(features) < _FEW_STIMULI else size // len(voxels)
     responses = split.responses[:, voxels]
-
     rng = np.random.default_rng(0)
     runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
     together = _NULL_COLUMNS // len(voxels)  # side by side, they share each fold's decomposition
@@ -205,8 +197,8 @@ def _refitted_null(tower: Any, features: Tensor, split: Split, args: Namespace) 
         copies = min(together, refits - done)
         shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
         noise = replace(split, responses=shuffled)
-        null.append(score_voxels(_predict_folds(tower, features, noise, args), noise)["r"])
-    return np.concatenate(null).reshape(refits, len(voxels))
+        null.append(score_voxels(_predict_folds(model.tower, features, noise, args), noise)["r"])
+    subject.null_r = np.concatenate(null).reshape(refits, len(voxels))
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:

@@ -202,8 +202,8 @@ def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scor
     regions |= {f"region {name}": voxels for name, voxels in subject.regions.items()}
     scored = [np.asarray(voxels)[np.isfinite(r[voxels])] for voxels in regions.values()]
     sureness, resampled_r, errors = assess(predicted, val, r, scored, subject.null_r)
-    ceiling = {} if subject.estimated_ceiling is None else {"ceiling": subject.estimated_ceiling}
-    scores = scores | ceiling | sureness
+    extras = {"alpha": subject.penalties, "ceiling": subject.estimated_ceiling}
+    scores = scores | {name: x for name, x in extras.items() if x is not None} | sureness
     _write_regions(folder / "regions.csv", scores, regions, resampled_r)
     _write_voxels(folder, scores, subject)
     for name in _MAPPED:

@@ -180,10 +180,9 @@ def _placed(matrix: arrays.Matrix, mask: Maps | None) -> _Located:
     """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
     if not mask:
         return matrix, None
-    space, values = _masked(mask.space, mask), matrix.values
+    space = _masked(mask.space, mask)
     widths = (int(space.kept.sum()), space.kept.size)
-    if matrix.may_be_transposed and values.shape[1] not in widths:
-        values = values.T
+    values = matrix.with_columns(*widths)
     problem = f"{mask.source} keeps {widths[0]} of {widths[1]} voxels, but {matrix.source} is"
     refuse_if(values.shape[1] not in widths, f"--mask: {problem} {matrix.values.shape}")
     _warn_of_order(matrix.source, space)

@@ -121,6 +121,7 @@ class Subject:
     space: Space | None = None  # where the voxels lie
     ceiling: np.ndarray | None = None  # each voxel's explainable share of variance
     estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
+    penalties: np.ndarray | None = None  # those that ridge regression chose
     cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
 

@@ -24,7 +24,8 @@ def score_voxels(predicted, measured, ceiling=None):
 def assess(predicted, measured, fold_of=None, null=None):
     val = rows_of(measured, fold_of)
     r = scores.score_voxels(predicted, val)["r"]
-    voxels, resampled_r, _ = scores.assess(predicted, val, r, [np.flatnonzero(np.isfinite(r))], null)
+    scored = np.flatnonzero(np.isfinite(r))
+    voxels, resampled_r, _ = scores.assess(predicted, val, r, [scored], null)
     return r, SimpleNamespace(voxels=voxels, resampled_r=resampled_r)
 
 
