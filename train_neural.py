@@ -31,7 +31,6 @@ from common.loader import Batch, EvalLoader, TrainLoader
 from common.methods.neural import data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
-from common.row_cache import RowCache
 from common.run import Run, print_metrics
 
 # ---------------------------------------------------------------------------------------- flags
@@ -326,16 +325,11 @@ def encode(tower: towers.Tower, batch: Batch, args: Namespace) -> Tensor:
         return tower(tower.normalise(batch["image"]))
 
 
-def cache_features(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> RowCache:
-    """`encode` each image once."""
+def extract(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> Tensor:
+    """Features [stimuli, D] through the cache, with NaN for images that cannot be read."""
     rows = stimuli.cache(np.dtype((np.float32, tower.width)), tower.fingerprint(), encode, args)
     rows.fill(EvalLoader(Images(stimuli, args), args), lambda x: encode(tower, x, args).float())
-    return rows
-
-
-def extract(tower: towers.Tower, study: data.Study, args: Namespace) -> Tensor:
-    """All the features [stimuli, D], with NaN in the rows of images that cannot be read."""
-    return cache_features(tower, study.stimuli, args).floats(range(len(study.stimuli)))
+    return rows.floats(range(len(stimuli)))
 
 
 def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[str, Any]]:
@@ -439,13 +433,13 @@ def validate(
 def eval_checkpoint(args: Namespace) -> None:
     study = data.Study(args)
     model, fitted = restore(args)
-    takes_features = isinstance(model.tower, towers.FeatureScaler)
+    tower, given = model.tower, study.features
     problem = "a model that was fitted on --features needs --val_features, and no other takes them"
-    refuse_if(takes_features != (study.features is not None), problem)
+    refuse_if(isinstance(tower, towers.FeatureScaler) == (given is None), problem)
     study.keep_fitted(fitted)
     for recording in study.recordings if args.output else []:
         outputs.claim(scores.score_files(Path(args.output), recording))
-    features = model.tower(study.features) if takes_features else extract(model.tower, study, args)
+    features = extract(tower, study.stimuli, args) if given is None else tower(given)
     study.split(features)
     for subject in study.subjects:
         if not args.allow_overlap:
@@ -472,7 +466,7 @@ def train(args: Namespace) -> None:
             log.warn(f"{args.backbone} has random weights. For trained ones, pass --pretrained 1.")
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
         # stop signal need not wait for it: the cache keeps what is finished.
-        features = extract(tower.to(distributed.device()), study, args)  # [stimuli, D]
+        features = extract(tower.to(distributed.device()), study.stimuli, args)  # [stimuli, D]
         study.split(features)
     else:
         study.split(study.features)
@@ -592,13 +586,11 @@ def output_paths(args: Namespace, subjects: Iterable[str], suffix: str) -> dict[
     return paths
 
 
-def write_responses(path: Path, model: Encoder, subject: str, features: Any, voxels: slice) -> None:
-    """`features` are a tensor or a cache. Only 256 images' responses are in memory at once."""
-    if distributed.is_main():
-        read = features.floats if isinstance(features, RowCache) else features.__getitem__
-        pieces = (read(rows.tolist()) for rows in torch.arange(len(features)).split(256))
-        shape = arrays.write_rows(path, (model.respond(subject, x)[:, voxels] for x in pieces))
-        log.info(f"wrote {path}, of shape {shape}")
+def write_responses(parts: dict[Path, slice], model: Encoder, name: str, features: Tensor) -> None:
+    """Each file gets its part of a subject's voxels. Only 256 images' are in memory at once."""
+    for path, voxels in parts.items() if distributed.is_main() else []:
+        arrays.write_rows(path, (model.respond(name, x)[:, voxels] for x in features.split(256)))
+        log.info(f"wrote {path}, with {len(features)} rows")
 
 
 def predict(args: Namespace) -> None:
@@ -608,9 +600,7 @@ def predict(args: Namespace) -> None:
     if folders := layouts.algonauts_subjects(source):
         for name, parts in layouts.submission_files(subjects, folders, args.output).items():
             stimuli = data.Stimuli(layouts.algonauts_images(folders[name], "test"))
-            features = cache_features(tower, stimuli, args)
-            for path, voxels in parts.items():
-                write_responses(path, model, name, features, voxels)
+            write_responses(parts, model, name, extract(tower, stimuli, args))
         return
 
     paths = output_paths(args, subjects, ".npy")
@@ -620,11 +610,11 @@ def predict(args: Namespace) -> None:
         stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")))
         lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
         outputs.claim(lists)
-        features = cache_features(tower, stimuli, args)
+        features = extract(tower, stimuli, args)
         for path in lists if distributed.is_main() else []:
             tables.write_csv(path, ["row", "image"], enumerate(map(str, stimuli.names)))
     for name, path in paths.items():
-        write_responses(path, model, name, features, slice(None))
+        write_responses({path: slice(None)}, model, name, features)
 
 
 def export(args: Namespace) -> None:

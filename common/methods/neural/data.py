@@ -1,28 +1,33 @@
-"""A study: its stimuli, and each subject's responses to them. All ranks read it together."""
+"""A study: its stimuli, each subject's responses, and which of them are trained on and scored.
+
+Trials of one run, or close in time, can be alike in their features and also in their responses.
+A fit to the neighbours of a scored trial would then predict it, with no signal at all.
+"""
 
 import copy
 import hashlib
 from argparse import Namespace
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from scipy import ndimage
+from scipy import fft, ndimage
 from torch import Tensor
 
 from common import checkpoint, distributed, log, precision
 from common.cache import cache_folder
-from common.data import splits
+from common.data import hold_out, splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
 from common.data.images import read_image
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.neural import arrays, demo, layouts, splitting
-from common.methods.neural.splitting import Subject
+from common.methods.neural import arrays, demo, layouts
+from common.methods.neural.layouts import Recording, Trials
 from common.row_cache import RowCache
 
 _PLAIN = ["images", "responses", "stimulus_ids", "val_images", "val_responses", "val_stimulus_ids"]
@@ -37,6 +42,10 @@ _NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size
 _NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore"}
 _NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds"}
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
+_RUN = "run "  # before the name of a group that is a run or a session
+_UNRELATED = 0.05  # an autocorrelation
+_COLUMNS = 1000  # enough to tell how the rows are related
+_LEAST_BLOCKS = 6
 
 
 @dataclass
@@ -93,6 +102,151 @@ def smooth_resize(pixels: np.ndarray, side: int) -> np.ndarray:
     planes = ndimage.gaussian_filter(planes, [0, *(factors - 1).clip(0) / 2], mode="mirror")
     zoomed = [ndimage.zoom(x, 1 / factors, order=1, mode="mirror", grid_mode=True) for x in planes]
     return np.stack(zoomed)
+
+
+@dataclass
+class Split:
+    """One row for each stimulus, with its repeats averaged."""
+
+    images: np.ndarray  # indices into the study's stimuli
+    responses: np.ndarray  # float32 [images, voxels]
+    repeats: np.ndarray  # how many trials each row averages
+    keys: np.ndarray  # a fingerprint of each stimulus's content
+    ids: np.ndarray  # like keys, but the same for any --features
+    groups: np.ndarray  # each row's group by name, or "" if there are none; its rows lie together
+    folds: np.ndarray | None = None  # each row's fold, if the set is cross-validated
+    has_offsets: bool = False  # the rows of a group have more in common than others
+    is_centred: bool = False  # the groups are runs, whose offsets have been removed
+    gap: int = 0  # if not 0, the rows are in time, and those further apart are unrelated
+
+    def take(self, rows: np.ndarray) -> "Split":
+        """The rows with these indices, or those where this mask is true."""
+        if rows.dtype == bool and rows.all():
+            return self
+        taken = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **taken)
+
+    def readable(self, features: Tensor) -> "Split":
+        """The rows whose image could be read. The others have NaN in the study's `features`."""
+        return self.take(features[self.images, 0].isfinite().numpy())
+
+    def without(self, keys: Collection[str], groups: Collection[str]) -> "Split":
+        """The rows that have none of these keys, and are of none of these groups."""
+        if len({key.rpartition(":")[0] for key in [*self.keys, *keys]}) > 1:
+            log.warn("overlap is not checked: give images to both sets, or ids to both, or neither")
+        return self.take(~(np.isin(self.keys, list(keys)) | np.isin(self.groups, list(groups))))
+
+    def usable(self) -> np.ndarray:
+        return _usable_voxels(self.responses)
+
+    def named_groups(self) -> list[str]:
+        """The groups other than runs, whose names mean nothing in another file."""
+        return sorted({name for name in self.groups.tolist() if name and not name.startswith(_RUN)})
+
+    @property
+    def are_independent(self) -> bool:
+        return not (self.gap or self.has_offsets)
+
+    @property
+    def strata(self) -> np.ndarray:
+        """The parts within which predictions and responses are centred before they correlate."""
+        strata = self.groups if self.is_centred else self.folds
+        return np.zeros(len(self.images)) if strata is None else strata
+
+    def apart_from(self, scored: np.ndarray) -> np.ndarray:
+        """The mask of the rows that may be trained on, if those in this mask are scored."""
+        if self.has_offsets:
+            scored = np.isin(self.groups, self.groups[scored])
+        return ~ndimage.maximum_filter1d(scored, 2 * self.gap + 1, mode="constant")
+
+    def shuffled(self, rng: np.random.Generator, strata: np.ndarray) -> np.ndarray:
+        """A random order within each of the `strata`, in which related rows stay together."""
+        order = np.arange(len(self.images))
+        for rows in _members(strata):
+            if self.are_independent:
+                order[rows] = rng.permutation(rows)
+            elif len(groups := _members(self.groups[rows])) > 1:
+                order[rows] = rows[np.hstack([groups[i] for i in rng.permutation(len(groups))])]
+            else:
+                # The series goes round with its mirror image, as a jump from end to start would
+                # narrow the null. In a long one, short shifts would keep a true signal.
+                least = self.gap if len(rows) > 5 * self.gap else 0
+                shift = rng.integers(least, 2 * len(rows) - least)
+                order[rows] = np.roll(np.append(rows, rows[::-1]), shift)[: len(rows)]
+        return order
+
+    def blocks(self) -> np.ndarray | None:
+        """The number of each row's block, which is resampled whole. None if each row is its own.
+
+        Blocks in time follow the responses alone, so that two models of them have the same.
+        """
+        if self.are_independent:
+            return None
+        if self.has_offsets and len(set(self.groups)) > 1:
+            return np.unique(self.groups, return_inverse=True)[1]
+        rows = len(self.images)
+        count = min(rows, max(_LEAST_BLOCKS, rows // (2 * _memory(self.responses))))
+        return np.arange(rows) * count // rows
+
+
+@dataclass
+class Subject:
+    name: str
+    train: Split  # empty if only the scored set was read
+    val: Split  # with --folds, the same rows again
+    regions: dict[str, list[int]]  # each region's voxels
+    hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
+    space: arrays.Space | None = None  # where the voxels lie
+    ceiling: np.ndarray | None = None  # each voxel's explainable share of variance
+    estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
+    penalties: np.ndarray | None = None  # those that ridge regression chose
+    cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
+    null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
+
+    def ceilings(self) -> np.ndarray | None:
+        """An estimate of 0 becomes NaN, or any positive r would score 100."""
+        estimate = self.estimated_ceiling
+        return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
+
+    def predictions(self, model: Any, features: Tensor) -> Tensor:
+        """[stimuli, voxels] for `val`: the folds', since the script's `model` was fitted on those
+        stimuli, or else its own."""
+        folded = self.cross_validated
+        return model.respond(self.name, features[self.val.images]) if folded is None else folded
+
+    def leave_out_trained(self, facts: dict[str, Any]) -> None:
+        """For --mode eval, given the `facts` that --checkpoint has. Folds are fitted anew."""
+        if "trained_on" not in facts:
+            log.warn("a published model does not list its training images: overlap is not checked")
+        elif self.val.folds is None:
+            total = len(self.val.images)
+            self.val = self.val.without(facts["trained_on"], facts.get("trained_groups", []))
+            left = len(self.val.images)
+            count = f"the model was trained on {total - left} of {self.name}'s {total} stimuli"
+            refuse_if(left < 3, f"{count}, or on their groups. --allow_overlap scores them anyway.")
+            log.info(f"{count} or their groups, and is scored on the other {left}")
+
+    def describe(self) -> dict[str, str]:
+        """For `Run`, which refuses to resume on other data."""
+        described, own = {}, f"the checksum of {self.name}'s"
+        for role, rows in (("training", self.train), ("scored", self.val)):
+            checksum = digest([rows.images, *rows.responses])
+            described[f"{self.name}'s {role} set"] = f"{rows.responses.shape}, {checksum}"
+        described[f"{own} repeats"] = digest([self.train.repeats, self.val.repeats])
+        described[f"{own} regions"] = digest([self.regions, self.hemispheres])
+        return described | {f"{own} noise ceilings": digest([self.ceiling])}
+
+    def facts(self) -> dict[str, Any]:
+        """What checkpoints and exports store about it."""
+        return {
+            "voxels": self.train.responses.shape[1],
+            "regions": self.regions,
+            "hemispheres": self.hemispheres,
+            "space": self.space and self.space.describe(),
+            "trained_on": self.train.keys.tolist(),
+            "trained_groups": self.train.named_groups(),
+            "gap": self.train.gap,
+        }
 
 
 class Study:
@@ -161,7 +315,7 @@ class Study:
         while self.recordings:  # one at a time, so that only one subject's responses are held twice
             recording = self.recordings.pop(0)
             gap = facts.get(recording.name, {}).get("gap")
-            subject, test = splitting.split(recording, features.numpy(), gap, args)
+            subject, test = _split(recording, features.numpy(), gap, args)
             self.subjects.append(subject)
             self.tests += [test] if test else []
             self.description |= subject.describe()
@@ -174,7 +328,7 @@ class Study:
 
     def seen(self) -> dict[str, Any]:
         """For `Run`. What another script may take from it is the backbone, which saw no labels."""
-        trained = splits.pack(*(splitting.as_hashes(each.train.keys) for each in self.subjects))
+        trained = splits.pack(*(_as_hashes(each.train.keys) for each in self.subjects))
         reads = self._args.reads_split_names
         return {"trained": trained, "with_labels": False, "reads_split_names": reads}
 
@@ -194,10 +348,10 @@ class Study:
             recording.regions = recording.regions or facts["regions"]
 
 
-def _check_voxels(recording: layouts.Recording) -> None:
+def _check_voxels(recording: Recording) -> None:
     """Warn of unusable voxels, and refuse a file that has no others."""
     for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
-        if trials and len(unusable := np.flatnonzero(~splitting.usable_voxels(trials.responses))):
+        if trials and len(unusable := np.flatnonzero(~_usable_voxels(trials.responses))):
             problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
             refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
             log.warn(f"{problem}, which stay NaN: {some(unusable)}")
@@ -228,3 +382,234 @@ def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
     is_mixed = not any(given <= {*layout} for layout in (_PLAIN, ["algonauts"], _HDF5))
     refuse_if(is_mixed, f"--{', --'.join(sorted(given))} belong to different layouts. Give one.")
     return args
+
+
+# ------------------------------------------------------------------------------- a subject's sets
+
+
+def _split(
+    recording: Recording, features: np.ndarray, gap: int | None, args: Namespace
+) -> tuple[Subject, Subject | None]:
+    """The subject and, if it has a test/ folder, the same with that as its set to score.
+
+    `features` [stimuli, D] show how the trials are related. A stored run gives its `gap`, which
+    another device's features might round differently.
+    """
+    name, ceiling, training = recording.name, recording.ceiling, args.mode != "eval"
+    trials = recording.train or recording.val
+    assert trials
+    rows, sides = _rows_of(trials, features, name, args, gap if recording.train else None)
+    if not recording.train:  # --mode eval has read the scored set alone
+        sides[:] = "val"
+    train = rows.take(rows.apart_from(sides != "train"))
+    val, test = rows.take(sides == "val"), rows.take(sides == "test")
+    if recording.train and recording.val:
+        val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
+    if not args.allow_overlap:
+        count = len(train.images)
+        train = train.without([*val.keys, *test.keys], val.named_groups() + test.named_groups())
+        if left := count - len(train.images):
+            log.info(f"{name}: {left} stimuli leave training, since they are scored")
+
+    if args.folds and (training or not len(val.images)):
+        if len(val.images):
+            log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
+            ceiling = None
+        val = replace(train, folds=_folds(train, name, args.folds))
+    elif not len(val.images):
+        is_scored = _held_out(train, name, args.val_share)
+        train, val = train.take(train.apart_from(is_scored)), train.take(is_scored)
+    sizes = f"{name} has {len(train.images)} training and {len(val.images)} scored stimuli"
+    advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
+    is_small = len(val.images) < 3 or (training and len(train.images) < 3)
+    refuse_if(is_small, f"{sizes}, and needs 3 of each. {advice}")
+    log.info(f"{sizes}, {len(test.images)} more to test at the end, and {recording.voxels} voxels")
+
+    subject = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
+    tested = None
+    if training and len(test.images):
+        tested = replace(subject, val=test, estimated_ceiling=_from_repeats(name, trials, test))
+    scored = recording.val if recording.val and val.folds is None else trials
+    estimate = _from_repeats(name, scored, val) if ceiling is None else None
+    return replace(subject, ceiling=ceiling, estimated_ceiling=estimate), tested
+
+
+# ------------------------------------------------------------------------- runs, groups and time
+
+
+def _usable_voxels(responses: np.ndarray) -> np.ndarray:
+    """The mask of those that are finite and not constant."""
+    low, high = responses.min(0), responses.max(0)
+    return np.isfinite(low) & np.isfinite(high) & (low < high)
+
+
+def _members(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each label, in their order."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.unique(labels[order], return_index=True)[1][1:])
+
+
+def some_columns(values: np.ndarray) -> np.ndarray:
+    """The indices of evenly spaced columns that are finite and vary."""
+    usable = np.flatnonzero(_usable_voxels(values))
+    return usable[:: 1 + (len(usable) - 1) // _COLUMNS] if len(usable) else usable
+
+
+def _memory(values: np.ndarray) -> int:
+    """The lag at which the autocorrelation of [rows, columns] has died away; 1 if there is none."""
+    columns = values[:, some_columns(values)].astype(np.float64)
+    spectrum = np.abs(fft.rfft(columns - columns.mean(0), 2 * len(values), axis=0)) ** 2
+    covariance = fft.irfft(spectrum.sum(1))
+    return 1 + int(np.argmax(covariance[1:] <= _UNRELATED * covariance[0]))
+
+
+def _rows_of(
+    trials: Trials, features: np.ndarray, name: str, args: Namespace, gap: int | None = None
+) -> tuple[Split, np.ndarray]:
+    """A row for each stimulus of one file, and the side that its folder gives it."""
+    shown = np.array(trials.shown)
+    sides, groups, is_centred = np.full(len(shown), "train"), None, False
+    if args.reads_split_names:  # split folders and groups of stimuli, as all scripts read them
+        paths = trials.names if trials.root else [f"/{name}" for name in trials.names]
+        named = None if args.groups == "none" else trials.groups
+        files = splits.Files(paths, trials.root, args, groups=named, hashes=_as_hashes(trials.keys))
+        splits.check_pattern(files, args)
+        sides, groups = np.array(files.sides), files.keys.astype(str) if files.has_groups else None
+    if args.groups != "none" and len(set(trials.runs)) > 1:
+        runs = np.array([_RUN + run for run in trials.runs])
+        count = f"{name} has {len(set(trials.runs))} runs or sessions"
+        is_read = np.isfinite(features[shown, 0])
+        x = features[shown[is_read]]
+        # With one category a run, centring would erase the signal.
+        if _without_offsets(x, runs[is_read]).var(0).sum() < x.var(0).sum() / 2:
+            problem = f"{count}, which must stay whole, and other groups too. Keep one kind"
+            refuse_if(groups is not None, problem)
+            log.info(f"{count}. Features vary mostly between them, so each is scored as a whole")
+            groups = runs
+        else:
+            log.info(f"{count}, and the responses are centred within each")
+            trials.responses = _without_offsets(trials.responses, runs)
+            lie_in_one = len(set(zip(shown, runs, strict=True))) == len(set(shown))
+            if lie_in_one and groups is None:
+                groups, is_centred = runs, True
+
+    rows, first = _average_repeats(trials)
+    in_time = np.argsort(first)
+    if groups is not None:
+        rows.groups, rows.is_centred, rows.has_offsets = groups[first], is_centred, not is_centred
+        together = sorted(_members(rows.groups[in_time]), key=lambda each: each[0])
+        in_time = in_time[np.hstack(together)]
+    if args.groups != "none" and not rows.has_offsets:
+        rows.gap = _gap(rows, in_time, features, args.groups == "time") if gap is None else gap
+    if rows.gap:
+        advice = "If the stimuli are merely sorted, give --groups none."
+        log.info(f"{name} is a time series, as rows within {rows.gap} are alike. {advice}")
+    if rows.gap or groups is not None:
+        rows = rows.take(in_time)
+
+    side_of = np.full(len(features), "train")
+    for side in ("val", "test"):  # a copy in a scored folder takes the stimulus there
+        side_of[shown[sides == side]] = side
+    return rows, side_of[rows.images]
+
+
+def _average_repeats(trials: Trials) -> tuple[Split, np.ndarray]:
+    """The rows, and each one's first trial."""
+    images, first, rows = np.unique(trials.shown, return_index=True, return_inverse=True)
+    repeats = np.bincount(rows)
+    if len(images) == len(rows):
+        images, first = np.array(trials.shown), np.arange(len(rows))
+        means = np.require(trials.responses, requirements=["C", "W"])
+    else:
+        means = np.zeros((len(images), trials.responses.shape[1]), np.float32)
+        for row, response in zip(rows, trials.responses, strict=True):
+            means[row] += response
+        means /= repeats[:, None]
+    keys, ids = np.array(trials.keys)[first], np.array(trials.ids)[first]
+    return Split(images, means, repeats, keys, ids, np.full(len(keys), "")), first
+
+
+def _as_hashes(keys: Collection[str]) -> np.ndarray:
+    return np.array([int(key.rpartition(":")[2], 16) for key in keys], np.uint64)
+
+
+def _without_offsets(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Every group gets the mean of all, so the values keep their units."""
+    centred = np.empty_like(values)
+    with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
+        mean = values.mean(0, np.float64)
+        for rows in _members(groups):
+            centred[rows] = values[rows] - values[rows].mean(0, np.float64) + mean
+    return centred
+
+
+def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool) -> int:
+    """0 unless neighbours are alike in both their features and their responses."""
+    in_time = in_time[np.isfinite(features[rows.images[in_time], 0])]
+    x = _without_offsets(features[rows.images[in_time]], rows.groups[in_time])
+    y = rows.responses[np.ix_(in_time, some_columns(rows.responses))]
+    if len(x) < 3:
+        return 0
+    # If one is very alike, a slight likeness in the other is enough for a leak.
+    is_alike = any(hold_out.Neighbours(len(x), each.__getitem__).are_alike() for each in (x, y))
+    if is_forced or (is_alike and _memory(x) > 1 and _memory(y) > 1):
+        return max(1, min(_memory(x), len(x) // 10))
+    return 0
+
+
+# ------------------------------------------------------------- the hold-out, folds and ceilings
+
+
+def _units(rows: Split) -> np.ndarray:
+    """A number for each row's group, or else for its stimulus. In time they count up. Otherwise
+    they follow fingerprints, which depend on no seed, order or other subject."""
+    names = rows.groups if any(rows.groups) else rows.ids
+    if rows.gap:
+        return np.cumsum(np.append(False, names[1:] != names[:-1]))
+    keys = [digest([name]) for name in names] if any(rows.groups) else names
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _held_out(rows: Split, name: str, share: float) -> np.ndarray:
+    units = _units(rows)
+    count = round(share * len(units))
+    if count and rows.has_offsets:  # what varies between groups cannot be scored in one
+        count = max(count, min(len(units) // 2, 2 * len(units) // (units.max() + 1)))
+    how = "from the end" if rows.gap else "in whole groups" if any(rows.groups) else "at random"
+    log.info(f"{name} has no set to score on, so stimuli are held out {how} (--val_share)")
+    return hold_out.by_hash(-units if rows.gap else units, count)
+
+
+def _folds(rows: Split, name: str, count: int) -> np.ndarray:
+    units = _units(rows)
+    # Scores are centred within folds, which leaves nothing of a single stimulus.
+    most = f"{name} has {len(units)} stimuli, and a fold needs 2: take {len(units) // 2}"
+    refuse_if(len(units) < 2 * count, f"--folds: {most} at most")
+    total = units.max() + 1
+    refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
+    count = min(count, max(2, total // 2) if rows.has_offsets else total)
+    return units * count // total if rows.gap else units % count
+
+
+def _from_repeats(name: str, trials: Trials, val: Split) -> np.ndarray | None:
+    """The ceilings of the scored means, from all the `trials` of the file that they are in."""
+    repeated = (np.bincount(trials.shown) > 1).sum()
+    if not repeated or (val.has_offsets and not val.named_groups()):
+        return None  # the offsets of runs would count as signal
+    log.info(f"{name}'s noise ceilings, and so val/score, rest on {repeated} repeated stimuli")
+    return estimate_ceiling(trials.responses, np.array(trials.shown), val.repeats)
+
+
+def estimate_ceiling(responses: np.ndarray, shown: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Each voxel's explainable share of variance, in means of so many `repeats` each.
+
+    `responses` [trials, voxels] are single trials, and `shown` [trials] has their stimuli.
+    It is the NSD's estimate (Allen et al., Nature Neuroscience 25:116, 2022).
+    """
+    repeated = [rows for rows in _members(shown) if len(rows) > 1]
+    with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
+        noise = sum(responses[rows].var(0, np.float64, ddof=1) for rows in repeated) / len(repeated)
+        mean = responses.mean(0, np.float64)  # `var` would copy all the responses
+        variance = sum((row - mean) ** 2 for row in responses) / (len(responses) - 1)
+        signal = np.maximum(variance - noise, 0)
+        return signal / (signal + noise * np.mean(1 / repeats))

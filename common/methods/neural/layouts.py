@@ -15,7 +15,7 @@ from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.data.tables import Table, heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.neural import arrays, spaces
+from common.methods.neural import arrays
 
 _SIDES = ("lh", "rh")
 
@@ -45,7 +45,7 @@ class Recording:
     regions: dict[str, list[int]] = field(default_factory=dict)  # name: its voxels
     ceiling: np.ndarray | None = None
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
-    space: spaces.Space | None = None  # where the voxels lie, if the files say
+    space: arrays.Space | None = None  # where the voxels lie, if the files say
 
     @property
     def voxels(self) -> int:
@@ -94,15 +94,15 @@ def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
     if files["val_responses"]:
         own.val, space = _read_trials("val_", files, args)
         if own.space and space:  # two volumes may have equally many voxels, in other places
-            spaces.Maps(files["val_responses"], space.kept[..., None], space.image).on(own.space)
+            arrays.Maps(files["val_responses"], space.kept[..., None], space.image).on(own.space)
         own.space = own.space or space
     if files["regions"]:
-        labels = spaces.read_voxel_values(files["regions"], own.voxels, own.space)
+        labels = arrays.read_voxel_values(files["regions"], own.voxels, own.space)
         for voxel, label in enumerate(labels):
             if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
                 own.regions.setdefault(label, []).append(voxel)
     if path := files["noise_ceiling"]:
-        cells = map(str.lower, spaces.read_voxel_values(path, own.voxels, own.space))
+        cells = map(str.lower, arrays.read_voxel_values(path, own.voxels, own.space))
         with arrays.reading(path):
             own.ceiling = np.array(["nan" if x in arrays.MISSING else x for x in cells], float)
     return own
@@ -130,13 +130,13 @@ class Folder:
         return list(map(str, paths))
 
 
-def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, spaces.Space | None]:
+def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arrays.Space | None]:
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
     folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
     source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
     problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
     refuse_if(not (folder.root or feature_file), problem)
-    matrix, space = spaces.read_responses(source, files["mask"], args.reads_split_names)
+    matrix = arrays.read_responses(source, files["mask"], args.reads_split_names)
     features = read_features(feature_file) if feature_file else None
     ids, groups = matrix.ids, matrix.groups
     if id_file := files[f"{prefix}stimulus_ids"]:
@@ -162,7 +162,8 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, spa
         if not folder.root:
             keys = [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
     runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
-    return Trials(names, responses, folder.root, values, runs, groups.get("group", []), keys), space
+    trials = Trials(names, responses, folder.root, values, runs, groups.get("group", []), keys)
+    return trials, matrix.space
 
 
 def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> list[str]:
@@ -360,6 +361,6 @@ def _brainscuba_trials(ids: list[str], number: int, args: Namespace) -> Trials:
             columns = columns[np.asarray(masks[number - 1], bool)]
         if args.early_visual_path:
             volume = np.asarray(arrays.read_pickle(args.volume_functional_path)[number - 1], bool)
-            early = spaces.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
+            early = arrays.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
             columns = columns[~early[..., 0][volume]]
         return Trials([name.zfill(12) for name in ids], responses.take(columns, axis=1))

@@ -20,11 +20,9 @@ from common import log, report
 from common.data import arrays, files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.methods.neural import scores
-from common.methods.neural.arrays import reading
-from common.methods.neural.data import Stimuli
+from common.methods.neural.arrays import Space, reading
+from common.methods.neural.data import Stimuli, Subject
 from common.methods.neural.scores import Scores, finite, finite_mean
-from common.methods.neural.spaces import Space
-from common.methods.neural.splitting import Subject
 from common.run import Run
 
 _Pictures = list[report.Picture]

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from common import distributed, log
 from common.errors import refuse_if
+from common.methods.neural.data import Split, Subject, some_columns
 from common.methods.neural.scores import score_voxels
-from common.methods.neural.splitting import Split, Subject, some_columns
 
 _ALPHAS = np.logspace(-2, 4, 13)
 _CHUNK = 2**23  # target values in the work space at a time

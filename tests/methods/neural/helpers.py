@@ -8,7 +8,7 @@ import torch
 
 import train_neural as script
 from common.methods.neural import data
-from common.methods.neural.splitting import Split
+from common.methods.neural.data import Split
 
 
 def parse(*flags):

@@ -16,20 +16,14 @@ from hypothesis.extra import numpy as arrays
 from nibabel import cifti2, gifti
 
 from common.errors import UserError
-from common.methods.neural import report, spaces
-from common.methods.neural.arrays import read_pickle
-from common.methods.neural.spaces import read_voxel_values, write_map
+from common.methods.neural import report
+from common.methods.neural.arrays import read_pickle, read_responses, read_voxel_values, write_map
 
 AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])
 TRIALS = 6
 # Each value spells its own place: 1203 is at x = 1, y = 2, z = 0 in trial 3.
 VOLUME = np.fromfunction(lambda x, y, z, t: 1000 * x + 100 * y + 10 * z + t, (2, 3, 4, TRIALS))
 MATRIX = np.array([[VOLUME[place][t] for place in np.ndindex(2, 3, 4)] for t in range(TRIALS)])
-
-
-def read_responses(*files):
-    matrix, matrix.space = spaces.read_responses(*files)
-    return matrix
 
 
 def nifti(path, values, affine=AFFINE, kind=nibabel.Nifti1Image):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -142,3 +143,20 @@ def test_the_fingerprint_follows_weights_and_pooling():
 def test_an_unknown_layer_lists_the_known_ones():
     with pytest.raises(UserError, match=r"no layer9\. It has .*layer2"):
         Tower(parse("--layers", "layer9"))
+
+
+def test_torchscript_is_refused_by_name(tmp_path):
+    with zipfile.ZipFile(tmp_path / "ViT-B-32.pt", "w") as archive:
+        for name in ("data.pkl", "code/__torch__.py", "constants.pkl"):
+            archive.writestr(f"ViT-B-32/{name}", "")
+    with pytest.raises(UserError, match=r"is a TorchScript archive.*state_dict"):
+        clip_tower(tmp_path / "ViT-B-32.pt")
+
+
+def test_a_failed_download_is_an_error(monkeypatch):
+    def offline(*arguments, **options):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr("timm.create_model", offline)
+    with pytest.raises(UserError, match=r"cannot load the pretrained weights .* no network"):
+        clip_tower(CLIP)

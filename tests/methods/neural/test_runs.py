@@ -52,7 +52,8 @@ def ridge(study):
 @pytest.fixture(scope="module")
 def adamw(study):
     root, data = study
-    run(*data, *ADAMW, "--out_dir", root / "adamw")
+    result = run(*data, *ADAMW, "--backbone", "test_resnet", "--out_dir", root / "adamw")
+    assert "For trained ones, pass --pretrained 1" in result.stderr
     return root / "adamw"
 
 
@@ -77,6 +78,50 @@ def test_resume_is_exact(study, adamw, tmp_path):
     run(*study[1], *ADAMW, "--stop_after", 9, "--save_loc", tmp_path, "--exp_name", "s{}")
     run("--resume", 1, "--save_loc", tmp_path, "--exp_name", "s{}", "--workers", 1)
     assert_same_run(adamw, tmp_path / "s1")
+
+
+@pytest.mark.slow
+def test_curves_start_at_step_0_and_have_baselines(ridge, adamw):
+    for folder in (ridge, adamw):
+        assert helpers.read_rows(folder)[0]["step"] == 0
+        assert {"val/r", "val/r2", "val/score"} <= set(newest(folder)["progress"]["baselines"])
+
+
+@pytest.mark.slow
+def test_a_sharded_optimizer_resumes_and_matches(study, adamw, tmp_path):
+    flags = [*study[1], *ADAMW, "--nproc", 2, "--shard_optimizer", "--out_dir", tmp_path]
+    assert "no effect" not in run(*flags, "--stop_after", 9).text
+    run(*flags)
+    assert column(tmp_path, "loss") == pytest.approx(column(adamw, "loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_does_not_replace_a_users_scores(study, tmp_path):
+    path = tmp_path / "scores/subj01/regions.csv"
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    assert "regions.csv" in run(*study[1], *RIDGE, "--out_dir", tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize("mode", ["predict --input", "interpret --bank"])
+@pytest.mark.slow
+def test_a_cut_cache_is_completed_and_none_is_needed(study, ridge, tmp_path, mode):
+    images = shutil.copytree(study[0] / "images", tmp_path / "images")
+    (images / "img3.png").write_bytes(b"")
+    flags = ["--checkpoint", ridge, "--mode", *mode.split(), images, "--cache_dir"]
+    (tmp_path / "file").write_text("in the cache's place")
+    said = run(*flags, tmp_path / "file", "--output", tmp_path / "whole").stderr
+    assert said.count("Set --cache_dir") == 1
+
+    flags += [tmp_path / "cache", "--output", tmp_path / "stopped"]
+    run(*flags)
+    (entry,) = tmp_path.glob("cache/*")
+    entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])  # as a kill leaves it
+    assert "23 of 50 rows are cached" in run(*flags).text
+    assert contents(tmp_path / "stopped") == contents(tmp_path / "whole")
+    if "predict" in mode:
+        is_blank = np.isnan(np.load(tmp_path / "whole/subj01.npy")).all(1)
+        assert np.flatnonzero(is_blank).tolist() == [3]
 
 
 @pytest.mark.slow
@@ -288,6 +333,7 @@ def test_macaque_v4(real_data, tmp_path):
     ("flags", "message"),
     [
         ("--mode=eval --image_size=64", "fitted with --image_size 32"),
+        ("--mode=eval --pretrained=1", "fitted with --pretrained False"),
         ("--mode=eval --responses=val_responses.npy", "--val_responses"),
         ("--mode=eval --val_images=images --val_responses=responses.npy", "--row_order"),
         ("--mode=interpret --bank=images --output=ridge", "report.html exists"),
@@ -371,7 +417,9 @@ def test_moved_data_and_backbone_go_on_and_changed_ones_do_not(tmp_path):
     said = run(*resume, *others, code=2).stderr
     assert "subj01's regions was" in said and "subj01's noise ceilings was" in said
     evaluate = ["--mode", "eval", "--checkpoint", tmp_path / "run"]
-    assert "other weights" in run(*evaluate, "--backbone", new / "other.safetensors", code=2).stderr
+    other = ["--backbone", new / "other.safetensors"]
+    assert "holds its backbone" in run(*evaluate, *other, code=2).stderr
+    assert "--backbone" in run(*resume, *other, code=2).stderr
 
     (new / "clip.safetensors").unlink()
     run("--resume", tmp_path / "run")

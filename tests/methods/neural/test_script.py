@@ -38,6 +38,11 @@ def test_published_flags(tmp_path):
         parse("--save_loc", tmp_path, "--out_dir", tmp_path)
 
 
+def test_flags_without_an_effect_are_noted():
+    args = parse("--responses=a", "--val_responses=b", "--val_share=0.3", "--alphas=1")
+    assert [note.split()[0] for note in args._flags.notes] == ["--val_share", "--alphas"]
+
+
 def test_adamw_reference():
     inputs, expected, tolerance = vector("neural", "adamw_three_epochs")
     args = parse(*(f"--{name}={inputs[name]}" for name in ("lr_init", "lr_decay", "epochs")))
@@ -88,7 +93,7 @@ def test_shift_is_a_crop_of_the_padded_image(height, width, dy, dx):
 def test_augmentation_has_the_published_ranges(tmp_path):
     flags, _ = files.write_plain(tmp_path)
     args = parse(*flags, "--preset=tiny", "--shift", 4)
-    samples = script.Samples(read(*flags), args)
+    samples = script.Samples(study := read(*flags), args)
     drawn = [samples.load(0, np.random.default_rng(seed)) for seed in range(100)]
     gains = [sample["gain"] for sample in drawn]
     assert 0.95 <= min(gains) < 0.96 and 1.04 < max(gains) <= 1.05
@@ -96,7 +101,8 @@ def test_augmentation_has_the_published_ranges(tmp_path):
 
     batch, tower = as_batch(drawn), Tower(args)
     assert batch["image"].dtype == torch.uint8 and batch["noise"].dtype == torch.int8
-    unrounded = torch.tensor(samples.images.load(samples.shown[0], None)["image"])
+    images = script.Images(study.stimuli, args)
+    unrounded = torch.tensor(images.load(samples.shown[0], None)["image"])
     plain = tower.normalise(unrounded * batch["gain"].view(-1, 1, 1, 1))
     noise = script.augmented(batch, tower, args) - shift(plain, batch["offset"])
     assert noise.std() == pytest.approx(0.05, rel=0.01) and noise.mean().abs() < 1e-3
@@ -117,7 +123,9 @@ def test_the_cache_goes_by_content_and_by_the_flags_that_may_matter(tmp_path):
 
     def extract(*more):
         args = parse(*flags, *more)
-        return script.extract(tower, data.Study(args), args), len([*tmp_path.glob("cache/*")])
+        return script.extract(tower, data.Study(args).stimuli, args), len(
+            os.listdir(args.cache_dir)
+        )
 
     first, _ = extract()
     (tmp_path / "images/img0.png").rename(tmp_path / "images/img00.png")

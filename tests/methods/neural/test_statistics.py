@@ -9,10 +9,10 @@ from sklearn.linear_model import RidgeCV
 
 import train_neural as script
 from common.methods.neural import ridge, scores
+from common.methods.neural.data import Subject, estimate_ceiling
 from common.methods.neural.model import FeatureScaler
 from common.methods.neural.report import BankTags, compare_with_chance, sign_flip_p
 from common.methods.neural.scores import finite_mean
-from common.methods.neural.splitting import Subject, estimate_ceiling
 from tests.helpers import vector
 from tests.methods.neural.helpers import double, near, parse, read, rows_of
 
@@ -76,6 +76,17 @@ def test_folds_match_scikit_learn_with_penalties_chosen_inside():
         np.testing.assert_allclose(ours, peer.predict(features[inside]), atol=1e-4)
 
 
+@pytest.mark.parametrize(("signal", "warning"), [(9, "take the penalty 100. Extend"), (0, "")])
+def test_penalties_at_an_end_are_reported_unless_the_voxels_are_noise(capsys, signal, warning):
+    features = torch.randn(4000, 2)
+    split = rows_of(signal * features + torch.randn(4000, 2))
+    model = script.Encoder(FeatureScaler(2), {"s": 2}).requires_grad_(False)
+    args = parse("--solver=ridge", "--alphas", 100, 1e6)
+    ridge.fit_subject(model, Subject("s", split, split, {}), features, args)
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
+
+
 def test_the_other_folds_mean_scores_zero_and_not_below():
     responses = torch.randn(100, 50)
     fold_of = np.arange(100) % 5
@@ -89,6 +100,13 @@ def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
     _, found = assess(torch.randn(80, 4000), torch.randn(80, 4000).exp())
     assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.012)
     assert (found.voxels["q"] < 0.05).sum() <= 1
+
+
+def test_false_discovery_reference(monkeypatch):
+    p = np.array([0.035, 0.001, np.nan, 0.6, 0.025, 0.028])
+    monkeypatch.setattr(scores, "_p_values", lambda *_: p)
+    q = assess(torch.randn(9, 6), torch.randn(9, 6) * torch.tensor(p).float())[1].voxels["q"]
+    np.testing.assert_allclose(q, [0.04375, 0.005, np.nan, 0.6, 0.04375, 0.04375])
 
 
 @pytest.mark.parametrize(

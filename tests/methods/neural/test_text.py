@@ -5,8 +5,7 @@ import pytest
 
 from common.errors import UserError
 from common.methods.neural import arrays
-from common.methods.neural.arrays import read_list
-from common.methods.neural.spaces import read_voxel_values
+from common.methods.neural.arrays import read_list, read_voxel_values
 
 
 def read_matrix(path):
@@ -96,6 +95,7 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
         ("\N{MINUS SIGN}0,5;;\n1,5;2,5;3,5\n", [-0.5, 1.5]),
         ("3,,\n1.5,2.5,3.5\n", [3, 1.5]),
         ("0.5,1.5\n2.5,\n", [0.5, 2.5]),
+        (",0.5\n1.5,2.5\n", [np.nan, 1.5]),
         ("0,5;,5\n1,5;2,5\n", [0.5, 1.5]),
         ("0,5;1,5\n7;3\n4;5\n", [0.5, 7, 4]),
         ("0.5,\t1.5\n2.5,\t3.5\n", [0.5, 2.5]),
@@ -106,7 +106,7 @@ def test_numeric_ids_never_become_a_voxel(tmp_path):
 )
 def test_no_row_or_voxel_is_lost_or_gained(tmp_path, text, first_voxel):
     (tmp_path / "r.csv").write_text(text)
-    assert read_matrix(tmp_path / "r.csv")[0][:, 0].tolist() == first_voxel
+    np.testing.assert_array_equal(read_matrix(tmp_path / "r.csv")[0][:, 0], first_voxel)
 
 
 @pytest.fixture
@@ -200,3 +200,9 @@ def test_one_row_with_spaces(tmp_path, write):
 def test_labels_from_savetxt(tmp_path):
     np.savetxt(tmp_path / "r.txt", [0, 12, -1, 0.5])
     assert read_list(tmp_path / "r.txt", 4)[:3] == ["0", "12", "-1"]
+
+
+def test_labels_as_text_and_as_numbers(tmp_path, write):
+    assert read_list(write("ROI\nV1\n0\nupper left\n")) == ["V1", "0", "upper left"]
+    np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
+    assert read_voxel_values(str(tmp_path / "b.npy"), 3, None) == ["1", "0", "-1"]
