@@ -140,7 +140,7 @@ def _load(args: Namespace) -> tuple[Any, dict[str, Any]]:
         source = str(backbones.model_path(source, _FLAG))
         if file := published.clip_file(Path(source)):
             options, weights = published.read_clip(file, args.quick_gelu)
-            spec = {"name": CLIP, "options": options, "projects": True}
+            spec: dict[str, Any] = {"name": CLIP, "options": options, "projects": True}
             net = backbones.build_backbone(spec, _FLAG)
             checkpoint.load_weights(net, weights, file)
             log.info(f"{args.backbone}: {options['depth']} blocks with {options['act_layer']}")

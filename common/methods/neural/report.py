@@ -67,8 +67,8 @@ def plots_of_r(found: Scores, space: Space | None) -> _Pictures:
     r, shuffled = found["r"], found["r_shuffled"]
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
-    axes.hist(finite(shuffled), 80, (-1, 1), histtype="stepfilled", color="silver")
-    axes.hist(finite(r), 80, (-1, 1), histtype="stepfilled", alpha=0.75)
+    axes.hist(finite(shuffled), 80, range=(-1, 1), histtype="stepfilled", color="silver")
+    axes.hist(finite(r), 80, range=(-1, 1), histtype="stepfilled", alpha=0.75)
     caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: images shuffled."
     volumes = [_slices(r, space)] if space and space.is_volume and len(finite(r)) else []
     return [report.plot(figure, caption), *volumes]

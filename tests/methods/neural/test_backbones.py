@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from timm.models._hub import save_for_hf
 
 import train_neural as script
 from common import backbones
@@ -102,7 +103,7 @@ def test_a_folder_comes_before_a_name(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_timm_folder_is_rebuilt_without_it_and_keeps_its_fingerprint(tmp_path):
     folder = tmp_path / "model"
-    timm.models.hub.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+    save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
     args = parse("--backbone", f"local-dir:{folder}", "--pretrained", 1)
     tower = Tower(args)
     by_path = Tower(parse("--backbone", folder))

@@ -123,9 +123,8 @@ def test_the_cache_goes_by_content_and_by_the_flags_that_may_matter(tmp_path):
 
     def extract(*more):
         args = parse(*flags, *more)
-        return script.extract(tower, data.Study(args).stimuli, args), len(
-            os.listdir(args.cache_dir)
-        )
+        features = script.extract(tower, data.Study(args).stimuli, args)
+        return features, len([*tmp_path.glob("cache/*")])
 
     first, _ = extract()
     (tmp_path / "images/img0.png").rename(tmp_path / "images/img00.png")
