@@ -31,14 +31,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common import backbones, cli, distributed, flags, launch, log, optim, precision, predictor
-from common.data import splits
+from common.data import outputs, splits
 from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
-from common.methods.mmvid import controls, data, demo, footage, published, report, vqgan_stage
+from common.methods.mmvid import data, demo, footage, published, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid import predict as predictions
 from common.methods.mmvid.text import EMPTY_PROMPT, PAD
+from common.report import Picture, animation
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 
@@ -60,7 +61,6 @@ TINY = {
     "learning_rate": 3e-3,
     "lr_scheduler": "warmupdecaylr",
     "lr_scheduler_warmup": 100,
-    "mask_predict_steps": [0],
     "eval_num": 256,
     "eval_every": 700,
     "log_every": 50,
@@ -114,11 +114,12 @@ def new_parser() -> cli.Parser:
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=share)
     add("--val_folder", None, "validation videos", type=flags.path)
     add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
-    add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add("--frame_num", None, "frames a clip; by default --num_targets", type=size)
     add("--deterministic", False, "always take the first caption and frames", type=switch)
     add("--video_only", False, "every caption is 'a video'", type=switch)
     splits.add_flags(parser)
+    add = parser.group("data", kind="free", modes=["train", "eval"])
+    add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add = parser.group("data", kind="fixed", modes=["train"])
     add("--limit_train_batches", 1.0, "share of the training videos to use", type=share)
     add("--random_resize_crop_lower_ratio", 1.0, "least area share of a crop", type=share)
@@ -165,7 +166,7 @@ def new_parser() -> cli.Parser:
     add("--num_visuals", None, "control images that --visual gives", type=count)
     add("--attr_mode", "object", "a published choice of controls", choices=published.ATTR_MODES)
     add("--rand_visual", False, "hide a random box; in sampling, the bottom", type=switch)
-    add("--vc_mode", None, "keep only a fixed part of each control", choices=controls.VC_MODES)
+    add("--vc_mode", None, "keep only a fixed part of each control", choices=data.VC_MODES)
     add("--face_mode", None, "what face_8x8 keeps; else either", choices=["eyes_nose", "mouth"])
     add = parser.group("control images", kind="fixed", modes=["train"])
     add("--dropout_vc", 0.1, "chance that a sample's controls are all hidden", type=share)
@@ -209,7 +210,6 @@ def new_parser() -> cli.Parser:
     add("--mp_T", 20, "mask-predict passes", type=size)
     add("--mp_B", 1, "candidates in each pass, judged by REL and VID", type=size)
     add("--pnag_dynamic", False, "keep the best pass; stop after 5 worse ones", type=switch)
-    add("--mask_predict_steps", [10, 20, 30], "passes to show; 0 is --mp_T", type=count, nargs="+")
     # Two schedules of three phases: a straight line, and then two constant values.
     add("--mp_T1n", 10, "passes in phase 1 of masking again", type=count)
     add("--mp_T2n", 10, "passes in phase 2 of masking again", type=count)
@@ -228,11 +228,9 @@ def new_parser() -> cli.Parser:
 
     add = parser.group("evaluation", kind="free", modes=["train", "eval"])
     add("--eval_num", 2048, "most validation clips, or frames, to score", type=size)
-    add("--kid_backbone", None, "log val/kid on its features, or none", type=report.kid_source)
+    add("--kid_backbone", None, "log val/kid on its features, or none", type=backbones.name_or_path)
     add = parser.group("evaluation", kind="free", modes=["train"])
     add("--n_sample", 4, "validation clips on the sample page", type=count)
-    add("--mask_predict_steps1", 0, "passes with other or no controls; 0 is --mp_T", type=count)
-    add("--debug", False, "also show every pass, with masked tokens in red", type=switch)
 
     add = parser.group("prediction", kind="action", modes=["predict"])
     add("--control", [], "control images for every prompt", type=flags.path, nargs="+")
@@ -266,6 +264,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.visual and not args.controls:  # from here on, `controls` alone lists them
         args.controls = ["frame"] * (1 if args.num_visuals is None else args.num_visuals)
     args.use_separate_visual_emb |= bool(args.cvae_path) and not args.ar
+    args.kid_backbone = None if args.kid_backbone == "none" else args.kid_backbone
     args.frame_num = args.frame_num or args.num_targets
     check_flags(args)
     check_sampling_flags(args)
@@ -288,17 +287,15 @@ def check_flags(args: Namespace) -> None:
         swaps = "vid" in terms and floats(args.vid_strategy_prob)[0]
         refuse_if(swaps, "--batch_size 1 has no clip to swap: pass --vid_strategy_prob 0,1,1,1")
 
-    for name in ("beta_dis", "insert_sep", "use_separate_visual_emb", "debug"):
+    for name in ("beta_dis", "insert_sep", "use_separate_visual_emb"):
         refuse_if(args.ar and vars(args)[name], f"--{name} does not apply to --ar")
     for name in ("cvae_path", "vc_mode", "rand_visual", "insert_sep", "use_separate_visual_emb"):
         refuse_if(vars(args)[name] and not args.controls, f"--{name} needs --controls or --visual")
     is_miscounted = "num_visuals" in args.given and args.num_visuals != len(args.controls)
     refuse_if(args.controls and is_miscounted, f"--num_visuals: the controls are {args.controls}")
-    positions = [controls.Control(source).position or 0 for source in args.controls]
+    positions = [data.Control(source).position or 0 for source in args.controls]
     needed = max(args.num_targets, max(positions, default=0) + 1)
     refuse_if(args.frame_num < needed, f"--num_targets and --controls need --frame_num {needed}")
-    for name in ("random_resize_crop_lower_ratio", "limit_train_batches"):
-        refuse_if(not vars(args)[name], f"--{name} cannot be 0")
     refuse_if(args.dim % head_count(args), f"--heads {head_count(args)} must divide --dim")
     refuse_if(args.start_iter and not args.dalle_path, "--start_iter needs --dalle_path")
     refuse_if(args.start_iter >= args.iters, "--start_iter must be below --iters")
@@ -332,7 +329,7 @@ def note_idle_flags(args: Namespace) -> None:
         (f"{' '.join(vqgan_stage.TINY)} disc_* perceptual*", "with a given VQGAN", has_vqgan),
         ("which_transformer openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
         ("openai_clip*", "for blocks from scratch", args.which_transformer == "scratch"),
-        ("beta_* *_prob rel_no_* mp_* mask_predict_*", "with --ar", args.ar),
+        ("beta_* *_prob rel_no_* mp_*", "with --ar", args.ar),
         ("loss_img_weight", "without --ar", not args.ar),
         ("bpe_*", "with --fixed_language_model", has_encoder),
         ("text_emb_bottleneck", "without --fixed_language_model", not has_encoder),
@@ -369,12 +366,35 @@ def draw_mask(grid: int, args: Namespace, rng: Rng) -> dict[str, Any]:
         kept_share = rng.uniform(*floats(args.msm_bernoulli_prob))
         masked[:] = noise >= kept_share
     elif strategy in ("box", "outside"):
-        box = controls.random_cells(grid, 0.2, 0.8, rng)  # 20 to 80% of the frame
+        box = data.random_cells(grid, 0.2, 0.8, rng)  # 20 to 80% of the frame
         masked[:] = box if strategy == "box" else ~box
     if args.num_targets > 1 and rng.random() < args.pc_prob:
         revealed = rng.integers(1, args.num_targets // 2 + 1)
         masked[rng.permutation(args.num_targets)[:revealed]] = False
     return {"masked": masked.flatten(), "informative": strategy != "all"}
+
+
+def shift_colour(pixels: Tensor, rng: Rng) -> Tensor:
+    """Add one amount to all channels of uint8 [..., 3, S, S], or to a single one."""
+    channels = torch.tensor([[1, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 1]][rng.integers(4)])
+    shift = 255 * rng.uniform(-0.5, 0.5) * channels[:, None, None]
+    return (pixels + shift).clamp(0, 255).round().byte()
+
+
+def warp(frame: Tensor, angle: float, x: float, y: float, scale: float) -> Tensor:
+    """Rotate, shift and zoom [C, H, W], mirroring it at the edges."""
+    cos, sin = scale * math.cos(angle), scale * math.sin(angle)
+    matrix = torch.tensor([[[cos, -sin, x], [sin, cos, y]]], dtype=torch.float32)
+    places = F.affine_grid(matrix, [1, *frame.shape], align_corners=False)
+    return F.grid_sample(frame[None].float(), places, "bilinear", "reflection", False)[0]
+
+
+def random_warp(frame: Tensor, rng: Rng) -> Tensor:
+    """uint8 [3, S, S], slightly rotated, shifted and zoomed."""
+    angle = math.radians(rng.uniform(-30, 30))
+    x, y = rng.uniform(-0.1, 0.1, 2)
+    scale = rng.uniform(0.9, 1.1)
+    return warp(frame, angle, x, y, scale).round().byte()
 
 
 class Samples:
@@ -391,7 +411,7 @@ class Samples:
     def __init__(self, videos: data.Captioned, parts: Any, args: Namespace, training: bool) -> None:
         self.videos, self.args, self.training = videos, args, training
         self.text, self.grid = parts.text, parts.grid
-        self.controls = [controls.Control(source) for source in args.controls]
+        self.controls = [data.Control(source) for source in args.controls]
         self.least_share = args.random_resize_crop_lower_ratio if training else 1  # of a crop
         self.targets: Any = videos.main_footage
         self.sources: dict[str, Any] = dict(videos.footage)  # of the controls
@@ -399,7 +419,7 @@ class Samples:
             refuse_if(len(videos.topics) < 2, "--negvc needs videos with two different captions")
         if args.kid_backbone and not training:
             refuse_if(len(self) < 4, f"--kid_backbone needs 4 clips to score, not {len(self)}")
-            report.kid_backbone(args.kid_backbone)  # a wrong name fails before any training
+            self.kid_net = layers.FrozenBackbone(args.kid_backbone, "--kid_backbone", 224)
 
     def cache_tokens(self, model: "VideoModel") -> None:
         self.targets = footage.TokenCache(self.videos.main_footage, model.vae, self.args)
@@ -442,13 +462,13 @@ class Samples:
         if self.controls:
             images = torch.cat([self.control(x, index, frames, crop, rng) for x in self.controls])
             if self.training and args.visual_aug_mode and rng.random() < 0.9:
-                images[1:] = controls.shift_colour(images[1:], rng)
+                images[1:] = shift_colour(images[1:], rng)
             prefix["controls"] = images
-            prefix["visible"] = controls.visible_cells(self.grid, args, rng, self.training)
+            prefix["visible"] = data.visible_cells(self.grid, args, rng, self.training)
         return prefix
 
     def control(
-        self, control: controls.Control, index: int, frames: range, crop: footage.Crop, rng: Rng
+        self, control: data.Control, index: int, frames: range, crop: footage.Crop, rng: Rng
     ) -> Tensor:
         """uint8 [1, 3, S, S], or cached tokens [1, n]."""
         source = self.sources[control.folder]
@@ -475,7 +495,7 @@ class Samples:
         else:
             order[changed] = count + 1
             frame = self.videos.main_footage.read(index, [frames[changed]], crop)[0]
-            alter = controls.shift_colour if kind == "colour" else controls.random_warp
+            alter = shift_colour if kind == "colour" else random_warp
             altered = alter(frame, rng)
         donor = rng.integers([2**31, count])  # which other clip of the batch, and which frame
         return {"corruption": kind, "order": order, "altered": altered, "donor": donor}
@@ -592,8 +612,6 @@ class MaskedModel(VideoModel):
     """Reads [REL] caption controls [ST1] [VID] target. Ids K and K + 1 are [MASK] and [SEP].
     The states at [REL] and [VID] give those two logits. [ST1] is a spare slot, with no loss."""
 
-    allowed: Tensor  # [slots, slots]: true where a row may attend to a column
-
     def __init__(self, args: Namespace, parts: Any, blocks: layers.Transformer) -> None:
         super().__init__(args, parts, blocks)
         self.insert_sep = args.insert_sep
@@ -617,7 +635,7 @@ class MaskedModel(VideoModel):
         allowed = torch.ones(slots, slots, dtype=torch.bool)
         for row in (self.vid_slot - 1, self.vid_slot):  # [ST1] and [VID] see no earlier slot
             allowed[row, :row] = False
-        self.register_buffer("allowed", allowed, persistent=False)
+        self.allowed = nn.Buffer(allowed, persistent=False)  # where a row may attend to a column
 
     def embed_prefix(self, prefix: Tensor) -> Tensor:
         """Ids [B, L + V * n] -> all slots before the target [B, vid_slot + 1, D]"""
@@ -861,24 +879,18 @@ def remask_counts(slots: int, args: Namespace) -> list[int]:
 
 
 def mask_predict(
-    model: Any,
-    prefix: Tensor,
-    given: Tensor,
-    args: Namespace,
-    generator: torch.Generator,
-    history: list[Tensor] | None = None,
+    model: Any, prefix: Tensor, given: Tensor, args: Namespace, generator: torch.Generator
 ) -> Tensor:
     """Draw all tokens [B, T * n]; then, pass by pass, mask less confident ones and draw them again
-    (arXiv:1904.09324). `given` holds tokens to keep, and PAD at the others, alike in all clips.
-    `history` gets the tokens and the mask [2, B, T * n] of each pass after the first."""
+    (arXiv:1904.09324). `given` holds tokens to keep, and PAD at the others, alike in all clips."""
     batch_size, beams = len(prefix), args.mp_B
     is_free = given == PAD
     free_slots = int(is_free[0].sum())
     noises = pass_schedule(args, "t")
 
     def guided_logits(prefixes: list[Tensor], tokens: Tensor, masked: Tensor) -> dict[str, Tensor]:
-        outputs = [model.fill(each, tokens, masked) for each in prefixes]
-        return outputs[0] | {"msm": guided([each["msm"] for each in outputs], args)}
+        filled = [model.fill(each, tokens, masked) for each in prefixes]
+        return filled[0] | {"msm": guided([each["msm"] for each in filled], args)}
 
     # The first pass sees only the prefix and the given tokens.
     prefixes = embed_prefixes(model, prefix, args)
@@ -903,16 +915,12 @@ def mask_predict(
         drawn, drawn_confidence = draw_tokens(logits["msm"], noise, args, generator)
 
         # The beam with the best REL and VID score goes on.
-        scores = confidence.new_zeros(batch_size * beams)
-        for name in ("rel", "vid"):
-            if name in model.terms:
-                scores = scores + logits[name].float().sigmoid()
+        judges = [logits[name].float().sigmoid() for name in ("rel", "vid") if name in model.terms]
+        scores = sum(judges, confidence.new_zeros(batch_size * beams))
         score, beam = scores.view(batch_size, beams).max(1)
         chosen = beam + beams * torch.arange(batch_size, device=beam.device)
         tokens = drawn.where(masked, tokens)[chosen]  # [B, T * n]
         confidence = drawn_confidence.where(masked, confidence)[chosen]
-        if history is not None:
-            history.append(torch.stack([tokens, masked[chosen]]))
 
         if args.pnag_dynamic:
             better = (score > best_score) & (passes_since_best < PATIENCE)
@@ -930,14 +938,11 @@ def autoregress(
     """Draw [B, T * n] token by token. A cache holds earlier slots, so a pass computes just one."""
     prefixes = embed_prefixes(model, prefix, args)
     inputs = torch.cat(prefixes)  # [B or 2 * B, prefix slots, width]
-    positions = model.target_pos_emb()  # [T * n, width]
-    prefix_slots = inputs.shape[1]
-    cache = model.transformer.new_cache(len(inputs), prefix_slots + len(positions), inputs.device)
+    cache: layers.Cache = {}
     tokens = []
-    for place, position in enumerate(positions):
-        so_far = cache[..., : prefix_slots + place, :]
+    for place, position in enumerate(model.target_pos_emb()):
         with sdpa_kernel(NOT_CUDNN):
-            state = model.transformer(inputs, "causal", slice(-1, None), so_far)
+            state = model.transformer(inputs, "causal", slice(-1, None), cache)
         logits = guided(model.logits(state, "msm").split(len(prefix)), args)
         token, _ = draw_tokens(logits, 0, args, generator)  # [B, 1]
         token = token.where(given[:, place, None] == PAD, given[:, place, None])
@@ -986,17 +991,44 @@ def generate(model: VideoModel, prefix: Tensor, args: Namespace, seed: int) -> T
 
 # ----------------------------------------------------------------------------------- evaluation
 
+CHANCES = {"rel": 0.5, "vid": 0.5, "colour": 0.25, "direction": 0.25, "digit": 0.1}
+
 
 def accuracy(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
     return ((true_logits > 0).float() + (wrong_logits <= 0).float()) / 2
 
 
-def count_codes(vqgan: Any, videos: footage.Footage, args: Namespace) -> list[int]:
-    """How often each code occurs in evenly spaced frames."""
-    counts = torch.zeros(vqgan.codes, dtype=torch.long, device=distributed.device())
-    for frames in footage.Frames(videos, limit=footage.BASELINE_FRAMES).batches(args):
-        counts += vqgan.encode(frames).flatten().bincount(minlength=vqgan.codes)
-    return distributed.all_sum(counts).tolist()
+def clip_features(backbone: nn.Module, clips: Tensor) -> Tensor:
+    """uint8 [B, T, 3, S, S] -> [B, 2 * width]: the mean of the frames' features, for a clip's
+    looks, and the sum of their absolute changes from frame to frame, for its motion."""
+    with precision.full_precision(clips.device):
+        parts = [backbone(part / 255) for part in clips.flatten(0, 1).split(32)]
+    frames = torch.cat(parts).unflatten(0, clips.shape[:2])  # [B, T, width]
+    return torch.cat([frames.mean(1), frames.diff(dim=1).abs().sum(1)], 1)
+
+
+def kid(real: Tensor, other: Tensor, paired: bool = False) -> float:
+    """The kernel distance (Binkowski et al., arXiv:1801.01401) between two sets of features. It is
+    unbiased, so it can be negative. If `paired`, row i of both comes from one clip or prefix."""
+
+    def mean_kernel(x: Tensor, y: Tensor, skip_diagonal: bool) -> float:
+        kernel = (x.double() @ y.double().T / x.shape[1] + 1) ** 3
+        if skip_diagonal:
+            kernel = kernel[~torch.eye(len(x), dtype=torch.bool, device=x.device)]
+        return float(kernel.mean())
+
+    within = mean_kernel(real, real, True) + mean_kernel(other, other, True)
+    return within - 2 * mean_kernel(real, other, paired)
+
+
+def kid_metrics(features: Tensor) -> dict[str, float]:
+    """From [clips, 3, width]. `kid_real` sets every other real clip against the rest."""
+    generated, reconstructed, real = features.unbind(1)
+    return {
+        "kid": kid(real, generated, paired=True),
+        "kid_reconstructed": kid(real, reconstructed, paired=True),
+        "kid_real": kid(real[::2], real[1::2]),
+    }
 
 
 def evaluate(
@@ -1028,8 +1060,8 @@ def evaluate(
         if is_demo:  # colour, direction and digit
             scores |= demo.scores(generated, reconstructed, real, batch["caption"], args)
         if args.kid_backbone:
-            net, kinds = report.kid_backbone(args.kid_backbone), (generated, reconstructed, real)
-            rows["kid"] = torch.stack([report.clip_features(net, clips) for clips in kinds], 1)
+            kinds = generated, reconstructed, real
+            rows["kid"] = torch.stack([clip_features(samples.kid_net, x) for x in kinds], 1)
         for name, (values, counted) in scores.items():
             pairs = torch.stack([values.double() * counted, counted], 1)
             rows[name] = pairs.view(len(real), 2, -1).sum(2)
@@ -1037,43 +1069,48 @@ def evaluate(
 
     with precision.evaluating(model, args):  # the batches are equal on any world size
         rows = gather(map(score, EvalLoader(samples, args, args.batch_size)))
-    others = report.kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
+    others = kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
     others["clips"] = len(rows.pop("index"))
     return {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()} | others
 
 
-def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> dict[str, Tensor]:
-    """The columns of the report's page: uint8 [B, clips side by side, frames, 3, S, S] each."""
+def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Picture]:
+    """A row of pictures for each clip. A column is uint8 [B, clips side by side, T, 3, S, S]."""
     real, prefix = batch["target"], prefix_ids(batch, model)
     columns = {"controls": batch["controls"][:, :, None]} if args.controls else {}
     reconstructed = model.vae.decode(model.vae.encode(real))
     columns["real, reconstructed"] = torch.stack([real, reconstructed], 1)
     text, images = prefix.tensor_split([model.text_slots], 1)
-    wanted = [("generated", prefix, n) for n in ([0] if args.ar else args.mask_predict_steps)]
+    prefixes = {"generated": prefix}
     if args.controls:
-        swapped = torch.cat([text, images.roll(-1, 0)], 1)
-        wanted.append(("with the next clip's controls", swapped, args.mask_predict_steps1))
+        prefixes["with the next clip's controls"] = torch.cat([text, images.roll(-1, 0)], 1)
     if args.controls and not args.fullvc:
-        wanted.append(("without controls", text, args.mask_predict_steps1))
-    for title, ids, passes in wanted:
-        options = Namespace(**vars(args) | {"mp_T": passes or args.mp_T})
-        clips = generate(model, ids.repeat_interleave(args.n_per_sample, 0), options, seed=0)
-        heading = title if args.ar else f"{title}, {options.mp_T} passes"
-        columns[heading] = clips.unflatten(0, (len(ids), -1))
-    if args.debug and args.mp_T > 1:
-        history: list[Tensor] = []
-        blank = prefix.new_full([len(prefix), model.target_slots], PAD)
-        mask_predict(model, prefix, blank, args, torch.Generator(prefix.device), history)
-        columns["pass by pass"] = report.pass_by_pass(model.vae, history, args.num_targets)
-    return columns
+        prefixes["without controls"] = text
+    for title, ids in prefixes.items():
+        clips = generate(model, ids.repeat_interleave(args.n_per_sample, 0), args, seed=0)
+        columns[title] = clips.unflatten(0, (len(ids), -1))
+    return [
+        Picture(animation(clips[row]), f"{caption}\n{title}")
+        for row, caption in enumerate(batch["caption"])
+        for title, clips in columns.items()
+    ]
 
 
 def validate(run: Run, model: VideoModel, val: Samples, code_counts: list[int]) -> None:
-    report.log_scores(run, evaluate(model, val, code_counts, run.args))
-    if run.eval_due and distributed.is_main() and (shown := examples(val, run.args.n_sample)):
-        batch = as_batch(shown)
-        with precision.evaluating(model, run.args):
-            report.show_clips(run, batch["caption"], sample_page(model, batch, run.args))
+    args, metrics = run.args, evaluate(model, val, code_counts, run.args)
+    msm = metrics["msm"]
+    baseline = metrics["msm_baseline"], "predicting each code's frequency in training"
+    run.draw_baseline("msm", *baseline)
+    for name, chance in CHANCES.items():
+        run.draw_baseline(f"{name}_acc", chance, "chance")
+    if "kid" in metrics:
+        run.draw_baseline("kid", metrics["kid_real"], "real against real")
+    run.log_eval(metrics, score=-msm if run.eval_due else None)  # untrained, it is never best.pt
+    if run.eval_due and "msm" in model.terms:
+        run.compare("msm", msm, *baseline, lower_is_better=True)
+    if run.eval_due and distributed.is_main() and (shown := examples(val, args.n_sample)):
+        with precision.evaluating(model, args):
+            run.show(vqgan_stage.page_title(run), sample_page(model, as_batch(shown), args))
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -1175,7 +1212,8 @@ def train(args: Namespace) -> None:
         saved.load_into(model)
     del saved  # frees its copy of the weights
     model.to(distributed.device())
-    blocks.recompute = args.grad_checkpointing
+    if args.grad_checkpointing:
+        layers.recompute(blocks.resblocks)
     if args.token_cache and samples.least_share == 1:  # random crops cannot be cached
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)  # the same weights, under DDP and torch.compile
@@ -1188,9 +1226,10 @@ def train(args: Namespace) -> None:
     state = {"rate": schedule.state, "about": about, "seen": sets.seen}
     with Run(args, sets.describe(), model=model, optimizer=optimizer, **state) as run:
         frozen.store_language_model(run.folder)
-        vqgan_stage.compare_first_stage(run)
         if "code_counts" not in about:
-            about["code_counts"] = count_codes(model.vae, sets.train.main_footage, args)
+            frames = footage.baseline_frames(sets.train.main_footage, args).to(distributed.device())
+            tokens = model.vae.encode(frames).flatten()
+            about["code_counts"] = tokens.bincount(minlength=model.codes).tolist()
         code_counts = about["code_counts"]
         if run.step == 0:
             run.step = args.start_iter
@@ -1265,7 +1304,7 @@ def predict(args: Namespace) -> None:
     prompts = predictions.read_prompts(args)
     model = restore(args, layers.SavedModel(args.checkpoint))
     clips = predictions.Clips(prompts, model, args)
-    clips.claim_files()
+    outputs.claim([clips.table, *(x for index in range(len(clips)) for x in clips.files(index))])
 
     def compute(batch: Batch) -> list[dict[str, Any]]:
         return [{"clip": clip} for clip in make_clips(model, batch, args)]
@@ -1277,13 +1316,9 @@ def predict(args: Namespace) -> None:
             clips.write_table(job.rows())
 
 
-def export(args: Namespace) -> None:
-    predictions.export_model(args)
-
-
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch.launch(parse_args, **modes, predict=predict, export=export)
+    launch.launch(parse_args, **modes, predict=predict, export=predictions.export_model)
 
 
 if __name__ == "__main__":

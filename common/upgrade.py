@@ -35,6 +35,8 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
             saved["seen"]["reads_split_names"] = False
         if method == "mmvid":
             saved.setdefault("about", {})  # a VQGAN had none
+            for name in ("debug", "mask_predict_steps", "mask_predict_steps1"):
+                stored.pop(name, None)
         saved.get("progress", {}).pop("starting_files", None)  # they were hashed in another way
     if "command" not in stored:
         mode = "finetune" if stored.get("modality") else "train"

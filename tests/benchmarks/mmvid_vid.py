@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import train_mmvid as mmvid
-from common.methods.mmvid import controls, data
+from common.methods.mmvid import data
 
 
 def negatives(clips, captions, rng):
@@ -25,8 +25,8 @@ def negatives(clips, captions, rng):
         alike = [i for i, x in enumerate(words) if x[1::3] == [colour, direction] and x[2] != digit]
         kinds["shuffle"][row] = clips[row, order]
         kinds["swap"][row, frame] = clips[(row + 1) % count, rng.integers(length)]
-        kinds["colour"][row, frame] = controls.shift_colour(clips[row, frame], rng)
-        kinds["affine"][row, frame] = controls.random_warp(clips[row, frame], rng)
+        kinds["colour"][row, frame] = mmvid.shift_colour(clips[row, frame], rng)
+        kinds["affine"][row, frame] = mmvid.random_warp(clips[row, frame], rng)
         kinds["digit"][row, frame] = clips[rng.choice(alike), frame]
     return kinds
 

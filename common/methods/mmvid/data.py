@@ -1,5 +1,6 @@
 """The training, validation and test sets: videos, each with its captions and control images."""
 
+import math
 import os
 import re
 from argparse import Namespace
@@ -9,24 +10,78 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import distributed, log
+from common import distributed, loader, log, report
 from common.data import fingerprints, images, splits, tables
 from common.data import video as video_files
+from common.data.demo import demo_folder
 from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.errors import UserError, refuse_if, some
-from common.loader import check_bad_share
-from common.methods.mmvid.controls import MAIN, Control
-from common.methods.mmvid.demo import demo_set
+from common.methods.mmvid import demo, vqgan
 from common.methods.mmvid.footage import Footage, Video, scan
 from common.methods.mmvid.text import EMPTY_PROMPT, NO_CAPTION
-from common.methods.mmvid.vqgan import foreign_classes
-from common.report import show_reading
 
+Rng = np.random.Generator
+MAIN = ""  # in place of a folder of controls: the videos themselves
+VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
 TEXT_TITLE = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
 _PATH_TITLES = [r"path|(video|file|clip|gif)(path|name|id|key)?", "folder|key", "name", "id"]
-_NO_TEXT = r"(?i)[-+\d\s.,:e()\[\]]+|\w+://\S+|\S+\.(mp4|avi|mov|mkv|webm|gif|jpe?g|png)"
 _SOURCE = re.compile(r"[^/#]*#[^/#]*(?=#)")  # the published keys are PERSON#VIDEO#START#END
+
+
+class Control:
+    """`clip:N` is the clip's own frame N. `frame` or FOLDER is any frame of the video or of
+    FOLDER/KEY; after `sibling:` it comes from a related video, and after `either:` half the time.
+    """
+
+    def __init__(self, source: str) -> None:
+        match = re.fullmatch(r"clip:(\d+)|(?:(sibling|either):)?([^:]+)", source)
+        if not match:
+            raise UserError(f"--controls: expected frame, clip:N or a sub-folder, not {source!r}")
+        self.position = int(match[1]) if match[1] else None
+        self.sibling_chance = {"sibling": 1.0, "either": 0.5, None: 0.0}[match[2]]
+        self.folder = MAIN if match[3] in (None, "frame") else match[3]
+
+
+def random_cells(grid: int, low: float, high: float, rng: Rng) -> np.ndarray:
+    """True inside a box of `low` to `high` of the grid's area. Ten failed tries give no box."""
+    box = np.zeros((grid, grid), bool)
+    for _ in range(10):
+        area = grid**2 * rng.uniform(low, high)
+        ratio = 2 ** rng.uniform(-1, 1)
+        height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if height < grid and width < grid:
+            top, left = rng.integers(grid - height + 1), rng.integers(grid - width + 1)
+            box[top : top + height, left : left + width] = True
+            break
+    return box
+
+
+def visible_cells(grid: int, args: Namespace, rng: Rng, training: bool) -> np.ndarray:
+    """The cells [V * n] of the control images that the model gets to see."""
+    visible = np.ones((len(args.controls), grid, grid), bool)
+    if training and not args.fullvc and rng.random() < args.dropout_vc:
+        visible[:] = False
+    if args.rand_visual and args.ar:
+        visible &= ~random_cells(grid, 0.4, 0.8, rng)
+    elif args.rand_visual and not training:
+        visible[:, grid // 2 :] = False
+    elif args.rand_visual and rng.random() < 0.95:
+        visible &= ~random_cells(grid, 0.55, 0.85, rng)
+
+    kept = np.zeros_like(visible) if args.vc_mode else visible
+    if args.vc_mode == "face_8x8":
+        mouth = args.face_mode == "mouth" if args.face_mode else rng.random() < 0.5
+        kept[np.s_[:, 5:7, 2:6] if mouth else np.s_[:, 2:5, 1:7]] = True
+    elif args.vc_mode in ("face2_8x8", "face3_8x8"):
+        kept[0] = kept[1:, 2:6, 2:6] = True
+    elif args.vc_mode in ("mask_8x8", "mask2_8x8"):
+        margin = rng.choice([0, 0, 2, 1]) if training else 1
+        kept[:, margin : 8 - margin, margin : 8 - margin] = True
+    elif args.vc_mode == "shape_4x4":
+        kept[:] = True
+        kept[:, 1:3, 1:3] = False
+    return (visible & kept).flatten()
 
 
 class Captioned:
@@ -49,7 +104,7 @@ class Captioned:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def caption(self, index: int, rng: np.random.Generator, args: Namespace, training: bool) -> str:
+    def caption(self, index: int, rng: Rng, args: Namespace, training: bool) -> str:
         lines = self.captions[index]
         caption = lines[0 if args.deterministic else rng.integers(len(lines))]
         if training and args.drop_sentence:
@@ -58,11 +113,11 @@ class Captioned:
             caption = ". ".join(part for number, part in enumerate(parts) if number not in dropped)
         return EMPTY_PROMPT if training and rng.random() < args.caption_dropout else caption
 
-    def sibling(self, index: int, rng: np.random.Generator) -> int:
+    def sibling(self, index: int, rng: Rng) -> int:
         """Any video whose key starts with the same two #-separated fields, this one included."""
         return int(rng.choice(self._families[tuple(self.keys[index].split("#")[:2])]))
 
-    def unlike(self, index: int, rng: np.random.Generator) -> int:
+    def unlike(self, index: int, rng: Rng) -> int:
         """A video with another first caption. Each such caption is equally likely."""
         while True:
             members = self.topics[rng.integers(len(self.topics))]
@@ -126,7 +181,9 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
     folder, val_folder = args.image_text_folder, args.val_folder
     flag = "--image_text_folder"
     if args.demo:
-        root = demo_set(args, f"{flag} FOLDER [--captions FILE.csv] [--val_folder FOLDER]")
+        on_grid = args.preset == "demo"  # which has a set of its own
+        name, hint = f"moving-digits-{1 + on_grid}", f"{flag} FOLDER [--captions FILE.csv]"
+        root = demo_folder(name, lambda folder: demo.write_set(folder, on_grid), hint)
         folder, val_folder = root / "train", root / "val"
     videos, files = _read(args, folder, args.captions, flag, need_captions, args.dataset_keys)
     named = None
@@ -141,7 +198,7 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
 
     starts_a_run = args.mode == "train" and not args.resume_from
     starts = [args.dalle_path, args.vae_path, args.cvae_path] if starts_a_run else []
-    parents = [path for path in starts if path and not foreign_classes(path)]
+    parents = [path for path in starts if path and not vqgan.foreign_classes(path)]
     return videos, splits.split(
         files, args, args.val_share, thumbnail, named, with_labels=need_captions, parents=parents
     )
@@ -164,11 +221,14 @@ def _read(
         videos = [video for video in videos if video.key in wanted]
         missing = sorted(wanted - {video.key for video in videos})
     if not table:
-        _add_sidecars(videos, top, root)
+        sidecars = distributed.shared_map(lambda video: _sidecar(video, top, root), videos)
+        for video, captions in zip(videos, sidecars, strict=True):
+            video.captions = captions
     if args.video_only or not (need_captions or table or any(video.captions for video in videos)):
         for video in videos:
             video.captions = [NO_CAPTION] if video.captions or not table else []
-    _show_captions(videos, top)
+    shown = [f"{x.path}: {some(map(repr, x.captions), 3)}" for x in videos if x.captions][:3]
+    report.show_reading(f"Captions of {top}", shown)
     for name in folders:
         found = {each.key: each for each in scan(root / name, "--controls", args, stills=True)}
         for video in videos:
@@ -193,7 +253,7 @@ def _read(
     for reason in reasons:
         log.warn(f"in {top}, {reason}")
     problem = "are missing, or lack their caption or control"
-    check_bad_share(bad, len(missing) + len(videos), problem, args)
+    loader.check_bad_share(bad, len(missing) + len(videos), problem, args)
     return usable, _as_files(usable, root, args)
 
 
@@ -205,34 +265,20 @@ def _as_files(videos: list[Video], root: Path, args: Namespace) -> splits.Files:
     starts = np.cumsum([len(own) for own in files])[:-1]
     for each, own in zip(everything, np.split(hashes, starts), strict=True):
         each.hash = int(digest([own]), 16)
-    groups = []
-    for video in videos:
-        source = None if args.group_by else _SOURCE.search(video.key)
-        groups.append(video.group or (source[0] if source else None))
+    sources = [None if args.group_by else _SOURCE.search(video.key) for video in videos]
+    groups = [
+        video.group or (x[0] if x else None) for video, x in zip(videos, sources, strict=True)
+    ]
     paths, keys = [video.path for video in videos], [video.key for video in videos]
     hashes = np.array([video.hash for video in videos], np.uint64)
     return splits.Files(paths, root, args, [video.side for video in videos], groups, keys, hashes)
 
 
-def _show_captions(videos: list[Video], top: Path) -> None:
-    captioned = [video for video in videos if video.captions]
-    lines = [f"{video.path}: {some(map(repr, video.captions), 3)}" for video in captioned[:3]]
-    show_reading(f"Captions of {top}", lines)
-    firsts = [video.captions[0] for video in captioned]
-    if sum(bool(re.fullmatch(_NO_TEXT, text)) for text in firsts) > 0.9 * len(firsts):
-        log.warn(f"the captions of {top} are numbers, URLs or file names: see --caption_column")
-
-
-def _add_sidecars(videos: list[Video], top: Path, root: Path) -> None:
-    def read(video: Video) -> list[str]:
-        for stem in (root / "txt" / video.key, top / video.key, video.path):
-            if os.path.isfile(file := f"{stem}.txt"):
-                lines = tables.read_lines(file)
-                return [text for line in lines for text in tables.texts_in(line, file)]
-        return []
-
-    for video, captions in zip(videos, distributed.shared_map(read, videos), strict=True):
-        video.captions = captions
+def _sidecar(video: Video, top: Path, root: Path) -> list[str]:
+    for stem in (root / "txt" / video.key, top / video.key, video.path):
+        if os.path.isfile(file := f"{stem}.txt"):
+            return [x for line in tables.read_lines(file) for x in tables.texts_in(line, file)]
+    return []
 
 
 def _read_table(path: str) -> tables.Table:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common.data.demo import DIGIT_NAMES, demo_folder, digits
+from common.data.demo import DIGIT_NAMES, digits
 
 _DIGIT_SIDE = 16
 _DARK = 0.2  # the judge takes pixels below this for background
@@ -22,13 +22,6 @@ _COLOURS = {
     "yellow": (1, 1, 0.15),
 }
 _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
-
-
-def demo_set(args: Namespace, real_flags: str) -> Path:
-    """The demo preset has a set of its own."""
-    on_grid = args.preset == "demo"
-    name = "moving-digits-2" if on_grid else "moving-digits-1"
-    return demo_folder(name, functools.partial(write_set, on_grid=on_grid), real_flags)
 
 
 def write_set(folder: Path, on_grid: bool, counts: tuple[int, int] = (2048, 256)) -> None:

@@ -5,42 +5,36 @@ import math
 import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common import log
-from common.cache import cache_folder
+from common import cache, log
+from common.data import fingerprints, video_index
 from common.data import video as video_files
 from common.data.files import PathList, list_files
-from common.data.fingerprints import of_weights
 from common.data.images import IMAGE_SUFFIXES, read_image, to_tensor
 from common.data.video import VIDEO_SUFFIXES
-from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError, refuse_if
-from common.loader import Batch, EvalLoader, check_bad_share
+from common.loader import EvalLoader, gather
 from common.methods.mmvid.vqgan import VQGAN
 from common.row_cache import RowCache
 
 Crop = tuple[float, float, float]  # a square's share of the largest one's area; x and y from 0 to 1
 CENTRE = (1.0, 0.5, 0.5)
-BASELINE_FRAMES = 1024  # of the training set, from which the baselines are made
 _FRAME_SUFFIXES = IMAGE_SUFFIXES - VIDEO_SUFFIXES  # a GIF is a video
-_CHUNK = 64  # frames that are encoded together, and make one row of the token cache
+_CHUNK = 64  # the most frames that are encoded together, and in one row of the token cache
 _frame_times = functools.lru_cache(4096)(video_files.frame_times)
 _NUMBER = re.compile(r"[0-9]+")
 _CAMERA = re.compile(r"(?:cam|camera|view)[_-]?[0-9]+")
-_WORD = re.compile(r"[a-z]+")
-_PLAIN_WORD = re.compile(r"rgb|colou?r|img|image|frame|left|jpe?g")
+_PLAIN_WORD = re.compile(r"rgb|colou?r|img|image|frame|left")
 _DERIVED_WORD = re.compile(
     r"((opt|optical)?flow[xyuv]?|flo|depth|disp|disparity|normal|alpha|matte|mask|label|gt"
     r"|seg|segmentation|thumb|thumbnail|cover|poster|preview)(map)?s?"
@@ -74,7 +68,7 @@ def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Vi
     clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
     singles = [(image, 1) for image in images if stills]
     if clips:
-        index = index_videos(clips, args, need_sound=False)
+        index = video_index.index_videos(clips, args, need_sound=False)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
 
@@ -100,53 +94,36 @@ def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Vi
 def one_series(images: Sequence[Path], pattern: str | None = None) -> list[Path]:
     """The frames among one folder's images: those that match `pattern`, or else the main series.
 
-    A series is the names that differ only in their numbers. Another one is kept too if it goes on
-    with other frame numbers, as when 1.png is followed by 2.jpg.
+    A series is the names that differ only in their numbers and suffixes. Of 1.jpg and 1.png, it
+    holds the first.
     """
     if pattern:
         return [image for image in images if fnmatchcase(image.name, pattern)]
-    series = defaultdict(list)
+    series: dict[str, dict[str, Path]] = defaultdict(dict)
     for image in images:
-        series[_series_name(image)].append(image)
-    if not 1 < len(series) <= _MOST_SERIES:
+        series[_series_name(image)].setdefault(image.stem, image)
+    if len(series) > _MOST_SERIES:
         return list(images)
-
-    main = min(series, key=lambda name: _rank(name, len(series[name])))
-    main_numbers = _frame_numbers(series[main])
-    left_out = set()
-    for name, members in series.items():
-        numbers = _frame_numbers(members)
-        is_derived = _derived_words(name) > _derived_words(main)
-        is_separate = name != main and (not numbers or bool(numbers & main_numbers))
-        if is_derived or (is_separate and len(series[main]) > 1):
-            left_out.update(members)
-    return [image for image in images if image not in left_out]
+    ranks = {name: _rank(name, len(members)) for name, members in series.items()}
+    if len(series) == len(images):  # no two belong together, as with a.png and b.png
+        best = min(ranks.values(), default=())[:2]
+        return [image for image in images if ranks[_series_name(image)][:2] == best]
+    return list(series[min(ranks, key=ranks.__getitem__)].values())
 
 
 def _series_name(image: Path) -> str:
-    """The name with # for each number, as in flow_x_#.png. A camera's number is part of it."""
-    name = image.name.casefold()
+    """The name with # for each number, as in flow_x_#. A camera's number is part of it."""
+    name = image.stem.casefold()
     without_camera = _CAMERA.sub("", name)
     cameras = _CAMERA.findall(name) if _NUMBER.search(without_camera) else []
     return " ".join([_NUMBER.sub("#", name), *cameras])
 
 
-def _derived_words(name: str) -> int:
-    return sum(bool(_DERIVED_WORD.fullmatch(word)) for word in _WORD.findall(name))
-
-
 def _rank(name: str, size: int) -> tuple[bool, int, int, int]:
     """Lowest for the main series: several images, not derived, the most, the plainest name."""
-    other_words = sum(not _PLAIN_WORD.fullmatch(word) for word in _WORD.findall(name))
-    return size == 1, _derived_words(name), -size, other_words
-
-
-def _frame_numbers(images: Sequence[Path]) -> set[int]:
-    """The values of the number in these names that varies most. Of equals, it is the longest."""
-    numbers = [_NUMBER.findall(image.stem) for image in images]
-    places = zip(*numbers, strict=True)
-    counter = max(places, key=lambda place: (len(set(place)), len(place[0])), default=())
-    return set(map(int, counter))
+    words = re.findall("[a-z]+", name)
+    derived = sum(bool(_DERIVED_WORD.fullmatch(word)) for word in words)
+    return size == 1, derived, -size, sum(not _PLAIN_WORD.fullmatch(word) for word in words)
 
 
 def random_crop(least_share: float, rng: np.random.Generator) -> Crop:
@@ -181,17 +158,15 @@ class Footage:
             names, least_side = listing.split("/"), self.size / math.sqrt(crop[0])
             images = [read_image(path / names[frame], least_side) for frame in frames]
         else:
-            times = _frame_times(path)
-            if max(frames) >= len(times):
-                raise Unreadable(path, f"it has only {len(times)} frames")
-            pixels = video_files.read_frames(path, times[list(frames)], self.size)
+            pixels = video_files.read_frames(path, _frame_times(path)[list(frames)], self.size)
             images = [Image.fromarray(frame) for frame in pixels]
         return torch.stack([square(image, self.size, crop) for image in images])
 
-    def locate(self, position: int) -> tuple[int, int]:
-        """The video and the frame at this position among all videos' frames."""
-        index = int(np.searchsorted(self.starts, position, side="right")) - 1
-        return index, int(position - self.starts[index])
+
+def _locate(starts: np.ndarray, position: int) -> tuple[int, int]:
+    """Which video holds this one of all videos' frames or chunks, and its number there."""
+    index = int(np.searchsorted(starts, position, side="right")) - 1
+    return index, int(position - starts[index])
 
 
 def read_source(args: Namespace) -> Tensor:
@@ -221,62 +196,46 @@ class Frames:
         return self.count
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        owner, frame = self.footage.locate(index * self.footage.total // self.count)
+        owner, frame = _locate(self.footage.starts, index * self.footage.total // self.count)
         crop = random_crop(self.least_share, rng)
         return {"frame": self.footage.read(owner, [frame], crop)[0]}
 
-    def batches(self, args: Namespace) -> Iterator[Tensor]:
-        """This rank's share of the frames: uint8 [B, 3, S, S]. All ranks finish this loop."""
-        loader = EvalLoader(self, args)
-        yield from (batch["frame"] for batch in loader)
-        # The loader sets bad files against frames, and one video file holds many of those.
-        bad = [path for path in loader.unreadable if Path(path).suffix.lower() in VIDEO_SUFFIXES]
-        check_bad_share(bad, min(len(self.footage.paths), len(self)), "cannot be read", args)
+
+def baseline_frames(footage: Footage, args: Namespace) -> Tensor:
+    """On every rank, the evenly spaced training frames from which the baselines are made."""
+    return gather(EvalLoader(Frames(footage, limit=1024), args))["frame"]
 
 
 class TokenCache:
     """Reads like its `Footage`, but gives the tokens of the centre crop. All ranks create it."""
 
     def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
-        def encode(batch: Batch) -> Tensor:
-            """One chunk's tokens [1, _CHUNK, n], with -1 in the frames that cannot be read."""
-            tokens = vqgan.encode(batch["pixels"][0]).masked_fill(batch["bad"][0, :, None], -1)
-            return F.pad(tokens, (0, 0, 0, _CHUNK - len(tokens)))[None]
-
         self.footage = footage
-        shape = _CHUNK, (footage.size // vqgan.stride) ** 2
+        self.length = min(_CHUNK, int(footage.lengths.min()))  # of a chunk, which is of one video
+        self.starts = np.cumsum([0, *np.ceil(footage.lengths / self.length).astype(int)])
+        shape = self.length, (footage.size // vqgan.stride) ** 2
         row = np.dtype((np.int16 if vqgan.codes <= 2**15 else np.int32, shape))
-        identity = [footage.size, footage.hashes, footage.starts, of_weights(vqgan)]
-        folder = cache_folder("tokens", args.cache_dir)
+        identity = [footage.size, footage.hashes, footage.starts, fingerprints.of_weights(vqgan)]
+        folder = cache.cache_folder("tokens", args.cache_dir)
         self.chunks = RowCache(folder, row, identity, [TokenCache, type(vqgan)])
-        loader = EvalLoader(self, args, batch_size=1)
-        self.chunks.fill(loader, encode, is_final=lambda tokens: tokens.min() >= 0)
+        loader = EvalLoader(self, args, batch_size=_CHUNK // self.length)
+        self.chunks.fill(loader, lambda batch: vqgan.encode(batch["pixels"]))
 
     def __len__(self) -> int:
-        return math.ceil(self.footage.total / _CHUNK)
+        return int(self.starts[-1])
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        """A chunk to encode. All have one size, so that a video's length does not matter."""
-        positions = range(index * _CHUNK, min((index + 1) * _CHUNK, self.footage.total))
-        size = self.footage.size
-        pixels, bad = [], []
-        for owner, places in groupby(map(self.footage.locate, positions), lambda place: place[0]):
-            frames = [frame for _, frame in places]
-            try:
-                pixels.append(self.footage.read(owner, frames))
-                bad += [False] * len(frames)
-            except Unreadable:  # the training loader names and counts it
-                pixels.append(torch.zeros(len(frames), 3, size, size, dtype=torch.uint8))
-                bad += [True] * len(frames)
-        return {"pixels": torch.cat(pixels), "bad": torch.tensor(bad)}
+        """A chunk to encode. A video's last one is filled up with its last frame."""
+        owner, chunk = _locate(self.starts, index)
+        start, last = chunk * self.length, self.footage.lengths[owner] - 1
+        frames = [min(start + place, last) for place in range(self.length)]
+        return {"pixels": self.footage.read(owner, frames)}
 
     def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
         """Tokens [len(frames), n]"""
         assert crop == CENTRE, "other crops have other tokens"
-        places = [divmod(int(self.footage.starts[index] + frame), _CHUNK) for frame in frames]
-        chunks = {chunk: self.chunks[chunk] for chunk in dict(places)}
-        tokens = np.stack([chunks[chunk][place] for chunk, place in places])
-        if tokens.min() < 0:
-            self.footage.read(index, frames)  # raises the reason, if it still holds
+        chunks, places = np.divmod(self.starts[index] * self.length + np.array(frames), self.length)
+        if not self.chunks.has_row[chunks].all():
             raise Unreadable(self.footage.paths[index], "it was unreadable when the run began")
-        return torch.from_numpy(tokens.astype(np.int64))
+        tokens = [self.chunks[chunk][place] for chunk, place in zip(chunks, places, strict=True)]
+        return torch.from_numpy(np.array(tokens, np.int64))

@@ -1,10 +1,10 @@
 """What the script's model is made of: CLIP's blocks (arXiv:2103.00020) with a key-value cache,
-embeddings and heads, saved weights, and the frozen VQGANs and text model."""
+embeddings and heads, saved weights, and the frozen VQGANs, text model and backbone."""
 
 import functools
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from common import checkpoint, distributed, log
+from common import backbones, checkpoint, distributed, log
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import published, text
 from common.methods.mmvid.text import PACKED, PAD, LanguageModel, Tokenizer
 from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 
+Cache = dict[nn.Module, Tensor]  # each attention layer's keys and values of the slots so far
 _ALL = slice(None)
 _FROZEN = ("vae.", "cvae.")
 LANGUAGE_MODEL_FILE = "language_model-{}.pt"  # in a run folder, with the model's fingerprint
@@ -32,13 +33,13 @@ class _Attention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
         self.out_proj = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Cache | None) -> Tensor:
         projected = F.linear(x, self.in_proj_weight, self.in_proj_bias)
         projected = projected.unflatten(-1, (3, self.heads, -1))  # [B, slots, 3, heads, width]
-        q, k, v = projected.permute(2, 0, 3, 1, 4)  # each [B, heads, slots, width]
-        if cache is not None:  # [2, B, heads, slots so far, width], ending with room for these
-            cache[0, :, :, -x.shape[1] :], cache[1, :, :, -x.shape[1] :] = k, v
-            k, v = cache
+        qkv = projected.permute(2, 0, 3, 1, 4)  # [3, B, heads, slots, width]
+        q, k, v = qkv
+        if cache is not None:
+            k, v = cache[self] = torch.cat([cache[self], qkv[1:]], 3) if self in cache else qkv[1:]
         if isinstance(mask, Tensor):
             mixed = F.scaled_dot_product_attention(q[:, :, rows], k, v, mask[rows])
         else:  # a single new slot sees all that is in the cache
@@ -58,7 +59,7 @@ class _Block(nn.Module):
         for output in (self.attn.out_proj, narrow):
             nn.init.normal_(output.weight, std=(2 * depth * width) ** -0.5)
 
-    def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Cache | None) -> Tensor:
         x = x[:, rows] + self.attn(self.ln_1(x), mask, rows, cache)
         hidden = self.mlp["c_fc"](self.ln_2(x))
         return x + self.mlp["c_proj"](hidden * torch.sigmoid(1.702 * hidden))
@@ -69,32 +70,26 @@ class Transformer(nn.Module):
 
     def __init__(self, width: int, depth: int, heads: int) -> None:
         super().__init__()
-        self.width, self.heads = width, heads
-        self.recompute = False  # activations, in the backward pass
         self.resblocks = nn.ModuleList(_Block(width, heads, depth) for _ in range(depth))
 
     def forward(
-        self, x: Tensor, mask: Tensor | str, rows: slice = _ALL, cache: Tensor | None = None
+        self, x: Tensor, mask: Tensor | str, rows: slice = _ALL, cache: Cache | None = None
     ) -> Tensor:
         """[B, slots, width] -> the outputs at `rows`, which are all that the last block computes.
 
-        `mask` is "causal", or true where a row may see a column. `cache` is `new_cache(...)` cut
-        off after the last slot of `x`; every call but the first brings one slot.
+        `mask` is "causal", or true where a row may see a column. A `cache` starts empty, and
+        every call but its first brings one slot.
         """
         for number, block in enumerate(self.resblocks):
             wanted = rows if number == len(self.resblocks) - 1 else _ALL
-            if self.recompute and torch.is_grad_enabled():
-                x = recomputed(block, x, mask, wanted, None, use_reentrant=False)
-            else:
-                x = block(x, mask, wanted, None if cache is None else cache[number])
+            x = block(x, mask, wanted, cache)
         return x
 
-    def new_cache(self, batch: int, slots: int, device: torch.device) -> Tensor:
-        """Room for keys and values: [depth, 2, batch, heads, slots, width of a head]."""
-        mixed = torch.is_autocast_enabled(device.type)
-        dtype = torch.get_autocast_dtype(device.type) if mixed else torch.float32
-        shape = len(self.resblocks), 2, batch, self.heads, slots, self.width // self.heads
-        return torch.empty(shape, dtype=dtype, device=device)
+
+def recompute(blocks: Iterable[Any]) -> None:
+    """Save memory: the backward pass computes these modules' activations again."""
+    for block in blocks:
+        block.forward = functools.partial(recomputed, block.forward, use_reentrant=False)
 
 
 class AxialPositions(nn.Module):
@@ -139,6 +134,36 @@ def number_gaps(ids: Tensor, first: int) -> Tensor:
     return ids.where(ids != PAD, first + torch.arange(ids.shape[1], device=ids.device))
 
 
+class FrozenBackbone(nn.Module):
+    """Takes images [B, 3, S, S] from 0 to 1, and scales them to about `side`. All ranks make it."""
+
+    is_rebuilt = True  # so checkpoints do not hold it
+
+    def __init__(self, source: str, flag: str, side: int) -> None:
+        super().__init__()
+        self.side = side = backbones.nearest_size(source, flag, side)
+        self.net, spec = backbones.load_backbone(source, True, flag, img_size=side, num_classes=0)
+        self.mean = nn.Buffer(torch.tensor(spec["mean"])[:, None, None])
+        self.std = nn.Buffer(torch.tensor(spec["std"])[:, None, None])
+        self.requires_grad_(False).eval().to(distributed.device())
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        images = F.interpolate(images, self.side, mode="bilinear", antialias=True)
+        return (images - self.mean) / self.std
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The pooled features [B, width]."""
+        return self.net(self._inputs(images))
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        """Each stage's output [B, width, ...]. A model that does not tell them gives its last."""
+        inputs = self._inputs(images)
+        if hasattr(self.net, "forward_intermediates"):
+            return self.net.forward_intermediates(inputs, intermediates_only=True)
+        last = self.net.forward_features(inputs)
+        return [last.mT if last.ndim == 3 else last]
+
+
 class SavedModel:
     """The weights in a run's best.pt, a file of ours or a published dalle.pt."""
 
@@ -158,19 +183,11 @@ class SavedModel:
         found = any(key.startswith(prefix) for key in self.weights)
         return vqgan_from_weights(self.weights, self.path, prefix) if found else None
 
-    def add_new_parts(self, model: Any) -> None:
+    def add_new_parts(self, model: nn.Module) -> None:
         """For fine-tuning: take what is new, such as a control's tables, from the fresh `model`."""
         fresh = model.state_dict()
         names = [name for name in fresh if not name.startswith(("transformer.", *_FROZEN))]
         added = {name: fresh[name] for name in names if name not in self.weights}
-        is_autoregressive = "to_logits_rel.1.weight" not in self.weights | fresh
-        if added and is_autoregressive:  # it also has an id for each new control slot
-            table = self.weights["visual_emb.weight"]
-            new_rows = fresh["visual_emb.weight"][len(table) :]
-            added["visual_emb.weight"] = torch.cat([table, new_rows])
-            for name in ("to_logits.1.weight", "to_logits.1.bias"):  # text, controls, video
-                prefix, video = self.weights[name].tensor_split([-model.codes])
-                added[name] = torch.cat([prefix, fresh[name][len(prefix) : -model.codes], video])
         if added:
             log.info(f"the model starts with fresh weights in {some(added)}")
         self.weights |= added
@@ -186,7 +203,7 @@ class FrozenModels:
     """The video's VQGAN `vae`, the controls' `cvae`, and the tokeniser or language model `text`.
 
     They come from `saved` and from the flags. `vae` is None if it is yet to be trained. A new
-    vocabulary is learned from `captions`.
+    vocabulary is learned from `captions`. `about` goes into checkpoints and exports.
     """
 
     def __init__(
@@ -212,11 +229,9 @@ class FrozenModels:
         if args.vc_mode and not args.vc_mode.endswith(f"_{self.grid}x{self.grid}"):
             raise UserError(f"--vc_mode: a frame has {self.grid} x {self.grid} tokens here")
 
-        self.text: Any
-        self.about: dict[str, Any]  # for a checkpoint or an export
         if args.fixed_language_model:
-            self.text = _language_model(args, saved, starts_a_run)
-            self.about = {"merges": None, "language_model": self.text.fingerprint}
+            self.text: Any = _language_model(args, saved, starts_a_run)
+            self.about: dict[str, Any] = {"merges": None, "language_model": self.text.fingerprint}
         else:
             self.text = Tokenizer(_merges(args, saved, captions))
             self.about = {"merges": self.text.merges}

@@ -14,14 +14,13 @@ import torch
 from PIL import Image
 
 from common import checkpoint, log, resume
-from common.data import outputs, splits, tables, video
+from common.data import splits, tables, video
 from common.data.files import output_file, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.images import read_image
-from common.errors import refuse_if, some
+from common.errors import refuse_if
 from common.methods.mmvid import footage, text
-from common.methods.mmvid.controls import visible_cells
-from common.methods.mmvid.data import TEXT_TITLE
+from common.methods.mmvid.data import TEXT_TITLE, visible_cells
 from common.methods.mmvid.model import FrozenModels, SavedModel
 
 _BLANKS = tables.BLANKS - {text.EMPTY_PROMPT}
@@ -102,8 +101,6 @@ class Clips:
         for words, images in prompts:
             problem = f"--control: {words!r} has {len(images)} images; the model takes {wanted}"
             refuse_if(len(images) != wanted and (images or args.fullvc), problem)
-        if wanted and (bare := [words for words, images in prompts if not images]):
-            log.warn(f"{len(bare)} prompts are sampled without control images: {some(bare, 3)}")
         if args.video_only:
             log.warn("the model was trained with --video_only, so a prompt only names the files")
         text.warn_of_long_captions(self.captions, model.text, args.text_seq_len)
@@ -138,15 +135,16 @@ class Clips:
         words = "-".join(re.findall(r"\w+", self.prompts[number][0].lower()))[:50]
         return [self.table.with_name(f"{number:04d}_{words}_{take}.{x}") for x in ("gif", "mp4")]
 
-    def claim_files(self) -> None:
-        outputs.claim([self.table, *(x for index in range(len(self)) for x in self.files(index))])
-
     def write(self, index: int, clip: np.ndarray) -> str:
         """Write uint8 [T, S, S, 3], and return the fingerprint of its files."""
         gif, mp4 = self.files(index)
         for old in (self.table, gif, mp4):  # a kill must not leave old beside new
             old.unlink(missing_ok=True)
-        write_clip(gif, mp4, clip, self.args.fps)
+        first, *rest = map(Image.fromarray, clip)
+        with write_atomically(gif) as file:
+            duration = 1000 / self.args.fps
+            first.save(file, "gif", save_all=True, append_images=rest, duration=duration, loop=0)
+        video.write_video(mp4, clip, self.args.fps)
         print(gif, flush=True)
         return digest(map(of_file, (gif, mp4)))
 
@@ -158,13 +156,6 @@ class Clips:
             refuse_if(row["files"] != digest(map(of_file, files)), f"{problem}, and start again.")
             lines.append([files[0].stem, self.captions[row["index"] // self.args.n_per_sample]])
         tables.write_csv(self.table, ["path", "caption"], lines)
-
-
-def write_clip(gif: Path, mp4: Path, clip: np.ndarray, fps: float) -> None:
-    first, *rest = map(Image.fromarray, clip)
-    with write_atomically(gif) as file:
-        first.save(file, "gif", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-    video.write_video(mp4, clip, fps)
 
 
 def export_model(args: Namespace) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import checkpoint, cli, flags
-from common.backbones import create_timm_model
+from common import backbones, checkpoint, cli, flags
 from common.errors import UserError, refuse_if
 from common.methods.mmvid.vqgan import count_numbered
 
@@ -23,12 +22,6 @@ ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as flag
     "draw+mask2": {"controls": ["sibling:draw/style1", "mask"], "video_only": True},
     "image+video33": {"controls": ["frame", "clip:0", "clip:3", "clip:6"], "video_only": True},
 }
-_ALIASES = {
-    "--sample_every": "--eval_every",
-    "--save_every_n_steps": "--save_every",
-    "--num_workers": "--workers",
-    "--description": "--input",
-}
 _IGNORED = {  # by the reason
     "one loader reads all formats, and caches its index": ["dataset", "dataset_cache", "slow"],
     "report.html is always written": ["use_html"],
@@ -39,6 +32,7 @@ _IGNORED = {  # by the reason
     "list other control images in --input": ["test_mode"],
     "there is no FVD, PRD or CLIP score; see --kid_backbone": ["eval_metric"],
     "load(RUN).model.vae.encode gives a clip's tokens": ["save_codebook"],
+    "the report shows finished clips, after --mp_T passes": ["debug", "mask_predict_steps1"],
     "see --precision": ["amp"],
     "the published code does not use it either": ["pc_mode", "pnag_argmax", "transformer_path"],
 }
@@ -70,8 +64,13 @@ def add_spellings(parser: cli.Parser) -> None:
     add("--eval_mode", None, "eval sets --mode eval, and long --mode predict --long_mode long")
     add("--no_debug", False, "sets --mode predict with a prompt, or else eval", type=flags.boolean)
     add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
-    for spelling, flag in _ALIASES.items():
-        parser.alias(spelling, flag)
+    add(
+        "--mask_predict_steps", [0], "the first sets --mp_T", type=flags.non_negative_int, nargs="+"
+    )
+    parser.alias("--sample_every", "--eval_every")
+    parser.alias("--save_every_n_steps", "--save_every")
+    parser.alias("--num_workers", "--workers")
+    parser.alias("--description", "--input")
     for reason, names in _IGNORED.items():
         for name in names:
             parser.ignore(f"--{name}", reason)
@@ -95,7 +94,7 @@ def implied_flags(given: Mapping[str, Any]) -> dict[str, Any]:
     if mode == "predict" and eval_mode == "long":
         implied["long_mode"] = "long"
     passes = given.get("mask_predict_steps", [0])[0]
-    if mode == "predict" and passes:
+    if mode in ("predict", "eval") and passes:
         implied["mp_T"] = passes
     return implied
 
@@ -171,7 +170,7 @@ def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:
         raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")
     else:
         try:
-            clip = create_timm_model("vit_base_patch32_clip_224.openai", True, flag)
+            clip = backbones.create_timm_model("vit_base_patch32_clip_224.openai", True, flag)
         except UserError as error:
             remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
             raise UserError(f"{error}\n{remedy}") from error

@@ -56,10 +56,6 @@ def _spell(piece: str) -> list[str]:
     return [*first, last + _END]
 
 
-def _padded(ids: Sequence[int], length: int) -> list[int]:
-    return [*ids, *[PAD] * length][:length]
-
-
 class Tokenizer:
     """`merges` are strings like "t h", in order of rank. No start or end token is added."""
 
@@ -76,7 +72,7 @@ class Tokenizer:
         return [number for piece in _pieces(text) for number in self._encode_piece(piece)]
 
     def row(self, text: str, length: int) -> list[int]:
-        return _padded(self.encode(text), length)
+        return (self.encode(text) + [PAD] * length)[:length]
 
     def _merged(self, piece: str) -> list[int]:
         word = _spell(piece)
@@ -204,7 +200,7 @@ class LanguageModel:
     def row(self, text: str, length: int) -> list[int]:
         """Cut by the model's own tokeniser, which keeps its end token."""
         ids = self._tokenizer(text, truncation=True, max_length=length)["input_ids"]
-        return _padded(ids, length)
+        return ids + [PAD] * (length - len(ids))
 
     def embed(self, ids: Tensor) -> Tensor:
         """Padded ids [B, length] -> the mean of the last hidden states [B, width]"""

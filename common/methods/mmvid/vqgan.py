@@ -3,7 +3,6 @@
 The state keys are those of taming-transformers, so its checkpoints load as they are.
 """
 
-import functools
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from common import checkpoint
 from common.errors import refuse_if
@@ -33,7 +31,7 @@ def _named(**layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(layers))
 
 
-class _ResBlock(nn.Module):
+class ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, groups: int) -> None:
         super().__init__()
         self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, 1e-6), _conv(inputs, width)
@@ -65,7 +63,7 @@ class _Level(nn.Module):
 
     def __init__(self, widths: list[int], attention: bool, step: str | None, groups: int) -> None:
         super().__init__()
-        self.block = nn.ModuleList(_ResBlock(*pair, groups) for pair in pairwise(widths))
+        self.block = nn.ModuleList(ResBlock(*pair, groups) for pair in pairwise(widths))
         self.attn = nn.ModuleList(_Attention(width, groups) for width in widths[1:] if attention)
         self.downsample = self.upsample = nn.Sequential()
         width = widths[-1]
@@ -82,8 +80,8 @@ class _Level(nn.Module):
 
 
 def _middle(width: int, groups: int) -> nn.Sequential:
-    first, attention = _ResBlock(width, width, groups), _Attention(width, groups)
-    return _named(block_1=first, attn_1=attention, block_2=_ResBlock(width, width, groups))
+    first, attention = ResBlock(width, width, groups), _Attention(width, groups)
+    return _named(block_1=first, attn_1=attention, block_2=ResBlock(width, width, groups))
 
 
 class _Backwards(nn.Sequential):
@@ -188,11 +186,6 @@ class VQGAN(nn.Module):
         images = torch.cat([self.decoder(self.post_quant_conv(part)).float() for part in parts])
         pixels = ((images.clamp(-1, 1) + 1) * 127.5).round().byte()
         return pixels.reshape(*tokens.shape[:-1], *pixels.shape[1:])
-
-    def use_checkpointing(self) -> None:
-        blocks: list[Any] = [each for each in self.modules() if isinstance(each, _ResBlock)]
-        for block in blocks:
-            block.forward = functools.partial(recomputed, block.forward, use_reentrant=False)
 
     def keep_last_layer_eager(self) -> None:
         """The adversarial loss goes back through it twice, which a compiled graph forbids."""

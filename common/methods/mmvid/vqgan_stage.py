@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import math
 from argparse import Namespace
 from pathlib import Path
@@ -16,11 +15,11 @@ from torch import Tensor, nn
 from common import backbones, checkpoint, cli, distributed, flags, log, optim, precision, resume
 from common.data.fingerprints import of_weights
 from common.errors import Stopped, refuse_if
-from common.loader import TrainLoader, as_batch, examples
+from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
 from common.methods.mmvid import data
-from common.methods.mmvid.footage import BASELINE_FRAMES, Footage, Frames
-from common.methods.mmvid.report import FrozenBackbone, page_title
-from common.methods.mmvid.vqgan import VQGAN, load_vqgan
+from common.methods.mmvid.footage import Footage, Frames, baseline_frames
+from common.methods.mmvid.model import FrozenBackbone, recompute
+from common.methods.mmvid.vqgan import VQGAN, ResBlock, load_vqgan
 from common.report import Picture, side_by_side
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
@@ -147,60 +146,37 @@ def perceptual_loss(backbone: FrozenBackbone, reconstructed: Tensor, real: Tenso
     return torch.stack(distances).mean()
 
 
-class CodeUsage(nn.Module):
-    """Counts the codes that all ranks choose, to give the unused ones a new start."""
-
-    counts: Tensor
-
-    def __init__(self, codes: int) -> None:
-        super().__init__()
-        self.register_buffer("counts", torch.zeros(codes, dtype=torch.long))
-
-    def add(self, ids: Tensor) -> None:
-        ids = ids.flatten()  # `bincount` would wait for the device, and `scatter_add` does not
-        counts = torch.zeros_like(self.counts).scatter_add(0, ids, torch.ones_like(ids))
-        self.counts += distributed.all_sum(counts)
-
-    @torch.no_grad()
-    def restart(self, vqgan: VQGAN, latents: Tensor, rng: np.random.Generator) -> None:
-        """Move each code that was unused since the last call next to a random encoder output."""
-        table = vqgan.quantize.embedding.weight
-        outputs = distributed.all_cat(latents.float())  # [global B, width, H, W]
-        outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)  # [global B * H * W, width]
-        chosen = torch.from_numpy(rng.integers(len(outputs), size=len(table))).to(table.device)
-        noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
-        table.copy_(torch.where(self.counts[:, None] == 0, outputs[chosen] + noise, table))
-        self.counts.zero_()
-
-
-def mean_frame(footage: Footage, args: Namespace) -> list:
-    """[3][S][S] from 0 to 255, as lists, which the header of an export can hold."""
-    total = torch.zeros(3, footage.size, footage.size, device=distributed.device())
-    count = 0
-    for frames in Frames(footage, limit=BASELINE_FRAMES).batches(args):
-        total += frames.sum(0)
-        count += len(frames)
-    return (distributed.all_sum(total) / sum(distributed.all_objects(count))).round().int().tolist()
+@torch.no_grad()
+def restart_codes(vqgan: VQGAN, counts: Tensor, latents: Tensor, rng: np.random.Generator) -> None:
+    """Move each code whose count is 0 next to a random encoder output, and count anew."""
+    table = vqgan.quantize.embedding.weight
+    outputs = distributed.all_cat(latents.float())  # [global B, width, H, W]
+    outputs = outputs.permute(0, 2, 3, 1).flatten(0, 2)  # [global B * H * W, width]
+    chosen = torch.from_numpy(rng.integers(len(outputs), size=len(table))).to(table.device)
+    noise = torch.from_numpy(rng.normal(0, 0.01, table.shape)).to(table)
+    table.copy_(torch.where(counts[:, None] == 0, outputs[chosen] + noise, table))
+    counts.zero_()
 
 
 def evaluate(vqgan: VQGAN, footage: Footage, mean: list | None, args: Namespace) -> dict[str, Any]:
     """PSNR of the pooled squared error, beside that of the training set's `mean` frame."""
-    device = distributed.device()
-    guess = torch.tensor(mean or 0, device=device)
-    sums = torch.zeros(3, dtype=torch.float64, device=device)  # frames, errors, the guess's errors
-    counts = torch.zeros(vqgan.codes, dtype=torch.long, device=device)
+
+    def score(batch: Batch) -> Batch:
+        tokens, real = vqgan.encode(batch["frame"]), batch["frame"].double()
+        guesses = {"psnr": vqgan.decode(tokens)}
+        guesses |= {"psnr_mean_frame": real.new_tensor(mean)} if mean else {}
+        errors = {name: ((x - real) / 255).square().mean((1, 2, 3)) for name, x in guesses.items()}
+        return errors | {"index": batch["index"], "tokens": tokens}
+
     with precision.evaluating(vqgan, args):
-        for frames in Frames(footage, limit=args.eval_num).batches(args):
-            tokens = vqgan.encode(frames)
-            sums[0] += len(frames)
-            sums[1] += (vqgan.decode(tokens) - frames.double()).square().mean((1, 2, 3)).sum()
-            sums[2] += (guess - frames.double()).square().mean((1, 2, 3)).sum()
-            counts += tokens.flatten().bincount(minlength=vqgan.codes)
-    count, *errors = distributed.all_sum(sums).tolist()
-    psnr, baseline = (-10 * math.log10(max(error / count / 255**2, 1e-10)) for error in errors)
-    used = int(distributed.all_sum(counts).count_nonzero())
-    metrics = {"psnr": psnr, "psnr_mean_frame": baseline} if mean else {"psnr": psnr}
-    return metrics | {"codes_used": used, "frames": int(count)}
+        rows = gather(map(score, EvalLoader(Frames(footage, limit=args.eval_num), args)))
+    counts = {"codes_used": len(rows.pop("tokens").unique()), "frames": len(rows.pop("index"))}
+    return {name: -10 * math.log10(x.mean().clamp(min=1e-10)) for name, x in rows.items()} | counts
+
+
+def page_title(run: Run) -> str:
+    """A section replaces an earlier one of the same title, so a run keeps at most ten."""
+    return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
 
 
 def validate(run: Run, vqgan: VQGAN, footage: Footage, mean: list) -> None:
@@ -232,17 +208,18 @@ def _backbone(args: Namespace) -> FrozenBackbone | None:
 def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | None) -> VQGAN:
     """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
     frames = Frames(sets.train.main_footage, args.random_resize_crop_lower_ratio)
-    loader = TrainLoader(frames, args, drop_last=True)
+    loader = TrainLoader(frames, args, drop_last=True, files=len(sets.train))
 
     # The VQGAN, and the critic (discriminator) that tells its reconstructions from real frames.
     seed_everything(args.seed)
     device = distributed.device()
     model = new_vqgan(args).to(device)
-    usage = CodeUsage(args.n_embed).to(device)
+    usage: Any = nn.Module()  # how often all ranks have chosen each code since the last restart
+    usage.counts = nn.Buffer(torch.zeros(args.n_embed, dtype=torch.long, device=device))
     critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
-        model.use_checkpointing()
+        recompute(each for each in model.modules() if isinstance(each, ResBlock))
     if args.compile and args.disc_weight:
         model.keep_last_layer_eager()
     net = distributed.wrap(model, args.compile)
@@ -265,7 +242,8 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
     state |= {"about": about, "seen": sets.seen | {"with_labels": False}}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
         if "mean_frame" not in about:
-            about["mean_frame"] = mean_frame(sets.train.main_footage, args)
+            mean = baseline_frames(sets.train.main_footage, args).float().mean(0)
+            about["mean_frame"] = mean.round().int().tolist()  # an export's header takes lists
         if run.step == 0:
             validate(run, model, sets.val.main_footage, about["mean_frame"])
         for batch in run.batches(loader):
@@ -278,27 +256,25 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
             # The VQGAN's update: reconstruction loss + codebook loss + weight * generator loss.
             with run.forward(net):
                 reconstructed, codebook_loss, ids, latents = net(images)
+                reconstruction_loss = pixel_loss = pixel_distance(reconstructed, images)
                 if backbone:
                     feature_loss = perceptual_loss(backbone, reconstructed, images)
+                    reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
+                    run.log(perceptual=feature_loss)
                 if adversarial:
                     generator_loss = critic.generator_loss(reconstructed)
-            pixel_loss = pixel_distance(reconstructed, images)
-            reconstruction_loss = pixel_loss
-            if backbone:
-                reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
-                run.log(perceptual=feature_loss)
             loss = reconstruction_loss + args.codebook_weight * codebook_loss
             if adversarial:
                 balance = adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
                 loss = loss + weight * generator_loss
-            usage.add(ids)
+            usage.counts += distributed.all_sum(F.one_hot(ids, args.n_embed).sum((0, 1, 2)))
             if run.backward(loss, optimizer):
                 optim.set_lr(optimizer, lr)
                 optimizer.step()
                 may_restart = args.restart_every and run.step < 0.8 * args.iters
                 if may_restart and run.step % args.restart_every == 0:
-                    usage.restart(model, latents, run.rng)
+                    restart_codes(model, usage.counts, latents, run.rng)
             run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
 
             # The critic's update: a hinge loss on the same frames and reconstructions.
@@ -345,14 +321,3 @@ def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
         return train_vqgan(stage, sets, backbone)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
-
-
-def compare_first_stage(run: Run) -> None:
-    """If the run's own VQGAN learned nothing, its warning ends the whole run too."""
-    file = run.folder / "vqgan" / "metrics.jsonl"
-    if run.args.vae_path or run.args.dalle_path or not file.exists():
-        return
-    evaluations = [line for line in file.read_text().splitlines() if '"val/psnr"' in line]
-    if evaluations:
-        last = json.loads(evaluations[-1])
-        run.compare("psnr of the VQGAN", last["val/psnr"], last["val/psnr_mean_frame"], _BASELINE)

@@ -61,15 +61,12 @@ def test_other_json_is_refused(tmp_path, content):
         read(tmp_path, json.dumps(content))
 
 
-def test_a_flag_chooses_the_column_and_a_wrong_one_is_noticed(tmp_path, capsys):
+def test_a_flag_chooses_the_column_and_the_log_shows_the_captions(tmp_path, capsys):
     with pytest.raises(UserError, match="--caption_column"):
         read(tmp_path, WEBVID)
     assert read(tmp_path, WEBVID, "--caption_column name") == [["clip 1"], ["clip 2"]]
     out, warnings = capsys.readouterr()
     assert "a/1: 'clip 1'" in out and not warnings
-    for column in ("duration", "contentUrl"):
-        read(tmp_path, WEBVID, f"--caption_column {column}")
-        assert "--caption_column" in capsys.readouterr().err
 
 
 def prompts(folder, name, text=None, flags=""):

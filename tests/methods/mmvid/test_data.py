@@ -17,8 +17,8 @@ from torch.utils.data import default_collate
 import train_mmvid as mmvid
 from common.data.video import write_video
 from common.errors import Unreadable, UserError
-from common.methods.mmvid import data, demo, vqgan_stage
-from common.methods.mmvid.footage import Footage, TokenCache, Video, one_series, random_crop, square
+from common.methods.mmvid import data, demo
+from common.methods.mmvid.footage import TokenCache, one_series, random_crop, square
 from common.methods.mmvid.model import FrozenModels
 from tests.methods.mmvid.tools import add_frames, losses, small, write
 
@@ -168,6 +168,8 @@ def test_cached_and_uncached_losses_are_equal(root):
 
 
 def test_the_cache_follows_the_vqgan_the_size_and_the_files(root, capsys):
+    add_frames(root / "video" / "short", 6, count=5)  # so the others have 3 chunks of 5 frames
+    write(root / "txt" / "short.txt", "short")
     vqgan, folders = small(), sorted((root / "video").iterdir())
 
     def cache(model=vqgan, size=8):
@@ -177,18 +179,18 @@ def test_the_cache_follows_the_vqgan_the_size_and_the_files(root, capsys):
     first = cache()
     capsys.readouterr()
     path = first.chunks.path
-    assert cache().chunks.path == path and "2 of 2 rows are cached" in capsys.readouterr().out
+    assert cache().chunks.path == path and "19 of 19 rows are cached" in capsys.readouterr().out
     assert path not in (cache(model=small()).chunks.path, cache(size=4).chunks.path)
-    tokens = first.read(5, [3, 4])  # on both sides of a chunk's end
-    assert torch.equal(tokens, vqgan.encode(first.footage.read(5, [3, 4])))
+    tokens = first.read(5, [4, 5, 11])  # on both sides of a chunk's end
+    assert torch.equal(tokens, vqgan.encode(first.footage.read(5, [4, 5, 11])))
     path.write_bytes(path.read_bytes()[:200])
-    assert torch.equal(cache().read(5, [3, 4]), tokens)
+    assert torch.equal(cache().read(5, [4, 5, 11]), tokens)
     (folders[2] / "3.png").write_bytes(b"broken")
-    with pytest.raises(Unreadable, match=r"3\.png"):
+    with pytest.raises(Unreadable, match="person0#a#2"):
         cache().read(2, [3])
-    capsys.readouterr()
-    assert torch.equal(cache().read(5, [3, 4]), tokens)
-    assert "1 of 2 rows are cached" in capsys.readouterr().out  # the other is tried again
+    assert "3.png" in capsys.readouterr().err
+    assert torch.equal(cache().read(5, [4, 5, 11]), tokens)
+    assert "18 of 19 rows are cached" in capsys.readouterr().out  # the other is tried again
 
 
 @pytest.mark.slow
@@ -230,6 +232,7 @@ def named(template, numbers=range(1, 5)):
         ("{:04}.png", ["{:04}_mask.png", "{:04}_edges.png"]),
         ("{:04}.jpg", ["{:04}.png"]),
         ("rgb_100{}.png", ["depth_200{}.png"]),
+        ("take_{}.png", ["other_take_1{}.png"]),
         ("left_{}.png", ["right_{}.png"]),
         ("cam0_{}.png", ["cam1_{}.png"]),
         ("mask_{}.png", ["cover.png"]),
@@ -247,7 +250,6 @@ def test_ordinary_folders_keep_every_image():
     for images in [
         named("{}.png", "abcd"),
         named("{}.png") + named("{}.JPG", [5, 6]),
-        named("intro_{}.png") + named("take2_{}.png", [5, 6, 7]),
         named("view_{}.png", range(300)),
         named("12-00-{:02}.png") + named("12-01-{:02}.png"),
         *(named("{:032x}.png", [rng.getrandbits(128) for _ in range(n)]) for n in range(1, 30)),
@@ -356,18 +358,6 @@ def test_unchosen_and_short_videos_are_no_bad_files(tmp_path):
     write(tmp_path / "t.csv", "".join(f"{name},clip {name}\n" for name in names))
     train, val, _ = sides(tmp_path / "clips", f"--captions {tmp_path}/t.csv --max_bad_share 0")
     assert train | val == {"0", "1", "2"}
-
-
-def test_the_vqgan_counts_undecodable_videos_against_videos_not_frames(tmp_path):
-    class Damaged(Footage):
-        def read(self, index, frames, crop):
-            if index < 2:
-                raise Unreadable(self.paths[index], "it is damaged")
-            return torch.zeros(1, 3, 8, 8, dtype=torch.uint8)
-
-    footage = Damaged([Video(name, tmp_path / f"{name}.mp4", 24) for name in "abcd"], 8)
-    with pytest.raises(UserError, match="2 of 4 files cannot be read"):
-        vqgan_stage.mean_frame(footage, parse(tmp_path))
 
 
 @pytest.mark.slow

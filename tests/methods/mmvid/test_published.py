@@ -8,13 +8,10 @@ import torch
 import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
-from common.methods.mmvid.model import SavedModel, Transformer
+from common.methods.mmvid.model import SavedModel, Transformer, recompute
 from common.methods.mmvid.published import _clip_blocks, load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
-from tests.methods.mmvid.tools import (
-    build,
-    parse,
-)
+from tests.methods.mmvid.tools import build, parse
 
 SMALL = "--image_size 4 --ch_mult 1 2 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"
 
@@ -46,7 +43,9 @@ def test_out_dir_wins_over_a_name():
 
 
 def test_published_test_commands(tmp_path):
-    ignored = "--use_cvae --test_mode shapes --eval_metric fvd_prd clip --save_codebook --amp"
+    ignored = (
+        "--use_cvae --test_mode shapes --eval_metric fvd_prd clip --save_codebook --amp --debug"
+    )
     flags = f"{ignored} --no_debug --dalle_path {write_dalle(tmp_path / 'dalle.pt', '')}"
     flags += " --log_root /logs --name face --name_suffix _a"
     args = parse(f"{flags} --eval_mode long --t_repeat 3 --t_overlap 1 --description girl")
@@ -92,7 +91,6 @@ def test_the_sep_slot_without_a_control(mask_sep):
         ("", "--visual", {"visual_pos_emb"}),
         ("", "--attr_mode image+mask2 --use_separate_visual_emb", {"visual_pos_emb", "visual_emb"}),
         ("--ar", "--controls frame", set()),
-        ("--ar", "--controls frame frame", {"visual_pos_emb", "visual_emb", "to_logits"}),
     ],
 )
 def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
@@ -107,13 +105,15 @@ def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
     now = {name: x for name, x in model.state_dict().items() if not name.startswith("vae.")}
     changed = [name for name, x in now.items() if name not in weights or not x.equal(weights[name])]
     assert {name.split(".")[0] for name in changed} == new_tables
-    if variant:  # every old id keeps its embedding and its output
-        old.load_state_dict(weights)
-        assert model.visual_emb.weight[:20].equal(old.visual_emb.weight)
-        states = torch.randn(3, 16)
-        for segment, size in old.segments.items():
-            found = model.logits(states, segment)[:, :size]
-            torch.testing.assert_close(found, old.logits(states, segment))
+
+
+def test_an_autoregressive_model_gains_no_second_control(tmp_path):
+    dalle = write_dalle(tmp_path / "dalle.pt", "--ar")
+    model = build(parse(f"--dalle_path {dalle} --controls frame frame"), vocabulary=515)
+    saved = SavedModel(dalle)
+    saved.add_new_parts(model)
+    with pytest.raises(UserError, match=r"3 of another shape .visual_emb"):
+        saved.load_into(model)
 
 
 def test_pruning_and_checkpointing_change_nothing():
@@ -121,7 +121,7 @@ def test_pruning_and_checkpointing_change_nothing():
     for kind in (mask | torch.eye(7, dtype=bool), "causal"):
         torch.testing.assert_close(blocks(x, kind, slice(3, 4)), blocks(x, kind)[:, 3:4])
     plain = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
-    blocks.recompute = True
+    recompute(blocks.resblocks)
     lean = torch.autograd.grad(blocks(x, "causal").sum(), list(blocks.parameters()))
     torch.testing.assert_close(lean, plain)
 

@@ -20,7 +20,7 @@ from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid import data
 from common.methods.mmvid.footage import read_source
-from common.methods.mmvid.predict import write_clip
+from common.methods.mmvid.predict import Clips
 from common.methods.mmvid.text import PAD, LanguageModel
 from tests import helpers
 from tests.benchmarks import mmvid as benchmark
@@ -33,7 +33,7 @@ SMALL = """--preset tiny --image_size 24 --num_targets 2 --ch 4 --ch_mult 1 1 1 
 --restart_every 2 --dim 16 --depth 1 --heads 2 --iters 8 --batch_size 4 --lr_scheduler_warmup 2
 --log_every 1 --eval_num 5 --mp_T 2 --n_sample 2 --n_per_sample 1 --text_seq_len 12""".split()
 # Everything whose draws or counts could depend on the world size, or on a restart.
-BUSY = """--visual --rand_visual --beta_dis 0.7 --debug --lr_scheduler reducelronplateau
+BUSY = """--visual --rand_visual --beta_dis 0.7 --lr_scheduler reducelronplateau
 --lr_scheduler_every 2""".split()
 
 
@@ -175,12 +175,14 @@ def test_a_run_folder_means_its_best_checkpoint(trained, tmp_path):
     assert mmvid.load(folder).model.image_emb.weight.equal(table)
 
 
-def assert_written(clips, folder):
+def assert_written(maker, clips, folder):
     """GIF and MP4 files lose detail, so the clips are written too, and the bytes compared."""
-    for clip, gif in zip(clips, sorted(folder.glob("*.gif")), strict=True):
-        again = [folder / "again" / name for name in ("clip.gif", "clip.mp4")]
-        write_clip(*again, clip, fps=4.0)
-        for file in again:
+    gifs = sorted(folder.glob("*.gif"))
+    args = Namespace(**vars(maker.args) | {"output": folder / "again", "n_per_sample": 1})
+    writer = Clips([("clip", [])], maker.model, args)
+    for clip, gif in zip(clips, gifs, strict=True):
+        writer.write(0, clip)
+        for file in writer.files(0):
             assert file.read_bytes() == gif.with_suffix(file.suffix).read_bytes()
 
 
@@ -203,9 +205,11 @@ def test_an_export_evaluates_and_predicts_as_load_does(trained, root, tmp_path):
     run("--mode", "predict", *model, *asked, "--input", tmp_path / "p.csv", "--output", tmp_path)
     assert "0001_an-unseen_0,../an unseen 🐶" in (tmp_path / "generated.csv").read_text("utf-8")
     maker, prompts = mmvid.load(trained), ["café 1", "../an unseen 🐶", "new"]
-    assert_written(maker.predict(prompts, controls=[first, None, [second]], **options), tmp_path)
+    assert_written(
+        maker, maker.predict(prompts, controls=[first, None, [second]], **options), tmp_path
+    )
     in_memory = [Image.open(first), [], np.array(Image.open(second))]
-    assert_written(maker.predict(prompts, controls=in_memory, **options), tmp_path)
+    assert_written(maker, maker.predict(prompts, controls=in_memory, **options), tmp_path)
 
 
 # Runs the script, and kills it when it is about to write its fifth clip.
@@ -339,17 +343,8 @@ def test_variants_on_two_ranks(flags, trained, tmp_path, variant):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["--fp16", "--precision bf16 --ar --grad_checkpointing"])
 def test_mixed_precision_keeps_float32_weights(flags, tmp_path, variant):
-    run(
-        *flags,
-        "--visual",
-        "--vae_iters",
-        14,
-        "--iters",
-        14,
-        *variant.split(),
-        "--out_dir",
-        tmp_path,
-    )
+    lengths = ["--vae_iters", 14, "--iters", 14]
+    run(*flags, "--visual", *lengths, *variant.split(), "--out_dir", tmp_path)
     for folder in (tmp_path, tmp_path / "vqgan"):
         weights = [value for value in newest(folder)["model"].values() if value.is_floating_point()]
         assert all(value.dtype == torch.float32 and value.isfinite().all() for value in weights)
@@ -452,9 +447,20 @@ def test_the_perceptual_loss_and_kid(flags, root, tmp_path):
 @pytest.mark.slow
 def test_stages_that_learned_nothing_say_so(flags, tmp_path):
     rates = ["--vae_learning_rate", 1e-9, "--learning_rate", 1e-9, "--iters", 2]
-    last_lines = "\n".join(run(*flags, *rates, "--out_dir", tmp_path).stderr.splitlines()[-2:])
-    for text in (last_lines, (tmp_path / "report.html").read_text()):
-        assert "nothing: val/psnr of the VQGAN" in text and "nothing: val/msm" in text
+    said = run(*flags, *rates, "--out_dir", tmp_path).stderr
+    for stage, name in (("vqgan", "psnr"), ("", "msm")):
+        page = (tmp_path / stage / "report.html").read_text()
+        assert all(f"nothing: val/{name}" in text for text in (said, page))
+
+
+@pytest.mark.slow
+def test_the_vqgan_counts_bad_files_against_videos_not_frames(flags, root, tmp_path):
+    videos = shutil.copytree(root / "train", tmp_path / "videos")
+    for number in range(3):  # of 14 videos, and of 56 frames
+        (videos / f"{number}/1.png").write_bytes(b"broken %d" % number)
+    flags = [*flags, "--image_text_folder", videos, "--val_folder", root / "test", "--iters", 14]
+    said = run(*flags, "--mode", "train_vae", "--out_dir", tmp_path / "run", code=2).stderr
+    assert "of 14 files cannot be read" in said
 
 
 @pytest.mark.slow

@@ -46,8 +46,8 @@ def test_tokens_follow_their_probabilities():
 
 @torch.no_grad()
 def spied_passes(flags, passes):
-    """The result, the state after each later pass, and each pass's input and score."""
-    args, calls, history = parse(f"{SMALL} --image_size 8 --mp_T {passes} {flags}"), [], []
+    """The result, and each pass's tokens, mask and score."""
+    args, calls = parse(f"{SMALL} --image_size 8 --mp_T {passes} {flags}"), []
     model = build(args)
     fill = model.fill
 
@@ -56,36 +56,36 @@ def spied_passes(flags, passes):
         calls.append((tokens, masked, logits["rel"].sigmoid() + logits["vid"].sigmoid()))
         return logits
 
-    model.fill, prefix = spy, torch.tensor([[1, 2, 3], [4, 5, PAD]])
-    result = mmvid.mask_predict(model, prefix, BLANK, args, torch.Generator(), history)
+    model.fill = spy
+    result = mmvid.mask_predict(model, PREFIX, BLANK, args, torch.Generator())
     assert result.shape == (2, 32) and result.max() < model.codes
-    return result, history, calls
+    return result, calls
 
 
 @pytest.mark.parametrize("passes", [1, 55])
 def test_any_number_of_passes(passes):
     counts = [32, *mmvid.remask_counts(32, parse(f"--mp_T {passes}"))[:-1]]
-    assert [int(masked[0].sum()) for _, masked, _ in spied_passes("", passes)[2]] == counts
+    assert [int(masked[0].sum()) for _, masked, _ in spied_passes("", passes)[1]] == counts
 
 
 def test_beams_start_alike_and_the_best_goes_on():
-    result, history, calls = spied_passes("--mp_B 3", 6)
-    for (after, chosen_mask), (tokens, masked, score) in zip(history, calls[1:], strict=True):
+    result, calls = spied_passes("--mp_B 3", 6)
+    results = [*(tokens[::3] for tokens, *_ in calls[2:]), result]  # of each pass after the first
+    for after, (tokens, masked, score) in zip(results, calls[1:], strict=True):
         tokens, masked = tokens.view(2, 3, -1), masked.view(2, 3, -1)
         assert (tokens == tokens[:, :1]).all() and (masked != masked[:, :1]).any()
-        assert torch.equal(chosen_mask.bool(), masked[[0, 1], score.view(2, 3).argmax(1)])
-        assert torch.equal(after[chosen_mask == 0], tokens[:, 0][chosen_mask == 0])
-    assert torch.equal(result, history[-1][0])
+        changed, best = after != tokens[:, 0], masked[[0, 1], score.view(2, 3).argmax(1)]
+        assert changed.any() and best[changed].all()
 
 
 def test_dynamic_sampling_keeps_each_clips_best_pass():
-    result, history, calls = spied_passes("--pnag_dynamic", 200)
-    assert len(history) < 199
+    result, calls = spied_passes("--pnag_dynamic", 200)
+    assert len(calls) < 200
     for clip in range(2):
         scores, best = [float(score[clip]) for *_, score in calls[1:]], 0
         for number, score in enumerate(scores):
             best = number if score > scores[best] and number - best <= 5 else best
-        assert torch.equal(result[clip], history[best][0, clip])
+        assert torch.equal(result[clip], calls[best + 2][0][clip])  # which the next pass reads
 
 
 @pytest.mark.parametrize("flags", ["--top_k 1", "--num_targets 1"])

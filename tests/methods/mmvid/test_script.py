@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import train_mmvid as mmvid
 from common.errors import UserError
-from common.methods.mmvid.controls import random_cells, shift_colour, visible_cells, warp
+from common.methods.mmvid.data import random_cells, visible_cells
 from common.methods.mmvid.model import SavedModel
 from common.methods.mmvid.text import PAD
 from common.methods.mmvid.vqgan import VQGAN
@@ -221,11 +221,11 @@ def test_vc_modes():
     for name, pattern in expected.items():
         flags = name.removesuffix(":mask").replace(":", " --face_mode ")
         args = parse(f"--controls frame frame --vc_mode {flags}")
-        first, second = visible_cells(8, args, rng, False).view(2, 8, 8).int()
+        first, second = visible_cells(8, args, rng, False).reshape(2, 8, 8).astype(int)
         assert first.sum() == pattern["kept_in_first"]
         assert ["".join(map(str, row)) for row in second.tolist()] == pattern["second"]
     args = parse("--visual --vc_mode shape_4x4")
-    assert (~visible_cells(4, args, rng, False)).nonzero().flatten().tolist() == [5, 6, 9, 10]
+    assert np.flatnonzero(~visible_cells(4, args, rng, False)).tolist() == [5, 6, 9, 10]
 
 
 @pytest.mark.parametrize(
@@ -253,9 +253,9 @@ def test_random_erasing():
 
 def test_pixel_corruptions():
     inputs, expected, tolerance = vector("mmvid", "vid_affine")
-    close(warp(torch.arange(16).view(1, 4, 4) / 15, *inputs.values())[0], expected, tolerance)
+    close(mmvid.warp(torch.arange(16).view(1, 4, 4) / 15, *inputs.values())[0], expected, tolerance)
     grey, rng = torch.full((3, 1, 1), 128, dtype=torch.uint8), np.random.default_rng(0)
-    shifts = torch.stack([shift_colour(grey, rng).flatten().int() - 128 for _ in range(200)])
+    shifts = torch.stack([mmvid.shift_colour(grey, rng).flatten() for _ in range(200)]).int() - 128
     assert shifts.min() < -120 and shifts.max() > 120
     changed = {tuple(row.nonzero().flatten().tolist()) for row in shifts}
     assert changed - {()} == {(0,), (1,), (2,), (0, 1, 2)}

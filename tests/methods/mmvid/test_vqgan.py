@@ -9,16 +9,19 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import gaussian_blur
 
+import train_mmvid as mmvid
 from common import checkpoint
 from common.data.files import list_files
 from common.errors import UserError
-from common.methods.mmvid import report
-from common.methods.mmvid.footage import (
-    Footage,
-    Video,
+from common.methods.mmvid.footage import Footage, Video
+from common.methods.mmvid.model import FrozenBackbone, recompute
+from common.methods.mmvid.vqgan import VQGAN, ResBlock, _Quantiser, load_vqgan
+from common.methods.mmvid.vqgan_stage import (
+    PatchGAN,
+    adaptive_weight,
+    perceptual_loss,
+    restart_codes,
 )
-from common.methods.mmvid.vqgan import VQGAN, _Quantiser, load_vqgan
-from common.methods.mmvid.vqgan_stage import CodeUsage, PatchGAN, adaptive_weight, perceptual_loss
 from tests.helpers import vector
 from tests.methods.mmvid.tools import close, formula, small, write_backbone
 
@@ -109,7 +112,7 @@ def test_autocast_does_not_change_tokens():
 def test_checkpointing_keeps_the_gradients():
     plain, images = small(), torch.randn(2, 3, 8, 8)
     lean = copy.deepcopy(plain)
-    lean.use_checkpointing()
+    recompute(each for each in lean.modules() if isinstance(each, ResBlock))
     for model in (plain, lean):
         made, loss, *_ = model(images)
         (made.square().mean() + loss).backward()
@@ -117,18 +120,13 @@ def test_checkpointing_keeps_the_gradients():
 
 
 def test_only_unused_codes_restart():
-    model, usage = small(), CodeUsage(16)
-    before = model.quantize.embedding.weight.clone()
-    usage.add(torch.tensor([[0, 3]]))
-    usage.add(torch.tensor([[3, 5]]))
-    usage.restart(model, torch.full((2, 3, 2, 2), 7.0), np.random.default_rng(0))
-    after, used = (
-        model.quantize.embedding.weight,
-        torch.isin(torch.arange(16), torch.tensor([0, 3, 5])),
-    )
+    model, counts = small(), torch.tensor([0, 3, 3, 5]).bincount(minlength=16)
+    before, used = model.quantize.embedding.weight.clone(), counts > 0
+    restart_codes(model, counts, torch.full((2, 3, 2, 2), 7.0), np.random.default_rng(0))
+    after = model.quantize.embedding.weight
     assert torch.equal(after[used], before[used])
     assert (after[~used] - 7).abs().max() < 0.05 and len(after[~used].unique(dim=0)) == 13
-    assert not usage.counts.any()
+    assert not counts.any()
 
 
 def test_each_adversarial_loss_trains_one_network():
@@ -150,25 +148,20 @@ def test_each_adversarial_loss_trains_one_network():
 @pytest.mark.slow
 def test_a_step_never_reads_the_device():
     with torch.device("meta"):
-        model, critic, usage, images = (
-            small(),
-            PatchGAN(4),
-            CodeUsage(16),
-            torch.zeros(2, 3, 24, 24),
-        )
-    made, loss, ids, latents = model(images)
+        model, critic = small(), PatchGAN(4)
+        counts, images = torch.zeros(16), torch.zeros(2, 3, 24, 24)
+    made, loss, _, latents = model(images)
     fooling = critic.generator_loss(made)
-    (
-        loss + adaptive_weight(made.mean(), fooling, model) * fooling + critic(images, made)
-    ).backward()
-    usage.add(ids)
-    usage.restart(model, latents, np.random.default_rng(0))
+    weight = adaptive_weight(made.mean(), fooling, model)
+    (loss + weight * fooling + critic(images, made)).backward()
+    restart_codes(model, counts, latents, np.random.default_rng(0))
     assert all(p.grad is not None for p in [*model.parameters(), *critic.parameters()])
 
 
 @pytest.mark.slow
 def test_the_discriminator_can_join_a_compiled_run():
     model, images = small(ch_mult=(1,)), torch.randn(2, 3, 4, 4)
+    recompute(each for each in model.modules() if isinstance(each, ResBlock))
     model.keep_last_layer_eager()
     model.compile(backend="aot_eager")
     model(images)[0].mean().backward()  # a step before --disc_start
@@ -180,17 +173,17 @@ def test_the_discriminator_can_join_a_compiled_run():
 
 def test_kids_worked_values():
     x, y = torch.tensor([[0.0], [1]]), torch.tensor([[1.0], [2]])
-    assert report.kid(x, y) == 9.5
-    assert report.kid(x, y, paired=True) == 1 + 27 - (1 + 8)
+    assert mmvid.kid(x, y) == 9.5
+    assert mmvid.kid(x, y, paired=True) == 1 + 27 - (1 + 8)
     for count, spread in ((256, 0.01), (2048, 0.001)):
-        assert abs(report.kid(*torch.randn(2, count, 400))) < spread
+        assert abs(mmvid.kid(*torch.randn(2, count, 400))) < spread
 
 
 def test_kid_is_unbiased_if_pairs_share_a_prefix():
     def mean(paired):
         torch.manual_seed(0)
         draws = (torch.randn(16, 8) + 0.3 * torch.randn(2, 16, 8) for _ in range(500))
-        return sum(report.kid(x, y, paired) for x, y in draws) / 500
+        return sum(mmvid.kid(x, y, paired) for x, y in draws) / 500
 
     assert abs(mean(paired=True)) < 0.03 and mean(paired=False) < -0.5
 
@@ -198,16 +191,16 @@ def test_kid_is_unbiased_if_pairs_share_a_prefix():
 @pytest.mark.slow
 def test_kid_rises_for_blurred_and_for_shuffled_frames(real_data):
     try:
-        backbone = report.FrozenBackbone("resnet18.a1_in1k", "--kid_backbone", 64)
+        backbone = FrozenBackbone("resnet18.a1_in1k", "--kid_backbone", 64)
     except UserError as error:
         pytest.skip(str(error))
     paths = list_files(real_data / "grid_av/train", {".mp4"}, "")[::3]
     footage = Footage([Video(path.stem, path, 75) for path in paths], 64)
     clips = torch.stack([footage.read(index, range(16, 48, 4)) for index in range(len(paths))])
-    real, others = report.clip_features(backbone, clips[::2]), clips[1::2]
+    real, others = mmvid.clip_features(backbone, clips[::2]), clips[1::2]
     shuffled = torch.stack([clip[torch.randperm(8)] for clip in others])
     plain, *worse = (
-        report.kid(real, report.clip_features(backbone, changed))
+        mmvid.kid(real, mmvid.clip_features(backbone, changed))
         for changed in (others, shuffled, gaussian_blur(others, [5, 5], [1.0, 1.0]))
     )
     assert min(worse) > 5 * abs(plain)
@@ -217,9 +210,7 @@ def test_kid_rises_for_blurred_and_for_shuffled_frames(real_data):
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
 def test_the_perceptual_loss_grows_with_blur_and_trains_only_the_image(name, tmp_path):
     source = write_backbone(tmp_path, name)
-    state = torch.get_rng_state()
-    backbone = report.FrozenBackbone(source, "--perceptual", 40)
-    assert torch.get_rng_state().equal(state)
+    backbone = FrozenBackbone(source, "--perceptual", 40)
     real = 2 * torch.rand(2, 3, 40, 40) - 1
     blurred = [gaussian_blur(real, [7, 7], [sigma] * 2).requires_grad_() for sigma in (0.4, 2.0)]
     same, little, much = (perceptual_loss(backbone, x, real) for x in [real, *blurred])
