@@ -105,7 +105,7 @@ def one_series(images: Sequence[Path], pattern: str | None = None) -> list[Path]
     if len(series) > _MOST_SERIES:
         return list(images)
     ranks = {name: _rank(name, len(members)) for name, members in series.items()}
-    if len(series) == len(images):  # no two belong together, as with a.png and b.png
+    if all(len(members) == 1 for members in series.values()):  # as with a.png and b.png
         best = min(ranks.values(), default=())[:2]
         return [image for image in images if ranks[_series_name(image)][:2] == best]
     return list(series[min(ranks, key=ranks.__getitem__)].values())

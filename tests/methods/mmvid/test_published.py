@@ -18,7 +18,8 @@ SMALL = "--image_size 4 --ch_mult 1 2 --num_targets 2 --text_seq_len 3 --dim 16 
 
 def write_dalle(path, flags):
     model = build(parse(f"{SMALL} --depth 1 {flags}"), vocabulary=Tokenizer(["a b"]).size)
-    torch.save({"hparams": {"insert_sep": model.insert_sep}, "weights": model.state_dict()}, path)
+    hparams = {"insert_sep": model.args.insert_sep}
+    torch.save({"hparams": hparams, "weights": model.state_dict()}, path)
     return path
 
 
