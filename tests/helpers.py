@@ -26,7 +26,8 @@ needs_fake_cuda = pytest.mark.skipif(
 
 # Importing PyTorch takes longer than most tests, so new processes are forked from one that has.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "timm", "pytest"])
+_SLOW_IMPORTS = "torch._dynamo torch.utils.tensorboard timm pytest scipy.stats matplotlib.figure"
+_forks.set_forkserver_preload([*_SLOW_IMPORTS.split(), "nibabel", "ftfy"])
 
 
 @dataclass
