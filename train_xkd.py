@@ -13,7 +13,6 @@ Sarkar and Etemad, AAAI 2024, arXiv:2211.13929. The manual is docs/xkd.md.
 import copy
 from argparse import Namespace
 from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import backbones, checkpoint, cli, distributed, flags, log, meters, optim, predictor
-from common.data import files, fingerprints, splits, video_index
+from common.data import files, fingerprints, images, splits
 from common.errors import refuse_if
 from common.job import Job
 from common.launch import command_line, launch
@@ -50,6 +49,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.run_files.append("backbones/epoch_*/*.safetensors")
     size, count, switch = flags.positive_int, flags.non_negative_int, flags.boolean
     positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
+
+    add = parser.group("what to do", "action", ["predict", "search"])
+    add("--weights", "student", "which of a run's backbones to use", choices=["student", "teacher"])
+    add("--clips", 3, "evenly spaced clips to average over", type=size)
+    add("--top", 5, "classes, or nearest files, to list", type=size)
+    add = parser.group("what to do", "action", ["search"])
+    add("--among", None, "the folder in which to find files like --input", type=flags.path)
+    match = "what to compare, of --input and of --among; by default the first that --input has"
+    add("--match", None, match, choices=MODALITIES, nargs=2)
 
     add = parser.group("data", "fixed", ["train", "eval"])
     add("--data_dir", None, "videos with sound, or the files to fine-tune on", type=flags.path)
@@ -128,14 +136,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--align_coeff", 1.0, "weight of alignment; at 0, small models collapse", type=non_negative)
     add("--norm_pix_loss", True, "reconstruct standardised patches", type=switch)
     add("--mmd_group", 32, "number of clips that are aligned together", type=size)
+
+    add = parser.group("temperatures: a lower one is sharper", "fixed", ["train", "eval"])
     add("--video_student_temp", 0.1, "the video student's temperature", type=positive)
     add("--audio_student_temp", 0.1, "the audio student's temperature", type=positive)
-
-    add = parser.group("teachers: a lower temperature gives sharper targets", "fixed", ["train"])
-    view = "the view that the teachers see; the published code uses local"
-    add("--teacher_view", "global", view, choices=["global", "local"])
     add("--video_teacher_temp", None, "video targets' temperature; set by --variant", type=positive)
     add("--audio_teacher_temp", None, "audio targets' temperature; set by --variant", type=positive)
+    add = parser.group("teachers", "fixed", ["train"])
+    view = "the view that the teachers see; the published code uses local"
+    add("--teacher_view", "global", view, choices=["global", "local"])
     add("--video_warmup_teacher_temp", None, "video targets' first temperature", type=positive)
     add("--audio_warmup_teacher_temp", None, "audio targets' first temperature", type=positive)
     add("--video_temp_epochs", 30, "epochs of the video temperature's warm-up", type=count)
@@ -145,6 +154,21 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--video_ema_final", 1.0, "the video teacher's momentum at the end", type=share)
     add("--audio_ema_final", 1.0, "the audio teacher's momentum at the end", type=share)
     add("--center_momentum", [0.9, 0.9], "momenta of video and audio centres", type=share, nargs=2)
+
+    title = "fine-tuning; its defaults, also for the other flags, follow --modality"
+    add = parser.group(title, "fixed", ["finetune"])
+    add("--modality", None, "the encoder to fine-tune", choices=MODALITIES)
+    add("--freeze_backbone", False, "train the head alone: a linear probe", type=switch)
+    add("--input_size", None, "side of the video crops; published: 224", type=size)
+    add("--layer_decay", 1.0, "a layer's learning rate / that of the one above", type=share)
+    add("--dropout", 0.0, "dropout before the head", type=share)
+    add("--label_smoothing", 0.0, "share of a target that is spread evenly", type=share)
+    add = parser.group(title, "fixed", ["finetune", "eval", "predict"])
+    add("--test_clips", 3, "evenly spaced clips of a file to average over", type=size)
+    add("--test_crops", 3, "squares of each video clip to average over", type=size)
+
+    add = parser.group("logging and saving", "free", ["train"])
+    add("--export_every", 50, "epochs between exports; the end has one too", type=size)
 
     add = parser.group("training", "fixed", ["train"])
     add("--init", [], "start from these backbones, ours or published", type=flags.path, nargs="*")
@@ -159,34 +183,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--clip_grad", 0.3, "largest norm of each tensor's gradient; 0 is off", type=non_negative)
     add("--freeze_last_layer", 0, "epochs for which the heads' last layers are frozen", type=count)
     flags.add_grad_checkpointing(parser)
-    add = parser.group("logging and saving", "free", ["train"])
-    add("--export_every", 50, "epochs between exports; the end has one too", type=size)
-
-    title = "fine-tuning; its defaults, also for the flags above, follow --modality"
-    add = parser.group(title, "fixed", ["finetune"])
-    add(
-        "--modality",
-        None,
-        "the encoder to fine-tune; only such models have one",
-        choices=MODALITIES,
-    )
-    add("--freeze_backbone", False, "train the head alone: a linear probe", type=switch)
-    add("--input_size", None, "side of the video crops; published: 224", type=size)
-    add("--layer_decay", 1.0, "a layer's learning rate / that of the one above", type=share)
-    add("--dropout", 0.0, "dropout before the head", type=share)
-    add("--label_smoothing", 0.0, "share of a target that is spread evenly", type=share)
-    add = parser.group(title, "fixed", ["finetune", "eval", "predict"])
-    add("--test_clips", 3, "evenly spaced clips of a file to average over", type=size)
-    add("--test_crops", 3, "squares of each video clip to average over", type=size)
-
-    add = parser.group("prediction and search", "action", ["predict", "search"])
-    add("--weights", "student", "which of a run's backbones to use", choices=["student", "teacher"])
-    add("--clips", 3, "evenly spaced clips to average over", type=size)
-    add("--top", 5, "classes, or nearest files, to list", type=size)
-    add = parser.group("prediction and search", "action", ["search"])
-    add("--among", None, "the folder in which to find files like --input", type=flags.path)
-    match = "what to compare, of --input and of --among; by default the first that --input has"
-    add("--match", None, match, choices=MODALITIES, nargs=2)
     published.add_spellings(parser)
 
     given = parser.read(argv, lambda path: published.read_config(path, parser))
@@ -236,8 +232,6 @@ def check_flags(args: Namespace) -> None:
     ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
     refuse_if(min(ratios) < 1, "--spatial_ratio and --*_temporal_ratio must be 1 or more")
     refuse_if(min(args.virtual_crop_scale) < 1, "--virtual_crop_scale must be 1 or more")
-    has_a_loss = args.recon_coeff or args.align_coeff or args.cmkd_coeff
-    refuse_if(not has_a_loss, "--recon_coeff, --align_coeff and --cmkd_coeff cannot all be 0")
     local_counts = args.local_views, args.audio_local_views
     problem = "--teacher_view local needs --local_views and --audio_local_views of 1 or more"
     refuse_if(args.teacher_view == "local" and not all(local_counts), problem)
@@ -245,7 +239,8 @@ def check_flags(args: Namespace) -> None:
     has_lists = args.label_train or args.label_val
     refuse_if(args.label_train and args.mode == "train", "--label_train needs --mode finetune")
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
-    refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
+    for name in ("fold", "label_column"):
+        refuse_if(vars(args)[name] is not None and not has_lists, f"--{name} needs --label_train")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
         refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
@@ -292,8 +287,6 @@ def note_idle_flags(args: Namespace) -> None:
         cli.note_idle(args, "layer_decay grad_checkpointing", "on a frozen backbone")
     if args.label_val or args.fold is not None:
         cli.note_idle(args, "val_share", "with --label_val or --fold")
-    if not (args.label_train or args.label_val):
-        cli.note_idle(args, "label_column", "without a table")
 
 
 # -------------------------------------------------------------------------------------- presets
@@ -391,7 +384,8 @@ def finetuning_recipe(args: Namespace) -> dict[str, Any]:
 
 def video_input(pixels: Tensor) -> Tensor:
     """What a backbone gets for pixels [B, 3, T, H, W] from 0 to 1, in every mode."""
-    return augment.normalise(pixels)
+    channels = zip(pixels.unbind(1), images.IMAGENET_MEAN, images.IMAGENET_STD, strict=True)
+    return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
 
 
 def audio_input(waves: Tensor, args: Namespace) -> Tensor:
@@ -407,26 +401,24 @@ def backbone_input(clips: Tensor, args: Namespace) -> Tensor:
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
-    def __init__(self, videos: video_index.Videos, args: Namespace) -> None:
-        self.videos, self.args = videos, args
-        self.shapes = shapes = media.Shapes(args)
-        self.reader = media.ClipReader(videos, shapes.frames, args.crop_size, shapes.samples, args)
-        local_side = shapes.local_view["video"][1]
+    def __init__(self, clips: media.Clips, args: Namespace) -> None:
+        self.clips, self.args = clips, args
+        local_side = clips.shapes.local_view["video"][1]
         self.global_augment = augment.ClipAugment(args, "global", args.crop_size)
         self.local_augment = augment.ClipAugment(args, "local", local_side)
         # With --shuffle_pairs, each video takes its partner's sound.
-        self.partners = np.random.default_rng(args.seed).permutation(len(videos))
+        self.partners = np.random.default_rng(args.seed).permutation(len(clips))
 
     def __len__(self) -> int:
-        return len(self.videos) * self.args.clips_per_video
+        return len(self.clips) * self.args.clips_per_video
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         """A batch stacks these entries, so its frames are uint8 and its sound is a waveform."""
-        args, shapes = self.args, self.shapes
-        index %= len(self.videos)
-        frames, wave = self.reader.read(index, rng.random(), rng.random())  # at a random time
-        if args.shuffle_pairs:
-            _, wave = self.reader.read(self.partners[index], rng.random())
+        args, shapes = self.args, self.clips.shapes
+        index %= len(self.clips)
+        moment = rng.random()
+        frames = self.clips.pictures(index, moment)
+        wave = self.clips.sound(self.partners[index] if args.shuffle_pairs else index, moment)
 
         # The global view. A student sees only the patches that come first in its random order.
         sample = {
@@ -438,18 +430,18 @@ class Samples:
         }
 
         # The local views, cut at independent times. Sound starts on a multiple of 100 samples.
-        for view in range(max(args.local_views, args.audio_local_views)):
-            if view < args.local_views:
-                start = rng.integers(len(frames) - shapes.local_frames + 1)
-                local_frames = frames[start : start + shapes.local_frames]
-                sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
-                sample[f"colour{view}"] = self.local_augment.draw(rng)
-            if view < args.audio_local_views:
-                start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
-                gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
-                sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
-                shape = shapes.local_view["audio"]
-                sample[f"box{view}"] = augment.draw_spectrogram_box(rng, shape, args)
+        for view in range(args.local_views):
+            start = rng.integers(len(frames) - shapes.local_frames + 1)
+            local_frames = frames[start : start + shapes.local_frames]
+            sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
+            sample[f"colour{view}"] = self.local_augment.draw(rng)
+        for view in range(args.audio_local_views):
+            start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
+            gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
+            sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
+            sample[f"box{view}"] = augment.draw_spectrogram_box(
+                rng, shapes.local_view["audio"], args
+            )
         return sample
 
     def views(self, batch: Batch) -> tuple[Pair, Pair, Pair]:
@@ -536,18 +528,16 @@ class XKD(nn.Module):
         super().__init__()
         self.args = args
         self.visible = media.Shapes(args).visible  # how many patches each student sees
-        self.student = {modality: Network(modality, args) for modality in MODALITIES}
+        students = {modality: Network(modality, args) for modality in MODALITIES}
         if args.variant in ("MAS", "MATS"):
-            self.student["audio"].backbone.encoder = self.student["video"].backbone.encoder
-        self.teacher = {modality: copy.deepcopy(self.student[modality]) for modality in MODALITIES}
+            students["audio"].backbone.encoder = students["video"].backbone.encoder
+        teachers = {modality: copy.deepcopy(students[modality]) for modality in MODALITIES}
         if args.variant == "MATS":
-            self.teacher["audio"].backbone.encoder = self.teacher["video"].backbone.encoder
+            teachers["audio"].backbone.encoder = teachers["video"].backbone.encoder
         size = nets.transformer_size(args.decoder, "decoder")
-        decoders = {name: nets.Decoder(self.student[name].backbone, *size) for name in MODALITIES}
-
-        # `students` and `teachers` register the same networks, so that they are moved and saved.
-        self.students = nn.ModuleDict(self.student)
-        self.teachers = nn.ModuleDict(self.teacher).requires_grad_(False)
+        decoders = {name: nets.Decoder(students[name].backbone, *size) for name in MODALITIES}
+        self.students: Any = nn.ModuleDict(students)
+        self.teachers: Any = nn.ModuleDict(teachers).requires_grad_(False)
         self.decoders = nn.ModuleDict(decoders)
         self.register_buffer("centres", torch.zeros(2, args.head[2]))
         self.register_buffer("logit_sums", torch.zeros(2, args.head[2]), persistent=False)
@@ -560,7 +550,7 @@ class XKD(nn.Module):
         teacher_logits = self.teach(first_local if self.args.teacher_view == "local" else whole)
 
         predicted, student_logits = {}, {}
-        for modality, student in self.student.items():
+        for modality, student in self.students.items():
             order = orders[modality]  # [B, N]
             visible = order[:, : self.visible[modality]]  # [B, V]
             encoded = student.backbone(whole[modality], visible)  # [B, 1 + V, D], CLS first
@@ -575,7 +565,7 @@ class XKD(nn.Module):
     @torch.no_grad()
     def teach(self, views: Pair) -> Pair:
         """The teachers' logits [B, K] for unmasked views."""
-        video, audio = self.teacher["video"], self.teacher["audio"]
+        video, audio = self.teachers["video"], self.teachers["audio"]
         video_tokens, video_attention = video.backbone.tokens_and_attention(views["video"])
         audio_tokens, audio_attention = audio.backbone.tokens_and_attention(views["audio"])
         mode = self.args.cm_attn_mode
@@ -600,7 +590,7 @@ class XKD(nn.Module):
     def update_teachers(self, momenta: dict[str, float]) -> None:
         # The blocks that MATS shares move twice, so their momentum is the product, as published.
         for row, modality in enumerate(MODALITIES):
-            teacher, student = self.teacher[modality], self.student[modality]
+            teacher, student = self.teachers[modality], self.students[modality]
             optim.ema_update_(teacher.parameters(), student.parameters(), momenta[modality])
             mean_logits = self.logit_sums[row] / self.clips_seen
             self.centres[row].lerp_(mean_logits, 1 - self.args.center_momentum[row])
@@ -616,7 +606,7 @@ def restore(args: Namespace) -> Any:
     if args.modality or published.is_run(path):
         checkpoint.load_weights(model, saved["model"], path)
     else:  # of a published checkpoint, the backbones alone
-        for role, pair in (("student", model.student), ("teacher", model.teacher)):
+        for role, pair in (("student", model.students), ("teacher", model.teachers)):
             found = published.load_backbones(pair, [path], role)
             refuse_if(len(found) < 2, f"--mode {args.mode} needs a training checkpoint, not {path}")
     return model.to(distributed.device())
@@ -627,8 +617,8 @@ def restore(args: Namespace) -> Any:
 
 def reconstruction_loss(predicted: Tensor, patches: Tensor, standardise: bool) -> Tensor:
     if standardise:
-        mean, deviation = nets.moments(patches)
-        patches = (patches - mean) / deviation
+        variance, mean = torch.var_mean(patches, -1, keepdim=True)
+        patches = (patches - mean) / (variance + 1e-6).sqrt()
     return F.mse_loss(predicted.float(), patches)
 
 
@@ -676,7 +666,7 @@ def losses(
     predicted, student, teacher = outputs
 
     def reconstruction(modality: str) -> Tensor:
-        patches = nets.patchify(whole[modality], model.student[modality].backbone.patch)
+        patches = nets.patchify(whole[modality], model.students[modality].backbone.patch)
         hidden = orders[modality][:, model.visible[modality] :]  # [B, N - V]
         patches = patches.take_along_dim(hidden[..., None], dim=1)  # [B, N - V, values]
         return reconstruction_loss(predicted[modality], patches, args.norm_pix_loss)
@@ -713,24 +703,26 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 # ----------------------------------------------------------------------------------- evaluation
 
 
-def encode(model: XKD, clips: media.MiddleClips, with_logits: bool = False) -> Batch:
-    """A row a clip, on the CPU of every rank. "video" and "audio" are the students' features."""
+def encode(model: XKD, clips: data.Side, with_logits: bool = False) -> Batch:
+    """A row for each file's middle clip, on the CPU of every rank. "video" and "audio" are the
+    students' features."""
     args = model.args
 
     def encode_batch(batch: Batch) -> Batch:
-        inputs = {modality: backbone_input(batch[modality], args) for modality in MODALITIES}
-        rows = {"index": batch["index"], "label": batch["label"]}
-        for modality, student in model.student.items():
+        inputs = {name: backbone_input(batch[name][:, 0], args) for name in MODALITIES}
+        rows = {"index": batch["index"]}
+        for modality, student in model.students.items():
             rows[modality] = student.backbone.features(inputs[modality])  # [B, D]
         if with_logits:
             temperatures = {"video": args.video_teacher_temp, "audio": args.audio_teacher_temp}
             for modality, targets in model.targets(model.teach(inputs), temperatures).items():
                 rows[f"{modality}_target"] = targets  # [B, K]
-                rows[f"{modality}_student"] = model.student[modality].head(rows[modality])
+                rows[f"{modality}_student"] = model.students[modality].head(rows[modality])
         return rows
 
     with evaluating(model, args):
-        return gather(map(encode_batch, clips.loader))
+        encoded = gather(map(encode_batch, clips.loader))
+    return encoded | {"label": torch.from_numpy(clips.labels)[encoded["index"]]}
 
 
 def entropies(targets: Pair, means: Pair) -> dict[str, Tensor]:
@@ -792,8 +784,8 @@ def linear_probes(fit: Batch, scored: Batch, groups: int) -> dict[str, float]:
     return metrics | {"probe_chance": int((labels == guess).sum()) / len(labels)}
 
 
-def evaluate(model: XKD, clips: Any, known: Any, run: Run | None = None) -> dict[str, float]:
-    """Of `media.MiddleClips`. The probes are fitted on the `known` ones, if there are classes."""
+def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -> dict[str, float]:
+    """The probes are fitted on the `known` clips, if there are classes."""
     args = model.args
     encoded = encode(model, clips, with_logits=True)
     targets = {modality: encoded[f"{modality}_target"] for modality in MODALITIES}
@@ -821,9 +813,10 @@ def validate(run: Run, model: XKD, sets: data.Sets) -> None:
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
         pictures = []
         for sample in examples(sets.val, 4):
-            batch, path = as_batch([sample]), sets.val.videos.paths[sample["index"]]
-            views = {modality: backbone_input(batch[modality], run.args) for modality in MODALITIES}
-            pictures += report.reconstructions(model, views, path.name)
+            batch, name = as_batch([sample]), sets.val.paths[sample["index"]].name
+            for modality in MODALITIES:
+                view = backbone_input(batch[modality][0], run.args)
+                pictures.append(report.reconstruction(model, modality, view, name))
         run.show("Masked reconstruction", pictures)
         report.warn_of_collapse(metrics, outputs=run.args.head[2])
     run.log_eval(metrics)  # with no score, so no best.pt: the probes are too crude to choose one
@@ -868,7 +861,7 @@ def train(args: Namespace) -> None:
 
     model = XKD(args)
     if not args.resume_from:
-        start(model.student, args)
+        start(model.students, args)
         model.teachers.load_state_dict(model.students.state_dict())
     net = wrap(model, args)
     optimizer = optim.adamw(model, args.base_lr, args.weight_decay, tuple(args.betas))
@@ -893,7 +886,7 @@ def train(args: Namespace) -> None:
                 if args.clip_grad:
                     optim.clip_each_(trainable, args.clip_grad)
                 if run.epoch < args.freeze_last_layer:
-                    for student in model.student.values():
+                    for student in model.students.values():
                         student.head.last_layer.weight.grad = None
                 lr = cosine(run.step, steps, args.base_lr, args.final_lr, warmup, args.warmup_lr)
                 decay = cosine(run.step, steps, args.weight_decay, final_decay)
@@ -918,7 +911,7 @@ def train(args: Namespace) -> None:
             if run.epoch_ended and export_due and distributed.is_main():
                 folder = run.folder / f"backbones/epoch_{epochs_done:04d}"
                 results.write_backbones(model, folder, sets.seen)
-    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.videos.paths[0]]
+    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.paths[0]]
     log.info(f"for a video's features: {command_line(*command)}")
 
 
@@ -928,7 +921,7 @@ def train(args: Namespace) -> None:
 class LabelledSamples:
     """A clip from a random time. `load` crops it in a worker; `view` finishes it on the device."""
 
-    def __init__(self, source: data.Labelled, args: Namespace) -> None:
+    def __init__(self, source: data.Side, args: Namespace) -> None:
         self.source, self.args = source, args
         self.augment = augment.ClipAugment(args, "global", args.input_size)
 
@@ -940,11 +933,10 @@ class LabelledSamples:
         index %= len(source)
         sample = {"label": source.labels[index]}
         if args.modality == "video":
-            (frames,) = source.pictures(index, [rng.random()])
-            sample["video"] = self.augment.crop(frames, rng)  # uint8 [3, T, H, W]
-            sample["colour"] = self.augment.draw(rng)
+            sample["video"] = self.augment.crop(source.pictures(index, rng.random()), rng)
+            sample["colour"] = self.augment.draw(rng)  # the random numbers for `recolour`
         else:
-            (wave,) = source.sounds(index, [rng.random()])
+            wave = source.sound(index, rng.random())
             sample["audio"] = wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol)
             shape = source.shapes.global_view["audio"]
             sample["box"] = augment.draw_spectrogram_box(rng, shape, args)
@@ -986,7 +978,7 @@ class Classifier(nn.Module):
 def layerwise_adamw(model: Classifier, args: Namespace) -> torch.optim.Optimizer:
     """AdamW. The head and the last norm get the full rate, and each layer below them gets
     --layer_decay times that of the one above, down to the embeddings."""
-    depth = len(model.backbone.encoder.blocks)
+    depth = model.backbone.depth
     layers = nn.ModuleList(nn.Module() for _ in range(depth + 2))
     for name, parameter in model.named_parameters():
         if name.startswith("backbone.encoder.blocks."):
@@ -1029,16 +1021,15 @@ def mean_precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
     present = labels.any(0)
     refuse_if(not present.any(), "none of the readable files to score has a label")
     labels, scores = labels[:, present], scores[:, present].nan_to_num()
-    precisions = [average_precision_score(*pair) for pair in zip(labels.T, scores.T, strict=True)]
 
     # A positive at rank k counts itself, and each file before it with the chance `others`.
     itself = (1 / torch.arange(1, len(labels) + 1)).mean()
     others = (labels.sum(0) - 1) / max(len(labels) - 1, 1)
     chance = itself + (1 - itself) * others.mean()
-    return {"mAP": float(sum(precisions)) / len(precisions), "mAP_chance": float(chance)}
+    return {"mAP": float(average_precision_score(labels, scores)), "mAP_chance": float(chance)}
 
 
-def score(model: Classifier, source: data.Labelled, run: Run | None = None) -> dict[str, float]:
+def score(model: Classifier, source: data.Side, run: Run | None = None) -> dict[str, float]:
     """Each file counts once."""
 
     def score_batch(batch: Batch) -> Batch:
@@ -1046,13 +1037,13 @@ def score(model: Classifier, source: data.Labelled, run: Run | None = None) -> d
 
     with evaluating(model, model.args):
         scored = gather(map(score_batch, source.loader))
-    labels = torch.from_numpy(source.labels)[scored["index"]]
+    labels = scored["label"] = torch.from_numpy(source.labels)[scored["index"]]
     if model.about["multi_label"]:
         metrics = mean_precision(scored["scores"], labels)
     else:
         metrics = accuracy(scored["scores"], labels, source.groups, model.about)
     if run:
-        report.show_classifier(run, metrics, source, scored["index"], scored["scores"])
+        report.show_classifier(run, metrics, source, model.about["classes"], scored)
     return metrics | {"clips": len(labels)}
 
 
@@ -1106,7 +1097,7 @@ class Predictor(predictor.Predictor):
 
     def __init__(self, args: Namespace, with_heads: bool = False) -> None:
         if args.modality or with_heads:
-            model = restore(args) if args.modality else restore(args).students
+            model = restore(args) if args.modality else getattr(restore(args), f"{args.weights}s")
         else:
             found = published.read_backbones(args.checkpoint, args.weights)
             if "weights" in args.given and len(found) == 1:
@@ -1123,27 +1114,27 @@ class Predictor(predictor.Predictor):
         fine-tuning, {class: probability}. The options are `clips`, `batch_size` and `top`."""
         views = results.views_of(self.listed(paths), self.modalities, self.args, options)
         with self.running():
-            batches = self.batches(views, views.files_a_batch)
-            rows = [row for batch in batches for row in self.rows(batch)]
-        return (
-            [results.top(row, self.classes, views.args) for row in rows] if self.classes else rows
-        )
+            batches = self.batches(views, views.loader.batch_size)
+            rows = [row for batch in batches for row in self.rows(batch, views.args.top)]
+        return [row["classes"] for row in rows] if self.classes else rows
 
-    def rows(self, batch: Batch) -> list[dict[str, Any]]:
-        """For each file in a batch of `media.Views`, a vector for each modality that it has: the
-        probabilities of the classes, or the mean features of its clips."""
+    def rows(self, batch: Batch, top: int | None = None) -> list[dict[str, Any]]:
+        """For each file in a batch of `media.Clips`: its likeliest "classes" or, for each modality
+        that it has, the mean features of its clips."""
         rows: list[dict[str, Any]] = [{} for _ in batch["index"]]
+        if self.classes:
+            scores = self.model.probabilities(batch[self.args.modality]).cpu().numpy()
+            for row, own in zip(rows, scores, strict=True):
+                best = np.argsort(-own, kind="stable")[: top or self.args.top]
+                row["classes"] = {self.classes[number]: float(own[number]) for number in best}
+            return rows
         for modality in MODALITIES:
             if modality in batch and batch[f"has_{modality}"].any():
                 present = batch[f"has_{modality}"].nonzero().flatten().tolist()
                 views = batch[modality][present]  # [files, views, ...]
-                if self.classes:
-                    vectors = self.model.probabilities(views)
-                else:
-                    inputs = backbone_input(views.flatten(0, 1), self.args)
-                    vectors = self.model[modality].features(inputs)
-                    vectors = vectors.unflatten(0, views.shape[:2]).mean(1)
-                for place, vector in zip(present, vectors.cpu().numpy(), strict=True):
+                inputs = backbone_input(views.flatten(0, 1), self.args)
+                features = self.model[modality].features(inputs).unflatten(0, views.shape[:2])
+                for place, vector in zip(present, features.mean(1).cpu().numpy(), strict=True):
                     rows[place][modality] = vector
         return rows
 
@@ -1163,35 +1154,37 @@ def predict(args: Namespace) -> None:
     else:
         output = files.output_file(args.output or ".", "features.npz")
     restored = Predictor(args)
-    views = results.views_in(args.input, "--input", restored.modalities, args)
+    paths = files.list_files(args.input, media.suffixes_for(restored.modalities), "--input")
+    views = media.Clips(paths, restored.modalities, args)
     with evaluating(restored.model, args):
         if not output:
-            rows = chain.from_iterable(views.loader.map(restored.rows))
-            return results.print_classes(rows, restored.classes, views)
+            rows = (row for rows in views.loader.map(restored.rows) for row in rows)
+            return results.print_classes(rows, views.paths)
         inputs = fingerprints.of_inputs(views.paths, args.input)
         with Job(output, args, [fingerprints.of_weights(restored.model), inputs]) as job:
-            results.print_classes(job.run(views.loader, restored.rows), restored.classes, views)
+            results.print_classes(job.run(views.loader, restored.rows), views.paths)
             if distributed.is_main():
-                results.write(output, job, restored.classes, views)
+                write = results.write_classes if args.modality else results.write_features
+                write(output, job, views.paths)
+    log.info(f"wrote {output}")
 
 
 def search(args: Namespace) -> None:
-    """By the cosine of the backbone's features or, across modalities, of the students' logits."""
+    """By the cosine of the backbone's features or, across modalities, of the heads' logits."""
     output = args.output and files.output_file(args.output, "nearest.csv")
     first = files.list_files(args.input, media.suffixes_for(MODALITIES), "--input")[0]
     asked, found = args.match or ["video" if "video" in media.modalities_in(first) else "audio"] * 2
     if asked != found:
         has_heads = published.is_run(published.settings_file(args.checkpoint))
         refuse_if(not has_heads, f"--match {asked} {found} needs a run: an export has no heads")
-        refuse_if(args.weights != "student", f"--match {asked} {found} takes the students' heads")
     restored = Predictor(args, with_heads=asked != found)
     refuse_if(asked not in restored.model, f"{args.checkpoint} has no {asked} backbone")
 
     def embed(source: str, flag: str, modality: str) -> dict[Path, np.ndarray]:
-        views = results.views_in(source, flag, [modality], args)
+        paths = files.list_files(source, media.suffixes_for([modality]), flag)
         with evaluating(restored.model, args):
-            rows = chain.from_iterable(views.loader.map(restored.rows))
-            return {views.paths[row["index"]]: row[modality] for row in rows}
+            batches = media.Clips(paths, [modality], args).loader.map(restored.rows)
+            return {paths[row["index"]]: row[modality] for rows in batches for row in rows}
 
     log.info(f"the {found} of --among, by its likeness to the {asked} of --input")
     queries, among = embed(args.input, "--input", asked), embed(args.among, "--among", found)
@@ -1202,7 +1195,7 @@ def export(args: Namespace) -> None:
     model, seen = restore(args), splits.seen_by(args.checkpoint)
     if args.modality:
         output = files.output_file(args.output, "classifier.safetensors")
-        results.write_model(output, model, args.modality, model.about, args, seen)
+        results.write_model(output, model, model.about, args, seen)
     else:
         results.write_backbones(model, Path(args.output), seen)
 

@@ -31,17 +31,11 @@ class Videos:
         paths = [self.paths[index] for index in indices]
         return Videos(paths, self.records[indices], self.hashes[indices])
 
-    def at_most(self, count: int) -> "Videos":
-        """Evenly spaced files, so that every class keeps its share. 0 is all."""
-        count = min(count or len(self), len(self))
-        return self.subset(np.arange(count) * len(self) // count)
-
     def describe(self, name: str) -> dict[str, Any]:
         """For `Run(data=...)`."""
-        fingerprint = fingerprints.digest([*self.paths.names(), self.records])
         return {
             f"{name} videos": len(self),
-            f"{name} fingerprint": fingerprint,
+            f"{name} fingerprint": fingerprints.digest([*self.paths.names(), self.records]),
             f"{name} file contents": fingerprints.of_files(self.paths, self.hashes),
         }
 
@@ -53,20 +47,18 @@ def index_videos(paths: list[Path], args: Namespace, need_sound: bool = True) ->
     loader = EvalLoader(_Scan(paths), args, batch_size=32)
     rows.fill(loader, lambda batch: batch["row"])
 
-    usable, records, bad = [], [], list(loader.unreadable)
+    records, bad = np.zeros(len(paths), RECORD), list(loader.unreadable)
     for index in np.flatnonzero(rows.has_row).tolist():
-        start, video_end, frames, sound_start, sound_end = rows[index].tolist()
-        end = video_end
-        if need_sound:
-            start, end = max(start, sound_start), min(end, sound_end)
+        start, video_end, frames, *sound = rows[index].tolist()
+        sound_start, sound_end = sound if need_sound else (start, video_end)
+        start, end = max(start, sound_start), min(video_end, sound_end)
         if start < end:
-            usable.append(index)
-            records.append((start, end, video_end, int(frames), -1))
+            records[index] = start, end, video_end, int(frames), -1
         else:
             log.warn(f"left out {paths[index]}: it has no sound, or none while its picture plays")
             bad.append(str(paths[index]))
     check_bad_share(bad, len(paths), "cannot be read, or have no sound", args)
-    return Videos([paths[index] for index in usable], np.array(records, RECORD), hashes[usable])
+    return Videos(paths, records, hashes).subset(np.flatnonzero(records["frames"]))
 
 
 class _Scan(PathList):

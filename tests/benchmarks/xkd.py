@@ -135,8 +135,9 @@ def main():
         for file in (path, *copies):
             compare_readers(file)
         flags = ["--data_dir", str(path), "--cache_dir", folder, "--workers", "0"]
+        videos = index_videos([path], train_xkd.parse_args(flags))
         direct, cached = (
-            train_xkd.Samples(index_videos([path], args), args)
+            train_xkd.Samples(media.Clips([path], media.MODALITIES, args, videos), args)
             for args in map(train_xkd.parse_args, (flags, [*flags, "--transcode"]))
         )
         batch = default_collate([cached.load(0, np.random.default_rng(0))])  # makes the copy

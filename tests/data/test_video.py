@@ -18,7 +18,7 @@ from common.cli import Parser
 from common.data import video
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError
-from common.methods.xkd.sound import read_clip, read_sound
+from common.methods.xkd.sound import read_sound
 
 FPS, RATE, EVENT = 25, 16000, 2.6  # a flash and a beep begin EVENT seconds into each file
 
@@ -280,7 +280,8 @@ def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
         damaged.tofile(tmp_path / name)
         try:
             times = video.frame_times(tmp_path / name)[0] + np.arange(8) / 2
-            frames, wave = read_clip(tmp_path / name, times, 16, times[1], 8000, 8000)
+            frames = video.read_frames(tmp_path / name, times, 16)
+            wave = read_sound(tmp_path / name, times[1], 8000, 8000)
         except Unreadable:
             outcomes.add("refused")
         else:

@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 
-from common.data import decoding, video
+from common.data import video
 from common.errors import Unreadable
 
 FRAMES = 50
@@ -207,10 +207,10 @@ def test_windows_of_real_files_equal_a_plain_decode(real_data):
 
 def test_a_late_window_decodes_little(tmp_path, monkeypatch):
     path, fed = encode(tmp_path / "h264_open.mp4", 0), []
-    times = video.frame_times(path)
+    times, plain = video.frame_times(path), video.decode
 
     def decode(stream, packets, wanted):
-        return decoding.decode(stream, (fed.append(p) or p for p in packets), wanted)
+        return plain(stream, (fed.append(p) or p for p in packets), wanted)
 
     monkeypatch.setattr(video, "decode", decode)
     video.read_frames(path, times[38:40])

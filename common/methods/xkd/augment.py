@@ -9,13 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.augment import random_box
-from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-
-
-def normalise(clips: Tensor) -> Tensor:
-    """[B, 3, T, H, W] from 0 to 1 -> ImageNet's normalisation"""
-    channels = zip(clips.unbind(1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
-    return torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
 
 
 class ClipAugment:
@@ -93,17 +86,14 @@ def _shift_hue(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def _blur(x: Tensor, sigmas: Tensor, radius: int) -> Tensor:
-    """A Gaussian with reflected edges, as one [size, size] matrix a clip. Sigma 0 is no blur."""
-    last = x.shape[-1] - 1
+    """A Gaussian with reflected edges. Sigma 0 is no blur."""
     offsets = torch.arange(-radius, radius + 1, device=x.device)
-    sigmas = sigmas[:, None].clamp(min=1e-3)
-    kernels = (-0.5 * (offsets / sigmas) ** 2).softmax(1)  # [B, taps]
-    pixels = torch.arange(last + 1, device=x.device)
-    sources = (pixels[:, None] + offsets).abs()  # [size, taps], reflected at the first pixel
-    sources = last - (last - sources).abs()  # and at the last
-    one_hot = (sources[..., None] == pixels).float()  # [size, taps, size]
-    matrices = torch.einsum("bk,iks->bis", kernels, one_hot)  # [B, size, size]
-    return torch.einsum("bih,bcthw,bjw->bctij", matrices, x, matrices)
+    kernels = (-0.5 * (offsets / sigmas[:, None].clamp(min=1e-3)) ** 2).softmax(1)  # [B, taps]
+    planes = x.flatten(1, 2).transpose(0, 1)  # [3 * T, B, H, W], so each clip is a channel
+    planes = F.pad(planes, [radius] * 4, "reflect")
+    for shaped in (kernels[:, None, :, None], kernels[:, None, None, :]):
+        planes = F.conv2d(planes, shaped, groups=len(x))
+    return planes.transpose(0, 1).unflatten(1, (3, -1))
 
 
 def draw_spectrogram_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:

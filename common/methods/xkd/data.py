@@ -1,5 +1,6 @@
-"""The files of --data_dir as the sets of a stage: training, validation and test."""
+"""The files of --data_dir, and their labels, as the training, validation and test sets."""
 
+import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
@@ -15,22 +16,24 @@ from common.data.demo import demo_folder
 from common.data.files import list_files, natural_key
 from common.data.fingerprints import digest
 from common.data.locate import locate
+from common.data.tables import BLANKS, Table, read_lines, texts_in
 from common.data.video_index import index_videos
-from common.errors import refuse_if, some
+from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.xkd import media, published
 from common.methods.xkd.demo import write_sounding_digits
-from common.methods.xkd.labels import Row, training_rows, validation_rows
+
+# Titles in the order of preference. ESC-50 has a name in "category" and a number in "target".
+_PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio", "name", "id"]
+_LABELS = ["label", "labels", "category", "classname", "class", "classes", "tags", "tag", "target"]
+_HMDB_TAGS = {"1": "train", "2": "val", "0": "unused"}
 
 
-class Sets(NamedTuple):
-    train: Any  # `Videos` in pretraining, and `Labelled` in fine-tuning
-    val: Any  # `MiddleClips` in pretraining, and `Labelled` in fine-tuning
-    test: Any  # the same, and false if there is none
-    description: dict[str, Any]  # for `Run`, as is `seen`
-    seen: dict[str, Any]
-    known: Any = None  # in pretraining with classes: the clips to fit the probes on
-    about: Any = None  # in fine-tuning: "classes", "multi_label" and the five "commonest" classes
+class Row(NamedTuple):
+    name: str  # of a file, as `locate` finds it
+    labels: tuple[str, ...] = ()
+    split: str | None = None  # "train", "val", "test", "unused", or "fold" until one is chosen
+    group: str | None = None  # its files stay on one side of the split
 
 
 class Found:
@@ -105,6 +108,27 @@ class Found:
         )
 
 
+class Side(media.Clips):
+    """One side of the split. `groups` of its files are independent. `labels` holds each file's
+    class number, or -1, or, if a file may have several classes, booleans [files, classes]."""
+
+    def __init__(self, found: Found, indices: np.ndarray, labels: np.ndarray) -> None:
+        args, paths = found.args, [found.paths[index] for index in indices]
+        modalities = [args.modality] if args.modality else media.MODALITIES
+        super().__init__(paths, modalities, args, found.videos and found.videos.subset(indices))
+        self.groups, self.labels = len(set(found.files.keys[indices])), labels
+
+
+class Sets(NamedTuple):
+    train: Side
+    val: Side
+    test: Side | None
+    description: dict[str, Any]  # for `Run`, as is `seen`
+    seen: dict[str, Any]
+    known: Any = None  # in pretraining with classes: the `Side` to fit the probes on
+    about: Any = None  # in fine-tuning: "classes", "multi_label" and the five "commonest" classes
+
+
 def _announce(split: splits.Split, classes: list[str], trained: set[str]) -> None:
     named = f"{len(classes)} classes: {some(classes)}" if classes else "no classes, so no probes"
     log.info(f"{len(split.train)} training and {len(split.val)} validation files; {named}")
@@ -143,48 +167,32 @@ def read_unlabelled(args: Namespace) -> Sets:
             found.videos.records["label"][index] = classes.index(found.files.classes[index])
     _announce(split, classes, trained)
 
-    def middle_clips(side: np.ndarray) -> media.MiddleClips:
-        chosen = found.videos.subset(side).at_most(args.eval_clips)
-        groups = set(split.keys[np.isin(split.hashes, chosen.hashes)])
-        return media.MiddleClips(chosen, len(groups), args)
+    def side_of(indices: np.ndarray, most: int) -> Side:
+        count = min(most or len(indices), len(indices))
+        chosen = indices[np.arange(count) * len(indices) // count]  # so each class keeps its share
+        return Side(found, chosen, found.videos.records["label"][chosen])
 
-    train = found.videos.subset(split.train)
-    known, val, test = map(middle_clips, sides)
-    has_classes = len(set(known.videos.records["label"])) > 1
-    description = train.describe("training") | val.videos.describe("validation")
+    train = side_of(split.train, 0)
+    known, val, test = (side_of(side, args.eval_clips) for side in sides)
+    description = train.videos.describe("training") | val.videos.describe("validation")
     description |= test.videos.describe("test")
-    return Sets(train, val, test, description, split.seen(), known if has_classes else None)
+    probed = known if len(set(known.labels)) > 1 else None
+    return Sets(train, val, test, description, split.seen(), probed)
 
 
 # ---------------------------------------------------------------------------------- fine-tuning
 
 
-class Labelled(media.Views):
-    """One side of the split. `labels` holds a class's number for each file or, if a file may have
-    several, booleans [files, classes]. `groups` of the files are independent."""
-
-    def __init__(self, found: Found, indices: np.ndarray, about: dict[str, Any]) -> None:
-        self.videos = found.videos and found.videos.subset(indices)
-        paths = [found.paths[index] for index in indices]
-        super().__init__(paths, [found.args.modality], found.args, self.videos)
-        self.groups = len(set(found.files.keys[indices]))
-        self.classes = about["classes"]
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        self.labels = np.zeros((len(indices), len(numbers)), bool)
-        for marks, index in zip(self.labels, indices, strict=True):
-            marks[[numbers[name] for name in found.labels(index)]] = True
-        if not about["multi_label"]:
-            odd = some(paths[place] for place in np.flatnonzero(self.labels.sum(1) != 1))
-            refuse_if(odd, f"{odd} must be listed with one label, or give --multi_label true")
-            self.labels = self.labels.argmax(1)
-
-    def describe(self, name: str) -> dict[str, Any]:
-        known = self.videos.hashes if self.videos else None
-        return {
-            f"{name} files": len(self),
-            f"{name} labels": digest([*self.paths.names(), *self.classes, self.labels]),
-            f"{name} file contents": fingerprints.of_files(self.paths, known),
-        }
+def _labelled(found: Found, indices: np.ndarray, about: dict[str, Any]) -> Side:
+    numbers = {name: number for number, name in enumerate(about["classes"])}
+    labels = np.zeros((len(indices), len(numbers)), bool)
+    for marks, index in zip(labels, indices, strict=True):
+        marks[[numbers[name] for name in found.labels(index)]] = True
+    if about["multi_label"]:
+        return Side(found, indices, labels)
+    odd = some(found.paths[index] for index in indices[labels.sum(1) != 1])
+    refuse_if(odd, f"{odd} must be listed with one label, or give --multi_label true")
+    return Side(found, indices, labels.argmax(1))
 
 
 def read_labelled(args: Namespace) -> Sets:
@@ -207,15 +215,19 @@ def read_labelled(args: Namespace) -> Sets:
     classes = sorted(trained | scored | tested, key=natural_key)
     commonest = [name for name, _ in found.count(split.train).most_common(5)]
     about = {"classes": classes, "multi_label": multi_label, "commonest": commonest}
-    train, val = Labelled(found, split.train, about), Labelled(val_files, val_side, about)
-    test = Labelled(found, split.test, about) if tested else None
+    train, val = _labelled(found, split.train, about), _labelled(val_files, val_side, about)
+    test = _labelled(found, split.test, about) if tested else None
     _announce(split, classes, trained)
-    description = train.describe("training") | val.describe("validation")
-    description |= test.describe("test") if test else {}
+    description: dict[str, Any] = {}
+    for name, side in (("training", train), ("validation", val), ("test", test)):
+        if side:
+            description[f"{name} files"] = len(side)
+            description[f"{name} labels"] = digest([*side.paths.names(), *classes, side.labels])
+            description[f"{name} file contents"] = fingerprints.of_files(side.paths)
     return Sets(train, val, test, description, split.seen(), about=about)
 
 
-def read_validation(args: Namespace, about: dict[str, Any]) -> Labelled:
+def read_validation(args: Namespace, about: dict[str, Any]) -> Side:
     """For --mode eval: the validation files that the model, with these classes, has not seen."""
     multi_label = about["multi_label"] or args.multi_label  # None leaves it to the table
     if args.label_val:
@@ -228,7 +240,7 @@ def read_validation(args: Namespace, about: dict[str, Any]) -> Labelled:
         val = found.split(by_class=not about["multi_label"]).val
     unknown = sorted(found.count(val).keys() - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
-    return Labelled(found, val, about)
+    return _labelled(found, val, about)
 
 
 def _a_few_of_each_class(found: Found, train: np.ndarray, args: Namespace) -> np.ndarray:
@@ -240,3 +252,125 @@ def _a_few_of_each_class(found: Found, train: np.ndarray, args: Namespace) -> np
             counts.update(found.labels(index))
             kept.append(index)
     return np.sort(kept)
+
+
+# ------------------------------ label files: tables, UCF101, HMDB51, Kinetics, ESC-50 and FSD50K
+
+
+def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
+    """The rows of --label_train that are used. There are none if class folders give the labels."""
+    if not args.label_train or (args.label_train == args.data_dir and args.fold is None):
+        return []
+    source = Path(args.label_train)
+    rows = read_rows(source, args.label_column, multi_label, args.fold)
+    sides = {row.split for row in rows}
+    renamed: dict[str | None, str | None] = {}
+    if args.label_val:
+        renamed = {"fold": None, "val": "unused", "test": "unused"}
+    elif "fold" in sides:
+        raise UserError(f"{source} has folds. Choose the one to score, as in --fold 1")
+    elif "val" not in sides and "test" in sides:
+        log.info(f"{source} has no val rows, so its test rows are scored")
+        renamed = {"test": "val"}
+    rows = [row._replace(split=renamed.get(row.split, row.split)) for row in rows]
+    rows = [row for row in rows if row.split != "unused"]
+    refuse_if(not rows, f"--label_train: {source} lists no training files")
+    return rows
+
+
+def validation_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
+    """All rows of --label_val but those that it marks for training."""
+    source = Path(args.label_val)
+    has_fold = source.is_dir() or (args.mode == "eval" and "fold" in args.given)
+    rows = read_rows(source, args.label_column, multi_label, args.fold if has_fold else None)
+    wanted = "val" if any(row.split == "val" for row in rows) else "test"
+    rows = [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
+    refuse_if(not rows, f"--label_val: {source} lists no validation files")
+    return rows
+
+
+def read_rows(
+    path: Path, column: str | None, multi_label: bool | None, fold: int | None
+) -> list[Row]:
+    if path.is_dir():
+        return _official_rows(path, fold)
+    if one_list := re.fullmatch(r"(?:trainlist|testlist|.+_test_split)(\d+)\.txt", path.name):
+        refuse_if(fold not in (None, int(one_list[1])), f"{path} is not of --fold {fold}")
+        return _official_rows(path.parent, int(one_list[1]))
+
+    table = Table(path, media.suffixes_for(["audio"]))
+    is_kinetics = table.titled("youtubeid") and not table.titled(*_PATHS[:-1])
+    name_column = table.choose("the title path", "youtube_id" if is_kinetics else None, *_PATHS)
+    names = table.names(name_column)
+    if is_kinetics:
+        clips = zip(names, _numbers(table, "timestart"), _numbers(table, "timeend"), strict=True)
+        names = [f"{name}_{start:06d}_{end:06d}" for name, start, end in clips]
+    label_column = table.choose("--label_column", column, *_LABELS, besides=[name_column])
+    if multi_label is None and label_column in table.titled("labels|classes|tags"):
+        multi_label = True
+    sides = _sides(table, fold)
+    unscored = ["test"] if "val" in sides else []  # such rows need no label
+    groups = table.optional("group", besides=[label_column])
+
+    rows = []
+    for row, cell in enumerate(table.cells(label_column)):
+        labels = _labels(cell, multi_label, table.place(row))
+        if not labels and not multi_label and sides[row] not in unscored:
+            advice = f". If {cell!r} is a class, give --multi_label false." if cell else ""
+            raise UserError(f"{table.place(row)}: {names[row]} has no label{advice}")
+        rows.append(Row(names[row], labels, sides[row], groups[row]))
+    return rows
+
+
+def _official_rows(folder: Path, fold: int | None) -> list[Row]:
+    """Both sides of one split, from HMDB51's or UCF101's folder of lists."""
+    refuse_if(fold is None, f"{folder} has several splits. Choose one, as in --fold 1")
+    rows = []
+    for file in sorted(folder.glob(f"[!.]*_test_split{fold}.txt")):
+        label = file.stem.rpartition("_test_split")[0]
+        for *words, tag in map(str.split, read_lines(file)):
+            refuse_if(tag not in _HMDB_TAGS, f"{file}: expected lines such as 'name.avi 1'")
+            rows.append(Row(f"{label}/{' '.join(words)}", (label,), _HMDB_TAGS[tag]))
+    if rows:
+        return rows
+    for stem, side in (("trainlist", "train"), ("testlist", "val")):  # "Archery/name.avi 3"
+        file = folder / f"{stem}{fold:02d}.txt"
+        refuse_if(not file.is_file(), f"--fold {fold}: {folder} has no list for it ({file.name})")
+        names = [re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(file)]
+        refuse_if(not names, f"{file} is empty")
+        rows += [Row(name, (Path(name).parent.name,), side) for name in names]
+    return rows
+
+
+def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
+    if multi_label is False:  # a cell is a label as it stands, even "None" or "a, b"
+        return (cell,) if cell else ()
+    labels = texts_in(cell, place)
+    if labels == [cell]:
+        parts = [part.strip("[]'\" ") for part in re.split("[,;|]", cell)]
+        labels = [part for part in parts if part not in BLANKS]
+    are_marks = set(labels) <= {"0", "1", "0.0", "1.0", "false", "true", "False", "True"}
+    is_one_hot = are_marks and len(set(labels)) < len(labels)
+    refuse_if(is_one_hot, f"{place}: {cell!r} marks classes by position. List their names instead.")
+    is_unclear = multi_label is None and len(labels) > 1
+    refuse_if(is_unclear, f"{place}: is {cell!r} several labels? Give --multi_label true or false.")
+    return tuple(labels)
+
+
+def _numbers(table: Table, title: str) -> list[int]:
+    """A spreadsheet or pandas may have written 5 as 5.0."""
+    cells = [re.sub(r"[.,]0+$", "", cell or "") for cell in table.optional(title)]
+    for row, cell in enumerate(cells):
+        refuse_if(not cell.isdecimal(), f"{table.place(row)} needs a whole number under {title}")
+    return [int(cell) for cell in cells]
+
+
+def _sides(table: Table, fold: int | None) -> list[str | None]:
+    """From the column fold if `fold` is given, else from the column split."""
+    sides = table.splits()
+    if fold is None:
+        return ["fold"] * len(sides) if table.titled("fold") and not any(sides) else sides
+    folds = _numbers(table, "fold")
+    refuse_if(fold not in folds, f"--fold {fold}: {table.path} has {some(sorted(set(folds)), 10)}")
+    refuse_if("test" in sides, f"--fold would train on the test rows of {table.path}. Remove them.")
+    return ["val" if each == fold else "train" for each in folds]

@@ -1,10 +1,10 @@
-"""Cutting clips from video and sound files: aligned ones for pretraining, and those of either
-modality alone."""
+"""Cutting clips of picture and of sound from files."""
 
+import functools
 import math
 import os
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,13 @@ from torch import Tensor
 from common.cache import cache_folder, optional_cache
 from common.data import fingerprints, video
 from common.data.files import PathList
-from common.data.video_index import Videos
 from common.loader import EvalLoader
-from common.methods.xkd.sound import log_mel, read_clip, read_sound, read_span
+from common.methods.xkd.sound import log_mel, read_sound, read_span
 
 MODALITIES = ("video", "audio")
-MEMORY = 2**28  # bytes of decoded files that a reader may keep
+MEMORY = 2**28  # bytes of decoded pictures that a reader may keep, and as many of sound
 _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
-_SHORT = 30  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
+_SHORT = 6  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
 
 
 def suffixes_for(modalities: Collection[str]) -> frozenset[str]:
@@ -68,96 +67,127 @@ class Shapes:
             self.visible[name] = round(self.tokens[name] * (1 - ratio))
 
 
-class ClipReader:
-    """Cuts aligned clips: `frames` pictures with `side` pixels on the short side, and `samples` of
-    sound. With 0 `samples`, files need no sound."""
+class Clips:
+    """The clips of some files. As a data set, it gives each file's evenly spaced views.
 
-    def __init__(self, videos: Videos, frames: int, side: int, samples: int, args: Any) -> None:
-        self.videos = videos
-        self.frames, self.side, self.fps = frames, side, args.video_fps
-        self.samples, self.rate = samples, args.audio_fps
+    With `videos`, the files' index, picture and sound are aligned, and --transcode acts. Without
+    it, each of the `modalities` is cut on its own, and a file may lack one of the two.
+    """
+
+    def __init__(
+        self, paths: Iterable, modalities: Iterable[str], args: Namespace, videos: Any = None
+    ) -> None:
+        self.paths, self.modalities = PathList(paths), list(modalities)
+        self.args, self.videos, self.shapes = args, videos, Shapes(args)
+        self.side = args.input_size if args.modality else args.crop_size  # the frames' short side
+        self.clips = args.test_clips if args.modality else 1 if videos else args.clips
+        self.crops = args.test_crops if args.modality == "video" else 1
+        files_a_batch = math.ceil(min(args.batch_size, 32) / (self.clips * self.crops))
+        self.loader = EvalLoader(self, args, files_a_batch)  # one, so a bad file is named once
+
         self.copies: Path | None = None  # the folder of --transcode
         self.can_write = True
-        if args.transcode:
-            code = fingerprints.of_code(ClipReader)
+        if videos and args.transcode:
+            code = fingerprints.of_code(Clips)
             self.copies = cache_folder("videos", args.cache_dir) / "copies" / code
 
-        # A small set of short videos is decoded once, and kept: {file: (times, frames, wave)}.
-        records = videos.records
-        pixels = records["frames"].sum() * 2 * side**2  # allowing for wide pictures
-        seconds = (records["end"] - records["start"]).sum()
-        is_small = 3 * pixels + 4 * self.rate * seconds < MEMORY
-        self.keeps = is_small and records["frames"].max(initial=0) < 1000
-        self.kept: dict[Path, tuple[np.ndarray, ...]] = {}
+        # A small set of short videos is decoded once, and kept. So are short sounds without video.
+        counts = videos.records["frames"] if videos else np.array([math.inf])
+        size = 3 * counts.sum() * 2 * self.side**2  # allowing for wide pictures
+        self.keeps_pictures = size < MEMORY and counts.max() < 1000
+        self.pictures_kept: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
+        longest = 4 * (_SHORT * args.audio_fps + self.shapes.samples)  # bytes
+        room = MEMORY // longest if self.keeps_pictures or not videos else 0
+        self.whole_sound = functools.lru_cache(room)(read_sound)
+        self.span_of = functools.cache(read_span)
+        self.timeline_of = functools.lru_cache(1)(video.read_timeline)
 
-    def read(self, index: int, place: float, inner: float = 0.5) -> tuple[np.ndarray, np.ndarray]:
-        """uint8 [frames, H, W, 3] and float32 [samples]. A short video loops, in silence.
+    def __len__(self) -> int:
+        return len(self.paths)
 
-        `place`, from 0 to 1, is where the clip lies in the video. If picture and sound differ in
-        length, `inner`, from 0 to 1, is where the shorter lies in the longer.
-        """
-        path = self.videos.paths[index]
-        start, end, video_end, *_ = self.videos.records[index].item()
-        span = end - start  # the seconds that have both picture and sound
-        period = video_end - start  # the frames loop after this long
+    def pictures(self, index: int, place: float) -> np.ndarray:
+        """uint8 [T, H, W, 3]. `place`, from 0 to 1, is where in the file. A short video loops."""
+        path, start, period, at = self._find(index, "video", place)
+        times = start + (at + np.arange(self.shapes.frames) / self.args.video_fps + 1e-6) % period
+        if not self.keeps_pictures:
+            return video.read_frames(path, times, self.side)
+        if path not in self.pictures_kept:
+            shown = video.frame_times(path)
+            self.pictures_kept[path] = shown, video.read_frames(path, shown, self.side)
+        shown, pictures = self.pictures_kept[path]
+        return pictures[video.on_screen(shown, times)]
 
-        # Where picture and sound begin, in seconds after `start`.
-        video_seconds = self.frames / self.fps
-        sound_seconds = self.samples / self.rate
-        clip_seconds = min(span, max(video_seconds, sound_seconds))
-        offset = place * (span - clip_seconds)
-        video_at = offset + inner * max(clip_seconds - video_seconds, 0)
-        sound_at = offset + inner * max(clip_seconds - sound_seconds, 0)
+    def sound(self, index: int, place: float) -> np.ndarray:
+        """float32 [samples], to go with the `pictures` of the same place. Silence pads it."""
+        path, start, period, at = self._find(index, "audio", place)
+        samples, rate = self.shapes.samples, self.args.audio_fps
+        if period > _SHORT:
+            return read_sound(path, start + at, samples, rate)
+        wave = self.whole_sound(path, start, math.ceil(period * rate) + samples, rate)
+        return wave[round(at * rate) :][:samples]
+
+    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        """Its "video" is uint8 [views, 3, T, H, W], and its "audio" is [views, samples]. A modality
+        that the file lacks is all zeros, and its "has_video" or "has_audio" is false."""
+        places, present = _even_places(self.clips), self.modalities
+        if len(present) > 1 and not self.videos:  # reading a file with neither raises `Unreadable`
+            present = modalities_in(self.paths[index]) or present
+        sample: dict[str, Any] = {f"has_{name}": name in present for name in self.modalities}
+        if "video" in present:
+            clips = [squares(self.pictures(index, place), self.crops) for place in places]
+            sample["video"] = torch.cat(clips)
+        elif "video" in self.modalities:
+            sample["video"] = torch.zeros(self.clips, 3, *self.shapes.global_view["video"]).byte()
+        if "audio" in present:
+            sample["audio"] = torch.tensor(np.stack([self.sound(index, place) for place in places]))
+        elif "audio" in self.modalities:
+            sample["audio"] = torch.zeros(self.clips, self.shapes.samples)
+        return sample
+
+    def _find(self, index: int, modality: str, place: float) -> tuple[Path, float, float, float]:
+        """The file to read, its start and its length, and how long after that start the clip is."""
+        path, fps = self.paths[index], self.args.video_fps
+        if self.videos:  # from `start` to `end`, there is both picture and sound
+            start, end, video_end, *_ = self.videos.records[index].item()
+        elif modality == "video":
+            (start, *_), end, _ = self.timeline_of(path)
+        else:
+            start, end = self.span_of(path)
+        period = (video_end if self.videos else end) - start
+
+        # If picture and sound differ in length, this puts the shorter within the longer.
+        video_at = place * max(end - start - self.shapes.frames / fps, 0)
+        sound_at = place * max(end - start - self.shapes.samples / self.args.audio_fps, 0)
         if self.copies:  # a copy has a frame only every 1 / fps seconds, so start on one of those
-            early = video_at % (1 / self.fps)
-            video_at -= early
-            sound_at = max(sound_at - early, 0)
+            early = video_at % (1 / fps)
+            video_at, sound_at = video_at - early, max(sound_at - early, 0)
             if copy := self._copy(self.copies, index, start, period):
                 path, start = copy, 0
-        times = start + (video_at + np.arange(self.frames) / self.fps + 1e-6) % period
-
-        if not self.keeps:
-            return read_clip(path, times, self.side, start + sound_at, self.samples, self.rate)
-        if path not in self.kept:
-            shown = video.frame_times(path)
-            length = math.ceil(span * self.rate) + self.samples if self.samples else 0
-            self.kept[path] = shown, *read_clip(path, shown, self.side, start, length, self.rate)
-        shown, pictures, wave = self.kept[path]
-        first = round(sound_at * self.rate)
-        return pictures[video.on_screen(shown, times)], wave[first : first + self.samples]
+        return path, start, period, video_at if modality == "video" else sound_at
 
     def _copy(self, folder: Path, index: int, start: float, duration: float) -> Path | None:
         """A video's small copy, made when it is first read. None if it cannot be written."""
-        settings = [self.side, self.fps, self.rate, self.samples > 0, start, duration]
-        name = fingerprints.digest([self.videos.hashes[index], *settings])
+        settings = [self.side, self.args.video_fps, self.args.audio_fps, *self.modalities]
+        name = fingerprints.digest([self.videos.hashes[index], *settings, start, duration])
         copy = folder / name[:2] / f"{name}.mp4"
         if self.can_write and not os.path.exists(copy):  # Path.exists fails in a forbidden folder
             with optional_cache():
-                self._transcode(self.videos.paths[index], start, duration, copy)
+                self._transcode(self.paths[index], start, duration, copy)
             self.can_write = os.path.exists(copy)
         return copy if os.path.exists(copy) else None
 
     def _transcode(self, path: Path, start: float, duration: float, copy: Path) -> None:
-        """The copy's clock starts at 0."""
-        fps, rate = self.fps, self.rate
-
-        def pictures() -> Iterator[np.ndarray]:  # in pieces, since a video may last for hours
-            times = start + np.arange(math.ceil(duration * fps)) / fps
-            for first in range(0, len(times), 512):
-                yield from video.read_frames(path, times[first : first + 512], self.side)
+        """The copy's clock starts at 0. A video may last for hours, so it is read in pieces."""
+        fps, rate = self.args.video_fps, self.args.audio_fps
+        times = start + np.arange(math.ceil(duration * fps)) / fps
+        pieces = np.array_split(times, math.ceil(len(times) / 512))
+        pictures = (frame for each in pieces for frame in video.read_frames(path, each, self.side))
 
         length, minute = math.ceil(duration * rate), 60 * rate
-        starts = range(0, length, minute) if self.samples else []
+        starts = range(0, length, minute) if "audio" in self.modalities else []
         parts = [read_sound(path, start + at / rate, minute, rate) for at in starts]
         wave = np.concatenate(parts)[:length] if parts else None
-        video.write_video(copy, pictures(), fps, wave, rate, keyframe_every=16, sound_codec="flac")
-
-
-def sound_thumbnail(path: Path) -> np.ndarray:
-    """[8, 8] log-mel values of the middle second, to tell whether two files sound alike."""
-    start, end = read_span(path)
-    wave = read_sound(path, max(start, (start + end - 1) / 2), samples=8000, rate=8000)
-    return log_mel(torch.tensor(wave[None]), 8000, n_fft=2048, hop=1024, n_mels=8)[0, 0].numpy()
+        video.write_video(copy, pictures, fps, wave, rate, keyframe_every=16, sound_codec="flac")
 
 
 def _even_places(count: int) -> list[float]:
@@ -165,95 +195,17 @@ def _even_places(count: int) -> list[float]:
     return np.linspace(0, 1, count).tolist() if count > 1 else [0.5]
 
 
-def squares(clips: np.ndarray, count: int = 1) -> Tensor:
-    """[clips, T, H, W, 3] -> [clips * count, 3, T, side, side], along the long side."""
-    height, width = clips.shape[2:4]
-    side = min(height, width)
-    crops = []
-    for place in _even_places(count):
-        top, left = int(place * (height - side)), int(place * (width - side))
-        crops.append(clips[:, :, top : top + side, left : left + side])
-    return torch.from_numpy(np.stack(crops, 1)).flatten(0, 1).permute(0, 4, 1, 2, 3).contiguous()
+def squares(frames: np.ndarray, count: int) -> Tensor:
+    """[T, H, W, 3] -> [count, 3, T, side, side], along the long side."""
+    clip = torch.from_numpy(frames).permute(3, 0, 1, 2)
+    short, long = sorted(clip.shape[2:])
+    axis = 2 if clip.shape[2] == long else 3
+    starts = [int(place * (long - short)) for place in _even_places(count)]
+    return torch.stack([clip.narrow(axis, start, short) for start in starts])
 
 
-class MiddleClips:
-    """To score pretraining: the aligned middle clip of each video, centre-cropped. `groups` of the
-    videos are independent."""
-
-    def __init__(self, videos: Videos, groups: int, args: Namespace) -> None:
-        shapes = Shapes(args)
-        self.videos, self.groups = videos, groups
-        self.reader = ClipReader(videos, shapes.frames, args.crop_size, shapes.samples, args)
-        self.loader = EvalLoader(self, args)  # one for the whole run, so a bad file is named once
-
-    def __len__(self) -> int:
-        return len(self.videos)
-
-    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        frames, wave = self.reader.read(index, 0.5)
-        crop = squares(frames[None])[0]  # uint8 [3, T, H, W]
-        return {"video": crop, "audio": wave, "label": self.videos.records["label"][index]}
-
-
-class Views:
-    """Evenly spaced clips of any files, for each of `modalities` on its own. A fine-tuned model
-    also takes several squares of each video clip. `videos` is the files' index, if there is one."""
-
-    def __init__(
-        self, paths: list, modalities: Iterable[str], args: Namespace, videos: Videos | None = None
-    ) -> None:
-        self.paths, self.modalities, self.args = PathList(paths), list(modalities), args
-        self.shapes = Shapes(args)
-        self.side = args.input_size if args.modality else args.crop_size
-        self.clips = args.test_clips if args.modality else args.clips
-        self.crops = args.test_crops if args.modality == "video" else 1
-        self.spans: dict[int, tuple[float, float]] = {}  # of each file's sound
-        self.waves: dict[int, np.ndarray] = {}  # the short sounds, while there is room
-        self.room = MEMORY
-        self.reader = ClipReader(videos, self.shapes.frames, self.side, 0, args) if videos else None
-        self.files_a_batch = math.ceil(min(args.batch_size, 32) / (self.clips * self.crops))
-        self.loader = EvalLoader(self, args, self.files_a_batch)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def pictures(self, index: int, places: Sequence[float]) -> np.ndarray:
-        """uint8 [places, T, H, W, 3]. A place is from 0 to 1. A short video loops."""
-        if self.reader:
-            return np.stack([self.reader.read(index, place)[0] for place in places])
-        path, frames, fps = self.paths[index], self.shapes.frames, self.args.video_fps
-        (start, *_), end, _ = video.read_timeline(path)
-        offsets = np.multiply(places, max(end - start - frames / fps, 0))
-        times = start + (offsets[:, None] + np.arange(frames) / fps + 1e-6) % (end - start)
-        return np.stack([video.read_frames(path, each, self.side) for each in times])
-
-    def sounds(self, index: int, places: Sequence[float]) -> np.ndarray:
-        """float32 [places, samples]. A short sound ends in zeros."""
-        path, samples, rate = self.paths[index], self.shapes.samples, self.args.audio_fps
-        start, end = self.spans[index] = self.spans.get(index) or read_span(path)
-        length = max(round((end - start) * rate), samples)
-        firsts = [round(place * (length - samples)) for place in places]
-        if end - start > _SHORT:
-            return np.stack([read_sound(path, start + at / rate, samples, rate) for at in firsts])
-        wave = self.waves[index] if index in self.waves else read_sound(path, start, length, rate)
-        if index not in self.waves and wave.nbytes <= self.room:
-            self.waves[index] = wave.copy()  # not a view of something larger
-            self.room -= wave.nbytes
-        return np.stack([wave[first : first + samples] for first in firsts])
-
-    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        """Its "video" is uint8 [views, 3, T, H, W], and its "audio" is [views, samples]. Of two
-        modalities a file may lack one. That is all zeros, and "has_video" or "has_audio" false."""
-        path, places = self.paths[index], _even_places(self.clips)
-        # Reading a file that has nothing for us raises `Unreadable`.
-        present = (len(self.modalities) > 1 and modalities_in(path)) or self.modalities
-        sample: dict[str, Any] = {f"has_{name}": name in present for name in self.modalities}
-        if "video" in present:
-            sample["video"] = squares(self.pictures(index, places), self.crops)
-        elif "video" in self.modalities:
-            sample["video"] = torch.zeros(self.clips, 3, *self.shapes.global_view["video"]).byte()
-        if "audio" in present:
-            sample["audio"] = torch.from_numpy(self.sounds(index, places))
-        elif "audio" in self.modalities:
-            sample["audio"] = torch.zeros(self.clips, self.shapes.samples)
-        return sample
+def sound_thumbnail(path: Path) -> np.ndarray:
+    """[8, 8] log-mel values of the middle second, to tell whether two files sound alike."""
+    start, end = read_span(path)
+    wave = read_sound(path, max(start, (start + end - 1) / 2), samples=8000, rate=8000)
+    return log_mel(torch.tensor(wave[None]), 8000, n_fft=2048, hop=1024, n_mels=8)[0, 0].numpy()

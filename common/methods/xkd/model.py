@@ -37,44 +37,11 @@ def transformer_size(text: str, name: str) -> tuple[int, int, int]:
     return width, depth, heads
 
 
-def _grid(sizes: Sequence[int], patch: Sequence[int]) -> tuple[int, ...]:
-    """The number of patches along each axis."""
-    return tuple(size // length for size, length in zip(sizes, patch, strict=True))
-
-
-def _patch_axes(count: int) -> list[int]:
-    """From (B, C, grid, patch, grid, patch, ...) to (B, grid..., patch..., C)."""
-    return [0, *range(2, 2 + 2 * count, 2), *range(3, 2 + 2 * count, 2), 1]
-
-
 def patchify(x: Tensor, patch: Sequence[int]) -> Tensor:
     """[B, C, *sizes] -> [B, patches, values], with the channel last within a patch."""
-    split = []
-    for size, length in zip(x.shape[2:], patch, strict=True):
-        split += [size // length, length]
-    x = x.reshape(*x.shape[:2], *split)  # [B, C, grid, patch, grid, patch, ...]
-    x = x.permute(_patch_axes(len(patch)))  # [B, grid..., patch..., C]
-    return x.flatten(1, len(patch)).flatten(2)
-
-
-def unpatchify(patches: Tensor, patch: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    """[B, patches, values] -> [B, C, *sizes]"""
-    axes = _patch_axes(len(patch))
-    x = patches.reshape(len(patches), *_grid(sizes, patch), *patch, -1)  # [B, grid..., patch..., C]
-    x = x.movedim(list(range(len(axes))), axes)  # [B, C, grid, patch, grid, patch, ...]
-    return x.reshape(len(patches), -1, *sizes)
-
-
-def moments(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation of each patch, [B, patches, 1]."""
-    variance = patches.var(-1, keepdim=True)
-    return patches.mean(-1, keepdim=True), (variance + 1e-6).sqrt()
-
-
-def pick(tokens: Tensor, indices: Tensor) -> Tensor:
-    """The tokens [B or 1, N, D] at `indices` [B, count], as [B, count, D]."""
-    indices = indices[..., None].expand(-1, -1, tokens.shape[2])
-    return tokens.expand(len(indices), -1, -1).gather(1, indices)
+    for axis, length in enumerate(patch, 2):
+        x = x.unfold(axis, length, length)  # in the end, [B, C, *grid, *patch]
+    return x.movedim(1, -1).flatten(1, len(patch)).flatten(2)
 
 
 def xavier_(module: nn.Module) -> None:
@@ -94,7 +61,6 @@ class Transformer(nn.Module):
         super().__init__()
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
         self.blocks = nn.ModuleList(blocks)
-        self.heads = heads
         self.recomputes = False  # with --grad_checkpointing
 
     def forward(self, x: Tensor) -> Tensor:
@@ -102,21 +68,6 @@ class Transformer(nn.Module):
             saves_memory = self.recomputes and x.requires_grad
             x = recompute(block, x, use_reentrant=False) if saves_memory else block(x)
         return x
-
-    def forward_with_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Also the last block's attention from CLS to the patches, [B, heads, patches]."""
-        *earlier, last = self.blocks
-        for block in earlier:
-            x = block(x)
-        with full_precision(x.device):
-            # One query needs no attention map, nor even the keys: q.(W x) is (q W).x
-            inputs = last.get_submodule("norm1")(x.float())  # [B, 1 + N, width]
-            qkv = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, x.shape[2])
-            query = torch.einsum("bd,hed->bhe", inputs[:, 0], qkv[0])  # [B, heads, head width]
-            projected = torch.einsum("bhe,hed->bhd", query, qkv[1])  # [B, heads, width]
-            scores = projected @ inputs.mT  # [B, heads, 1 + N]
-            attention = (scores / math.sqrt(query.shape[2])).softmax(-1)
-        return last(x), attention[..., 1:]
 
 
 class Backbone(nn.Module):
@@ -127,9 +78,9 @@ class Backbone(nn.Module):
         self, sizes: Sequence[int], patch: Sequence[int], width: int, depth: int, heads: int
     ) -> None:
         super().__init__()
-        self.patch = tuple(patch)
-        self.width = width
-        self.grid = _grid(sizes, patch)
+        self.sizes, self.patch = tuple(sizes), tuple(patch)
+        self.width, self.depth, self.heads = width, depth, heads
+        self.grid = tuple(size // length for size, length in zip(sizes, patch, strict=True))
         self.modality = "video" if len(patch) == 3 else "audio"
         self.patch_values = math.prod(patch) * (3 if self.modality == "video" else 1)
         embedding = nn.ModuleDict({"proj": nn.Linear(self.patch_values, width)})
@@ -143,12 +94,11 @@ class Backbone(nn.Module):
     def positions(self, sizes: Sequence[int]) -> Tensor:
         """The patches' rows of the table, [1, patches, width], for an input of these sizes."""
         table = self.enc_pos_embed[:, 1:]
-        grid = _grid(sizes, self.patch)
-        if grid == self.grid:
+        if tuple(sizes) == self.sizes:
             return table
         # As in DINO, the 0.1 keeps rounding from making the new grid one too small.
-        pairs = zip(grid, self.grid, strict=True)
-        factors = [1.0 if new == old else (new + 0.1) / old for new, old in pairs]
+        axes = zip(sizes, self.patch, self.grid, strict=True)
+        factors = [1.0 if n == side * old else (n // side + 0.1) / old for n, side, old in axes]
         mode = "trilinear" if self.modality == "video" else "bicubic"
         table = table.mT.unflatten(2, self.grid)  # [1, width, *self.grid]
         table = F.interpolate(table, scale_factor=factors, mode=mode)  # [1, width, *grid]
@@ -158,7 +108,8 @@ class Backbone(nn.Module):
         patches = patchify(x, self.patch)  # [B, N, values]
         positions = self.positions(x.shape[2:])  # [1, N, width]
         if visible is not None:  # hidden patches are never embedded
-            patches, positions = pick(patches, visible), pick(positions, visible)
+            patches = patches.take_along_dim(visible[..., None], dim=1)
+            positions = positions.take_along_dim(visible[..., None], dim=1)
         projection = self.get_submodule(f"{EMBEDDINGS[self.modality]}.proj")
         tokens = projection(patches) + positions
         cls = self.cls_token + self.enc_pos_embed[:, :1]
@@ -173,9 +124,19 @@ class Backbone(nn.Module):
         return self(x)[:, 1:].float().mean(1)
 
     def tokens_and_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Patch tokens [B, N, width], and the attention that CLS pays them [B, heads, N]."""
-        tokens, attention = self.encoder.forward_with_attention(self.embed(x))
-        return self.encoder_norm(tokens)[:, 1:].float(), attention
+        """Patch tokens [B, N, width], and the attention of the last block's CLS [B, heads, N]."""
+        *earlier, last = self.encoder.blocks
+        x = self.embed(x)
+        for block in earlier:
+            x = block(x)
+        with full_precision(x.device):
+            # One query needs no attention map, nor even the keys: q.(W x) is (q W).x
+            inputs = last.get_submodule("norm1")(x.float())  # [B, 1 + N, width]
+            qkv = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, self.width)
+            query = torch.einsum("bd,hed->bhe", inputs[:, 0], qkv[0])  # [B, heads, head width]
+            scores = torch.einsum("bhe,hed->bhd", query, qkv[1]) @ inputs.mT  # [B, heads, 1 + N]
+            attention = (scores / math.sqrt(query.shape[2])).softmax(-1)
+        return self.encoder_norm(last(x))[:, 1:].float(), attention[..., 1:]
 
 
 class Decoder(nn.Module):
@@ -197,7 +158,7 @@ class Decoder(nn.Module):
         mask_tokens = self.mask_token.expand(len(order), hidden, -1)  # [B, N - V, width]
         # Attention ignores order, so the positions go to the tokens and nothing is unshuffled.
         rows = F.pad(order + 1, (1, 0))  # [B, 1 + N]; row 0 is the position of CLS
-        positions = pick(self.positions, rows)
+        positions = self.positions.take_along_dim(rows[..., None], dim=1)
         x = torch.cat([self.embed(encoded), mask_tokens], dim=1) + positions  # [B, 1 + N, width]
         return self.output(self.transformer(x)[:, seen:])  # [B, N - V, values]
 
@@ -240,7 +201,7 @@ def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
     shared |= {f"encoder_norm.{name}": value for name, value in vit.norm.state_dict().items()}
 
     for backbone in backbones:
-        own_size = backbone.width, len(backbone.encoder.blocks), backbone.encoder.heads
+        own_size = backbone.width, backbone.depth, backbone.heads
         refuse_if(own_size != size, f"--image_vit needs --encoder {','.join(map(str, size))}")
         weights = shared | _patch_filter(vit, spec, backbone)
         table = resample(vit.pos_embed, [*backbone.grid[-2:]], vit.patch_embed.grid_size)

@@ -13,14 +13,13 @@ import torch
 import torch.nn.functional as F
 
 from common import checkpoint, distributed, log
-from common.data import outputs
-from common.data.files import list_files, write_atomically
+from common.data import arrays, outputs
+from common.data.files import PathList
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import write_csv
 from common.errors import refuse_if, some
 from common.job import Job
-from common.methods.xkd.media import MODALITIES, Shapes, Views, suffixes_for
-from common.methods.xkd.model import transformer_size
+from common.methods.xkd.media import MODALITIES, Clips
 from common.methods.xkd.published import export_file
 from common.methods.xkd.sound import LOG_MEL_MEAN, LOG_MEL_STD
 from common.resume import stored_args
@@ -28,67 +27,46 @@ from common.resume import stored_args
 _NORMALISATION = {"video": (IMAGENET_MEAN, IMAGENET_STD), "audio": (LOG_MEL_MEAN, LOG_MEL_STD)}
 
 
-def views_in(source: str, flag: str, modalities: Sequence[str], args: Namespace) -> Views:
-    """Of a file, or of all in a folder that may hold one of the `modalities`."""
-    return Views(list_files(source, suffixes_for(modalities), flag), modalities, args)
-
-
-def views_of(paths: list, modalities: Sequence[str], args: Namespace, options: dict) -> Views:
+def views_of(paths: list, modalities: Sequence[str], args: Namespace, options: dict) -> Clips:
     """Of the paths that a program gave to `predict`. Its options replace flags in `views.args`."""
-    are_paths = all(isinstance(path, str | os.PathLike) for path in paths)
-    refuse_if(not are_paths, "predict takes paths of videos or sounds")
     known = ["clips", "batch_size", "top"] if args.modality else ["clips", "batch_size"]
     counts = {name: value for name, value in options.items() if value is not None}
     for name, value in counts.items():
         is_valid = name in known and isinstance(value, Integral) and value > 0
         refuse_if(not is_valid, f"{name}={value!r}: {some(known)} take whole numbers above 0")
     counts["test_clips"] = counts.get("clips", args.test_clips)
-    return Views(paths, modalities, Namespace(**vars(args) | counts))
+    return Clips(paths, modalities, Namespace(**vars(args) | counts))
 
 
-def top(row: dict[str, Any], classes: list[str], args: Namespace) -> dict[str, float]:
-    """A file's --top classes with their probabilities, the likeliest first."""
-    scores = row[args.modality]
-    return {classes[i]: float(scores[i]) for i in np.argsort(-scores, kind="stable")[: args.top]}
-
-
-def print_classes(rows: Iterable[dict[str, Any]], classes: list[str], views: Views) -> None:
+def print_classes(rows: Iterable[dict[str, Any]], paths: PathList) -> None:
     for row in rows:
-        if classes and distributed.is_main():
-            texts = [f"{name} {p:.3f}" for name, p in top(row, classes, views.args).items()]
-            print(f"{views.paths[row['index']]}: {', '.join(texts)}", flush=True)
+        if "classes" in row and distributed.is_main():
+            texts = [f"{name} {probability:.3f}" for name, probability in row["classes"].items()]
+            print(f"{paths[row['index']]}: {', '.join(texts)}", flush=True)
 
 
-def write(output: Path, job: Job, classes: list[str], views: Views) -> None:
-    """A table of classes or, if there are none, the arrays of features."""
-    if classes:
-        lines = (
-            [str(views.paths[row["index"]]), rank, name, f"{probability:.6f}"]
-            for row in job.rows()
-            for rank, (name, probability) in enumerate(top(row, classes, views.args).items(), 1)
-        )
-        write_csv(output, ["path", "rank", "class", "probability"], lines)
-    else:
-        _write_features(output, job, views)
-    log.info(f"wrote {output}")
+def write_classes(output: Path, job: Job, paths: PathList) -> None:
+    lines = (
+        [str(paths[row["index"]]), rank, name, f"{probability:.6f}"]
+        for row in job.rows()
+        for rank, (name, probability) in enumerate(row["classes"].items(), 1)
+    )
+    write_csv(output, ["path", "rank", "class", "probability"], lines)
 
 
-def _write_features(output: Path, job: Job, views: Views) -> None:
+def write_features(output: Path, job: Job, paths: PathList) -> None:
     """`paths`, and for each modality that any file has, a row a file: NaN if the file lacks it."""
-    names = [os.path.abspath(views.paths[row["index"]]) for row in job.rows()]
-    arrays: dict[str, Any] = {}
+    names = [os.path.abspath(paths[row["index"]]) for row in job.rows()]
+    tables: dict[str, Any] = {}
     for modality in MODALITIES:
-        widths = [len(row[modality]) for row in job.rows() if modality in row]
-        if not widths:
-            continue
-        with tempfile.TemporaryFile(dir=output.parent) as file:  # it may be larger than the memory
-            for row in job.rows():
-                file.write(np.asarray(row.get(modality, [np.nan] * widths[0]), "f4").tobytes())
-            arrays[modality] = np.memmap(file, "f4", "r", shape=(len(names), widths[0]))
-        if lacking := len(names) - len(widths):
-            log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
-    with write_atomically(output) as temporary, temporary.open("wb") as archive:
-        np.savez(archive, paths=names, **arrays)
+        if widths := [len(row[modality]) for row in job.rows() if modality in row]:
+            with tempfile.TemporaryFile(dir=output.parent) as file:  # it may exceed the memory
+                for row in job.rows():
+                    file.write(np.asarray(row.get(modality, [np.nan] * widths[0]), "f4").tobytes())
+                tables[modality] = np.memmap(file, "f4", "r", shape=(len(names), widths[0]))
+            if lacking := len(names) - len(widths):
+                log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
+    arrays.write_arrays(output, paths=names, **tables)
 
 
 def write_nearest(
@@ -115,26 +93,21 @@ def write_nearest(
 
 def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
     """The script's `XKD` as four files with the published keys."""
-    roles = {"student": model.student, "teacher": model.teacher}
-    files = {export_file(folder, name, role): (role, name) for role in roles for name in MODALITIES}
-    if model.args.mode == "export":
+    roles = {"student": model.students, "teacher": model.teachers}
+    files = {export_file(folder, m, role): roles[role][m] for role in roles for m in MODALITIES}
+    if model.args.mode == "export":  # else they go into the run's own folder
         outputs.claim(files)
-    else:  # they are in the run's own folder
-        outputs.adopt(files)
-    for path, (role, modality) in files.items():
-        write_model(path, roles[role][modality].backbone, modality, {}, model.args, seen)
+    for path, network in files.items():
+        write_model(path, network.backbone, {}, model.args, seen)
 
 
-def write_model(
-    path: Path, model: Any, modality: str, about: dict, args: Namespace, seen: dict[str, Any]
-) -> None:
-    """The weights, the flags and what was trained on. To `about` come the arguments of the
-    `Backbone`, and the normalisation of its input."""
-    shapes = Shapes(args)
-    width, depth, heads = transformer_size(args.encoder, "encoder")
-    arguments: dict = {"sizes": shapes.global_view[modality], "patch": shapes.patch[modality]}
-    arguments |= {"width": width, "depth": depth, "heads": heads}
-    mean, std = _NORMALISATION[modality]
+def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict) -> None:
+    """The weights of a backbone or a classifier, the flags and what was trained on. To `about` come
+    the arguments of the `Backbone`, and the normalisation of its input."""
+    backbone = model.backbone if args.modality else model
+    names = ["sizes", "patch", "width", "depth", "heads"]
+    arguments = {name: getattr(backbone, name) for name in names}
+    mean, std = _NORMALISATION[backbone.modality]
     about = about | {"backbone": arguments, "mean": mean, "std": std}
     fields = {"args": stored_args(args), "about": about, "seen": seen}
     checkpoint.save_safetensors(path, model.state_dict(), **fields)

@@ -199,17 +199,16 @@ def read_backbones(path: str | Path, role: str) -> dict[str, dict[str, Tensor]]:
 
 def load_backbones(networks: dict[str, Any], paths: list, role: str = "student") -> set[str]:
     """Load what the files hold into each modality's `.backbone`. Return those modalities."""
-    backbones = {modality: network.backbone for modality, network in networks.items()}
     loaded = []
     for path in paths:
         for modality, weights in read_backbones(path, role).items():
-            if modality in backbones:
-                checkpoint.load_weights(backbones[modality], weights, path)
+            if modality in networks:
+                checkpoint.load_weights(networks[modality].backbone, weights, path)
                 loaded.append((modality, weights))
                 log.info(f"the {modality} backbone comes from {path}")
-    refuse_if(not loaded, f"there is no {some(backbones)} backbone in {some(paths)}")
+    refuse_if(not loaded, f"there is no {some(networks)} backbone in {some(paths)}")
     for modality, weights in loaded:
-        current = backbones[modality].state_dict()
+        current = networks[modality].backbone.state_dict()
         is_kept = all(current[name].equal(value.float()) for name, value in weights.items())
         advice = "Give one file a modality, and --variant XKD unless they have the same blocks."
         refuse_if(not is_kept, f"the {role}s in {some(paths)} overwrite each other. {advice}")

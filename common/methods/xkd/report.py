@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,8 @@ from torch import Tensor
 
 from common import distributed, log, report
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.methods.xkd.augment import normalise
-from common.methods.xkd.media import MODALITIES, squares
-from common.methods.xkd.model import moments, patchify, unpatchify
+from common.methods.xkd.media import MODALITIES
+from common.methods.xkd.model import patchify
 from common.methods.xkd.sound import log_mel
 from common.precision import evaluating
 from common.report import Picture
@@ -27,12 +25,11 @@ _NAMED_CLASSES = 101  # a larger matrix has no room for names
 
 def draw_chance(run: Run, labels: Tensor, probe_chance: float | None) -> None:
     """The baselines of the validation curves. Without classes, each clip has its own label."""
-    sizes = labels.unique(return_counts=True)[1].tolist()  # the clips of each label
-    clips = len(labels)
+    from scipy.stats import hypergeom
+
+    alike = (labels[:, None] == labels).sum(1)  # for each clip, the number that would be a hit
     for draws in (1, 5):
-        drawn = min(draws, clips)
-        misses = sum(size * math.comb(clips - size, drawn) for size in sizes)
-        chance = 1 - misses / (clips * math.comb(clips, drawn))
+        chance = hypergeom.sf(0, len(labels), alike, min(draws, len(labels))).mean()
         run.draw_baseline(f"a2v_r{draws}", chance, "chance")
         run.draw_baseline(f"v2a_r{draws}", chance, "chance")
     run.draw_baseline("pair_gap", 0, "chance")
@@ -55,47 +52,39 @@ def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
             )
 
 
-def reconstructions(model: Any, views: dict[str, Tensor], name: str) -> list[Picture]:
-    """What the script's `XKD` makes of one masked clip: an animation, and a spectrogram."""
-    rng = np.random.default_rng(0)
-    pictures = []
-    for modality, view in views.items():
-        backbone = model.student[modality].backbone
-        patches = patchify(view, backbone.patch)  # [1, N, values]
-        order = torch.tensor(rng.permutation(patches.shape[1])[None], device=view.device)
-        visible = order[:, : model.visible[modality]]  # [1, V]
-        hidden = order[0, model.visible[modality] :]  # [N - V]
-        with evaluating(model, model.args):
-            predicted = model.decoders[modality](backbone(view, visible), order).float()
-        if model.args.norm_pix_loss:  # it predicts standardised patches; borrow the true moments
-            mean, deviation = moments(patches[:, hidden])
-            predicted = predicted * deviation + mean
+def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> Picture:
+    """What the script's `XKD` makes of one clip's `view` when it is masked."""
+    backbone, count = model.students[modality].backbone, model.visible[modality]
+    places = torch.arange(view.numel(), device=view.device).view_as(view)
+    places = patchify(places, backbone.patch)[0]  # [N, values]: where in `view` each value lies
+    order = view.new_tensor(np.random.default_rng(0).permutation(len(places))).long()[None]
+    hidden = places[order[:, count:]]  # [1, N - V, values]
+    with evaluating(model, model.args):
+        predicted = model.decoders[modality](backbone(view, order[:, :count]), order).float()
+    if model.args.norm_pix_loss:  # it predicts standardised patches; borrow the true moments
+        deviation, mean = torch.std_mean(view.take(hidden), -1, keepdim=True)
+        predicted = predicted * deviation + mean
 
-        masked = patches.index_fill(1, hidden, 0)
-        versions = patches, masked, patches.index_copy(1, hidden, predicted)
-        panels = [unpatchify(each, backbone.patch, view.shape[2:]) for each in versions]
-        caption = f"{name}, {modality}: input, masked, reconstructed"
-        pictures.append(Picture(_as_picture(panels), caption))
-    return pictures
+    panels = torch.cat([view, view.put(hidden, 0 * predicted), view.put(hidden, predicted)])
+    caption = f"{name}, {modality}: input, masked, reconstructed"
+    if modality == "audio":
+        return Picture(_spectrograms(panels), caption)
+    mean, std = view.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+    return Picture(report.animation(panels.transpose(1, 2) * std + mean), caption)
 
 
-def _as_picture(inputs: Sequence[Tensor]) -> Image.Image | list[Image.Image]:
-    """Normalised clips [1, 3, T, H, W] as an animation, or spectrograms as one image."""
-    x = torch.cat(list(inputs))
-    if x.ndim == 5:
-        mean, std = x.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
-        return report.animation(x.transpose(1, 2) * std + mean)
+def _spectrograms(x: Tensor) -> Image.Image:
+    """[panels, 1, mel, time] in grey, with the lowest band at the bottom."""
     low, high = x[0].min(), x[0].max()
-    x = x.flip(2).expand(-1, 3, -1, -1)  # grey, with the lowest band at the bottom
-    return report.side_by_side((x - low) / (high - low + 1e-6), 128)
+    return report.side_by_side((x.flip(2).expand(-1, 3, -1, -1) - low) / (high - low + 1e-6), 128)
 
 
 # ---------------------------------------------------------------------------------- fine-tuning
 
 
-def show_classifier(run: Run, metrics: dict, source: Any, indices: Tensor, scores: Tensor) -> None:
-    """The baselines, the confusion matrix and the surest mistakes on a `data.Labelled` source. A
-    mistake is a file whose best class is none of its labels."""
+def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored: dict) -> None:
+    """The baselines, the confusion matrix and the surest mistakes on a `data.Side`. A mistake is a
+    file whose best class is none of its labels."""
     if "mAP" in metrics:
         run.compare("mAP", metrics["mAP"], metrics["mAP_chance"], "random scores")
     else:
@@ -104,9 +93,9 @@ def show_classifier(run: Run, metrics: dict, source: Any, indices: Tensor, score
         run.draw_baseline("top5", metrics["largest_5_classes"], "the five largest training classes")
     if not (run.eval_due and distributed.is_main()):
         return
-    args, classes, labels = run.args, source.classes, torch.from_numpy(source.labels)[indices]
+    args, labels = run.args, scored["label"]
     is_true = labels if labels.ndim == 2 else F.one_hot(labels, len(classes)).bool()
-    sureness, given = scores.max(1)
+    sureness, given = scored["scores"].max(1)
     is_right = is_true[torch.arange(len(given)), given]
     if run.test_due:  # a figure is too slow for every evaluation
         files, true = is_true.nonzero().T  # a mistake counts for each of its file's labels
@@ -116,24 +105,25 @@ def show_classifier(run: Run, metrics: dict, source: Any, indices: Tensor, score
     pictures = []
     order = sureness.argsort(descending=True, stable=True)
     for row in order[~is_right[order]][:_MISTAKES].tolist():
-        index = int(indices[row])
+        index = int(scored["index"][row])
         if args.modality == "video":
-            shown = normalise(squares(source.pictures(index, [0.5])) / 255)
+            frames = torch.from_numpy(source.pictures(index, 0.5))
+            shown: Any = report.animation(frames.permute(0, 3, 1, 2)[None])
         else:
-            wave = torch.from_numpy(source.sounds(index, [0.5]))
-            shown = log_mel(wave, args.audio_fps, args.n_fft, args.hop_length, args.n_mels)
+            wave = torch.tensor(source.sound(index, 0.5)[None])
+            settings = args.audio_fps, args.n_fft, args.hop_length, args.n_mels
+            shown = _spectrograms(log_mel(wave, *settings))
         truth = ", ".join(classes[number] for number in is_true[row].nonzero().flatten())
         caption = f"{source.paths[index].name}\ntrue: {truth or 'no label'}\n"
         caption += f"given: {classes[given[row]]} ({sureness[row]:.2f})"
-        pictures.append(Picture(_as_picture([shown]), caption))
+        pictures.append(Picture(shown, caption))
     run.show("The surest mistakes, if any", pictures)
 
 
 def _matrix(true: Tensor, given: Tensor, classes: list[str]) -> Picture:
-    from sklearn.metrics import ConfusionMatrixDisplay
+    from sklearn.metrics import ConfusionMatrixDisplay, confusion_matrix
 
-    counts = np.zeros((len(classes), len(classes)), int)
-    np.add.at(counts, (true.numpy(), given.numpy()), 1)
+    counts = confusion_matrix(true, given, labels=range(len(classes)))
     inches = min(4 + len(classes) / 8, 16)
     figure = report.figure(inches, inches)
     axes = figure.subplots()

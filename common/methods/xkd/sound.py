@@ -3,8 +3,9 @@ turned into log-mel spectrograms."""
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from itertools import dropwhile
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ import torch.nn.functional as F
 from numpy.linalg import norm
 from torch import Tensor
 
-from common.data.decoding import demux, seconds
-from common.data.video import frames_at, open_video
+from common.data.video import demux, open_video, seconds
 from common.errors import Unreadable
 from common.precision import full_precision
 
@@ -43,57 +43,27 @@ def read_span(path: Path) -> tuple[float, float]:
 
 
 def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
-    """Mono float32 [samples] from time `start` on, with zeros where the file has no sound."""
-    with open_video(path) as container:
-        return _sound(container, path, start, samples, rate)
+    """Mono float32 [samples] from time `start` on, with zeros where the file has no sound.
 
-
-def read_clip(
-    path: str | Path, times: np.ndarray, short_side: int, start: float, samples: int, rate: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """`read_frames` and `read_sound`, for the price of opening the file once. With 0 `samples`,
-    the file needs no sound."""
-    with open_video(path) as container:
-        frames = frames_at(container, path, times, short_side)
-        wave = _sound(container, path, start, samples, rate) if samples else np.zeros(0, "f4")
-    return frames, wave
-
-
-def _sound(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
-    """The mean of the channels, but with every second one inverted where they cancel.
-
-    That is decided for each whole second of the file's clock, so all windows agree on it.
+    It is the mean of the channels, but with every second one inverted where they cancel. That is
+    decided for each whole second of the file's clock, so all windows agree on it.
     """
-    wave, inverted = _mixes(container, path, start, samples, rate)
+    wave, inverted = _mixes(path, start, samples, rate)
     for second in range(math.floor(start), math.ceil(start + samples / rate)):
         first = round((second - start) * rate)
         part = slice(max(first, 0), first + rate)
         if norm(inverted[part]) ** 2 > 2 * norm(wave[part]) ** 2:  # else one reading is enough
-            whole_mean, whole_inverted = _mixes(container, path, second, rate, rate)
+            whole_mean, whole_inverted = _mixes(path, second, rate, rate)
             if norm(whole_inverted) ** 2 > 10 * norm(whole_mean) ** 2:
                 wave[part] = inverted[part]
-    return wave
+    return wave.copy()  # a view would keep both mixes in memory
 
 
-def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
+def _mixes(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
     """[2, samples]: the mean of the channels, and that with every second one inverted."""
-    stream = container.streams.best("audio")
-    if stream is None or stream.codec_context is None:
-        raise Unreadable(path, "it has no sound")
-    lead = 0.2  # a decoder needs a few packets to settle after a seek
-    window = start - lead, start + samples / rate
-    if container.format.name == "ogg":
-        frames = _counted_sound(path, *window)
-    elif container.format.name == "mpeg" or (container.format.name == "mp3" and start < 1):
-        # After a seek, MPEG packets get their neighbours' times, and an MP3 lacks its first ones.
-        with open_video(path) as unread:
-            stream = unread.streams.best("audio")
-            packets = _packets_until(unread, stream, window[1])
-            frames = _decoded(stream, dropwhile(lambda x: seconds(x) < window[0], packets))
-    else:
-        frames = _decoded(stream, _sought_packets(container, stream, *window))
+    margin = 0.2  # a decoder needs a few packets to settle, and a resampler looks ahead
     mixes = np.zeros((2, samples), np.float32)
-    for time, queue in _unbroken(frames):
+    for time, queue in _unbroken(_frames(path, start - margin, start + samples / rate + margin)):
         block = queue.read()
         first = round((time - start) * rate)  # its place in `mixes`
         resampler = av.AudioResampler("fltp", block.layout, rate)
@@ -107,32 +77,28 @@ def _mixes(container: Any, path: str | Path, start: float, samples: int, rate: i
     return np.nan_to_num(mixes).clip(-1, 1)
 
 
-def _packets_until(container: Any, stream: Any, end: float) -> Iterator[Any]:
-    """From where the container stands, on to the second packet after `end`."""
-    beyond = 0
-    for packet in demux(container, stream):
-        yield packet
-        beyond += seconds(packet) > end
-        if beyond > 1:
-            return
-
-
-def _sought_packets(container: Any, stream: Any, start: float, end: float) -> list[Any]:
-    beginning = float((stream.start_time or 0) * stream.time_base)
+def _frames(path: str | Path, start: float, end: float) -> list[Any]:
+    """The decoded sound that covers this span."""
     back = 0.0  # seconds before `start` to seek to
     while True:
-        from_beginning = start - back < beginning - 1
-        try:
-            container.seek(math.floor((start - back) / stream.time_base), stream=stream)
-        except av.error.PermissionError:  # FFmpeg's word for "nothing is that early"
-            container.seek(stream.start_time or 0, stream=stream, any_frame=True, backward=False)
-            from_beginning = True
-        packets = list(_packets_until(container, stream, end))
-        if from_beginning:
-            return packets
-        packets = list(dropwhile(lambda packet: not packet.is_keyframe, packets))
-        if packets and seconds(packets[0]) <= start:  # a seek in an MPEG stream can land late
-            return packets
+        with open_video(path) as container:
+            stream = container.streams.best("audio")
+            if stream is None or stream.codec_context is None:
+                raise Unreadable(path, "it has no sound")
+            beginning = float((stream.start_time or 0) * stream.time_base)
+            packets = takewhile(lambda each: seconds(each) < end, demux(container, stream))  # lazy
+            if container.format.name == "ogg":
+                return _counted(packets, beginning, start)
+            # After a seek, MPEG packets get their neighbours' times, and an MP3 lacks its first.
+            if container.format.name == "mpeg":
+                return _decoded(stream, dropwhile(lambda each: seconds(each) < start, packets))
+            if start - back < beginning + 1:
+                return _decoded(stream, packets)
+            with suppress(av.error.PermissionError):  # FFmpeg's word for "nothing is that early"
+                container.seek(math.floor((start - back) / stream.time_base), stream=stream)
+            sought = list(dropwhile(lambda packet: not packet.is_keyframe, packets))
+            if sought and seconds(sought[0]) <= start:  # a seek in an MPEG stream can land late
+                return _decoded(stream, sought)
         back = 2 * back + 1
 
 
@@ -147,21 +113,16 @@ def _decoded(stream: Any, packets: Iterable[Any]) -> list[Any]:
     return frames
 
 
-def _counted_sound(path: str | Path, start: float, end: float) -> list[Any]:
+def _counted(packets: Iterable[Any], time: float, start: float) -> list[Any]:
     """Ogg gives times only to whole pages, and where a page has empty packets, FFmpeg's guesses
-    within it are seconds early. So the samples are counted, from a newly opened file."""
-    with open_video(path) as container:
-        stream = container.streams.best("audio")
-        frames = []
-        time = float((stream.start_time or 0) * stream.time_base)
-        for frame in (frame for packet in demux(container, stream) for frame in packet.decode()):
-            time = max(time, seconds(frame))
-            frame.pts = round(time / frame.time_base)
-            time += frame.samples / frame.sample_rate
-            if time > start:
-                frames.append(frame)
-            if time > end + 0.1:  # a resampler looks a little ahead
-                break
+    within it are seconds early. So the samples are counted, from the `time` of the first."""
+    frames = []
+    for frame in (frame for packet in packets for frame in packet.decode()):
+        time = max(time, seconds(frame))
+        frame.pts = round(time / frame.time_base)
+        time += frame.samples / frame.sample_rate
+        if time > start:
+            frames.append(frame)
     return frames
 
 

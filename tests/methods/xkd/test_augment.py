@@ -39,6 +39,13 @@ def test_batched_colours_match_torchvision(seed):
         torch.testing.assert_close(fast, x.transpose(0, 1), atol=1e-4, rtol=0)
 
 
+def test_the_smallest_views_are_blurred_too():
+    augment = local_augment(16, [1, 1], [0] * 4)
+    clips, draws = torch.randint(256, (1, 3, 2, 16, 16)), torch.tensor([[0.0] * 9 + [1.5]])
+    plain = TF.gaussian_blur(clips[0] / 255, 3, 1.5)
+    torch.testing.assert_close(augment.recolour(clips, draws)[0], plain)
+
+
 @given(st.integers(0, 2**32), st.integers(16, 200), st.integers(16, 200))
 def test_crops_stay_inside_and_treat_frames_alike(seed, height, width):
     rng, augment = np.random.default_rng(seed), local_augment(8, [0.5, 1], [0] * 4)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from common.data.tables import write_csv
 from common.data.video import write_video
 from common.errors import UserError
-from common.methods.xkd.data import read_labelled, read_unlabelled
-from common.methods.xkd.labels import read_rows
+from common.methods.xkd.data import read_labelled, read_rows, read_unlabelled, read_validation
 from tests.methods.xkd.helpers import parse_new_run, write_sound
 
 
@@ -291,7 +290,7 @@ def pretraining_sets(root, folders):
             write_video(root / folder / f"{number}.MP4", frames, 4, np.zeros(4000))
     args = parse_new_run("--data_dir", root, "--val_share", 0.25, "--workers", 0)
     train, val, test, *_ = read_unlabelled(args)
-    return train, val.videos, test.videos
+    return train, val, test
 
 
 @pytest.mark.parametrize(
@@ -309,7 +308,7 @@ def test_folder_layouts(folders, sizes, classes, tmp_path):
     assert tuple(map(len, sets)) == sizes
     assert len({path for videos in sets for path in videos.paths}) == sum(sizes)
     for videos in sets:
-        for path, label in zip(videos.paths, videos.records["label"], strict=True):
+        for path, label in zip(videos.paths, videos.labels, strict=True):
             assert classes.split()[label] in path.parts if classes else label == -1
 
 
@@ -323,3 +322,19 @@ def test_a_small_val_folder_may_not_lose_a_large_share(tmp_path):
     (tmp_path / "val/lost.mp4").write_text("lost")
     with pytest.raises(UserError, match=r"1 of 4 files of the val set .* --max_bad_share"):
         pretraining_sets(tmp_path, "train/a train/b train/c val")
+
+
+def test_lists_of_one_label_are_read_alike_in_training_and_evaluation(read):
+    table = "path,labels,split\nx/1.wav,['a'],train\nx/2.wav,['b'],train\ny/3.wav,['a'],val"
+    assert read(FILES, {"t.csv": table}, "--label_train", "t.csv")[1] == {"y/3.wav": "a"}
+    flags = ["--mode=finetune", "--modality=audio", "--data_dir=data", "--label_train=t.csv"]
+    about = {"classes": ["a", "b"], "multi_label": False}
+    args = parse_new_run(*flags)
+    args.mode = "eval"
+    assert read_validation(args, about).labels.tolist() == [0]
+
+
+def test_a_folder_without_sound_is_refused(tmp_path):
+    write_video(tmp_path / "silent.mp4", np.zeros((2, 16, 16, 3), np.uint8), 4)
+    with pytest.raises(UserError, match=r"1 of 1 files .* have no sound: .*silent\.mp4"):
+        read_unlabelled(parse_new_run("--data_dir", tmp_path, "--workers", 0))

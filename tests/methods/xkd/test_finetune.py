@@ -80,12 +80,12 @@ def test_each_layer_has_its_rate_and_only_matrices_decay():
 
 def test_a_published_checkpoint_gives_its_student(tmp_path):
     pretrained = xkd.XKD(parse())
-    torch.nn.init.normal_(pretrained.student["audio"].backbone.cls_token)
+    torch.nn.init.normal_(pretrained.students["audio"].backbone.cls_token)
     path = save_as_published(pretrained.state_dict(), tmp_path)
     args = parse(*FINETUNE, "audio", "--init", path)
     model = xkd.Classifier(TWO, args)
     xkd.start({"audio": model}, args)
-    expected = pretrained.student["audio"].backbone.state_dict()
+    expected = pretrained.students["audio"].backbone.state_dict()
     torch.testing.assert_close(model.backbone.state_dict(), expected, rtol=0, atol=0)
 
 
@@ -238,6 +238,7 @@ def test_an_edited_copys_flag_acts_in_fine_tuning_and_in_prediction(silent_video
         text = text.replace(place, addition + place)
     script.write_text(text)
     flags = ["--preset", "tiny", "--data_dir", silent_videos, "--epochs", 5, "--transcode"]
+    flags += ["--batch_size", 2]
     flags += ["--logit_coeff", 0, "--cmkd_coeff", 2, "--log_every", 1, "--out_dir", folder]
     said = run(script, *FINETUNE, "video", *flags).stderr
     assert column(folder, "loss") == pytest.approx([math.log(2)] * 5)

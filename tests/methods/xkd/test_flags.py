@@ -1,8 +1,13 @@
 """Flags that are refused or without effect, the recipes, and what --init gives."""
 
+import re
+import runpy
+
 import pytest
 
 from common.errors import UserError
+from common.resume import settings
+from tests.helpers import ROOT
 from tests.methods.xkd.helpers import parse
 
 FINETUNE = ["--mode", "finetune", "--modality"]
@@ -28,6 +33,7 @@ FINETUNE = ["--mode", "finetune", "--modality"]
         ("--modality audio", "--mode finetune"),
         ("--mode finetune --modality video --input_size 20", "--input_size"),
         ("--mode finetune --modality video --fold 1", "--fold needs --label_train"),
+        ("--mode finetune --modality video --label_column a", "--label_column needs"),
         ("--mode finetune --modality video --label_train a.csv", "needs --data_dir"),
     ],
 )
@@ -56,6 +62,33 @@ def test_flags_without_effect_are_named():
     notes = parse(*FINETUNE, "audio", *given.split())._flags.notes
     named = {note.split()[0] for note in notes}
     assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
+
+
+def test_a_flag_that_a_copy_adds_is_stored_and_never_called_idle_in_fine_tuning(tmp_path):
+    """The copy adds one to each group but those for using a model, and one at the very end."""
+    text = (ROOT / "train_xkd.py").read_text()
+    places = re.findall(r'    add = parser\.group\((?!"what to do").*\n', text)
+    places = [*dict.fromkeys(places), "    published.add_spellings(parser)\n"]
+    names = [f"local_coeff_{number}" for number in range(len(places))]
+    for place, name in zip(places, names, strict=True):
+        text = text.replace(place, f'{place}    add("--{name}", 0, "mine", type=int)\n', 1)
+    (tmp_path / "my_idea.py").write_text(text)
+    parse_args = runpy.run_path(tmp_path / "my_idea.py")["parse_args"]
+    assert len(names) > 12
+    for modality in ("video", "audio"):
+        args = parse_args([*FINETUNE, modality, *(f"--{name}=1" for name in names)])
+        assert not args._flags.notes and all(settings(args)[name] == 1 for name in names)
+
+
+def test_evaluation_and_prediction_name_the_flags_that_they_ignore(export):
+    def named(*flags):
+        return sorted(
+            note.split()[0] for note in parse("--checkpoint", export, *flags)._flags.notes
+        )
+
+    flags = ["--shuffle_pairs", "--clips_per_video", 2, "--transcode", "--video_student_temp", 2]
+    assert named("--mode=eval", *flags) == ["--clips_per_video", "--shuffle_pairs"]
+    assert named("--mode=predict", "--input=x", "--cache_dir=x") == ["--cache_dir"]
 
 
 @pytest.mark.parametrize("stage", [[], [*FINETUNE, "audio"]])

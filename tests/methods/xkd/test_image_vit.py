@@ -41,8 +41,8 @@ def still_clip_and_image(spec, side, frames):
 def test_both_students_embed_as_the_image_model_does(folder):
     vit, spec = load_backbone(folder, True, "")
     model = xkd.XKD(parse(*SMALL, "--image_vit", folder, "--spec_patch_spatial", 4, 8))
-    xkd.start(model.student, model.args)
-    video, audio = model.student["video"].backbone, model.student["audio"].backbone
+    xkd.start(model.students, model.args)
+    video, audio = model.students["video"].backbone, model.students["audio"].backbone
 
     clip, image = still_clip_and_image(spec, 16, frames=4)
     expected = vit.patch_embed(image) + vit.pos_embed[:, 1:]

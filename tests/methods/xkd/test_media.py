@@ -12,18 +12,26 @@ from common.methods.xkd import media
 from tests.data.test_video import CASES, FPS, RATE, clock_of, record, write_grey
 from tests.methods.xkd.helpers import parse, write_sound
 
-WAYS = [(0, False), (2**28, False), (0, True)]  # the memory, and --transcode
+# The memory, the seconds of a sound that is decoded whole, and --transcode.
+WAYS = [(0, 0, False), (2**28, 6, False), (0, 0, True), (0, 6, True)]
 
 
 def reader_of(paths, frames, samples, folder, **changes):
-    args = parse("--cache_dir", folder / "cache", "--max_bad_share", 1)
+    args = parse("--cache_dir", folder / "cache", "--max_bad_share", 1, "--crop_size", 32)
     vars(args).update({"video_fps": FPS, "audio_fps": RATE} | changes)
-    return media.ClipReader(index_videos(paths, args), frames, 32, samples, args)
+    args.clip_duration, args.audio_clip_duration = frames / args.video_fps, samples / RATE
+    videos = index_videos(paths, args)
+    return media.Clips(videos.paths, media.MODALITIES, args, videos)
+
+
+def read(clips, index, place):
+    return clips.pictures(index, place), clips.sound(index, place)
 
 
 def sounds_of(path, places):
     """Clips of 8000 samples."""
-    return media.Views([path], ["audio"], parse()).sounds(0, places)
+    clips = media.Clips([path], ["audio"], parse())
+    return [clips.sound(0, place) for place in places]
 
 
 def flash_and_beep(frames, wave):
@@ -37,11 +45,12 @@ def flash_and_beep(frames, wave):
 @pytest.mark.parametrize("name", CASES)
 def test_a_flash_and_a_beep_stay_within_one_frame(name, tmp_path, monkeypatch):
     path = record(tmp_path / name, **CASES[name])
-    for memory, transcode in WAYS:
+    for memory, short, transcode in WAYS:
         monkeypatch.setattr(media, "MEMORY", memory)
+        monkeypatch.setattr(media, "_SHORT", short)
         reader = reader_of([path], 2 * FPS, 2 * RATE, tmp_path, transcode=transcode)
         for place in (0.45, 0.73, 1):
-            frames, wave = reader.read(0, place)
+            frames, wave = read(reader, 0, place)
             flash, beep = flash_and_beep(frames, wave)
             assert abs(flash - beep) <= 1.01 / FPS, (memory, transcode, place)
             middle = wave[round((beep + 0.1) * RATE) :][:3200]
@@ -50,25 +59,26 @@ def test_a_flash_and_a_beep_stay_within_one_frame(name, tmp_path, monkeypatch):
 
 def test_a_short_clip_loops_its_frames_and_pads_its_sound(tmp_path, monkeypatch):
     path = record(tmp_path / "a.mp4")
-    for memory, transcode in WAYS:
+    for memory, short, transcode in WAYS:
         monkeypatch.setattr(media, "MEMORY", memory)
+        monkeypatch.setattr(media, "_SHORT", short)
         reader = reader_of([path], 14, 7 * RATE, tmp_path, video_fps=2, transcode=transcode)
-        frames, wave = reader.read(0, 0.9)
+        frames, wave = read(reader, 0, 0.9)
         assert clock_of(frames) == pytest.approx(np.arange(14) / 2 % 4, abs=0.09)
         assert len(wave) == 7 * RATE and wave[: 4 * RATE].any() and not wave[65000:].any()
 
 
 def test_the_shorter_window_lies_inside_the_longer(tmp_path):
     reader = reader_of([record(tmp_path / "a.mp4")], 75, 2 * RATE, tmp_path)
-    for inner in (0, 1):
-        flash, beep = flash_and_beep(*reader.read(0, 1, inner))
-        assert flash - beep == pytest.approx(inner, abs=1 / FPS)
+    for place in (0.5, 1):  # the picture is a second longer
+        flash, beep = flash_and_beep(*read(reader, 0, place))
+        assert flash - beep == pytest.approx(place, abs=1 / FPS)
 
 
 def test_a_copy_follows_its_videos_bytes_and_not_its_place(tmp_path):
     def level(name):
         reader = reader_of([tmp_path / name], 2, 100, tmp_path, transcode=True)
-        return round(reader.read(0, 0)[0].mean(), -1), len(list(tmp_path.glob("cache/**/*.mp4")))
+        return round(read(reader, 0, 0)[0].mean(), -1), len(list(tmp_path.glob("cache/**/*.mp4")))
 
     write_grey(tmp_path / "a.mp4", 50)
     assert level("a.mp4") == (50, 1)
@@ -83,7 +93,7 @@ def test_without_room_for_copies_the_videos_themselves_are_read(tmp_path):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/copies").write_text("a file")
     reader = reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
-    assert round(reader.read(0, 0)[0].mean(), -1) == 50
+    assert round(read(reader, 0, 0)[0].mean(), -1) == 50
 
 
 @pytest.mark.slow
@@ -91,8 +101,8 @@ def test_every_real_talker_gives_the_clip_of_the_upright_one(real_data, tmp_path
     paths = list_files(real_data / "video_formats", VIDEO_SUFFIXES, "")
     reader = reader_of(paths, 16, 2 * RATE, tmp_path, video_fps=8)
     assert len(reader.videos) == 8
-    reader.keeps = False
-    clips = {path.name: reader.read(i, 0.5) for i, path in enumerate(reader.videos.paths)}
+    reader.keeps_pictures = False
+    clips = {path.name: read(reader, i, 0.5) for i, path in enumerate(reader.videos.paths)}
     assert all(frames.std() > 5 and wave.any() for frames, wave in clips.values())
     upright, speech = clips["talker_upright.mp4"]
     for name in (name for name in clips if name.startswith("talker")):
@@ -108,7 +118,7 @@ def sweep(times):
     return 0.5 * np.sin(2 * np.pi * (200 * times + 4 * times**2))
 
 
-@pytest.mark.parametrize("seconds", [2, pytest.param(31, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [2, pytest.param(9, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "name, rate, channels", [("a.wav", 44100, 2), ("a.flac", 11025, 1), ("a.mp3", 22050, 1)]
 )
@@ -147,8 +157,8 @@ def test_views_span_the_video_in_time_and_along_its_long_side(tmp_path, is_uprig
     write_video(tmp_path / "a.mp4", frames.swapaxes(1, 2) if is_upright else frames, 4)
     flags = "--mode finetune --modality video --test_clips 3 --test_crops 3 --input_size 8"
     args, paths = parse(*flags.split()), [tmp_path / "a.mp4"]
-    views = media.Views(paths, ["video"], args).load(0)["video"]
-    indexed = media.Views(paths, ["video"], args, index_videos(paths, args, need_sound=False))
+    views = media.Clips(paths, ["video"], args).load(0)["video"]
+    indexed = media.Clips(paths, ["video"], args, index_videos(paths, args, need_sound=False))
     assert indexed.load(0)["video"].equal(views)
     assert views.shape == (9, 3, 4, 8, 8)
     found = (views[:, :2].float().mean((2, 3, 4)) / 100).round().tolist()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from common.methods.xkd.media import MODALITIES
-from common.methods.xkd.model import Backbone, Decoder, Head, patchify, pick, unpatchify
+from common.methods.xkd.model import Backbone, Decoder, Head, patchify
 from tests.methods.xkd.helpers import case
 
 
@@ -17,7 +17,6 @@ def test_patches(m):
     shape, patch = inputs.values()
     x = torch.arange(math.prod(shape)).view(shape)
     check("patches", patchify(x, patch)[0])
-    assert unpatchify(patchify(x, patch), patch, shape[2:]).equal(x)
 
 
 @pytest.mark.parametrize("m", MODALITIES)
@@ -68,4 +67,4 @@ def test_masking_matches_embedding_all_and_unshuffling():
     tokens = decoder.mask_token.repeat(1, 9, 1).index_copy(1, kept, decoder.embed(encoded))
     plain = decoder.output(decoder.transformer(tokens + decoder.positions))[:, 1:]
     fast = decoder(backbone(x, order[None, :3]), order[None])
-    torch.testing.assert_close(fast, pick(plain, order[None, 3:]))
+    torch.testing.assert_close(fast, plain[:, order[3:]])

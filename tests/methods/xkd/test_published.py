@@ -136,7 +136,7 @@ def test_a_published_checkpoint_gives_its_backbones(variant, layout, tmp_path):
     for read_as in {"XKD", variant}:
         flags = ["--checkpoint", path, "--output", tmp_path / read_as, "--variant", read_as]
         xkd.export(parse(*SMALL, "--mode", "export", *flags))
-        for role, networks in (("student", model.student), ("teacher", model.teacher)):
+        for role, networks in (("student", model.students), ("teacher", model.teachers)):
             for modality, network in networks.items():
                 saved = checkpoint.load(tmp_path / read_as / f"{modality}_{role}.safetensors")
                 expected = network.backbone.state_dict()
@@ -144,9 +144,9 @@ def test_a_published_checkpoint_gives_its_backbones(variant, layout, tmp_path):
 
     started = random_model(variant)
     started.args.init = [path]
-    xkd.start(started.student, started.args)
-    expected = model.student["audio"].backbone.cls_token
-    assert started.student["audio"].backbone.cls_token.equal(expected)
+    xkd.start(started.students, started.args)
+    expected = model.students["audio"].backbone.cls_token
+    assert started.students["audio"].backbone.cls_token.equal(expected)
 
 
 def test_published_checkpoints_that_cannot_serve(tmp_path):
@@ -156,7 +156,7 @@ def test_published_checkpoints_that_cannot_serve(tmp_path):
     with pytest.raises(UserError, match=r"the teachers in .* overwrite each other"):
         xkd.restore(args)
 
-    torch.save(model.student["video"].backbone.state_dict(), path)
+    torch.save(model.students["video"].backbone.state_dict(), path)
     with pytest.raises(UserError, match="--mode eval needs a training checkpoint"):
         xkd.restore(args)
     save_as_published(model.state_dict(), tmp_path, "{short}_{role:.1}.")

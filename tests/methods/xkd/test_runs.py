@@ -59,8 +59,8 @@ def trained(flags, tmp_path_factory):
     return folder
 
 
-def assert_same_losses(first, second):
-    for name in [*TERMS, "entropy_video", "batch_entropy_audio"]:
+def assert_same_losses(first, second, *more):
+    for name in [*TERMS, "entropy_video", *more]:
         assert column(second, name) == pytest.approx(column(first, name), rel=1e-4), name
 
 
@@ -149,13 +149,14 @@ def test_predict_names_what_is_wrong(videos, trained, tmp_path):
             extractor.predict([good, path])
     for inputs, options, named in [
         (good, {}, "takes a list"),
-        ([np.zeros((4, 16, 16, 3), np.uint8)], {}, "paths of videos"),
         ([good], {"clips": 0}, "clips"),
         ([good], {"top": 1}, "top"),
         ([good], {"batch_size": 1.5}, "batch_size"),
     ]:
         with pytest.raises(UserError, match=named):
             extractor.predict(inputs, **options)
+    with pytest.raises(TypeError, match="PathLike"):
+        extractor.predict([np.zeros((4, 16, 16, 3), np.uint8)])
 
 
 @pytest.fixture(scope="module")
@@ -223,6 +224,13 @@ def test_resume_is_exact_and_the_last_layer_rests(flags, trained, tmp_path):
     run(SCRIPT, "--resume", tmp_path, "--workers", 2)
     assert_same_run(trained, tmp_path)
     assert not newest(tmp_path)["model"][f"student{key}"].equal(early[f"student{key}"])
+
+
+@pytest.mark.slow
+def test_two_ranks_log_and_score_as_one_does(flags, trained, tmp_path):
+    run(SCRIPT, *flags, "--out_dir", tmp_path, "--nproc", 2)
+    assert_same_losses(trained, tmp_path, "batch_entropy_audio")
+    assert read_rows(tmp_path)[-1] == pytest.approx(read_rows(trained)[-1], abs=1e-3)
 
 
 @pytest.mark.slow
@@ -309,7 +317,7 @@ def test_every_mode_uses_the_inputs_of_an_edited_script(flags, videos, tmp_path)
     """The copy's pixels are all zero, so every clip gets the same video features."""
     script, folder = tmp_path / "my_idea.py", tmp_path / "run"
     text = (ROOT / SCRIPT).read_text()
-    script.write_text(text.replace("return augment.normalise(pixels)", "return 0 * pixels"))
+    script.write_text(text.replace("(channel - mean) / std", "0 * channel"))
     run(script, *flags, "--out_dir", folder, "--stop_after", 1)
     assert column(folder, "val/video_probe") == [0.6]  # the share of the larger class
     assert run(script, "--mode", "eval", "--checkpoint", folder).metrics["val/video_probe"] == 0.6
@@ -354,7 +362,8 @@ def test_starting_from_backbones(flags, trained, tmp_path):
     assert newest(tmp_path)["model"][f"teacher{key}"].equal(
         newest(trained)["model"][f"student{key}"]
     )
-    assert "--init" in run(SCRIPT, *flags, "--variant", "MAS", code=2).stderr
+    said = run(SCRIPT, *flags, "--variant", "MAS", code=2).stderr
+    assert "overwrite each other" in said and "--variant XKD" in said
 
 
 @pytest.mark.slow

@@ -10,10 +10,8 @@ from torch.utils.data import default_collate
 
 import train_xkd as xkd
 from common import distributed
-from common.data.video_index import RECORD, Videos
-from common.methods.xkd.media import MODALITIES, Shapes
+from common.methods.xkd.media import MODALITIES, Clips, Shapes
 from common.methods.xkd.model import Transformer
-from common.methods.xkd.report import warn_of_collapse
 from common.optim import clip_each_
 from common.schedules import cosine
 from tests.helpers import on_ranks
@@ -24,12 +22,11 @@ OTHER = {"video": "audio", "audio": "video"}
 
 def make_batch(args, size=4):
     """A real batch of views, cut from noise instead of from files."""
-    samples = xkd.Samples(Videos(["a"], np.zeros(1, RECORD), np.zeros(1)), args)
-    rng, (frames, side, _) = np.random.default_rng(0), samples.shapes.global_view["video"]
-    samples.reader.read = lambda *_: (
-        rng.integers(256, size=(frames, side, side + 5, 3), dtype=np.uint8),
-        rng.normal(0, 0.1, samples.shapes.samples).astype("f4"),
-    )
+    clips, rng = Clips(["a"], MODALITIES, args), np.random.default_rng(0)
+    frames, side, _ = clips.shapes.global_view["video"]
+    clips.pictures = lambda *_: rng.integers(256, size=(frames, side, side + 5, 3), dtype=np.uint8)
+    clips.sound = lambda *_: rng.normal(0, 0.1, clips.shapes.samples).astype("f4")
+    samples = xkd.Samples(clips, args)
     return samples, default_collate([samples.load(0, rng) for _ in range(size)])
 
 
@@ -128,7 +125,7 @@ def test_the_published_size_on_the_meta_device(variant, count, views):
     with torch.device("meta"):
         model = xkd.XKD(args)
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == count
-    backbones = [model.teacher[m].backbone for m in MODALITIES]
+    backbones = [model.teachers[m].backbone for m in MODALITIES]
     assert [sum(p.numel() for p in b.parameters()) for b in backbones] == [87_691_008, 85_509_888]
     assert [len(backbone.state_dict()) for backbone in backbones] == [138, 138]
     assert (backbones[0].encoder is backbones[1].encoder) == (variant == "MATS")
@@ -187,7 +184,7 @@ def test_unequal_views_against_a_plain_loss(video_views, audio_views):
     temperatures = xkd.teacher_temperatures(args, 0)
     rows, cmkd = {}, 0
     for modality, count in (("video", video_views), ("audio", audio_views)):
-        student, other = model.student[modality], OTHER[modality]
+        student, other = model.students[modality], OTHER[modality]
         visible = orders[modality][:, : model.visible[modality]]
         tokens = [student.backbone(whole[modality], visible)]
         tokens += [student.backbone(local[modality][4 * n : 4 * n + 4]) for n in range(count)]
@@ -238,26 +235,24 @@ def test_teacher_momentum(variant, momentum):
     for parameter in model.parameters():
         parameter.data.fill_(0 if parameter.requires_grad else 1)
     model.update_teachers({"video": 0.9, "audio": 0.8})
-    block = next(model.teacher["video"].backbone.encoder.parameters())
+    block = next(model.teachers["video"].backbone.encoder.parameters())
     assert block[0].item() == pytest.approx(momentum)
-    assert model.teacher["audio"].head.last_layer.weight[0, 0].item() == pytest.approx(0.8)
+    assert model.teachers["audio"].head.last_layer.weight[0, 0].item() == pytest.approx(0.8)
 
 
 def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
     model = xkd.XKD(parse())
-    added = model.student["video"].neck = Transformer(8, 1, 2)
+    added = model.students["video"].neck = Transformer(8, 1, 2)
     xkd.wrap(model, parse("--grad_checkpointing"))
     assert added.recomputes and model.decoders["audio"].transformer.recomputes
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():
-    samples = xkd.Samples(
-        Videos("abcdefgh", np.zeros(8, RECORD), np.zeros(8)), parse("--shuffle_pairs")
-    )
-    samples.reader.read = lambda index, *_: (
-        np.full((4, 16, 16, 3), index, np.uint8),
-        np.full(8000, 2.0**index, "f4"),
-    )
+    args = parse("--shuffle_pairs")
+    clips = Clips("abcdefgh", MODALITIES, args)
+    clips.pictures = lambda index, _: np.full((4, 16, 16, 3), index, np.uint8)
+    clips.sound = lambda index, _: np.full(8000, 2.0**index, "f4")
+    samples = xkd.Samples(clips, args)
     heard = []
     for seed in (0, 1):
         loaded = [samples.load(index, np.random.default_rng(seed)) for index in range(8)]
@@ -278,9 +273,9 @@ def test_pair_gap_and_retrieval():
     assert by_class["v2a_r1"] == 1 and by_class["r1_chance"] == 0.5
 
 
-def test_collapse_is_reported(capsys):
-    healthy = {"entropy_audio": 2.0, "batch_entropy_audio": 4.0}
-    for each, overall, remedy in ((5.5, 5.54, "lower"), (0.01, 0.02, "raise")):
-        warn_of_collapse(healthy | {"entropy_video": each, "batch_entropy_video": overall}, 256)
-        said = capsys.readouterr().err
-        assert f"{remedy} --video_teacher_temp" in said and "audio" not in said
+def test_each_view_gets_its_own_augmentation_flags():
+    flags = "--global_p_gray 1 --local_p_gray 0 --local_crop_scale 0.3 0.7"
+    samples, batch = make_batch(parse(*flags.split()))
+    assert batch["colour"][:, 8].all() and not batch["colour0"][:, 8].any()
+    assert samples.global_augment.crop_scale == [0.85, 1]
+    assert samples.local_augment.crop_scale == [0.3, 0.7]
