@@ -69,6 +69,15 @@ def test_a_flag_chooses_the_column_and_the_log_shows_the_captions(tmp_path, caps
     assert "a/1: 'clip 1'" in out and not warnings
 
 
+def test_videos_with_similar_names_keep_their_own_captions(tmp_path):
+    for number, name in enumerate(["clips/ab", "clips/Ab"]):
+        add_frames(tmp_path / name, 10 + number, count=2)
+    assert read(tmp_path, "path,caption\nab,small\nAb,large\n") == [["large"], ["small"]]
+    add_frames(tmp_path / "clips/a/3", 12, count=2)
+    with pytest.raises(UserError, match="3 could be any of"):
+        read(tmp_path, "path,caption\n3,which\n")
+
+
 def prompts(folder, name, text=None, flags=""):
     if text:
         write(name := folder / name, text)

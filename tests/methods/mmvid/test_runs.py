@@ -283,6 +283,49 @@ def test_the_vqgan_as_a_run_of_its_own(flags, trained, tmp_path):
     assert run("--mode", "eval", "--checkpoint", tmp_path).metrics == last_scores(tmp_path)
 
 
+@pytest.mark.slow
+def test_data_may_move_and_starting_files_go_but_no_frame_may_change(
+    flags, trained, root, tmp_path
+):
+    first, start = (shutil.copytree(x, tmp_path / x.name) for x in (root, trained / "vqgan"))
+    write(start / "merges.txt", "\n".join(["#version", *newest(trained)["about"]["merges"]]))
+    flags = [*flags, *BUSY, "--vae_path", start, "--bpe_path", start / "merges.txt"]
+    flags += ["--out_dir", tmp_path / "run", "--image_text_folder"]
+    run(*flags, first, "--stop_after", 2)
+    shutil.rmtree(start)
+    moved = first.rename(tmp_path / "moved")
+    shutil.copy(root / "test/15/0.png", moved / "test/14/3.png")
+    assert "video contents" in run(*flags, moved, code=2).stderr
+    shutil.copy(root / "test/14/3.png", moved / "test/14/3.png")
+    run(*flags, moved)
+    assert read_rows(tmp_path / "run") == read_rows(trained)
+
+
+@pytest.mark.slow
+def test_the_export_and_the_first_stage_keep_the_users_files(flags, trained, tmp_path):
+    export = ["--mode", "export", "--checkpoint", trained, "--output"]
+    for name, command in {
+        "model.safetensors": export,
+        "vqgan/config.yaml": [*flags, "--out_dir"],
+    }.items():
+        write(tmp_path / name, "mine")
+        assert name in run(*command, tmp_path, code=2).stderr
+        assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_stopped_prediction_knows_its_control_images_by_content(trained, root, tmp_path):
+    maker = mmvid.load(trained)
+    paths = [
+        root / "train/1/0.png",
+        shutil.copy(root / "train/1/0.png", tmp_path),
+        root / "train/2/0.png",
+    ]
+    first, moved, other = (
+        list(Clips([("a", [x])], maker.model, maker.args).identity()) for x in paths
+    )
+    assert first == moved != other
+
+
 def replaced(text, old, new):
     assert text.count(old) == 1, old
     return text.replace(old, new)
