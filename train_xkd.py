@@ -239,8 +239,8 @@ def check_flags(args: Namespace) -> None:
     has_lists = args.label_train or args.label_val
     refuse_if(args.label_train and args.mode == "train", "--label_train needs --mode finetune")
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
-    for name in ("fold", "label_column"):
-        refuse_if(vars(args)[name] is not None and not has_lists, f"--{name} needs --label_train")
+    refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
+    cli.note_idle(args, "" if has_lists else "label_column", "without a table")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
         refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")

@@ -33,7 +33,6 @@ FINETUNE = ["--mode", "finetune", "--modality"]
         ("--modality audio", "--mode finetune"),
         ("--mode finetune --modality video --input_size 20", "--input_size"),
         ("--mode finetune --modality video --fold 1", "--fold needs --label_train"),
-        ("--mode finetune --modality video --label_column a", "--label_column needs"),
         ("--mode finetune --modality video --label_train a.csv", "needs --data_dir"),
     ],
 )
@@ -59,9 +58,9 @@ def test_the_defaults_are_the_published_recipes(export):
 
 def test_flags_without_effect_are_named():
     given = "--global_p_flip 0 --recon_coeff 1 --freeze_backbone --layer_decay 0.5 --global_vol 0"
-    notes = parse(*FINETUNE, "audio", *given.split())._flags.notes
+    notes = parse(*FINETUNE, "audio", *given.split(), "--label_column=a")._flags.notes
     named = {note.split()[0] for note in notes}
-    assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay"}
+    assert named == {"--global_p_flip", "--recon_coeff", "--layer_decay", "--label_column"}
 
 
 def test_a_flag_that_a_copy_adds_is_stored_and_never_called_idle_in_fine_tuning(tmp_path):
