@@ -23,7 +23,6 @@ from common.data.fingerprints import digest, of_code
 from common.errors import require
 from common.loader import EvalLoader
 from common.methods.neural import ridge
-from common.methods.neural.ridge import fit_ridge
 from common.row_cache import RowCache
 from tests import helpers
 from tests.benchmarks.timing import best_time
@@ -48,7 +47,7 @@ def simulate(voxels):
 
 
 def ours(x, y, cv="auto"):
-    fit = fit_ridge(x, y, ALPHAS, cv=cv)
+    fit = ridge.fit_ridge(x, y, ALPHAS, cv=cv)
     return lambda new: F.linear(new, fit.weight, fit.bias)
 
 
