@@ -30,7 +30,6 @@ _SLICES = 12
 _SIDE = 96  # of a thumbnail
 _FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv")
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
-_FLIPS = 9999
 _LISTED = 5  # tags for each voxel or region, at most
 _DRAWS = 1999  # random sets of images
 
@@ -207,9 +206,9 @@ def _scatter(subject: str, r: np.ndarray, against: np.ndarray) -> report.Picture
 
 
 def sign_flip_p(gains: np.ndarray) -> float:
-    """Two-sided. If neither model is better, each gain could as well be a loss."""
+    """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
     rng = np.random.default_rng(0)
-    null = np.abs([rng.choice([-1.0, 1.0], len(gains)) @ gains for _ in range(_FLIPS)])
+    null = np.abs([rng.choice([-1.0, 1.0], (101, len(gains))) @ gains for _ in range(99)])
     return float(scores.upper_tail(abs(gains.sum()), null))
 
 

@@ -262,7 +262,9 @@ def test_slices_show_the_head_the_same_way_however_it_is_stored(tmp_path):
         pictures.append(np.asarray(report._slices(matrix.values[0], matrix.space).image))
     np.testing.assert_array_equal(*pictures)
     rows, columns = np.nonzero((pictures[0] == (103, 0, 31)).all(2)[:, :550])
-    assert len(rows) and rows.mean() < 100 and 150 < columns.mean() < 350  # high in the 2nd of 4
+    left = np.flatnonzero((pictures[0][100] != 255).any(1))[0]
+    voxels_before = round((columns.min() - left) / np.ptp(columns))
+    assert rows.mean() < 70 and voxels_before == 3  # at the top right of the 2nd slice
 
 
 # ----------------------------------------------------------------------------------- real files

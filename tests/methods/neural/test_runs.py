@@ -117,6 +117,7 @@ def test_a_cut_cache_is_completed_and_none_is_needed(study, ridge, tmp_path, mod
     run(*flags)
     (entry,) = tmp_path.glob("cache/*")
     entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])  # as a kill leaves it
+    shutil.rmtree(tmp_path / "stopped")
     assert "23 of 50 rows are cached" in run(*flags).text
     assert contents(tmp_path / "stopped") == contents(tmp_path / "whole")
     if "predict" in mode:
