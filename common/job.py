@@ -23,10 +23,10 @@ from common import distributed, log, precision
 from common.data.fingerprints import digest, of_code
 from common.errors import Stopped
 from common.loader import Batch, EvalLoader
-from common.resume import contents_of, lock_file
+from common.resume import contents_of, lock_file, paths_in
 
 _Row = dict[str, Any]
-_NO_MATTER = {"mode", "input", "output", "checkpoint", "config", "batch_size", "given", "_flags"}
+_NO_MATTER = {"input", "output", "checkpoint", "config", "batch_size", "workers", "given", "_flags"}
 
 
 class Job:
@@ -37,12 +37,15 @@ class Job:
     """
 
     def __init__(self, output: Path, args: Namespace, identity: Iterable[object]) -> None:
-        kinds, paths = args._flags.kinds, args._flags.paths
-        names = {name for name in vars(args) if kinds.get(name) != "machine"} - _NO_MATTER
-        settings = {name: vars(args)[name] for name in names - paths}
-        for name in (names & paths & args.given) - args._flags.data:
-            settings[name] = contents_of(vars(args)[name])
-        code = of_code(args._flags.script or Job)
+        facts, settings = args._flags, {}
+        for name, value in vars(args).items():
+            if name in _NO_MATTER or facts.kinds.get(name) == "machine":
+                continue
+            if not (name in facts.paths and paths_in(value)):
+                settings[name] = value
+            elif name in args.given - facts.data:
+                settings[name] = contents_of(value)
+        code = of_code(facts.script or Job)
         key = digest([sorted(settings.items()), precision.chosen(args), code, *identity])
         self._name = output.name[:200]
         self._path = output.with_name(f"{self._name}.{key[:8]}.partial")

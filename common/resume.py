@@ -215,13 +215,15 @@ def starting_files(args: Namespace) -> dict[str, str | None]:
     """Fingerprints of what the flags name, but for the data, which the script describes."""
     names = sorted(args._flags.paths - args._flags.data)
     fixed = [name for name in names if args._flags.kinds.get(name) in _FIXED]
-    return {name: contents_of(getattr(args, name)) for name in fixed if _paths(getattr(args, name))}
+    return {
+        name: contents_of(getattr(args, name)) for name in fixed if paths_in(getattr(args, name))
+    }
 
 
 def contents_of(value: Any) -> str | None:
     """None unless a flag's value is paths that exist. A run stands for its last checkpoint."""
     files = []
-    for path in _paths(value):
+    for path in paths_in(value):
         if not path.exists():
             return None
         path = checkpoint.newest(path) or path
@@ -232,7 +234,7 @@ def contents_of(value: Any) -> str | None:
     return digest(map(of_file, files)) if files else None
 
 
-def _paths(value: Any) -> list[Path]:
+def paths_in(value: Any) -> list[Path]:
     items = value if isinstance(value, list) else [value]
     return [Path(x) for x in items if isinstance(x, str | Path) and os.path.isabs(x)]
 
@@ -240,7 +242,7 @@ def _paths(value: Any) -> list[Path]:
 def _has_moved(name: str, old: Any, args: Namespace, saved: Mapping[str, Any]) -> bool:
     """Whether a flag's new value is another path to the same thing, as far as we can tell here."""
     new = getattr(args, name)
-    if not _paths(new) or len(_paths(old)) != len(_paths(new)):
+    if not paths_in(new) or len(paths_in(old)) != len(paths_in(new)):
         return False
     if name in args._flags.data:
         return True  # `Run` compares the data itself

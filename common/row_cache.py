@@ -46,14 +46,9 @@ class RowCache:
         weakref.finalize(self, self._file.close)
         _remove_older(self.path)
 
-    def fill(
-        self,
-        loader: EvalLoader,
-        compute: Callable[[Batch], Tensor],
-        is_final: Callable[[np.ndarray], bool] = lambda row: True,
-    ) -> None:
+    def fill(self, loader: EvalLoader, compute: Callable[[Batch], Tensor]) -> None:
         """`compute` the rows that any rank lacks. A sample that cannot be read gets none, and is
-        tried again at the next start. So is one whose row is not `is_final`."""
+        tried again at the next start."""
         count = len(loader.dataset)
         own = [self._stored(index)[-4:] for index in range(count)]
         checksums = zip(*distributed.all_objects(own), strict=True)
@@ -74,7 +69,7 @@ class RowCache:
         with tqdm(total=count, initial=len(done), leave=False, disable=quiet) as progress:
             for results in loader.map(rows_of, skip=done):
                 for each in results:  # on every rank, since nodes may share no disk
-                    self._store(each["index"], each["row"], is_final(each["row"]))
+                    self._store(each["index"], each["row"])
                 progress.update(len(results))
 
     def __len__(self) -> int:
@@ -98,13 +93,12 @@ class RowCache:
         record = self._in_memory.get(index) or os.pread(self._file.fileno(), self._bytes, start)
         return record if record[self._row.itemsize :] == _checksum(index, record[:-4]) else b""
 
-    def _store(self, index: int, row: np.ndarray, is_final: bool) -> None:
+    def _store(self, index: int, row: np.ndarray) -> None:
         data = row.reshape(self._row.shape).tobytes()
         record = data + _checksum(index, data)
         self.has_row[index] = True
         with optional_cache():
-            if is_final:
-                os.pwrite(self._file.fileno(), record, index * self._bytes)
+            os.pwrite(self._file.fileno(), record, index * self._bytes)
         if self._stored(index) != record:
             self._in_memory[index] = record
 

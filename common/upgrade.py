@@ -25,7 +25,7 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     stored = saved["args"]
     method = stored.get("method")
-    if "seen" not in saved:
+    if "seen" not in saved and "command" not in stored:
         stored = saved["args"] = _IMPLIED_FLAGS.get(method, {}) | stored
         saved["seen"] = {"is_older": True}
         if rule := stored.pop("hold_out_by", None):  # the tagger's, which is no flag today
@@ -104,7 +104,7 @@ def sides_of_parent(
 ) -> np.ndarray | None:
     """`sides` of an older model with labels, if a new run that starts from it has the same data."""
     stored = parent.get("args", {})
-    if stored.get("method") != args.method or not parent["seen"].get("is_older"):
+    if stored.get("method") != args.method or not parent.get("seen", {}).get("is_older"):
         return None
     has_labels = args.method in ("tagger", "mmvid") or stored.get("modality")
     then, now = (

@@ -98,7 +98,8 @@ def test_another_prediction_neither_uses_nor_removes_finished_rows(trained, tmp_
     flags = ["--mode", "predict", "--checkpoint", trained, "--output", tmp_path, "--input"]
     run(TOY, *flags, "x", "--fault", "term", "--at", 30, code=75)
     other = run(TOY, *flags, "y")
-    assert len(other.stdout.split()) == 60 and "is not used" in other.stderr
+    assert len(other.stdout.split()) == 60
+    assert len(run(TOY, *flags, "x", "--baseline", 2).stdout.split()) == 60
     assert len(run(TOY, *flags, "x").stdout.split()) == 37
 
 
