@@ -602,7 +602,8 @@ def train(args: Namespace) -> None:
         description["the checksum of the --arb buckets"] = fingerprints.digest(buckets)
     if isinstance(model.head, ZeroShotHead):
         description["the word vectors"] = fingerprints.digest([model.head.vectors.tolist()])
-    about = describe(model) | {"all_tags": sets.train.all_tags, "weights": "live"}
+    about = describe(model)
+    about.update(all_tags=sets.train.all_tags, weights="live")
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
     with Run(args, description, seen=sets.seen, **state) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped

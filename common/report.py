@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 from torch import Tensor
@@ -49,7 +49,7 @@ class Picture:
     caption: str = ""
 
 
-def figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
+def figure(width: float, height: float, layout: Any = "constrained") -> "Figure":
     """An empty matplotlib figure, in inches of 100 pixels. Draw on it, then give it to `plot`."""
     from matplotlib.figure import Figure
 

@@ -39,13 +39,13 @@ def modules_left_out(variables: Mapping[str, Any], state: Iterable[Any]) -> dict
 
 
 def saved_form(state: Mapping[str, Any]) -> dict[str, Any]:
-    saved = {name: x if isinstance(x, dict) else x.state_dict() for name, x in state.items()}
-    saved["on_gpu"] = []  # the entries of dicts to move back, as a checkpoint is read onto the CPU
+    on_gpu = []  # the entries of dicts to move back, as a checkpoint is read onto the CPU
     for name, entries in state.items():
         for key, value in entries.items() if isinstance(entries, dict) else []:
             if isinstance(value, Tensor) and value.is_cuda:
-                saved["on_gpu"].append([name, key])
-    return saved
+                on_gpu.append([name, key])
+    saved = {name: x if isinstance(x, dict) else x.state_dict() for name, x in state.items()}
+    return saved | {"on_gpu": on_gpu}
 
 
 def restore(state: Mapping[str, Any], saved: Mapping[str, Any], path: Path) -> None:

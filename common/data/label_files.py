@@ -168,8 +168,8 @@ def _as_table(file: str) -> Table:
     table.lacks_header()  # spaces separate the cells
     lines = [(line, cells[0].split()) for line, cells in table.rows if not cells[0].isdecimal()]
     if all(_is_image(words[0]) for _, words in lines):  # a.jpg 3 17
-        rows = [(line, [words[0], " ".join(words[1:])]) for line, words in lines]
-        return Table(file, rows=[(0, ["image", "tags"]), *rows])
+        pairs = [(line, [words[0], " ".join(words[1:])]) for line, words in lines]
+        return Table(file, rows=[(0, ["image", "tags"]), *pairs])
     if len(lines[0][1]) < len(lines[-1][1]):  # CelebA: a count, the tags' names, then a.jpg -1 1
         lines[0][1].insert(0, "path")
     refuse_if(len({len(words) for _, words in lines}) > 1, f"{file}: expected columns: path,tags")
@@ -363,7 +363,7 @@ def _read_cells(
     blanks = BLANKS - set(known)
     values = [None if cell in blanks else parse_cell(cell, str(source)) for cell in cells]
     # A column of dicts of numbers is like {"sky": 0.9}, unless most are like {"label": 3}.
-    dicts = [value for value in values if _holds_scores(value)]
+    dicts: list[Any] = [value for value in values if _holds_scores(value)]
     ids = [x[key] for x in dicts for key in _keys(x, _CLASS_KEY) if x[key] % 1 == 0]
     are_marks = all(len(x) > 1 and set(x.values()) <= {0, 1} for x in dicts)
     are_scores = are_marks or 2 * len(ids) <= len(dicts)
@@ -434,10 +434,10 @@ def _tags_in(value: Any, are_scores: bool = False, is_item: bool = False) -> Any
             if not keys:
                 raise ValueError(f"expected a key 'tags' in {str(value)[:80]}")
             key = min(keys, key=lambda key: (isinstance(value[key], int), key.lower() == "name"))
-            score = next(map(value.get, _keys(value, _SCORE_TITLE)), None)
+            stated = next(map(value.get, _keys(value, _SCORE_TITLE)), None)
             # Beside "tags", a single score rates the image.
-            if is_item or isinstance(score, list) or (type(score) is float and key[-1] != "s"):
-                return _with_scores(_tags_in(value[key], True), score)
+            if is_item or isinstance(stated, list) or (type(stated) is float and key[-1] != "s"):
+                return _with_scores(_tags_in(value[key], True), stated)
             return value[key] if isinstance(value[key], str) else _tags_in(value[key], True)
     return [str(int(value) if isinstance(value, bool) else value)]
 
