@@ -82,7 +82,8 @@ def _slices(r: np.ndarray, space: Space) -> report.Picture:
     through = image.shape.index(1) if 1 in image.shape else 2  # a single slice is shown whole
     across, up = (axis for axis in range(3) if axis != through)
     planes = [x for x in image.get_fdata().transpose(through, up, across) if np.isfinite(x).any()]
-    planes = planes[:: math.ceil(len(planes) / _SLICES)]
+    step = math.ceil(len(planes) / _SLICES)
+    planes = [np.pad(x, 1, constant_values=np.nan) for x in planes[::step]]  # with a grey frame
 
     limit, sizes = max(float(np.nanmax(np.abs(r))), 0.01), image.header.get_zooms()
     style = {"origin": "lower", "aspect": sizes[up] / sizes[across], "interpolation": "nearest"}

@@ -264,7 +264,7 @@ def test_slices_show_the_head_the_same_way_however_it_is_stored(tmp_path):
     rows, columns = np.nonzero((pictures[0] == (103, 0, 31)).all(2)[:, :550])
     left = np.flatnonzero((pictures[0][100] != 255).any(1))[0]
     voxels_before = round((columns.min() - left) / np.ptp(columns))
-    assert rows.mean() < 70 and voxels_before == 3  # at the top right of the 2nd slice
+    assert rows.mean() < 80 and voxels_before == 6  # at the top right of the 2nd framed slice
 
 
 # ----------------------------------------------------------------------------------- real files
