@@ -1,7 +1,5 @@
 """BatchNorm over the batch of all ranks. Unlike PyTorch's, it also runs on the CPU."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,7 +37,7 @@ class _SyncBatchNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
-            x = _Normalise.apply(x, self.weight, self.bias, self)
+            x = self._normalise(x)
         else:
             mean, var = self.running_mean, self.running_var
             x = F.batch_norm(x, mean, var, self.weight, self.bias, eps=self.eps)
@@ -47,12 +45,8 @@ class _SyncBatchNorm(nn.Module):
             x = child(x)
         return x
 
-
-class _Normalise(torch.autograd.Function):
-    """Normalises with the global statistics, and keeps only the input for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: _SyncBatchNorm) -> Tensor:
+    def _normalise(self, x: Tensor) -> Tensor:
+        """By the statistics of all ranks. Their gradients go back through `all_cat`."""
         precise = x.to(torch.promote_types(x.dtype, torch.float32))
         var, mean = torch.var_mean(precise, [0, *range(2, x.ndim)], correction=0)
         own = torch.stack([torch.full_like(mean, x.numel() // x.shape[1]), mean, var])  # [3, C]
@@ -60,26 +54,13 @@ class _Normalise(torch.autograd.Function):
         count = counts.sum(0)
         mean = (counts * means).sum(0) / count
         var = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+        with torch.no_grad():
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(var * count / (count - 1).clamp(min=1), self.momentum)
+            self.num_batches_tracked += 1
 
-        norm.running_mean.lerp_(mean, norm.momentum)
-        norm.running_var.lerp_(var * count / (count - 1).clamp(min=1), norm.momentum)
-        norm.num_batches_tracked += 1
-        ctx.save_for_backward(x, weight, count, mean, torch.rsqrt(var + norm.eps))
-        return F.batch_norm(x, mean, var, weight, bias, eps=norm.eps)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, count, mean, inverse_std = ctx.saved_tensors
-        dims = [0, *range(2, x.ndim)]  # all but the channels
-        shape = [1, -1] + [1] * (x.ndim - 2)  # broadcasts a value for each channel
-        grad = grad.to(mean.dtype)
-        normalised = (x - mean.view(shape)) * inverse_std.view(shape)
-        grad_bias = grad.sum(dims)
-        grad_weight = (grad * normalised).sum(dims)
-        # What flows through the mean and the variance involves the samples of every rank.
-        via_mean, via_var = distributed.all_sum(torch.stack([grad_bias, grad_weight])) / count
-        scale = inverse_std if weight is None else inverse_std * weight
-        centred = grad - via_mean.view(shape) - normalised * via_var.view(shape)
-        grad_x = centred * scale.view(shape)
-        affine = (None, None) if weight is None else (grad_weight, grad_bias)
-        return grad_x.to(x.dtype), *affine, None
+        # As one scale and shift, the backward pass needs no tensor of this size but the input.
+        scale = torch.rsqrt(var + self.eps) * (1 if self.weight is None else self.weight)
+        shift = (0 if self.bias is None else self.bias) - mean * scale
+        shape = [-1] + [1] * (x.ndim - 2)  # broadcasts a value for each channel
+        return torch.addcmul(shift.view(shape), precise, scale.view(shape)).to(x.dtype)

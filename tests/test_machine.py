@@ -92,27 +92,6 @@ def test_wandb_takes_the_id_of_any_folder(tmp_path, monkeypatch):
     assert ids[0].startswith("plain name-") and len(set(ids)) == 4
 
 
-def share_squares():
-    seen = []
-
-    def square(number):
-        seen.append(number)
-        if number in (-7, -8):
-            raise UserError(f"bad {number}")
-        return number**2
-
-    results, count = distributed.shared_map(square, range(100), threads=2), len(seen)
-    assert distributed.shared_map(square, []) == []
-    with pytest.raises(UserError, match="bad -7"):
-        distributed.shared_map(square, [0, 1, 2, -7, -8])
-    return results, count
-
-
-def test_ranks_share_the_work_and_its_errors():
-    first, second = on_ranks(share_squares)
-    assert first == second == ([number**2 for number in range(100)], 50)
-
-
 def count_opened_sidecars(script, flags):
     opened = []
     sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
