@@ -203,7 +203,7 @@ class Frames:
 
 def baseline_frames(footage: Footage, args: Namespace) -> Tensor:
     """On every rank, the evenly spaced training frames from which the baselines are made."""
-    return gather(EvalLoader(Frames(footage, limit=1024), args))["frame"]
+    return gather(EvalLoader(Frames(footage, limit=1024), args, batch_size=_CHUNK))["frame"]
 
 
 class TokenCache:

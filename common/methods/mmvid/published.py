@@ -64,9 +64,7 @@ def add_spellings(parser: cli.Parser) -> None:
     add("--eval_mode", None, "eval sets --mode eval, and long --mode predict --long_mode long")
     add("--no_debug", False, "sets --mode predict with a prompt, or else eval", type=flags.boolean)
     add("--name_suffix", "", "with --name, sets --output to logs/NAME+SUFFIX/clips")
-    add(
-        "--mask_predict_steps", [0], "the first sets --mp_T", type=flags.non_negative_int, nargs="+"
-    )
+    add("--mask_predict_steps", [0], "sets --mp_T", type=flags.non_negative_int, nargs="+")
     parser.alias("--sample_every", "--eval_every")
     parser.alias("--save_every_n_steps", "--save_every")
     parser.alias("--num_workers", "--workers")
