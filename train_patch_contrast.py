@@ -483,6 +483,8 @@ def make_model(args: Namespace, photos: int) -> PatchContrast:
         source.start(model)
     vit = model.backbone.net
     if args.train_blocks:
+        if not source:
+            log.warn("--train_blocks without --init leaves the other blocks at random weights")
         vit.requires_grad_(False)
         vit.blocks[-args.train_blocks :].requires_grad_(True)
         vit.norm.requires_grad_(True)

@@ -24,18 +24,26 @@ def with_stored_names(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def modules_left_out(variables: Mapping[str, Any], state: Iterable[Any]) -> dict[str, nn.Module]:
-    """The modules among a function's variables that have weights which `state` does not hold."""
-    modules = nn.ModuleList(value for value in state if isinstance(value, nn.Module))
-    held = {id(parameter) for parameter in modules.parameters()}
-    left_out = {}
+    """The modules among a function's variables, or in its lists and dicts, that have weights or
+    buffers which `state` does not hold."""
+    named = dict(variables)
     for name, value in variables.items():
+        if type(value) in (dict, list, tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            named |= {f"{name}[{key}]": x for key, x in items if isinstance(x, nn.Module | EMA)}
+    held = _tensor_ids(nn.ModuleList(value for value in state if isinstance(value, nn.Module)))
+    left_out = {}
+    for name, value in named.items():
         module = value.model if isinstance(value, EMA) else value
-        if isinstance(module, nn.Module) and not getattr(module, "is_rebuilt", False):
-            own = {id(parameter) for parameter in module.parameters()}
-            if not own <= held:
-                left_out[f"script_{name}"] = module
-                held |= own
+        is_saved = isinstance(module, nn.Module) and not getattr(module, "is_rebuilt", False)
+        if is_saved and not _tensor_ids(module) <= held:
+            left_out[f"script_{name}"] = module
+            held |= _tensor_ids(module)
     return left_out
+
+
+def _tensor_ids(module: nn.Module) -> set[int]:
+    return set(map(id, module.state_dict(keep_vars=True).values()))
 
 
 def saved_form(state: Mapping[str, Any]) -> dict[str, Any]:

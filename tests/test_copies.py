@@ -125,7 +125,10 @@ def test_a_teacher_and_a_queue_that_the_script_holds_by_name_are_restored(tmp_pa
     mine = {"queue": queue, "inner": {"seen": seen}}
     with Run("""
     loop = """        teacher = copy.deepcopy(model).requires_grad_(False).eval()
+        others = {"teacher": copy.deepcopy(teacher), "norm": nn.BatchNorm1d(4, affine=False)}
         for batch in run.batches(loader):
+            others["norm"](batch["x"].repeat(2, 1))
+            queue += others["teacher"](batch["x"]).sum() + others["norm"].running_mean.sum()
             queue += batch["y"].sum()
             seen.append(run.step)
             batch["y"] = teacher(batch["x"])[:, 0] + queue / 100 + len(seen)

@@ -79,10 +79,11 @@ def read_records(
 
 
 def _refuse_doubt(problem: str, args: Namespace) -> None:
-    """Unless the separator is given. A stored run goes on with the reading that it began with."""
+    """Unless the separator is given. A stored run keeps its reading of its own data."""
     if not args.tag_separator:
         advice = "Give --tag_separator, such as ',' or ' ', and for a table check --tag_column."
-        refuse_if(not args.is_stored, f"{problem}. {advice}")
+        is_own = args.mode == "train" or (args.mode == "eval" and not args.given & args._flags.data)
+        refuse_if(not (args.is_stored and is_own), f"{problem}. {advice}")
         log.warn(problem)
 
 
@@ -98,10 +99,10 @@ def with_spaces(tag: str) -> str:
 
 
 @functools.lru_cache(2**20)
-def _clean(tag: Any) -> Any:
+def clean_tag(tag: Any) -> Any:
     """Prompts escape brackets, as in `saber \\(fate\\)`. The face `\\(^o^)/` has an arm instead."""
     if isinstance(tag, tuple):
-        return _clean(tag[0]), tag[1]
+        return clean_tag(tag[0]), tag[1]
     tag = " ".join(tag.split())
     return tag if tag.endswith(")/") else re.sub(r"\\([()])", r"\1", tag)
 
@@ -116,7 +117,7 @@ def find_sidecar(image: Path, suffix: str) -> Path:
     return next((path for path in paths if path.is_file()), paths[0])
 
 
-def are_yolo(texts: Collection[str]) -> bool:
+def _are_yolo(texts: Collection[str]) -> bool:
     lines = filter(None, chain.from_iterable(map(str.splitlines, texts)))
     return any("." in text for text in texts) and all(map(_YOLO_BOX.fullmatch, lines))
 
@@ -131,7 +132,7 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     texts = {path: text for path, text in sidecars if text is not None}
     problem = f"no image in {folder} has a {args.sidecar_suffix} file of tags beside it"
     refuse_if(not texts, f"{flag}: {problem}. Give --sidecar_suffix, or a label file.")
-    if are_yolo(texts.values()):
+    if _are_yolo(texts.values()):
         rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
     elif args.sidecar_suffix.lower().endswith(".xml"):
         rows = [_voc_objects(path, text) for path, text in texts.items()]
@@ -152,7 +153,7 @@ def _voc_objects(path: Path, text: str) -> Tags:
     except ElementTree.ParseError as error:
         raise UserError(f"{path} is not valid XML ({error})") from error
     refuse_if(root.tag != "annotation", f"{path} is not Pascal VOC's XML")
-    return [_clean(name.text) for name in root.findall("object/name") if name.text]
+    return [clean_tag(name.text) for name in root.findall("object/name") if name.text]
 
 
 # --------------------------------------------------------------------------------------- tables
@@ -181,7 +182,7 @@ def _coco_rows(file: str, content: dict[str, Any]) -> list[list[Any]]:
         return re.sub(r"^0*(\d+)(\.0)?$", r"\1", str(identity))
 
     try:
-        names = {key(each["id"]): _clean(each["name"]) for each in content["categories"]}
+        names = {key(each["id"]): clean_tag(each["name"]) for each in content["categories"]}
         files = {key(each["id"]): each["file_name"] for each in content["images"]}
         distinct = {each["file_name"] for each in content["images"]}
         refuse_if(len(files) < len(distinct), f"{file}: several images have one id")
@@ -302,6 +303,9 @@ def _listed(
             raise UserError(f"{table.path}: --tag_column needs 0 or 1 in each, or --min_confidence")
         is_class = column in table.titled(r"(tag|label|class|category)(name)?\d*")
         kind = "tag" if is_row_per_tag else "class" if is_class else "list"
+        is_kaggle = table.titled("imagename") and not re.search("[,;|]", "".join(cells))
+        if column in table.titled("tagstring.*") or (kind == "list" and is_kaggle):
+            kind = "words"
         more = _read_cells(cells, table.path, args, known, kind)
         rows = [old + new for old, new in zip(rows, more, strict=True)]
 
@@ -359,7 +363,7 @@ def _read_cells(
     cells: list[str], source: object, args: Namespace, known: Collection[str], kind: str
 ) -> list[Tags]:
     """All cells have one separator, since tags may contain the others. `kind` is what the cells
-    should hold: a "list", a "class", one "tag" of several rows, or "sidecars"."""
+    should hold: a "list", "words", a "class", one "tag" of several rows, or "sidecars"."""
     blanks = BLANKS - set(known)
     values = [None if cell in blanks else parse_cell(cell, str(source)) for cell in cells]
     # A column of dicts of numbers is like {"sky": 0.9}, unless most are like {"label": 3}.
@@ -384,7 +388,7 @@ def _read_cells(
     for value in values:
         if isinstance(value, str):
             value = re.split(pattern, value[1:-1].replace('"', "") if is_bracketed else value)
-        rows.append(list(filter(None, map(_clean, value or ()))))
+        rows.append(list(filter(None, map(clean_tag, value or ()))))
     return rows
 
 
@@ -400,6 +404,8 @@ def _separator(
     spaced = [text for text in texts if " " in text]
     has_underscores = any(re.search(r"[^\W_]_\w", text) for text in spaced)
     # A rare mark belongs to a name, such as steins;gate.
+    if kind == "words" and 2 * counts[mark] < len(spaced):
+        return " "
     if has_underscores and 10 * counts[mark] < len(spaced):
         mark = ","
     elif counts[mark]:

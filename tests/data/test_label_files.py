@@ -21,7 +21,8 @@ FACES = [";d", "|_|", "<o>_<o>", ":|", "(9)", "...", ">:(", "\\(^o^)/", "||_||",
 
 def read_records(images, labels, known_tags=(), **given):
     flags = dict.fromkeys(["tag_separator", "path_column", "tag_column", "min_confidence"])
-    args = Namespace(**flags | {"sidecar_suffix": ".txt", "is_stored": False} | given)
+    flags |= {"sidecar_suffix": ".txt", "is_stored": False, "mode": "train", "given": {"label_val"}}
+    args = Namespace(**flags | given, _flags=Namespace(data={"label_val"}))
     return label_files.read_records(images, labels, args, known_tags=known_tags)
 
 
@@ -245,12 +246,23 @@ def test_a_refusal_names_the_flag_that_settles_it(read, content, message, option
     ],
 )
 def test_a_doubtful_separator_is_refused_but_in_a_stored_run(read, capsys, content, separator):
-    with pytest.raises(UserError, match="--tag_separator"):
-        read(content)
+    for options in ({}, {"is_stored": True, "mode": "eval"}):
+        with pytest.raises(UserError, match="--tag_separator"):
+            read(content, **options)
     assert read(content, tag_separator=separator) == [["sky", "tree"], ["sky"], ["tree"]]
     assert not capsys.readouterr().err
     assert read(content, is_stored=True)[1:] == [["sky"], ["tree"]]
     assert "warning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("header", ["image_name\ttags", "path\ttag_string"])
+def test_kaggle_and_danbooru_cut_at_spaces(read, header):
+    assert read(table("sky tree", "sky", "", header=header)) == WORDS
+
+
+def test_one_mark_in_a_tag_string_is_part_of_a_name(read):
+    cells = ["a b c d e", "a b", "a steins;gate"]
+    assert read(table(*cells, header="path\ttag_string")) == [cell.split() for cell in cells]
 
 
 def test_the_log_counts_the_tags_below_the_confidence(read, capsys):

@@ -17,7 +17,7 @@ from common import checkpoint, distributed, log, resume
 from common.data import outputs, splits
 from common.data.files import PathList, output_file, write_atomically, write_text
 from common.data.images import IMAGE_SUFFIXES
-from common.data.label_files import are_yolo, find_sidecar, tag_key, with_spaces
+from common.data.label_files import clean_tag, find_sidecar, tag_key, with_spaces
 from common.data.tables import read_text
 from common.errors import RunError, refuse_if, require
 from common.methods.tagger.data import listed_names, warn_of_unknown, without
@@ -25,8 +25,13 @@ from common.methods.tagger.data import listed_names, warn_of_unknown, without
 Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
 UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f]")
-# JSON or XML; or one line with no comma, of tags between `;`, `|` or spaces: "sky long_hair".
-_OTHER_FORM = re.compile(r"[\[{]|<[?\w]{2}|(?=[^,\n]*$)(.*\w\w\s*[;|]|(?=.*_).* )")
+_OTHER_FORM = re.compile(
+    r"""[\[{] | \(['"] | <[?\w]{2}  # a list, an object or XML
+    | (?=.*[ \t]) [-\d\s.e]+ \Z  # class numbers, or YOLO's boxes
+    | (?=[^,\n]*$) (.*\w\w\s*[;|\t] | (?=.*_).*[ ])  # one line: sky;tree, or sky long_hair
+    """,
+    re.VERBOSE,
+)
 
 
 class Chooser:
@@ -109,7 +114,7 @@ def check_sidecars(images: PathList, args: Namespace) -> set[int]:
         text = read_text(sidecar).strip() if sidecar.exists() else ""
         refuse_if(_NOT_TEXT.search(text), f"--sidecars: {sidecar} is not a text file")
         refuse_if(
-            args.sidecars == "append" and (_OTHER_FORM.match(text) or are_yolo([text])),
+            args.sidecars == "append" and _OTHER_FORM.match(text),
             f"--sidecars append: {sidecar} does not list its tags between commas or on lines, so "
             "adding some would spoil it. Give another --sidecar_suffix, or use --output.",
         )
@@ -142,7 +147,7 @@ def write_sidecar(image: Path, tags: Sequence[str], args: Namespace) -> None:
 
 
 def _keys(text: str) -> set[str]:
-    return {tag_key(tag) for tag in re.split("[,\n\N{FULLWIDTH COMMA}]", text)}
+    return {tag_key(clean_tag(tag)) for tag in re.split("[,\n\N{FULLWIDTH COMMA}]", text)}
 
 
 # --------------------------------------------------------------------------------------- export

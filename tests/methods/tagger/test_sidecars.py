@@ -31,7 +31,9 @@ def test_only_plain_text_of_one_image_is_replaced(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["1girl long_hair", '["sky"]', '{"tags": "sky"}', "0 0.5 0.5 0.1 0.1", "sky;tree"]
+    "text",
+    ["1girl long_hair", '["sky"]', '{"tags": "sky"}', "0 0.5 0.5 0.1 0.1", "sky;tree", "3 17"]
+    + ["sky\ttree", "('sky', 'tree')"],
 )
 def test_append_refuses_a_form_that_it_would_spoil(tmp_path, text):
     (tmp_path / "1.txt").write_text("sky")
@@ -47,3 +49,9 @@ def test_append_keeps_the_separator_and_may_be_repeated(tmp_path, mark):
     for _ in range(2):
         write_sidecar(tmp_path / "1.png", ["long hair", "dog"], flags("--sidecars append"))
         assert (tmp_path / "1.txt").read_text() == f"red car{mark}long_hair{mark}dog\n"
+
+
+def test_append_knows_a_tag_with_escaped_brackets(tmp_path):
+    (tmp_path / "1.txt").write_text(text := "saber \\(fate\\), sky\n")
+    write_sidecar(tmp_path / "1.png", ["saber (fate)"], flags("--sidecars append"))
+    assert (tmp_path / "1.txt").read_text() == text
