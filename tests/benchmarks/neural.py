@@ -1,7 +1,7 @@
 """Ridge against scikit-learn and himalaya, one fit and five folds with all statistics at the size
 of one NSD subject, the feature cache's lookup, and the false positives among related rows.
 
-python -m tests.benchmarks.neural [cache | folds | noise]
+python -m tests.benchmarks.neural [cache | folds [VOXELS] | noise]
 """
 
 import multiprocessing
@@ -81,9 +81,9 @@ def peak_gigabytes():
     return peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
-def one_fit(folder):
+def one_fit(folder, voxels):
     """Also leaves the data in `folder`."""
-    data = simulate(40_000)
+    data = simulate(voxels)
     np.save(folder / "features.npy", data[0])
     np.save(folder / "responses.npy", data[1])
     return *measure(ours, data), peak_gigabytes()
@@ -114,11 +114,11 @@ def in_a_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def full_size():
+def full_size(voxels=40_000):
     with tempfile.TemporaryDirectory() as folder:
-        fit, r2, fit_peak = in_a_fresh_process(one_fit, Path(folder))
+        fit, r2, fit_peak = in_a_fresh_process(one_fit, Path(folder), voxels)
         folded, whole, peak = in_a_fresh_process(five_folds, Path(folder))
-    print(f"{IMAGES} x {FEATURES} x 40000 voxels; peaks include the data (target under 4 GB)")
+    print(f"{IMAGES} x {FEATURES} x {voxels} voxels; peaks include the data (target under 4 GB)")
     print(f"  one fit: {fit:.1f} s, {fit_peak:.2f} GB, held-out R2 {r2:.4f}")
     print(f"  five folds with all statistics: {folded:.1f} s, {folded / fit:.1f} fits (target 10)")
     print(f"  their whole command: {whole:.1f} s, {whole / fit:.1f} fits, {peak:.2f} GB")
@@ -167,7 +167,7 @@ def main():
     if "noise" in sys.argv:
         return false_positives()
     if "folds" in sys.argv:
-        return full_size()
+        return full_size(*map(int, sys.argv[2:]))
     print(
         f"fingerprint of the code, in each lookup: {best_time(lambda: of_code(parse_args)):.2f} s"
     )
