@@ -85,7 +85,7 @@ DEMO = TINY | {
 
 def floats(text: str) -> np.ndarray:
     """The numbers in a flag like 7,1,1,1, or none if it holds anything else."""
-    is_valid = re.fullmatch(r"((\d+\.?\d*|\.\d+)(e-?\d+)?,)+", text.replace(" ", "") + ",")
+    is_valid = re.fullmatch(r"((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?,)+", text.replace(" ", "") + ",")
     return np.array(text.split(",") if is_valid else [], float)
 
 
@@ -1213,7 +1213,7 @@ def train(args: Namespace) -> None:
     del saved  # frees its copy of the weights
     model.to(distributed.device())
     if args.grad_checkpointing:
-        layers.recompute(blocks.resblocks)
+        precision.recompute(blocks.resblocks)
     if args.token_cache and samples.least_share == 1:  # random crops cannot be cached
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)  # the same weights, under DDP and torch.compile

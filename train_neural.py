@@ -24,7 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import augment, checkpoint, cli, distributed, flags, log, optim, precision, predictor
-from common.data import arrays, files, images, outputs, splits, tables
+from common.backbones import path_or_name
+from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
@@ -89,7 +90,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
-    add("--backbone", towers.CLIP, help, type=towers.name_or_path)
+    add("--backbone", towers.CLIP, help, type=path_or_name)
     add("--pretrained", True, "0 keeps random weights, as a control", type=flags.boolean)
     add("--quick_gelu", None, "0 for local CLIP weights trained with GELU", type=flags.boolean)
     add("--layers", None, "inner maps to add: layer2,layer3, or ViT blocks from 0: 3,7", nargs="+")
@@ -589,7 +590,7 @@ def output_paths(args: Namespace, subjects: Iterable[str], suffix: str) -> dict[
 def write_responses(parts: dict[Path, slice], model: Encoder, name: str, features: Tensor) -> None:
     """Each file gets its part of a subject's voxels. Only 256 images' are in memory at once."""
     for path, voxels in parts.items() if distributed.is_main() else []:
-        arrays.write_rows(path, (model.respond(name, x)[:, voxels] for x in features.split(256)))
+        files.write_rows(path, (model.respond(name, x)[:, voxels] for x in features.split(256)))
         log.info(f"wrote {path}, with {len(features)} rows")
 
 

@@ -148,7 +148,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("training", kind="fixed", modes=["train"])
     about = "start from a timm or Hugging Face ViT, a run, an export or a published file"
-    add("--init", None, about, type=name_or_path)
+    add("--init", None, about, type=backbones.path_or_name)
     about = "weight each pair by its overlap, or take the published plain mean"
     add("--loss", "weighted", about, choices=["weighted", "published"])
     add("--temp", 0.1, "temperature of the loss", type=positive_float)
@@ -193,11 +193,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     elif not args.is_stored and is_own(args.init):
         parser.inherit(args, args.init)
     return args
-
-
-def name_or_path(text: str) -> str:
-    """A run folder may bear the name of a timm model."""
-    return flags.path(text) if Path(text).exists() else backbones.name_or_path(text)
 
 
 def check_flags(args: Namespace) -> None:

@@ -30,7 +30,7 @@ from common.loader import Batch, TrainLoader, as_batch, examples, gather
 from common.methods.xkd import augment, data, media, published, report, sound
 from common.methods.xkd import model as nets
 from common.methods.xkd import predict as results
-from common.precision import evaluating
+from common.precision import evaluating, recompute
 from common.run import Run, print_metrics
 from common.schedules import cosine
 
@@ -42,7 +42,7 @@ Pair = dict[str, Tensor]  # one tensor for each modality
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     """In `modes`, "train" is pretraining and fine-tuning. A run keeps its "fixed" flags. Those of a
-    group without a kind define the model, so a run that starts from this one has them too."""
+    group without a kind define the model, so fine-tuning takes them from --init."""
     modes = ["train", "finetune", "eval", "predict", "export", "search"]
     parser = cli.Parser(__doc__, "xkd", {"tiny": TINY}, ["data_dir"], modes, train_modes=modes[:2])
     parser.set_defaults(epochs=800, batch_size=256, log_every=100, eval_every=10)
@@ -197,7 +197,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode in parser.train_modes:
         is_tuning = args.mode == "finetune"
         refuse_if(is_tuning != bool(args.modality), "--mode finetune and --modality go together")
-        parent = published.settings_file(args.init[0]) if args.init and not args.is_stored else None
+        inherits = is_tuning and args.init and not args.is_stored
+        parent = published.settings_file(args.init[0]) if inherits else None
         parser.inherit(args, parent, ["preset"])
         paper = {name: parser.get_default(name) for name in TINY.keys() - {"workers"}}
         cli.derive(args, TINY if args.preset == "tiny" else paper)
@@ -224,6 +225,7 @@ def check_flags(args: Namespace) -> None:
     nets.transformer_size(args.encoder, "encoder")
     nets.transformer_size(args.decoder, "decoder")
     refuse_if(args.init and args.image_vit, "give --init or --image_vit, not both")
+    refuse_if(not (args.recon_coeff or args.cmkd_coeff or args.align_coeff), "every --*_coeff is 0")
     refuse_if(max(args.betas) == 1, "--betas must be below 1")
     refuse_if(args.eval_clips == 1, "--eval_clips must be 0, or 2 or more")
     for name in ("global_crop_scale", "local_crop_scale", "freq_scale", "time_scale"):
@@ -845,8 +847,8 @@ def wrap(model: nn.Module, args: Namespace) -> nn.Module:
     if args.warmup_epochs > args.epochs:
         log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
     for module in model.modules():
-        if isinstance(module, nets.Transformer):
-            module.recomputes = args.grad_checkpointing
+        if args.grad_checkpointing and isinstance(module, nets.Transformer):
+            recompute(module.blocks)
     return distributed.wrap(model.to(distributed.device()), args.compile)
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from common import checkpoint, distributed, flags, log
@@ -37,9 +36,7 @@ _VIT_NAMES = {  # patterns in the published keys, and timm's spellings
     r"^position_embeddings": "pos_embed",
     r"^register_tokens": "reg_token",
     r"^(encoder\.layer|layers)": "blocks",
-    r"attention\.(attention\.query|q_proj)": "attn.query",
-    r"attention\.(attention\.key|k_proj)": "attn.key",
-    r"attention\.(attention\.value|v_proj)": "attn.value",
+    r"attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)": r"attn.qkv<\1>",
     r"attention\.(output\.dense|o_proj)": "attn.proj",
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
@@ -61,6 +58,11 @@ def name_or_path(text: str) -> str:
 
         is_name = "/" not in text and timm.is_model(text)  # a run folder may bear the model's name
     return text if is_name else flags.path(text)
+
+
+def path_or_name(text: str) -> str:
+    """The same, but a folder that bears a timm model's name wins over that model."""
+    return flags.path(text) if os.path.exists(text) else name_or_path(text)
 
 
 def is_timm_name(source: str) -> bool:
@@ -294,17 +296,11 @@ def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
     """A plain ViT's or a DINOv2's weights, under timm's names."""
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     refuse_if(not files, f"{flag}: {folder} has neither model.safetensors nor pytorch_model.bin")
-    weights = {}
-    for file in files:
-        for name, value in checkpoint.weights_in(checkpoint.load(file)).items():
-            for pattern, spelling in _VIT_NAMES.items():
-                name = re.sub(pattern, spelling, name)
-            if not name.startswith(_NOT_BACKBONE):
-                weights[name] = value.float()
-
-    for name in [name for name in weights if ".query." in name]:
-        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
-        weights[name.replace("query", "qkv")] = torch.cat(parts)
+    found = {
+        k: v for file in files for k, v in checkpoint.weights_in(checkpoint.load(file)).items()
+    }
+    found = checkpoint.renamed(found, _VIT_NAMES)
+    weights = {name: x.float() for name, x in found.items() if not name.startswith(_NOT_BACKBONE)}
     if "reg_token" in weights:  # then timm's table has no row for the class token
         weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
         weights["pos_embed"] = weights["pos_embed"][:, 1:]

@@ -27,7 +27,6 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, Valu
 _scalar = np.float64(0).__reduce__()[0]
 _NUMPY_SCALARS: list[Any] = [_scalar, (_scalar, "numpy.core.multiarray.scalar"), np.dtype]
 _NUMPY_SCALARS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
-_passed_over: dict[Path, str] = {}  # damaged files, and what is wrong with each
 
 
 def save(path: str | Path, state: Mapping[str, Any]) -> None:
@@ -117,8 +116,19 @@ def weights_in(saved: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def strip_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Drop the `module.` and `_orig_mod.` that DDP and torch.compile put into keys."""
-    wrappers = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-    return {wrappers.sub("", name): value for name, value in weights.items()}
+    return renamed(weights, {r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.": ""})
+
+
+def renamed(weights: Mapping[str, Tensor], spellings: Mapping[str, str]) -> dict[str, Tensor]:
+    """Replace each pattern of `spellings` in the keys, in turn. A table may mark separate query,
+    key and value tensors as <q>, <k> and <v>: they become one, under their name without that."""
+    for pattern, spelling in spellings.items():
+        weights = {re.sub(pattern, spelling, name): value for name, value in weights.items()}
+    result = dict(weights)
+    for name in [name for name in weights if "<q>" in name]:
+        parts = [result.pop(name.replace("<q>", mark)) for mark in ("<q>", "<k>", "<v>")]
+        result[name.replace("<q>", "")] = torch.cat(parts)
+    return result
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
@@ -190,15 +200,8 @@ def prune(folder: Path, step: int, keep: int) -> None:
 def _is_whole(path: Path) -> bool:
     problem = _damage(path, legacy_ok=False)
     if problem:
-        _passed_over[path] = problem
+        log.warn_once(str(path), f"{path} is damaged ({problem}); using an earlier checkpoint")
     return problem is None
-
-
-def report_damage() -> None:
-    """Name the files that `find` passed over. It runs too early to log them itself."""
-    for path, problem in _passed_over.items():
-        log.warn(f"{path} is damaged ({problem}); using an earlier checkpoint")
-    _passed_over.clear()
 
 
 def _damage(path: Path, legacy_ok: bool) -> str | None:

@@ -80,9 +80,7 @@ def add_shared(parser: Any, length: str) -> None:
     workers = "loader processes a rank, by default for its spare cores; 0 loads in the rank"
     add("--workers", None, workers, type=non_negative_int)
     precisions = ["auto", "fp32", "bf16", "fp16"]
-    add(
-        "--precision", "auto", "auto is bf16 or else fp16 on a GPU, fp32 on CPU", choices=precisions
-    )
+    add("--precision", "auto", "auto is bf16 or fp16 on a GPU, else fp32", choices=precisions)
     add = parser.group("machine", kind="machine", modes=training)
     add("--compile", False, "torch.compile: a slow start, then faster steps", type=boolean)
     add("--shard_optimizer", False, "split optimiser state over the ranks (ZeRO)", type=boolean)

@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from common import checkpoint, cluster, distributed, log, machine, resume, spawn
+from common import cluster, distributed, log, machine, resume, spawn
 from common.data import outputs
 from common.errors import RunError, Stopped, UserError, refuse_if, require
 from common.sampler import seed_everything
@@ -141,5 +141,4 @@ def _set_up(args: Namespace, place: cluster.Place) -> None:
         if args.wandb:
             require("wandb", "--wandb")
         resume.prepare_run(args)
-    checkpoint.report_damage()
     seed_everything(args.seed)

@@ -7,7 +7,6 @@ import random
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -89,12 +88,7 @@ class _Loader(torch.utils.data.Dataset):
         except UserError as error:
             return error  # if raised in a worker, it would arrive wrapped in a traceback
         samples = [sample for sample in loaded if sample is not None]
-        batch = default_collate(samples) if samples else {}
-        for name, value in batch.items() if self.args.workers else []:
-            is_small = isinstance(value, torch.Tensor) and value.nbytes <= 2**14
-            if is_small and value.dtype != torch.bfloat16:  # which NumPy lacks
-                batch[name] = _ByCopy(value.numpy())
-        return batch, shard, unreadable
+        return default_collate(samples) if samples else {}, shard, unreadable
 
     def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
         rng = generator(self.args.seed, SAMPLE if self.pools else EVALUATION, epoch, index)
@@ -206,7 +200,8 @@ def gather(parts: Iterable[Batch]) -> Batch:
     Each part holds tensors with a row a sample, and the batch's "index". Given a generator, only
     one part is on the device at a time.
     """
-    mine = [{name: value.cpu() for name, value in part.items()} for part in parts]
+    # Copies, since each tensor from a worker keeps a file open.
+    mine = [{name: x.to("cpu", copy=True) for name, x in part.items()} for part in parts]
     found = [part for of_rank in distributed.all_objects(mine) for part in of_rank]
     order = torch.cat([part["index"] for part in found]).argsort()
     return {name: torch.cat([part[name] for part in found])[order] for name in found[0]}
@@ -232,17 +227,6 @@ def _on_device(batch: Batch) -> Batch:
         name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
         for name, value in batch.items()
     }
-
-
-@dataclass
-class _ByCopy:
-    """Leaves a worker as bytes, and arrives as a tensor. Shared memory would cost the training
-    process a connection for each tensor, however small."""
-
-    array: np.ndarray
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.tensor, (self.array,)
 
 
 @contextmanager

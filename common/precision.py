@@ -1,11 +1,14 @@
-"""Mixed precision, and running a model for evaluation."""
+"""How a model is run: in mixed precision, with recomputed activations, or for evaluation."""
 
+import functools
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from common import distributed
 
@@ -31,6 +34,12 @@ def autocast(args: Namespace) -> torch.autocast:
 def full_precision(device: torch.device) -> torch.autocast:
     """Turn autocast off for a block whose matrix products need float32."""
     return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+def recompute(blocks: Iterable[Any]) -> None:
+    """Save memory: the backward pass computes these modules' activations again."""
+    for block in blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from common import checkpoint, distributed, log, machine
+from common import distributed, log, machine
 from common.errors import refuse_if
 from common.loader import Batch, Dataset, as_batch
 from common.precision import evaluating
@@ -36,7 +36,6 @@ def on_device(device: str | torch.device | None) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             yield
-            checkpoint.report_damage()
     finally:
         distributed.set_device(before[0])
         log.keep_stdout_clean = before[1]
@@ -67,8 +66,11 @@ class Predictor:
 
     @staticmethod
     def listed(inputs: Iterable[Any]) -> list[Any]:
-        """A lone path or prompt would be read letter by letter, and a lone image row by row."""
-        is_lone = isinstance(inputs, str | os.PathLike | Image.Image)
-        is_lone |= isinstance(inputs, np.ndarray | torch.Tensor) and inputs.ndim in (2, 3)
-        refuse_if(is_lone, "predict takes a list, as in predict([one_input])")
+        refuse_if(is_one_input(inputs), "predict takes a list, as in predict([one_input])")
         return list(inputs)
+
+
+def is_one_input(value: object) -> bool:
+    """As a list, a path or a prompt would be read letter by letter, and an image row by row."""
+    is_image = isinstance(value, np.ndarray | torch.Tensor) and value.ndim in (2, 3)
+    return is_image or isinstance(value, str | os.PathLike | Image.Image)

@@ -5,7 +5,7 @@ import math
 import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -94,21 +94,32 @@ def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Vi
 def one_series(images: Sequence[Path], pattern: str | None = None) -> list[Path]:
     """The frames among one folder's images: those that match `pattern`, or else the main series.
 
-    A series is the names that differ only in their numbers and suffixes. Of 1.jpg and 1.png, it
-    holds the first.
+    A series is the names that differ only in their numbers and suffixes. Another one is kept too if
+    it goes on with other frame numbers. Of 1.jpg and 1.png, the first counts.
     """
     if pattern:
         return [image for image in images if fnmatchcase(image.name, pattern)]
     series: dict[str, dict[str, Path]] = defaultdict(dict)
     for image in images:
         series[_series_name(image)].setdefault(image.stem, image)
-    if len(series) > _MOST_SERIES:
+    if not 0 < len(series) <= _MOST_SERIES:
         return list(images)
     ranks = {name: _rank(name, len(members)) for name, members in series.items()}
-    if all(len(members) == 1 for members in series.values()):  # as with a.png and b.png
-        best = min(ranks.values(), default=())[:2]
-        return [image for image in images if ranks[_series_name(image)][:2] == best]
-    return list(series[min(ranks, key=ranks.__getitem__)].values())
+    main = min(ranks, key=ranks.__getitem__)
+    kept: set[Path] = set()
+    for name, members in series.items():
+        numbers = _frame_numbers(members)
+        goes_on = numbers and numbers.isdisjoint(_frame_numbers(series[main]))
+        is_derived = ranks[name][1] > ranks[main][1]
+        if name == main or ((goes_on or len(series[main]) == 1) and not is_derived):
+            kept.update(members.values())
+    return [image for image in images if image in kept]
+
+
+def _frame_numbers(stems: Iterable[str]) -> set[int]:
+    """The values of the number in these names that varies most. Of equals, it is the longest."""
+    places = zip(*map(_NUMBER.findall, stems), strict=True)
+    return set(map(int, max(places, key=lambda each: (len(set(each)), len(each[0])), default=())))
 
 
 def _series_name(image: Path) -> str:

@@ -4,14 +4,13 @@ embeddings and heads, saved weights, and the frozen VQGANs, text model and backb
 import functools
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from common import backbones, checkpoint, distributed, log
 from common.errors import UserError, refuse_if, some
@@ -84,12 +83,6 @@ class Transformer(nn.Module):
             wanted = rows if number == len(self.resblocks) - 1 else _ALL
             x = block(x, mask, wanted, cache)
         return x
-
-
-def recompute(blocks: Iterable[Any]) -> None:
-    """Save memory: the backward pass computes these modules' activations again."""
-    for block in blocks:
-        block.forward = functools.partial(recomputed, block.forward, use_reentrant=False)
 
 
 class AxialPositions(nn.Module):

@@ -22,6 +22,7 @@ from common.errors import refuse_if
 from common.methods.mmvid import footage, text
 from common.methods.mmvid.data import TEXT_TITLE, visible_cells
 from common.methods.mmvid.model import FrozenModels, SavedModel
+from common.predictor import is_one_input
 
 _BLANKS = tables.BLANKS - {text.EMPTY_PROMPT}
 Prompt = tuple[str, list[Any]]  # a text, and its control images or their paths
@@ -73,21 +74,16 @@ def _table_rows(file: Path, text_column: str | None, path_column: str | None) ->
 def prompts_in_memory(texts: Sequence[str], controls: Iterable[Any] | None) -> list[Prompt]:
     """A program's prompts. `controls` holds for each an image, a list of images, or None."""
     problem = "controls takes a list with an entry for each prompt: an image, a list, or None"
-    refuse_if(_is_one_image(controls), problem)
+    refuse_if(is_one_input(controls), problem)
     entries = [None] * len(texts) if controls is None else list(controls)
     refuse_if(len(entries) != len(texts), problem)
     prompts = []
     for number, (words, entry) in enumerate(zip(texts, entries, strict=True)):
         refuse_if(not isinstance(words, str) or not words.strip(), f"prompts[{number}] is no text")
-        images = [] if entry is None else [entry] if _is_one_image(entry) else entry
+        images = [] if entry is None else [entry] if is_one_input(entry) else entry
         refuse_if(not isinstance(images, Iterable), problem)
         prompts.append((words.strip(), list(images)))
     return prompts
-
-
-def _is_one_image(value: object) -> bool:
-    is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim < 4
-    return is_array or isinstance(value, str | os.PathLike | Image.Image)
 
 
 class Clips:

@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from common import backbones, checkpoint, cli, flags
@@ -47,11 +46,12 @@ _TOWERS = {  # what precedes a block's number in OpenAI's, Hugging Face's and ti
     "text": r"(?:^transformer\.resblocks|(?:text_model\.|^)encoder\.layers)",
 }
 _CLIP_KEYS = {
-    r"^(?:layer_)?norm([12])": r"ln_\1",
-    r"^mlp\.fc1": "mlp.c_fc",
-    r"^mlp\.fc2": "mlp.c_proj",
-    r"^(?:self_attn\.out_proj|attn\.proj)": "attn.out_proj",
-    r"^attn\.qkv\.": "attn.in_proj_",
+    r"\.(?:layer_)?norm([12])": r".ln_\1",
+    r"mlp\.fc1": "mlp.c_fc",
+    r"mlp\.fc2": "mlp.c_proj",
+    r"self_attn\.out_proj|attn\.proj": "attn.out_proj",
+    r"attn\.qkv\.": "attn.in_proj_",
+    r"self_attn\.([qkv])_proj\.": r"attn.in_proj_<\1>",
 }
 
 
@@ -103,8 +103,7 @@ def our_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     unused = ["vae.loss.", "cvae.loss."]
     if "to_logits_rel.1.weight" not in weights:  # the autoregressive model
         unused += ["special_emb.", "estimation_pos_emb."]
-    for pattern, replacement in _DALLE_KEYS.items():
-        weights = {re.sub(pattern, replacement, key): value for key, value in weights.items()}
+    weights = checkpoint.renamed(weights, _DALLE_KEYS)
     return {key: value for key, value in weights.items() if not key.startswith(tuple(unused))}
 
 
@@ -145,18 +144,9 @@ def architecture(path: str, args: Namespace) -> dict[str, Any]:
 
 def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
     """The blocks of CLIP's "visual" or "text" tower, under the keys of a `Transformer`."""
-    blocks = {}
-    for key, value in weights.items():
-        if match := re.search(_TOWERS[tower] + r"\.(\d+)\.(.+)", key):
-            number, name = match.groups()
-            if name.startswith("self_attn.q_proj."):
-                value = torch.cat([weights[key.replace("q_proj", f"{p}_proj")] for p in "qkv"])
-                name = name.replace("self_attn.q_proj.", "attn.in_proj_")
-            for pattern, replacement in _CLIP_KEYS.items():
-                name = re.sub(pattern, replacement, name)
-            if not name.startswith(("self_attn.k_proj.", "self_attn.v_proj.")):
-                blocks[f"resblocks.{number}.{name}"] = value
-    return blocks
+    found = (re.search(_TOWERS[tower] + r"(\.\d+\..+)", key) for key in weights)
+    blocks = {f"resblocks{match[1]}": weights[match.string] for match in found if match}
+    return checkpoint.renamed(blocks, _CLIP_KEYS)
 
 
 def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:

@@ -18,7 +18,7 @@ from common.errors import Stopped, refuse_if
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
 from common.methods.mmvid import data
 from common.methods.mmvid.footage import Footage, Frames, baseline_frames
-from common.methods.mmvid.model import FrozenBackbone, recompute
+from common.methods.mmvid.model import FrozenBackbone
 from common.methods.mmvid.vqgan import VQGAN, ResBlock, load_vqgan
 from common.report import Picture, side_by_side
 from common.run import Run, print_metrics
@@ -219,7 +219,7 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
     critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
-        recompute(each for each in model.modules() if isinstance(each, ResBlock))
+        precision.recompute(each for each in model.modules() if isinstance(each, ResBlock))
     if args.compile and args.disc_weight:
         model.keep_last_layer_eager()
     net = distributed.wrap(model, args.compile)

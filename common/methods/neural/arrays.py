@@ -20,7 +20,7 @@ import scipy.sparse
 from nibabel import cifti2
 
 from common import log
-from common.data import arrays, files, fingerprints
+from common.data import files, fingerprints
 from common.data.tables import BLANKS, Row, heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, require, some
 
@@ -621,7 +621,7 @@ def write_map(stem: Path, values: np.ndarray, space: Space) -> None:
     path, whole, given = stem.with_name(stem.name + space.suffix), space.spread(values), space.image
     image: Any
     if given is None:
-        return arrays.write_array(path, whole)
+        return files.write_array(path, whole)
     if isinstance(given, cifti2.Cifti2Image):
         axes = (cifti2.ScalarAxis([stem.name]), given.header.get_axis(1))
         image = cifti2.Cifti2Image(whole[None], axes)

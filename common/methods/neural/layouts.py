@@ -116,11 +116,9 @@ class Folder:
         self.paths = [str(path) for path in images.list_images(root, flag)] if root else []
 
     def locate(self, ids: list[str]) -> list[str | None]:
-        return (
-            locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
-            if self.root
-            else [None]
-        )
+        if not self.root:
+            return [None]
+        return locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
 
     def names_for(self, ids: list[str]) -> list[str]:
         """Each id's image or, without images, itself."""

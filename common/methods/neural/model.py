@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import backbones, checkpoint, flags, log
+from common import backbones, checkpoint, log
 from common.data.fingerprints import digest
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
@@ -25,11 +25,6 @@ _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", 
 def is_local(backbone: str) -> bool:
     """Whether `--backbone` names files, here or on Hugging Face, and not one of timm's models."""
     return not backbones.is_timm_name(backbones.name_or_path(backbone))
-
-
-def name_or_path(text: str) -> str:
-    """The type of `--backbone`. A downloaded folder may bear the name of its timm model."""
-    return flags.path(text) if Path(text).exists() else backbones.name_or_path(text)
 
 
 class Tower(nn.Module):

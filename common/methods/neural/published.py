@@ -1,7 +1,6 @@
 """BrainSCUBA's flag spellings and .chkpt files, and local files of CLIP weights."""
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +70,7 @@ _CLIP_NAMES = {  # patterns in OpenAI's and in transformers' keys, and timm's sp
     r"ln_(post)?|post_layernorm|layer_norm": "norm",
     r"self_attn": "attn",
     r"in_proj_": "qkv.",
+    r"([qkv])_proj": r"qkv<\1>",
     r"out_proj": "proj",
     r"c_fc": "fc1",
     r"c_proj": "fc2",
@@ -127,17 +127,11 @@ def _read_config(folder: Path) -> tuple[int | None, bool]:
 
 
 def _timm_layout(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
-    for name, value in state.items():
-        if "cls_token" in state or (name.startswith("vis") and "position_ids" not in name):
-            for pattern, spelling in _CLIP_NAMES.items():
-                name = re.sub(pattern, spelling, name)
-            weights[name] = value
+    if "cls_token" not in state:  # the file has a text tower too
+        state = {k: v for k, v in state.items() if k.startswith("vis") and "position_ids" not in k}
+    weights = checkpoint.renamed(state, _CLIP_NAMES)
     if "proj" in weights:
         weights["head.weight"] = weights.pop("proj").T
-    for name in [name for name in weights if "q_proj" in name]:
-        parts = [weights.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
-        weights[name.replace("q_proj", "qkv")] = torch.cat(parts)
     for name in ("cls_token", "pos_embed"):
         weights[name] = weights[name].reshape(1, -1, len(weights["norm_pre.weight"]))
     return {"head.bias": torch.zeros(len(weights["head.weight"]))} | weights

@@ -17,7 +17,7 @@ from scipy import stats
 from torch import Tensor
 
 from common import log, report
-from common.data import arrays, files, label_files, outputs, tables
+from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.methods.neural import scores
 from common.methods.neural.arrays import Space, reading
@@ -294,8 +294,8 @@ class Page:
         """What the script's `project` has `found`: a row for every voxel, then for each target."""
         folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
         blends, counts, top, responses = (values.cpu().numpy() for values in found)
-        arrays.write_array(folder / "projection.npy", blends[:voxels])
-        arrays.write_array(folder / "blended_images.npy", counts[:voxels])
+        files.write_array(folder / "projection.npy", blends[:voxels])
+        files.write_array(folder / "blended_images.npy", counts[:voxels])
 
         names = [*(f"voxel {voxel}" for voxel in range(voxels)), *targets]
         row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too

@@ -14,7 +14,7 @@ from scipy import stats
 from torch import Tensor
 
 from common import log
-from common.data import arrays, fingerprints, outputs, tables
+from common.data import files, fingerprints, outputs, tables
 from common.errors import some
 from common.methods.neural.arrays import write_map
 from common.methods.neural.data import Split, Subject, some_columns
@@ -218,7 +218,7 @@ def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scor
     mix = np.cos(np.arange(len(r), dtype=np.float32))
     sketch = [np.where(np.isfinite(row), row, 0) @ mix for row in val.responses]
     blocks = val.blocks()
-    arrays.write_arrays(
+    files.write_arrays(
         folder / "paired.npz",
         stimuli=val.ids[order],
         folds=np.zeros(len(order), int) if val.folds is None else val.folds[order],
@@ -238,7 +238,7 @@ def _write_voxels(folder: Path, scores: Scores, subject: Subject) -> None:
     if subject.space:
         axes = ["x", "y", "z"] if subject.space.is_volume else ["vertex"]
         scores = scores | dict(zip(axes, subject.space.places().T, strict=True))
-    arrays.write_arrays(folder / "voxels.npz", **scores)
+    files.write_arrays(folder / "voxels.npz", **scores)
     labels: list[list[str]] = [[] for _ in scores["r"]]
     for name, voxels in subject.regions.items():
         for voxel in voxels:

@@ -142,7 +142,7 @@ def read_file(source: str | Path, heads: int | None = None) -> Source:
     """A run, a checkpoint, an export or a published file. `heads` is for one that does not say."""
     path = checkpoint.find(source)
     saved = checkpoint.load(path)
-    weights = published.renamed(checkpoint.weights_in(saved))
+    weights = checkpoint.renamed(checkpoint.weights_in(saved), published.NAMES)
     if "cls_token" in weights:  # a lone backbone, under timm's keys
         weights = {_name_in_run(name): value for name, value in weights.items()}
     beside = path.with_suffix(ABOUT_SUFFIX)

@@ -11,8 +11,7 @@ import torch
 
 from common import checkpoint, distributed, log
 from common.data import fingerprints
-from common.data.arrays import write_rows
-from common.data.files import PathList, output_file, write_text
+from common.data.files import PathList, output_file, write_rows, write_text
 from common.data.images import list_images
 from common.data.outputs import claim
 from common.data.tables import write_csv

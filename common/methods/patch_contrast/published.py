@@ -1,7 +1,6 @@
 """The published code's flag spellings, its names for weights, and its resizing of positions."""
 
 import math
-import re
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -14,15 +13,15 @@ from common import cli, flags
 from common.errors import UserError
 
 HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
-_PREFIXES = {
-    r"base_encoder\.": "backbone.net.",
-    r"momentum_encoder\.": "momentum_backbone.net.",
-    r"(projector|predictor)_patch\.": r"\1s.0.",
-    r"(projector|predictor)_divide_32\.": r"\1s.1.",
-    r"(projector|predictor)_divide_112\.": r"\1s.2.",
-    r"projector_patch_momentum\.": "momentum_projectors.0.",
-    r"projector_divide_momentum_32\.": "momentum_projectors.1.",
-    r"projector_divide_momentum_112\.": "momentum_projectors.2.",
+NAMES = {  # patterns in their keys, and our spellings
+    r"^base_encoder\.": "backbone.net.",
+    r"^momentum_encoder\.": "momentum_backbone.net.",
+    r"^(projector|predictor)_patch\.": r"\1s.0.",
+    r"^(projector|predictor)_divide_32\.": r"\1s.1.",
+    r"^(projector|predictor)_divide_112\.": r"\1s.2.",
+    r"^projector_patch_momentum\.": "momentum_projectors.0.",
+    r"^projector_divide_momentum_32\.": "momentum_projectors.1.",
+    r"^projector_divide_momentum_112\.": "momentum_projectors.2.",
 }
 
 
@@ -45,13 +44,6 @@ def _with_level(flag: str, name: str, level: int, value: list[int], args: Namesp
     if len(value) != 1 or level >= len(values):
         raise UserError(f"{flag} takes one number, for entry {level + 1} of --{name} {values}")
     return [*values[:level], *value, *values[level + 1 :]]
-
-
-def renamed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A published checkpoint's tensors under our names."""
-    for theirs, ours in _PREFIXES.items():
-        weights = {re.sub(f"^{theirs}", ours, name): value for name, value in weights.items()}
-    return weights
 
 
 def forward_features(net: Any, pixels: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -138,6 +137,8 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
     else:
         problem = "--mode eval needs --imgs_val, and --label_val unless it has sidecars"
         refuse_if(args.demo and args.preset != "tiny", problem)
+        if {"imgs_train", "label_train"} & args.given:
+            log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
         (_, val, _), _ = _read_sides(args, all_tags)
     return Labels(val, about["tags"], all_tags, args)
 
@@ -240,10 +241,9 @@ def read_vocabulary(path: str | Path) -> list[str]:
             forms = '{"0": "sky", ...} or {"sky": 0, ...}'
             raise UserError(f"{path}: expected {forms}, with each number from 0 once") from error
     elif suffix in (".csv", ".tsv"):
-        (line, header), *rows = tables.read_table(path)
-        columns = [i for i, title in enumerate(header) if title.casefold() in ("name", "tag")]
-        refuse_if(not columns, f"{path}, line {line}: expected a column called 'name'")
-        tags = [cells[columns[0]] for _, cells in rows]
+        table = tables.Table(path)
+        refuse_if(not table.titled("name|tag"), f"{path}: expected a column called 'name'")
+        tags = table.cells(table.titled("name|tag")[0])
     else:
         tags = tables.read_lines(path)
     are_names = tags and all(isinstance(tag, str) and tag for tag in tags)
@@ -271,12 +271,11 @@ def _check_ids_are_places(class_map: Path) -> None:
     """A table's own ids may be what the labels mean. A run checked its table when it began."""
     if class_map.suffix.lower() not in (".csv", ".tsv") or not class_map.exists():
         return
-    (_, header), *rows = tables.read_table(class_map)
-    for column, title in enumerate(header):
-        ids = [cells[column] for _, cells in rows]
-        is_id = re.fullmatch(r"(?i)(tag|label|class|category)?.?(ids?|idx|index)", title)
+    table = tables.Table(class_map)
+    for column in table.titled("(tag|label|class|category)?(ids?|idx|index)"):
+        title, ids = table.header[column], table.cells(column)
         refuse_if(
-            is_id and any(x.isdecimal() and int(x) != place for place, x in enumerate(ids)),
+            any(x.isdecimal() and int(x) != place for place, x in enumerate(ids)),
             f"{class_map}: numbers in the labels are read as places from 0, but its {title} counts "
             "otherwise. Use names in the labels or, if they do mean places, remove that column.",
         )

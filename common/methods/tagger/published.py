@@ -19,6 +19,7 @@ _HEAD = {  # patterns in their keys, and our spellings
     r"decoder\.query_embed\.weight": "queries",
     r"decoder\.duplicate_pooling_bias": "bias",
     r"decoder\.duplicate_pooling": "weight",
+    r"in_proj_container\.([qkv])_proj\.": r"in_proj_<\1>",  # of xformers
     r"multihead_attn\.proj\.": "multihead_attn.out_proj.",
     r"multihead_attn": "attention",
     r"(?<=^head\.)fc\.": "",
@@ -48,15 +49,12 @@ def translate(state: Mapping[str, Any]) -> dict[str, Tensor]:
         not is_timm and any(".token_mixer." in name for name in weights),
         "this checkpoint holds a CAFormer, which this script does not build. Use a TResNet's.",
     )
-    _join_xformers_projections(weights)
+    weights = checkpoint.renamed(weights, _HEAD)
     # Without FReLU the published networks use InPlaceABN, whose scale is |weight| + eps.
     inplace_abn = "body.conv1.1.weight" in weights and not any("depthwise" in k for k in weights)
     result = {}
     for name, value in weights.items():
-        if name.startswith("head."):
-            for pattern, ours in _HEAD.items():
-                name = re.sub(pattern, ours, name)
-        else:
+        if not name.startswith("head."):
             name = "backbone.net." + (_body_key(name) if name.startswith("body.") else name)
             if inplace_abn and name.endswith(".bn.weight"):
                 value = value.abs() + 1e-5
@@ -72,11 +70,3 @@ def _body_key(name: str) -> str:
     name = re.sub(r"(conv\d|downsample\.\d)\.([012])\.", lambda m: f"{m[1]}.{_PARTS[m[2]]}.", name)
     name = re.sub(r"depthwise_conv_bn\.([01])\.", lambda m: f"{_PARTS[m[1]]}.", name)
     return name.replace(".relu.", ".act.")
-
-
-def _join_xformers_projections(weights: dict[str, Tensor]) -> None:
-    for name in [name for name in weights if ".in_proj_container.q_proj." in name]:
-        prefix, _, kind = name.partition(".in_proj_container.q_proj.")
-        keys = [f"{prefix}.in_proj_container.{part}_proj.{kind}" for part in "qkv"]
-        if all(key in weights for key in keys):
-            weights[f"{prefix}.in_proj_{kind}"] = torch.cat([weights.pop(key) for key in keys])

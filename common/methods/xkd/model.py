@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recompute
 
 from common import checkpoint, log
 from common.backbones import load_backbone
@@ -60,14 +59,10 @@ class Transformer(nn.Module):
 
         super().__init__()
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
-        self.blocks = nn.ModuleList(blocks)
-        self.recomputes = False  # with --grad_checkpointing
+        self.blocks = nn.Sequential(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        for block in self.blocks:
-            saves_memory = self.recomputes and x.requires_grad
-            x = recompute(block, x, use_reentrant=False) if saves_memory else block(x)
-        return x
+        return self.blocks(x)
 
 
 class Backbone(nn.Module):

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from common import checkpoint, distributed, log
-from common.data import arrays, outputs
-from common.data.files import PathList
+from common.data import outputs
+from common.data.files import PathList, write_arrays
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import write_csv
 from common.errors import refuse_if, some
@@ -66,7 +66,7 @@ def write_features(output: Path, job: Job, paths: PathList) -> None:
                 tables[modality] = np.memmap(file, "f4", "r", shape=(len(names), widths[0]))
             if lacking := len(names) - len(widths):
                 log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
-    arrays.write_arrays(output, paths=names, **tables)
+    write_arrays(output, paths=names, **tables)
 
 
 def write_nearest(

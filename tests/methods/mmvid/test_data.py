@@ -232,7 +232,7 @@ def named(template, numbers=range(1, 5)):
         ("{:04}.png", ["{:04}_mask.png", "{:04}_edges.png"]),
         ("{:04}.jpg", ["{:04}.png"]),
         ("rgb_100{}.png", ["depth_200{}.png"]),
-        ("take_{}.png", ["other_take_1{}.png"]),
+        ("take_{}.png", ["other_take_{}.png"]),
         ("left_{}.png", ["right_{}.png"]),
         ("cam0_{}.png", ["cam1_{}.png"]),
         ("mask_{}.png", ["cover.png"]),
@@ -250,6 +250,8 @@ def test_ordinary_folders_keep_every_image():
     for images in [
         named("{}.png", "abcd"),
         named("{}.png") + named("{}.JPG", [5, 6]),
+        named("frame_{}.png") + named("img_{}.png", [5, 6]),
+        named("{}_I.png", [0, 4]) + named("{}_P.png", [1, 2, 3, 5]),
         named("view_{}.png", range(300)),
         named("12-00-{:02}.png") + named("12-01-{:02}.png"),
         *(named("{:032x}.png", [rng.getrandbits(128) for _ in range(n)]) for n in range(1, 30)),

@@ -8,9 +8,10 @@ import torch
 import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
-from common.methods.mmvid.model import SavedModel, Transformer, recompute
+from common.methods.mmvid.model import SavedModel, Transformer
 from common.methods.mmvid.published import _clip_blocks, load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
+from common.precision import recompute
 from tests.methods.mmvid.tools import build, parse
 
 SMALL = "--image_size 4 --ch_mult 1 2 --num_targets 2 --text_seq_len 3 --dim 16 --heads 2"

@@ -14,7 +14,7 @@ from common import checkpoint
 from common.data.files import list_files
 from common.errors import UserError
 from common.methods.mmvid.footage import Footage, Video
-from common.methods.mmvid.model import FrozenBackbone, recompute
+from common.methods.mmvid.model import FrozenBackbone
 from common.methods.mmvid.vqgan import VQGAN, ResBlock, _Quantiser, load_vqgan
 from common.methods.mmvid.vqgan_stage import (
     PatchGAN,
@@ -22,6 +22,7 @@ from common.methods.mmvid.vqgan_stage import (
     perceptual_loss,
     restart_codes,
 )
+from common.precision import recompute
 from tests.helpers import vector
 from tests.methods.mmvid.tools import close, formula, small, write_backbone
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from common.data.arrays import write_rows
+from common.data.files import write_rows
 from common.methods.patch_contrast.data import knn_bank, read_sets
 from tests.methods.patch_contrast.inputs import read_photos, tiny
 
