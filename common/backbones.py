@@ -296,9 +296,9 @@ def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
     """A plain ViT's or a DINOv2's weights, under timm's names."""
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     refuse_if(not files, f"{flag}: {folder} has neither model.safetensors nor pytorch_model.bin")
-    found = {
-        k: v for file in files for k, v in checkpoint.weights_in(checkpoint.load(file)).items()
-    }
+    found: dict[str, Tensor] = {}
+    for file in files:
+        found |= checkpoint.weights_in(checkpoint.load(file))
     found = checkpoint.renamed(found, _VIT_NAMES)
     weights = {name: x.float() for name, x in found.items() if not name.startswith(_NOT_BACKBONE)}
     if "reg_token" in weights:  # then timm's table has no row for the class token

@@ -143,10 +143,11 @@ class Parser(argparse.ArgumentParser):
         if convert:
             self._aliases[name] = (target.dest, convert)
 
-    def ignore(self, spelling: str, reason: str) -> None:
-        """Accept a published flag that has no meaning here, and say so when it is used."""
-        action = self.add_argument(spelling, nargs="*", default=_UNSET, help=argparse.SUPPRESS)
-        self._ignored[action.dest] = reason
+    def ignore(self, spellings: str, reason: str) -> None:
+        """Accept published flags that have no meaning here, and say so when one is used."""
+        for spelling in spellings.split():
+            action = self.add_argument(spelling, nargs="*", default=_UNSET, help=argparse.SUPPRESS)
+            self._ignored[action.dest] = reason
 
     def read(
         self, argv: Sequence[str] | None = None, read_config: Callable[[str], Given] = config.read

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
@@ -19,9 +19,6 @@ from torch import Tensor
 from common import log, meters
 from common.data.files import write_text
 from common.data.images import to_image
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _GAP = 6  # pixels between two panels
 _REDRAW_SECONDS = 30  # at the least, since the curves take about half a second
@@ -49,14 +46,14 @@ class Picture:
     caption: str = ""
 
 
-def figure(width: float, height: float, layout: Any = "constrained") -> "Figure":
+def figure(width: float, height: float, layout: Any = "constrained") -> Any:
     """An empty matplotlib figure, in inches of 100 pixels. Draw on it, then give it to `plot`."""
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=100, layout=layout)
 
 
-def plot(drawn: "Figure", caption: str = "") -> Picture:
+def plot(drawn: Any, caption: str = "") -> Picture:
     """A figure as a picture. Its text stays plain text, also between two dollar signs."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.text import Text

@@ -32,8 +32,7 @@ from common.backward import Backward
 from common.errors import RunError, Stopped
 from common.loader import Batch, TrainLoader
 from common.meters import Meters
-from common.progress import Progress
-from common.records import Records, as_json, as_text
+from common.records import Progress, Records, as_json, as_text
 from common.sampler import BATCH, DROPOUT, Shard, generator, seed_everything
 from common.signals import on_stop
 

@@ -25,7 +25,7 @@ from common.errors import UserError
 from common.loader import TrainLoader
 from common.methods.mmvid import vqgan_stage
 from common.methods.xkd import media
-from common.progress import peak_memory
+from common.records import peak_memory
 from common.run import Run
 from common.sync_bn import convert_sync_bn
 from tests.benchmarks.cases import SCRIPTS, flags_for

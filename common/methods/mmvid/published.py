@@ -21,20 +21,6 @@ ATTR_MODES: dict[str, dict[str, Any]] = {  # the published face recipes, as flag
     "draw+mask2": {"controls": ["sibling:draw/style1", "mask"], "video_only": True},
     "image+video33": {"controls": ["frame", "clip:0", "clip:3", "clip:6"], "video_only": True},
 }
-_IGNORED = {  # by the reason
-    "one loader reads all formats, and caches its index": ["dataset", "dataset_cache", "slow"],
-    "report.html is always written": ["use_html"],
-    "a model's weights tell its VQGANs": ["which_vae", "use_cvae"],
-    "see --bpe_path and --text_seq_len": ["which_tokenizer", "truncate_captions"],
-    "launch.sh starts the processes": ["world_size", "rank", "dist_url", "dist_backend"],
-    "see --nproc": ["gpu_ids", "multiprocessing_distributed"],
-    "list other control images in --input": ["test_mode"],
-    "there is no FVD, PRD or CLIP score; see --kid_backbone": ["eval_metric"],
-    "load(RUN).model.vae.encode gives a clip's tokens": ["save_codebook"],
-    "the report shows finished clips, after --mp_T passes": ["debug", "mask_predict_steps1"],
-    "see --precision": ["amp"],
-    "the published code does not use it either": ["pc_mode", "pnag_argmax", "transformer_path"],
-}
 _DALLE_KEYS = {
     r"^(c?vae)\.model\.": r"\1.",
     r"^transformer\.transformer\.": "transformer.",
@@ -69,9 +55,18 @@ def add_spellings(parser: cli.Parser) -> None:
     parser.alias("--save_every_n_steps", "--save_every")
     parser.alias("--num_workers", "--workers")
     parser.alias("--description", "--input")
-    for reason, names in _IGNORED.items():
-        for name in names:
-            parser.ignore(f"--{name}", reason)
+    parser.ignore("--dataset --dataset_cache --slow", "one loader reads and indexes all formats")
+    parser.ignore("--use_html", "report.html is always written")
+    parser.ignore("--which_vae --use_cvae", "a model's weights tell its VQGANs")
+    parser.ignore("--which_tokenizer --truncate_captions", "see --bpe_path and --text_seq_len")
+    parser.ignore("--world_size --rank --dist_url --dist_backend", "launch.sh starts the ranks")
+    parser.ignore("--gpu_ids --multiprocessing_distributed", "see --nproc")
+    parser.ignore("--test_mode", "list other control images in --input")
+    parser.ignore("--eval_metric", "there is no FVD, PRD or CLIP score; see --kid_backbone")
+    parser.ignore("--save_codebook", "load(RUN).model.vae.encode gives a clip's tokens")
+    parser.ignore("--debug --mask_predict_steps1", "the report shows clips after all --mp_T passes")
+    parser.ignore("--amp", "see --precision")
+    parser.ignore("--pc_mode --pnag_argmax --transformer_path", "the published code ignores it too")
 
 
 def implied_flags(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,14 +17,6 @@ from common.cli import Parser
 from common.errors import refuse_if, some
 from common.methods.xkd.model import EMBEDDINGS
 
-_IGNORED = {
-    "--data_dir names the data": ["db"],
-    "everything goes into --out_dir": ["parent_dir", "sub_dir", "job_id", "log_dir", "ckpt_dir"],
-    "ranks are found from the launcher": ["rank", "world_size", "dist_url", "dist_backend"],
-    "see --nproc": ["gpu", "multiprocessing_distributed"],
-    "see --save_every": ["checkpoint_interval"],
-    "see --log_every": ["quiet"],
-}
 _SAME_NAME = (
     "clip_duration video_fps crop_size clips_per_video audio_clip_duration audio_fps n_fft "
     "hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr spec_patch_spatial "
@@ -67,9 +59,12 @@ def add_spellings(parser: Parser) -> None:
     parser.alias("--output_dir", "--out_dir")
     parser.alias("--checkpoint_path", "--resume")
     parser.alias("--num_workers", "--workers", _per_rank)
-    for reason, names in _IGNORED.items():
-        for name in names:
-            parser.ignore(f"--{name}", reason)
+    parser.ignore("--db", "--data_dir names the data")
+    parser.ignore("--parent_dir --sub_dir --job_id --log_dir --ckpt_dir", "see --out_dir")
+    parser.ignore("--rank --world_size --dist_url --dist_backend", "the launcher sets ranks")
+    parser.ignore("--gpu --multiprocessing_distributed", "see --nproc")
+    parser.ignore("--checkpoint_interval", "see --save_every")
+    parser.ignore("--quiet", "see --log_every")
 
 
 def _per_rank(workers: int, args: Namespace) -> int:

@@ -244,7 +244,10 @@ def test_checkpointing_reaches_a_transformer_that_a_copy_adds():
     model = xkd.XKD(parse())
     added = model.students["video"].neck = Transformer(8, 1, 2)
     xkd.wrap(model, parse("--grad_checkpointing"))
-    assert added.recomputes and model.decoders["audio"].transformer.recomputes
+    passes = []
+    added.blocks[0].norm1.register_forward_hook(lambda *_: passes.append(1))
+    added(torch.randn(1, 2, 8, requires_grad=True)).sum().backward()
+    assert len(passes) == 2
 
 
 def test_shuffled_pairs_take_one_other_videos_sound():
