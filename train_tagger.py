@@ -101,7 +101,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--num_classes", None, "number of tags; by default, all", type=flags.positive_int)
     add = parser.group("data")
     add("--class_map", None, "the tags in output order: JSON, CSV or one a line", type=flags.path)
-    add("--sidecar_suffix", ".txt", "suffix of the tag files beside the images", type=as_suffix)
+    add("--sidecar_suffix", ".txt", "suffix of the tag files", type=lambda x: "." + x.lstrip("."))
     splits.add_flags(parser)
     add = parser.group("data", modes=["train", "predict"])
     add("--exclude_tags", None, "tags to leave out, or a .txt file of one a line", nargs="+")
@@ -194,10 +194,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
         cli.note_idle(args, names, "with --use_ml_decoder 0")
     return args
-
-
-def as_suffix(text: str) -> str:
-    return "." + text.lstrip(".")
 
 
 def auto_or_path(text: str) -> str:

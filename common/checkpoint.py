@@ -7,6 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,13 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         raise UserError(f"{path}: no such file")
     if verify and (problem := _damage(path, legacy_ok=True)):
         raise UserError(f"{path} is damaged ({problem})")
+    with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:  # loading names any other fault
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise UserError(
+                f"{path} is a TorchScript archive, as OpenAI's CLIP files are. It holds code, so "
+                "we do not load it. Use timm's name for the model or, if you trust the file, run "
+                f"torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt')"
+            )
     try:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
@@ -68,14 +76,7 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         problem = "is not a checkpoint of tensors and plain values, and nothing else is unpickled"
         raise UserError(f"{path} {problem}") from error
     except (*_DAMAGE, IndexError, safetensors.SafetensorError) as error:
-        problem = f"is damaged, or is not a checkpoint ({error!r})"
-        if "TorchScript" in str(error):
-            problem = (
-                "is a TorchScript archive, as OpenAI's CLIP files are. It holds code, so we do not "
-                "load it. Use timm's name for the model or, if you trust the file, save its "
-                f"weights: torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt')"
-            )
-        raise UserError(f"{path} {problem}") from error
+        raise UserError(f"{path} is damaged, or is not a checkpoint ({error!r})") from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a checkpoint")
     if isinstance(state.get("format"), int) and state["format"] > FORMAT:

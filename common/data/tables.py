@@ -19,7 +19,6 @@ from typing import Any
 import ftfy
 import yaml
 
-from common import log
 from common.data.files import write_atomically
 from common.data.split_folders import split_of
 from common.errors import UserError, refuse_if, some
@@ -62,12 +61,10 @@ def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
 def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, with plain line ends and composed accents."""
     try:
-        text, encoding = ftfy.guess_bytes(read_bytes(path, max_bytes))
+        text, _ = ftfy.guess_bytes(read_bytes(path, max_bytes))
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not a text file ({error})") from error
     refuse_if("\0" in text, f"{path} is not a text file. Save it as text or CSV, in UTF-8.")
-    if not encoding.startswith("utf"):
-        log.warn_once("encoding", f"{path} is not UTF-8: read as {encoding.split('sloppy-')[-1]}")
     text = re.sub(r"\r+\n|\r", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
     return unicodedata.normalize("NFC", text)
 

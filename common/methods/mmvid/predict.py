@@ -154,11 +154,10 @@ class Clips:
         tables.write_csv(self.table, ["path", "caption"], lines)
 
 
-def export_model(args: Namespace) -> None:
+def export_model(saved: SavedModel, args: Namespace) -> None:
     """One safetensors file with the weights as they were saved, the flags, and the vocabulary or
     the language model."""
     path = output_file(args.output, "model.safetensors")
-    saved = SavedModel(args.checkpoint)
     tensors, about = saved.weights, saved.about
     if saved.has_transformer:
         frozen = FrozenModels(args, saved)

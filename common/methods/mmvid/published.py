@@ -27,6 +27,7 @@ _DALLE_KEYS = {
     r"^visual_pos_emb\.module_list\.": "visual_pos_emb.",
     r"^image_pos_emb\.": "target_pos_emb.",
 }
+_CLIP = "vit_base_patch32_clip_224.openai"
 _TOWERS = {  # what precedes a block's number in OpenAI's, Hugging Face's and timm's files
     "visual": r"(?:visual\.transformer\.resblocks|(?:vision_model\.|^)encoder\.layers|^blocks)",
     "text": r"(?:^transformer\.resblocks|(?:text_model\.|^)encoder\.layers)",
@@ -152,11 +153,7 @@ def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:
     elif tower == "text":
         raise UserError(f"{flag} openai_clip_text needs --openai_clip_model_path")
     else:
-        try:
-            clip = backbones.create_timm_model("vit_base_patch32_clip_224.openai", True, flag)
-        except UserError as error:
-            remedy = f"Give --openai_clip_model_path FILE, or {flag} scratch."
-            raise UserError(f"{error}\n{remedy}") from error
-        weights = clip.state_dict()
+        flag = f"without --openai_clip_model_path or {flag} scratch"
+        weights = backbones.create_timm_model(_CLIP, True, flag).state_dict()
     source = f"the {tower} tower of {path or 'CLIP'} (see --dim and --depth)"
     checkpoint.load_weights(model, _clip_blocks(weights, tower), source)

@@ -22,7 +22,6 @@ def add_spellings(parser: cli.Parser) -> None:
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
     """The given flags, with lists such as "1,2" split, and the run folder as --out_dir."""
-    given = dict(given)
     for name in {"layers", "subject_id"} & given.keys():
         items = " ".join(map(str, given[name] or [])).replace(",", " ").split()
         given[name] = [item for item in dict.fromkeys(items) if item != "none"] or None

@@ -113,9 +113,8 @@ def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) 
             rest = torch.zeros_like(y) if spans_all else y - basis @ inside
             errors = y.new_empty(len(alphas), y.shape[1])
             for row, share in enumerate(unfitted):
-                errors[row] = (
-                    slack[row] ** -2 @ rest.addmm(basis, share[:, None] * inside).square_()
-                )
+                residuals = rest.addmm(basis, share[:, None] * inside)
+                errors[row] = slack[row] ** -2 @ residuals.square_()
         shrunk = inside / (values + penalties).to(y)[errors.argmin(0)].T  # [rank, targets]
         weight = (to_weights @ shrunk).T  # [targets, features]
         return weight, mean - weight @ centre.to(y), errors.T / len(y), total / len(y)

@@ -90,8 +90,13 @@ def test_evaluation_and_prediction_name_the_flags_that_they_ignore(export):
     assert named("--mode=predict", "--input=x", "--cache_dir=x") == ["--cache_dir"]
 
 
-@pytest.mark.parametrize("stage", [[], [*FINETUNE, "audio"]])
-def test_init_gives_the_architecture_the_inputs_and_the_preset(stage, export):
+def test_init_leaves_the_recipe_of_pretraining_alone(export):
+    args = parse("--init", export, "--data_dir", "x")
+    assert (args.encoder, args.preset, args.variant) == ("base_encoder", "paper", "XKD")
+
+
+def test_init_gives_fine_tuning_the_architecture_the_inputs_and_the_preset(export):
+    stage = [*FINETUNE, "audio"]
     for source in (export, export / "audio_teacher.safetensors"):
         args = parse(*stage, "--init", source, "--data_dir", "x")
         assert (args.encoder, args.n_mels, args.audio_fps) == ("16,2,2", 16, 8000)
