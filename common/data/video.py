@@ -25,6 +25,8 @@ VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpe
 VIDEO_SUFFIXES |= {".m2ts", ".ogv", ".ogg", ".flv", ".wmv", ".3gp", ".gif"}
 FRAME_PIXELS, FRAME_RATIO = 140_000_000, 100  # at most: 16K video, and the ratio of its sides
 _TEXT = re.compile(rb"\xff\xfe.\0|(?!YUV4MPEG)[^\0-\x08\x0e-\x1a]+\Z")
+# Before version 19, PyAV fails on a title that is not UTF-8, unless it is told otherwise.
+_ANY_METADATA: Any = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 SLACK = 1e-3  # seconds; Matroska rounds its timestamps to this
 _REORDER = 16  # the most frames by which a codec may store a frame early
 _FILLER = 19  # bytes; an MPEG-4 packet up to this size may hold no picture
@@ -143,7 +145,7 @@ def open_video(path: str | Path) -> Iterator[Any]:
             if _TEXT.match(file.read(512)):  # FFmpeg would draw it, or open the files that it lists
                 raise Unreadable(path, "it is a text file, not a video")
         # An absolute path is never taken for a URL, whatever colons the name has.
-        with av.open(str(Path(path).absolute()), metadata_errors="replace") as container:
+        with av.open(str(Path(path).absolute()), **_ANY_METADATA) as container:
             yield container
     except (av.FFmpegError, OSError) as error:
         raise Unreadable(path, error.strerror or error) from error
@@ -156,7 +158,7 @@ def _video_stream(container: Any, path: str | Path) -> Any:
     for stream in container.streams.video:
         is_cover_art = stream.disposition & av.stream.Disposition.attached_pic
         if stream.codec_context is not None and not is_cover_art:
-            short, long = sorted(_size(stream, stream.sample_aspect_ratio, None))
+            short, long = sorted(_size(stream.codec_context, stream.sample_aspect_ratio, None))
             if short * long > FRAME_PIXELS or long > FRAME_RATIO * short > 0:
                 limits = f"{FRAME_PIXELS:,} pixels, and {FRAME_RATIO} to 1"
                 raise Unreadable(path, f"its frames are {long} x {short}; the limits are {limits}")
@@ -338,9 +340,9 @@ def write_video(
             audio: Any = container.add_stream(sound_codec, rate, layout="mono")
         for number, pixels in enumerate(frames):
             if number == 0:
-                video.height, video.width = pixels.shape[:2]
-                is_odd = video.height % 2 or video.width % 2
-                video.pix_fmt = "yuv444p" if is_odd else "yuv420p"
+                codec = video.codec_context
+                codec.height, codec.width = pixels.shape[:2]
+                codec.pix_fmt = "yuv444p" if codec.height % 2 or codec.width % 2 else "yuv420p"
             picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             picture.pts, picture.time_base = number, 1 / frame_rate
             container.mux(video.encode(picture))

@@ -360,3 +360,10 @@ def test_the_same_frames_give_the_same_file(tmp_path):
     for number in range(20):
         video.write_video(tmp_path / f"{number}.mp4", frames, 4, np.zeros(8000), 8000)
     assert len({path.read_bytes() for path in tmp_path.glob("*.mp4")}) == 1
+
+
+def test_a_title_need_not_be_utf8(tmp_path):
+    video.write_video(path := tmp_path / "a.mp4", np.zeros((2, 32, 32, 3), np.uint8), 4)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe9\xfff"))
+    assert len(video.frame_times(path)) == 2

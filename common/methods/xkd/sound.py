@@ -34,7 +34,7 @@ def read_span(path: Path) -> tuple[float, float]:
             if container.format.name == "mp3" and packet.has_sidedata("skip_samples"):
                 # The encoder has filled up the last packet, and says by how many samples.
                 padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
-                end -= padding / stream.rate
+                end -= padding / stream.codec_context.rate
         if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
             start = max(start, float(stream.start_time * stream.time_base))
     if end <= start:

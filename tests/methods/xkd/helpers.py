@@ -57,3 +57,8 @@ def write_sound(path, wave, rate, channels=1):
         block = av.AudioFrame.from_ndarray(np.array([wave] * channels, "f4"), "fltp", layout)
         block.sample_rate, block.pts = rate, 0
         container.mux(stream.encode(block) + stream.encode())
+    if codec == "mp3":  # PyAV 19 states too short a delay in the header. LAME's is 576 samples.
+        data = bytearray(path.read_bytes())
+        place = data.index(b"Info") + 141
+        data[place : place + 2] = (576 << 4 | data[place + 1] & 15).to_bytes(2, "big")
+        path.write_bytes(data)
