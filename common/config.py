@@ -49,7 +49,7 @@ def as_words(
             values[action.dest] = value
         elif value is True:
             words.append(flag)
-        elif value is False and action.default is None and action.metavar != "BOOL":
+        elif str(value) in ("False", "") and action.default is None and action.metavar != "BOOL":
             values[action.dest] = None  # an optional name or path is off
         elif isinstance(value, list) and isinstance(action, argparse._AppendAction):
             words += [f"{flag}={item}" for item in value]

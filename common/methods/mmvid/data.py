@@ -287,8 +287,8 @@ def _read_table(path: str) -> tables.Table:
         document = dict(zip(table.header, table.rows[0][1], strict=True))
         sides = {video.get("video_id"): video.get("split") for video in document["videos"]}
         pairs = [(row.get("video_id"), row.get("caption")) for row in document["sentences"]]
-        rows = [["path", "caption", "split"], *([*pair, sides.get(pair[0])] for pair in pairs)]
-        return tables.Table(path, rows=list(enumerate(rows)))
+        rows = [[*pair, sides.get(pair[0])] for pair in pairs]
+        return tables.Table(path, rows=list(enumerate([["path", "caption", "split"], *rows])))
     return table
 
 

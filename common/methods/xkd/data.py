@@ -68,10 +68,11 @@ class Found:
                 merged[path, row.split] = first._replace(labels=labels)
         keys = sorted(merged, key=lambda key: places[key[0]])
         self.paths, self.rows = [path for path, _ in keys], [merged[key] for key in keys]
-        self.videos: Any = index and index.subset(np.array([places[path] for path in self.paths]))
+        chosen = np.array([places[path] for path in self.paths])
+        self.videos: Any = index and index.subset(chosen)
         firsts: dict[Path, Path] = {}  # for its sound, a.wav counts as a copy of a.mp4 beside it
         originals = (firsts.setdefault(path.with_suffix(""), path) for path in self.paths)
-        hashes = self.videos.hashes if index else fingerprints.hashes(originals)
+        hashes = self.videos.hashes if self.videos else fingerprints.hashes(originals)
         names, _, sides, groups = zip(*self.rows, strict=True)
         self.files = splits.Files(self.paths, root, args, sides, groups, names, hashes)
 

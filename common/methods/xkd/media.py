@@ -25,7 +25,7 @@ _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".sp
 _SHORT = 6  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
 
 
-def suffixes_for(modalities: Collection[str]) -> frozenset[str]:
+def suffixes_for(modalities: Collection[str]) -> Collection[str]:
     """Of the files that may hold one of these. A video may serve for its sound alone."""
     return video.VIDEO_SUFFIXES | (_SOUND_SUFFIXES if "audio" in modalities else set())
 

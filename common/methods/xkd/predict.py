@@ -32,7 +32,7 @@ def views_of(paths: list, modalities: Sequence[str], args: Namespace, options: d
     known = ["clips", "batch_size", "top"] if args.modality else ["clips", "batch_size"]
     counts = {name: value for name, value in options.items() if value is not None}
     for name, value in counts.items():
-        is_valid = name in known and isinstance(value, Integral) and value > 0
+        is_valid = name in known and isinstance(value, Integral) and int(value) > 0
         refuse_if(not is_valid, f"{name}={value!r}: {some(known)} take whole numbers above 0")
     counts["test_clips"] = counts.get("clips", args.test_clips)
     return Clips(paths, modalities, Namespace(**vars(args) | counts))

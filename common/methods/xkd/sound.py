@@ -28,10 +28,11 @@ def read_span(path: Path) -> tuple[float, float]:
     with open_video(path) as container:
         stream = container.streams.best("audio")
         start, end = math.inf, -math.inf
-        for packet in demux(container, stream) if stream else []:
+        for packet in demux(container, stream) if stream and stream.codec_context else []:
             start = min(start, seconds(packet))
             end = max(end, seconds(packet) + float((packet.duration or 0) * packet.time_base))
-            if container.format.name == "mp3" and packet.has_sidedata("skip_samples"):
+            is_whole = packet.duration == stream.codec_context.frame_size  # and so not yet cut
+            if (is_whole or container.format.name == "mp3") and packet.has_sidedata("skip_samples"):
                 # The encoder has filled up the last packet, and says by how many samples.
                 padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
                 end -= padding / stream.codec_context.rate
