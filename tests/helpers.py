@@ -1,5 +1,6 @@
 """Running scripts and ranks from tests, and reading what they leave behind."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -53,7 +54,8 @@ def environment(**changes):
 
 def run(script, *flags, code=0, env=None, cwd=None):
     """Run a script's real command line on the CPU, in a process of its own, and check its exit
-    code. A refusal (code 2) must be one message, with no traceback."""
+    code. A refusal (code 2) must be one message, with no traceback. The report has its curves only
+    with CURVES in `env`."""
     argv = [str(ROOT / script), *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = (argv, environment(**env or {}), cwd or folder, folder)
@@ -76,6 +78,7 @@ def run_faulty(faults, script, *flags, code):
 
 
 def _as_main(argv, env, cwd, folder):
+    gc.freeze()  # or each collection copies the parent's pages
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     os.environ.clear()
@@ -89,6 +92,10 @@ def _as_main(argv, env, cwd, folder):
         from common import spawn
 
         spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
+    if "CURVES" not in env:  # they take a third of a small run
+        from common import report
+
+        report._draw_curves = lambda series, baselines: []
     runpy.run_path(argv[0], run_name="__main__")
 
 

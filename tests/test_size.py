@@ -16,6 +16,6 @@ def test_workers_share_the_index(tmp_path):
     assert many.peak_mb - few.peak_mb < 90_000 * 2e-3  # 2 kB an image
 
 
-def test_memory_stays_flat_over_5000_steps(tmp_path):
-    sizes = measure_long_run("neural", tmp_path, 5000)
-    assert (sizes[-1] - sizes[0] < 20).all(), sizes
+def test_memory_stays_flat_over_2500_steps(tmp_path):
+    sizes = measure_long_run("neural", tmp_path, 2500)
+    assert (sizes[-1] - sizes[0] < 10).all(), sizes

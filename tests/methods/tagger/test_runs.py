@@ -317,7 +317,7 @@ def test_the_demo_learns(tmp_path):
 def test_the_published_default_takes_real_steps(real_data, tmp_path):
     flags = ["--label_train", real_data / "coco_mini/train.csv", "--num_classes", 12547]
     flags += ["--batch_size", 1, "--stop_after", 2, "--log_every", 1, "--workers", 0]
-    result = run(SCRIPT, *flags, "--out_dir", tmp_path)
+    result = run(SCRIPT, *flags, "--val_share", 0.01, "--out_dir", tmp_path)
     assert "backbone 44,662,976, head 24,144,131" in result.stdout
     assert all(300 < loss < 500 for loss in column(tmp_path, "loss"))
     shutil.rmtree(tmp_path / "checkpoints")  # a gigabyte
