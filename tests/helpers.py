@@ -28,7 +28,7 @@ needs_fake_cuda = pytest.mark.skipif(
 # Importing PyTorch takes longer than most tests, so new processes are forked from one that has.
 _forks = multiprocessing.get_context("forkserver")
 _SLOW_IMPORTS = "torch._dynamo torch.utils.tensorboard timm pytest scipy.stats matplotlib.figure"
-_forks.set_forkserver_preload([*_SLOW_IMPORTS.split(), "nibabel", "ftfy"])
+_forks.set_forkserver_preload([*_SLOW_IMPORTS.split(), "nibabel", "ftfy", "av", "scipy.io"])
 
 
 @dataclass
@@ -54,8 +54,8 @@ def environment(**changes):
 
 def run(script, *flags, code=0, env=None, cwd=None):
     """Run a script's real command line on the CPU, in a process of its own, and check its exit
-    code. A refusal (code 2) must be one message, with no traceback. The report has its curves only
-    with CURVES in `env`."""
+    code. A refusal (code 2) must be one message, with no traceback. To save time, ranks are forked
+    and the report has no curves, unless `env` has UNPATCHED."""
     argv = [str(ROOT / script), *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = (argv, environment(**env or {}), cwd or folder, folder)
@@ -88,20 +88,16 @@ def _as_main(argv, env, cwd, folder):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
     sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
-    if "FRESH_RANKS" not in env:
-        from common import spawn
+    if "UNPATCHED" not in env:
+        from common import report, spawn
 
         spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
-    if "CURVES" not in env:  # they take a third of a small run
-        from common import report
-
         report._draw_curves = lambda series, baselines: []
     runpy.run_path(argv[0], run_name="__main__")
 
 
 class _ForkedRank:
-    """Stands in for the launcher's Popen, to spare each rank its imports. `start`, and `run` with
-    FRESH_RANKS in `env`, use the real one."""
+    """Stands in for the launcher's Popen, to spare each rank its imports."""
 
     def __init__(self, command, env):
         def main():
@@ -200,6 +196,7 @@ def on_ranks(function, *arguments, ranks=2):
 def _as_rank(function, arguments, rank, ranks, folder):
     from common import distributed
 
+    gc.freeze()
     distributed.join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
     torch.save(function(*arguments), Path(folder, f"{rank}.pt"))
     distributed.barrier()

@@ -142,21 +142,12 @@ def test_two_torchrun_nodes_equal_two_local_ranks(two_ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_slurm_tasks_are_ranks_in_the_folder_of_the_job(two_ranks, tmp_path):
-    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0"}
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    tasks = [launch(TOY, cwd=tmp_path, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
-    for task in tasks:
-        finish(task)
-    assert_same_run(two_ranks, tmp_path / "runs/toy/7")
-
-
-@pytest.mark.slow
 def test_slurm_tasks_all_stop_with_75_and_continue_when_requeued(two_ranks, tmp_path):
     job = {"SLURM_JOB_ID": "6", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0"}
     for flags, code in ((["--fault", "term", "--at", 5], 75), ([], 0)):
         job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-        for task in [launch(TOY, *flags, cwd=tmp_path, **job, SLURM_PROCID=n) for n in "01"]:
+        places = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+        for task in [launch(TOY, *flags, cwd=tmp_path, **job, **place) for place in places]:
             finish(task, code)
     assert_same_run(two_ranks, tmp_path / "runs/toy/6")
 

@@ -344,9 +344,7 @@ def test_a_killed_launcher_leaves_no_orphans_and_a_folder_takes_one_job(tmp_path
     ],
 )
 def test_one_rank_fails_and_is_heard_once(fault, code, text):
-    result = run(
-        TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code, env={"FRESH_RANKS": "1"}
-    )
+    result = run(TOY, "--nproc", 2, "--fault", fault, "--at", 3, code=code, env={"UNPATCHED": "1"})
     assert result.stderr.count(text) == 1 and "Connection" not in result.stderr, result.stderr
 
 

@@ -10,10 +10,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 
 def test_workers_share_the_index(tmp_path):
-    sets = [write_labelled_set(tmp_path / str(count), count) for count in (10_000, 100_000)]
+    sets = [write_labelled_set(tmp_path / str(count), count) for count in (5_000, 50_000)]
     few, many = (measure_start(labels, steps=150) for labels in sets)
-    assert many.worker_mb < few.worker_mb + 10
-    assert many.peak_mb - few.peak_mb < 90_000 * 2e-3  # 2 kB an image
+    assert many.worker_mb < few.worker_mb + 5
+    assert many.peak_mb - few.peak_mb < 45_000 * 2e-3  # 2 kB an image
 
 
 def test_memory_stays_flat_over_2500_steps(tmp_path):

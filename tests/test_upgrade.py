@@ -1,8 +1,6 @@
 """What each release stored still resumes, on its own split, and evaluates, predicts and exports."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import torch
 
 from common import checkpoint, upgrade
 from common.data import fingerprints, splits
-from tests.helpers import environment, newest, read_rows, run, unpack_release
+from tests.helpers import newest, read_rows, run, unpack_release
 from tests.stages import FLAGS, make_stage
 
 FIRST, SECOND = "11e5f5d", "ba75d74"
@@ -25,15 +23,6 @@ EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
     "finetune": ("", "classifier.safetensors"),
     "tagger": ("model.safetensors", "model.safetensors"),
 }
-# Calls the release's script once for each line of flags, so that PyTorch is imported once.
-COMMANDS = """
-import os, runpy, sys, torch._dynamo
-for line in sys.stdin.read().splitlines():
-    if not os.fork():
-        sys.argv = line.split("\\t")
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    assert os.wait()[1] == 0
-"""
 
 
 def with_a_hold_out(stage, name):
@@ -66,14 +55,8 @@ def test_a_stored_run(release, name, tmp_path):
         [*with_a_hold_out(stage, name), "--out_dir", folder, "--stop_after", 2],
         ["--mode", "export", "--checkpoint", folder, "--output", old / output],
     ]
-    lines = ["\t".join(map(str, [code / stage.script, *flags])) for flags in commands]
-    subprocess.run(
-        [sys.executable, "-c", COMMANDS],
-        input="\n".join(lines).encode(),
-        cwd=code,
-        env=environment(PYTHONPATH=str(code)),
-        check=True,
-    )
+    for flags in commands:
+        run(code / stage.script, *flags, env={"PYTHONPATH": str(code), "UNPATCHED": "1"}, cwd=code)
     stored = newest(folder)
     assert "seen" not in stored
 

@@ -1,10 +1,9 @@
 """Knowing data and code by what they hold, wherever they lie."""
 
-import ast
-import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
 import time
 import uuid
@@ -110,7 +109,7 @@ def of_weights(*models: Any) -> str:
 
 def of_code(*makers: Any) -> str:
     """Of these files, or those that define these functions, classes or modules, and of all that
-    they import from `common` or from beside the script. Comments and layout do not count."""
+    they import from `common` or from beside the script."""
     files = [maker if isinstance(maker, str) else inspect.getfile(maker) for maker in makers]
     waiting = [Path(file).resolve() for file in files]
     script = Path(getattr(sys.modules["__main__"], "__file__", waiting[0])).resolve()
@@ -118,21 +117,18 @@ def of_code(*makers: Any) -> str:
     while waiting:
         path = waiting.pop()
         if path not in digests and path.is_file():
-            digests[path], imported = _parse(path.read_bytes())
-            for name in imported:
+            digests[path] = of_file(path)
+            for name in _imported(path.read_text("utf-8", "replace")):
                 root = _ROOT if name[0] == "common" else script.parent
                 waiting += [Path(root, *name).with_suffix(".py"), Path(root, *name, "__init__.py")]
     return digest(sorted(digests.values()))
 
 
-@functools.cache
-def _parse(source: bytes) -> tuple[str, list[list[str]]]:
-    """The digest of a file's code, and the dotted names, in parts, that it may import."""
-    tree = ast.parse(source)
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return digest([ast.dump(tree)]), [name.split(".") for name in set(names)]
+def _imported(source: str) -> list[list[str]]:
+    """The dotted names, in parts, that a file may import. Parsing would cost each start a
+    second, and a name too many does no harm."""
+    statement = r"(?:from +([\w.]+) +)?\bimport +(\([^)]*\)|[^;\n]*)"
+    names = set()
+    for module, listed in re.findall(statement, re.sub(r"\\\n|#.*", " ", source)):
+        names |= {module, *(f"{module}.{name}" for name in re.findall(r"\w[\w.]*", listed))}
+    return [name.strip(".").split(".") for name in names if name.strip(".")]

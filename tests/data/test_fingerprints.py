@@ -53,13 +53,24 @@ def test_a_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
     assert fingerprints.hashes(paths[1:]).tolist() == first[1:]
 
 
-def test_code_counts_with_what_it_imports_but_without_its_comments(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "def f():\n    from helpers.sizes import SIDE",
+        "import os, helpers.sizes as sizes",
+        "import os; from helpers import sizes",
+        "from helpers import (\n    colours,  # (all)\n    sizes,\n)",
+        "from helpers \\\n    import colours, \\\n    sizes",
+        "from helpers.sizes import *",
+    ],
+)
+def test_code_counts_with_what_it_imports(statement, tmp_path, monkeypatch):
     script = tmp_path / "idea.py"
     monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__=str(script)))
-    script.write_text("import torch\ndef f():\n    from helpers.sizes import SIDE\n")
+    script.write_text(f"import torch  # and not: import other\n{statement}\n")
     (tmp_path / "helpers").mkdir()
     found = []
-    for text in ("SIDE = 1", "SIDE = (1)  # one", "SIDE = 2"):
+    for text in ("SIDE = 1", "SIDE = 1", "SIDE = 2"):
         (tmp_path / "helpers" / "sizes.py").write_text(text)
         (tmp_path / "other.py").write_text(f"{len(found)}")
         found.append(fingerprints.of_code(str(script)))
