@@ -231,6 +231,7 @@ def gradients_in_fp16(out_dir):
     return found
 
 
+@pytest.mark.slow
 def test_the_loss_scale_holds_for_all_passes_of_an_update(tmp_path):
     assert on_ranks(gradients_in_fp16, tmp_path, ranks=1) == [[(3, 1), (3, 1)]]
     assert newest(tmp_path)["scaler"]["scale"] == 2**15

@@ -107,6 +107,7 @@ def one_step_on(device, stage, out_dir):
 
 
 @needs_fake_cuda
+@pytest.mark.slow
 def test_no_tensor_is_left_on_the_cpu(stage, tmp_path):
     assert set(in_new_process(one_step_on, "cuda", stage, tmp_path)) == {"cuda"}
 

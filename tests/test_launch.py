@@ -41,6 +41,7 @@ def free_port():
     raise AssertionError("no free port")
 
 
+@pytest.mark.slow
 def test_a_copied_script_runs_from_its_own_folder(tmp_path):
     (folder := tmp_path / "my experiments").mkdir()
     shutil.copy(TOY, folder / "mine.py")
@@ -67,6 +68,7 @@ def bare(tmp_path):
     return functools.partial(launch, "which.py", **options, PIP_NO_INDEX="1")
 
 
+@pytest.mark.slow
 def test_a_python_without_the_requirements_gets_a_venv_once(bare, tmp_path):
     first, second = finish(bare()), finish(bare())
     assert "installing" in first and second == f"{tmp_path / '.venv'}\n"

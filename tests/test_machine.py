@@ -79,6 +79,7 @@ def test_a_gpu_that_runs_no_kernel_is_refused(monkeypatch, reason, advice):
     assert f"cuda:1 ({reason})" in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_wandb_takes_the_id_of_any_folder(tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     ids = []
@@ -103,6 +104,7 @@ def count_opened_sidecars(script, flags):
 
 
 @pytest.mark.parametrize("name", ["tagger", "mmvid"])
+@pytest.mark.slow
 def test_each_rank_reads_half_of_the_sidecars(name, tmp_path):
     stage = make_stage(name, tmp_path)
     assert on_ranks(count_opened_sidecars, stage.script, stage.flags) == [16, 16]
@@ -122,6 +124,7 @@ def gather_both_ways():
     return states
 
 
+@pytest.mark.slow
 def test_a_sharded_state_is_gathered_as_pytorch_would():
     ours, theirs = on_ranks(gather_both_ways, ranks=3)[0]
     assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == [*range(6)]

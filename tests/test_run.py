@@ -69,6 +69,7 @@ def test_tensorboard_has_the_losses(plain):
     assert [event.value for event in events] == pytest.approx(column(plain, "loss"))
 
 
+@pytest.mark.slow
 def test_config_repeats_the_run_with_other_workers(noisy, tmp_path):
     run(TOY, "--config", noisy / "config.yaml", "--workers", 2, "--out_dir", tmp_path)
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["dropout"] == 0.2
@@ -296,6 +297,7 @@ def test_a_signal_saves_and_exits_75(plain, tmp_path):
     assert_same_run(plain, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_signal_spares_an_evaluation_worker_that_is_just_starting(plain, tmp_path):
     fault = {"signal_as_a_worker_starts": True}
     run_faulty(fault, TOY, "--workers", 1, "--out_dir", tmp_path, code=75)
