@@ -42,6 +42,7 @@ class Facts:
     batch_per_process: bool
     training: bool
     parallel: bool
+    why_this_preset: str = ""  # a line for the log
     script: str | None = None  # the file that defines `parse_args`
 
 
@@ -170,7 +171,7 @@ class Parser(argparse.ArgumentParser):
 
     def resolve(self, argv: Sequence[str] | Given | None = None) -> Namespace:
         """Beside the flags, the result has `method`, `demo`, `given` (the names of the flags that
-        `read` found) and `is_stored` (whether it has the flags of a stored run)."""
+        `read` found), `is_stored` (whether it has the flags of a stored run) and `needs_preset`."""
         given = dict(argv) if isinstance(argv, dict) else self.read(argv)
         mode = given.setdefault("mode", "train")
         training = mode in self.train_modes
@@ -213,7 +214,15 @@ class Parser(argparse.ArgumentParser):
         )
         args.method, args.demo = self.method, demo
         args.given, args.is_stored = set(given), bool(stored)
+        args.needs_preset = training and not (demo or stored or given.get("preset"))
         return args
+
+    def choose_preset(self, args: Namespace, name: str, reason: str) -> None:
+        """For a new run on the user's data that names none: `args.needs_preset`. Call it before
+        deriving anything. The log says "--preset NAME, for REASON"."""
+        args.preset = name
+        derive(args, self.presets[name])
+        args._flags.why_this_preset = f"--preset {name}, for {reason}"
 
     def stored(self, source: str | Path) -> dict[str, Any]:
         """The flags in one of our runs, checkpoints or exports. A published file holds none."""

@@ -52,7 +52,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--mode", "train", "what to do", choices=parser.modes)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="fixed")
-    preset = "by default paper, whose values stand in []; with no data flag, the demo's"
+    preset = "the recipe; by default, as suits the data. The values in [] are paper's"
     add("--preset", None, preset, choices=parser.presets)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)

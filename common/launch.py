@@ -133,6 +133,8 @@ def _set_up(args: Namespace, place: cluster.Place) -> None:
 
     if not args._flags.training:
         log.keep_stdout_clean = True
+    if args._flags.why_this_preset:
+        log.info(args._flags.why_this_preset)
     for note in args._flags.notes:
         log.warn(note)
     if args.nproc and args.nproc > place.world_size and args._flags.parallel:

@@ -42,6 +42,18 @@ def check_bad_share(bad: Sequence[str], total: int, problem: str, args: Namespac
         raise UserError(f"{message}. Repair or remove them, or raise --max_bad_share.")
 
 
+def fitting_batch(samples: int, args: Namespace, drop_last: bool = False) -> int:
+    """The global batch, or a smaller one if the set cannot fill it. With `drop_last`, all ranks
+    get as many samples, so that is a power of two."""
+    if samples >= args.global_batch:
+        return args.global_batch
+    batch = 2 ** (samples.bit_length() - 1) if drop_last and samples else samples
+    is_uneven = drop_last and (batch < 2 or batch % distributed.world_size())
+    problem = f"the training set has {samples} samples, too few for a batch on each process"
+    refuse_if(not batch or is_uneven, f"{problem}. Add data, or lower --batch_size or --nproc.")
+    return batch
+
+
 class _Loader(torch.utils.data.Dataset):
     def __init__(self, dataset: Dataset, args: Namespace) -> None:
         self.dataset = dataset
@@ -128,7 +140,10 @@ class TrainLoader(_Loader):
         super().__init__(dataset, args)
         self.files = files or self.files
         accumulation = args.gradient_accumulation_steps
-        size, seed = args.global_batch, args.seed
+        self.batch_size = fitting_batch(len(dataset), args, drop_last)  # over all ranks
+        if self.batch_size < args.global_batch:
+            log.info(f"a batch holds {self.batch_size}, since the set has only {len(dataset)}")
+        size, seed = self.batch_size, args.seed
         self.sampler = Sampler(len(dataset), size, seed, accumulation, drop_last, buckets)
         self.pools = self.sampler.pools
         self.steps_per_epoch = self.sampler.steps_per_epoch

@@ -249,7 +249,7 @@ class Run:
         args = self.args
         ranks = distributed.world_size()
         log.info(
-            f"global batch {args.global_batch} ({args.global_batch // ranks} x {ranks} "
+            f"global batch {loader.batch_size} ({loader.batch_size / ranks:g} x {ranks} "
             f"{distributed.device().type} processes), accumulation "
             f"{args.gradient_accumulation_steps}, {precision.chosen(args)}, "
             f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from common.errors import refuse_if
-
 _ORDER, _PADDING, SAMPLE, BATCH, DROPOUT, EVALUATION = range(6)  # independent random streams
 
 
@@ -56,8 +54,6 @@ class Sampler:
         drop_last: bool = False,
         buckets: Sequence[np.ndarray] | None = None,
     ) -> None:
-        problem = f"the training set has {size} samples, fewer than the global batch of"
-        refuse_if(size < batch_size, f"{problem} {batch_size}. Lower --batch_size.")
         self.batch_size = batch_size
         self.seed = seed
         self.accumulation = accumulation

@@ -24,3 +24,8 @@ def one_cycle(step: int, total: int, peak: float, rise: float = 0.2) -> tuple[fl
         return _half_cosine(peak / 25, peak, progress), _half_cosine(0.95, 0.85, progress)
     progress = (step - top) / max(total - 1 - top, 1)
     return _half_cosine(peak, peak / 250_000, progress), _half_cosine(0.85, 0.95, progress)
+
+
+def ema_decay(decay: float, updates: int) -> float:
+    """`decay`, or less if the average would remember more than a tenth of a run this short."""
+    return min(decay, max(0.0, 1 - 10 / updates))

@@ -1,5 +1,6 @@
 """Listing folders as Windows and macOS leave them, and writing safely."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -33,15 +34,26 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
 
     Hidden files and system litter are left out. Finding none is an error that names `flag`.
     """
-    root = Path(root)
+    found = sorted(_walk(Path(root), suffixes, flag), key=natural_key)
+    refuse_if(not found, f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
+    return found
+
+
+def count_files(root: str | Path, suffixes: Collection[str], flag: str, at_most: int) -> int:
+    """How many `list_files` would find. It stops at `at_most`, so a vast folder costs little."""
+    return sum(1 for _ in itertools.islice(_walk(Path(root), suffixes, flag), at_most))
+
+
+def _walk(root: Path, suffixes: Collection[str], flag: str) -> Iterator[Path]:
     if root.is_file():
-        return [root]
+        yield root
+        return
     refuse_if(not root.is_dir(), f"{flag}: {root} does not exist")
 
     def refuse(error: OSError) -> None:
         raise UserError(f"{flag}: cannot list {error.filename}: {error.strerror}")
 
-    found, seen, photos = [], set(), []
+    seen, photos = set(), []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         real = os.path.realpath(folder)
         if real in seen:  # a link back to where we have been
@@ -52,13 +64,11 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
         refuse_if(is_deep, f"{flag}: {root} is nested too deeply: the limit is 100 folders")
         subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
-        found += [Path(folder, name) for name in wanted if not _is_litter(name)]
+        yield from (Path(folder, name) for name in wanted if not _is_litter(name))
         photos += [name for name in names if name.lower().endswith(_CAMERA)]
     if photos and ".jpg" in suffixes:
         message = f"{root}: {len(photos)} photos such as {photos[0]} are skipped: convert them"
         log.warn_once(f"skipped in {root}", message)
-    refuse_if(not found, f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
-    return sorted(found, key=natural_key)
 
 
 def _is_litter(name: str) -> bool:
