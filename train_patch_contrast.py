@@ -1,9 +1,8 @@
 """Dense pretraining of a ViT on unlabelled photos, by contrasting the cells of two crops.
 
     bash launch.sh train_patch_contrast.py                        # the demo: a minute on a CPU
-    bash launch.sh train_patch_contrast.py --data_root photos/    # the published ViT-S recipe
-    bash launch.sh train_patch_contrast.py --data_root photos/ \\
-        --preset adapt --init facebook/dinov2-small               # adapt a foundation model
+    bash launch.sh train_patch_contrast.py --data_root photos/    # adapts DINOv2 to a small set
+    bash launch.sh train_patch_contrast.py --data_root photos/ --preset paper  # ViT-S from scratch
     bash launch.sh train_patch_contrast.py --mode export --checkpoint RUN --output backbone/
     bash launch.sh train_patch_contrast.py --mode predict --checkpoint RUN --input new --output out
 
@@ -28,16 +27,16 @@ from torch import Tensor, nn
 
 from common import backbones, cli, distributed, flags, log, optim, predictor, resume, sync_bn
 from common.augment import Box, random_box, try_box
-from common.data import images, splits
+from common.data import files, images, splits
 from common.errors import refuse_if
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader
+from common.loader import EvalLoader, TrainLoader, fitting_batch
 from common.methods.patch_contrast import data, probes, published, report, segmentation
 from common.methods.patch_contrast.model import ViT, is_foundation, is_own, read_file, read_init
 from common.methods.patch_contrast.predict import FeaturePredictor, write_backbone, write_features
 from common.run import Run, print_metrics
-from common.schedules import cosine
+from common.schedules import cosine, ema_decay
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -61,7 +60,8 @@ TINY = {
     "log_every": 60,
     "workers": 0,
 }
-ADAPT = {  # the architecture and the cells follow --init
+SMALL = {  # adapts a trained model. The architecture and the cells follow --init
+    "init": "facebook/dinov2-small",
     "epochs": 3,
     "head_epochs": 1.0,
     "warmup_epoch": 0.25,
@@ -98,7 +98,7 @@ SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 1
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    presets: dict[str, Any] = {"tiny": TINY, "imagenet": IMAGENET, "adapt": ADAPT}
+    presets: dict[str, Any] = {"tiny": TINY, "small": SMALL, "adapt": SMALL, "imagenet": IMAGENET}
     parser = cli.Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, log_every=10, save_every=None)
 
@@ -174,6 +174,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     published.add_spellings(parser)
 
     args = parser.resolve(argv)
+    if args.needs_preset:
+        parser.choose_preset(args, *suitable_preset(args))
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode == "eval":
         cli.note_idle(args, "output", "with --mode eval, which prints its scores")
@@ -195,6 +197,18 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return args
 
 
+def suitable_preset(args: Namespace) -> tuple[str, str]:
+    """The recipe for a command that names none, and the reason."""
+    if args.init and is_own(args.init) and read_file(args.init, args.heads).is_published:
+        return "paper", "a published --init. To adapt it to a small set: --preset small"
+    from_scratch = {"arch", "width", "depth", "heads", "patch_size", "cells", "loss", "decay_all"}
+    if not args.init and (named := args.given & from_scratch):
+        return "paper", f"--{min(named)} without --init. To adapt DINOv2: --preset small"
+    if files.count_files(args.data_root, images.IMAGE_SUFFIXES, "--data_root", 100_000) < 100_000:
+        return "small", "under 100,000 images. The published recipe is --preset paper"
+    return "paper", "100,000 images or more. To adapt a trained model: --preset small"
+
+
 def check_flags(args: Namespace) -> None:
     cells, pairs, sizes = args.cells, args.pairs, architecture(args)
     refuse_if(
@@ -212,7 +226,6 @@ def check_flags(args: Namespace) -> None:
     refuse_if(args.min_iou == 1, "--min_iou must be below 1")
     refuse_if(args.drop_path_rate == 1, "--drop_path_rate must be below 1")
     refuse_if(args.head_epochs >= args.epochs, "--head_epochs must be below --epochs")
-    refuse_if(args.preset == "adapt" and not args.init, "--preset adapt needs --init, a model")
 
 
 def architecture(args: Namespace) -> dict[str, int]:
@@ -229,6 +242,11 @@ def architecture(args: Namespace) -> dict[str, int]:
 
 def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
     """Set the flags that follow the architecture of --init, the number of photos and the ranks."""
+    batches = photos // fitting_batch(photos, args, drop_last=True)
+    steps = math.ceil(batches / args.gradient_accumulation_steps)  # in an epoch
+    if args.preset == "small":  # in a short run, the backbone and its average must still move
+        cli.derive(args, {"head_epochs": min(args.head_epochs, args.epochs / 3)})
+        cli.derive(args, {"momentum_rate": ema_decay(args.momentum_rate, args.epochs * steps)})
     if init:
         patch = init["patch_size"]
         found = {"width": init["embed_dim"], "depth": init["depth"], "heads": init["num_heads"]}
@@ -238,14 +256,13 @@ def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
         differs = any(init.get(name, size) != size for name, size in architecture(args).items())
         advice = "Leave out --arch, --width, --depth, --heads and --patch_size."
         refuse_if(differs, f"the flags contradict --init, which has {init}. {advice}")
-        if "cells" not in args.given and (is_foundation(init) or args.preset == "adapt"):
+        if "cells" not in args.given and (is_foundation(init) or args.preset in ("small", "adapt")):
             cells = sorted({patch, 2 * patch, args.image_size // 2})  # two may coincide
             cli.derive(args, {"cells": cells, "pairs": args.pairs[: len(cells)]})
         check_flags(args)
     if args.num_workers is not None:
         args.workers = math.ceil(args.num_workers / distributed.world_size())
     if args.save_freq or args.save_every is None:
-        steps = math.ceil(photos // args.global_batch / args.gradient_accumulation_steps)
         args.save_every = (args.save_freq or 10) * steps
 
 
@@ -664,7 +681,7 @@ def train(args: Namespace) -> None:
     steps = loader.total_steps
     warmup_steps = round(args.warmup_epoch * loader.steps_per_epoch)
     head_steps = round(args.head_epochs * loader.steps_per_epoch)
-    peak_lr = args.lr_base * args.global_batch * args.gradient_accumulation_steps / 256
+    peak_lr = args.lr_base * loader.batch_size * args.gradient_accumulation_steps / 256
     optimizer = optim.adamw(
         model,
         peak_lr,

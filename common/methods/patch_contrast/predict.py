@@ -89,11 +89,23 @@ def write_features(backbone: ViT, args: Namespace) -> None:
 def write_backbone(backbone: ViT, output: str | Path, **fields: Any) -> None:
     """Write timm's keys, and the architecture beside them. Only safetensors can hold `fields`."""
     path = output_file(output, "backbone.safetensors", also=[".pth", ".pt"])
-    beside = path.with_suffix(ABOUT_SUFFIX)
-    claim([beside])
+    beside = {path.with_suffix(ABOUT_SUFFIX): backbone.about()}
+    if path.name == "backbone.safetensors":  # a folder has room for one config.json
+        beside[path.with_name("config.json")] = _timm_config(backbone.about())
+    claim(beside)
     if path.suffix.lower() == ".safetensors":
         checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
     else:
         checkpoint.save(path, backbone.exported())
-    write_text(beside, json.dumps(backbone.about(), indent=2) + "\n")
-    log.info(f"wrote {path} and {beside}")
+    for file, content in beside.items():
+        write_text(file, json.dumps(content, indent=2) + "\n")
+    log.info(f"wrote {path}, with {' and '.join(file.name for file in beside)}")
+
+
+def _timm_config(about: dict[str, Any]) -> dict[str, Any]:
+    """For timm's "local-dir:". The options replace all sizes of the model that it names."""
+    options = about["architecture"] | {"dynamic_img_size": True, "dynamic_img_pad": True}
+    options |= {"global_pool": "avg", "fc_norm": False}  # no loss trains the class token
+    shape = [3, options["img_size"], options["img_size"]]
+    config = {"input_size": shape, "mean": about["mean"], "std": about["std"], "num_classes": 0}
+    return {"architecture": "vit_base_patch16_224", "model_args": options, "pretrained_cfg": config}

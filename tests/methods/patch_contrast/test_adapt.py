@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from timm.models.vision_transformer import VisionTransformer
 
@@ -222,6 +223,67 @@ def test_the_config_of_a_run_repeats_it(adapted, source, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_small_preset_fits_one_epoch_of_less_than_a_batch(photos, source, tmp_path):
+    flags = ["--data_root", photos, "--init", source, "--image_size", 24, "--epochs", 1]
+    result = run(*flags, "--workers", 0, "--out_dir", tmp_path)
+    assert "--preset small, for under 100,000" in result.stdout
+    assert "peak learning rate 0.0005" in result.stdout  # for 8 of the 12 photos
+    stored = newest(tmp_path)["args"]
+    assert (stored["preset"], stored["save_every"]) == ("small", 10)
+
+
+def test_only_the_small_preset_shortens_the_momentum_and_only_its_own(source):
+    def settled(*flags):
+        args = model_of(*SMALL, "--init", source, "--epochs", 2, *flags)[1]  # 50 updates
+        return args.momentum_rate, args.head_epochs
+
+    assert settled("--preset", "small") == pytest.approx((0.8, 2 / 3))
+    assert settled("--preset", "small", "--momentum_rate", 0.99, "--head_epochs", 1) == (0.99, 1)
+    assert settled("--preset", "adapt") == (0.99, 1)
+
+
+@pytest.mark.slow
+def test_the_plain_command_beats_a_frozen_dinov2_on_camvid(real_data, tmp_path):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import jaccard_score
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    try:
+        frozen, spec = backbones.load_backbone("facebook/dinov2-small", True, "--init", img_size=84)
+    except UserError as error:
+        pytest.skip(f"needs the hub: {error}")
+    train = sorted(real_data.glob("camvid11/train/images/*"))[::5]
+    val = sorted(real_data.glob("camvid11/val/images/*"))[::4]
+    (tmp_path / "photos").mkdir()
+    for path in train:
+        shutil.copy(path, tmp_path / "photos")
+    flags = ["--data_root", tmp_path / "photos", "--image_size", 84, "--val_images", 0]
+    run(*flags, "--workers", 0, "--out_dir", tmp_path / "run")
+    run("--mode", "export", "--checkpoint", tmp_path / "run", "--output", tmp_path / "export")
+
+    def examples(net, paths):
+        """Each token, and the class at its centre. Class 11 is unlabelled."""
+        images = torch.stack([to_tensor(read_image(path).resize((84, 84))) for path in paths])
+        with torch.no_grad():
+            tokens = net.eval().forward_features(normalised(images, spec["mean"], spec["std"]))
+        masks = [Image.open(path.parents[1] / f"masks/{path.stem}.png") for path in paths]
+        labels = np.ravel([mask.resize((6, 6), Image.Resampling.NEAREST) for mask in masks])
+        return tokens[:, 1:].flatten(0, 1).numpy()[labels < 11], labels[labels < 11]
+
+    def miou(net):
+        peer = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=300))
+        tokens, labels = examples(net, val)
+        guess = peer.fit(*examples(net, train)).predict(tokens)
+        return jaccard_score(labels, guess, labels=np.unique(labels), average="macro")
+
+    before = miou(frozen)
+    after = miou(timm.create_model(f"local-dir:{tmp_path / 'export'}", pretrained=True))
+    print(f"mIoU: frozen {before:.3f}, adapted {after:.3f}")
+    assert after > before
+
+
+@pytest.mark.slow
 def test_eval_repeats_the_probe(adapted):
     metrics = run("--mode", "eval", "--checkpoint", adapted).metrics
     assert metrics["val/miou"] == column(adapted, "val/miou")[-1]
@@ -256,6 +318,29 @@ def test_the_export_gives_the_same_tokens_everywhere(adapted, photos, tmp_path, 
     for net in nets:
         tokens = net.eval().forward_features(normalised(pixels))[:, net.num_prefix_tokens :]
         torch.testing.assert_close(tokens, expected)
+
+
+def test_timm_loads_an_exported_folder_at_any_size(source, tmp_path):
+    backbone = adapt(source)[0].backbone
+    pc.write_backbone(backbone, tmp_path)
+    name = f"local-dir:{tmp_path}"
+    net = timm.create_model(name, pretrained=True).eval()
+    config = timm.data.resolve_model_data_config(net)
+    assert [[*config[key]] for key in ("mean", "std", "input_size")] == [MEAN, STD, [3, 24, 24]]
+
+    images = torch.randint(256, (2, 3, 40, 16), dtype=torch.uint8)
+    expected = backbone(images)
+    resized = timm.create_model(name, pretrained=True, img_size=(40, 16)).eval()
+    for each in (net, resized):
+        torch.testing.assert_close(each.forward_features(normalised(images))[:, 3:], expected)
+        torch.testing.assert_close(each(normalised(images)), expected.mean(1))
+    assert net.forward_features(torch.zeros(1, 3, 30, 17)).shape == (1, 3 + 8 * 5, 24)
+
+    square = images[:, :, :16]
+    for spelling in (str(tmp_path), name):  # as the other scripts load a backbone
+        net, _ = backbones.load_backbone(spelling, True, "--backbone", img_size=16)
+        tokens = net.eval().forward_features(normalised(square))[:, 3:]
+        torch.testing.assert_close(tokens, backbone(square))
 
 
 @pytest.mark.slow

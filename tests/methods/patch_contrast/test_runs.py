@@ -141,6 +141,8 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     mean, std = torch.tensor([about["mean"], about["std"]]).view(2, 3, 1, 1)
     tokens = vit.eval().forward_features((images - mean) / std)[:, 1:].detach()
     assert np.load(tmp_path / "features.npy") == pytest.approx(tokens.mean(1).numpy(), abs=1e-5)
+    vit = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    torch.testing.assert_close(vit((images - mean) / std), tokens.mean(1))
 
     options = ["--features", "patch", "--image_size", 48, "--output", tmp_path / "grid.npy"]
     run("--mode", "predict", *source, *options)
@@ -286,7 +288,7 @@ def test_a_flat_folder_with_accumulation_half_precision_and_other_levels(data, t
 
 
 def test_the_demo_beats_its_untrained_network(tmp_path):
-    result = run("--out_dir", tmp_path, "--eval_every", 10)
+    result = run("--out_dir", tmp_path, "--epochs", 3, "--eval_every", 3)
     assert "demo set" in result.stdout and "learned nothing" not in result.text
     before, after = column(tmp_path, "val/correspondence")
     assert after > max(before, scores(tmp_path)["val/correspondence_raw_patches"]) + 0.05
@@ -295,6 +297,7 @@ def test_the_demo_beats_its_untrained_network(tmp_path):
 def test_vit_small_takes_steps_and_exports_to_timm(data, tmp_path):
     flags = ["--data_root", data / "val", "--batch_size", 2, "--workers", 0, "--knn_images", 0]
     flags += ["--warmup_epoch", 0, "--log_every", 1, "--stop_after", 2, "--out_dir", tmp_path]
+    flags += ["--preset", "paper"]
     assert "backbone 21,665,664, trainable 81,432,576" in run(*flags).stdout
     assert np.isfinite(column(tmp_path, "loss")).tolist() == [True, True]
     run("--mode", "export", "--checkpoint", tmp_path, "--output", tmp_path / "flat.pth")
@@ -339,9 +342,9 @@ def test_a_resumed_run_is_still_compared_with_its_start(flags, trained, tmp_path
     assert f"no better than the {first + 0.01:.3g} " in run("--resume", tmp_path).stderr
 
 
-@pytest.mark.parametrize("name", ["features.paths.csv", "backbone.vit.json"])
+@pytest.mark.parametrize("name", ["features.paths.csv", "backbone.vit.json", "config.json"])
 def test_a_users_file_beside_the_output_is_refused(trained, data, tmp_path, name):
     (tmp_path / name).write_text("mine")
-    mode = ["export"] if "vit" in name else ["predict", "--input", data / "val"]
+    mode = ["export"] if "json" in name else ["predict", "--input", data / "val"]
     assert name in run("--mode", *mode, "--checkpoint", trained, "--output", tmp_path, code=2).text
     assert (tmp_path / name).read_text() == "mine"
