@@ -2,14 +2,13 @@
 
     bash launch.sh train_neural.py                          # the demo: simulated voxels, on a CPU
     bash launch.sh train_neural.py --images stimuli/ --responses betas.npy
-    bash launch.sh train_neural.py --features gabors.npy --responses betas.nii.gz \\
-        --mask brain.nii.gz --solver ridge --folds 5
+    bash launch.sh train_neural.py --features gabors.npy --responses betas.nii.gz --mask brain.nii
     bash launch.sh train_neural.py --mode compare --checkpoint RUN --against OTHER --output out/
     bash launch.sh train_neural.py --algonauts algonauts_2023/ --solver ridge --layers 3,7
     bash launch.sh train_neural.py --mode predict --checkpoint RUN --input new/ --output out/
     bash launch.sh train_neural.py --mode interpret --checkpoint RUN --bank photos/ --output out/
 
-The recipe and the projection are BrainSCUBA's: Luo, Henderson, Tarr and Wehbe, arXiv:2310.04420.
+--preset paper and the projection are BrainSCUBA's: Luo, Henderson, Tarr, Wehbe, arXiv:2310.04420.
 The manual is docs/neural.md.
 """
 
@@ -50,11 +49,31 @@ TINY = {
     "epochs": 10,
     "workers": 0,
 }
+SMALL = {"solver": "ridge", "folds": "auto", "layers": ["auto"], "blend": True}
+ADAMW_FLAGS = "epochs lr_init lr_decay weight_decay gain shift noise zscore"
+ADAMW_FLAGS += " gradient_accumulation_steps shard_optimizer"
+PAPER_IMAGES = 8000  # each of the paper's subjects saw more
+
+
+def preset_for(args: Namespace) -> tuple[str, str]:
+    """The recipe of a new run that names none, and the reason."""
+    typed = sorted(args.given & {*ADAMW_FLAGS.split()})
+    if args.solver == "adamw" and (typed or "solver" in args.given):
+        return "paper", f"AdamW's --{[*typed, 'solver'][0]}. Ridge regression is --preset small"
+    if args.neural_activity_path:
+        return "paper", "the published files. Ridge on inner layers is --preset small"
+    flag = "algonauts" if args.algonauts else "images"
+    if args.features or not (folder := getattr(args, flag)):
+        return "small", "your own features. The published recipe is --preset paper"
+    count = files.count_files(folder, images.IMAGE_SUFFIXES, f"--{flag}", PAPER_IMAGES)
+    if count < PAPER_IMAGES:
+        return "small", f"{count:,} images. The published recipe is --preset paper"
+    return "paper", f"{count:,} images or more. Ridge on inner layers is --preset small"
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     modes = ["train", "eval", "predict", "export", "interpret", "compare"]
-    parser = cli.Parser(__doc__, "neural", {"tiny": TINY}, data.DATA_FLAGS, modes)
+    parser = cli.Parser(__doc__, "neural", {"tiny": TINY, "small": SMALL}, data.DATA_FLAGS, modes)
     parser.set_defaults(epochs=100, batch_size=32)
     parser.run_files += scores.RUN_FILES
 
@@ -74,7 +93,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--val_features", None, "the features of the stimuli to score on", **path)
     add("--val_responses", None, "the responses to --val_images", **paths)
     add("--val_stimulus_ids", None, "the image name of each row of --val_responses", **paths)
-    add("--val_share", 0.1, "share of stimuli held out if there is no scored set", type=flags.share)
+    add("--val_share", 0.1, "share to hold out, without a scored set or folds", type=flags.share)
     add("--regions", None, "a region label for each voxel, or an atlas; 0 is no region", **paths)
     add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
     splits.add_flags(parser)
@@ -93,7 +112,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--backbone", towers.CLIP, help, type=path_or_name)
     add("--pretrained", True, "0 keeps random weights, as a control", type=flags.boolean)
     add("--quick_gelu", None, "0 for local CLIP weights trained with GELU", type=flags.boolean)
-    add("--layers", None, "inner maps to add: layer2,layer3, or ViT blocks from 0: 3,7", nargs="+")
+    help = "inner maps to add: layer2,layer3; ViT blocks from 0: 3,7; all; auto for four; or none"
+    add("--layers", None, help, nargs="+")
     add("--grid", 3, "pool each inner map to this many cells a side", type=flags.positive_int)
     add("--image_size", 224, "images are squashed to this square", type=flags.positive_int)
     add = parser.group("machine", kind="machine")
@@ -109,12 +129,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--gain", 0.05, "largest relative change of brightness", type=flags.share)
     add("--shift", 4, "largest shift, in pixels", type=flags.non_negative_int)
     add("--noise", 0.05, "standard deviation of the pixel noise", type=flags.non_negative_float)
-    add("--zscore", False, "standardise each voxel; outputs keep your units", type=flags.boolean)
+    add("--zscore", None, "standardise each voxel; by default, if needed", type=flags.boolean)
 
     add = parser.group("--solver ridge", kind="fixed", modes=["train"])
     add("--alphas", None, "penalties; by default 0.01 to 1e4", type=flags.positive_float, nargs="+")
     add("--cv", "auto", "loo is leave-one-out, gcv is faster", choices=["auto", "loo", "gcv"])
-    add("--folds", None, "score every stimulus, by cross-validation in so many folds", type=int)
+    help = "score every stimulus, in so many folds; auto is 5, unless there is a set to score"
+    add("--folds", None, help, type=lambda x: x if x == "auto" else int(x))
+    add("--blend", False, "fit each layer alone, and weigh them for each voxel", type=flags.boolean)
 
     add = parser.group("interpretation", kind="action", modes=["interpret"])
     add("--bank", None, "a folder of images to describe the voxels with", type=flags.path)
@@ -136,6 +158,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     published.add_spellings(parser)
     args = parser.resolve(published.translate(parser.read(argv)))
+    if args.folds and "folds" in args.given:
+        cli.derive(args, {"solver": "ridge"})
+    if args.needs_preset:
+        parser.choose_preset(args, *preset_for(args))
+    if args.solver == "adamw" or "val_share" in args.given:
+        cli.derive(args, {"folds": None})
+    if args.layers in (["all"], ["auto"]):
+        cli.derive(args, {"blend": True})
 
     writes = args.mode in ("predict", "interpret", "compare")
     refuse_if(writes and not args.output, f"--mode {args.mode} needs --output")
@@ -144,22 +174,21 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     typed = set() if args.config else args.given
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
         parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
-    refuse_if("grid" in typed and not args.layers, "--grid needs --layers")
+    refuse_if(typed & {"grid", "blend"} and not args.layers, "--grid and --blend need --layers")
     if towers.is_local(args.backbone):
         cli.derive(args, {"pretrained": True})  # whatever the preset says
         refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
     if args.folds is not None:
         refuse_if(args.solver != "ridge", "--folds needs --solver ridge")
-        refuse_if(args.folds < 2, "--folds: expected at least 2")
+        refuse_if(args.folds != "auto" and args.folds < 2, "--folds: expected at least 2")
     if args.folds or args.val_responses:
         cli.note_idle(args, "val_share", "with --folds or --val_responses")
-    adamw_flags = "epochs lr_* weight_decay gain shift noise zscore compile stop_after *_every"
-    idle = adamw_flags if args.solver == "ridge" else "alphas cv"
-    cli.note_idle(args, idle, f"with --solver {args.solver}")
+    idle = {"ridge": f"{ADAMW_FLAGS} compile stop_after *_every", "adamw": "alphas cv blend"}
+    cli.note_idle(args, idle[args.solver], f"with --solver {args.solver}")
     if args.features:
         refuse_if(args.mode == "interpret", "--mode interpret needs a backbone, not --features")
-        idle = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
-        cli.note_idle(args, idle, "with --features")
+        names = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
+        cli.note_idle(args, f"{names} blend", "with --features")
     return args
 
 
@@ -274,8 +303,8 @@ class Encoder(nn.Module):
     """
 
     usable: Tensor  # bool [V], false for a voxel that is constant or not finite in training
-    centre: Tensor  # [V], 0 unless --zscore is given
-    spread: Tensor  # [V], 1 unless --zscore is given
+    centre: Tensor  # [V], 0 unless `standardise` sets it
+    spread: Tensor  # [V], 1 unless `standardise` sets it
 
     def __init__(self, tower: towers.Tower, voxels: dict[str, int]) -> None:
         super().__init__()
@@ -352,17 +381,31 @@ def restore(args: Namespace, source: str | None = None) -> tuple[Encoder, dict[s
     return model.to(distributed.device()), subjects
 
 
+def restore_as_published(args: Namespace) -> tuple[Encoder, dict[str, Any]]:
+    """The same, but a blend of layers gives way to its read-out of the embedding alone."""
+    model, subjects = restore(args)
+    if alone := [facts.pop("embedding") for facts in subjects.values() if "embedding" in facts]:
+        model.tower.layers, model.tower.width = [], model.tower.embedding_width
+        for name in ("weight", "bias"):
+            setattr(model.linear, name, nn.Parameter(torch.cat([fit[name] for fit in alone])))
+        for facts, fit in zip(subjects.values(), alone, strict=True):
+            facts["r"] = fit["r"]
+        r = torch.cat([fit["r"] for fit in alone]).nanmean()
+        log.info(f"as published, this takes the read-out of the embedding alone: val/r {r:.3f}")
+    return model.to(distributed.device()), subjects
+
+
 def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
-    """With --zscore, set each voxel's centre and spread. Without it, warn if they are needed."""
+    """Set each voxel's centre and spread: the published learning rate suits z-scores only."""
     for subject in study.subjects:
         columns, responses = model.columns[subject.name], torch.from_numpy(subject.train.responses)
         std, mean = (each.to(model.spread) for each in torch.std_mean(responses, dim=0))
         usable = model.usable[columns]
-        if args.zscore:
+        are_z_scores = (mean.abs() < std / 4) & (std > 0.3) & (std < 1.5)  # or means of some
+        if args.zscore or (args.zscore is None and not are_z_scores[usable].all()):
+            log.info(f"{subject.name}'s voxels are standardised. Outputs keep your units")
             model.centre[columns] = mean.where(usable, 0)
             model.spread[columns] = std.where(usable, 1)
-        elif not 0.2 < torch.hypot(mean, std)[usable].median() < 2:  # 1 for z-scores
-            log.warn(f"{subject.name} has no z-scores. Pass --zscore, or --solver ridge.")
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -416,12 +459,12 @@ def validate(
         name, table = subject.name, found[subject.name]
         predicted = subject.predictions(model, features)
         about["subjects"][name]["r"] = torch.tensor(table["r"])
-        scores.write_scores(run.folder / "scores", subject, predicted, table)
+        table = scores.write_scores(run.folder / "scores", subject, predicted, table, study.stimuli)
         if study.has_images:
             sheets = report.held_out_sheets(subject, predicted, table["r"], study.stimuli)
             run.show(f"{name}: held-out images with the highest predictions", sheets)
         if run.test_due:  # the last evaluation; plots are slow to draw
-            run.show(f"{name}: r of each voxel", report.plots_of_r(table, subject.space))
+            run.show(f"{name}: r of each voxel", report.plots_of_r(table, subject))
     report.compare_with_chance(run, found, metrics["images"], ridge.null_of_mean_r(study.subjects))
     run.log_eval(metrics, score=metrics["r"])
     if run.test_due and study.tests:
@@ -448,8 +491,8 @@ def eval_checkpoint(args: Namespace) -> None:
         ridge.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
     metrics, found = evaluate(model, study.subjects, features)
     for subject in study.subjects if args.output and distributed.is_main() else []:
-        predicted = subject.predictions(model, features)
-        scores.write_scores(Path(args.output), subject, predicted, found[subject.name])
+        predicted, table = subject.predictions(model, features), found[subject.name]
+        scores.write_scores(Path(args.output), subject, predicted, table, study.stimuli)
     print_metrics(metrics)
 
 
@@ -462,7 +505,8 @@ def train(args: Namespace) -> None:
         settle(args)
         # A resumed run takes its tower from the checkpoint, and so needs no download.
         tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
-        log.info(f"{tower.width} features from {args.backbone} at {args.image_size} pixels")
+        source = " + ".join([args.backbone, *tower.layers])
+        log.info(f"{tower.width} features from {source} at {args.image_size} pixels")
         if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
             log.warn(f"{args.backbone} has random weights. For trained ones, pass --pretrained 1.")
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
@@ -532,8 +576,12 @@ def train_ridge(
         model.linear.bias.copy_(torch.from_numpy(means).nan_to_num(0, 0, 0))
         run.log_eval(evaluate(model, study.subjects, features)[0])
         for subject in study.subjects:
-            ridge.fit_subject(model, subject, features, args)
-            ridge.cross_validate(model, subject, features, args)  # if --folds is given
+            first = ridge.fit_subject(model, subject, features, args)
+            ridge.cross_validate(model, subject, features, args)  # if it has folds
+            if subject.layer_r:  # a blend, whose first fit is for `restore_as_published`
+                alone = {"weight": first.weight.cpu(), "bias": first.bias.cpu()}
+                alone["r"] = torch.tensor(subject.layer_r["embedding"])
+                about["subjects"][subject.name]["embedding"] = alone
         run.step, run.test_due = 1, True
         validate(run, model, study, features, about)
 
@@ -621,8 +669,9 @@ def predict(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     """Write a .chkpt for each subject. The published code reads its "network", and the other
     entries let `restore` build and check the tower again."""
-    model, subjects = restore(args)
-    extras = {"format": 1, "args": stored_args(args), "tower": model.tower.fingerprint()}
+    model, subjects = restore_as_published(args)
+    stored = stored_args(args) | {"layers": model.tower.layers or None}
+    extras = {"format": 1, "args": stored, "tower": model.tower.fingerprint()}
     extras["seen"] = splits.seen_by(args.checkpoint)
     for name, path in output_paths(args, subjects, ".chkpt").items():
         weight, bias = model.read_out(name)
@@ -685,7 +734,7 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")))
-    model, subjects = restore(args)
+    model, subjects = restore_as_published(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
     for name, facts in subjects.items():

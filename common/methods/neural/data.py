@@ -8,7 +8,7 @@ import copy
 import hashlib
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,14 @@ GROUP_WORDS = ("none", "time")
 # Flags that leave an image's features alone, or show in the weights. A copy's own might not.
 _NOT_IN_CACHE = {*DATA_FLAGS, "row_order", "groups", "group_by", "val_share", "subject_id", "seed"}
 _NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size", "backbone"}
-_NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore"}
-_NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds", "layers", "grid", "pretrained", "quick_gelu"}
+_NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore", "grid"}
+_NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds", "blend", "layers", "pretrained", "quick_gelu"}
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 _RUN = "run "  # before the name of a group that is a run or a session
 _UNRELATED = 0.05  # an autocorrelation
 _COLUMNS = 1000  # enough to tell how the rows are related
 _LEAST_BLOCKS = 6
+_AUTO_FOLDS = 5
 
 
 @dataclass
@@ -202,6 +203,7 @@ class Subject:
     penalties: np.ndarray | None = None  # those that ridge regression chose
     cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
+    layer_r: dict[str, np.ndarray] = field(default_factory=dict)  # of each part of a blend alone
 
     def ceilings(self) -> np.ndarray | None:
         """An estimate of 0 becomes NaN, or any positive r would score 100."""
@@ -372,7 +374,7 @@ def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
     if not any(getattr(args, name) for name in DATA_FLAGS):
         problem = "--mode eval needs data: --val_images and --val_responses, or a layout"
         refuse_if(args.mode == "eval" and args.preset != "tiny", problem)
-        real_flags = "--images FOLDER --responses FILE.npy [--solver ridge], or --algonauts FOLDER"
+        real_flags = "--images FOLDER --responses FILE.npy, or --algonauts FOLDER"
         folder = demo_folder("simulated-voxels-1", demo.write_simulated_voxels, real_flags)
         args.images, args.responses = f"{folder}/train", [f"{folder}/train.npy"]
         args.val_images, args.val_responses = f"{folder}/val", [f"{folder}/val.npy"]
@@ -411,11 +413,12 @@ def _split(
         if left := count - len(train.images):
             log.info(f"{name}: {left} stimuli leave training, since they are scored")
 
-    if args.folds and (training or not len(val.images)):
+    is_auto = args.folds == "auto"
+    if args.folds and (not len(val.images) or (training and not is_auto)):
         if len(val.images):
             log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
             ceiling = None
-        val = replace(train, folds=_folds(train, name, args.folds))
+        val = replace(train, folds=_folds(train, name, _AUTO_FOLDS if is_auto else args.folds))
     elif not len(val.images):
         is_scored = _held_out(train, name, args.val_share)
         train, val = train.take(train.apart_from(is_scored)), train.take(is_scored)

@@ -43,17 +43,17 @@ class Tower(nn.Module):
         if not spec["projects"]:  # its head is a classifier, not CLIP's projection
             self.net.reset_classifier(0)
         self.spec = spec
-        self.layers = list(args.layers or [])
         self.grid = args.grid
         config = spec if "mean" in spec else self.net.pretrained_cfg
         self.register_buffer("mean", torch.tensor(config["mean"]).float().view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(config["std"]).float().view(-1, 1, 1))
         self.requires_grad_(False).eval()
 
-        # During a forward pass, a hook on each of the layers leaves its pooled map here.
+        # During a forward pass, a hook on each of the layers leaves its pooled map here, if any.
         self._maps: dict[str, Tensor] = {}
         self._in_transformers = "config" in spec
-        modules = {layer: self._find(layer) for layer in self.layers}
+        modules = self._find(args.layers or [])
+        self.layers = list(modules)
 
         # One blank image shows how many features there are.
         blank = torch.zeros(1, 3, args.image_size, args.image_size)
@@ -62,11 +62,15 @@ class Tower(nn.Module):
                 self.net(blank)  # it counts its class tokens, which the hooks must leave out
             for layer, module in modules.items():
                 module.register_forward_hook(functools.partial(self._pool, layer))
+            if args.layers in (["auto"], ["all"]):  # some blocks have no map
+                self.net(blank)
+                self.layers = [layer for layer in modules if layer in self._maps]
+                refuse_if(args.layers == ["all"] and not self.layers, "--layers: none is spatial")
             parts = self.parts(blank)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(f"{args.backbone} cannot take this --image_size: {error}") from error
-        self.embedding_width: int = parts[0].shape[1]
-        self.width: int = sum(part.shape[1] for part in parts)
+        self.widths: list[int] = [part.shape[1] for part in parts]
+        self.embedding_width, self.width = self.widths[0], sum(self.widths)
 
     def train(self, mode: bool = True) -> "Tower":
         return super().train(False)
@@ -81,7 +85,7 @@ class Tower(nn.Module):
             images = images.contiguous(memory_format=torch.channels_last)
         embedding = self.net(images).float()
         if silent := [layer for layer in self.layers if layer not in self._maps]:
-            raise UserError(f"--layers: the model never calls {some(silent)}; name a part of it")
+            raise UserError(f"--layers: no spatial map comes out of {some(silent)}; name another")
         return [embedding, *(self._maps.pop(layer) for layer in self.layers)]
 
     def join(self, parts: list[Tensor]) -> Tensor:
@@ -98,29 +102,35 @@ class Tower(nn.Module):
         spec = self.spec.get("as_given", self.spec)
         return digest([spec, self.layers, self.layers and self.grid, *weights])
 
-    def _find(self, layer: str) -> nn.Module:
+    def _find(self, layers: list[str]) -> dict[str, nn.Module]:
+        """The modules that --layers names. A block goes by its number too."""
         root = self.net.model if self._in_transformers else self.net
         modules = dict(root.named_modules())
         blocks, names = "blocks", [info["module"] for info in getattr(root, "feature_info", [])]
         if self._in_transformers:  # its blocks or stages are the list with the most weights
             lists = [name for name in modules if isinstance(modules[name], nn.ModuleList)]
             blocks = max(lists, key=lambda name: count_parameters(modules[name]), default="")
-            names = [name for name, _ in modules[blocks].named_children()]
-        name = f"{blocks}.{layer}" if layer.isdigit() else layer
-        known = some((name.removeprefix(f"{blocks}.") for name in names), 40)
-        refuse_if(name not in modules, f"--layers: the model has no {layer}. It has {known}")
-        return modules[name]
+            names = [f"{blocks}.{name}" for name, _ in modules[blocks].named_children()]
+        names = [name.removeprefix(f"{blocks}.") for name in names if name in modules]
+        modules |= {name.removeprefix(f"{blocks}."): x for name, x in modules.items()}
+        if layers == ["auto"]:  # the last of each quarter of the model's depth
+            layers = [names[math.ceil(len(names) * k / 4) - 1] for k in (1, 2, 3, 4) if names]
+        elif layers == ["all"]:
+            layers = names
+        unknown = some(layer for layer in layers if layer not in modules)
+        refuse_if(unknown, f"--layers: the model has no {unknown}. It has {some(names, 40)}")
+        return {layer: modules[layer] for layer in layers}
 
     def _pool(self, layer: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if self._in_transformers and not isinstance(output, Tensor):
             output = output[0]  # attention weights and the like follow
-        problem = f"--layers: the output of {layer} is not a spatial map"
-        refuse_if(not isinstance(output, Tensor) or output.ndim not in (3, 4), problem)
-
+        if not isinstance(output, Tensor) or output.ndim not in (3, 4):
+            return
         if output.ndim == 3:  # a transformer's tokens
             tokens = output[:, getattr(self.net, "num_prefix_tokens", 0) :]  # [B, patches, C]
             side = math.isqrt(tokens.shape[1])
-            refuse_if(side * side != tokens.shape[1], problem)
+            if side * side != tokens.shape[1]:
+                return
             output = tokens.transpose(1, 2).unflatten(2, (side, side))  # [B, C, side, side]
         elif getattr(self.net, "output_fmt", "") == "NHWC" or output.shape[2] != output.shape[3]:
             output = output.permute(0, 3, 1, 2)  # transformers does not say, but maps are square

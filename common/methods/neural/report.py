@@ -61,16 +61,35 @@ def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null:
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
 
 
-def plots_of_r(found: Scores, space: Space | None) -> _Pictures:
-    """A subject's r in front of chance, and in space."""
-    r, shuffled = found["r"], found["r_shuffled"]
+def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
+    """A subject's r in front of chance, for each layer, and in space."""
+    r, shuffled, space = found["r"], found["r_shuffled"], subject.space
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
     axes.hist(finite(shuffled), 80, range=(-1, 1), histtype="stepfilled", color="silver")
     axes.hist(finite(r), 80, range=(-1, 1), histtype="stepfilled", alpha=0.75)
     caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: images shuffled."
+    count = f"{(found['q'] <= scores.SIGNIFICANT).sum()} of {len(finite(r))} voxels"
+    bound = "A noise ceiling needs repeats, or --noise_ceiling."
+    if (ceiling := found.get("ceiling", subject.ceiling)) is not None:
+        highest = finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
+        axes.axvline(highest, color="black", linestyle="--")
+        bound = f"The noise ceiling allows a mean r of {highest:.3f}."
+    summary = f"{count} are significant at a false discovery rate of 5%. {bound}"
+    log.info(f"{subject.name}: {summary}")
+    layers = [_bars(subject.layer_r | {"blend": r})] if subject.layer_r else []
     volumes = [_slices(r, space)] if space and space.is_volume and len(finite(r)) else []
-    return [report.plot(figure, caption), *volumes]
+    return [report.plot(figure, f"{caption}\n{summary}"), *layers, *volumes]
+
+
+def _bars(layer_r: Scores) -> report.Picture:
+    means = {name: finite_mean(r) for name, r in layer_r.items()}
+    figure = report.figure(4, 0.8 + 0.24 * len(means))
+    axes = figure.subplots(subplot_kw={"xlabel": "mean held-out r"})
+    axes.barh(list(means), list(means.values()))
+    axes.invert_yaxis()
+    values = ", ".join(f"{name}: {mean:.3f}" for name, mean in means.items())
+    return report.plot(figure, f"Each layer alone, and their blend. {values}")
 
 
 def _slices(r: np.ndarray, space: Space) -> report.Picture:

@@ -5,7 +5,7 @@ Generalised cross-validation: Golub, Heath and Wahba, Technometrics 21:215, 1979
 """
 
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ _CHUNK = 2**23  # target values in the work space at a time
 _FEW_STIMULI = 50  # a smaller study is quick enough to fit so often that its mean r has a test too
 _REFITS = 199
 _NULL_COLUMNS = 5000  # shuffled voxels in one fit
+_SHARPNESS = 20  # in a blend, a layer with 3.5% more error counts half as much
 
 
 @dataclass
@@ -123,13 +124,13 @@ def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) 
 
 
 def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Namespace) -> RidgeFit:
-    """With --layers, cross-validation also picks each voxel's features: the embedding, the layers
+    """Without --blend, cross-validation also picks each voxel's features: the embedding, the layers
     or both. One penalty for all of them could not switch off a kind that is of no use."""
     responses, repeats = torch.from_numpy(split.responses), torch.from_numpy(split.repeats)
     alphas = sorted(set(args.alphas or _ALPHAS))
     best = fit_ridge(features, responses, alphas, repeats, args.cv, rows)
     border = tower.embedding_width
-    for columns in (slice(border), slice(border, None)) if border < tower.width else ():
+    for columns in (slice(border), slice(border, None)) if tower.layers and not args.blend else ():
         fit = fit_ridge(features[:, columns], responses, alphas, repeats, args.cv, rows)
         better = fit.r2 > best.r2  # bool [voxels]
         best.weight[better] = 0
@@ -139,54 +140,94 @@ def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Nam
     return best
 
 
-def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
-    """Fill in the subject's read-out, and note each voxel's penalty."""
-    train = subject.train.readable(features)
-    features = features[train.images].to(distributed.device())
-    fit = _fit_voxels(model.tower, features, train, slice(None), args)
-    voxels = model.columns[subject.name]
-    usable = model.usable[voxels]
-    model.linear.weight[voxels][usable] = fit.weight[usable]
-    model.linear.bias[voxels][usable] = fit.bias[usable]
+def _parts(tower: Any, features: Tensor, args: Namespace) -> list[Tensor]:
+    """What gets a fit of its own. With --blend, the embedding and each layer, at length 1."""
+    if not (args.blend and tower.layers):
+        return [features]
+    return [part * len(tower.widths) ** 0.5 for part in features.split(tower.widths, dim=1)]
 
+
+def _predict(fit: RidgeFit, features: Tensor) -> Tensor:
+    return F.linear(features, fit.weight, fit.bias)
+
+
+def _shares(fits: list[RidgeFit]) -> Tensor:
+    """[parts, voxels]: how much each fit counts for a voxel, by its cross-validated error."""
+    errors = torch.stack([fit.errors.amin(1) for fit in fits]).clamp(min=1e-37)
+    return (-_SHARPNESS * errors.log()).softmax(0)
+
+
+def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor]) -> None:
+    for name, predicted in zip(["embedding", *tower.layers], predictions, strict=True):
+        subject.layer_r[name] = score_voxels(predicted, subject.val)["r"]
+
+
+def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> RidgeFit:
+    """Fill in the subject's read-out, and note each voxel's penalty. Return the first fit."""
+    tower, device, train = model.tower, distributed.device(), subject.train.readable(features)
+    parts = _parts(tower, features[train.images].to(device), args)
+    fits = [_fit_voxels(tower, x, train, slice(None), args) for x in parts]
+    shares, voxels = _shares(fits), model.columns[subject.name]
+    usable = model.usable[voxels]
+    model.linear.bias[voxels][usable] = 0
+    weights = model.linear.weight[voxels].split([x.shape[1] for x in parts], dim=1)
+    for weight, fit, share in zip(weights, fits, shares, strict=True):
+        weight[usable] = fit.weight[usable].mul_(share[usable, None] * len(fits) ** 0.5)
+        model.linear.bias[voxels][usable] += (share * fit.bias)[usable]
+    if len(fits) > 1 and subject.val.folds is None:
+        scored = _parts(tower, features[subject.val.images].to(device), args)
+        _score_parts(tower, subject, map(_predict, fits, scored))
+
+    r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
+    alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
     alphas = args.alphas or _ALPHAS
-    chosen = fit.alpha[usable & (fit.r2 > 0.01)]  # pure noise is right to take the largest penalty
+    chosen = alpha[usable & (r2 > 0.01)]  # pure noise is right to take the largest penalty
     for end in (min(alphas), max(alphas)) if len(alphas) > 1 else ():
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):
             share = f"{count} of {subject.name}'s {len(chosen)} predictable voxels"
             log.warn(f"{share} take the penalty {end:g}. Extend --alphas beyond it.")
-    subject.penalties = fit.alpha.where(usable, torch.nan).double().cpu().numpy()
+    subject.penalties = alpha.where(usable, torch.nan).double().cpu().numpy()
+    return fits[0]
 
 
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
 
 
-def _predict_folds(tower: Any, features: Tensor, split: Split, args: Namespace) -> Tensor:
-    """[stimuli, voxels] on the CPU: each fold's rows, from a fit to the other folds."""
-    predicted = torch.empty(split.responses.shape)
+def _predict_folds(tower: Any, parts: list[Tensor], split: Split, args: Namespace) -> list[Tensor]:
+    """[stimuli, voxels] on the CPU: each fold's rows, from fits to the other folds. The blend comes
+    first and, if there are several parts, each of them follows."""
+    predicted = [torch.empty(split.responses.shape) for _ in range(len(parts) + (len(parts) > 1))]
     for fold in np.unique(np.asarray(split.folds)):
         inside = split.folds == fold
         others = np.flatnonzero(split.apart_from(inside))
         refuse_if(not len(others), "--folds: the gaps leave nothing to fit on. Take more.")
-        fit = _fit_voxels(tower, features, split, others, args)
-        predicted[inside] = F.linear(features[inside], fit.weight, fit.bias).cpu()
+        fits = [_fit_voxels(tower, x, split, others, args) for x in parts]
+        alone = [_predict(fit, x[inside]) for fit, x in zip(fits, parts, strict=True)]
+        blend = (_shares(fits)[:, None] * torch.stack(alone)).sum(0)
+        for whole, rows in zip(predicted, [blend, *alone], strict=False):
+            whole[inside] = rows.cpu()
     return predicted
 
 
 def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
-    """If the subject has folds, fit ridge regression without each, its penalties included."""
+    """If the subject has folds, fit ridge regression without each, with all its choices."""
     split = subject.val
     if split.folds is None:
         return
     model.read_out(subject.name)  # refuses an edited model, which the folds would not be fits of
     log.info(f"{subject.name}: fitting {len(set(split.folds))} folds")
-    features = features[split.images].to(model.usable.device)
-    subject.cross_validated = _predict_folds(model.tower, features, split, args)
+    parts = _parts(model.tower, features[split.images].to(model.usable.device), args)
+    if len(parts) > 1:  # a rotation changes no prediction, and leaves no more columns than rows
+        parts = [torch.linalg.qr(x.double().T, "r").R.T.float() for x in parts]
+    subject.cross_validated, *alone = _predict_folds(model.tower, parts, split, args)
+    subject.cross_validated[:, ~split.usable()] = torch.nan
+    if alone:
+        _score_parts(model.tower, subject, alone)
 
     # The null is the r of the whole procedure when the responses are shuffled.
     voxels = some_columns(split.responses)
     size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
-    refits = _REFITS if len(features) < _FEW_STIMULI else size // len(voxels)
+    refits = _REFITS if len(split.images) < _FEW_STIMULI else size // len(voxels)
     responses = split.responses[:, voxels]
     rng = np.random.default_rng(0)
     runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
@@ -196,7 +237,7 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
         copies = min(together, refits - done)
         shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
         noise = replace(split, responses=shuffled)
-        null.append(score_voxels(_predict_folds(model.tower, features, noise, args), noise)["r"])
+        null.append(score_voxels(_predict_folds(model.tower, parts, noise, args)[0], noise)["r"])
     subject.null_r = np.concatenate(null).reshape(refits, len(voxels))
 
 

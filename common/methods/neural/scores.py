@@ -17,7 +17,7 @@ from common import log
 from common.data import files, fingerprints, outputs, tables
 from common.errors import some
 from common.methods.neural.arrays import write_map
-from common.methods.neural.data import Split, Subject, some_columns
+from common.methods.neural.data import Split, Stimuli, Subject, some_columns
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 _BLOCK = 2**21  # responses at a time, to keep copies small
@@ -26,7 +26,7 @@ _ORDERS = 200  # the fewest different permutations
 _RESAMPLES = 1000
 _GROUPS = 500  # more stimuli than this are resampled in so many groups, which is faster
 SIGNIFICANT = 0.05
-_FILES = ("voxels.npz", "voxels.csv", "regions.csv", "paired.npz")
+_FILES = ("voxels.npz", "voxels.csv", "regions.csv", "paired.npz", "predictions.npy", "rows.csv")
 _MAPPED = ("r", "r2", "score", "ceiling", "r_low", "r_high", "p", "q")
 RUN_FILES = [f"scores/subj[0-9]*/{name}" for name in [*_FILES, *(f"{x}.*" for x in _MAPPED)]]
 
@@ -194,8 +194,11 @@ def score_files(parent: Path, subject: Any) -> list[Path]:
     return [parent / subject.name / name for name in [*_FILES, *maps]]
 
 
-def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scores) -> None:
-    """Fill the subject's folder in `parent`, given the `scores` of what was `predicted` for it."""
+def write_scores(
+    parent: Path, subject: Subject, predicted: Tensor, scores: Scores, stimuli: Stimuli
+) -> Scores:
+    """Fill the subject's folder in `parent`, given the `scores` of what was `predicted` for it.
+    Return them with their statistics."""
     outputs.adopt(score_files(parent, subject))  # `Run`, or --mode eval, has checked them
     folder, val, space, r = parent / subject.name, subject.val, subject.space, scores["r"]
     regions: dict[str, Sequence[int]] = {"all": range(len(r))}
@@ -203,9 +206,13 @@ def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scor
     scored = [np.asarray(voxels)[np.isfinite(r[voxels])] for voxels in regions.values()]
     sureness, resampled_r, errors = assess(predicted, val, r, scored, subject.null_r)
     extras = {"alpha": subject.penalties, "ceiling": subject.estimated_ceiling}
+    extras |= {f"r_{layer}": values for layer, values in subject.layer_r.items()}
     scores = scores | {name: x for name, x in extras.items() if x is not None} | sureness
     _write_regions(folder / "regions.csv", scores, regions, resampled_r)
     _write_voxels(folder, scores, subject)
+    files.write_rows(folder / "predictions.npy", predicted.split(256))
+    names = (str(stimuli.names[index]) for index in val.images)
+    tables.write_csv(folder / "rows.csv", ["row", "stimulus"], enumerate(names))
     for name in _MAPPED:
         if space and name in scores:
             write_map(folder / name, scores[name], space)
@@ -232,6 +239,7 @@ def write_scores(parent: Path, subject: Subject, predicted: Tensor, scores: Scor
         errors=errors[:, order],
         **({} if blocks is None else {"blocks": blocks[order]}),
     )
+    return scores
 
 
 def _write_voxels(folder: Path, scores: Scores, subject: Subject) -> None:

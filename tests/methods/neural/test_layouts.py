@@ -144,7 +144,7 @@ def test_two_possible_orders_of_features_are_never_settled_in_silence(study, tmp
         (colours(range(14)), [], "rows differ, but both are of img1"),
         (np.full((12, 3), np.nan), [], "NaN or infinity"),
         (colours(range(12)), ["--folds", 7, "--solver", "ridge"], "take 6 at most"),
-        (colours(range(12)), ["--folds", 3], "--folds needs --solver ridge"),
+        (colours(range(12)), ["--folds", 3, "--solver", "adamw"], "--folds needs --solver ridge"),
         (colours(range(12)), ["--val_responses", "betas.npy"], "--val_features"),
     ],
 )

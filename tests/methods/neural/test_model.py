@@ -145,6 +145,19 @@ def test_an_unknown_layer_lists_the_known_ones():
         Tower(parse("--layers", "layer9"))
 
 
+@pytest.mark.parametrize(
+    ("backbone", "layers", "expected"),
+    [
+        ("test_resnet", "auto", "layer1 layer2 layer3 layer4"),
+        ("test_vit", "auto", "1 2 4 5"),
+        ("test_vit", "all", "0 1 2 3 4 5"),
+        ("pit_ti_224", "auto", ""),  # its stages give pairs of tensors
+    ],
+)
+def test_layers_are_found_in_any_backbone(backbone, layers, expected):
+    assert Tower(parse("--backbone", backbone, "--layers", layers)).layers == expected.split()
+
+
 def test_torchscript_is_refused_by_name(tmp_path):
     with zipfile.ZipFile(tmp_path / "ViT-B-32.pt", "w") as archive:
         for name in ("data.pkl", "code/__torch__.py", "constants.pkl"):

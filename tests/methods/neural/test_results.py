@@ -19,7 +19,7 @@ from tests.methods.neural.test_formats import AFFINE, nifti
 
 pytestmark = pytest.mark.slow
 run = functools.partial(helpers.run, "train_neural.py")
-FOLDS = ["--solver", "ridge", "--folds", 5]
+FOLDS = ["--folds", 5]
 SHAPE = (3, 4, 5)
 
 
@@ -51,7 +51,7 @@ def data(lab, features="features.npy"):
 
 @pytest.fixture(scope="module")
 def folded(lab):
-    run(*data(lab), *FOLDS, "--out_dir", lab / "folded")
+    assert "--preset small" in run(*data(lab), "--out_dir", lab / "folded").stdout
     return lab / "folded"
 
 
@@ -74,7 +74,9 @@ def test_scores_go_back_into_the_volume(folded):
     _, driven, noise = table(folded / "scores/subj01/regions.csv")
     assert driven["significant"] == "16" and int(noise["significant"]) <= 2
     assert float(noise["r_high"]) < 0.1 and float(driven["r_low"]) > 0.8
-    assert "Rightwards is right" in (folded / "report.html").read_text()
+    report = (folded / "report.html").read_text()
+    assert "Rightwards is right" in report and "ceiling allows a mean r of 0." in report
+    assert f"{16 + int(noise['significant'])} of 40 voxels are significant" in report
 
 
 def test_the_stored_model_is_fitted_on_all_and_takes_features(lab, folded, tmp_path):
@@ -136,10 +138,11 @@ def test_two_ranks_give_the_same_folds(lab, folded, tmp_path):
 def test_adamw_on_features_resumes_exactly_and_only_on_the_same_features(lab, tmp_path):
     features = np.load(lab / "features.npy")
     np.save(tmp_path / "x.npy", features)
-    flags = [*data(lab, tmp_path / "x.npy"), "--epochs", 4, "--zscore", "--lr_init", 0.2]
+    flags = [*data(lab, tmp_path / "x.npy"), "--epochs", 4, "--lr_init", 0.2]
     flags += ["--batch_size", 8, "--workers", 0]
     run(*flags, "--out_dir", tmp_path / "whole")
     assert column(tmp_path / "whole", "val/r")[-1] > 0.25
+    assert column(tmp_path / "whole", "val/r2")[-1] > -0.5  # though the responses lie around 7
     run(*flags, "--out_dir", tmp_path / "cut", "--stop_after", 13)
     np.save(tmp_path / "x.npy", features + 1)
     assert "checksum" in run("--resume", tmp_path / "cut", code=2).stderr
@@ -166,13 +169,13 @@ def test_a_comparison_finds_the_region_where_features_help(lab, folded, tmp_path
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "different stimuli"),
+        (["--val_share", 0.1], "different stimuli"),
         (["--folds", 4], "different folds"),
         (["--folds", 5, "--responses", "signal.npy"], "different responses"),
     ],
 )
 def test_runs_that_cannot_be_paired_are_refused(lab, folded, tmp_path, flags, message):
-    run(*data(lab), "--solver", "ridge", *flags, "--out_dir", tmp_path / "other", cwd=lab)
+    run(*data(lab), *flags, "--out_dir", tmp_path / "other", cwd=lab)
     assert message in compare(folded, tmp_path / "other", tmp_path / "out", code=2)
 
 

@@ -2,26 +2,29 @@
 
 import functools
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.linear_model import RidgeCV
 
 import train_neural as script
 from common import checkpoint
 from common.backbones import create_timm_model
 from common.errors import UserError
+from common.methods.neural.data import Study
 from common.methods.neural.model import CLIP
 from tests import helpers
 from tests.helpers import assert_same_run, column, newest
 from tests.methods.neural import files
-from tests.methods.neural.helpers import table
+from tests.methods.neural.helpers import parse, table
 
 run = functools.partial(helpers.run, "train_neural.py")
 SMALL = ["--preset", "tiny", "--image_size", 32, "--grid", 1, "--batch_size", 8]
 RIDGE = [*SMALL, "--solver", "ridge"]
-ADAMW = [*SMALL, "--epochs", 3, "--log_every", 1, "--zscore", "--lr_init", 0.05]
+ADAMW = [*SMALL, "--epochs", 3, "--log_every", 1, "--lr_init", 0.05]
 BAD = [False, True, False, False, True, False]
 
 
@@ -314,20 +317,51 @@ def test_the_demo_recovers_its_voxels(tmp_path, solver, lowest):
 
 
 @pytest.mark.slow
-def test_macaque_v4(real_data, tmp_path):
-    flags = ["--backbone", "resnet18.a1_in1k", "--solver", "ridge", "--image_size", 112]
+def test_the_default_beats_scikit_learn_on_macaque_v4(real_data, tmp_path):
+    """The peer takes layer2 and layer3, which are the best pair."""
+    flags, measured = ["--backbone", "resnet18.a1_in1k", "--image_size", 112, "--workers", 0], []
     for prefix, split in (("", "train"), ("val_", "val")):
         folder = real_data / "v4_responses" / split
         flags += [f"--{prefix}images", folder / "images"]
         flags += [f"--{prefix}responses", folder / "responses.npy"]
-    maps, pooled = tmp_path / "maps", tmp_path / "pooled"
-    run(*flags, "--layers", "layer2,layer3", "--grid", 3, "--workers", 0, "--out_dir", maps)
-    assert column(maps, "val/r")[-1] >= 0.57
+        measured.append(np.load(folder / "responses.npy"))
+    flags += ["--cache_dir", tmp_path / "cache"]
+    run(*flags, "--out_dir", tmp_path / "run")
 
-    run(*flags, "--workers", 0, "--out_dir", pooled)
-    run("--mode", "compare", "--checkpoint", maps, "--against", pooled, "--output", tmp_path)
-    (row,) = table(tmp_path / "comparison.csv")
-    assert float(row["r_low"]) > 0.1 and float(row["p"]) < 0.001
+    args, tower = parse(*flags), script.load(tmp_path / "run").model.tower
+    parts = script.extract(tower, Study(args).stimuli, args).split(tower.widths, dim=1)
+    x = torch.cat(parts[2:4], dim=1).double().numpy()  # the training images come first
+    peer = RidgeCV(np.logspace(-3, 3, 13), alpha_per_target=True).fit(x[:780], measured[0])
+    r = np.corrcoef(peer.predict(x[780:]).T, measured[1].T).diagonal(89).mean()
+    assert column(tmp_path / "run", "val/r")[-1] > r > 0.57
+
+
+@pytest.mark.slow
+def test_the_plain_recipe_saves_its_predictions_and_exports_the_embedding(study, tmp_path):
+    flags = ["--images", study[0] / "images", "--responses", study[0] / "responses.npy"]
+    flags += ["--row_order", "natural", "--backbone", "test_resnet", "--pretrained", 0]
+    flags += ["--image_size", 32, "--workers", 0]
+    folder, plain = tmp_path / "run", tmp_path / "plain"
+    assert "--preset small, for 50 images" in run(*flags, "--out_dir", folder).stdout
+    scores = np.load(folder / "scores/subj01/voxels.npz")
+    assert f"layer4: {np.nanmean(scores['r_layer4']):.3f}" in (folder / "report.html").read_text()
+
+    predicted = np.load(folder / "scores/subj01/predictions.npy")
+    assert np.isnan(predicted).all(0).tolist() == BAD
+    names = [row["stimulus"] for row in table(folder / "scores/subj01/rows.csv")]
+    measured = np.load(study[0] / "responses.npy")[[int(Path(x).stem[3:]) for x in names], 0]
+    r2 = 1 - np.mean((predicted[:, 0] - measured) ** 2) / measured.var()
+    assert r2 > 0.8 and r2 == pytest.approx(scores["r2"][0], abs=1e-4)
+
+    run(*flags, "--layers", "none", "--out_dir", plain)
+    alone = np.load(plain / "scores/subj01/voxels.npz")["r"]
+    np.testing.assert_allclose(scores["r_embedding"], alone, atol=1e-3)
+    run("--mode", "export", "--checkpoint", folder, "--output", tmp_path)
+    exported, expected = (script.load(x).predict(names) for x in (tmp_path / "subj01.chkpt", plain))
+    np.testing.assert_allclose(exported, expected, rtol=1e-3)
+    run("--mode=interpret", "--checkpoint", folder, "--bank", flags[1], "--output", tmp_path)
+    width = script.load(plain).model.tower.width
+    assert np.load(tmp_path / "subj01/projection.npy").shape == (6, width)
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,57 @@ from common.augment import shift
 from common.errors import UserError
 from common.loader import as_batch
 from common.methods.neural import data
-from common.methods.neural.model import CLIP, Tower
+from common.methods.neural.model import CLIP, FeatureScaler, Tower
 from common.optim import adamw, set_lr
 from tests.helpers import vector
 from tests.methods.neural import files
 from tests.methods.neural.helpers import double, near, parse, read
 
 
-def test_defaults_and_schedule_are_the_published_ones():
-    args = parse("--images", "a", "--responses", "b")
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", ("small", "ridge", "auto", ["auto"])),
+        ("--backbone resnet18 --eval_every 9", ("small", "ridge", "auto", ["auto"])),
+        ("--val_share 0.2 --layers none", ("small", "ridge", None, None)),
+        ("--folds 3 --epochs 2", ("small", "ridge", 3, ["auto"])),
+        ("--epochs 2", ("paper", "adamw", None, None)),
+        ("--solver adamw", ("paper", "adamw", None, None)),
+        ("--neural_activity_path a", ("paper", "adamw", None, None)),
+        ("--preset paper --folds 3", ("paper", "ridge", 3, None)),
+        ("--preset small --solver adamw", ("small", "adamw", None, ["auto"])),
+    ],
+)
+def test_the_recipe_follows_the_flags(tmp_path, flags, expected):
+    args = parse("--images", tmp_path, "--responses", "b", *flags.split())
+    assert (args.preset, args.solver, args.folds, args.layers) == expected
+
+
+def test_a_set_of_the_papers_size_takes_its_recipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "PAPER_IMAGES", 3)
+    for number, preset in enumerate(["small", "small", "paper"]):
+        (tmp_path / f"{number}.png").touch()
+        assert parse("--images", tmp_path).preset == parse("--algonauts", tmp_path).preset == preset
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "flags", "is_standardised"),
+    [(0.7, 0, [], False), (1, 1, [], True), (1e-3, 0, [], True), (9, 9, ["--zscore=0"], False)],
+)
+def test_adamw_standardises_all_but_z_scores(tmp_path, scale, offset, flags, is_standardised):
+    rng = np.random.default_rng(0)
+    np.save(tmp_path / "x.npy", rng.normal(size=(400, 2)))
+    np.save(tmp_path / "y.npy", offset + scale * rng.normal(size=(400, 3)))
+    study = read("--features", tmp_path / "x.npy", "--responses", tmp_path / "y.npy")
+    model = script.Encoder(FeatureScaler(2), {"subj01": 3})
+    script.standardise(model, study, parse(*flags))
+    centre, spread = (offset, scale) if is_standardised else (0, 1)
+    assert model.centre.numpy() == pytest.approx(centre, abs=0.2 * scale)
+    assert model.spread.numpy() == pytest.approx(spread, rel=0.15)
+
+
+def test_the_papers_defaults_and_schedule():
+    args = parse("--images", "a", "--responses", "b", "--preset", "paper")
     assert (args.solver, args.backbone, args.epochs, args.batch_size) == ("adamw", CLIP, 100, 32)
     assert (args.gain, args.shift, args.noise, args.weight_decay) == (0.05, 4, 0.05, 0.015)
     inputs, expected, tolerance = vector("neural", "lr_schedule")
@@ -39,8 +81,8 @@ def test_published_flags(tmp_path):
 
 
 def test_flags_without_an_effect_are_noted():
-    args = parse("--responses=a", "--val_responses=b", "--val_share=0.3", "--alphas=1")
-    assert [note.split()[0] for note in args._flags.notes] == ["--val_share", "--alphas"]
+    args = parse("--responses=a", "--val_responses=b", "--val_share=0.3", "--eval_every=2")
+    assert [note.split()[0] for note in args._flags.notes] == ["--val_share", "--eval_every"]
 
 
 def test_adamw_reference():

@@ -15,8 +15,8 @@ from tests.methods.neural.helpers import read, table
 from tests.methods.neural.series import ROWS, RUNS, noise, write_study
 
 run = functools.partial(helpers.run, "train_neural.py")
-RIDGE = ["--solver", "ridge"]
-FOLDS = [*RIDGE, "--folds", 5]
+RIDGE = ["--solver", "ridge", "--val_share", 0.1]
+FOLDS = ["--folds", 5]
 ADAMW = ["--epochs", 3, "--eval_every", 3, "--lr_init", 0.1, "--workers", 0]
 SMALL = ["--preset", "tiny", "--image_size", 32, "--grid", 1]
 
@@ -30,7 +30,7 @@ def scores(folder):
 @pytest.mark.slow
 def test_noise_is_significant_one_time_in_twenty(tmp_path, kind, how):
     train, val = write_study(tmp_path, kind)
-    flags = {"folds": FOLDS, "held out": RIDGE, "separate": [*RIDGE, *val]}[how]
+    flags = {"folds": [], "held out": RIDGE, "separate": val}[how]
     said = run(*train, *flags, "--out_dir", tmp_path / "run").stdout
     assert ("time series" in said) == (kind in ("ar", "smooth"))
     found = scores(tmp_path / "run")
@@ -176,6 +176,13 @@ def test_split_folders_are_never_trained_on_and_test_is_scored_once(tmp_path, so
     facts = helpers.newest(tmp_path / "run")["about"]["subjects"]["subj01"]
     assert len(facts["trained_on"]) == 40 and column(tmp_path / "run", "val/images")[-1] == 10
     assert column(tmp_path / "run", "test/images") == [7]
+
+
+@pytest.mark.parametrize(("folds", "scored"), [([], 10), (FOLDS, 40)])
+def test_a_val_folder_takes_the_place_of_folds_that_nobody_asked_for(tmp_path, folds, scored):
+    flags = write_folders(tmp_path, train=range(40), val=range(40, 50))
+    (subject,) = read(*flags, "--preset", "small", *folds).subjects
+    assert len(subject.val.images) == scored and (subject.val.folds is None) == (not folds)
 
 
 def test_a_pattern_keeps_groups_on_one_side(tmp_path):

@@ -76,6 +76,30 @@ def test_folds_match_scikit_learn_with_penalties_chosen_inside():
         np.testing.assert_allclose(ours, peer.predict(features[inside]), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_blend_finds_each_voxels_layer_and_nothing_in_noise():
+    """Voxels 0 to 2 follow one part each, and the others none. The last part is wide."""
+    tower = SimpleNamespace(layers=["a", "b"], widths=[4, 6, 200], embedding_width=4, width=210)
+    parts = [torch.randn(120, width) / width**0.5 for width in tower.widths]
+    parts[2] += parts[2][:, :1].clone()
+    responses = torch.randn(120, 1000)
+    responses[:, :3] += 20 * torch.stack([x[:, 0] for x in parts], dim=1) * torch.tensor([1, 1, 4])
+    features, split = torch.cat(parts, dim=1) / 3**0.5, rows_of(responses, np.arange(120) % 5)
+    subject, args = Subject("s", split, split, {}), parse("--preset=small")
+    model = script.Encoder(tower, {"s": 1000}).requires_grad_(False)
+    ridge.cross_validate(model, subject, features, args)
+    r, found = assess(subject.cross_validated, responses, split.folds, subject.null_r)
+    assert r[:3].min() > 0.95 and abs(r[3:].mean()) < 0.08
+    assert np.argmax(list(subject.layer_r.values()), axis=0)[:3].tolist() == [0, 1, 2]
+    assert (found.voxels["p"][3:] < 0.05).mean() == pytest.approx(0.05, abs=0.02)
+
+    # A fold's predictions are those of the model that the other folds would give.
+    inside = split.folds == 0
+    ridge.fit_subject(model, Subject("s", split.take(~inside), split, {}), features, args)
+    predicted = model.respond("s", features[inside])
+    torch.testing.assert_close(predicted, subject.cross_validated[inside], atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize(("signal", "warning"), [(9, "take the penalty 100. Extend"), (0, "")])
 def test_penalties_at_an_end_are_reported_unless_the_voxels_are_noise(capsys, signal, warning):
     features = torch.randn(4000, 2)
