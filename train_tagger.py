@@ -1,16 +1,16 @@
-"""A multi-label image tagger: TResNet with FReLU, an ML-Decoder head and the asymmetric loss.
+"""An image tagger and classifier: on a foundation model, or a TResNet with an ML-Decoder head.
 
     bash launch.sh train_tagger.py                          # the demo: a minute on a CPU
-    bash launch.sh train_tagger.py --imgs_train photos/     # a.txt holds the tags of a.jpg
-    bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv \\
-        --model_name facebook/dinov2-small --pretrained --freeze_backbone --preset linear
+    bash launch.sh train_tagger.py --imgs_train photos/     # class folders, or a.txt beside a.jpg
+    bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv
     bash launch.sh train_tagger.py --mode predict --checkpoint RUN --input new_photos/
 
-The recipe is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:
+--preset paper is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:
 Ben-Baruch et al., arXiv:2009.14119. The manual is docs/tagger.md.
 """
 
 import copy
+import math
 import time
 from argparse import Namespace
 from collections.abc import Iterable
@@ -30,6 +30,7 @@ from common import (
     distributed,
     flags,
     log,
+    meters,
     optim,
     predictor,
     schedules,
@@ -39,11 +40,12 @@ from common.data import files, fingerprints, images, splits
 from common.errors import RunError, refuse_if
 from common.job import Job
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader, examples
-from common.methods.tagger import data, metrics, published, report, transforms, weights
+from common.loader import Batch, Dataset, EvalLoader, TrainLoader, as_batch, examples
+from common.methods.tagger import data, metrics, published, report, tokens, transforms, weights
 from common.methods.tagger import predict as prediction
 from common.methods.tagger.model import TRESNETS, Backbone, model_name
 from common.precision import evaluating, full_precision
+from common.report import confusion_matrix
 from common.run import Run, print_metrics
 
 # ---------------------------------------------------------------------------------------- flags
@@ -71,13 +73,32 @@ LINEAR = {  # for a pretrained backbone that stays frozen, and some hundreds of 
     "epochs": 8,
     "ema": 0.9,
 }
+SMALL = {  # a probe on a foundation model. `settle` freezes that model if the images are few.
+    "model_name": "facebook/dinov2-small",
+    "pretrained": True,
+    "image_size": 224,
+    "use_ml_decoder": False,
+    "probe": True,
+    "peak_weight": 1.0,
+    "gamma_neg": 0.0,  # with no margin, plain cross-entropy, whose probabilities are calibrated
+    "margin": 0.0,
+    "dropout": 0.3,
+    "lr": 2e-3,
+    "backbone_lr_scale": 0.01,
+}
+FROZEN_BELOW, SMALL_UP_TO = 10_000, 1_000_000  # training images
+PROBE_SAMPLES = 3000  # the least that a probe on a frozen model trains on, over all epochs
+
+DECODER = {"num_of_groups", "decoder_embedding", "num_layers_decoder", "learn_query"}
+LOSS = {"gamma_neg", "gamma_pos", "margin"}
+RECIPE = {"augment", "dropout", "lr", "backbone_lr_scale", "weight_decay", "ema", *LOSS}
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = cli.Parser(
         __doc__,
         method="tagger",
-        presets={"tiny": TINY, "linear": LINEAR},
+        presets={"tiny": TINY, "small": SMALL, "linear": LINEAR},
         data_flags=["imgs_train", "label_train"],
         batch_per_process=True,
         checkpoint_flags=["checkpoint", "ckpt"],
@@ -111,7 +132,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
     add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
-    add("--peak_weight", 0.0, "with that layer, add this much of a tag's peak", type=flags.share)
+    add("--probe", False, "with 0, standardise, and read the class token too", type=flags.boolean)
+    add("--peak_weight", 0.0, "with 0, add this much of a tag's peak", type=flags.share)
+    add("--multi_label", None, "0 is softmax; by default, if each has one tag", type=flags.boolean)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
     add("--decoder_embedding", 1024, "decoder width; -1 means 768", type=int)
     add("--num_layers_decoder", 1, "decoder depth", type=flags.positive_int)
@@ -129,8 +152,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("training", kind="fixed", modes=["train"])
     advice = "weak is a RandAugment; geometry keeps colours; flips suits aerial photos"
     add("--augment", "weak", advice, choices=list(transforms.AUGMENTATIONS))
-    add("--pretrained", False, "load --model_name's weights; for small sets", type=flags.boolean)
-    add("--model_path", None, "fine-tune this model; the tags may differ", type=flags.path)
+    add("--pretrained", False, "load --model_name's weights; a tag implies it", type=flags.boolean)
+    add("--model_path", None, "fine-tune this model with its recipe, and add tags", type=flags.path)
     add("--start_epoch", 0, "epochs that --ckpt has done", type=flags.non_negative_int)
     add("--start_step", 0, "passes that --ckpt did in the next epoch", type=flags.non_negative_int)
     add("--freeze_backbone", False, "train the head alone", type=flags.boolean)
@@ -141,12 +164,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--weight_decay", 1e-4, "try 1e-2 if the model overfits", type=flags.non_negative_float)
     add("--max_grad_norm", 1.0, "clip the global norm; 0 is off", type=flags.non_negative_float)
     add("--adam_8bit", False, "bitsandbytes' AdamW, to save memory", type=flags.boolean)
-    add("--ema", 0.997, "decay of the weights' EMA; lower it for short runs", type=flags.share)
+    add("--ema", 0.997, "decay of the weights' EMA; less in a short run", type=flags.share)
     add("--ema_step", 1, "forward passes between updates of the EMA", type=flags.positive_int)
     add("--gamma_neg", 4.0, "how far easy negatives are discounted", type=flags.non_negative_float)
     add("--gamma_pos", 0.0, "how far easy positives are discounted", type=flags.non_negative_float)
     add("--margin", 0.05, "negatives below this probability cost nothing", type=flags.share)
     flags.add_grad_checkpointing(parser)
+    add = parser.group("machine", kind="machine", modes=["train"])
+    add("--cache_dir", None, "for a frozen backbone's tokens, if not ~/.cache", type=flags.path)
     add = parser.group("logging and saving", kind="free", modes=["train"])
     add("--log_dir", None, "also write a time-stamped log into this folder", type=flags.path)
 
@@ -167,14 +192,18 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         args.exclude_tags = data.listed_names(args.exclude_tags or []) or None
     if args.mode == "train" and not args.is_stored:
         refuse_if(args.ckpt and args.model_path, "give --ckpt or --model_path, not both")
+        if args.needs_preset and args.model_path and (old := parser.stored(args.model_path)):
+            parser.choose_preset(args, old["preset"], "a run that starts from one with that preset")
+            recipe = [*RECIPE, "freeze_backbone", "sync_bn", "max_grad_norm", "batch_size"]
+            parser.inherit(args, args.model_path, recipe)
         parser.inherit(args, args.model_path)
         parser.inherit(args, args.ckpt, ["exclude_tags"])
-        if "model_name" in args.given and not backbones.is_timm_name(args.model_name):
-            if Path(args.model_name).is_absolute():
+        if not (args.ckpt or args.model_path) or "model_name" in args.given:
+            is_frozen = args.freeze_backbone and not (args.ckpt or args.model_path)
+            if is_frozen or backbones.names_weights(args.model_name):
                 cli.derive(args, {"pretrained": True})
-            if not (args.ckpt or args.model_path):
-                side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
-                cli.derive(args, {"image_size": side})
+        if args.needs_preset and (flag := flag_of_paper(args)):
+            parser.choose_preset(args, "paper", f"--{flag}. For a small set, add --preset small")
 
     width = args.decoder_embedding
     refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
@@ -188,12 +217,61 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         refuse_if(values and len(values) not in (1, 3), "--mean and --std take 1 or 3 numbers")
     if args.frelu and args.model_name not in TRESNETS:
         cli.note_idle(args, "frelu", "on other models than the TResNets")
-    if args.use_ml_decoder:
-        cli.note_idle(args, "peak_weight", "without --use_ml_decoder 0")
-    else:
-        names = "num_of_groups decoder_embedding num_layers_decoder learn_query"
-        cli.note_idle(args, names, "with --use_ml_decoder 0")
+    if not args.use_ml_decoder:
+        cli.note_idle(args, " ".join(DECODER), "with --use_ml_decoder 0")
+    elif not args.needs_preset:
+        cli.note_idle(args, "peak_weight probe", "without --use_ml_decoder 0")
+    if args.multi_label is False:
+        cli.note_idle(args, " ".join(LOSS), "with --multi_label 0")
     return args
+
+
+def flag_of_paper(args: Namespace) -> str | None:
+    """A given flag that belongs to the published model, or that spells out a recipe of its own."""
+    names = {"ckpt", "model_path", "frelu", *DECODER}
+    names |= {name for name in ("zsl", "use_ml_decoder") if getattr(args, name)}
+    if not args.pretrained:
+        names |= {"model_name", "pretrained"}
+    elif "model_name" in args.given:
+        names |= {"model_name"} if args.model_name in TRESNETS else {*RECIPE, "use_ml_decoder"}
+    return min(names & args.given, default=None)
+
+
+def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -> None:
+    """Set what a new run's flags leave to its training `labels`."""
+    count = len(labels.paths)
+    if args.needs_preset:
+        args.preset = "small" if count <= SMALL_UP_TO else "paper"
+        cli.derive(args, SMALL if args.preset == "small" else {})
+        log.info(f"--preset {args.preset}, for {count:,} images. Give --preset to choose another")
+    if args.preset == "small" and not start:
+        cli.derive(args, {"freeze_backbone": count < FROZEN_BELOW and args.pretrained})
+    if args.preset == "small" and args.freeze_backbone:  # its epochs take moments
+        ranks = distributed.world_size()
+        cli.derive(args, {"augment": "none", "batch_size": max(1, 56 // ranks)})
+        cli.derive(args, {"epochs": max(args.epochs, math.ceil(PROBE_SAMPLES / count))})
+        cli.derive(args, {"eval_every": args.epochs, "keep": 1})
+        args.global_batch = args.batch_size * ranks
+    if args.preset in ("small", "paper"):
+        passes = math.ceil(count / args.global_batch) * args.epochs
+        updates = math.ceil(passes / max(args.gradient_accumulation_steps, args.ema_step))
+        cli.derive(args, {"ema": schedules.ema_decay(args.ema, updates)})
+    if not (start or args.model_name in TRESNETS or backbones.is_timm_name(args.model_name)):
+        side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
+        cli.derive(args, {"image_size": side})
+
+    if args.multi_label is None:
+        is_for_tags = args.ckpt or args.zsl or args.given & LOSS or (start and start.known)
+        args.multi_label = bool(is_for_tags or not labels.has_one_each())
+    refuse_if(
+        not (args.multi_label or labels.has_one_each()),
+        "this model gives one class, so each training image needs exactly one of two or more tags. "
+        "For any number of tags, give --multi_label.",
+    )
+    is_constant = np.isin(labels.counts(), [0, count]).all()
+    refuse_if(is_constant, "all training images have the same tags. Add some that have others.")
+    if not args.multi_label:
+        log.info("each image has one tag, so the model gives one class. --multi_label gives tags")
 
 
 def auto_or_path(text: str) -> str:
@@ -221,7 +299,7 @@ class Samples:
         if args.arb and training and args.arb != "auto":  # its file lists training images only
             buckets = transforms.read_buckets(args.arb, paths, self.side)
         elif args.arb:
-            at_least = args.global_batch if training else 1
+            at_least = min(args.global_batch, len(paths)) if training else 1
             buckets = transforms.build_buckets(paths, self.side, at_least)
         self.buckets = [indices for _, indices in buckets] or None
         self.sizes = [size for size, _ in buckets]
@@ -240,10 +318,13 @@ class Samples:
             image = image.resize((self.side, self.side), Image.Resampling.BILINEAR)
         sample = {"image": images.to_tensor(self.augment(image, rng))}
         if self.labels:
-            tags = np.zeros(len(self.labels.tags), bool)
-            tags[self.labels[index]] = True  # indices -> multi-hot
-            sample["tags"] = torch.from_numpy(tags)
+            sample["tags"] = torch.from_numpy(self.labels.multi_hot(index))
         return sample
+
+
+def inputs(batch: Batch) -> Tensor:
+    """The images or, where a frozen backbone's tokens are cached, those."""
+    return batch["tokens"] if "tokens" in batch else batch["image"]
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -361,6 +442,59 @@ class PlainHead(nn.Module):
             return logits
 
 
+class ProbeHead(nn.Module):
+    """A linear layer on the class token and the mean token, with the peaks of `PlainHead`.
+
+    Each feature is standardised, so one learning rate suits any backbone.
+    """
+
+    BIAS_SPEED = 50  # Adam moves all weights alike, and a bias must keep up with hundreds of them
+    norm_mean: Tensor
+    norm_std: Tensor
+
+    def __init__(self, features: int, num_tags: int, args: Namespace) -> None:
+        super().__init__()
+        self.drop = nn.Dropout(args.dropout or 0.0)
+        self.peak_weight = args.peak_weight
+        self.weight = nn.Parameter(torch.zeros(num_tags, 2, features))
+        self.bias = nn.Parameter(torch.zeros(num_tags))
+        self.register_buffer("norm_mean", torch.zeros(2, features))
+        self.register_buffer("norm_std", torch.ones(2, features))
+
+    @staticmethod
+    def pool(tokens: Tensor) -> Tensor:
+        """[B, 1 + N, features] -> the class token and the mean of the rest, [B, 2, features]."""
+        return torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)
+
+    @torch.no_grad()
+    def start_from(self, pooled: Tensor, shares: Tensor) -> None:
+        """Standardise as suits these images, and give each tag its share of the images."""
+        std, mean = torch.std_mean(pooled, dim=0, correction=0)
+        self.norm_mean.copy_(mean)
+        self.norm_std.copy_(std.square().mean(1, keepdim=True).sqrt() + 1e-6)
+        self.bias.copy_(shares.logit(eps=1e-4) / self.BIAS_SPEED)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        with full_precision(tokens.device):
+            tokens = tokens.float()
+            weight = self.weight / self.norm_std  # [tags, 2, features]
+            pooled = self.drop(self.pool(tokens) - self.norm_mean)
+            logits = F.linear(pooled.flatten(1), weight.flatten(1), self.BIAS_SPEED * self.bias)
+            if self.peak_weight:
+                by_position = F.linear(tokens[:, 1:] - self.norm_mean[1], weight[:, 1])
+                logits = logits + self.peak_weight * by_position.amax(1)
+            return logits
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """The logits [B, classes] whose sigmoids are the softmax of these."""
+    log_p = logits.log_softmax(1)
+    is_best = F.one_hot(logits.argmax(1), logits.shape[1]).bool()
+    # For the best class, 1 - p may round to 0, so the other classes are summed instead.
+    others = log_p.masked_fill(is_best, -1e4)
+    return log_p - torch.where(is_best, others.logsumexp(1, True), torch.log1p(-others.exp()))
+
+
 def group_shape(num_tags: int, num_of_groups: int, at_least: Shape = (1, 1)) -> Shape:
     """G groups and K tags a group, with room for every tag."""
     min_groups, min_per_group = at_least  # the shape of the head that is being fine-tuned
@@ -373,6 +507,7 @@ def group_shape(num_tags: int, num_of_groups: int, at_least: Shape = (1, 1)) -> 
 class Tagger(nn.Module):
     """Images [B, 3, H, W], as uint8 or as floats from 0 to 1 -> float32 logits [B, tags].
 
+    In eval mode a logit's sigmoid is the tag's probability, also if the model gives one class.
     `start` is the file that its weights will come from, and `sizes` are those of the buckets.
     """
 
@@ -383,22 +518,23 @@ class Tagger(nn.Module):
         self, args: Namespace, tags: list[str], start: weights.Stored | None = None, sizes: Any = ()
     ) -> None:
         super().__init__()
-        self.tags = tags
+        self.tags, self.multi_label = tags, args.multi_label is not False
         sizes = [(args.image_size, args.image_size), *sizes]
         same_backbone = start is not None and start.has_backbone_of(args)
         pretrained = args.pretrained and args.mode == "train" and not same_backbone
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
+        is_probe = args.probe and not args.use_ml_decoder
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec, is_probe)
 
         features = self.backbone.width
-        self.head: GroupHead | ZeroShotHead | PlainHead
+        self.head: GroupHead | ZeroShotHead | ProbeHead | PlainHead
         if args.zsl:
             self.head = ZeroShotHead(features, weights.word_vectors(start, tags, args), args)
         elif args.use_ml_decoder:
             self.head = GroupHead(features, len(tags), args, start.shape if start else (1, 1))
         else:
-            self.head = PlainHead(features, len(tags), args)
+            self.head = (ProbeHead if is_probe else PlainHead)(features, len(tags), args)
 
         # Unless the flags say otherwise, normalise as the backbone's weights expect.
         expected = self.backbone.statistics if pretrained else stored
@@ -407,17 +543,23 @@ class Tagger(nn.Module):
         self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
         self.register_buffer("std", std.float().view(-1, 1, 1), persistent=False)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def tokens(self, pixels: Tensor) -> Tensor:
+        if pixels.ndim == 3:  # they are tokens already, from the cache
+            return pixels.float()
         x = pixels.contiguous(memory_format=torch.channels_last)
         x = x if x.is_floating_point() else x / 255
-        tokens = self.backbone((x - self.mean) / self.std)  # [B, N positions, features]
-        return self.head(tokens)
+        return self.backbone((x - self.mean) / self.std)  # [B, N positions, features]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        logits = self.head(self.tokens(pixels))
+        return logits if self.multi_label or self.training else log_odds(logits)
 
 
 def describe(model: Tagger) -> dict[str, Any]:
     """What checkpoints and exports hold as `about`. `validate` adds the thresholds."""
     statistics = {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
-    return {"tags": model.tags, "backbone": getattr(model.backbone, "spec", None), **statistics}
+    outputs = {"tags": model.tags, "multi_label": model.multi_label}
+    return {**outputs, "backbone": getattr(model.backbone, "spec", None), **statistics}
 
 
 def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
@@ -425,6 +567,7 @@ def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
     stored = weights.Stored(args.checkpoint)
     stored.choose(args)
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
+    args.multi_label = stored.about.get("multi_label")
     model = Tagger(args, stored.about["tags"], stored, sizes)
     checkpoint.load_weights(model, stored.chosen, stored.path)
     return model.to(distributed.device()).eval(), stored
@@ -473,46 +616,61 @@ def evaluate(
     val: Any = loader.dataset  # Samples
     keys = val.labels.keys  # [images], of each one's group
     is_fitted = np.isin(keys, splits.unpack(about, "fitted_on"))
-    scorers = {name: metrics.Scorer(len(val.labels.tags), keys, is_fitted) for name in models}
+    multi_label = about.get("multi_label", True)
+    options = len(val.labels.tags), keys, is_fitted, multi_label
+    scorers = {name: metrics.Scorer(*options) for name in models}
     with evaluating(nn.ModuleDict(models), args):
         for batch in loader:
             for name, model in models.items():
-                scorers[name].add(model(batch["image"]), batch["tags"], batch["index"])
+                scorers[name].add(model(inputs(batch)), batch["tags"], batch["index"])
 
     scores = {name: scorer.compute(about.get("threshold")) for name, scorer in scorers.items()}
-    mean_ap = {name: 100 * np.nanmean(score.ap) for name, score in scores.items()}
     own = scores[about["weights"]]
-    present = own.positives > 0  # [tags]
-    values = {
+    scored = np.isfinite(own.ap)  # [tags]; these are on some images, and not on all
+    count = scored.sum() or np.nan
+    mean_ap = {name: 100 * np.nansum(score.ap) / count for name, score in scores.items()}
+    values = {}
+    if not multi_label:
+        values = meters.of_share("top1", np.equal(*own.choices.T).sum(), own.images)
+        values["largest_class"] = own.positives.max() / own.images
+    values |= {
         "mAP": mean_ap[about["weights"]],
         "mAP_low": 100 * own.interval[0],
         "mAP_high": 100 * own.interval[1],
         **{f"mAP_{name}": value for name, value in mean_ap.items()},  # mAP_live and mAP_ema
-        "mAP_prior": 100 * own.positives[present].mean() / own.images,  # of constant scores
-        "mAP_all_tags": 100 * np.nansum(own.ap) / len(present),  # as published: absent tags are 0
+        "mAP_prior": 100 * own.positives[scored].sum() / count / own.images,  # of constant scores
+        "mAP_all_tags": 100 * np.nansum(own.ap) / len(scored),  # as published: absent tags are 0
         "micro_f1": own.micro_f1,
         "macro_f1": np.nanmean(own.f1),
         "threshold": own.threshold,
-        "tags_scored": int(present.sum()),
+        "tags_scored": int(scored.sum()),
         "images": own.images,
     }
     return values, own
 
 
-def validate(run: Run, models: Models, loader: EvalLoader, about: dict[str, Any]) -> None:
+def validate(
+    run: Run, models: Models, loader: EvalLoader, val: Samples, about: dict[str, Any]
+) -> None:
     """Score the models, and put the result in the checkpoint, two tables and the report."""
-    val: Any = loader.dataset  # Samples
-    about.pop("threshold", None)
+    assert val.labels
+    if about["fitted_on"]:
+        about.pop("threshold", None)
     values, scores = evaluate(models, loader, about, run.args)
     thresholds = np.where(scores.positives >= FREQUENT, scores.best_threshold, scores.threshold)
     about.update(threshold=scores.threshold, thresholds=thresholds.tolist())
-    run.log_eval(values, score=values["mAP"])
+    run.log_eval(values, score=values.get("top1", values["mAP"]))
+    if "top1" in values:
+        run.draw_baseline("top1", values["largest_class"], "always giving the largest class")
     if chance := report.chance(scores):
         run.compare("mAP", values["mAP"], *chance)
     if not distributed.is_main():
         return
 
     report.write_tables([run.folder / name for name in report.TABLES], val.labels, scores)
+    if "top1" in values and run.test_due:  # a figure is too slow for every evaluation
+        true, given = scores.choices[scores.choices[:, 0] >= 0].T
+        run.show("Confusion matrix", [confusion_matrix(true, given, val.labels.tags)])
     run.show("Worst tags", report.worst_tags(val, scores))
     model, chooser, pictures = models[about["weights"]], prediction.Chooser(about), []
     with evaluating(model, run.args):
@@ -553,24 +711,24 @@ def train(args: Namespace) -> None:
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
     start = weights.Stored(source) if source else None  # the weights and tags to start from
-    sets = data.read_training_data(args, weights.fixed_tags(start, args))
+    old_tags = start.known if start and args.model_path else []
+    sets = data.read_training_data(args, weights.fixed_tags(start, args), old_tags)
+    if not args.is_stored:
+        settle(args, sets.train, start)
     tags = sets.train.tags
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)
     test = Samples(sets.test.paths, args, sets.test) if sets.test else None
-    loader = TrainLoader(samples, args, buckets=samples.buckets)
-    val_loader = EvalLoader(val, args, buckets=val.buckets)
 
-    # Model. A resumed run gets its weights later, from `Run`.
+    # Model. A resumed run gets its head later, from `Run`, which checks the data first.
     sizes = samples.sizes + val.sizes + (test.sizes if test else [])
     model = Tagger(args, tags, start, sizes)
-    if start and not args.resume_from:
-        if args.ckpt:
-            checkpoint.load_weights(model, start.sets.get("live", start.chosen), start.path)
-        else:
-            weights.start_from(model, start)
-    elif not (start or args.pretrained or backbones.is_timm_name(args.model_name)):
-        log.warn(f"{args.model_name} starts from random weights. For its own, give --pretrained.")
+    if start and args.resume_from:
+        weights.load_backbone(model, start)
+    elif start and args.ckpt:
+        checkpoint.load_weights(model, start.sets.get("live", start.chosen), start.path)
+    elif start:
+        weights.start_from(model, start)
     if args.freeze_backbone:
         model.backbone.requires_grad_(False).eval()
     if args.grad_checkpointing:
@@ -578,13 +736,31 @@ def train(args: Namespace) -> None:
     if args.sync_bn:
         sync_bn.convert_sync_bn(model)
     model.to(distributed.device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    # Batches. A frozen backbone's tokens are computed once, if they are the same in every epoch.
+    train_set: Dataset = samples
+    val_set: Dataset = val
+    if cached := tokens.can_be_kept(samples, model, args):
+        train_set = tokens.Tokens(samples, model, args, np.float16)
+        val_set = tokens.Tokens(val, model, args)
+    loader = TrainLoader(train_set, args, buckets=samples.buckets)
+    val_loader = EvalLoader(val_set, args, buckets=val.buckets)
+    if isinstance(model.head, ProbeHead) and not (start and "head.norm_mean" in start.chosen):
+        with evaluating(model, args):  # on some hundreds of images, the same on all ranks
+            batches = (as_batch([sample]) for sample in examples(train_set, 256))
+            pooled = [model.head.pool(model.tokens(inputs(batch)).float()) for batch in batches]
+        shares = torch.tensor(sets.train.counts() / len(samples))
+        model.head.start_from(torch.cat(pooled), shares)
+
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
     ema = optim.EMA(model)  # a moving average of the "live" weights; both are evaluated
+    if cached:
+        ema.model.backbone = model.backbone  # so that a checkpoint holds it once
     ema_every = published.in_updates(args.ema_step, args)  # an update may have several passes
     models = {"live": model, "ema": ema.model}
 
     # Optimiser. The rate grows with the images in an update; the published batch has 56.
-    peak_lr = args.lr * args.global_batch / 56 * args.gradient_accumulation_steps
+    peak_lr = args.lr * loader.batch_size / 56 * args.gradient_accumulation_steps
     options = {"lr_scales": {"backbone": args.backbone_lr_scale}, "eight_bit": args.adam_8bit}
     optimizer = optim.adamw(model, peak_lr, args.weight_decay, **options)
     optimizer = optim.shard(optimizer, args.shard_optimizer)
@@ -599,7 +775,11 @@ def train(args: Namespace) -> None:
     if isinstance(model.head, ZeroShotHead):
         description["the word vectors"] = fingerprints.digest([model.head.vectors.tolist()])
     about = describe(model)
-    about.update(all_tags=sets.train.all_tags, weights="live")
+    about.update(all_tags=sets.train.all_tags, weights="live", left_out=[])
+    if start and not args.resume_from:  # the labels say nothing of an old tag that they never name
+        about["left_out"] = data.never_named(old_tags, sets.train)
+        if about["left_out"] and "threshold" in start.about:  # nor can they fit a threshold for it
+            about["threshold"] = start.about["threshold"]
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
     with Run(args, description, seen=sets.seen, **state) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
@@ -607,7 +787,8 @@ def train(args: Namespace) -> None:
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
-        about["fitted_on"] = splits.pack(sets.val.keys)
+        about["fitted_on"] = "" if about["left_out"] else splits.pack(sets.val.keys)
+        is_left_out = torch.tensor(np.isin(tags, about["left_out"]), device=distributed.device())
         if run.step == 0:  # the curves' first point. It stores no threshold, and is never best.pt
             try:
                 run.log_eval(evaluate(models, val_loader, about, args)[0])
@@ -615,10 +796,15 @@ def train(args: Namespace) -> None:
                 log.warn(f"step 0 has no scores, and training goes on: {error}")
 
         for batch in run.batches(loader):  # all epochs; the batch is on the device
-            pixels, targets = batch["image"], batch["tags"]  # uint8 [B, 3, H, W], bool [B, tags]
+            pixels, targets = inputs(batch), batch["tags"]  # uint8 [B, 3, H, W], bool [B, tags]
             with run.forward(net):  # autocast; ranks share gradients in an update's last pass
                 logits = net(pixels)  # [B, tags]
-            loss = asymmetric_loss(logits, targets, args.gamma_neg, args.gamma_pos, args.margin)
+            if about["left_out"]:
+                logits = torch.where(is_left_out, logits.detach(), logits)
+            if model.multi_label:
+                loss = asymmetric_loss(logits, targets, args.gamma_neg, args.gamma_pos, args.margin)
+            else:
+                loss = F.cross_entropy(logits, targets.float())
             if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
@@ -632,7 +818,7 @@ def train(args: Namespace) -> None:
             if run.eval_due:
                 share_of_start = args.ema ** ((run.step + 1) // ema_every)
                 about["weights"] = "ema" if share_of_start < FORGOTTEN else "live"
-                validate(run, models, val_loader, about)
+                validate(run, models, val_loader, val, about)
             if run.test_due and test:  # with the weights and the threshold that are now settled
                 test_loader = EvalLoader(test, args, buckets=test.buckets)
                 settled = {about["weights"]: models[about["weights"]]}

@@ -70,6 +70,11 @@ def is_timm_name(source: str) -> bool:
     return not os.path.isabs(source) and ("/" not in source or ":" in source)
 
 
+def names_weights(source: str) -> bool:
+    """Whether it stands for trained weights. A bare timm name, with no tag, is only a shape."""
+    return not is_timm_name(source) or "." in source or ":" in source
+
+
 def is_hub_folder(path: Path) -> bool:
     """Whether timm or transformers wrote it. A user may keep a config.json in a run of ours too."""
     return (path / "config.json").is_file() and not (path / "checkpoints").is_dir()

@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, checked when read, and never unpickled."""
 
+import filecmp
 import functools
 import json
 import pickle
@@ -190,6 +191,14 @@ def prune(folder: Path, step: int, keep: int) -> None:
     older = [path for path in steps(folder) if path <= step_path(folder, step)]
     for path in older[:-keep] if keep else []:
         path.unlink()
+
+
+def share_with_best(folder: Path, step: int) -> None:
+    """If best.pt has the bytes of this step's checkpoint, make them one file with two names."""
+    best, path = folder / "best.pt", step_path(folder, step)
+    if best.exists() and filecmp.cmp(best, path, shallow=False):
+        with suppress(UserError, RunError), write_atomically(best) as temporary:
+            temporary.hardlink_to(path)  # where there are no hard links, both copies stay
 
 
 def _is_whole(path: Path) -> bool:

@@ -220,8 +220,8 @@ class Parser(argparse.ArgumentParser):
     def choose_preset(self, args: Namespace, name: str, reason: str) -> None:
         """For a new run on the user's data that names none: `args.needs_preset`. Call it before
         deriving anything. The log says "--preset NAME, for REASON"."""
-        args.preset = name
-        derive(args, self.presets[name])
+        args.preset, args.needs_preset = name, False
+        derive(args, self.presets.get(name, {}))
         args._flags.why_this_preset = f"--preset {name}, for {reason}"
 
     def stored(self, source: str | Path) -> dict[str, Any]:

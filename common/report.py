@@ -6,7 +6,7 @@ import io
 import json
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -20,6 +20,7 @@ from common import log, meters
 from common.data.files import write_text
 from common.data.images import to_image
 
+_NAMED_CLASSES = 101  # the most that fit on the axes of a confusion matrix
 _GAP = 6  # pixels between two panels
 _REDRAW_SECONDS = 30  # at the least, since the curves take about half a second
 _STYLE = """
@@ -62,6 +63,27 @@ def plot(drawn: Any, caption: str = "") -> Picture:
         text.set_parse_math(False)
     pixels, size = FigureCanvasAgg(drawn).print_to_buffer()
     return Picture(Image.frombytes("RGBA", size, pixels).convert("RGB"), caption)
+
+
+def confusion_matrix(true: Any, given: Any, classes: Sequence[str]) -> Picture:
+    """Of each file's true and given class number. The caption lists the commonest mistakes."""
+    from sklearn import metrics
+
+    shown = range(min(len(classes), 1000))  # more would be less than a pixel each
+    counts = metrics.confusion_matrix(true, given, labels=shown)
+    inches = min(4 + len(shown) / 8, 16)
+    drawn = figure(inches, inches)
+    axes = drawn.subplots()
+    display = metrics.ConfusionMatrixDisplay(
+        counts, display_labels=[classes[i][:24] for i in shown]
+    )
+    has_room = len(shown) <= 15  # for the counts
+    display.plot(ax=axes, include_values=has_room, cmap="Blues", xticks_rotation=90, colorbar=False)
+    if len(shown) > _NAMED_CLASSES:
+        axes.set(xticks=[], yticks=[])
+    pairs = zip(true.tolist(), given.tolist(), strict=True)
+    mistakes = Counter(f"{classes[a]} taken for {classes[b]}" for a, b in pairs if a != b)
+    return plot(drawn, "\n".join(f"{text}: {count}" for text, count in mistakes.most_common(5)))
 
 
 def side_by_side(panels: Iterable[Tensor], height: int = 192) -> Image.Image:

@@ -338,6 +338,8 @@ class Run:
             self._write_checkpoint(checkpoint.step_path(self.folder, self.step))
             if distributed.is_main():
                 checkpoint.prune(self.folder, self.step, self.args.keep)
+                if self.args.keep == 1:
+                    checkpoint.share_with_best(self.folder, self.step)
             self._saved_step = self.step
             self._saved_at = time.monotonic()
 

@@ -1,6 +1,7 @@
-"""Tags of images, from label files and sidecars. docs/tagger.md shows the forms."""
+"""Tags of images, from label files, sidecars and folders. docs/tagger.md shows the forms."""
 
 import functools
+import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Sequence
@@ -54,9 +55,9 @@ def read_records(
     fallback_folders: Sequence[str] = (),
     for_other_file: bool = False,
 ) -> list[Record]:
-    """All ranks call this. With no `labels`, tags come from sidecars. Images that are not in
-    `images` are sought beside the file and in `fallback_folders`. If the flags in `args` were given
-    `for_other_file`, columns that this one lacks are detected instead."""
+    """All ranks call this. With no `labels`, tags come from sidecars, or else from class folders.
+    Images that are not in `images` are sought beside the file and in `fallback_folders`. If the
+    flags in `args` were given `for_other_file`, columns that this one lacks are detected."""
     refuse_if(images and not Path(images).is_dir(), f"{flags[0]}: {images} is not a folder")
     if labels:
         records = _from_table(_as_table(labels), args, known_tags, for_other_file)
@@ -130,8 +131,8 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     images = list_images(folder, flag)
     sidecars = distributed.shared_map(read, images)
     texts = {path: text for path, text in sidecars if text is not None}
-    problem = f"no image in {folder} has a {args.sidecar_suffix} file of tags beside it"
-    refuse_if(not texts, f"{flag}: {problem}. Give --sidecar_suffix, or a label file.")
+    if not texts:
+        return _from_class_folders(images, folder, args, known, flag)
     if _are_yolo(texts.values()):
         rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
     elif args.sidecar_suffix.lower().endswith(".xml"):
@@ -144,6 +145,31 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
         Record(str(image), str(image), tags[path]) if path in tags else Record(str(path), None, [])
         for image, (path, _), side in zip(images, sidecars, sides, strict=True)
         if path in tags or side != "mask"
+    ]
+
+
+def _from_class_folders(
+    images: list[Path], folder: str, args: Namespace, known: Collection[str], flag: str
+) -> list[Record]:
+    for root in (folder, os.path.commonpath(images)):  # an archive may unpack to pets/pets/dog/
+        sides, classes = split_folders.read([str(image).removeprefix(root) for image in images])
+        names = set(map(tag_key, classes)) - {""}
+        if len(names) > 1 or names & set(map(tag_key, known)):
+            break
+    else:
+        raise UserError(
+            f"{flag}: no image in {folder} has a {args.sidecar_suffix} file of tags beside it, and "
+            "there are no two folders of classes. Give --sidecar_suffix, or a label file."
+        )
+    log.info(
+        f"{folder} has no {args.sidecar_suffix} files, so its {len(names)} folders are classes"
+    )
+    return [
+        Record(str(image), str(image), [name] if name else [])
+        if name or side == "test"
+        else Record(f"a class folder for {image}", None, [])
+        for image, side, name in zip(images, sides, classes, strict=True)
+        if side != "mask"
     ]
 
 

@@ -19,6 +19,8 @@ from common.errors import UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.tagger.demo import write_tagged_digits
 
+_LEAST_SCORED = 20  # images to hold out by default, unless that is over a quarter of them
+
 
 class _Side(NamedTuple):
     name: str
@@ -50,6 +52,18 @@ class Labels:
 
     def __getitem__(self, image: int) -> np.ndarray:
         return self.indices[self.offsets[image] : self.offsets[image + 1]]
+
+    def multi_hot(self, image: int) -> np.ndarray:
+        row = np.zeros(len(self.tags), bool)
+        row[self[image]] = True
+        return row
+
+    def counts(self) -> np.ndarray:
+        """Each tag's images."""
+        return np.bincount(self.indices, minlength=len(self.tags))
+
+    def has_one_each(self) -> bool:
+        return len(self.tags) > 1 and bool((np.diff(self.offsets) == 1).all())
 
     def describe(self) -> dict[str, int | str]:
         """What `Run` compares, to refuse a resume on other data."""
@@ -99,8 +113,11 @@ class Sets(NamedTuple):
         return self.train.describe() | self.val.describe() | test
 
 
-def read_training_data(args: Namespace, all_tags: list[str] | None) -> Sets:
-    """Labels over `all_tags`, --class_map or else the training tags, less --exclude_tags."""
+def read_training_data(
+    args: Namespace, all_tags: list[str] | None, old: Sequence[str] = ()
+) -> Sets:
+    """Labels over `all_tags`, --class_map, or else the `old` tags of a model that is fine-tuned and
+    the training tags after them; less --exclude_tags."""
     if not all_tags and args.class_map:
         all_tags = read_vocabulary(args.class_map)
     (train, val, test), seen = _read_sides(args, all_tags or [])
@@ -108,7 +125,8 @@ def read_training_data(args: Namespace, all_tags: list[str] | None) -> Sets:
     used = {tag for record in records for tag in record.tags}
     if not all_tags and (numbers := [tag for tag in used if isinstance(tag, int)]):
         all_tags = [str(number) for number in range(args.num_classes or max(numbers) + 1)]
-    all_tags = all_tags or build_vocabulary(train.records, args)
+    old = [] if args.num_classes else without(old, args.exclude_tags or [])
+    all_tags = all_tags or [*old, *without(build_vocabulary(train.records, args), old)]
     warn_of_unknown(args.exclude_tags or [], [*all_tags, *map(str, used)])
     tags = without(all_tags, args.exclude_tags or [])
     is_wanted = args.num_classes in (None, len(tags), len(all_tags))
@@ -168,7 +186,10 @@ def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict
         rarest = [min(record.tags, key=uses.__getitem__, default="") for record in records]
     backbone = args.model_name if args.pretrained and os.path.exists(args.model_name) else None
     parents = [args.model_path, args.ckpt, backbone]
-    split = splits.split(files, args, args.val_share, thumbnail, named, rarest, parents=parents)
+    options: dict[str, Any] = {"parents": parents, "balanced": uses.total() == len(records)}
+    if "val_share" not in args._flags.named:
+        options["least"] = max(1, min(_LEAST_SCORED, len(records) // 4))
+    split = splits.split(files, args, args.val_share, thumbnail, named, rarest, **options)
     sides = {"training": split.train, "validation": split.val, "test": split.test}
     return [_side(name, records, split, sides[name]) for name in sides], split.seen()
 
@@ -293,6 +314,12 @@ def listed_names(words: Iterable[str | Path]) -> list[str]:
 def without(tags: Iterable[str], excluded: Iterable[str]) -> list[str]:
     keys = set(map(tag_key, excluded))
     return [tag for tag in tags if tag_key(tag) not in keys]
+
+
+def never_named(tags: Iterable[str], labels: Labels) -> list[str]:
+    """Those of `tags` that `labels` know, but give to no image."""
+    absent = [labels.tags[place] for place in np.flatnonzero(labels.counts() == 0)]
+    return without(absent, without(absent, tags))
 
 
 def warn_of_unknown(excluded: Iterable[str], tags: Iterable[str]) -> None:

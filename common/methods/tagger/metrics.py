@@ -26,7 +26,10 @@ _CELL = np.dtype([("image", "i4"), ("tag", "i4"), ("logit", "f4"), ("label", "?"
 
 @dataclass
 class TagScores:
-    """Each array has one entry a tag, NaN if the tag has no positive. Scores are 0 to 1."""
+    """Each array has one entry a tag, NaN if the tag has no positive. Scores are 0 to 1.
+
+    A tag that is on every image has no AP either, since any order of them would be perfect.
+    """
 
     images: int
     positives: np.ndarray
@@ -40,6 +43,7 @@ class TagScores:
     best_f1: np.ndarray  # at each tag's own best threshold
     best_threshold: np.ndarray
     cells: np.ndarray  # not by tag: all positives, and the negatives that score highest
+    choices: np.ndarray  # for a model that gives one class: each image's true class, and the given
 
 
 class Scorer:
@@ -48,9 +52,14 @@ class Scorer:
     `keys` are those of the images' groups, and `is_fitted` marks the ones that the threshold is
     or was fitted on. These form two halves, and each is judged by a threshold fitted on the other.
     Logits are needed twice, so beyond 128 MB a part they wait in a temporary file.
+    A model that is not `multi_label` is judged by its best class, and by no threshold.
     """
 
-    def __init__(self, num_tags: int, keys: np.ndarray, is_fitted: np.ndarray) -> None:
+    def __init__(
+        self, num_tags: int, keys: np.ndarray, is_fitted: np.ndarray, multi_label: bool = True
+    ) -> None:
+        self._multi_label = multi_label
+        self._choices = [np.empty((0, 2), int)]
         self._num_tags = num_tags
         self._keys = keys
         self._parts = np.where(is_fitted, keys % 2, _UNFITTED).astype(np.int8)  # [images]
@@ -74,6 +83,9 @@ class Scorer:
         self._images += len(values)
         self._is_finite &= bool(np.isfinite(values).all())
         self._positives.append(cells(labels))
+        if not self._multi_label:  # an image with no class of the model's has the true class -1
+            true = np.where(labels.any(1), np.where(labels, values, -np.inf).argmax(1), -1)
+            self._choices.append(np.stack([true, values.argmax(1)], axis=1))
         self._highest = np.append(self._highest, cells(~labels & (values >= self._floors)))
         if len(self._highest) > 2 * (MOST + PER_TAG * self._num_tags):
             self._prune()
@@ -121,7 +133,9 @@ class Scorer:
         # Each tag alone, with a threshold at each of its positives.
         tp = np.concatenate([len(own) - own.searchsorted(own) for own in by_tag])
         ap = np.bincount(tags, tp / (tp + fp), self._num_tags) / present
-        interval = _map_interval(tags, self._keys[positives["image"]], tp, fp)
+        ap[counts == sum(images)] = np.nan
+        ranked = [x[np.isfinite(ap)[tags]] for x in (tags, self._keys[positives["image"]], tp, fp)]
+        interval = _map_interval(*ranked) if len(ranked[0]) else (np.nan, np.nan)
         best_f1, best_threshold = np.full((2, self._num_tags), np.nan)
         for c, f1 in enumerate(np.split(2 * tp / (tp + fp + counts[tags]), ends)):
             if len(f1):
@@ -136,6 +150,11 @@ class Scorer:
         chosen = np.array([*halves, best])
         tp = np.bincount(tags, logits >= cuts[chosen][parts], self._num_tags)
         fp = false[np.arange(3), :, chosen].sum(0)  # [tags]
+        choices = np.concatenate(distributed.all_objects(np.concatenate(self._choices)))
+        if not self._multi_label:
+            true, given = choices.T
+            tp = np.bincount(given, true == given, self._num_tags)
+            fp = np.bincount(given, true != given, self._num_tags)
         return TagScores(
             images=sum(images),
             positives=counts,
@@ -149,6 +168,7 @@ class Scorer:
             best_f1=best_f1,
             best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
             cells=np.concatenate([positives, *highest]),
+            choices=choices,
         )
 
 
@@ -220,7 +240,7 @@ def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
     `positives` has each tag's count. The mean is exact. The deviation takes the tags as
     independent, and AP as linear in whether each rank holds a positive.
     """
-    counts = positives[positives > 0].astype(float)  # [tags]
+    counts = positives[(positives > 0) & (positives < images)].astype(float)  # [tags]
     others = max(images - 1, 1)
     share = (counts - 1) / others  # of positives, among the images other than one positive
     inverse_rank = 1 / np.arange(1, images + 1)

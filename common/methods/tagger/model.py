@@ -45,12 +45,20 @@ class Backbone(nn.Module):
 
     `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets. Any other
     model has a `spec`, from which it is built again without its source, with random weights.
+    With `class_token`, that comes first. If the model has none, the mean token stands in.
     """
 
     def __init__(
-        self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Spec | None = None
+        self,
+        name: str,
+        sizes: Sizes,
+        pretrained: bool,
+        frelu: bool,
+        spec: Spec | None = None,
+        class_token: bool = False,
     ) -> None:
         super().__init__()
+        self.class_token = class_token
         self.net: Any
         self.spec: Spec | None = None
         self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect
@@ -80,11 +88,16 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.net.forward_features(images)
-        if features.ndim == 3:  # a transformer's tokens, of which the class tokens are dropped
-            return features[:, getattr(self.net, "num_prefix_tokens", 0) :]
-        if getattr(self.net, "output_fmt", "NCHW") == "NHWC":
-            return features.flatten(1, 2)  # from [B, h, w, width]
-        return features.flatten(2).transpose(1, 2)  # from [B, width, h, w]
+        prefix = getattr(self.net, "num_prefix_tokens", 0) if features.ndim == 3 else 0
+        if features.ndim == 3:  # a transformer's tokens, after its class token and registers
+            tokens = features[:, prefix:]
+        elif getattr(self.net, "output_fmt", "NCHW") == "NHWC":
+            tokens = features.flatten(1, 2)  # from [B, h, w, width]
+        else:
+            tokens = features.flatten(2).transpose(1, 2)  # from [B, width, h, w]
+        if not self.class_token:
+            return tokens
+        return torch.cat([features[:, :1] if prefix else tokens.mean(1, keepdim=True), tokens], 1)
 
     def use_checkpointing(self) -> None:
         try:

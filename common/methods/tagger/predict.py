@@ -35,7 +35,7 @@ _OTHER_FORM = re.compile(
 
 
 class Chooser:
-    """Picks the tags that reach their threshold. `about` is the model's."""
+    """Picks the tags that reach their threshold, or the one best class. `about` is the model's."""
 
     def __init__(
         self,
@@ -54,6 +54,9 @@ class Chooser:
         tags, excluded = about["tags"], listed_names(exclude_tags or [])
         warn_of_unknown(excluded, about.get("all_tags") or tags)
         kept = set(without(tags, excluded))
+        self._most = None
+        if threshold is None and not (about.get("multi_label", True) or per_tag):
+            threshold, self._most = 0, 1
         threshold = about.get("threshold", UNFITTED) if threshold is None else float(threshold)
         self._thresholds = torch.tensor(about["thresholds"] if per_tag else [threshold] * len(tags))
         self._thresholds[[tag not in kept for tag in tags]] = torch.inf
@@ -65,7 +68,7 @@ class Chooser:
         for row in logits.sigmoid().cpu():
             chosen = (row >= self._thresholds).nonzero().flatten().tolist()
             scores = {self._names[tag]: round(float(row[tag]), 4) for tag in chosen}
-            found.append(dict(sorted(scores.items(), key=lambda item: -item[1])))
+            found.append(dict(sorted(scores.items(), key=lambda item: -item[1])[: self._most]))
         return found
 
 
@@ -192,6 +195,7 @@ def _export_onnx(model: Any, about: dict[str, Any], path: Path, args: Namespace)
         "size": [args.image_size, args.image_size],
         "resample": "bicubic" if args.arb else "bilinear",
         "arb": bool(args.arb),
+        "multi_label": about["multi_label"],
     }
     program.model.metadata_props.update({key: json.dumps(x) for key, x in metadata.items()})
     graph = program.model_proto.SerializeToString()

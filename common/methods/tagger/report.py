@@ -24,9 +24,9 @@ _TILE = 160  # pixels
 
 def chance(scores: TagScores) -> tuple[float, str] | None:
     """The mAP that a run must beat, and its name. Random scores beat `mAP_prior`, often by far."""
-    expected, deviation = chance_map(scores.positives, scores.images)
-    if deviation == 0:  # all images have the same tags, so any model scores 100
+    if np.isnan(scores.ap).all():  # all images have the same tags
         return None
+    expected, deviation = chance_map(scores.positives, scores.images)
     # An untrained network's scores follow colour and brightness, so they spread more than that.
     room = max(3 * deviation, min(expected, 100 - expected) / 3)
     room = min(room, 0.9 * (100 - expected))  # on a few images, a good model must still pass
@@ -61,7 +61,7 @@ def write_tables(paths: list[Path], labels: Labels, scores: TagScores) -> None:
     table = np.stack([getattr(scores, name) for name in columns], axis=1).round(6)
     rows = []
     for tag, positives, values in zip(labels.tags, scores.positives, table, strict=True):
-        rows.append([tag, positives, *(values if positives else [""] * len(columns))])
+        rows.append([tag, positives, *("" if np.isnan(value) else value for value in values)])
     write_csv(paths[0], ["tag", "positives", *columns], rows)
 
     cells, margins = suspects(scores)
@@ -80,7 +80,7 @@ def worst_tags(val: Any, scores: TagScores) -> list[Picture]:
     """
     cells, margins = suspects(scores)
     mistakes = cells[margins > 0]
-    tags = np.intersect1d(mistakes["tag"], np.flatnonzero(scores.positives))  # those with an AP
+    tags = np.intersect1d(mistakes["tag"], np.flatnonzero(np.isfinite(scores.ap)))
     pictures = []
     for tag in tags[scores.ap[tags].argsort(kind="stable")][:_WORST_TAGS]:
         name = val.labels.tags[tag]

@@ -45,6 +45,7 @@ class Stored:
             live = self.sets["live"]
             self.sets["ema"] |= {name: live[name] for name in live if ".running_" in name}
         self.chosen = self.sets[choice]
+        self.known: list[str] = self.about.get("tags", [])  # a published file names no tags
         self.shape = (1, 1)  # groups, and tags a group
         if self.about and self.chosen.keys() >= _GROUPS:
             groups, _, per_group = self.chosen["head.weight"].shape
@@ -110,6 +111,13 @@ def fixed_tags(start: Stored | None, args: Namespace) -> list[str] | None:
     return all_tags
 
 
+def load_backbone(model: Any, start: Stored) -> None:
+    """A resumed run's, whose tokens may be needed before `Run` has restored the rest."""
+    live = start.sets["live"]
+    own = {name.removeprefix("backbone."): live[name] for name in live if name[:9] == "backbone."}
+    checkpoint.load_weights(model.backbone, own, start.path)
+
+
 # ---------------------------------------------------------------------------------- fine-tuning
 
 
@@ -134,7 +142,7 @@ def start_from(model: Any, start: Stored) -> None:
     loaded, fresh = [], []
     for name in sorted(own.keys() - placed):
         value, stored = own[name], old.get(name, torch.empty(0))
-        is_shared = is_zero_shot or name.startswith(("backbone.", "head.decoder."))
+        is_shared = is_zero_shot or name.startswith(("backbone.", "head.decoder.", "head.norm"))
         rows = (value.shape[:1], stored.shape[:1]) == ((len(model.tags),), (len(old_tags),))
         if rows and not is_shared and value.shape[1:] == stored.shape[1:]:
             value[now] = stored[before].to(value)

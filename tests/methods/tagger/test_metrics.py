@@ -47,8 +47,8 @@ def test_four_ranks_with_one_empty_count_each_image_once():
 @given(st.integers(0, 999), st.booleans())
 def test_equals_scikit_learn(seed, ties):
     rng = np.random.default_rng(seed)
-    targets = rng.random((rng.integers(2, 30), 4)) < 0.3
-    targets[:2] = True
+    targets = rng.random((rng.integers(3, 30), 4)) < 0.3
+    targets[:2], targets[2] = True, False
     logits = (rng.normal(size=targets.shape) + targets).astype(np.float32)
     logits = logits.round() + 0.001 if ties else logits
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,56 @@
+"""A frozen backbone's tokens, computed once for each image and kept on disk."""
+
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import precision
+from common.cache import cache_folder
+from common.data import fingerprints
+from common.errors import Unreadable
+from common.loader import EvalLoader
+from common.row_cache import RowCache
+
+_MOST_BYTES = 16e9  # for the training set
+
+
+def can_be_kept(samples: Any, model: Any, args: Namespace) -> bool:
+    """Whether all epochs would compute the same tokens, of one shape, and they have room."""
+    is_trained = any(parameter.requires_grad for parameter in model.backbone.parameters())
+    has_two = args.ckpt  # whose EMA brings a backbone of its own
+    if is_trained or has_two or args.augment != "none" or args.arb:
+        return False
+    return len(samples) * _row(model, np.float16, args).itemsize <= _MOST_BYTES
+
+
+class Tokens:
+    """Reads like the script's `samples`, but gives "tokens" in place of the "image". All ranks
+    create it. Scored sets take float32, so that --mode eval repeats their figures."""
+
+    def __init__(self, samples: Any, model: Any, args: Namespace, dtype: type = np.float32) -> None:
+        self.labels = samples.labels
+        weights = fingerprints.of_weights(model.backbone), model.mean.tolist(), model.std.tolist()
+        identity = [self.labels.hashes, weights, args.image_size, precision.chosen(args)]
+        folder = cache_folder("features", args.cache_dir)
+        self.rows = RowCache(folder, _row(model, dtype, args), identity, [type(model)])
+        with precision.evaluating(model, args):
+            loader = EvalLoader(samples, args, batch_size=8)  # small batches are faster on a CPU
+            self.rows.fill(loader, lambda batch: model.tokens(batch["image"]).float())
+        self.unreadable = loader.unreadable
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        if not self.rows.has_row[index]:
+            path = str(self.labels.paths[index])
+            raise Unreadable(path, self.unreadable[path])
+        return {"tokens": torch.tensor(self.rows[index]), "tags": self.labels.multi_hot(index)}
+
+
+def _row(model: Any, dtype: type, args: Namespace) -> np.dtype:
+    blank = torch.zeros(1, 3, args.image_size, args.image_size, device=model.mean.device)
+    with precision.evaluating(model, args):
+        return np.dtype((dtype, model.tokens(blank).shape[1:]))
