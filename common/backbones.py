@@ -76,8 +76,9 @@ def names_weights(source: str) -> bool:
 
 
 def is_hub_folder(path: Path) -> bool:
-    """Whether timm or transformers wrote it. A user may keep a config.json in a run of ours too."""
-    return (path / "config.json").is_file() and not (path / "checkpoints").is_dir()
+    """Whether timm or transformers wrote it. Our runs and exports may hold a config.json too."""
+    is_ours = (path / "checkpoints").is_dir() or (path / "backbone.vit.json").is_file()
+    return (path / "config.json").is_file() and not is_ours
 
 
 def load_backbone(

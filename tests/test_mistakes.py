@@ -36,7 +36,7 @@ MISTAKES = [  # the script, its flags, and what the message must say
     ("neural", "--images data/train", "needs --responses"),
     ("neural", "--images data/train --responses transposed.npy", "transposed"),
     ("patch_contrast", "--mode export --checkpoint run --output out", "Use train_tagger.py"),
-    ("patch_contrast", "--data_root data --image_size 100", "must divide --image_size 100"),
+    ("patch_contrast", "--data_root data --cells 16 32 100", "must divide --image_size 224"),
     ("patch_contrast", "--data_root data --batch_size 7 --nproc 2", "2 processes"),
     ("xkd", "--data_dir data", ".mp4"),
     ("xkd", "--out_dir run", "holds a tagger model"),

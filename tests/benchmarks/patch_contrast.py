@@ -86,7 +86,7 @@ def main():
         for number, photo in enumerate(demo.photos() * (BATCH // 2)):
             photo.resize((640, 480)).save(f"{folder}/{number}.jpg", quality=90)
         photos = read_photos(folder)
-        args = pc.parse_args(["--data_root", folder, "--workers", "0"])
+        args = pc.parse_args(["--preset", "paper", "--data_root", folder, "--workers", "0"])
         args.global_batch = BATCH
         samples = pc.Samples(photos, args)
         samples.match = timed("matching", samples.match)
