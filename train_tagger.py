@@ -87,7 +87,6 @@ SMALL = {  # a probe on a foundation model. `settle` freezes that model if the i
     "backbone_lr_scale": 0.01,
 }
 FROZEN_BELOW, SMALL_UP_TO = 10_000, 1_000_000  # training images
-PROBE_SAMPLES = 3000  # the least that a probe on a frozen model trains on, over all epochs
 
 DECODER = {"num_of_groups", "decoder_embedding", "num_layers_decoder", "learn_query"}
 LOSS = {"gamma_neg", "gamma_pos", "margin"}
@@ -196,6 +195,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
             parser.choose_preset(args, old["preset"], "a run that starts from one with that preset")
             recipe = [*RECIPE, "freeze_backbone", "sync_bn", "max_grad_norm", "batch_size"]
             parser.inherit(args, args.model_path, recipe)
+            cli.derive(args, {"arb": old["arb"] and "auto"})  # a file of buckets lists other images
         parser.inherit(args, args.model_path)
         parser.inherit(args, args.ckpt, ["exclude_tags"])
         if not (args.ckpt or args.model_path) or "model_name" in args.given:
@@ -249,7 +249,8 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
     if args.preset == "small" and args.freeze_backbone:  # its epochs take moments
         ranks = distributed.world_size()
         cli.derive(args, {"augment": "none", "batch_size": max(1, 56 // ranks)})
-        cli.derive(args, {"epochs": max(args.epochs, math.ceil(PROBE_SAMPLES / count))})
+        least = 1000 if start else 3000  # samples. With more, a new tag spreads over old images
+        cli.derive(args, {"epochs": max(args.epochs, math.ceil(least / count))})
         cli.derive(args, {"eval_every": args.epochs, "keep": 1})
         args.global_batch = args.batch_size * ranks
     if args.preset in ("small", "paper"):

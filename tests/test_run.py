@@ -230,7 +230,6 @@ def test_a_run_that_has_not_saved_yet_resumes_from_its_config(noisy, tmp_path):
     [
         (["--resume", "nowhere"], "nowhere: no such"),
         (["--device", "cuda"], "--device cuda"),
-        (["--batch_size", 62], "61 samples, fewer than the global batch of 62"),
         (["--bad", *range(10)], "--max_bad_share"),
         (["--bad", *range(61), "--workers", 1], "no readable sample"),
         (["--out_dir", ROOT / TOY], "is a file"),
@@ -241,8 +240,14 @@ def test_refusals(flags, message):
     assert message in run(TOY, *flags, code=2).stderr
 
 
+def test_a_batch_larger_than_the_set_shrinks(tmp_path):
+    for size in (61, 500):
+        run(TOY, "--batch_size", size, "--log_every", 1, "--out_dir", tmp_path / str(size))
+    assert column(tmp_path / "500", "loss") == column(tmp_path / "61", "loss")
+
+
 def test_a_refused_job_leaves_no_folder(tmp_path):
-    run(TOY, "--batch_size", 62, "--out_dir", tmp_path / "run", code=2)
+    run(TOY, "--nproc", 2, "--batch_size", 7, "--out_dir", tmp_path / "run", code=2)
     assert not list(tmp_path.iterdir())
 
 

@@ -23,7 +23,8 @@ PUBLISHED = {
     "neural": "--images {0}/photos --responses {0}/responses.npy --pretrained 0 --val_share 0.2",
     "xkd": "--data_dir {0}/videos",
     "patch_contrast": "--data_root {0}/photos --preset paper",
-    "tagger": "--imgs_train {0}/photos --class_map {0}/tags.txt --val_share 0.2 --epochs 100",
+    "tagger": "--imgs_train {0}/photos --class_map {0}/tags.txt --val_share 0.2 --epochs 100 "
+    "--preset paper --multi_label",
     "mmvid": "--image_text_folder {0}/clips/train --val_folder {0}/clips/val --frame_step 1 "
     "--which_transformer scratch",
     "vqgan": "--image_text_folder {0}/videos/train --val_folder {0}/videos/val "

@@ -66,7 +66,8 @@ class Backbone(nn.Module):
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
             refuse_if(bad, f"--image_size: {name} needs multiples of 4 above 16")
             timm_name, options = TRESNETS[name]
-            refuse_if(pretrained and options, "--pretrained: only tresnet_m and _l have weights")
+            problem = f"{name} has no weights, unlike tresnet_m and _l: give --pretrained 0"
+            refuse_if(pretrained and options, problem)
             self.net = create_timm_model(timm_name, pretrained, _FLAG, num_classes=0, **options)
             self.width: int = self.net.num_features
             self.statistics = self.net.pretrained_cfg

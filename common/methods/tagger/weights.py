@@ -145,6 +145,8 @@ def start_from(model: Any, start: Stored) -> None:
         is_shared = is_zero_shot or name.startswith(("backbone.", "head.decoder.", "head.norm"))
         rows = (value.shape[:1], stored.shape[:1]) == ((len(model.tags),), (len(old_tags),))
         if rows and not is_shared and value.shape[1:] == stored.shape[1:]:
+            if value.ndim == 1 and now:  # at a bias of 0, a new tag would be on half of all images
+                value.fill_(stored.mean())
             value[now] = stored[before].to(value)
         elif value.shape == stored.shape:
             loaded.append(value.copy_(stored))

@@ -316,6 +316,7 @@ def test_the_demo_learns(tmp_path):
 @pytest.mark.slow
 def test_the_published_default_takes_real_steps(real_data, tmp_path):
     flags = ["--label_train", real_data / "coco_mini/train.csv", "--num_classes", 12547]
+    flags += ["--preset", "paper"]
     flags += ["--batch_size", 1, "--stop_after", 2, "--log_every", 1, "--workers", 0]
     result = run(SCRIPT, *flags, "--val_share", 0.01, "--out_dir", tmp_path)
     assert "backbone 44,662,976, head 24,144,131" in result.stdout
