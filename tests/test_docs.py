@@ -32,6 +32,7 @@ def commands(text):
 def test_commands_parse(page, monkeypatch):
     monkeypatch.setattr(resume, "read_args", lambda source: {})  # the files do not exist
     monkeypatch.setattr(tables, "read_text", lambda *arguments: "")
+    monkeypatch.setattr("common.data.files.count_files", lambda *arguments, **options: 100)
     monkeypatch.setattr(backbones, "nearest_size", lambda source, flag, side: side)  # a download
     text = page.read_text() if page in PAGES else importlib.import_module(page.stem).__doc__
     found = [command for command in commands(text) if "--help" not in command[1]]
