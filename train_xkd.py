@@ -2,8 +2,8 @@
 autoencoder that also predicts the output of the other one's moving-average teacher.
 
     bash launch.sh train_xkd.py                                    # the demo: a minute on a CPU
-    bash launch.sh train_xkd.py --data_dir videos/ --transcode     # the published recipe
-    bash launch.sh train_xkd.py --mode finetune --init RUN --modality audio --data_dir classes/
+    bash launch.sh train_xkd.py --data_dir videos/ --transcode     # a recipe for the set's size
+    bash launch.sh train_xkd.py --mode finetune --modality audio --data_dir classes/
     bash launch.sh train_xkd.py --mode export --checkpoint RUN --output backbones/
     bash launch.sh train_xkd.py --mode predict --checkpoint RUN --input new/ --output features.npz
 
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from common import backbones, checkpoint, cli, distributed, flags, log, meters, optim, predictor
 from common.data import files, fingerprints, images, splits
-from common.errors import refuse_if
+from common.errors import Stopped, refuse_if
 from common.job import Job
 from common.launch import command_line, launch
 from common.loader import Batch, TrainLoader, as_batch, examples, gather
@@ -32,7 +32,7 @@ from common.methods.xkd import model as nets
 from common.methods.xkd import predict as results
 from common.precision import evaluating, recompute
 from common.run import Run, print_metrics
-from common.schedules import cosine
+from common.schedules import cosine, ema_decay
 
 MODALITIES = media.MODALITIES
 Pair = dict[str, Tensor]  # one tensor for each modality
@@ -44,9 +44,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     """In `modes`, "train" is pretraining and fine-tuning. A run keeps its "fixed" flags. Those of a
     group without a kind define the model, so fine-tuning takes them from --init."""
     modes = ["train", "finetune", "eval", "predict", "export", "search"]
-    parser = cli.Parser(__doc__, "xkd", {"tiny": TINY}, ["data_dir"], modes, train_modes=modes[:2])
+    parser = cli.Parser(__doc__, "xkd", PRESETS, ["data_dir"], modes, train_modes=modes[:2])
     parser.set_defaults(epochs=800, batch_size=256, log_every=100, eval_every=10)
-    parser.run_files.append("backbones/epoch_*/*.safetensors")
+    parser.run_files += ["backbones/epoch_*/*.safetensors", "*_predictions.csv", "folds.csv"]
     size, count, switch = flags.positive_int, flags.non_negative_int, flags.boolean
     positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
 
@@ -77,7 +77,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--label_train", None, lists, type=flags.path)
     add("--label_val", None, "a table of the files to score", type=flags.path)
     add("--label_column", None, "the heading of the labels, if it is not a usual one")
-    add("--fold", None, "the official split, or the fold to score", type=count)
+    add("--fold", None, "the official split or the fold to score, or all", type=data.fold_or_all)
     add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
     add = parser.group("data for fine-tuning", "fixed", ["finetune"])
     add("--files_per_class", None, "train on this many, drawn by --seed", type=size)
@@ -149,8 +149,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--audio_warmup_teacher_temp", None, "audio targets' first temperature", type=positive)
     add("--video_temp_epochs", 30, "epochs of the video temperature's warm-up", type=count)
     add("--audio_temp_epochs", 30, "epochs of the audio temperature's warm-up", type=count)
-    add("--video_ema", 0.997, "the video teacher's momentum; lower it for short runs", type=share)
-    add("--audio_ema", 0.997, "the audio teacher's momentum; lower it for short runs", type=share)
+    add("--video_ema", 0.997, "the video teacher's momentum; less in a short run", type=share)
+    add("--audio_ema", 0.997, "the audio teacher's momentum; less in a short run", type=share)
     add("--video_ema_final", 1.0, "the video teacher's momentum at the end", type=share)
     add("--audio_ema_final", 1.0, "the audio teacher's momentum at the end", type=share)
     add("--center_momentum", [0.9, 0.9], "momenta of video and audio centres", type=share, nargs=2)
@@ -158,13 +158,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     title = "fine-tuning; its defaults, also for the other flags, follow --modality"
     add = parser.group(title, "fixed", ["finetune"])
     add("--modality", None, "the encoder to fine-tune", choices=MODALITIES)
-    add("--freeze_backbone", False, "train the head alone: a linear probe", type=switch)
+    add("--freeze_backbone", False, "train the head alone, on augmented clips", type=switch)
+    add("--probe", False, "or on each file's features, which are computed once", type=switch)
+    add("--mixup", 0.0, "alpha of the mixup of videos; 0 is off", type=non_negative)
+    add("--spec_masks", [0, 0], "most bands and steps that a mask hides", type=count, nargs=2)
     add("--input_size", None, "side of the video crops; published: 224", type=size)
     add("--layer_decay", 1.0, "a layer's learning rate / that of the one above", type=share)
     add("--dropout", 0.0, "dropout before the head", type=share)
     add("--label_smoothing", 0.0, "share of a target that is spread evenly", type=share)
     add = parser.group(title, "fixed", ["finetune", "eval", "predict"])
-    add("--test_clips", 3, "evenly spaced clips of a file to average over", type=size)
+    add("--test_clips", 0, "clips of a file to average over; 0 is as many as cover it", type=count)
     add("--test_crops", 3, "squares of each video clip to average over", type=size)
 
     add = parser.group("logging and saving", "free", ["train"])
@@ -197,13 +200,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode in parser.train_modes:
         is_tuning = args.mode == "finetune"
         refuse_if(is_tuning != bool(args.modality), "--mode finetune and --modality go together")
-        inherits = is_tuning and args.init and not args.is_stored
-        parent = published.settings_file(args.init[0]) if inherits else None
+        parent = published.settings_file(args.init[0]) if args.init and not args.is_stored else None
+        its_preset = parser.stored(parent).get("preset") if parent else None
+        if not is_tuning and its_preset != "small":  # only that model follows its data
+            parent = its_preset = None
+        if args.needs_preset:
+            parser.choose_preset(args, *preset_for(args, its_preset))
         parser.inherit(args, parent, ["preset"])
-        paper = {name: parser.get_default(name) for name in TINY.keys() - {"workers"}}
-        cli.derive(args, TINY if args.preset == "tiny" else paper)
-        cli.derive(args, finetuning_recipe(args) if is_tuning else {})
+        paper = {name: parser.get_default(name) for name in SMALL}
+        cli.derive(args, paper | PRESETS.get(args.preset, {}))
         parser.inherit(args, parent)  # its model wins over the preset's
+        cli.derive(args, finetuning_recipe(args) if is_tuning else {})
 
     for name, value in VARIANTS[args.variant].items():
         if getattr(args, name) is None:
@@ -217,8 +224,27 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode == "eval" and {"label_train", "label_val"} & args.given:
         args.label_val, args.fold = given.get("label_val"), given.get("fold")  # not the run's
     check_flags(args)
+    if args.preset != "small" or args.is_stored:  # else its sizes are yet to be settled
+        check_sizes(args)
     note_idle_flags(args)
     return args
+
+
+def settle(args: Namespace) -> None:
+    """Derive the defaults of a new run that follow from --image_vit and from the data."""
+    if args.image_vit and not args.is_stored:
+        encoder, patch = nets.size_of_image_vit(args.image_vit)
+        cli.derive(args, {"encoder": encoder})
+        if args.preset == "small" and args.modality:
+            cli.derive(args, {"vid_patch_spatial": patch, "spec_patch_spatial": patch})
+    if args.preset == "small" and not (args.init or args.is_stored or args.demo):
+        cli.derive(args, {"clip_duration": media.usual_length(args)})
+        steps = (224 if args.modality and args.image_vit else 64) - 0.5  # of a spectrogram
+        hop = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps / steps)
+        cli.derive(args, {"video_fps": 4 / args.clip_duration, "hop_length": hop})
+        cli.derive(args, {"audio_clip_duration": hop * steps / args.audio_fps})
+        log.info(f"a clip lasts {args.clip_duration:g} s")
+    check_sizes(args)
 
 
 def check_flags(args: Namespace) -> None:
@@ -242,13 +268,16 @@ def check_flags(args: Namespace) -> None:
     refuse_if(args.label_train and args.mode == "train", "--label_train needs --mode finetune")
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
     refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
+    refuse_if(args.fold == "all" and args.mode == "eval", "--mode eval takes one fold and its run")
     cli.note_idle(args, "" if has_lists else "label_column", "without a table")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
         refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
 
+
+def check_sizes(args: Namespace) -> None:
     shapes = media.Shapes(args)
-    has_local = any(local_counts) and args.mode == "train"
+    has_local = (args.local_views or args.audio_local_views) and args.mode == "train"
     limit = 2 * (shapes.local_samples if has_local else shapes.samples)
     refuse_if(args.n_fft % 2 or args.n_fft >= limit, f"--n_fft must be even, and below {limit}")
     views = [*shapes.global_view.items(), *(shapes.local_view.items() if has_local else [])]
@@ -280,12 +309,15 @@ def note_idle_flags(args: Namespace) -> None:
         video_ema audio_ema video_ema_final audio_ema_final center_momentum weight_decay_final
         clip_grad freeze_last_layer export_every weights"""
     cli.note_idle(args, pretraining, "in fine-tuning")
+    of_sound = "global_vol virtual_crop_scale freq_scale time_scale spec_masks"
+    of_video = "global_crop_scale global_color global_p_flip global_p_gray global_p_blur mixup"
     if args.modality == "video":
-        cli.note_idle(args, "global_vol virtual_crop_scale freq_scale time_scale", "on video")
+        cli.note_idle(args, of_sound, "on video")
     else:
-        colours = "global_crop_scale global_color global_p_flip global_p_gray global_p_blur"
-        cli.note_idle(args, f"{colours} transcode cache_dir input_size test_crops", "on sound")
-    if args.freeze_backbone:
+        cli.note_idle(args, f"{of_video} transcode input_size test_crops", "on sound")
+        cli.note_idle(args, "" if args.probe else "cache_dir", "on sound")
+    cli.note_idle(args, f"{of_sound} {of_video} transcode" if args.probe else "", "with --probe")
+    if args.freeze_backbone or args.probe:
         cli.note_idle(args, "layer_decay grad_checkpointing", "on a frozen backbone")
     if args.label_val or args.fold is not None:
         cli.note_idle(args, "val_share", "with --label_val or --fold")
@@ -297,86 +329,77 @@ def note_idle_flags(args: Namespace) -> None:
 VARIANTS: dict[str, dict[str, Any]] = {
     "XKD": {"local_views": 1, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
     "MATS": {"local_views": 3, "video_teacher_temp": 0.1, "audio_teacher_temp": 0.07},
-    "MAS": {
-        "local_views": 3,
-        "video_warmup_teacher_temp": 0.09,
-        "video_teacher_temp": 0.11,
-        "audio_warmup_teacher_temp": 0.04,
-        "audio_teacher_temp": 0.06,
-    },
+    "MAS": {"local_views": 3, "video_teacher_temp": 0.11, "audio_teacher_temp": 0.06},
 }
+VARIANTS["MAS"].update(video_warmup_teacher_temp=0.09, audio_warmup_teacher_temp=0.04)
 
-# --preset tiny: 1 s clips of 16 x 16 pixels, mild augmentation and small networks.
-TINY = {
-    "clip_duration": 1.0,
-    "video_fps": 4.0,
-    "crop_size": 16,
-    "audio_fps": 8000,
-    "n_fft": 256,
-    "hop_length": 126,
-    "n_mels": 32,
-    "video_temporal_ratio": 2.0,
-    "audio_temporal_ratio": 4 / 3,
-    "spatial_ratio": 1.0,
-    "global_crop_scale": [0.85, 1.0],
-    "local_crop_scale": [0.75, 1.0],
-    "global_color": [0.0] * 4,
-    "local_color": [0.0] * 4,
-    "global_p_flip": 0.0,
-    "local_p_flip": 0.0,
-    "local_p_gray": 0.0,
-    "local_p_blur": 0.0,
-    "freq_scale": [0.85, 1.15],
-    "time_scale": [0.85, 1.15],
-    "encoder": "48,2,2",
-    "decoder": "16,1,2",
-    "head": [64, 32, 256],
-    "vid_patch_temporal": 2,
-    "vid_patch_spatial": [8, 8],
-    "spec_patch_spatial": [32, 8],
-    "video_mask_ratio": 0.5,
-    "audio_mask_ratio": 0.5,
-    "video_teacher_temp": 0.35,
-    "audio_teacher_temp": 0.35,
-    "video_student_temp": 1.0,
-    "audio_student_temp": 1.0,
-    "video_ema": 0.99,
-    "audio_ema": 0.99,
-    "base_lr": 2e-3,
-    "warmup_epochs": 12,
-    "weight_decay": 0.05,
-    "epochs": 70,
-    "batch_size": 32,
-    "workers": 0,
-}
+# --preset small: small networks on small clips, which `settle` fits to the data.
+SMALL: dict[str, Any] = {"encoder": "64,2,2", "decoder": "16,1,2", "head": [64, 32, 256]}
+SMALL.update(clip_duration=1.0, video_fps=4.0, crop_size=32)
+SMALL.update(audio_fps=16000, n_fft=1024, hop_length=252, n_mels=40)
+SMALL.update(vid_patch_temporal=2, vid_patch_spatial=[16, 16], spec_patch_spatial=[40, 8])
+SMALL.update(video_mask_ratio=0.5, audio_mask_ratio=0.5)
+SMALL.update(video_temporal_ratio=2.0, audio_temporal_ratio=4 / 3, spatial_ratio=1.0)
+SMALL.update(global_crop_scale=[0.85, 1.0], global_color=[0.0] * 4, global_p_flip=0.0)
+SMALL.update(local_crop_scale=[0.75, 1.0], local_color=[0.0] * 4, local_p_flip=0.0)
+SMALL.update(local_p_gray=0.0, local_p_blur=0.0, freq_scale=[0.85, 1.15], time_scale=[0.85, 1.15])
+SMALL.update(video_teacher_temp=0.35, video_student_temp=1.0, video_ema=0.99)
+SMALL.update(audio_teacher_temp=0.35, audio_student_temp=1.0, audio_ema=0.99)
+SMALL.update(base_lr=2e-3, warmup_epochs=12, weight_decay=0.05, epochs=120, batch_size=32)
+
+# --preset tiny, for the demo: 1 s clips of 16 x 16 pixels.
+TINY = SMALL | {"encoder": "48,2,2", "crop_size": 16, "vid_patch_spatial": [8, 8], "epochs": 70}
+TINY.update(audio_fps=8000, n_fft=256, hop_length=126, n_mels=32, spec_patch_spatial=[32, 8])
+PRESETS = {"small": SMALL | {"val_share": 0.1}, "tiny": TINY | {"workers": 0}}
+IMAGE_VITS = {"small": "facebook/dinov2-small", "paper": "google/vit-base-patch16-224"}
+
+
+def preset_for(args: Namespace, of_parent: str | None) -> tuple[str, str]:
+    """The preset of a command that names none, and the reason."""
+    is_published = "encoder" in args.given and args.encoder.endswith("_encoder")
+    pretrains_a_vit = args.image_vit and not args.modality
+    if args.init or is_published or pretrains_a_vit or "variant" in args.given:
+        return of_parent or "paper", "the model that the flags name"
+    suffixes = media.suffixes_for([args.modality])
+    if (count := files.count_files(args.data_dir, suffixes, "--data_dir", 5000)) < 5000:
+        return "small", f"{count:,} files. The published recipe is --preset paper"
+    return "paper", "5,000 files or more"
 
 
 def finetuning_recipe(args: Namespace) -> dict[str, Any]:
-    """The defaults of --mode finetune."""
+    """The defaults of --mode finetune. It sets --image_vit and --probe, which they depend on."""
+    if not (args.init or "encoder" in args.given or args.is_stored):
+        cli.derive(args, {"image_vit": IMAGE_VITS.get(args.preset)})
     is_video, is_frozen = args.modality == "video", args.freeze_backbone
+    is_small, is_pretrained = args.preset == "small", args.init or args.image_vit
+    is_wide = args.image_vit or nets.transformer_size(args.encoder, "encoder")[0] >= 192
+    if is_small and is_pretrained and is_wide:  # too many weights to train on a small set
+        cli.derive(args, {"probe": is_frozen or "freeze_backbone" not in args.given})
     recipe = {"epochs": 100, "betas": [0.9, 0.999], "val_share": 0.1, "global_vol": 0.2}
-    if args.preset == "tiny":
+    if args.probe:
+        recipe.update(epochs=30, warmup_epochs=0, base_lr=1e-3, batch_size=64, test_crops=1)
+    elif args.preset == "tiny" or (is_small and not is_wide):
         recipe.update(epochs=30, warmup_epochs=5, base_lr=3e-2 if is_frozen else 3e-3)
         recipe.update(layer_decay=0.75, label_smoothing=0.1)
-        if is_video:
-            recipe.update(test_clips=1, test_crops=1)
-        else:
-            recipe.update(virtual_crop_scale=[1.0, 1.1])
+        recipe.update({"test_crops": 1} if is_video else {"virtual_crop_scale": [1.0, 1.1]})
     elif is_video:  # published for UCF101 and Kinetics-400
         recipe.update(batch_size=96, base_lr=5e-4, final_lr=1e-6, warmup_epochs=5)
         recipe.update(layer_decay=0.45, weight_decay=0.05, dropout=0.5, label_smoothing=0.1)
-        recipe.update(input_size=224, global_crop_scale=[0.2, 0.766], global_color=[0.0] * 4)
+        recipe.update(global_crop_scale=[0.2, 0.766], global_color=[0.0] * 4)
+        recipe.update(input_size=None if is_small else 224, mixup=0.0 if is_frozen else 0.6)
         if is_frozen:  # for Kinetics-400
             recipe.update(batch_size=1024, base_lr=1e-2, final_lr=0.0, warmup_epochs=10)
             recipe.update(weight_decay=0.0, dropout=0.0, label_smoothing=0.0)
             recipe.update(global_crop_scale=[0.08, 1.0], test_crops=1)
     else:  # published for ESC-50
-        recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10)
-        recipe.update(layer_decay=0.65, weight_decay=0.005)
+        recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10, weight_decay=0.005)
+        recipe.update(layer_decay=0.65, spec_masks=[0, 0] if is_frozen else [9, 19])
         if is_frozen:  # for FSD50K
             recipe.update(batch_size=256, base_lr=1e-3, final_lr=1e-3, warmup_epochs=0, epochs=50)
             recipe.update(weight_decay=1e-5, dropout=0.3, clips_per_video=10, global_vol=0.1)
-    if not (args.init or args.image_vit):
+    if is_small and args.image_vit:  # sizes that patches of 14 and of 16 divide
+        recipe.update(crop_size=112, vid_patch_temporal=1, n_mels=112)
+    if not is_pretrained:
         recipe.update(layer_decay=1.0)  # random layers have nothing to keep
     return recipe
 
@@ -853,11 +876,13 @@ def wrap(model: nn.Module, args: Namespace) -> nn.Module:
 
 
 def train(args: Namespace) -> None:
+    settle(args)
     sets = data.read_unlabelled(args)
     samples = Samples(sets.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
     warmup = args.warmup_epochs * loader.steps_per_epoch
+    cli.derive(args, {ema: ema_decay(vars(args)[ema], steps) for ema in ("video_ema", "audio_ema")})
     if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
         log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
 
@@ -934,46 +959,71 @@ class LabelledSamples:
         args, source = self.args, self.source
         index %= len(source)
         sample = {"label": source.labels[index]}
-        if args.modality == "video":
+        if args.probe:
+            sample |= source.load(index)
+        elif args.modality == "video":
             sample["video"] = self.augment.crop(source.pictures(index, rng.random()), rng)
             sample["colour"] = self.augment.draw(rng)  # the random numbers for `recolour`
+            if args.mixup:  # with any file, since a rank's batch depends on the world size
+                other, share = int(rng.integers(len(source))), rng.beta(args.mixup, args.mixup)
+                clip = self.augment.crop(source.pictures(other, rng.random()), rng)
+                sample["video"] = ((1 - share) * sample["video"] + share * clip).round().byte()
+                sample["label"] = np.float32([1 - share, share] @ source.marks[[index, other]])
         else:
             wave = source.sound(index, rng.random())
             sample["audio"] = wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol)
             shape = source.shapes.global_view["audio"]
             sample["box"] = augment.draw_spectrogram_box(rng, shape, args)
+            sample["masked"] = augment.draw_spectrogram_masks(rng, shape, args.spec_masks)
         return sample
 
     def view(self, batch: Batch) -> Tensor:
+        if self.args.probe:
+            return batch[self.args.modality]
         if self.args.modality == "video":
             return video_input(self.augment.recolour(batch["video"], batch["colour"]))
-        return augment.crop_spectrograms(audio_input(batch["audio"], self.args), batch["box"])
+        log_mels = audio_input(batch["audio"], self.args)  # [B, 1, mel, time]
+        log_mels = torch.where(batch["masked"], log_mels.mean((2, 3), keepdim=True), log_mels)
+        return augment.crop_spectrograms(log_mels, batch["box"])
 
 
 class Classifier(nn.Module):
-    """A linear head on the mean patch token. `about` has the "classes" and "multi_label"."""
+    """A linear head on the mean patch token or, with --probe, on a file's standardised
+    features. `about` has the "classes" and "multi_label"."""
 
     def __init__(self, about: dict[str, Any], args: Namespace) -> None:
         super().__init__()
         self.about, self.args = about, args
         self.backbone = make_backbone(args.modality, args)
         self.dropout = nn.Dropout(args.dropout)
-        self.head = nn.Linear(self.backbone.width, len(about["classes"]))
+        width = self.backbone.width * (4 if args.probe else 1)
+        self.head = nn.Linear(width, len(about["classes"]))
         nn.init.zeros_(self.head.bias)
-        if args.modality == "video":
+        if args.probe:
+            nn.init.zeros_(self.head.weight)
+            self.mean, self.std = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+        elif args.modality == "video":
             nn.init.orthogonal_(self.head.weight)
         else:
             nn.init.normal_(self.head.weight, std=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits [B, classes]"""
-        return self.head(self.dropout(self.backbone.features(x)))
+        features = (x - self.mean) / self.std if self.args.probe else self.backbone.features(x)
+        return self.head(self.dropout(features))
+
+    def inputs(self, views: Tensor) -> Tensor:
+        """What `forward` takes for [files, views, ...]. A probe takes each file's mean features."""
+        x = backbone_input(views.flatten(0, 1), self.args)
+        if not self.args.probe:
+            return x
+        return self.backbone.features_at_two_depths(x).unflatten(0, views.shape[:2]).mean(1)
 
     def probabilities(self, views: Tensor) -> Tensor:
         """[files, views, ...] -> [files, classes]: the mean softmax or, with several labels a
-        file, the sigmoid of the mean logit."""
-        logits = self(backbone_input(views.flatten(0, 1), self.args)).float()
-        logits = logits.unflatten(0, views.shape[:2])  # [files, views, classes]
+        file, the sigmoid of the mean logit. A probe also takes its cached `inputs` [files, D]."""
+        logits = self(views if views.ndim == 2 else self.inputs(views)).float()
+        logits = logits.unflatten(0, (len(views), -1))  # [files, views, classes]
         return logits.mean(1).sigmoid() if self.about["multi_label"] else logits.softmax(2).mean(1)
 
 
@@ -994,9 +1044,10 @@ def layerwise_adamw(model: Classifier, args: Namespace) -> torch.optim.Optimizer
     return optim.adamw(layers, args.base_lr, args.weight_decay, tuple(args.betas), **options)
 
 
-def classification_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """`labels` holds classes [B] or, with several labels a file, booleans [B, classes]."""
-    if labels.ndim == 1:
+def classification_loss(logits: Tensor, labels: Tensor, model: Classifier) -> Tensor:
+    """`labels` holds classes [B] or, after mixup or with several labels a file, [B, classes]."""
+    smoothing = model.args.label_smoothing
+    if not model.about["multi_label"]:
         return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
     targets = labels * (1 - smoothing) + smoothing / 2
     return F.binary_cross_entropy_with_logits(logits.float(), targets)
@@ -1031,8 +1082,8 @@ def mean_precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
     return {"mAP": float(average_precision_score(labels, scores)), "mAP_chance": float(chance)}
 
 
-def score(model: Classifier, source: data.Side, run: Run | None = None) -> dict[str, float]:
-    """Each file counts once."""
+def score(model: Classifier, source: data.Side, run: Run | None = None, table: str = "") -> dict:
+    """Each file counts once. Its prediction goes into the run's file called `table`, if any."""
 
     def score_batch(batch: Batch) -> Batch:
         return {"index": batch["index"], "scores": model.probabilities(batch[model.args.modality])}
@@ -1046,10 +1097,25 @@ def score(model: Classifier, source: data.Side, run: Run | None = None) -> dict[
         metrics = accuracy(scored["scores"], labels, source.groups, model.about)
     if run:
         report.show_classifier(run, metrics, source, model.about["classes"], scored)
+    if table and distributed.is_main():
+        results.write_scored(Path(model.args.out_dir, table), source, model.about, scored)
     return metrics | {"clips": len(labels)}
 
 
 def finetune(args: Namespace) -> None:
+    settle(args)
+    if args.fold != "all":
+        fit_classifier(args)
+        return
+    try:
+        scores = {own.fold: score(*fit_classifier(own)) for own in data.runs_of_folds(args)}
+    except Stopped:  # `Run` would name the folder of one fold
+        raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
+    results.write_folds(Path(args.out_dir, "folds.csv"), scores)
+
+
+def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
+    """One run. It returns the model and its validation files."""
     sets = data.read_labelled(args)
     samples = LabelledSamples(sets.train, args)
     loader = TrainLoader(samples, args, files=len(sets.train))
@@ -1059,9 +1125,13 @@ def finetune(args: Namespace) -> None:
     model = Classifier(sets.about, args)
     if not args.resume_from:
         start({args.modality: model}, args)
-    if args.freeze_backbone:
-        model.backbone.requires_grad_(False)
+    elif args.probe:  # its features are needed before `Run` restores it
+        checkpoint.load_weights(model, checkpoint.load(args.resume_from)["model"], args.resume_from)
+    model.backbone.requires_grad_(not (args.freeze_backbone or args.probe))
     net = wrap(model, args)
+    if args.probe:
+        features = data.compute_features(sets, model, args).to(distributed.device())
+        model.mean, model.std = features.mean(0), features.std(0) + 1e-6
     optimizer = optim.shard(layerwise_adamw(model, args), args.shard_optimizer)
 
     state = {"model": model, "optimizer": optimizer, "about": sets.about, "seen": sets.seen}
@@ -1072,7 +1142,7 @@ def finetune(args: Namespace) -> None:
             inputs = samples.view(batch)
             with run.forward(net):
                 logits = net(inputs)
-            loss = classification_loss(logits, batch["label"], args.label_smoothing)
+            loss = classification_loss(logits, batch["label"], model)
 
             if run.backward(loss):  # true once an update's gradients are accumulated
                 lr = cosine(run.step, steps, args.base_lr, args.final_lr, warmup, args.warmup_lr)
@@ -1082,11 +1152,13 @@ def finetune(args: Namespace) -> None:
             run.log(loss=loss)
 
             if run.eval_due:  # with no score, so no best.pt: these files are often the test set
-                run.log_eval(score(model, sets.val, run))
+                table = "val_predictions.csv" if run.test_due else ""
+                run.log_eval(score(model, sets.val, run, table))
             if run.test_due and sets.test:
-                run.log_test(score(model, sets.test))
+                run.log_test(score(model, sets.test, table="test_predictions.csv"))
     command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.paths[0]]
     log.info(f"for a file's classes: {command_line(*command)}")
+    return model, sets.val
 
 
 # ------------------------------------------------------------------------ prediction and export

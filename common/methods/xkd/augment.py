@@ -96,6 +96,15 @@ def _blur(x: Tensor, sigmas: Tensor, radius: int) -> Tensor:
     return planes.transpose(0, 1).unflatten(1, (3, -1))
 
 
+def draw_spectrogram_masks(rng: np.random.Generator, shape: tuple, most: list) -> np.ndarray:
+    """bool [1, mel, time]: two stripes of bands and two of steps (Park et al. 2019)."""
+    masked = np.zeros(shape, bool)
+    for lines, limit in zip((masked, masked.T), most, strict=True):
+        for width in rng.integers(min(limit, len(lines)) + 1, size=2):
+            lines[rng.integers(len(lines) - width + 1) :][:width] = True
+    return masked[None]
+
+
 def draw_spectrogram_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:
     """A random box on a zero canvas that has the spectrogram at its centre.
 

@@ -4,13 +4,14 @@ import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import log
+from common import distributed, flags, log, precision, resume
+from common.cache import cache_folder
 from common.data import fingerprints, split_folders, splits, video
 from common.data.demo import demo_folder
 from common.data.files import list_files, natural_key
@@ -18,10 +19,12 @@ from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.data.tables import BLANKS, Table, read_lines, texts_in
 from common.data.video_index import index_videos
-from common.errors import UserError, refuse_if, some
+from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.xkd import media, published
 from common.methods.xkd.demo import write_sounding_digits
+from common.row_cache import RowCache
+from common.sampler import seed_everything
 
 # Titles in the order of preference. ESC-50 has a name in "category" and a number in "target".
 _PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio", "name", "id"]
@@ -113,11 +116,20 @@ class Side(media.Clips):
     """One side of the split. `groups` of its files are independent. `labels` holds each file's
     class number, or -1, or, if a file may have several classes, booleans [files, classes]."""
 
-    def __init__(self, found: Found, indices: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, found: Found, indices: np.ndarray, labels: Any, marks: Any = None) -> None:
         args, paths = found.args, [found.paths[index] for index in indices]
         modalities = [args.modality] if args.modality else media.MODALITIES
         super().__init__(paths, modalities, args, found.videos and found.videos.subset(indices))
         self.groups, self.labels = len(set(found.files.keys[indices])), labels
+        self.marks = marks  # in fine-tuning, those booleans in either case
+        self.features: Any = None  # from `compute_features`; they replace the views
+
+    def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        if self.features is None:
+            return super().load(index, rng)
+        if self.features[index].isnan().any():
+            raise Unreadable(self.paths[index], "it gave no features")
+        return {self.args.modality: self.features[index]}
 
 
 class Sets(NamedTuple):
@@ -189,11 +201,9 @@ def _labelled(found: Found, indices: np.ndarray, about: dict[str, Any]) -> Side:
     labels = np.zeros((len(indices), len(numbers)), bool)
     for marks, index in zip(labels, indices, strict=True):
         marks[[numbers[name] for name in found.labels(index)]] = True
-    if about["multi_label"]:
-        return Side(found, indices, labels)
-    odd = some(found.paths[index] for index in indices[labels.sum(1) != 1])
+    odd = not about["multi_label"] and some(found.paths[at] for at in indices[labels.sum(1) != 1])
     refuse_if(odd, f"{odd} must be listed with one label, or give --multi_label true")
-    return Side(found, indices, labels.argmax(1))
+    return Side(found, indices, labels if about["multi_label"] else labels.argmax(1), labels)
 
 
 def read_labelled(args: Namespace) -> Sets:
@@ -226,6 +236,42 @@ def read_labelled(args: Namespace) -> Sets:
             description[f"{name} labels"] = digest([*side.paths.names(), *classes, side.labels])
             description[f"{name} file contents"] = fingerprints.of_files(side.paths)
     return Sets(train, val, test, description, split.seen(), about=about)
+
+
+def compute_features(sets: Sets, probe: Any, args: Namespace) -> Any:
+    """Give each side the `inputs` of the script's probe, and return those of the readable training
+    files. One entry of the cache holds all sides, so it serves every fold."""
+    sides = [side for side in (sets.train, sets.val, sets.test) if side]
+    places = {path: at for at, path in enumerate(sorted({x for side in sides for x in side.paths}))}
+    names = [name for name, kind in args._flags.kinds.items() if kind == "model"]
+    identity = [getattr(args, name) for name in [*names, "input_size", "test_clips", "test_crops"]]
+    identity += [fingerprints.hashes(places), fingerprints.of_weights(probe.backbone)]
+    row, folder = np.dtype((np.float32, len(probe.mean))), cache_folder("features", args.cache_dir)
+    rows = RowCache(folder, row, [*identity, precision.chosen(args)], [type(probe)])
+    with precision.evaluating(probe, args):
+        loader = media.Clips(places, [args.modality], args).loader
+        rows.fill(loader, lambda batch: probe.inputs(batch[args.modality]))
+    for side in sides:
+        side.features = rows.floats([places[path] for path in side.paths])
+    return sets.train.features[~sets.train.features.isnan().any(1)]
+
+
+def fold_or_all(text: str) -> int | str:
+    return text if text == "all" else flags.non_negative_int(text)
+
+
+def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
+    """For --fold all: the flags of each fold's run, which has a subfolder. A folder of lists is
+    UCF101's or HMDB51's, with three splits."""
+    path, suffixes = Path(args.label_train), media.suffixes_for(["audio"])
+    for fold in [1, 2, 3] if path.is_dir() else sorted({*_numbers(Table(path, suffixes), "fold")}):
+        own = Namespace(**vars(args) | {"fold": fold, "resume": None})
+        own.out_dir = str(Path(args.out_dir, f"fold_{fold}"))
+        resume.prepare_run(own)
+        if distributed.is_main():
+            resume.write_config(args)  # so that --resume takes the folder of all folds
+        seed_everything(args.seed)  # as in a run of this fold alone
+        yield own
 
 
 def read_validation(args: Namespace, about: dict[str, Any]) -> Side:
@@ -269,7 +315,7 @@ def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
     if args.label_val:
         renamed = {"fold": None, "val": "unused", "test": "unused"}
     elif "fold" in sides:
-        raise UserError(f"{source} has folds. Choose the one to score, as in --fold 1")
+        raise UserError(f"{source} has folds. Give --fold all, or the one to score, as in --fold 1")
     elif "val" not in sides and "test" in sides:
         log.info(f"{source} has no val rows, so its test rows are scored")
         renamed = {"test": "val"}

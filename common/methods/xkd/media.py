@@ -5,6 +5,7 @@ import math
 import os
 from argparse import Namespace
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from common.cache import cache_folder, optional_cache
 from common.data import fingerprints, video
-from common.data.files import PathList
+from common.data.files import PathList, list_files
+from common.errors import Unreadable
 from common.loader import EvalLoader
 from common.methods.xkd.sound import log_mel, read_sound, read_span
 
@@ -36,6 +38,15 @@ def modalities_in(path: Path) -> list[str]:
         is_cover = av.stream.Disposition.attached_pic
         has_picture = any(not stream.disposition & is_cover for stream in container.streams.video)
         return ["video"] * has_picture + ["audio"] * bool(container.streams.audio)
+
+
+def usual_length(args: Namespace) -> float:
+    """The seconds that hold nine in ten of some evenly spaced files whole, from 0.5 to 5."""
+    paths, lengths = list_files(args.data_dir, suffixes_for([args.modality]), "--data_dir"), []
+    for path in paths[:: len(paths) // 50 + 1]:
+        with suppress(Unreadable):  # it is named when the set is read
+            lengths.append(Clips([path], [], args).find(0, args.modality or "video", 0)[2])
+    return float(np.quantile(lengths or [1], 0.9).clip(0.5, 5).round(1))
 
 
 class Shapes:
@@ -82,7 +93,8 @@ class Clips:
         self.side = args.input_size if args.modality else args.crop_size  # the frames' short side
         self.clips = args.test_clips if args.modality else 1 if videos else args.clips
         self.crops = args.test_crops if args.modality == "video" else 1
-        files_a_batch = math.ceil(min(args.batch_size, 32) / (self.clips * self.crops))
+        views = self.clips * self.crops  # 0 if each file has its own number
+        files_a_batch = math.ceil(min(args.batch_size, 32) / views) if views else 1
         self.loader = EvalLoader(self, args, files_a_batch)  # one, so a bad file is named once
 
         self.copies: Path | None = None  # the folder of --transcode
@@ -107,7 +119,7 @@ class Clips:
 
     def pictures(self, index: int, place: float) -> np.ndarray:
         """uint8 [T, H, W, 3]. `place`, from 0 to 1, is where in the file. A short video loops."""
-        path, start, period, at = self._find(index, "video", place)
+        path, start, period, at = self.find(index, "video", place)
         times = start + (at + np.arange(self.shapes.frames) / self.args.video_fps + 1e-6) % period
         if not self.keeps_pictures:
             return video.read_frames(path, times, self.side)
@@ -119,7 +131,7 @@ class Clips:
 
     def sound(self, index: int, place: float) -> np.ndarray:
         """float32 [samples], to go with the `pictures` of the same place. Silence pads it."""
-        path, start, period, at = self._find(index, "audio", place)
+        path, start, period, at = self.find(index, "audio", place)
         samples, rate = self.shapes.samples, self.args.audio_fps
         if period > _SHORT:
             return read_sound(path, start + at, samples, rate)
@@ -129,7 +141,7 @@ class Clips:
     def load(self, index: int, rng: np.random.Generator | None = None) -> dict[str, Any]:
         """Its "video" is uint8 [views, 3, T, H, W], and its "audio" is [views, samples]. A modality
         that the file lacks is all zeros, and its "has_video" or "has_audio" is false."""
-        places, present = _even_places(self.clips), self.modalities
+        places, present = _even_places(self.clips or self._cover(index)), self.modalities
         if len(present) > 1 and not self.videos:  # reading a file with neither raises `Unreadable`
             present = modalities_in(self.paths[index]) or present
         sample: dict[str, Any] = {f"has_{name}": name in present for name in self.modalities}
@@ -144,7 +156,14 @@ class Clips:
             sample["audio"] = torch.zeros(self.clips, self.shapes.samples)
         return sample
 
-    def _find(self, index: int, modality: str, place: float) -> tuple[Path, float, float, float]:
+    def _cover(self, index: int) -> int:
+        """One clip if it holds the file, but for a sliver. Else the published three, or more."""
+        args = self.args
+        clip = (args.modality == "audio" and args.audio_clip_duration) or args.clip_duration
+        count = math.ceil(self.find(index, args.modality, 0)[2] / clip - 0.05)
+        return 1 if count <= 1 else min(max(count, 3), 64)  # they are in memory together
+
+    def find(self, index: int, modality: str, place: float) -> tuple[Path, float, float, float]:
         """The file to read, its start and its length, and how long after that start the clip is."""
         path, fps = self.paths[index], self.args.video_fps
         if self.videos:  # from `start` to `end`, there is both picture and sound

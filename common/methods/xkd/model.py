@@ -118,6 +118,13 @@ class Backbone(nn.Module):
         """The mean patch token, [B, width]."""
         return self(x)[:, 1:].float().mean(1)
 
+    def features_at_two_depths(self, x: Tensor) -> Tensor:
+        """The class token and the mean patch token, half way up and at the top: [B, 4 * width]."""
+        middle = self.encoder.blocks[: self.depth // 2](self.embed(x))
+        top = self.encoder.blocks[self.depth // 2 :](middle)
+        tokens = self.encoder_norm(torch.stack([middle, top], 1)).float()  # [B, 2, 1 + N, width]
+        return torch.cat([tokens[:, :, 0], tokens[:, :, 1:].mean(2)], dim=2).flatten(1)
+
     def tokens_and_attention(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Patch tokens [B, N, width], and the attention of the last block's CLS [B, heads, N]."""
         *earlier, last = self.encoder.blocks
@@ -181,16 +188,24 @@ class Head(nn.Module):
 # ------------------------------------------------------------------- starting from an image ViT
 
 
+def size_of_image_vit(source: str) -> tuple[str, list[int]]:
+    """Its --encoder, and the height and width of its patches. All ranks call this."""
+    from timm.models.vision_transformer import VisionTransformer
+
+    vit, _ = load_backbone(source, False, "--image_vit")
+    is_plain = type(vit) is VisionTransformer and vit.has_class_token and not vit.no_embed_class
+    has_more = any(name.startswith(("norm_pre", "reg_token")) for name in vit.state_dict())
+    refuse_if(has_more or not is_plain, f"--image_vit: {source} is no plain ViT with a class token")
+    size = f"{vit.embed_dim},{len(vit.blocks)},{vit.blocks[0].attn.num_heads}"
+    return size, list(vit.patch_embed.patch_size)
+
+
 @torch.no_grad()
 def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
     """`source` is a timm or Hugging Face name, a folder, or a run. All ranks call this."""
     from timm.layers import resample_abs_pos_embed as resample
-    from timm.models.vision_transformer import VisionTransformer
 
     vit, spec = load_backbone(source, True, "--image_vit")
-    is_plain = type(vit) is VisionTransformer and vit.has_class_token and not vit.no_embed_class
-    has_more = any(name.startswith(("norm_pre", "reg_token")) for name in vit.state_dict())
-    refuse_if(has_more or not is_plain, f"--image_vit: {source} is no plain ViT with a class token")
     size = vit.embed_dim, len(vit.blocks), vit.blocks[0].attn.num_heads
     shared = _blocks(vit) | {"cls_token": vit.cls_token}
     shared |= {f"encoder_norm.{name}": value for name, value in vit.norm.state_dict().items()}

@@ -54,6 +54,25 @@ def write_classes(output: Path, job: Job, paths: PathList) -> None:
     write_csv(output, ["path", "rank", "class", "probability"], lines)
 
 
+def write_scored(output: Path, source: Any, about: dict, scored: dict) -> None:
+    """For each file of a `data.Side`: its labels, the likeliest class, and all probabilities."""
+    classes, lines = np.array(about["classes"]), []
+    for index, scores in zip(scored["index"].tolist(), scored["scores"].numpy(), strict=True):
+        labels = ";".join(classes[source.marks[index]])
+        lines.append([str(source.paths[index]), labels, classes[scores.argmax()], *scores])
+    write_csv(output, ["path", "label", "prediction", *classes], lines)
+
+
+def write_folds(output: Path, metrics: dict[int | str, Any]) -> None:
+    """Each fold's score, their mean and their standard deviation."""
+    scores = [each.get("top1", each.get("mAP")) for each in metrics.values()]
+    rows = [*zip(metrics, scores, strict=True)]
+    rows += [("mean", np.mean(scores)), ("std", np.std(scores, ddof=1))]
+    log.info(f"{output}: {', '.join(f'{fold}: {score:.3f}' for fold, score in rows)}")
+    if distributed.is_main():
+        write_csv(output, ["fold", "score"], rows)
+
+
 def write_features(output: Path, job: Job, paths: PathList) -> None:
     """`paths`, and for each modality that any file has, a row a file: NaN if the file lacks it."""
     names = [os.path.abspath(paths[row["index"]]) for row in job.rows()]

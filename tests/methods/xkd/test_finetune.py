@@ -4,17 +4,27 @@ import csv
 import itertools
 import math
 import shutil
+from operator import itemgetter
 
 import numpy as np
 import pytest
 import torch
+from scipy.fft import dct
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
+from sklearn.model_selection import PredefinedSplit, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch.utils.data import default_collate
 
 import train_xkd as xkd
 from common import checkpoint, optim
+from common.backbones import model_path
 from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd.data import read_labelled
+from common.methods.xkd.media import Clips
+from common.methods.xkd.sound import log_mel, read_sound
 from tests.helpers import ROOT, assert_same_run, column, newest, read_rows, run
 from tests.methods.xkd.helpers import parse, parse_new_run, save_as_published, write_sound
 
@@ -22,6 +32,10 @@ SCRIPT = "train_xkd.py"
 FINETUNE = ["--mode", "finetune", "--modality"]
 PITCHES = {"<low>": 300, "mid": 900, "=high": 2000}
 TWO = {"classes": ["a", "b"], "multi_label": False}
+
+
+def read_table(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +143,9 @@ def test_what_a_run_leaves(trained):
     assert newest(trained)["progress"]["baselines"]["val/top1"][0] == 0.2
     assert "Confusion matrix" in (trained / "report.html").read_text()
     assert not (trained / "best.pt").exists()
+    rows = read_table(trained / "val_predictions.csv")
+    assert [row["prediction"] for row in rows] == [row["label"] for row in rows]
+    assert rows[0]["path"].endswith("16.mp3") and float(rows[0]["mid"]) > 0.5
 
 
 @pytest.mark.slow
@@ -166,8 +183,7 @@ def test_an_export_evaluates_and_predicts_as_its_run_does(sounds, trained, tmp_p
     line = f"{sounds / '2.wav'}: {name} {probability:.3f}\n"
     assert run(SCRIPT, *predict, sounds / "2.wav").stdout == line
     assert line in run(SCRIPT, *predict, sounds, "--output", tmp_path, "--nproc", 2).stdout
-    with (tmp_path / "classes.csv").open() as file:
-        classes = [row["class"] for row in csv.DictReader(file)]
+    classes = [row["class"] for row in read_table(tmp_path / "classes.csv")]
     assert classes == ["<low>", "mid", "'=high"] * 7
 
 
@@ -193,6 +209,93 @@ def test_a_probe_of_several_labels_leaves_the_backbone_as_it_was(flags, sounds, 
     torch.testing.assert_close(backbone.state_dict(), start, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_all_folds_of_a_probe_on_an_image_vit(sounds, image_vit, tmp_path):
+    """The features are computed once, a stopped command goes on, and each fold is a run."""
+    flags = [*FINETUNE, "audio", "--data_dir", sounds, "--label_train", sounds / "one.csv"]
+    flags += ["--image_vit", image_vit, "--base_lr", 0.02, "--epochs", 10, "--workers", 0]
+    folder = tmp_path / "all"
+    said = run(SCRIPT, *flags, "--fold", "all", "--out_dir", folder, "--stop_after", 4).stdout
+    assert "--preset small, for 21 files" in said and said.count("\n0 of 21 rows") == 1
+    run(SCRIPT, "--resume", folder)
+    run(SCRIPT, *flags, "--fold", 2, "--out_dir", tmp_path / "one")
+    assert_same_run(folder / "fold_2", tmp_path / "one")
+
+    args = newest(folder / "fold_1")["args"]
+    assert args["encoder"] == "16,2,2" and 1.5 < args["clip_duration"] <= 2
+    scores = [column(folder / f"fold_{fold}", "val/top1")[-1] for fold in (1, 2)]
+    found = [float(row["score"]) for row in read_table(folder / "folds.csv")]
+    assert found == pytest.approx([*scores, np.mean(scores), np.std(scores, ddof=1)])
+    assert column(folder / "fold_1", "loss")[-1] < math.log(3)
+    saved = read_table(folder / "fold_1/val_predictions.csv")[0]
+    (predicted,) = xkd.load(folder / "fold_1").predict([saved["path"]])
+    assert predicted["mid"] == pytest.approx(float(saved["mid"]), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_default_beats_logistic_regression_on_esc10(real_data, tmp_path):
+    """On four files of each class in each of two folds, beside the moments of 20 MFCCs."""
+    try:
+        model_path(xkd.IMAGE_VITS["small"], "")
+    except UserError as error:
+        pytest.skip(str(error))
+    rows = sorted(read_table(real_data / "esc10/esc10.csv"), key=itemgetter("fold", "category"))
+    rows = rows[:160:2]
+    lines = [f"{row['filename']},{row['category']},{row['fold']}" for row in rows]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,fold", *lines]))
+    data = ["--data_dir", real_data / "esc10", "--label_train", tmp_path / "labels.csv"]
+    run(SCRIPT, *FINETUNE, "audio", *data, "--fold=all", "--workers=0", "--out_dir", tmp_path)
+
+    paths = [real_data / "esc10/audio" / row["filename"] for row in rows]
+    waves = torch.tensor(np.stack([read_sound(path, 0, 80000, 16000) for path in paths]))
+    mfccs = dct(log_mel(waves, 16000, 1024, 512, 64)[:, 0].numpy(), axis=1)[:, :20]
+    features = np.hstack([mfccs.mean(2), mfccs.std(2), np.diff(mfccs).std(2)])
+    folds = PredefinedSplit([int(row["fold"]) for row in rows])
+    peer = make_pipeline(StandardScaler(), LogisticRegression())
+    theirs = cross_val_score(peer, features, [row["category"] for row in rows], cv=folds).mean()
+    ours = float(read_table(tmp_path / "folds.csv")[-2]["score"])
+    print(f"ours {ours:.3f}, MFCCs {theirs:.3f}")
+    assert ours > theirs > 0.5
+
+
+def test_masks_hide_stripes_of_the_spectrogram(sounds):
+    def view(*masks):
+        table = ["--label_train", sounds / "one.csv", "--fold", 1, "--spec_masks", *masks]
+        flags = ["--preset=tiny", "--freq_scale", 1, 1, "--time_scale", 1, 1]
+        flags += ["--virtual_crop_scale", 1, 1, "--data_dir", sounds, *table]
+        args = parse_new_run(*FINETUNE, "audio", *flags)
+        samples = xkd.LabelledSamples(read_labelled(args).train, args)
+        return samples.view(default_collate([samples.load(1, np.random.default_rng(0))]))[0, 0]
+
+    plain, masked = view(0, 0), view(9, 19)
+    is_changed = (plain - masked).abs() > 1e-4
+    assert 0 < is_changed.all(1).sum() <= 18 and 0 < is_changed.all(0).sum() <= 38
+    assert (masked[is_changed] - plain.mean()).abs().max() < 1e-4
+
+
+def test_mixup_mixes_labels_as_it_mixes_pixels(tmp_path):
+    for split, shade in itertools.product(("train", "val"), (0, 240)):
+        frames = np.full((4, 16, 16, 3), shade + (split == "val") * 8, np.uint8)
+        write_video(tmp_path / split / str(shade) / "0.mp4", frames, 4)
+    args = parse_new_run(*FINETUNE, "video", "--preset=tiny", "--data_dir", tmp_path, "--mixup=2")
+    samples = xkd.LabelledSamples(read_labelled(args).train, args)
+    batch = default_collate([samples.load(0, np.random.default_rng(seed)) for seed in range(8)])
+    light = batch["video"].float().flatten(1).mean(1) / 240
+    assert light.max() > 0.2
+    torch.testing.assert_close(
+        batch["label"], torch.stack([1 - light, light], 1), atol=0.02, rtol=0
+    )
+
+
+@pytest.mark.parametrize("seconds, clips", [(0.5, 1), (1.02, 1), (1.5, 3), (7.5, 8)])
+def test_views_cover_a_sound(seconds, clips, tmp_path):
+    wave = np.linspace(0.1, 0.9, round(8000 * seconds))
+    write_sound(tmp_path / "a.wav", wave, 8000)
+    views = Clips([tmp_path / "a.wav"], ["audio"], parse(*FINETUNE, "audio")).load(0)["audio"]
+    heard = np.sort(views[views > 0])
+    assert len(views) == clips and np.diff([0.1, *heard, 0.9]).max() < 0.01
+
+
 @pytest.fixture(scope="module")
 def silent_videos(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("silent"), np.random.default_rng(0)
@@ -208,17 +311,17 @@ def test_the_published_size_takes_a_step(modality, tokens, silent_videos, sounds
     """In this process, as a run would spend most of its time on evaluating and saving."""
     folder = silent_videos if modality == "video" else sounds
     table = ["--label_train", sounds / "one.csv", "--fold", 1] if modality == "audio" else []
-    args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, "--workers", 0)
+    args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, "--preset=paper")
     sets = read_labelled(args)
     samples, model = xkd.LabelledSamples(sets.train, args), xkd.Classifier(sets.about, args)
-    batch = torch.utils.data.default_collate([samples.load(0, np.random.default_rng(0))])
+    batch = default_collate([samples.load(0, np.random.default_rng(0))])
     inputs = samples.view(batch)
     assert model.backbone.embed(inputs).shape == (1, 1 + tokens, 768)
 
     optimizer = xkd.layerwise_adamw(model, args)
     watched = [model.head.weight, model.backbone.enc_pos_embed]
     before = [weight.detach().clone() for weight in watched]
-    xkd.classification_loss(model(inputs), batch["label"], args.label_smoothing).backward()
+    xkd.classification_loss(model(inputs), batch["label"], model).backward()
     optimizer.step()
     assert all(weight.isfinite().all() for weight in model.parameters())
     assert not any(now.equal(then) for now, then in zip(watched, before, strict=True))

@@ -43,17 +43,36 @@ def test_bad_flags_are_named(flags, message):
 
 def test_the_defaults_are_the_published_recipes(export):
     def recipe(*flags):
-        args = parse(*FINETUNE, *flags, "--data_dir", "x")
+        args = parse(*FINETUNE, *flags, "--preset", "paper")
         return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
 
-    paper = ["--init", export, "--preset", "paper"]
+    paper = ["--init", export]
     assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
     assert recipe("audio", *paper) == (1e-4, 0.65, 0.005, 64, 100)
     assert recipe("audio", *paper, "--base_lr", 1, "--epochs", 3) == (1, 0.65, 0.005, 64, 3)
     assert recipe("video", *paper, "--freeze_backbone")[::3] == (1e-2, 1024)
-    assert recipe("audio")[1] == 1, "from scratch, all layers learn alike"
-    args = parse(*FINETUNE, "video", "--data_dir", "x")
-    assert (args.crop_size, args.input_size, args.test_clips, args.test_crops) == (112, 224, 3, 3)
+    assert recipe("audio", "--encoder", "base_encoder")[1] == 1, "from scratch, layers learn alike"
+    args = parse(*FINETUNE, "video", "--preset", "paper")
+    assert (args.crop_size, args.input_size, args.mixup, args.test_crops) == (112, 224, 0.6, 3)
+    assert args.image_vit == "google/vit-base-patch16-224"
+    assert parse(*FINETUNE, "audio", *paper, "--preset", "paper").spec_masks == [9, 19]
+
+
+def test_the_preset_follows_the_number_of_files_unless_the_flags_name_a_model(tmp_path):
+    def chosen(words=""):
+        args = parse("--data_dir", tmp_path, *words.split())
+        return args.preset, args.image_vit, args.probe
+
+    for number in range(4999):
+        (tmp_path / f"{number}.mp4").touch()
+    tune, dino = "--mode finetune --modality audio", "facebook/dinov2-small"
+    assert chosen() == chosen(f"{tune} --encoder 96,2,2") == ("small", None, False)
+    assert chosen(tune) == chosen(f"{tune} --freeze_backbone") == ("small", dino, True)
+    assert chosen(f"{tune} --freeze_backbone false") == ("small", dino, False)
+    assert chosen("--variant MAS") == chosen(f"{tune} --encoder base_encoder")
+    assert chosen("--variant MAS")[0] == chosen(f"--image_vit {dino}")[0] == "paper"
+    (tmp_path / "last.mp4").touch()
+    assert chosen() == ("paper", None, False)
 
 
 def test_flags_without_effect_are_named():

@@ -72,7 +72,7 @@ def test_the_published_yaml(tmp_path, monkeypatch):
 
 def parse_yaml(folder, text, *flags):
     (folder / "xkd.yaml").write_text(text)
-    return parse("-c", folder / "xkd.yaml", "--data_dir", "x", *flags)
+    return parse("-c", folder / "xkd.yaml", "--preset", "paper", *flags)
 
 
 @pytest.mark.parametrize(

@@ -367,6 +367,19 @@ def test_starting_from_backbones(flags, trained, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_small_set_gets_clips_of_its_length_and_teachers_for_a_short_run(videos, tmp_path):
+    flags = ["--data_dir", videos, "--max_bad_share", 0.2, "--workers", 0, "--stop_after", 1]
+    said = run(SCRIPT, *flags, "--audio_ema", 0.99, "--out_dir", tmp_path).stdout
+    assert "--preset small, for 23 files" in said
+    stored = newest(tmp_path)["args"]
+    assert (stored["clip_duration"], stored["audio_ema"]) == (1.5, 0.99)
+    assert stored["video_ema"] == pytest.approx(1 - 10 / 120)
+    for stage in ([], ["--mode", "finetune", "--modality", "audio"]):
+        child = parse_new_run(*stage, "--init", tmp_path, "--data_dir", "other")
+        assert (child.preset, child.hop_length, child.probe) == ("small", 378, False)
+
+
+@pytest.mark.slow
 def test_the_demo_learns_the_pairing(tmp_path):
     result = run(SCRIPT, "--out_dir", tmp_path)
     assert "demo set" in result.stdout and "learned nothing" not in result.text
