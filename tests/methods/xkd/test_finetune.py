@@ -308,10 +308,11 @@ def silent_videos(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("modality, tokens", [("video", 1568), ("audio", 560)])
 def test_the_published_size_takes_a_step(modality, tokens, silent_videos, sounds):
-    """In this process, as a run would spend most of its time on evaluating and saving."""
+    """With one block, and in this process: a run would mostly evaluate and save."""
     folder = silent_videos if modality == "video" else sounds
     table = ["--label_train", sounds / "one.csv", "--fold", 1] if modality == "audio" else []
-    args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, "--preset=paper")
+    flags = ["--preset=paper", "--encoder=768,1,12", "--workers=0"]
+    args = parse_new_run(*FINETUNE, modality, "--data_dir", folder, *table, *flags)
     sets = read_labelled(args)
     samples, model = xkd.LabelledSamples(sets.train, args), xkd.Classifier(sets.about, args)
     batch = default_collate([samples.load(0, np.random.default_rng(0))])
