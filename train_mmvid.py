@@ -39,7 +39,9 @@ from common.methods.mmvid import data, demo, footage, published, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid import predict as predictions
 from common.methods.mmvid.text import EMPTY_PROMPT, PAD
+from common.methods.mmvid.vqgan import foreign_classes
 from common.report import Picture, animation
+from common.resume import read_args
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 
@@ -81,6 +83,9 @@ DEMO = TINY | {
     "caption_dropout": 0.1,  # for --guidance
     "temperature": 0.6,
 }
+SMALL = DEMO | {"image_size": 64, "frame_step": 4, "eval_every": 250}
+SMALL |= {"text_seq_len": 77, "vae_iters": 1000, "iters": 1000}  # until `fit_to_data`
+del SMALL["workers"]  # so that they follow the machine
 
 
 def floats(text: str) -> np.ndarray:
@@ -93,7 +98,7 @@ def new_parser() -> cli.Parser:
     parser = cli.Parser(
         __doc__,
         method="mmvid",
-        presets={"tiny": TINY, "demo": DEMO},
+        presets={"small": SMALL, "tiny": TINY, "demo": DEMO},
         demo_preset="demo",
         data_flags=["image_text_folder", "captions"],
         modes=["train", "train_vae", "eval", "predict", "export"],
@@ -110,6 +115,7 @@ def new_parser() -> cli.Parser:
     add = parser.group("data", kind="fixed", modes=["train", "eval"])
     add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
     add("--captions", None, "a CSV or JSON table; else txt/ or sidecars", type=flags.path)
+    add("--metadata", "metadata.jsonl", "the table to find in a folder with no other captions")
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=share)
     add("--val_folder", None, "validation videos", type=flags.path)
@@ -204,6 +210,7 @@ def new_parser() -> cli.Parser:
 
     add = parser.group("sampling", kind="free")
     add("--n_per_sample", 4, "clips to generate for each prompt", type=size)
+    add("--fps", 4.0, "the samples' rate; by default the data's, or else", type=positive)
     add("--temperature", 1.0, "lower gives safer and less varied clips", type=positive)
     add("--top_k", None, "draw from this many best codes; 1 is greedy", type=size)
     add("--guidance", 1.0, "above 1, follow the prompt more, at twice the cost", type=weight)
@@ -234,7 +241,6 @@ def new_parser() -> cli.Parser:
 
     add = parser.group("prediction", kind="action", modes=["predict"])
     add("--control", [], "control images for every prompt", type=flags.path, nargs="+")
-    add("--fps", 4.0, "frames a second in the GIF and MP4 files", type=positive)
     modes = ["long", "interp", "interp_real"]
     add("--long_mode", None, "extend a clip, or put new frames between its frames", choices=modes)
     add("--t_repeat", None, "rounds, the first clip included: 10 for long, or else 2", type=size)
@@ -248,6 +254,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = new_parser()
     given = parser.read(argv)
     args = parser.resolve(published.implied_flags(given) | given)
+    if args.needs_preset:
+        parser.choose_preset(args, *fitting_preset(args))
     if not args.is_stored:
         source = args.checkpoint or args.dalle_path
         if args.mode == "train_vae":
@@ -270,6 +278,33 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     check_sampling_flags(args)
     note_idle_flags(args)
     return args
+
+
+def fitting_preset(args: Namespace) -> tuple[str, str]:
+    """The preset of a new run that names none, and the reason."""
+    names_blocks = args.given & {"which_transformer", "openai_clip_model_path"}
+    if not names_blocks and (start := args.dalle_path or args.vae_path or args.cvae_path):
+        stored = {} if foreign_classes(start) else read_args(start)
+        return "small" if stored.get("preset") == "small" else "paper", f"a start from {start}"
+    has_published_text = args.bpe_path or args.fixed_language_model == "roberta-large"
+    if names_blocks or has_published_text or args.vc_mode or args.attr_mode != "object":
+        return "paper", "flags of the published recipes. The one for few videos is --preset small"
+    if (videos := data.count_videos(args, at_most=5000)) < 5000:
+        return "small", f"{videos} videos. The published recipe is --preset paper"
+    return "paper", f"{videos} videos or more. A cheaper recipe is --preset small"
+
+
+def fit_to_data(args: Namespace, sets: data.Sets, text: Any) -> None:
+    """Settle what depends on the data of a new run."""
+    if rate := sets.train.main_footage.frame_rate():
+        cli.derive(args, {"fps": round(rate / args.frame_step, 3)})
+    if args.preset == "small":
+        cli.derive(args, dict.fromkeys(["iters", "vae_iters"], max(1000, 3 * len(sets.train))))
+    if args.preset == "small" and not args.dalle_path:
+        captions = sets.train.captions + sets.val.captions
+        longest = max(len(text.encode(caption)) for lines in captions for caption in lines)
+        cli.derive(args, {"text_seq_len": min(longest, args.text_seq_len)})
+    log.info(f"a caption has up to {args.text_seq_len} tokens; samples play at {args.fps:g} fps")
 
 
 def check_flags(args: Namespace) -> None:
@@ -324,6 +359,7 @@ def note_idle_flags(args: Namespace) -> None:
     """Name each flag that the user set, and that other flags leave unused."""
     schedule, has_encoder = args.lr_scheduler, args.fixed_language_model
     has_vqgan = args.mode == "train" and (args.vae_path or args.dalle_path)
+    has_table = args.captions or args.val_captions or data.own_tables(args.image_text_folder, args)
     for names, reason, applies in [
         ("*_path dim depth heads beta_* lr_sched*", "for a VQGAN", args.mode == "train_vae"),
         (f"{' '.join(vqgan_stage.TINY)} disc_* perceptual*", "with a given VQGAN", has_vqgan),
@@ -339,7 +375,8 @@ def note_idle_flags(args: Namespace) -> None:
         ("lr_scheduler_warmup", f"with {schedule}", "warmup" not in schedule),
         ("disc_start disc_width", "with --disc_weight 0", not args.disc_weight),
         ("perceptual_weight", "without --perceptual", not args.perceptual),
-        ("*_column", "without a table", not (args.captions or args.val_captions or args.input)),
+        ("*_column", "without a table", not (has_table or args.input)),
+        ("metadata", "with --captions or --video_only", args.captions or args.video_only),
         ("t_repeat t_overlap", "without --long_mode", not args.long_mode),
     ]:
         if applies:
@@ -1191,6 +1228,8 @@ def train(args: Namespace) -> None:
     saved = layers.SavedModel(source) if source else None
     captions = [caption for lines in sets.train.captions for caption in lines]
     frozen = layers.FrozenModels(args, saved, captions)
+    if not args.is_stored:
+        fit_to_data(args, sets, frozen.text)
     samples = Samples(sets.train, frozen, args, training=True)
     val = Samples(sets.val, frozen, args, training=False)
     test = Samples(sets.test, frozen, args, training=False) if sets.test else None

@@ -14,6 +14,7 @@ from common import distributed, loader, log, report
 from common.data import fingerprints, images, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
+from common.data.files import _walk
 from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.errors import UserError, refuse_if, some
@@ -143,6 +144,26 @@ class Sets(NamedTuple):
         return found
 
 
+def count_videos(args: Namespace, at_most: int) -> int:
+    """The video files and folders of frames of a new run, without opening any."""
+    root = Path(args.image_text_folder or Path(args.captions).parent)
+    top = root / "video" if (root / "video").is_dir() else root
+    clips, found = video_files.VIDEO_SUFFIXES, set()
+    for file in _walk(top, clips | images.IMAGE_SUFFIXES, "") if top.is_dir() else []:
+        found.add(file if file.suffix.lower() in clips else file.parent)
+        if len(found) == at_most:
+            break
+    return len(found)
+
+
+def own_tables(folder: str | Path | None, args: Namespace) -> list[Path]:
+    """A folder's metadata.jsonl, or as in Hugging Face's data sets, that of each sub-folder."""
+    if not (folder and args.metadata) or args.video_only:
+        return []
+    own = Path(folder, args.metadata)
+    return [own] if own.is_file() else sorted(Path(folder).glob(f"*/{own.name}"))
+
+
 def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
     """The sets of a new run, or of `args.resume_from`. All ranks call this."""
     has_val = args.val_folder or args.val_captions
@@ -216,6 +237,10 @@ def _read(
     missing: list[str] = []
     if table:
         videos, missing = _from_table(table, videos, top, root, args)
+    elif (own := own_tables(root, args)) and not any(_sidecar(x, top, root) for x in videos):
+        read = [_from_table(str(path), videos, top, root, args) for path in own]
+        videos = [video for listed, _ in read for video in listed]
+        missing, table = [name for _, names in read for name in names], args.metadata
     if keys_file:  # a table may have rows for other videos too
         wanted = set(tables.read_lines(keys_file))
         videos = [video for video in videos if video.key in wanted]

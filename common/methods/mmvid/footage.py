@@ -173,6 +173,13 @@ class Footage:
             images = [Image.fromarray(frame) for frame in pixels]
         return torch.stack([square(image, self.size, crop) for image in images])
 
+    def frame_rate(self) -> float | None:
+        """The median of some video files' frames a second. A folder of frames has none."""
+        files = [x for x in range(len(self.lengths)) if not self.listings.text(x)]
+        times = [_frame_times(self.paths[index]) for index in files[:: len(files) // 32 + 1]]
+        rates = [1 / np.diff(each).mean() for each in times if len(each) > 1]
+        return float(np.median(rates)) if rates else None
+
 
 def _locate(starts: np.ndarray, position: int) -> tuple[int, int]:
     """Which video holds this one of all videos' frames or chunks, and its number there."""

@@ -64,7 +64,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
     backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
     add("--perceptual", None, backbone, type=backbones.name_or_path)
-    add("--perceptual_weight", 1.0, "weight of that feature loss", type=weight)
+    add("--perceptual_weight", None, "its weight; else it is 1/4 of the pixel loss", type=weight)
     add("--restart_every", 25, "steps between restarts of unused codes; 0 is off", type=steps)
     add("--disc_weight", 0.8, "the PatchGAN loss's weight; 0 is off", type=flags.non_negative_float)
     add("--disc_start", None, "step at which the PatchGAN joins; by default half way", type=steps)
@@ -259,7 +259,9 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
                 reconstruction_loss = pixel_loss = pixel_distance(reconstructed, images)
                 if backbone:
                     feature_loss = perceptual_loss(backbone, reconstructed, images)
-                    reconstruction_loss = pixel_loss + args.perceptual_weight * feature_loss
+                    pixels, features = distributed.all_sum(torch.stack([pixel_loss, feature_loss]))
+                    scale = args.perceptual_weight or 0.25 * pixels / (features + 1e-8)
+                    reconstruction_loss = pixel_loss + scale * feature_loss
                     run.log(perceptual=feature_loss)
                 if adversarial:
                     generator_loss = critic.generator_loss(reconstructed)
@@ -303,9 +305,8 @@ def train_vae(args: Namespace) -> None:
 
 def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
-    ranks, frames = distributed.world_size(), sets.train.main_footage.total
-    problem = f"--vae_batch_size must be a multiple of {ranks} (--nproc), and at most {frames}"
-    refuse_if(args.vae_batch_size % ranks or args.vae_batch_size > frames, problem)
+    ranks = distributed.world_size()
+    refuse_if(args.vae_batch_size % ranks, f"--nproc {ranks} must divide --vae_batch_size")
     backbone = _backbone(args)  # a wrong name must fail before the run has stored it
 
     stage = copy.copy(args)
@@ -313,6 +314,9 @@ def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     stage.out_dir = str(Path(args.out_dir, "vqgan"))
     if args.resume and checkpoint.steps(Path(args.resume, "vqgan")):  # it may be another folder
         stage.resume = str(Path(args.resume, "vqgan"))
+    begun = stage.resume or checkpoint.newest(Path(stage.out_dir))
+    stored = resume.read_args(begun) if begun else {}  # the flag itself is the transformer's
+    stage.gradient_accumulation_steps = stored.get("gradient_accumulation_steps", 1)
     resume.prepare_run(stage)
     if distributed.is_main():
         resume.write_config(args)  # so that --resume RUN works during this stage too

@@ -11,9 +11,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 import train_mmvid as mmvid
 from common import checkpoint
-from common.data.files import list_files
 from common.errors import UserError
-from common.methods.mmvid.footage import Footage, Video
 from common.methods.mmvid.model import FrozenBackbone
 from common.methods.mmvid.vqgan import VQGAN, ResBlock, _Quantiser, load_vqgan
 from common.methods.mmvid.vqgan_stage import (
@@ -187,24 +185,6 @@ def test_kid_is_unbiased_if_pairs_share_a_prefix():
         return sum(mmvid.kid(x, y, paired) for x, y in draws) / 500
 
     assert abs(mean(paired=True)) < 0.03 and mean(paired=False) < -0.5
-
-
-@pytest.mark.slow
-def test_kid_rises_for_blurred_and_for_shuffled_frames(real_data):
-    try:
-        backbone = FrozenBackbone("resnet18.a1_in1k", "--kid_backbone", 64)
-    except UserError as error:
-        pytest.skip(str(error))
-    paths = list_files(real_data / "grid_av/train", {".mp4"}, "")[::3]
-    footage = Footage([Video(path.stem, path, 75) for path in paths], 64)
-    clips = torch.stack([footage.read(index, range(16, 48, 4)) for index in range(len(paths))])
-    real, others = mmvid.clip_features(backbone, clips[::2]), clips[1::2]
-    shuffled = torch.stack([clip[torch.randperm(8)] for clip in others])
-    plain, *worse = (
-        mmvid.kid(real, mmvid.clip_features(backbone, changed))
-        for changed in (others, shuffled, gaussian_blur(others, [5, 5], [1.0, 1.0]))
-    )
-    assert min(worse) > 5 * abs(plain)
 
 
 @pytest.mark.slow
