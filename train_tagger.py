@@ -198,10 +198,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
             cli.derive(args, {"arb": old["arb"] and "auto"})  # a file of buckets lists other images
         parser.inherit(args, args.model_path)
         parser.inherit(args, args.ckpt, ["exclude_tags"])
-        if not (args.ckpt or args.model_path) or "model_name" in args.given:
-            is_frozen = args.freeze_backbone and not (args.ckpt or args.model_path)
-            if is_frozen or backbones.names_weights(args.model_name):
-                cli.derive(args, {"pretrained": True})
+        source, name = args.ckpt or args.model_path, args.model_name
+        has_backbone = source and parser.stored(source).get("model_name", name) == name
+        if not has_backbone and (args.freeze_backbone or backbones.names_weights(name)):
+            cli.derive(args, {"pretrained": True})
         if args.needs_preset and (flag := flag_of_paper(args)):
             parser.choose_preset(args, "paper", f"--{flag}. For a small set, add --preset small")
 

@@ -68,11 +68,11 @@ def test_an_export_folder_serves_as_a_checkpoint(folder):
     export = ["--mode", "export", "--checkpoint", "run", "--output", "out/tagger.safetensors"]
     run("train_tagger.py", *export, cwd=folder)
     result = run("train_tagger.py", "--mode", "eval", "--checkpoint", "out", cwd=folder)
-    assert result.metrics["val/images"] == 3  # a tenth of 32
+    assert result.metrics["val/images"] == 8  # a quarter of 32
 
 
 def test_scoring_the_training_folder_says_that_it_takes_the_held_out_part(folder):
     flags = ["--mode", "eval", "--checkpoint", "run", "--imgs_train", "data/train"]
     result = run("train_tagger.py", *flags, cwd=folder)
-    assert result.metrics["val/images"] == 3  # a tenth of 32
+    assert result.metrics["val/images"] == 8  # a quarter of 32
     assert "give --imgs_val" in result.stderr and "no effect" not in result.stderr

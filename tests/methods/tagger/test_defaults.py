@@ -184,9 +184,12 @@ def test_a_tag_is_added_and_the_others_stay(plain, multi_label, tmp_path):
         rows = slice(2 if name in ("head.weight", "head.bias") else None)
         torch.testing.assert_close(new["ema"][name][rows], value[rows])
 
-    unseen = write_classes(tmp_path / "unseen", HUES, 1, seed=2)
-    found = train_tagger.load(tmp_path / "run").predict([unseen / x / "0.png" for x in HUES])
-    assert [next(iter(tags)) for tags in found] == list(HUES)
+    paths = [write_classes(tmp_path / "unseen", [x], 1, seed=2) / x / "0.png" for x in HUES]
+    tagger = train_tagger.load(tmp_path / "run")
+    red, grey = tagger.predict([paths[0], paths[3]], threshold=0)
+    assert (max(red, key=red.get), max(grey, key=grey.get)) == ("red", "grey")
+    found = tagger.predict(paths[:3], threshold=0, exclude_tags=["grey"])
+    assert [next(iter(tags)) for tags in found] == ["red", "green", "blue"]
 
 
 @pytest.mark.slow
