@@ -881,8 +881,9 @@ def train(args: Namespace) -> None:
     samples = Samples(sets.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
+    for name in ("video_ema", "audio_ema") if args.preset != "tiny" else ():
+        cli.derive(args, {name: ema_decay(getattr(args, name), steps)})  # a teacher must move
     warmup = args.warmup_epochs * loader.steps_per_epoch
-    cli.derive(args, {ema: ema_decay(vars(args)[ema], steps) for ema in ("video_ema", "audio_ema")})
     if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
         log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
 

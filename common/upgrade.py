@@ -16,7 +16,11 @@ from common.data.fingerprints import digest
 from common.errors import refuse_if
 
 # The value that a flag had, in effect, in the runs that did not store it.
-_IMPLIED_FLAGS = {"neural": {"groups": "none"}, "mmvid": {"frame_pattern": "*"}}
+_IMPLIED_FLAGS: dict[str, dict[str, Any]] = {
+    "neural": {"groups": "none"},
+    "mmvid": {"frame_pattern": "*"},
+    "xkd": {"mixup": 0.0, "spec_masks": [0, 0]},
+}
 
 
 def stored_file(saved: dict[str, Any]) -> dict[str, Any]:

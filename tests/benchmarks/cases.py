@@ -77,6 +77,8 @@ def flags_for(name, size, device, folder, tiny_model=False):
         flags += ["--batch_size", str(batch), *(LONE_CLIP if (name, batch) == ("mmvid", 1) else [])]
     if size == "tiny" or tiny_model:
         flags += ["--preset", "tiny"]
+    elif SCRIPTS[name] == "train_xkd":  # the published recipe, from scratch
+        flags += ["--encoder", "base_encoder"]
     if name == "mmvid":  # an untrained VQGAN is as fast as any
         args = importlib.import_module("train_mmvid").parse_args(flags)
         torch.save(new_vqgan(args).state_dict(), folder / "vqgan.pt")

@@ -134,7 +134,7 @@ def main():
         copies = [encode_copy(path, Path(folder, name), codec) for name, codec in COPIES.items()]
         for file in (path, *copies):
             compare_readers(file)
-        flags = ["--data_dir", str(path), "--cache_dir", folder, "--workers", "0"]
+        flags = ["--preset", "paper", "--cache_dir", folder, "--workers", "0"]
         videos = index_videos([path], train_xkd.parse_args(flags))
         direct, cached = (
             train_xkd.Samples(media.Clips([path], media.MODALITIES, args, videos), args)

@@ -1,7 +1,6 @@
 """For the report: baselines, pretraining's reconstructions, and a classifier's mistakes."""
 
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from common.report import Picture
 from common.run import Run
 
 _MISTAKES = 8
-_NAMED_CLASSES = 101  # a larger matrix has no room for names
 
 
 def draw_chance(run: Run, labels: Tensor, probe_chance: float | None) -> None:
@@ -100,7 +98,8 @@ def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored:
     if run.test_due:  # a figure is too slow for every evaluation
         files, true = is_true.nonzero().T  # a mistake counts for each of its file's labels
         counted = ~is_right[files] | (true == given[files])
-        run.show("Confusion matrix", [_matrix(true[counted], given[files][counted], classes)])
+        matrix = report.confusion_matrix(true[counted], given[files][counted], classes)
+        run.show("Confusion matrix", [matrix])
 
     pictures = []
     order = sureness.argsort(descending=True, stable=True)
@@ -118,20 +117,3 @@ def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored:
         caption += f"given: {classes[given[row]]} ({sureness[row]:.2f})"
         pictures.append(Picture(shown, caption))
     run.show("The surest mistakes, if any", pictures)
-
-
-def _matrix(true: Tensor, given: Tensor, classes: list[str]) -> Picture:
-    from sklearn.metrics import ConfusionMatrixDisplay, confusion_matrix
-
-    counts = confusion_matrix(true, given, labels=range(len(classes)))
-    inches = min(4 + len(classes) / 8, 16)
-    figure = report.figure(inches, inches)
-    axes = figure.subplots()
-    display = ConfusionMatrixDisplay(counts, display_labels=[name[:24] for name in classes])
-    has_room = len(classes) <= 15  # for the counts
-    display.plot(ax=axes, include_values=has_room, cmap="Blues", xticks_rotation=90, colorbar=False)
-    if len(classes) > _NAMED_CLASSES:
-        axes.set(xticks=[], yticks=[])
-    pairs = zip(true.tolist(), given.tolist(), strict=True)
-    mistakes = Counter(f"{classes[a]} taken for {classes[b]}" for a, b in pairs if a != b)
-    return report.plot(figure, "\n".join(f"{text}: {n}" for text, n in mistakes.most_common(5)))
