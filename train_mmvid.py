@@ -1127,7 +1127,7 @@ def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Pictur
         clips = generate(model, ids.repeat_interleave(args.n_per_sample, 0), args, seed=0)
         columns[title] = clips.unflatten(0, (len(ids), -1))
     return [
-        Picture(animation(clips[row]), f"{caption}\n{title}")
+        Picture(animation(clips[row]), f"{caption}\n{title}", args.fps)
         for row, caption in enumerate(batch["caption"])
         for title, clips in columns.items()
     ]

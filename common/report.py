@@ -45,6 +45,7 @@ class Picture:
 
     image: Image.Image | Sequence[Image.Image]
     caption: str = ""
+    fps: float = 4
 
 
 def figure(width: float, height: float, layout: Any = "constrained") -> Any:
@@ -225,7 +226,8 @@ def _figure(picture: Picture) -> str:
     else:
         kind = "gif"
         first, *rest = picture.image
-        first.save(data, kind, save_all=True, append_images=rest, duration=250, loop=0)
+        duration = 1000 / picture.fps
+        first.save(data, kind, save_all=True, append_images=rest, duration=duration, loop=0)
     source = f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
     caption = escape(picture.caption)
     return f'<figure><img alt="" src="{source}"><figcaption>{caption}</figcaption></figure>'

@@ -102,8 +102,6 @@ def prepare_run(args: Namespace) -> None:
         is_run = "step" in saved and "format" in saved
         refuse_if(not is_run, f"{args.resume_from} holds weights only, not a training run")
         _check_same_flags(args, saved)
-        if upgrade.is_placeholder(saved):
-            args.resume_from = None
     refuse_if(
         args.global_batch % ranks,
         f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "

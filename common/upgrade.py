@@ -18,7 +18,7 @@ from common.errors import refuse_if
 # The value that a flag had, in effect, in the runs that did not store it.
 _IMPLIED_FLAGS: dict[str, dict[str, Any]] = {
     "neural": {"groups": "none"},
-    "mmvid": {"frame_pattern": "*"},
+    "mmvid": {"frame_pattern": "*", "metadata": ""},
     "xkd": {"mixup": 0.0, "spec_masks": [0, 0]},
 }
 
@@ -50,7 +50,7 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
 
 def is_placeholder(saved: dict[str, Any]) -> bool:
     """While its VQGAN trained, an MMVID run kept its flags in a checkpoint without a model."""
-    return saved["args"]["method"] == "mmvid" and "model" not in saved
+    return "model" not in saved
 
 
 # ----------------------------------------------------------------------------------------- data

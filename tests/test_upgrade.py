@@ -95,6 +95,24 @@ def test_a_stored_run(release, name, tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_run_that_stopped_in_its_vqgan_stage_keeps_its_hold_out(tmp_path):
+    if not unpack_release(SECOND, code := tmp_path / "code"):
+        pytest.skip(f"needs the git history back to {SECOND}")
+    stage, folder = make_stage("mmvid", tmp_path / "data"), tmp_path / "run"
+    flags = [*with_a_hold_out(stage, "mmvid"), "--out_dir", folder, "--keep", 0, "--stop_after", 1]
+    run(code / stage.script, *flags, env={"PYTHONPATH": str(code), "UNPATCHED": "1"}, cwd=code)
+    stored = newest(folder)["data"]
+    for run_folder, kept in ((folder, 0), (folder / "vqgan", 2)):  # as if it had been killed there
+        (run_folder / "best.pt").unlink(missing_ok=True)
+        for path in set(checkpoint.steps(run_folder)) - {checkpoint.step_path(run_folder, kept)}:
+            path.unlink()
+    for step in (1, 2):
+        run(stage.script, "--resume", folder, "--stop_after", step)
+    counts = {name: value for name, value in stored.items() if isinstance(value, int)}
+    assert counts and counts.items() <= newest(folder)["data"].items()
+
+
 def test_a_set_that_was_known_by_parts_of_its_files_is_still_known(tmp_path):
     paths = [tmp_path / "small", tmp_path / "large"]
     paths[0].write_bytes(b"small")

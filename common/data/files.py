@@ -34,17 +34,18 @@ def list_files(root: str | Path, suffixes: Collection[str], flag: str) -> list[P
 
     Hidden files and system litter are left out. Finding none is an error that names `flag`.
     """
-    found = sorted(_walk(Path(root), suffixes, flag), key=natural_key)
+    found = sorted(walk(Path(root), suffixes, flag), key=natural_key)
     refuse_if(not found, f"{flag}: {root} holds no {', '.join(sorted(suffixes))} files")
     return found
 
 
 def count_files(root: str | Path, suffixes: Collection[str], flag: str, at_most: int) -> int:
     """How many `list_files` would find. It stops at `at_most`, so a vast folder costs little."""
-    return sum(1 for _ in itertools.islice(_walk(Path(root), suffixes, flag), at_most))
+    return sum(1 for _ in itertools.islice(walk(Path(root), suffixes, flag), at_most))
 
 
-def _walk(root: Path, suffixes: Collection[str], flag: str) -> Iterator[Path]:
+def walk(root: Path, suffixes: Collection[str], flag: str) -> Iterator[Path]:
+    """The same files, one at a time and in any order."""
     if root.is_file():
         yield root
         return

@@ -29,7 +29,7 @@ PUBLISHED = {
     "mmvid": "--image_text_folder {0}/clips/train --val_folder {0}/clips/val --frame_step 1 "
     "--which_transformer scratch",
     "vqgan": "--image_text_folder {0}/videos/train --val_folder {0}/videos/val "
-    "--disc_start 0 --disc_weight 0.8",
+    "--preset paper --disc_start 0 --disc_weight 0.8",
     "finetune": "--data_dir {0}/videos --label_train {0}/videos/labels.csv",
 }
 CPU_BATCH = {"neural": 32, "xkd": 1, "patch_contrast": 4, "tagger": 2, "mmvid": 1, "vqgan": 1}

@@ -19,6 +19,7 @@ from tests.helpers import ROOT, unpack_release
 RELEASE = "11e5f5d"
 EPOCHS, FRAMES, LARGE_PHOTOS = 5, 300, 16
 FOLDERS = "--image_text_folder {0}/frames --val_folder {0}/clips/val --frame_step 1"
+FOLDERS += " --preset paper"
 SMALL_MODEL = " --vae_path {0}/vqgan.pt --which_transformer scratch --dim 16 --depth 1 --heads 1"
 LARGE = "12-megapixel JPEGs"
 # The script, its files, the flags and the target. A case's flags replace those of PUBLISHED.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import distributed, loader, log, report
+from common import checkpoint, distributed, loader, log, report, upgrade
 from common.data import fingerprints, images, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
-from common.data.files import _walk
+from common.data.files import walk
 from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.errors import UserError, refuse_if, some
@@ -149,7 +149,7 @@ def count_videos(args: Namespace, at_most: int) -> int:
     root = Path(args.image_text_folder or Path(args.captions).parent)
     top = root / "video" if (root / "video").is_dir() else root
     clips, found = video_files.VIDEO_SUFFIXES, set()
-    for file in _walk(top, clips | images.IMAGE_SUFFIXES, "") if top.is_dir() else []:
+    for file in walk(top, clips | images.IMAGE_SUFFIXES, "") if top.is_dir() else []:
         found.add(file if file.suffix.lower() in clips else file.parent)
         if len(found) == at_most:
             break
@@ -169,6 +169,8 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
     has_val = args.val_folder or args.val_captions
     refuse_if(args.demo and has_val, "--val_folder and --val_captions need --image_text_folder too")
     videos, split = _read_and_split(args, need_captions)
+    if args.resume_from and upgrade.is_placeholder(checkpoint.load(args.resume_from, verify=False)):
+        args.resume_from = None  # it has given the split, and holds nothing else
     if args.limit_train_batches < 1:
         drawn = sorted(split.train, key=lambda index: digest([args.seed, videos[index].key]))
         split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])

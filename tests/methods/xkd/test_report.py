@@ -42,9 +42,11 @@ def test_a_reconstruction_puts_each_predicted_patch_in_its_place():
 
 
 def test_a_mistake_counts_for_each_true_class_and_a_hit_for_one(monkeypatch):
-    matrices, draw = [], report._matrix
+    matrices, draw = [], report.report.confusion_matrix
     monkeypatch.setattr(report, "_MISTAKES", 0)
-    monkeypatch.setattr(report, "_matrix", lambda *given: matrices.append(given) or draw(*given))
+    monkeypatch.setattr(
+        report.report, "confusion_matrix", lambda *given: matrices.append(given) or draw(*given)
+    )
     shown = {}
     run = SimpleNamespace(args=None, eval_due=True, test_due=True, show=shown.__setitem__)
     run.compare = lambda *given: None
