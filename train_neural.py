@@ -58,8 +58,8 @@ PAPER_IMAGES = 8000  # each of the paper's subjects saw more
 def preset_for(args: Namespace) -> tuple[str, str]:
     """The recipe of a new run that names none, and the reason."""
     typed = sorted(args.given & {*ADAMW_FLAGS.split()})
-    if args.solver == "adamw" and (typed or "solver" in args.given):
-        return "paper", f"AdamW's --{[*typed, 'solver'][0]}. Ridge regression is --preset small"
+    if "solver" in args.given or (typed and args.solver == "adamw"):
+        return "paper", f"--{[*typed, 'solver'][0]}. Ridge on inner layers is --preset small"
     if args.neural_activity_path:
         return "paper", "the published files. Ridge on inner layers is --preset small"
     flag = "algonauts" if args.algonauts else "images"

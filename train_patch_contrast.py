@@ -199,8 +199,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 def suitable_preset(args: Namespace) -> tuple[str, str]:
     """The recipe for a command that names none, and the reason."""
-    if args.init and is_own(args.init) and read_file(args.init, args.heads).is_published:
-        return "paper", "a published --init. To adapt it to a small set: --preset small"
+    if args.init and is_own(args.init):
+        was_adapted = resume.read_args(args.init).get("preset") in ("small", "adapt")
+        return "small" if was_adapted else "paper", "--init's recipe. --preset small adapts a model"
     from_scratch = {"arch", "width", "depth", "heads", "patch_size", "cells", "loss", "decay_all"}
     if not args.init and (named := args.given & from_scratch):
         return "paper", f"--{min(named)} without --init. To adapt DINOv2: --preset small"

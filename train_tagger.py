@@ -239,20 +239,20 @@ def flag_of_paper(args: Namespace) -> str | None:
 
 def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -> None:
     """Set what a new run's flags leave to its training `labels`."""
-    count = len(labels.paths)
+    count, ranks = len(labels.paths), distributed.world_size()
     if args.needs_preset:
         args.preset = "small" if count <= SMALL_UP_TO else "paper"
         cli.derive(args, SMALL if args.preset == "small" else {})
         log.info(f"--preset {args.preset}, for {count:,} images. Give --preset to choose another")
     if args.preset == "small" and not start:
         cli.derive(args, {"freeze_backbone": count < FROZEN_BELOW and args.pretrained})
+        if args.freeze_backbone:  # the same batch on any number of processes that divides it
+            cli.derive(args, {"augment": "none", "batch_size": math.ceil(56 / ranks)})
+            args.global_batch = args.batch_size * ranks
     if args.preset == "small" and args.freeze_backbone:  # its epochs take moments
-        ranks = distributed.world_size()
-        cli.derive(args, {"augment": "none", "batch_size": max(1, 56 // ranks)})
         least = 1000 if start else 3000  # samples. With more, a new tag spreads over old images
         cli.derive(args, {"epochs": max(args.epochs, math.ceil(least / count))})
         cli.derive(args, {"eval_every": args.epochs, "keep": 1})
-        args.global_batch = args.batch_size * ranks
     if args.preset in ("small", "paper"):
         passes = math.ceil(count / args.global_batch) * args.epochs
         updates = math.ceil(passes / max(args.gradient_accumulation_steps, args.ema_step))
@@ -525,8 +525,8 @@ class Tagger(nn.Module):
         pretrained = args.pretrained and args.mode == "train" and not same_backbone
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source
-        is_probe = args.probe and not args.use_ml_decoder
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec, is_probe)
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
+        self.backbone.class_token = is_probe = args.probe and not args.use_ml_decoder
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | ProbeHead | PlainHead
@@ -685,6 +685,8 @@ def eval_checkpoint(args: Namespace) -> None:
     tables = report.claim_tables(args.output) if args.output else None
     model, stored = restore(args)
     about = stored.about
+    if args.threshold is not None and not model.multi_label:
+        log.warn("--threshold has no effect: a classifier is scored by its best class")
     models = {about["weights"]: model}
     for name in stored.sets.keys() - models.keys():  # the other's mAP is shown too, as in training
         models[name] = copy.deepcopy(model)
@@ -732,6 +734,8 @@ def train(args: Namespace) -> None:
         weights.start_from(model, start)
     if args.freeze_backbone:
         model.backbone.requires_grad_(False).eval()
+        for name in args._flags.chosen & {"backbone_lr_scale", "grad_checkpointing", "sync_bn"}:
+            log.warn(f"--{name} has no effect on a frozen backbone. See --freeze_backbone")
     if args.grad_checkpointing:
         model.backbone.use_checkpointing()
     if args.sync_bn:

@@ -242,7 +242,9 @@ def settle(args: Namespace) -> None:
         steps = (224 if args.modality and args.image_vit else 64) - 0.5  # of a spectrogram
         hop = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps / steps)
         cli.derive(args, {"video_fps": 4 / args.clip_duration, "hop_length": hop})
-        cli.derive(args, {"audio_clip_duration": hop * steps / args.audio_fps})
+        cli.derive(args, {"audio_clip_duration": args.hop_length * steps / args.audio_fps})
+        if not args.image_vit:  # a patch spans all bands
+            cli.derive(args, {"spec_patch_spatial": [args.n_mels, 8]})
         log.info(f"a clip lasts {args.clip_duration:g} s")
     check_sizes(args)
 
@@ -269,6 +271,7 @@ def check_flags(args: Namespace) -> None:
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
     refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
     refuse_if(args.fold == "all" and args.mode == "eval", "--mode eval takes one fold and its run")
+    refuse_if(args.fold == "all" and args.label_val, "give --fold all or --label_val, not both")
     cli.note_idle(args, "" if has_lists else "label_column", "without a table")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
@@ -1106,13 +1109,16 @@ def score(model: Classifier, source: data.Side, run: Run | None = None, table: s
 def finetune(args: Namespace) -> None:
     settle(args)
     if args.fold != "all":
+        has_folds = any(Path(args.out_dir).glob("fold_*/config.yaml"))
+        refuse_if(has_folds, f"{args.out_dir} holds a run of --fold all. Choose another --out_dir.")
         fit_classifier(args)
         return
     try:
         scores = {own.fold: score(*fit_classifier(own)) for own in data.runs_of_folds(args)}
     except Stopped:  # `Run` would name the folder of one fold
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
-    results.write_folds(Path(args.out_dir, "folds.csv"), scores)
+    if not args.stop_after:
+        results.write_folds(Path(args.out_dir, "folds.csv"), scores)
 
 
 def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:

@@ -24,7 +24,7 @@ MISTAKES = [  # the script, its flags, and what the message must say
     ("tagger", "--imgs_train dta", "--imgs_train"),
     ("tagger", "--imgs_train data/train.npy", "not a folder"),
     ("tagger", "--imgs_train data/train --multi_label 0", "exactly one"),
-    ("tagger", "--imgs_train data/train --sidecar_suffix .tags", "no two folders of classes"),
+    ("tagger", "--imgs_train data/train --sidecar_suffix .tags", "Check --sidecar_suffix"),
     ("tagger", f"{PHOTOS} --model_name resnet_18", "resnet18"),
     ("tagger", f"{PHOTOS} --out_dir run --lr 0.1", "--lr was"),
     ("tagger", "--resume data", "holds no checkpoint"),

@@ -151,19 +151,19 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
 def _from_class_folders(
     images: list[Path], folder: str, args: Namespace, known: Collection[str], flag: str
 ) -> list[Record]:
+    suffix = args.sidecar_suffix
+    problem = f"{flag}: no image in {folder} has a {suffix} file of tags beside it"
+    has_others = any(find_sidecar(images[0], other).exists() for other in (".caption", ".tags"))
+    refuse_if(suffix != ".txt" or has_others, f"{problem}. Check --sidecar_suffix.")
     for root in (folder, os.path.commonpath(images)):  # an archive may unpack to pets/pets/dog/
         sides, classes = split_folders.read([str(image).removeprefix(root) for image in images])
         names = set(map(tag_key, classes)) - {""}
         if len(names) > 1 or names & set(map(tag_key, known)):
             break
     else:
-        raise UserError(
-            f"{flag}: no image in {folder} has a {args.sidecar_suffix} file of tags beside it, and "
-            "there are no two folders of classes. Give --sidecar_suffix, or a label file."
-        )
-    log.info(
-        f"{folder} has no {args.sidecar_suffix} files, so its {len(names)} folders are classes"
-    )
+        advice = "Give --sidecar_suffix, or a label file."
+        raise UserError(f"{problem}, and there are no two folders of classes. {advice}")
+    log.info(f"{folder} has no {suffix} files, so its {len(names)} folders are classes")
     return [
         Record(str(image), str(image), [name] if name else [])
         if name or side == "test"

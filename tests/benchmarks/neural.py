@@ -155,8 +155,7 @@ def false_positives():
     for kind, signal in [*((kind, 0) for kind in kinds), ("ar", 0.7)]:
         with tempfile.TemporaryDirectory() as folder:
             train, val = write_study(Path(folder), kind, signal, voxels=4000)
-            ways = {"folds": [], "held out": ["--val_share=0.1"], "separate": val}
-            for how, flags in ways.items():
+            for how, flags in {"folds": ["--folds=5"], "held out": [], "separate": val}.items():
                 run = Path(folder, how)
                 helpers.run("train_neural.py", *train, *flags, "--solver=ridge", "--out_dir", run)
                 with np.load(run / "scores/subj01/voxels.npz") as scores:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import checkpoint, distributed, loader, log, report, upgrade
+from common import checkpoint, cli, distributed, loader, log, report, upgrade
 from common.data import fingerprints, images, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
@@ -262,6 +262,11 @@ def _read(
             if video.key in found:
                 video.controls[name] = found[video.key]
 
+    is_open = args.preset == "small" and not (args.is_stored or args.dalle_path)
+    if is_open and videos and flag == "--image_text_folder":  # a step that nine in ten videos hold
+        short = np.quantile([video.length for video in videos], 0.1)
+        step = np.clip((short - 1) // max(args.frame_num - 1, 1), 1, args.frame_step)
+        cli.derive(args, {"frame_step": int(step)})
     needed = (args.frame_num - 1) * args.frame_step + 1
     usable, left_out, bad = [], defaultdict(list), list(missing)
     if missing:

@@ -45,20 +45,14 @@ class Backbone(nn.Module):
 
     `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets. Any other
     model has a `spec`, from which it is built again without its source, with random weights.
-    With `class_token`, that comes first. If the model has none, the mean token stands in.
     """
 
+    class_token = False  # if so, that comes first. Where there is none, the mean token stands in
+
     def __init__(
-        self,
-        name: str,
-        sizes: Sizes,
-        pretrained: bool,
-        frelu: bool,
-        spec: Spec | None = None,
-        class_token: bool = False,
+        self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Spec | None = None
     ) -> None:
         super().__init__()
-        self.class_token = class_token
         self.net: Any
         self.spec: Spec | None = None
         self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect

@@ -86,6 +86,9 @@ def test_class_folders_are_labels(names, expected, tmp_path):
     else:
         records = read_records(str(tmp_path), None, args)
         assert [each.tags[0] if each.path else None for each in records] == expected
+        (tmp_path / f"{names.split()[0]}.caption").touch()  # then the folders may be no classes
+        with pytest.raises(UserError, match="Check --sidecar_suffix"):
+            read_records(str(tmp_path), None, args)
 
 
 def test_log_odds_give_the_softmax_and_stay_finite():
@@ -172,13 +175,15 @@ def test_a_frozen_backbone_runs_once_and_is_stored_once(plain, tmp_path):
 def test_a_tag_is_added_and_the_others_stay(plain, multi_label, tmp_path):
     flags, parent = plain
     if multi_label:
-        run(SCRIPT, *flags, "--multi_label", "--out_dir", parent := tmp_path / "parent")
+        own = ["--multi_label", "--batch_size", 28]
+        run(SCRIPT, *flags, *own, "--out_dir", parent := tmp_path / "parent")
     images = write_classes(tmp_path / "new", ["grey", "red"], 8, seed=1)
     command = ["--imgs_train", images, "--model_path", parent, "--workers", 0]
     run(SCRIPT, *command, "--out_dir", tmp_path / "run")
     old, new = newest(parent), newest(tmp_path / "run")
     assert new["about"]["tags"] == ["blue", "green", "red", "grey"]
-    assert (new["args"]["multi_label"], new["args"]["gamma_neg"]) == (multi_label, 0)
+    for name in ("multi_label", "gamma_neg", "batch_size", "lr", "augment", "freeze_backbone"):
+        assert new["args"][name] == old["args"][name]
     assert column(tmp_path / "run", "val/images")[-1] == 4
     for name, value in old["ema"].items():
         rows = slice(2 if name in ("head.weight", "head.bias") else None)
