@@ -35,13 +35,11 @@ from common.data import outputs, splits
 from common.errors import UserError, refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
-from common.methods.mmvid import data, demo, footage, published, vqgan_stage
+from common.methods.mmvid import data, demo, footage, published, vqgan, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid import predict as predictions
 from common.methods.mmvid.text import EMPTY_PROMPT, PAD
-from common.methods.mmvid.vqgan import foreign_classes
 from common.report import Picture, animation
-from common.resume import read_args
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
 
@@ -255,7 +253,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     given = parser.read(argv)
     args = parser.resolve(published.implied_flags(given) | given)
     if args.needs_preset:
-        parser.choose_preset(args, *fitting_preset(args))
+        parser.choose_preset(args, *fitting_preset(args, parser))
     if not args.is_stored:
         source = args.checkpoint or args.dalle_path
         if args.mode == "train_vae":
@@ -280,11 +278,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return args
 
 
-def fitting_preset(args: Namespace) -> tuple[str, str]:
+def fitting_preset(args: Namespace, parser: cli.Parser) -> tuple[str, str]:
     """The preset of a new run that names none, and the reason."""
     names_blocks = args.given & {"which_transformer", "openai_clip_model_path"}
     if not names_blocks and (start := args.dalle_path or args.vae_path or args.cvae_path):
-        stored = {} if foreign_classes(start) else read_args(start)
+        stored = {} if vqgan.foreign_classes(start) else parser.stored(start)
         return "small" if stored.get("preset") == "small" else "paper", f"a start from {start}"
     has_published_text = args.bpe_path or args.fixed_language_model == "roberta-large"
     if names_blocks or has_published_text or args.vc_mode or args.attr_mode != "object":

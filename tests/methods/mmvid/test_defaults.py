@@ -92,6 +92,9 @@ def test_a_plain_run_fits_its_data(root, tmp_path):
     assert (stored["text_seq_len"], stored["gradient_accumulation_steps"]) == (4, 2)
     assert newest(folder / "vqgan")["args"]["gradient_accumulation_steps"] == 1
 
+    run(*flags, *sizes, "--num_targets", 8, "--frame_num", 8, "--out_dir", tmp_path / "long")
+    assert newest(tmp_path / "long")["args"]["frame_step"] < stored["frame_step"] == 4
+
     write_metadata(root / "train", {f"{number}.mp4": f"{number}" for number in range(4)})
     run(*flags, "--dalle_path", folder, "--out_dir", tuned)
     assert [newest(tuned)["args"][name] for name in ("preset", "text_seq_len")] == ["small", 4]

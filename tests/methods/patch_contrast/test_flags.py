@@ -34,16 +34,17 @@ def test_the_preset_of_a_small_set(tmp_path, flags, preset, init):
 
 @pytest.mark.parametrize(("count", "preset"), [(99_999, "small"), (100_000, "paper")])
 def test_a_large_set_takes_the_published_recipe(tmp_path, monkeypatch, count, preset):
-    monkeypatch.setattr(pc.files, "_walk", lambda *arguments: iter(range(count)))
+    monkeypatch.setattr(pc.files, "walk", lambda *arguments: iter(range(count)))
     assert plain(tmp_path).preset == preset
 
 
-def test_a_published_init_takes_the_published_recipe_and_ours_is_adapted(tmp_path):
+def test_a_published_init_takes_the_published_recipe_and_ours_keeps_its_own(tmp_path):
     backbone = pc.ViT(pc.architecture(tiny()))
     torch.save(backbone.exported(), tmp_path / "published.pth")
-    pc.write_backbone(backbone, tmp_path / "ours")
     assert plain(tmp_path, "--init", tmp_path / "published.pth", "--heads", 4).preset == "paper"
-    assert plain(tmp_path, "--init", tmp_path / "ours").preset == "small"
+    for stored, expected in {"adapt": "small", "small": "small", "imagenet": "paper"}.items():
+        pc.write_backbone(backbone, tmp_path / stored, args={"preset": stored})
+        assert plain(tmp_path, "--init", tmp_path / stored).preset == expected
 
 
 def test_published_flags():

@@ -193,8 +193,8 @@ def test_a_tag_is_added_and_the_others_stay(plain, multi_label, tmp_path):
     tagger = train_tagger.load(tmp_path / "run")
     red, grey = tagger.predict([paths[0], paths[3]], threshold=0)
     assert (max(red, key=red.get), max(grey, key=grey.get)) == ("red", "grey")
-    found = tagger.predict(paths[:3], threshold=0, exclude_tags=["grey"])
-    assert [next(iter(tags)) for tags in found] == ["red", "green", "blue"]
+    found = tagger.predict(paths[1:3], threshold=0, exclude_tags=["red", "grey"])
+    assert [next(iter(tags)) for tags in found] == ["green", "blue"]  # which were left out
 
 
 @pytest.mark.slow

@@ -217,6 +217,8 @@ def test_all_folds_of_a_probe_on_an_image_vit(sounds, image_vit, tmp_path):
     folder = tmp_path / "all"
     said = run(SCRIPT, *flags, "--fold", "all", "--out_dir", folder, "--stop_after", 4).stdout
     assert "--preset small, for 21 files" in said and said.count("\n0 of 21 rows") == 1
+    assert not (folder / "folds.csv").exists()  # its scores would be of half-trained models
+    assert "--fold all" in run(SCRIPT, *flags, "--fold", 1, "--out_dir", folder, code=2).stderr
     run(SCRIPT, "--resume", folder)
     run(SCRIPT, *flags, "--fold", 2, "--out_dir", tmp_path / "one")
     assert_same_run(folder / "fold_2", tmp_path / "one")

@@ -369,6 +369,7 @@ def test_starting_from_backbones(flags, trained, tmp_path):
 @pytest.mark.slow
 def test_a_small_set_gets_clips_of_its_length_and_teachers_for_a_short_run(videos, tmp_path):
     flags = ["--data_dir", videos, "--max_bad_share", 0.2, "--workers", 0, "--stop_after", 1]
+    run(SCRIPT, *flags, "--hop_length", 160, "--n_mels", 64)  # the other sizes follow
     said = run(SCRIPT, *flags, "--audio_ema", 0.99, "--out_dir", tmp_path).stdout
     assert "--preset small, for 23 files" in said
     stored = newest(tmp_path)["args"]
