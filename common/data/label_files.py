@@ -12,7 +12,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from common import distributed, log
-from common.data import split_folders
+from common.data import split_folders, tables
 from common.data.images import IMAGE_SUFFIXES, list_images
 from common.data.locate import locate
 from common.data.tables import BLANKS, NOTE_BYTES, Table, heading_key, parse_cell, read_text
@@ -91,7 +91,7 @@ def _refuse_doubt(problem: str, args: Namespace) -> None:
 @functools.lru_cache(2**20)  # a million images repeat a few thousand tags
 def tag_key(tag: str) -> str:
     """Spellings with one key are one tag: `Red_Car` is `red car`."""
-    return " ".join(tag.replace("_", " ").casefold().split()) or tag
+    return " ".join(tables.as_seen(tag).replace("_", " ").casefold().split()) or tag
 
 
 def with_spaces(tag: str) -> str:
@@ -126,16 +126,16 @@ def _are_yolo(texts: Collection[str]) -> bool:
 def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: str) -> list[Record]:
     def read(image: Path) -> tuple[Path, str | None]:
         path = find_sidecar(image, args.sidecar_suffix)
-        return path, read_text(path, NOTE_BYTES).strip() if path.exists() else None
+        return path, read_text(path, NOTE_BYTES, is_xml).strip() if path.exists() else None
 
-    images = list_images(folder, flag)
+    images, is_xml = list_images(folder, flag), args.sidecar_suffix.lower().endswith(".xml")
     sidecars = distributed.shared_map(read, images)
     texts = {path: text for path, text in sidecars if text is not None}
     if not texts:
         return _from_class_folders(images, folder, args, known, flag)
     if _are_yolo(texts.values()):
         rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
-    elif args.sidecar_suffix.lower().endswith(".xml"):
+    elif is_xml:
         rows = [_voc_objects(path, text) for path, text in texts.items()]
     else:
         rows = _read_cells([*texts.values()], folder, args, known, "sidecars")

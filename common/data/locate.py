@@ -2,11 +2,11 @@
 
 import functools
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from common.data.tables import as_seen
 from common.errors import UserError, refuse_if, some
 
 
@@ -17,7 +17,7 @@ def locate(
     among: Collection[str | Path] = (),
 ) -> list[str | None]:
     """Each name's file, or None. A name may use backslashes, differ from the file in letter case
-    or accent encoding, lack its suffix, or begin with folders that the root already includes.
+    or invisibly, lack its suffix, or begin with folders that the root already includes.
 
     One root and one number of leading folders serve the whole table: those that find the most.
     To accept absolute names as they are, put Path("/") among the roots.
@@ -82,4 +82,4 @@ def _stem(name: str, suffixes: Collection[str]) -> str:
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return as_seen(name).casefold()

@@ -25,6 +25,7 @@ import numpy as np
 from common import backbones, checkpoint, flags, log, upgrade
 from common.cli import Parser
 from common.data import fingerprints, hold_out, split_folders
+from common.data.tables import as_seen
 from common.errors import refuse_if
 
 _UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
@@ -85,8 +86,7 @@ class Files:
         self.keys = self.hashes.copy()  # of each file's group. A file without one is its own.
         for index, name in enumerate(self.names):
             if group := (groups[index] if groups else None) or _group_in(name, args.group_by):
-                text = unicodedata.normalize("NFC", group)
-                self.keys[index] = int(fingerprints.digest(["group", text]), 16)
+                self.keys[index] = int(fingerprints.digest(["group", as_seen(group)]), 16)
         self.has_groups = bool((self.keys != self.hashes).any())
 
 

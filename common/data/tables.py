@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import ftfy
+import regex
 import yaml
 
 from common.data.files import write_atomically
@@ -39,6 +40,14 @@ _JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
 _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
 _AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
+_OTHER_FORMATS = {  # by their first bytes
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook, an Office document or a zip archive",
+    rb"PAR1\x15|ARROW1": "a Parquet or Arrow file",
+    rb"\x80[\x02-\x05]|\([dl]p\d\n|ccopy_reg\n": "a pickle",
+    rb"%PDF-|\{\\rtf": "a PDF or RTF document",
+}
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table|annotations?>)", re.IGNORECASE)
+_NOT_READ = "a format that we do not read here. Export what it holds as a .csv or .txt file."
 
 
 def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
@@ -58,13 +67,18 @@ def read_bytes(path: str | Path, limit: int = FILE_BYTES) -> bytes:
     return data.getvalue()
 
 
-def read_text(path: str | Path, max_bytes: int = FILE_BYTES) -> str:
+def read_text(path: str | Path, max_bytes: int = FILE_BYTES, is_xml: bool = False) -> str:
     """UTF-8, UTF-16 or Windows-1252 text, with plain line ends and composed accents."""
+    data = read_bytes(path, max_bytes)
+    for start, name in _OTHER_FORMATS.items():
+        refuse_if(re.match(start, data), f"{path} is {name}, {_NOT_READ}")
     try:
-        text, _ = ftfy.guess_bytes(read_bytes(path, max_bytes))
+        text, _ = ftfy.guess_bytes(data)
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not a text file ({error})") from error
-    refuse_if("\0" in text, f"{path} is not a text file. Save it as text or CSV, in UTF-8.")
+        raise UserError(f"{path} is binary, {_NOT_READ}") from error
+    is_binary = "\0" in text or re.search(r"[\x01-\x08\x0e-\x19]", text[:64])
+    refuse_if(is_binary, f"{path} is binary, {_NOT_READ}")
+    refuse_if(_MARKUP.match(text) and not is_xml, f"{path} is XML or HTML, {_NOT_READ}")
     text = re.sub(r"\r+\n|\r", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
     return unicodedata.normalize("NFC", text)
 
@@ -186,16 +200,26 @@ class Table:
     def splits(self, title: str = "split", besides: Collection[int] = ()) -> list[str | None]:
         """Each row's "train", "val", "test" or None."""
         words = self.optional(title, besides)
-        sides = {word: split_of(word or "") for word in set(words)}
+        sides = {word: split_of(as_seen(word or "")) for word in set(words)}
         for row, word in enumerate(words):
             if word and not sides[word]:
                 raise UserError(f"{self.place(row)}: the split is {word!r}, not train, val or test")
         return [sides[word] for word in words]
 
 
+def as_seen(name: str) -> str:
+    """One spelling for all names that look the same, whatever their invisible characters, kinds of
+    space, hyphen and quotation mark, widths of letters and encoding of accents."""
+    if not name.isascii():
+        name = regex.sub(r"\p{Default_Ignorable_Code_Point}", "", name)
+        name = unicodedata.normalize("NFKC", ftfy.fixes.uncurl_quotes(name))
+        name = regex.sub(r"\p{Dash}", "-", name)
+    return " ".join(name.split())
+
+
 def heading_key(cell: str) -> str:
     """A column's title, for matching: `File Name` is `filename`."""
-    return re.sub(r"[\W_]", "", cell.casefold())
+    return re.sub(r"[\W_]", "", as_seen(cell).casefold())
 
 
 def is_json(path: str | Path, text: str) -> bool:
@@ -228,6 +252,8 @@ def read_table(path: str | Path, is_matrix: bool = False, text: str | None = Non
     A matrix keeps its blank columns, and a comma between its semicolons belongs to a number.
     """
     text = read_text(path) if text is None else text
+    suffix = Path(path).suffix.lower()
+    refuse_if(suffix in (".yaml", ".yml", ".toml", ".md"), f"{path} ends in {suffix}, {_NOT_READ}")
     separator = _separator(text[:50_000], is_matrix)
     lines = [line + "\n" for line in re.sub(r'^"?sep=."?', "", text).split("\n")]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)

@@ -1,7 +1,9 @@
 """Text in every encoding that we promise, tables in every format, and the files that they name."""
 
 import csv
+import io
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from common.data.locate import locate
-from common.data.tables import Table, parse_cell, read_text, write_csv
+from common.data.tables import Table, as_seen, parse_cell, read_text, write_csv
 from common.errors import UserError
 
 LATIN = ["sky", "1girl", "^_^", ">_o", "\\n/", ";d", "niño", "é", "€5", "5°", "“CAFÉ”", "Â la"]
@@ -48,10 +50,50 @@ def test_windows_text(read, text):
     assert read(text.encode("cp1252")) == text
 
 
-@pytest.mark.parametrize("data", [b"PK\3\4\x14\0\0\0", b"sky, tree\0", b"\xff\xfe\x00"])
-def test_other_bytes_are_refused(read, data):
-    with pytest.raises(UserError, match=r"a\.txt is not a text file"):
-        read(data)
+def saved_by(save):
+    save(file := io.BytesIO(), np.arange(3))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "called"),
+    [
+        ("a.xlsx", saved_by(np.savez), "a workbook"),
+        ("renamed.csv", saved_by(np.savez), "a workbook"),
+        ("a.parquet", b"PAR1\x15\x04\x15", "Parquet"),
+        *[("a.pkl", pickle.dumps({"a.png": ["sky"]}, n), "a pickle") for n in (0, 2, 5)],
+        ("a.npy", saved_by(np.save), "binary"),
+        ("a.bin", bytes(range(255, 0, -7)), "binary"),
+        ("a.txt", b"sky, tree\n" * 20 + b"\0", "binary"),
+        ("a.txt", b"\xff\xfe\x00", "binary"),
+        ("a.txt", b"{\\rtf1\\ansi path,tags}", "RTF"),
+        ("a.xls", b"<html><table><tr><td>a.png, b</td></tr></table></html>", "HTML"),
+        ("a.yaml", b"a.png: [sky]\nb.png: [sky, sea]\n", "ends in .yaml"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_told_so(tmp_path, name, data, called):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UserError, match=f"{called}.*a format that we do not read") as error:
+        Table(tmp_path / name)
+    assert not {"comma", "commas", "UTF-8.", "quotes"} & set(str(error.value).split())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cafe\u0301 d'or-2",
+        "\ufeffcafé\xa0d\u2019or\u20112\u200b",
+        "\u202acaf\xadé  d'or-\uff12\u202c ",
+    ],
+)
+def test_names_that_look_the_same_are_the_same(tmp_path, name):
+    plain = "café d'or-2"
+    assert as_seen(name) == plain
+    for on_disk, listed in [(plain, name), (name.strip(), plain)]:
+        (file := tmp_path / f"{on_disk}.png").touch()
+        assert locate([listed], [tmp_path], [".png"]) == [str(file)]
+        file.unlink()
 
 
 def test_a_table_is_written_as_text_that_no_spreadsheet_runs(tmp_path):
