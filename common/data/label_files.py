@@ -1,6 +1,7 @@
 """Tags of images, from label files, sidecars and folders. docs/tagger.md shows the forms."""
 
 import functools
+import json
 import os
 import re
 from argparse import Namespace
@@ -25,9 +26,12 @@ _TAG_TITLE = r"(tag|label|class|categor|keyword)(s|es|y|ies)?(name|list|string)?
 _CLASS_KEY = "(tag|label|class|category)(ids?)?|target|id"
 _OTHER_TAG_TITLE = rf"(?!num|has|n(tag|label)).*(tag|label)s?|{_CLASS_KEY}|targets|objects|shapes"
 _SCORE_TITLE = r"(confidence|conf|score|prob)s?|probabilit(y|ies)|(is)?present|presence"
-_SPLIT_TITLE = r"split(name)?|set|subset|partition"
+_MAY_BE_NO_TAG = rf"{tables.GROUP_TITLE}|(sample|class)?weights?|k?fold|is(train|val|valid|test)"
 _WORD_SCORES = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _FACE = re.compile(r"(?<!\S)(;\w|([^\w\s,]|_){2,})(?!\S)")  # ;d and :| hold no separator
+_SIDECAR_MARKS = "[\n,\N{FULLWIDTH COMMA}]"
+_BARS = r"\s*\|\|\|\s*"  # kohya's mark after the tags that are not to be shuffled
+_IN_SIDECAR = re.compile(f"{_SIDECAR_MARKS}|{_BARS}")
 _SAMPLE = 20_000  # cells that are enough to tell the separator
 _WHOLE = re.compile(r"-?\d+(\.0*)?")
 _PREDICTION = re.compile(r'\{("(\\.|[^"\\])*": (0\.\d+|1\.0|\S+e-\d+)(, )?)*\}')
@@ -60,8 +64,8 @@ def read_records(
     flags in `args` were given `for_other_file`, columns that this one lacks are detected."""
     refuse_if(images and not Path(images).is_dir(), f"{flags[0]}: {images} is not a folder")
     if labels:
-        records = _from_table(_as_table(labels), args, known_tags, for_other_file)
-        records = _located(records, labels, images, fallback_folders, flags[0])
+        records = _from_table(as_table(labels, IMAGE_SUFFIXES), args, known_tags, for_other_file)
+        records = _located(records, labels, images, fallback_folders, flags[0], args)
     else:
         if (args.path_column or args.tag_column) and not for_other_file:
             log.warn("--path_column and --tag_column have no effect on sidecars")
@@ -80,12 +84,16 @@ def read_records(
 
 
 def _refuse_doubt(problem: str, args: Namespace) -> None:
-    """Unless the separator is given. A stored run keeps its reading of its own data."""
     if not args.tag_separator:
         advice = "Give --tag_separator, such as ',' or ' ', and for a table check --tag_column."
-        is_own = args.mode == "train" or (args.mode == "eval" and not args.given & args._flags.data)
-        refuse_if(not (args.is_stored and is_own), f"{problem}. {advice}")
-        log.warn(problem)
+        _refuse_if_new(problem, advice, args)
+
+
+def _refuse_if_new(problem: str, advice: str, args: Namespace) -> None:
+    """A stored run keeps its reading of its own data."""
+    is_own = args.mode == "train" or (args.mode == "eval" and not args.given & args._flags.data)
+    refuse_if(not (args.is_stored and is_own), f"{problem}. {advice}")
+    log.warn(problem)
 
 
 @functools.lru_cache(2**20)  # a million images repeat a few thousand tags
@@ -116,6 +124,23 @@ def find_sidecar(image: Path, suffix: str) -> Path:
     names = [image.stem + suffix, image.stem + suffix.upper(), image.name + suffix]
     paths = [image.with_name(name) for name in names]
     return next((path for path in paths if path.is_file()), paths[0])
+
+
+def sidecar_text(tags: Sequence[str], old: str = "") -> str:
+    """The `old` text of a sidecar, with those of `tags` that it lacks. It becomes a JSON list if
+    one of them would not be read back from between commas, such as `tench, Tinca tinca`."""
+    old = old.strip(", \n")
+    is_list = isinstance(listed := parse_cell(old), list)
+    kept = listed if is_list else [*map(str.strip, _IN_SIDECAR.split(old))]
+    keys = {tag_key(clean_tag(str(tag))) for tag in kept}
+    added = [tag for tag in tags if tag_key(clean_tag(tag)) not in keys]
+    separator = "\n" if "\n" in old and "," not in old else ", "
+    text = separator.join([old, *added] if old else added)
+    is_cut = any(map(_IN_SIDECAR.search, added))
+    is_cut |= "," not in text and any(re.search("[;|]", _FACE.sub("", tag)) for tag in added)
+    if is_list or is_cut or text in BLANKS - {""} or text[:1] + text[-1:] in ("[]", "{}"):
+        text = json.dumps([*filter(None, kept), *added], ensure_ascii=False)
+    return text + "\n"
 
 
 def _are_yolo(texts: Collection[str]) -> bool:
@@ -185,25 +210,26 @@ def _voc_objects(path: Path, text: str) -> Tags:
 # --------------------------------------------------------------------------------------- tables
 
 
-def _as_table(file: str) -> Table:
-    table = Table(file, IMAGE_SUFFIXES)
+def as_table(file: str | Path, suffixes: Collection[str]) -> Table:
+    """Any table, or COCO's JSON, or a list with spaces between its cells."""
+    table = Table(file, suffixes)
     if table.is_json and {"images", "annotations"} <= set(table.header):
         rows = _coco_rows(file, dict(zip(table.header, table.rows[0][1], strict=True)))
-        return Table(file, rows=list(enumerate([["image", "tags"], *rows])))
+        return Table(file, rows=list(enumerate([["path", "tags"], *rows])))
     if len(table.header) > 1 or table.is_json:
         return table
     table.lacks_header()  # spaces separate the cells
     lines = [(line, cells[0].split()) for line, cells in table.rows if not cells[0].isdecimal()]
-    if all(_is_image(words[0]) for _, words in lines):  # a.jpg 3 17
+    if all(Path(words[0]).suffix.lower() in suffixes for _, words in lines):  # a.jpg 3 17
         pairs = [(line, [words[0], " ".join(words[1:])]) for line, words in lines]
-        return Table(file, rows=[(0, ["image", "tags"]), *pairs])
+        return Table(file, rows=[(0, ["path", "tags"]), *pairs])
     if len(lines[0][1]) < len(lines[-1][1]):  # CelebA: a count, the tags' names, then a.jpg -1 1
         lines[0][1].insert(0, "path")
     refuse_if(len({len(words) for _, words in lines}) > 1, f"{file}: expected columns: path,tags")
-    return Table(file, rows=lines)
+    return Table(file, suffixes, lines)
 
 
-def _coco_rows(file: str, content: dict[str, Any]) -> list[list[Any]]:
+def _coco_rows(file: str | Path, content: dict[str, Any]) -> list[list[Any]]:
     def key(identity: object) -> str:  # 7, 7.0 and "007" are one id
         return re.sub(r"^0*(\d+)(\.0)?$", r"\1", str(identity))
 
@@ -245,18 +271,14 @@ def _from_table(
     chosen = args.path_column if applies(args.path_column) else ""
     if chosen.isdecimal() and not table.titled(_IMAGE_TITLE, "path|name|id", _TAG_TITLE):
         table.lacks_header()
-    first = [str(cell) for _, cells in table.rows[:1] for cell in cells]
-    files = sorted(filter(_is_image, first), key=lambda cell: "://" in cell)  # names before URLs
-    if files and not chosen:
-        path = first.index(files[0])
-    else:
-        path = table.choose("--path_column", chosen, _IMAGE_TITLE, "path|name|id")
+    files = [] if chosen else table.files_in()
+    path = files[0] if files else table.path_column(chosen, _IMAGE_TITLE, "path|name|id")
     names = table.names(path)
-    if len(first) > 2 and set(table.cells(-1)) <= {"train", "val"}:
+    if len(table.header) > 2 and set(table.cells(-1)) <= {"train", "val"}:
         table.header[-1] = "split"
 
     columns = [table.choose("--tag_column", x) for x in filter(applies, args.tag_column or ())]
-    splits, groups = table.splits(_SPLIT_TITLE, columns), table.optional("group(id)?", columns)
+    splits, groups = table.splits(besides=columns), table.optional(tables.GROUP_TITLE, columns)
     columns = columns or _tag_columns(table, path, args)
     used = some(table.header[i] or i + 1 for i in columns)
     log.info(f"{table.path}: images from the column {table.header[path]}, and tags from {used}")
@@ -270,13 +292,15 @@ def _from_table(
 
 
 def _tag_columns(table: Table, path: int, args: Namespace) -> list[int]:
-    groups = table.titled("group(id)?")
-    taken = [path, *groups, *table.titled(_SPLIT_TITLE)]
+    groups = table.titled(tables.GROUP_TITLE)
+    taken = [path, *groups, *table.titled(tables.SPLIT_TITLE)]
     ids = table.titled(r"|unnamed\d+|index|idx|(image|patient|subject|study)?id")
     free = table.titled(".*", besides=taken + ids) or table.titled(".*", besides=taken)
     if _is_column_per_tag(table, free, args):
-        may_be_tag = groups and _is_column_per_tag(table, free + groups, args)
-        refuse_if(may_be_tag, f"{table.path}: the column group may be a tag. Give --tag_column.")
+        free = sorted(free + groups) if _is_column_per_tag(table, free + groups, args) else free
+        if odd := [table.header[i] for i in table.titled(_MAY_BE_NO_TAG) if i in free]:
+            problem = f"{table.path}: the column {odd[0]} may be a tag, or not"
+            _refuse_if_new(problem, "Name all columns of tags with --tag_column.", args)
         return free
     titled = table.titled(_TAG_TITLE, besides=taken)
     for numbers, names in permutations(titled, 2) if len(titled) == 2 else ():
@@ -355,15 +379,16 @@ def _listed(
 
 
 def _located(
-    records: list[Record], file: str, images: str | None, fallbacks: Sequence[str], flag: str
+    records: list[Record], file: str, images: Any, fallbacks: Sequence[str], flag: str, args: Any
 ) -> list[Record]:
     """One record for each image, with its path."""
     names = [record.name for record in records]
     paths = locate(names, [Path(images)], IMAGE_SUFFIXES) if images else []
     if not any(paths):
         paths = locate(names, [Path(file).parent, *map(Path, fallbacks), Path("/")], IMAGE_SUFFIXES)
-        if images and any(paths):
-            log.warn(f"{flag} {images} has none of the images in {file}: they are found elsewhere")
+        if any(paths) and flag.lstrip("-") in args.given:
+            problem = f"{flag} {images} has none of the images in {file}, which lie elsewhere"
+            _refuse_if_new(problem, f"Leave out {flag} to use those.", args)
     refuse_if(
         not any(paths),
         f"none of the {len(names)} images in {file} (the first is {names[0]}) is in "
@@ -376,10 +401,6 @@ def _located(
         first.tags += each.tags
         first.group = first.group or each.group
     return list(merged.values())
-
-
-def _is_image(name: str) -> bool:
-    return Path(name).suffix.lower() in IMAGE_SUFFIXES
 
 
 # ---------------------------------------------------------------------------------------- cells
@@ -404,12 +425,14 @@ def _read_cells(
 
     texts = [value for value in values if isinstance(value, str) and value]
     is_bracketed = all(text[0] + text[-1] in ("[]", "{}") for text in texts)  # [sky, red car]
+    bars = [] if any("|||" in tag for tag in known) else [_BARS]
+    texts = [part for text in texts for part in re.split(_BARS, text)] if bars else texts
     marks = args.tag_separator or (
         "," if is_bracketed else _separator(texts, source, args, known, kind)
     )
-    pattern = r"\s" if marks == " " else re.escape(marks)
+    pattern = "|".join([*bars, r"\s" if marks == " " else re.escape(marks)])
     if kind == "sidecars":
-        pattern += "|\n" if args.tag_separator else "|[\n,\N{FULLWIDTH COMMA}]"
+        pattern += "|\n" if args.tag_separator else f"|{_SIDECAR_MARKS}"
     rows = []
     for value in values:
         if isinstance(value, str):

@@ -3,11 +3,39 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import product
 from pathlib import Path
 
-from common.data.tables import as_seen
+from common.data.tables import YOUTUBE_TITLE, Table, as_seen
 from common.errors import UserError, refuse_if, some
+
+# What the downloaders of Kinetics, VGGSound and AudioSet call a clip, from its id, start and end.
+_CLIP_NAMES = ["{}_{:06}_{:06}", "{}_{:06}", "{}_{}_{}", "{}_{:.3f}_{:.3f}", "{}", "Y{}"]
+
+
+def names_in(table: Table, column: int, files: Iterable[Path]) -> list[str]:
+    """The names in a column. An id of YouTube becomes the name that its clip has among `files`."""
+    names, start, end = table.names(column), "timestart|start(s|seconds|time)?", "timeend|end.*"
+    if column not in table.titled(YOUTUBE_TITLE) or not table.titled(start):
+        return names
+    stems, starts = {file.stem for file in files}, table.numbers(start)
+    ends = table.numbers(end) if table.titled(end) else [second + 10 for second in starts]
+    for row, clip in enumerate(zip(names, starts, ends, strict=True)):
+        spellings = [form.format(*clip) for form in _CLIP_NAMES]
+        names[row] = next((name for name in spellings if name in stems), spellings[0])
+    return names
+
+
+def replacements(files: Collection[Path]) -> dict[Path, Path]:
+    """Kinetics-400 mends broken files of train/ and val/ by namesakes in replacement/."""
+    newer = {file.name: file for file in files if "replacement" in file.parts}
+    found = {}
+    for old, new in ((file, newer[file.name]) for file in files if file.name in newer):
+        forks = (pair for pair in zip(old.parts, new.parts, strict=False) if pair[0] != pair[1])
+        if next(forks, None) in product(["train", "val", "test"], ["replacement"]):
+            found[old] = new
+    return found
 
 
 def locate(
@@ -60,7 +88,8 @@ def locate(
         return paths
 
     by_end = defaultdict(list)
-    for file in among if None in paths else ():
+    files = [*map(Path, among)] if None in paths else []
+    for file in sorted(set(files) - set(replacements(files))):
         parts = _parts(_stem(_fold(os.path.abspath(file)), suffixes))
         for start in range(len(parts)):
             by_end[parts[start:]].append(str(file))

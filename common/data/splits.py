@@ -198,6 +198,12 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
     return scored
 
 
+def is_older(args: Namespace) -> bool:
+    """Whether the run that is resumed or scored is of an older release, and keeps its reading."""
+    saved = _load(args.checkpoint if args.mode == "eval" else args.resume_from)
+    return "is_older" in saved.get("seen", {})
+
+
 def seen_by(path: str | Path) -> dict[str, Any]:
     """A checkpoint's `seen`, to store in its exports. A published model has none."""
     return _load(path).get("seen", {})

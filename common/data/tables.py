@@ -33,6 +33,10 @@ _CONFIG_VALUES = 100_000  # with its aliases spelled out
 Row = tuple[int, list[Any]]  # the number of a line or a JSON record, from 1, and its cells
 # How pandas, R, spreadsheets and databases write a missing value.
 BLANKS = {"", "nan", "NaN", "None", "NULL", "null", "NA", "<NA>", "N/A", "n/a", "#N/A", r"\N"}
+SPLIT_TITLE = r"split(name)?|set|subset|partition"
+GROUP_TITLE = r"group(id)?"
+YOUTUBE_TITLE = r"youtubeid|ytid"
+_FILE_TITLE = r"(image|img|video|clip|audio|sound|wav)(path|name|file|id)?|.*file(path|name)?"
 _HEADING = r"(image|video|file)(path|name|id|s)?|path|(tag|label|caption|prompt)s?"
 # A file's name, a fraction, or a spreadsheet's error: no title looks like these.
 _DATUM = re.compile(r"(?i)\w\.(?!csv|xls)[a-z]\w{2,3}$|^-?\d+\.\d+(e[-+]?\d+)?$|^#(N/A|\S+[!?])$")
@@ -131,7 +135,7 @@ class Table:
     def __init__(
         self, path: str | Path, suffixes: Collection[str] = (), rows: Sequence[Row] = ()
     ) -> None:
-        self.path = path
+        self.path, self.suffixes = path, suffixes
         text = "" if rows else read_text(path)
         self.is_json = is_json(path, text)
         rows = rows or (_json_rows(path, text) if self.is_json else read_table(path, text=text))
@@ -176,6 +180,21 @@ class Table:
             raise UserError(f"{self.path} {problem}. Choose with {flag}: {some(self.header, 30)}")
         return found[0]
 
+    def files_in(self, besides: Collection[int] = ()) -> list[int]:
+        """The columns that begin with the name of a file, and then those with its URL."""
+        first = {i: str(cell) for _, cells in self.rows[:1] for i, cell in enumerate(cells)}
+        found = [i for i in first if os.path.splitext(first[i])[1].lower() in self.suffixes]
+        return sorted(set(found) - set(besides), key=lambda i: ("://" in first[i], i))
+
+    def path_column(self, chosen: str | None, *usual: str, besides: Collection[int] = ()) -> int:
+        """That of --path_column, or with a `usual` title, or of files' names, or of ids."""
+        if not (chosen or self.titled(*usual, besides=besides)):
+            for column in self.files_in(besides):
+                if "://" not in self.rows[0][1][column]:
+                    return column
+        others = YOUTUBE_TITLE, "name", "id", _FILE_TITLE
+        return self.choose("--path_column", chosen, *usual, *others, besides=besides)
+
     def cells(self, column: int) -> list[str]:
         return [as_text(cells[column]) for _, cells in self.rows]
 
@@ -197,7 +216,14 @@ class Table:
         cells = self.cells(columns[0]) if columns else [""] * len(self.rows)
         return [None if cell in BLANKS else cell for cell in cells]
 
-    def splits(self, title: str = "split", besides: Collection[int] = ()) -> list[str | None]:
+    def numbers(self, title: str) -> list[int]:
+        """A spreadsheet or pandas may have written 5 as 5.0."""
+        cells = [re.sub(r"[.,]0+$", "", cell or "") for cell in self.optional(title)]
+        for row, cell in enumerate(cells):
+            refuse_if(not cell.isdecimal(), f"{self.place(row)} needs a whole number under {title}")
+        return [int(cell) for cell in cells]
+
+    def splits(self, title: str = SPLIT_TITLE, besides: Collection[int] = ()) -> list[str | None]:
         """Each row's "train", "val", "test" or None."""
         words = self.optional(title, besides)
         sides = {word: split_of(as_seen(word or "")) for word in set(words)}

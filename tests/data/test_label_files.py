@@ -353,3 +353,52 @@ def test_a_coarse_category_does_not_replace_class_ids(read):
     content = "path,label,category\n1.png,3,animal\n2.png,7,animal"
     assert read(content) == [["3", "animal"], ["7", "animal"]]
     assert read(content, tag_column=["label"]) == [["3"], ["7"]]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["my char ||| sky, red car", "my char|||sky", "my char |||"],
+        ["my char, ||| sky ||| red car", "my char ||| sky", "my char"],
+    ],
+)
+def test_three_bars_separate_tags(read, texts):
+    expected = [["my char", *tags] for tags in TRUTH]
+    assert read(texts) == read(texts, tag_separator=",") == read(table(*texts)) == expected
+
+
+def test_three_bars_stay_in_a_tag_that_the_model_knows(read):
+    assert read(["me ||| sky, tree"] * 3, known_tags=["me ||| sky"])[0] == ["me ||| sky", "tree"]
+
+
+@pytest.mark.parametrize(
+    "tag", ["tench, Tinca tinca", "a\N{FULLWIDTH COMMA}b", "steins;gate", "None", "[x]", *FACES]
+)
+@pytest.mark.parametrize("others", [[], ["sky", "red car"]])
+def test_any_tag_survives_its_sidecar(read, tag, others):
+    whole = label_files.sidecar_text([*others, tag])
+    appended = label_files.sidecar_text([tag], label_files.sidecar_text(others))
+    assert whole == appended == label_files.sidecar_text([tag, *others], whole)
+    assert read([whole] * 3, known_tags=["steins;gate", "[x]"]) == [[*others, tag]] * 3
+
+
+def test_a_sidecar_is_plain_text_wherever_it_can_be():
+    assert label_files.sidecar_text(["steins;gate", ";d"]) == "steins;gate, ;d\n"
+    assert label_files.sidecar_text(["sky", "dog"], "me ||| sky\n") == "me ||| sky, dog\n"
+    assert label_files.sidecar_text([]) == "\n"
+
+
+@pytest.mark.parametrize("title", ["weight", "Sample Weight", "fold", "is_valid"])
+def test_a_column_of_0_and_1_may_be_no_tag(read, title):
+    text = table("1\t1\t1", "1\t0\t1", "0\t0\t0", header=f"path\tsky\ttree\t{title}")
+    with pytest.raises(UserError, match=f"{title} may be a tag.*--tag_column"):
+        read(text)
+    assert read(text, tag_column=["sky", "tree"]) == WORDS
+    assert read(text, is_stored=True)[1] == ["sky", title]
+
+
+def test_images_outside_the_folder_that_was_typed_are_not_taken(read, tmp_path):
+    read(table("sky", "tree"))
+    (tmp_path / "resized").mkdir()
+    with pytest.raises(UserError, match=r"lie elsewhere\. Leave out --imgs_train"):
+        read_records(str(tmp_path / "resized"), str(tmp_path / "labels"), given={"imgs_train"})

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import checkpoint, cli, distributed, loader, log, report, upgrade
-from common.data import fingerprints, images, splits, tables
+from common.data import fingerprints, images, label_files, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
 from common.data.files import walk
 from common.data.fingerprints import digest
-from common.data.locate import locate
+from common.data.locate import locate, names_in
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import demo, vqgan
 from common.methods.mmvid.footage import Footage, Video, scan
@@ -26,7 +26,7 @@ Rng = np.random.Generator
 MAIN = ""  # in place of a folder of controls: the videos themselves
 VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
 TEXT_TITLE = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
-_PATH_TITLES = [r"path|(video|file|clip|gif)(path|name|id|key)?", "folder|key", "name", "id"]
+_PATH_TITLES = [r"path|(video|file|clip|gif)(path|name|id|key)?", "folder|key"]
 _SOURCE = re.compile(r"[^/#]*#[^/#]*(?=#)")  # the published keys are PERSON#VIDEO#START#END
 
 
@@ -244,9 +244,9 @@ def _read(
         videos = [video for listed, _ in read for video in listed]
         missing, table = [name for _, names in read for name in names], args.metadata
     if keys_file:  # a table may have rows for other videos too
-        wanted = set(tables.read_lines(keys_file))
-        videos = [video for video in videos if video.key in wanted]
-        missing = sorted(wanted - {video.key for video in videos})
+        wanted = set(map(tables.as_seen, tables.read_lines(keys_file)))
+        videos = [video for video in videos if tables.as_seen(video.key) in wanted]
+        missing = sorted(wanted - {tables.as_seen(video.key) for video in videos})
     if not table:
         sidecars = distributed.shared_map(lambda video: _sidecar(video, top, root), videos)
         for video, captions in zip(videos, sidecars, strict=True):
@@ -313,8 +313,19 @@ def _sidecar(video: Video, top: Path, root: Path) -> list[str]:
     return []
 
 
-def _read_table(path: str) -> tables.Table:
-    table = tables.Table(path, video_files.VIDEO_SUFFIXES)
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", tables.as_seen(text).casefold()))
+
+
+def _read_table(path: str, videos: list[Video]) -> tables.Table:
+    if path.lower().endswith(".txt"):
+        words = _words(tables.read_text(path))
+        refuse_if(
+            not any(_words(video.key.rpartition("/")[2]) <= words for video in videos),
+            f"{path} names none of the videos. Begin each line with its video's name and a tab, "
+            "as in: paste videos.txt prompts.txt > captions.tsv",
+        )
+    table = label_files.as_table(path, video_files.VIDEO_SUFFIXES)
     if table.titled("sentences") and table.titled("videos"):  # MSR-VTT's JSON
         document = dict(zip(table.header, table.rows[0][1], strict=True))
         sides = {video.get("video_id"): video.get("split") for video in document["videos"]}
@@ -328,21 +339,24 @@ def _from_table(
     path: str, videos: list[Video], top: Path, root: Path, args: Namespace
 ) -> tuple[list[Video], list[str]]:
     """The videos that a table lists, with its rows as their captions, and the names not found."""
-    table, roots = _read_table(path), [top, root, Path(path).parent, Path("/")]
+    table, roots = _read_table(path, videos), [top, root, Path(path).parent, Path("/")]
     chosen = [args.path_column, args.caption_column]
     by_title = any(column and not column.isdecimal() for column in chosen)
-    if len(table.header) == 2 and not (by_title or table.titled(TEXT_TITLE, *_PATH_TITLES)):
+    is_titled = by_title or table.titled(TEXT_TITLE, *_PATH_TITLES, "name|id", tables.YOUTUBE_TITLE)
+    if len(table.header) == 2 and not (is_titled or table.files_in()):
         table.lacks_header(["path", "caption"])
     texts = table.titled(TEXT_TITLE)
     if args.caption_column:
         texts = [table.choose("--caption_column", args.caption_column)]
-    column = table.choose("--path_column", args.path_column, *_PATH_TITLES, besides=texts)
+    column = table.path_column(args.path_column, *_PATH_TITLES, besides=texts)
     texts = texts or [table.choose("--caption_column", None, besides=[column])]
     if table.header[column] in {video.key for video in videos}:  # flags gave column numbers
         table.lacks_header()
 
     by_path = {str(video.path): video for video in videos}
-    names, sides, groups = table.names(column), table.splits(), table.optional("group")
+    names = names_in(table, column, map(Path, by_path))
+    sides = [None] * len(names) if splits.is_older(args) else table.splits(besides=texts)
+    groups = table.optional(tables.GROUP_TITLE)
     captions = [table.lists(each) for each in texts]
     listed, unknown = set(), {}
     for row, file in enumerate(locate(names, roots, video_files.VIDEO_SUFFIXES, by_path)):

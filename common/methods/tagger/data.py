@@ -173,7 +173,7 @@ def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict
         real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
         folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
-    listed = all_tags if args.class_map else []
+    listed = [tag for tag in all_tags if args.class_map or "|||" in tag]  # these stay whole
     records, files = _read(args, images, args.label_train, "train", listed)
     uses = Counter(tag for record in records for tag in record.tags)
 

@@ -123,3 +123,22 @@ def test_prompts_with_controls(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             prompts(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "audiocap_id,youtube_id,start_time,caption\n7,1,30,a dog\n8,1,30,a pup\n9,2,0,rain\n",
+        "what,source_file\na dog,1.mp4\na pup,1.mp4\nrain,2.mp4\n",
+        "1.mp4 a dog\n1.mp4 a pup\n2.mp4 rain\n",
+    ],
+)
+def test_tables_of_the_other_scripts(tmp_path, text):
+    assert read(tmp_path, text) == [["a dog", "a pup"], ["rain"]]
+
+
+def test_a_list_of_captions_alone_is_told_that_it_names_no_video(tmp_path):
+    add_frames(tmp_path / "clips" / "001", 1, count=2)
+    write(tmp_path / "prompt.txt", "A dog, running.\nRain, wind, hail.\n")
+    with pytest.raises(UserError, match=r"prompt\.txt names none of the videos"):
+        data.read_training_data(parse(tmp_path, f"--captions {tmp_path}/prompt.txt"))

@@ -73,3 +73,10 @@ def test_numbers_are_refused_if_the_class_map_has_other_ids(write, tmp_path):
     class_map.write_text("id,name\n1,sky\n0,tree\n")
     with pytest.raises(UserError, match="counts otherwise"):
         training_sets(flags)
+
+
+def test_tags_that_look_the_same_are_one(write, tmp_path):
+    write(table("red car;d'or", "red\xa0car\u200b;d\u2019or", "red car;d'or;sky"))
+    labels = str(tmp_path / "labels.csv")
+    train = training_sets(["--label_train", labels, "--label_val", labels]).train
+    assert train.tags == ["d'or", "red car", "sky"] and train.counts().tolist() == [3, 3, 1]
