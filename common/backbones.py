@@ -2,7 +2,7 @@
 
 Every backbone has timm's interface. Its `spec`, plain values for a checkpoint to store, builds it
 again with no network: {"name": timm's, "options": for timm, "mean": [3], "std": [3]}.
-A plain ViT or DINOv2 of Hugging Face becomes timm's, and any other model runs in transformers.
+A plain ViT, a DINOv2 or open_clip's model becomes timm's, and any other runs in transformers.
 """
 
 import functools
@@ -11,23 +11,26 @@ import json
 import math
 import os
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from common import checkpoint, distributed, flags, log
+from common import checkpoint, distributed, flags, log, upgrade
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if, require, some
 
 _SIZE_OPTIONS = ("dynamic_img_pad", "dynamic_img_size", "img_size")
 _STATS = {"mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD]}  # unless a file states others
+_NAME = r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?"  # owner/model@revision
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 _TRANSFORMERS = "transformers"  # as the name in a spec
 _VIT = "vit_base_patch16_224"  # timm's plain ViT, whose options can change every size
+CLIP = "vit_base_patch32_clip_quickgelu_224.openai"  # the same, with CLIP's layers
+_OPEN_CLIP = "open_clip_config.json"
 _VIT_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers")
 _VIT_NAMES = {  # patterns in the published keys, and timm's spellings
     r"^(vit|dinov2|dinov2_with_registers)\.": "",
@@ -52,7 +55,7 @@ def name_or_path(text: str) -> str:
     """The type of a flag for `load_backbone`. A path is made absolute, and a name stays."""
     if re.match(r"(hf[-_]hub|local-dir):", text):
         return text
-    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not text.endswith(_FILE_SUFFIXES)
+    is_name = re.fullmatch(_NAME, text) and not text.endswith(_FILE_SUFFIXES)
     if is_name and os.path.exists(text):
         import timm
 
@@ -76,21 +79,30 @@ def names_weights(source: str) -> bool:
 
 
 def is_hub_folder(path: Path) -> bool:
-    """Whether timm or transformers wrote it. Our runs and exports may hold a config.json too."""
+    """Whether another library wrote it. Our runs and exports may hold a config.json too."""
     is_ours = (path / "checkpoints").is_dir() or (path / "backbone.vit.json").is_file()
-    return (path / "config.json").is_file() and not is_ours
+    return any((path / name).is_file() for name in ("config.json", _OPEN_CLIP)) and not is_ours
+
+
+def is_for_timm(path: Path) -> bool:
+    """Whether timm or open_clip wrote this folder."""
+    config = path / "config.json"
+    return "architecture" in read_json(config) if config.is_file() else is_hub_folder(path)
 
 
 def load_backbone(
-    source: str, pretrained: bool, flag: str, **options: Any
+    source: str, pretrained: bool, flag: str, is_older: bool = False, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
     """The model that `source` names, and its spec. All ranks call this, and errors name `flag`.
 
     `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
+    With `is_older`, a folder is read as it was for a run of an older release.
     """
     source = name_or_path(source)
-    read = _from_timm if is_timm_name(source) else _from_files
-    net, spec = read(source, pretrained, flag, options)
+    if is_timm_name(source):
+        net, spec = _from_timm(source, pretrained, flag, options)
+    else:
+        net, spec = _from_files(source, pretrained, flag, options, is_older)
     _check_size(net, options, flag, strictly=not is_timm_name(source))  # timm's take any size
     return net, spec
 
@@ -101,10 +113,18 @@ def nearest_size(source: str, flag: str, side: int) -> int:
     return patch * max(1, round(side / patch))
 
 
+def features_and_pooled(net: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """In one pass, `net.forward_features` and the pooled output [B, width] that a head reads."""
+    if isinstance(net, _TransformersModel):
+        return net.outputs(images)
+    features = net.forward_features(images)
+    return features, net.forward_head(features, pre_logits=True)
+
+
 def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
     """The model of a stored spec, with random weights. `options` override the spec's."""
     if spec["name"] == _TRANSFORMERS:
-        net = _TransformersModel(spec["config"], flag)
+        net = _TransformersModel(spec, flag)
     else:
         net = create_timm_model(spec["name"], False, flag, **spec["options"] | options)
     if options.get("img_size") != spec["options"].get("img_size"):
@@ -171,15 +191,50 @@ def _from_timm(
     return net, {"name": name, "options": options} | {key: [*config[key]] for key in _STATS}
 
 
+def _from_open_clip(
+    folder: Path, pretrained: bool, flag: str, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Its image tower, whose head is the projection. timm translates the weights."""
+    model = read_json(folder / _OPEN_CLIP).get("model_cfg", {})
+    tower = model.get("vision_cfg")
+    refuse_if(not tower, f"{flag}: {folder / _OPEN_CLIP} describes no image model")
+    width = 0 if tower.get("timm_proj") == "none" else model["embed_dim"]
+    own = {"img_size": tower.pop("image_size", 224), "num_classes": width}
+    if name := tower.get("timm_model_name"):
+        own |= tower.get("timm_model_kwargs", {})
+        own |= {"global_pool": pool} if (pool := tower.get("timm_pool", "avg")) else {}
+    else:
+        name, own["embed_dim"], own["depth"] = CLIP, tower.pop("width"), tower.pop("layers")
+        own["num_heads"] = own["embed_dim"] // tower.pop("head_width", 64)
+        own["act_layer"] = "quick_gelu" if model.get("quick_gelu") else "gelu"
+        own |= tower  # timm refuses the settings that it does not share
+    config: dict[str, Any] = {"num_classes": width, "tag": "open_clip"}
+    if pretrained:
+        config["state_dict"] = _weights(folder, flag, "open_clip_*.safetensors", "open_clip_*.bin")
+    net = create_timm_model(name, pretrained, flag, **own | options, pretrained_cfg_overlay=config)
+    net.pretrained_cfg.pop("state_dict", None)
+    stats = {key: [*net.pretrained_cfg[key]] for key in _STATS} | normalisation(folder)
+    return net, {"name": name, "options": own | options} | stats
+
+
 def _from_files(
-    source: str, pretrained: bool, flag: str, options: dict[str, Any]
+    source: str, pretrained: bool, flag: str, options: dict[str, Any], is_older: bool
 ) -> tuple[Any, dict[str, Any]]:
     path = model_path(source, flag, pretrained)
-    is_ours = not is_hub_folder(path)
-    if not is_ours and "architecture" in read_json(path / "config.json"):
+    if is_ours := not is_hub_folder(path):
+        spec = _our_spec(path, flag)
+    elif not (path / "config.json").is_file():
+        return _from_open_clip(path, pretrained, flag, options)
+    elif is_for_timm(path):
         return _from_timm(f"local-dir:{path}", pretrained, flag, options)
-
-    spec = _our_spec(path, flag) if is_ours else _read_spec(path, flag)
+    elif is_older:
+        spec = upgrade.normalisation(_stated_input(path), _STATS) | _read_spec(path, flag)
+    else:
+        spec = _read_spec(path, flag) | {"pools": True}
+        stats = normalisation(path, spec["name"] == _TRANSFORMERS)
+        advice = "Copy preprocessor_config.json into it, from the model that it was made from."
+        refuse_if(pretrained and not stats, f"{flag}: {path} states no normalisation. {advice}")
+        spec |= _STATS | stats
     spec["options"] = spec["options"] | options
     net = build_backbone(spec, flag)
     if pretrained and spec["name"] == _TRANSFORMERS and not is_ours:
@@ -194,8 +249,9 @@ def _from_files(
 
 
 def _check_size(net: Any, options: dict[str, Any], flag: str, strictly: bool) -> None:
-    side, patch = options.get("img_size", 0), _patch_size(net)
-    if side % patch:
+    side, patch, config = options.get("img_size", 0), _patch_size(net), net.pretrained_cfg
+    is_trained_size = side == config["input_size"][-1] and config.get("architecture") != _VIT
+    if side % patch and not is_trained_size:  # SigLIP has 384 pixels, and patches of 14
         problem = f"--image_size {side} must be a multiple of {patch}, the patch size of {flag}"
         refuse_if(strictly, problem)
         log.warn(f"{problem}, or the last patches are cut off or padded")
@@ -240,7 +296,7 @@ def _our_weights(path: Path) -> dict[str, Tensor]:
     for prefix in ("backbone.net.", "tower.net."):
         if inside := [name for name in weights if name.startswith(prefix)]:
             weights = {name.removeprefix(prefix): weights[name] for name in inside}
-    for name in ("head.weight", "head.bias"):  # CLIP's projection, which the encoder keeps
+    for name in ("head.weight", "head.bias", "head.fc.weight", "head.fc.bias"):  # CLIP's projection
         weights.pop(name, None)
     if added := [name for name in weights if name.startswith("added.")]:
         log.warn(f"{path}: an edited script added {some(added)}, which are no part of timm's model")
@@ -272,13 +328,12 @@ def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     is_known = isinstance(config, dict) and "model_type" in config
     refuse_if(not is_known, f"{flag}: {folder / 'config.json'} names no model_type or architecture")
-    spec = _normalisation(folder, flag)
     is_plain = config.get("hidden_act") == "gelu" and not config.get("use_swiglu_ffn")
     is_plain &= config.get("layer_norm_eps", 1) <= 1e-6  # timm's; a smaller one hardly differs
     if config["model_type"] not in _VIT_TYPES or not is_plain:
         masks = config["model_type"] == "vit_mae"  # in transformers, it would hide most patches
         refuse_if(masks, f"{flag}: {folder} holds an MAE whose layers are not timm's")
-        return spec | {"name": _TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
+        return {"name": _TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
 
     width = config["hidden_size"]
     options = {
@@ -295,16 +350,20 @@ def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
         options["init_values"] = 1.0  # turns LayerScale on
     if registers := config.get("num_register_tokens"):
         options |= {"reg_tokens": registers, "no_embed_class": True}
-    return spec | {"name": _VIT, "options": options}
+    return {"name": _VIT, "options": options}
+
+
+def _weights(folder: Path, flag: str, safe: str, pickled: str) -> dict[str, Tensor]:
+    """From all files that match the first pattern, or else the second."""
+    files = sorted(folder.glob(safe)) or sorted(folder.glob(pickled))
+    refuse_if(not files, f"{flag}: {folder} has neither {safe} nor {pickled}")
+    shards = [checkpoint.weights_in(checkpoint.load(file)) for file in files]
+    return {name: value for shard in shards for name, value in shard.items()}
 
 
 def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
     """A plain ViT's or a DINOv2's weights, under timm's names."""
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    refuse_if(not files, f"{flag}: {folder} has neither model.safetensors nor pytorch_model.bin")
-    found: dict[str, Tensor] = {}
-    for file in files:
-        found |= checkpoint.weights_in(checkpoint.load(file))
+    found = _weights(folder, flag, "model*.safetensors", "pytorch_model*.bin")
     found = checkpoint.renamed(found, _VIT_NAMES)
     weights = {name: x.float() for name, x in found.items() if not name.startswith(_NOT_BACKBONE)}
     if "reg_token" in weights:  # then timm's table has no row for the class token
@@ -313,19 +372,35 @@ def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
     return weights
 
 
-def _normalisation(folder: Path, flag: str) -> dict[str, Any]:
-    path = folder / "preprocessor_config.json"
-    stated = read_json(path) if path.is_file() else {}
-    if not stated and (folder / "processor_config.json").is_file():  # a model that reads text too
-        stated = read_json(folder / "processor_config.json").get("image_processor", {})
-    is_usual = math.isclose(255 * stated.get("rescale_factor", 1 / 255), 1, rel_tol=1e-3)
-    is_usual &= stated.get("do_rescale", True) and not stated.get("do_flip_channel_order")
-    refuse_if(not is_usual, f"{flag}: {folder} expects other input than RGB scaled by 1/255")
-    if stated.get("do_normalize") is False:
-        return {"mean": [0.0], "std": [1.0]}
-    if "image_mean" not in stated:
-        log.warn(f"{folder} states no normalisation in {path.name}, so ImageNet's is used")
-    return {key: np.ravel(stated.get(f"image_{key}", _STATS[key])).tolist() for key in _STATS}
+def _stated_input(folder: Path) -> dict[str, Any]:
+    """What the file of transformers, of open_clip or of timm says about the model's input."""
+    keys = {"preprocessor_config.json": "", "processor_config.json": "image_processor"}
+    keys |= {_OPEN_CLIP: "preprocess_cfg", "config.json": "pretrained_cfg"}
+    for name, key in keys.items():
+        stated = read_json(folder / name) if (folder / name).is_file() else {}
+        if found := stated.get(key) if key else stated:
+            return found
+    return {}
+
+
+def normalisation(folder: Path, in_transformers: bool = False) -> dict[str, Any]:
+    """All that the folder's processor does to a colour, as a mean and std of pixels from 0 to 1.
+    It is empty if the folder does not say."""
+    if (stated := _stated_input(folder)) and in_transformers:  # its class fills in the rest
+        read = require("transformers", str(folder)).AutoImageProcessor.from_pretrained
+        with suppress(ValueError):  # it has no class for this model, so the file is all there is
+            stated = {"do_normalize": False} | read(folder, trust_remote_code=False).to_dict()
+    stated = {key.removeprefix("image_"): value for key, value in stated.items()}
+    normalises = stated.get("do_normalize", True)
+    if not stated or (normalises and "mean" not in stated):
+        return {}
+    mean, std = (np.ravel(stated[key]) for key in _STATS) if normalises else ([0.0], [1.0])
+    scale = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
+    if stated.get("include_top"):  # EfficientNet divides twice
+        std = std * np.ravel(stated["std"])
+    mean, std = np.add(mean, bool(stated.get("rescale_offset"))) / scale, np.divide(std, scale)
+    is_bgr = {"is_bgr": True} if stated.get("do_flip_channel_order") else {}
+    return {"mean": mean.tolist(), "std": std.tolist(), **is_bgr}
 
 
 def _image_config(folder: Path, flag: str) -> dict[str, Any]:
@@ -347,14 +422,19 @@ def _image_config(folder: Path, flag: str) -> dict[str, Any]:
 class _TransformersModel(nn.Module):
     """An image model of transformers, with the part of timm's interface that the scripts use."""
 
-    def __init__(self, settings: dict[str, Any], flag: str) -> None:
+    def __init__(self, spec: dict[str, Any], flag: str) -> None:
         super().__init__()
+        settings, self.is_bgr = spec["config"], spec.get("is_bgr")
+        self.pretrained_cfg = {"input_size": np.ravel(settings.get("image_size"))}
         transformers = require("transformers", f"{flag}, a {settings['model_type']},")
         config = transformers.AutoConfig.for_model(**settings)
         self.model = transformers.AutoModel.from_config(config)
         patch = settings.get("patch_size")
         self.patch_size = patch if isinstance(patch, int) else 1
         self.num_prefix_tokens = 0  # a forward pass finds them
+        # ViT's kind of pooler is a dense layer that its classifier skips, so it is seldom trained.
+        is_dense = any("pooler" in name and x.ndim > 1 for name, x in self.named_parameters())
+        self.pools = spec.get("pools") and not is_dense
         inputs = inspect.signature(self.model.forward).parameters
         is_packed = "spatial_shapes" in inputs
         refuse_if(is_packed, f"{flag}: a {config.model_type} takes no plain images")
@@ -367,24 +447,29 @@ class _TransformersModel(nn.Module):
             )
         except Exception as error:  # one kind for each format of weights
             raise UserError(f"{flag}: cannot load the weights in {folder}: {error}") from error
-        missing = [name for name in report["missing_keys"] if "pooler" not in name]  # it is unused
+        missing = [name for name in report["missing_keys"] if "pooler" not in name]
         refuse_if(missing, f"{flag}: {folder} lacks the weights {some(missing)}")
         self.model.load_state_dict(loaded.state_dict())
 
-    def forward_features(self, images: Tensor) -> Tensor:
-        """Tokens [B, prefix + positions, width], or a map [B, width, h, w]."""
-        features = self.model(pixel_values=images, **self.options).last_hidden_state
+    def outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens [B, prefix + positions, width] or a map [B, width, h, w], and the model's own
+        pooling of them [B, width]. If it has none, that is the class token, or else the mean."""
+        found = self.model(pixel_values=images.flip(1) if self.is_bgr else images, **self.options)
+        features = found.last_hidden_state
         if features.ndim == 3:
             patches = (images.shape[2] // self.patch_size) * (images.shape[3] // self.patch_size)
             self.num_prefix_tokens = max(0, int(features.shape[1] - patches))
-        return features
+        if self.pools and "pooler_output" in found:
+            return features, found.pooler_output.flatten(1)
+        if features.ndim == 4:
+            return features, features.mean((2, 3))
+        return features, features[:, 0] if self.num_prefix_tokens else features.mean(1)
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.outputs(images)[0]
 
     def forward(self, images: Tensor) -> Tensor:
-        """The class token, or else the mean over positions: [B, width]."""
-        features = self.forward_features(images)
-        if features.ndim == 4:
-            return features.mean((2, 3))
-        return features[:, 0] if self.num_prefix_tokens else features.mean(1)
+        return self.outputs(images)[1]
 
     def reset_classifier(self, num_classes: int) -> None:
         """It has none."""

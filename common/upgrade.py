@@ -53,6 +53,14 @@ def is_placeholder(saved: dict[str, Any]) -> bool:
     return "model" not in saved
 
 
+def normalisation(stated: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a backbone's processor, only the mean and std were read. Its spec had no "pools" either,
+    and a spec without that gives the class token or the mean, as it did."""
+    if stated.get("do_normalize") is False:
+        return {"mean": [0.0], "std": [1.0]}
+    return {key: np.ravel(stated.get(f"image_{key}", usual[key])).tolist() for key in usual}
+
+
 # ----------------------------------------------------------------------------------------- data
 
 

@@ -6,15 +6,20 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
-from common import backbones
+from common import backbones, checkpoint
 from common.backbones import build_backbone, load_backbone, name_or_path
 from common.errors import UserError
+from common.methods.neural.model import Tower
+from common.methods.tagger.model import Backbone
+from tests.methods.neural.helpers import parse
 
 pytestmark = pytest.mark.slow
 FLAG = "--backbone"
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"intermediate_size": 48, "image_size": 32, "patch_size": 8}
+STATED = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 MODELS = {  # transformers' class: its settings, and its tokens before the first patch
@@ -39,8 +44,7 @@ def save_model(folder, kind, **settings):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    stated = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
-    (folder / "preprocessor_config.json").write_text(json.dumps(stated))
+    (folder / "preprocessor_config.json").write_text(json.dumps(STATED))
     return model
 
 
@@ -97,19 +101,137 @@ def test_a_plain_state_dict_in_half_precision(kind, tmp_path):
     torch.testing.assert_close(net.forward_features(images), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_the_input_is_what_the_processor_states(tmp_path):
+def in_transformers(folder, kind, settings, processor, stated, pooled="pooler_output"):
+    """Save a model and its processor, and give their path from an image to input and output."""
+    transformers = pytest.importorskip("transformers")
+    model = save_model(folder, kind, **settings)
+    stated = {"image_processor_type": f"{processor}ImageProcessor", **stated}
+    (folder / "preprocessor_config.json").write_text(json.dumps(stated))
+
+    def run(image):
+        process = transformers.AutoImageProcessor.from_pretrained(folder)
+        x = process(image, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
+        found = (model.vision_model if kind == "SiglipModel" else model)(x)[pooled]
+        return x, found[:, 0] if pooled == "last_hidden_state" else found.flatten(1)
+
+    return run
+
+
+def in_timm(folder, name, sizes, classes, is_projection=False):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    cfg = {"mean": STATED["image_mean"], "std": STATED["image_std"], "crop_pct": 1.0}
+    cfg["input_size"] = (3, *[sizes.get("img_size", 32)] * 2)
+    model = timm.create_model(name, num_classes=classes, pretrained_cfg_overlay=cfg, **sizes).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    save_for_hf(model, folder, model_args=sizes, safe_serialization=True)
+
+    def run(image):
+        x = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(image)[None]
+        return x, model.forward_head(model.forward_features(x), pre_logits=not is_projection)
+
+    return run
+
+
+def in_open_clip(folder, name, sizes, classes, tower):
+    """The same model as open_clip saves one of timm's: in a trunk, beside a text tower."""
+    run = in_timm(folder, name, sizes, classes, is_projection=bool(classes))
+    weights = checkpoint.load(folder / "model.safetensors")["model"]
+    shutil.rmtree(folder)
+    folder.mkdir()
+    weights = {f"visual.trunk.{key}": value for key, value in weights.items()}
+    torch.save(weights | {"logit_scale": torch.ones(())}, folder / "open_clip_pytorch_model.bin")
+    stats = {"mean": STATED["image_mean"], "std": STATED["image_std"]}
+    stated = {"model_cfg": {"embed_dim": 12, "vision_cfg": tower}, "preprocess_cfg": stats}
+    (folder / "open_clip_config.json").write_text(json.dumps(stated))
+    return run
+
+
+EFFICIENT = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}
+EFFICIENT |= {
+    "num_block_repeats": [1, 1],
+    "in_channels": [32, 16],
+    "out_channels": [16, 24],
+    "initializer_range": 0.2,
+}
+CENTRED = STATED | {"rescale_offset": True, "rescale_factor": 2 / 255, "include_top": False}
+MOBILE = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1}
+SIGLIP = {
+    "vision_config": VIT | {"patch_size": 14},
+    "text_config": TEXT,
+}  # as 384 pixels, with a rest
+SIZES = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
+OPEN_VIT = {"image_size": 32, "patch_size": 8, "width": 16, "layers": 1, "head_width": 8}
+OPEN_SIGLIP = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_model_kwargs": SIZES}
+OPEN_SIGLIP |= {"image_size": 32, "timm_pool": "map", "timm_proj": "none"}
+TOKEN = "last_hidden_state"  # ViT's and DeiT's classifiers skip their pooler
+FAMILIES = {
+    "vit": (in_transformers, "ViTModel", VIT, "ViT", STATED, TOKEN),
+    "deit": (in_transformers, "DeiTModel", VIT, "DeiT", {}, TOKEN),
+    "dinov2": (in_transformers, "Dinov2Model", VIT, "Bit", STATED | {"do_normalize": False}),
+    "beit": (in_transformers, "BeitModel", VIT, "Beit", STATED),
+    "siglip": (in_transformers, "SiglipModel", SIGLIP, "Siglip", {}),
+    "clip": (in_transformers, "CLIPVisionModel", VIT, "CLIP", STATED),
+    "clip with its projection": (
+        *(in_transformers, "CLIPVisionModelWithProjection", VIT, "CLIP", STATED, "image_embeds"),
+    ),
+    "convnext": (in_transformers, "ConvNextModel", MODELS["ConvNextModel"][0], "ConvNext", STATED),
+    "resnet": (in_transformers, "ResNetModel", STAGES, "ConvNext", STATED),
+    "swin": (in_transformers, "SwinModel", MODELS["SwinModel"][0], "ViT", STATED),
+    "efficientnet": (in_transformers, "EfficientNetModel", EFFICIENT, "EfficientNet", STATED),
+    "centred": (in_transformers, "EfficientNetModel", EFFICIENT, "EfficientNet", CENTRED),
+    "mobilevit, in BGR": (in_transformers, "MobileViTModel", MOBILE, "MobileViT", {}),
+    "timm's convnext": (in_timm, "test_convnext", {}, 7),
+    "timm's siglip": (in_timm, "vit_base_patch16_siglip_224", SIZES | {"patch_size": 14}, 0),
+    "timm's clip": (in_timm, "vit_base_patch16_clip_224.laion2b", SIZES, 12, True),
+    "timm's tuned clip": (in_timm, "vit_base_patch16_clip_224.laion2b_ft_in1k", SIZES, 7),
+    "open_clip's vit": (in_open_clip, "vit_base_patch16_clip_224", SIZES, 12, OPEN_VIT),
+    "open_clip's siglip": (in_open_clip, "vit_base_patch16_siglip_224", SIZES, 0, OPEN_SIGLIP),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_backbone_gives_the_input_and_the_pooled_output_of_its_library(family, tmp_path):
+    save, *settings = FAMILIES[family]
+    library = save(tmp_path, *settings)
+    pixels = torch.randint(256, (32, 32, 3), dtype=torch.uint8)
+    wanted_input, wanted = library(Image.fromarray(pixels.numpy()))
+
+    args = parse("--backbone", tmp_path, "--layers", "none", "--image_size", 32)
+    tower = Tower(args)
+    x = tower.normalise(pixels.permute(2, 0, 1)[None])
+    torch.testing.assert_close(x.flip(1) if "BGR" in family else x, wanted_input)
+    stored = Tower(args, json.loads(json.dumps(tower.spec)))
+    stored.load_state_dict(tower.state_dict())
+    for each in (tower, stored):
+        torch.testing.assert_close(each.parts(x)[0], wanted, rtol=1e-4, atol=1e-4)
+
+    tagger = Backbone(str(tmp_path), [(32, 32)], True, False).eval()
+    tagger.class_token = True
+    assert tagger.statistics["std"] == pytest.approx(tower.std.flatten().tolist())
+    first = tagger(x)[:, 0]
+    if first.shape != wanted.shape:  # only the encoder keeps CLIP's projection
+        first = tower.net.head(first)
+    torch.testing.assert_close(first, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_the_input_is_stated_in_either_file_and_never_guessed(tmp_path):
     save_model(tmp_path, "Dinov2Model", **VIT)
-    path = tmp_path / "preprocessor_config.json"
-    for stated in ({"do_flip_channel_order": True}, {"rescale_factor": 2 / 255}):
-        path.write_text(json.dumps(stated))
-        with pytest.raises(UserError, match="other input than RGB"):
-            load_backbone(str(tmp_path), False, FLAG)
-    path.write_text('{"do_normalize": false, "image_mean": [0.5, 0.5, 0.5]}')
-    assert load_backbone(str(tmp_path), False, FLAG)[1]["mean"] == [0]
-    path.unlink()
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match=r"states no normalisation\. Copy preprocessor_config"):
+        load_backbone(str(tmp_path), True, FLAG)
     stated = {"image_processor": {"image_mean": 0.5, "image_std": 0.25}}
     (tmp_path / "processor_config.json").write_text(json.dumps(stated))
-    assert load_backbone(str(tmp_path), False, FLAG)[1]["std"] == [0.25]
+    assert load_backbone(str(tmp_path), True, FLAG)[1]["std"] == [0.25]
+
+
+def test_a_revision_is_fetched_by_its_name(tmp_path, monkeypatch):
+    save_model(tmp_path / "refs/pr/1", "Dinov2Model", **VIT)
+    fetch = lambda name, revision, **_: {"owner/model": tmp_path}[name] / revision  # noqa: E731
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fetch)
+    assert load_backbone("owner/model@refs/pr/1", True, FLAG)[0].embed_dim == 16
 
 
 def test_only_a_model_that_timm_lacks_needs_transformers(tmp_path, monkeypatch):
@@ -123,7 +245,7 @@ def test_only_a_model_that_timm_lacks_needs_transformers(tmp_path, monkeypatch):
 
 def test_a_folder_that_timm_wrote_builds_again_without_it(tmp_path):
     import timm
-    from timm.models.hub import save_for_hf
+    from timm.models._hub import save_for_hf
 
     theirs = timm.create_model("test_vit", depth=1, num_classes=7).eval()
     save_for_hf(theirs, tmp_path / "model", model_args={"depth": 1}, safe_serialization=True)

@@ -1,6 +1,8 @@
 """What each release stored still resumes, on its own split, and evaluates, predicts and exports."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,8 +10,11 @@ import torch
 
 from common import checkpoint, upgrade
 from common.data import fingerprints, splits
-from tests.helpers import newest, read_rows, run, unpack_release
+from common.methods.neural.model import Tower, for_read_out
+from tests.helpers import environment, newest, read_rows, run, unpack_release
+from tests.methods.neural.helpers import parse
 from tests.stages import FLAGS, make_stage
+from tests.test_backbones import FAMILIES
 
 FIRST, SECOND = "11e5f5d", "ba75d74"
 STORED = [(FIRST, name) for name in FLAGS if name != "finetune"]
@@ -111,6 +116,39 @@ def test_a_run_that_stopped_in_its_vqgan_stage_keeps_its_hold_out(tmp_path):
         run(stage.script, "--resume", folder, "--stop_after", step)
     counts = {name: value for name, value in stored.items() if isinstance(value, int)}
     assert counts and counts.items() <= newest(folder)["data"].items()
+
+
+TOWERS = """
+import sys, torch, train_neural
+for folder in sys.argv[1:]:
+    args = train_neural.parse_args(["--backbone", folder, "--image_size=32", "--layers=none"])
+    tower, pixels = train_neural.Tower(args), torch.randint(256, (1, 3, 32, 32))
+    features = tower(tower.normalise(pixels))
+    stored = tower.spec, tower.state_dict(), tower.fingerprint(), pixels, features
+    torch.save(stored, f"{folder}.pt")
+"""
+
+
+@pytest.mark.slow
+def test_an_older_encoder_keeps_the_features_of_a_backbone_that_is_read_otherwise_now(tmp_path):
+    if not unpack_release(SECOND, code := tmp_path / "code"):
+        pytest.skip(f"needs the git history back to {SECOND}")
+    names = ["beit", "convnext", "efficientnet", "clip with its projection", "timm's tuned clip"]
+    for name in names:
+        save, *settings = FAMILIES[name]
+        save(tmp_path / name, *settings)
+    command = [sys.executable, "-c", TOWERS, *(tmp_path / name for name in names)]
+    subprocess.run(command, env=environment(PYTHONPATH=str(code)), cwd=code, check=True)
+
+    for name in names:
+        spec, weights, fingerprint, pixels, features = torch.load(tmp_path / f"{name}.pt")
+        args = parse("--backbone", tmp_path / name, "--image_size=32", "--layers=none")
+        of_run = Tower(args, spec)
+        of_run.load_state_dict(weights)
+        export = upgrade.stored_file({"format": 1, "args": {}, "tower": fingerprint})
+        for tower in (of_run, for_read_out(export, of_run.width, args, tmp_path)):
+            assert torch.equal(tower(tower.normalise(pixels)), features)
+        assert Tower(args).fingerprint() != fingerprint  # which is the key of cached features
 
 
 def test_a_set_that_was_known_by_parts_of_its_files_is_still_known(tmp_path):

@@ -17,8 +17,9 @@ from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
 from common.optim import count_parameters
 
-CLIP = "vit_base_patch32_clip_quickgelu_224.openai"
+CLIP = backbones.CLIP
 _FLAG = "--backbone"
+_Spec = dict[str, Any]
 _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
 
 
@@ -36,10 +37,10 @@ class Tower(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, args: Namespace, spec: dict[str, Any] | None = None) -> None:
+    def __init__(self, args: Namespace, spec: _Spec | None = None, is_older: bool = False) -> None:
         super().__init__()
-        self.net: Any
-        self.net, spec = (backbones.build_backbone(spec, _FLAG), spec) if spec else _load(args)
+        net, spec = (backbones.build_backbone(spec, _FLAG), spec) if spec else _load(args, is_older)
+        self.net: Any = net
         if not spec["projects"]:  # its head is a classifier, not CLIP's projection
             self.net.reset_classifier(0)
         self.spec = spec
@@ -137,32 +138,36 @@ class Tower(nn.Module):
         self._maps[layer] = F.adaptive_avg_pool2d(output.float(), self.grid).flatten(1)
 
 
-def _load(args: Namespace) -> tuple[Any, dict[str, Any]]:
+def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
     """--backbone and its spec, which is the core's and says whether the net "projects". Exports
     hold a fingerprint of the spec, so its keys and their order must stay."""
-    source, size = args.backbone, args.image_size
+    source, given = args.backbone, {"img_size": args.image_size}
     if is_local(source):
-        source = str(backbones.model_path(source, _FLAG))
-        if file := published.clip_file(Path(source)):
+        source = str(path := backbones.model_path(source, _FLAG))
+        file = published.clip_file(path)
+        if file and (is_older or not backbones.is_for_timm(path)):
             options, weights = published.read_clip(file, args.quick_gelu)
-            spec: dict[str, Any] = {"name": CLIP, "options": options, "projects": True}
+            spec: _Spec = {"name": CLIP, "options": options, "projects": True}
+            if not is_older:  # a projection has no bias
+                spec["projects"] = not weights["head.bias"].any()
+                spec |= backbones.normalisation(file.parent)
             net = backbones.build_backbone(spec, _FLAG)
             checkpoint.load_weights(net, weights, file)
             log.info(f"{args.backbone}: {options['depth']} blocks with {options['act_layer']}")
             return net, spec
     refuse_if(args.quick_gelu is not None, "--quick_gelu is for a file of CLIP weights")
-    net, spec = backbones.load_backbone(source, args.pretrained, _FLAG, img_size=size)
+    net, spec = backbones.load_backbone(source, args.pretrained, _FLAG, is_older, **given)
     if spec.get("config", {}).get("model_type") == "clip_vision_model":
         log.warn(f"{args.backbone} is used without CLIP's projection: no single file holds both")
 
-    config = getattr(net, "pretrained_cfg", {})
-    name, tag = config.get("architecture", ""), config.get("tag") or ""
-    if tag == "openai" and name.startswith("vit") and "quickgelu" not in name:
-        log.warn(f"OpenAI trained with QuickGELU, and {name} has GELU: use its quickgelu variant")
+    name, tag = (net.pretrained_cfg.get(key) or "" for key in ("architecture", "tag"))
+    if tag == "openai" and name.startswith("vit") and "quickgelu" not in name and not is_older:
+        given["act_layer"] = "quick_gelu"  # as OpenAI trained it
+        net, spec = backbones.load_backbone(source, args.pretrained, _FLAG, **given)
     projects = "clip" in name + tag and "ft_in" not in tag
     if is_local(args.backbone):
         return net, spec | {"projects": projects}
-    as_given = {"name": source, "options": {"img_size": size}, "projects": projects}
+    as_given = {"name": source, "options": given, "projects": projects}
     # Building hf-hub:NAME by that name would need its config file.
     return net, spec | {"projects": projects, "as_given": as_given} if ":" in source else as_given
 
@@ -221,7 +226,7 @@ def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path)
     """The tower that the flags give a .chkpt. One that we exported holds its fingerprint."""
     if saved.get("args", {}).get("features"):
         return FeatureScaler(width)  # an export's weights are for unscaled features
-    tower = Tower(args)
+    tower = Tower(args, is_older=saved.get("seen", {}).get("is_older", False))
     problem = f"{path} was fitted on other features than --backbone {args.backbone} gives"
     refuse_if("tower" in saved and saved["tower"] != tower.fingerprint(), problem)
     return tower

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.backbones import build_backbone, create_timm_model, load_backbone, name_or_path
+from common import backbones
 from common.errors import UserError, refuse_if
 
 Sizes = list[tuple[int, int]]
@@ -23,7 +23,7 @@ TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def model_name(text: str) -> str:
     """The type of --model_name. A run folder may bear a TResNet's name."""
-    return text if text in TRESNETS else name_or_path(text)
+    return text if text in TRESNETS else backbones.name_or_path(text)
 
 
 class FReLU(nn.Module):
@@ -47,7 +47,7 @@ class Backbone(nn.Module):
     model has a `spec`, from which it is built again without its source, with random weights.
     """
 
-    class_token = False  # if so, that comes first. Where there is none, the mean token stands in
+    class_token = False  # if so, the model's pooled output comes first
 
     def __init__(
         self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Spec | None = None
@@ -62,7 +62,8 @@ class Backbone(nn.Module):
             timm_name, options = TRESNETS[name]
             problem = f"{name} has no weights, unlike tresnet_m and _l: give --pretrained 0"
             refuse_if(pretrained and options, problem)
-            self.net = create_timm_model(timm_name, pretrained, _FLAG, num_classes=0, **options)
+            options = options | {"num_classes": 0}
+            self.net = backbones.create_timm_model(timm_name, pretrained, _FLAG, **options)
             self.width: int = self.net.num_features
             self.statistics = self.net.pretrained_cfg
             if frelu:
@@ -75,14 +76,17 @@ class Backbone(nn.Module):
                 options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
             if spec:
                 self.spec = spec | {"options": spec["options"] | options}
-                self.net = build_backbone(spec, _FLAG, **options)
+                self.net = backbones.build_backbone(spec, _FLAG, **options)
             else:
-                self.net, self.spec = load_backbone(name, pretrained, _FLAG, **options)
+                self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **options)
             self.statistics = self.spec
             self._probe(name, sizes)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.net.forward_features(images)
+        if self.class_token:
+            features, pooled = backbones.features_and_pooled(self.net, images)
+        else:
+            features = self.net.forward_features(images)
         prefix = getattr(self.net, "num_prefix_tokens", 0) if features.ndim == 3 else 0
         if features.ndim == 3:  # a transformer's tokens, after its class token and registers
             tokens = features[:, prefix:]
@@ -92,7 +96,8 @@ class Backbone(nn.Module):
             tokens = features.flatten(2).transpose(1, 2)  # from [B, width, h, w]
         if not self.class_token:
             return tokens
-        return torch.cat([features[:, :1] if prefix else tokens.mean(1, keepdim=True), tokens], 1)
+        fits = pooled.shape[1] == tokens.shape[2]  # MobileNet's is wider
+        return torch.cat([(pooled if fits else tokens.mean(1))[:, None], tokens], 1)
 
     def use_checkpointing(self) -> None:
         try:

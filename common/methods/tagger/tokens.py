@@ -1,5 +1,6 @@
 """A frozen backbone's tokens, computed once for each image and kept on disk."""
 
+import functools
 from argparse import Namespace
 from typing import Any
 
@@ -22,7 +23,8 @@ def can_be_kept(samples: Any, model: Any, args: Namespace) -> bool:
     has_two = args.ckpt  # whose EMA brings a backbone of its own
     if is_trained or has_two or args.augment != "none" or args.arb:
         return False
-    return len(samples) * _row(model, np.float16, args).itemsize <= _MOST_BYTES
+    shape, _ = _describe(model, args.image_size)
+    return len(samples) * np.dtype((np.float16, shape)).itemsize <= _MOST_BYTES
 
 
 class Tokens:
@@ -31,10 +33,10 @@ class Tokens:
 
     def __init__(self, samples: Any, model: Any, args: Namespace, dtype: type = np.float32) -> None:
         self.labels = samples.labels
-        weights = fingerprints.of_weights(model.backbone), model.mean.tolist(), model.std.tolist()
-        identity = [self.labels.hashes, weights, args.image_size, precision.chosen(args)]
+        shape, backbone = _describe(model, args.image_size)
+        identity = [self.labels.hashes, backbone, args.image_size, precision.chosen(args)]
         folder = cache_folder("features", args.cache_dir)
-        self.rows = RowCache(folder, _row(model, dtype, args), identity, [type(model)])
+        self.rows = RowCache(folder, np.dtype((dtype, shape)), identity, [type(model)])
         with precision.evaluating(model, args):
             loader = EvalLoader(samples, args, batch_size=8)  # small batches are faster on a CPU
             self.rows.fill(loader, lambda batch: model.tokens(batch["image"]).float())
@@ -50,7 +52,9 @@ class Tokens:
         return {"tokens": torch.tensor(self.rows[index]), "tags": self.labels.multi_hot(index)}
 
 
-def _row(model: Any, dtype: type, args: Namespace) -> np.dtype:
-    blank = torch.zeros(1, 3, args.image_size, args.image_size, device=model.mean.device)
-    with precision.evaluating(model, args):
-        return np.dtype((dtype, model.tokens(blank).shape[1:]))
+@functools.lru_cache(1)
+def _describe(model: Any, side: int) -> tuple[torch.Size, list[Any]]:
+    """The shape of an image's tokens, and all in the frozen model that decides their values."""
+    shape = model.tokens(torch.zeros(1, 3, side, side, device=model.mean.device)).shape[1:]
+    weights = fingerprints.of_weights(model.backbone)
+    return shape, [weights, model.backbone.spec, model.mean.tolist(), model.std.tolist()]
