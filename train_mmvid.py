@@ -341,7 +341,13 @@ def check_sampling_flags(args: Namespace) -> None:
     has_judge = {"rel", "vid"} & loss_weights(args).keys()
     needs_judge = args.mp_B > 1 or args.pnag_dynamic
     refuse_if(needs_judge and not has_judge, "--mp_B and --pnag_dynamic need REL or VID")
+    is_resumed = args.is_stored and args.mode == "train"
+    if "guidance" in args.given and args.guidance != 1 and not (args.caption_dropout or is_resumed):
+        raise UserError("--guidance needs a model that was trained with --caption_dropout")
     mode, frames = args.long_mode, args.num_targets
+    added = (args.t_repeat or 1) - 1  # rounds
+    most = added * (frames - args.t_overlap) if mode == "long" else frames * 2 ** min(added, 64)
+    refuse_if(mode and most > 100_000, f"--t_repeat {args.t_repeat} gives over 100,000 frames")
     refuse_if(args.source_clip and not mode, "--source_clip needs --long_mode")
     if mode == "long":
         refuse_if(args.t_overlap >= frames, f"--t_overlap must be below the {frames} --num_targets")
@@ -454,7 +460,8 @@ class Samples:
             refuse_if(len(videos.topics) < 2, "--negvc needs videos with two different captions")
         if args.kid_backbone and not training:
             refuse_if(len(self) < 4, f"--kid_backbone needs 4 clips to score, not {len(self)}")
-            self.kid_net = layers.FrozenBackbone(args.kid_backbone, "--kid_backbone", 224)
+            is_older = "is_older" in splits.seen_by(args.resume_from)
+            self.kid_net = layers.FrozenBackbone(args.kid_backbone, "--kid_backbone", 224, is_older)
 
     def cache_tokens(self, model: "VideoModel") -> None:
         self.targets = footage.TokenCache(self.videos.main_footage, model.vae, self.args)
@@ -863,8 +870,6 @@ def embed_prefixes(model: Any, prefix: Tensor, args: Namespace) -> list[Tensor]:
     """The embedded prefix; with --guidance, also one with the same controls and no prompt."""
     if args.guidance == 1:
         return [model.embed_prefix(prefix)]
-    if not args.caption_dropout:
-        log.warn_once("guidance", "--guidance needs a model that had --caption_dropout")
     empty = prefix.clone()
     empty[:, : model.text_slots] = prefix.new_tensor(model.text.row(EMPTY_PROMPT, model.text_slots))
     return [model.embed_prefix(prefix), model.embed_prefix(empty)]
@@ -1228,6 +1233,8 @@ def train(args: Namespace) -> None:
     frozen = layers.FrozenModels(args, saved, captions)
     if not args.is_stored:
         fit_to_data(args, sets, frozen.text)
+    if args.fixed_language_model:
+        frozen.text.check(args.text_seq_len)
     samples = Samples(sets.train, frozen, args, training=True)
     val = Samples(sets.val, frozen, args, training=False)
     test = Samples(sets.test, frozen, args, training=False) if sets.test else None
@@ -1319,7 +1326,8 @@ class ClipMaker(predictor.Predictor):
         """
         refuse_if(options.keys() - OPTIONS, f"the options of predict are {', '.join(OPTIONS)}")
         words = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        args = Namespace(**vars(self.args) | new_parser().read(words) | {"n_per_sample": 1})
+        given = new_parser().read(words)
+        args = Namespace(**vars(self.args) | given | {"n_per_sample": 1, "given": set(given)})
         check_sampling_flags(args)
         with self.running():
             listed = predictions.prompts_in_memory(self.listed(prompts), controls)

@@ -132,10 +132,11 @@ class FrozenBackbone(nn.Module):
 
     is_rebuilt = True  # so checkpoints do not hold it
 
-    def __init__(self, source: str, flag: str, side: int) -> None:
+    def __init__(self, source: str, flag: str, side: int, is_older: bool = False) -> None:
         super().__init__()
-        self.side = side = backbones.nearest_size(source, flag, side)
-        self.net, spec = backbones.load_backbone(source, True, flag, img_size=side, num_classes=0)
+        self.side = backbones.nearest_size(source, flag, side)
+        options = {"img_size": self.side, "num_classes": 0}
+        self.net, spec = backbones.load_backbone(source, True, flag, is_older, **options)
         self.mean = nn.Buffer(torch.tensor(spec["mean"])[:, None, None])
         self.std = nn.Buffer(torch.tensor(spec["std"])[:, None, None])
         self.requires_grad_(False).eval().to(distributed.device())
@@ -241,14 +242,14 @@ def _language_model(args: Namespace, saved: SavedModel | None, starts_a_run: boo
     """The copy in `saved` or in its run folder, unless the command line names another model."""
     name = args.fixed_language_model
     if not saved:
-        return LanguageModel(name, args.text_seq_len)
+        return LanguageModel(name)
     is_other = os.path.isdir(name) or Path(name).name != Path(saved.language_model).name
     is_replaced = is_other and "fixed_language_model" in args.given
     fingerprint = saved.about.get("language_model")
     pattern = LANGUAGE_MODEL_FILE.format(fingerprint or "*")
     copy = next(checkpoint.run_folder(saved.path).glob(pattern), None)
     packed = {} if is_replaced else saved.packed or (checkpoint.load(copy) if copy else {})
-    model = LanguageModel(name, args.text_seq_len, packed)
+    model = LanguageModel(name, packed)
     if fingerprint not in (None, model.fingerprint) and not (starts_a_run and is_replaced):
         raise UserError(f"--fixed_language_model: {saved.path} was trained with other weights")
     return model

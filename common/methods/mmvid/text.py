@@ -141,6 +141,29 @@ def warn_of_long_captions(captions: Sequence[str], text: Any, limit: int) -> Non
         log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
 
 
+def _encoder(config: Any, transformers: Any) -> tuple[Any, Any]:
+    """The class and the settings of the part that reads text: T5's encoder, or CLIP's tower."""
+    tower = getattr(config, "text_config", config)
+    if type(tower) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        return transformers.AutoModelForTextEncoding, tower
+    return transformers.AutoModel, config
+
+
+def _download(name: str, transformers: Any) -> tuple[Any, Any]:
+    """The tokeniser and the model of a folder, or of owner/model@revision."""
+    source, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
+    options = {"revision": revision or "main", "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    kind, config = _encoder(config, transformers)
+    model, report = kind.from_pretrained(source, config=config, output_loading_info=True, **options)
+    missing = some(key for key in report["missing_keys"] if "pooler" not in key)
+    refuse_if(missing, f"it lacks the weights {missing}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
+    words = tokenizer.get_vocab().keys() - tokenizer.all_special_tokens
+    refuse_if(len(words) < 2, "it lacks its tokeniser's files")  # transformers makes an empty one
+    return tokenizer, model
+
+
 def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
     """The tokeniser and the model that `LanguageModel.pack` has stored."""
     with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +173,8 @@ def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
                 Path(folder, file_name).write_bytes(data.numpy().tobytes())
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model = transformers.AutoModel.from_config(config, trust_remote_code=False).float()
+    kind, config = _encoder(config, transformers)
+    model = kind.from_config(config, trust_remote_code=False).float()
     names = [name for name in packed if name.startswith(_WEIGHTS)]
     model.load_state_dict({name.removeprefix(_WEIGHTS): packed[name] for name in names})
     return tokenizer, model
@@ -160,21 +184,28 @@ class LanguageModel:
     """A frozen Hugging Face encoder, by its name or folder, or else from the tensors in `packed`.
     It is no Module, so that it stays out of checkpoints."""
 
-    def __init__(self, name: str, length: int, packed: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, name: str, packed: Mapping[str, Tensor] | None = None) -> None:
         transformers = require("transformers", "--fixed_language_model")
         try:
             if packed:
                 self._tokenizer, model = _unpack(packed, transformers)
             else:
                 with distributed.main_first():
-                    self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-                    model = transformers.AutoModel.from_pretrained(name)
-        except (OSError, ValueError) as error:
+                    self._tokenizer, model = _download(name, transformers)
+            self.width: int = model.config.hidden_size
+        except Exception as error:  # transformers raises many kinds, with no common base
             raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error
-        limit = self._tokenizer.model_max_length
-        refuse_if(length > limit, f"--text_seq_len: {name} reads at most {limit} tokens")
         self._model = model.float().requires_grad_(False).eval().to(distributed.device())
-        self.width: int = model.config.hidden_size
+
+    def check(self, length: int) -> None:
+        """Read the longest possible caption once."""
+        limit = self._tokenizer.model_max_length
+        refuse_if(length > limit, f"--text_seq_len: the language model reads at most {limit}")
+        try:
+            self.embed(torch.tensor([self.row("a " * length, length)], device=self._model.device))
+        except Exception as error:  # each kind of model fails in its own way
+            problem = f"--fixed_language_model cannot encode {length} tokens (--text_seq_len)"
+            raise UserError(f"{problem}: {error}") from error
 
     @functools.cached_property
     def fingerprint(self) -> str:

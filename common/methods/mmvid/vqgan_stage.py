@@ -200,9 +200,9 @@ def eval_checkpoint(args: Namespace, mean: list | None) -> None:
     print_metrics(evaluate(vqgan, footage, mean if fits else None, args))
 
 
-def _backbone(args: Namespace) -> FrozenBackbone | None:
-    source = args.perceptual
-    return FrozenBackbone(source, "--perceptual", args.image_size) if source else None
+def _backbone(args: Namespace, sets: data.Sets) -> FrozenBackbone | None:
+    source, is_older = args.perceptual, "is_older" in sets.seen
+    return FrozenBackbone(source, "--perceptual", args.image_size, is_older) if source else None
 
 
 def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | None) -> VQGAN:
@@ -299,7 +299,8 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
 
 def train_vae(args: Namespace) -> None:
     """--mode train_vae: the VQGAN as a run of its own."""
-    train_vqgan(args, data.read_training_data(args, need_captions=False), _backbone(args))
+    sets = data.read_training_data(args, need_captions=False)
+    train_vqgan(args, sets, _backbone(args, sets))
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 
 
@@ -307,7 +308,7 @@ def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
     ranks = distributed.world_size()
     refuse_if(args.vae_batch_size % ranks, f"--nproc {ranks} must divide --vae_batch_size")
-    backbone = _backbone(args)  # a wrong name must fail before the run has stored it
+    backbone = _backbone(args, sets)  # a wrong name must fail before the run has stored it
 
     stage = copy.copy(args)
     vars(stage).update(recipe(args), mode="train_vae", resume=None, stop_after=None)

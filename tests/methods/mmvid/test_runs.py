@@ -457,10 +457,40 @@ def test_a_language_model_is_stored_once_and_in_an_export(flags, trained, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["T5", "CLIP"])
+def test_the_part_of_a_larger_model_that_reads_text(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = sizes if kind == "T5" else {"text_config": sizes, "vision_config": sizes}
+    whole = transformers.AutoModel.from_config(getattr(transformers, f"{kind}Config")(**sizes))
+    whole.eval().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="lacks its tokeniser"):
+        LanguageModel(str(tmp_path))
+    write_language_model(tmp_path / "words", seed=0)
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "words").save_pretrained(tmp_path)
+
+    text = LanguageModel(str(tmp_path))
+    ids = torch.tensor([text.row("clip 1", 6)])
+    encoder = whole.encoder if kind == "T5" else whole.text_model
+    wanted = encoder(ids[ids != PAD][None]).last_hidden_state.mean(1)
+    for each in (text, LanguageModel("gone", text.pack())):
+        torch.testing.assert_close(each.embed(ids), wanted)
+        assert each.fingerprint == text.fingerprint
+
+
+@pytest.mark.slow
+def test_a_language_model_fails_before_the_first_stage(flags, tmp_path):
+    write_language_model(tmp_path / "words", seed=0)  # it has 512 positions
+    flags = [*flags, "--fixed_language_model", tmp_path / "words", "--text_seq_len", 600]
+    assert "cannot encode 600 tokens" in run(*flags, "--out_dir", tmp_path / "run", code=2).stderr
+    assert not (tmp_path / "run/vqgan").exists()
+
+
+@pytest.mark.slow
 def test_a_real_language_model():
     pytest.importorskip("transformers")
     try:
-        text = LanguageModel("sentence-transformers/all-MiniLM-L6-v2", 12)
+        text = LanguageModel("sentence-transformers/all-MiniLM-L6-v2")
     except UserError as error:
         pytest.skip(str(error))
     lines = ["a dog runs", "a puppy is running", "tax law " * 20]

@@ -115,6 +115,7 @@ def test_autoregression_rules_out_cudnns_attention():
 @torch.no_grad()
 def test_guidance_steers_away_from_the_empty_prompt_with_the_same_controls(variant):
     flags = f"{SMALL} {variant} --visual --table_std 1 --top_k 1 --mp_T 1 --text_seq_len 4"
+    flags += " --caption_dropout 0.1"
     model, args = build(parse(flags), vocabulary=600), parse(f"{flags} --guidance 3")
     prefix = torch.tensor([[1, 2, 3, PAD, 4, 5, 6, 7], [4, 5, PAD, PAD, 0, 1, 2, 3]])
     empty = torch.cat([torch.tensor([model.text.row("null", 4)] * 2), prefix[:, 4:]], 1)
@@ -134,7 +135,7 @@ def test_no_guidance_at_all_samples_the_empty_prompt_in_every_pass():
     model, prefix = build(parse(flags), vocabulary=600), torch.tensor([[1, 2, 3, PAD]])
     model.transformer.resblocks[0].attn.out_proj.weight *= 30  # so that the prompt matters
     empty = torch.tensor([model.text.row("null", 4)])
-    unguided = mmvid.generate(model, prefix, parse(f"{flags} --guidance 0"), 0)
+    unguided = mmvid.generate(model, prefix, parse(f"{flags} --guidance 0 --caption_dropout 1"), 0)
     assert torch.equal(unguided, mmvid.generate(model, empty, parse(flags), 0))
     assert not torch.equal(unguided, mmvid.generate(model, prefix, parse(flags), 0))
 
@@ -226,6 +227,9 @@ def test_autoregression_continues_from_the_kept_tokens():
         ("interp_real --source_clip a.gif", "multiple of 4"),
         ("interp_real --num_targets 4", "--source_clip"),
         ("interp_real --num_targets 4 --source_clip a.gif --t_repeat 1", "--t_repeat"),
+        ("interp --t_repeat 40", "over 100,000 frames"),
+        ("long --t_repeat 1000000000", "over 100,000 frames"),
+        ("long --guidance 2 --caption_dropout 0", "trained with --caption_dropout"),
     ],
 )
 def test_flags_that_cannot_work(flags, named):
