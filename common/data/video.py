@@ -18,6 +18,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
+from common import log
 from common.data.files import write_atomically
 from common.errors import Unreadable
 
@@ -37,6 +38,8 @@ _SEEKABLE = ("mov", "matroska", "avi", "flv", "mpegts")
 _ONE_TO_ONE = {"h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4", "mjpeg"}
 _ONE_TO_ONE |= {"prores", "ffv1"}
 _RESTARTING = _ONE_TO_ONE | {"vp8", "theora", "h263", "flv1", "msmpeg4v3", "wmv2", "huffyuv"}
+_BT2020, _PQ, _HLG = 9, 16, 18  # the numbers that H.273 gives these primaries and curves
+_TO_BT709 = [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
 
 
 class Timeline(NamedTuple):
@@ -79,7 +82,8 @@ def read_timeline(path: str | Path) -> Timeline:
         # Damage is reported for the clips that it touches, and the rest of the file stays in use.
         with open_video(path) as container, suppress(av.InvalidDataError):
             video = _video_stream(container, path)
-            times = np.array([time for time, _ in decode(video, demux(container, video))])
+            decoded = decode(video, demux(container, video), strict=True)
+            times = np.array([time for time, _ in decoded])
     if not len(times):
         raise Unreadable(path, "none of its frames can be decoded")
     if not (np.diff(times) > 0).all():
@@ -185,12 +189,34 @@ def _pictures(
             if size is None:
                 size = _size(source, stream.sample_aspect_ratio, side)
                 matrix = source.side_data.get("DISPLAYMATRIX")
-            rgb = scaler.reformat(source, *size, "rgb24", interpolation="BILINEAR", threads=1)
-            pictures[pending.pop()] = _upright(rgb.to_ndarray(), matrix)
+            pictures[pending.pop()] = _upright(_rgb(source, size, scaler), matrix)
         if not pending:
             break
         held = frame
     return np.stack([pictures[time] for time in times.tolist()])
+
+
+def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter) -> np.ndarray:
+    """uint8 [H, W, 3]. HDR follows BT.2100, and its white of 203 nits becomes 255. FFmpeg's own
+    conversion needs seconds to set up for each size, and shifts strong colours."""
+    is_plain = frame.color_trc not in (_PQ, _HLG) and frame.color_primaries != _BT2020
+    layout = "rgb24" if is_plain else "rgb48le"
+    pixels = scaler.reformat(frame, *size, layout, interpolation="BILINEAR", threads=1).to_ndarray()
+    if is_plain:
+        return pixels
+    signal = pixels / np.float32(255 * 256)  # FFmpeg's white in 16 bits
+    if frame.color_trc == _PQ:
+        root = signal ** (1 / 78.84375)
+        light = ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** 6.2774 * 10000 / 203
+    elif frame.color_trc == _HLG:  # on a screen of 1,000 nits
+        upper = (np.exp((signal - 0.559911) / 0.178833) + 0.284669) / 12
+        scene = np.where(signal < 0.5, signal**2 / 3, upper)
+        light = scene * (scene @ [0.2627, 0.678, 0.0593])[..., None] ** 0.2 * 1000 / 203
+    else:
+        light = signal**2.4
+    if frame.color_primaries == _BT2020:
+        light = light @ np.transpose(_TO_BT709)
+    return (255 * light.clip(0, 1) ** (1 / 2.4)).round().astype(np.uint8)
 
 
 def _size(frame: Any, pixel_aspect: Fraction | None, short_side: int | None) -> tuple[int, int]:
@@ -253,7 +279,7 @@ def is_regular(stream: Any, stamps: list[float], smallest: int) -> bool:
 
 
 def decode(
-    stream: Any, packets: Iterable[Any], wanted: Container[float] = ()
+    stream: Any, packets: Iterable[Any], wanted: Container[float] = (), strict: bool = False
 ) -> Iterator[tuple[float, Any]]:
     """Frames in the order shown, with their times. Only regular packets may name the `wanted`.
 
@@ -265,16 +291,20 @@ def decode(
     stamps: list[float] = []
     fed: deque[float] = deque()
     has_begun = is_reordered = False
-    for packet in chain(packets, [None]):
+    lost = []
+    for count, packet in enumerate(chain(packets, [None]), 1):
         fed.append(seconds(packet, unit) if packet else math.nan)
         is_spare = may_skip and fed[-1] not in wanted
         decoder.skip_frame = "NONREF" if is_spare else "DEFAULT"
         try:
             frames = decoder.decode(packet)
-        except av.InvalidDataError:
+        except av.FFmpegError:
+            frames = []  # no loss if it is a filler, or precedes a cut's first keyframe
             if has_begun and packet and packet.size > _FILLER:
-                raise
-            frames = []  # a filler, or what precedes a cut's first keyframe
+                if strict or (packet.is_keyframe and not decoder.codec.intra_only):
+                    raise
+                lost.append(packet)
+                check_losses(lost, count)
         for frame in frames:
             has_begun = True
             time = seconds(frame, unit)
@@ -284,6 +314,15 @@ def decode(
         ahead = _REORDER if packet and is_reordered and not wanted else 0
         while len(waiting) > ahead:
             yield heapq.heappop(stamps), waiting.popleft()
+
+
+def check_losses(lost: list[Any], packets: int) -> None:
+    """A stretch may lose one of its packets, or up to a quarter, unless they are half the file."""
+    container, size = lost[0].stream.container, sum(packet.size for packet in lost)
+    if len(lost) > max(1, packets / 4) or size > container.size / 2:
+        share = f"{len(lost)} of {packets} packets, with {size:,} bytes,"
+        raise Unreadable(container.name, f"it is damaged: {share} cannot be decoded")
+    log.warn_once("packets", f"packets that do not decode are skipped, first in {container.name}")
 
 
 def from_keyframes(container: Any, stream: Any, start: float, end: float) -> Iterator[list[Any]]:

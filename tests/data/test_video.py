@@ -290,6 +290,71 @@ def test_damage_gives_a_clip_or_unreadable(name, tmp_path):
     assert "read" in outcomes
 
 
+def overwrite_packets(path, chosen, **stream):
+    """With noise, those whose numbers the slice picks."""
+    data = np.fromfile(path, np.uint8)
+    with av.open(str(path)) as container:
+        places = [(packet.pos, packet.size) for packet in container.demux(**stream) if packet.size]
+    for start, size in places[chosen]:
+        data[start : start + size] = np.random.default_rng(start).integers(256, size=size)
+    data.tofile(path)
+
+
+def test_a_bad_packet_is_skipped_but_not_many(tmp_path):
+    path, times = record(tmp_path / "a.mp4"), np.arange(4 * FPS) / FPS
+    frames, wave = video.read_frames(path, times), read_sound(path, 2, RATE, RATE)
+    overwrite_packets(path, slice(20, 21), video=0)
+    overwrite_packets(path, slice(105, 106), audio=0)  # before the beep, which must not move
+    assert clock_of(video.read_frames(path, times)) == pytest.approx(clock_of(frames), abs=0.2)
+    assert np.abs(read_sound(path, 2, RATE, RATE) - wave).max() < 0.02
+
+    overwrite_packets(path, slice(21, None), video=0)
+    overwrite_packets(path, slice(21, None), audio=0)
+    for read in (lambda: video.read_frames(path, times), lambda: read_sound(path, 2, RATE, RATE)):
+        with pytest.raises(Unreadable, match="it is damaged"):
+            read()
+
+
+BARS = np.array([[200, 40, 40], [40, 160, 60], [50, 80, 200], [240] * 3, [128] * 3, [30] * 3])
+
+
+def write_bt2020(path, curve):
+    """BARS, 16 pixels wide, by the formulas of BT.2087 and BT.2100, with white at 203 nits."""
+    mix = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]
+    light, luma = (BARS / 255) ** 2.4 @ np.transpose(mix), [0.2627, 0.678, 0.0593]
+    power = (light * 0.0203) ** (2610 / 16384)
+    scene = light * 0.203 * (light * 0.203 @ luma)[:, None] ** (-1 / 6)
+    upper = 0.17883277 * np.log((12 * scene - 0.28466892).clip(1e-9)) + 0.55991073
+    code, signal = {
+        "sdr": (14, light ** (1 / 2.4)),
+        "pq": (16, ((3424 + 77216 * power) / (4096 + 76544 * power)) ** (2523 / 32)),
+        "hlg": (18, np.where(scene < 1 / 12, (3 * scene) ** 0.5, upper)),
+    }[curve]
+    y = signal @ luma
+    u, v = (signal[:, 2] - y) / 1.8814, (signal[:, 0] - y) / 1.4746
+    planes = np.array([64 + 876 * y, 512 + 896 * u, 512 + 896 * v]).round().astype("<u2")
+    frame = av.VideoFrame(96, 32, "yuv444p10le")
+    for plane, row in zip(frame.planes, planes.repeat(16, 1), strict=True):
+        plane.update(np.tile(np.resize(row, plane.line_size // 2), 32))
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 4, {"qp": "0"}, width=96, height=32)
+        codec = stream.codec_context
+        codec.pix_fmt, codec.color_trc = "yuv444p10le", code
+        codec.color_primaries = codec.colorspace = 9
+        for number in range(4):
+            frame.pts = number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("curve", ["hlg", "pq", "sdr"])
+def test_hdr_and_bt2020_give_the_colours_of_an_ordinary_file(curve, tmp_path):
+    path = write_bt2020(tmp_path / "a.mov", curve)
+    assert np.abs(video.read_frames(path, [0.5])[0, 16, 8::16] - BARS).max() <= 3
+    assert np.abs(video.read_frames(path, [0.5], 16)[0, 8, 4::8] - BARS).max() <= 3
+
+
 def test_the_index_notices_changes(tmp_path, monkeypatch):
     folder, opened, read_timeline = tmp_path / "videos", [], video.read_timeline
     monkeypatch.setattr(video, "read_timeline", lambda p: opened.append(p) or read_timeline(p))

@@ -3,6 +3,7 @@ turned into log-mel spectrograms."""
 
 import functools
 import math
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import dropwhile, takewhile
@@ -16,26 +17,32 @@ import torch.nn.functional as F
 from numpy.linalg import norm
 from torch import Tensor
 
-from common.data.video import demux, open_video, seconds
+from common import log
+from common.data.video import check_losses, demux, open_video, seconds
 from common.errors import Unreadable
 from common.precision import full_precision
 
 LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
+_HEADROOM = 16  # float samples may be so many times the full scale
 
 
 def read_span(path: Path) -> tuple[float, float]:
-    """Start and end, measured from the packets, since headers misstate the length."""
+    """Start and end, measured from the packets, since most headers misstate the length."""
     with open_video(path) as container:
         stream = container.streams.best("audio")
-        start, end = math.inf, -math.inf
+        start, end, filled = math.inf, -math.inf, 0.0
         for packet in demux(container, stream) if stream and stream.codec_context else []:
             start = min(start, seconds(packet))
-            end = max(end, seconds(packet) + float((packet.duration or 0) * packet.time_base))
+            length = float((packet.duration or 0) * packet.time_base)
+            end, filled = max(end, seconds(packet) + length), filled + length
             is_whole = packet.duration == stream.codec_context.frame_size  # and so not yet cut
             if (is_whole or container.format.name == "mp3") and packet.has_sidedata("skip_samples"):
                 # The encoder has filled up the last packet, and says by how many samples.
                 padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
                 end -= padding / stream.codec_context.rate
+        stated = (container.duration or 0) / av.time_base
+        if container.format.name == "flac" and filled < stated / 2:  # bad packets go unreported
+            raise Unreadable(path, f"it is damaged: {filled:.1f} s of {stated:.1f} s are left")
         if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
             start = max(start, float(stream.start_time * stream.time_base))
     if end <= start:
@@ -63,9 +70,11 @@ def read_sound(path: str | Path, start: float, samples: int, rate: int) -> np.nd
 def _mixes(path: str | Path, start: float, samples: int, rate: int) -> np.ndarray:
     """[2, samples]: the mean of the channels, and that with every second one inverted."""
     margin = 0.2  # a decoder needs a few packets to settle, and a resampler looks ahead
-    mixes = np.zeros((2, samples), np.float32)
+    mixes, scale, limit = np.zeros((2, samples), np.float32), 1, 1
     for time, queue in _unbroken(_frames(path, start - margin, start + samples / rate + margin)):
         block = queue.read()
+        if block.format.name in ("flt", "dbl"):  # stored as floats; lossy codecs give "fltp"
+            scale, limit = _full_scale(path, os.stat(path).st_mtime_ns), _HEADROOM
         first = round((time - start) * rate)  # its place in `mixes`
         resampler = av.AudioResampler("fltp", block.layout, rate)
         parts = [part.to_ndarray() for part in resampler.resample(block) + resampler.resample(None)]
@@ -75,7 +84,21 @@ def _mixes(path: str | Path, start: float, samples: int, rate: int) -> np.ndarra
             mixes[0, place] = planes.mean(0)  # at unit gain, unlike FFmpeg's float downmix
             # A right channel follows its left one, so the two get opposite signs.
             mixes[1, place] = (planes[::2].sum(0) - planes[1::2].sum(0)) / len(planes)
-    return np.nan_to_num(mixes).clip(-1, 1)
+    return np.nan_to_num(mixes / scale).clip(-limit, limit)
+
+
+@functools.lru_cache(2**16)
+def _full_scale(path: str | Path, modified: int) -> int:
+    """1, unless a file's floats are in the range of integers. Lone spikes do not count."""
+    with open_video(path) as container:
+        blocks = container.decode(container.streams.best("audio"))
+        sizes = (np.sort(np.abs(np.nan_to_num(each.to_ndarray())), None) for each in blocks)
+        peak = max(each[len(each) * 99 // 100] for each in sizes)
+    if peak <= _HEADROOM:
+        return 1
+    bits = 16 if peak <= 2**16 else 24 if peak <= 2**24 else 32
+    log.warn_once("floats", f"floats far beyond 1 are read as {bits}-bit samples, first in {path}")
+    return 2 ** (bits - 1)
 
 
 def _frames(path: str | Path, start: float, end: float) -> list[Any]:
@@ -105,13 +128,15 @@ def _frames(path: str | Path, start: float, end: float) -> list[Any]:
 
 def _decoded(stream: Any, packets: Iterable[Any]) -> list[Any]:
     frames: list[Any] = []
-    for packet in [*packets, None]:
+    packets, lost = list(packets), []
+    for number, packet in enumerate(packets):
         try:
             frames += stream.decode(packet)
-        except av.InvalidDataError:
-            if frames or packet is None:  # but a seek in an MPEG stream can land in mid-packet
-                raise
-    return frames
+        except av.FFmpegError:
+            lost += [packet] if number else []  # a seek in an MPEG stream can land in mid-packet
+    if lost:
+        check_losses(lost, len(packets))
+    return frames + stream.decode(None)
 
 
 def _counted(packets: Iterable[Any], time: float, start: float) -> list[Any]:

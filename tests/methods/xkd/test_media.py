@@ -3,13 +3,14 @@
 import av
 import numpy as np
 import pytest
+from scipy.io import wavfile
 
 from common.data.files import list_files
 from common.data.video import VIDEO_SUFFIXES, write_video
 from common.data.video_index import index_videos
 from common.errors import Unreadable
 from common.methods.xkd import media
-from tests.data.test_video import CASES, FPS, RATE, clock_of, record, write_grey
+from tests.data.test_video import BARS, CASES, FPS, RATE, clock_of, record, write_bt2020, write_grey
 from tests.methods.xkd.helpers import parse, write_sound
 
 # The memory, the seconds of a sound that is decoded whole, and --transcode.
@@ -88,6 +89,14 @@ def test_a_copy_follows_its_videos_bytes_and_not_its_place(tmp_path):
     assert level("b.mp4") == (150, 2)
 
 
+def test_a_copy_of_hdr_has_ordinary_colours(tmp_path):
+    path = write_bt2020(tmp_path / "a.mov", "hlg")
+    args = parse("--cache_dir", tmp_path / "cache", "--crop_size", 32, "--transcode")
+    clips = media.Clips([path], ["video"], args, index_videos([path], args, need_sound=False))
+    assert clips.find(0, "video", 0)[0].is_relative_to(tmp_path / "cache")
+    assert np.abs(clips.pictures(0, 0)[0, 16, 8::16] - BARS).max() <= 6
+
+
 def test_without_room_for_copies_the_videos_themselves_are_read(tmp_path):
     write_grey(tmp_path / "a.mp4", 50)
     (tmp_path / "cache").mkdir()
@@ -128,6 +137,38 @@ def test_any_format_and_rate_gives_the_same_samples(tmp_path, name, rate, channe
     for clip, start in zip(clips, [0, (seconds - 1) / 2, seconds - 1], strict=True):
         assert np.abs(clip - sweep(start + np.arange(8000) / 8000))[200:-200].max() < 0.1
     assert media.modalities_in(tmp_path / name) == ["audio"]
+
+
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+@pytest.mark.parametrize("scale, gain", [(1, 1), (5, 5), (2**15, 1), (2**23, 1), (2**31, 1)])
+def test_floats_beyond_1_are_not_clipped_and_a_file_has_one_scale(tmp_path, kind, scale, gain):
+    wave = sweep(np.arange(64000) / 8000) * np.repeat([1e-5, 1], 32000)
+    stored = (scale * wave).astype(kind)
+    stored[40000], stored[50000] = 1e12, np.nan
+    wavfile.write(tmp_path / "a.wav", 8000, stored)
+    quiet, loud = sounds_of(tmp_path / "a.wav", [0, 1])
+    assert np.allclose(quiet, gain * wave[:8000]) and np.allclose(loud, gain * wave[-8000:])
+
+
+def test_an_mp3_may_hold_what_is_no_sound_but_not_mostly(tmp_path):
+    write_sound(path := tmp_path / "a.mp3", sweep(np.arange(32000) / 16000), 16000)
+    clean, (expected,) = path.read_bytes(), sounds_of(path, [0])
+    for tail in (clean, bytes(600), b"LYRICSBEGIN" + 150 * b"a" + b"000161LYRICS200"):
+        path.write_bytes(clean + tail)
+        first, *others = sounds_of(path, [0, 0.5, 1])
+        assert np.array_equal(first, expected) and all(clip.std() > 0.3 for clip in others)
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.flac"])
+@pytest.mark.parametrize("highest", [0, 255])
+def test_a_sound_that_is_mostly_zeros_or_noise_is_refused(tmp_path, name, highest):
+    write_sound(path := tmp_path / name, sweep(np.arange(5 * 44100) / 44100), 44100)
+    data = np.fromfile(path, np.uint8)
+    middle = data[len(data) // 6 : -len(data) // 8]
+    middle[:] = np.random.default_rng(0).integers(highest + 1, size=len(middle))
+    data.tofile(path)
+    with pytest.raises(Unreadable, match="it is damaged"):
+        sounds_of(path, [0, 0.5, 1])
 
 
 def test_a_short_sound_ends_in_zeros(tmp_path):
