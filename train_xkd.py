@@ -52,7 +52,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("what to do", "action", ["predict", "search"])
     add("--weights", "student", "which of a run's backbones to use", choices=["student", "teacher"])
-    add("--clips", 3, "evenly spaced clips to average over", type=size)
+    add("--clips", 3, "evenly spaced clips to average over; 1 across modalities", type=size)
     add("--top", 5, "classes, or nearest files, to list", type=size)
     add = parser.group("what to do", "action", ["search"])
     add("--among", None, "the folder in which to find files like --input", type=flags.path)
@@ -221,6 +221,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         args.input_size = args.crop_size
     if "clips" in given and args.mode == "predict":
         args.test_clips = args.clips
+    if args.match and args.match[0] != args.match[1]:
+        cli.derive(args, {"clips": 1})  # the middle one, as in validation
     if args.mode == "eval" and {"label_train", "label_val"} & args.given:
         args.label_val, args.fold = given.get("label_val"), given.get("fold")  # not the run's
     check_flags(args)
@@ -1177,8 +1179,11 @@ class Predictor(predictor.Predictor):
     model: Any
 
     def __init__(self, args: Namespace, with_heads: bool = False) -> None:
-        if args.modality or with_heads:
-            model = restore(args) if args.modality else getattr(restore(args), f"{args.weights}s")
+        if args.modality:
+            model = restore(args)
+        elif with_heads:
+            whole = restore(args)
+            model, self.centres = getattr(whole, f"{args.weights}s"), whole.centres.cpu().numpy()
         else:
             found = published.read_backbones(args.checkpoint, args.weights)
             if "weights" in args.given and len(found) == 1:
@@ -1251,7 +1256,7 @@ def predict(args: Namespace) -> None:
 
 
 def search(args: Namespace) -> None:
-    """By the cosine of the backbone's features or, across modalities, of the heads' logits."""
+    """By the cosine of the backbone's features or, across modalities, as in `retrieval`."""
     output = args.output and files.output_file(args.output, "nearest.csv")
     first = files.list_files(args.input, media.suffixes_for(MODALITIES), "--input")[0]
     asked, found = args.match or ["video" if "video" in media.modalities_in(first) else "audio"] * 2
@@ -1261,14 +1266,25 @@ def search(args: Namespace) -> None:
     restored = Predictor(args, with_heads=asked != found)
     refuse_if(asked not in restored.model, f"{args.checkpoint} has no {asked} backbone")
 
-    def embed(source: str, flag: str, modality: str) -> dict[Path, np.ndarray]:
-        paths = files.list_files(source, media.suffixes_for([modality]), flag)
+    def embed(source: str, flag: str, *modalities: str) -> list[dict[Path, np.ndarray]]:
+        paths = files.list_files(source, media.suffixes_for(modalities[:1]), flag)
         with evaluating(restored.model, args):
-            batches = media.Clips(paths, [modality], args).loader.map(restored.rows)
-            return {paths[row["index"]]: row[modality] for rows in batches for row in rows}
+            batches = media.Clips(paths, set(modalities), args).loader.map(restored.rows)
+            rows = [row for rows in batches for row in rows]
+        return [{paths[x["index"]]: x[name] for x in rows if name in x} for name in modalities]
+
+    def centred(vectors: dict, known: dict, modality: str) -> dict[Path, np.ndarray]:
+        """On the mean of --among, so that no query changes another's result, or of training."""
+        of_training = restored.centres[MODALITIES.index(modality)]
+        centre = np.mean([*known.values()], 0) if len(known) > 1 else of_training
+        return {path: vector - centre for path, vector in vectors.items()}
 
     log.info(f"the {found} of --among, by its likeness to the {asked} of --input")
-    queries, among = embed(args.input, "--input", asked), embed(args.among, "--among", found)
+    (queries,) = embed(args.input, "--input", asked)
+    among, like_queries = embed(args.among, "--among", found, asked)
+    refuse_if(not among, f"--among: none of its files has {found}")
+    if asked != found:
+        queries, among = centred(queries, like_queries, asked), centred(among, among, found)
     results.write_nearest(output, queries, among, args.top, may_find_itself=asked != found)
 
 

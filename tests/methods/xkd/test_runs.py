@@ -208,6 +208,26 @@ def test_search_within_a_modality(mixed, videos, trained, tmp_path):
     assert "an export has no heads" in refusal.stderr
 
 
+@pytest.mark.slow
+def test_search_across_modalities_ranks_as_retrieval_does(trained, videos, mixed, capsys):
+    def nearest(query, among):
+        flags = ["--checkpoint", trained, "--input", query, "--among", among, "--workers", 0]
+        xkd.search(parse_new_run("--mode", "search", "--match", "audio", "video", *flags))
+        lines = capsys.readouterr().out.splitlines()
+        return [float(line.split()[0]) for line in lines if line.startswith("  ")]
+
+    folder = videos / "val/c1"
+    args = parse_new_run("--mode", "eval", "--checkpoint", trained, "--workers", 0)
+    val = read_unlabelled(args).val
+    encoded = xkd.encode(xkd.restore(args), val, with_logits=True)
+    rows = [val.paths[index].parent == folder for index in encoded["index"].tolist()]
+    audio, video = (encoded[f"{name}_student"][rows] for name in ("audio", "video"))
+    expected = torch.cosine_similarity((audio - audio.mean(0))[:1], video - video.mean(0))
+    cosines = sorted(expected.tolist(), reverse=True)
+    assert nearest(folder / "1.mp4", folder) == pytest.approx(cosines, abs=0.02)
+    assert len(nearest(mixed / "sound.flac", videos / "val/c0/silent.mp4")) == 1
+
+
 def test_a_folder_with_backbones_of_two_runs_is_refused(trained, tmp_path):
     folder = shutil.copytree(trained / "backbones" / "epoch_0010", tmp_path / "mixed")
     saved = checkpoint.load(path := folder / "audio_student.safetensors")
@@ -391,7 +411,7 @@ def test_the_demo_learns_the_pairing(tmp_path):
     flags = ["--input", val, "--among", val, "--match", "audio", "video", "--top", 1]
     lines = run(SCRIPT, "--mode", "search", "--checkpoint", tmp_path, *flags).stdout.splitlines()
     classes = np.array([line.split("/")[-2] for line in lines]).reshape(64, 2)  # query, nearest
-    assert (classes[:, 0] == classes[:, 1]).mean() > 0.5
+    assert (classes[:, 0] == classes[:, 1]).mean() == column(tmp_path, "val/a2v_r1")[-1]
 
 
 @pytest.mark.slow
