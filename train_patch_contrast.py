@@ -111,6 +111,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--knn_images", 20000, about, type=flags.non_negative_int)
     about = "folder with {train,val}/{images,masks}, for the mIoU of a linear probe"
     add("--probe_root", None, about, type=flags.path)
+    about = "the masks' unlabelled value: N of N classes, 0 if they count from 1, 0xRRGGBB, or rest"
+    add("--ignore_index", None, about, type=str.lower)
     splits.add_flags(parser)
 
     paper = PAPER_VIEWS
@@ -179,6 +181,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode == "eval":
         cli.note_idle(args, "output", "with --mode eval, which prints its scores")
+        if args.probe_root != parser.stored(args.checkpoint).get("probe_root"):
+            args.ignore_index = args.ignore_index if "ignore_index" in args.given else None
+    cli.note_idle(args, "" if args.probe_root else "ignore_index", "without --probe_root")
     if not args.colour:
         cli.note_idle(args, "jitter jitter_strength greyscale blur solarize", "without --colour 1")
     if args.save_freq:

@@ -3,7 +3,10 @@ which has {train,val}/images/NAME.jpg and masks/NAME.png."""
 
 import math
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ from common import distributed, log
 from common.data.fingerprints import of_files
 from common.data.images import read_size
 from common.data.tables import read_lines
-from common.errors import Unreadable, refuse_if, some
+from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import Batch, EvalLoader, check_bad_share, gather
 from common.methods.patch_contrast.data import Photos, SingleViews, read_files
 from common.precision import evaluating
@@ -25,7 +28,8 @@ _MAX_TOKENS = 30_000  # that the linear layer is fitted to
 _MAX_CLASSES = 1000
 _PENALTY = 50.0  # on the squared weights, beside the summed loss: scikit-learn's C = 0.01
 _MASK_SIDE = 256  # masks are squashed to this square, so that each photo counts alike
-_IGNORED = 255
+_VOID = 255
+_COLOUR = 2**24  # a colour that is no grey has this value, plus its 0xRRGGBB
 
 
 class MaskedPhotos:
@@ -43,41 +47,103 @@ class MaskedPhotos:
         self.description = photos.describe(role) | {f"{role} masks": of_files(masks)}
         self.hashes = set(photos.hashes.tolist())
 
-        paths, self.masks, damaged = [], [], []
+        paths, self.pictures, damaged = [], [], []
         for photo, mask, content in zip(photos.paths, masks, photos.hashes.tolist(), strict=True):
             if content in left_out:
                 continue
             try:
-                self.masks.append(_read_mask(mask, photo))
+                self.pictures.append(_read_mask(mask, photo))
                 paths.append(photo)
             except Unreadable as error:
                 log.warn(f"cannot read {error.path} ({error.reason}), so it is left out")
                 damaged.append(error.path)
         check_bad_share(damaged, len(masks), "cannot be read", args)
         self.loader = EvalLoader(SingleViews(paths, args.image_size, whole=True), args)
-        numbers = {int(number) for mask in self.masks for number in np.unique(mask)}
-        self.numbers = numbers - {_IGNORED}
+        self.masks: list[np.ndarray] = []  # their classes, once those of the set are settled
         log.info(f"mIoU probe: using {len(paths)} of the {len(files.paths)} in {files.root}")
 
-    def labels(self, index: int, classes: int) -> Tensor:
+    def labels(self, index: int) -> Tensor:
         """A photo's mask on the device, with -1 for no class."""
-        mask = torch.from_numpy(self.masks[index].astype(np.int64)).to(distributed.device())
-        return mask.where((mask < classes) & (mask != _IGNORED), -1)
+        mask = Image.fromarray(self.masks[index].astype(np.int32))
+        mask = mask.resize((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST)
+        return torch.from_numpy(np.array(mask, np.int64)).to(distributed.device())
 
 
-def _read_mask(path: Path, photo: Path) -> np.ndarray:
-    """The numbers as stored, in a palette file its indices: [_MASK_SIDE, _MASK_SIDE]."""
+def _read_mask(path: Path, photo: Path) -> Image.Image:
+    """Upright, and with sides of _MASK_SIDE at most."""
     size = read_size(photo)
     try:
         with Image.open(path) as file:
             mask = ImageOps.exif_transpose(file)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise Unreadable(path, error) from error
-    problem = "holds colours. Save its class numbers as a grey or a palette PNG."
-    refuse_if(len(mask.getbands()) > 1, f"--probe_root: {path} {problem}")
     problem = f"is {mask.size}, but {photo} is {size} when upright"
     refuse_if(mask.size != size, f"--probe_root: {path} {problem}")
-    return np.asarray(mask.resize((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST))
+    return mask.resize(np.minimum(size, _MASK_SIDE).tolist(), Image.Resampling.NEAREST)
+
+
+def _values(masks: list[Image.Image], by_index: bool) -> list[np.ndarray]:
+    """Numbers, greys or colours. A palette's indices count only if they mean one colour each."""
+    colours = set()
+    for mask in (mask for mask in masks if mask.mode == "P"):
+        palette: Any = mask.getpalette()
+        colours |= {(x, *palette[3 * x : 3 * x + 3]) for x in np.unique(mask).tolist()}
+    by_index |= len(colours) == len({index for index, *_ in colours})
+    if by_index and all(len(mask.getbands()) == 1 for mask in masks):
+        return [np.asarray(mask) for mask in masks]
+    pixels = (np.asarray(mask.convert("RGB"), np.int32).transpose(2, 0, 1) for mask in masks)
+    return [np.where((r == g) & (g == b), r, _COLOUR | r << 16 | g << 8 | b) for r, g, b in pixels]
+
+
+def _count(arrays: Iterable[np.ndarray]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for values, counts in (np.unique(each, return_counts=True) for each in arrays):
+        total.update(dict(zip(map(int, values), counts.tolist(), strict=True)))
+    return total
+
+
+def _hardened(masks: list[np.ndarray]) -> list[np.ndarray]:
+    """Resizing or JPEG leaves values that fill no area. Between 0 and 255, they are rounded."""
+    counts = _count(masks)
+    inner = _count(x[1:, 1:][(x[1:, 1:] == x[:-1, 1:]) & (x[1:, 1:] == x[1:, :-1])] for x in masks)
+    solid = {value for value in counts if inner[value] > counts[value] / 2}
+    thin = counts.keys() - solid - {0, 255}
+    if len(thin) < max(len(solid), 2) or max(thin, default=0) < 128:
+        return masks
+    problem = f"{len(thin)} values are only soft edges. Resize masks by nearest neighbour, as PNG."
+    refuse_if(solid - {0, 255} or max(counts) != 255, f"--probe_root: {problem}")
+    log.info("mIoU probe: the masks' soft edges are rounded to 0 and 255")
+    return [np.uint8(255) * (mask > 127) for mask in masks]
+
+
+def _classes(masks: list[np.ndarray], listed: int, ignore: str | None) -> list[int]:
+    """The values that are classes, of which classes.txt has `listed`, or 0 without that file."""
+    names = {x: str(x) if x < _COLOUR else f"{x - _COLOUR:#08x}" for x in sorted(_count(masks))}
+    if ignore == "rest":
+        return [*range(listed or min(max(names.keys() - {_VOID}, default=0), _MAX_CLASSES) + 1)]
+    held = f"--probe_root: the masks hold {len(names)} values ({some(list(names.values()))})"
+    known = [None, "0", "255", str(listed), *names.values()]
+    refuse_if(ignore not in known, f"{held}, and --ignore_index {ignore} is none of them")
+    values = [value for value, name in names.items() if name != ignore]
+    if values in ([0, 1], [0, 255]) and listed <= 2:
+        return values
+
+    numbers = [value for value in values if value != _VOID or listed > _VOID]
+    is_numbered = any(0 < value < len(values) for value in values)  # and not spread out for show
+    top = max(numbers, default=0)
+    if top < listed + (ignore == "0") or (is_numbered and not listed and top < _MAX_CLASSES):
+        is_mixed = values == [0, 1, 255] and not any(1 in x and 255 in x for x in masks)
+        advice = "Save all alike, or give --ignore_index 255."
+        refuse_if(is_mixed, f"--probe_root: some masks mark with 1, and some with 255. {advice}")
+        return numbers
+    advice = f"Give --ignore_index {top} if that is unlabelled, or 0 if the classes count from 1."
+    refuse_if(0 < listed == top, f"{held}, up to {top} for {listed} classes. {advice}")
+    for reading in (values, numbers) if ignore or not is_numbered else ():
+        if len(reading) == listed or (not listed and values == numbers):
+            return reading
+    problem = f"but classes.txt lists {listed}" if listed else "and not all need be classes"
+    advice = "List each class in classes.txt, and give the unlabelled value as --ignore_index."
+    raise UserError(f"{held}, up to {names[max(values)]}, {problem}. {advice}")
 
 
 class MiouProbe:
@@ -92,21 +158,28 @@ class MiouProbe:
             log.info(f"{len(both)} images that the mIoU probe scores are trained on, without masks")
 
         listing = Path(args.probe_root, "classes.txt")
-        if listing.is_file():
-            self.classes = sum(bool(line.strip()) for line in read_lines(listing))
-        else:
-            self.classes = max(self.train.numbers | self.val.numbers, default=0) + 1
-        problem = f"--probe_root has over {_MAX_CLASSES} classes. List those to score in {listing}."
-        refuse_if(self.classes > _MAX_CLASSES, problem)
-        known = set(range(self.classes))
-        is_enough = len(known & self.train.numbers) > 1 and known & self.val.numbers
-        refuse_if(not is_enough, f"--probe_root: too few of the {self.classes} classes are in use")
+        listed = sum(bool(x.strip()) for x in read_lines(listing)) if listing.is_file() else 0
+        as_stored = args.ignore_index == "rest"
+        masks = _values(self.train.pictures + self.val.pictures, as_stored)
+        masks = masks if as_stored or listed > 2 else _hardened(masks)
+        values = _classes(masks, listed, args.ignore_index)
+        self.classes = len(values)
+        refuse_if(self.classes > _MAX_CLASSES, f"--probe_root has over {_MAX_CLASSES} classes")
+        scored = [value for value in values if value != _VOID or not as_stored]
+        ranks = (np.where(np.isin(x, scored), np.searchsorted(values, x), -1) for x in masks)
+        masks = [each.astype(np.int16) for each in ranks]
+        count = len(self.train.pictures)
+        self.train.masks, self.val.masks = masks[:count], masks[count:]
+        fitted, tested = (_count(each.masks).keys() - {-1} for each in (self.train, self.val))
+        refuse_if(len(fitted) < 2 or not tested, "--probe_root: too few classes are in use")
+        ignored = np.mean([(mask < 0).mean() for mask in masks])
+        log.info(f"mIoU probe: {self.classes} classes; {ignored:.1%} of the pixels are ignored")
 
         # The baseline, which sees no photo, names each position's commonest class.
         shape = (self.classes, _MASK_SIDE, _MASK_SIDE)
         votes = torch.zeros(shape, dtype=torch.int16, device=distributed.device())
         for index in range(len(self.train.masks)):
-            mask = self.train.labels(index, self.classes)[None]
+            mask = self.train.labels(index)[None]
             votes.scatter_add_(0, mask.clamp(min=0), (mask >= 0).short())
         self.by_position = votes.argmax(0)
 
@@ -123,7 +196,7 @@ class MiouProbe:
             grid = math.isqrt(logits.shape[1])
             maps = logits.mT.unflatten(2, (grid, grid))  # [B, classes, grid, grid]
             for small, index in zip(maps, batch["index"].tolist(), strict=True):  # to save memory
-                mask = self.val.labels(index, self.classes)
+                mask = self.val.labels(index)
                 large = F.interpolate(small[None], mask.shape, mode="bilinear")[0]
                 counts[0] += _pixel_counts(large.max(0).indices, mask, self.classes)
                 counts[1] += _pixel_counts(self.by_position, mask, self.classes)
@@ -140,7 +213,7 @@ class MiouProbe:
         tokens, shares = [], []
         for own, index in zip(self._tokens(backbone, batch), batch["index"].tolist(), strict=True):
             kept = np.random.default_rng(index).permutation(len(own))[:quota].tolist()
-            mask = self.train.labels(index, self.classes)
+            mask = self.train.labels(index)
             tokens.append(own[kept])  # [kept, D]
             shares.append(_class_shares(mask, math.isqrt(len(own)), self.classes)[kept])
         index = batch["index"]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image
 from torch import nn
 
+from common import upgrade
 from common.errors import UserError
 from common.methods.patch_contrast import segmentation
 from tests.methods.patch_contrast.inputs import tiny, write_masked_photos
@@ -69,34 +70,124 @@ def test_a_large_set_is_sampled(root, monkeypatch):
     assert probe.description["--probe_root val images"] == 3
 
 
-@pytest.mark.parametrize("kind", ["grey", "palette", "16 bits", "turned"])
-def test_a_mask_holds_numbers_and_some_are_ignored(root, kind):
-    numbers = np.array([[0, 2], [255, 3]], np.uint8).repeat(16, 0).repeat(24, 1)
-    mask, exif = Image.fromarray(numbers), Image.Exif()
-    if kind == "palette":
-        mask.putpalette(list(range(255, -1, -1)) * 3)
-    elif kind == "16 bits":
-        mask = Image.fromarray(np.where(numbers == 3, 257, numbers.astype(np.uint16)))
-    elif kind == "turned":
-        mask, exif[ExifTags.Base.Orientation] = mask.rotate(90, expand=True), 6
-    mask.save(root / "val/masks/0.png", exif=exif)
-    probe = probe_of(root)
-    assert probe.val.labels(0, probe.classes)[::128, ::128].tolist() == [[0, 2], [-1, -1]]
+COLOURS = np.array([[0, 0, 0], [0, 0, 255], [128, 0, 0], [224, 224, 192]], np.uint8)
+
+
+def with_palette(numbers, colours):
+    mask = Image.fromarray(numbers)
+    mask.putpalette(colours.tobytes())
+    return mask
+
+
+def own_palette(numbers):
+    """As an optimiser leaves it: only the colours in use."""
+    used, indices = np.unique(numbers, return_inverse=True)
+    return with_palette(indices.astype(np.uint8), COLOURS[used])
+
+
+def rewrite(root, change):
+    """The masks as they were. Now they are what `change` makes of their numbers."""
+    before = read_masks(root, "val")
+    for path in root.glob("*/masks/*"):
+        mask = change(np.asarray(Image.open(path)))
+        (Image.fromarray(mask) if isinstance(mask, np.ndarray) else mask).save(path)
+    return before
+
+
+def classes_of(root, *flags):
+    return np.stack(probe_of(root, *flags).val.masks)
+
+
+SPELLINGS = {
+    "16 bits": lambda x: x.astype(np.uint16),
+    "R = G = B": lambda x: np.dstack([x] * 3),
+    "palette": lambda x: with_palette(x, COLOURS[::-1]),
+    "a palette each": own_palette,
+    "colours": lambda x: COLOURS[x],
+    "spread greys": lambda x: 100 * x,
+}
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_each_spelling_gives_the_same_classes(root, kind):
+    expected = rewrite(root, SPELLINGS[kind])
+    assert np.array_equal(classes_of(root), expected)
+    (root / "classes.txt").unlink()
+    assert np.array_equal(classes_of(root), expected)
+
+
+def test_a_mask_is_turned_upright_and_255_is_ignored(root):
+    numbers, exif = np.array([[0, 2], [255, 1]], np.uint8).repeat(16, 0).repeat(24, 1), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(numbers)).save(root / "val/masks/0.png", exif=exif)
+    assert probe_of(root).val.labels(0)[::128, ::128].tolist() == [[0, 2], [-1, 1]]
+
+
+def test_ignore_index_says_what_n_of_n_classes_is(root):
+    before = rewrite(root, lambda x: x + 1).astype(int)
+    with pytest.raises(UserError, match=r"--ignore_index 3 if .* or 0 if"):
+        probe_of(root)
+    assert np.array_equal(classes_of(root, "--ignore_index", 0), before)
+    assert np.array_equal(classes_of(root, "--ignore_index", 3), np.where(before < 2, before, -1))
+    with pytest.raises(UserError, match="--ignore_index 7 is none of them"):
+        probe_of(root, "--ignore_index", 7)
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_black_and_white_are_two_classes(root, is_soft):
+    def black_and_white(numbers):
+        mask = Image.fromarray(np.uint8(255) * (numbers > 0))
+        return mask.resize((24, 16)).resize(mask.size) if is_soft else mask
+
+    before = rewrite(root, black_and_white)
+    (root / "classes.txt").unlink()
+    found = classes_of(root)
+    assert set(found.flat) == {0, 1} and (found == (before > 0)).mean() > 0.99
+
+
+def test_what_the_classes_do_not_explain_is_refused(root):
+    path = root / "val/masks/0.png"
+    Image.new("L", (48, 32), 9).save(path)
+    with pytest.raises(UserError, match=r"up to 9, but classes\.txt lists 3"):
+        probe_of(root)
+    for flag in (9, "rest"):
+        assert (classes_of(root, "--ignore_index", flag)[0] == -1).all()
 
     (root / "classes.txt").unlink()
-    assert probe_of(root).classes == (258 if kind == "16 bits" else 4)
+    Image.new("RGB", (48, 32), "red").save(path)
+    with pytest.raises(UserError, match="0xff0000"):
+        probe_of(root)
+    assert probe_of(root, "--ignore_index", "0xFF0000").classes == 3
+
+
+UNCLEAR = {
+    "soft edges": lambda x: Image.fromarray(100 * x).resize((24, 16)).resize((48, 32)),
+    "up to 255, and not all": lambda x: np.uint8([0, 128, 255])[x],
+    "some masks mark with 1": lambda x: np.uint8(255 if x[0, 0] else 1) * (x > 0),
+}
+
+
+@pytest.mark.parametrize("cause", UNCLEAR)
+def test_unclear_masks_are_refused(root, cause):
+    rewrite(root, UNCLEAR[cause])
+    (root / "classes.txt").unlink()
+    with pytest.raises(UserError, match=cause):
+        probe_of(root)
+
+
+def test_an_older_run_ignores_what_it_ignored(root):
+    saved = upgrade.stored_file({"format": 1, "args": {"method": "patch_contrast"}})
+    before = rewrite(root, lambda x: x + 1).astype(int)
+    found = classes_of(root, "--ignore_index", saved["args"]["ignore_index"])
+    assert np.array_equal(found, np.where(before < 2, before + 1, -1))
 
 
 def test_bad_masks_are_named(root):
     path, photo = root / "val/masks/1.png", root / "val/images/1.jpg"
     good = Image.open(path).copy()
-    for mask, message in (
-        (good.convert("RGB"), "holds colours"),
-        (good.resize((9, 6)), r"is \(9, 6"),
-    ):
-        mask.save(path)
-        with pytest.raises(UserError, match=f"1.png {message}"):
-            probe_of(root)
+    good.resize((9, 6)).save(path)
+    with pytest.raises(UserError, match=r"1.png is \(9, 6"):
+        probe_of(root)
 
     good.save(path)
     exif = Image.Exif()
@@ -121,11 +212,11 @@ def test_a_damaged_mask_is_named_and_left_out(root, capsys):
 def test_too_few_or_too_many_classes_are_refused(root):
     (root / "classes.txt").write_text("red\n")
     with pytest.raises(UserError, match="too few"):
-        probe_of(root)
+        probe_of(root, "--ignore_index", "rest")
     (root / "classes.txt").unlink()
     Image.fromarray(np.full((32, 48), 65535, np.uint16)).save(root / "val/masks/0.png")
     with pytest.raises(UserError, match="over 1000"):
-        probe_of(root)
+        probe_of(root, "--ignore_index", "rest")
 
 
 def test_the_probe_is_not_fitted_to_a_copy_of_a_scored_photo(root):
