@@ -28,7 +28,7 @@ from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import data, layouts, published, report, ridge, scores
+from common.methods.neural import arrays, data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
 from common.run import Run, print_metrics
@@ -89,6 +89,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     help = "FILE[:COLUMN] with each row's run or session; none for independent rows; or time"
     add("--groups", None, help, type=lambda x: x if x in data.GROUP_WORDS else flags.path(x))
     add("--mask", None, "a map of the voxels to model: those above 0", **paths)
+    help = "how flat files list a volume: C as NumPy's volume[mask], F as MATLAB's volume(mask)"
+    add("--voxel_order", None, help, choices=["C", "F"])
     add("--val_images", None, "folder of the stimuli to score on", **path)
     add("--val_features", None, "the features of the stimuli to score on", **path)
     add("--val_responses", None, "the responses to --val_images", **paths)
@@ -97,6 +99,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--regions", None, "a region label for each voxel, or an atlas; 0 is no region", **paths)
     add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
     splits.add_flags(parser)
+    add = parser.group("a square MATLAB or HDF5 matrix", "fixed", ["train", "eval", "predict"])
+    add("--transposed", None, "1 if it has a column for each trial; 0 if a row", type=flags.boolean)
 
     add = parser.group("data in other layouts", "fixed", ["train", "eval"])
     add("--algonauts", None, "the Algonauts 2023 folder, or one subject's folder in it", **path)
@@ -223,6 +227,8 @@ class Images:
         if self.crop:
             from torchvision.transforms import functional as TF  # which is slow to import
 
+            most = 10 * min(image.size)  # a longer strip would be enlarged only to be cut off
+            image = TF.center_crop(image, [min(image.height, most), min(image.width, most)])
             image = TF.resize(image, self.side, TF.InterpolationMode.BICUBIC)
             return {"image": TF.pil_to_tensor(TF.center_crop(image, self.side))}  # uint8 [3, S, S]
         return {"image": data.smooth_resize(np.asarray(image), self.side)}  # float32, 0 to 255
@@ -503,12 +509,12 @@ def train(args: Namespace) -> None:
     study = data.Study(args)
     if study.features is None:
         settle(args)
+        if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
+            cli.derive(args, {"pretrained": True})  # whatever the preset says
         # A resumed run takes its tower from the checkpoint, and so needs no download.
         tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
         source = " + ".join([args.backbone, *tower.layers])
         log.info(f"{tower.width} features from {source} at {args.image_size} pixels")
-        if not args.pretrained and "backbone" in args.given and "pretrained" not in args.given:
-            log.warn(f"{args.backbone} has random weights. For trained ones, pass --pretrained 1.")
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
         # stop signal need not wait for it: the cache keeps what is finished.
         features = extract(tower.to(distributed.device()), study.stimuli, args)  # [stimuli, D]
@@ -529,7 +535,8 @@ def train(args: Namespace) -> None:
         return train_ridge(model, study, features, about, args)
 
     # Without augmentation, training needs only the features and never runs the tower.
-    augments = bool(args.gain or args.shift or args.noise) and not args.features
+    is_tuned = bool(optim.count_parameters(tower, trainable=True))  # only in an edited copy
+    augments = bool(args.gain or args.shift or args.noise or is_tuned) and not args.features
     loader = TrainLoader(Samples(study, args, None if augments else features), args)
     standardise(model, study, args)
     usable_voxels = int(model.usable.sum())
@@ -537,8 +544,6 @@ def train(args: Namespace) -> None:
     net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
     optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
     optimizer = optim.shard(optimizer, args.shard_optimizer)
-    if optim.count_parameters(tower, trainable=True):
-        log.warn("the tower is not frozen: `extract` its features again before each `validate`")
     log.info(f"{optim.count_parameters(model, trainable=True):,} trainable parameters")
 
     state = {"optimizer": optimizer, "about": about, "seen": study.seen()}
@@ -560,6 +565,7 @@ def train(args: Namespace) -> None:
             run.log(loss=loss)
 
             if run.eval_due:
+                features = extract(tower, study.stimuli, args) if is_tuned else features
                 validate(run, model, study, features, about)
 
 
@@ -654,7 +660,8 @@ def predict(args: Namespace) -> None:
 
     paths = output_paths(args, subjects, ".npy")
     if isinstance(tower, towers.FeatureScaler):
-        features = tower(layouts.read_features(source).with_columns(tower.width))
+        matrix = layouts.read_features(source, arrays.Hints(transposed=args.transposed))
+        features = tower(matrix.with_columns(tower.width))
     else:
         stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")))
         lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows

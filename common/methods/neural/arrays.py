@@ -1,46 +1,63 @@
-"""Matrices, lists, volumes and surfaces from users' files, none of which can make this run code.
-
-Columns follow the C order of (X, Y, Z), in which Z changes fastest, whatever the file's layout.
-"""
+"""Matrices, lists, volumes and surfaces from users' files, none of which can make this run code."""
 
 import gzip
+import math
 import pickle
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
 import nibabel
 import numpy as np
 import scipy.io
 import scipy.sparse
-from nibabel import cifti2
+from nibabel import cifti2, freesurfer
 
 from common import log
 from common.data import files, fingerprints
-from common.data.tables import BLANKS, Row, heading_key, read_table, read_text
+from common.data.tables import BLANKS, FILE_BYTES, Row, Table, heading_key, read_table, read_text
 from common.errors import UserError, refuse_if, require, some
 
 # Titles of columns, as `heading_key` spells them.
 ID_TITLE = r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?(id|name|path|file(name)?)?s?"
 GROUP_TITLE = r"group|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
-_LIST_TITLE = rf"{ID_TITLE}|(region|roi|label|(noise)?ceiling|nc|run|session)s?"
+REGION_TITLES = (r"(region|roi|parcel)(name)?s?", r"label(name)?s?", r"area(name)?s?")
+CEILING_TITLE = r"(noise)?ceilings?|nc"
+_VOXEL_TITLE = r"(voxel|vertex)(id|no|nr|num|number|idx|index)?"
 _COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
 MISSING = {word.lower() for word in BLANKS}
-_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".mgh", ".mgz", ".gii", ".gii.gz")
+_MAP_SUFFIX = re.compile(r"\.(nii|hdr|img|mg[hz]|gii|head|brik)(\.gz)?$", re.IGNORECASE)
 _RESPONSE_NAMES = ("betasmd", "modelmd", "betas", "responses")  # GLMsingle's two, and NSD's
 _UNLABELLED = ("unknown", "Unknown", "???")  # in FreeSurfer's and the HCP's atlases
+_GZIP_BYTES = 1_000_000_000  # once unpacked
 _FORMATS = {  # by a file's first bytes
     rb"\x93NUMPY.{4}{'descr': '\|O'|\x80[\x02-\x05]": "pickle",
     rb"\x93NUMPY": "npy",
     rb"PK\x03\x04": "npz",
     rb"\x89HDF": "hdf5",
     rb"MATLAB 7\.3|MATLAB .{117}(\0\x02IM|\x02\0MI)": "matlab in hdf5",
-    rb"MATLAB \d|..\0\0|\0\0": "matlab",  # version 4 has no signature
+    rb"MATLAB \d|(..\0\0.{8}.\0{3}[^\0]|\0\0.{10}\0{3}.)\0{3}": "matlab",  # 4 has no signature
 }
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What settles a file that has two readings."""
+
+    voxel_order: str | None = None
+    transposed: bool | None = None
+    is_strict: bool = True  # if not, a stored run's files keep the reading that it was trained on
+
+    def refuse_if(self, is_unclear: object, message: str) -> None:
+        refuse_if(self.is_strict and is_unclear, message)
+
+
+_NO_HINTS = Hints()
 
 
 @contextmanager
@@ -48,10 +65,17 @@ def reading(path: str | Path) -> Iterator[None]:
     """nibabel, SciPy, h5py and pickle raise all kinds of errors on a damaged file."""
     try:
         yield
-    except (UserError, MemoryError):
+    except UserError:
         raise
+    except MemoryError as error:
+        raise UserError(f"cannot read {path}: it asks for more memory than there is") from error
     except Exception as error:
         raise UserError(f"cannot read {path}: {error}") from error
+
+
+def _check_size(path: str | Path, size: int, limit: int = FILE_BYTES) -> None:
+    problem = f"{path} is too large: its header gives {size:,} bytes, and the limit is {limit:,}"
+    refuse_if(size > limit, f"{problem}. Unpack it, or save the voxels that you need as .npy.")
 
 
 def open_hdf5(path: str | Path) -> Any:
@@ -62,10 +86,20 @@ def open_hdf5(path: str | Path) -> Any:
 def read_pickle(path: str | Path) -> Any:
     """Arrays and plain values from a pickle, or from a .npy file of objects."""
     with reading(path), Path(path).open("rb") as file:
-        if file.peek(6).startswith(b"\x93NUMPY"):
-            version = np.lib.format.read_magic(file)
-            file.read(int.from_bytes(file.read(2 if version[0] == 1 else 4), "little"))
-        return _unwrapped(_PlainUnpickler(file).load())
+        return _unpickled(file)
+
+
+def _unpickled(file: Any) -> Any:
+    if file.peek(6).startswith(b"\x93NUMPY"):
+        _npy_header(file)
+    return _unwrapped(_PlainUnpickler(file).load())
+
+
+def _npy_header(file: IO[bytes]) -> tuple[Any, ...]:
+    """The shape, order and dtype."""
+    npy = np.lib.format
+    is_first = npy.read_magic(file) == (1, 0)
+    return npy.read_array_header_1_0(file) if is_first else npy.read_array_header_2_0(file)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -147,7 +181,14 @@ def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> 
     with reading(path), ExitStack() as stack:
         if "hdf5" in kind:
             content = _from_hdf5(stack.enter_context(open_hdf5(path)))
-        elif kind == "matlab":
+        elif kind == "npz":
+            archive = stack.enter_context(ZipFile(path))
+            members = [member for member in archive.namelist() if member.endswith(".npy")]
+            content = {member[:-4]: _Member(archive, member) for member in members}
+        elif kind == "matlab":  # SciPy reads it whole
+            listed = [each for each in scipy.io.whosmat(path) if each[2] != "sparse"]
+            widths = {name: np.dtype(type_).itemsize for name, type_ in np.sctypeDict.items()}
+            _check_size(path, sum(math.prod(x) * widths.get(of, 1) for _, x, of in listed))
             content = {key: x for key, x in scipy.io.loadmat(path).items() if key[:2] != "__"}
         elif kind == "pickle":
             content = read_pickle(path)
@@ -155,19 +196,37 @@ def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> 
             content = np.load(path, mmap_mode="r")
         found = dict(_arrays_in(content))
         large = [key for key, array in found.items() if sum(n > 1 for n in array.shape) >= axes]
-        usual = [key for key in known if key in found][:1]
+        usual = [key for title in known for key in found if re.fullmatch(title, key)][:1]
         names = [name] if name else usual or large or list(found)
         listing = some((f"{key} {array.shape}" for key, array in found.items()), 30) or "no array"
         if len(names) != 1 or names[0] not in found:
             raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
         if names[0]:
             log.info(f"{path}: reading {names[0]}, of {listing}")
-        values = np.asarray(found[names[0]])
+        array = found[names[0]]
+        limit = max(FILE_BYTES, path.stat().st_size)  # what is not packed may have any size
+        _check_size(path, math.prod(array.shape) * array.dtype.itemsize, limit)
+        values = array.toarray() if scipy.sparse.issparse(array) else np.asarray(array)
     if kind == "matlab" and values.dtype.kind == "U":
         return np.char.rstrip(values)  # rows of characters are padded
     # MATLAB wrote NSD's betas too, in its own order of axes.
     is_nsd = names == ["betas"] and values.ndim == 4 and values.dtype == np.int16
     return values.T if kind == "matlab in hdf5" or (kind == "hdf5" and is_nsd) else values
+
+
+class _Member:
+    """An array in a .npz file. Only its header is read until it is chosen."""
+
+    def __init__(self, archive: ZipFile, name: str) -> None:
+        self.open = lambda: archive.open(name)
+        with self.open() as file:
+            self.shape, _, self.dtype = _npy_header(file)
+
+    def __array__(self, *options: object, **more: object) -> np.ndarray:
+        with self.open() as file:
+            if self.dtype.hasobject:  # as pandas keeps text
+                return np.array(_unpickled(file)).reshape(self.shape)
+            return np.lib.format.read_array(file)
 
 
 def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -177,9 +236,7 @@ def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _arrays_in(item, f"{name}/{key}".lstrip("/"))
-    elif scipy.sparse.issparse(value):
-        yield name, value.toarray()
-    elif getattr(value, "shape", None) and value.dtype.kind in "fiubUS":
+    elif getattr(value, "shape", 0) and (value.dtype.kind in "fiubUS" or type(value) is _Member):
         yield name, value
     elif isinstance(value, list | np.ndarray):
         items = value if isinstance(value, list) else list(value.flat)
@@ -229,8 +286,6 @@ class Matrix:
         problem = f"{self.source} is {self.values.shape}, and needs a row for each of {rows} {what}"
         advice = "It looks transposed." if rows in self.values.shape else "Or give --stimulus_ids."
         refuse_if(rows not in self.lengths, f"{problem}. {advice}")
-        if self.lengths == (rows, rows):
-            log.warn(f"{self.source} is square, and is taken to have a row for each stimulus")
         return self.values if len(self.values) == rows else self.values.T
 
     def with_columns(self, *widths: int) -> np.ndarray:
@@ -238,24 +293,32 @@ class Matrix:
         return self.values.T if is_transposed else self.values
 
 
-def read_matrix(source: str, known: Sequence[str] = (), has_groups: bool = False) -> Matrix:
+def read_matrix(
+    source: str, known: Sequence[str] = (), hints: Hints = _NO_HINTS, has_groups: bool = False
+) -> Matrix:
     """An array of four axes, (X, Y, Z, trials), stays as it is."""
     values = read_array(source, known, axes=2)
     if values is None:
-        return _text_matrix(source, has_groups)
+        return _text_matrix(source, hints, has_groups)
     if values.ndim not in (1, 2, 4) or values.dtype.kind not in "fiub" or not values.size:
         raise UserError(f"{source}: expected a matrix, not {values.dtype} {values.shape}")
     if values.ndim < 4:
         values = np.asarray(values, np.float32).reshape(len(values), -1)
-    return Matrix(source, values, _format(split_name(source)[0]).startswith(("matlab", "hdf5")))
+    may_be_transposed = _format(split_name(source)[0]).startswith(("matlab", "hdf5"))
+    if may_be_transposed and values.shape == (len(values),) * 2:
+        is_unclear = hints.transposed is None and not np.array_equal(values, values.T)
+        advice = "Give --transposed 0 if it has a row for each trial, or 1 if it has a column."
+        hints.refuse_if(is_unclear, f"{source} is square, so it fits either way round. {advice}")
+        return Matrix(source, values.T if hints.transposed else values)
+    return Matrix(source, values, may_be_transposed)
 
 
-def _text_matrix(path: str, has_groups: bool) -> Matrix:
+def _text_matrix(path: str, hints: Hints, has_groups: bool) -> Matrix:
     """The header is optional, and so are a column of row numbers and then one of ids."""
     rows = read_rows(path)
     header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
-    while rows and (_are_words(rows[-1][1]) or is_titled(rows[-1][1][0], r"(grand)?totals?|sum")):
-        log.warn(f"{path}, line {rows.pop()[0]}: this footer is left out")
+    while rows and (_are_words(rows[-1][1]) or _ends_in_total(rows)):
+        log.info(f"{path}, line {rows.pop()[0]}: this footer is left out")
     columns, groups = [], {}
     for number, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
         title = header[number] if header else None
@@ -282,12 +345,24 @@ def _text_matrix(path: str, has_groups: bool) -> Matrix:
     if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
         raise UserError(f"{path}: if 0,5 means 0.5, write it so. If it is two columns, title them.")
     is_whole = ((values == values.round()) | np.isnan(values)).all(0)
+    if header and _counts_up(header) and len(header) < 10:  # no longer row counts up by chance
+        advice = "Give the columns titles in words, or save the matrix as .npy."
+        hints.refuse_if(is_whole.all(), f"{path}: its first row may be titles or values. {advice}")
     others = is_whole[1:][(values[:, 1:] != values[0, 1:]).any(0)]  # a constant voxel tells nothing
     are_distinct = len(np.unique(values[:, 0])) == len(values) > 2
     if ids is None and are_distinct and is_whole[0] and len(others) and not others.any():
         advice = "If they are ids, title it image_id. If it is a voxel, save the matrix as .npy."
         raise UserError(f"{path}: the first column alone has whole numbers. {advice}")
     return Matrix(path, values, False, ids, groups)
+
+
+def _ends_in_total(rows: list[Row]) -> bool:
+    """A stimulus may be the word "total" too, so the row has to hold the sums."""
+    if not is_titled(rows[-1][1][0], r"(grand)?totals?|sum"):
+        return False
+    values = np.array([[_number(cell) for cell in cells[1:]] for _, cells in rows], float)
+    error = np.abs(np.nansum(values[:-1], 0) - values[-1])
+    return not (error > 0.01 * np.nansum(np.abs(values), 0)).any()
 
 
 def _as_numbers(table: list[tuple[str, ...]], lines: list[int], path: str) -> np.ndarray:
@@ -357,47 +432,89 @@ def _number(cell: str) -> float | None:
 # ---------------------------------------------------------------------------------------- lists
 
 
-def read_list(path: str | Path, count: int | None = None) -> list[str] | None:
-    """A value a line, perhaps after its row number, or one row of values. A table gives None.
-    The expected `count` shows whether the first line is a title, and empty lines are values."""
+def read_columns(
+    source: str,
+    counts: Sequence[int],
+    titles: Sequence[str],
+    hints: Hints = _NO_HINTS,
+    names_file: Callable[[str], object] = bool,
+) -> Table:
+    """A table, a value a line, or one row of values. `counts` are the numbers of rows that fit.
+
+    The first row is a header if it has one of the `titles` or the COLUMN of FILE:COLUMN. So is one
+    row too many, if one of its cells is of another kind than all those below it.
+    """
+    path, chosen = split_name(source)
+    rows = _list_rows(path, chosen)
+    top = next(cells for _, cells in rows if cells)
+    named = [re.escape(heading_key(chosen))] if chosen and not chosen.isdecimal() else []
+    has_header = any(is_titled(cell, "|".join([*titles, *named])) for cell in top)
+    filled = [row for row in rows if row[1]]
+    if len(filled) - has_header == 1 and 1 not in counts:  # one row, as np.savetxt writes it
+        line, cells = filled.pop()
+        cells = cells if len(cells) > 1 else re.findall(r'(?<=")\b[^"]*|[^"\s]+', cells[0])
+        rows = filled = filled + [(line, [cell]) for cell in cells]
+
+    # An empty line is a blank value if the count then fits.
+    rows = rows[rows.index(filled[0]) :] if has_header else rows
+    is_longer = not has_header and len(rows) - 1 in counts and len(rows) not in counts
+    if is_longer and rows[0][1] and (rows[-1][1] or len(filled) not in counts):
+        columns = zip(*(cells for _, cells in filled), strict=True)
+        has_header = chosen in top or any(_has_title(cells, names_file) for cells in columns)
+        advice = f"If {top[-1]!r} is a title, name the column, as in {path.name}:{top[-1]}."
+        hints.refuse_if(not has_header, f"{path} has {len(rows)} lines, one too many. {advice}")
+        has_header = has_header or len(filled) not in counts
+    rows = rows if len(rows) - has_header in counts else filled
+    table = Table(path, rows=[(line, cells or [""]) for line, cells in rows])
+    if not has_header:
+        table.lacks_header([str(number + 1) for number in range(len(table.header))])
+    return table
+
+
+def _list_rows(path: Path, chosen: str | None) -> list[Row]:
+    """An empty line of a single column has no cells. Spaces separate only numbers, or on demand."""
     text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
     lines = [line.strip().rstrip(",; ") for line in text.removesuffix("\n").split("\n")]
-    lines = [line for line in lines if not _COMMENT.match(line)]
-    filled = [line for line in lines if line]
+    kept = [(number, line) for number, line in enumerate(lines, 1) if not _COMMENT.match(line)]
+    filled = [re.sub(r'"[^"]*"', "_", line) for _, line in kept if line]
     refuse_if(not filled, f"{path} is empty")
-    if re.search(r"[,;|\t]", re.sub(r'"[^"]*"', "", "\n".join(lines))):
-        return _from_cells(path)
-
-    # pandas writes a blank as "", and titles a nameless column 0.
-    first, is_unique = filled[0], filled.count(filled[0]) == 1
-    may_be_title = first == "0" or (is_unique and _are_words([first]))
-    if is_titled(first, _LIST_TITLE) or (first == "0" and is_unique and '""' in filled):
-        lines = lines[lines.index(filled.pop(0)) + 1 :]
-    elif may_be_title and lines[0] and count == len(lines) - 1:
-        problem = f"{path} has an empty line. Remove it, or else the title {first!r}."
-        refuse_if(count == len(filled) and lines[-1], problem)
-        if count != len(filled):
-            log.warn(f"{path} has one line too many, so {lines.pop(0)!r} is taken for its title")
-    words = [re.findall(r'"[^"]*"|\S+', line) for line in filled]
-    if len(words) == 1 and count != 1:  # one row, as np.savetxt writes it
-        lines = filled = words[0]
-    elif all(len(row) > 1 and None not in map(_number, row) for row in words):
-        return None
-    values = lines if count == len(lines) else filled
-    return as_texts([value.strip('"').strip() for value in values], path)
+    are_numbers = all(" " in line and None not in map(_number, line.split()) for line in filled)
+    is_cut = chosen and chosen != filled[0] and " " in filled[0]
+    if are_numbers or is_cut or re.search(r"[,;|\t]", "".join(filled)):
+        return read_rows(path)
+    return [(n, [re.sub(r'^"([^"]*)"$', r"\1", line)] if line else []) for n, line in kept]
 
 
-def _from_cells(path: str | Path) -> list[str] | None:
-    table = np.array([cells for _, cells in read_rows(path)])
-    table = table[:, (table != "").any(0)]
-    # Under a title such as image_id, numbers that count up are ids. A bare "id" says less.
-    first, last = heading_key(table[0, 0]), table[0, -1]
-    are_ids = is_titled(first) and first != "id" and not is_titled(last)
-    for body in () if are_ids else (table, table[1:]):
-        if body.shape[1] == 2 and len(body) > 2 and _counts_up(body[:, 0].tolist()):
-            return as_texts(body[:, 1], path)
-    table = table[1:] if is_titled(first, _LIST_TITLE) else table
-    return as_texts(table, path) if 1 in table.shape else None
+def _has_title(cells: Sequence[str], names_file: Callable[[str], object]) -> bool:
+    """A word above numbers or names of files, or what pandas writes: 0 above anything else, and
+    nothing above the numbers of the rows."""
+    first, below = cells[0], [cell for cell in cells[1:] if cell]
+    if first in ("", "0"):
+        return not any(map(str.isdecimal, below)) if first else _counts_up(below)
+    are_files = not names_file(first) and all(map(names_file, below[:5]))
+    return _are_words([first]) and (are_files or None not in map(_number, below))
+
+
+def column_of(table: Table, source: str, titles: Sequence[str]) -> list[str]:
+    """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
+    columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
+    idle = [i for i, x in enumerate(columns) if not any(x) or (len(x) > 2 and _counts_up(x))]
+    idle = [i for i in idle if len(columns) > 1 and i not in table.titled(*titles)]
+    numbered, (path, chosen) = table.titled(_VOXEL_TITLE), split_name(source)
+    cells = columns[table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=idle + numbered)]
+    numbers = columns[numbered[0]] if numbered else []
+    if len(set(numbers)) < len(cells) or not "".join(numbers).isdecimal():
+        return cells
+    ordered = sorted(numbers, key=int)  # the table may be sorted by region
+    problem = f"{path}: its voxels' numbers are out of order, and have gaps. Sort or remove them."
+    refuse_if(ordered != numbers and not _counts_up(ordered), problem)
+    return [cells[row] for row in np.argsort(np.array(numbers, int))]
+
+
+def as_floats(cells: list[str], source: str) -> np.ndarray:
+    words = [cell for cell in cells if _number(cell) is None]
+    refuse_if(words, f"{source} needs numbers, not {some(words)}")
+    return np.array([_number(cell) for cell in cells])
 
 
 def as_texts(values: np.ndarray | list[str], source: str | Path) -> list[str]:
@@ -415,6 +532,7 @@ def as_texts(values: np.ndarray | list[str], source: str | Path) -> list[str]:
 class Space:
     kept: np.ndarray  # bool [X, Y, Z] or [vertices]: the places that have a column
     image: Any = None  # nibabel's, for its header. A bare array has none
+    order: Any = None  # of the columns: "F" if X changes fastest, and else Z does
 
     @property
     def is_volume(self) -> bool:
@@ -440,7 +558,13 @@ class Space:
 
     def places(self) -> np.ndarray:
         """Each column's (x, y, z) in a volume, or else its number among the vertices."""
-        return np.argwhere(self.kept if self.is_volume else self.kept.ravel())
+        grid = self.kept.shape if self.is_volume else [self.kept.size]
+        order = self.order or "C"
+        return np.transpose(np.unravel_index(np.flatnonzero(self.kept.ravel(order)), grid, order))
+
+    def take(self, whole: np.ndarray) -> np.ndarray:
+        """[X, Y, Z, maps] or [vertices, maps] -> [columns, maps]."""
+        return whole[tuple(self.places().T)] if self.is_volume else whole[self.kept]
 
     def describe(self) -> dict[str, Any]:
         """Plain values for a checkpoint, which `matches` takes."""
@@ -454,7 +578,7 @@ class Space:
     def spread(self, values: np.ndarray) -> np.ndarray:
         """A value for each column -> float32 of the whole space, with NaN outside the mask."""
         whole = np.full(self.kept.shape, np.nan, np.float32)
-        whole[self.kept] = values
+        whole[tuple(self.places().T) if self.is_volume else self.kept] = values
         return whole
 
 
@@ -504,17 +628,37 @@ class Maps:
         if differ or not _are_aligned(own.affine, wanted.affine) or (rows < 0).all():
             raise UserError(f"{self.source} has other brain models than the responses")
         if lacking := (rows < 0).sum():
-            log.warn(f"{self.source} has no value for {lacking} of the responses' places")
+            log.info(f"{self.source} leaves out {lacking} of the responses' places")
         return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
 
 
-def read_maps(path: str) -> Maps:
-    """A NIfTI, MGH, GIFTI or CIFTI file, with its scaling applied."""
+def _open_map(path: str, hints: Hints) -> Any:
+    """nibabel's image, if its header asks for no more than the limit, and than the file holds."""
+
+    def checked_size(header: Any, file: str) -> int:
+        size = math.prod(map(int, header.get_data_shape())) * header.get_data_dtype().itemsize
+        is_packed = file.lower().endswith("gz") and hints.is_strict
+        _check_size(path, size, _GZIP_BYTES if is_packed else FILE_BYTES)
+        return size
+
+    if path.lower().endswith(".mgz"):  # nibabel would unpack all of it, to read what follows
+        with gzip.open(path) as stream:
+            checked_size(freesurfer.mghformat.MGHHeader(stream.read(284)), path)
+    image: Any = nibabel.load(path)
+    if not isinstance(image, nibabel.GiftiImage):
+        file = image.file_map["image"].filename
+        size = checked_size(getattr(image, "nifti_header", image.header), file)
+        with nibabel.openers.ImageOpener(file) as opened:
+            opened.seek(image.dataobj.offset + size - 1)
+            if not opened.read(2**24):  # this reaches gzip's checksum, which nibabel does not
+                raise ValueError(f"it ends before the {size:,} bytes that its header gives")
+    return image
+
+
+def read_maps(path: str, hints: Hints = _NO_HINTS) -> Maps:
+    """A NIfTI, MGH, AFNI, GIFTI or CIFTI file, with its scaling applied."""
     with reading(path):
-        if path.lower().endswith("gz"):  # nibabel stops before the checksum
-            with gzip.open(path) as stream:
-                stream.seek(0, 2)
-        image: Any = nibabel.load(path)
+        image = _open_map(path, hints)
         if isinstance(image, nibabel.GiftiImage):
             if any(map(image.get_arrays_from_intent, ("pointset", "node index"))):
                 raise ValueError("it holds a mesh or sparse data, and not a value for every vertex")
@@ -532,87 +676,128 @@ def read_maps(path: str) -> Maps:
         return Maps(path, values.reshape(*(*values.shape, 1, 1)[:3], -1), image)
 
 
-def read_responses(source: str, mask_file: str | None = None, has_groups: bool = True) -> Matrix:
+def read_responses(source: str, mask_file: str | None = None, hints: Hints = _NO_HINTS) -> Matrix:
     """(trials, voxels), from such a matrix or from a map for each trial."""
-    mask = _read_values(mask_file, None, ["mask"]) if mask_file else None
-    if isinstance(mask, list):
-        cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in mask]
-        with reading(f"--mask {mask_file}"):
-            mask = Maps(str(mask_file), np.array(cells, np.float32)[:, None])
-
-    if source.lower().endswith(_SUFFIXES):
-        maps = read_maps(source)
+    if _MAP_SUFFIX.search(source):
+        maps = read_maps(source, hints)
     else:
-        matrix = read_matrix(source, _RESPONSE_NAMES, has_groups)
+        matrix = read_matrix(source, _RESPONSE_NAMES, hints, has_groups=hints.is_strict)
         if matrix.values.ndim == 2:
-            return _placed(matrix, mask)
+            return _placed(matrix, mask_file, hints)
         maps = Maps(source, matrix.values)
         if not maps.space.is_volume:  # as GLMsingle stores flat data
             values = maps.values.reshape(-1, maps.values.shape[-1]).T
-            return _placed(Matrix(source, values.astype(np.float32)), mask)
+            return _placed(Matrix(source, values.astype(np.float32)), mask_file, hints)
     refuse_if(maps.values.shape[-1] == 1, f"{source} holds one map. Join the trials' in one file.")
-    space = _masked(maps.space, mask) if mask else maps.space
-    return Matrix(source, np.ascontiguousarray(maps.values[space.kept].T, np.float32), space=space)
+    space = replace(maps.space, order=hints.voxel_order)
+    if mask_file:
+        space = _masked(space, _read_mask(mask_file, [space.kept.size], hints))
+    return Matrix(source, np.ascontiguousarray(space.take(maps.values).T, np.float32), space=space)
+
+
+def _read_mask(source: str, counts: Sequence[int], hints: Hints) -> Maps:
+    mask = _read_values(source, counts, ["mask"], hints)
+    if isinstance(mask, Maps):
+        return mask
+    cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in mask]
+    return Maps(source, as_floats(cells, source)[:, None])
 
 
 def _masked(space: Space, mask: Maps) -> Space:
     kept = mask.on(space)[..., 0] > 0
     refuse_if(not kept.any(), f"--mask: {mask.source} has no value above 0")
-    return Space(kept, space.image or mask.image)
+    return Space(kept, space.image or mask.image, space.order)
 
 
-def _placed(matrix: Matrix, mask: Maps | None) -> Matrix:
+def _placed(matrix: Matrix, mask_file: str | None, hints: Hints) -> Matrix:
     """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
-    if not mask:
+    if not mask_file:
         return matrix
+    mask = _read_mask(mask_file, matrix.values.shape[not matrix.may_be_transposed :], hints)
     space = _masked(mask.space, mask)
     widths = (int(space.kept.sum()), space.kept.size)
     values = matrix.with_columns(*widths)
     problem = f"{mask.source} keeps {widths[0]} of {widths[1]} voxels, but {matrix.source} is"
     refuse_if(values.shape[1] not in widths, f"--mask: {problem} {matrix.values.shape}")
-    _warn_of_order(matrix.source, space)
-    values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel()]
+    space = _in_order_of(matrix.source, space, hints)
+    values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel(space.order)]
     return replace(matrix, values=values, may_be_transposed=False, space=space)
 
 
-def _warn_of_order(flat: str, space: Space) -> None:
-    if space.is_volume:
-        advice = "MATLAB's volume(mask) has another order: give the volumes instead."
-        log.warn(f"{flat} must be in C order, as NumPy's volume[mask] gives it. {advice}")
+def _in_order_of(flat: str, space: Space, hints: Hints) -> Space:
+    """Where a `flat` file meets a volume. NumPy's files have NumPy's order. No others tell."""
+    order = space.order or hints.voxel_order
+    if space.is_volume and not order:
+        advice = "--voxel_order C, as NumPy's volume[mask], or F, as MATLAB's volume(mask)"
+        is_numpys = _format(split_name(flat)[0]) in ("npy", "npz", "pickle")
+        hints.refuse_if(not is_numpys, f"{flat} could list the voxels in two orders. Give {advice}")
+        log.info(f"{flat} lists the voxels as NumPy's volume[mask] does (--voxel_order C)")
+    return replace(space, order=order or "C")
 
 
-def read_voxel_values(source: str, voxels: int, space: Space | None) -> list[str]:
-    """A label or a number for each column of the responses, from a list or from a map."""
-    found = _read_values(source, voxels)
+def read_voxel_values(
+    source: str, titles: Sequence[str], responses: Matrix, hints: Hints = _NO_HINTS
+) -> list[str]:
+    """A label or a number for each column of the `responses`, from a list or from a map."""
+    space, voxels = responses.space, responses.values.shape[1]
+    found = _read_values(source, [voxels, space.kept.size if space else voxels], titles, hints)
     if isinstance(found, Maps):
-        if not space:
-            space = found.space
-            _warn_of_order("the responses", space)
-        cells = as_texts(found.on(space)[space.kept].astype(float), source)
+        space = space or _in_order_of(responses.source, found.space, hints)
+        cells = as_texts(space.take(found.on(space)).astype(float), source)
         names = {str(key): name for key, name in found.labels.items() if key != 0}
         found = ["0" if names.get(cell) in _UNLABELLED else names.get(cell, cell) for cell in cells]
     elif space:
-        _warn_of_order(source, space)
+        order = _in_order_of(source, space, hints).order
         if len(found) == space.kept.size:  # it covers what the mask leaves out too
-            found = [found[index] for index in np.flatnonzero(space.kept)]
+            found = [found[index] for index in np.flatnonzero(space.kept.ravel(order))]
     problem = f"{source} has {len(found)} values, for {voxels} voxels"
     refuse_if(len(found) != voxels, f"{problem}. Give one for each, or the responses' --mask.")
     return found
 
 
-def _read_values(source: str, count: int | None, known: list[str] | None = None) -> Any:
-    """One map, or a list of texts."""
-    if source.lower().endswith(_SUFFIXES):
-        maps = read_maps(source)
+def _read_values(source: str, counts: Sequence[int], titles: Sequence[str], hints: Hints) -> Any:
+    """One map, or a list of texts, of which one of these `counts` would fit."""
+    if source.lower().endswith((".annot", ".label")):
+        return _read_freesurfer(source, max(counts))
+    if _MAP_SUFFIX.search(source):
+        maps = read_maps(source, hints)
         refuse_if(maps.values.shape[-1] != 1, f"{source} holds {maps.values.shape[-1]} maps")
-        return maps
-    values = read_array(source, known or [])
+        return replace(maps, values=_unscaled(maps)) if hints.is_strict else maps
+    values = read_array(source, titles)
     if values is None:
-        texts = read_list(source, count)
-        refuse_if(texts is None, f"{source}: expected one column or one row. Write 0,5 as 0.5.")
-        return texts
+        return column_of(
+            read_columns(source, counts, [*titles, _VOXEL_TITLE], hints), source, titles
+        )
     is_volume = values.ndim == 3 and values.squeeze().ndim > 1
     return Maps(source, values[..., None]) if is_volume else as_texts(values, source)
+
+
+def _unscaled(maps: Maps) -> np.ndarray:
+    """Saving as integers with a scaling moves each value by up to half a step, and 0 too. A later
+    copy in floats has lost the step, but all its values are still all but whole."""
+    values, whole = maps.values, maps.values.round() + 0
+    error = np.nan_to_num(np.abs(values - whole))
+    step = abs(getattr(getattr(maps.image, "dataobj", None), "slope", 1))
+    if error.max() <= np.nan_to_num(np.abs(whole)).max() / 2**15:
+        return whole
+    return np.where(error <= 0.6 * step, whole, values) if step < 1 else values
+
+
+def _read_freesurfer(path: str, vertices: int) -> Maps:
+    """An .annot gives each vertex its region's colour. A .label lists the vertices of one."""
+    with reading(path):
+        if path.lower().endswith(".annot"):
+            values, table, names = freesurfer.read_annot(path, orig_ids=True)
+            colours = table[:, 4] if len(table) == len(names) else table[table[:, 4] > 0, 4]
+            labels = dict(zip(colours[::-1], map(bytes.decode, names[::-1]), strict=False))
+            is_labelled = np.isin(values, [x for x in labels if labels[x] not in _UNLABELLED])
+            return Maps(path, (values * is_labelled)[:, None], labels=labels)
+        members = freesurfer.read_label(path)
+    values = np.isin(np.arange(vertices), members)
+    refuse_if(
+        values.sum() < len(set(members)), f"{path} is not of a surface of {vertices} vertices"
+    )
+    return Maps(path, values[:, None], labels={1: re.sub(r"^[lr]h\.", "", Path(path).stem)})
 
 
 def write_map(stem: Path, values: np.ndarray, space: Space) -> None:

@@ -41,6 +41,7 @@ _NOT_IN_CACHE = {*DATA_FLAGS, "row_order", "groups", "group_by", "val_share", "s
 _NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size", "backbone"}
 _NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore", "grid"}
 _NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds", "blend", "layers", "pretrained", "quick_gelu"}
+_NOT_IN_CACHE |= {"voxel_order", "transposed"}
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 _RUN = "run "  # before the name of a group that is a run or a session
 _UNRELATED = 0.05  # an autocorrelation
@@ -133,8 +134,6 @@ class Split:
 
     def without(self, keys: Collection[str], groups: Collection[str]) -> "Split":
         """The rows that have none of these keys, and are of none of these groups."""
-        if len({key.rpartition(":")[0] for key in [*self.keys, *keys]}) > 1:
-            log.warn("overlap is not checked: give images to both sets, or ids to both, or neither")
         return self.take(~(np.isin(self.keys, list(keys)) | np.isin(self.groups, list(groups))))
 
     def usable(self) -> np.ndarray:
@@ -281,7 +280,9 @@ class Study:
             # --groups names the runs of the training rows, or of a new set to score.
             trials = recording.train if is_own else recording.val or recording.train
             if trials and args.groups not in (None, *GROUP_WORDS):
-                trials.runs = layouts.read_runs(args.groups, len(trials.names))
+                trials.runs = layouts.read_runs(
+                    args.groups, len(trials.names), layouts.hints_of(args)
+                )
         self._gather_stimuli()
 
     def _gather_stimuli(self) -> None:
@@ -348,6 +349,22 @@ class Study:
             if space and facts.get("space") and not space.matches(facts["space"]):
                 raise UserError(f"{problem} as many, which lie elsewhere: check grid, affine, mask")
             recording.regions = recording.regions or facts["regions"]
+            if not (self._facts or self._args.allow_overlap):
+                _check_overlap_can_be_told(recording, facts.get("trained_on"))
+
+
+def _are_comparable(*keys: str) -> bool:
+    """Whether all stand for images, or all for features with ids, or all for features alone."""
+    return len({key.rpartition(":")[0] for key in keys}) < 2
+
+
+def _check_overlap_can_be_told(recording: Recording, trained_on: list[str] | None) -> None:
+    advice = "--allow_overlap scores the set anyway."
+    problem = "a published model does not list its training images, and a hold-out would have some"
+    refuse_if(not (trained_on or recording.val), f"{problem}. Give a set to score. {advice}")
+    problem = "to leave out what the model was trained on, give images and ids as its run had them"
+    keys = [*(trained_on or []), *(recording.val.keys if recording.val else [])]
+    refuse_if(not _are_comparable(*keys), f"{problem}. {advice}")
 
 
 def _check_voxels(recording: Recording) -> None:
@@ -408,8 +425,11 @@ def _split(
     if recording.train and recording.val:
         val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
     if not args.allow_overlap:
-        count = len(train.images)
-        train = train.without([*val.keys, *test.keys], val.named_groups() + test.named_groups())
+        count, keys = len(train.images), [*val.keys, *test.keys]
+        if args.reads_split_names and not _are_comparable(*train.keys, *keys):  # one set has no ids
+            seen = {features[image].tobytes() for image in val.images}
+            keys += list(train.keys[[features[image].tobytes() in seen for image in train.images]])
+        train = train.without(keys, val.named_groups() + test.named_groups())
         if left := count - len(train.images):
             log.info(f"{name}: {left} stimuli leave training, since they are scored")
 

@@ -13,7 +13,7 @@ from common.data import images, outputs
 from common.data.files import natural_key
 from common.data.fingerprints import digest
 from common.data.locate import locate
-from common.data.tables import Table, heading_key
+from common.data.tables import Table, as_seen, heading_key
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import arrays
 
@@ -79,6 +79,10 @@ def read(args: Namespace) -> list[Recording]:
 # ---------------------------------------------------------------------------- a lab's own files
 
 
+def hints_of(args: Namespace) -> arrays.Hints:
+    return arrays.Hints(args.voxel_order, args.transposed, args.reads_split_names)
+
+
 def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
     """One of `count` subjects, whose files have this `place` in each flag."""
     files, may_be_shared = {}, ["mask", "stimulus_ids", "val_stimulus_ids"]
@@ -88,23 +92,25 @@ def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
         refuse_if(len(paths) != count, f"--{flag} has {len(paths)} files, for {count} subjects")
         files[flag] = paths[place]
 
-    own = Recording(name)
+    hints, own = hints_of(args), Recording(name)
+    sides = {Path(path or "").name.partition(".")[0] for path in files.values()}  # FreeSurfer's
+    hints.refuse_if(sides >= {*_SIDES}, f"{name}'s files are of two hemispheres, lh and rh")
     if args.mode != "eval" or not files["val_responses"]:
-        own.train, own.space = _read_trials("", files, args)
+        own.train, matrix = _read_trials("", files, args)
+        own.space = matrix.space
     if files["val_responses"]:
-        own.val, space = _read_trials("val_", files, args)
-        if own.space and space:  # two volumes may have equally many voxels, in other places
-            arrays.Maps(files["val_responses"], space.kept[..., None], space.image).on(own.space)
-        own.space = own.space or space
+        own.val, matrix = _read_trials("val_", files, args)
+        if own.space and (space := matrix.space):  # equally many voxels may lie in other places
+            arrays.Maps(matrix.source, space.kept[..., None], space.image).on(own.space)
+        matrix.space = own.space = own.space or matrix.space
     if files["regions"]:
-        labels = arrays.read_voxel_values(files["regions"], own.voxels, own.space)
-        for voxel, label in enumerate(labels):
+        labels = arrays.read_voxel_values(files["regions"], arrays.REGION_TITLES, matrix, hints)
+        for voxel, label in enumerate(map(as_seen, labels) if hints.is_strict else labels):
             if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
                 own.regions.setdefault(label, []).append(voxel)
     if path := files["noise_ceiling"]:
-        cells = map(str.lower, arrays.read_voxel_values(path, own.voxels, own.space))
-        with arrays.reading(path):
-            own.ceiling = np.array(["nan" if x in arrays.MISSING else x for x in cells], float)
+        cells = arrays.read_voxel_values(path, [arrays.CEILING_TITLE], matrix, hints)
+        own.ceiling = arrays.as_floats(cells, path)
     return own
 
 
@@ -128,17 +134,18 @@ class Folder:
         return list(map(str, paths))
 
 
-def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arrays.Space | None]:
+def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arrays.Matrix]:
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
     folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
     source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
     problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
     refuse_if(not (folder.root or feature_file), problem)
-    matrix = arrays.read_responses(source, files["mask"], args.reads_split_names)
-    features = read_features(feature_file) if feature_file else None
+    hints = hints_of(args)
+    matrix = arrays.read_responses(source, files["mask"], hints)
+    features = read_features(feature_file, hints) if feature_file else None
     ids, groups = matrix.ids, matrix.groups
     if id_file := files[f"{prefix}stimulus_ids"]:
-        ids, columns = read_ids(id_file, matrix.lengths, folder)
+        ids, columns = read_ids(id_file, matrix.lengths, folder, hints)
         groups = columns or groups
 
     # Each row gets a name: its image's path, else its id, else the first row with its features.
@@ -152,7 +159,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arr
         log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
     else:
         names = folder.paths if ids is None else folder.names_for(ids)
-    responses = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
+    matrix.values = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
     if folder.root and ids is None:
         names = _one_order({"natural": names, "sorted": sorted(names)}, source, args)
     if features and values is None:
@@ -160,8 +167,8 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arr
         if not folder.root:
             keys = [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
     runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
-    trials = Trials(names, responses, folder.root, values, runs, groups.get("group", []), keys)
-    return trials, matrix.space
+    trials = Trials(names, matrix.values, folder.root, values, runs, groups.get("group", []), keys)
+    return trials, matrix
 
 
 def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> list[str]:
@@ -174,8 +181,8 @@ def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> li
     return orders[name]
 
 
-def read_features(source: str) -> arrays.Matrix:
-    matrix = arrays.read_matrix(source, ["features"])
+def read_features(source: str, hints: arrays.Hints) -> arrays.Matrix:
+    matrix = arrays.read_matrix(source, ["features"], hints)
     is_valid = matrix.values.ndim == 2 and np.isfinite(matrix.values).all()
     refuse_if(not is_valid, f"{source}: expected (stimuli, features), without NaN or infinity")
     return matrix
@@ -200,31 +207,30 @@ def _features_of(names: list[str], matrix: arrays.Matrix, folder: Folder, args: 
     return values[[row_of[name] for name in names]]
 
 
-def read_ids(source: str, counts: tuple[int, ...], folder: Folder) -> tuple[list[str], dict]:
+def read_ids(
+    source: str, counts: tuple[int, ...], folder: Folder, hints: arrays.Hints
+) -> tuple[list[str], dict]:
     """From an array, a list or a table's column, and by title a table's columns of runs or groups.
     `counts` are the numbers of ids that would fit."""
     path, chosen = arrays.split_name(source)
     if (values := arrays.read_array(source)) is not None:
         return arrays.as_texts(values, source), {}
-    if not chosen and (ids := arrays.read_list(path)):
-        is_longer = len(ids) not in counts and len(ids) - 1 in counts
-        if is_longer and not (ids[0].isdecimal() or ids[0] in ids[1:] or folder.locate(ids[:1])[0]):
-            log.warn(f"{path} has one line too many, so {ids.pop(0)!r} is taken for its title")
-        return ids, {}
-
-    table, flag = Table(path, rows=arrays.read_rows(path)), f"{path.name}:COLUMN"
-    if chosen and chosen.isdecimal() and chosen not in table.header:
-        table.lacks_header()
-    found = [table.choose(flag, chosen)] if chosen else table.titled(arrays.ID_TITLE)
+    titles = [arrays.ID_TITLE, arrays.GROUP_TITLE]
+    table = arrays.read_columns(source, counts, titles, hints, lambda x: folder.locate([x])[0])
+    columns, found = range(len(table.header)), table.titled(arrays.ID_TITLE)
     # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
-    texts = [i for i in range(len(table.header)) if not "".join(table.cells(i)).isdecimal()]
-    if not chosen and (len(found) != 1 or found[0] not in texts):
+    texts = [i for i in columns if not "".join(table.cells(i)).isdecimal()]
+    if len(found) != 1 or found[0] not in texts:
         naming = [i for i in texts if all(folder.locate(table.cells(i)))]
         found = found + naming if len(found) == 1 else naming
     are_alike = folder.root and len({tuple(folder.locate(table.cells(i))) for i in found}) == 1
-    problem = f"{path} has the columns {some(table.header, 30)}. Name the ids, as in {flag}"
-    refuse_if(len(found) != 1 and not are_alike, f"{problem}, or give their number from 1.")
-    return arrays.as_texts(table.cells(found[0]), path), _groups_in(table)
+    if found and not chosen and (len(found) == 1 or are_alike):
+        ids = arrays.as_texts(table.cells(found[0]), path)
+    else:
+        ids = arrays.column_of(table, source, [])
+    if "" in ids:
+        raise UserError(f"{table.place(ids.index(''))}: the column of ids is blank")
+    return ids, _groups_in(table)
 
 
 def _groups_in(table: Table) -> dict[str, list[str]]:
@@ -240,13 +246,13 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
     return ["/".join(cells) for cells in zip(*named, strict=True)]
 
 
-def read_runs(source: str, rows: int) -> list[str]:
+def read_runs(source: str, rows: int, hints: arrays.Hints) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
-    if arrays.split_name(source)[1] or arrays.read_array(source) is not None:
-        runs = read_ids(source, (rows,), Folder())[0]
-    elif not (runs := arrays.read_list(source, rows) or []):
-        runs = _runs_in(_groups_in(Table(source, rows=arrays.read_rows(source))), source, rows)
-    return _runs_in({"run": runs}, source, rows)
+    if (values := arrays.read_array(source)) is not None:
+        return _runs_in({"run": arrays.as_texts(values, source)}, source, rows)
+    table = arrays.read_columns(source, [rows], [arrays.GROUP_TITLE], hints)
+    runs = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
+    return runs or _runs_in({"run": arrays.column_of(table, source, [])}, source, rows)
 
 
 # ------------------------------------------------------------------------------- Algonauts 2023

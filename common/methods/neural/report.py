@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import nibabel
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from scipy import stats
 from torch import Tensor
 
@@ -131,8 +131,10 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
     sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
     for number, index in enumerate(images):
         row, column = divmod(number, columns)
-        thumbnail = ImageOps.pad(stimuli.read(index, _SIDE), (_SIDE, _SIDE), color="white")
-        sheet.paste(thumbnail, (column * step, row * step))
+        image = stimuli.read(index, _SIDE)
+        width, height = (math.ceil(_SIDE * side / max(image.size)) for side in image.size)
+        corner = (column * step + (_SIDE - width) // 2, row * step + (_SIDE - height) // 2)
+        sheet.paste(image.resize((width, height)), corner)
     return sheet
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common.methods.neural import arrays
+
 TUNING = np.array([[1, -1, 0, 1, 0, -1], [-1, 1, 1, 0, -1, 0], [0, 0, -1, -1, 1, 1]]) / 100
 
 
@@ -21,6 +23,13 @@ def pixels(stimulus):
 
 def responses(stimuli):
     return np.array([colour(stimulus) @ TUNING for stimulus in stimuli], np.float32)
+
+
+def voxel_values(source, voxels, space=None, **hints):
+    """As --regions reads them, beside responses in a text file."""
+    responses = arrays.Matrix("responses.csv", np.zeros((2, voxels)), space=space)
+    hints = arrays.Hints(**hints)
+    return arrays.read_voxel_values(str(source), arrays.REGION_TITLES, responses, hints)
 
 
 def write_images(folder, stimuli, name=lambda row, stimulus: f"img{stimulus}.png"):

@@ -3,6 +3,10 @@
 import gzip
 import os
 import pickle
+import re
+import struct
+import time
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -13,11 +17,12 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from nibabel import cifti2, gifti
+from nibabel import cifti2, freesurfer, gifti
 
 from common.errors import UserError
 from common.methods.neural import report
-from common.methods.neural.arrays import read_pickle, read_responses, read_voxel_values, write_map
+from common.methods.neural.arrays import Hints, read_pickle, read_responses, write_map
+from tests.methods.neural.files import voxel_values
 
 AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])
 TRIALS = 6
@@ -68,12 +73,33 @@ def dense_series(path):
     nibabel.save(nibabel.Cifti2Image(np.float32(MATRIX), (series, places)), path)
 
 
+def afni(path):
+    """Short integers, with a factor for each sub-brick."""
+    attributes = {
+        "DATASET_RANK": [3, TRIALS],
+        "DATASET_DIMENSIONS": [2, 3, 4],
+        "BRICK_TYPES": [1] * TRIALS,
+        "BRICK_FLOAT_FACS": [0.5] * TRIALS,
+        "DELTA": [2.0, 3.0, 4.0],
+        "IJK_TO_DICOM_REAL": (AFFINE[:3] * [[-1], [-1], [1]]).ravel().tolist(),
+    }
+    blocks = ["type = string-attribute\nname = BYTEORDER_STRING\ncount = 10\n'LSB_FIRST~"]
+    for name, values in attributes.items():
+        kind = "integer" if isinstance(values[0], int) else "float"
+        numbers = " ".join(map(str, values))
+        blocks.append(f"type = {kind}-attribute\nname = {name}\ncount = {len(values)}\n{numbers}")
+    path.with_name("a+orig.HEAD").write_text("\n\n".join(blocks))
+    data = (2 * VOLUME).astype("<i2").tobytes("F")
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+
+
 OTHERS = {"R2": VOLUME[..., 0], "R2run": VOLUME[..., :2]}
 WRITERS = {
     "one.nii": lambda path: nifti(path, VOLUME),
     "two.nii.gz": lambda path: nifti(path, VOLUME, kind=nibabel.Nifti2Image),
     "scaled.nii.gz": scaled_nifti,
     "pair.img": lambda path: nifti(path, VOLUME, kind=nibabel.Nifti1Pair),
+    "a+orig.BRIK.gz": afni,
     "volume.mgz": lambda path: nifti(path, VOLUME, kind=nibabel.MGHImage),
     "surface.mgh": lambda path: nifti(path, MATRIX.T[:, None, None], kind=nibabel.MGHImage),
     "left.func.gii": lambda path: surface(path, MATRIX),
@@ -117,21 +143,18 @@ def test_every_format_gives_c_order_and_takes_its_scores_back(tmp_path, name):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_mask_keeps_its_voxels_and_their_places(tmp_path, capsys, seed):
+def test_a_mask_keeps_its_voxels_and_their_places(tmp_path, seed):
     mask = np.random.default_rng(seed).random((2, 3, 4)) < 0.6
     mask_file = nifti(tmp_path / "mask.nii.gz", np.where(mask, 2, [0, -1, np.nan][seed % 3]))
     stored = [VOLUME, MATRIX, MATRIX[:, mask.ravel()], MATRIX.T[:, None, None]][seed % 4]
     np.save(tmp_path / "betas.npy", stored)
     matrix = read_responses(str(tmp_path / "betas.npy"), mask_file)
     assert (matrix.space.places() @ [1000, 100, 10]).tolist() == matrix.values[0].tolist()
-    assert ("MATLAB's volume(mask) has another order" in capsys.readouterr().err) == (seed % 4 > 0)
 
     write_map(tmp_path / "r", matrix.values[0], matrix.space)
     written = nibabel.load(tmp_path / "r.nii.gz").get_fdata()
     np.testing.assert_array_equal(written, np.where(mask, VOLUME[..., 0], np.nan))
-    labels = read_voxel_values(
-        nifti(tmp_path / "atlas.nii", VOLUME[..., 0]), mask.sum(), matrix.space
-    )
+    labels = voxel_values(nifti(tmp_path / "atlas.nii", VOLUME[..., 0]), mask.sum(), matrix.space)
     assert labels == [str(int(value)) for value in matrix.values[0]]
 
 
@@ -159,9 +182,9 @@ def test_a_cifti_atlas_is_matched_by_vertex(tmp_path, capsys):
     labels = np.float32([np.arange(30) < 7])
     atlas = nibabel.Cifti2Image(labels, (names, brain_models(range(30))))
     nibabel.save(atlas, tmp_path / "atlas.dlabel.nii")
-    found = read_voxel_values(str(tmp_path / "atlas.dlabel.nii"), 24, space)
+    found = voxel_values(str(tmp_path / "atlas.dlabel.nii"), 24, space)
     assert found == 2 * ["V1"] + 18 * ["0"] + 4 * ["nan"]
-    assert "no value for 4 of" in capsys.readouterr().err
+    assert "leaves out 4 of" in "".join(capsys.readouterr())
 
 
 def test_several_candidates_are_listed_and_a_name_chooses(tmp_path):
@@ -204,23 +227,133 @@ def test_text_in_matlab_and_hdf5_files(tmp_path):
         add("cells", np.array([cells], h5py.ref_dtype), "cell")
         file["utf8"] = names
     for source in ("5.mat", "73.mat:padded", "73.mat:cells", "73.mat:utf8"):
-        assert read_voxel_values(str(tmp_path / source), 3, None) == names
+        assert voxel_values(str(tmp_path / source), 3) == names
     with pytest.raises(UserError, match="Choose one"):
-        read_voxel_values(str(tmp_path / "73.mat"), 3, None)
+        voxel_values(str(tmp_path / "73.mat"), 3)
 
 
-def test_flat_values_beside_a_volume_are_never_read_in_silence(tmp_path, capsys):
+def test_flat_values_beside_a_volume_need_their_order(tmp_path):
     space = read_responses(nifti(tmp_path / "a.nii", VOLUME)).space
     for values, own_space in ((MATRIX[0], space), (VOLUME[..., 0], None)):
         scipy.io.savemat(tmp_path / "roi.mat", {"roi": values})
-        read_voxel_values(str(tmp_path / "roi.mat"), 24, own_space)
-        assert "has another order" in capsys.readouterr().err
+        with pytest.raises(UserError, match="--voxel_order"):
+            voxel_values(tmp_path / "roi.mat", 24, own_space)
+        for hint in ({"voxel_order": "C"}, {"is_strict": False}):
+            assert voxel_values(tmp_path / "roi.mat", 24, own_space, **hint)[1] == "10"
 
 
-def test_a_square_matlab_matrix_is_never_read_in_silence(tmp_path, capsys):
-    scipy.io.savemat(tmp_path / "a.mat", {"y": MATRIX[:, :TRIALS]})
-    read_responses(str(tmp_path / "a.mat")).with_rows(TRIALS, "trials")
-    assert "is square" in capsys.readouterr().err
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_matlabs_order_of_voxels(tmp_path, is_whole):
+    mask = np.random.default_rng(0).random((2, 3, 4)) < 0.6
+    mask_file, path = nifti(tmp_path / "mask.nii", mask), str(tmp_path / "a.mat")
+    scipy.io.savemat(path, {"y": VOLUME.T[:, mask.T | is_whole]})
+    with pytest.raises(UserError, match="--voxel_order"):
+        read_responses(path, mask_file)
+    matrix = read_responses(path, mask_file, Hints(voxel_order="F"))
+    first = matrix.values[0]
+    assert first.tolist() == VOLUME.T[0, mask.T].tolist()
+    np.testing.assert_array_equal(matrix.space.spread(first)[mask], VOLUME[mask, 0])
+    labels = voxel_values(nifti(tmp_path / "atlas.nii", VOLUME[..., 0]), len(first), matrix.space)
+    assert labels == [str(int(value)) for value in first]
+
+
+def test_a_square_matlab_matrix_needs_its_way_round(tmp_path):
+    path, square = str(tmp_path / "a.mat"), MATRIX[:, :TRIALS]
+    scipy.io.savemat(path, {"y": square})
+    with pytest.raises(UserError, match="--transposed"):
+        read_responses(path)
+    for hints, expected in [
+        (Hints(transposed=False), square),
+        (Hints(transposed=True), square.T),
+        (Hints(is_strict=False), square),
+    ]:
+        assert read_responses(path, None, hints).values.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("i2", 7), ("i2", 14175), ("u1", 116), ("f4", 7)])
+def test_a_rescaled_atlas_keeps_its_labels(tmp_path, dtype, top):
+    labels = np.resize([-1, 0, 4, top], (2, 3, 4))
+    path = tmp_path / "atlas.nii"
+    image = nibabel.Nifti1Image(labels.astype(float), AFFINE, dtype=dtype.replace("f4", "i2"))
+    nibabel.save(image, path)
+    read = nibabel.load(path).get_fdata().copy()
+    assert (read != labels).any()
+    if dtype == "f4":
+        nifti(path, read)
+    matrix = read_responses(nifti(tmp_path / "a.nii", VOLUME), str(path))
+    assert (matrix.space.kept == (labels > 0)).all()
+    whole = read_responses(str(tmp_path / "a.nii")).space
+    assert voxel_values(path, 24, whole) == list(map(str, labels.flat))
+
+
+def test_small_probabilities_are_above_zero(tmp_path):
+    mask = nifti(tmp_path / "mask.nii", np.resize([0, 1e-6, 0.4, 1], (2, 3, 4)))
+    assert read_responses(nifti(tmp_path / "a.nii", VOLUME), mask).values.shape[1] == 18
+
+
+def test_freesurfers_regions(tmp_path):
+    betas = nifti(tmp_path / "lh.mgh", MATRIX.T[:, None, None], kind=nibabel.MGHImage)
+    space, annot, label = (
+        read_responses(betas).space,
+        tmp_path / "a.annot",
+        tmp_path / "lh.V1.label",
+    )
+    colours = np.array([[25, 5, 25, 0], [200, 0, 0, 0], [0, 9, 255, 0]])
+    freesurfer.write_annot(annot, np.resize([0, 1, 2, -1], 24), colours, ["unknown", "V1", "V2"])
+    assert voxel_values(annot, 24, space) == 6 * ["0", "V1", "V2", "0"]
+    assert read_responses(betas, str(annot)).values.shape[1] == 12
+
+    label.write_text("#!ascii label\n2\n5 0.1 0.2 0.3 0\n1 0.1 0.2 0.3 0\n")
+    np.save(tmp_path / "flat.npy", MATRIX)
+    for source in (betas, str(tmp_path / "flat.npy")):
+        matrix = read_responses(source, str(label))
+        assert matrix.values.tolist() == MATRIX[:, [1, 5]].tolist()
+    assert voxel_values(label, 2, matrix.space) == ["V1", "V1"]
+    with pytest.raises(UserError, match="surface of 4 vertices"):
+        voxel_values(label, 4)
+
+
+def test_objects_in_an_npz_file_hinder_no_other_array(tmp_path):
+    path, names = tmp_path / "d.npz", np.array(["V1", "V2"], object)
+    np.savez(path, betas=MATRIX, names=names, notes={"made by": Path()})
+    assert read_responses(f"{path}:betas").values.tolist() == MATRIX.tolist()
+    assert voxel_values(f"{path}:names", 2) == ["V1", "V2"]
+
+
+def header_alone(path, side):
+    """A header that promises float32 (side, side, side, 10)."""
+    shape = (side, side, side, 10)
+    if path.suffix == ".npz":
+        with zipfile.ZipFile(path, "w") as archive, archive.open("y.npy", "w") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            return np.lib.format.write_array_header_1_0(file, header)
+    if path.suffix == ".h5":
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            return file.create_dataset("y", shape, "f4")
+    if path.suffix == ".mat":
+        scipy.io.savemat(path, {"y": np.float32(VOLUME)})
+        sides = (struct.pack("4i", *each) for each in (VOLUME.shape, shape))
+        return path.write_bytes(path.read_bytes().replace(*sides))
+    header = nibabel.Nifti1Header() if ".nii" in path.name else freesurfer.mghformat.MGHHeader()
+    header.set_data_shape(shape)
+    data = header.binaryblock + bytes(400)
+    path.write_bytes(gzip.compress(data) if path.suffix.endswith("gz") else data)
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "message"),
+    [
+        *((name, 2000, "limit is 8,000,") for name in ("a.nii", "a.mgh", "a.npz", "a.h5", "a.mat")),
+        *((name, 300, "limit is 1,000,") for name in ("a.nii.gz", "a.mgz")),
+        *((name, 280, "ends before") for name in ("a.nii", "a.mgh", "a.nii.gz", "a.mgz")),
+    ],
+)
+def test_too_much_is_refused_from_the_header(tmp_path, name, side, message):
+    header_alone(tmp_path / name, side)
+    start = time.process_time()
+    with pytest.raises(UserError, match=message):
+        read_responses(str(tmp_path / name))
+    assert time.process_time() - start < 1
 
 
 def test_a_pickle_runs_nothing(tmp_path):
@@ -239,12 +372,13 @@ def test_a_cut_file_is_refused_by_its_name(tmp_path, name):
     path = tmp_path / name
     WRITERS[name](path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(UserError, match=name):
+    with pytest.raises(UserError, match=re.escape(name)):
         read_responses(str(path))
 
 
 def test_a_changed_bit_in_a_gzipped_volume_is_noticed(tmp_path):
-    packed = bytearray(gzip.compress(Path(nifti(tmp_path / "a.nii", VOLUME)).read_bytes(), 0))
+    plain = Path(nifti(tmp_path / "a.nii", np.tile(VOLUME, 100)))
+    packed = bytearray(gzip.compress(plain.read_bytes(), 0))
     packed[-20] ^= 1
     (tmp_path / "a.nii.gz").write_bytes(packed)
     with pytest.raises(UserError, match=r"a.nii.gz.*CRC"):
@@ -311,7 +445,7 @@ def test_published_surfaces(real_data):
         matrix.values.T, nibabel.load(folder / "task.func.gii").agg_data()
     )
     vertices = len(nibabel.load(folder / "rh.aparc.annot.gii").agg_data())
-    labels = set(read_voxel_values(str(folder / "rh.aparc.annot.gii"), vertices, None))
+    labels = set(voxel_values(str(folder / "rh.aparc.annot.gii"), vertices))
     assert {"0", "cuneus", "pericalcarine"} < labels and "unknown" not in labels
     assert not any(label.isdecimal() for label in labels - {"0"})
 

@@ -5,6 +5,7 @@ import pytest
 import scipy.io
 
 from common.errors import UserError
+from common.methods.neural.arrays import Hints
 from common.methods.neural.layouts import Folder, read_ids
 from tests.methods.neural import files
 from tests.methods.neural.helpers import read
@@ -61,10 +62,10 @@ def test_numbered_images_are_not_confused_with_numbered_rows(tmp_path):
     images = Folder(str(tmp_path / "a"))
     path = tmp_path / "ids.csv"
     path.write_text("image_id,run\n1,1\n2,1\n3,2\n")
-    assert read_ids(str(path), [3], images)[0] == ["1", "2", "3"]
+    assert read_ids(str(path), [3], images, Hints())[0] == ["1", "2", "3"]
     path.write_text("id,picture,run\n1,3.png,1\n2,1.png,1\n3,2.png,2\n")
-    with pytest.raises(UserError, match="Name the ids"):
-        read_ids(str(path), [3], images)
+    with pytest.raises(UserError, match=r"ids.csv:COLUMN"):
+        read_ids(str(path), [3], images, Hints())
 
 
 def test_ids_in_a_matlab_cell_array(study):
@@ -77,8 +78,9 @@ def test_ids_in_a_matlab_cell_array(study):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("cue,target\n" + "img1,img2\n" * 14, "columns cue, target. Name .*ids.txt:COLUMN"),
-        ("img7\n" + "img1\n" * 14, "15 stimulus ids"),
+        ("cue,target\n" + "img1,img2\n" * 14, "ids.txt:COLUMN: cue, target"),
+        ("img7\n" + "img1\n" * 14, "15 lines, one too many"),
+        ("trial,image_id\n" + "1,\n" * 14, "line 2: the column of ids is blank"),
     ],
 )
 def test_unclear_ids_are_refused(study, tmp_path, text, message):
@@ -94,7 +96,9 @@ def test_a_name_in_two_folders_is_refused(study, tmp_path):
 
 
 def test_a_published_table_of_labels(real_data):
-    ids, _ = read_ids(f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], Folder())
+    ids, _ = read_ids(
+        f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], Folder(), Hints()
+    )
     assert len(ids) == 1452 and ids.count("face") == 108
 
 
@@ -154,11 +158,13 @@ def test_features_that_do_not_fit_are_refused(study, features, flags, message):
         read(*study, "--stimulus_ids", "ids.txt", "--features", "features.npy", *flags)
 
 
-def test_scored_features_that_are_training_features_leave_training(study):
+@pytest.mark.parametrize("ids", [[], ["--stimulus_ids=ids.txt"], ["--val_stimulus_ids=val.txt"]])
+def test_scored_features_that_are_training_features_leave_training(study, tmp_path, ids):
     np.save("features.npy", colours(SHOWN))
     np.save("val.npy", colours([20, 21, 4]))
     np.save("val_betas.npy", files.responses([20, 21, 4]))
-    flags = ["--val_features", "val.npy", "--val_responses", "val_betas.npy"]
+    (tmp_path / "val.txt").write_text("a\nb\nc\n")
+    flags = ["--val_features", "val.npy", "--val_responses", "val_betas.npy", *ids]
     (subject,) = read(*study, "--features", "features.npy", *flags).subjects
     assert (len(subject.train.images), len(subject.val.images)) == (11, 3)
 
@@ -245,3 +251,14 @@ def test_missing_values_are_no_regions(plain, tmp_path):
     (tmp_path / "regions.txt").write_text("V1\nNA\nn/a\n<NA>\n0\nV1\n")
     study = read(*plain[0], "--regions", tmp_path / "regions.txt")
     assert study.subjects[0].regions == {"V1": [0, 5]}
+
+
+def test_regions_that_look_the_same_are_one(plain, tmp_path):
+    (tmp_path / "regions.txt").write_text(3 * "left V1\nleft\N{NO-BREAK SPACE}V1\u200b\n")
+    study = read(*plain[0], "--regions", tmp_path / "regions.txt")
+    assert study.subjects[0].regions == {"left V1": list(range(6))}
+
+
+def test_freesurfers_hemispheres_are_not_mixed(plain):
+    with pytest.raises(UserError, match="two hemispheres"):
+        read(*plain[0], "--responses", "lh.betas.mgz", "--regions", "rh.aparc.annot")

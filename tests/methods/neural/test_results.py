@@ -125,8 +125,9 @@ def test_eval_on_other_files_checks_their_space_and_says_what_it_cannot(lab, fol
     mask = nifti(tmp_path / "mask.nii", np.indices(SHAPE)[0] < 2)  # as many voxels, elsewhere
     assert "lie elsewhere" in run(*flags, lab / "betas.nii.gz", "--mask", mask, code=2).stderr
     (tmp_path / "ids.txt").write_text("\n".join(f"s{row}" for row in range(160)))
-    said = run(*flags, lab / "signal.npy", "--val_stimulus_ids", tmp_path / "ids.txt").stderr
-    assert "overlap is not checked" in said and "is not from this evaluation" in said
+    flags += [lab / "signal.npy", "--val_stimulus_ids", tmp_path / "ids.txt"]
+    assert "--allow_overlap scores" in run(*flags, code=2).stderr
+    assert "is not from this evaluation" in run(*flags, "--allow_overlap").stderr
 
 
 def test_two_ranks_give_the_same_folds(lab, folded, tmp_path):

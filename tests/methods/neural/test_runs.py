@@ -215,14 +215,16 @@ def test_an_edited_copy_scores_predicts_and_exports_with_its_own_model(study, tm
 
 
 @pytest.mark.slow
-def test_a_copy_with_a_hidden_layer_and_a_trained_tower_gets_sheets_and_a_warning(study, tmp_path):
+def test_a_copy_with_a_hidden_layer_and_a_trained_tower_is_scored_with_that_tower(study, tmp_path):
     source = (helpers.ROOT / "train_neural.py").read_text()
     layers = "nn.Sequential(nn.Linear(tower.width, 8), nn.GELU(), nn.Linear(8, total))"
     source = source.replace("nn.Linear(tower.width, total)", layers)
     source = source.replace("self.tower = tower", "self.tower = tower.requires_grad_()")
     (tmp_path / "edited.py").write_text(source)
     flags = [*study[1], *ADAMW, "--epochs", 1, "--out_dir", tmp_path / "run"]
-    assert "the tower is not frozen" in helpers.run(tmp_path / "edited.py", *flags).stderr
+    helpers.run(tmp_path / "edited.py", *flags)
+    again = helpers.run(tmp_path / "edited.py", "--mode=eval", "--checkpoint", tmp_path / "run")
+    assert again.metrics["val/r2"] == pytest.approx(column(tmp_path / "run", "val/r2")[-1], 1e-3)
     assert "voxel 0, held-out r" in (tmp_path / "run/report.html").read_text()
 
 

@@ -159,6 +159,13 @@ def test_the_bank_is_cropped_as_by_torchvision(seed):
     assert np.array_equal(ours.permute(1, 2, 0), transforms.CenterCrop(48)(resized))
 
 
+def test_a_long_strip_is_cropped_and_shown():
+    bank = data.Stimuli([Image.new("RGB", (1_000_000, 1), "red")])
+    pixels = script.Images(bank, parse(), crop=True).load(0, None)["image"]
+    assert pixels.shape == (3, 48, 48) and pixels[0].min() == 255
+    assert (np.asarray(script.report._sheet(bank, [0])) == (255, 0, 0)).all(2).any()
+
+
 def test_the_cache_goes_by_content_and_by_the_flags_that_may_matter(tmp_path):
     flags = [*files.write_plain(tmp_path)[0], "--preset=tiny", "--cache_dir", tmp_path / "cache"]
     tower = Tower(parse(*flags))

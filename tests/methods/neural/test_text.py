@@ -5,7 +5,7 @@ import pytest
 
 from common.errors import UserError
 from common.methods.neural import arrays
-from common.methods.neural.arrays import read_list, read_voxel_values
+from tests.methods.neural.files import voxel_values
 
 
 def read_matrix(path):
@@ -166,43 +166,80 @@ def test_gaps_are_refused(write, text, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "warns"),
+    "text",
     [
-        ('0\nV1\nV1\n""\nV4\n', False),
-        ('sep=,\n0,\nV1,\nV1,\n"",\nV4,\n', False),
-        ("roi\nV1\nV1\n\nV4\n", False),
-        ("# from the atlas\nV1\nV1\n\nV4\n", False),
-        (",0\n0,V1\n1,V1\n2,\n3,V4\n", False),
-        ('"","x"\n"1","V1"\n"2","V1"\n"3",""\n"4","V4"\n', False),
-        ('area\nV1\nV1\n""\nV4\n', True),
+        '0\nV1\nV1\n""\nV4\n',
+        'sep=,\n0,\nV1,\nV1,\n"",\nV4,\n',
+        "roi\nV1\nV1\n\nV4\n",
+        "# from the atlas\nV1\nV1\n\nV4\n",
+        ",0\n0,V1\n1,V1\n2,\n3,V4\n",
+        '"","x"\n"1","V1"\n"2","V1"\n"3",""\n"4","V4"\n',
+        'area\nV1\nV1\n""\nV4\n',
+        "roi,voxel\nV1,0.0\nV1,1.0\n,2.0\nV4,3.0\n",
+        "Remarks;ROI name;area\nok;V1;0,5\n;V1;2\nno;;3\n;V4;1\n",
+        "roi,voxel\n,3\nV1,1\nV1,2\nV4,4\n",
+        "V1\t1\nV1\t2\n\t3\nV4\t4\n",
+        "V1,V1,,V4\n",
     ],
 )
-def test_a_blank_label_keeps_its_place(write, capsys, text, warns):
-    assert read_list(write(text), 4) == ["V1", "V1", "", "V4"]
-    assert bool(capsys.readouterr().err) == warns
+def test_each_label_keeps_its_place(write, text):
+    assert voxel_values(write(text), 4) == ["V1", "V1", "", "V4"]
 
 
-def test_a_title_and_an_empty_line_never_cancel(write):
-    with pytest.raises(UserError, match="has an empty line"):
-        read_list(write("area\nV1\n\nV4\n"), 3)
+@pytest.mark.parametrize(
+    ("text", "column", "message"),
+    [
+        ("zone\nV1\nV1\nV4\n", "zone", "one too many.*table.txt:zone"),
+        ("zone\nV1\n\nV4\n", "zone", "one too many"),
+        ("0\nV1\n0\nV4\n", "0", "one too many"),
+        ("depth,zone\n7,V1\n2,V1\n3,V4\n", "zone", "table.txt:COLUMN: depth, zone"),
+        ("voxel zone\n0 V1\n1 V1\n2 V4\n", "zone", "one too many"),
+        ("a,V1\nb,V1\nc,V4\n", "2", "table.txt:COLUMN: 1, 2"),
+    ],
+)
+def test_what_has_two_readings_is_refused_until_its_column_is_named(write, text, column, message):
+    with pytest.raises(UserError, match=message):
+        voxel_values(write(text), 3)
+    assert voxel_values(f"{write(text)}:{column}", 3)[::2] == ["V1", "V4"]
+
+
+def test_a_stored_run_keeps_the_title_that_it_took(write):
+    assert voxel_values(write("zone\nV1\nV1\nV4\n"), 3, is_strict=False) == ["V1", "V1", "V4"]
+
+
+def test_voxel_numbers_that_give_no_order_are_refused(write):
+    with pytest.raises(UserError, match="out of order"):
+        voxel_values(write("voxel,roi\n9,V1\n2,V1\n5,V4\n"), 3)
+
+
+def test_a_first_row_that_counts_up_is_never_lost(write):
+    with pytest.raises(UserError, match="titles or values"):
+        read_matrix(write("0,1,2\n3,4,5\n1,0,2\n"))
+    counts = np.arange(36).reshape(3, 12)  # so long a row is the header that pandas writes
+    text = "\n".join(",".join(map(str, row)) for row in counts)
+    np.testing.assert_array_equal(read_matrix(write(text))[0], counts[1:])
+
+
+def test_a_stimulus_may_be_called_total(write):
+    assert read_matrix(write("id,a,b\nx,0.5,1\ny,2,3.5\ntotal,1,1\n"))[1] == ["x", "y", "total"]
 
 
 def test_one_row_with_spaces(tmp_path, write):
     np.savetxt(tmp_path / "r.txt", [[1, 1, 2, 2]])
-    assert read_list(tmp_path / "r.txt", 4) == ["1", "1", "2", "2"]
-    assert read_list(write('roi\nV1 "upper left"\n'), 2) == ["V1", "upper left"]
-    assert read_list(write("upper left\n"), 1) == ["upper left"]
+    assert voxel_values(tmp_path / "r.txt", 4) == ["1", "1", "2", "2"]
+    assert voxel_values(write('roi\nV1 "upper left"\n'), 2) == ["V1", "upper left"]
+    assert voxel_values(write("upper left\n"), 1) == ["upper left"]
     for text in ("0 1\n1 1\n", "0,5\n0,25\n"):
-        with pytest.raises(UserError, match="one column or one row"):
-            read_voxel_values(str(write(text)), 2, None)
+        with pytest.raises(UserError, match=r"table.txt:COLUMN"):
+            voxel_values(str(write(text)), 2)
 
 
 def test_labels_from_savetxt(tmp_path):
     np.savetxt(tmp_path / "r.txt", [0, 12, -1, 0.5])
-    assert read_list(tmp_path / "r.txt", 4)[:3] == ["0", "12", "-1"]
+    assert voxel_values(tmp_path / "r.txt", 4)[:3] == ["0", "12", "-1"]
 
 
 def test_labels_as_text_and_as_numbers(tmp_path, write):
-    assert read_list(write("ROI\nV1\n0\nupper left\n")) == ["V1", "0", "upper left"]
+    assert voxel_values(write("ROI\nV1\n0\nupper left\n"), 3) == ["V1", "0", "upper left"]
     np.save(tmp_path / "b.npy", np.array([[1.0], [0.0], [-1.0]]))
-    assert read_voxel_values(str(tmp_path / "b.npy"), 3, None) == ["1", "0", "-1"]
+    assert voxel_values(str(tmp_path / "b.npy"), 3) == ["1", "0", "-1"]
