@@ -231,6 +231,7 @@ class Images:
             image = TF.center_crop(image, [min(image.height, most), min(image.width, most)])
             image = TF.resize(image, self.side, TF.InterpolationMode.BICUBIC)
             return {"image": TF.pil_to_tensor(TF.center_crop(image, self.side))}  # uint8 [3, S, S]
+        image = image.reduce((1 + image.width // 2**16, 1 + image.height // 2**16))  # long strips
         return {"image": data.smooth_resize(np.asarray(image), self.side)}  # float32, 0 to 255
 
 

@@ -20,7 +20,16 @@ from nibabel import cifti2, freesurfer
 
 from common import log
 from common.data import files, fingerprints
-from common.data.tables import BLANKS, FILE_BYTES, Row, Table, heading_key, read_table, read_text
+from common.data.tables import (
+    BLANKS,
+    FILE_BYTES,
+    Row,
+    Table,
+    as_seen,
+    heading_key,
+    read_table,
+    read_text,
+)
 from common.errors import UserError, refuse_if, require, some
 
 # Titles of columns, as `heading_key` spells them.
@@ -38,7 +47,7 @@ _GZIP_BYTES = 1_000_000_000  # once unpacked
 _FORMATS = {  # by a file's first bytes
     rb"\x93NUMPY.{4}{'descr': '\|O'|\x80[\x02-\x05]": "pickle",
     rb"\x93NUMPY": "npy",
-    rb"PK\x03\x04": "npz",
+    rb"PK\x03\x04.*\.npy": "npz",
     rb"\x89HDF": "hdf5",
     rb"MATLAB 7\.3|MATLAB .{117}(\0\x02IM|\x02\0MI)": "matlab in hdf5",
     rb"MATLAB \d|(..\0\0.{8}.\0{3}[^\0]|\0\0.{10}\0{3}.)\0{3}": "matlab",  # 4 has no signature
@@ -55,6 +64,9 @@ class Hints:
 
     def refuse_if(self, is_unclear: object, message: str) -> None:
         refuse_if(self.is_strict and is_unclear, message)
+
+    def names(self, cells: list[str]) -> list[str]:
+        return list(map(as_seen, cells)) if self.is_strict else cells
 
 
 _NO_HINTS = Hints()
@@ -75,7 +87,9 @@ def reading(path: str | Path) -> Iterator[None]:
 
 def _check_size(path: str | Path, size: int, limit: int = FILE_BYTES) -> None:
     problem = f"{path} is too large: its header gives {size:,} bytes, and the limit is {limit:,}"
-    refuse_if(size > limit, f"{problem}. Unpack it, or save the voxels that you need as .npy.")
+    refuse_if(
+        size > limit, f"{problem}. {'Save it as .npy' if size > FILE_BYTES else 'Unpack it'}."
+    )
 
 
 def open_hdf5(path: str | Path) -> Any:
@@ -167,7 +181,7 @@ def _format(path: Path) -> str:
     if not path.is_file():  # a pipe can be read only once
         return "text"
     with reading(path), path.open("rb") as file:
-        start = file.read(128)
+        start = file.read(256)
     return next((_FORMATS[mark] for mark in _FORMATS if re.match(mark, start, re.DOTALL)), "text")
 
 
@@ -176,7 +190,7 @@ def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> 
     the only one with at least so many `axes` longer than 1. A text file gives None."""
     path, name = split_name(source)
     kind = _format(path)
-    if kind == "text" and path.suffix.lower() not in (".npy", ".npz"):
+    if kind == "text" and path.suffix.lower() != ".npy":
         return None
     with reading(path), ExitStack() as stack:
         if "hdf5" in kind:
@@ -260,6 +274,7 @@ def _from_hdf5(item: Any) -> Any:
     if item.attrs.get("MATLAB_class") == b"cell" and item.dtype.kind == "O":
         return [_from_hdf5(item.file[reference]) for reference in item[()].flat]
     if hasattr(item, "asstr") and require("h5py", "HDF5").check_string_dtype(item.dtype):
+        _check_size(item.file.filename, item.nbytes)
         return np.array(item.asstr("utf-8")[()], str, ndmin=1)
     return item
 
@@ -314,7 +329,7 @@ def read_matrix(
 
 
 def _text_matrix(path: str, hints: Hints, has_groups: bool) -> Matrix:
-    """The header is optional, and so are a column of row numbers and then one of ids."""
+    """The header is optional, and so are a leading column of row numbers, and one of ids."""
     rows = read_rows(path)
     header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
     while rows and (_are_words(rows[-1][1]) or _ends_in_total(rows)):
@@ -323,21 +338,20 @@ def _text_matrix(path: str, hints: Hints, has_groups: bool) -> Matrix:
     for number, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
         title = header[number] if header else None
         if has_groups and is_titled(title, GROUP_TITLE):
-            groups[heading_key(title or "")] = list(cells)
+            groups[heading_key(title or "")] = list(map(as_seen, cells))
         elif title != "" or any(cells):  # without a header, a blank column is a voxel too
             columns.append((title, cells))
 
-    ids = None
-    while columns and ids is None:
-        title, cells = columns[0]
-        if not is_titled(title) and _counts_up(cells) and (title == "" or len(cells) > 2):
-            log.info(f"{path}: a leading column numbers the rows, and is left out")
-        elif is_titled(title) or title == "" or _are_words(cells):
-            refuse_if("" in cells, f"{path}: the column of ids ({title}) is empty in some rows")
-            ids = list(cells)
-        else:
-            break
+    while columns and _numbers_rows(*columns[0]):
+        log.info(f"{path}: a leading column numbers the rows, and is left out")
         del columns[0]
+    named = [column for column in columns if is_titled(column[0])]
+    named = named or [(x, cells) for x, cells in columns[:1] if x == "" or _are_words(cells)]
+    ids = list(columns.pop(columns.index(named[0]))[1]) if named else None
+    if ids and "" in ids:
+        raise UserError(f"{path}: the column of ids ({named[0][0]}) is empty in some rows")
+    has_second = named[1:] or (ids and columns and columns[0][0] == "")
+    hints.refuse_if(has_second, f"{path} has two columns of ids or of row names. Remove one.")
     refuse_if(not columns, f"{path} holds no numbers")
 
     table = list(zip(*(cells for _, cells in columns), strict=True))
@@ -354,6 +368,10 @@ def _text_matrix(path: str, hints: Hints, has_groups: bool) -> Matrix:
         advice = "If they are ids, title it image_id. If it is a voxel, save the matrix as .npy."
         raise UserError(f"{path}: the first column alone has whole numbers. {advice}")
     return Matrix(path, values, False, ids, groups)
+
+
+def _numbers_rows(title: str | None, cells: Sequence[str]) -> bool:
+    return not is_titled(title) and _counts_up(cells) and (title == "" or len(cells) > 2)
 
 
 def _ends_in_total(rows: list[Row]) -> bool:
@@ -457,8 +475,9 @@ def read_columns(
 
     # An empty line is a blank value if the count then fits.
     rows = rows[rows.index(filled[0]) :] if has_header else rows
-    is_longer = not has_header and len(rows) - 1 in counts and len(rows) not in counts
-    if is_longer and rows[0][1] and (rows[-1][1] or len(filled) not in counts):
+    is_longer = len(rows) - 1 in counts and len(rows) not in counts
+    may_be_title = rows[0][1] == ["0"] or top not in [cells for _, cells in rows[1:]]
+    if is_longer and may_be_title and not has_header and (rows[-1][1] or len(filled) not in counts):
         columns = zip(*(cells for _, cells in filled), strict=True)
         has_header = chosen in top or any(_has_title(cells, names_file) for cells in columns)
         advice = f"If {top[-1]!r} is a title, name the column, as in {path.name}:{top[-1]}."
@@ -498,17 +517,19 @@ def _has_title(cells: Sequence[str], names_file: Callable[[str], object]) -> boo
 def column_of(table: Table, source: str, titles: Sequence[str]) -> list[str]:
     """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
-    idle = [i for i, x in enumerate(columns) if not any(x) or (len(x) > 2 and _counts_up(x))]
+    idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
     idle = [i for i in idle if len(columns) > 1 and i not in table.titled(*titles)]
     numbered, (path, chosen) = table.titled(_VOXEL_TITLE), split_name(source)
-    cells = columns[table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=idle + numbered)]
+    taken = idle + numbered + table.titled(GROUP_TITLE)
+    column = table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=taken)
+    refuse_if(not any(columns[column]), f"{path}: the column {table.header[column]} is blank")
     numbers = columns[numbered[0]] if numbered else []
-    if len(set(numbers)) < len(cells) or not "".join(numbers).isdecimal():
-        return cells
+    if len(set(numbers)) < len(table.rows) or not all(map(str.isdecimal, numbers)):
+        return columns[column]
     ordered = sorted(numbers, key=int)  # the table may be sorted by region
     problem = f"{path}: its voxels' numbers are out of order, and have gaps. Sort or remove them."
     refuse_if(ordered != numbers and not _counts_up(ordered), problem)
-    return [cells[row] for row in np.argsort(np.array(numbers, int))]
+    return [columns[column][row] for row in np.argsort(np.array(numbers, int))]
 
 
 def as_floats(cells: list[str], source: str) -> np.ndarray:
@@ -558,9 +579,8 @@ class Space:
 
     def places(self) -> np.ndarray:
         """Each column's (x, y, z) in a volume, or else its number among the vertices."""
-        grid = self.kept.shape if self.is_volume else [self.kept.size]
-        order = self.order or "C"
-        return np.transpose(np.unravel_index(np.flatnonzero(self.kept.ravel(order)), grid, order))
+        kept = self.kept if self.is_volume else self.kept.ravel()
+        return np.argwhere(kept.T)[:, ::-1].copy() if self.order == "F" else np.argwhere(kept)
 
     def take(self, whole: np.ndarray) -> np.ndarray:
         """[X, Y, Z, maps] or [vertices, maps] -> [columns, maps]."""
@@ -775,10 +795,10 @@ def _read_values(source: str, counts: Sequence[int], titles: Sequence[str], hint
 def _unscaled(maps: Maps) -> np.ndarray:
     """Saving as integers with a scaling moves each value by up to half a step, and 0 too. A later
     copy in floats has lost the step, but all its values are still all but whole."""
-    values, whole = maps.values, maps.values.round() + 0
+    values, whole = maps.values, maps.values.round() + 0  # which turns -0 into 0
     error = np.nan_to_num(np.abs(values - whole))
     step = abs(getattr(getattr(maps.image, "dataobj", None), "slope", 1))
-    if error.max() <= np.nan_to_num(np.abs(whole)).max() / 2**15:
+    if error.max() <= min(0.25, np.nan_to_num(np.abs(whole)).max() / 2**15):
         return whole
     return np.where(error <= 0.6 * step, whole, values) if step < 1 else values
 

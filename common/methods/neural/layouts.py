@@ -105,7 +105,7 @@ def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
         matrix.space = own.space = own.space or matrix.space
     if files["regions"]:
         labels = arrays.read_voxel_values(files["regions"], arrays.REGION_TITLES, matrix, hints)
-        for voxel, label in enumerate(map(as_seen, labels) if hints.is_strict else labels):
+        for voxel, label in enumerate(hints.names(labels)):
             if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
                 own.regions.setdefault(label, []).append(voxel)
     if path := files["noise_ceiling"]:
@@ -126,9 +126,9 @@ class Folder:
             return [None]
         return locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
 
-    def names_for(self, ids: list[str]) -> list[str]:
+    def names_for(self, ids: list[str], hints: arrays.Hints) -> list[str]:
         """Each id's image or, without images, itself."""
-        paths = self.locate(ids) if self.root else ids
+        paths = self.locate(ids) if self.root else hints.names(ids)
         missing = [name for name, path in zip(ids, paths, strict=True) if not path]
         refuse_if(missing, f"{len(missing)} ids name no image in {self.root}: {some(missing)}")
         return list(map(str, paths))
@@ -158,7 +158,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arr
         names = [f"row {first.setdefault(key, row)}" for row, key in enumerate(keys)]
         log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
     else:
-        names = folder.paths if ids is None else folder.names_for(ids)
+        names = folder.paths if ids is None else folder.names_for(ids, hints)
     matrix.values = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
     if folder.root and ids is None:
         names = _one_order({"natural": names, "sorted": sorted(names)}, source, args)
@@ -191,7 +191,7 @@ def read_features(source: str, hints: arrays.Hints) -> arrays.Matrix:
 def _features_of(names: list[str], matrix: arrays.Matrix, folder: Folder, args: Namespace) -> Any:
     """[trials, D], for the stimuli that the trials' `names` stand for."""
     if matrix.ids:
-        own = folder.names_for(matrix.ids)
+        own = folder.names_for(matrix.ids, hints_of(args))
     else:  # rows without ids follow the stimuli or the trials. Only their number can tell which
         orders = {"natural": folder.paths or sorted(set(names), key=natural_key), "trials": names}
         orders |= {"sorted": sorted(folder.paths)} if folder.root else {}
@@ -224,17 +224,18 @@ def read_ids(
         naming = [i for i in texts if all(folder.locate(table.cells(i)))]
         found = found + naming if len(found) == 1 else naming
     are_alike = folder.root and len({tuple(folder.locate(table.cells(i))) for i in found}) == 1
-    if found and not chosen and (len(found) == 1 or are_alike):
-        ids = arrays.as_texts(table.cells(found[0]), path)
-    else:
-        ids = arrays.column_of(table, source, [])
+    problem = f"{path} has several columns of ids. Choose with {path.name}:COLUMN"
+    refuse_if(found[1:] and not (chosen or are_alike), f"{problem}: {some(table.header, 30)}")
+    cells = table.cells(found[0]) if found and not chosen else arrays.column_of(table, source, [])
+    ids = arrays.as_texts(cells, path)
     if "" in ids:
         raise UserError(f"{table.place(ids.index(''))}: the column of ids is blank")
     return ids, _groups_in(table)
 
 
 def _groups_in(table: Table) -> dict[str, list[str]]:
-    return {heading_key(table.header[i]): table.cells(i) for i in table.titled(arrays.GROUP_TITLE)}
+    found = table.titled(arrays.GROUP_TITLE)
+    return {heading_key(table.header[i]): list(map(as_seen, table.cells(i))) for i in found}
 
 
 def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]:
@@ -243,16 +244,16 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
     for cells in named:
         problem = f"{source} names the runs of {sum(map(bool, cells))} rows, and the responses have"
         refuse_if(len(cells) != rows or "" in cells, f"{problem} {rows}. Or give --groups none.")
-    return ["/".join(cells) for cells in zip(*named, strict=True)]
+    return [as_seen("/".join(cells)) for cells in zip(*named, strict=True)]
 
 
 def read_runs(source: str, rows: int, hints: arrays.Hints) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
-    if (values := arrays.read_array(source)) is not None:
-        return _runs_in({"run": arrays.as_texts(values, source)}, source, rows)
-    table = arrays.read_columns(source, [rows], [arrays.GROUP_TITLE], hints)
-    runs = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
-    return runs or _runs_in({"run": arrays.column_of(table, source, [])}, source, rows)
+    if (runs := arrays.read_array(source)) is None:
+        table = arrays.read_columns(source, [rows], [arrays.GROUP_TITLE], hints)
+        named = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
+        runs = named or arrays.column_of(table, source, [])
+    return _runs_in({"run": arrays.as_texts(runs, source)}, source, rows)
 
 
 # ------------------------------------------------------------------------------- Algonauts 2023

@@ -320,6 +320,13 @@ def test_objects_in_an_npz_file_hinder_no_other_array(tmp_path):
     assert voxel_values(f"{path}:names", 2) == ["V1", "V2"]
 
 
+def test_a_workbook_is_called_one(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(UserError, match="is a workbook"):
+        read_responses(str(tmp_path / "a.xlsx"))
+
+
 def header_alone(path, side):
     """A header that promises float32 (side, side, side, 10)."""
     shape = (side, side, side, 10)

@@ -80,6 +80,7 @@ def test_ids_in_a_matlab_cell_array(study):
     [
         ("cue,target\n" + "img1,img2\n" * 14, "ids.txt:COLUMN: cue, target"),
         ("img7\n" + "img1\n" * 14, "15 lines, one too many"),
+        ("img1\n" * 15, "15 stimulus ids"),
         ("trial,image_id\n" + "1,\n" * 14, "line 2: the column of ids is blank"),
     ],
 )
@@ -257,6 +258,14 @@ def test_regions_that_look_the_same_are_one(plain, tmp_path):
     (tmp_path / "regions.txt").write_text(3 * "left V1\nleft\N{NO-BREAK SPACE}V1\u200b\n")
     study = read(*plain[0], "--regions", tmp_path / "regions.txt")
     assert study.subjects[0].regions == {"left V1": list(range(6))}
+
+
+def test_ids_and_runs_that_look_the_same_are_one(study, tmp_path):
+    marks = 7 * [""] + 7 * ["\N{ZERO WIDTH SPACE}"]
+    lines = [f"s{number}{mark},a{mark}" for number, mark in zip(SHOWN, marks, strict=True)]
+    (tmp_path / "ids.csv").write_text("\n".join(["image_id,run", *lines]))
+    np.save("features.npy", colours(SHOWN))
+    assert_paired(read(*study, "--features", "features.npy", "--stimulus_ids", "ids.csv"))
 
 
 def test_freesurfers_hemispheres_are_not_mixed(plain):

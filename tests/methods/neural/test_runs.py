@@ -493,3 +493,14 @@ def test_a_run_that_learned_nothing_says_so(ridge, tmp_path):
     shuffled = np.random.default_rng(0).permutation(np.load(tmp_path / "responses.npy"))
     np.save(tmp_path / "responses.npy", shuffled)
     assert "learned nothing" in run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").stderr
+
+
+def test_a_named_backbone_is_trained_whatever_the_preset(tmp_path, monkeypatch):
+    def tower(args):
+        raise UserError(f"pretrained is {args.pretrained}")
+
+    monkeypatch.setattr(script.towers, "Tower", tower)
+    flags = [*files.write_plain(tmp_path)[0], "--preset=tiny", "--backbone=resnet18"]
+    for more, expected in (([], True), (["--pretrained=0"], False)):
+        with pytest.raises(UserError, match=f"pretrained is {expected}"):
+            script.train(parse(*flags, *more))
