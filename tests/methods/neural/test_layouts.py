@@ -6,9 +6,10 @@ import scipy.io
 
 from common.errors import UserError
 from common.methods.neural.arrays import Hints
+from common.methods.neural.data import Study
 from common.methods.neural.layouts import Folder, read_ids
 from tests.methods.neural import files
-from tests.methods.neural.helpers import read
+from tests.methods.neural.helpers import parse, read
 
 SHOWN = [3, 1, 4, 1, 5, 9, 2, 6, 8, 7, 0, 11, 10, 3]
 
@@ -271,3 +272,13 @@ def test_ids_and_runs_that_look_the_same_are_one(study, tmp_path):
 def test_freesurfers_hemispheres_are_not_mixed(plain):
     with pytest.raises(UserError, match="two hemispheres"):
         read(*plain[0], "--responses", "lh.betas.mgz", "--regions", "rh.aparc.annot")
+
+
+def test_a_published_model_is_not_scored_on_a_hold_out_of_ours(tmp_path):
+    files.write_algonauts(tmp_path)
+    published = {"subj02": {"voxels": 5, "regions": {}}}
+    with pytest.raises(UserError, match="does not list its training images"):
+        Study(parse("--algonauts", tmp_path)).keep_fitted(published)
+    study = Study(parse("--algonauts", tmp_path, "--allow_overlap"))
+    study.keep_fitted(published)
+    assert [each.name for each in study.recordings] == ["subj02"]

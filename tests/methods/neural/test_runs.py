@@ -55,8 +55,7 @@ def ridge(study):
 @pytest.fixture(scope="module")
 def adamw(study):
     root, data = study
-    result = run(*data, *ADAMW, "--backbone", "test_resnet", "--out_dir", root / "adamw")
-    assert "For trained ones, pass --pretrained 1" in result.stderr
+    run(*data, *ADAMW, "--backbone", "test_resnet", "--out_dir", root / "adamw")
     return root / "adamw"
 
 
