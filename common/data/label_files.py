@@ -322,9 +322,9 @@ def _is_column_per_tag(table: Table, columns: list[int], args: Namespace) -> boo
     is_class = len(columns) == 1 and columns[0] in table.titled(_TAG_TITLE, "categoryid|value")
     if is_class or not columns or not all(table.header[i] for i in columns):
         return False
-    cells = set(chain.from_iterable(map(table.cells, columns))) - {""}
+    cells = set(chain.from_iterable(map(table.cells, columns))) - BLANKS
     # Columns that mix two of these spellings hold tags and other data.
-    spellings = [r"(-?1|0)(\.0)?", "(?i)true|false", "(?i)yes|no"]
+    spellings = [r"(-?1|0)(\.0+)?([eE]\+00)?", "(?i)true|false", "(?i)yes|no"]
     if args.min_confidence is not None and not table.titled(_TAG_TITLE, _SCORE_TITLE):
         spellings.append(r"[-+.\de]+")
     return any(all(re.fullmatch(spelling, cell) for cell in cells) for spelling in spellings)
@@ -334,9 +334,9 @@ def _marked(table: Table, columns: list[int]) -> list[Tags]:
     rows: list[Tags] = [[] for _ in table.rows]
     for column in columns:
         cells = table.cells(column)
-        marks = {cell: (table.header[column], _score(cell)) for cell in set(cells) - {""}}
+        marks = {cell: (table.header[column], _score(cell)) for cell in set(cells) - BLANKS}
         for row, cell in zip(rows, cells, strict=True):
-            if cell and marks[cell][1] > 0:
+            if cell in marks and marks[cell][1] > 0:
                 row.append(marks[cell])
     return rows
 

@@ -41,6 +41,7 @@ _HEADING = r"(image|video|file)(path|name|id|s)?|path|(tag|label|caption|prompt)
 # A file's name, a fraction, or a spreadsheet's error: no title looks like these.
 _DATUM = re.compile(r"(?i)\w\.(?!csv|xls)[a-z]\w{2,3}$|^-?\d+\.\d+(e[-+]?\d+)?$|^#(N/A|\S+[!?])$")
 _JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,|\]\s*\Z)))'
+_FLOAT_ID = re.compile(r"^(\d+)[.,]0+$")  # pandas or a spreadsheet may write 5 as 5.0
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
 _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
 _AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
@@ -81,7 +82,7 @@ def read_text(path: str | Path, max_bytes: int = FILE_BYTES, is_xml: bool = Fals
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is binary, {_NOT_READ}") from error
     is_binary = "\0" in text or re.search(r"[\x01-\x08\x0e-\x19]", text[:64])
-    refuse_if(is_binary, f"{path} is binary, {_NOT_READ}")
+    refuse_if(is_binary, f"{path} has control characters, so it is binary, {_NOT_READ}")
     refuse_if(_MARKUP.match(text) and not is_xml, f"{path} is XML or HTML, {_NOT_READ}")
     text = re.sub(r"\r+\n|\r", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
     return unicodedata.normalize("NFC", text)
@@ -199,8 +200,8 @@ class Table:
         return [as_text(cells[column]) for _, cells in self.rows]
 
     def names(self, column: int) -> list[str]:
-        """Cells that name files, so none may be empty. An id that became 3.0 is 3."""
-        names = [re.sub(r"^(\d+)\.0$", r"\1", cell) for cell in self.cells(column)]
+        """Cells that name files, so none may be empty."""
+        names = [_FLOAT_ID.sub(r"\1", cell) for cell in self.cells(column)]
         refuse_if(not names, f"{self.path} has a header, and no rows")
         if "" in names:
             raise UserError(f"{self.place(names.index(''))}: the file's name is empty")
@@ -214,11 +215,10 @@ class Table:
         """The cells under this title, such as "group". Blanks, or no such column, give None."""
         columns = self.titled(title, besides=besides)
         cells = self.cells(columns[0]) if columns else [""] * len(self.rows)
-        return [None if cell in BLANKS else cell for cell in cells]
+        return [None if cell in BLANKS else _FLOAT_ID.sub(r"\1", cell) for cell in cells]
 
     def numbers(self, title: str) -> list[int]:
-        """A spreadsheet or pandas may have written 5 as 5.0."""
-        cells = [re.sub(r"[.,]0+$", "", cell or "") for cell in self.optional(title)]
+        cells = [cell or "" for cell in self.optional(title)]
         for row, cell in enumerate(cells):
             refuse_if(not cell.isdecimal(), f"{self.place(row)} needs a whole number under {title}")
         return [int(cell) for cell in cells]

@@ -402,3 +402,8 @@ def test_images_outside_the_folder_that_was_typed_are_not_taken(read, tmp_path):
     (tmp_path / "resized").mkdir()
     with pytest.raises(UserError, match=r"lie elsewhere\. Leave out --imgs_train"):
         read_records(str(tmp_path / "resized"), str(tmp_path / "labels"), given={"imgs_train"})
+
+
+def test_marks_as_r_and_numpy_write_them(read):
+    marks = table("1.00e+00\t1", "1\tNA", "0.00e+00\tnan", header="path\tsky\ttree")
+    assert read(marks) == WORDS

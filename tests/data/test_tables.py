@@ -196,3 +196,8 @@ def test_names_that_differ_in_their_folders_are_never_one_file(tmp_path):
     assert locate(names, [tmp_path / "train"], [".png"]) == [f"{tmp_path}/train/1.png", None]
     with pytest.raises(UserError, match=r"train/1\.png and test/1\.png would both be"):
         locate(names, [tmp_path / "flat"], [".png"])
+
+
+def test_a_group_that_became_a_float_is_the_same_group():
+    table = Table("a.csv", rows=list(enumerate([["group"], ["3"], ["3.0"], ["3.5"], ["nan"]])))
+    assert table.optional("group") == ["3", "3", "3.5", None]

@@ -345,17 +345,20 @@ def _from_table(
     is_titled = by_title or table.titled(TEXT_TITLE, *_PATH_TITLES, "name|id", tables.YOUTUBE_TITLE)
     if len(table.header) == 2 and not (is_titled or table.files_in()):
         table.lacks_header(["path", "caption"])
-    texts = table.titled(TEXT_TITLE)
+    is_webvid = table.titled("videoid") and table.titled("contenturl")
+    texts = table.titled(TEXT_TITLE) or (table.titled("name") if is_webvid else [])
     if args.caption_column:
         texts = [table.choose("--caption_column", args.caption_column)]
     column = table.path_column(args.path_column, *_PATH_TITLES, besides=texts)
     texts = texts or [table.choose("--caption_column", None, besides=[column])]
+    has_none = texts == table.titled("split") and not (args.video_only or args.caption_column)
+    refuse_if(has_none, f"{path} has splits, but no captions. Add them, or give --video_only.")
     if table.header[column] in {video.key for video in videos}:  # flags gave column numbers
         table.lacks_header()
 
     by_path = {str(video.path): video for video in videos}
     names = names_in(table, column, map(Path, by_path))
-    sides = [None] * len(names) if splits.is_older(args) else table.splits(besides=texts)
+    sides = [None] * len(names) if splits.is_older(args) else table.splits()
     groups = table.optional(tables.GROUP_TITLE)
     captions = [table.lists(each) for each in texts]
     listed, unknown = set(), {}

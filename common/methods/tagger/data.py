@@ -263,8 +263,9 @@ def read_vocabulary(path: str | Path) -> list[str]:
             raise UserError(f"{path}: expected {forms}, with each number from 0 once") from error
     elif suffix in (".csv", ".tsv"):
         table = tables.Table(path)
-        refuse_if(not table.titled("name|tag"), f"{path}: expected a column called 'name'")
-        tags = table.cells(table.titled("name|tag")[0])
+        columns = table.titled("name|tag", "(tag|label|class|category|display)name", "label|class")
+        refuse_if(not columns, f"{path}: expected a column called 'name'")
+        tags = table.cells(columns[0])
     else:
         tags = tables.read_lines(path)
     are_names = tags and all(isinstance(tag, str) and tag for tag in tags)

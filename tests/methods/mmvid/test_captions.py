@@ -63,8 +63,9 @@ def test_other_json_is_refused(tmp_path, content):
 
 def test_a_flag_chooses_the_column_and_the_log_shows_the_captions(tmp_path, capsys):
     with pytest.raises(UserError, match="--caption_column"):
-        read(tmp_path, WEBVID)
-    assert read(tmp_path, WEBVID, "--caption_column name") == [["clip 1"], ["clip 2"]]
+        read(tmp_path, other := WEBVID.replace("contentUrl", "source"))
+    assert read(tmp_path, other, "--caption_column name") == [["clip 1"], ["clip 2"]]
+    assert read(tmp_path, WEBVID) == [["clip 1"], ["clip 2"]]
     out, warnings = capsys.readouterr()
     assert "a/1: 'clip 1'" in out and not warnings
 
@@ -142,3 +143,8 @@ def test_a_list_of_captions_alone_is_told_that_it_names_no_video(tmp_path):
     write(tmp_path / "prompt.txt", "A dog, running.\nRain, wind, hail.\n")
     with pytest.raises(UserError, match=r"prompt\.txt names none of the videos"):
         data.read_training_data(parse(tmp_path, f"--captions {tmp_path}/prompt.txt"))
+
+
+def test_a_split_is_no_caption(tmp_path):
+    with pytest.raises(UserError, match="has splits, but no captions"):
+        read(tmp_path, "path,split\n1,val\n2,val\n")

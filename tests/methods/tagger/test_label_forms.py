@@ -28,6 +28,7 @@ def training_sets(argv):
     [
         ("a.json", '{"dog": 1, "sky": 0}'),
         ("config.json", '{"id2label": {"1": "dog", "0": "sky"}, "size": 3}'),
+        ("a.csv", "index,mid,display_name\n0,/m/a,sky\n1,/m/b,dog\n"),
         ("data.yaml", "path: x\nnames:\n  0: sky\n  1: dog\n"),
     ],
 )
