@@ -4,7 +4,6 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import product
 from pathlib import Path
 
 from common.data.tables import YOUTUBE_TITLE, Table, as_seen
@@ -33,7 +32,7 @@ def replacements(files: Collection[Path]) -> dict[Path, Path]:
     found = {}
     for old, new in ((file, newer[file.name]) for file in files if file.name in newer):
         forks = (pair for pair in zip(old.parts, new.parts, strict=False) if pair[0] != pair[1])
-        if next(forks, None) in product(["train", "val", "test"], ["replacement"]):
+        if next(forks, None) in [(side, "replacement") for side in ("train", "val", "test")]:
             found[old] = new
     return found
 
