@@ -217,6 +217,16 @@ def test_a_backbone_gives_the_input_and_the_pooled_output_of_its_library(family,
     torch.testing.assert_close(first, wanted, rtol=1e-4, atol=1e-4)
 
 
+def test_the_encoder_reads_openais_activation_and_a_lone_classifier_file(tmp_path):
+    in_timm(tmp_path, "vit_base_patch16_clip_224.openai", SIZES, 12)
+    flags = ["--layers", "none", "--image_size", 32]
+    tower = Tower(parse("--backbone", tmp_path, *flags))
+    assert type(Tower(parse(*flags), tower.spec).net.blocks[0].mlp.act).__name__ == "QuickGELU"
+    assert tower.width == 12
+    lone = Tower(parse("--backbone", tmp_path / "model.safetensors", *flags))  # its head has a bias
+    assert lone.width == 16 and torch.equal(lone.std, tower.std)
+
+
 def test_the_input_is_stated_in_either_file_and_never_guessed(tmp_path):
     save_model(tmp_path, "Dinov2Model", **VIT)
     (tmp_path / "preprocessor_config.json").unlink()
