@@ -10,6 +10,7 @@ Ben-Baruch et al., arXiv:2009.14119. The manual is docs/tagger.md.
 """
 
 import copy
+import itertools
 import math
 import time
 from argparse import Namespace
@@ -142,6 +143,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--image_size", 448, "side in pixels; --arb keeps only the area", type=flags.positive_int)
     add("--mean", None, "input mean; by default the backbone's, or 0.5", type=float, nargs="+")
     add("--std", None, "input std; the backbone's, or 0.5", type=flags.positive_float, nargs="+")
+    flags.add_white(parser)
 
     add = parser.group("inputs", kind="fixed")
     add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
@@ -292,7 +294,8 @@ class Samples:
         self, paths: Any, args: Namespace, labels: data.Labels | None = None, training: bool = False
     ) -> None:
         self.paths, self.labels = paths, labels  # `load` gives a list, which may hold images
-        self.side = args.image_size
+        self.side, self.white = args.image_size, images.find_white(paths, args.white)
+        self.least_side = self.side if training else None  # so every way to predict decodes alike
         self.augment = transforms.AUGMENTATIONS[args.augment if training else "none"]
 
         # With --arb, a batch comes from one bucket: images of about the same aspect ratio.
@@ -312,7 +315,7 @@ class Samples:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = images.read_image(self.paths[index], least_side=self.side)
+        image = images.read_image(self.paths[index], self.least_side, self.white)
         if self.buckets:
             image = transforms.fit(image, self.sizes[self.bucket_of[index]], self.side)
         else:
@@ -719,6 +722,8 @@ def train(args: Namespace) -> None:
     if not args.is_stored:
         settle(args, sets.train, start)
     tags = sets.train.tags
+    parts = [part.paths for part in (sets.train, sets.val, sets.test) if part]
+    args.white = images.find_white(files.PathList(itertools.chain(*parts)), args.white)
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)
     test = Samples(sets.test.paths, args, sets.test) if sets.test else None

@@ -32,14 +32,15 @@ _NUMPY_SCALARS += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int
 
 def save(path: str | Path, state: Mapping[str, Any]) -> None:
     """Write tensors and plain values, so that `torch.load(weights_only=True)` reads them."""
-    with write_atomically(path) as temporary, temporary.open("wb") as file:
+    with write_atomically(path) as temporary:
         try:
-            torch.save(dict(state), file)
+            with temporary.open("wb") as file:
+                torch.save(dict(state), file)
         except RuntimeError as error:  # how torch reports a failed write
             raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
-    with torch.serialization.safe_globals(_NUMPY_SCALARS):
-        if others := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            log.warn(f"{path} will not load: it needs {some(others)}. Save tensors instead.")
+        with torch.serialization.safe_globals(_NUMPY_SCALARS):
+            if others := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
+                log.warn(f"{path} will not load: it needs {some(others)}. Save tensors instead.")
 
 
 def save_safetensors(path: str | Path, weights: Mapping[str, Tensor], **fields: Any) -> None:

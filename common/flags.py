@@ -102,3 +102,9 @@ def add_grad_checkpointing(parser: Any) -> None:
     """For a script that trains its backbone."""
     add = parser.group("machine", kind="machine", modes=parser.train_modes)
     add("--grad_checkpointing", False, "recompute activations to save memory", type=boolean)
+
+
+def add_white(parser: Any) -> None:
+    """For a script that reads images. See `images.find_white`."""
+    about = "white, or black and white, in images of over 8 bits; by default, found for the set"
+    parser.group("images")("--white", None, about, type=float, nargs="+")

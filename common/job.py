@@ -23,14 +23,14 @@ from common import distributed, log, precision
 from common.data.fingerprints import digest, of_code
 from common.errors import Stopped
 from common.loader import Batch, EvalLoader
-from common.resume import contents_of, lock_file, paths_in
+from common.resume import contents_of, paths_in
 
 _Row = dict[str, Any]
 _NO_MATTER = {"input", "output", "checkpoint", "config", "batch_size", "workers", "given", "_flags"}
 
 
 class Job:
-    """Keeps finished rows as JSON Lines beside `output`, until the block ends without an error.
+    """Keeps finished rows as JSON Lines beside the claimed `output`, until the block ends well.
 
     They serve a later job only if it has the same flags, code and `identity`: the fingerprints of
     the model and the inputs. Paths, the batch size and the machine may differ.
@@ -55,7 +55,6 @@ class Job:
         if distributed.is_main():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("a+b")
-            lock_file(self._file, f"another job is writing {self._path}. Wait for it, or stop it.")
             self._file.seek(0)
             start = 0
             with suppress(ValueError):  # from a line that a kill tore, the rows are made again

@@ -49,6 +49,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                 _set_up(args, place if place and args._flags.parallel else cluster.Place())
                 modes[args.mode](args)
                 outputs.add_missing_receipts()
+                outputs.release()
             cluster.mark_unsaved(False)
     except (Exception, Stopped) as error:
         _fail(*_explain(error), is_follower=bool(place and place.local_rank))
@@ -84,6 +85,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 def _fail(code: int, message: str, is_follower: bool) -> NoReturn:
     with on_stop(lambda _: os._exit(code)):
+        outputs.release()
         resume.remove_unused_folders()
         if spawn.FOLDER_VARIABLE in os.environ:
             spawn.report_failure(code, message)

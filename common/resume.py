@@ -1,6 +1,5 @@
 """Deciding, before any data is read, where a run lives and whether it continues."""
 
-import fcntl
 import os
 import sys
 import time
@@ -14,6 +13,7 @@ import yaml
 from common import checkpoint, distributed, flags, log, upgrade
 from common.data.files import write_text
 from common.data.fingerprints import digest, of_file
+from common.data.outputs import lock_file
 from common.errors import UserError, refuse_if, some
 
 # What any run writes. It only adds to log.txt and tensorboard/.
@@ -107,16 +107,6 @@ def prepare_run(args: Namespace) -> None:
         f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "
         "processes (--nproc). Choose numbers that divide.",
     )
-
-
-def lock_file(file: IO[Any], refusal: str) -> None:
-    try:
-        # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError) as error:
-        raise UserError(refusal) from error
-    except OSError as error:
-        log.warn(f"cannot lock {file.name} ({error.strerror}): start only one job on it")
 
 
 def remove_unused_folders() -> None:

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "deskt
 _LITTER |= {"__pycache__", "lost+found", "system volume information"}
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
+_waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
 
 
 def natural_key(name: str | Path) -> list[Any]:
@@ -121,19 +123,52 @@ def write_atomically(path: str | Path) -> Iterator[Path]:
     path = Path(path)
     temporary = path.with_name(f".{path.name[:200]}.{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        _sync(temporary)
-        outputs.add_receipt(path, temporary)
-        temporary.replace(path)
-        _sync(path.parent)
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            _sync(temporary)
+        with together() as waiting:
+            waiting[path] = temporary
+    except BaseException:
+        if os.path.exists(temporary):
+            temporary.unlink()
+        raise
+
+
+@contextmanager
+def together() -> Iterator[dict[Path, Path]]:
+    """The files that are written in this block all take their places at its end, or none does."""
+    if (outer := _waiting.get()) is not None:
+        yield outer
+        return
+    waiting: dict[Path, Path] = {}  # each file's temporary one
+    _waiting.set(waiting)
+    try:
+        yield waiting
+        for path, temporary in waiting.items():
+            with _writing(path):
+                outputs.check_still_ours(path)
+                outputs.add_receipt(path, temporary)
+        for path in list(waiting)[1:]:  # not even a kill may leave an old file beside a new one
+            path.unlink(missing_ok=True)
+        for path, temporary in waiting.items():
+            with _writing(path):
+                temporary.replace(path)
+                _sync(path.parent)
+    finally:
+        _waiting.set(None)
+        for temporary in filter(os.path.exists, waiting.values()):
+            temporary.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if os.path.exists(temporary):
-            temporary.unlink()
 
 
 def _sync(path: Path) -> None:

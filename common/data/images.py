@@ -5,17 +5,18 @@ import re
 import struct
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, PngImagePlugin
 from torch import Tensor
 
-from common import log
+from common import distributed, log
 from common.data.files import list_files
 from common.errors import Unreadable, refuse_if
 
@@ -39,10 +40,8 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_FULL = 65535
-_WHITES = (1, 255, 1023, 4095, 16383, _FULL)
-_OVERSHOOT = 0.1  # resampling leaves floats this far outside their range
-_NO_DATA = 42113  # GDAL's TIFF tag for the value that marks a missing pixel
+Source = str | Path | Image.Image | np.ndarray | Tensor
+Levels = Sequence[float] | None  # the value of white, after that of black if it is not 0
 
 
 def list_images(root: str | Path, flag: str) -> list[Path]:
@@ -66,27 +65,36 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise Unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
-def read_image(
-    path: str | Path | Image.Image | np.ndarray | Tensor, least_side: float | None = None
-) -> Image.Image:
+def read_image(path: Source, least_side: float | None = None, white: Levels = None) -> Image.Image:
     """Turn the image upright, scale deeper values to 8 bits, and put transparency on white.
 
     An animation gives its first frame. A missing, truncated or broken file raises `Unreadable`.
     In place of a path it takes a Pillow image, a uint8 array [H, W, 3] or a tensor [3, H, W].
     If it will be shrunk to `least_side`, a large JPEG may come at 1/2, 1/4 or 1/8 of its size.
+    `white` is what `find_white` gave for its set. Without that, it is a set of its own.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not (file := _file_of(path)):
         return _from_memory(path)
-    with _opened(path) as image:
-        notes = _png_notes(path) if image.format == "PNG" else {}
-        orientation = _orientation(image, notes, path)
+    with _opened(file) as image:
+        notes = _png_notes(file) if image.format == "PNG" else {}
+        orientation = _orientation(image, notes, file)
         if least_side and image.width * image.height > _LARGE_PIXELS:
             side = round(1.3 * least_side)  # with a margin, the resize hides most of the change
             image.draft(None, (side, side))
-        return _upright_rgb(_to_8_bits(image, path, notes.get("sbit")), orientation)
+        if _is_deep(image):
+            return _upright_rgb(_Deep(image, file).to_8_bits(white), orientation)
+        image.load()
+        return _upright_rgb(image, orientation)
 
 
-def _from_memory(image: Image.Image | np.ndarray | Tensor) -> Image.Image:
+def _file_of(source: Any) -> str | None:
+    """A path, or the file of a deep image that Pillow has yet to decode, and would cut to bytes."""
+    if getattr(source, "tile", None) and isinstance(source, Image.Image) and _is_deep(source):
+        return None if source.tell() else vars(source).get("filename")
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def _from_memory(image: Any) -> Image.Image:
     if not isinstance(image, Image.Image):
         pixels = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         if isinstance(image, Tensor) and pixels.ndim == 3:
@@ -115,13 +123,13 @@ def thumbnail(path: str | Path) -> np.ndarray:
     return np.asarray(read_image(path, least_side=8).resize((8, 8), Image.Resampling.BOX))
 
 
-def read_size(path: str | Path | Image.Image | np.ndarray | Tensor) -> tuple[int, int]:
+def read_size(path: Source) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, without decoding a file's pixels."""
-    if not isinstance(path, str | os.PathLike):
+    if not (file := _file_of(path)):
         return _from_memory(path).size
-    with _opened(path) as image:
-        notes = _png_notes(path) if image.format == "PNG" else {}
-        return (image.height, image.width) if _orientation(image, notes, path) > 4 else image.size
+    with _opened(file) as image:
+        notes = _png_notes(file) if image.format == "PNG" else {}
+        return (image.height, image.width) if _orientation(image, notes, file) > 4 else image.size
 
 
 def _png_notes(path: str | Path) -> dict[str, Any]:
@@ -184,86 +192,142 @@ def to_image(pixels: Tensor) -> Image.Image:
 # ------------------------------------------------------------------------- more than 8 bits a value
 
 
-def _to_8_bits(image: Any, path: str | Path, bits: int | None) -> Image.Image:
-    """Decode a newly opened image. `bits` is the number of significant bits, if it is stated."""
-    tags = dict(image.tag_v2) if image.format == "TIFF" else {}
-    has_16_bits = 16 in tags.get(ExifTags.Base.BitsPerSample, ())
-    has_16_bits |= image.format == "PNG" and image.tile[0].args.endswith(";16B")
-    if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
-        bits = 16
-    if image.mode.startswith("I") or image.mode == "F":
-        if image.tile[0].codec_name == "libtiff":  # Pillow forgets that it gives native byte order
-            layout, *others = image.tile[0].args
-            native = re.sub(r"B(?=[SF]$)", "N", layout)
-            image.tile = [image.tile[0]._replace(args=(native, *others))]
-        values = np.array(image, np.float32)[:, :, None]  # [H, W, 1]
-    elif image.mode == "L" and tags.get(ExifTags.Base.SampleFormat) == (2,):  # signed bytes
-        values = np.array(image).view(np.int8).astype(np.float32)[:, :, None]
-    elif image.mode in ("RGB", "RGBA") and has_16_bits:
-        high_bytes = _decode_bytes(path, swap=False)
-        if not bits and high_bytes[:, :, :3].max() >= 64:  # over 14 bits, so this is all we need
-            return Image.fromarray(high_bytes)
-        values = high_bytes * np.float32(256) + _decode_bytes(path, swap=True)  # [H, W, 3 or 4]
-    elif image.format == "PPM" and image.tile[0].args[-1] == _FULL:
-        values = np.array(image, np.float32) * 257
-    else:
-        image.load()
-        return image
-
-    values[values == float(tags.get(_NO_DATA, "nan"))] = np.nan  # missing pixels
-    if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
-        values[values <= -9999] = np.nan
-    colours = values[:, :, :3]
-    known = colours[np.isfinite(colours)]
-    low, high = float(known.min(initial=np.inf)), float(known.max(initial=-np.inf))
-    black, white = 0.0, _stated_white(known, high, tags, bits)
-    if white is None:
-        black, white = _guessed_range(known, low, high, image.mode == "F")
-        usual = (1, 255, _FULL) if image.mode in ("I", "F") else (_FULL,)
-        if high > low and (black or white not in usual):
-            reading = f"{black:g} is read as black and {white:g} as white"
-            advice = "To put all images on one scale, save them with 8 bits."
-            log.warn_once("range", f"{path} states no range, so {reading}. {advice}")
-    bright = np.percentile(known[:: 1 + len(known) // 10_000], 99) if len(known) else black
-    if 0 < bright - black <= (white - black) / 16:  # but for a few hot pixels
-        log.warn_once("dark", f"{path} is read as almost black: up to {bright:g} of {white:g}")
-
-    levels = (values - black) * (255 / (white - black))
-    if values.shape[2] > 1 and white == _FULL:
-        levels = values // 256  # as Pillow reads colour
-    if values.shape[2] == 4 and values[:, :, 3].max() > white:  # only the alpha has the full range
-        levels[:, :, 3] = values[:, :, 3] // 256
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in some X-rays
-        levels = 255 - levels
-    pixels = np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8)
-    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+_FULL = 65535
+_WHITES = (1, 255, 1023, 4095, 16383, _FULL)
+_OVERSHOOT = 0.1  # resampling leaves floats this far outside their range
+_FAR = 0.25  # of the range. Values up to this far outside it are clipped
+_NO_DATA = 42113  # GDAL's TIFF tag for the value that marks a missing pixel
+_DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".ppm", ".pgm")
 
 
-def _stated_white(
-    values: np.ndarray, high: float, tags: dict[int, Any], bits: int | None
-) -> float | None:
-    if bits:  # a PNG should be scaled up from its significant bits, but not every writer does so
-        is_scaled = high >= 2**bits or not (values % 2 ** (16 - bits)).any()
-        return _FULL if is_scaled else 2**bits - 1
-    if tags.get(ExifTags.Base.BitsPerSample) == (12,):
-        return 4095
-    largest = np.max(tags.get(ExifTags.Base.MaxSampleValue, 0))
-    return float(largest) if largest in _WHITES and largest >= high else None
+class _Extent(NamedTuple):
+    low: float
+    high: float
+    is_float: bool
+    is_from_bytes: bool  # all values are multiples of 257
 
 
-def _guessed_range(
-    values: np.ndarray, low: float, high: float, is_float: bool
-) -> tuple[float, float]:
-    """Black and white: the smallest usual range that holds the values, or else their own range."""
+def find_white(paths: Any, known: Levels) -> Levels:
+    """The levels that are `known` from --white or a model, or else those of this set. None if a
+    sample of it has no image that needs any. All ranks call this, unless `paths` is a list."""
+    if known:
+        is_range = len(known) <= 2 and [0, *known][-2] < known[-1] < np.inf
+        refuse_if(not is_range, "--white takes the value of white, or those of black and white")
+        return known
+    sample = (paths[index] for index in range(0, len(paths), len(paths) // 500 + 1))
+    if not any(map(_extent_of, sample)):
+        return None
+    each = map if isinstance(paths, list) else partial(distributed.shared_map, threads=8)
+    black, white = _levels([extent for extent in each(_extent_of, paths) if extent])
+    log.info(f"images of over 8 bits are read from {black:g} to {white:g}. --white sets others")
+    return [black, white]
+
+
+def _extent_of(source: Any) -> _Extent | None:
+    file = _file_of(source)
+    if file and file.lower().endswith(_DEEP_SUFFIXES):
+        with suppress(Unreadable), _opened(file) as image:  # the loader will name and count it
+            if _is_deep(image) and not (deep := _Deep(image, file)).stated_white():
+                return deep.extent
+    return None
+
+
+def _levels(extents: list[_Extent]) -> tuple[float, float]:
+    """The smallest usual range that holds the values, or else their own range."""
+    lows, highs, are_floats, are_from_bytes = zip(*extents, strict=True)
+    low, high = min(lows), max(highs)
     if low < -_OVERSHOOT * high and low < high:  # signed data
         return low, high
-    if 0 < high < 2**14 and not (values % 257).any():  # 8 bits, scaled up to 16
+    if high > 0 and all(are_from_bytes):
         return 0, _FULL
-    slack = 1 + _OVERSHOOT if is_float else 1
-    white = next((white for white in _WHITES if high <= white * slack), high)
-    if is_float and slack < high < 16:  # too large for 0 to 1, and too small for 0 to 255
+    slack = 1 + _OVERSHOOT if any(are_floats) else 1
+    if any(are_floats) and slack < high < 16:  # too large for 0 to 1, and too small for 0 to 255
         return 0, high
-    return 0, white
+    return 0, next((white for white in _WHITES if high <= white * slack), high)
+
+
+def _is_deep(image: Any) -> bool:
+    """Whether Pillow would not give a newly opened image's values as bytes from 0 to 255."""
+    if image.mode.startswith(("I", "F")):
+        return True
+    if image.format == "TIFF" and image.mode == "L":
+        return image.tag_v2.get(ExifTags.Base.SampleFormat) == (2,)  # signed bytes
+    if image.format == "TIFF" and image.mode in ("RGB", "RGBA"):
+        return 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+    return image.format == "PNG" and image.tile[0].args.endswith(";16B")
+
+
+class _Deep:
+    """The `values` [H, W, 1, 3 or 4] of such an image, with NaN for missing pixels."""
+
+    def __init__(self, image: Any, path: str) -> None:
+        self.tags = dict(image.tag_v2) if image.format == "TIFF" else {}
+        self.bits = _png_notes(path).get("sbit") if image.format == "PNG" else None
+        if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
+            self.bits = 16
+        if image.mode == "L":
+            values = np.asarray(image).view(np.int8)
+        elif image.mode.startswith("RGB"):
+            values = _decode_bytes(path, swap=False).astype(np.uint16)
+            values <<= 8
+            values |= _decode_bytes(path, swap=True)
+            is_planar = self.tags.get(ExifTags.Base.PlanarConfiguration) == 2
+            if is_planar and image.tile[0].codec_name == "libtiff" and 0 < values.max() < 2**14:
+                raise ValueError("Pillow reads only 8 bits of compressed planes: save it as a PNG")
+        else:
+            if image.tile[0].codec_name == "libtiff":  # Pillow forgets that it gives native order
+                layout, *others = image.tile[0].args
+                native = re.sub(r"B(?=[SF]$)", "N", layout)
+                image.tile = [image.tile[0]._replace(args=(native, *others))]
+            values = np.asarray(image)
+
+        is_missing = values == float(self.tags.get(_NO_DATA, "nan"))
+        if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
+            is_missing |= values <= -9999
+        if is_missing.any():
+            values = np.where(is_missing, np.float32("nan"), values)
+        self.values = np.atleast_3d(values)
+
+        known = self.values[:, :, :3][np.isfinite(self.values[:, :, :3])]
+        known = known if len(known) else np.zeros(1)
+        hot = min(len(known) // 1000, 20)  # a few hot pixels do not count
+        known.partition([hot, -1 - hot])
+        low, high, is_float = float(known[hot]), float(known[-1 - hot]), image.mode == "F"
+        self.some = known[:: len(known) // 100_000 + 1].astype(float)
+        self.extent = _Extent(low, high, is_float, not (self.some % 257).any())
+
+    def stated_white(self) -> float | None:
+        if self.bits:  # a PNG should be scaled up from its significant bits, but not all are
+            is_scaled = self.extent.high >= 2**self.bits
+            is_scaled |= not (self.some % 2 ** (16 - self.bits)).any()
+            return _FULL if is_scaled else 2**self.bits - 1
+        if self.tags.get(ExifTags.Base.BitsPerSample) == (12,):
+            return 4095
+        largest = np.max(self.tags.get(ExifTags.Base.MaxSampleValue, 0))
+        return float(largest) if largest in _WHITES and largest >= self.extent.high else None
+
+    def to_8_bits(self, of_set: Levels) -> Image.Image:
+        stated = self.stated_white()
+        black, white = [0, *([stated] if stated else of_set or _levels([self.extent]))][-2:]
+        low, high, margin = self.extent.low, self.extent.high, _FAR * (white - black)
+        is_unit = self.extent.is_float and low < high <= 1 + _OVERSHOOT and white - black >= 255
+        if of_set and (low < black - margin or high > white + margin or (is_unit and low >= 0)):
+            raise ValueError(
+                f"its values run from {low:g} to {high:g}, and the other images' from "
+                f"{black:g} to {white:g}. If it has another scale, state that with --white"
+            )
+        blacks, whites = np.float32([black] * 4), np.float32([white] * 4)
+        bands = self.values.shape[2]
+        if bands == 4 and self.values[:, :, 3].max() > white:  # only the alpha has the full range
+            whites[3] = _FULL
+        pixels = np.empty(self.values.shape, np.uint8)
+        for start in range(0, len(pixels), 256):  # floats for all rows could fill the memory
+            rows = slice(start, start + 256)
+            shares = (self.values[rows] - blacks[:bands]) / (whites - blacks)[:bands]
+            if self.tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # as in some X-rays
+                shares = 1 - shares
+            pixels[rows] = (np.nan_to_num(shares).clip(0, 1) * 255).round()
+        return Image.fromarray(pixels[:, :, 0] if bands == 1 else pixels)
 
 
 def _decode_bytes(path: str | Path, swap: bool) -> np.ndarray:

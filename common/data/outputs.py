@@ -1,38 +1,62 @@
 """We replace only what we wrote. A hidden file in each folder of results holds a receipt for each:
-the fingerprints of its name and of its bytes."""
+the fingerprints of its name and of its bytes. One job at a time owns a result."""
 
+import fcntl
 import functools
 import os
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import IO, Any
 
 from common import distributed, log
 from common.data.fingerprints import digest, of_file
 from common.errors import UserError, refuse_if
 
 _RECEIPTS = ".five-trainers-receipts"
-_claimed: dict[Path, bool] = {}  # and whether each has its receipt yet
+_claimed: dict[Path, str] = {}  # by which flag. A run's own files have none
+_without_receipt: set[Path] = set()
+_locks: dict[Path, IO[str]] = {}
+_new_folders: list[Path] = []
 
 
 def claim(paths: Iterable[Path], flag: str = "--output") -> None:
-    """Call this before the work. It refuses unless each path is free, or holds what we wrote."""
+    """Call this before the work. It refuses unless each path is free, or holds what we wrote.
+    Until this job ends, no other can claim the first of them."""
     receipts_in = functools.cache(_read_receipts)
-    for path in paths if distributed.is_main() else []:
+    for place, path in enumerate(paths if distributed.is_main() else []):
         check_writable(path, flag)
-        is_taken = path.is_file() and path.stat().st_size
+        if place == 0:
+            _lock(path.absolute(), flag)
         refuse_if(
-            is_taken and _receipt(path.name, path) not in receipts_in(path.parent),
+            _is_foreign(path, receipts_in(path.parent)),
             f"{flag}: {path} exists, and is not from this command or has been changed since. "
             "Remove it, or choose another name.",
         )
-        _claimed[path.absolute()] = False
+        _claimed[path.absolute()] = flag
+        _without_receipt.add(path.absolute())
 
 
 def adopt(paths: Iterable[Path]) -> None:
     """For a run's own files, which need no check: they get receipts when they are written."""
-    if distributed.is_main():
-        _claimed.update({path.absolute(): False for path in paths})
+    for path in paths if distributed.is_main() else []:
+        _claimed.setdefault(path.absolute(), "")
+        _without_receipt.add(path.absolute())
+
+
+def check_still_ours(path: Path) -> None:
+    """Call this just before a claimed file is replaced or removed."""
+    flag = _claimed.get(path.absolute())
+    refuse_if(
+        flag and path.exists() and _is_foreign(path, _read_receipts(path.parent)),
+        f"{flag}: {path} appeared or changed during this job, and is kept. Move it away, and run "
+        "the same command again.",
+    )
+
+
+def _is_foreign(path: Path, receipts: set[str]) -> bool:
+    return path.is_file() and path.stat().st_size > 0 and _receipt(path.name, path) not in receipts
 
 
 def check_writable(path: Path, flag: str) -> None:
@@ -56,14 +80,13 @@ def add_receipt(path: Path, content: Path) -> None:
                 file.write(f"\n{_receipt(path.name, content)}")  # a kill may tear the last line
         except PermissionError as error:  # in a shared folder, it may be another user's
             log.warn_once("receipt", f"{error}. A repeat may refuse to replace {path}.")
-        _claimed[path.absolute()] = True
+        _without_receipt.discard(path.absolute())
 
 
 def add_missing_receipts() -> None:
     """For the files that a script has written in its own way."""
-    for path, has_receipt in _claimed.items():
-        if not has_receipt and path.is_file():
-            add_receipt(path, path)
+    for path in filter(Path.is_file, sorted(_without_receipt)):
+        add_receipt(path, path)
 
 
 def _receipt(name: str, content: Path) -> str:
@@ -75,3 +98,37 @@ def _read_receipts(folder: Path) -> set[str]:
     file = folder / _RECEIPTS
     lines = file.read_text(errors="replace").splitlines() if os.access(file, os.R_OK) else []
     return {*lines, *(line.partition(" ")[0] for line in lines)}
+
+
+# ---------------------------------------------------------------------------------------- locks
+
+
+def lock_file(file: IO[Any], refusal: str) -> None:
+    try:
+        # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise UserError(refusal) from error
+    except OSError as error:
+        log.warn(f"cannot lock {file.name} ({error.strerror}): start only one job on it")
+
+
+def _lock(path: Path, flag: str) -> None:
+    lock = path.parent.resolve() / f".{path.name[:200]}.lock"
+    if lock in _locks:  # closing a second handle would release the lock
+        return
+    _new_folders.extend(folder for folder in reversed(lock.parents) if not folder.exists())
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(lock, flag)
+    file = lock.open("a")
+    lock_file(file, f"{flag}: another job is writing {path}. Wait for it, or choose another name.")
+    _locks[lock] = file
+
+
+def release() -> None:
+    """At the end of a job. One that wrote nothing leaves nothing behind."""
+    for lock in _locks:
+        lock.unlink(missing_ok=True)
+    for folder in reversed(_new_folders):
+        with suppress(OSError):  # it holds results
+            folder.rmdir()

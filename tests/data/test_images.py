@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from common import log
 from common.data import demo
-from common.data.images import list_images, read_image, read_size
+from common.data.files import PathList
+from common.data.images import find_white, list_images, read_image, read_size
 from common.errors import Unreadable, UserError
 
 
@@ -116,36 +117,35 @@ def scaled(bits):
     return (LEVELS * (2**bits - 1) / 255).round().astype(np.uint16)
 
 
-def greys(path):
-    return np.asarray(read_image(path))[0, :, 0].tolist()
+def greys(path, white=None):
+    return np.asarray(read_image(path, white=white))[0, :, 0].tolist()
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
 @pytest.mark.parametrize("bands", [1, 2, 3, 4])
-def test_a_png_of_any_depth_fills_the_range(tmp_path, warnings, bits, bands):
+def test_a_png_of_any_depth_fills_the_range(tmp_path, bits, bands):
     colours = [0, 1, 2] if bands > 2 else [0]
     opaque = np.full((4, 6, bands - len(colours)), 65535 if bits % 4 else 2**bits - 1)
     path = write_png(tmp_path / "a.png", np.dstack([scaled(bits)[:, :, colours], opaque]))
     assert (np.asarray(read_image(path)) == LEVELS[:, :, colours]).all()
-    assert len(warnings) == (bits < 16)
 
 
 @pytest.mark.parametrize("bits", [12, 16])
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize(("packed", "planar"), [(False, False), (True, False), (False, True)])
-def test_16_bit_colour_tiffs(tmp_path, warnings, bits, order, packed, planar):
+def test_16_bit_colour_tiffs(tmp_path, bits, order, packed, planar):
     path = write_tiff(tmp_path / "a.tif", scaled(bits), order, packed, planar)
     assert (np.asarray(read_image(path)) == LEVELS).all()
 
 
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("packed", [False, True])
-def test_signed_16_bit_tiffs(tmp_path, warnings, order, packed):
+def test_signed_16_bit_tiffs(tmp_path, order, packed):
     values = np.array([[[-1000], [600], [3000]]])
     assert greys(write_tiff(tmp_path / "a.tif", values, order, packed, False)) == [0, 102, 255]
 
 
-def test_signed_bytes(tmp_path, warnings):
+def test_signed_bytes(tmp_path):
     values = np.array([[-100, -20, 100]], np.int8).view(np.uint8)
     Image.fromarray(values).save(tmp_path / "a.tif", tiffinfo={339: 2})
     assert greys(tmp_path / "a.tif") == [0, 102, 255]
@@ -158,19 +158,20 @@ def test_a_grey_tiff_with_a_quarter_turn(tmp_path, values):
     assert read_size(path) == (4, 6)
 
 
-def test_a_stated_depth_is_honoured(tmp_path, warnings):
+def test_a_stated_depth_is_honoured(tmp_path):
     dim, twelve = np.array([[[0], [257], [819]]], np.uint16), chunk(b"sBIT", b"\x0c")
     assert greys(write_png(tmp_path / "unscaled.png", dim, twelve)) == [0, 16, 51]
     assert greys(write_png(tmp_path / "scaled.png", dim * 16, twelve)) == [0, 16, 51]
     (tmp_path / "a.pgm").write_bytes(b"P5 3 1 4095\n" + dim.astype(">u2").tobytes())
     assert greys(tmp_path / "a.pgm") == [0, 16, 51]
     Image.fromarray(dim[:, :, 0]).save(tmp_path / "a.tif", tiffinfo={281: 4095})
-    assert greys(tmp_path / "a.tif") == [0, 16, 51] and not warnings
+    assert greys(tmp_path / "a.tif") == [0, 16, 51]
 
     assert greys(write_png(tmp_path / "dark.png", dim, chunk(b"sBIT", b"\x10"))) == [0, 1, 3]
     (tmp_path / "dark.ppm").write_bytes(b"P6 1 1 65535\n" + dim.astype(">u2").tobytes())
     assert read_image(tmp_path / "dark.ppm").getpixel((0, 0)) == (0, 1, 3)
-    assert ["almost black" in warning for warning in warnings] == [True, True]
+    assert find_white(list_images(tmp_path, "--x"), None) is None
+    assert greys(tmp_path / "a.tif", white=[1023]) == [0, 16, 51]
 
 
 @pytest.mark.parametrize(
@@ -189,17 +190,53 @@ def test_a_stated_depth_is_honoured(tmp_path, warnings):
         (">u2", [0, 1638, 4095], {}, [0, 102, 255]),
     ],
 )
-def test_signed_float_and_missing_values(tmp_path, warnings, dtype, values, tags, levels):
+def test_signed_float_and_missing_values(tmp_path, dtype, values, tags, levels):
     Image.fromarray(np.array([values], dtype)).save(tmp_path / "a.tif", tiffinfo=tags)
     assert greys(tmp_path / "a.tif") == levels
 
 
-def test_a_hot_pixel_does_not_hide_that_an_image_is_dark(tmp_path, warnings):
-    values = np.arange(4000, dtype=np.uint16).reshape(40, 100)
-    values[0, 0] = 65535
-    Image.fromarray(values).save(tmp_path / "a.png")
-    read_image(tmp_path / "a.png")
-    assert len(warnings) == 1 and "a.png is read as almost black" in warnings[0]
+def write_set(folder, dtype, *rows):
+    paths = [folder / f"{number}.tif" for number in range(len(rows))]
+    for path, row in zip(paths, rows, strict=True):
+        Image.fromarray(np.array([row], dtype)).save(path)
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "white", "level"),
+    [
+        ("u2", [[800, 1020], [800, 4000], [800, 0]], [0, 4095], 50),
+        ("u2", [[800, 1020], [800, 40000]], [0, 65535], 3),
+        ("u2", [[20 * 257, 0], [20 * 257, 257]], [0, 65535], 20),
+        ("u2", [[800] * 4000 + [65535], [800, 4000]], [0, 4095], 50),  # a hot pixel
+        ("f4", [[0.4, 0.5], [0.4, 2]], [0, 2], 51),
+        ("i4", [[600, -1000], [600, 3000], [600, 700]], [-1000, 3000], 102),
+    ],
+)
+def test_a_value_means_the_same_in_every_file_of_a_set(tmp_path, dtype, rows, white, level):
+    paths = write_set(tmp_path, dtype, *rows)
+    (tmp_path / "broken.png").write_text("no image")
+    Image.new("L", (1, 1), level).save(tmp_path / "bytes.png")
+    assert find_white(PathList(list_images(tmp_path, "--x")), None) == white
+    assert {greys(path, white)[0] for path in [*paths, tmp_path / "bytes.png"]} == {level}
+
+
+def test_an_image_on_another_scale_is_refused(tmp_path):
+    near, far, unit, signed = write_set(tmp_path, "f4", [0, 4300], [0, 9000], [0, 1], [-3000, 0])
+    assert greys(near, [4095]) == [0, 255]
+    for path in (far, unit, signed):
+        with pytest.raises(Unreadable, match=r"from 0 to 4095.*--white"):
+            read_image(path, white=[4095])
+    for wrong in ([0], [5, 5], [0, 1, 2], [np.nan]):
+        with pytest.raises(UserError, match="--white takes"):
+            find_white([near], wrong)
+
+
+def test_pillow_does_not_cut_an_opened_deep_image_to_bytes(tmp_path):
+    with Image.open(write_png(tmp_path / "a.png", scaled(12))) as image:
+        assert np.array_equal(read_image(image, white=find_white([image], None)), LEVELS)
+    with pytest.raises(Unreadable, match="compressed planes"):
+        read_image(write_tiff(tmp_path / "a.tif", scaled(12), "<", packed=True, planar=True))
 
 
 def raw_profile(name, data):
@@ -247,14 +284,14 @@ def test_another_kind_of_file_is_refused(tmp_path):
 def test_an_image_in_memory_reads_as_its_file_does(real_data):
     for path in list_images(real_data / "image_formats", "--input"):
         with Image.open(path) as image:
-            if image.mode == "I;16":
-                with pytest.raises(UserError, match="give its path"):
-                    read_image(image)
-                continue
             expected = read_image(path)
             assert read_image(image).tobytes() == expected.tobytes(), path
             assert read_size(image) == expected.size
-            assert read_image(ImageOps.exif_transpose(image)).size == expected.size
+            if image.mode == "I;16":
+                with pytest.raises(UserError, match="give its path"):
+                    read_image(image.copy())
+            else:
+                assert read_image(ImageOps.exif_transpose(image)).size == expected.size
 
 
 def test_arrays_and_tensors_are_bytes_in_their_usual_order():

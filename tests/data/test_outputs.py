@@ -1,13 +1,15 @@
 """Which files may be replaced."""
 
+import errno
+import multiprocessing
 import shutil
 
 import pytest
 
 from common.cache import optional_cache
 from common.data import outputs
-from common.data.files import output_file, write_text
-from common.errors import UserError
+from common.data.files import output_file, together, write_atomically, write_text
+from common.errors import RunError, UserError
 
 
 def test_a_file_is_replaced_only_while_it_holds_what_we_wrote(tmp_path):
@@ -57,3 +59,50 @@ def test_a_result_that_training_writes_again_stays_ours(tmp_path):
     outputs._claimed.clear()
     write_text(tmp_path / "scores.csv", "from training")
     assert output_file(tmp_path, "scores.csv").read_text() == "from training"
+
+
+def test_a_file_that_appears_during_the_job_is_kept(tmp_path):
+    path = output_file(tmp_path, "rows.csv")
+    path.write_text("mine")
+    with pytest.raises(UserError, match=r"rows\.csv appeared or changed during this job"):
+        write_text(path, "rows")
+    assert path.read_text() == "mine" and not list(tmp_path.glob(".*.tmp"))
+
+
+def test_files_are_replaced_together_or_not_at_all(tmp_path):
+    def write(text, is_full=False):
+        with together():
+            write_text(tmp_path / "tags.txt", text)
+            with write_atomically(tmp_path / "model") as temporary:
+                temporary.write_text(text)
+                if is_full:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+
+    write("old")
+    with pytest.raises(RunError, match="No space"):
+        write("new", is_full=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
+    write("new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new", "new"]
+
+
+def test_one_job_at_a_time_owns_an_output(tmp_path):
+    def other_job(name):
+        outputs._locks.clear()
+        try:
+            output_file(tmp_path / "new" / name, "rows.csv")
+        except UserError as error:
+            raise SystemExit(2 if "another job is writing" in str(error) else 1) from error
+        outputs._new_folders.clear()
+        outputs.release()
+
+    def exit_code(name):
+        job = multiprocessing.get_context("fork").Process(target=other_job, args=[name])
+        job.start()
+        job.join()
+        return job.exitcode
+
+    output_file(tmp_path / "new", "rows.csv")
+    assert [exit_code("rows.csv"), exit_code("other.csv")] == [2, 0]
+    outputs.release()
+    assert not list(tmp_path.iterdir())

@@ -15,9 +15,10 @@ from PIL import Image
 
 from common import checkpoint, log, resume
 from common.data import splits, tables, video
-from common.data.files import output_file, write_atomically
+from common.data.files import output_file, together, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.images import read_image
+from common.data.outputs import check_still_ours
 from common.errors import refuse_if
 from common.methods.mmvid import footage, text
 from common.methods.mmvid.data import TEXT_TITLE, visible_cells
@@ -134,13 +135,13 @@ class Clips:
     def write(self, index: int, clip: np.ndarray) -> str:
         """Write uint8 [T, S, S, 3], and return the fingerprint of its files."""
         gif, mp4 = self.files(index)
-        for old in (self.table, gif, mp4):  # a kill must not leave old beside new
-            old.unlink(missing_ok=True)
+        check_still_ours(self.table)
+        self.table.unlink(missing_ok=True)  # it would name new clips by old prompts
         first, *rest = map(Image.fromarray, clip)
-        with write_atomically(gif) as file:
-            duration = 1000 / self.args.fps
+        duration = 1000 / self.args.fps
+        with together(), write_atomically(gif) as file:
             first.save(file, "gif", save_all=True, append_images=rest, duration=duration, loop=0)
-        video.write_video(mp4, clip, self.args.fps)
+            video.write_video(mp4, clip, self.args.fps)
         print(gif, flush=True)
         return digest(map(of_file, (gif, mp4)))
 

@@ -1,12 +1,15 @@
 """From logits to tags, and writing them as rows and sidecars. Writing a model's exports."""
 
-import contextlib
+import io
 import json
+import logging
 import os
 import re
 import sys
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,13 @@ from torch import Tensor
 
 from common import checkpoint, distributed, log, resume
 from common.data import outputs, splits
-from common.data.files import PathList, output_file, write_atomically, write_text
+from common.data.files import PathList, output_file, together, write_atomically, write_text
 from common.data.images import IMAGE_SUFFIXES
 from common.data.label_files import clean_tag, find_sidecar, tag_key, with_spaces
 from common.data.tables import read_text
-from common.errors import RunError, refuse_if, require
+from common.errors import UserError, refuse_if, require
 from common.methods.tagger.data import listed_names, warn_of_unknown, without
+from common.methods.tagger.transforms import bucket_size
 
 Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
 UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
@@ -168,45 +172,54 @@ def claim_export(output: str) -> dict[str, Path]:
 
 
 def export(model: Any, about: dict[str, Any], paths: dict[str, Path], args: Namespace) -> None:
-    write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
-    if path := paths.get(".safetensors"):
-        fields = {"args": resume.stored_args(args), "seen": splits.seen_by(args.checkpoint)}
-        checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
-    if path := paths.get(".onnx"):
-        _export_onnx(model.cpu(), about, path, args)
+    graph = _as_onnx(model.cpu(), about, args) if ".onnx" in paths else b""
+    with together():
+        write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
+        if path := paths.get(".safetensors"):
+            fields = {"args": resume.stored_args(args), "seen": splits.seen_by(args.checkpoint)}
+            checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
+        if path := paths.get(".onnx"):
+            with write_atomically(path) as temporary:
+                temporary.write_bytes(graph)
     log.info(f"wrote {', '.join(map(str, paths.values()))}")
 
 
 @torch.no_grad()
-def _export_onnx(model: Any, about: dict[str, Any], path: Path, args: Namespace) -> None:
-    """Write the graph only if it computes what the model does, also at another batch size."""
+def _as_onnx(model: Any, about: dict[str, Any], args: Namespace) -> bytes:
+    """A graph that computes what the model does, at any batch size and, with --arb, any shape."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         runtime = require(package, "ONNX export (the packages onnx, onnxscript and onnxruntime)")
-    example = torch.rand(3, 3, args.image_size, args.image_size)
-    options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
-    options["dynamic_shapes"] = ({0: "batch"},)
-    with contextlib.redirect_stdout(sys.stderr):
-        program: Any = torch.onnx.export(model, (example[:2],), verbose=False, **options)
-    threshold = about.get("threshold", UNFITTED)
+    side, threshold = args.image_size, about.get("threshold", UNFITTED)
     metadata = {  # what a program needs besides the graph, which normalises its input itself
         "tags": about["tags"],
         "threshold": threshold,
         "thresholds": about.get("thresholds") or [threshold] * len(about["tags"]),
-        "size": [args.image_size, args.image_size],
+        "size": [side, side],
         "resample": "bicubic" if args.arb else "bilinear",
         "arb": bool(args.arb),
         "multi_label": about["multi_label"],
+        "white": args.white,
     }
-    program.model.metadata_props.update({key: json.dumps(x) for key, x in metadata.items()})
-    graph = program.model_proto.SerializeToString()
-
-    session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-    actual = torch.from_numpy(session.run(None, {"input": example.numpy()})[0])
-    expected = model(example)
-    difference = (actual - expected).abs().max()
-    if not difference <= 1e-3 * expected.abs().max().clamp(min=1):
-        raise RunError(f"the ONNX model differs from PyTorch's by {difference:.2g}; not written")
-    with write_atomically(path) as temporary:
-        temporary.write_bytes(graph)
-    if args.arb:
-        log.warn(f"{path} takes squares, so with --arb its tags differ from --mode predict's")
+    axes = {0: "batch", 2: "height", 3: "width"} if args.arb else {0: "batch"}
+    ratios = [(4, 3), (1, 1), (3, 1), (2, 3)]
+    sizes = [bucket_size(ratio, side) for ratio in ratios] if args.arb else [(side, side)]
+    examples = [torch.rand(3, 3, height, width) for width, height in sizes]
+    options = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": (axes,)}
+    refusal = f"{args.model_name} cannot be exported to ONNX{' with --arb' if args.arb else ''}"
+    advice = "For the weights alone, give an --output that ends in .safetensors"
+    logging.disable()  # the exporter would print thousands of lines, and its error says as much
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            program: Any = torch.onnx.export(model, (examples[0][:2],), verbose=False, **options)
+        program.model.metadata_props.update({key: json.dumps(x) for key, x in metadata.items()})
+        graph = program.model_proto.SerializeToString()
+        session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+        results = [session.run(None, {"input": example.numpy()})[0] for example in examples]
+    except Exception as error:  # the exporter and the runtime each have many kinds of their own
+        reason = textwrap.shorten(str(error.__cause__ or error), 100)
+        raise UserError(f"{refusal} ({reason}). {advice}") from error
+    for expected, actual in zip(map(model, examples), results, strict=True):
+        difference = (torch.from_numpy(actual) - expected).abs().max()
+        is_close = difference <= 1e-3 * expected.abs().max().clamp(min=1)
+        refuse_if(not is_close, f"{refusal} (its outputs differ by {difference:.2g}). {advice}")
+    return graph

@@ -32,6 +32,11 @@ def area_size(size: Size, side: int, grid: int = 8) -> Size:
     return max(grid, new_width // grid * grid), max(grid, new_height // grid * grid)
 
 
+def bucket_size(size: Size, side: int) -> Size:
+    grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
+    return area_size(_capped(size), side, grid)
+
+
 def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
     """Resize to the area side x side and crop from the top left. An image that does not quite
     cover `size`, or would lose more than a margin, is stretched to it instead."""
@@ -47,11 +52,10 @@ def build_buckets(paths: PathList | list[Any], side: int, at_least: int = 1) -> 
         sizes = [_size_of(image) for image in paths]
     else:
         sizes = distributed.shared_map(_size_of, paths, threads=8)
-    grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
     members: dict[Size, list[int]] = defaultdict(list)
     usual = statistics.mode([size for size in sizes if size] or [(1, 1)])
     for index, size in enumerate(sizes):  # an unreadable file joins readable ones, to be replaced
-        members[area_size(_capped(size or usual), side, grid)].append(index)
+        members[bucket_size(size or usual, side)].append(index)
     while len(members) > 1:
         rarest = min(members, key=lambda size: (len(members[size]), size))
         if len(members[rarest]) >= at_least:

@@ -5,8 +5,6 @@ import csv
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -188,37 +186,65 @@ def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_onnx_export_matches_predict(trained, photos, tmp_path):
+def test_predict_load_and_the_manuals_onnx_program_agree(photos, tmp_path, monkeypatch, capsys):
+    """With --arb, on photos of any shape: one lies on its side, and one is a large JPEG."""
     pytest.importorskip("onnxscript")
-    runtime = pytest.importorskip("onnxruntime")
-    run(SCRIPT, "--mode", "export", "--checkpoint", trained, "--output", tmp_path)
-    flags = ["--input", photos / "1.png", "--threshold", 0, "--output", tmp_path / "p.jsonl"]
-    run(SCRIPT, "--mode", "predict", "--checkpoint", trained, *flags)
-    image = Image.open(photos / "1.png").resize((48, 48), Image.Resampling.BILINEAR)
-    pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
-    (logits,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": pixels})
-    scores = dict(
-        zip(
-            (tmp_path / "tags.txt").read_text().splitlines(),
-            1 / (1 + np.exp(-logits[0])),
-            strict=True,
-        )
-    )
-    assert scores == pytest.approx(predictions(tmp_path / "p.jsonl")[0]["tags"], abs=1e-3)
-
-    # The manual's program, on a photo that lies on its side.
+    folder, inputs, exported = tmp_path / "run", tmp_path / "inputs", tmp_path / "exported"
+    run(SCRIPT, *SMALL, "--imgs_train", photos, "--arb", "auto", "--out_dir", folder)
+    run(SCRIPT, "--mode", "export", "--checkpoint", folder, "--output", exported)
+    inputs.mkdir()
     exif = Image.Exif()
-    exif[0x0112] = 6
-    tagged = next(path for path in sorted(photos.glob("*.txt")) if path.read_text() == "red")
-    upright = Image.open(tagged.with_suffix(".png"))
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif)
+    for number, size in enumerate([(60, 40), (50, 50), (400, 30), (41, 97), (1500, 1000)]):
+        exif[0x0112] = 1 if number else 6
+        Image.open(photos / f"{number}.png").resize(size).save(inputs / f"{number}.jpg", exif=exif)
+    flags = ["--input", inputs, "--output", tmp_path / "p.jsonl", "--threshold", 0]
+    run(SCRIPT, "--mode", "predict", "--checkpoint", folder, *flags)
+
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tagger.md").read_text(), re.DOTALL)
-    program = next(block for block in blocks if "onnxruntime" in block).replace("exported/", "")
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    flags = ["--input", tmp_path / "a.jpg", "--output", tmp_path / "p.jsonl"]
-    run(SCRIPT, "--mode", "predict", "--checkpoint", trained, *flags)
-    expected = predictions(tmp_path / "p.jsonl")[0]["tags"]
-    assert expected and ast.literal_eval(printed) == pytest.approx(expected, abs=1e-3)
+    program = next(block for block in blocks if "onnxruntime" in block).replace(">= least", ">= 0")
+    tagger = train_tagger.load(exported, "cpu")
+    monkeypatch.chdir(tmp_path)
+    for row in predictions(tmp_path / "p.jsonl"):
+        expected = pytest.approx(row["tags"], abs=2e-4)
+        assert tagger.predict([row["path"], Image.open(row["path"])], 0) == [expected, expected]
+        exec(program.replace("a.jpg", row["path"]), {})
+        assert ast.literal_eval(capsys.readouterr().out) == expected
+
+    # A backbone that ONNX cannot take leaves the old export whole.
+    before = {path: path.read_bytes() for path in exported.iterdir()}
+    line = "        logits = self.head(self.tokens(pixels))\n"
+    branch = "        pixels = pixels if pixels.sum() > 0 else pixels + 0\n"
+    edited = tmp_path / "branching.py"
+    edited.write_text((ROOT / SCRIPT).read_text().replace(line, branch + line))
+    result = run(edited, "--mode", "export", "--checkpoint", folder, "--output", exported, code=2)
+    assert len(result.text.splitlines()) == 1 and "cannot be exported to ONNX" in result.text
+    assert before == {path: path.read_bytes() for path in exported.iterdir()}
+
+
+@pytest.mark.slow
+def test_a_model_keeps_the_white_of_its_16_bit_images(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(32):
+        tag, level = [("dim", 700), ("bright", 2800)][number % 2]
+        (tmp_path / "photos" / tag).mkdir(parents=True, exist_ok=True)
+        values = (level * rng.uniform(0.8, 1.3, (48, 48))).astype(np.uint16)
+        Image.fromarray(values).save(tmp_path / "photos" / tag / f"{number}.png")
+    flags = ["--imgs_train", tmp_path / "photos", "--augment", "none", "--out_dir", tmp_path / "r"]
+    run(SCRIPT, *SMALL, *flags, "--epochs", 8, "--eval_every", 8)
+    assert newest(tmp_path / "r")["args"]["white"] == [0, 4095]
+    (tags,) = train_tagger.load(tmp_path / "r").predict([tmp_path / "photos/dim/0.png"])
+    assert list(tags) == ["dim"]
+    Image.fromarray(values * 16).save(tmp_path / "b.png")
+    command = [
+        "--mode",
+        "predict",
+        "--checkpoint",
+        tmp_path / "r",
+        "--input",
+        tmp_path / "full.png",
+    ]
+    assert "--white" in run(SCRIPT, *command, code=2).stderr
+    assert "bright" in run(SCRIPT, *command, "--white", 65535).stdout
 
 
 @pytest.mark.slow
