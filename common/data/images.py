@@ -266,7 +266,7 @@ class _Deep:
         if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
             self.bits = 16
         if image.mode == "L":
-            values = np.asarray(image).view(np.int8)
+            values: np.ndarray = np.asarray(image).view(np.int8)
         elif image.mode.startswith("RGB"):
             values = _decode_bytes(path, swap=False).astype(np.uint16)
             values <<= 8
@@ -316,14 +316,14 @@ class _Deep:
                 f"its values run from {low:g} to {high:g}, and the other images' from "
                 f"{black:g} to {white:g}. If it has another scale, state that with --white"
             )
-        blacks, whites = np.float32([black] * 4), np.float32([white] * 4)
         bands = self.values.shape[2]
+        spans = np.full(bands, white - black, np.float32)
         if bands == 4 and self.values[:, :, 3].max() > white:  # only the alpha has the full range
-            whites[3] = _FULL
+            spans[3] = _FULL
         pixels = np.empty(self.values.shape, np.uint8)
         for start in range(0, len(pixels), 256):  # floats for all rows could fill the memory
             rows = slice(start, start + 256)
-            shares = (self.values[rows] - blacks[:bands]) / (whites - blacks)[:bands]
+            shares = (self.values[rows] - np.float32(black)) / spans
             if self.tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # as in some X-rays
                 shares = 1 - shares
             pixels[rows] = (np.nan_to_num(shares).clip(0, 1) * 255).round()

@@ -204,13 +204,14 @@ def _as_onnx(model: Any, about: dict[str, Any], args: Namespace) -> bytes:
     ratios = [(4, 3), (1, 1), (3, 1), (2, 3)]
     sizes = [bucket_size(ratio, side) for ratio in ratios] if args.arb else [(side, side)]
     examples = [torch.rand(3, 3, height, width) for width, height in sizes]
-    options = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": (axes,)}
+    options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+    options |= {"dynamic_shapes": (axes,), "verbose": False}
     refusal = f"{args.model_name} cannot be exported to ONNX{' with --arb' if args.arb else ''}"
     advice = "For the weights alone, give an --output that ends in .safetensors"
     logging.disable()  # the exporter would print thousands of lines, and its error says as much
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            program: Any = torch.onnx.export(model, (examples[0][:2],), verbose=False, **options)
+            program: Any = torch.onnx.export(model, (examples[0][:2],), **options)
         program.model.metadata_props.update({key: json.dumps(x) for key, x in metadata.items()})
         graph = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])

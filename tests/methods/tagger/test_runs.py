@@ -235,14 +235,7 @@ def test_a_model_keeps_the_white_of_its_16_bit_images(tmp_path):
     (tags,) = train_tagger.load(tmp_path / "r").predict([tmp_path / "photos/dim/0.png"])
     assert list(tags) == ["dim"]
     Image.fromarray(values * 16).save(tmp_path / "b.png")
-    command = [
-        "--mode",
-        "predict",
-        "--checkpoint",
-        tmp_path / "r",
-        "--input",
-        tmp_path / "full.png",
-    ]
+    command = ["--mode", "predict", "--checkpoint", tmp_path / "r", "--input", tmp_path / "b.png"]
     assert "--white" in run(SCRIPT, *command, code=2).stderr
     assert "bright" in run(SCRIPT, *command, "--white", 65535).stdout
 
