@@ -114,6 +114,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     about = "the masks' unlabelled value: N of N classes, 0 if they count from 1, 0xRRGGBB, or rest"
     add("--ignore_index", None, about, type=str.lower)
     splits.add_flags(parser)
+    flags.add_white(parser)
 
     paper = PAPER_VIEWS
     add = parser.group("views", kind="fixed", modes=["train", "eval", "predict"])
@@ -294,9 +295,10 @@ def make_levels(args: Namespace) -> list[Level]:
     ]
 
 
-def read_photo(path: Path, side: int, how: Namespace) -> Image.Image:
+def read_photo(path: Path, min_scale: float, args: Namespace) -> Image.Image:
     """A large JPEG may come smaller, if its smallest crop still has the pixels of a view."""
-    return images.read_image(path, side / how.min_scale**0.5 if how.min_scale else None)
+    least_side = args.image_size / min_scale**0.5 if min_scale else None
+    return images.read_image(path, least_side, args.white)
 
 
 def two_boxes(size: tuple[int, int], how: Namespace, rng: np.random.Generator) -> list[Box]:
@@ -394,7 +396,7 @@ class Samples:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         args = self.args
-        image = read_photo(self.paths[index], args.image_size, args)
+        image = read_photo(self.paths[index], args.min_scale, args)
         boxes = two_boxes(image.size, args, rng)
         views = [box.view(image, args.image_size) for box in boxes]
         if args.colour:
@@ -605,17 +607,17 @@ def contrastive_loss(
 class ProbePairs:
     """Two fixed views of each photo, plain and then recoloured. No flag or seed changes them."""
 
-    def __init__(self, photos: data.Photos, side: int, patch_size: int) -> None:
-        self.paths = photos.paths
-        self.side = side
-        self.grid = side // patch_size
+    def __init__(self, photos: data.Photos, patch_size: int, args: Namespace) -> None:
+        self.paths, self.args = photos.paths, args
+        self.side = args.image_size
+        self.grid = self.side // patch_size
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         rng = np.random.default_rng(index)  # the loader's generator would follow --seed
-        image = read_photo(self.paths[index], self.side, PAPER_VIEWS)
+        image = read_photo(self.paths[index], PAPER_VIEWS.min_scale, self.args)
         a, b = two_boxes(image.size, PAPER_VIEWS, rng)
         views = [a.view(image, self.side), b.view(image, self.side)]
         views += [recolour(view, number, PAPER_VIEWS, rng) for number, view in enumerate(views)]
@@ -632,7 +634,7 @@ def evaluate(
     how often the photos of `bank` that are nearest to a photo have its class."""
     if not photos:
         return {}
-    pairs = EvalLoader(ProbePairs(photos, args.image_size, backbone.patch_size), args)
+    pairs = EvalLoader(ProbePairs(photos, backbone.patch_size, args), args)
     metrics = probes.correspondence(backbone, pairs, args)
     return metrics | (probes.knn(backbone, bank, photos, args) if bank else {})
 
@@ -654,6 +656,7 @@ def validate(
 
 def eval_checkpoint(args: Namespace) -> None:
     val, bank = data.read_validation_data(args)
+    args.white = images.find_white(data.paths_of(val, bank), args.white)
     backbone = restore(args)
     metrics = evaluate(backbone, val, bank, args)
     if args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists()):
@@ -673,6 +676,7 @@ def eval_checkpoint(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     sets = data.read_sets(args)
     photos, val = sets.train, sets.val
+    args.white = images.find_white(data.paths_of(photos, val, sets.test), args.white)
     log.info(f"{len(photos)} training images, {len(val) or 'no'} validation images")
     bank = data.knn_bank(photos, val, args.knn_images)
     miou = segmentation.MiouProbe(args, photos) if args.probe_root else None

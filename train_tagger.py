@@ -703,7 +703,8 @@ def eval_checkpoint(args: Namespace) -> None:
     about.setdefault("fitted_on", splits.pack(labels.keys))  # unless we know, it may be this set
     values, scores = evaluate(models, EvalLoader(val, args, buckets=val.buckets), about, args)
     if tables and distributed.is_main():
-        report.write_tables(tables, labels, scores)
+        with files.together():
+            report.write_tables(tables, labels, scores)
     print_metrics(values)
 
 

@@ -1293,6 +1293,7 @@ def export(args: Namespace) -> None:
     if args.modality:
         output = files.output_file(args.output, "classifier.safetensors")
         results.write_model(output, model, model.about, args, seen)
+        log.info(f"wrote {output}")
     else:
         results.write_backbones(model, Path(args.output), seen)
 

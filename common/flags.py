@@ -60,7 +60,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
     add("--checkpoint", None, "a checkpoint, an export or a run folder", type=path)
-    add = parser.group("what to do", kind="action", modes=["predict"])
+    add = parser.group("what to do", kind="action", modes=["predict", "search"])
     add("--input", None, "what to predict on; see the commands above")
     add = parser.group("what to do", kind="action", modes=others)
     add("--output", None, "a folder for the results, or their one file", type=path)

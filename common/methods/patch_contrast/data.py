@@ -14,7 +14,7 @@ from common.data import splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
 from common.data.fingerprints import digest, of_files
-from common.data.images import list_images, read_image, thumbnail, to_tensor
+from common.data.images import Levels, find_white, list_images, read_image, thumbnail, to_tensor
 from common.errors import refuse_if, some
 from common.methods.patch_contrast.demo import write_scenes
 
@@ -53,6 +53,10 @@ class Sets(NamedTuple):
     val: Photos  # these two may be empty
     test: Photos
     seen: dict[str, Any]
+
+
+def paths_of(*sets: Photos | None) -> PathList:
+    return PathList(path for photos in sets if photos for path in photos.paths)
 
 
 def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
@@ -121,8 +125,8 @@ def knn_bank(train: Photos, scored: Photos, limit: int) -> Photos | None:
 class SingleViews:
     """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
-    def __init__(self, images: PathList | list[Any], side: int, whole: bool = False) -> None:
-        self.images = images
+    def __init__(self, images: Any, side: int, white: Levels, whole: bool = False) -> None:
+        self.images, self.white = images, find_white(images, white)
         self.side = side
         self.whole = whole
 
@@ -130,7 +134,7 @@ class SingleViews:
         return len(self.images)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.images[index], least_side=self.side)
+        image = read_image(self.images[index], white=self.white)
         if self.whole:
             return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
         return {"image": to_tensor(_centre_view(image, self.side))}

@@ -11,7 +11,7 @@ import torch
 
 from common import checkpoint, distributed, log
 from common.data import fingerprints
-from common.data.files import PathList, output_file, write_rows, write_text
+from common.data.files import PathList, output_file, together, write_rows, write_text
 from common.data.images import list_images
 from common.data.outputs import claim
 from common.data.tables import write_csv
@@ -47,7 +47,7 @@ class FeaturePredictor(Predictor):
         refuse_if(batch_size < 1, "batch_size must be above 0")
 
         by_patch = features == "patch"
-        views = SingleViews(self.listed(inputs), side, whole=by_patch)
+        views = SingleViews(self.listed(inputs), side, self.args.white, whole=by_patch)
         rows: list[np.ndarray] = []
         with self.running():
             for batch in self.batches(views, batch_size):
@@ -69,7 +69,7 @@ def write_features(backbone: ViT, args: Namespace) -> None:
     claim([table])
     paths = PathList(list_images(args.input, "--input"))
     by_patch = args.features == "patch"
-    loader = EvalLoader(SingleViews(paths, args.image_size, whole=by_patch), args)
+    loader = EvalLoader(SingleViews(paths, args.image_size, args.white, whole=by_patch), args)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
         with evaluating(backbone, args):
@@ -81,8 +81,9 @@ def write_features(backbone: ViT, args: Namespace) -> None:
             pass  # the job keeps each row on the disk
         if distributed.is_main():
             rows = (torch.from_numpy(row["features"])[None] for row in job.rows())
-            shape = write_rows(output, rows)
-            write_csv(table, ["path"], ([str(paths[row["index"]])] for row in job.rows()))
+            with together():
+                shape = write_rows(output, rows)
+                write_csv(table, ["path"], ([str(paths[row["index"]])] for row in job.rows()))
             log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
@@ -93,12 +94,13 @@ def write_backbone(backbone: ViT, output: str | Path, **fields: Any) -> None:
     if path.name == "backbone.safetensors":  # a folder has room for one config.json
         beside[path.with_name("config.json")] = _timm_config(backbone.about())
     claim(beside)
-    if path.suffix.lower() == ".safetensors":
-        checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
-    else:
-        checkpoint.save(path, backbone.exported())
-    for file, content in beside.items():
-        write_text(file, json.dumps(content, indent=2) + "\n")
+    with together():
+        if path.suffix.lower() == ".safetensors":
+            checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
+        else:
+            checkpoint.save(path, backbone.exported())
+        for file, content in beside.items():
+            write_text(file, json.dumps(content, indent=2) + "\n")
     log.info(f"wrote {path}, with {' and '.join(file.name for file in beside)}")
 
 

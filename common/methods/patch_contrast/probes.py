@@ -98,7 +98,7 @@ def _mean_tokens(backbone: nn.Module, photos: Photos, args: Namespace) -> tuple[
     with evaluating(backbone, args):
         rows = gather(
             {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
-            for batch in EvalLoader(SingleViews(photos.paths, args.image_size), args)
+            for batch in EvalLoader(SingleViews(photos.paths, args.image_size, args.white), args)
         )
     return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
 

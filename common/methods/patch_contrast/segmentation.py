@@ -58,7 +58,7 @@ class MaskedPhotos:
                 log.warn(f"cannot read {error.path} ({error.reason}), so it is left out")
                 damaged.append(error.path)
         check_bad_share(damaged, len(masks), "cannot be read", args)
-        self.loader = EvalLoader(SingleViews(paths, args.image_size, whole=True), args)
+        self.loader = EvalLoader(SingleViews(paths, args.image_size, args.white, whole=True), args)
         self.masks: list[np.ndarray] = []  # their classes, once those of the set are settled
         log.info(f"mIoU probe: using {len(paths)} of the {len(files.paths)} in {files.root}")
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from common import checkpoint, distributed, log
 from common.data import outputs
-from common.data.files import PathList, write_arrays
+from common.data.files import PathList, together, write_arrays
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import write_csv
 from common.errors import refuse_if, some
@@ -116,8 +116,10 @@ def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
     files = {export_file(folder, m, role): roles[role][m] for role in roles for m in MODALITIES}
     if model.args.mode == "export":  # else they go into the run's own folder
         outputs.claim(files)
-    for path, network in files.items():
-        write_model(path, network.backbone, {}, model.args, seen)
+    with together():
+        for path, network in files.items():
+            write_model(path, network.backbone, {}, model.args, seen)
+    log.info(f"wrote {', '.join(map(str, files))}")
 
 
 def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict) -> None:
@@ -130,4 +132,3 @@ def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict
     about = about | {"backbone": arguments, "mean": mean, "std": std}
     fields = {"args": stored_args(args), "about": about, "seen": seen}
     checkpoint.save_safetensors(path, model.state_dict(), **fields)
-    log.info(f"wrote {path}")
