@@ -99,6 +99,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--regions", None, "a region label for each voxel, or an atlas; 0 is no region", **paths)
     add("--noise_ceiling", None, "each voxel's explainable share of variance, 0 to 1", **paths)
     splits.add_flags(parser)
+    flags.add_white(parser)
     add = parser.group("a square MATLAB or HDF5 matrix", "fixed", ["train", "eval", "predict"])
     add("--transposed", None, "1 if it has a column for each trial; 0 if a row", type=flags.boolean)
 
@@ -481,6 +482,7 @@ def validate(
         log.info(f"to see what voxels prefer: {command_line(*words)}")
 
 
+@files.together()
 def eval_checkpoint(args: Namespace) -> None:
     study = data.Study(args)
     model, fitted = restore(args)
@@ -514,6 +516,7 @@ def train(args: Namespace) -> None:
             cli.derive(args, {"pretrained": True})  # whatever the preset says
         # A resumed run takes its tower from the checkpoint, and so needs no download.
         tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
+        args.white = study.stimuli.white
         source = " + ".join([args.backbone, *tower.layers])
         log.info(f"{tower.width} features from {source} at {args.image_size} pixels")
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
@@ -617,7 +620,9 @@ class ResponsePredictor(predictor.Predictor):
             if isinstance(tower, towers.FeatureScaler):
                 features = tower(images)
             else:
-                dataset = Images(data.Stimuli(self.listed(images)), self.args)
+                dataset = Images(
+                    data.Stimuli(self.listed(images), white=self.args.white), self.args
+                )
                 features = torch.empty(len(dataset), tower.width)  # [images, D]
                 for batch in self.batches(dataset, self.args.batch_size):
                     features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
@@ -655,25 +660,31 @@ def predict(args: Namespace) -> None:
     source, tower = flags.path(args.input), model.tower
     if folders := layouts.algonauts_subjects(source):
         for name, parts in layouts.submission_files(subjects, folders, args.output).items():
-            stimuli = data.Stimuli(layouts.algonauts_images(folders[name], "test"))
+            stimuli = data.Stimuli(
+                layouts.algonauts_images(folders[name], "test"), white=args.white
+            )
             write_responses(parts, model, name, extract(tower, stimuli, args))
         return
 
-    paths = output_paths(args, subjects, ".npy")
+    paths, lists = output_paths(args, subjects, ".npy"), []
     if isinstance(tower, towers.FeatureScaler):
         matrix = layouts.read_features(source, arrays.Hints(transposed=args.transposed))
         features = tower(matrix.with_columns(tower.width))
     else:
-        stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")))
+        stimuli = data.Stimuli(
+            files.PathList(images.list_images(source, "--input")), white=args.white
+        )
         lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
         outputs.claim(lists)
         features = extract(tower, stimuli, args)
+    with files.together():
         for path in lists if distributed.is_main() else []:
             tables.write_csv(path, ["row", "image"], enumerate(map(str, stimuli.names)))
-    for name, path in paths.items():
-        write_responses({path: slice(None)}, model, name, features)
+        for name, path in paths.items():
+            write_responses({path: slice(None)}, model, name, features)
 
 
+@files.together()
 def export(args: Namespace) -> None:
     """Write a .chkpt for each subject. The published code reads its "network", and the other
     entries let `restore` build and check the tower again."""
@@ -739,9 +750,10 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
         yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
 
 
+@files.together()
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
-    bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")))
+    bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")), white=args.white)
     model, subjects = restore_as_published(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}

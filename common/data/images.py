@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from torch import Tensor
 
 from common import distributed, log
@@ -88,9 +88,9 @@ def read_image(path: Source, least_side: float | None = None, white: Levels = No
 
 
 def _file_of(source: Any) -> str | None:
-    """A path, or the file of a deep image that Pillow has yet to decode, and would cut to bytes."""
-    if getattr(source, "tile", None) and isinstance(source, Image.Image) and _is_deep(source):
-        return None if source.tell() else vars(source).get("filename")
+    """A path, or the file of an image that Pillow has yet to decode, so that both read alike."""
+    if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell():
+        return os.fsdecode(source.filename) if os.path.isfile(source.filename) else None
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 

@@ -23,7 +23,7 @@ from common.data import hold_out, splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
-from common.data.images import read_image
+from common.data.images import Levels, find_white, read_image
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
 from common.methods.neural import arrays, demo, layouts
@@ -58,13 +58,17 @@ class Stimuli:
     names: Any
     keys: Any = ()
     archive: str | None = None
+    white: Levels = None
+
+    def __post_init__(self) -> None:
+        self.white = find_white(self.names, self.white)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def read(self, index: int, least_side: int | None = None) -> Image.Image:
         if self.archive is None:
-            return read_image(self.names[index], least_side)
+            return read_image(self.names[index], least_side, self.white)
         try:
             with arrays.open_hdf5(self.archive) as file:
                 return read_image(file[str(self.names[index])][()])
@@ -302,7 +306,7 @@ class Study:
         for trials in sets:
             trials.shown = [index_of[key] for key in trials.keys]
             trials.ids = [key if self.has_images else digest([name_of[key]]) for key in trials.keys]
-        self.stimuli = Stimuli(PathList(name_of.values()), list(name_of), archive)
+        self.stimuli = Stimuli(PathList(name_of.values()), list(name_of), archive, self._args.white)
         self.description = {"the stimuli's checksum": digest(name_of)}  # for `Run`
         self.features: Tensor | None = None
         if features_of:
