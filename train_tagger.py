@@ -447,9 +447,9 @@ class PlainHead(nn.Module):
 
 
 class ProbeHead(nn.Module):
-    """A linear layer on the class token and the mean token, with the peaks of `PlainHead`.
+    """A linear layer on the pooled output and the mean token, with the peaks of `PlainHead`.
 
-    Each feature is standardised, so one learning rate suits any backbone.
+    Each feature is centred, and each of the two has one scale, so one rate suits any backbone.
     """
 
     BIAS_SPEED = 50  # Adam moves all weights alike, and a bias must keep up with hundreds of them
@@ -467,7 +467,7 @@ class ProbeHead(nn.Module):
 
     @staticmethod
     def pool(tokens: Tensor) -> Tensor:
-        """[B, 1 + N, features] -> the class token and the mean of the rest, [B, 2, features]."""
+        """[B, 1 + N, features] -> the pooled output and the mean of the rest, [B, 2, features]."""
         return torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)
 
     @torch.no_grad()

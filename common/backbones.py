@@ -91,18 +91,24 @@ def is_for_timm(path: Path) -> bool:
 
 
 def load_backbone(
-    source: str, pretrained: bool, flag: str, is_older: bool = False, **options: Any
+    source: str,
+    pretrained: bool,
+    flag: str,
+    is_older: bool = False,
+    has_stats: bool = False,
+    **options: Any,
 ) -> tuple[Any, dict[str, Any]]:
     """The model that `source` names, and its spec. All ranks call this, and errors name `flag`.
 
     `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
-    With `is_older`, a folder is read as it was for a run of an older release.
+    With `is_older`, a folder is read as it was for a run of an older release. With `has_stats`,
+    the caller has a normalisation of its own.
     """
     source = name_or_path(source)
     if is_timm_name(source):
         net, spec = _from_timm(source, pretrained, flag, options)
     else:
-        net, spec = _from_files(source, pretrained, flag, options, is_older)
+        net, spec = _from_files(source, pretrained, flag, options, is_older, has_stats)
     _check_size(net, options, flag, strictly=not is_timm_name(source))  # timm's take any size
     return net, spec
 
@@ -218,7 +224,7 @@ def _from_open_clip(
 
 
 def _from_files(
-    source: str, pretrained: bool, flag: str, options: dict[str, Any], is_older: bool
+    source: str, pretrained: bool, flag: str, options: dict[str, Any], is_older: bool, has_stats: bool
 ) -> tuple[Any, dict[str, Any]]:
     path = model_path(source, flag, pretrained)
     if is_ours := not is_hub_folder(path):
@@ -233,7 +239,8 @@ def _from_files(
         spec = _read_spec(path, flag) | {"pools": True}
         stats = normalisation(path, spec["name"] == _TRANSFORMERS)
         advice = "Copy preprocessor_config.json into it, from the model that it was made from."
-        refuse_if(pretrained and not stats, f"{flag}: {path} states no normalisation. {advice}")
+        is_unknown = pretrained and not (stats or has_stats)
+        refuse_if(is_unknown, f"{flag}: {path} states no normalisation. {advice}")
         spec |= _STATS | stats
     spec["options"] = spec["options"] | options
     net = build_backbone(spec, flag)

@@ -19,6 +19,7 @@ from common.errors import refuse_if
 _IMPLIED_FLAGS: dict[str, dict[str, Any]] = {
     "neural": {"groups": "none"},
     "mmvid": {"frame_pattern": "*", "metadata": ""},
+    "patch_contrast": {"ignore_index": "rest"},
     "xkd": {"mixup": 0.0, "spec_masks": [0, 0]},
 }
 

@@ -35,6 +35,7 @@ class Tokens:
         self.labels = samples.labels
         shape, backbone = _describe(model, args.image_size)
         identity = [self.labels.hashes, backbone, args.image_size, precision.chosen(args)]
+        identity.append(samples.white)
         folder = cache_folder("features", args.cache_dir)
         self.rows = RowCache(folder, np.dtype((dtype, shape)), identity, [type(model)])
         with precision.evaluating(model, args):
