@@ -4,7 +4,7 @@ import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from common import distributed, flags, log, precision, resume
 from common.cache import cache_folder
-from common.data import fingerprints, split_folders, splits, video
+from common.data import fingerprints, split_folders, splits, tables, video
 from common.data.demo import demo_folder
-from common.data.files import list_files, natural_key
+from common.data.files import list_files, natural_key, walk
 from common.data.fingerprints import digest
-from common.data.locate import locate
+from common.data.label_files import as_table, tag_key
+from common.data.locate import locate, names_in, replacements
 from common.data.tables import BLANKS, Table, read_lines, texts_in
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError, refuse_if, some
@@ -27,8 +28,9 @@ from common.row_cache import RowCache
 from common.sampler import seed_everything
 
 # Titles in the order of preference. ESC-50 has a name in "category" and a number in "target".
-_PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio", "name", "id"]
+_PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio"]
 _LABELS = ["label", "labels", "category", "classname", "class", "classes", "tags", "tag", "target"]
+_LABELS += ["(label|category)names?|keywords", "(?!num|has).+labels?", "(class|label|category)id"]
 _HMDB_TAGS = {"1": "train", "2": "val", "0": "unused"}
 
 
@@ -41,9 +43,10 @@ class Row(NamedTuple):
 
 class Found:
     """The files that `rows` name, or without rows all files, in the folder's order. Missing ones
-    and unusable videos are left out. The loaders find the unreadable sounds."""
+    and unusable videos are left out. The loaders find the unreadable sounds. A class is spelled as
+    among the `known` ones, or else as it mostly is."""
 
-    def __init__(self, rows: Sequence[Row], args: Namespace) -> None:
+    def __init__(self, rows: Sequence[Row], args: Namespace, known: Collection[str] = ()) -> None:
         demo = "clips-2", write_sounding_digits, "--data_dir FOLDER"
         root = Path(args.data_dir or demo_folder(*demo))
         refuse_if(root.is_file(), f"--data_dir: {root} is a file, not a folder")
@@ -53,8 +56,13 @@ class Found:
         if rows:
             located = locate([row.name for row in rows], [root], suffixes, among=listed)
             paths = [Path(path) if path else None for path in located]
+            spelled = _spellings((name for row in rows for name in row.labels), known, args)
+            rows = [row._replace(labels=tuple(spelled[x] for x in row.labels)) for row in rows]
         else:
-            rows, paths = [Row(path.relative_to(root).as_posix()) for path in listed], [*listed]
+            newer = {} if splits.is_older(args) else replacements(listed)
+            own = sorted(set(listed) - set(newer.values()), key=natural_key) if newer else listed
+            rows = [Row(path.relative_to(root).as_posix()) for path in own]
+            paths = [newer.get(path, path) for path in own]
 
         wanted = set(paths)
         usable, index = [path for path in listed if path in wanted], None
@@ -77,7 +85,11 @@ class Found:
         originals = (firsts.setdefault(path.with_suffix(""), path) for path in self.paths)
         hashes = self.videos.hashes if self.videos else fingerprints.hashes(originals)
         names, _, sides, groups = zip(*self.rows, strict=True)
-        self.files = splits.Files(self.paths, root, args, sides, groups, names, hashes)
+        placed = [root / name for name in names] if self.by_folder else self.paths
+        self.files = splits.Files(placed, root, args, sides, groups, names, hashes)
+        if self.by_folder:
+            spelled = _spellings(self.files.classes, known, args)
+            self.files.classes = [spelled[name] for name in self.files.classes]
 
         if self.by_folder and args.modality:
             loose = [place for place, name in enumerate(self.files.classes) if not name]
@@ -140,6 +152,17 @@ class Sets(NamedTuple):
     seen: dict[str, Any]
     known: Any = None  # in pretraining with classes: the `Side` to fit the probes on
     about: Any = None  # in fine-tuning: "classes", "multi_label" and the five "commonest" classes
+
+
+def _spellings(names: Iterable[str], known: Collection[str], args: Namespace) -> dict[str, str]:
+    """Classes are told apart as the tagger's tags are."""
+    uses = Counter(names)
+    known = known or (uses if splits.is_older(args) else ())
+    best = {tag_key(name): name for name in reversed([*known, *dict(uses.most_common())])}
+    spelled = {name: name if name in known else best[tag_key(name)] for name in uses}
+    if changed := [f"{name!r} is {same!r}" for name, same in spelled.items() if name != same]:
+        log.info(f"classes that differ only in their spelling are one: {some(changed)}")
+    return spelled
 
 
 def _announce(split: splits.Split, classes: list[str], trained: set[str]) -> None:
@@ -213,7 +236,8 @@ def read_labelled(args: Namespace) -> Sets:
     multi_label = args.multi_label or bool(counts - {1})
 
     found = Found(rows, args)
-    named = Found(named_rows, args) if named_rows else None
+    known = () if splits.is_older(args) else found.count(np.arange(len(found.paths)))
+    named = Found(named_rows, args, known) if named_rows else None
     split = found.split(not multi_label, named)
     val_files, val_side = (named, split.val - len(found.paths)) if named else (found, split.val)
     trained, scored = set(found.count(split.train)), set(val_files.count(val_side))
@@ -264,7 +288,7 @@ def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
     """For --fold all: the flags of each fold's run, which has a subfolder. A folder of lists is
     UCF101's or HMDB51's, with three splits."""
     path, suffixes = Path(args.label_train), media.suffixes_for(["audio"])
-    for fold in [1, 2, 3] if path.is_dir() else sorted({*_numbers(Table(path, suffixes), "fold")}):
+    for fold in [1, 2, 3] if path.is_dir() else sorted({*Table(path, suffixes).numbers("fold")}):
         own = Namespace(**vars(args) | {"fold": fold, "resume": None})
         own.out_dir = str(Path(args.out_dir, f"fold_{fold}"))
         resume.prepare_run(own)
@@ -278,12 +302,12 @@ def read_validation(args: Namespace, about: dict[str, Any]) -> Side:
     """For --mode eval: the validation files that the model, with these classes, has not seen."""
     multi_label = about["multi_label"] or args.multi_label  # None leaves it to the table
     if args.label_val:
-        found = Found(validation_rows(args, multi_label), args)
+        found = Found(validation_rows(args, multi_label), args, about["classes"])
         val = splits.unseen(found.files, args)
     else:
         rows = training_rows(args, multi_label)
         val_rows = [row for row in rows if row.split == "val"]
-        found = Found(val_rows or rows, args)  # the training files need not be at hand
+        found = Found(val_rows or rows, args, about["classes"])  # training files may be absent
         val = found.split(by_class=not about["multi_label"]).val
     unknown = sorted(found.count(val).keys() - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
@@ -309,7 +333,7 @@ def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
     if not args.label_train or (args.label_train == args.data_dir and args.fold is None):
         return []
     source = Path(args.label_train)
-    rows = read_rows(source, args.label_column, multi_label, args.fold)
+    rows = read_rows(source, args, multi_label, args.fold)
     sides = {row.split for row in rows}
     renamed: dict[str | None, str | None] = {}
     if args.label_val:
@@ -329,35 +353,35 @@ def validation_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
     """All rows of --label_val but those that it marks for training."""
     source = Path(args.label_val)
     has_fold = source.is_dir() or (args.mode == "eval" and "fold" in args.given)
-    rows = read_rows(source, args.label_column, multi_label, args.fold if has_fold else None)
+    rows = read_rows(source, args, multi_label, args.fold if has_fold else None)
     wanted = "val" if any(row.split == "val" for row in rows) else "test"
     rows = [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
     refuse_if(not rows, f"--label_val: {source} lists no validation files")
     return rows
 
 
-def read_rows(
-    path: Path, column: str | None, multi_label: bool | None, fold: int | None
-) -> list[Row]:
+def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int | None) -> list[Row]:
     if path.is_dir():
         return _official_rows(path, fold)
     if one_list := re.fullmatch(r"(?:trainlist|testlist|.+_test_split)(\d+)\.txt", path.name):
         refuse_if(fold not in (None, int(one_list[1])), f"{path} is not of --fold {fold}")
         return _official_rows(path.parent, int(one_list[1]))
 
-    table = Table(path, media.suffixes_for(["audio"]))
-    is_kinetics = table.titled("youtubeid") and not table.titled(*_PATHS[:-1])
-    name_column = table.choose("the title path", "youtube_id" if is_kinetics else None, *_PATHS)
-    names = table.names(name_column)
-    if is_kinetics:
-        clips = zip(names, _numbers(table, "timestart"), _numbers(table, "timeend"), strict=True)
-        names = [f"{name}_{start:06d}_{end:06d}" for name, start, end in clips]
-    label_column = table.choose("--label_column", column, *_LABELS, besides=[name_column])
-    if multi_label is None and label_column in table.titled("labels|classes|tags"):
+    suffixes = media.suffixes_for(["audio"])
+    table = as_table(path, suffixes)
+    if (args.path_column or "").isdecimal() and not table.titled(*_PATHS, *_LABELS):
+        table.lacks_header()
+    name_column = table.path_column(args.path_column, *_PATHS)
+    names = names_in(table, name_column, walk(Path(args.data_dir), suffixes, "--data_dir"))
+    label_column = table.choose(
+        "--label_column", args.label_column, *_LABELS, besides=[name_column]
+    )
+    if multi_label is None and label_column in table.titled(".*labels|classes|tags|keywords"):
         multi_label = True
-    sides = _sides(table, fold)
+    title = "split" if splits.is_older(args) else tables.SPLIT_TITLE
+    sides = _sides(table, table.splits(title, besides=[label_column]), fold)
     unscored = ["test"] if "val" in sides else []  # such rows need no label
-    groups = table.optional("group", besides=[label_column])
+    groups = table.optional(tables.GROUP_TITLE, besides=[label_column])
 
     rows = []
     for row, cell in enumerate(table.cells(label_column)):
@@ -394,7 +418,8 @@ def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
         return (cell,) if cell else ()
     labels = texts_in(cell, place)
     if labels == [cell]:
-        parts = [part.strip("[]'\" ") for part in re.split("[,;|]", cell)]
+        marks = " " if re.fullmatch(r"[\d ]+", cell) else "[,;|]"
+        parts = [part.strip("[]'\" ") for part in re.split(marks, cell)]
         labels = [part for part in parts if part not in BLANKS]
     are_marks = set(labels) <= {"0", "1", "0.0", "1.0", "false", "true", "False", "True"}
     is_one_hot = are_marks and len(set(labels)) < len(labels)
@@ -404,20 +429,11 @@ def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
     return tuple(labels)
 
 
-def _numbers(table: Table, title: str) -> list[int]:
-    """A spreadsheet or pandas may have written 5 as 5.0."""
-    cells = [re.sub(r"[.,]0+$", "", cell or "") for cell in table.optional(title)]
-    for row, cell in enumerate(cells):
-        refuse_if(not cell.isdecimal(), f"{table.place(row)} needs a whole number under {title}")
-    return [int(cell) for cell in cells]
-
-
-def _sides(table: Table, fold: int | None) -> list[str | None]:
-    """From the column fold if `fold` is given, else from the column split."""
-    sides = table.splits()
+def _sides(table: Table, sides: list[str | None], fold: int | None) -> list[str | None]:
+    """From the column fold if `fold` is given, else the `sides` of the column split."""
     if fold is None:
         return ["fold"] * len(sides) if table.titled("fold") and not any(sides) else sides
-    folds = _numbers(table, "fold")
+    folds = table.numbers("fold")
     refuse_if(fold not in folds, f"--fold {fold}: {table.path} has {some(sorted(set(folds)), 10)}")
     refuse_if("test" in sides, f"--fold would train on the test rows of {table.path}. Remove them.")
     return ["val" if each == fold else "train" for each in folds]

@@ -1,5 +1,6 @@
 """Folders and label files, in each published layout, as the sets of a stage."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd.data import read_labelled, read_rows, read_unlabelled, read_validation
 from tests.methods.xkd.helpers import parse_new_run, write_sound
+
+NO_FLAGS = Namespace(path_column=None, label_column=None, data_dir=".", mode="", resume_from=None)
 
 
 @pytest.fixture
@@ -99,6 +102,62 @@ def test_kinetics_is_matched_by_stem_and_its_missing_videos_are_counted(read, ca
     train, val = read(files, lists, *flags, "--max_bad_share", 0.5)
     assert train == {files[0]: "massaging person's head", files[1]: "yoga"}
     assert val == {files[2]: "yoga"} and "x_000000_000009" in capsys.readouterr().err
+
+
+def test_kinetics_takes_its_replacements(read):
+    head = "label,youtube_id,time_start,time_end,split\n"
+    lists = {"train.csv": head + "a,x,0,10,train\nb,y,0,10,train", "val.csv": head + "a,z,0,10,val"}
+    names = ["train/x", "train/y", "val/z", "replacement/for_k400/y", "replacement/for_k400/z"]
+    files = [f"{name}_000000_000010.mp4" for name in names]
+    sets = read(files, lists, "--label_train", "train.csv", "--label_val", "val.csv")
+    assert sets == ({files[0]: "a", files[3]: "b"}, {files[4]: "a"})
+
+
+def test_a_replacement_takes_the_side_and_class_of_its_namesake(read):
+    files = ["train/a/x.mp4", "train/b/y.mp4", "val/a/z.mp4", "replacement/y.mp4"]
+    sets = read([*files, "replacement/z.mp4"], {})
+    assert sets == ({files[0]: "a", files[3]: "b"}, {"replacement/z.mp4": "a"})
+
+
+def test_a_class_may_be_called_replacement(read):
+    train, val = read([f"{name}/{n}.wav" for name in ("repair", "replacement") for n in "123"], {})
+    assert len(train) + len(val) == 6
+
+
+@pytest.mark.parametrize("form", ["{}", "Y{}", "{}_30.000_40.000", "{}_000030"])
+def test_audioset(read, form):
+    head = "# Segments, of 5 March\n# num_ytids=2, num_segs=2\n"
+    head += "# YTID, start_seconds, end_seconds, positive_labels\n"
+    rows = [f'-{n}_a, 30.000, 40.000, "{x}"\n' for n, x in enumerate(["/m/a,/t/b", "/t/b", "/m/a"])]
+    files = [form.format(f"-{n}_a") + ".wav" for n in range(3)]
+    lists = {"t.csv": head + rows[0] + rows[1], "v.csv": head + rows[2]}
+    sets = read(files, lists, "--label_train", "t.csv", "--label_val", "v.csv")
+    assert sets == ({files[0]: "/m/a+/t/b", files[1]: "/t/b"}, {files[2]: "/m/a"})
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "flags"),
+    [
+        ("slice_file_name,fsID,fold,classID,class", "{0}.wav,7,{3},0,{1}", "--fold 2"),
+        ("id,recording,label,subset", "9,{0}.wav,{1},{2}", ""),
+        ("take,what,split", "{0},{1},{2}", "--path_column take --label_column what"),
+        ("", "{1},9,{0}", "--path_column 3 --label_column 1"),
+        ("", "{0}.wav {1}", ""),
+    ],
+)
+def test_tables_with_other_columns(read, header, row, flags):
+    cells = [("x", "dog", "train", 1), ("y", "rain", "train", 1), ("z", "dog", "val", 2)]
+    files = ["x.wav", "y.wav", "fold2/z.wav" if header else "val/z.wav"]
+    table = "\n".join([header, *(row.format(*each) for each in cells)])
+    sets = read(files, {"t.csv": table}, "--label_train", "t.csv", *flags.split())
+    assert sets == ({"x.wav": "dog", "y.wav": "rain"}, {files[2]: "dog"})
+
+
+def test_classes_that_look_the_same_are_one(read):
+    table = "path,label\nx/1.wav,dog bark\nx/2.wav,dog\xa0bark\u200b\ny/2.wav,rain"
+    lists = {"t.csv": table, "v.csv": "path,label\ny/3.wav,Dog_Bark"}
+    train, val = read(FILES, lists, "--label_train", "t.csv", "--label_val", "v.csv")
+    assert [*train.values(), *val.values()] == ["dog bark", "dog bark", "rain", "dog bark"]
 
 
 def test_esc50_scores_one_fold_and_trains_on_the_others(read):
@@ -255,14 +314,14 @@ def test_a_flag_settles_whether_a_cell_is_a_list(read):
 )
 def test_lists_as_python_and_pandas_write_them(tmp_path, cell, labels):
     write_csv(tmp_path / "t.csv", ["path", "labels"], [["0.wav", "dog"], ["1.wav", cell]])
-    assert read_rows(tmp_path / "t.csv", None, None, None)[1].labels == labels
+    assert read_rows(tmp_path / "t.csv", NO_FLAGS, None, None)[1].labels == labels
 
 
 @given(st.lists(st.text("az09é ,;'()", max_size=8).map("é{}z".format), min_size=1, max_size=20))
 def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
     path = tmp_path_factory.getbasetemp() / "labels.csv"
     write_csv(path, ["path", "label"], [[f"{n}.wav", label] for n, label in enumerate(labels)])
-    rows = read_rows(path, None, multi_label=False, fold=None)
+    rows = read_rows(path, NO_FLAGS, multi_label=False, fold=None)
     assert [row.labels for row in rows] == [(label,) for label in labels]
 
 
@@ -313,8 +372,8 @@ def test_folder_layouts(folders, sizes, classes, tmp_path):
 
 
 def test_a_class_without_a_training_video_is_named(tmp_path, capsys):
-    pretraining_sets(tmp_path, "train/cat train/dog val/cat val/Dog")
-    assert "no training file: Dog" in capsys.readouterr().err
+    pretraining_sets(tmp_path, "train/cat train/dog val/Dog val/emu")
+    assert "no training file: emu\n" in capsys.readouterr().err
 
 
 def test_a_small_val_folder_may_not_lose_a_large_share(tmp_path):
