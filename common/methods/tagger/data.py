@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import log
+from common import log, upgrade
 from common.data import demo, fingerprints, splits, tables
 from common.data.files import PathList, natural_key
 from common.data.images import thumbnail
@@ -85,14 +85,15 @@ def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set
     if are_places:
         _check_ids_are_places(Path(args.class_map))
     known = all_tags if args.class_map else [*(args.exclude_tags or []), *all_tags]
-    spelled = {tag_key(tag): tag for tag in known} | {tag: tag for tag in all_tags}
+    key = upgrade.tag_key if splits.is_older(args) else tag_key
+    spelled = {key(tag): tag for tag in known} | {tag: tag for tag in all_tags}
     names = {}
     for tag in used:
         if isinstance(tag, int) or are_places:
             problem = f"the {side.name} labels have class {tag}, but there are only {len(all_tags)}"
             refuse_if(int(tag) >= len(all_tags), f"{problem}. Check --num_classes and --class_map.")
             names[tag] = all_tags[int(tag)]
-        elif name := spelled.get(tag) or spelled.get(tag_key(tag)):
+        elif name := spelled.get(tag) or spelled.get(key(tag)):
             names[tag] = name
     if unknown := sorted(map(str, used - names.keys())):
         log.warn(f"{len(unknown)} {side.name} tags are not in the vocabulary: {some(unknown)}")
@@ -173,7 +174,7 @@ def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict
         real_flags = "--imgs_train FOLDER [--label_train FILE] [--imgs_val FOLDER --label_val FILE]"
         folder = demo.demo_folder("tagged-digits-1", write_tagged_digits, real_flags)
         images, val_images = str(folder / "train"), str(folder / "val")
-    listed = [tag for tag in all_tags if args.class_map or "|||" in tag]  # these stay whole
+    listed = all_tags if args.class_map else []
     records, files = _read(args, images, args.label_train, "train", listed)
     uses = Counter(tag for record in records for tag in record.tags)
 
@@ -205,6 +206,7 @@ def _read(
         args = Namespace(**vars(args) | {"tag_separator": None})  # it is the table's
     flags = ("--imgs_val", "--label_val") if role == "val" else ("--imgs_train", "--label_train")
     folders = [args.imgs_train or "."]
+    known = [*known, "|||"] if splits.is_older(args) else known  # which then separates nothing
     records = read_records(images, labels, args, flags, known, folders, for_other_file)
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"
@@ -236,7 +238,8 @@ def build_vocabulary(records: Sequence[Record], args: Namespace) -> list[str]:
     --num_classes keeps the most frequent ones, or adds unused ones.
     """
     uses = Counter(str(tag) for record in records for tag in record.tags)
-    keys = {tag: tag_key(tag) for tag in uses}
+    key_of = upgrade.tag_key if splits.is_older(args) else tag_key
+    keys = {tag: key_of(tag) for tag in uses}
     counts = Counter(key for record in records for key in {keys[str(tag)] for tag in record.tags})
     spellings: dict[str, str] = {}
     for tag in sorted(without(uses, args.exclude_tags or []), key=lambda tag: (-uses[tag], tag)):

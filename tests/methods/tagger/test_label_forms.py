@@ -81,3 +81,11 @@ def test_tags_that_look_the_same_are_one(write, tmp_path):
     labels = str(tmp_path / "labels.csv")
     train = training_sets(["--label_train", labels, "--label_val", labels]).train
     assert train.tags == ["d'or", "red car", "sky"] and train.counts().tolist() == [3, 3, 1]
+
+
+def test_a_run_of_an_older_release_keeps_its_tags(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.data.splits.is_older", lambda args: True)
+    write(table("me ||| sky,d'or", "d\u2019or", "d'or"))
+    labels = str(tmp_path / "labels.csv")
+    train = training_sets(["--label_train", labels, "--label_val", labels]).train
+    assert train.tags == ["d'or", "d\u2019or", "me ||| sky"]
