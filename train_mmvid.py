@@ -133,6 +133,7 @@ def new_parser() -> cli.Parser:
     add("--frame_step", 4, "step between a clip's frames in its video", type=size)
     add("--path_column", None, "a table's column of videos, or in --input of control images")
     add("--caption_column", None, "a table's column of captions or prompts: its title or number")
+    parser.alias("--label_column", "--caption_column")
 
     add = parser.group("starting points", kind="fixed", modes=["train"])
     add("--vae_path", None, "a VQGAN, ours or taming's; else one is trained", type=flags.path)

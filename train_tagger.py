@@ -114,6 +114,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
     add("--path_column", None, "the label file's column of images; by default, detected")
     add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
+    parser.alias("--label_column", "--tag_column")
     add("--tag_separator", None, "the mark between tags in a cell or sidecar; by default, detected")
     add("--min_confidence", None, "least score of a scored label; 0 keeps all", type=flags.share)
     add("--drop_untagged", False, "leave out images that have no tag", type=flags.boolean)

@@ -76,7 +76,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     lists = "a table, or UCF101's or HMDB51's folder of lists; without it, class folders"
     add("--label_train", None, lists, type=flags.path)
     add("--label_val", None, "a table of the files to score", type=flags.path)
-    add("--label_column", None, "the heading of the labels, if it is not a usual one")
+    add("--path_column", None, "the table's column of files, by title or number; else detected")
+    add("--label_column", None, "its column of labels")
     add("--fold", None, "the official split or the fold to score, or all", type=data.fold_or_all)
     add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
     add = parser.group("data for fine-tuning", "fixed", ["finetune"])
@@ -274,7 +275,7 @@ def check_flags(args: Namespace) -> None:
     refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
     refuse_if(args.fold == "all" and args.mode == "eval", "--mode eval takes one fold and its run")
     refuse_if(args.fold == "all" and args.label_val, "give --fold all or --label_val, not both")
-    cli.note_idle(args, "" if has_lists else "label_column", "without a table")
+    cli.note_idle(args, "" if has_lists else "*_column", "without a table")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
         refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")

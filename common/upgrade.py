@@ -75,6 +75,11 @@ def data_description(stored: Mapping[str, Any], today: Mapping[str, Any]) -> dic
     return upgraded
 
 
+def tag_key(tag: str) -> str:
+    """Tags that only looked the same were apart."""
+    return " ".join(tag.replace("_", " ").casefold().split()) or tag
+
+
 def _sampled(paths: Any) -> str:
     count = min(len(paths), 1000)
     return digest(_sampled_file(paths[number * len(paths) // count]) for number in range(count))

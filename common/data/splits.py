@@ -163,6 +163,8 @@ def split(
         sides = np.append(sides, np.where(np.array(named.sides) == "mask", "unused", "val"))
         hashes, keys = np.append(hashes, named.hashes), np.append(keys, named.keys)
     train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
+    if args.allow_overlap and not (len(val) or named):  # all are of one group
+        val = train[:least]
     result = Split(train, val, test, hashes, keys, record)
     if is_older:
         result.record = result.seen()

@@ -52,10 +52,10 @@ def read_prompts(args: Namespace) -> list[Prompt]:
 
 
 def _table_rows(file: Path, text_column: str | None, path_column: str | None) -> list[Any]:
-    title, *lines = tables.read_lines(file) or [""]
-    rows = []
-    if re.fullmatch(f'"?{TEXT_TITLE}"?[,;]?', title.lower()):  # so commas belong to the prompts
-        cells = csv.reader(line.rstrip(",;") + "\n" for line in [title, *lines])
+    lines, rows = tables.read_lines(file), []
+    is_title = [bool(re.fullmatch(f'(?i)"?{TEXT_TITLE}"?[,;]?', line)) for line in lines[:20]]
+    if any(is_title):  # of the only column, so commas belong to the prompts
+        cells = csv.reader(line.rstrip(",;") + "\n" for line in lines[is_title.index(True) :])
         rows = [(cells.line_num, [",".join(row)]) for row in cells]
     table = tables.Table(file, rows=rows)
     if not table.titled(TEXT_TITLE, r"(control|image)\d*") and (text_column or "1").isdecimal():

@@ -20,7 +20,7 @@ from common import checkpoint, distributed, log, resume
 from common.data import outputs, splits
 from common.data.files import PathList, output_file, together, write_atomically, write_text
 from common.data.images import IMAGE_SUFFIXES
-from common.data.label_files import clean_tag, find_sidecar, tag_key, with_spaces
+from common.data.label_files import find_sidecar, sidecar_text, with_spaces
 from common.data.tables import read_text
 from common.errors import UserError, refuse_if, require
 from common.methods.tagger.data import listed_names, warn_of_unknown, without
@@ -30,7 +30,7 @@ Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index
 UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
 _NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f]")
 _OTHER_FORM = re.compile(
-    r"""[\[{] | \(['"] | <[?\w]{2}  # a list, an object or XML
+    r"""\[(?!"[^][{}]*"\]\Z) | \{ | \(['"] | <[?\w]{2}  # a list, an object or XML
     | (?=.*[ \t]) [-\d\s.e]+ \Z  # class numbers, or YOLO's boxes
     | (?=[^,\n]*$) (.*\w\w\s*[;|\t] | (?=.*_).*[ ])  # one line: sky;tree, or sky long_hair
     """,
@@ -147,14 +147,7 @@ def write_sidecar(image: Path, tags: Sequence[str], args: Namespace) -> None:
     if args.sidecars == "new" and os.path.lexists(sidecar):
         return
     appends = args.sidecars == "append" and sidecar.exists()
-    old = read_text(sidecar).strip(", \n") if appends else ""
-    added = [tag for tag in tags if not _keys(tag) <= _keys(old)]
-    separator = "\n" if "\n" in old and "," not in old else ", "
-    write_text(sidecar, separator.join([old, *added] if old else added) + "\n")
-
-
-def _keys(text: str) -> set[str]:
-    return {tag_key(clean_tag(tag)) for tag in re.split("[,\n\N{FULLWIDTH COMMA}]", text)}
+    write_text(sidecar, sidecar_text(tags, read_text(sidecar) if appends else ""))
 
 
 # --------------------------------------------------------------------------------------- export

@@ -32,7 +32,14 @@ def test_only_plain_text_of_one_image_is_replaced(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["1girl long_hair", '["sky"]', '{"tags": "sky"}', "0 0.5 0.5 0.1 0.1", "sky;tree", "3 17"]
+    [
+        "1girl long_hair",
+        '[{"name": "sky"}]',
+        '{"tags": "sky"}',
+        "0 0.5 0.5 0.1 0.1",
+        "sky;tree",
+        "3 17",
+    ]
     + ["sky\ttree", "('sky', 'tree')"],
 )
 def test_append_refuses_a_form_that_it_would_spoil(tmp_path, text):
@@ -55,3 +62,11 @@ def test_append_knows_a_tag_with_escaped_brackets(tmp_path):
     (tmp_path / "1.txt").write_text(text := "saber \\(fate\\), sky\n")
     write_sidecar(tmp_path / "1.png", ["saber (fate)"], flags("--sidecars append"))
     assert (tmp_path / "1.txt").read_text() == text
+
+
+def test_append_of_a_tag_with_a_comma_may_be_repeated(tmp_path):
+    (tmp_path / "1.txt").write_text("sky, red car\n")
+    for _ in range(2):
+        assert check(tmp_path, "append") == set()
+        write_sidecar(tmp_path / "1.png", ["tench, fish"], flags("--sidecars append"))
+        assert (tmp_path / "1.txt").read_text() == '["sky", "red car", "tench, fish"]\n'
