@@ -122,6 +122,7 @@ def new_parser() -> cli.Parser:
     add("--deterministic", False, "always take the first caption and frames", type=switch)
     add("--video_only", False, "every caption is 'a video'", type=switch)
     splits.add_flags(parser)
+    flags.add_white(parser)
     add = parser.group("data", kind="free", modes=["train", "eval"])
     add("--frame_pattern", None, "the images in a folder that are frames, such as 'img_*'")
     add = parser.group("data", kind="fixed", modes=["train"])

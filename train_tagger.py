@@ -529,7 +529,8 @@ class Tagger(nn.Module):
         pretrained = args.pretrained and args.mode == "train" and not same_backbone
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source
-        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec)
+        loading = {"has_stats": bool(args.mean and args.std)}
+        self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec, **loading)
         self.backbone.class_token = is_probe = args.probe and not args.use_ml_decoder
 
         features = self.backbone.width

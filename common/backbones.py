@@ -224,7 +224,12 @@ def _from_open_clip(
 
 
 def _from_files(
-    source: str, pretrained: bool, flag: str, options: dict[str, Any], is_older: bool, has_stats: bool
+    source: str,
+    pretrained: bool,
+    flag: str,
+    options: dict[str, Any],
+    is_older: bool,
+    has_stats: bool,
 ) -> tuple[Any, dict[str, Any]]:
     path = model_path(source, flag, pretrained)
     if is_ours := not is_hub_folder(path):

@@ -19,7 +19,7 @@ from common.data.fingerprints import digest
 from common.data.locate import locate, names_in
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import demo, vqgan
-from common.methods.mmvid.footage import Footage, Video, scan
+from common.methods.mmvid.footage import Footage, Video, scan, white_of
 from common.methods.mmvid.text import EMPTY_PROMPT, NO_CAPTION
 
 Rng = np.random.Generator
@@ -88,14 +88,15 @@ def visible_cells(grid: int, args: Namespace, rng: Rng, training: bool) -> np.nd
 class Captioned:
     """`main_footage` holds the videos, and `footage[FOLDER]` their controls in the same order."""
 
-    def __init__(self, everything: list[Video], indices: np.ndarray, size: int) -> None:
+    def __init__(self, everything: list[Video], indices: np.ndarray, args: Namespace) -> None:
         videos = [everything[index] for index in indices]
+        form = args.image_size, args.white
         self.keys = [video.key for video in videos]
         self.captions = [video.captions for video in videos]
-        self.main_footage = Footage(videos, size)
+        self.main_footage = Footage(videos, *form)
         self.footage = {MAIN: self.main_footage}
         for folder in videos[0].controls:
-            self.footage[folder] = Footage([video.controls[folder] for video in videos], size)
+            self.footage[folder] = Footage([video.controls[folder] for video in videos], *form)
         self._families, topics = defaultdict(list), defaultdict(list)
         for index, video in enumerate(videos):
             self._families[tuple(video.key.split("#")[:2])].append(index)
@@ -176,8 +177,8 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
         split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
     tested = f", and {len(split.test)} for the test" if len(split.test) else ""
     log.info(f"{len(split.train)} training and {len(split.val)} validation videos{tested}")
-    train, val = (Captioned(videos, side, args.image_size) for side in (split.train, split.val))
-    test = Captioned(videos, split.test, args.image_size) if tested else None
+    train, val = (Captioned(videos, side, args) for side in (split.train, split.val))
+    test = Captioned(videos, split.test, args) if tested else None
     return Sets(train, val, test, split.seen())
 
 
@@ -190,13 +191,14 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
         folder = None
     if folder or table:
         videos, files = _read(args, folder, table, "--val_folder", need_captions)
-        return Captioned(videos, splits.unseen(files, args), args.image_size)
+        args.white = white_of(videos, args)
+        return Captioned(videos, splits.unseen(files, args), args)
     has_no_data = args.demo and args.preset not in ("tiny", "demo")
     refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
     if {"image_text_folder", "captions"} & args.given:
         log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
     videos, split = _read_and_split(args, need_captions)
-    return Captioned(videos, split.val, args.image_size)
+    return Captioned(videos, split.val, args)
 
 
 def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split]:
@@ -213,6 +215,7 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
     if val_folder or args.val_captions:
         more, named = _read(args, val_folder, args.val_captions, "--val_folder", need_captions)
         videos += more
+    args.white = white_of(videos, args)
     by_path = {video.path: video for video in videos}
 
     def thumbnail(path: Path) -> np.ndarray:

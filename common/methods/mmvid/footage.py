@@ -20,7 +20,7 @@ from common import cache, log
 from common.data import fingerprints, video_index
 from common.data import video as video_files
 from common.data.files import PathList, list_files
-from common.data.images import IMAGE_SUFFIXES, read_image, to_tensor
+from common.data.images import IMAGE_SUFFIXES, Levels, find_white, read_image, to_tensor
 from common.data.video import VIDEO_SUFFIXES
 from common.errors import Unreadable, UserError, refuse_if
 from common.loader import EvalLoader, gather
@@ -57,7 +57,7 @@ class Video:
     hash: int = 0  # of all its bytes
 
     def files(self) -> list[str]:
-        return [str(self.path / name) for name in self.listing.split("/")]
+        return [f"{self.path}/{name}".rstrip("/") for name in self.listing.split("/")]
 
 
 def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
@@ -150,11 +150,17 @@ def square(image: Image.Image, size: int, crop: Crop = CENTRE) -> Tensor:
     return to_tensor(image.resize((size, size), Image.Resampling.BILINEAR, box))
 
 
+def white_of(videos: Sequence[Video], args: Namespace) -> Levels:
+    """For all their frames and controls that are images."""
+    parts = (part for video in videos for part in (video, *video.controls.values()))
+    return find_white([file for part in parts for file in part.files()], args.white)
+
+
 class Footage:
     """Videos as square frames, chosen by their number. Forked workers share its arrays."""
 
-    def __init__(self, videos: Sequence[Video], size: int) -> None:
-        self.size = size
+    def __init__(self, videos: Sequence[Video], size: int, white: Levels) -> None:
+        self.size, self.white = size, white
         self.paths = PathList(video.path for video in videos)
         self.listings = PathList(video.listing for video in videos)
         self.hashes = np.array([video.hash for video in videos], np.uint64)
@@ -167,7 +173,7 @@ class Footage:
         path, listing = self.paths[index], self.listings.text(index)
         if listing or path.suffix.lower() in _FRAME_SUFFIXES:
             names, least_side = listing.split("/"), self.size / math.sqrt(crop[0])
-            images = [read_image(path / names[frame], least_side) for frame in frames]
+            images = [read_image(path / names[frame], least_side, self.white) for frame in frames]
         else:
             pixels = video_files.read_frames(path, _frame_times(path)[list(frames)], self.size)
             images = [Image.fromarray(frame) for frame in pixels]
@@ -200,7 +206,7 @@ def read_source(args: Namespace) -> Tensor:
     frames = range(0, args.num_targets * args.frame_step, args.frame_step)
     problem = f"{video.length} frames, too few for {len(frames)} at --frame_step {args.frame_step}"
     refuse_if(video.length <= frames[-1], f"--source_clip: {path} has {problem}")
-    return Footage([video], args.image_size).read(0, frames)
+    return Footage([video], args.image_size, white_of([video], args)).read(0, frames)
 
 
 class Frames:
@@ -233,7 +239,8 @@ class TokenCache:
         self.starts = np.cumsum([0, *np.ceil(footage.lengths / self.length).astype(int)])
         shape = self.length, (footage.size // vqgan.stride) ** 2
         row = np.dtype((np.int16 if vqgan.codes <= 2**15 else np.int32, shape))
-        identity = [footage.size, footage.hashes, footage.starts, fingerprints.of_weights(vqgan)]
+        frames = footage.size, footage.white
+        identity = [frames, footage.hashes, footage.starts, fingerprints.of_weights(vqgan)]
         folder = cache.cache_folder("tokens", args.cache_dir)
         self.chunks = RowCache(folder, row, identity, [TokenCache, type(vqgan)])
         loader = EvalLoader(self, args, batch_size=_CHUNK // self.length)

@@ -135,7 +135,7 @@ class FrozenBackbone(nn.Module):
     def __init__(self, source: str, flag: str, side: int, is_older: bool = False) -> None:
         super().__init__()
         self.side = backbones.nearest_size(source, flag, side)
-        options = {"img_size": self.side, "num_classes": 0}
+        options: dict[str, Any] = {"img_size": self.side, "num_classes": 0}
         self.net, spec = backbones.load_backbone(source, True, flag, is_older, **options)
         self.mean = nn.Buffer(torch.tensor(spec["mean"])[:, None, None])
         self.std = nn.Buffer(torch.tensor(spec["std"])[:, None, None])

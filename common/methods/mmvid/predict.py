@@ -17,7 +17,7 @@ from common import checkpoint, log, resume
 from common.data import splits, tables, video
 from common.data.files import output_file, together, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
-from common.data.images import read_image
+from common.data.images import find_white, read_image
 from common.data.outputs import check_still_ours
 from common.errors import refuse_if
 from common.methods.mmvid import footage, text
@@ -47,7 +47,7 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     prompts = [(words, images or args.control) for texts, images in rows for words in texts]
     refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
     for file in dict.fromkeys(file for _, files in prompts for file in files):
-        read_image(file)  # a bad one must fail before anything is written
+        read_image(file, white=args.white)  # a bad one must fail before anything is written
     return prompts
 
 
@@ -94,6 +94,7 @@ class Clips:
         self.prompts, self.model, self.args = prompts, model, args
         self.captions = [text.NO_CAPTION if args.video_only else words for words, _ in prompts]
         self.table = Path(args.output, "generated.csv")
+        self.white = find_white([image for _, images in prompts for image in images], args.white)
         wanted = len(args.controls)
         for words, images in prompts:
             problem = f"--control: {words!r} has {len(images)} images; the model takes {wanted}"
@@ -114,7 +115,8 @@ class Clips:
         sample = {"text": torch.tensor(ids)}
         if args.controls:  # a prompt without images has black ones, which are all hidden
             given = self.prompts[number][1]
-            images = map(read_image, given or [Image.new("RGB", (1, 1))] * len(args.controls))
+            sources = given or [Image.new("RGB", (1, 1))] * len(args.controls)
+            images = (read_image(source, white=self.white) for source in sources)
             sample["controls"] = torch.stack([footage.square(x, args.image_size) for x in images])
             rng = np.random.default_rng([args.seed, number])  # alike for all of a prompt's clips
             sample["visible"] = visible_cells(self.model.grid, args, rng, False) & bool(given)

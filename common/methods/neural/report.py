@@ -51,7 +51,7 @@ def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null:
     lucky_images = 0 if beats_the_mean else 2 / math.sqrt(per_subject - 1)
     lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
     source = f"chance, for {per_subject:.0f} scored images and {len(r)} voxels"
-    chance = max(lucky_images, lucky_weights)
+    chance = min(1, max(lucky_images, lucky_weights))
     if null is not None:
         source = "chance, the 95th percentile with shuffled stimuli"
         chance = float(np.percentile(null, 95))

@@ -87,7 +87,7 @@ def _values(masks: list[Image.Image], by_index: bool) -> list[np.ndarray]:
     colours = set()
     for mask in (mask for mask in masks if mask.mode == "P"):
         palette: Any = mask.getpalette()
-        colours |= {(x, *palette[3 * x : 3 * x + 3]) for x in np.unique(mask).tolist()}
+        colours |= {(x, *palette[3 * x : 3 * x + 3]) for x in set(mask.tobytes())}
     by_index |= len(colours) == len({index for index, *_ in colours})
     if by_index and all(len(mask.getbands()) == 1 for mask in masks):
         return [np.asarray(mask) for mask in masks]

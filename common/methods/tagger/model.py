@@ -50,7 +50,13 @@ class Backbone(nn.Module):
     class_token = False  # if so, the model's pooled output comes first
 
     def __init__(
-        self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Spec | None = None
+        self,
+        name: str,
+        sizes: Sizes,
+        pretrained: bool,
+        frelu: bool,
+        spec: Spec | None = None,
+        **loading: Any,
     ) -> None:
         super().__init__()
         self.net: Any
@@ -78,7 +84,8 @@ class Backbone(nn.Module):
                 self.spec = spec | {"options": spec["options"] | options}
                 self.net = backbones.build_backbone(spec, _FLAG, **options)
             else:
-                self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **options)
+                loading |= options
+                self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **loading)
             self.statistics = self.spec
             self._probe(name, sizes)
 

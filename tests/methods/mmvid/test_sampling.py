@@ -239,7 +239,9 @@ def test_flags_that_cannot_work(flags, named):
 
 def test_a_source_is_read_as_it_is_now_or_refused(tmp_path):
     def read(name):
-        args = Namespace(source_clip=tmp_path / name, num_targets=4, image_size=16, frame_step=1)
+        args = Namespace(
+            source_clip=tmp_path / name, num_targets=4, image_size=16, frame_step=1, white=None
+        )
         return read_source(args).float().mean((1, 2, 3))
 
     ramp = [np.full((16, 16, 3), shade, np.uint8) for shade in range(0, 240, 15)]
