@@ -28,7 +28,7 @@ from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import arrays, data, layouts, published, report, ridge, scores
+from common.methods.neural import data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
 from common.run import Run, print_metrics
@@ -198,7 +198,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def settle(args: Namespace) -> None:
-    """An --image_size that nobody gave becomes the nearest that suits a local backbone."""
+    """A backbone that is named loads its weights, whatever the preset says. An --image_size that
+    nobody gave becomes the nearest that suits a local backbone."""
+    if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
+        cli.derive(args, {"pretrained": True})
     if towers.is_local(args.backbone) and not args.is_stored:
         cli.derive(args, {"image_size": towers.suitable_size(args.backbone, args.image_size)})
 
@@ -512,8 +515,6 @@ def train(args: Namespace) -> None:
     study = data.Study(args)
     if study.features is None:
         settle(args)
-        if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
-            cli.derive(args, {"pretrained": True})  # whatever the preset says
         # A resumed run takes its tower from the checkpoint, and so needs no download.
         tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
         args.white = study.stimuli.white
@@ -620,9 +621,7 @@ class ResponsePredictor(predictor.Predictor):
             if isinstance(tower, towers.FeatureScaler):
                 features = tower(images)
             else:
-                dataset = Images(
-                    data.Stimuli(self.listed(images), white=self.args.white), self.args
-                )
+                dataset = Images(data.Stimuli(self.listed(images), self.args.white), self.args)
                 features = torch.empty(len(dataset), tower.width)  # [images, D]
                 for batch in self.batches(dataset, self.args.batch_size):
                     features[batch["index"]] = encode(tower, batch, self.args).float().cpu()
@@ -660,20 +659,15 @@ def predict(args: Namespace) -> None:
     source, tower = flags.path(args.input), model.tower
     if folders := layouts.algonauts_subjects(source):
         for name, parts in layouts.submission_files(subjects, folders, args.output).items():
-            stimuli = data.Stimuli(
-                layouts.algonauts_images(folders[name], "test"), white=args.white
-            )
+            stimuli = data.Stimuli(layouts.algonauts_images(folders[name], "test"), args.white)
             write_responses(parts, model, name, extract(tower, stimuli, args))
         return
 
     paths, lists = output_paths(args, subjects, ".npy"), []
     if isinstance(tower, towers.FeatureScaler):
-        matrix = layouts.read_features(source, arrays.Hints(transposed=args.transposed))
-        features = tower(matrix.with_columns(tower.width))
+        features = tower(layouts.read_features(source, args.transposed).with_columns(tower.width))
     else:
-        stimuli = data.Stimuli(
-            files.PathList(images.list_images(source, "--input")), white=args.white
-        )
+        stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")), args.white)
         lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
         outputs.claim(lists)
         features = extract(tower, stimuli, args)
@@ -753,7 +747,7 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
 @files.together()
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
-    bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")), white=args.white)
+    bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")), args.white)
     model, subjects = restore_as_published(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}

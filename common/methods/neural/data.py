@@ -26,7 +26,7 @@ from common.data.fingerprints import digest, hashes
 from common.data.images import Levels, find_white, read_image
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.neural import arrays, demo, layouts
+from common.methods.neural import arrays, demo, layouts, spaces
 from common.methods.neural.layouts import Recording, Trials
 from common.row_cache import RowCache
 
@@ -56,9 +56,9 @@ class Stimuli:
     `keys` stand for their content, and by default are the files' hashes."""
 
     names: Any
+    white: Levels = None
     keys: Any = ()
     archive: str | None = None
-    white: Levels = None
 
     def __post_init__(self) -> None:
         self.white = find_white(self.names, self.white)
@@ -200,7 +200,7 @@ class Subject:
     val: Split  # with --folds, the same rows again
     regions: dict[str, list[int]]  # each region's voxels
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
-    space: arrays.Space | None = None  # where the voxels lie
+    space: spaces.Space | None = None  # where the voxels lie
     ceiling: np.ndarray | None = None  # each voxel's explainable share of variance
     estimated_ceiling: np.ndarray | None = None  # from repeats, if no ceiling was given
     penalties: np.ndarray | None = None  # those that ridge regression chose
@@ -269,7 +269,9 @@ class Study:
         is_own = args.mode != "eval" or not new_sets
         self._facts = saved.get("about", saved).get("subjects", {}) if is_own else {}
         self._args = args = _choose_sources(args, is_own)
-        args.reads_split_names = not is_own or saved.get("seen", {}).get("reads_split_names", True)
+        args.is_older = is_own and "is_older" in saved.get("seen", {})  # it keeps its reading
+        if args.is_older:
+            args.voxel_order, args.transposed = "C", False
 
         self.recordings = layouts.read(args)
         self.subjects: list[Subject] = []
@@ -284,9 +286,7 @@ class Study:
             # --groups names the runs of the training rows, or of a new set to score.
             trials = recording.train if is_own else recording.val or recording.train
             if trials and args.groups not in (None, *GROUP_WORDS):
-                trials.runs = layouts.read_runs(
-                    args.groups, len(trials.names), layouts.hints_of(args)
-                )
+                trials.runs = layouts.read_runs(args.groups, len(trials.names), args.is_older)
         self._gather_stimuli()
 
     def _gather_stimuli(self) -> None:
@@ -297,7 +297,7 @@ class Study:
         name_of: dict[str, str] = {}
         features_of: dict[str, np.ndarray] = {}
         for trials in sets:
-            root = trials.root if self._args.reads_split_names else ""  # as older runs had it
+            root = "" if self._args.is_older else trials.root
             trials.keys = trials.keys or _content_keys(trials.names, archive, root)
             name_of |= zip(trials.keys, trials.names, strict=True)
             if trials.features is not None:
@@ -306,7 +306,7 @@ class Study:
         for trials in sets:
             trials.shown = [index_of[key] for key in trials.keys]
             trials.ids = [key if self.has_images else digest([name_of[key]]) for key in trials.keys]
-        self.stimuli = Stimuli(PathList(name_of.values()), list(name_of), archive, self._args.white)
+        self.stimuli = Stimuli(PathList(name_of.values()), self._args.white, list(name_of), archive)
         self.description = {"the stimuli's checksum": digest(name_of)}  # for `Run`
         self.features: Tensor | None = None
         if features_of:
@@ -336,8 +336,7 @@ class Study:
     def seen(self) -> dict[str, Any]:
         """For `Run`. What another script may take from it is the backbone, which saw no labels."""
         trained = splits.pack(*(_as_hashes(each.train.keys) for each in self.subjects))
-        reads = self._args.reads_split_names
-        return {"trained": trained, "with_labels": False, "reads_split_names": reads}
+        return {"trained": trained, "with_labels": False}
 
     def keep_fitted(self, fitted: dict[str, Any]) -> None:
         """For --mode eval: keep the recordings of the subjects that --checkpoint has `fitted`."""
@@ -430,7 +429,7 @@ def _split(
         val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
     if not args.allow_overlap:
         count, keys = len(train.images), [*val.keys, *test.keys]
-        if args.reads_split_names and not _are_comparable(*train.keys, *keys):  # one set has no ids
+        if not (args.is_older or _are_comparable(*train.keys, *keys)):  # one set has no ids
             seen = {features[image].tobytes() for image in val.images}
             keys += list(train.keys[[features[image].tobytes() in seen for image in train.images]])
         train = train.without(keys, val.named_groups() + test.named_groups())
@@ -496,7 +495,7 @@ def _rows_of(
     """A row for each stimulus of one file, and the side that its folder gives it."""
     shown = np.array(trials.shown)
     sides, groups, is_centred = np.full(len(shown), "train"), None, False
-    if args.reads_split_names:  # split folders and groups of stimuli, as all scripts read them
+    if not args.is_older:  # split folders and groups of stimuli, as all scripts read them
         paths = trials.names if trials.root else [f"/{name}" for name in trials.names]
         named = None if args.groups == "none" else trials.groups
         files = splits.Files(paths, trials.root, args, groups=named, hashes=_as_hashes(trials.keys))

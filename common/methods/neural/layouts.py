@@ -15,9 +15,13 @@ from common.data.fingerprints import digest
 from common.data.locate import locate
 from common.data.tables import Table, as_seen, heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.neural import arrays
+from common.methods.neural import arrays, matrices, spaces
+from common.methods.neural.matrices import GROUP_TITLE, ID_TITLE, Matrix
 
 _SIDES = ("lh", "rh")
+REGION_TITLES = (r"(region|roi|parcel)(name)?s?", r"label(name)?s?", r"area(name)?s?")
+_CEILING_TITLES = (r"(noise)?ceilings?|nc",)
+_NO_REGION = {*matrices.MISSING, "0", "-1", "false"}
 
 
 @dataclass
@@ -45,7 +49,7 @@ class Recording:
     regions: dict[str, list[int]] = field(default_factory=dict)  # name: its voxels
     ceiling: np.ndarray | None = None
     hemispheres: list[int] | None = None  # their sizes, if the voxels are left then right
-    space: arrays.Space | None = None  # where the voxels lie, if the files say
+    space: spaces.Space | None = None  # where the voxels lie, if the files say
 
     @property
     def voxels(self) -> int:
@@ -79,10 +83,6 @@ def read(args: Namespace) -> list[Recording]:
 # ---------------------------------------------------------------------------- a lab's own files
 
 
-def hints_of(args: Namespace) -> arrays.Hints:
-    return arrays.Hints(args.voxel_order, args.transposed, args.reads_split_names)
-
-
 def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
     """One of `count` subjects, whose files have this `place` in each flag."""
     files, may_be_shared = {}, ["mask", "stimulus_ids", "val_stimulus_ids"]
@@ -92,25 +92,25 @@ def _read_own(name: str, place: int, count: int, args: Namespace) -> Recording:
         refuse_if(len(paths) != count, f"--{flag} has {len(paths)} files, for {count} subjects")
         files[flag] = paths[place]
 
-    hints, own = hints_of(args), Recording(name)
     sides = {Path(path or "").name.partition(".")[0] for path in files.values()}  # FreeSurfer's
-    hints.refuse_if(sides >= {*_SIDES}, f"{name}'s files are of two hemispheres, lh and rh")
+    refuse_if(sides >= {*_SIDES} and not args.is_older, f"{name}'s files are of two hemispheres")
+    own = Recording(name)
     if args.mode != "eval" or not files["val_responses"]:
         own.train, matrix = _read_trials("", files, args)
         own.space = matrix.space
     if files["val_responses"]:
         own.val, matrix = _read_trials("val_", files, args)
         if own.space and (space := matrix.space):  # equally many voxels may lie in other places
-            arrays.Maps(matrix.source, space.kept[..., None], space.image).on(own.space)
+            spaces.Maps(matrix.source, space.kept[..., None], space.image).on(own.space)
         matrix.space = own.space = own.space or matrix.space
     if files["regions"]:
-        labels = arrays.read_voxel_values(files["regions"], arrays.REGION_TITLES, matrix, hints)
-        for voxel, label in enumerate(hints.names(labels)):
-            if label.lower() not in {*arrays.MISSING, "0", "-1", "false"}:
+        labels = spaces.read_voxel_values(files["regions"], REGION_TITLES, matrix, args)
+        for voxel, label in enumerate(labels if args.is_older else map(as_seen, labels)):
+            if label.lower() not in _NO_REGION:
                 own.regions.setdefault(label, []).append(voxel)
     if path := files["noise_ceiling"]:
-        cells = arrays.read_voxel_values(path, [arrays.CEILING_TITLE], matrix, hints)
-        own.ceiling = arrays.as_floats(cells, path)
+        cells = spaces.read_voxel_values(path, _CEILING_TITLES, matrix, args)
+        own.ceiling = matrices.as_floats(cells, path)
     return own
 
 
@@ -126,26 +126,27 @@ class Folder:
             return [None]
         return locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
 
-    def names_for(self, ids: list[str], hints: arrays.Hints) -> list[str]:
+    def names_for(self, ids: list[str], is_older: bool) -> list[str]:
         """Each id's image or, without images, itself."""
-        paths = self.locate(ids) if self.root else hints.names(ids)
+        if not self.root:
+            return ids if is_older else list(map(as_seen, ids))
+        paths = self.locate(ids)
         missing = [name for name, path in zip(ids, paths, strict=True) if not path]
         refuse_if(missing, f"{len(missing)} ids name no image in {self.root}: {some(missing)}")
         return list(map(str, paths))
 
 
-def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arrays.Matrix]:
+def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Matrix]:
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
     folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
     source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
     problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
     refuse_if(not (folder.root or feature_file), problem)
-    hints = hints_of(args)
-    matrix = arrays.read_responses(source, files["mask"], hints)
-    features = read_features(feature_file, hints) if feature_file else None
+    matrix = spaces.read_responses(source, files["mask"], args)
+    features = read_features(feature_file, args.transposed, args.is_older) if feature_file else None
     ids, groups = matrix.ids, matrix.groups
     if id_file := files[f"{prefix}stimulus_ids"]:
-        ids, columns = read_ids(id_file, matrix.lengths, folder, hints)
+        ids, columns = read_ids(id_file, matrix.lengths, folder, args.is_older)
         groups = columns or groups
 
     # Each row gets a name: its image's path, else its id, else the first row with its features.
@@ -158,7 +159,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, arr
         names = [f"row {first.setdefault(key, row)}" for row, key in enumerate(keys)]
         log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
     else:
-        names = folder.paths if ids is None else folder.names_for(ids, hints)
+        names = folder.paths if ids is None else folder.names_for(ids, args.is_older)
     matrix.values = matrix.with_rows(len(names), "stimulus ids" if ids else "stimuli")
     if folder.root and ids is None:
         names = _one_order({"natural": names, "sorted": sorted(names)}, source, args)
@@ -181,17 +182,17 @@ def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> li
     return orders[name]
 
 
-def read_features(source: str, hints: arrays.Hints) -> arrays.Matrix:
-    matrix = arrays.read_matrix(source, ["features"], hints)
+def read_features(source: str, transposed: bool | None, is_older: bool = False) -> Matrix:
+    matrix = matrices.read_matrix(source, ["features"], transposed, is_older)
     is_valid = matrix.values.ndim == 2 and np.isfinite(matrix.values).all()
     refuse_if(not is_valid, f"{source}: expected (stimuli, features), without NaN or infinity")
     return matrix
 
 
-def _features_of(names: list[str], matrix: arrays.Matrix, folder: Folder, args: Namespace) -> Any:
+def _features_of(names: list[str], matrix: Matrix, folder: Folder, args: Namespace) -> Any:
     """[trials, D], for the stimuli that the trials' `names` stand for."""
     if matrix.ids:
-        own = folder.names_for(matrix.ids, hints_of(args))
+        own = folder.names_for(matrix.ids, args.is_older)
     else:  # rows without ids follow the stimuli or the trials. Only their number can tell which
         orders = {"natural": folder.paths or sorted(set(names), key=natural_key), "trials": names}
         orders |= {"sorted": sorted(folder.paths)} if folder.root else {}
@@ -208,16 +209,16 @@ def _features_of(names: list[str], matrix: arrays.Matrix, folder: Folder, args: 
 
 
 def read_ids(
-    source: str, counts: tuple[int, ...], folder: Folder, hints: arrays.Hints
+    source: str, counts: tuple[int, ...], folder: Folder, is_older: bool
 ) -> tuple[list[str], dict]:
     """From an array, a list or a table's column, and by title a table's columns of runs or groups.
     `counts` are the numbers of ids that would fit."""
     path, chosen = arrays.split_name(source)
     if (values := arrays.read_array(source)) is not None:
-        return arrays.as_texts(values, source), {}
-    titles = [arrays.ID_TITLE, arrays.GROUP_TITLE]
-    table = arrays.read_columns(source, counts, titles, hints, lambda x: folder.locate([x])[0])
-    columns, found = range(len(table.header)), table.titled(arrays.ID_TITLE)
+        return matrices.as_texts(values, source), {}
+    titles = [ID_TITLE, GROUP_TITLE]
+    table = matrices.read_columns(source, counts, titles, is_older, lambda x: folder.locate([x])[0])
+    columns, found = range(len(table.header)), table.titled(ID_TITLE)
     # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
     texts = [i for i in columns if not "".join(table.cells(i)).isdecimal()]
     if len(found) != 1 or found[0] not in texts:
@@ -226,15 +227,15 @@ def read_ids(
     are_alike = folder.root and len({tuple(folder.locate(table.cells(i))) for i in found}) == 1
     problem = f"{path} has several columns of ids. Choose with {path.name}:COLUMN"
     refuse_if(found[1:] and not (chosen or are_alike), f"{problem}: {some(table.header, 30)}")
-    cells = table.cells(found[0]) if found and not chosen else arrays.column_of(table, source, [])
-    ids = arrays.as_texts(cells, path)
+    cells = table.cells(found[0]) if found and not chosen else matrices.column_of(table, source, [])
+    ids = matrices.as_texts(cells, path)
     if "" in ids:
         raise UserError(f"{table.place(ids.index(''))}: the column of ids is blank")
     return ids, _groups_in(table)
 
 
 def _groups_in(table: Table) -> dict[str, list[str]]:
-    found = table.titled(arrays.GROUP_TITLE)
+    found = table.titled(GROUP_TITLE)
     return {heading_key(table.header[i]): list(map(as_seen, table.cells(i))) for i in found}
 
 
@@ -247,13 +248,13 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
     return [as_seen("/".join(cells)) for cells in zip(*named, strict=True)]
 
 
-def read_runs(source: str, rows: int, hints: arrays.Hints) -> list[str]:
+def read_runs(source: str, rows: int, is_older: bool) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
     if (runs := arrays.read_array(source)) is None:
-        table = arrays.read_columns(source, [rows], [arrays.GROUP_TITLE], hints)
+        table = matrices.read_columns(source, [rows], [GROUP_TITLE], is_older)
         named = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
-        runs = named or arrays.column_of(table, source, [])
-    return _runs_in({"run": arrays.as_texts(runs, source)}, source, rows)
+        runs = named or matrices.column_of(table, source, [])
+    return _runs_in({"run": matrices.as_texts(runs, source)}, source, rows)
 
 
 # ------------------------------------------------------------------------------- Algonauts 2023
@@ -307,7 +308,7 @@ def _read_algonauts(args: Namespace) -> list[Recording]:
 def _algonauts_trials(folder: Path, split: str) -> tuple[Trials, list[int]]:
     shown = algonauts_images(folder, split)
     paths = [f"{folder}/{split}_split/{split}_fmri/{side}_{split}_fmri.npy" for side in _SIDES]
-    halves = [arrays.read_matrix(path).with_rows(len(shown), "images") for path in paths]
+    halves = [matrices.read_matrix(path).with_rows(len(shown), "images") for path in paths]
     trials = Trials(shown, np.hstack(halves), str(Path(shown[0]).parent))
     return trials, [half.shape[1] for half in halves]
 
@@ -366,6 +367,6 @@ def _brainscuba_trials(ids: list[str], number: int, args: Namespace) -> Trials:
             columns = columns[np.asarray(masks[number - 1], bool)]
         if args.early_visual_path:
             volume = np.asarray(arrays.read_pickle(args.volume_functional_path)[number - 1], bool)
-            early = arrays.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
+            early = spaces.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
             columns = columns[~early[..., 0][volume]]
         return Trials([name.zfill(12) for name in ids], responses.take(columns, axis=1))

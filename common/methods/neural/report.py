@@ -20,9 +20,10 @@ from common import log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.methods.neural import scores
-from common.methods.neural.arrays import Space, reading
+from common.methods.neural.arrays import reading
 from common.methods.neural.data import Stimuli, Subject
 from common.methods.neural.scores import Scores, finite, finite_mean
+from common.methods.neural.spaces import Space
 from common.run import Run
 
 _Pictures = list[report.Picture]
@@ -62,7 +63,7 @@ def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null:
 
 
 def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
-    """A subject's r in front of chance, for each layer, and in space."""
+    """A subject's r in front of chance, and in space."""
     r, shuffled, space = found["r"], found["r_shuffled"], subject.space
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
@@ -77,19 +78,10 @@ def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
         bound = f"The noise ceiling allows a mean r of {highest:.3f}."
     summary = f"{count} are significant at a false discovery rate of 5%. {bound}"
     log.info(f"{subject.name}: {summary}")
-    layers = [_bars(subject.layer_r | {"blend": r})] if subject.layer_r else []
+    if layers := [f"{name}: {finite_mean(own):.3f}" for name, own in subject.layer_r.items()]:
+        caption += f"\nThe mean r of each layer alone. {', '.join(layers)}"
     volumes = [_slices(r, space)] if space and space.is_volume and len(finite(r)) else []
-    return [report.plot(figure, f"{caption}\n{summary}"), *layers, *volumes]
-
-
-def _bars(layer_r: Scores) -> report.Picture:
-    means = {name: finite_mean(r) for name, r in layer_r.items()}
-    figure = report.figure(4, 0.8 + 0.24 * len(means))
-    axes = figure.subplots(subplot_kw={"xlabel": "mean held-out r"})
-    axes.barh(list(means), list(means.values()))
-    axes.invert_yaxis()
-    values = ", ".join(f"{name}: {mean:.3f}" for name, mean in means.items())
-    return report.plot(figure, f"Each layer alone, and their blend. {values}")
+    return [report.plot(figure, f"{caption}\n{summary}"), *volumes]
 
 
 def _slices(r: np.ndarray, space: Space) -> report.Picture:

@@ -16,8 +16,8 @@ from torch import Tensor
 from common import log
 from common.data import files, fingerprints, outputs, tables
 from common.errors import some
-from common.methods.neural.arrays import write_map
 from common.methods.neural.data import Split, Stimuli, Subject, some_columns
+from common.methods.neural.spaces import write_map
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 _BLOCK = 2**21  # responses at a time, to keep copies small

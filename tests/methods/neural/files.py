@@ -3,12 +3,13 @@
 import gzip
 import pickle
 import struct
+from argparse import Namespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from common.methods.neural import arrays
+from common.methods.neural import layouts, matrices, spaces
 
 TUNING = np.array([[1, -1, 0, 1, 0, -1], [-1, 1, 1, 0, -1, 0], [0, 0, -1, -1, 1, 1]]) / 100
 
@@ -25,11 +26,19 @@ def responses(stimuli):
     return np.array([colour(stimulus) @ TUNING for stimulus in stimuli], np.float32)
 
 
-def voxel_values(source, voxels, space=None, **hints):
+def reading_flags(**flags):
+    return Namespace(**{"voxel_order": None, "transposed": None, "is_older": False} | flags)
+
+
+def read_responses(source, mask=None, **flags):
+    return spaces.read_responses(source, mask, reading_flags(**flags))
+
+
+def voxel_values(source, voxels, space=None, **flags):
     """As --regions reads them, beside responses in a text file."""
-    responses = arrays.Matrix("responses.csv", np.zeros((2, voxels)), space=space)
-    hints = arrays.Hints(**hints)
-    return arrays.read_voxel_values(str(source), arrays.REGION_TITLES, responses, hints)
+    responses = matrices.Matrix("responses.csv", np.zeros((2, voxels)), space=space)
+    args = reading_flags(**flags)
+    return spaces.read_voxel_values(str(source), layouts.REGION_TITLES, responses, args)
 
 
 def write_images(folder, stimuli, name=lambda row, stimulus: f"img{stimulus}.png"):

@@ -21,8 +21,9 @@ from nibabel import cifti2, freesurfer, gifti
 
 from common.errors import UserError
 from common.methods.neural import report
-from common.methods.neural.arrays import Hints, read_pickle, read_responses, write_map
-from tests.methods.neural.files import voxel_values
+from common.methods.neural.arrays import read_pickle
+from common.methods.neural.spaces import write_map
+from tests.methods.neural.files import read_responses, voxel_values
 
 AFFINE = np.array([[-2, 0, 0, 9], [0, 3, 0, -8], [0, 0, 4, 7], [0, 0, 0, 1.0]])
 TRIALS = 6
@@ -103,6 +104,7 @@ WRITERS = {
     "volume.mgz": lambda path: nifti(path, VOLUME, kind=nibabel.MGHImage),
     "surface.mgh": lambda path: nifti(path, MATRIX.T[:, None, None], kind=nibabel.MGHImage),
     "left.func.gii": lambda path: surface(path, MATRIX),
+    "left.func.gii.gz": lambda path: surface(path, MATRIX),
     "dense.dtseries.nii": dense_series,
     "glmsingle.npy": lambda path: np.save(path, {"betasmd": VOLUME, "pcnum": 3, **OTHERS}),
     "fortran.npy": lambda path: np.save(path, np.asfortranarray(VOLUME)),
@@ -132,7 +134,7 @@ def test_every_format_gives_c_order_and_takes_its_scores_back(tmp_path, name):
     if path.suffix == ".npy":
         return np.testing.assert_array_equal(np.load(path), VOLUME[..., 0])
     written, source = nibabel.load(path), nibabel.load(tmp_path / name)
-    if name.endswith(".gii"):
+    if ".gii" in name:
         assert written.agg_data().tolist() == MATRIX[0].tolist() and written.meta == source.meta
     elif "dtseries" in name:
         assert written.get_fdata().tolist() == [MATRIX[0].tolist()]
@@ -238,8 +240,7 @@ def test_flat_values_beside_a_volume_need_their_order(tmp_path):
         scipy.io.savemat(tmp_path / "roi.mat", {"roi": values})
         with pytest.raises(UserError, match="--voxel_order"):
             voxel_values(tmp_path / "roi.mat", 24, own_space)
-        for hint in ({"voxel_order": "C"}, {"is_strict": False}):
-            assert voxel_values(tmp_path / "roi.mat", 24, own_space, **hint)[1] == "10"
+        assert voxel_values(tmp_path / "roi.mat", 24, own_space, voxel_order="C")[1] == "10"
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
@@ -249,7 +250,7 @@ def test_matlabs_order_of_voxels(tmp_path, is_whole):
     scipy.io.savemat(path, {"y": VOLUME.T[:, mask.T | is_whole]})
     with pytest.raises(UserError, match="--voxel_order"):
         read_responses(path, mask_file)
-    matrix = read_responses(path, mask_file, Hints(voxel_order="F"))
+    matrix = read_responses(path, mask_file, voxel_order="F")
     first = matrix.values[0]
     assert first.tolist() == VOLUME.T[0, mask.T].tolist()
     np.testing.assert_array_equal(matrix.space.spread(first)[mask], VOLUME[mask, 0])
@@ -262,12 +263,8 @@ def test_a_square_matlab_matrix_needs_its_way_round(tmp_path):
     scipy.io.savemat(path, {"y": square})
     with pytest.raises(UserError, match="--transposed"):
         read_responses(path)
-    for hints, expected in [
-        (Hints(transposed=False), square),
-        (Hints(transposed=True), square.T),
-        (Hints(is_strict=False), square),
-    ]:
-        assert read_responses(path, None, hints).values.tolist() == expected.tolist()
+    assert read_responses(path, transposed=False).values.tolist() == square.tolist()
+    assert read_responses(path, transposed=True).values.tolist() == square.T.tolist()
 
 
 @pytest.mark.parametrize(("dtype", "top"), [("i2", 7), ("i2", 14175), ("u1", 116), ("f4", 7)])

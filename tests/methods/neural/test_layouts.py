@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.io
 
+from common import checkpoint
 from common.errors import UserError
-from common.methods.neural.arrays import Hints
 from common.methods.neural.data import Study
 from common.methods.neural.layouts import Folder, read_ids
 from tests.methods.neural import files
@@ -63,10 +63,10 @@ def test_numbered_images_are_not_confused_with_numbered_rows(tmp_path):
     images = Folder(str(tmp_path / "a"))
     path = tmp_path / "ids.csv"
     path.write_text("image_id,run\n1,1\n2,1\n3,2\n")
-    assert read_ids(str(path), [3], images, Hints())[0] == ["1", "2", "3"]
+    assert read_ids(str(path), [3], images, is_older=False)[0] == ["1", "2", "3"]
     path.write_text("id,picture,run\n1,3.png,1\n2,1.png,1\n3,2.png,2\n")
     with pytest.raises(UserError, match=r"ids.csv:COLUMN"):
-        read_ids(str(path), [3], images, Hints())
+        read_ids(str(path), [3], images, is_older=False)
 
 
 def test_ids_in_a_matlab_cell_array(study):
@@ -99,7 +99,7 @@ def test_a_name_in_two_folders_is_refused(study, tmp_path):
 
 def test_a_published_table_of_labels(real_data):
     ids, _ = read_ids(
-        f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], Folder(), Hints()
+        f"{real_data}/published_formats/nifti/haxby_labels.txt:1", [1452], Folder(), is_older=False
     )
     assert len(ids) == 1452 and ids.count("face") == 108
 
@@ -272,6 +272,16 @@ def test_ids_and_runs_that_look_the_same_are_one(study, tmp_path):
 def test_freesurfers_hemispheres_are_not_mixed(plain):
     with pytest.raises(UserError, match="two hemispheres"):
         read(*plain[0], "--responses", "lh.betas.mgz", "--regions", "rh.aparc.annot")
+
+
+def test_an_older_run_keeps_its_reading_of_matlabs_files(study, tmp_path):
+    square = np.random.default_rng(0).normal(size=(12, 12)).astype(np.float32)
+    scipy.io.savemat("lab.mat", {"betas": square, "mask": np.ones((2, 2, 3))})
+    args = parse("--images", "images", "--responses", "lab.mat", "--mask", "lab.mat")
+    args.row_order, args.resume_from = "natural", tmp_path / "older.pt"
+    checkpoint.save(args.resume_from, {"format": 1, "args": {}})
+    (recording,) = Study(args).recordings
+    assert recording.train.responses.tolist() == square.tolist() and recording.space.order == "C"
 
 
 def test_a_published_model_is_not_scored_on_a_hold_out_of_ours(tmp_path):

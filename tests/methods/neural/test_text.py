@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from common.errors import UserError
-from common.methods.neural import arrays
+from common.methods.neural import matrices
 from tests.methods.neural.files import voxel_values
 
 
 def read_matrix(path):
-    matrix = arrays.read_matrix(str(path))
+    matrix = matrices.read_matrix(str(path))
     return matrix.values, matrix.ids
 
 
@@ -205,7 +205,7 @@ def test_what_has_two_readings_is_refused_until_its_column_is_named(write, text,
 
 
 def test_a_stored_run_keeps_the_title_that_it_took(write):
-    assert voxel_values(write("zone\nV1\nV1\nV4\n"), 3, is_strict=False) == ["V1", "V1", "V4"]
+    assert voxel_values(write("zone\nV1\nV1\nV4\n"), 3, is_older=True) == ["V1", "V1", "V4"]
 
 
 def test_voxel_numbers_that_give_no_order_are_refused(write):

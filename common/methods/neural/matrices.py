@@ -1,0 +1,293 @@
+"""Matrices and lists of values: an array, or text as NumPy, pandas, R and spreadsheets write it.
+
+With `is_older`, a file of two readings keeps the one that a run of an older release was trained on.
+"""
+
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import log
+from common.data.tables import BLANKS, Row, Table, as_seen, heading_key, read_table, read_text
+from common.errors import UserError, refuse_if
+from common.methods.neural.arrays import format_of, read_array, split_name
+
+# Titles of columns, as `heading_key` spells them.
+ID_TITLE = r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?(id|name|path|file(name)?)?s?"
+GROUP_TITLE = r"group|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
+VOXEL_TITLE = r"(voxel|vertex)(id|no|nr|num|number|idx|index)?"
+_COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
+MISSING = {word.lower() for word in BLANKS}
+
+
+@dataclass
+class Matrix:
+    source: str
+    values: np.ndarray  # float32 [rows, columns]
+    may_be_transposed: bool = False  # MATLAB's users keep a matrix either way round
+    ids: list[str] | None = None  # of the rows, if a table has them
+    groups: dict[str, list[str]] = field(default_factory=dict)  # its columns of runs, by title
+    space: Any = None  # the `Space` that the columns lie in, if the files say
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The numbers of rows that it can be read with."""
+        return self.values.shape[: 2 if self.may_be_transposed else 1]
+
+    def with_rows(self, rows: int, what: str) -> np.ndarray:
+        """The values, with a row for each of `what`. They are transposed if only that fits."""
+        problem = f"{self.source} is {self.values.shape}, and needs a row for each of {rows} {what}"
+        advice = "It looks transposed." if rows in self.values.shape else "Or give --stimulus_ids."
+        refuse_if(rows not in self.lengths, f"{problem}. {advice}")
+        return self.values if len(self.values) == rows else self.values.T
+
+    def with_columns(self, *widths: int) -> np.ndarray:
+        is_transposed = self.may_be_transposed and self.values.shape[1] not in widths
+        return self.values.T if is_transposed else self.values
+
+
+def read_matrix(
+    source: str,
+    known: Sequence[str] = (),
+    transposed: bool | None = None,
+    is_older: bool = False,
+    has_groups: bool = False,
+) -> Matrix:
+    """`known` are its usual names. A volume for each trial, (X, Y, Z, trials), stays as it is."""
+    values = read_array(source, known, axes=2)
+    if values is None:
+        return _text_matrix(source, is_older, has_groups)
+    if values.ndim not in (1, 2, 4) or values.dtype.kind not in "fiub" or not values.size:
+        raise UserError(f"{source}: expected a matrix, not {values.dtype} {values.shape}")
+    if values.ndim == 4:  # GLMsingle stores flat data as (voxels, 1, 1, trials)
+        is_flat = sum(side > 1 for side in values.shape[:3]) < 2
+        values = values.reshape(-1, values.shape[3]).T.astype(np.float32) if is_flat else values
+        return Matrix(source, values)
+    values = np.asarray(values, np.float32).reshape(len(values), -1)
+    may_be_transposed = format_of(source).startswith(("matlab", "hdf5"))
+    if may_be_transposed and values.shape == (len(values),) * 2:
+        is_unclear = transposed is None and not np.array_equal(values, values.T)
+        advice = "Give --transposed 0 if it has a row for each trial, or 1 if it has a column."
+        refuse_if(is_unclear, f"{source} is square, so it fits either way round. {advice}")
+        return Matrix(source, values.T if transposed else values)
+    return Matrix(source, values, may_be_transposed)
+
+
+def _text_matrix(path: str, is_older: bool, has_groups: bool) -> Matrix:
+    """The header is optional, and so are a leading column of row numbers, and one of ids."""
+    rows = _read_rows(path)
+    header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
+    while rows and (_are_words(rows[-1][1]) or _ends_in_total(rows)):
+        log.info(f"{path}, line {rows.pop()[0]}: this footer is left out")
+    columns, groups = [], {}
+    for number, cells in enumerate(zip(*(cells for _, cells in rows), strict=True)):
+        title = header[number] if header else None
+        if has_groups and _is_titled(title, GROUP_TITLE):
+            groups[heading_key(title or "")] = list(map(as_seen, cells))
+        elif title != "" or any(cells):  # without a header, a blank column is a voxel too
+            columns.append((title, cells))
+
+    while columns and _numbers_rows(*columns[0]):
+        log.info(f"{path}: a leading column numbers the rows, and is left out")
+        del columns[0]
+    named = [column for column in columns if _is_titled(column[0])]
+    named = named or [(x, cells) for x, cells in columns[:1] if x == "" or _are_words(cells)]
+    ids = list(columns.pop(columns.index(named[0]))[1]) if named else None
+    if ids and "" in ids:
+        raise UserError(f"{path}: the column of ids ({named[0][0]}) is empty in some rows")
+    has_second = named[1:] or (ids and columns and columns[0][0] == "")
+    refuse_if(has_second and not is_older, f"{path} has two columns of ids. Remove one.")
+    refuse_if(not columns, f"{path} holds no numbers")
+
+    table = list(zip(*(cells for _, cells in columns), strict=True))
+    _check_commas(table, path)
+    places = [f"{path}, line {line}" for line, _ in rows]
+    values = np.array(list(map(as_floats, table, places)), np.float32)
+    if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
+        raise UserError(f"{path}: if 0,5 means 0.5, write it so. If it is two columns, title them.")
+    is_whole = ((values == values.round()) | np.isnan(values)).all(0)
+    if header and _counts_up(header) and len(header) < 10 and not is_older:  # a longer one is sure
+        advice = "Give the columns titles in words, or save the matrix as .npy."
+        refuse_if(is_whole.all(), f"{path}: its first row may be titles or values. {advice}")
+    others = is_whole[1:][(values[:, 1:] != values[0, 1:]).any(0)]  # a constant voxel tells nothing
+    are_distinct = len(np.unique(values[:, 0])) == len(values) > 2
+    if ids is None and are_distinct and is_whole[0] and len(others) and not others.any():
+        advice = "If they are ids, title it image_id. If it is a voxel, save the matrix as .npy."
+        raise UserError(f"{path}: the first column alone has whole numbers. {advice}")
+    return Matrix(path, values, False, ids, groups)
+
+
+def _numbers_rows(title: str | None, cells: Sequence[str]) -> bool:
+    return not _is_titled(title) and _counts_up(cells) and (title == "" or len(cells) > 2)
+
+
+def _ends_in_total(rows: list[Row]) -> bool:
+    """A stimulus may be the word "total" too, so the row has to hold the sums."""
+    if not _is_titled(rows[-1][1][0], r"(grand)?totals?|sum"):
+        return False
+    values = np.array([[_number(cell) for cell in cells[1:]] for _, cells in rows], float)
+    error = np.abs(np.nansum(values[:-1], 0) - values[-1])
+    return not (error > 0.01 * np.nansum(np.abs(values), 0)).any()
+
+
+def _check_commas(table: list[tuple[str, ...]], path: str) -> None:
+    """Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500."""
+    commas = [cell for cells in table for cell in cells if "," in cell]
+    has_points = any("." in cell for cells in table for cell in cells)
+    if commas and (has_points or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", x) for x in commas)):
+        raise UserError(f"{path}: the comma in {commas[0]!r} may mark decimals or thousands")
+
+
+def _read_rows(path: str | Path) -> list[Row]:
+    """A table without its comments. If nothing else separates its cells, spaces do."""
+    table = read_table(path, is_matrix=True)
+    rows = [(line, cells) for line, cells in table if not _COMMENT.match(cells[0])]
+    refuse_if(not rows, f"{path} holds no numbers")
+    if any(any(cells[1:]) for _, cells in rows):
+        return rows
+    width = statistics.mode(len(cells[0].split()) for _, cells in reversed(rows))
+    rows = []
+    for line, cells in table:
+        words = cells[0].replace('"', "").split()
+        if _COMMENT.match(cells[0]):  # np.savetxt writes its header as a comment
+            if not rows and len(words) == width + 1 and _is_titled(words[1]):
+                rows.append((line, words[1:]))
+        elif len(words) == width:
+            rows.append((line, words))
+        elif any(_number(word) is not None for word in words[:2]):  # else a title or a footer
+            raise UserError(f"{path}, line {line}: {len(words)} values, and not {width}")
+    return rows
+
+
+def _is_titled(cell: str | None, pattern: str = ID_TITLE) -> bool:
+    return bool(re.fullmatch(pattern, heading_key(cell or "")))
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Whether a row titles a column of ids, or has words or 0, 1, 2, ... above the voxels."""
+    filled = [cell for cell in cells if cell]
+    are_numbered = len(cells) > 2 and len(filled) > 1 and _counts_up(filled)
+    # The first cell may name an image.
+    return any(map(_is_titled, cells[:2])) or are_numbered or _are_words(cells[1:] or cells)
+
+
+def _are_words(cells: Sequence[str]) -> bool:
+    return any(cells) and all(_number(cell) is None for cell in cells if cell)
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    return any(all(cell == str(i) for i, cell in enumerate(cells, start)) for start in (0, 1))
+
+
+def _number(cell: str) -> float | None:
+    try:
+        text = "nan" if cell.lower() in MISSING else cell
+        return float(text.replace("\N{MINUS SIGN}", "-").replace(",", "."))
+    except ValueError:
+        return None
+
+
+# ---------------------------------------------------------------------------------------- lists
+
+
+def read_columns(
+    source: str,
+    counts: Sequence[int],
+    titles: Sequence[str],
+    is_older: bool,
+    names_file: Callable[[str], object] = bool,
+) -> Table:
+    """A table, a value a line, or one row of values. `counts` are the numbers of rows that fit.
+
+    The first row is a header if it has one of the `titles` or the COLUMN of FILE:COLUMN. So is one
+    row too many, if one of its cells is of another kind than all those below it.
+    """
+    path, chosen = split_name(source)
+    rows = _list_rows(path, chosen)
+    top = next(cells for _, cells in rows if cells)
+    named = [re.escape(heading_key(chosen))] if chosen and not chosen.isdecimal() else []
+    has_header = any(_is_titled(cell, "|".join([*titles, *named])) for cell in top)
+    filled = [row for row in rows if row[1]]
+    if len(filled) - has_header == 1 and 1 not in counts:  # one row, as np.savetxt writes it
+        line, cells = filled.pop()
+        cells = cells if len(cells) > 1 else re.findall(r'(?<=")\b[^"]*|[^"\s]+', cells[0])
+        rows = filled = filled + [(line, [cell]) for cell in cells]
+
+    # An empty line is a blank value if the count then fits.
+    rows = rows[rows.index(filled[0]) :] if has_header else rows
+    is_longer = len(rows) - 1 in counts and len(rows) not in counts
+    may_be_title = rows[0][1] == ["0"] or top not in [cells for _, cells in rows[1:]]
+    if is_longer and may_be_title and not has_header and (rows[-1][1] or len(filled) not in counts):
+        columns = zip(*(cells for _, cells in filled), strict=True)
+        has_header = chosen in top or any(_has_title(cells, names_file) for cells in columns)
+        advice = f"If {top[-1]!r} is a title, name the column, as in {path.name}:{top[-1]}."
+        problem = f"{path} has {len(rows)} lines, one too many"
+        refuse_if(not (has_header or is_older), f"{problem}. {advice}")
+        has_header = has_header or len(filled) not in counts
+    rows = rows if len(rows) - has_header in counts else filled
+    table = Table(path, rows=[(line, cells or [""]) for line, cells in rows])
+    if not has_header:
+        table.lacks_header([str(number + 1) for number in range(len(table.header))])
+    return table
+
+
+def _list_rows(path: Path, chosen: str | None) -> list[Row]:
+    """An empty line of a single column has no cells. Spaces separate only numbers, or on demand."""
+    text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
+    lines = [line.strip().rstrip(",; ") for line in text.removesuffix("\n").split("\n")]
+    kept = [(number, line) for number, line in enumerate(lines, 1) if not _COMMENT.match(line)]
+    filled = [re.sub(r'"[^"]*"', "_", line) for _, line in kept if line]
+    refuse_if(not filled, f"{path} is empty")
+    are_numbers = all(" " in line and None not in map(_number, line.split()) for line in filled)
+    is_cut = chosen and chosen != filled[0] and " " in filled[0]
+    if are_numbers or is_cut or re.search(r"[,;|\t]", "".join(filled)):
+        return _read_rows(path)
+    return [(n, [re.sub(r'^"([^"]*)"$', r"\1", line)] if line else []) for n, line in kept]
+
+
+def _has_title(cells: Sequence[str], names_file: Callable[[str], object]) -> bool:
+    """A word above numbers or names of files, or what pandas writes: 0 above anything else, and
+    nothing above the numbers of the rows."""
+    first, below = cells[0], [cell for cell in cells[1:] if cell]
+    if first in ("", "0"):
+        return not any(map(str.isdecimal, below)) if first else _counts_up(below)
+    are_files = not names_file(first) and all(map(names_file, below[:5]))
+    return _are_words([first]) and (are_files or None not in map(_number, below))
+
+
+def column_of(table: Table, source: str, titles: Sequence[str]) -> list[str]:
+    """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
+    columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
+    idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
+    idle = [i for i in idle if len(columns) > 1 and i not in table.titled(*titles)]
+    numbered, (path, chosen) = table.titled(VOXEL_TITLE), split_name(source)
+    taken = idle + numbered + table.titled(GROUP_TITLE)
+    column = table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=taken)
+    refuse_if(not any(columns[column]), f"{path}: the column {table.header[column]} is blank")
+    numbers = columns[numbered[0]] if numbered else []
+    if len(set(numbers)) < len(table.rows) or not all(map(str.isdecimal, numbers)):
+        return columns[column]
+    ordered = sorted(numbers, key=int)  # the table may be sorted by region
+    problem = f"{path}: its voxels' numbers are out of order, and have gaps. Sort or remove them."
+    refuse_if(ordered != numbers and not _counts_up(ordered), problem)
+    return [columns[column][row] for row in np.argsort(np.array(numbers, int))]
+
+
+def as_floats(cells: Sequence[str], place: str) -> np.ndarray:
+    values = [_number(cell) for cell in cells]
+    if None in values:
+        raise UserError(f"{place}: {cells[values.index(None)]!r} is not a number")
+    return np.array(values)
+
+
+def as_texts(values: np.ndarray | list[str], source: str | Path) -> list[str]:
+    """One row or column, as text. 3.0 becomes "3", also as np.savetxt writes it."""
+    table = np.asarray(values).astype(str)
+    refuse_if(table.squeeze().ndim > 1, f"{source}: expected one column, not {table.shape} values")
+    is_whole = re.compile(r"-?\d+\.0*|-?\d\.\d+e\+\d+").fullmatch
+    return [str(float(x)).removesuffix(".0") if is_whole(x) else x for x in table.ravel().tolist()]
