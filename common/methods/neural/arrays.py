@@ -210,14 +210,14 @@ def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | np.ndarray):
         items = value if isinstance(value, list) else list(value.flat)
         if items and all(map(_is_single, items)):  # a list or a cell array of names or numbers
-            yield name, np.array([np.asarray(item).item() for item in items])
+            yield name, np.array([np.asarray(x).item() if np.size(x) else "" for x in items])
         else:
             yield from _arrays_in(dict(enumerate(items, 1)), name)
 
 
 def _is_single(item: Any) -> bool:
     is_array = hasattr(item, "dtype") and item.dtype.kind in "fiubU"
-    return isinstance(item, str | int | float) or (is_array and item.size == 1)
+    return isinstance(item, str | int | float | None) or (is_array and item.size <= 1)
 
 
 def _from_hdf5(item: Any) -> Any:

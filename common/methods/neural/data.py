@@ -286,7 +286,7 @@ class Study:
             # --groups names the runs of the training rows, or of a new set to score.
             trials = recording.train if is_own else recording.val or recording.train
             if trials and args.groups not in (None, *GROUP_WORDS):
-                trials.runs = layouts.read_runs(args.groups, len(trials.names), args.is_older)
+                trials.runs = layouts.read_runs(args.groups, len(trials.names))
         self._gather_stimuli()
 
     def _gather_stimuli(self) -> None:

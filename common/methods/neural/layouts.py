@@ -168,8 +168,8 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Mat
         if not folder.root:
             keys = [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
     runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
-    trials = Trials(names, matrix.values, folder.root, values, runs, groups.get("group", []), keys)
-    return trials, matrix
+    named = groups.get("group") or groups.get("groupid", [])
+    return Trials(names, matrix.values, folder.root, values, runs, named, keys), matrix
 
 
 def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> list[str]:
@@ -241,19 +241,19 @@ def _groups_in(table: Table) -> dict[str, list[str]]:
 
 def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]:
     """Each row's run, if `columns` name any. Run 1 of another session is another run."""
-    named = [cells for title, cells in columns.items() if title != "group"]
+    named = [cells for title, cells in columns.items() if not title.startswith("group")]
     for cells in named:
         problem = f"{source} names the runs of {sum(map(bool, cells))} rows, and the responses have"
         refuse_if(len(cells) != rows or "" in cells, f"{problem} {rows}. Or give --groups none.")
     return [as_seen("/".join(cells)) for cells in zip(*named, strict=True)]
 
 
-def read_runs(source: str, rows: int, is_older: bool) -> list[str]:
+def read_runs(source: str, rows: int) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
     if (runs := arrays.read_array(source)) is None:
-        table = matrices.read_columns(source, [rows], [GROUP_TITLE], is_older)
+        table = matrices.read_columns(source, [rows], [GROUP_TITLE])
         named = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
-        runs = named or matrices.column_of(table, source, [])
+        runs = named or matrices.column_of(table, source, [GROUP_TITLE])
     return _runs_in({"run": matrices.as_texts(runs, source)}, source, rows)
 
 

@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data.tables import BLANKS, Row, Table, as_seen, heading_key, read_table, read_text
+from common.data import tables
+from common.data.tables import Row, Table, as_seen, heading_key
 from common.errors import UserError, refuse_if
 from common.methods.neural.arrays import format_of, read_array, split_name
 
 # Titles of columns, as `heading_key` spells them.
 ID_TITLE = r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?(id|name|path|file(name)?)?s?"
-GROUP_TITLE = r"group|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
+GROUP_TITLE = rf"{tables.GROUP_TITLE}|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
 VOXEL_TITLE = r"(voxel|vertex)(id|no|nr|num|number|idx|index)?"
 _COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
-MISSING = {word.lower() for word in BLANKS}
+MISSING = {word.lower() for word in tables.BLANKS}
 
 
 @dataclass
@@ -80,7 +81,7 @@ def read_matrix(
 
 def _text_matrix(path: str, is_older: bool, has_groups: bool) -> Matrix:
     """The header is optional, and so are a leading column of row numbers, and one of ids."""
-    rows = _read_rows(path)
+    rows = _read_rows(path, tables.read_text(path))
     header = rows.pop(0)[1] if _is_header(rows[0][1]) else None
     while rows and (_are_words(rows[-1][1]) or _ends_in_total(rows)):
         log.info(f"{path}, line {rows.pop()[0]}: this footer is left out")
@@ -111,7 +112,7 @@ def _text_matrix(path: str, is_older: bool, has_groups: bool) -> Matrix:
     if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
         raise UserError(f"{path}: if 0,5 means 0.5, write it so. If it is two columns, title them.")
     is_whole = ((values == values.round()) | np.isnan(values)).all(0)
-    if header and _counts_up(header) and len(header) < 10 and not is_older:  # a longer one is sure
+    if header and _counts_up(header) and len(header) < 10 and not is_older:  # more are no chance
         advice = "Give the columns titles in words, or save the matrix as .npy."
         refuse_if(is_whole.all(), f"{path}: its first row may be titles or values. {advice}")
     others = is_whole[1:][(values[:, 1:] != values[0, 1:]).any(0)]  # a constant voxel tells nothing
@@ -143,9 +144,9 @@ def _check_commas(table: list[tuple[str, ...]], path: str) -> None:
         raise UserError(f"{path}: the comma in {commas[0]!r} may mark decimals or thousands")
 
 
-def _read_rows(path: str | Path) -> list[Row]:
+def _read_rows(path: str | Path, text: str) -> list[Row]:
     """A table without its comments. If nothing else separates its cells, spaces do."""
-    table = read_table(path, is_matrix=True)
+    table = tables.read_table(path, is_matrix=True, text=text)
     rows = [(line, cells) for line, cells in table if not _COMMENT.match(cells[0])]
     refuse_if(not rows, f"{path} holds no numbers")
     if any(any(cells[1:]) for _, cells in rows):
@@ -199,7 +200,7 @@ def read_columns(
     source: str,
     counts: Sequence[int],
     titles: Sequence[str],
-    is_older: bool,
+    is_older: bool = False,
     names_file: Callable[[str], object] = bool,
 ) -> Table:
     """A table, a value a line, or one row of values. `counts` are the numbers of rows that fit.
@@ -208,7 +209,10 @@ def read_columns(
     row too many, if one of its cells is of another kind than all those below it.
     """
     path, chosen = split_name(source)
-    rows = _list_rows(path, chosen)
+    text = tables.read_text(path)
+    if tables.is_json(path, text) and not is_older:
+        return Table(path)
+    rows = _list_rows(path, text, chosen)
     top = next(cells for _, cells in rows if cells)
     named = [re.escape(heading_key(chosen))] if chosen and not chosen.isdecimal() else []
     has_header = any(_is_titled(cell, "|".join([*titles, *named])) for cell in top)
@@ -236,17 +240,17 @@ def read_columns(
     return table
 
 
-def _list_rows(path: Path, chosen: str | None) -> list[Row]:
+def _list_rows(path: Path, text: str, chosen: str | None) -> list[Row]:
     """An empty line of a single column has no cells. Spaces separate only numbers, or on demand."""
-    text = re.sub(r'^"?sep=."?\n', "", read_text(path))  # how Excel names its separator
-    lines = [line.strip().rstrip(",; ") for line in text.removesuffix("\n").split("\n")]
+    body = re.sub(r'^"?sep=."?\n', "", text)  # how Excel names its separator
+    lines = [line.strip().rstrip(",; ") for line in body.removesuffix("\n").split("\n")]
     kept = [(number, line) for number, line in enumerate(lines, 1) if not _COMMENT.match(line)]
     filled = [re.sub(r'"[^"]*"', "_", line) for _, line in kept if line]
     refuse_if(not filled, f"{path} is empty")
     are_numbers = all(" " in line and None not in map(_number, line.split()) for line in filled)
     is_cut = chosen and chosen != filled[0] and " " in filled[0]
     if are_numbers or is_cut or re.search(r"[,;|\t]", "".join(filled)):
-        return _read_rows(path)
+        return _read_rows(path, text)
     return [(n, [re.sub(r'^"([^"]*)"$', r"\1", line)] if line else []) for n, line in kept]
 
 
@@ -264,9 +268,9 @@ def column_of(table: Table, source: str, titles: Sequence[str]) -> list[str]:
     """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
     idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
-    idle = [i for i in idle if len(columns) > 1 and i not in table.titled(*titles)]
     numbered, (path, chosen) = table.titled(VOXEL_TITLE), split_name(source)
-    taken = idle + numbered + table.titled(GROUP_TITLE)
+    taken = {*idle, *numbered, *table.titled(GROUP_TITLE)} if len(columns) > 1 else {*numbered}
+    taken -= set(table.titled(*titles))
     column = table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=taken)
     refuse_if(not any(columns[column]), f"{path}: the column {table.header[column]} is blank")
     numbers = columns[numbered[0]] if numbered else []

@@ -234,6 +234,13 @@ def test_text_in_matlab_and_hdf5_files(tmp_path):
         voxel_values(str(tmp_path / "73.mat"), 3)
 
 
+def test_a_list_of_objects_may_have_blanks(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"roi": np.array(["V1", "", "V4"], object)})
+    assert voxel_values(tmp_path / "a.mat", 3) == ["V1", "", "V4"]
+    np.save(tmp_path / "a.npy", ["V1", None, "V4"])
+    assert voxel_values(tmp_path / "a.npy", 3) == ["V1", "None", "V4"]
+
+
 def test_flat_values_beside_a_volume_need_their_order(tmp_path):
     space = read_responses(nifti(tmp_path / "a.nii", VOLUME)).space
     for values, own_space in ((MATRIX[0], space), (VOLUME[..., 0], None)):

@@ -7,7 +7,7 @@ import scipy.io
 from common import checkpoint
 from common.errors import UserError
 from common.methods.neural.data import Study
-from common.methods.neural.layouts import Folder, read_ids
+from common.methods.neural.layouts import Folder, read_ids, read_runs
 from tests.methods.neural import files
 from tests.methods.neural.helpers import parse, read
 
@@ -267,6 +267,15 @@ def test_ids_and_runs_that_look_the_same_are_one(study, tmp_path):
     (tmp_path / "ids.csv").write_text("\n".join(["image_id,run", *lines]))
     np.save("features.npy", colours(SHOWN))
     assert_paired(read(*study, "--features", "features.npy", "--stimulus_ids", "ids.csv"))
+
+
+@pytest.mark.parametrize("title", ["group", "group_id"])
+def test_a_column_of_groups_is_read(study, tmp_path, title):
+    groups = [f"g{number // 2}" for number in SHOWN]
+    lines = [f"img{number},{group}" for number, group in zip(SHOWN, groups, strict=True)]
+    (tmp_path / "ids.csv").write_text("\n".join([f"image,{title}", *lines]))
+    args = parse(*study, "--images", "images", "--stimulus_ids", "ids.csv")
+    assert Study(args).recordings[0].train.groups == read_runs("ids.csv", len(SHOWN)) == groups
 
 
 def test_freesurfers_hemispheres_are_not_mixed(plain):

@@ -181,6 +181,8 @@ def test_gaps_are_refused(write, text, message):
         "roi,voxel\n,3\nV1,1\nV1,2\nV4,4\n",
         "V1\t1\nV1\t2\n\t3\nV4\t4\n",
         "V1,V1,,V4\n",
+        '["V1", "V1", null, "V4"]',
+        '{"roi": "V1"}\n{"roi": "V1"}\n{}\n{"roi": "V4"}\n',
     ],
 )
 def test_each_label_keeps_its_place(write, text):
