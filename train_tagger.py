@@ -726,7 +726,7 @@ def train(args: Namespace) -> None:
         settle(args, sets.train, start)
     tags = sets.train.tags
     parts = [part.paths for part in (sets.train, sets.val, sets.test) if part]
-    args.white = images.find_white(files.PathList(itertools.chain(*parts)), args.white)
+    args.white = images.find_white(itertools.chain(*parts), args.white)
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)
     test = Samples(sets.test.paths, args, sets.test) if sets.test else None

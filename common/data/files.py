@@ -121,30 +121,24 @@ def output_file(output: str | Path, name: str, also: Sequence[str] = ()) -> Path
 def write_atomically(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path to write. It becomes `path` only once it is whole and on the disk."""
     path = Path(path)
-    temporary = path.with_name(f".{path.name[:200]}.{os.getpid()}.tmp")
-    try:
-        with _writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield temporary
-            _sync(temporary)
-        with together() as waiting:
-            waiting[path] = temporary
-    except BaseException:
-        if os.path.exists(temporary):
-            temporary.unlink()
-        raise
+    with together() as waiting, _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        waiting[path] = temporary = path.with_name(f".{path.name[:200]}.{os.getpid()}.tmp")
+        yield temporary
+        _sync(temporary)
 
 
 @contextmanager
 def together() -> Iterator[dict[Path, Path]]:
     """The files that are written in this block all take their places at its end, or none does."""
-    if (outer := _waiting.get()) is not None:
-        yield outer
-        return
+    outer = _waiting.get()
     waiting: dict[Path, Path] = {}  # each file's temporary one
     _waiting.set(waiting)
     try:
         yield waiting
+        if outer is not None:  # they wait for the end of that block
+            outer.update(waiting)
+            waiting.clear()
         for path, temporary in waiting.items():
             with _writing(path):
                 outputs.check_still_ours(path)
@@ -156,7 +150,7 @@ def together() -> Iterator[dict[Path, Path]]:
                 temporary.replace(path)
                 _sync(path.parent)
     finally:
-        _waiting.set(None)
+        _waiting.set(outer)
         for temporary in filter(os.path.exists, waiting.values()):
             temporary.unlink()
 

@@ -1,11 +1,12 @@
 """Image files as upright RGB, whatever their format."""
 
 import os
+import random
 import re
 import struct
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -76,13 +77,12 @@ def read_image(path: Source, least_side: float | None = None, white: Levels = No
     if not (file := _file_of(path)):
         return _from_memory(path)
     with _opened(file) as image:
-        notes = _png_notes(file) if image.format == "PNG" else {}
-        orientation = _orientation(image, notes, file)
+        orientation = _orientation(image, file)
         if least_side and image.width * image.height > _LARGE_PIXELS:
             side = round(1.3 * least_side)  # with a margin, the resize hides most of the change
             image.draft(None, (side, side))
         if _is_deep(image):
-            return _upright_rgb(_Deep(image, file).to_8_bits(white), orientation)
+            return _upright_rgb(_to_8_bits(image, file, white), orientation)
         image.load()
         return _upright_rgb(image, orientation)
 
@@ -128,8 +128,7 @@ def read_size(path: Source) -> tuple[int, int]:
     if not (file := _file_of(path)):
         return _from_memory(path).size
     with _opened(file) as image:
-        notes = _png_notes(file) if image.format == "PNG" else {}
-        return (image.height, image.width) if _orientation(image, notes, file) > 4 else image.size
+        return (image.height, image.width) if _orientation(image, file) > 4 else image.size
 
 
 def _png_notes(path: str | Path) -> dict[str, Any]:
@@ -149,12 +148,12 @@ def _png_notes(path: str | Path) -> dict[str, Any]:
     return {str(name).lower(): value for name, value in chunks.im_info.items()} | notes
 
 
-def _orientation(image: Image.Image, notes: dict[str, Any], path: str | Path) -> int:
+def _orientation(image: Image.Image, path: str) -> int:
     if image.format == "TIFF":  # Pillow turns it upright itself
         return 1
+    notes = _png_notes(path) if image.format == "PNG" else None
     try:
-        is_png = image.format == "PNG"
-        found = _png_orientation(notes) if is_png else image.getexif().get(_ORIENTATION)
+        found = image.getexif().get(_ORIENTATION) if notes is None else _png_orientation(notes)
     except (SyntaxError, ValueError, TypeError, struct.error):
         log.warn_once("orientation", f"{path}: its EXIF data is damaged, so it is read as stored")
         return 1
@@ -191,13 +190,12 @@ def to_image(pixels: Tensor) -> Image.Image:
 
 # ------------------------------------------------------------------------- more than 8 bits a value
 
-
 _FULL = 65535
 _WHITES = (1, 255, 1023, 4095, 16383, _FULL)
 _OVERSHOOT = 0.1  # resampling leaves floats this far outside their range
 _FAR = 0.25  # of the range. Values up to this far outside it are clipped
 _NO_DATA = 42113  # GDAL's TIFF tag for the value that marks a missing pixel
-_DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".ppm", ".pgm")
+_DEEP_SUFFIXES = (".png", ".tif", ".tiff")  # a PGM or PPM always states its depth
 
 
 class _Extent(NamedTuple):
@@ -205,36 +203,37 @@ class _Extent(NamedTuple):
     high: float
     is_float: bool
     is_from_bytes: bool  # all values are multiples of 257
+    stated_white: float | None
 
 
-def find_white(paths: Any, known: Levels) -> Levels:
+def find_white(paths: Iterable[Any], known: Levels) -> Levels:
     """The levels that are `known` from --white or a model, or else those of this set. None if a
     sample of it has no image that needs any. All ranks call this, unless `paths` is a list."""
     if known:
         is_range = len(known) <= 2 and [0, *known][-2] < known[-1] < np.inf
         refuse_if(not is_range, "--white takes the value of white, or those of black and white")
         return known
-    sample = (paths[index] for index in range(0, len(paths), len(paths) // 500 + 1))
-    if not any(map(_extent_of, sample)):
+    files = [x for x in map(_file_of, paths) if x and x.lower().endswith(_DEEP_SUFFIXES)]
+    if not any(map(_unstated_extent, random.Random(0).sample(files, min(len(files), 500)))):
         return None
     each = map if isinstance(paths, list) else partial(distributed.shared_map, threads=8)
-    black, white = _levels([extent for extent in each(_extent_of, paths) if extent])
+    black, white = _levels([extent for extent in each(_unstated_extent, files) if extent])
     log.info(f"images of over 8 bits are read from {black:g} to {white:g}. --white sets others")
     return [black, white]
 
 
-def _extent_of(source: Any) -> _Extent | None:
-    file = _file_of(source)
-    if file and file.lower().endswith(_DEEP_SUFFIXES):
-        with suppress(Unreadable), _opened(file) as image:  # the loader will name and count it
-            if _is_deep(image) and not (deep := _Deep(image, file)).stated_white():
-                return deep.extent
+def _unstated_extent(path: str) -> _Extent | None:
+    """None unless the file leaves its scale to the set."""
+    with suppress(Unreadable), _opened(path) as image:  # the loader will name and count it
+        if _is_deep(image):
+            extent = _extent(_deep_values(image, path), image, path)
+            return None if extent.stated_white else extent
     return None
 
 
 def _levels(extents: list[_Extent]) -> tuple[float, float]:
     """The smallest usual range that holds the values, or else their own range."""
-    lows, highs, are_floats, are_from_bytes = zip(*extents, strict=True)
+    lows, highs, are_floats, are_from_bytes, _ = zip(*extents, strict=True)
     low, high = min(lows), max(highs)
     if low < -_OVERSHOOT * high and low < high:  # signed data
         return low, high
@@ -257,77 +256,75 @@ def _is_deep(image: Any) -> bool:
     return image.format == "PNG" and image.tile[0].args.endswith(";16B")
 
 
-class _Deep:
-    """The `values` [H, W, 1, 3 or 4] of such an image, with NaN for missing pixels."""
+def _deep_values(image: Any, path: str) -> np.ndarray:
+    """Of such an image: [H, W, 1, 3 or 4], with NaN for missing pixels."""
+    tags, uses_libtiff = getattr(image, "tag_v2", {}), image.tile[0].codec_name == "libtiff"
+    if image.mode.startswith("RGB"):
+        values = _decode_bytes(path, swap=False) * np.uint16(256) + _decode_bytes(path, swap=True)
+        is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+        if is_planar and uses_libtiff and 0 < values.max() < 2**14:
+            raise ValueError("Pillow reads only 8 bits of compressed planes: save it as a PNG")
+    else:
+        if uses_libtiff:  # Pillow forgets that it gives native byte order
+            layout, *others = image.tile[0].args
+            native = re.sub(r"B(?=[SF]$)", "N", layout)
+            image.tile = [image.tile[0]._replace(args=(native, *others))]
+        values = np.asarray(image).view(np.int8) if image.mode == "L" else np.asarray(image)
 
-    def __init__(self, image: Any, path: str) -> None:
-        self.tags = dict(image.tag_v2) if image.format == "TIFF" else {}
-        self.bits = _png_notes(path).get("sbit") if image.format == "PNG" else None
-        if image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
-            self.bits = 16
-        if image.mode == "L":
-            values: np.ndarray = np.asarray(image).view(np.int8)
-        elif image.mode.startswith("RGB"):
-            values = _decode_bytes(path, swap=False).astype(np.uint16)
-            values <<= 8
-            values |= _decode_bytes(path, swap=True)
-            is_planar = self.tags.get(ExifTags.Base.PlanarConfiguration) == 2
-            if is_planar and image.tile[0].codec_name == "libtiff" and 0 < values.max() < 2**14:
-                raise ValueError("Pillow reads only 8 bits of compressed planes: save it as a PNG")
-        else:
-            if image.tile[0].codec_name == "libtiff":  # Pillow forgets that it gives native order
-                layout, *others = image.tile[0].args
-                native = re.sub(r"B(?=[SF]$)", "N", layout)
-                image.tile = [image.tile[0]._replace(args=(native, *others))]
-            values = np.asarray(image)
+    is_missing = values == float(tags.get(_NO_DATA, "nan"))
+    if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
+        is_missing |= values <= -9999
+    if is_missing.any():
+        values = np.where(is_missing, np.float32("nan"), values)
+    return np.atleast_3d(values)
 
-        is_missing = values == float(self.tags.get(_NO_DATA, "nan"))
-        if len(np.unique(values[values <= -9999])) == 1:  # by custom, such a value marks them too
-            is_missing |= values <= -9999
-        if is_missing.any():
-            values = np.where(is_missing, np.float32("nan"), values)
-        self.values = np.atleast_3d(values)
 
-        known = self.values[:, :, :3][np.isfinite(self.values[:, :, :3])]
-        known = known if len(known) else np.zeros(1)
-        hot = min(len(known) // 1000, 20)  # a few hot pixels do not count
-        known.partition([hot, -1 - hot])
-        low, high, is_float = float(known[hot]), float(known[-1 - hot]), image.mode == "F"
-        self.some = known[:: len(known) // 100_000 + 1].astype(float)
-        self.extent = _Extent(low, high, is_float, not (self.some % 257).any())
+def _extent(values: np.ndarray, image: Any, path: str) -> _Extent:
+    known = values[:, :, :3][np.isfinite(values[:, :, :3])]
+    known = known if len(known) else np.zeros(1)
+    hot = min(len(known) // 1000, 20)  # a few hot pixels do not count
+    known.partition([hot, -1 - hot])
+    low, high = float(known[hot]), float(known[-1 - hot])
+    some = known[:: len(known) // 100_000 + 1].astype(float)
 
-    def stated_white(self) -> float | None:
-        if self.bits:  # a PNG should be scaled up from its significant bits, but not all are
-            is_scaled = self.extent.high >= 2**self.bits
-            is_scaled |= not (self.some % 2 ** (16 - self.bits)).any()
-            return _FULL if is_scaled else 2**self.bits - 1
-        if self.tags.get(ExifTags.Base.BitsPerSample) == (12,):
-            return 4095
-        largest = np.max(self.tags.get(ExifTags.Base.MaxSampleValue, 0))
-        return float(largest) if largest in _WHITES and largest >= self.extent.high else None
+    tags = getattr(image, "tag_v2", {})
+    largest = np.max(tags.get(ExifTags.Base.MaxSampleValue, 0))
+    stated = float(largest) if largest in _WHITES and largest >= high else None
+    if tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        stated = 4095
+    elif image.format == "PPM" and image.mode != "F":  # Pillow scales it by its stated maximum
+        stated = _FULL
+    elif image.format == "PNG" and (bits := _png_notes(path).get("sbit")):
+        # It should be scaled up from those bits. If so and it is dark, its spare bits hold 0 or 1.
+        is_scaled = high >= 2**bits or (some % 2 ** (16 - bits) <= 1).all()
+        stated = _FULL if is_scaled else 2**bits - 1
+    return _Extent(low, high, image.mode == "F", not (some % 257).any(), stated)
 
-    def to_8_bits(self, of_set: Levels) -> Image.Image:
-        stated = self.stated_white()
-        black, white = [0, *([stated] if stated else of_set or _levels([self.extent]))][-2:]
-        low, high, margin = self.extent.low, self.extent.high, _FAR * (white - black)
-        is_unit = self.extent.is_float and low < high <= 1 + _OVERSHOOT and white - black >= 255
-        if of_set and (low < black - margin or high > white + margin or (is_unit and low >= 0)):
-            raise ValueError(
-                f"its values run from {low:g} to {high:g}, and the other images' from "
-                f"{black:g} to {white:g}. If it has another scale, state that with --white"
-            )
-        bands = self.values.shape[2]
-        spans = np.full(bands, white - black, np.float32)
-        if bands == 4 and self.values[:, :, 3].max() > white:  # only the alpha has the full range
-            spans[3] = _FULL
-        pixels = np.empty(self.values.shape, np.uint8)
-        for start in range(0, len(pixels), 256):  # floats for all rows could fill the memory
-            rows = slice(start, start + 256)
-            shares = (self.values[rows] - np.float32(black)) / spans
-            if self.tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # as in some X-rays
-                shares = 1 - shares
-            pixels[rows] = (np.nan_to_num(shares).clip(0, 1) * 255).round()
-        return Image.fromarray(pixels[:, :, 0] if bands == 1 else pixels)
+
+def _to_8_bits(image: Any, path: str, of_set: Levels) -> Image.Image:
+    values = _deep_values(image, path)
+    low, high, is_float, _, stated = extent = _extent(values, image, path)
+    levels = [stated] if stated else of_set or _levels([extent])
+    black, white = [0, *levels][-2:]
+    margin = _FAR * (white - black)
+    is_unit = is_float and 0 <= low < high <= 1 + _OVERSHOOT and white - black >= 255
+    if of_set and (low < black - margin or high > white + margin or is_unit):
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}, and the other images' from "
+            f"{black:g} to {white:g}. If it has another scale, state that with --white"
+        )
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        black, white = white, black  # as in some X-rays
+
+    bands = values.shape[2]
+    starts, ends = np.full(bands, black, np.float32), np.full(bands, white, np.float32)
+    if bands == 4:  # the alpha alone may have the full range
+        starts[3], ends[3] = 0, _FULL if values[:, :, 3].max() > white else white
+    pixels = np.empty(values.shape, np.uint8)
+    for top in range(0, len(values), 256):  # floats for all rows could fill the memory
+        shares = (values[top : top + 256] - starts) / (ends - starts)
+        pixels[top : top + 256] = (np.nan_to_num(shares).clip(0, 1) * 255).round()
+    return Image.fromarray(pixels[:, :, 0] if bands == 1 else pixels)
 
 
 def _decode_bytes(path: str | Path, swap: bool) -> np.ndarray:

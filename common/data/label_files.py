@@ -32,6 +32,7 @@ _FACE = re.compile(r"(?<!\S)(;\w|([^\w\s,]|_){2,})(?!\S)")  # ;d and :| hold no 
 _SIDECAR_MARKS = "[\n,\N{FULLWIDTH COMMA}]"
 _BARS = r"\s*\|\|\|\s*"  # kohya's mark after the tags that are not to be shuffled
 _IN_SIDECAR = re.compile(f"{_SIDECAR_MARKS}|{_BARS}")
+_GIVE_SEPARATOR = "Give --tag_separator, such as ',' or ' ', and for a table check --tag_column."
 _SAMPLE = 20_000  # cells that are enough to tell the separator
 _WHOLE = re.compile(r"-?\d+(\.0*)?")
 _PREDICTION = re.compile(r'\{("(\\.|[^"\\])*": (0\.\d+|1\.0|\S+e-\d+)(, )?)*\}')
@@ -78,15 +79,11 @@ def read_records(
     uses = [str(tag) for each in records for tag in each.tags]
     new = set(uses) - set(known_tags)
     odd = list(filter(_ODD_TAG.search, new))
-    if 5 * len(odd) > len(set(uses)) or len(new) > max(10, 0.95 * len(uses)):
-        _refuse_doubt(f"{labels or images} gives unlikely tags, such as {min(odd or new)!r}", args)
+    is_unlikely = 5 * len(odd) > len(set(uses)) or len(new) > max(10, 0.95 * len(uses))
+    if is_unlikely and not args.tag_separator:
+        problem = f"{labels or images} gives unlikely tags, such as {min(odd or new)!r}"
+        _refuse_if_new(problem, _GIVE_SEPARATOR, args)
     return records
-
-
-def _refuse_doubt(problem: str, args: Namespace) -> None:
-    if not args.tag_separator:
-        advice = "Give --tag_separator, such as ',' or ' ', and for a table check --tag_column."
-        _refuse_if_new(problem, advice, args)
 
 
 def _refuse_if_new(problem: str, advice: str, args: Namespace) -> None:
@@ -143,11 +140,6 @@ def sidecar_text(tags: Sequence[str], old: str = "") -> str:
     return text + "\n"
 
 
-def _are_yolo(texts: Collection[str]) -> bool:
-    lines = filter(None, chain.from_iterable(map(str.splitlines, texts)))
-    return any("." in text for text in texts) and all(map(_YOLO_BOX.fullmatch, lines))
-
-
 def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: str) -> list[Record]:
     def read(image: Path) -> tuple[Path, str | None]:
         path = find_sidecar(image, args.sidecar_suffix)
@@ -158,7 +150,8 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     texts = {path: text for path, text in sidecars if text is not None}
     if not texts:
         return _from_class_folders(images, folder, args, known, flag)
-    if _are_yolo(texts.values()):
+    lines = filter(None, chain.from_iterable(map(str.splitlines, texts.values())))
+    if all(map(_YOLO_BOX.fullmatch, lines)) and any("." in text for text in texts.values()):
         rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
     elif is_xml:
         rows = [_voc_objects(path, text) for path, text in texts.items()]
@@ -468,7 +461,7 @@ def _separator(
     if are_tags or (has_underscores and (recur or is_cut)):
         return " "
     if is_cut or recur:
-        _refuse_doubt(f"{source}: {spaced[0]!r} may be one tag or several", args)
+        _refuse_if_new(f"{source}: {spaced[0]!r} may be one tag or several", _GIVE_SEPARATOR, args)
     return " " if is_cut else mark
 
 

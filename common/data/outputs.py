@@ -15,44 +15,39 @@ from common.data.fingerprints import digest, of_file
 from common.errors import UserError, refuse_if
 
 _RECEIPTS = ".five-trainers-receipts"
-_claimed: dict[Path, str] = {}  # by which flag. A run's own files have none
+_claimed: set[Path] = set()
 _without_receipt: set[Path] = set()
 _locks: dict[Path, IO[str]] = {}
 _new_folders: list[Path] = []
 
 
-def claim(paths: Iterable[Path], flag: str = "--output") -> None:
+def claim(paths: Iterable[Path]) -> None:
     """Call this before the work. It refuses unless each path is free, or holds what we wrote.
     Until this job ends, no other can claim the first of them."""
     receipts_in = functools.cache(_read_receipts)
     for place, path in enumerate(paths if distributed.is_main() else []):
-        check_writable(path, flag)
+        check_writable(path, "--output")
         if place == 0:
-            _lock(path.absolute(), flag)
-        refuse_if(
-            _is_foreign(path, receipts_in(path.parent)),
-            f"{flag}: {path} exists, and is not from this command or has been changed since. "
-            "Remove it, or choose another name.",
-        )
-        _claimed[path.absolute()] = flag
+            _lock(path)
+        problem = f"--output: {path} exists, and is not from this command or has been changed since"
+        is_foreign = _is_foreign(path, receipts_in(path.parent))
+        refuse_if(is_foreign, f"{problem}. Remove it, or choose another name.")
+        _claimed.add(path.absolute())
         _without_receipt.add(path.absolute())
 
 
 def adopt(paths: Iterable[Path]) -> None:
     """For a run's own files, which need no check: they get receipts when they are written."""
-    for path in paths if distributed.is_main() else []:
-        _claimed.setdefault(path.absolute(), "")
-        _without_receipt.add(path.absolute())
+    if distributed.is_main():
+        _without_receipt.update(path.absolute() for path in paths)
 
 
 def check_still_ours(path: Path) -> None:
     """Call this just before a claimed file is replaced or removed."""
-    flag = _claimed.get(path.absolute())
-    refuse_if(
-        flag and path.exists() and _is_foreign(path, _read_receipts(path.parent)),
-        f"{flag}: {path} appeared or changed during this job, and is kept. Move it away, and run "
-        "the same command again.",
-    )
+    if path.absolute() in _claimed and path.exists():
+        problem = f"--output: {path} appeared or changed during this job, and is kept"
+        is_foreign = _is_foreign(path, _read_receipts(path.parent))
+        refuse_if(is_foreign, f"{problem}. Move it away, and run the same command again.")
 
 
 def _is_foreign(path: Path, receipts: set[str]) -> bool:
@@ -74,7 +69,7 @@ def check_writable(path: Path, flag: str) -> None:
 
 def add_receipt(path: Path, content: Path) -> None:
     """Note that `path` is about to hold the bytes of `content`, if it is or once was claimed."""
-    if path.absolute() in _claimed or digest([path.name]) in _read_receipts(path.parent):
+    if path.absolute() in _without_receipt or digest([path.name]) in _read_receipts(path.parent):
         try:
             with (path.parent / _RECEIPTS).open("a") as file:
                 file.write(f"\n{_receipt(path.name, content)}")  # a kill may tear the last line
@@ -113,15 +108,15 @@ def lock_file(file: IO[Any], refusal: str) -> None:
         log.warn(f"cannot lock {file.name} ({error.strerror}): start only one job on it")
 
 
-def _lock(path: Path, flag: str) -> None:
+def _lock(path: Path) -> None:
     lock = path.parent.resolve() / f".{path.name[:200]}.lock"
     if lock in _locks:  # closing a second handle would release the lock
         return
     _new_folders.extend(folder for folder in reversed(lock.parents) if not folder.exists())
     lock.parent.mkdir(parents=True, exist_ok=True)
-    check_writable(lock, flag)
+    check_writable(lock, "--output")
     file = lock.open("a")
-    lock_file(file, f"{flag}: another job is writing {path}. Wait for it, or choose another name.")
+    lock_file(file, f"--output: another job is writing {path}. Wait for it, or choose another.")
     _locks[lock] = file
 
 

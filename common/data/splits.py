@@ -28,6 +28,7 @@ from common.data import fingerprints, hold_out, split_folders
 from common.data.tables import as_seen
 from common.errors import refuse_if
 
+Thumbnail = Callable[[Path], np.ndarray]
 _UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
 _HOLD_OUT_FLAGS = {"val_share", "val_images", "group_by"}
 _FATES = {
@@ -123,7 +124,7 @@ def split(
     files: Files,
     args: Namespace,
     share: float,
-    thumbnail: Callable[[Path], np.ndarray],
+    thumbnail: Thumbnail,
     named: Files | None = None,
     classes: Sequence[Any] | None = None,
     balanced: bool = False,
@@ -202,11 +203,10 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
 
 def is_older(args: Namespace) -> bool:
     """Whether the run that is resumed or scored is of an older release, and keeps its reading."""
-    saved = _load(args.checkpoint if args.mode == "eval" else args.resume_from)
-    return "is_older" in saved.get("seen", {})
+    return "is_older" in seen_by(args.checkpoint if args.mode == "eval" else args.resume_from)
 
 
-def seen_by(path: str | Path) -> dict[str, Any]:
+def seen_by(path: str | Path | None) -> dict[str, Any]:
     """A checkpoint's `seen`, to store in its exports. A published model has none."""
     return _load(path).get("seen", {})
 
@@ -265,12 +265,7 @@ def _named_sides(files: Files, named: Files | None) -> np.ndarray:
 
 
 def _hold_out(
-    files: Files,
-    pool: np.ndarray,
-    count: int,
-    thumbnail: Callable[[Path], np.ndarray],
-    classes: Sequence[Any] | None,
-    balanced: bool,
+    files: Files, pool: np.ndarray, count: int, thumbnail: Thumbnail, classes: Any, balanced: bool
 ) -> np.ndarray:
     """About `count` of the indices in `pool`."""
     if not (count and len(pool)):

@@ -47,7 +47,7 @@ _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
 _AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
 _OTHER_FORMATS = {  # by their first bytes
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook, an Office document or a zip archive",
-    rb"PAR1\x15|ARROW1": "a Parquet or Arrow file",
+    rb"PAR1\x15|ARROW1\0": "a Parquet or Arrow file",
     rb"\x80[\x02-\x05]|\([dl]p\d\n|ccopy_reg\n": "a pickle",
     rb"%PDF-|\{\\rtf": "a PDF or RTF document",
 }
@@ -88,9 +88,9 @@ def read_text(path: str | Path, max_bytes: int = FILE_BYTES, is_xml: bool = Fals
     return unicodedata.normalize("NFC", text)
 
 
-def read_lines(path: str | Path, max_bytes: int = FILE_BYTES) -> list[str]:
+def read_lines(path: str | Path) -> list[str]:
     """The lines that are not blank, stripped."""
-    return [line.strip() for line in read_text(path, max_bytes).split("\n") if line.strip()]
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def read_json(path: str | Path, text: str | None = None) -> Any:

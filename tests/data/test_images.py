@@ -162,6 +162,8 @@ def test_a_stated_depth_is_honoured(tmp_path):
     dim, twelve = np.array([[[0], [257], [819]]], np.uint16), chunk(b"sBIT", b"\x0c")
     assert greys(write_png(tmp_path / "unscaled.png", dim, twelve)) == [0, 16, 51]
     assert greys(write_png(tmp_path / "scaled.png", dim * 16, twelve)) == [0, 16, 51]
+    dark = (np.array([[[0], [128], [200]]]) * 65535 / 4095).round()
+    assert greys(write_png(tmp_path / "rounded.png", dark, twelve)) == [0, 8, 12]
     (tmp_path / "a.pgm").write_bytes(b"P5 3 1 4095\n" + dim.astype(">u2").tobytes())
     assert greys(tmp_path / "a.pgm") == [0, 16, 51]
     Image.fromarray(dim[:, :, 0]).save(tmp_path / "a.tif", tiffinfo={281: 4095})
@@ -219,6 +221,17 @@ def test_a_value_means_the_same_in_every_file_of_a_set(tmp_path, dtype, rows, wh
     Image.new("L", (1, 1), level).save(tmp_path / "bytes.png")
     assert find_white(PathList(list_images(tmp_path, "--x")), None) == white
     assert {greys(path, white)[0] for path in [*paths, tmp_path / "bytes.png"]} == {level}
+
+
+@pytest.mark.parametrize("other", ["a.jpg", "a.png"])
+def test_deep_images_are_found_where_they_alternate_with_others(tmp_path, other):
+    (deep,) = write_set(tmp_path, "u2", [800, 1020])
+    assert find_white([tmp_path / other, deep] * 251, None) == [0, 1023]
+
+
+def test_a_black_level_leaves_an_opaque_image_opaque(tmp_path):
+    path = write_png(tmp_path / "a.png", np.array([[[20000, 20000, 20000, 65535]]]))
+    assert greys(path, [20000, 30000]) == [0]
 
 
 def test_an_image_on_another_scale_is_refused(tmp_path):

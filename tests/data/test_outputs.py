@@ -86,6 +86,15 @@ def test_files_are_replaced_together_or_not_at_all(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["new", "new"]
 
 
+def test_a_failure_that_is_caught_leaves_only_the_other_files(tmp_path):
+    with together():
+        write_text(tmp_path / "result", "whole")
+        with pytest.raises(RunError), write_atomically(tmp_path / "cache") as temporary:
+            temporary.write_text("half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+    assert [path.name for path in tmp_path.iterdir()] == ["result"]
+
+
 def test_one_job_at_a_time_owns_an_output(tmp_path):
     def other_job(name):
         outputs._locks.clear()

@@ -62,6 +62,13 @@ def test_the_hold_out_follows_content_alone(tmp_path):
     assert sides(tmp_path)[1] == val | {name.replace(".", " (copy).") for name in val}
 
 
+def test_a_set_of_one_group_is_scored_only_on_request(tmp_path):
+    write(tmp_path, names := numbered(5, "v_Run_g01_c{:02}.png"))
+    with pytest.raises(UserError, match=r"all are of one group.*--allow_overlap"):
+        sides(tmp_path)
+    assert sides(tmp_path, "--allow_overlap", least=2) == [set(names), set(names[:2]), set()]
+
+
 @pytest.mark.parametrize(
     "pattern, flags", [("v_Run_g{:02}_c{:02}.png", []), ("p{}/{}.png", ["--group_by", r"(p\d+)/"])]
 )

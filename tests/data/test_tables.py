@@ -50,6 +50,10 @@ def test_windows_text(read, text):
     assert read(text.encode("cp1252")) == text
 
 
+def test_text_may_begin_with_the_name_of_a_format(read):
+    assert read(b"ARROW1.jpg,sign") == "ARROW1.jpg,sign"
+
+
 def saved_by(save):
     save(file := io.BytesIO(), np.arange(3))
     return file.getvalue()

@@ -22,11 +22,12 @@ from common.methods.tagger.demo import write_tagged_digits
 _LEAST_SCORED = 20  # images to hold out by default, unless that is over a quarter of them
 
 
-class _Side(NamedTuple):
-    name: str
-    records: list[Record]
-    hashes: np.ndarray  # of the images
-    keys: np.ndarray  # of their groups
+class _Side:
+    """The `chosen` records, with the hashes of their images and the keys of their groups."""
+
+    def __init__(self, name: str, records: list[Record], files: Any, chosen: np.ndarray) -> None:
+        self.name, self.records = name, [records[index] for index in chosen]
+        self.hashes, self.keys = files.hashes[chosen], files.keys[chosen]
 
 
 class Labels:
@@ -152,7 +153,7 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
         if images and "imgs_val" in args.given and "label_val" not in args.given:
             labels = None  # the run's label file describes other images
         records, files = _read(args, images, labels, "val", all_tags)
-        val = _side("validation", records, files, splits.unseen(files, args))
+        val = _Side("validation", records, files, splits.unseen(files, args))
     else:
         problem = "--mode eval needs --imgs_val, and --label_val unless it has sidecars"
         refuse_if(args.demo and args.preset != "tiny", problem)
@@ -160,10 +161,6 @@ def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
             log.warn("only the held-out part is scored. To score a whole set, give --imgs_val.")
         (_, val, _), _ = _read_sides(args, all_tags)
     return Labels(val, about["tags"], all_tags, args)
-
-
-def _side(name: str, records: list[Record], files: Any, chosen: np.ndarray) -> _Side:
-    return _Side(name, [records[i] for i in chosen], files.hashes[chosen], files.keys[chosen])
 
 
 def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict[str, Any]]:
@@ -192,7 +189,7 @@ def _read_sides(args: Namespace, all_tags: list[str]) -> tuple[list[_Side], dict
         options["least"] = max(1, min(_LEAST_SCORED, len(records) // 4))
     split = splits.split(files, args, args.val_share, thumbnail, named, rarest, **options)
     sides = {"training": split.train, "validation": split.val, "test": split.test}
-    return [_side(name, records, split, sides[name]) for name in sides], split.seen()
+    return [_Side(name, records, split, sides[name]) for name in sides], split.seen()
 
 
 def _read(
@@ -211,8 +208,7 @@ def _read(
     if role == "val" and any(record.split for record in records):
         split = "val" if any(record.split == "val" for record in records) else "test"
         records = [record for record in records if record.split == split]
-        if not records:
-            raise UserError(f"--label_val: {labels} has a split column, but no val or test rows")
+        refuse_if(not records, f"--label_val: {labels} has a split column, but no val or test rows")
     if missing := [record.name for record in records if record.path is None]:
         problem = f"for {labels or images} are missing"
         problem += f" from {images}" if labels and images else ""

@@ -9,7 +9,6 @@ from common import backbones
 from common.errors import UserError, refuse_if
 
 Sizes = list[tuple[int, int]]
-Spec = dict[str, Any]
 _FLAG = "--model_name"
 # ML-Danbooru's names, which are not timm's: its `tresnet_l` is timm's `tresnet_v2_l`.
 TRESNETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -45,22 +44,17 @@ class Backbone(nn.Module):
 
     `sizes` are the (width, height) that it will see. `frelu` applies to the TResNets. Any other
     model has a `spec`, from which it is built again without its source, with random weights.
+    Without that, `load_backbone` reads it, and takes the `given` options.
     """
 
     class_token = False  # if so, the model's pooled output comes first
 
     def __init__(
-        self,
-        name: str,
-        sizes: Sizes,
-        pretrained: bool,
-        frelu: bool,
-        spec: Spec | None = None,
-        **loading: Any,
+        self, name: str, sizes: Sizes, pretrained: bool, frelu: bool, spec: Any = None, **given: Any
     ) -> None:
         super().__init__()
         self.net: Any
-        self.spec: Spec | None = None
+        self.spec: dict[str, Any] | None = None
         self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect
         if name in TRESNETS:
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
@@ -84,8 +78,8 @@ class Backbone(nn.Module):
                 self.spec = spec | {"options": spec["options"] | options}
                 self.net = backbones.build_backbone(spec, _FLAG, **options)
             else:
-                loading |= options
-                self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **loading)
+                options |= given
+                self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **options)
             self.statistics = self.spec
             self._probe(name, sizes)
 
@@ -94,9 +88,8 @@ class Backbone(nn.Module):
             features, pooled = backbones.features_and_pooled(self.net, images)
         else:
             features = self.net.forward_features(images)
-        prefix = getattr(self.net, "num_prefix_tokens", 0) if features.ndim == 3 else 0
         if features.ndim == 3:  # a transformer's tokens, after its class token and registers
-            tokens = features[:, prefix:]
+            tokens = features[:, getattr(self.net, "num_prefix_tokens", 0) :]
         elif getattr(self.net, "output_fmt", "NCHW") == "NHWC":
             tokens = features.flatten(1, 2)  # from [B, h, w, width]
         else:

@@ -28,7 +28,6 @@ from common.methods.tagger.transforms import bucket_size
 
 Row = dict[str, Any]  # an image's "path" and "tags". The loader adds its "index".
 UNFITTED = 0.75  # the threshold of a published file, or of a run that has had no evaluation
-_NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f]")
 _OTHER_FORM = re.compile(
     r"""\[(?!"[^][{}]*"\]\Z) | \{ | \(['"] | <[?\w]{2}  # a list, an object or XML
     | (?=.*[ \t]) [-\d\s.e]+ \Z  # class numbers, or YOLO's boxes
@@ -118,8 +117,7 @@ def check_sidecars(images: PathList, args: Namespace) -> set[int]:
         if args.sidecars == "new" and os.path.lexists(sidecar):
             return None
         outputs.check_writable(sidecar, "--sidecars")
-        text = read_text(sidecar).strip() if sidecar.exists() else ""
-        refuse_if(_NOT_TEXT.search(text), f"--sidecars: {sidecar} is not a text file")
+        text = read_text(sidecar).strip() if sidecar.exists() else ""  # it refuses other formats
         refuse_if(
             args.sidecars == "append" and _OTHER_FORM.match(text),
             f"--sidecars append: {sidecar} does not list its tags between commas or on lines, so "
@@ -165,7 +163,6 @@ def claim_export(output: str) -> dict[str, Path]:
 
 
 def export(model: Any, about: dict[str, Any], paths: dict[str, Path], args: Namespace) -> None:
-    graph = _as_onnx(model.cpu(), about, args) if ".onnx" in paths else b""
     with together():
         write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
         if path := paths.get(".safetensors"):
@@ -173,7 +170,7 @@ def export(model: Any, about: dict[str, Any], paths: dict[str, Path], args: Name
             checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
         if path := paths.get(".onnx"):
             with write_atomically(path) as temporary:
-                temporary.write_bytes(graph)
+                temporary.write_bytes(_as_onnx(model.cpu(), about, args))
     log.info(f"wrote {', '.join(map(str, paths.values()))}")
 
 
@@ -198,22 +195,23 @@ def _as_onnx(model: Any, about: dict[str, Any], args: Namespace) -> bytes:
     sizes = [bucket_size(ratio, side) for ratio in ratios] if args.arb else [(side, side)]
     examples = [torch.rand(3, 3, height, width) for width, height in sizes]
     options: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
-    options |= {"dynamic_shapes": (axes,), "verbose": False}
-    refusal = f"{args.model_name} cannot be exported to ONNX{' with --arb' if args.arb else ''}"
-    advice = "For the weights alone, give an --output that ends in .safetensors"
+    options["dynamic_shapes"] = (axes,)
     logging.disable()  # the exporter would print thousands of lines, and its error says as much
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            program: Any = torch.onnx.export(model, (examples[0][:2],), **options)
+            program: Any = torch.onnx.export(model, (examples[0],), **options)
         program.model.metadata_props.update({key: json.dumps(x) for key, x in metadata.items()})
         graph = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-        results = [session.run(None, {"input": example.numpy()})[0] for example in examples]
+        for pixels in (example[:2] for example in examples):  # another batch size than was traced
+            expected = model(pixels).numpy()
+            difference = abs(session.run(None, {"input": pixels.numpy()})[0] - expected).max()
+            if not difference <= 1e-3 * max(1, abs(expected).max()):
+                raise ValueError(f"its outputs differ by {difference:.2g}")
     except Exception as error:  # the exporter and the runtime each have many kinds of their own
         reason = textwrap.shorten(str(error.__cause__ or error), 100)
-        raise UserError(f"{refusal} ({reason}). {advice}") from error
-    for expected, actual in zip(map(model, examples), results, strict=True):
-        difference = (torch.from_numpy(actual) - expected).abs().max()
-        is_close = difference <= 1e-3 * expected.abs().max().clamp(min=1)
-        refuse_if(not is_close, f"{refusal} (its outputs differ by {difference:.2g}). {advice}")
+        raise UserError(
+            f"{args.model_name} cannot be exported to ONNX{' with --arb' if args.arb else ''} "
+            f"({reason}). For the weights alone, give an --output that ends in .safetensors"
+        ) from error
     return graph

@@ -1,6 +1,5 @@
 """A frozen backbone's tokens, computed once for each image and kept on disk."""
 
-import functools
 from argparse import Namespace
 from typing import Any
 
@@ -23,8 +22,7 @@ def can_be_kept(samples: Any, model: Any, args: Namespace) -> bool:
     has_two = args.ckpt  # whose EMA brings a backbone of its own
     if is_trained or has_two or args.augment != "none" or args.arb:
         return False
-    shape, _ = _describe(model, args.image_size)
-    return len(samples) * np.dtype((np.float16, shape)).itemsize <= _MOST_BYTES
+    return len(samples) * _row_type(model, args.image_size, np.float16).itemsize <= _MOST_BYTES
 
 
 class Tokens:
@@ -33,11 +31,11 @@ class Tokens:
 
     def __init__(self, samples: Any, model: Any, args: Namespace, dtype: type = np.float32) -> None:
         self.labels = samples.labels
-        shape, backbone = _describe(model, args.image_size)
-        identity = [self.labels.hashes, backbone, args.image_size, precision.chosen(args)]
-        identity.append(samples.white)
+        weights, side = fingerprints.of_weights(model.backbone), args.image_size
+        backbone = [weights, model.backbone.spec, model.mean.tolist(), model.std.tolist()]
+        identity = [self.labels.hashes, backbone, side, precision.chosen(args), samples.white]
         folder = cache_folder("features", args.cache_dir)
-        self.rows = RowCache(folder, np.dtype((dtype, shape)), identity, [type(model)])
+        self.rows = RowCache(folder, _row_type(model, side, dtype), identity, [type(model)])
         with precision.evaluating(model, args):
             loader = EvalLoader(samples, args, batch_size=8)  # small batches are faster on a CPU
             self.rows.fill(loader, lambda batch: model.tokens(batch["image"]).float())
@@ -53,9 +51,6 @@ class Tokens:
         return {"tokens": torch.tensor(self.rows[index]), "tags": self.labels.multi_hot(index)}
 
 
-@functools.lru_cache(1)
-def _describe(model: Any, side: int) -> tuple[torch.Size, list[Any]]:
-    """The shape of an image's tokens, and all in the frozen model that decides their values."""
-    shape = model.tokens(torch.zeros(1, 3, side, side, device=model.mean.device)).shape[1:]
-    weights = fingerprints.of_weights(model.backbone)
-    return shape, [weights, model.backbone.spec, model.mean.tolist(), model.std.tolist()]
+def _row_type(model: Any, side: int, dtype: type) -> np.dtype:
+    (tokens,) = model.tokens(torch.zeros(1, 3, side, side, device=model.mean.device))
+    return np.dtype((dtype, tokens.shape))

@@ -112,19 +112,24 @@ def test_load_takes_any_form_of_image_and_checks_its_options(trained, photos, tm
     assert torch.equal(state, torch.get_rng_state()) and not capsys.readouterr().out
 
 
+@pytest.fixture(scope="module")
+def bucketed(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bucketed")
+    run(SCRIPT, *SMALL, "--imgs_train", photos, "--arb", "auto", "--out_dir", folder)
+    return folder
+
+
 @pytest.mark.slow
-def test_load_and_two_ranks_equal_the_mode_on_an_export_with_buckets(photos, tmp_path):
-    flags = ["--imgs_train", photos, "--arb", "auto", "--epochs", 1, "--out_dir", tmp_path / "run"]
-    run(SCRIPT, *SMALL, *flags)
+def test_load_and_two_ranks_equal_the_mode_on_an_export_with_buckets(bucketed, photos, tmp_path):
     export = tmp_path / "m.safetensors"
-    run(SCRIPT, "--mode", "export", "--checkpoint", tmp_path / "run", "--output", export)
+    run(SCRIPT, "--mode", "export", "--checkpoint", bucketed, "--output", export)
     assert (tmp_path / "m.tags.txt").read_text().splitlines() == sorted(COLOURS)
     command = [SCRIPT, "--mode", "predict", "--checkpoint", export, "--input", photos, "--per_tag"]
     printed = run(*command, "--output", tmp_path).stdout
     assert run(*command, "--nproc", 2).stdout == printed
     rows = predictions(tmp_path / "tags.jsonl")
     assert [row["path"] for row in rows] == [str(photos / f"{n}.png") for n in range(48)]
-    tagger = train_tagger.load(tmp_path / "run")
+    tagger = train_tagger.load(bucketed)
     images = [Image.open(row["path"]) for row in rows]
     assert tagger.predict(images, per_tag=True) == [row["tags"] for row in rows]
     assert any(row["tags"] for row in rows) and tagger.predict([]) == []
@@ -186,11 +191,10 @@ def test_predict_never_overwrites_labels_unasked(trained, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_predict_load_and_the_manuals_onnx_program_agree(photos, tmp_path, monkeypatch, capsys):
+def test_predict_load_and_the_onnx_program_agree(bucketed, photos, tmp_path, monkeypatch, capsys):
     """With --arb, on photos of any shape: one lies on its side, and one is a large JPEG."""
     pytest.importorskip("onnxscript")
-    folder, inputs, exported = tmp_path / "run", tmp_path / "inputs", tmp_path / "exported"
-    run(SCRIPT, *SMALL, "--imgs_train", photos, "--arb", "auto", "--out_dir", folder)
+    folder, inputs, exported = bucketed, tmp_path / "inputs", tmp_path / "exported"
     run(SCRIPT, "--mode", "export", "--checkpoint", folder, "--output", exported)
     inputs.mkdir()
     exif = Image.Exif()

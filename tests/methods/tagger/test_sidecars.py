@@ -20,7 +20,7 @@ def test_only_plain_text_of_one_image_is_replaced(tmp_path):
     assert_refused("image", "overwrite --sidecar_suffix png")
     assert_refused("in use", f"new --sidecar_suffix json --output {tmp_path}/2.json")
     (tmp_path / "2.bin").write_bytes(b"\x01\x02 no text")
-    assert_refused("text", "overwrite --sidecar_suffix bin")
+    assert_refused("is binary", "overwrite --sidecar_suffix bin")
     (tmp_path / "1.png.txt").write_text("sky")
     assert_refused("would share", "new", ["1.jpg", "1.png"])
     (tmp_path / "2.txt").symlink_to(tmp_path / "1.png.txt")
