@@ -5,10 +5,11 @@ decode from the start defines them, and a short cut is taken only where it gives
 import heapq
 import math
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ _FILLER = 19  # bytes; an MPEG-4 packet up to this size may hold no picture
 _MPEG4_PICTURE = b"\0\0\1\xb6"  # its start code
 # After a seek, these containers give a packet the time that it has when read from the start.
 _SEEKABLE = ("mov", "matroska", "avi", "flv", "mpegts")
+_SKIPPING = ("matroska", "avi", "flv", "aac")  # their demuxers drop bytes that form no packet
 # Codecs with one frame in each packet, and all codecs that keep nothing from before a keyframe.
 _ONE_TO_ONE = {"h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4", "mjpeg"}
 _ONE_TO_ONE |= {"prores", "ffv1"}
@@ -56,13 +58,11 @@ def read_timeline(path: str | Path) -> Timeline:
         spans: dict[int, list[tuple[float, float]]] = {s.index: [] for s in container.streams}
         sizes, keyframes = [], []
         damaged = False
-        for packet in demux(container, *container.streams):
-            start = seconds(packet)
+        for packet, start, end in timed_packets(container):
             if packet.stream is video:
                 sizes.append(packet.size)
                 keyframes += [start] if packet.is_keyframe else []
             if not packet.is_discard:
-                end = start + float((packet.duration or 0) * packet.time_base)
                 spans[packet.stream.index].append((start, end))
                 damaged = packet.is_corrupt
         if not spans[video.index]:
@@ -89,6 +89,23 @@ def read_timeline(path: str | Path) -> Timeline:
     if not (np.diff(times) > 0).all():
         raise Unreadable(path, "its clock runs backwards, as in joined files; encode it anew")
     return Timeline(times, float(frames.max()), sound)
+
+
+def timed_packets(container: Any) -> Iterator[tuple[Any, float, float]]:
+    """All packets, each with its start and end. Some demuxers pass over damage in silence, but
+    what they find then fills neither the length that the file states, nor its bytes."""
+    filled: dict[int, float] = defaultdict(float)  # seconds, by stream
+    size = 8192  # allowing for a header, and below for that of each packet
+    for packet in demux(container, *container.streams):
+        start, length = seconds(packet), float((packet.duration or 0) * packet.time_base)
+        filled[packet.stream.index] += length
+        size += packet.size + 32
+        yield packet, start, start + length
+    left, stated = max(filled.values(), default=0), (container.duration or 0) / av.time_base
+    lacks_bytes = container.format.name.startswith(_SKIPPING) and size < 0.9 * container.size
+    is_exact = container.format.name == "flac"  # its stated length is no estimate
+    if left < stated / 2 and (lacks_bytes or is_exact):
+        raise Unreadable(container.name, f"it is damaged: {left:.1f} s of {stated:.1f} s are left")
 
 
 def frame_times(path: str | Path) -> np.ndarray:
@@ -199,12 +216,10 @@ def _pictures(
 def _rgb(frame: Any, size: tuple[int, int], scaler: VideoReformatter) -> np.ndarray:
     """uint8 [H, W, 3]. HDR follows BT.2100, and its white of 203 nits becomes 255. FFmpeg's own
     conversion needs seconds to set up for each size, and shifts strong colours."""
-    is_plain = frame.color_trc not in (_PQ, _HLG) and frame.color_primaries != _BT2020
-    layout = "rgb24" if is_plain else "rgb48le"
-    pixels = scaler.reformat(frame, *size, layout, interpolation="BILINEAR", threads=1).to_ndarray()
-    if is_plain:
-        return pixels
-    signal = pixels / np.float32(255 * 256)  # FFmpeg's white in 16 bits
+    scale = partial(scaler.reformat, frame, *size, interpolation="BILINEAR", threads=1)
+    if frame.color_trc not in (_PQ, _HLG) and frame.color_primaries != _BT2020:
+        return scale("rgb24").to_ndarray()
+    signal = scale("rgb48le").to_ndarray() / np.float32(255 * 256)  # FFmpeg's white in 16 bits
     if frame.color_trc == _PQ:
         root = signal ** (1 / 78.84375)
         light = ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** 6.2774 * 10000 / 203

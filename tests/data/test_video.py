@@ -18,7 +18,7 @@ from common.cli import Parser
 from common.data import video
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError
-from common.methods.xkd.sound import read_sound
+from common.methods.xkd.sound import read_sound, read_span
 
 FPS, RATE, EVENT = 25, 16000, 2.6  # a flash and a beep begin EVENT seconds into each file
 
@@ -313,6 +313,34 @@ def test_a_bad_packet_is_skipped_but_not_many(tmp_path):
     for read in (lambda: video.read_frames(path, times), lambda: read_sound(path, 2, RATE, RATE)):
         with pytest.raises(Unreadable, match="it is damaged"):
             read()
+
+
+@pytest.mark.parametrize("name", ["a.webm", "a.avi", "a.aac"])
+@pytest.mark.parametrize("highest", [0, 255])
+def test_a_file_whose_demuxer_skips_most_of_it_is_refused(tmp_path, name, highest):
+    rng = np.random.default_rng(0)
+    with av.open(str(path := tmp_path / name), "w") as container:
+        if name == "a.aac":
+            stream = container.add_stream("aac", 48000, layout="mono")
+            wave = rng.uniform(-0.5, 0.5, (1, 8 * 48000)).astype("f4")
+            frames = [av.AudioFrame.from_ndarray(wave, "fltp", "mono")]
+            frames[0].sample_rate = 48000
+        else:
+            codec = "libvpx" if name == "a.webm" else "mjpeg"
+            stream = container.add_stream(codec, 25, width=64, height=48)
+            stream.pix_fmt = "yuv420p" if name == "a.webm" else "yuvj420p"
+            pixels = rng.integers(256, size=(50, 48, 64, 3), dtype=np.uint8)
+            frames = [av.VideoFrame.from_ndarray(each, "rgb24") for each in pixels]
+        for frame in [*frames, None]:
+            container.mux(stream.encode(frame))
+    read = read_span if name == "a.aac" else video.read_timeline
+    read(path)
+    data = np.fromfile(path, np.uint8)
+    middle = data[len(data) // 6 : -len(data) // 8]
+    middle[:] = rng.integers(highest + 1, size=len(middle))
+    data.tofile(path)
+    with pytest.raises(Unreadable, match="it is damaged"):
+        read(path)
 
 
 BARS = np.array([[200, 40, 40], [40, 160, 60], [50, 80, 200], [240] * 3, [128] * 3, [30] * 3])

@@ -18,7 +18,7 @@ from numpy.linalg import norm
 from torch import Tensor
 
 from common import log
-from common.data.video import check_losses, demux, open_video, seconds
+from common.data.video import check_losses, demux, open_video, seconds, timed_packets
 from common.errors import Unreadable
 from common.precision import full_precision
 
@@ -30,19 +30,16 @@ def read_span(path: Path) -> tuple[float, float]:
     """Start and end, measured from the packets, since most headers misstate the length."""
     with open_video(path) as container:
         stream = container.streams.best("audio")
-        start, end, filled = math.inf, -math.inf, 0.0
-        for packet in demux(container, stream) if stream and stream.codec_context else []:
-            start = min(start, seconds(packet))
-            length = float((packet.duration or 0) * packet.time_base)
-            end, filled = max(end, seconds(packet) + length), filled + length
+        start, end = math.inf, -math.inf
+        for packet, first, last in timed_packets(container):
+            if packet.stream is not stream or not stream.codec_context:
+                continue
+            start, end = min(start, first), max(end, last)
             is_whole = packet.duration == stream.codec_context.frame_size  # and so not yet cut
             if (is_whole or container.format.name == "mp3") and packet.has_sidedata("skip_samples"):
                 # The encoder has filled up the last packet, and says by how many samples.
                 padding = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[4:8], "little")
                 end -= padding / stream.codec_context.rate
-        stated = (container.duration or 0) / av.time_base
-        if container.format.name == "flac" and filled < stated / 2:  # bad packets go unreported
-            raise Unreadable(path, f"it is damaged: {filled:.1f} s of {stated:.1f} s are left")
         if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
             start = max(start, float(stream.start_time * stream.time_base))
     if end <= start:
