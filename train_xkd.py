@@ -340,23 +340,30 @@ VARIANTS: dict[str, dict[str, Any]] = {
 VARIANTS["MAS"].update(video_warmup_teacher_temp=0.09, audio_warmup_teacher_temp=0.04)
 
 # --preset small: small networks on small clips, which `settle` fits to the data.
-SMALL: dict[str, Any] = {"encoder": "64,2,2", "decoder": "16,1,2", "head": [64, 32, 256]}
-SMALL.update(clip_duration=1.0, video_fps=4.0, crop_size=32)
-SMALL.update(audio_fps=16000, n_fft=1024, hop_length=252, n_mels=40)
-SMALL.update(vid_patch_temporal=2, vid_patch_spatial=[16, 16], spec_patch_spatial=[40, 8])
-SMALL.update(video_mask_ratio=0.5, audio_mask_ratio=0.5)
-SMALL.update(video_temporal_ratio=2.0, audio_temporal_ratio=4 / 3, spatial_ratio=1.0)
-SMALL.update(global_crop_scale=[0.85, 1.0], global_color=[0.0] * 4, global_p_flip=0.0)
-SMALL.update(local_crop_scale=[0.75, 1.0], local_color=[0.0] * 4, local_p_flip=0.0)
-SMALL.update(local_p_gray=0.0, local_p_blur=0.0, freq_scale=[0.85, 1.15], time_scale=[0.85, 1.15])
-SMALL.update(video_teacher_temp=0.35, video_student_temp=1.0, video_ema=0.99)
-SMALL.update(audio_teacher_temp=0.35, audio_student_temp=1.0, audio_ema=0.99)
-SMALL.update(base_lr=2e-3, warmup_epochs=12, weight_decay=0.05, epochs=120, batch_size=32)
+SMALL: dict[str, Any] = {
+    "encoder": "64,2,2", "decoder": "16,1,2", "head": [64, 32, 256],
+    "epochs": 120, "warmup_epochs": 12, "batch_size": 32, "base_lr": 2e-3, "weight_decay": 0.05,
+    # Video
+    "clip_duration": 1.0, "video_fps": 4.0, "crop_size": 32,
+    "vid_patch_temporal": 2, "vid_patch_spatial": [16, 16], "video_mask_ratio": 0.5,
+    "global_crop_scale": [0.85, 1.0], "global_color": [0.0] * 4, "global_p_flip": 0.0,
+    "local_crop_scale": [0.75, 1.0], "local_color": [0.0] * 4, "local_p_flip": 0.0,
+    "local_p_gray": 0.0, "local_p_blur": 0.0, "video_temporal_ratio": 2.0, "spatial_ratio": 1.0,
+    "video_teacher_temp": 0.35, "video_student_temp": 1.0, "video_ema": 0.99,
+    # Sound
+    "audio_fps": 16000, "n_fft": 1024, "hop_length": 252, "n_mels": 40,
+    "spec_patch_spatial": [40, 8], "audio_mask_ratio": 0.5,
+    "freq_scale": [0.85, 1.15], "time_scale": [0.85, 1.15], "audio_temporal_ratio": 4 / 3,
+    "audio_teacher_temp": 0.35, "audio_student_temp": 1.0, "audio_ema": 0.99,
+}  # fmt: skip
 
 # --preset tiny, for the demo: 1 s clips of 16 x 16 pixels.
-TINY = SMALL | {"encoder": "48,2,2", "crop_size": 16, "vid_patch_spatial": [8, 8], "epochs": 70}
-TINY.update(audio_fps=8000, n_fft=256, hop_length=126, n_mels=32, spec_patch_spatial=[32, 8])
-PRESETS = {"small": SMALL | {"val_share": 0.1}, "tiny": TINY | {"workers": 0}}
+TINY = SMALL | {
+    "encoder": "48,2,2", "epochs": 70, "workers": 0,
+    "crop_size": 16, "vid_patch_spatial": [8, 8],
+    "audio_fps": 8000, "n_fft": 256, "hop_length": 126, "n_mels": 32, "spec_patch_spatial": [32, 8],
+}  # fmt: skip
+PRESETS = {"small": SMALL | {"val_share": 0.1}, "tiny": TINY}
 IMAGE_VITS = {"small": "facebook/dinov2-small", "paper": "google/vit-base-patch16-224"}
 
 

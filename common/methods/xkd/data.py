@@ -31,13 +31,14 @@ from common.sampler import seed_everything
 _PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio"]
 _LABELS = ["label", "labels", "category", "classname", "class", "classes", "tags", "tag", "target"]
 _LABELS += ["(label|category)names?|keywords", "(?!num|has).+labels?", "(class|label|category)id"]
-_HMDB_TAGS = {"1": "train", "2": "val", "0": "unused"}
+_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_HMDB_SIDES = {"1": "train", "2": "val"}  # videos tagged 0 are not used
 
 
 class Row(NamedTuple):
     name: str  # of a file, as `locate` finds it
     labels: tuple[str, ...] = ()
-    split: str | None = None  # "train", "val", "test", "unused", or "fold" until one is chosen
+    split: str | None = None  # "train", "val" or "test"
     group: str | None = None  # its files stay on one side of the split
 
 
@@ -157,7 +158,7 @@ class Sets(NamedTuple):
 def _spellings(names: Iterable[str], known: Collection[str], args: Namespace) -> dict[str, str]:
     """Classes are told apart as the tagger's tags are."""
     uses = Counter(names)
-    known = known or (uses if splits.is_older(args) else ())
+    known = uses if splits.is_older(args) else known
     best = {tag_key(name): name for name in reversed([*known, *dict(uses.most_common())])}
     spelled = {name: name if name in known else best[tag_key(name)] for name in uses}
     if changed := [f"{name!r} is {same!r}" for name, same in spelled.items() if name != same]:
@@ -236,7 +237,7 @@ def read_labelled(args: Namespace) -> Sets:
     multi_label = args.multi_label or bool(counts - {1})
 
     found = Found(rows, args)
-    known = () if splits.is_older(args) else found.count(np.arange(len(found.paths)))
+    known = found.count(np.arange(len(found.paths)))
     named = Found(named_rows, args, known) if named_rows else None
     split = found.split(not multi_label, named)
     val_files, val_side = (named, split.val - len(found.paths)) if named else (found, split.val)
@@ -288,7 +289,7 @@ def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
     """For --fold all: the flags of each fold's run, which has a subfolder. A folder of lists is
     UCF101's or HMDB51's, with three splits."""
     path, suffixes = Path(args.label_train), media.suffixes_for(["audio"])
-    for fold in [1, 2, 3] if path.is_dir() else sorted({*Table(path, suffixes).numbers("fold")}):
+    for fold in [1, 2, 3] if path.is_dir() else sorted({*as_table(path, suffixes).numbers("fold")}):
         own = Namespace(**vars(args) | {"fold": fold, "resume": None})
         own.out_dir = str(Path(args.out_dir, f"fold_{fold}"))
         resume.prepare_run(own)
@@ -332,20 +333,14 @@ def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
     """The rows of --label_train that are used. There are none if class folders give the labels."""
     if not args.label_train or (args.label_train == args.data_dir and args.fold is None):
         return []
-    source = Path(args.label_train)
-    rows = read_rows(source, args, multi_label, args.fold)
+    rows = read_rows(Path(args.label_train), args, multi_label, args.fold)
     sides = {row.split for row in rows}
-    renamed: dict[str | None, str | None] = {}
     if args.label_val:
-        renamed = {"fold": None, "val": "unused", "test": "unused"}
-    elif "fold" in sides:
-        raise UserError(f"{source} has folds. Give --fold all, or the one to score, as in --fold 1")
+        rows = [row for row in rows if row.split not in ("val", "test")]
     elif "val" not in sides and "test" in sides:
-        log.info(f"{source} has no val rows, so its test rows are scored")
-        renamed = {"test": "val"}
-    rows = [row._replace(split=renamed.get(row.split, row.split)) for row in rows]
-    rows = [row for row in rows if row.split != "unused"]
-    refuse_if(not rows, f"--label_train: {source} lists no training files")
+        log.info(f"{args.label_train} has no val rows, so its test rows are scored")
+        rows = [row._replace(split="val") if row.split == "test" else row for row in rows]
+    refuse_if(not rows, f"--label_train: {args.label_train} lists no training files")
     return rows
 
 
@@ -355,7 +350,7 @@ def validation_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
     has_fold = source.is_dir() or (args.mode == "eval" and "fold" in args.given)
     rows = read_rows(source, args, multi_label, args.fold if has_fold else None)
     wanted = "val" if any(row.split == "val" for row in rows) else "test"
-    rows = [row._replace(split="val") for row in rows if row.split in (wanted, None, "fold")]
+    rows = [row._replace(split="val") for row in rows if row.split in (wanted, None)]
     refuse_if(not rows, f"--label_val: {source} lists no validation files")
     return rows
 
@@ -373,13 +368,22 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
         table.lacks_header()
     name_column = table.path_column(args.path_column, *_PATHS)
     names = names_in(table, name_column, walk(Path(args.data_dir), suffixes, "--data_dir"))
+    if not (args.label_column or table.titled(*_LABELS)) and _list_marks(table, name_column):
+        multi_label = True
     label_column = table.choose(
         "--label_column", args.label_column, *_LABELS, besides=[name_column]
     )
     if multi_label is None and label_column in table.titled(".*labels|classes|tags|keywords"):
         multi_label = True
     title = "split" if splits.is_older(args) else tables.SPLIT_TITLE
-    sides = _sides(table, table.splits(title, besides=[label_column]), fold)
+    sides = table.splits(title, besides=[label_column])
+    if fold is not None:
+        folds = table.numbers("fold")
+        refuse_if(fold not in folds, f"--fold {fold}: {path} has {some(sorted(set(folds)), 10)}")
+        refuse_if("test" in sides, f"--fold would train on the test rows of {path}. Remove them.")
+        sides = ["val" if each == fold else "train" for each in folds]
+    elif table.titled("fold") and not (any(sides) or args.label_val):
+        raise UserError(f"{path} has folds. Give --fold all, or the one to score, as in --fold 1")
     unscored = ["test"] if "val" in sides else []  # such rows need no label
     groups = table.optional(tables.GROUP_TITLE, besides=[label_column])
 
@@ -393,6 +397,19 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     return rows
 
 
+def _list_marks(table: Table, name_column: int) -> bool:
+    """Whether each class has a column of 0 and 1. If so, the table gains the column "labels"."""
+    others = table.titled(tables.SPLIT_TITLE, tables.GROUP_TITLE, "fold", r"(unnamed\d+)?|id|index")
+    columns = {at: table.cells(at) for at in table.titled(".*", besides=[name_column, *others])}
+    cells = {cell.lower() for column in columns.values() for cell in column}
+    if len(columns) < 2 or not cells <= _MARKS.keys():
+        return False
+    for row, (_, own) in enumerate(table.rows):
+        own.append([table.header[at] for at in columns if _MARKS[columns[at][row].lower()]])
+    table.header.append("labels")
+    return True
+
+
 def _official_rows(folder: Path, fold: int | None) -> list[Row]:
     """Both sides of one split, from HMDB51's or UCF101's folder of lists."""
     refuse_if(fold is None, f"{folder} has several splits. Choose one, as in --fold 1")
@@ -400,8 +417,9 @@ def _official_rows(folder: Path, fold: int | None) -> list[Row]:
     for file in sorted(folder.glob(f"[!.]*_test_split{fold}.txt")):
         label = file.stem.rpartition("_test_split")[0]
         for *words, tag in map(str.split, read_lines(file)):
-            refuse_if(tag not in _HMDB_TAGS, f"{file}: expected lines such as 'name.avi 1'")
-            rows.append(Row(f"{label}/{' '.join(words)}", (label,), _HMDB_TAGS[tag]))
+            refuse_if(tag not in ("0", "1", "2"), f"{file}: expected lines such as 'name.avi 1'")
+            if tag in _HMDB_SIDES:
+                rows.append(Row(f"{label}/{' '.join(words)}", (label,), _HMDB_SIDES[tag]))
     if rows:
         return rows
     for stem, side in (("trainlist", "train"), ("testlist", "val")):  # "Archery/name.avi 3"
@@ -421,19 +439,8 @@ def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
         marks = " " if re.fullmatch(r"[\d ]+", cell) else "[,;|]"
         parts = [part.strip("[]'\" ") for part in re.split(marks, cell)]
         labels = [part for part in parts if part not in BLANKS]
-    are_marks = set(labels) <= {"0", "1", "0.0", "1.0", "false", "true", "False", "True"}
-    is_one_hot = are_marks and len(set(labels)) < len(labels)
+    is_one_hot = all(label.lower() in _MARKS for label in labels) and len(set(labels)) < len(labels)
     refuse_if(is_one_hot, f"{place}: {cell!r} marks classes by position. List their names instead.")
     is_unclear = multi_label is None and len(labels) > 1
     refuse_if(is_unclear, f"{place}: is {cell!r} several labels? Give --multi_label true or false.")
     return tuple(labels)
-
-
-def _sides(table: Table, sides: list[str | None], fold: int | None) -> list[str | None]:
-    """From the column fold if `fold` is given, else the `sides` of the column split."""
-    if fold is None:
-        return ["fold"] * len(sides) if table.titled("fold") and not any(sides) else sides
-    folds = table.numbers("fold")
-    refuse_if(fold not in folds, f"--fold {fold}: {table.path} has {some(sorted(set(folds)), 10)}")
-    refuse_if("test" in sides, f"--fold would train on the test rows of {table.path}. Remove them.")
-    return ["val" if each == fold else "train" for each in folds]

@@ -143,10 +143,13 @@ def test_audioset(read, form):
         ("take,what,split", "{0},{1},{2}", "--path_column take --label_column what"),
         ("", "{1},9,{0}", "--path_column 3 --label_column 1"),
         ("", "{0}.wav {1}", ""),
+        (",path,dog,rain,fold", "7,{0}.wav,{4},{5},{3}", "--fold 2"),
+        ("path,dog,rain,split", "{0},{4},{5},{2}", "--multi_label false"),
     ],
 )
 def test_tables_with_other_columns(read, header, row, flags):
     cells = [("x", "dog", "train", 1), ("y", "rain", "train", 1), ("z", "dog", "val", 2)]
+    cells = [(*each, int(each[1] == "dog"), int(each[1] == "rain")) for each in cells]
     files = ["x.wav", "y.wav", "fold2/z.wav" if header else "val/z.wav"]
     table = "\n".join([header, *(row.format(*each) for each in cells)])
     sets = read(files, {"t.csv": table}, "--label_train", "t.csv", *flags.split())
