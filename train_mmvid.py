@@ -296,6 +296,7 @@ def fitting_preset(args: Namespace, parser: cli.Parser) -> tuple[str, str]:
 
 def fit_to_data(args: Namespace, sets: data.Sets, text: Any) -> None:
     """Settle what depends on the data of a new run."""
+    cli.derive(args, sets.flags)
     if rate := sets.train.main_footage.frame_rate():
         cli.derive(args, {"fps": round(rate / args.frame_step, 3)})
     if args.preset == "small":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import checkpoint, cli, distributed, loader, log, report, upgrade
+from common import checkpoint, distributed, loader, log, report, upgrade
 from common.data import fingerprints, images, label_files, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
@@ -26,6 +26,7 @@ Rng = np.random.Generator
 MAIN = ""  # in place of a folder of controls: the videos themselves
 VC_MODES = ["face_8x8", "face2_8x8", "face3_8x8", "mask_8x8", "mask2_8x8", "shape_4x4"]
 TEXT_TITLE = r"(caption|text|prompt|description|sentence|transcript)s?\d*"
+_VAL_FLAG = "--val_folder"
 _PATH_TITLES = [r"path|(video|file|clip|gif)(path|name|id|key)?", "folder|key"]
 _SOURCE = re.compile(r"[^/#]*#[^/#]*(?=#)")  # the published keys are PERSON#VIDEO#START#END
 
@@ -88,15 +89,13 @@ def visible_cells(grid: int, args: Namespace, rng: Rng, training: bool) -> np.nd
 class Captioned:
     """`main_footage` holds the videos, and `footage[FOLDER]` their controls in the same order."""
 
-    def __init__(self, everything: list[Video], indices: np.ndarray, args: Namespace) -> None:
-        videos = [everything[index] for index in indices]
-        form = args.image_size, args.white
+    def __init__(self, videos: list[Video], size: int, white: images.Levels) -> None:
         self.keys = [video.key for video in videos]
         self.captions = [video.captions for video in videos]
-        self.main_footage = Footage(videos, *form)
+        self.main_footage = Footage(videos, size, white)
         self.footage = {MAIN: self.main_footage}
         for folder in videos[0].controls:
-            self.footage[folder] = Footage([video.controls[folder] for video in videos], *form)
+            self.footage[folder] = Footage([each.controls[folder] for each in videos], size, white)
         self._families, topics = defaultdict(list), defaultdict(list)
         for index, video in enumerate(videos):
             self._families[tuple(video.key.split("#")[:2])].append(index)
@@ -132,6 +131,7 @@ class Sets(NamedTuple):
     val: Captioned
     test: Captioned | None
     seen: dict[str, Any]  # for `Run(seen=...)`
+    flags: dict[str, Any]  # "white" and "frame_step", as they suit these videos
 
     def describe(self) -> dict[str, Any]:
         """For `Run(data=...)`."""
@@ -169,7 +169,7 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
     """The sets of a new run, or of `args.resume_from`. All ranks call this."""
     has_val = args.val_folder or args.val_captions
     refuse_if(args.demo and has_val, "--val_folder and --val_captions need --image_text_folder too")
-    videos, split = _read_and_split(args, need_captions)
+    videos, split, step = _read_and_split(args, need_captions)
     if args.resume_from and upgrade.is_placeholder(checkpoint.load(args.resume_from, verify=False)):
         args.resume_from = None  # it has given the split, and holds nothing else
     if args.limit_train_batches < 1:
@@ -177,9 +177,14 @@ def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
         split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
     tested = f", and {len(split.test)} for the test" if len(split.test) else ""
     log.info(f"{len(split.train)} training and {len(split.val)} validation videos{tested}")
-    train, val = (Captioned(videos, side, args) for side in (split.train, split.val))
-    test = Captioned(videos, split.test, args) if tested else None
-    return Sets(train, val, test, split.seen())
+    white = white_of(videos, args)
+
+    def side(indices: np.ndarray) -> Captioned:
+        return Captioned([videos[index] for index in indices], args.image_size, white)
+
+    test = side(split.test) if tested else None
+    flags = {"white": white, "frame_step": step}
+    return Sets(side(split.train), side(split.val), test, split.seen(), flags)
 
 
 def read_validation_data(args: Namespace, need_captions: bool = True) -> Captioned:
@@ -190,18 +195,19 @@ def read_validation_data(args: Namespace, need_captions: bool = True) -> Caption
     elif "val_captions" in args.given and "val_folder" not in args.given:
         folder = None
     if folder or table:
-        videos, files = _read(args, folder, table, "--val_folder", need_captions)
-        args.white = white_of(videos, args)
-        return Captioned(videos, splits.unseen(files, args), args)
-    has_no_data = args.demo and args.preset not in ("tiny", "demo")
-    refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
-    if {"image_text_folder", "captions"} & args.given:
-        log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
-    videos, split = _read_and_split(args, need_captions)
-    return Captioned(videos, split.val, args)
+        videos, files, _ = _read(args, folder, table, _VAL_FLAG, need_captions)
+        scored = splits.unseen(files, args)
+    else:
+        has_no_data = args.demo and args.preset not in ("tiny", "demo")
+        refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
+        if {"image_text_folder", "captions"} & args.given:
+            log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
+        videos, split, _ = _read_and_split(args, need_captions)
+        scored = split.val
+    return Captioned([videos[index] for index in scored], args.image_size, white_of(videos, args))
 
 
-def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split]:
+def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split, int]:
     """Captions are the labels, so the stage that needs none is pretraining."""
     folder, val_folder = args.image_text_folder, args.val_folder
     flag = "--image_text_folder"
@@ -210,12 +216,11 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
         name, hint = f"moving-digits-{1 + on_grid}", f"{flag} FOLDER [--captions FILE.csv]"
         root = demo_folder(name, lambda folder: demo.write_set(folder, on_grid), hint)
         folder, val_folder = root / "train", root / "val"
-    videos, files = _read(args, folder, args.captions, flag, need_captions, args.dataset_keys)
+    videos, files, step = _read(args, folder, args.captions, flag, need_captions)
     named = None
     if val_folder or args.val_captions:
-        more, named = _read(args, val_folder, args.val_captions, "--val_folder", need_captions)
+        more, named, _ = _read(args, val_folder, args.val_captions, _VAL_FLAG, need_captions, step)
         videos += more
-    args.white = white_of(videos, args)
     by_path = {video.path: video for video in videos}
 
     def thumbnail(path: Path) -> np.ndarray:
@@ -225,15 +230,18 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
     starts_a_run = args.mode == "train" and not args.resume_from
     starts = [args.dalle_path, args.vae_path, args.cvae_path] if starts_a_run else []
     parents = [path for path in starts if path and not vqgan.foreign_classes(path)]
-    return videos, splits.split(
+    split = splits.split(
         files, args, args.val_share, thumbnail, named, with_labels=need_captions, parents=parents
     )
+    return videos, split, step
 
 
 def _read(
-    args: Namespace, folder: Any, table: Any, flag: str, need_captions: bool, keys_file: Any = None
-) -> tuple[list[Video], splits.Files]:
-    """The usable videos. The others are named, and the faulty ones held to --max_bad_share."""
+    args: Namespace, folder: Any, table: Any, flag: str, need_captions: bool, step: int = 0
+) -> tuple[list[Video], splits.Files, int]:
+    """The usable videos, and the `step` between a clip's frames, for which they are long enough.
+    The others are named, and the faulty ones held to --max_bad_share."""
+    keys_file = None if flag == _VAL_FLAG else args.dataset_keys
     root = Path(folder) if folder else Path(table).parent
     top = root / "video" if (root / "video").is_dir() else root
     folders = sorted({Control(source).folder for source in args.controls} - {MAIN})
@@ -265,12 +273,12 @@ def _read(
             if video.key in found:
                 video.controls[name] = found[video.key]
 
-    is_open = args.preset == "small" and not (args.is_stored or args.dalle_path)
-    if is_open and videos and flag == "--image_text_folder":  # a step that nine in ten videos hold
-        short = np.quantile([video.length for video in videos], 0.1)
-        step = np.clip((short - 1) // max(args.frame_num - 1, 1), 1, args.frame_step)
-        cli.derive(args, {"frame_step": int(step)})
-    needed = (args.frame_num - 1) * args.frame_step + 1
+    step = step or args.frame_step
+    is_settled = args.is_stored or args.dalle_path or "frame_step" in args.given
+    if args.preset == "small" and videos and not (is_settled or flag == _VAL_FLAG):
+        short = np.quantile([video.length for video in videos], 0.1)  # nine in ten are longer
+        step = int(np.clip((short - 1) // max(args.frame_num - 1, 1), 1, step))
+    needed = (args.frame_num - 1) * step + 1
     usable, left_out, bad = [], defaultdict(list), list(missing)
     if missing:
         left_out[f"are named in {keys_file or table}, but not found"] = missing
@@ -289,7 +297,7 @@ def _read(
         log.warn(f"in {top}, {reason}")
     problem = "are missing, or lack their caption or control"
     loader.check_bad_share(bad, len(missing) + len(videos), problem, args)
-    return usable, _as_files(usable, root, args)
+    return usable, _as_files(usable, root, args), step
 
 
 def _as_files(videos: list[Video], root: Path, args: Namespace) -> splits.Files:
@@ -316,15 +324,11 @@ def _sidecar(video: Video, top: Path, root: Path) -> list[str]:
     return []
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", tables.as_seen(text).casefold()))
-
-
 def _read_table(path: str, videos: list[Video]) -> tables.Table:
     if path.lower().endswith(".txt"):
-        words = _words(tables.read_text(path))
+        text = tables.as_seen(tables.read_text(path)).casefold()
         refuse_if(
-            not any(_words(video.key.rpartition("/")[2]) <= words for video in videos),
+            not any(tables.as_seen(Path(video.key).name).casefold() in text for video in videos),
             f"{path} names none of the videos. Begin each line with its video's name and a tab, "
             "as in: paste videos.txt prompts.txt > captions.tsv",
         )
@@ -354,8 +358,8 @@ def _from_table(
         texts = [table.choose("--caption_column", args.caption_column)]
     column = table.path_column(args.path_column, *_PATH_TITLES, besides=texts)
     texts = texts or [table.choose("--caption_column", None, besides=[column])]
-    has_none = texts == table.titled("split") and not (args.video_only or args.caption_column)
-    refuse_if(has_none, f"{path} has splits, but no captions. Add them, or give --video_only.")
+    if texts == table.titled(tables.SPLIT_TITLE) and not (args.video_only or args.caption_column):
+        raise UserError(f"{path} has splits, but no captions. Add them, or give --video_only.")
     if table.header[column] in {video.key for video in videos}:  # flags gave column numbers
         table.lacks_header()
 

@@ -300,6 +300,7 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
 def train_vae(args: Namespace) -> None:
     """--mode train_vae: the VQGAN as a run of its own."""
     sets = data.read_training_data(args, need_captions=False)
+    cli.derive(args, sets.flags)
     train_vqgan(args, sets, _backbone(args, sets))
     log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
 

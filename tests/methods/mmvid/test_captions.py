@@ -145,6 +145,7 @@ def test_a_list_of_captions_alone_is_told_that_it_names_no_video(tmp_path):
         data.read_training_data(parse(tmp_path, f"--captions {tmp_path}/prompt.txt"))
 
 
-def test_a_split_is_no_caption(tmp_path):
+@pytest.mark.parametrize("title", ["split", "subset"])
+def test_a_split_is_no_caption(tmp_path, title):
     with pytest.raises(UserError, match="has splits, but no captions"):
-        read(tmp_path, "path,split\n1,val\n2,val\n")
+        read(tmp_path, f"path,{title}\n1,val\n2,val\n")

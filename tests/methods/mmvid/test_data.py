@@ -98,6 +98,22 @@ def test_unusable_videos_are_named_and_counted(root, capsys):
         assert len(sets.train) + len(sets.val) == 7
 
 
+def test_16_bit_frames_have_one_white(tmp_path):
+    for name, value in {"train/a": 800, "train/b": 4000, "val/c": 200}.items():
+        (tmp_path / name).mkdir(parents=True)
+        for number in range(2):
+            frame = np.full((8, 8), value, np.uint16)
+            Image.fromarray(frame).save(tmp_path / name / f"{number}.png")
+    for flags, white, levels in [
+        ("", [0, 4095], [50, 249, 12]),
+        ("--white 8000", [8000], [26, 128, 6]),
+    ]:
+        sets = data.read_training_data(parse(tmp_path, f"--video_only {flags}"))
+        videos = [(sets.train, 0), (sets.train, 1), (sets.val, 0)]
+        assert [side.main_footage.read(index, [0]).max() for side, index in videos] == levels
+        assert sets.flags["white"] == white
+
+
 def test_subsets(root):
     write(root / "keys.txt", "person0#a#0.0\nperson0#a#1.0\nperson1#a#5.0\n")
     train, val, *_ = data.read_training_data(parse(root, f"--dataset_keys {root}/keys.txt"))
