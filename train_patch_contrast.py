@@ -182,9 +182,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode == "eval":
         cli.note_idle(args, "output", "with --mode eval, which prints its scores")
-        if args.probe_root != parser.stored(args.checkpoint).get("probe_root"):
-            args.ignore_index = args.ignore_index if "ignore_index" in args.given else None
-    cli.note_idle(args, "" if args.probe_root else "ignore_index", "without --probe_root")
+        has_other_masks = args.probe_root != parser.stored(args.checkpoint).get("probe_root")
+        if has_other_masks and "ignore_index" not in args.given:
+            args.ignore_index = None
+    if not args.probe_root:
+        cli.note_idle(args, "ignore_index", "without --probe_root")
     if not args.colour:
         cli.note_idle(args, "jitter jitter_strength greyscale blur solarize", "without --colour 1")
     if args.save_freq:
@@ -656,11 +658,11 @@ def validate(
 
 def eval_checkpoint(args: Namespace) -> None:
     val, bank = data.read_validation_data(args)
+    has_masks = args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists())
+    miou = segmentation.MiouProbe(args) if has_masks else None
     args.white = images.find_white(data.paths_of(val, bank), args.white)
     backbone = restore(args)
-    metrics = evaluate(backbone, val, bank, args)
-    if args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists()):
-        metrics |= segmentation.MiouProbe(args)(backbone)
+    metrics = evaluate(backbone, val, bank, args) | (miou(backbone) if miou else {})
 
     torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
     untrained = make_backbone(backbone.architecture).to(distributed.device())

@@ -23,6 +23,8 @@ from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if, require, some
 
+_Spec = dict[str, Any]
+_Loaded = tuple[Any, _Spec]  # a model, and its spec
 _SIZE_OPTIONS = ("dynamic_img_pad", "dynamic_img_size", "img_size")
 _STATS = {"mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD]}  # unless a file states others
 _NAME = r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?"  # owner/model@revision
@@ -47,6 +49,12 @@ _VIT_NAMES = {  # patterns in the published keys, and timm's spellings
     r"layernorm_before": "norm1",
     r"layernorm_after": "norm2",
     r"^layernorm": "norm",
+}
+_INPUT_FILES = {  # where a folder may describe the model's input: a file, and any key in it
+    "preprocessor_config.json": None,
+    "processor_config.json": "image_processor",
+    _OPEN_CLIP: "preprocess_cfg",
+    "config.json": "pretrained_cfg",
 }
 _NOT_BACKBONE = ("classifier.", "pooler.", "decoder.", "mask_token")
 
@@ -97,18 +105,36 @@ def load_backbone(
     is_older: bool = False,
     has_stats: bool = False,
     **options: Any,
-) -> tuple[Any, dict[str, Any]]:
+) -> _Loaded:
     """The model that `source` names, and its spec. All ranks call this, and errors name `flag`.
 
     `options` are timm's. With `img_size`, a ViT's learned positions are resized to suit.
-    With `is_older`, a folder is read as it was for a run of an older release. With `has_stats`,
-    the caller has a normalisation of its own.
+    `is_older` serves a run of an older release, and `has_stats` a caller with its own mean and std.
     """
     source = name_or_path(source)
     if is_timm_name(source):
         net, spec = _from_timm(source, pretrained, flag, options)
+    elif not is_hub_folder(path := model_path(source, flag, pretrained)):
+        net, spec = _from_ours(path, pretrained, flag, options)
+    elif not (path / "config.json").is_file():
+        net, spec = _from_open_clip(path, pretrained, flag, options)
+    elif is_for_timm(path):
+        net, spec = _from_timm(f"local-dir:{path}", pretrained, flag, options)
     else:
-        net, spec = _from_files(source, pretrained, flag, options, is_older, has_stats)
+        spec = _read_spec(path, flag, options)
+        if is_older:
+            spec = upgrade.normalisation(_stated_input(path), _STATS) | spec
+        else:
+            stats = normalisation(path, spec["name"] == _TRANSFORMERS)
+            advice = "Copy preprocessor_config.json into it, from the model that it was made from."
+            is_unknown = pretrained and not (stats or has_stats)
+            refuse_if(is_unknown, f"{flag}: {path} states no normalisation. {advice}")
+            spec |= {"pools": True} | _STATS | stats
+        net = build_backbone(spec, flag)
+        if pretrained and spec["name"] == _VIT:
+            _load_vit(net, path, flag)
+        elif pretrained:
+            net.load_published(path, flag)
     _check_size(net, options, flag, strictly=not is_timm_name(source))  # timm's take any size
     return net, spec
 
@@ -124,10 +150,13 @@ def features_and_pooled(net: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(net, _TransformersModel):
         return net.outputs(images)
     features = net.forward_features(images)
-    return features, net.forward_head(features, pre_logits=True)
+    try:
+        return features, net.forward_head(features, pre_logits=True)
+    except TypeError:  # MobileNetV5's encoder has no head
+        return features, features.mean((2, 3))
 
 
-def build_backbone(spec: dict[str, Any], flag: str, **options: Any) -> Any:
+def build_backbone(spec: _Spec, flag: str, **options: Any) -> Any:
     """The model of a stored spec, with random weights. `options` override the spec's."""
     if spec["name"] == _TRANSFORMERS:
         net = _TransformersModel(spec, flag)
@@ -183,9 +212,7 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
                 raise UserError(f"{flag}: cannot {what} {name}: {error}") from error
 
 
-def _from_timm(
-    name: str, pretrained: bool, flag: str, options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+def _from_timm(name: str, pretrained: bool, flag: str, options: dict[str, Any]) -> _Loaded:
     net = create_timm_model(name, pretrained, flag, **options)
     config = net.pretrained_cfg
     if ":" in name:  # its architecture is in a config file, which a checkpoint must do without
@@ -197,9 +224,7 @@ def _from_timm(
     return net, {"name": name, "options": options} | {key: [*config[key]] for key in _STATS}
 
 
-def _from_open_clip(
-    folder: Path, pretrained: bool, flag: str, options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+def _from_open_clip(folder: Path, pretrained: bool, flag: str, options: dict[str, Any]) -> _Loaded:
     """Its image tower, whose head is the projection. timm translates the weights."""
     model = read_json(folder / _OPEN_CLIP).get("model_cfg", {})
     tower = model.get("vision_cfg")
@@ -208,56 +233,21 @@ def _from_open_clip(
     own = {"img_size": tower.pop("image_size", 224), "num_classes": width}
     if name := tower.get("timm_model_name"):
         own |= tower.get("timm_model_kwargs", {})
-        own |= {"global_pool": pool} if (pool := tower.get("timm_pool", "avg")) else {}
+        if pool := tower.get("timm_pool", "avg"):
+            own["global_pool"] = pool
     else:
-        name, own["embed_dim"], own["depth"] = CLIP, tower.pop("width"), tower.pop("layers")
+        name = CLIP
+        own |= {"embed_dim": tower.pop("width"), "depth": tower.pop("layers")}
         own["num_heads"] = own["embed_dim"] // tower.pop("head_width", 64)
         own["act_layer"] = "quick_gelu" if model.get("quick_gelu") else "gelu"
         own |= tower  # timm refuses the settings that it does not share
     config: dict[str, Any] = {"num_classes": width, "tag": "open_clip"}
     if pretrained:
-        config["state_dict"] = _weights(folder, flag, "open_clip_*.safetensors", "open_clip_*.bin")
+        config["state_dict"] = _weights(folder, flag, prefix="open_clip_")
     net = create_timm_model(name, pretrained, flag, **own | options, pretrained_cfg_overlay=config)
     net.pretrained_cfg.pop("state_dict", None)
     stats = {key: [*net.pretrained_cfg[key]] for key in _STATS} | normalisation(folder)
     return net, {"name": name, "options": own | options} | stats
-
-
-def _from_files(
-    source: str,
-    pretrained: bool,
-    flag: str,
-    options: dict[str, Any],
-    is_older: bool,
-    has_stats: bool,
-) -> tuple[Any, dict[str, Any]]:
-    path = model_path(source, flag, pretrained)
-    if is_ours := not is_hub_folder(path):
-        spec = _our_spec(path, flag)
-    elif not (path / "config.json").is_file():
-        return _from_open_clip(path, pretrained, flag, options)
-    elif is_for_timm(path):
-        return _from_timm(f"local-dir:{path}", pretrained, flag, options)
-    elif is_older:
-        spec = upgrade.normalisation(_stated_input(path), _STATS) | _read_spec(path, flag)
-    else:
-        spec = _read_spec(path, flag) | {"pools": True}
-        stats = normalisation(path, spec["name"] == _TRANSFORMERS)
-        advice = "Copy preprocessor_config.json into it, from the model that it was made from."
-        is_unknown = pretrained and not (stats or has_stats)
-        refuse_if(is_unknown, f"{flag}: {path} states no normalisation. {advice}")
-        spec |= _STATS | stats
-    spec["options"] = spec["options"] | options
-    net = build_backbone(spec, flag)
-    if pretrained and spec["name"] == _TRANSFORMERS and not is_ours:
-        net.load_published(path, flag)
-    elif pretrained:
-        weights = _our_weights(path) if is_ours else _read_vit(path, flag)
-        if "pos_embed" in weights:
-            antialias = is_ours or "reg_token" in weights  # as timm, or else as transformers
-            weights["pos_embed"] = fit_positions(weights["pos_embed"], net, antialias)
-        checkpoint.load_weights(net, weights, source)
-    return net, spec
 
 
 def _check_size(net: Any, options: dict[str, Any], flag: str, strictly: bool) -> None:
@@ -275,14 +265,14 @@ def _patch_size(net: Any) -> int:
     return size if isinstance(size, int) else size[0]
 
 
-def _our_spec(path: Path, flag: str) -> dict[str, Any]:
-    """The spec of the backbone in one of our runs or exports."""
+def _from_ours(path: Path, pretrained: bool, flag: str, options: dict[str, Any]) -> _Loaded:
+    """The backbone in one of our runs or exports."""
     path = checkpoint.find(path)
     saved = checkpoint.load(path, verify=False)
     beside = path.with_suffix(".vit.json")  # describes an export that has no header
     about = saved.get("about") or (read_json(beside) if beside.is_file() else {})
     model_name = saved.get("args", {}).get("model_name", "") if about else ""
-    spec: dict[str, Any]
+    spec: _Spec
     match about:
         case {"architecture": dict(sizes)}:  # patch contrast
             spec = {"name": _VIT, "options": sizes}
@@ -297,12 +287,18 @@ def _our_spec(path: Path, flag: str) -> dict[str, Any]:
                 f"{flag}: {path} is no run or export with an image backbone. For a published "
                 "patch-contrast file, --mode export makes one. A TResNet serves --model_path only."
             )
-    spec = spec | {name: about[name] for name in _STATS if name in about}
-    return _STATS | spec | {"options": spec["options"] | {"num_classes": 0}}
+    spec = _STATS | spec | {name: about[name] for name in _STATS if name in about}
+    spec["options"] = spec["options"] | {"num_classes": 0} | options
+    net = build_backbone(spec, flag)
+    if pretrained:
+        weights = _our_weights(saved, path)
+        if "pos_embed" in weights:
+            weights["pos_embed"] = fit_positions(weights["pos_embed"], net)
+        checkpoint.load_weights(net, weights, path)
+    return net, spec
 
 
-def _our_weights(path: Path) -> dict[str, Tensor]:
-    saved = checkpoint.load(checkpoint.find(path))
+def _our_weights(saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
     uses_ema = saved.get("about", {}).get("weights") == "ema" and "ema" in saved
     weights = checkpoint.weights_in(saved["ema"] if uses_ema else saved)
     for prefix in ("backbone.net.", "tower.net."):
@@ -335,7 +331,7 @@ def _download(name: str, flag: str, with_weights: bool) -> Path:
     return folder
 
 
-def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
+def _read_spec(folder: Path, flag: str, options: dict[str, Any]) -> _Spec:
     """The spec of the model in a folder that transformers wrote."""
     config = read_json(folder / "config.json")
     is_known = isinstance(config, dict) and "model_type" in config
@@ -345,10 +341,10 @@ def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
     if config["model_type"] not in _VIT_TYPES or not is_plain:
         masks = config["model_type"] == "vit_mae"  # in transformers, it would hide most patches
         refuse_if(masks, f"{flag}: {folder} holds an MAE whose layers are not timm's")
-        return {"name": _TRANSFORMERS, "options": {}, "config": _image_config(folder, flag)}
+        return {"name": _TRANSFORMERS, "options": options, "config": _image_config(folder, flag)}
 
     width = config["hidden_size"]
-    options = {
+    sizes = {
         "img_size": config["image_size"],
         "patch_size": config["patch_size"],
         "embed_dim": width,
@@ -359,36 +355,36 @@ def _read_spec(folder: Path, flag: str) -> dict[str, Any]:
         "num_classes": 0,
     }
     if config["model_type"].startswith("dinov2"):
-        options["init_values"] = 1.0  # turns LayerScale on
+        sizes["init_values"] = 1.0  # turns LayerScale on
     if registers := config.get("num_register_tokens"):
-        options |= {"reg_tokens": registers, "no_embed_class": True}
-    return {"name": _VIT, "options": options}
+        sizes |= {"reg_tokens": registers, "no_embed_class": True}
+    return {"name": _VIT, "options": sizes | options}
 
 
-def _weights(folder: Path, flag: str, safe: str, pickled: str) -> dict[str, Tensor]:
-    """From all files that match the first pattern, or else the second."""
+def _weights(folder: Path, flag: str, prefix: str = "") -> dict[str, Tensor]:
+    """From all shards, in safetensors or else in PyTorch's format."""
+    safe, pickled = f"{prefix}model*.safetensors", f"{prefix}pytorch_model*.bin"
     files = sorted(folder.glob(safe)) or sorted(folder.glob(pickled))
     refuse_if(not files, f"{flag}: {folder} has neither {safe} nor {pickled}")
     shards = [checkpoint.weights_in(checkpoint.load(file)) for file in files]
     return {name: value for shard in shards for name, value in shard.items()}
 
 
-def _read_vit(folder: Path, flag: str) -> dict[str, Tensor]:
-    """A plain ViT's or a DINOv2's weights, under timm's names."""
-    found = _weights(folder, flag, "model*.safetensors", "pytorch_model*.bin")
-    found = checkpoint.renamed(found, _VIT_NAMES)
+def _load_vit(net: Any, folder: Path, flag: str) -> None:
+    """A plain ViT's or a DINOv2's weights, into timm's model."""
+    found = checkpoint.renamed(_weights(folder, flag), _VIT_NAMES)
     weights = {name: x.float() for name, x in found.items() if not name.startswith(_NOT_BACKBONE)}
     if "reg_token" in weights:  # then timm's table has no row for the class token
         weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
         weights["pos_embed"] = weights["pos_embed"][:, 1:]
-    return weights
+    if "pos_embed" in weights:  # transformers antialiases only the models with registers
+        weights["pos_embed"] = fit_positions(weights["pos_embed"], net, "reg_token" in weights)
+    checkpoint.load_weights(net, weights, folder)
 
 
 def _stated_input(folder: Path) -> dict[str, Any]:
     """What the file of transformers, of open_clip or of timm says about the model's input."""
-    keys = {"preprocessor_config.json": "", "processor_config.json": "image_processor"}
-    keys |= {_OPEN_CLIP: "preprocess_cfg", "config.json": "pretrained_cfg"}
-    for name, key in keys.items():
+    for name, key in _INPUT_FILES.items():
         stated = read_json(folder / name) if (folder / name).is_file() else {}
         if found := stated.get(key) if key else stated:
             return found
@@ -406,13 +402,14 @@ def normalisation(folder: Path, in_transformers: bool = False) -> dict[str, Any]
     normalises = stated.get("do_normalize", True)
     if not stated or (normalises and "mean" not in stated):
         return {}
-    mean, std = (np.ravel(stated[key]) for key in _STATS) if normalises else ([0.0], [1.0])
+    # The processor computes (scale * pixel - offset - mean) / std.
+    mean, std = (np.ravel(stated[key]) for key in _STATS) if normalises else np.array([[0], [1]])
     scale = 255 * (stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1)
+    offset = 1 if stated.get("rescale_offset") else 0
     if stated.get("include_top"):  # EfficientNet divides twice
         std = std * np.ravel(stated["std"])
-    mean, std = np.add(mean, bool(stated.get("rescale_offset"))) / scale, np.divide(std, scale)
     is_bgr = {"is_bgr": True} if stated.get("do_flip_channel_order") else {}
-    return {"mean": mean.tolist(), "std": std.tolist(), **is_bgr}
+    return {"mean": ((mean + offset) / scale).tolist(), "std": (std / scale).tolist(), **is_bgr}
 
 
 def _image_config(folder: Path, flag: str) -> dict[str, Any]:
@@ -434,7 +431,7 @@ def _image_config(folder: Path, flag: str) -> dict[str, Any]:
 class _TransformersModel(nn.Module):
     """An image model of transformers, with the part of timm's interface that the scripts use."""
 
-    def __init__(self, spec: dict[str, Any], flag: str) -> None:
+    def __init__(self, spec: _Spec, flag: str) -> None:
         super().__init__()
         settings, self.is_bgr = spec["config"], spec.get("is_bgr")
         self.pretrained_cfg = {"input_size": np.ravel(settings.get("image_size"))}

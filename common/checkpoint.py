@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from common import log, upgrade
 from common.data.files import write_atomically
-from common.errors import RunError, UserError, some
+from common.errors import RunError, UserError, refuse_if, some
 
 FORMAT = 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, KeyError)
@@ -54,10 +54,9 @@ def save_safetensors(path: str | Path, weights: Mapping[str, Tensor], **fields: 
 def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
     """Read a PyTorch or safetensors file onto the CPU. `verify` also checks every byte's CRC."""
     path = Path(path)
-    if not path.is_file():
-        raise UserError(f"{path}: no such file")
-    if verify and (problem := _damage(path, legacy_ok=True)):
-        raise UserError(f"{path} is damaged ({problem})")
+    refuse_if(not path.is_file(), f"{path}: no such file")
+    if verify:
+        _verify(path)
     with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:  # loading names any other fault
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise UserError(
@@ -89,11 +88,9 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
 def find(path: str | Path, best: bool = False) -> Path:
     """The file itself or, for a run folder, its last checkpoint. With `best`, any best.pt."""
     path = Path(path)
-    if not path.exists():
-        raise UserError(f"{path}: no such checkpoint or run folder")
+    refuse_if(not path.exists(), f"{path}: no such checkpoint or run folder")
     if not path.is_dir():
-        if problem := _damage(path, legacy_ok=True):
-            raise UserError(f"{path} is damaged ({problem})")
+        _verify(path)
         return path
     folder = path.parent if path.name == "checkpoints" else path
     if best and (folder / "best.pt").exists() and _is_whole(folder / "best.pt"):
@@ -149,8 +146,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | 
         ],
     }
     found = [f"{len(names)} {kind} ({some(names, 3)})" for kind, names in problems.items() if names]
-    if found:
-        raise UserError(f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
+    refuse_if(found, f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
     model.load_state_dict(weights)
 
 
@@ -179,11 +175,8 @@ def newest(folder: Path) -> Path | None:
     for path in reversed(candidates):
         if _is_whole(path):
             return path
-    if candidates:
-        raise UserError(
-            f"every checkpoint in {folder} is damaged ({some(path.name for path in candidates)}). "
-            "Restore one, or start anew in another --out_dir."
-        )
+    problem = f"every checkpoint in {folder} is damaged ({some(path.name for path in candidates)})"
+    refuse_if(candidates, f"{problem}. Restore one, or start anew in another --out_dir.")
     return None
 
 
@@ -203,16 +196,19 @@ def share_with_best(folder: Path, step: int) -> None:
 
 
 def _is_whole(path: Path) -> bool:
-    problem = _damage(path, legacy_ok=False)
-    if problem:
+    if problem := _damage(path):
         log.warn_once(str(path), f"{path} is damaged ({problem}); using an earlier checkpoint")
-    return problem is None
+    return not problem
 
 
-def _damage(path: Path, legacy_ok: bool) -> str | None:
+def _verify(path: Path) -> None:
+    """For safetensors and PyTorch's old format, which have no checksums, loading is the check."""
+    if zipfile.is_zipfile(path) and (problem := _damage(path)):
+        raise UserError(f"{path} is damaged ({problem})")
+
+
+def _damage(path: Path) -> str | None:
     """What is wrong with a file, if anything. torch.load itself does not notice a flipped bit."""
-    if legacy_ok and not zipfile.is_zipfile(path):
-        return None  # safetensors or an old PyTorch format: loading is the only check
     status = path.stat()
     return _check_crcs(path, (status.st_mtime_ns, status.st_size))
 

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from common import config, flags, machine, resume
+from common import checkpoint, config, flags, machine, resume
 from common.errors import UserError, refuse_if, some
 
 # What becomes of a flag:
@@ -309,7 +309,8 @@ class Parser(argparse.ArgumentParser):
         """The flags that a training command takes from its run, and those that the run named."""
         refuse_if(given.get("checkpoint"), "--checkpoint needs a --mode. To train on: --resume")
         given["resume"] = resume.named_by(given.get("resume"), given.get("out_dir"))
-        source = given["resume"] or resume.checkpoint_in(given.get("out_dir"))
+        folder = resume.known_folder(given.get("out_dir"))
+        source = given["resume"] or (folder and checkpoint.newest(folder))
         stored, command = self._read_stored(source) if source else ({}, {})
         mode = command.get("mode", given["mode"])
         if given["resume"] and given["mode"] == "train" and mode in self.train_modes:

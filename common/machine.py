@@ -13,7 +13,7 @@ import torch
 
 from common import log
 from common.cluster import slurm_cores
-from common.errors import UserError
+from common.errors import UserError, refuse_if
 
 _MOST_WORKERS = 16  # each holds two batches in shared memory
 _REMEDY = (
@@ -45,8 +45,7 @@ def count_gpus(required: bool) -> int:
             problem += f" {_REMEDY}"
             if not required:
                 log.warn_once("gpu", f"running on the CPU: {problem}")
-    if required:
-        raise UserError(f"--device cuda: {problem}")
+    refuse_if(required, f"--device cuda: {problem}")
     return 0
 
 

@@ -77,15 +77,9 @@ def named_by(resume: str | None, out_dir: str | None) -> str | None:
         return None
     if resume.lower() not in ("1", "true"):
         return flags.path(resume)
-    folder = _known_folder(out_dir)
+    folder = known_folder(out_dir)
     refuse_if(not folder, "--resume 1 means this run's folder: give --out_dir, or --resume PATH")
     return str(folder)
-
-
-def checkpoint_in(out_dir: str | None) -> Path | None:
-    """What a repeat of a command continues from."""
-    folder = _known_folder(out_dir)
-    return checkpoint.newest(folder) if folder else None
 
 
 def prepare_run(args: Namespace) -> None:
@@ -119,7 +113,7 @@ def remove_unused_folders() -> None:
                 folder.rmdir()
 
 
-def _known_folder(out_dir: str | Path | None) -> Path | None:
+def known_folder(out_dir: str | Path | None) -> Path | None:
     """The folder that every start of this command would take. A requeued job keeps its id."""
     job = os.environ.get("SLURM_JOB_ID")
     return Path(out_dir) if out_dir else _runs() / job if job else None
@@ -152,7 +146,7 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     # Going back to an older checkpoint must not overwrite what came after it.
     if not (home and (home / "config.yaml").exists() and checkpoint.newest(home) == start):
         home = None
-    folder = _known_folder(args.out_dir or home) or _new_folder()
+    folder = known_folder(args.out_dir or home) or _new_folder()
     _lock(folder)  # first, or another job could save after we have chosen a checkpoint
 
     newest = checkpoint.newest(folder)

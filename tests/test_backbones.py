@@ -217,6 +217,13 @@ def test_a_backbone_gives_the_input_and_the_pooled_output_of_its_library(family,
     torch.testing.assert_close(first, wanted, rtol=1e-4, atol=1e-4)
 
 
+def test_a_model_without_a_head_is_pooled_by_the_mean():
+    with torch.device("meta"):
+        net, _ = load_backbone("mobilenetv5_300m_enc", False, FLAG)
+        features, pooled = backbones.features_and_pooled(net.eval(), torch.zeros(1, 3, 64, 64))
+    assert pooled.shape == features.shape[:2]
+
+
 def test_the_encoder_reads_openais_activation_and_a_lone_classifier_file(tmp_path):
     in_timm(tmp_path, "vit_base_patch16_clip_224.openai", SIZES, 12)
     flags = ["--layers", "none", "--image_size", 32]

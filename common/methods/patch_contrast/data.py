@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 
 from common import log
-from common.augment import Box
 from common.data import splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
 from common.data.fingerprints import digest, of_files
-from common.data.images import Levels, find_white, list_images, read_image, thumbnail, to_tensor
+from common.data.images import Levels, list_images, read_image, thumbnail, to_tensor
 from common.errors import refuse_if, some
 from common.methods.patch_contrast.demo import write_scenes
 
@@ -126,8 +125,9 @@ class SingleViews:
     """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
     def __init__(self, images: Any, side: int, white: Levels, whole: bool = False) -> None:
-        self.images, self.white = images, find_white(images, white)
+        self.images = images
         self.side = side
+        self.white = white
         self.whole = whole
 
     def __len__(self) -> int:
@@ -135,17 +135,11 @@ class SingleViews:
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         image = read_image(self.images[index], white=self.white)
+        size = (self.side, self.side)
         if self.whole:
-            return {"image": to_tensor(Box(0, 0, *image.size).view(image, self.side))}
-        return {"image": to_tensor(_centre_view(image, self.side))}
-
-
-def _centre_view(image: Image.Image, side: int) -> Image.Image:
-    """The usual evaluation crop: the middle 224/256 of the short side, resized bicubically."""
-    half = min(image.size) * 224 / 256 / 2
-    x, y = image.width / 2, image.height / 2
-    box = (x - half, y - half, x + half, y + half)
-    return image.resize((side, side), Image.Resampling.BICUBIC, box)
+            return {"image": to_tensor(image.resize(size, Image.Resampling.BILINEAR))}
+        # The usual evaluation crop: the middle 224/256 of the short side, resized bicubically.
+        return {"image": to_tensor(ImageOps.fit(image, size, bleed=16 / 256))}
 
 
 def colour_jitter(

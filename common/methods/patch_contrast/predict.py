@@ -12,7 +12,7 @@ import torch
 from common import checkpoint, distributed, log
 from common.data import fingerprints
 from common.data.files import PathList, output_file, together, write_rows, write_text
-from common.data.images import list_images
+from common.data.images import find_white, list_images
 from common.data.outputs import claim
 from common.data.tables import write_csv
 from common.errors import refuse_if
@@ -47,7 +47,8 @@ class FeaturePredictor(Predictor):
         refuse_if(batch_size < 1, "batch_size must be above 0")
 
         by_patch = features == "patch"
-        views = SingleViews(self.listed(inputs), side, self.args.white, whole=by_patch)
+        images = self.listed(inputs)
+        views = SingleViews(images, side, find_white(images, self.args.white), whole=by_patch)
         rows: list[np.ndarray] = []
         with self.running():
             for batch in self.batches(views, batch_size):
@@ -69,7 +70,7 @@ def write_features(backbone: ViT, args: Namespace) -> None:
     claim([table])
     paths = PathList(list_images(args.input, "--input"))
     by_patch = args.features == "patch"
-    loader = EvalLoader(SingleViews(paths, args.image_size, args.white, whole=by_patch), args)
+    views = SingleViews(paths, args.image_size, find_white(paths, args.white), whole=by_patch)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
         with evaluating(backbone, args):
@@ -77,7 +78,7 @@ def write_features(backbone: ViT, args: Namespace) -> None:
 
     model = [fingerprints.of_weights(backbone), backbone.about(), backbone.is_published]
     with Job(output, args, [*model, fingerprints.of_inputs(paths, args.input)]) as job:
-        for _ in job.run(loader, compute):
+        for _ in job.run(EvalLoader(views, args), compute):
             pass  # the job keeps each row on the disk
         if distributed.is_main():
             rows = (torch.from_numpy(row["features"])[None] for row in job.rows())

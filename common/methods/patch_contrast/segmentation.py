@@ -2,6 +2,7 @@
 which has {train,val}/images/NAME.jpg and masks/NAME.png."""
 
 import math
+import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 
 from common import distributed, log
 from common.data.fingerprints import of_files
-from common.data.images import read_size
+from common.data.images import find_white, read_size
 from common.data.tables import read_lines
-from common.errors import Unreadable, UserError, refuse_if, some
+from common.errors import Unreadable, refuse_if, some
 from common.loader import Batch, EvalLoader, check_bad_share, gather
 from common.methods.patch_contrast.data import Photos, SingleViews, read_files
 from common.precision import evaluating
@@ -35,6 +36,9 @@ _COLOUR = 2**24  # a colour that is no grey has this value, plus its 0xRRGGBB
 class MaskedPhotos:
     """One split's readable photos, without copies of those whose hashes are `left_out`."""
 
+    masks: list[np.ndarray]  # the classes in `pictures`. Both splits together settle these two
+    loader: EvalLoader
+
     def __init__(self, split: str, args: Namespace, left_out: set[int]) -> None:
         folder = Path(args.probe_root, split)
         files = read_files(folder / "images", "--probe_root", args)
@@ -47,20 +51,18 @@ class MaskedPhotos:
         self.description = photos.describe(role) | {f"{role} masks": of_files(masks)}
         self.hashes = set(photos.hashes.tolist())
 
-        paths, self.pictures, damaged = [], [], []
+        self.paths, self.pictures, damaged = [], [], []
         for photo, mask, content in zip(photos.paths, masks, photos.hashes.tolist(), strict=True):
             if content in left_out:
                 continue
             try:
                 self.pictures.append(_read_mask(mask, photo))
-                paths.append(photo)
+                self.paths.append(photo)
             except Unreadable as error:
                 log.warn(f"cannot read {error.path} ({error.reason}), so it is left out")
                 damaged.append(error.path)
         check_bad_share(damaged, len(masks), "cannot be read", args)
-        self.loader = EvalLoader(SingleViews(paths, args.image_size, args.white, whole=True), args)
-        self.masks: list[np.ndarray] = []  # their classes, once those of the set are settled
-        log.info(f"mIoU probe: using {len(paths)} of the {len(files.paths)} in {files.root}")
+        log.info(f"mIoU probe: using {len(self.paths)} of the {len(files.paths)} in {files.root}")
 
     def labels(self, index: int) -> Tensor:
         """A photo's mask on the device, with -1 for no class."""
@@ -82,68 +84,99 @@ def _read_mask(path: Path, photo: Path) -> Image.Image:
     return mask.resize(np.minimum(size, _MASK_SIDE).tolist(), Image.Resampling.NEAREST)
 
 
-def _values(masks: list[Image.Image], by_index: bool) -> list[np.ndarray]:
-    """Numbers, greys or colours. A palette's indices count only if they mean one colour each."""
-    colours = set()
-    for mask in (mask for mask in masks if mask.mode == "P"):
-        palette: Any = mask.getpalette()
-        colours |= {(x, *palette[3 * x : 3 * x + 3]) for x in set(mask.tobytes())}
-    by_index |= len(colours) == len({index for index, *_ in colours})
-    if by_index and all(len(mask.getbands()) == 1 for mask in masks):
+def _values(masks: list[Image.Image], as_stored: bool) -> list[np.ndarray]:
+    """The numbers as stored, if they mean the same in all masks. Otherwise the colours."""
+    used = set()  # (index, red, green, blue), from all palettes
+    for mask in masks:
+        if palette := mask.getpalette():
+            used |= {(index, *palette[3 * index : 3 * index + 3]) for index in set(mask.tobytes())}
+    palettes_agree = len(used) == len({entry[0] for entry in used})
+    if (as_stored or palettes_agree) and all(len(mask.getbands()) == 1 for mask in masks):
         return [np.asarray(mask) for mask in masks]
-    pixels = (np.asarray(mask.convert("RGB"), np.int32).transpose(2, 0, 1) for mask in masks)
-    return [np.where((r == g) & (g == b), r, _COLOUR | r << 16 | g << 8 | b) for r, g, b in pixels]
+    places = np.array([0x010000, 0x000100, 0x000001], np.int32)
+    return [_of_colour(np.asarray(mask.convert("RGB")) @ places) for mask in masks]
+
+
+def _of_colour(rgb: Any) -> np.ndarray:
+    """The value of each 0xRRGGBB: its level if it is a grey, so that R = G = B holds numbers."""
+    return np.where(rgb % 0x010101 == 0, rgb // 0x010101, _COLOUR + rgb)
+
+
+def _name(value: int) -> str:
+    return str(value) if value < _COLOUR else f"{value - _COLOUR:#08x}"
 
 
 def _count(arrays: Iterable[np.ndarray]) -> Counter[int]:
     total: Counter[int] = Counter()
-    for values, counts in (np.unique(each, return_counts=True) for each in arrays):
+    for array in arrays:
+        values, counts = np.unique(array, return_counts=True)
         total.update(dict(zip(map(int, values), counts.tolist(), strict=True)))
     return total
 
 
 def _hardened(masks: list[np.ndarray]) -> list[np.ndarray]:
-    """Resizing or JPEG leaves values that fill no area. Between 0 and 255, they are rounded."""
+    """Resizing or JPEG leaves many values that fill no area. In black and white, round them."""
     counts = _count(masks)
+    # The pixels that equal their neighbours above and to the left.
     inner = _count(x[1:, 1:][(x[1:, 1:] == x[:-1, 1:]) & (x[1:, 1:] == x[1:, :-1])] for x in masks)
     solid = {value for value in counts if inner[value] > counts[value] / 2}
     thin = counts.keys() - solid - {0, 255}
-    if len(thin) < max(len(solid), 2) or max(thin, default=0) < 128:
+    if len(thin) < max(len(solid), 2) or max(thin) < 128:  # these are thin classes
         return masks
-    problem = f"{len(thin)} values are only soft edges. Resize masks by nearest neighbour, as PNG."
+    advice = "Resize masks by nearest neighbour, as PNG. If they are classes, add a classes.txt."
+    problem = f"{len(thin)} values are only soft edges. {advice}"
     refuse_if(solid - {0, 255} or max(counts) != 255, f"--probe_root: {problem}")
     log.info("mIoU probe: the masks' soft edges are rounded to 0 and 255")
     return [np.uint8(255) * (mask > 127) for mask in masks]
 
 
 def _classes(masks: list[np.ndarray], listed: int, ignore: str | None) -> list[int]:
-    """The values that are classes, of which classes.txt has `listed`, or 0 without that file."""
-    names = {x: str(x) if x < _COLOUR else f"{x - _COLOUR:#08x}" for x in sorted(_count(masks))}
-    if ignore == "rest":
-        return [*range(listed or min(max(names.keys() - {_VOID}, default=0), _MAX_CLASSES) + 1)]
-    held = f"--probe_root: the masks hold {len(names)} values ({some(list(names.values()))})"
-    known = [None, "0", "255", str(listed), *names.values()]
-    refuse_if(ignore not in known, f"{held}, and --ignore_index {ignore} is none of them")
-    values = [value for value, name in names.items() if name != ignore]
-    if values in ([0, 1], [0, 255]) and listed <= 2:
+    """The values that are classes, of which classes.txt has `listed`, or 0 without that file.
+
+    Masks hold class numbers, among which 255 is unlabelled, or else one value for each class.
+    """
+    held = sorted(_count(masks))
+    summary = f"--probe_root: the masks hold {len(held)} values ({some(map(_name, held))})"
+    if ignore and re.fullmatch("0x[0-9a-f]{6}", ignore):
+        ignore = _name(int(_of_colour(int(ignore, 16))))
+    is_known = ignore in [None, *map(_name, [*held, 0, _VOID, listed])]
+    refuse_if(not is_known, f"{summary}, and --ignore_index {ignore} is none of them")
+    values = [value for value in held if _name(value) != ignore]
+    if values in ([0, 1], [0, 255]) and listed <= 2:  # an object and its background
         return values
+    is_mixed = values == [0, 1, 255] and not any(1 in mask and 255 in mask for mask in masks)
+    advice = "Save all alike, or give --ignore_index 255."
+    refuse_if(is_mixed, f"--probe_root: some masks mark with 1, and some with 255. {advice}")
 
     numbers = [value for value in values if value != _VOID or listed > _VOID]
-    is_numbered = any(0 < value < len(values) for value in values)  # and not spread out for show
     top = max(numbers, default=0)
+    is_numbered = any(0 < value < len(values) for value in values)  # and not spread out for show
     if top < listed + (ignore == "0") or (is_numbered and not listed and top < _MAX_CLASSES):
-        is_mixed = values == [0, 1, 255] and not any(1 in x and 255 in x for x in masks)
-        advice = "Save all alike, or give --ignore_index 255."
-        refuse_if(is_mixed, f"--probe_root: some masks mark with 1, and some with 255. {advice}")
         return numbers
     advice = f"Give --ignore_index {top} if that is unlabelled, or 0 if the classes count from 1."
-    refuse_if(0 < listed == top, f"{held}, up to {top} for {listed} classes. {advice}")
-    for reading in (values, numbers) if ignore or not is_numbered else ():
-        if len(reading) == listed or (not listed and values == numbers):
-            return reading
+    refuse_if(0 < listed == top, f"{summary}, up to {top} for {listed} classes. {advice}")
+
+    is_one_each = len(values) == listed if listed else _VOID not in values
     problem = f"but classes.txt lists {listed}" if listed else "and not all need be classes"
     advice = "List each class in classes.txt, and give the unlabelled value as --ignore_index."
-    raise UserError(f"{held}, up to {names[max(values)]}, {problem}. {advice}")
+    is_unclear = not is_one_each or (is_numbered and not ignore)
+    refuse_if(is_unclear, f"{summary}, up to {_name(max(values, default=0))}, {problem}. {advice}")
+    return values
+
+
+def _read_classes(pictures: list[Image.Image], args: Namespace) -> tuple[list[np.ndarray], int]:
+    """Each mask as classes from 0, with -1 for none; and the number of classes."""
+    listing = Path(args.probe_root, "classes.txt")
+    listed = sum(bool(line.strip()) for line in read_lines(listing)) if listing.is_file() else 0
+    as_stored = args.ignore_index == "rest"
+    masks = _values(pictures, as_stored)
+    if as_stored:
+        count = listed or max(_count(masks).keys() - {_VOID}, default=0) + 1
+        return [np.where((x < count) & (x != _VOID), x.astype(np.int16), -1) for x in masks], count
+    masks = masks if listed > 2 else _hardened(masks)
+    values = _classes(masks, listed, args.ignore_index)
+    ranks = (np.where(np.isin(mask, values), np.searchsorted(values, mask), -1) for mask in masks)
+    return [each.astype(np.int16) for each in ranks], len(values)
 
 
 class MiouProbe:
@@ -157,19 +190,14 @@ class MiouProbe:
         if trained_on and (both := self.val.hashes.intersection(trained_on.hashes.tolist())):
             log.info(f"{len(both)} images that the mIoU probe scores are trained on, without masks")
 
-        listing = Path(args.probe_root, "classes.txt")
-        listed = sum(bool(x.strip()) for x in read_lines(listing)) if listing.is_file() else 0
-        as_stored = args.ignore_index == "rest"
-        masks = _values(self.train.pictures + self.val.pictures, as_stored)
-        masks = masks if as_stored or listed > 2 else _hardened(masks)
-        values = _classes(masks, listed, args.ignore_index)
-        self.classes = len(values)
+        masks, self.classes = _read_classes(self.train.pictures + self.val.pictures, args)
         refuse_if(self.classes > _MAX_CLASSES, f"--probe_root has over {_MAX_CLASSES} classes")
-        scored = [value for value in values if value != _VOID or not as_stored]
-        ranks = (np.where(np.isin(x, scored), np.searchsorted(values, x), -1) for x in masks)
-        masks = [each.astype(np.int16) for each in ranks]
-        count = len(self.train.pictures)
+        count = len(self.train.paths)
         self.train.masks, self.val.masks = masks[:count], masks[count:]
+        white = find_white(self.train.paths + self.val.paths, args.white)
+        for split in (self.train, self.val):
+            views = SingleViews(split.paths, args.image_size, white, whole=True)
+            split.loader = EvalLoader(views, args)
         fitted, tested = (_count(each.masks).keys() - {-1} for each in (self.train, self.val))
         refuse_if(len(fitted) < 2 or not tested, "--probe_root: too few classes are in use")
         ignored = np.mean([(mask < 0).mean() for mask in masks])

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import train_patch_contrast as pc
 from common.data.images import read_image, to_tensor
 from common.errors import UserError
-from common.methods.patch_contrast.data import _centre_view
+from common.methods.patch_contrast.data import SingleViews
 from tests import helpers
 from tests.helpers import column, newest, read_rows
 from tests.methods.patch_contrast.inputs import load, model_of
@@ -137,7 +137,8 @@ def test_export_gives_timm_the_tokens_that_predict_writes(trained, data, tmp_pat
     with (tmp_path / "features.paths.csv").open() as file:
         paths = [row["path"] for row in csv.DictReader(file)]
     assert len(paths) == 40
-    images = torch.stack([to_tensor(_centre_view(read_image(path), 32)) for path in paths]) / 255
+    views = SingleViews(paths, 32, None)
+    images = torch.stack([views.load(index, None)["image"] for index in range(40)]) / 255
     mean, std = torch.tensor([about["mean"], about["std"]]).view(2, 3, 1, 1)
     tokens = vit.eval().forward_features((images - mean) / std)[:, 1:].detach()
     assert np.load(tmp_path / "features.npy") == pytest.approx(tokens.mean(1).numpy(), abs=1e-5)

@@ -133,6 +133,24 @@ def test_ignore_index_says_what_n_of_n_classes_is(root):
         probe_of(root, "--ignore_index", 7)
 
 
+def test_the_unlabelled_one_of_several_greys_must_be_named(root):
+    before = rewrite(root, lambda x: np.uint8([0, 128, 255])[x]).astype(int)
+    (root / "classes.txt").write_text("road\nsky\n")
+    with pytest.raises(UserError, match="give the unlabelled value"):
+        probe_of(root)
+    assert np.array_equal(classes_of(root, "--ignore_index", "0x000000"), before - 1)
+
+
+def test_both_splits_have_one_white_level(root):
+    for photo in list(root.glob("*/images/*")):
+        level = 4000 if photo.parent.parent.name == "train" else 900
+        photo.unlink()
+        pixels = np.random.randint(level, size=(32, 48), dtype=np.uint16)
+        Image.fromarray(pixels).save(photo.with_suffix(".png"))
+    probe = probe_of(root)
+    assert probe.train.loader.dataset.white == probe.val.loader.dataset.white == [0, 4095]
+
+
 @pytest.mark.parametrize("is_soft", [False, True])
 def test_black_and_white_are_two_classes(root, is_soft):
     def black_and_white(numbers):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import train_patch_contrast as pc
-from common.methods.patch_contrast.data import _centre_view, _turn_hue
+from common.methods.patch_contrast.data import SingleViews, _turn_hue
 
 
 @given(st.floats(-0.5, 0.5), st.sampled_from([1, 85]))
@@ -41,4 +41,5 @@ def test_centre_view_is_a_resize_and_a_centre_crop():
     pixels = np.random.default_rng(0).integers(256, size=(512, 640, 3), dtype=np.uint8)
     image = Image.fromarray(pixels)
     plain = image.resize((320, 256), Image.Resampling.BICUBIC).crop((48, 16, 272, 240))
-    assert np.array_equal(_centre_view(image, 224), plain)
+    view = SingleViews([image], 224, None).load(0, None)["image"]
+    assert np.array_equal(view.permute(1, 2, 0), plain)
