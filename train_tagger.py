@@ -725,7 +725,7 @@ def train(args: Namespace) -> None:
     if not args.is_stored:
         settle(args, sets.train, start)
     tags = sets.train.tags
-    parts = [part.paths for part in (sets.train, sets.val, sets.test) if part]
+    parts = [part.paths.texts() for part in (sets.train, sets.val, sets.test) if part]
     args.white = images.find_white(itertools.chain(*parts), args.white)
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)

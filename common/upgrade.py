@@ -35,9 +35,8 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
         saved["seen"] = {"is_older": True}
         if rule := stored.pop("hold_out_by", None):  # the tagger's, which is no flag today
             saved["seen"]["hold_out_by"] = rule
-        if method == "neural":  # it took the first order of rows that fitted, and read no splits
+        if method == "neural":  # it took the first order of rows that fitted
             stored.setdefault("row_order", "natural" if stored["images"] else "trials")
-            saved["seen"]["reads_split_names"] = False
         if method == "mmvid":
             saved.setdefault("about", {})  # a VQGAN had none
             for name in ("debug", "mask_predict_steps", "mask_predict_steps1"):

@@ -97,7 +97,11 @@ class PathList:
 
     def names(self) -> Iterator[str]:
         """The files' names without their folders, which may move."""
-        return (os.path.basename(self.text(index)) for index in range(len(self)))
+        return map(os.path.basename, self.texts())
+
+    def texts(self) -> Iterator[str]:
+        """Far faster than a `Path` for each."""
+        return map(self.text, range(len(self)))
 
     def text(self, index: int) -> str:
         return os.fsdecode(self._bytes[self._starts[index] : self._starts[index + 1]])

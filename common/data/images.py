@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from torch import Tensor
 
 from common import distributed, log
-from common.data.files import list_files
+from common.data.files import PathList, list_files
 from common.errors import Unreadable, refuse_if
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -213,7 +213,8 @@ def find_white(paths: Iterable[Any], known: Levels) -> Levels:
         is_range = len(known) <= 2 and [0, *known][-2] < known[-1] < np.inf
         refuse_if(not is_range, "--white takes the value of white, or those of black and white")
         return known
-    files = [x for x in map(_file_of, paths) if x and x.lower().endswith(_DEEP_SUFFIXES)]
+    names = paths.texts() if isinstance(paths, PathList) else map(_file_of, paths)
+    files = [name for name in names if name and name.lower().endswith(_DEEP_SUFFIXES)]
     if not any(map(_unstated_extent, random.Random(0).sample(files, min(len(files), 500)))):
         return None
     each = map if isinstance(paths, list) else partial(distributed.shared_map, threads=8)

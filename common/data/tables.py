@@ -41,6 +41,7 @@ _HEADING = r"(image|video|file)(path|name|id|s)?|path|(tag|label|caption|prompt)
 # A file's name, a fraction, or a spreadsheet's error: no title looks like these.
 _DATUM = re.compile(r"(?i)\w\.(?!csv|xls)[a-z]\w{2,3}$|^-?\d+\.\d+(e[-+]?\d+)?$|^#(N/A|\S+[!?])$")
 _JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,|\]\s*\Z)))'
+_JSON_START += r"|\s*\[[-\d.,\s]+\]\s*\Z"  # or a list of numbers
 _FLOAT_ID = re.compile(r"^(\d+)[.,]0+$")  # pandas or a spreadsheet may write 5 as 5.0
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
 _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")

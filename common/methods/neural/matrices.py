@@ -14,6 +14,7 @@ import numpy as np
 
 from common import log
 from common.data import tables
+from common.data.files import natural_key
 from common.data.tables import Row, Table, as_seen, heading_key
 from common.errors import UserError, refuse_if
 from common.methods.neural.arrays import format_of, read_array, split_name
@@ -264,11 +265,15 @@ def _has_title(cells: Sequence[str], names_file: Callable[[str], object]) -> boo
     return _are_words([first]) and (are_files or None not in map(_number, below))
 
 
-def column_of(table: Table, source: str, titles: Sequence[str]) -> list[str]:
+def column_of(
+    table: Table, source: str, titles: Sequence[str], by_voxel: bool = False
+) -> list[str]:
     """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
     idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
     numbered, (path, chosen) = table.titled(VOXEL_TITLE), split_name(source)
+    if by_voxel and len(columns) > 1 and _counts_up(sorted(columns[0], key=natural_key)):
+        numbered = numbered or [0]  # an index, which sorting by region has shuffled
     taken = {*idle, *numbered, *table.titled(GROUP_TITLE)} if len(columns) > 1 else {*numbered}
     taken -= set(table.titled(*titles))
     column = table.choose(f"{path.name}:COLUMN", chosen, *titles, besides=taken)

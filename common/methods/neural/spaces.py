@@ -262,7 +262,7 @@ def _read_values(source: str, counts: Sequence[int], titles: Sequence[str], is_o
     values = arrays.read_array(source, titles)
     if values is None:
         table = matrices.read_columns(source, counts, [*titles, matrices.VOXEL_TITLE], is_older)
-        return matrices.column_of(table, source, titles)
+        return matrices.column_of(table, source, titles, by_voxel=not is_older)
     is_volume = values.ndim == 3 and values.squeeze().ndim > 1
     return Maps(source, values[..., None]) if is_volume else matrices.as_texts(values, source)
 

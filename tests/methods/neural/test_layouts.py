@@ -255,6 +255,16 @@ def test_missing_values_are_no_regions(plain, tmp_path):
     assert study.subjects[0].regions == {"V1": [0, 5]}
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["[1, 2, 2, 1, 2, 2]", *(f"{x},roi\n0,1\n3,1\n1,2\n2,2\n4,2\n5,2\n" for x in ("", "id"))],
+)
+def test_regions_as_a_printed_list_or_sorted_with_their_index(plain, tmp_path, text):
+    (tmp_path / "regions.txt").write_text(text)
+    study = read(*plain[0], "--regions", tmp_path / "regions.txt")
+    assert study.subjects[0].regions == {"1": [0, 3], "2": [1, 2, 4, 5]}
+
+
 def test_regions_that_look_the_same_are_one(plain, tmp_path):
     (tmp_path / "regions.txt").write_text(3 * "left V1\nleft\N{NO-BREAK SPACE}V1\u200b\n")
     study = read(*plain[0], "--regions", tmp_path / "regions.txt")
