@@ -78,6 +78,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--label_val", None, "a table of the files to score", type=flags.path)
     add("--path_column", None, "the table's column of files, by title or number; else detected")
     add("--label_column", None, "its column of labels")
+    add("--min_confidence", None, "least score of one of several labels", type=flags.share)
     add("--fold", None, "the official split or the fold to score, or all", type=data.fold_or_all)
     add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
     add = parser.group("data for fine-tuning", "fixed", ["finetune"])
@@ -302,8 +303,8 @@ def check_sizes(args: Namespace) -> None:
 def note_idle_flags(args: Namespace) -> None:
     """They are named one by one, so that a flag that you add is never among them."""
     if not args.modality:
-        labels = "label_train label_val label_column fold multi_label test_clips test_crops"
-        cli.note_idle(args, labels, "without fine-tuning")
+        labels = "label_train label_val label_column path_column min_confidence fold multi_label"
+        cli.note_idle(args, f"{labels} test_clips test_crops", "without fine-tuning")
         cli.note_idle(args, "top" if args.mode == "predict" else "", "on features")
         return
     pretraining = """class_folders eval_clips shuffle_pairs video_mask_ratio audio_mask_ratio

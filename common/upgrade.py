@@ -20,7 +20,7 @@ _IMPLIED_FLAGS: dict[str, dict[str, Any]] = {
     "neural": {"groups": "none"},
     "mmvid": {"frame_pattern": "*", "metadata": ""},
     "patch_contrast": {"ignore_index": "rest"},
-    "xkd": {"mixup": 0.0, "spec_masks": [0, 0]},
+    "xkd": {"mixup": 0.0, "spec_masks": [0, 0], "min_confidence": 0.0},
 }
 
 

@@ -337,7 +337,7 @@ def _marked(table: Table, columns: list[int]) -> list[Tags]:
 def _listed(
     table: Table, columns: list[int], names: list[str], args: Namespace, known: Collection[str]
 ) -> list[Tags]:
-    is_row_per_tag = len(set(names)) < 0.9 * len(names) or table.titled("xmin|bbox")
+    is_row_per_tag = _is_row_per_tag(table, names)
     rows: list[Tags] = [[] for _ in names]
     for column in columns:
         cells = table.cells(column)
@@ -351,12 +351,28 @@ def _listed(
             kind = "words"
         more = _read_cells(cells, table.path, args, known, kind)
         rows = [old + new for old, new in zip(rows, more, strict=True)]
+    return _scored(table, rows, columns, names, args)
 
+
+def _is_row_per_tag(table: Table, names: list[str]) -> bool:
+    return len(set(names)) < 0.9 * len(names) or bool(table.titled("xmin|bbox"))
+
+
+def confident(table: Table, rows: Any, column: int, names: list[str], args: Namespace) -> Any:
+    """Of each row's labels from `column`, those that no column of scores denies."""
+    scored = _scored(table, list(map(list, rows)), [column], names, args)
+    return _reaching(scored, args.min_confidence, table.path)
+
+
+def _scored(
+    table: Table, rows: list[Tags], columns: list[int], names: list[str], args: Namespace
+) -> list[Tags]:
     scored = [i for i in table.titled(_SCORE_TITLE, besides=columns) if any(table.cells(i))]
     if not scored or args.min_confidence == 0:
         return rows
     cells = table.cells(scored[0])
-    if heading_key(table.header[scored[0]]) == "score" and not (is_row_per_tag or "[" in cells[0]):
+    is_one_for_all = not (_is_row_per_tag(table, names) or "[" in cells[0])
+    if heading_key(table.header[scored[0]]) == "score" and is_one_for_all:
         are_shares = all(re.fullmatch(r"0?([.,]\d.*)?|1([.,]0*)?", cell) for cell in cells)
         is_confidence = args.min_confidence or (are_shares and re.search("[2-9]", "".join(cells)))
         if not is_confidence or max(map(len, rows)) > 1:
@@ -512,10 +528,7 @@ def _with_scores(tags: Tags, scores: Any) -> Tags:
     return [tag if str(score) in BLANKS else (tag, _score(score)) for tag, score in pairs]
 
 
-def _present(
-    rows: list[Tags], least: float | None, known: Collection[str], source: object
-) -> list[Tags]:
-    """The tags that reach --min_confidence. Numbers are class ids, or a 0 or 1 for each class."""
+def _reaching(rows: list[Tags], least: float | None, source: object) -> list[Tags]:
     scores = [tag[1] for tag in chain.from_iterable(rows) if isinstance(tag, tuple) and tag[1] > 0]
     are_large = 2 * sum(score > 1 for score in scores) > len(scores)
     is_percent = are_large and 50 <= max(scores) <= 100
@@ -527,7 +540,14 @@ def _present(
     for row in rows:
         kept = [tag for tag in row if isinstance(tag, str) or tag[1] >= limit or least == 0]
         row[:] = [tag if isinstance(tag, str) else tag[0] for tag in kept]
+    return rows
 
+
+def _present(
+    rows: list[Tags], least: float | None, known: Collection[str], source: object
+) -> list[Tags]:
+    """The tags that reach --min_confidence. Numbers are class ids, or a 0 or 1 for each class."""
+    rows = _reaching(rows, least, source)
     distinct = set(chain.from_iterable(rows))
     if not all(map(_WHOLE.fullmatch, distinct)):
         return rows

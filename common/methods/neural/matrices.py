@@ -272,7 +272,8 @@ def column_of(
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
     idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
     numbered, (path, chosen) = table.titled(VOXEL_TITLE), split_name(source)
-    if by_voxel and len(columns) > 1 and _counts_up(sorted(columns[0], key=natural_key)):
+    in_order = sorted(columns[0], key=natural_key)
+    if by_voxel and len(columns) > 1 and in_order != columns[0] and _counts_up(in_order):
         numbered = numbered or [0]  # an index, which sorting by region has shuffled
     taken = {*idle, *numbered, *table.titled(GROUP_TITLE)} if len(columns) > 1 else {*numbered}
     taken -= set(table.titled(*titles))

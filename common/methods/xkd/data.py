@@ -16,7 +16,7 @@ from common.data import fingerprints, split_folders, splits, tables, video
 from common.data.demo import demo_folder
 from common.data.files import list_files, natural_key, walk
 from common.data.fingerprints import digest
-from common.data.label_files import as_table, tag_key
+from common.data.label_files import as_table, confident, tag_key
 from common.data.locate import locate, names_in, replacements
 from common.data.tables import BLANKS, Table, read_lines, texts_in
 from common.data.video_index import index_videos
@@ -387,13 +387,17 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     unscored = ["test"] if "val" in sides else []  # such rows need no label
     groups = table.optional(tables.GROUP_TITLE, besides=[label_column])
 
+    cells = table.cells(label_column)
+    listed = [_labels(cell, multi_label, table.place(row)) for row, cell in enumerate(cells)]
+    if multi_label:
+        listed = confident(table, listed, label_column, names, args)
+
     rows = []
-    for row, cell in enumerate(table.cells(label_column)):
-        labels = _labels(cell, multi_label, table.place(row))
+    for row, (cell, labels) in enumerate(zip(cells, listed, strict=True)):
         if not labels and not multi_label and sides[row] not in unscored:
             advice = f". If {cell!r} is a class, give --multi_label false." if cell else ""
             raise UserError(f"{table.place(row)}: {names[row]} has no label{advice}")
-        rows.append(Row(names[row], labels, sides[row], groups[row]))
+        rows.append(Row(names[row], tuple(labels), sides[row], groups[row]))
     return rows
 
 

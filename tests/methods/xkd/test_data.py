@@ -14,7 +14,14 @@ from common.errors import UserError
 from common.methods.xkd.data import read_labelled, read_rows, read_unlabelled, read_validation
 from tests.methods.xkd.helpers import parse_new_run, write_sound
 
-NO_FLAGS = Namespace(path_column=None, label_column=None, data_dir=".", mode="", resume_from=None)
+NO_FLAGS = Namespace(
+    path_column=None,
+    label_column=None,
+    min_confidence=None,
+    data_dir=".",
+    mode="",
+    resume_from=None,
+)
 
 
 @pytest.fixture
@@ -154,6 +161,14 @@ def test_tables_with_other_columns(read, header, row, flags):
     table = "\n".join([header, *(row.format(*each) for each in cells)])
     sets = read(files, {"t.csv": table}, "--label_train", "t.csv", *flags.split())
     assert sets == ({"x.wav": "dog", "y.wav": "rain"}, {files[2]: "dog"})
+
+
+def test_a_label_that_its_score_denies_is_absent(read):
+    table = "path,labels,confidence\nx/1.wav,dog,1\nx/1.wav,rain,0\nx/2.wav,rain,0.9"
+    lists = {"t.csv": table, "v.csv": "path,labels\ny/3.wav,dog"}
+    flags = ["--label_train", "t.csv", "--label_val", "v.csv", "--multi_label", "true"]
+    assert list(read(FILES, lists, *flags)[0].values()) == ["dog", "rain"]
+    assert read(FILES, lists, *flags, "--min_confidence", "0")[0]["x/1.wav"] == "dog+rain"
 
 
 def test_classes_that_look_the_same_are_one(read):
