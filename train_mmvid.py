@@ -463,7 +463,7 @@ class Samples:
             refuse_if(len(videos.topics) < 2, "--negvc needs videos with two different captions")
         if args.kid_backbone and not training:
             refuse_if(len(self) < 4, f"--kid_backbone needs 4 clips to score, not {len(self)}")
-            is_older = "is_older" in splits.seen_by(args.resume_from)
+            is_older = splits.is_older(args)
             self.kid_net = layers.FrozenBackbone(args.kid_backbone, "--kid_backbone", 224, is_older)
 
     def cache_tokens(self, model: "VideoModel") -> None:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from common import checkpoint, log, resume
 from common.data import splits, tables, video
-from common.data.files import output_file, together, write_atomically
+from common.data.files import output_file, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.images import find_white, read_image
 from common.data.outputs import check_still_ours
@@ -141,9 +141,9 @@ class Clips:
         self.table.unlink(missing_ok=True)  # it would name new clips by old prompts
         first, *rest = map(Image.fromarray, clip)
         duration = 1000 / self.args.fps
-        with together(), write_atomically(gif) as file:
+        with write_atomically(gif) as file:
             first.save(file, "gif", save_all=True, append_images=rest, duration=duration, loop=0)
-            video.write_video(mp4, clip, self.args.fps)
+            video.write_video(mp4, clip, self.args.fps)  # in here, so both appear together
         print(gif, flush=True)
         return digest(map(of_file, (gif, mp4)))
 
