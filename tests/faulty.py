@@ -16,7 +16,7 @@ import time
 
 import torch
 
-from common import distributed, loader
+from common import distributed, loader, report
 from common.loader import EvalLoader
 from common.run import Run
 
@@ -86,5 +86,6 @@ if __name__ == "__main__":
         Run.backward, Run.log_eval = faulty_backward, faulty_log_eval
         EvalLoader.__iter__, torch.save = faulty_iterate, faulty_save
         loader.obey_only = faulty_start_worker
+    report._REDRAW_SECONDS = FAULTS.get("redraw_seconds", report._REDRAW_SECONDS)
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -16,6 +16,8 @@ def test_workers_share_the_index(tmp_path):
     assert many.peak_mb - few.peak_mb < 45_000 * 2e-3  # 2 kB an image
 
 
-def test_memory_stays_flat_over_2500_steps(tmp_path):
-    sizes = measure_long_run("neural", tmp_path, 2500)
+def test_memory_stays_flat_over_2500_steps(tmp_path, monkeypatch):
+    # The first whole set of curves takes memory once. Left to the clock, that may come at any step.
+    monkeypatch.setenv("FAULTS", '{"redraw_seconds": 0}')
+    sizes = measure_long_run("neural", tmp_path, 2500, through=["tests/faulty.py"])
     assert (sizes[-1] - sizes[0] < 10).all(), sizes

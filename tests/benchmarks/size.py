@@ -92,8 +92,9 @@ def measure_start(labels, steps=200, code=ROOT):
         return Start(seconds, megabytes(pid, "status", "VmHWM"), private)
 
 
-def measure_long_run(name, folder, steps):
-    """The resident megabytes of the training process and of its worker, at each fifth of a run."""
+def measure_long_run(name, folder, steps, through=()):
+    """The resident megabytes of the training process and of its worker, at each fifth of a run.
+    `through` may hold a script that runs this one."""
     stage = make_stage(name, folder)
     length = "--iters" if "mmvid" in stage.script else "--epochs"
     flags = [*stage.command(), "--batch_size", 4, "--gradient_accumulation_steps", 1]
@@ -105,7 +106,7 @@ def measure_long_run(name, folder, steps):
     ]
     flags += ["--workers", 1, "--log_every", 10, "--save_every", 250, "--out_dir", folder / "run"]
     sizes = []
-    with running(stage.script, *flags) as (pid, wait_for):
+    with running(*through, ROOT / stage.script, *flags) as (pid, wait_for):
         for fifth in range(1, 6):
             wait_for(steps * fifth // 5 + 10)  # just after an evaluation
             sizes.append([megabytes(each, "status", "VmRSS") for each in (pid, workers(pid)[0])])
