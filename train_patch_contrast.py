@@ -22,16 +22,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor, nn
 
 from common import backbones, cli, distributed, flags, log, optim, predictor, resume, sync_bn
-from common.augment import Box, random_box, try_box
+from common.augment import Box, blur, draw_colours, greyscale_, jitter_, random_box, try_box
 from common.data import files, images, splits
 from common.errors import refuse_if
 from common.flags import boolean, non_negative_float, positive_float, positive_int, share
 from common.launch import command_line, launch
-from common.loader import EvalLoader, TrainLoader, fitting_batch
+from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, fitting_batch
 from common.methods.patch_contrast import data, probes, published, report, segmentation
 from common.methods.patch_contrast.model import ViT, is_foundation, is_own, read_file, read_init
 from common.methods.patch_contrast.predict import FeaturePredictor, write_backbone, write_features
@@ -87,6 +86,7 @@ SMALL = {  # adapts a trained model. The architecture and the cells follow --ini
 PAPER_VIEWS = Namespace(  # the defaults of these flags. The probe keeps them, whatever is given
     min_scale=0.2,
     min_iou=0.2,
+    colour=True,
     jitter=0.8,
     jitter_strength=[0.4, 0.4, 0.2, 0.1],
     greyscale=0.2,
@@ -125,7 +125,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--skip_cells", True, "spread few pairs out by skipping cells; 0 uses all", type=boolean)
     add("--min_scale", paper.min_scale, "smallest share of the photo in a crop", type=share)
     add("--min_iou", paper.min_iou, "the IoU of the two crops must exceed this", type=share)
-    add("--colour", True, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
+    add("--colour", paper.colour, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
     add("--jitter", paper.jitter, "chance of colour jitter", type=share)
     about = "largest change of brightness, contrast, saturation and hue"
     add("--jitter_strength", paper.jitter_strength, about, type=share, nargs=4)
@@ -297,43 +297,48 @@ def make_levels(args: Namespace) -> list[Level]:
     ]
 
 
-def read_photo(path: Path, min_scale: float, args: Namespace) -> Image.Image:
-    """A large JPEG may come smaller, if its smallest crop still has the pixels of a view."""
-    least_side = args.image_size / min_scale**0.5 if min_scale else None
-    return images.read_image(path, least_side, args.white)
+def two_views(path: Path, how: Namespace, rng: np.random.Generator) -> tuple[list[Box], Batch]:
+    """Two crops of a photo; their pixels, and the random numbers for `recolour`."""
+    # A large JPEG may come smaller, if its smallest crop still has the pixels of a view.
+    least_side = how.image_size / how.min_scale**0.5 if how.min_scale else None
+    image = images.read_image(path, least_side, how.white)
+    boxes, pixels = two_boxes(image.size, how, rng), np.asarray(image)[None]
+    views = torch.cat([box.view(pixels, how.image_size) for box in boxes])
+    draws = []
+    for p_blur, p_solarize in zip(how.blur, how.solarize, strict=True):
+        strengths = how.jitter_strength if rng.random() < how.jitter else [0] * 4
+        row = draw_colours(rng, strengths, how.greyscale, p_blur)
+        draws.append([*row, rng.random() < p_solarize])
+    return boxes, {"views": views, "draws": np.array(draws, np.float32)}
 
 
 def two_boxes(size: tuple[int, int], how: Namespace, rng: np.random.Generator) -> list[Box]:
     """Two crops that overlap, each mirrored or not."""
     first = random_box(size, (how.min_scale, 1), rng)
-    for draws in itertools.count():
+    for tries in itertools.count():
         second = try_box(size, (how.min_scale, 1), rng)
-        if second and first.iou(second) > how.min_iou:
+        if (second and first.iou(second) > how.min_iou) or (not second and tries >= 1000):
             break
-        if not second and draws >= 1000:  # a panorama, which no box fits
-            second = Box(0, 0, *size)
-            break
-    assert second
+    second = second or Box(0, 0, *size)  # a panorama, which no box fits
     return [box._replace(flipped=rng.random() < 0.5) for box in (first, second)]
 
 
-def recolour(
-    view: Image.Image, number: int, how: Namespace, rng: np.random.Generator
-) -> Image.Image:
-    """Apply the colour steps. `number` is 0 for the first view and 1 for the second."""
-    if rng.random() < how.jitter:
-        view = data.colour_jitter(view, how.jitter_strength, rng)
-    if rng.random() < how.greyscale:
-        view = view.convert("L").convert("RGB")
-    if rng.random() < how.blur[number]:
-        view = view.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 2) * view.width / 224))
-    if rng.random() < how.solarize[number]:
-        view = ImageOps.solarize(view, 128)
-    return view
-
-
-def stack(views: list[Image.Image]) -> Tensor:
-    return torch.stack([images.to_tensor(view) for view in views])
+def recolour(batch: Batch, how: Namespace) -> Tensor:
+    """A batch's views after the colour steps, which run on the device. They stay uint8."""
+    views, draws = batch["views"], batch["draws"].flatten(0, 1)
+    if not how.colour:
+        return views
+    x = views.flatten(0, 1)[:, :, None] / 255  # [2B, 3, 1 frame, S, S]
+    if how.jitter:
+        jitter_(x, draws)
+    if how.greyscale:
+        greyscale_(x, draws)
+    if any(how.blur):
+        scale = views.shape[-1] / 224
+        x = blur(x, draws, math.ceil(6 * scale), scale)  # out to three sigmas at least
+    if any(how.solarize):  # of the chosen views, a value becomes the lesser of x and 1 - x
+        x.clamp_(max=2 - draws[:, 10].view(-1, 1, 1, 1, 1) - x)
+    return x.mul_(255).round_().byte().reshape(views.shape)
 
 
 def overlaps(
@@ -384,6 +389,7 @@ class Samples:
     """Two views of a photo, and the K matched pairs of all levels in turn. A batch of B holds:
 
     views    [B, 2, 3, S, S]  uint8, 0 to 255, of --image_size S; the backbone normalises them
+    draws    [B, 2, 11]       the random numbers by which `recolour` changes each view
     cells    [B, K, 2]        a pair's cell in each view, numbered row by row
     weights  [B, K]           how much a pair's cells overlap; 0 marks padding
     """
@@ -397,17 +403,10 @@ class Samples:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        args = self.args
-        image = read_photo(self.paths[index], args.min_scale, args)
-        boxes = two_boxes(image.size, args, rng)
-        views = [box.view(image, args.image_size) for box in boxes]
-        if args.colour:
-            views = [recolour(view, number, args, rng) for number, view in enumerate(views)]
-        return {"views": stack(views), **self.match(*boxes)}
-
-    def match(self, a: Box, b: Box) -> dict[str, np.ndarray]:
+        (a, b), sample = two_views(self.paths[index], self.args, rng)
         table = np.array([pair for level in self.levels for pair in match_cells(a, b, level)])
-        return {"cells": table[:, :2].astype(np.int64), "weights": table[:, 2].astype(np.float32)}
+        cells, weights = table[:, :2].astype(np.int64), table[:, 2].astype(np.float32)
+        return sample | {"cells": cells, "weights": weights}
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -607,26 +606,19 @@ def contrastive_loss(
 
 
 class ProbePairs:
-    """Two fixed views of each photo, plain and then recoloured. No flag or seed changes them."""
+    """Two fixed views of each photo, and their colour steps. No flag or seed changes them."""
 
     def __init__(self, photos: data.Photos, patch_size: int, args: Namespace) -> None:
-        self.paths, self.args = photos.paths, args
-        self.side = args.image_size
-        self.grid = self.side // patch_size
+        self.paths, self.how = photos.paths, Namespace(**vars(args) | vars(PAPER_VIEWS))
+        self.grid = args.image_size // patch_size
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         rng = np.random.default_rng(index)  # the loader's generator would follow --seed
-        image = read_photo(self.paths[index], PAPER_VIEWS.min_scale, self.args)
-        a, b = two_boxes(image.size, PAPER_VIEWS, rng)
-        views = [a.view(image, self.side), b.view(image, self.side)]
-        views += [recolour(view, number, PAPER_VIEWS, rng) for number, view in enumerate(views)]
-        return {
-            "views": stack(views),  # [4, 3, S, S]
-            "partners": probes.true_partners(a, b, self.grid),  # [N]; -1 outside the second view
-        }
+        (a, b), sample = two_views(self.paths[index], self.how, rng)
+        return sample | {"partners": probes.true_partners(a, b, self.grid)}
 
 
 def evaluate(
@@ -637,7 +629,8 @@ def evaluate(
     if not photos:
         return {}
     pairs = EvalLoader(ProbePairs(photos, backbone.patch_size, args), args)
-    metrics = probes.correspondence(backbone, pairs, args)
+    batches = (batch | {"recoloured": recolour(batch, PAPER_VIEWS)} for batch in pairs)
+    metrics = probes.correspondence(backbone, batches, args)
     return metrics | (probes.knn(backbone, bank, photos, args) if bank else {})
 
 
@@ -651,7 +644,9 @@ def validate(
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
     metrics = evaluate(backbone, val, bank, run.args) | (miou(backbone) if miou else {})
     if val and distributed.is_main():
-        report.show_samples(run, backbone, Samples(val.pick(6), run.args))
+        samples = Samples(val.pick(6), run.args)
+        if batch := as_batch(examples(samples, len(samples))):
+            report.show_samples(run, backbone, samples, batch, recolour(batch, run.args))
     run.log_eval(metrics)
     return metrics
 
@@ -716,8 +711,9 @@ def train(args: Namespace) -> None:
         if run.step == 0:
             about |= probes.first_values(validate(run, model.backbone, val, bank, miou))
         for batch in run.batches(loader):  # see Samples for what a batch holds
+            views = recolour(batch, args)
             with run.forward(net):  # autocast
-                queries, keys = net(batch["views"], batch["cells"])  # each [B, K, 2, dim]
+                queries, keys = net(views, batch["cells"])  # each [B, K, 2, dim]
             loss, level_values = contrastive_loss(queries, keys, batch, args)
             if run.backward(loss):  # true once the gradients of an update are complete
                 if run.step < head_steps:

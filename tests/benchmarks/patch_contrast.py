@@ -1,9 +1,11 @@
-"""The patch-contrast loader against a plain torchvision pipeline, in CPU time on one thread,
+"""The patch-contrast loader against torchvision and albumentations, in CPU time on one thread,
 and the peak memory of predicting patch features.
 
 python -m tests.benchmarks.patch_contrast
 """
 
+import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -43,14 +45,40 @@ def plain_view(blur, solarize):
         T.RandomGrayscale(0.2),
         T.RandomApply([gaussian], blur),
         T.RandomSolarize(128, solarize),
+        T.PILToTensor(),
     ]
     return T.Compose(steps)
 
 
-def plain_batch(paths, finish):
+def torchvision_batch(paths):
     views = plain_view(1, 0), plain_view(0.1, 0.2)
     images = (Image.open(path).convert("RGB") for path in paths)
-    return default_collate([[finish(view(image)) for view in views] for image in images])
+    return default_collate([[view(image) for view in views] for image in images])
+
+
+def albumentations_loader(with_colours):
+    """OpenCV decodes and resizes, and does not antialias."""
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or the import would go online
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(0)
+    views = []
+    for blur, solarize in [(1, 0), (0.1, 0.2)]:
+        crop = [A.RandomResizedCrop((224, 224), scale=(0.2, 1)), A.HorizontalFlip()]
+        colours = [
+            A.ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8),
+            A.ToGray(p=0.2),
+            A.GaussianBlur(sigma_limit=(0.1, 2), p=blur),
+            A.Solarize(p=solarize),
+        ]
+        views.append(A.Compose(crop + colours if with_colours else crop))
+
+    def batch(paths):
+        images = (cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in paths)
+        return default_collate([[view(image=image)["image"] for view in views] for image in images])
+
+    return batch
 
 
 def measure_prediction(folder, count):
@@ -73,14 +101,18 @@ def main():
     torch.set_num_threads(1)
     seconds = Counter()
 
-    def timed(name, function):
-        def call(*arguments):
-            start = time.process_time()
-            result = function(*arguments)
-            seconds[name] += time.process_time() - start
-            return result
+    def timed(name, function, *arguments):
+        start = time.process_time()
+        result = function(*arguments)
+        seconds[name] += time.process_time() - start
+        return result
 
-        return call
+    peers = {"torchvision": torchvision_batch}
+    if importlib.util.find_spec("albumentations"):
+        peers["albumentations"] = albumentations_loader(with_colours=True)
+        peers["albumentations, no colours"] = albumentations_loader(with_colours=False)
+    else:
+        print("albumentations is skipped, since it is not installed: pip install albumentations")
 
     with tempfile.TemporaryDirectory() as folder:
         for number, photo in enumerate(demo.photos() * (BATCH // 2)):
@@ -88,22 +120,18 @@ def main():
         photos = read_photos(folder)
         args = pc.parse_args(["--preset", "paper", "--data_root", folder, "--workers", "0"])
         args.global_batch = BATCH
-        samples = pc.Samples(photos, args)
-        samples.match = timed("matching", samples.match)
-        source = TrainLoader(samples, args)  # indexing it is all that a loader worker does
-        floats = T.Compose(
-            [T.ToTensor(), T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
-        )
+        source = TrainLoader(pc.Samples(photos, args), args)  # a worker only indexes it
         for epoch in range(ROUNDS):  # in turns, so that a busy machine slows all alike
-            timed("ours", source.__getitem__)(Shard(epoch, list(range(BATCH)), 1, True))
-            timed("torchvision", plain_batch)(photos.paths, floats)
-            timed("torchvision, uint8", plain_batch)(photos.paths, T.PILToTensor())
+            batch, *_ = timed("ours", source.__getitem__, Shard(epoch, list(range(BATCH)), 1, True))
+            timed("colours", pc.recolour, batch, args)
+            for name, peer in peers.items():
+                timed(name, peer, photos.paths)
 
-    for name, total in seconds.items():
-        print(f"{name:20} {1000 * total / BATCH / ROUNDS:6.2f} ms an image")
-    print(f"matching is {seconds['matching'] / seconds['ours']:.1%} of the loader's time")
-    for name in ("torchvision", "torchvision, uint8"):
-        print(f"the loader is {seconds[name] / seconds['ours']:.2f}x as fast as {name}")
+    ms = {name: 1000 * total / BATCH / ROUNDS for name, total in seconds.items()}
+    print(f"our loader: {ms['ours']:.2f} ms an image, with matching and without the colours")
+    print(f"our colours: {ms['colours']:.2f} ms an image on the device, here one CPU thread")
+    for name in peers:
+        print(f"{name}: {ms[name]:.2f} ms an image; ours is {ms[name] / ms['ours']:.2f}x as fast")
 
 
 if __name__ == "__main__":

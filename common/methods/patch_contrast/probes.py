@@ -1,6 +1,7 @@
 """Scores for features that were trained without labels, and whether they show any learning."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,9 @@ def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
     return np.where(inside, rows * grid + columns, -1).astype(np.int64).flatten()
 
 
-def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[str, float]:
+def correspondence(backbone: ViT, batches: Iterable[Batch], args: Namespace) -> dict[str, float]:
     """The share of tokens that find their partner, in batches of the script's `ProbePairs`."""
-    rows = gather(_count_hits(backbone, batch, args) for batch in loader)
+    rows = gather(_count_hits(backbone, batch, args) for batch in batches)
     images = len(rows.pop("index"))
     token_spread = rows.pop("spread").double().mean().item()
     queries = max(int(rows.pop("queries").sum()), 1)
@@ -49,7 +50,7 @@ def correspondence(backbone: ViT, loader: EvalLoader, args: Namespace) -> dict[s
 def _count_hits(backbone: ViT, batch: Batch, args: Namespace) -> Batch:
     """For each photo, how many tokens find their partner in each way, exactly or nearly."""
     grid = args.image_size // backbone.patch_size
-    views = batch["views"].unbind(1)  # two plain views, then the same two recoloured
+    views = [*batch["views"].unbind(1), *batch["recoloured"].unbind(1)]
     partners = batch["partners"]  # [B, N]
     with evaluating(backbone, args):
         tokens = [backbone(view) for view in views]  # 4 x [B, N, D]

@@ -8,33 +8,29 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-from common import distributed
-from common.loader import examples
+from common.loader import Batch
 from common.precision import evaluating
 from common.report import Picture, side_by_side
 from common.run import Run
 
 
-def show_samples(run: Run, backbone: nn.Module, samples: Any) -> None:
-    """For each of the script's `samples`: its matched cells, and its tokens in colour."""
+def show_samples(run: Run, backbone: nn.Module, samples: Any, batch: Batch, views: Tensor) -> None:
+    """For a batch of the script's `samples`, on its final `views`: matched cells, and tokens."""
     args = run.args
     grid = args.image_size // args.patch_size
     matches, maps = [], []
-    for sample in examples(samples, len(samples)):
-        name = samples.paths[sample["index"]].name
-        views = sample["views"]
-        start = 0
-        for side, level in zip(args.cells, samples.levels, strict=True):
-            own = slice(start, start + level.pairs)
-            start += level.pairs
-            pairs = sample["cells"][own][sample["weights"][own] > 0].tolist()  # without padding
-            caption = f"{name}: {side} px cells, {len(pairs)} of {level.pairs} pairs"
-            matches.append(Picture(draw_pairs(views, pairs, level.grid), caption))
+    for row, index in enumerate(batch["index"].tolist()):
+        name, both = samples.paths[index].name, views[row]
+        by_level = [batch[key][row].split(args.pairs) for key in ("cells", "weights")]
+        for side, cells, weights in zip(args.cells, *by_level, strict=True):
+            pairs = cells[weights > 0].tolist()  # without padding
+            caption = f"{name}: {side} px cells, {len(pairs)} of {len(cells)} pairs"
+            matches.append(Picture(draw_pairs(both, pairs, args.image_size // side), caption))
 
         with evaluating(backbone, args):
-            tokens = backbone(views.to(distributed.device()))  # [2, N, D]
+            tokens = backbone(both)  # [2, N, D]
         colours = pca_colours(tokens.unflatten(1, (grid, grid)))
-        maps.append(Picture(side_by_side([*views, *colours]), name))
+        maps.append(Picture(side_by_side([*both, *colours]), name))
     run.show("Matched cells", matches)
     run.show("Two views, and a PCA of their patch features", maps)
 

@@ -31,12 +31,12 @@ def test_knn_equals_scikit_learn(size):
 def test_correspondence_counts_hits_and_near_misses():
     args = tiny()
     backbone, view = ViT(pc.architecture(args)), torch.randint(256, (3, 32, 32), dtype=torch.uint8)
-    views = torch.stack([view, view.roll(8, 2), view, view.roll(16, 2)])[None]
+    views, recoloured = (torch.stack([view, view.roll(step, 2)])[None] for step in (8, 16))
     partners = torch.arange(1, 17).view(1, 4, 4)  # one token to the right
     partners[:, :, 2:] = -1
     backbone.net.pos_embed.zero_()
     batch = {"index": torch.tensor([0]), "views": views, "partners": partners.flatten(1)}
-    metrics = probes.correspondence(backbone, [batch], args)
+    metrics = probes.correspondence(backbone, [batch | {"recoloured": recoloured}], args)
     names = ["", "_colour", "_raw_patches", "_same_index"]
     assert [metrics[f"correspondence{name}"] for name in names] == [1, 0, 1, 0]
     assert [metrics[f"within_one{name}"] for name in names] == [1, 1, 1, 1]
