@@ -20,6 +20,7 @@ from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
 
 Cache = dict[nn.Module, Tensor]  # each attention layer's keys and values of the slots so far
 _ALL = slice(None)
+_K = 1.702  # of QuickGELU
 _FROZEN = ("vae.", "cvae.")
 LANGUAGE_MODEL_FILE = "language_model-{}.pt"  # in a run folder, with the model's fingerprint
 
@@ -53,15 +54,18 @@ class _Block(nn.Module):
         self.attn = _Attention(width, heads)
         self.ln_2 = nn.LayerNorm(width)
         widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.mlp = nn.ModuleDict({"c_fc": widen, "c_proj": narrow})
+        self.mlp: Any = nn.ModuleDict({"c_fc": widen, "c_proj": narrow})
         nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)
         for output in (self.attn.out_proj, narrow):
             nn.init.normal_(output.weight, std=(2 * depth * width) ** -0.5)
 
     def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Cache | None) -> Tensor:
         x = x[:, rows] + self.attn(self.ln_1(x), mask, rows, cache)
-        hidden = self.mlp["c_fc"](self.ln_2(x))
-        return x + self.mlp["c_proj"](hidden * torch.sigmoid(1.702 * hidden))
+        # QuickGELU is h * sigmoid(k * h), or silu(k * h) / k. The vectors around it take the k.
+        norm, widen, narrow = self.ln_2, self.mlp["c_fc"], self.mlp["c_proj"]
+        normed = F.layer_norm(x, x.shape[-1:], _K * norm.weight, _K * norm.bias)
+        hidden = F.silu(F.linear(normed, widen.weight, _K * widen.bias))
+        return x.add(F.linear(hidden, narrow.weight, _K * narrow.bias), alpha=1 / _K)
 
 
 class Transformer(nn.Module):

@@ -36,7 +36,11 @@ class FReLU(nn.Module):
         nn.init.constant_(self.bn.weight, 0.0 if as_relu else 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.maximum(x, self.bn(self.conv(x)))
+        funnel = self.bn(self.conv(x))
+        if not torch.is_grad_enabled():
+            return torch.maximum(x, funnel)
+        # The backward pass needs only the mask. That of `maximum` would compare the two again.
+        return torch.where(x > funnel, x, funnel)
 
 
 class Backbone(nn.Module):

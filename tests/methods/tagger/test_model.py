@@ -20,6 +20,14 @@ def test_frelu_reference():
     assert torch.equal(FReLU(1, as_relu=True)(x), x.relu())
 
 
+def test_frelu_has_the_gradients_of_a_maximum():
+    layer, x = FReLU(3), torch.randn(2, 3, 5, 5, requires_grad=True)
+    plain = torch.maximum(x, layer.bn(layer.conv(x)))
+    inputs, upstream = [x, *layer.parameters()], torch.randn_like(x)
+    gradients = [torch.autograd.grad(output, inputs, upstream) for output in (layer(x), plain)]
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "plain", "frelu"),
