@@ -131,7 +131,7 @@ class RunReport:
 
     def __init__(self, folder: Path, title: str, step: int) -> None:
         self._folder, self._title = folder, title
-        self._written_at = -math.inf
+        self._written_at = time.monotonic()  # so the first steps do not wait for a page
         self._is_behind = True
         for path in self._sections():
             if int(path.name.partition("_")[0]) > step:
