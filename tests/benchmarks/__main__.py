@@ -1,4 +1,4 @@
-"""Each script's whole step against its bare model, the loaders, and the time to start.
+"""Each script's whole step against its bare model, and loaders and jobs beside the release.
 
 python -m tests.benchmarks [--device cuda] [--only tagger xkd] [--parts tiny start]
 
@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -19,13 +18,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-from tests.benchmarks import loaders
+from tests.benchmarks import loaders, release
 from tests.benchmarks.cases import SCRIPTS, flags_for
 from tests.benchmarks.steps import time_script
 from tests.benchmarks.usual_tagger import time_usual_loop
+from tests.helpers import ROOT, unpack_release
 
-ROOT = Path(__file__).parents[2]
-PARTS = ["published", "tiny", "start", "loaders", "own"]
+RELEASE = "ba75d74"
+PARTS = ["published", "tiny", "loaders", "start", "jobs", "own"]
 OVERHEAD = ["inputs", "loss", "clip", "ema", "run"]
 LIMIT = {"published": 1.05, "tiny": 1.25}
 LEAD = {"published": 1.0, "tiny": 1.25}  # of the tagger over the usual loop
@@ -79,55 +79,35 @@ def steps(name, size, device, folder):
         row(name, f"memory / usual, {size}", f"{memory:.2f}x", "1.0x", memory <= 1, details)
 
 
-def seconds_until(text, script, *flags):
-    """Wall and CPU seconds from the start of a command until it prints `text`."""
-    command = [sys.executable, "-u", ROOT / f"{script}.py", *flags]
-    start, before = time.perf_counter(), os.times()
-    pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, **pipe) as process:
-        seen = any(text in line for line in process.stdout)
-        wall = time.perf_counter() - start
-        process.kill()
-    assert seen, f"{command} never printed {text!r}"
-    return wall, sum(os.times()[2:4]) - sum(before[2:4])
-
-
-def start(name, device, folder):
-    demo = ["--device", device, "--log_every", "1", "--out_dir", folder / name]
-    for measure, limit, text, flags in (
-        ("--help", 5, "usage:", ["--help"]),
-        ("a flag error", 5, "error:", ["--batch_size", "0"]),
-        ("the demo's first step", 15, "step 1/", demo),
-    ):
-        wall, cpu = seconds_until(text, SCRIPTS[name], *flags)
-        row(name, measure, f"{wall:.1f} s", f"{limit} s", wall <= limit, f"{cpu:.1f} s of CPU")
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     names = [name for name in SCRIPTS if name != "finetune"]
     parser.add_argument("--only", nargs="+", default=names, choices=names)
     help = "by default all but 'own', each script's own benchmark, which runs on the CPU"
-    parser.add_argument("--parts", nargs="+", default=PARTS[:4], choices=PARTS, help=help)
+    parser.add_argument("--parts", nargs="+", default=PARTS[:-1], choices=PARTS, help=help)
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.device_count():
         parser.error("--device cuda: PyTorch finds no GPU here")
     scripts = [name for name in args.only if name != "vqgan"]
 
     load = os.getloadavg()[0]
-    row("script", "measure", "value", "target", details="details")
-    print("| --- | --- | ---: | --- | --- |")
+    if LIMIT.keys() & args.parts:
+        row("script", "measure", "value", "target", details="details")
+        print("| --- | --- | ---: | --- | --- |")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")  # so a demo first writes its data
-        for name in scripts if "start" in args.parts else []:
-            start(name, args.device, folder)
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
         for size in [part for part in args.parts if part in LIMIT]:
             for name in args.only:
                 steps(name, size, args.device, folder)
+        old = folder / "release"
+        if {"loaders", "start", "jobs"} & set(args.parts) and not unpack_release(RELEASE, old):
+            parser.error(f"--parts loaders, start and jobs need the git history back to {RELEASE}")
         if "loaders" in args.parts:
-            loaders.print_table(args.only, folder / "loaders")
+            loaders.print_table(args.only, old, Path(tempfile.mkdtemp(dir=folder)))
+        if {"start", "jobs"} & set(args.parts):
+            release.print_table(scripts, args.parts, old, Path(tempfile.mkdtemp(dir=folder)))
     print(f"\nload average: {load:.1f} before, {os.getloadavg()[1]:.1f} in the last five minutes")
     for name in scripts if "own" in args.parts else []:
         print(f"\n{name}", flush=True)

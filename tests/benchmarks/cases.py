@@ -25,7 +25,7 @@ PUBLISHED = {
     "xkd": "--data_dir {0}/videos",
     "patch_contrast": "--data_root {0}/photos --preset paper",
     "tagger": "--imgs_train {0}/photos --class_map {0}/tags.txt --val_share 0.2 --epochs 100 "
-    "--preset paper --multi_label",
+    "--preset paper",
     "mmvid": "--image_text_folder {0}/clips/train --val_folder {0}/clips/val --frame_step 1 "
     "--which_transformer scratch",
     "vqgan": "--image_text_folder {0}/videos/train --val_folder {0}/videos/val "

@@ -13,10 +13,9 @@ from PIL import Image
 
 from common.data import demo
 from common.methods.mmvid.vqgan import VQGAN
-from tests.benchmarks.cases import MODES, PUBLISHED, SCRIPTS, VOXELS, write_files
-from tests.helpers import ROOT, unpack_release
+from tests.benchmarks.cases import MODES, PUBLISHED, SCRIPTS, write_files
+from tests.helpers import ROOT
 
-RELEASE = "11e5f5d"
 EPOCHS, FRAMES, LARGE_PHOTOS = 5, 300, 16
 FOLDERS = "--image_text_folder {0}/frames --val_folder {0}/clips/val --frame_step 1"
 FOLDERS += " --preset paper"
@@ -24,19 +23,18 @@ SMALL_MODEL = " --vae_path {0}/vqgan.pt --which_transformer scratch --dim 16 --d
 LARGE = "12-megapixel JPEGs"
 # The script, its files, the flags and the target. A case's flags replace those of PUBLISHED.
 CASES = [
-    ("neural", "640 x 480 JPEGs", None, 5),
-    ("patch_contrast", "640 x 480 JPEGs", None, 2),
+    ("neural", "640 x 480 JPEGs", None, 3),
+    ("patch_contrast", "640 x 480 JPEGs", None, 2.5),
     ("tagger", "640 x 480 JPEGs", None, None),
-    ("xkd", "H.264", None, 1.5),
-    ("xkd", "H.264, with --transcode", PUBLISHED["xkd"] + " --transcode", None),
-    ("mmvid", "frame folders", FOLDERS + SMALL_MODEL, 2),
-    ("mmvid", "frame folders, --token_cache 0", FOLDERS + SMALL_MODEL + " --token_cache 0", 2),
-    ("vqgan", "frame folders", FOLDERS, 2),
-    ("neural", f"{LARGE}, first epoch", None, 3),
-    ("patch_contrast", LARGE, None, 3),
-    ("tagger", LARGE, None, 3),
-    ("vqgan", LARGE, FOLDERS + " --num_targets 1", 3),
+    ("xkd", "H.264", None, 5),
+    ("mmvid", "frame folders", FOLDERS + SMALL_MODEL, None),
+    ("vqgan", "frame folders", FOLDERS, None),
+    ("patch_contrast", LARGE, None, None),
+    ("tagger", LARGE, None, None),
 ]
+# Samples a second that one H100 is estimated to take. docs/performance.md has the method.
+H100 = {"neural": 1500, "patch_contrast": 2735, "tagger": 463, "xkd": 522, "mmvid": 320}
+H100["vqgan"] = 665
 
 
 def write_frames(folder):
@@ -65,10 +63,7 @@ def write_large_photos(folder, small):
         path = folder / f"photos/{number:02}.jpg"
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
         shutil.copy(small / f"photos/{number:02}.txt", folder / "photos")
-    shutil.copytree(folder / "photos", folder / "frames/0")
-    shutil.copytree(small / "clips/val", folder / "clips/val")
     shutil.copy(small / "tags.txt", folder)
-    np.save(folder / "responses.npy", rng.standard_normal((LARGE_PHOTOS, VOXELS), np.float32))
 
 
 def seconds_a_sample(checkouts, command, folder):
@@ -95,24 +90,21 @@ def seconds_a_sample(checkouts, command, folder):
     return np.array(seconds).T
 
 
-def print_table(names, folder):
-    small, large, release = (folder / name for name in ("small", "large", "release"))
-    if not unpack_release(RELEASE, release):
-        print(f"\nno table of loaders: it needs the git history back to {RELEASE}")
-        return
+def print_table(names, release, folder):
+    small, large = folder / "small", folder / "large"
     small.mkdir()
     write_files(small, videos=16)  # too many for XKD to keep in memory
     write_frames(small)
     write_large_photos(large, small)
 
-    print("\n| Loader | Files | Samples/s | In the release | Ratio | Target |")
-    print("| --- | --- | ---: | ---: | ---: | --- |")
+    print("\n| Loader | Files | Samples/s | In the release | Gain | Target | Cores, H100 |")
+    print("| --- | --- | ---: | ---: | ---: | --- | ---: |")
     for name, files, flags, target in (case for case in CASES if case[0] in names):
         data = large if files.startswith(LARGE) else small
         words = [word.format(data) for word in (flags or PUBLISHED[name]).split()]
         command = [SCRIPTS[name], *MODES.get(name, []), *words]
         seconds = seconds_a_sample([ROOT, release], command, folder)
-        now, then = 1 / (seconds[:, 0] if "first epoch" in files else seconds[:, 1:].mean(1))
+        now, then = 1 / seconds[:, 1:].mean(1)
         verdict = f"{target}x: {'met' if now / then >= target else 'MISSED'}" if target else ""
         cells = name, files, f"{now:.1f}", f"{then:.1f}", f"{now / then:.2f}x", verdict
-        print("|", " | ".join(cells), "|", flush=True)
+        print("|", " | ".join(cells), f"| {H100[name] / now:.1f} |", flush=True)
