@@ -1293,7 +1293,7 @@ def train(args: Namespace) -> None:
                 lr = schedule.at(run.step)
                 optim.set_lr(optimizer, lr)
                 optimizer.step()
-                schedule.observe(loss)
+                schedule.observe(run.loss)
                 run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss, **means)
             if run.eval_due:

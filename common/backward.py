@@ -14,11 +14,11 @@ from common import distributed, precision
 
 
 class Backward:
-    def __init__(self, args: Namespace, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, args: Namespace, modules: nn.Module) -> None:
         self.fp16 = precision.chosen(args) == "fp16"
         self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
         self.recomputes = getattr(args, "grad_checkpointing", False)
-        self.buffers = list(nn.ModuleList(modules).buffers())
+        self.buffers = list(modules.buffers())
         self.before_update = _Copy(self.buffers)
         self.before_backward = _Copy(self.buffers)
         self.losses: list[Tensor] = []
@@ -38,20 +38,21 @@ class Backward:
             self.before_backward.restore()
         self.losses.append(loss.detach().float())
 
-    def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, bool]:
-        """Unscale. Return the gradient norm, and whether all is finite on all ranks."""
+    def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, Tensor, bool]:
+        """Unscale. Return the loss, the gradient norm, and whether all is finite on all ranks."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         # GradScaler unscales an optimiser only once a step, so each call gets a fresh stand-in.
         self.unscaled.append(SimpleNamespace(param_groups=groups))
         self.scaler.unscale_(self.unscaled[-1])
         grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
         norm = nn.utils.get_total_norm(grads, foreach=True)
-        finite = (norm + torch.stack(self.losses).sum()).isfinite()
+        loss = torch.stack(self.losses).sum()
+        finite = (norm + loss).isfinite()
         self.losses = []
         failures = distributed.all_sum((~finite).cpu().int())  # the update's one read of the device
         if failures:
             self.before_update.restore()  # the forward pass may have put NaN into BatchNorm
-        return norm, not failures
+        return loss, norm, not failures
 
     def adjust_scale(self) -> None:
         """Only between steps: within one, another optimiser may still hold scaled gradients."""

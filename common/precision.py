@@ -12,20 +12,39 @@ from torch.utils.checkpoint import checkpoint
 
 from common import distributed
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_TINY_WIDTH = 256  # in a tiny model, each layer has fewer inputs or fewer outputs than this
 
 
 def chosen(args: Namespace) -> str:
+    """--precision, where auto is this device's fastest. A resumed run keeps its own if it can."""
     if args.precision != "auto":
         return args.precision
     if distributed.device().type == "cpu":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        usable = ["bf16", "fp32"] if _cpu_has_bf16() else ["fp32"]
+    else:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        usable = ["bf16", "fp16"] if has_bf16 else ["fp16"]
+    before = getattr(args, "resumed_precision", None)
+    return before if before in usable else usable[0]
 
 
-def autocast(args: Namespace) -> torch.autocast:
-    """Autocast as `--precision` says. Call `.float()` before a loss that you write yourself."""
+def chosen_for(model: nn.Module, args: Namespace) -> str:
+    """As `chosen`, but on a CPU, auto leaves a tiny model in fp32, where it is faster."""
     precision = chosen(args)
+    if args.precision == "auto" and precision == "bf16" and distributed.device().type == "cpu":
+        widths = (min(weight.shape[:2]) for weight in model.parameters() if weight.ndim > 1)
+        return "fp32" if max(widths, default=0) < _TINY_WIDTH else precision
+    return precision
+
+
+def _cpu_has_bf16() -> bool:
+    """It has the instructions, and oneDNN may use them. Emulated, bf16 is far slower than fp32."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def autocast(precision: str) -> torch.autocast:
+    """Call `.float()` before a loss that you write yourself."""
     if precision == "fp32":
         return full_precision(distributed.device())
     return torch.autocast(distributed.device().type, _DTYPES[precision])
@@ -48,7 +67,7 @@ def evaluating(model: nn.Module, args: Namespace) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), autocast(args):
+        with torch.no_grad(), autocast(chosen_for(model, args)):
             yield
     finally:
         for module, training in modes:

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import yaml
 
-from common import checkpoint, distributed, flags, log, upgrade
+from common import checkpoint, distributed, flags, log, precision, upgrade
 from common.data.files import write_text
 from common.data.fingerprints import digest, of_file
 from common.data.outputs import lock_file
@@ -39,6 +39,7 @@ def stored_args(args: Namespace) -> dict[str, Any]:
     script = Path(args._flags.script or sys.argv[0]).name
     named = sorted(args._flags.named & args._flags.kinds.keys())
     command = {"script": script, "mode": args.mode, "named": named}
+    command["precision"] = precision.chosen(args)
     batch = {"global_batch": args.global_batch} if "global_batch" in args else {}
     return {**settings(args), "method": args.method, "command": command, **batch}
 
@@ -96,6 +97,7 @@ def prepare_run(args: Namespace) -> None:
         is_run = "step" in saved and "format" in saved
         refuse_if(not is_run, f"{args.resume_from} holds weights only, not a training run")
         _check_same_flags(args, saved)
+        args.resumed_precision = saved["args"]["command"]["precision"]
     refuse_if(
         args.global_batch % ranks,
         f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "

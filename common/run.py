@@ -73,10 +73,13 @@ class Run:
         self.test_due = False  # this batch is the run's last
         self.rng = generator(args.seed, BATCH)  # for a whole batch; alike on all ranks
         self.grad_norm = torch.zeros(())  # set when `backward` returns true
+        self.loss = torch.zeros(())  # likewise: this rank's mean over the update's passes
 
         self._data = dict(data or {})
         self._meters = Meters()
-        self._backward = Backward(args, [v for v in state.values() if isinstance(v, nn.Module)])
+        modules = nn.ModuleList(value for value in state.values() if isinstance(value, nn.Module))
+        self._precision = precision.chosen_for(modules, args)
+        self._backward = Backward(args, modules)
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         self._progress["alerts"] = {}  # from `compare`, by the score's name
@@ -155,7 +158,7 @@ class Run:
     def forward(self, *nets: nn.Module) -> Iterator[None]:
         """Autocast. Gradients of `nets` are synchronised only in an update's last pass."""
         assert self._shard, "call this inside `for batch in run.batches(loader)`"
-        with precision.autocast(self.args), ExitStack() as stack:
+        with precision.autocast(self._precision), ExitStack() as stack:
             for net in nets:
                 if isinstance(net, DistributedDataParallel) and not self._shard.closes_update:
                     stack.enter_context(net.no_sync())
@@ -171,7 +174,7 @@ class Run:
         if not self._shard.closes_update:
             return False
         optimizers = [optimizer] if optimizer else self._optimizers
-        self.grad_norm, finite = self._backward.close_update(optimizers)
+        self.loss, self.grad_norm, finite = self._backward.close_update(optimizers)
         self._skipped |= not finite
         if self.eval_due:
             self._backward.share_buffers()
@@ -251,7 +254,7 @@ class Run:
         log.info(
             f"global batch {loader.batch_size} ({loader.batch_size / ranks:g} x {ranks} "
             f"{distributed.device().type} processes), accumulation "
-            f"{args.gradient_accumulation_steps}, {precision.chosen(args)}, "
+            f"{args.gradient_accumulation_steps}, {self._precision}, "
             f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
         )
         sharded = any(hasattr(each, "consolidate_state_dict") for each in self._optimizers)

@@ -45,6 +45,7 @@ def stored_file(saved: dict[str, Any]) -> dict[str, Any]:
     if "command" not in stored:
         mode = "finetune" if stored.get("modality") else "train"
         stored["command"] = {"mode": "train_vae" if "critic" in saved else mode}
+    stored["command"].setdefault("precision", "fp32")  # on a CPU; a GPU chooses as it did
     return saved
 
 
