@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the thread count changes the last bits of a result
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that --precision auto is fp32 on every CPU
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 
 import pytest

@@ -1,12 +1,14 @@
 """What a loader must leave alone."""
 
 import gc
+import pickle
 import weakref
 
 import pytest
 import torch
 
-from common.loader import EvalLoader
+from common import distributed
+from common.loader import EvalLoader, gather
 from tests import toy
 from tests.helpers import on_ranks
 
@@ -43,3 +45,10 @@ def test_a_loader_spares_the_garbage_and_the_generators_of_its_rank():
     ([[forked], [inline]], undisturbed), *_ = on_ranks(loader_results, ranks=1)
     assert not forked["freed"] and inline["freed"]
     assert forked["draw"] == inline["draw"] and undisturbed
+
+
+def test_gather_sends_a_view_without_the_rest_of_its_tensor(monkeypatch):
+    whole, sent = torch.randn(48, 1000), []
+    monkeypatch.setattr(distributed, "all_objects", lambda mine: sent.append(mine) or [mine])
+    assert torch.equal(gather([{"index": torch.tensor([0]), "x": whole[:1]}])["x"], whole[:1])
+    assert len(pickle.dumps(sent)) < 2 * whole[:1].nbytes

@@ -49,8 +49,6 @@ def test_a_lone_value_is_drawn_only_beside_a_baseline(tmp_path):
 def test_news_is_drawn_once_enough_time_has_passed(tmp_path, monkeypatch):
     (tmp_path / "metrics.jsonl").touch()
     run, page = report.RunReport(tmp_path, "", 0), tmp_path / "report.html"
-    run.refresh({}, has_news=False)
-    page.unlink()  # the first is drawn at once
     run.refresh({}, has_news=True)
     assert not page.exists()
     monkeypatch.setattr(report, "_REDRAW_SECONDS", 0)

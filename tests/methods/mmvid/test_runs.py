@@ -250,6 +250,13 @@ def test_a_stopped_prediction_goes_on_and_keeps_the_users_files(trained, tmp_pat
 
 
 @pytest.mark.slow
+def test_the_plateau_schedule_sees_every_pass_of_an_update(flags, trained, tmp_path):
+    passes = ["--gradient_accumulation_steps", 2, "--iters", 2, "--vae_path", trained / "vqgan"]
+    run(*flags, *BUSY, *passes, "--out_dir", tmp_path)
+    assert newest(tmp_path)["rate"]["best"] == pytest.approx(sum(column(tmp_path, "loss")) / 2)
+
+
+@pytest.mark.slow
 def test_two_ranks_give_the_same_losses(flags, trained, tmp_path):
     machine = ["--nproc", 2, "--shard_optimizer", "--cache_dir", tmp_path / "cache"]
     run(*flags, *BUSY, *machine, "--out_dir", tmp_path)
