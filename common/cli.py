@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from common import checkpoint, config, flags, machine, resume
+from common import checkpoint, config, flags, resume
 from common.errors import UserError, refuse_if, some
 
 # What becomes of a flag:
@@ -42,6 +42,7 @@ class Facts:
     batch_per_process: bool
     training: bool
     parallel: bool
+    mixes_samples: bool = False  # as negatives and BatchNorm do, so accumulation is another recipe
     why_this_preset: str = ""  # a line for the log
     script: str | None = None  # the file that defines `parse_args`
 
@@ -195,7 +196,6 @@ class Parser(argparse.ArgumentParser):
 
         kinds = {name: self._kind(name) for name in defaults if self._kind(name) != "action"}
         if args.workers is None:  # not stored, so that it follows the machine
-            args.workers = machine.loader_workers()
             del kinds["workers"]
         as_default = {name for name, x in self._from_file.items() if x == defaults.get(name)}
         chosen = given.keys() - as_default

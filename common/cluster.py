@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import log
-from common.signals import EXIT_STOPPED
+from common.signals import EXIT_STOPPED, ignore_stops
 
 _MARKS = "UNSAVED_RANKS"  # names a folder, with a file for each rank that a kill would cost work
-_SAVE_SECONDS = 1800
 
 
 @dataclass
@@ -75,8 +74,7 @@ def mark_unsaved(is_unsaved: bool) -> None:
 
 def _master() -> tuple[str, int]:
     env = os.environ
-    host = env.get("MASTER_ADDR")
-    if host is None:
+    if not (host := env.get("MASTER_ADDR")):
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
         hosts = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True)
         host = hosts.split()[0]
@@ -120,7 +118,7 @@ def _torchrun(command: list[str], marks: str) -> int:
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     sys.stdout, sys.stderr = log.Outliving(sys.stdout), log.Outliving(sys.stderr)
     os.environ[_MARKS] = marks
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")  # seconds to save in
     try:
         run.run(run.parse_args([*flags, "--", *command]))
     except SignalException:
@@ -132,6 +130,8 @@ def _torchrun(command: list[str], marks: str) -> int:
     except ChildFailedError as error:
         codes = [failure.exitcode for failure in error.failures.values()]
         return next((code for code in (2, 1, EXIT_STOPPED) if code in codes), 1)
+    finally:
+        ignore_stops()
     return 0
 
 

@@ -17,10 +17,12 @@ from common.errors import UserError
 _T = TypeVar("_T")
 
 _device = torch.device("cpu")
+_patient: Any = None  # the group in which ranks wait for work that grows with the data
 
 
 def join(on: torch.device, rank: int, world_size: int, init_method: str, attempt: int = 0) -> None:
     """`attempt` keeps a restarted job from reading the addresses that its dead ranks left."""
+    global _patient
     set_device(on)
     if on.type == "cuda":
         torch.cuda.set_device(on)
@@ -31,6 +33,8 @@ def join(on: torch.device, rank: int, world_size: int, init_method: str, attempt
         store = next(dist.rendezvous(init_method, rank, world_size, timeout=timeout))[0]
         store = dist.PrefixStore(f"attempt{attempt}", store)
         dist.init_process_group(backend, None, timeout, world_size, rank, store)
+        # On gloo, NCCL's watchdog has nothing to time, and a rank that dies ends the wait at once.
+        _patient = dist.new_group(timeout=timedelta(days=1), backend="gloo")
 
 
 def set_device(on: torch.device) -> None:
@@ -56,7 +60,7 @@ def is_main() -> bool:
 
 
 def barrier() -> None:
-    all_sum(torch.zeros(1))
+    all_objects(None)
 
 
 @contextmanager
@@ -84,11 +88,11 @@ def all_cat(tensor: Tensor) -> Tensor:
 
 
 def all_objects(value: _T) -> list[_T]:
-    """Every rank's value, in rank order."""
+    """Every rank's value, in rank order. It waits a day for them, and `all_sum` half an hour."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _patient)
     return values
 
 

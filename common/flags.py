@@ -60,10 +60,9 @@ def add_shared(parser: Any, length: str) -> None:
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
     add("--checkpoint", None, "a checkpoint, an export or a run folder", type=path)
+    add("--output", None, "a folder for the results, or their one file", type=path)
     add = parser.group("what to do", kind="action", modes=["predict", "search"])
     add("--input", None, "what to predict on; see the commands above")
-    add = parser.group("what to do", kind="action", modes=others)
-    add("--output", None, "a folder for the results, or their one file", type=path)
 
     add = parser.group("training", kind="fixed", modes=training)
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
@@ -77,7 +76,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--nproc", None, "processes on this node; by default one per GPU", type=positive_int)
     add = parser.group("machine", kind="machine")
     add("--device", "auto", "auto takes GPUs if there are any", choices=["auto", "cpu", "cuda"])
-    workers = "loader processes a rank, by default for its spare cores; 0 loads in the rank"
+    workers = "loader processes a rank, by default as cores and memory allow; 0 loads in the rank"
     add("--workers", None, workers, type=non_negative_int)
     precisions = ["auto", "fp32", "bf16", "fp16"]
     add("--precision", "auto", "auto is bf16 or fp16 on a GPU, else fp32", choices=precisions)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import sys
 import time
@@ -17,15 +18,10 @@ from common import cluster, distributed, log, machine, resume, spawn
 from common.data import outputs
 from common.errors import RunError, Stopped, UserError, refuse_if, require
 from common.sampler import seed_everything
-from common.signals import EXIT_STOPPED, exit_with, on_stop
+from common.signals import EXIT_STOPPED, exit_with, ignore_stops, on_stop
 
-_MEMORY_ADVICE = (
-    "out of memory. Lower --batch_size and raise --gradient_accumulation_steps by the same factor, "
-    "use more GPUs, or pass --grad_checkpointing if this script has it."
-)
-_MEMORY_SIGNS = ("can't allocate memory", "bad_alloc", "could not create a primitive")
+_NO_MEMORY = "out of memory|MemoryError|can't allocate memory|bad_alloc|not create a primitive"
 _ADVICE = {  # by a phrase in PyTorch's message
-    **dict.fromkeys(["out of memory", "MemoryError", *_MEMORY_SIGNS], _MEMORY_ADVICE),
     "shared memory": "/dev/shm is too small for the batches. Enlarge it, or lower --workers.",
     "more than 1 value per channel": "BatchNorm got one sample of one pixel. Use larger inputs, "
     "or a --batch_size that leaves no process with a batch of one.",
@@ -38,7 +34,9 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     place = cluster.find_place()
     if spawn.FOLDER_VARIABLE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with(int(os.environ.get(spawn.PARENT_VARIABLE, os.getppid())))
+    args = Namespace()
     try:
+        ignore_stops()  # once the block below has ended
         with on_stop(_stop_now):
             cluster.mark_unsaved(True)
             args = parse_args()
@@ -51,18 +49,17 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
                 outputs.add_missing_receipts()
                 outputs.release()
             cluster.mark_unsaved(False)
+            distributed.barrier()
     except (Exception, Stopped) as error:
-        _fail(*_explain(error), is_follower=bool(place and place.local_rank))
-    distributed.barrier()
+        _fail(*_explain(error, args), is_follower=bool(place and place.local_rank))
     _exit(0)
 
 
 def command_line(*flags: object) -> str:
     """The command that runs this script with other flags, for a hint to the user."""
+    start = [sys.executable] if sys.argv[0].endswith(".py") else []
     if launcher := os.environ.get("LAUNCH_SH"):
         start = ["bash", launcher]
-    else:
-        start = [sys.executable] if sys.argv[0].endswith(".py") else []
     return shlex.join([*start, sys.argv[0], *map(str, flags)])
 
 
@@ -70,7 +67,7 @@ def _stop_now(number: int) -> None:
     raise Stopped("stopped by a signal, with nothing new to save")
 
 
-def _explain(error: BaseException) -> tuple[int, str]:
+def _explain(error: BaseException, args: Namespace) -> tuple[int, str]:
     """The exit code, and what to say."""
     if isinstance(error, Stopped):
         cluster.mark_unsaved(False)
@@ -79,8 +76,30 @@ def _explain(error: BaseException) -> tuple[int, str]:
         return 2 if isinstance(error, UserError) else 1, f"error: {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return 1, f"error: {error}. Free some space, then run the same command again."
-    advice = {f"error: {text}" for phrase, text in _ADVICE.items() if phrase in repr(error)}
+    advice = [f"error: {text}" for phrase, text in _ADVICE.items() if phrase in repr(error)]
+    if re.search(_NO_MEMORY, repr(error)) and "_flags" in args:
+        advice = [f"error: out of memory. {_memory_advice(args)}"]
     return 1, "\n".join([traceback.format_exc(), *advice]).rstrip()
+
+
+def _memory_advice(args: Namespace) -> str:
+    """Flags with which activations take a quarter or less, as the published batches need."""
+    facts, ranks = args._flags, distributed.world_size()
+    if "global_batch" not in args:  # it does not train
+        return f"Use a larger device, or --batch_size {min(args.batch_size // 4, 8) or 1}"
+    own, least = args.global_batch // ranks, 2 if facts.mixes_samples else 1
+    sizes = [size for size in range(least, own) if own % size == 0]
+    flags, effect = "--grad_checkpointing", "keep the recipe"
+    may_recompute = not vars(args).get("grad_checkpointing", True)
+    if sizes and not (facts.mixes_samples and may_recompute):
+        size = max((size for size in sizes if size <= own / 4), default=sizes[0])
+        flags = f"--batch_size {size * (1 if facts.batch_per_process else ranks)}"
+        flags += f" --gradient_accumulation_steps {args.gradient_accumulation_steps * own // size}"
+        if facts.mixes_samples:
+            effect = "keep an update's batch, with fewer samples for BatchNorm and negatives"
+    elif not may_recompute:
+        return "Use a larger device, or a smaller model or input."
+    return f"To {effect}, add {flags} --out_dir {shlex.quote(args.out_dir)}"
 
 
 def _fail(code: int, message: str, is_follower: bool) -> NoReturn:
@@ -127,14 +146,14 @@ def _set_up(args: Namespace, place: cluster.Place) -> None:
     else:
         device = torch.device("cpu")
         machine.limit_memory()
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // place.world_size))
+    if "OMP_NUM_THREADS" not in os.environ:  # PyTorch's own count leaves out hyperthreads
+        share = torch.get_num_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.set_num_threads(min(share or 1, machine.cores()))
     if folder := os.environ.get(spawn.FOLDER_VARIABLE):
         place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
     distributed.join(device, place.rank, place.world_size, place.init_method, place.attempt)
 
-    if not args._flags.training:
-        log.keep_stdout_clean = True
+    log.keep_stdout_clean = not args._flags.training
     if args._flags.why_this_preset:
         log.info(args._flags.why_this_preset)
     for note in args._flags.notes:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from common import distributed, log
+from common import distributed, log, machine
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.sampler import EVALUATION, SAMPLE, Sampler, Shard, generator, seed_cpu
 from common.signals import obey_only, stops_held_back
@@ -63,27 +63,34 @@ class _Loader(torch.utils.data.Dataset):
         self.unreadable: dict[str, str] = {}  # path: reason, over all ranks
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
-    def _iterate(self, shards: Iterable[Shard]) -> Iterator[tuple[Batch, Shard]]:
-        parent = os.getpid()
+    def workers(self, batch_size: int) -> int:
+        """As --workers says, or as many as the machine has room for, by the first few samples."""
+        if self.args.workers is not None:
+            return self.args.workers
+        with _as_in_a_worker():
+            samples = (self._sample(0, index, {}) for index in range(min(len(self.dataset), 8)))
+            values = next(filter(None, samples), {}).values()
+        return machine.loader_workers(batch_size * sum(getattr(x, "nbytes", 0) for x in values))
+
+    def _iterate(self, shards: Iterable[Shard], batch_size: int) -> Iterator[tuple[Batch, Shard]]:
+        parent, workers = os.getpid(), self.workers(batch_size)
         loader = DataLoader(
             self,
             batch_size=None,
             sampler=shards,
             collate_fn=lambda result: result,
-            num_workers=self.args.workers,
+            num_workers=workers,
             pin_memory=distributed.device().type == "cuda",
             generator=torch.Generator(),  # or starting it would advance the global generator
             worker_init_fn=lambda worker: obey_only(parent),
-            multiprocessing_context="fork" if self.args.workers else None,
+            multiprocessing_context="fork" if workers else None,
         )
         # A worker must not free this process's garbage: PyAV's objects would wait for threads
         # that a forked process does not have.
         gc.freeze()
-        try:
-            with stops_held_back():
-                results = iter(loader)
-        finally:
-            gc.unfreeze()
+        with stops_held_back():
+            results = iter(loader)
+        gc.unfreeze()
         for result in results:
             if isinstance(result, UserError):
                 raise result
@@ -139,6 +146,7 @@ class TrainLoader(_Loader):
     ) -> None:
         super().__init__(dataset, args)
         self.files = files or self.files
+        args._flags.mixes_samples = drop_last  # only such a loss needs whole batches
         accumulation = args.gradient_accumulation_steps
         self.batch_size = fitting_batch(len(dataset), args, drop_last)  # over all ranks
         if self.batch_size < args.global_batch:
@@ -152,7 +160,8 @@ class TrainLoader(_Loader):
     def between(self, first_step: int, last_step: int) -> Iterator[tuple[Batch, Shard]]:
         """One stream for all epochs, so that workers start once and prefetch across epochs."""
         rank, ranks = distributed.rank(), distributed.world_size()
-        return self._iterate(self.sampler.shards(first_step, last_step, rank, ranks))
+        shards = self.sampler.shards(first_step, last_step, rank, ranks)
+        return self._iterate(shards, self.batch_size // ranks)
 
 
 class EvalLoader(_Loader):
@@ -206,7 +215,7 @@ class EvalLoader(_Loader):
         """Whole batches are dealt out in turn, so rank 0 has the first samples."""
         mine = batches[distributed.rank() :: distributed.world_size()]
         shards = (Shard(0, batch, weight=1, closes_update=True) for batch in mine)
-        return (batch for batch, _ in self._iterate(shards))
+        return (batch for batch, _ in self._iterate(shards, self.batch_size))
 
 
 def gather(parts: Iterable[Batch]) -> Batch:

@@ -15,21 +15,31 @@ from common import log
 from common.cluster import slurm_cores
 from common.errors import UserError, refuse_if
 
-_MOST_WORKERS = 16  # each holds two batches in shared memory
 _REMEDY = (
     "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
     "(see docs/cluster.md), or choose the device cpu."
 )
 
 
-def loader_workers() -> int:
-    """One for each core that this rank may use, less the one that trains."""
+def cores() -> int:
+    """This rank's share."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     if quota := _container_limit("cpu.max"):  # microseconds of CPU time, and in how many
-        cores = min(cores, quota[0] // quota[1])
-    cores = min(cores, slurm_cores() or cores) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(cores - 1, 0), _MOST_WORKERS)
+        count = min(count, quota[0] // quota[1])
+    return max(1, min(count, slurm_cores() or count) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def loader_workers(batch_bytes: int) -> int:
+    """One for each spare core, if there is room for the two batches that each holds."""
+    memory = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or _memory()
+    shared = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else memory
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
+    room = min(memory // 4, shared // 2) // ranks  # an evaluation's workers need as much again
+    wanted, fitting = min(cores() - 1, 16), room // max(1, 2 * batch_bytes)
+    if fitting < wanted:
+        log.warn_once("workers", f"memory and /dev/shm allow --workers {fitting}, not {wanted}")
+    return min(wanted, fitting)
 
 
 def count_gpus(required: bool) -> int:
@@ -61,23 +71,22 @@ def check_gpu(device: torch.device) -> None:
 
 
 def tune_allocator() -> None:
-    if platform.libc_ver()[0] != "glibc":
-        return
-    # By default, freed activations go back to the kernel, and every step faults them in again.
-    trim_threshold, mmap_threshold = -1, -3  # glibc's numbers for these two settings
-    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+    """By default, freed activations go back to the kernel, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
 
 
 def limit_memory() -> None:
     """Make an allocation fail, which we can explain, before Linux kills the process in silence."""
-    if sys.platform != "linux":
-        return
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = min([physical, *_container_limit("memory.max")])
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(0.95 * available), hard))
+    if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(0.95 * _memory()), hard))
+
+
+def _memory() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *_container_limit("memory.max")])
 
 
 def _container_limit(name: str) -> list[int]:

@@ -102,12 +102,10 @@ class EMA(Generic[_Model]):
         ]
         pairs += zip(self.model.buffers(), model.buffers(), strict=True)  # type: ignore[arg-type]
         # Walking a module tree takes longer than the arithmetic, so it is done once.
-        self._averages = [average for average, value in pairs if value.is_floating_point()]
-        self._values = [value for _, value in pairs if value.is_floating_point()]
-        self._counter_copies = [copied for copied, value in pairs if not value.is_floating_point()]
-        self._counters = [value for _, value in pairs if not value.is_floating_point()]
+        self._floats = dict(pair for pair in pairs if pair[1].is_floating_point())
+        self._counters = dict(pair for pair in pairs if not pair[1].is_floating_point())
 
     def update(self, decay: float) -> None:
-        ema_update_(self._averages, self._values, decay)
+        ema_update_(self._floats.keys(), self._floats.values(), decay)
         if self._counters:
-            torch._foreach_copy_(self._counter_copies, self._counters)  # type: ignore[arg-type]
+            torch._foreach_copy_(list(self._counters), list(self._counters.values()))

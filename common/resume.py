@@ -98,11 +98,8 @@ def prepare_run(args: Namespace) -> None:
         refuse_if(not is_run, f"{args.resume_from} holds weights only, not a training run")
         _check_same_flags(args, saved)
         args.resumed_precision = saved["args"]["command"]["precision"]
-    refuse_if(
-        args.global_batch % ranks,
-        f"a global batch of {args.global_batch} (--batch_size) cannot be split over {ranks} "
-        "processes (--nproc). Choose numbers that divide.",
-    )
+    problem = f"{ranks} processes (--nproc) cannot share a global batch of {args.global_batch}"
+    refuse_if(args.global_batch % ranks, f"{problem} (--batch_size). Choose numbers that divide.")
 
 
 def remove_unused_folders() -> None:
@@ -235,9 +232,12 @@ def _has_moved(name: str, old: Any, args: Namespace, saved: Mapping[str, Any]) -
 
 
 def _check_same_flags(args: Namespace, saved: Mapping[str, Any]) -> None:
-    stored = saved["args"]
+    stored, passes = saved["args"], "gradient_accumulation_steps"
     if args.global_batch == stored["global_batch"]:  # the same batch, split another way
         args.batch_size = stored["batch_size"]
+    elif args.global_batch * vars(args)[passes] == stored["global_batch"] * stored[passes]:
+        log.warn(f"an update keeps its batch, but --{passes} was {stored[passes]}")
+        stored = stored | {key: vars(args)[key] for key in ("batch_size", "global_batch", passes)}
     args.global_batch = stored["global_batch"]
     changes = []
     for name, new in settings(args).items():

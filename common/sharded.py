@@ -25,11 +25,9 @@ class Sharded(ZeroRedundancyOptimizer):
         if self.rank != to:
             tree_map_only(Tensor, lambda x: dist.send(x.cpu().contiguous(), to), mine)
             return
-        self._whole = {}
+        self._whole = dict(tree_map_only(Tensor, Tensor.cpu, mine))
         for rank, outline in enumerate(outlines):
-            if rank == to:
-                self._whole |= tree_map_only(Tensor, Tensor.cpu, mine)
-            else:
+            if rank != to:
                 self._whole |= tree_map_only(Tensor, partial(_receive, rank), outline)
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,6 +24,12 @@ def on_stop(handler: Callable[[int], object]) -> Iterator[None]:
             signal.signal(sig, old)
 
 
+def ignore_stops() -> None:
+    """Keep the exit code. Python drops its handlers as it shuts down, which takes a second."""
+    for sig in STOP_SIGNALS:
+        signal.signal(sig, signal.SIG_IGN)
+
+
 def exit_with(parent: int) -> None:
     """End this process soon after `parent` is gone, so that it frees its device."""
 

@@ -71,11 +71,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
 def _explain(codes: list[int | None], folder: Path) -> int:
     for rank, code in enumerate(codes):
         if code == -signal.SIGKILL:
-            print(
-                f"error: rank {rank} was killed. If nobody did that, the machine ran out of "
-                "memory: lower --batch_size or --workers.",
-                file=sys.stderr,
-            )
+            advice = "If nobody did that, memory ran out: lower --batch_size or --workers."
+            print(f"error: rank {rank} was killed. {advice}", file=sys.stderr)
             return 1
         if code is not None and -code in STOP_SIGNALS:  # it was still importing
             return EXIT_STOPPED

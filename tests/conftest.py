@@ -20,11 +20,24 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # spares each collection of garbage all that has been imported
+    if torch.cuda.device_count():
+        torch.cuda.is_available()  # the driver reads CUDA_VISIBLE_DEVICES once: let that be now
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only a test marked gpu finds one. So do its fixtures, and the processes that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu") and torch.cuda.device_count():
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

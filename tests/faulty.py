@@ -39,6 +39,8 @@ def faulty_backward(run, loss, *optimizer):
             print(f"fault at {time.time()}", flush=True)
         if FAULTS.get("kill_after_pass") == len(passes) - 2:
             die()
+        if "no_memory_at_pass" in now:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         if "signal_at_pass" in now:
             target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
             os.kill(target, signal.Signals[FAULTS["signal"]])

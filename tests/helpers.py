@@ -180,10 +180,8 @@ def kill_at_step(script, *flags, out_dir, step):
 def on_ranks(function, *arguments, ranks=2):
     """Call a module-level function on gloo ranks, and return each rank's result."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            _forks.Process(target=_as_rank, args=(function, arguments, rank, ranks, folder))
-            for rank in range(ranks)
-        ]
+        job = function, arguments, ranks, folder, os.environ.get("CUDA_VISIBLE_DEVICES")
+        processes = [_forks.Process(target=_as_rank, args=(rank, *job)) for rank in range(ranks)]
         for process in processes:
             process.start()
         for process in processes:
@@ -193,9 +191,11 @@ def on_ranks(function, *arguments, ranks=2):
         return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
 
 
-def _as_rank(function, arguments, rank, ranks, folder):
+def _as_rank(rank, function, arguments, ranks, folder, gpus):
     from common import distributed
 
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it is that of the test which forked first
+    os.environ.update({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
     gc.freeze()
     distributed.join(torch.device("cpu"), rank, ranks, f"file://{folder}/store")
     torch.save(function(*arguments), Path(folder, f"{rank}.pt"))

@@ -1,6 +1,8 @@
 """BatchNorm and collectives on two ranks."""
 
 import copy
+import time
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -39,6 +41,25 @@ def norm_results():
 def test_sync_bn_and_gather_on_two_ranks_equal_one_process():
     for result in on_ranks(norm_results):
         torch.testing.assert_close(result, norm_results(), rtol=1e-9, atol=1e-9)
+
+
+def wait_for_rank_0():
+    """With half a second in place of half an hour. A `main_first` block outlasts that."""
+    distributed.barrier()
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5))
+    with distributed.main_first():
+        time.sleep(distributed.is_main())
+    time.sleep(distributed.is_main())
+    assert distributed.all_objects(distributed.rank()) == [0, 1]
+    if distributed.is_main():
+        time.sleep(1)
+    else:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            distributed.all_sum(torch.zeros(1))
+
+
+def test_ranks_wait_for_long_work_on_rank_0_but_not_in_a_step():
+    assert on_ranks(wait_for_rank_0) == [None, None]
 
 
 def shared_work(paths):

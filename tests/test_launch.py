@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from torch.distributed.launcher.api import LaunchConfig
@@ -177,6 +178,57 @@ def test_max_restarts_on_two_nodes(two_ranks, tmp_path):
     first, _ = map(finish, nodes)
     assert "after step 10" in first
     assert_same_run(two_ranks, tmp_path)
+
+
+SIGNALLED_LATE = """
+import os, runpy, signal, sys
+
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGTERM):
+        kill(pid, number)
+
+sys.late = Late()  # Python frees it as it shuts down
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module, words", [("tests.toy", []), ("common.cluster", ["stop.py"])])
+def test_a_signal_in_the_last_second_keeps_the_exit_code(tmp_path, module, words):
+    (tmp_path / "stop.py").write_text("raise SystemExit(75)")
+    command = [sys.executable, "-c", SIGNALLED_LATE, module, *words, "--fault=term", "--at=1"]
+    assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 75
+
+
+RANK_0_ALONE = """
+import os, signal, time
+from common import distributed
+from common.launch import launch
+from tests.toy import parse_args
+
+def train(args):
+    pids = distributed.all_objects(os.getpid())
+    if distributed.is_main():
+        time.sleep(1)  # the other is at the last barrier by now
+        if args.fault == "term":
+            os.kill(pids[1], signal.SIGTERM)
+        os.kill(pids[0], signal.SIGTERM if args.fault == "term" else signal.SIGKILL)
+
+launch(parse_args, train=train)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault, codes", [("term", [75, 75]), ("kill", [-signal.SIGKILL, 1])])
+def test_a_task_that_waits_for_rank_0_ends_with_it(tmp_path, fault, codes):
+    (script := tmp_path / "alone.py").write_text(RANK_0_ALONE)
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    def task(rank):
+        run(script, "--fault", fault, code=codes[rank], env=job | {"RANK": str(rank)})
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(task, [0, 1]))
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import weakref
 import pytest
 import torch
 
-from common import distributed
-from common.loader import EvalLoader, gather
+from common import distributed, machine
+from common.loader import EvalLoader, TrainLoader, gather
 from tests import toy
 from tests.helpers import on_ranks
 
@@ -31,6 +31,23 @@ class Collects:
     def load(self, index, rng):
         gc.collect()
         return {"freed": self.garbage() is None, "draw": torch.rand(())}
+
+
+def test_default_workers_go_by_the_bytes_of_a_batch_and_change_no_sample(monkeypatch):
+    asked, args = [], toy.parse_args(["--bad", "0"])
+    args.global_batch = args.batch_size
+    monkeypatch.setattr(machine, "loader_workers", lambda size: asked.append(size) or 0)
+
+    def first_batches():
+        training = next(TrainLoader(toy.Points(args), args).between(0, 1))[0]
+        return training, next(iter(EvalLoader(toy.Points(args), args, batch_size=5)))
+
+    chosen, state = first_batches(), torch.get_rng_state()
+    assert not asked
+    args.workers = None
+    torch.testing.assert_close(first_batches(), chosen, rtol=0, atol=0)
+    assert asked == [12 * 20, 5 * 20]  # a sample has five floats
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def loader_results():

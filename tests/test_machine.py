@@ -1,9 +1,11 @@
 """The cores that a rank may use, GPUs that cannot be used, and work that ranks share."""
 
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,10 +13,12 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import train_tagger
-from common import distributed, machine, resume
+from common import distributed, launch, machine, resume
+from common.cluster import Place
 from common.errors import UserError
 from common.optim import adamw, shard
 from common.records import Records
+from tests import toy
 from tests.benchmarks.gpu import STAGES
 from tests.helpers import ROOT, environment, on_ranks, run
 from tests.stages import make_stage
@@ -40,7 +44,46 @@ def test_workers_follow_the_cores_of_the_rank(monkeypatch, cores, quota, env, wo
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
     monkeypatch.setattr(machine, "_container_limit", lambda name: quota)
     monkeypatch.setattr(os, "environ", env)
-    assert train_tagger.parse_args(["--imgs_train", "photos"]).workers == workers
+    assert machine.loader_workers(batch_bytes=0) == workers
+
+
+@pytest.mark.parametrize(
+    "memory, shared, env, workers",
+    [
+        (2048, 1024, {}, 16),
+        (128, 64, {}, 3),
+        (2048, 1 / 16, {}, 0),
+        (1024, 512, {"LOCAL_WORLD_SIZE": "4"}, 6),
+        (2048, 1024, {"SLURM_MEM_PER_NODE": "262144", "SLURM_NTASKS_PER_NODE": "2"}, 3),
+    ],
+)
+def test_workers_leave_room_for_their_batches(monkeypatch, memory, shared, env, workers):
+    """Batches of 5 GiB, on machines with that many GiB."""
+    monkeypatch.setattr(machine, "cores", lambda: 32)
+    monkeypatch.setattr(machine, "_memory", lambda: memory * 2**30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=int(shared * 2**30)))
+    monkeypatch.setattr(os.path, "isdir", lambda path: True)
+    monkeypatch.setattr(os, "environ", env)
+    assert machine.loader_workers(5 * 2**30) == workers
+
+
+@pytest.mark.parametrize("env, threads", [({"LOCAL_WORLD_SIZE": "8"}, 4), ({}, 6)])
+@pytest.mark.parametrize("gpus", [0, 8])
+def test_a_rank_takes_its_share_of_the_threads(monkeypatch, gpus, env, threads):
+    """Of 32 physical cores. Without a launcher, 6 are granted."""
+    taken, args = [], toy.parse_args([])
+    args._flags.training = False
+    for name in ("check_gpu", "limit_memory", "tune_allocator"):
+        monkeypatch.setattr(machine, name, lambda *_: None)
+    monkeypatch.setattr(machine, "count_gpus", lambda required: gpus)
+    monkeypatch.setattr(machine, "cores", lambda: 6)
+    monkeypatch.setattr(os, "environ", env)
+    monkeypatch.setattr(launch, "torch", Mock(get_num_threads=lambda: 32))
+    monkeypatch.setattr(launch, "distributed", Mock())
+    monkeypatch.setattr(launch, "log", Mock())
+    launch.torch.set_num_threads = taken.append
+    launch._set_up(args, Place(world_size=16))
+    assert taken == [threads]
 
 
 def test_a_run_stores_only_workers_that_were_chosen():
@@ -129,6 +172,65 @@ def test_a_sharded_state_is_gathered_as_pytorch_would():
     ours, theirs = on_ranks(gather_both_ways, ranks=3)[0]
     assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == [*range(6)]
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+
+
+SPLIT = "--batch_size {} --gradient_accumulation_steps {} --out_dir run"
+RECOMPUTE = "To keep the recipe, add --grad_checkpointing --out_dir run"
+
+
+@pytest.mark.parametrize(
+    "flags, batch, ranks, mixes, advice",
+    [
+        ("", 56, 1, True, RECOMPUTE),
+        ("", 56, 1, False, "To keep the recipe, add " + SPLIT.format(14, 4)),
+        ("", 224, 2, False, SPLIT.format(28, 4)),  # as when a run of four GPUs goes on with two
+        ("--gradient_accumulation_steps 2", 6, 1, False, SPLIT.format(1, 12)),
+        ("--grad_checkpointing", 4, 1, True, "BatchNorm and negatives, add " + SPLIT.format(2, 2)),
+        ("", 1, 1, False, RECOMPUTE),
+        ("--grad_checkpointing", 2, 1, True, "Use a larger device, or a smaller model or input."),
+        ("", None, 1, False, "Use a larger device, or --batch_size 8"),
+    ],
+)
+def test_advice_on_memory(monkeypatch, flags, batch, ranks, mixes, advice):
+    args = train_tagger.parse_args(["--imgs_train", "photos", *flags.split()])
+    vars(args).update({"global_batch": batch} if batch else {}, out_dir="run")
+    args._flags.mixes_samples = mixes
+    monkeypatch.setattr(distributed, "world_size", lambda: ranks)
+    code, said = launch._explain(torch.OutOfMemoryError("CUDA out of memory."), args)
+    assert code == 1 and said.endswith(advice)
+
+
+WITH_A_GPU = """
+import torch
+from tests.conftest import *
+
+torch.cuda.device_count = lambda: 1
+"""
+WHO_FINDS_IT = """
+import os, pytest, torch
+from common import distributed, predictor
+
+@pytest.fixture(scope="module")
+def device():
+    with predictor.on_device(None):
+        return distributed.device().type
+
+def test_plain(device):
+    assert (device, os.environ["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
+
+@pytest.mark.gpu
+def test_marked():
+    assert (torch.cuda.device_count(), os.environ["CUDA_VISIBLE_DEVICES"]) == (1, "99")
+"""
+
+
+@pytest.mark.slow
+def test_only_the_tests_marked_gpu_find_one(tmp_path):
+    (tmp_path / "conftest.py").write_text(WITH_A_GPU)
+    (tmp_path / "test_two.py").write_text(WHO_FINDS_IT)
+    (tmp_path / "main.py").write_text("import pytest; pytest.main(['--basetemp=own'])")
+    said = run(tmp_path / "main.py", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "99"}).stdout
+    assert " 2 passed" in said
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import time
@@ -118,6 +119,17 @@ def test_a_warm_up_longer_than_the_run_is_named(tmp_path, name, flags):
     stage = make_stage(name, tmp_path / "data")
     lines = run(stage.script, *stage.command(), flags[0], 99, "--stop_after", 1).stderr.split("\n")
     assert any(all(flag in line for flag in flags) for line in lines)
+
+
+def test_a_run_with_negatives_takes_each_advice_on_memory_in_turn(tmp_path):
+    stage = make_stage("patch_contrast", tmp_path / "data")
+    command = [stage.script, *stage.command(), "--out_dir", tmp_path / "run"]
+    for flags in ("--grad_checkpointing", "--batch_size 2 --gradient_accumulation_steps 8"):
+        said = run_faulty({"no_memory_at_pass": 5}, *command, code=1).stderr
+        advice = said.rpartition(", add ")[2]
+        assert advice.startswith(flags)
+        command += shlex.split(advice)
+    assert "resuming from" in run(*command, "--stop_after", 5).stdout
 
 
 def test_the_folder_is_locked_while_the_vqgan_trains(tmp_path):

@@ -1,6 +1,7 @@
 """The guarantees of a run, through the command line of a toy script."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -282,8 +283,18 @@ def test_lasting_nan_under_fp16_stops_both_ranks_and_saves_no_bad_weights(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
-def test_out_of_memory_gives_advice():
-    assert "--gradient_accumulation_steps" in run(TOY, "--fault", "oom", "--at", 1, code=1).stderr
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 8])
+def test_out_of_memory_names_flags_that_go_on_with_the_same_losses(tmp_path, step):
+    flags = ["--norm", 0, "--size", 60, "--stop_after", 12, "--save_every", 2]
+    fault = ["--fault", "oom", "--at", step]
+    said = run(TOY, *flags, *fault, cwd=tmp_path, code=1).stderr
+    (folder,) = tmp_path.glob("runs/toy/*")
+    advice = shlex.split(said.partition("To keep the recipe, add ")[2])
+    assert advice[:4] == ["--batch_size", "3", "--gradient_accumulation_steps", "4"]
+    assert ("resuming" in run(TOY, *flags, *advice).stdout) == (step > 1)
+    run(TOY, *flags, "--out_dir", tmp_path / "whole")
+    assert column(folder, "loss") == pytest.approx(column(tmp_path / "whole", "loss"), rel=1e-4)
 
 
 def test_mixed_precision_follows_fp32_and_may_change_on_resume(plain, tmp_path):

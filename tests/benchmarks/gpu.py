@@ -2,7 +2,7 @@
 
 bash launch.sh gpu [--device cpu]
 
-It downloads nothing. Each part is cut off at a limit, and those add up to under ten minutes.
+It downloads nothing. Each part is cut off at a limit. On 16 cores, they total under ten minutes.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from tests.benchmarks.cases import SCRIPTS, flags_for
 from tests.benchmarks.sample_timer import enter_past_the_first_evaluation
 
 ROOT = Path(__file__).parents[2]
-LIMITS = {"tests": 150, "stage": 48, "norm": 30}  # seconds, on a GPU
+LIMITS = {"tests": 150, "stage": 48, "norm": 30}  # seconds, on a GPU with 16 cores
 STAGES = [*SCRIPTS, "vqgan, channels-last"]
 NORM_SHAPES = {"cuda": [(16, 256, 56, 56), (1024, 2048)], "cpu": [(4, 16, 8, 8), (64, 32)]}
 
@@ -46,7 +46,7 @@ def synchronise():
 def run_tests(limit):
     """Return whether they passed."""
     files = [path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text()]
-    processes = min(machine.loader_workers() // 2, 8)
+    processes = min(machine.cores() // 2, 8)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(processes), *files]
     with subprocess.Popen([*command, "--tb=short"], cwd=ROOT) as tests:
         try:
@@ -66,9 +66,9 @@ def time_stage(stage, flags, seconds, results):
     def timed_batches(run, loader):
         loader.total_steps = 10**9  # the files are few
         run.args.eval_every = run.args.export_every = 10**9
-        stream = batches(run, loader)
+        stream, workers = batches(run, loader), loader.workers(loader.batch_size)
         deadline = time.perf_counter() + seconds
-        for _ in range(2 * run.args.workers + 2):  # past cuDNN's search and the batches in stock
+        for _ in range(2 * workers + 2):  # past cuDNN's search and the batches in stock
             yield next(stream)
             if time.perf_counter() > deadline:
                 break
@@ -81,7 +81,7 @@ def time_stage(stage, flags, seconds, results):
             steps += 1
         spent, size = synchronise() - start, run.args.global_batch
         speed, memory, wait = steps * size / spent, peak_memory() / 2**30, sum(waits) / spent
-        results.put(f"{size} | {run.args.workers} | {speed:.2f} | {memory:.1f} GB | {wait:.0%}")
+        results.put(f"{size} | {workers} | {speed:.2f} | {memory:.1f} GB | {wait:.0%}")
         sys.exit(0)  # with no checkpoint
 
     def timed_loading(loader, first, last):
@@ -131,6 +131,15 @@ def time_norms(rank, device_type, store, results):
     os._exit(0)  # as a script's ranks do
 
 
+def name_gpu(results):
+    """In a process of its own, since a CUDA context keeps memory, or a whole exclusive GPU."""
+    try:
+        machine.check_gpu(torch.device("cuda"))
+        results.put(torch.cuda.get_device_name())
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+
+
 def in_new_processes(function, arguments_of_each, limit):
     """What the processes put in their queue, or None if they fail or overrun the limit."""
     forks = multiprocessing.get_context("forkserver")
@@ -153,7 +162,8 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     about = "by default published on a GPU, and on the CPU tiny models on the same files"
     parser.add_argument("--size", choices=["published", "tiny"], help=about)
-    parser.add_argument("--patience", default=1.0, type=float, help="a factor on the time limits")
+    about = "a factor on the time limits; by default, as many times as the cores go into 16"
+    parser.add_argument("--patience", default=max(1, 16 / machine.cores()), type=float, help=about)
     args = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}  # for the processes below
     is_gpu = args.device == "cuda"
@@ -161,13 +171,13 @@ def main():
     limits = {part: round(limit * args.patience) for part, limit in LIMITS.items()}
     try:
         gpus = machine.count_gpus(required=True) if is_gpu else 0
-        if is_gpu:
-            machine.check_gpu(torch.device("cuda"))
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
+    if is_gpu and not (card := in_new_processes(name_gpu, [()], limits["stage"])):
+        parser.exit(2)
 
     passed = run_tests(limits["tests"])
-    hardware = f"{gpus} x {torch.cuda.get_device_name()}" if is_gpu else "CPU"
+    hardware = f"{gpus} x {card}" if is_gpu else "CPU"
     lines = [
         f"{hardware}, torch {torch.__version__}, {size} size. The tests marked gpu "
         + (("passed." if is_gpu else "were skipped.") if passed else "DID NOT PASS."),
