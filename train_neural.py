@@ -14,6 +14,7 @@ The manual is docs/neural.md.
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -212,7 +213,7 @@ def settle(args: Namespace) -> None:
 # A study has the stimuli (the images that were shown) and subjects. A subject's `train` and `val`
 # splits each have `images`, as indices into the stimuli, and `responses` [images, voxels].
 
-NOISE_UNIT = 30  # noise is stored as int8, in which this is one standard deviation
+NOISES = 2**22  # how many different images of noise there are
 
 
 class Images:
@@ -245,7 +246,7 @@ class Samples:
         image   uint8 [B, 3, S, S]  pixels from 0 to 255, neither augmented nor normalised yet
         gain    float32 [B]         a factor on the brightness
         offset  int64 [B, 2]        a shift (dy, dx) in pixels
-        noise   int8 [B, 3, S, S]   standard normal noise, times NOISE_UNIT
+        noise   int64 [B]           which image of `noise_images` to add
         target  float32 [B, V]      NaN where a subject did not see the image or a voxel is unusable
 
     Given the stimuli's `features`, a batch holds only those, as float32 [B, D], and the target.
@@ -273,8 +274,7 @@ class Samples:
         return len(self.shown)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        args = self.args
-        stimulus = self.shown[index]
+        args, stimulus = self.args, self.shown[index]
         responses = [
             split.responses[row] if row >= 0 else np.full_like(split.responses[0], np.nan)
             for split, row in zip(self.splits, self.rows[stimulus], strict=True)
@@ -284,22 +284,29 @@ class Samples:
             return {"features": self.features[stimulus], "target": target}
 
         # The augmentation is drawn here, and `augmented` applies it on the device.
-        pixels = torch.tensor(self.resized[stimulus])  # [3, S, S]
-        noise = NOISE_UNIT * torch.randn(pixels.shape)
         return {
-            "image": pixels,
+            "image": torch.from_numpy(self.resized[stimulus].copy()),
             "gain": np.float32(rng.uniform(1 - args.gain, 1 + args.gain)),
             "offset": rng.integers(-args.shift, args.shift + 1, size=2),
-            "noise": noise.round().clamp(-127, 127).to(torch.int8),
+            "noise": rng.integers(NOISES),
             "target": target,
         }
+
+
+@cache
+def noise_images(size: int, device: torch.device) -> Tensor:
+    """Standard normal [NOISES, size], as windows into one fixed series that stays on the device.
+    Noise that the device drew for a whole batch would depend on how the samples are batched."""
+    series = np.random.default_rng(0).standard_normal(NOISES + size - 1, np.float32)
+    return torch.from_numpy(series).to(device).unfold(0, size, 1)
 
 
 def augmented(batch: Batch, tower: towers.Tower, args: Namespace) -> Tensor:
     """The model's input: the batch's images shifted, scaled, normalised and with noise added."""
     pixels = augment.shift(batch["image"], batch["offset"])  # uint8 [B, 3, S, S]
     pixels = pixels * batch["gain"].view(-1, 1, 1, 1)  # float32 from here on
-    return tower.normalise(pixels).add_(batch["noise"], alpha=args.noise / NOISE_UNIT)
+    noise = noise_images(pixels[0].numel(), pixels.device)[batch["noise"]].view(pixels.shape)
+    return tower.normalise(pixels).add_(noise, alpha=args.noise)
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -582,10 +589,6 @@ def train_ridge(
     with Run(args, study.description, model=model, about=about, seen=study.seen()) as run:
         if run.step:
             return log.info("this run is already complete")
-        means = np.hstack([subject.train.responses.mean(0) for subject in study.subjects])
-        model.linear.weight.zero_()  # step 0 has the fit of an infinite penalty
-        model.linear.bias.copy_(torch.from_numpy(means).nan_to_num(0, 0, 0))
-        run.log_eval(evaluate(model, study.subjects, features)[0])
         for subject in study.subjects:
             first = ridge.fit_subject(model, subject, features, args)
             ridge.cross_validate(model, subject, features, args)  # if it has folds

@@ -123,7 +123,7 @@ import sys, torch, train_neural
 for folder in sys.argv[1:]:
     args = train_neural.parse_args(["--backbone", folder, "--image_size=32", "--layers=none"])
     tower, pixels = train_neural.Tower(args), torch.randint(256, (1, 3, 32, 32))
-    features = tower(tower.normalise(pixels))
+    features = tower(tower.normalise(pixels).contiguous(memory_format=torch.channels_last))
     stored = tower.spec, tower.state_dict(), tower.fingerprint(), pixels, features
     torch.save(stored, f"{folder}.pt")
 """

@@ -5,10 +5,13 @@ python -m tests.benchmarks.neural [cache | folds [VOXELS] | noise]
 """
 
 import multiprocessing
+import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +29,7 @@ from common.methods.neural import ridge
 from common.row_cache import RowCache
 from tests import helpers
 from tests.benchmarks.timing import best_time
+from tests.methods.neural.helpers import rows_of
 from tests.methods.neural.series import write_study
 from train_neural import parse_args
 
@@ -47,8 +51,7 @@ def simulate(voxels):
 
 
 def ours(x, y, cv="auto"):
-    fit = ridge.fit_ridge(x, y, ALPHAS, cv=cv)
-    return lambda new: F.linear(new, fit.weight, fit.bias)
+    return ridge.Ridge(x, [y.numpy()], rows_of(y), Namespace(alphas=[*ALPHAS], cv=cv)).fit().predict
 
 
 def ours_exact(x, y):
@@ -81,17 +84,47 @@ def peak_gigabytes():
     return peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
 
 
-def one_fit(folder, voxels):
-    """Also leaves the data in `folder`."""
+def write_data(folder, voxels):
     data = simulate(voxels)
     np.save(folder / "features.npy", data[0])
     np.save(folder / "responses.npy", data[1])
+    return data
+
+
+def folds_command(folder, out_dir):
+    flags = [f"--{name}={folder / name}.npy" for name in ("features", "responses")]
+    flags += ["--solver=ridge", "--folds=5", "--device=cpu", f"--out_dir={out_dir}"]
+    return ["train_neural.py", *flags]
+
+
+def folds_ratio(release_folder, scratch_folder):
+    """CPU seconds of the whole command with five folds of 8,000 voxels: ours, and the release's."""
+    with tempfile.TemporaryDirectory(dir=scratch_folder) as name:
+        folder = Path(name).resolve()
+        write_data(folder, 8000)
+
+        def seconds(checkout, run):
+            env = os.environ | {"PYTHONPATH": str(Path(checkout).resolve()), "OMP_NUM_THREADS": "1"}
+            command = [sys.executable, *folds_command(folder, folder / run)]
+            before = os.times()
+            result = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
+            after = os.times()
+            assert result.returncode == 0, result.stderr
+            user = after.children_user - before.children_user
+            return user + after.children_system - before.children_system
+
+        return seconds(helpers.ROOT, "ours"), seconds(release_folder, "release")
+
+
+def one_fit(folder, voxels):
+    """Also leaves the data in `folder`."""
+    data = write_data(folder, voxels)
     return *measure(ours, data), peak_gigabytes()
 
 
 def five_folds(folder):
     """CPU seconds of the folds with their scores, statistics and tables, and of the whole command,
-    which also reads and fingerprints the files, scores step 0 and fits the model on all."""
+    which also reads and fingerprints the files and fits the model on all."""
     parts = []
 
     def timed(function):
@@ -99,9 +132,7 @@ def five_folds(folder):
 
     ridge.cross_validate = timed(ridge.cross_validate)
     train_neural.validate = timed(train_neural.validate)
-    flags = [f"--{name}={folder / name}.npy" for name in ("features", "responses")]
-    flags += ["--solver=ridge", "--folds=5", "--device=cpu", f"--out_dir={folder / 'run'}"]
-    sys.argv = ["train_neural.py", *flags]
+    sys.argv = folds_command(folder, folder / "run")
     start = time.process_time()
     with suppress(SystemExit):
         train_neural.main()

@@ -10,8 +10,7 @@ from typing import IO, Any
 from zipfile import ZipFile
 
 import numpy as np
-import scipy.io
-import scipy.sparse
+import scipy
 
 from common import log
 from common.data.tables import FILE_BYTES
@@ -175,7 +174,7 @@ def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> 
         array = found[names[0]]
         limit = max(FILE_BYTES, path.stat().st_size)  # what is not packed may have any size
         check_size(path, math.prod(array.shape) * array.dtype.itemsize, limit)
-        values = array.toarray() if scipy.sparse.issparse(array) else np.asarray(array)
+        values = array.toarray() if hasattr(array, "toarray") else np.asarray(array)
     if kind == "matlab" and values.dtype.kind == "U":
         return np.char.rstrip(values)  # rows of characters are padded
     # MATLAB wrote NSD's betas too, in its own order of axes.

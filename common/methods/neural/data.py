@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy import fft, ndimage
 from torch import Tensor
 
 from common import checkpoint, distributed, log, precision
@@ -105,9 +105,9 @@ def smooth_resize(pixels: np.ndarray, side: int) -> np.ndarray:
     against aliasing, then linear interpolation, both with mirrored edges."""
     factors = np.array(pixels.shape[:2]) / side
     planes = pixels.transpose(2, 0, 1).astype(np.float32)
-    planes = ndimage.gaussian_filter(planes, [0, *(factors - 1).clip(0) / 2], mode="mirror")
-    zoomed = [ndimage.zoom(x, 1 / factors, order=1, mode="mirror", grid_mode=True) for x in planes]
-    return np.stack(zoomed)
+    planes = scipy.ndimage.gaussian_filter(planes, [0, *(factors - 1).clip(0) / 2], mode="mirror")
+    linear = {"order": 1, "mode": "mirror", "grid_mode": True}
+    return np.stack([scipy.ndimage.zoom(plane, 1 / factors, **linear) for plane in planes])
 
 
 @dataclass
@@ -161,7 +161,7 @@ class Split:
         """The mask of the rows that may be trained on, if those in this mask are scored."""
         if self.has_offsets:
             scored = np.isin(self.groups, self.groups[scored])
-        return ~ndimage.maximum_filter1d(scored, 2 * self.gap + 1, mode="constant")
+        return ~(scipy.ndimage.maximum_filter1d(scored, 2 * self.gap + 1) if self.gap else scored)
 
     def shuffled(self, rng: np.random.Generator, strata: np.ndarray) -> np.ndarray:
         """A random order within each of the `strata`, in which related rows stay together."""
@@ -484,8 +484,8 @@ def some_columns(values: np.ndarray) -> np.ndarray:
 def _memory(values: np.ndarray) -> int:
     """The lag at which the autocorrelation of [rows, columns] has died away; 1 if there is none."""
     columns = values[:, some_columns(values)].astype(np.float64)
-    spectrum = np.abs(fft.rfft(columns - columns.mean(0), 2 * len(values), axis=0)) ** 2
-    covariance = fft.irfft(spectrum.sum(1))
+    spectrum = np.abs(np.fft.rfft(columns - columns.mean(0), 2 * len(values), axis=0)) ** 2
+    covariance = np.fft.irfft(spectrum.sum(1))
     return 1 + int(np.argmax(covariance[1:] <= _UNRELATED * covariance[0]))
 
 

@@ -82,9 +82,7 @@ class Tower(nn.Module):
 
     def parts(self, images: Tensor) -> list[Tensor]:
         """The embedding, then each layer's pooled map: all [B, features], and not yet scaled."""
-        if images.is_cuda:
-            images = images.contiguous(memory_format=torch.channels_last)
-        embedding = self.net(images).float()
+        embedding = self.net(images.contiguous(memory_format=torch.channels_last)).float()
         if silent := [layer for layer in self.layers if layer not in self._maps]:
             raise UserError(f"--layers: no spatial map comes out of {some(silent)}; name another")
         return [embedding, *(self._maps.pop(layer) for layer in self.layers)]

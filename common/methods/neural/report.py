@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 import nibabel
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import stats
 from torch import Tensor
 
 from common import log, report
@@ -239,7 +239,7 @@ class BankTags:
             for image, own in sorted(tags.items())
         }
         self.counts = Counter(tag for own in self.tags.values() for tag in own)
-        self._tail, self._null_of = cache(stats.hypergeom.sf), cache(self._null)
+        self._tail, self._null_of = cache(scipy.stats.hypergeom.sf), cache(self._null)
 
     def over_represented(self, images: Sequence[int]) -> list[tuple]:
         """Rows of _TAG_COLUMNS, the surest first. p is the chance that any tag stands out so much

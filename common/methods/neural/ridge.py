@@ -20,7 +20,8 @@ from common.methods.neural.data import Split, Subject, some_columns
 from common.methods.neural.scores import score_voxels
 
 _ALPHAS = np.logspace(-2, 4, 13)
-_CHUNK = 2**23  # target values in the work space at a time
+_CHUNK = 2**22  # target values in the work space at a time
+_PILES = 10  # sums are kept for each fold, but more folds share so many piles, to bound the memory
 _FEW_STIMULI = 50  # a smaller study is quick enough to fit so often that its mean r has a test too
 _REFITS = 199
 _NULL_COLUMNS = 5000  # shuffled voxels in one fit
@@ -35,52 +36,73 @@ class RidgeFit:
     errors: Tensor  # [targets, alphas], cross-validated mean squared errors
     r2: Tensor  # [targets], the cross-validated share of variance explained at the chosen penalty
 
+    def predict(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
 
-def fit_ridge(
-    x: Tensor,
-    y: Tensor,
-    alphas: Sequence[float],
-    counts: Tensor | None = None,
-    cv: str = "auto",
-    rows: np.ndarray | slice = slice(None),
-) -> RidgeFit:
-    """Minimise sum_i counts_i (y_i - w x_i - b)^2 + alpha |w|^2 over `rows`, for each column of y.
 
-    `cv` is "loo", the exact leave-one-out error, or "gcv", which gives every row the mean leverage
-    and so needs no pass over the data for each penalty. "auto" takes "gcv" given at least ten rows
-    a feature, where leverages are small and the two hardly differ.
+class Ridge:
+    """Minimises sum_i repeats_i (y_i - w x_i - b)^2 + alpha |w|^2, for each column y of `targets`.
 
-    The work is done on the device and in the precision of `x`. `y` may stay on the CPU, and a
+    --cv is "loo", the exact leave-one-out error, or "gcv", which gives every row the mean leverage
+    and so needs only sums over the rows. "auto" takes "gcv" given at least ten rows a feature,
+    where leverages are small and the two hardly differ.
+
+    The work is done on the device and in the precision of `x`. The targets stay on the CPU, and a
     column with NaN affects no other. All ranks call this with the same data, and share the columns.
     """
-    counts = torch.ones(len(x)) if counts is None else counts
-    x, counts = x[rows], counts[rows]
-    if cv == "auto":
-        cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
-    targets = y.shape[1]
-    weight, errors = x.new_zeros(targets, x.shape[1]), x.new_zeros(targets, len(alphas))
-    bias, variance = x.new_zeros(targets), x.new_zeros(targets)
 
-    # TF32 has three digits, and neighbouring penalties often differ in the fourth.
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    solve = _solver(x, counts.to(x.device), alphas, cv)
-    width = max(1, _CHUNK // len(x))
-    for start in range(0, targets, width)[distributed.rank() :: distributed.world_size()]:
-        part = slice(start, start + width)
-        weight[part], bias[part], errors[part], variance[part] = solve(y[:, part][rows].to(x))
-    torch.set_float32_matmul_precision(precision)
-    weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
+    def __init__(self, x: Tensor, targets: list[np.ndarray], split: Split, args: Namespace) -> None:
+        self.origin, self.counts = x.mean(0), torch.from_numpy(split.repeats).to(x)
+        self.x, self.alphas, self.cv = x - self.origin, sorted({*(args.alphas or _ALPHAS)}), args.cv
+        width = max(1, _CHUNK // len(x))
+        self.blocks = [block for y in targets for block in torch.from_numpy(y).split(width, dim=1)]
+        self.piles = np.zeros(len(x), int) if split.folds is None else split.folds % _PILES
+        self._kept: dict[int, tuple[Tensor, dict]] = {}  # a block's means, and each pile's sums
 
-    lowest, choice = errors.min(1)
-    alpha = x.new_tensor(alphas)[choice].where(lowest.isfinite(), torch.nan)
-    return RidgeFit(weight, bias, alpha, errors, 1 - lowest / variance)
+    def fit(self, rows: np.ndarray | None = None) -> RidgeFit:
+        """To all rows, or to those of this mask."""
+        rows = np.ones(len(self.x), bool) if rows is None else rows
+        x, cv, ends = self.x[rows], self.cv, np.cumsum([0, *(y.shape[1] for y in self.blocks)])
+        if cv == "auto":
+            cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
+        weight, errors = x.new_zeros(ends[-1], x.shape[1]), x.new_zeros(ends[-1], len(self.alphas))
+        bias, variance = x.new_zeros(2, ends[-1])
+
+        # TF32 has three digits, and neighbouring penalties often differ in the fourth.
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        solve = _solver(x, self.counts[rows], self.alphas, cv)
+        for block in range(len(self.blocks))[distributed.rank() :: distributed.world_size()]:
+            part = slice(ends[block], ends[block + 1])
+            given = self._sums(block, rows) if cv == "gcv" else [self.blocks[block][rows].to(x)]
+            weight[part], bias[part], errors[part], variance[part] = solve(*given)
+        torch.set_float32_matmul_precision(precision)
+        weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
+
+        lowest, choice = errors.min(1)
+        alpha = x.new_tensor(self.alphas)[choice].where(lowest.isfinite(), torch.nan)
+        return RidgeFit(weight, bias - weight @ self.origin, alpha, errors, 1 - lowest / variance)
+
+    def _sums(self, block: int, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """A block's means, and the weighted sums of y, y^2 and x y over `rows`, with y less those
+        means. Each pile of rows is read once. Only a pile that `rows` cut has some read again."""
+
+        def over(some: np.ndarray, mean: Tensor) -> Tensor:
+            x, y = self.x[some], self.blocks[block][some].to(mean).sub_(mean)
+            weighted = y * self.counts[some, None]
+            return torch.vstack([weighted.sum(0), y.mul_(weighted).sum(0), x.T @ weighted])
+
+        if block not in self._kept:
+            mean = self.blocks[block].to(self.x).mean(0)
+            self._kept[block] = mean, {n: over(self.piles == n, mean) for n in set(self.piles)}
+        (mean, sums), piles = self._kept[block], np.unique(self.piles[rows])
+        return mean, sum(sums[n] for n in piles) - over(np.isin(self.piles, piles) & ~rows, mean)
 
 
 def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) -> Callable:
     """Does the work that depends on the features alone. That is in float64, and from the smaller of
     the two Gram matrices, so there may be more features than rows."""
-    shares = counts.double() / counts.sum()  # [rows]
+    shares = counts.double() / counts.double().sum()  # [rows]
     scale = counts.double().sqrt()[:, None]  # [rows, 1]
     centre = shares @ features.double()  # [features]
     x = (features - centre).mul_(scale)  # centred and weighted, [rows, features]
@@ -89,72 +111,68 @@ def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) 
     values, vectors = torch.linalg.eigh(x.T @ x if tall else x @ x.T)
     kept = values > 1e-12 * values[-1].clamp(min=1e-12)
     values, vectors = values[kept], vectors[:, kept]
-    basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
-    to_weights = vectors * values.sqrt() if tall else x.T @ basis  # [features, rank]
+    to_weights = (vectors * values.sqrt() if tall else x.T @ vectors).to(features)
 
     # Residuals and leverages are built from what each penalty leaves unfitted. Subtracting a
     # near-perfect fit instead would leave only rounding errors.
     penalties = x.new_tensor(alphas)[:, None]
-    unfitted = penalties / (values + penalties)  # [alphas, rank]
-    spans_all = len(values) >= len(x) - 1  # then no target lies outside the basis
-    outside = 0 if spans_all else (1 - shares - basis.square().sum(1)).clamp(min=0)
-    slack = (outside + unfitted @ basis.square().T).to(features)  # 1 - leverage, [alphas, rows]
-    basis, unfitted, to_weights = (each.to(features) for each in (basis, unfitted, to_weights))
+    unfitted = (penalties / (values + penalties)).to(features)  # [alphas, rank]
+    spare = max(0, len(x) - 1 - len(values))  # the dimensions of a target outside the basis
 
-    def solve(y: Tensor) -> tuple[Tensor, ...]:
-        """Weights, biases, each penalty's errors, and the variances, for some targets."""
+    def solution(mean: Tensor, total: Tensor, inside: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
+        """Weights, biases, each penalty's errors, and the variances, for some targets.
+        `inside` [rank, targets] has their coordinates in the basis."""
+        shrunk = inside / (values + penalties).to(mean)[errors.argmin(0)].T
+        weight = (to_weights @ shrunk).T  # [targets, features]
+        return weight, mean - weight @ centre.to(mean), errors.T / len(x), total / len(x)
+
+    def from_sums(offset: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
+        mean = sums[0] / counts.sum()
+        total, products = sums[1] - mean * sums[0], sums[2:].addr(centre.to(sums), -sums[0])
+        inside = to_weights.T @ products / values.to(sums)[:, None]
+        beyond = (total - inside.square().sum(0)).clamp(min=0) if spare else 0
+        slack = (spare + unfitted.sum(1, keepdim=True)) / len(x)  # 1 - the mean leverage
+        errors = (beyond + unfitted.square() @ inside.square()) / slack**2
+        return solution(offset + mean, total, inside, errors)
+
+    if cv == "gcv":
+        return from_sums
+    basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
+    outside = (1 - shares - basis.square().sum(1)).clamp(min=0) if spare else 0
+    slack = (outside + unfitted.double() @ basis.square().T).to(features)  # 1 - leverage
+    basis = basis.to(features)
+
+    def from_rows(y: Tensor) -> tuple[Tensor, ...]:
         mean = shares.to(y) @ y
         y = (y - mean).mul_(scale.to(y))  # centred and weighted, [rows, targets]
-        total = y.square().sum(0)
-        inside = basis.T @ y  # the targets' coordinates in the basis, [rank, targets]
-        if cv == "gcv":
-            beyond = 0 if spans_all else (total - inside.square().sum(0)).clamp(min=0)
-            errors = (beyond + unfitted.square() @ inside.square()) / slack.mean(1)[:, None] ** 2
-        else:
-            rest = torch.zeros_like(y) if spans_all else y - basis @ inside
-            errors = y.new_empty(len(alphas), y.shape[1])
-            for row, share in enumerate(unfitted):
-                residuals = rest.addmm(basis, share[:, None] * inside)
-                errors[row] = slack[row] ** -2 @ residuals.square_()
-        shrunk = inside / (values + penalties).to(y)[errors.argmin(0)].T  # [rank, targets]
-        weight = (to_weights @ shrunk).T  # [targets, features]
-        return weight, mean - weight @ centre.to(y), errors.T / len(y), total / len(y)
+        inside = basis.T @ y
+        rest = y - basis @ inside if spare else torch.zeros_like(y)
+        errors = y.new_empty(len(alphas), y.shape[1])
+        for row, share in enumerate(unfitted):
+            errors[row] = slack[row] ** -2 @ rest.addmm(basis * share, inside).square_()
+        return solution(mean, y.square().sum(0), inside, errors)
 
-    return solve
+    return from_rows
 
 
-def _fit_voxels(tower: Any, features: Tensor, split: Split, rows: Any, args: Namespace) -> RidgeFit:
-    """Without --blend, cross-validation also picks each voxel's features: the embedding, the layers
-    or both. One penalty for all of them could not switch off a kind that is of no use."""
-    responses, repeats = torch.from_numpy(split.responses), torch.from_numpy(split.repeats)
-    alphas = sorted(set(args.alphas or _ALPHAS))
-    best = fit_ridge(features, responses, alphas, repeats, args.cv, rows)
-    border = tower.embedding_width
-    for columns in (slice(border), slice(border, None)) if tower.layers and not args.blend else ():
-        fit = fit_ridge(features[:, columns], responses, alphas, repeats, args.cv, rows)
-        better = fit.r2 > best.r2  # bool [voxels]
-        best.weight[better] = 0
-        best.weight[better, columns] = fit.weight[better]
-        for name in ("bias", "alpha", "errors", "r2"):
-            getattr(best, name)[better] = getattr(fit, name)[better]
-    return best
+def _parts(tower: Any, args: Namespace) -> tuple[list[slice], float]:
+    """The features of each fit, and a factor on them. A blend has the embedding and each layer, at
+    length 1. Otherwise a voxel picks both, the embedding or the layers: one penalty for all of them
+    could not switch off a kind that is of no use."""
+    if not tower.layers:
+        return [slice(None)], 1
+    ends = np.cumsum([0, *tower.widths]).tolist()
+    if args.blend:
+        return list(map(slice, ends, ends[1:])), len(tower.widths) ** 0.5
+    return [slice(None), slice(ends[1]), slice(ends[1], None)], 1
 
 
-def _parts(tower: Any, features: Tensor, args: Namespace) -> list[Tensor]:
-    """What gets a fit of its own. With --blend, the embedding and each layer, at length 1."""
-    if not (args.blend and tower.layers):
-        return [features]
-    return [part * len(tower.widths) ** 0.5 for part in features.split(tower.widths, dim=1)]
-
-
-def _predict(fit: RidgeFit, features: Tensor) -> Tensor:
-    return F.linear(features, fit.weight, fit.bias)
-
-
-def _shares(fits: list[RidgeFit]) -> Tensor:
+def _shares(fits: list[RidgeFit], args: Namespace) -> Tensor:
     """[parts, voxels]: how much each fit counts for a voxel, by its cross-validated error."""
     errors = torch.stack([fit.errors.amin(1) for fit in fits]).clamp(min=1e-37)
-    return (-_SHARPNESS * errors.log()).softmax(0)
+    if args.blend:
+        return (-_SHARPNESS * errors.log()).softmax(0)
+    return F.one_hot(errors.argmin(0), len(fits)).T.to(errors)
 
 
 def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor]) -> None:
@@ -165,18 +183,18 @@ def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor]) ->
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> RidgeFit:
     """Fill in the subject's read-out, and note each voxel's penalty. Return the first fit."""
     tower, device, train = model.tower, distributed.device(), subject.train.readable(features)
-    parts = _parts(tower, features[train.images].to(device), args)
-    fits = [_fit_voxels(tower, x, train, slice(None), args) for x in parts]
-    shares, voxels = _shares(fits), model.columns[subject.name]
+    (parts, scale), x = _parts(tower, args), features[train.images].to(device)
+    fits = [Ridge(scale * x[:, part], [train.responses], train, args).fit() for part in parts]
+    voxels = model.columns[subject.name]
+    weight, bias = model.linear.weight[voxels].zero_(), model.linear.bias[voxels].zero_()
+    for part, fit, share in zip(parts, fits, _shares(fits, args), strict=True):
+        weight[:, part].addcmul_(fit.weight, share[:, None], value=scale)
+        bias.addcmul_(fit.bias, share)
     usable = model.usable[voxels]
-    model.linear.bias[voxels][usable] = 0
-    weights = model.linear.weight[voxels].split([x.shape[1] for x in parts], dim=1)
-    for weight, fit, share in zip(weights, fits, shares, strict=True):
-        weight[usable] = fit.weight[usable].mul_(share[usable, None] * len(fits) ** 0.5)
-        model.linear.bias[voxels][usable] += (share * fit.bias)[usable]
-    if len(fits) > 1 and subject.val.folds is None:
-        scored = _parts(tower, features[subject.val.images].to(device), args)
-        _score_parts(tower, subject, map(_predict, fits, scored))
+    weight[~usable], bias[~usable] = 0, 0
+    if args.blend and tower.layers and subject.val.folds is None:
+        scored = (scale * features[subject.val.images, part].to(device) for part in parts)
+        _score_parts(tower, subject, map(RidgeFit.predict, fits, scored))
 
     r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
@@ -193,52 +211,50 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
 
 
-def _predict_folds(tower: Any, parts: list[Tensor], split: Split, args: Namespace) -> list[Tensor]:
-    """[stimuli, voxels] on the CPU: each fold's rows, from fits to the other folds. The blend comes
-    first and, if there are several parts, each of them follows."""
-    predicted = [torch.empty(split.responses.shape) for _ in range(len(parts) + (len(parts) > 1))]
-    for fold in np.unique(np.asarray(split.folds)):
-        inside = split.folds == fold
-        others = np.flatnonzero(split.apart_from(inside))
-        refuse_if(not len(others), "--folds: the gaps leave nothing to fit on. Take more.")
-        fits = [_fit_voxels(tower, x, split, others, args) for x in parts]
-        alone = [_predict(fit, x[inside]) for fit, x in zip(fits, parts, strict=True)]
-        blend = (_shares(fits)[:, None] * torch.stack(alone)).sum(0)
-        for whole, rows in zip(predicted, [blend, *alone], strict=False):
-            whole[inside] = rows.cpu()
-    return predicted
+def _shuffled_responses(split: Split) -> np.ndarray:
+    """[stimuli, refits, some voxels]. The null is the r that the whole procedure gives these."""
+    responses = split.responses[:, some_columns(split.responses)]
+    size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
+    refits = _REFITS if len(responses) < _FEW_STIMULI else size // responses.shape[1]
+    rng = np.random.default_rng(0)
+    runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
+    return np.stack([responses[split.shuffled(rng, runs)] for _ in range(refits)], axis=1)
 
 
 def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
     """If the subject has folds, fit ridge regression without each, with all its choices."""
-    split = subject.val
+    split, tower = subject.val, model.tower
     if split.folds is None:
         return
     model.read_out(subject.name)  # refuses an edited model, which the folds would not be fits of
     log.info(f"{subject.name}: fitting {len(set(split.folds))} folds")
-    parts = _parts(model.tower, features[split.images].to(model.usable.device), args)
-    if len(parts) > 1:  # a rotation changes no prediction, and leaves no more columns than rows
+    columns, scale = _parts(tower, args)
+    parts = [scale * features[split.images, each].to(model.usable.device) for each in columns]
+    if features.shape[1] > len(split.images):  # a rotation leaves no more columns than rows
         parts = [torch.linalg.qr(x.double().T, "r").R.T.float() for x in parts]
-    subject.cross_validated, *alone = _predict_folds(model.tower, parts, split, args)
-    subject.cross_validated[:, ~split.usable()] = torch.nan
-    if alone:
-        _score_parts(model.tower, subject, alone)
+    shuffled = _shuffled_responses(split)
+    noise = replace(split, responses=shuffled.reshape(len(shuffled), -1))
+    # Side by side, the responses and the null share each fold's decomposition.
+    ridges = [Ridge(x, [split.responses, noise.responses], split, args) for x in parts]
 
-    # The null is the r of the whole procedure when the responses are shuffled.
-    voxels = some_columns(split.responses)
-    size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
-    refits = _REFITS if len(split.images) < _FEW_STIMULI else size // len(voxels)
-    responses = split.responses[:, voxels]
-    rng = np.random.default_rng(0)
-    runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
-    together = _NULL_COLUMNS // len(voxels)  # side by side, they share each fold's decomposition
-    null = []
-    for done in range(0, refits, together):
-        copies = min(together, refits - done)
-        shuffled = np.hstack([responses[split.shuffled(rng, runs)] for _ in range(copies)])
-        noise = replace(split, responses=shuffled)
-        null.append(score_voxels(_predict_folds(model.tower, parts, noise, args)[0], noise)["r"])
-    subject.null_r = np.concatenate(null).reshape(refits, len(voxels))
+    voxels, has_parts = split.responses.shape[1], args.blend and tower.layers
+    predicted, null = torch.empty(split.responses.shape), torch.empty(noise.responses.shape)
+    alone = torch.empty(len(parts) if has_parts else 0, *predicted.shape)
+    for fold in np.unique(split.folds):
+        inside = split.folds == fold
+        others = split.apart_from(inside)
+        refuse_if(not others.any(), "--folds: the gaps leave nothing to fit on. Take more.")
+        fits = [each.fit(others) for each in ridges]
+        own = torch.stack([fit.predict(x[inside]) for fit, x in zip(fits, parts, strict=True)])
+        alone[:, inside] = own[: len(alone), :, :voxels].cpu()
+        blend = own.mul_(_shares(fits, args)[:, None]).sum(0).cpu()
+        predicted[inside], null[inside] = blend.tensor_split([voxels], dim=1)
+
+    predicted[:, ~split.usable()] = torch.nan
+    subject.cross_validated = predicted
+    subject.null_r = score_voxels(null, noise)["r"].reshape(shuffled.shape[1:])
+    if has_parts:
+        _score_parts(tower, subject, alone)
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy  # which loads a subpackage, slowly, only once it is used
 import torch
 import torch.nn.functional as F
-from scipy import stats
 from torch import Tensor
 
 from common import log
@@ -20,7 +20,7 @@ from common.methods.neural.data import Split, Stimuli, Subject, some_columns
 from common.methods.neural.spaces import write_map
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
-_BLOCK = 2**21  # responses at a time, to keep copies small
+_BLOCK = 2**20  # responses at a time, to keep copies small
 _NULL_SIZE = 200_000  # permuted values of r, from all voxels together
 _ORDERS = 200  # the fewest different permutations
 _RESAMPLES = 1000
@@ -64,13 +64,11 @@ def score_voxels(predicted: Tensor, val: Split, ceiling: np.ndarray | None = Non
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
     measured = torch.from_numpy(val.responses)
     order = torch.randperm(len(measured), generator=torch.Generator().manual_seed(0))
-    others = torch.empty_like(order)
-    others[order] = order.roll(1)  # one cycle through the images, so none keeps its prediction
+    others = order.roll(1)[order.argsort()]  # one cycle, so no image keeps its prediction
 
     table = torch.empty(3, measured.shape[1], dtype=torch.float64)
     for voxels in voxel_blocks(*measured.shape):
-        x = predicted[:, voxels].double()
-        y = measured[:, voxels].to(x)
+        x, y = predicted[:, voxels], measured[:, voxels].to(predicted)
         error = (x - y).square_().sum(0)  # [voxels]
         usable = error.isfinite() & (y.amin(0) < y.amax(0))
         r2 = 1 - error / (y - y.mean(0)).square_().sum(0)
@@ -124,7 +122,7 @@ def assess(
         x, y = _standardised(x, val.strata), _standardised(y, val.strata)
         resampled = _resampled_r(x, y, group.to(x.device), draws.to(x)).cpu()  # [resamples, voxels]
         if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
-            factor = stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) / (1 - 1 / count) ** 0.5
+            factor = scipy.special.stdtrit(count - 1, 0.975) / 1.959964 / (1 - 1 / count) ** 0.5
             resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, factor).clamp(-1, 1)
         resampled_r += shares[:, voxels] @ resampled.T
         low[voxels], high[voxels] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
@@ -139,7 +137,8 @@ def assess(
             shuffled_r[voxels] = shuffled.mul_(y).sum(0).cpu().numpy()
 
     p[is_scored] = np.where(varies, _p_values(r, null, varies, val, refitted_null), 1)[is_scored]
-    q[is_scored] = stats.false_discovery_control(p[is_scored])
+    falling = np.flatnonzero(is_scored)[np.argsort(-p[is_scored])]  # the voxels, by their p
+    q[falling] = np.minimum.accumulate(p[falling] / np.linspace(1, 0, len(falling), endpoint=False))
     return {"r_low": low, "r_high": high, "p": p, "q": q}, resampled_r.numpy(), errors.numpy()
 
 

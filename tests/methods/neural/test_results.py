@@ -62,7 +62,7 @@ def compare(first, second, output, code=0):
 
 
 def test_scores_go_back_into_the_volume(folded):
-    assert column(folded, "val/images") == [80, 80] and column(folded, "val/score")[-1] > 30
+    assert column(folded, "val/images") == [80] and column(folded, "val/score")[-1] > 30
     image = nibabel.load(folded / "scores/subj01/r.nii.gz")
     r = image.get_fdata()
     np.testing.assert_allclose(image.affine, AFFINE)

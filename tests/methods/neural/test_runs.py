@@ -60,7 +60,7 @@ def adamw(study):
 
 
 def test_scores_are_saved_for_voxels_and_regions(ridge):
-    assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4, 4]
+    assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4]
     with np.load(ridge / "scores/subj01/voxels.npz") as scores:
         assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha", "r_low", "r_high", *"pq"}
         assert all(np.isnan(values).tolist() == BAD for values in scores.values())
@@ -70,7 +70,6 @@ def test_scores_are_saved_for_voxels_and_regions(ridge):
     regions = table(ridge / "scores/subj01/regions.csv")
     assert [row["region"] for row in regions] == ["all", "<b>/../red", "'=V2", "empty"]
     assert float(regions[1]["r_mean"]) == pytest.approx(r[0], abs=1e-6)
-    assert column(ridge, "val/r")[0] == 0 and -0.5 < column(ridge, "val/r2")[0] <= 0
     report = (ridge / "report.html").read_text()
     assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>" not in report
 
@@ -83,9 +82,9 @@ def test_resume_is_exact(study, adamw, tmp_path):
 
 
 @pytest.mark.slow
-def test_curves_start_at_step_0_and_have_baselines(ridge, adamw):
-    for folder in (ridge, adamw):
-        assert helpers.read_rows(folder)[0]["step"] == 0
+def test_curves_have_baselines_and_adamws_start_at_step_0(ridge, adamw):
+    for folder, first in ((ridge, 1), (adamw, 0)):
+        assert helpers.read_rows(folder)[0]["step"] == first
         assert {"val/r", "val/r2", "val/score"} <= set(newest(folder)["progress"]["baselines"])
 
 
@@ -285,7 +284,7 @@ def test_hdf5_with_workers(tmp_path):
     flags = [*files.write_hdf5(tmp_path), *RIDGE, "--subject_id", "1,2", "--workers", 2]
     run(*flags, "--out_dir", tmp_path / "run")
     assert column(tmp_path / "run", "val/r")[-1] > 0.8
-    assert column(tmp_path / "run", "val/voxels") == [8, 8]
+    assert column(tmp_path / "run", "val/voxels") == [8]
 
 
 @pytest.mark.parametrize("solver", [RIDGE, ADAMW], ids=["ridge", "adamw"])

@@ -108,8 +108,8 @@ def test_a_step_never_reads_the_device_and_leaves_the_tower_frozen():
     model = script.Encoder(Tower(parse()), {"a": 3, "b": 2}).to("meta").train()
     with torch.device("meta"):
         images, target = torch.zeros(4, 3, 48, 48), torch.zeros(4, 5)
-        batch = {"image": images, "noise": images, "offset": torch.zeros(4, 2).long()}
-        batch["gain"] = torch.ones(4)
+        batch = {"image": images, "offset": torch.zeros(4, 2).long()}
+        batch |= {"gain": torch.ones(4), "noise": torch.zeros(4).long()}
     inputs = script.augmented(batch, model.tower, parse())
     script.squared_error(model(inputs), target, 5).backward()
     trained = [name for name, value in model.named_parameters() if value.grad is not None]
@@ -142,12 +142,25 @@ def test_augmentation_has_the_published_ranges(tmp_path):
     assert set(np.ravel([sample["offset"] for sample in drawn])) == set(range(-4, 5))
 
     batch, tower = as_batch(drawn), Tower(args)
-    assert batch["image"].dtype == torch.uint8 and batch["noise"].dtype == torch.int8
+    assert batch["image"].dtype == torch.uint8 and batch["noise"].shape == (100,)
     images = script.Images(study.stimuli, args)
     unrounded = torch.tensor(images.load(samples.shown[0], None)["image"])
     plain = tower.normalise(unrounded * batch["gain"].view(-1, 1, 1, 1))
     noise = script.augmented(batch, tower, args) - shift(plain, batch["offset"])
     assert noise.std() == pytest.approx(0.05, rel=0.01) and noise.mean().abs() < 1e-3
+    between_samples = torch.corrcoef(noise.flatten(1)).fill_diagonal_(0)
+    assert between_samples.abs().max() < 0.07
+    assert (noise.abs() > 0.1).float().mean() == pytest.approx(0.0455, abs=0.003)  # as a Gaussian
+
+
+def test_a_samples_noise_does_not_depend_on_its_batch(tmp_path):
+    flags, _ = files.write_plain(tmp_path)
+    args = parse(*flags, "--preset=tiny")
+    samples, tower = script.Samples(read(*flags), args), Tower(args)
+    drawn = [samples.load(index, np.random.default_rng(index)) for index in range(4)]
+    together = script.augmented(as_batch(drawn), tower, args)
+    script.noise_images.cache_clear()  # as in another process
+    assert torch.equal(script.augmented(as_batch(drawn[:1:-1]), tower, args), together[[3, 2]])
 
 
 @pytest.mark.parametrize("seed", range(6))

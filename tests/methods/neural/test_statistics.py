@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import false_discovery_control
 from sklearn.linear_model import RidgeCV
 
 import train_neural as script
@@ -76,6 +77,32 @@ def test_folds_match_scikit_learn_with_penalties_chosen_inside():
         np.testing.assert_allclose(ours, peer.predict(features[inside]), atol=1e-4)
 
 
+@pytest.mark.parametrize("blend", [0, 1])
+@pytest.mark.parametrize("stimuli", [20, 150])  # rotated features; sums
+def test_folds_and_their_null_score_as_separate_fits_do(stimuli, blend, monkeypatch):
+    monkeypatch.setattr(ridge, "_REFITS", 2)
+    monkeypatch.setattr(ridge, "_FEW_STIMULI", 999)
+    widths = [3, 5] if stimuli > 20 else [3, 30]
+    tower = SimpleNamespace(layers=["a"], widths=widths, width=sum(widths))
+    features = torch.randn(stimuli, tower.width) / tower.width**0.5
+    responses = 5 * features[:, :6] + torch.randn(stimuli, 6)
+    split, args = rows_of(responses, np.arange(stimuli) % 5), parse("--folds=5", "--layers=a")
+    args.blend = blend
+    model = script.Encoder(tower, {"s": 6}).requires_grad_(False)
+    ridge.cross_validate(model, subject := Subject("s", split, split, {}), features, args)
+
+    shuffled = torch.from_numpy(ridge._shuffled_responses(split)[:, 1].copy())
+    r = scores.score_voxels(subject.cross_validated, split)["r"]
+    for measured, found in ((responses, r), (shuffled, subject.null_r[1])):
+        plain = torch.empty_like(measured)
+        for inside in (split.folds == fold for fold in range(5)):
+            others = rows_of(measured).take(~inside)
+            ridge.fit_subject(model, Subject("s", others, split, {}), features, args)
+            plain[inside] = model.respond("s", features[inside])
+        expected = scores.score_voxels(plain, rows_of(measured, split.folds))["r"]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_blend_finds_each_voxels_layer_and_nothing_in_noise():
     """Voxels 0 to 2 follow one part each, and the others none. The last part is wide."""
@@ -124,6 +151,12 @@ def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
     _, found = assess(torch.randn(80, 4000), torch.randn(80, 4000).exp())
     assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.012)
     assert (found.voxels["q"] < 0.05).sum() <= 1
+
+
+def test_false_discovery_rates_match_scipy():
+    predicted = torch.randn(30, 200)
+    _, found = assess(predicted, predicted * torch.rand(200) + torch.randn(30, 200))
+    np.testing.assert_allclose(found.voxels["q"], false_discovery_control(found.voxels["p"]))
 
 
 def test_false_discovery_reference(monkeypatch):
