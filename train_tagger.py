@@ -748,7 +748,8 @@ def train(args: Namespace) -> None:
         model.backbone.use_checkpointing()
     if args.sync_bn:
         sync_bn.convert_sync_bn(model)
-    model.to(distributed.device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    layout = torch.contiguous_format if args.adam_8bit else torch.channels_last
+    model.to(distributed.device(), memory_format=layout)  # type: ignore[call-overload]
 
     # Batches. A frozen backbone's tokens are computed once, if they are the same in every epoch.
     train_set: Dataset = samples

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import distributed
-from common.errors import require
+from common.errors import refuse_if, require
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -46,6 +46,9 @@ def adamw(
             groups.setdefault((decays, scale), new)["params"].append(parameter)
     if eight_bit:
         bitsandbytes = require("bitsandbytes", "8-bit AdamW")
+        # Its step makes weights contiguous, and DDP and ZeRO would go on using the old layout.
+        moves = not all(parameter.is_contiguous() for parameter in trainable_parameters(model))
+        refuse_if(moves and distributed.world_size() > 1, "8-bit AdamW cannot be channels-last")
         return bitsandbytes.optim.AdamW8bit(list(groups.values()), lr=lr, betas=betas)
     return torch.optim.AdamW(list(groups.values()), lr=lr, betas=betas, fused=True)
 

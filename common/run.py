@@ -80,6 +80,8 @@ class Run:
         modules = nn.ModuleList(value for value in state.values() if isinstance(value, nn.Module))
         self._precision = precision.chosen_for(modules, args)
         self._backward = Backward(args, modules)
+        norms = [each for each in modules.modules() if hasattr(each, "running_mean")]
+        args._flags.mixes_samples |= any(norm.training for norm in norms)
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         self._progress["alerts"] = {}  # from `compare`, by the score's name

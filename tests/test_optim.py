@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+from common import distributed
+from common.errors import UserError
 from common.meters import AverageMeter
 from common.optim import EMA, adamw, clip_each_, set_lr
 from common.schedules import cosine, one_cycle
-from tests.helpers import vector
+from tests.helpers import column, run, vector
+from tests.stages import make_stage
 
 
 def test_one_cycle_reference():
@@ -55,6 +58,19 @@ def test_schedules_reach_the_right_groups():
     set_lr(optimizer, 0.2, beta1=0.8, weight_decay=0.3)
     groups = [(g["lr"], g["weight_decay"], g["betas"][0]) for g in optimizer.param_groups]
     assert groups == [(0.2, 0.3, 0.8), (0.2, 0, 0.8), (0.1, 0.3, 0.8), (0.1, 0, 0.8)]
+
+
+@pytest.mark.slow
+def test_sharded_8_bit_adam_follows_one_process_or_refuses(tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    stage = make_stage("tagger", tmp_path / "data")
+    for ranks in (1, 2):
+        flags = ["--adam_8bit", "--shard_optimizer", "--stop_after", 2]
+        run(stage.script, *stage.command(ranks), *flags, "--out_dir", tmp_path / str(ranks))
+    assert column(tmp_path / "2", "loss") == pytest.approx(column(tmp_path / "1", "loss"), rel=1e-4)
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    with pytest.raises(UserError, match="channels-last"):
+        adamw(nn.Conv2d(2, 2, 3).to(memory_format=torch.channels_last), 1, 0, eight_bit=True)
 
 
 def test_clip_each():
