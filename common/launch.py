@@ -34,6 +34,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     place = cluster.find_place()
     if spawn.FOLDER_VARIABLE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with(int(os.environ.get(spawn.PARENT_VARIABLE, os.getppid())))
+    machine.put_off_full_collections()
     args = Namespace()
     try:
         ignore_stops()  # once the block below has ended
@@ -141,7 +142,7 @@ def _set_up(args: Namespace, place: cluster.Place) -> None:
     if gpus := _gpus(args):
         device = torch.device("cuda", place.local_rank % gpus)
         machine.check_gpu(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.allow_tf32 = False  # what is kept out of autocast needs its digits
         torch.backends.cudnn.benchmark = True
     else:
         device = torch.device("cpu")

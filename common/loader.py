@@ -91,6 +91,7 @@ class _Loader(torch.utils.data.Dataset):
         with stops_held_back():
             results = iter(loader)
         gc.unfreeze()
+        gc.set_threshold(*machine.USUAL_COLLECTIONS)  # the large imports are done
         for result in results:
             if isinstance(result, UserError):
                 raise result
@@ -146,7 +147,7 @@ class TrainLoader(_Loader):
     ) -> None:
         super().__init__(dataset, args)
         self.files = files or self.files
-        args._flags.mixes_samples = drop_last  # only such a loss needs whole batches
+        args._flags.mixes_samples |= drop_last  # only such a loss needs whole batches
         accumulation = args.gradient_accumulation_steps
         self.batch_size = fitting_batch(len(dataset), args, drop_last)  # over all ranks
         if self.batch_size < args.global_batch:

@@ -1,6 +1,7 @@
 """What this process may use of its machine: cores, memory and a GPU."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -15,6 +16,7 @@ from common import log
 from common.cluster import slurm_cores
 from common.errors import UserError, refuse_if
 
+USUAL_COLLECTIONS = gc.get_threshold()
 _REMEDY = (
     "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
     "(see docs/cluster.md), or choose the device cpu."
@@ -75,6 +77,11 @@ def tune_allocator() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+
+
+def put_off_full_collections() -> None:
+    """Until a loader starts. Imports make many objects and little garbage, so scans are wasted."""
+    gc.set_threshold(*USUAL_COLLECTIONS[:2], 1000)
 
 
 def limit_memory() -> None:
