@@ -2,7 +2,7 @@
 autoencoder that also predicts the output of the other one's moving-average teacher.
 
     bash launch.sh train_xkd.py                                    # the demo: a minute on a CPU
-    bash launch.sh train_xkd.py --data_dir videos/ --transcode     # a recipe for the set's size
+    bash launch.sh train_xkd.py --data_dir videos/                 # a recipe for the set's size
     bash launch.sh train_xkd.py --mode finetune --modality audio --data_dir classes/
     bash launch.sh train_xkd.py --mode export --checkpoint RUN --output backbones/
     bash launch.sh train_xkd.py --mode predict --checkpoint RUN --input new/ --output features.npz
@@ -64,10 +64,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--val_share", 0.02, "share of the videos held out if there is no val/", type=share)
     add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
     add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
-    add("--transcode", False, "read from small copies, made in the first epoch", type=switch)
     splits.add_flags(parser)
     add = parser.group("data", "fixed", ["train"])
     add("--clips_per_video", 1, "clips of each video an epoch; raise it for long videos", type=size)
+    add("--transcode", None, "train on small copies; by default, if they pay and fit", type=switch)
     add("--shuffle_pairs", False, "a control: train with another video's sound", type=switch)
     add = parser.group("machine", "machine", ["train", "eval"])
     add("--cache_dir", None, "for the index and the copies, if not ~/.cache", type=flags.path)
@@ -405,6 +405,9 @@ def finetuning_recipe(args: Namespace) -> dict[str, Any]:
             recipe.update(batch_size=1024, base_lr=1e-2, final_lr=0.0, warmup_epochs=10)
             recipe.update(weight_decay=0.0, dropout=0.0, label_smoothing=0.0)
             recipe.update(global_crop_scale=[0.08, 1.0], test_crops=1)
+        if not {"batch_size", "gradient_accumulation_steps"} & args.given:  # a clip takes 5 MB
+            part = 64 if is_frozen else 48
+            recipe.update(batch_size=part, gradient_accumulation_steps=recipe["batch_size"] // part)
     else:  # published for ESC-50
         recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10, weight_decay=0.005)
         recipe.update(layer_decay=0.65, spec_masks=[0, 0] if is_frozen else [9, 19])
@@ -892,6 +895,7 @@ def wrap(model: nn.Module, args: Namespace) -> nn.Module:
 def train(args: Namespace) -> None:
     settle(args)
     sets = data.read_unlabelled(args)
+    args.transcode = sets.train.use_copies()
     samples = Samples(sets.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
@@ -1135,6 +1139,8 @@ def finetune(args: Namespace) -> None:
 def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
     """One run. It returns the model and its validation files."""
     sets = data.read_labelled(args)
+    if args.modality == "video" and not args.probe:
+        args.transcode = sets.train.use_copies()
     samples = LabelledSamples(sets.train, args)
     loader = TrainLoader(samples, args, files=len(sets.train))
     steps = loader.total_steps

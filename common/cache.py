@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from common import log
-from common.errors import RunError, Unreadable, UserError
+from common.errors import RunError, UserError
 
 
 def cache_folder(name: str, chosen: str | None = None) -> Path:
@@ -20,8 +20,6 @@ def optional_cache() -> Iterator[None]:
     """Around a write to a cache. If it fails, that costs one warning."""
     try:
         yield
-    except Unreadable:
-        raise
     except (OSError, UserError, RunError) as error:
         advice = "Set --cache_dir or $XDG_CACHE_HOME, or every start will do this work again."
         log.warn_once("cache", f"{error}. {advice}")

@@ -88,7 +88,7 @@ def read_records(
 
 def _refuse_if_new(problem: str, advice: str, args: Namespace) -> None:
     """A stored run keeps its reading of its own data."""
-    is_own = args.mode == "train" or (args.mode == "eval" and not args.given & args._flags.data)
+    is_own = args._flags.training or (args.mode == "eval" and not args.given & args._flags.data)
     refuse_if(not (args.is_stored and is_own), f"{problem}. {advice}")
     log.warn(problem)
 
@@ -272,11 +272,11 @@ def _from_table(
 
     columns = [table.choose("--tag_column", x) for x in filter(applies, args.tag_column or ())]
     splits, groups = table.splits(besides=columns), table.optional(tables.GROUP_TITLE, columns)
+    advice = "" if columns else "Name all columns of tags with --tag_column."
     columns = columns or _tag_columns(table, path, args)
     used = some(table.header[i] or i + 1 for i in columns)
     log.info(f"{table.path}: images from the column {table.header[path]}, and tags from {used}")
-    is_marked = _is_column_per_tag(table, columns, args)
-    rows = _marked(table, columns) if is_marked else _listed(table, columns, names, args, known)
+    rows = marked(table, columns, advice, args) or _listed(table, columns, names, args, known)
     # Our predictions list only the tags that passed their own threshold.
     is_ours = table.header == ["path", "tags"] and all(map(_PREDICTION.fullmatch, table.cells(1)))
     least = 1e-9 if is_ours and args.min_confidence is None else args.min_confidence
@@ -290,11 +290,7 @@ def _tag_columns(table: Table, path: int, args: Namespace) -> list[int]:
     ids = table.titled(r"|unnamed\d+|index|idx|(image|patient|subject|study)?id")
     free = table.titled(".*", besides=taken + ids) or table.titled(".*", besides=taken)
     if _is_column_per_tag(table, free, args):
-        free = sorted(free + groups) if _is_column_per_tag(table, free + groups, args) else free
-        if odd := [table.header[i] for i in table.titled(_MAY_BE_NO_TAG) if i in free]:
-            problem = f"{table.path}: the column {odd[0]} may be a tag, or not"
-            _refuse_if_new(problem, "Name all columns of tags with --tag_column.", args)
-        return free
+        return sorted(free + groups) if _is_column_per_tag(table, free + groups, args) else free
     titled = table.titled(_TAG_TITLE, besides=taken)
     for numbers, names in permutations(titled, 2) if len(titled) == 2 else ():
         pairs = set(zip(table.cells(numbers), table.cells(names), strict=True))
@@ -323,7 +319,13 @@ def _is_column_per_tag(table: Table, columns: list[int], args: Namespace) -> boo
     return any(all(re.fullmatch(spelling, cell) for cell in cells) for spelling in spellings)
 
 
-def _marked(table: Table, columns: list[int]) -> list[Tags]:
+def marked(table: Table, columns: list[int], advice: str, args: Namespace) -> list[Tags]:
+    """Each row's tags and their scores, if each tag has one of these columns; else no rows. Give
+    `advice` unless the user named the columns, since one of them may then be no tag."""
+    if not _is_column_per_tag(table, columns, args):
+        return []
+    if advice and (odd := [table.header[i] for i in table.titled(_MAY_BE_NO_TAG) if i in columns]):
+        _refuse_if_new(f"{table.path}: the column {odd[0]} may be a tag, or not", advice, args)
     rows: list[Tags] = [[] for _ in table.rows]
     for column in columns:
         cells = table.cells(column)
@@ -358,9 +360,11 @@ def _is_row_per_tag(table: Table, names: list[str]) -> bool:
     return len(set(names)) < 0.9 * len(names) or bool(table.titled("xmin|bbox"))
 
 
-def confident(table: Table, rows: Any, column: int, names: list[str], args: Namespace) -> Any:
-    """Of each row's labels from `column`, those that no column of scores denies."""
-    scored = _scored(table, list(map(list, rows)), [column], names, args)
+def confident(
+    table: Table, rows: Any, columns: list[int], names: list[str], args: Namespace
+) -> Any:
+    """Of each row's labels from `columns`, those that no column of scores denies."""
+    scored = _scored(table, list(map(list, rows)), columns, names, args)
     return _reaching(scored, args.min_confidence, table.path)
 
 

@@ -381,12 +381,11 @@ def write_video(
     sound: np.ndarray | None = None,
     rate: int = 16000,
     crf: int = 18,  # lower is better and larger
-    keyframe_every: int = 250,
     sound_codec: str = "aac",
 ) -> None:
     """An H.264 MP4 of uint8 RGB [H, W, 3] frames and of mono sound in [-1, 1]."""
     with write_atomically(path) as temporary, av.open(str(temporary), "w", "mp4") as container:
-        options = {"crf": str(crf), "g": str(keyframe_every), "preset": "fast", "threads": "1"}
+        options = {"crf": str(crf), "preset": "fast", "threads": "1"}
         options["x264-params"] = "cpu-independent=1"  # or AVX-512 gives other bytes every time
         frame_rate = Fraction(fps).limit_denominator(1001)
         video = container.add_stream("libx264", frame_rate, options)
@@ -394,9 +393,8 @@ def write_video(
             audio: Any = container.add_stream(sound_codec, rate, layout="mono")
         for number, pixels in enumerate(frames):
             if number == 0:
-                codec = video.codec_context
-                codec.height, codec.width = pixels.shape[:2]
-                codec.pix_fmt = "yuv444p" if codec.height % 2 or codec.width % 2 else "yuv420p"
+                video.height, video.width = pixels.shape[:2]
+                video.pix_fmt = "yuv444p" if video.height % 2 or video.width % 2 else "yuv420p"
             picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             picture.pts, picture.time_base = number, 1 / frame_rate
             container.mux(video.encode(picture))

@@ -1,5 +1,5 @@
 """A loader worker against a plain one, on 340 x 256 H.264 at the published clip size, and the
-frame reader against a plain decode.
+frame reader against a plain decode, torchcodec and decord.
 
 python -m tests.benchmarks.xkd
 """
@@ -23,8 +23,8 @@ from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.video_index import index_videos
 from common.methods.xkd import media, sound
 
-SECONDS, FPS, CLIPS, WINDOWS = 10, 30, 30, 60
-COPIES = {"h264.ts": "libx264", "mpeg4.avi": "mpeg4", "mpeg2.mpg": "mpeg2video"}
+SECONDS, FPS, CLIPS, WINDOWS = 10, 30, 30, 24
+FORMATS = {"h264.ts": "libx264", "mpeg4.avi": "mpeg4", "mpeg2.mpg": "mpeg2video"}
 
 
 def write_source(path):
@@ -103,26 +103,56 @@ def plain_frames(path, window):
         return [scaler.reformat(f, 149, 112, "rgb24", **options).to_ndarray() for f in frames]
 
 
+def torchcodec_frames(path, window):
+    from torchcodec.decoders import VideoDecoder
+    from torchcodec.transforms import Resize
+
+    options = {"dimension_order": "NHWC", "num_ffmpeg_threads": 1}
+    return VideoDecoder(path, transforms=[Resize((112, 149))], **options)[window].numpy()
+
+
+def decord_frames(path, window):
+    from decord import VideoReader
+
+    reader = VideoReader(str(path), width=149, height=112, num_threads=1)
+    return reader.get_batch(range(window.start, window.stop, window.step)).asnumpy()
+
+
 def compare_readers(path):
-    """Windows of 16 frames at a stride of 4, read by each in turn."""
+    """Windows of 16 frames at a stride of 4, read by each in turn from a newly opened file. Each
+    resizes in its own way, so a frame is right if no other of the video is more like it."""
     times = video.frame_times(path)
-    jobs = {
-        "ours": lambda window: video.read_frames(path, times[window], 112),
-        "plain": lambda window: plain_frames(path, window),
-    }
-    spent, right = dict.fromkeys(jobs, 0.0), dict.fromkeys(jobs, 0)
+    peers = {"torchcodec": torchcodec_frames, "decord": decord_frames}
+    jobs = {"ours": lambda path, window: video.read_frames(path, times[window], 112)}
+    jobs |= {"plain": plain_frames, **peers}
+
+    def rows(frames):
+        return torch.tensor(np.array(frames)[:, ::3, ::3, 1]).flatten(1).float()
+
+    true = rows(plain_frames(path, slice(0, len(times), 1)))
+    results, failed = {name: [] for name in jobs}, {}
     orders = itertools.cycle(itertools.permutations(jobs))  # or the first would warm the caches
-    for start in np.linspace(0, len(times) - 64, WINDOWS).astype(int):
-        frames = {}
-        for name in next(orders):
+    for start in [0, *np.linspace(0, len(times) - 64, WINDOWS).astype(int).tolist()]:
+        for name in (name for name in next(orders) if name not in failed):
             before = time.process_time()
-            frames[name] = jobs[name](slice(start, start + 64, 4))
-            spent[name] += (time.process_time() - before) * 1000 / WINDOWS
-        for name in jobs:
-            right[name] += np.array_equal(frames[name], frames["plain"])
-    for name, milliseconds in spent.items():
-        ratio = milliseconds / spent["ours"]
-        print(f"{path.name}, {name}: {milliseconds:.1f} ms, {ratio:.2f}x ours, {right[name]} right")
+            try:
+                frames = jobs[name](path, slice(start, start + 64, 4))
+            except Exception as error:  # absent, without FFmpeg's libraries, or lost in this file
+                if name not in peers:
+                    raise
+                failed[name] = f"{error!r:.100}"
+                continue
+            spent = time.process_time() - before
+            nearest = torch.cdist(rows(frames), true).argmin(1).tolist()
+            results[name].append((1000 * spent, nearest == [*range(start, start + 64, 4)]))
+    ours = np.mean(results["ours"][1:], 0)[0]  # the first window is a warm-up
+    for name in jobs:
+        if name in failed:
+            print(f"{path.name}, {name}: skipped: {failed[name]}")
+            continue
+        spent, right = np.mean(results[name][1:], 0)
+        speed = f"{spent:.1f} ms, {ours / spent:.2f}x the speed of ours"
+        print(f"{path.name}, {name}: {speed}, {right:.0%} of the windows right")
 
 
 def main():
@@ -131,20 +161,22 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "clip.mp4")
         write_source(path)
-        copies = [encode_copy(path, Path(folder, name), codec) for name, codec in COPIES.items()]
+        copies = [encode_copy(path, Path(folder, name), codec) for name, codec in FORMATS.items()]
         for file in (path, *copies):
             compare_readers(file)
         flags = ["--preset", "paper", "--cache_dir", folder, "--workers", "0"]
-        videos = index_videos([path], train_xkd.parse_args(flags))
+        args = train_xkd.parse_args(flags)
+        videos = index_videos([path], args)
         direct, cached = (
             train_xkd.Samples(media.Clips([path], media.MODALITIES, args, videos), args)
-            for args in map(train_xkd.parse_args, (flags, [*flags, "--transcode"]))
+            for _ in range(2)
         )
+        assert cached.clips.use_copies()
         batch = default_collate([cached.load(0, np.random.default_rng(0))])  # makes the copy
         jobs = {
             "plain worker": lambda rng: plain_load(path, rng),
-            "our worker": lambda rng: direct.load(0, rng),
-            "our worker, --transcode": lambda rng: cached.load(0, rng),
+            "our worker, originals": lambda rng: direct.load(0, rng),
+            "our worker, copies": lambda rng: cached.load(0, rng),
             "device": lambda rng: direct.views(batch),
         }
         spent = dict.fromkeys(jobs, 0.0)

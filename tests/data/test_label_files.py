@@ -22,7 +22,8 @@ FACES = [";d", "|_|", "<o>_<o>", ":|", "(9)", "...", ">:(", "\\(^o^)/", "||_||",
 def read_records(images, labels, known_tags=(), **given):
     flags = dict.fromkeys(["tag_separator", "path_column", "tag_column", "min_confidence"])
     flags |= {"sidecar_suffix": ".txt", "is_stored": False, "mode": "train", "given": {"label_val"}}
-    args = Namespace(**flags | given, _flags=Namespace(data={"label_val"}))
+    args = Namespace(**flags | given)
+    args._flags = Namespace(data={"label_val"}, training=args.mode == "train")
     return label_files.read_records(images, labels, args, known_tags=known_tags)
 
 

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import distributed, flags, log, precision, resume
+from common import checkpoint, distributed, flags, log, precision, resume
 from common.cache import cache_folder
 from common.data import fingerprints, split_folders, splits, tables, video
 from common.data.demo import demo_folder
 from common.data.files import list_files, natural_key, walk
 from common.data.fingerprints import digest
-from common.data.label_files import as_table, confident, tag_key
+from common.data.label_files import as_table, confident, marked, tag_key
 from common.data.locate import locate, names_in, replacements
-from common.data.tables import BLANKS, Table, read_lines, texts_in
+from common.data.tables import BLANKS, read_lines, texts_in
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
@@ -31,7 +31,8 @@ from common.sampler import seed_everything
 _PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio"]
 _LABELS = ["label", "labels", "category", "classname", "class", "classes", "tags", "tag", "target"]
 _LABELS += ["(label|category)names?|keywords", "(?!num|has).+labels?", "(class|label|category)id"]
-_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_NO_CLASSES = [tables.SPLIT_TITLE, tables.GROUP_TITLE, "fold", r"(unnamed\d+)?|id|index"]
+_MARK = re.compile(r"(?i)[01](\.0)?|true|false")
 _HMDB_SIDES = {"1": "train", "2": "val"}  # videos tagged 0 are not used
 
 
@@ -292,6 +293,8 @@ def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
     for fold in [1, 2, 3] if path.is_dir() else sorted({*as_table(path, suffixes).numbers("fold")}):
         own = Namespace(**vars(args) | {"fold": fold, "resume": None})
         own.out_dir = str(Path(args.out_dir, f"fold_{fold}"))
+        if own.transcode is None and checkpoint.newest(Path(own.out_dir)):  # it has chosen
+            own.transcode = resume.read_args(own.out_dir)["transcode"]
         resume.prepare_run(own)
         if distributed.is_main():
             resume.write_config(args)  # so that --resume takes the folder of all folds
@@ -366,17 +369,18 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     table = as_table(path, suffixes)
     if (args.path_column or "").isdecimal() and not table.titled(*_PATHS, *_LABELS):
         table.lacks_header()
-    name_column = table.path_column(args.path_column, *_PATHS)
-    names = names_in(table, name_column, walk(Path(args.data_dir), suffixes, "--data_dir"))
-    if not (args.label_column or table.titled(*_LABELS)) and _list_marks(table, name_column):
+    of_names = table.path_column(args.path_column, *_PATHS)
+    names = names_in(table, of_names, walk(Path(args.data_dir), suffixes, "--data_dir"))
+    columns = table.titled(".*", besides=[of_names, *table.titled(*_NO_CLASSES)])
+    may_mark = len(columns) > 1 and not (args.label_column or table.titled(*_LABELS))
+    marks = may_mark and marked(table, columns, "Remove it or, if it is one, rename it.", args)
+    if not marks:  # then one column names the labels
+        columns = [table.choose("--label_column", args.label_column, *_LABELS, besides=[of_names])]
+    if marks or (
+        multi_label is None and columns[0] in table.titled(".*labels|classes|tags|keywords")
+    ):
         multi_label = True
-    label_column = table.choose(
-        "--label_column", args.label_column, *_LABELS, besides=[name_column]
-    )
-    if multi_label is None and label_column in table.titled(".*labels|classes|tags|keywords"):
-        multi_label = True
-    title = "split" if splits.is_older(args) else tables.SPLIT_TITLE
-    sides = table.splits(title, besides=[label_column])
+    sides = table.splits("split" if splits.is_older(args) else tables.SPLIT_TITLE, besides=columns)
     if fold is not None:
         folds = table.numbers("fold")
         refuse_if(fold not in folds, f"--fold {fold}: {path} has {some(sorted(set(folds)), 10)}")
@@ -385,12 +389,12 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     elif table.titled("fold") and not (any(sides) or args.label_val):
         raise UserError(f"{path} has folds. Give --fold all, or the one to score, as in --fold 1")
     unscored = ["test"] if "val" in sides else []  # such rows need no label
-    groups = table.optional(tables.GROUP_TITLE, besides=[label_column])
+    groups = table.optional(tables.GROUP_TITLE, besides=columns)
 
-    cells = table.cells(label_column)
-    listed = [_labels(cell, multi_label, table.place(row)) for row, cell in enumerate(cells)]
+    cells = table.cells(columns[0])
+    listed = marks or [_labels(cell, multi_label, table.place(at)) for at, cell in enumerate(cells)]
     if multi_label:
-        listed = confident(table, listed, label_column, names, args)
+        listed = confident(table, listed, columns, names, args)
 
     rows = []
     for row, (cell, labels) in enumerate(zip(cells, listed, strict=True)):
@@ -399,19 +403,6 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
             raise UserError(f"{table.place(row)}: {names[row]} has no label{advice}")
         rows.append(Row(names[row], tuple(labels), sides[row], groups[row]))
     return rows
-
-
-def _list_marks(table: Table, name_column: int) -> bool:
-    """Whether each class has a column of 0 and 1. If so, the table gains the column "labels"."""
-    others = table.titled(tables.SPLIT_TITLE, tables.GROUP_TITLE, "fold", r"(unnamed\d+)?|id|index")
-    columns = {at: table.cells(at) for at in table.titled(".*", besides=[name_column, *others])}
-    cells = {cell.lower() for column in columns.values() for cell in column}
-    if len(columns) < 2 or not cells <= _MARKS.keys():
-        return False
-    for row, (_, own) in enumerate(table.rows):
-        own.append([table.header[at] for at in columns if _MARKS[columns[at][row].lower()]])
-    table.header.append("labels")
-    return True
 
 
 def _official_rows(folder: Path, fold: int | None) -> list[Row]:
@@ -443,7 +434,7 @@ def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
         marks = " " if re.fullmatch(r"[\d ]+", cell) else "[,;|]"
         parts = [part.strip("[]'\" ") for part in re.split(marks, cell)]
         labels = [part for part in parts if part not in BLANKS]
-    is_one_hot = all(label.lower() in _MARKS for label in labels) and len(set(labels)) < len(labels)
+    is_one_hot = all(map(_MARK.fullmatch, labels)) and len(set(labels)) < len(labels)
     refuse_if(is_one_hot, f"{place}: {cell!r} marks classes by position. List their names instead.")
     is_unclear = multi_label is None and len(labels) > 1
     refuse_if(is_unclear, f"{place}: is {cell!r} several labels? Give --multi_label true or false.")

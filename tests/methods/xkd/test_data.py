@@ -163,6 +163,16 @@ def test_tables_with_other_columns(read, header, row, flags):
     assert sets == ({"x.wav": "dog", "y.wav": "rain"}, {files[2]: "dog"})
 
 
+def test_a_column_of_weights_is_not_taken_for_a_class(read):
+    table = (
+        "path,dog,rain,weight,split\nx/1.wav,1,0,1,train\nx/2.wav,0,1,0,train\ny/3.wav,1,0,1,val"
+    )
+    with pytest.raises(UserError, match="the column weight may be a tag, or not"):
+        read(FILES, {"t.csv": table}, "--label_train", "t.csv")
+    train, _ = read(FILES, {"t.csv": table.replace("weight", "present")}, "--label_train", "t.csv")
+    assert train == {"x/1.wav": "dog+present", "x/2.wav": "rain"}
+
+
 def test_a_label_that_its_score_denies_is_absent(read):
     table = "path,labels,confidence\nx/1.wav,dog,1\nx/1.wav,rain,0\nx/2.wav,rain,0.9"
     lists = {"t.csv": table, "v.csv": "path,labels\ny/3.wav,dog"}

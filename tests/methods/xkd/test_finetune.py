@@ -235,6 +235,24 @@ def test_all_folds_of_a_probe_on_an_image_vit(sounds, image_vit, tmp_path):
 
 
 @pytest.mark.slow
+def test_each_fold_keeps_its_choice_of_copies_when_they_no_longer_fit(tmp_path):
+    rng, lines = np.random.default_rng(0), ["path,label,fold"]
+    for number in range(4):  # the first has too many frames to be kept in memory
+        frames = rng.integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
+        frames = frames.repeat(1 if number else 250, axis=0)
+        write_video(tmp_path / f"data/{number}.mp4", frames, len(frames))
+        lines.append(f"{number}.mp4,c{number % 2},{1 + number // 2}")
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    flags = [*FINETUNE, "video", "--data_dir", tmp_path / "data", "--preset", "tiny", "--epochs", 3]
+    flags += ["--label_train", tmp_path / "t.csv", "--fold", "all", "--out_dir", tmp_path / "run"]
+    said = run(SCRIPT, *flags, "--stop_after", 1).stdout
+    assert said.count("training on small copies") == 1
+    run(SCRIPT, *flags, "--cache_dir", tmp_path / "t.csv" / "unwritable")
+    saved = [newest(tmp_path / f"run/fold_{fold}") for fold in (1, 2)]
+    assert [(each["step"], each["args"]["transcode"]) for each in saved] == [(3, False), (3, True)]
+
+
+@pytest.mark.slow
 def test_the_default_beats_logistic_regression_on_esc10(real_data, tmp_path):
     """On four files of each class in each of two folds, beside the moments of 20 MFCCs."""
     try:

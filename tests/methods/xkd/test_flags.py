@@ -44,7 +44,8 @@ def test_bad_flags_are_named(flags, message):
 def test_the_defaults_are_the_published_recipes(export):
     def recipe(*flags):
         args = parse(*FINETUNE, *flags, "--preset", "paper")
-        return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
+        update = args.batch_size * args.gradient_accumulation_steps
+        return args.base_lr, args.layer_decay, args.weight_decay, update, args.epochs
 
     paper = ["--init", export]
     assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
@@ -56,6 +57,16 @@ def test_the_defaults_are_the_published_recipes(export):
     assert (args.crop_size, args.input_size, args.mixup, args.test_crops) == (112, 224, 0.6, 3)
     assert args.image_vit == "google/vit-base-patch16-224"
     assert parse(*FINETUNE, "audio", *paper, "--preset", "paper").spec_masks == [9, 19]
+
+
+def test_video_recipes_accumulate_unless_the_flags_set_the_batch():
+    def batch(*flags):
+        args = parse(*FINETUNE, "video", "--preset", "paper", *flags)
+        return args.batch_size, args.gradient_accumulation_steps
+
+    assert batch() == (48, 2) and batch("--freeze_backbone") == (64, 16)
+    assert batch("--batch_size", 96) == (96, 1)
+    assert batch("--gradient_accumulation_steps", 3) == (96, 3)
 
 
 def test_the_preset_follows_the_number_of_files_unless_the_flags_name_a_model(tmp_path):
@@ -105,7 +116,7 @@ def test_evaluation_and_prediction_name_the_flags_that_they_ignore(export):
         )
 
     flags = ["--shuffle_pairs", "--clips_per_video", 2, "--transcode", "--video_student_temp", 2]
-    assert named("--mode=eval", *flags) == ["--clips_per_video", "--shuffle_pairs"]
+    assert named("--mode=eval", *flags) == ["--clips_per_video", "--shuffle_pairs", "--transcode"]
     assert named("--mode=predict", "--input=x", "--cache_dir=x") == ["--cache_dir"]
 
 

@@ -1,5 +1,8 @@
 """Cutting clips: from the file, from memory and from small copies; sound files; views."""
 
+import shutil
+from argparse import Namespace
+
 import av
 import numpy as np
 import pytest
@@ -14,15 +17,21 @@ from tests.data.test_video import BARS, CASES, FPS, RATE, clock_of, record, writ
 from tests.methods.xkd.helpers import parse, write_sound
 
 # The memory, the seconds of a sound that is decoded whole, and --transcode.
-WAYS = [(0, 0, False), (2**28, 6, False), (0, 0, True), (0, 6, True)]
+WAYS = [(0, 0, False), (2**28, 6, False), (0, 0, True)]
 
 
 def reader_of(paths, frames, samples, folder, **changes):
     args = parse("--cache_dir", folder / "cache", "--max_bad_share", 1, "--crop_size", 32)
-    vars(args).update({"video_fps": FPS, "audio_fps": RATE} | changes)
+    vars(args).update({"video_fps": FPS, "audio_fps": RATE, "transcode": False} | changes)
     args.clip_duration, args.audio_clip_duration = frames / args.video_fps, samples / RATE
     videos = index_videos(paths, args)
-    return media.Clips(videos.paths, media.MODALITIES, args, videos)
+    clips = media.Clips(videos.paths, media.MODALITIES, args, videos)
+    clips.use_copies()
+    return clips
+
+
+def pieces(folder):
+    return sorted(folder.glob("cache/copies/*/*/*"))
 
 
 def read(clips, index, place):
@@ -79,30 +88,104 @@ def test_the_shorter_window_lies_inside_the_longer(tmp_path):
 def test_a_copy_follows_its_videos_bytes_and_not_its_place(tmp_path):
     def level(name):
         reader = reader_of([tmp_path / name], 2, 100, tmp_path, transcode=True)
-        return round(read(reader, 0, 0)[0].mean(), -1), len(list(tmp_path.glob("cache/**/*.mp4")))
+        return round(read(reader, 0, 0)[0].mean(), -1), len(pieces(tmp_path))
 
     write_grey(tmp_path / "a.mp4", 50)
-    assert level("a.mp4") == (50, 1)
+    assert level("a.mp4") == (50, 2)
     (tmp_path / "a.mp4").rename(tmp_path / "b.mp4")
-    assert level("b.mp4") == (50, 1)
+    assert level("b.mp4") == (50, 2)
     write_grey(tmp_path / "b.mp4", 150)
-    assert level("b.mp4") == (150, 2)
+    assert level("b.mp4") == (150, 4)
 
 
 def test_a_copy_of_hdr_has_ordinary_colours(tmp_path):
     path = write_bt2020(tmp_path / "a.mov", "hlg")
     args = parse("--cache_dir", tmp_path / "cache", "--crop_size", 32, "--transcode")
     clips = media.Clips([path], ["video"], args, index_videos([path], args, need_sound=False))
-    assert clips.find(0, "video", 0)[0].is_relative_to(tmp_path / "cache")
+    assert clips.use_copies()
     assert np.abs(clips.pictures(0, 0)[0, 16, 8::16] - BARS).max() <= 6
 
 
-def test_without_room_for_copies_the_videos_themselves_are_read(tmp_path):
+def test_a_copy_has_the_originals_clips_across_its_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "_FRAMES", 4)
+    monkeypatch.setattr(media, "_SECONDS", 1)
+    frames = [np.full((32, 43, 3), (10 * number, 100, 200), np.uint8) for number in range(20)]
+    write_video(
+        tmp_path / "a.mp4", frames, 5, sweep(np.arange(4 * RATE) / RATE), sound_codec="flac"
+    )
+    plain, copied = (
+        reader_of([tmp_path / "a.mp4"], 10, 2 * RATE, tmp_path, video_fps=5, transcode=transcode)
+        for transcode in (False, True)
+    )
+    for place, of_its_frame in ((0, 0), (0.37, 0.3), (0.95, 0.9)):
+        (frames, wave), (exact, true) = read(copied, 0, place), read(plain, 0, of_its_frame)
+        assert np.abs(frames - exact.astype(int)).max() <= 2
+        assert wave.dtype == np.float32 and np.abs(wave - true).max() < 2e-4
+
+
+def test_a_clip_may_span_a_change_of_shape(tmp_path, monkeypatch):
+    def read_frames(path, times, side):
+        return np.full((len(times), side, 48 if times[0] else 40, 3), 70, np.uint8)
+
     write_grey(tmp_path / "a.mp4", 50)
-    (tmp_path / "cache").mkdir()
-    (tmp_path / "cache/copies").write_text("a file")
+    reader = reader_of([tmp_path / "a.mp4"], 30, 100, tmp_path, transcode=True)
+    monkeypatch.setattr(media, "_FRAMES", 2)
+    monkeypatch.setattr(media.video, "read_frames", read_frames)
+    assert np.array_equal(reader.pictures(0, 0), np.full((30, 32, 40, 3), 70))
+
+
+def test_a_copy_that_is_damaged_or_cannot_be_written_changes_no_sample(
+    tmp_path, capsys, monkeypatch
+):
+    def sample():
+        return b"".join(part.tobytes() for part in read(reader, 0, 0.5))
+
+    monkeypatch.setattr("common.log._warned", {})
+    write_grey(tmp_path / "a.mp4", 50)
     reader = reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
-    assert round(read(reader, 0, 0)[0].mean(), -1) == 50
+    first, whole = sample(), {file: file.read_bytes() for file in pieces(tmp_path)}
+    for damage in (lambda x: b"", lambda x: x[:-1], lambda x: x[:-9] + bytes([x[-9] ^ 1]) + x[-8:]):
+        for file, data in whole.items():
+            file.write_bytes(damage(data))
+        assert sample() == first and all(file.read_bytes() == whole[file] for file in whole)
+    with monkeypatch.context() as patch:
+        patch.setattr(media.video, "av", None)  # nothing can be decoded, so the copy is read
+        assert sample() == first
+
+    shutil.rmtree(tmp_path / "cache/copies")
+    (tmp_path / "cache/copies").write_text("a file")
+    assert sample() == first and "Set --cache_dir" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_copies_are_the_default_where_they_pay_and_fit(tmp_path, monkeypatch, capsys):
+    def reader(free=1e12, frames=FPS, **changes):
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: Namespace(free=free))
+        return reader_of([path], frames, 100, tmp_path, **{"transcode": None} | changes)
+
+    path = tmp_path / "a.mp4"
+    write_video(path, np.zeros((8, 32, 32, 3), np.uint8), 2, np.ones(4 * RATE), sound_codec="flac")
+    assert not reader().copies, "it is kept in memory"
+    monkeypatch.setattr(media, "MEMORY", 0)
+    assert reader(epochs=9).copies and not reader(epochs=7).copies, "an epoch reads a quarter"
+    assert reader(epochs=1, clips_per_video=9).copies and not reader(transcode=False).copies
+    size = 4 * (FPS * 32**2 + 2 * RATE)
+    assert reader(2.1 * size).copies and not reader(1.9 * size).copies
+    assert "training on the originals" in capsys.readouterr().out.splitlines()[-1]
+    read(reader(0, transcode=True), 0, 0)
+    assert reader(0).copies, "those that are there need no room"
+    shutil.rmtree(tmp_path / "cache/copies")
+    (tmp_path / "cache/copies").write_text("a file")
+    assert not reader().copies
+
+
+def test_copies_of_other_code_are_removed_and_nothing_else(tmp_path):
+    write_grey(tmp_path / "a.mp4", 50)
+    older, users = (tmp_path / "cache/copies" / name for name in ("0123456789abcdef", "mine"))
+    for folder in (older, users):
+        (folder / "01").mkdir(parents=True)
+    reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
+    assert users.exists() and not older.exists()
 
 
 @pytest.mark.slow
