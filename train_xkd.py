@@ -406,8 +406,8 @@ def finetuning_recipe(args: Namespace) -> dict[str, Any]:
             recipe.update(weight_decay=0.0, dropout=0.0, label_smoothing=0.0)
             recipe.update(global_crop_scale=[0.08, 1.0], test_crops=1)
         if not {"batch_size", "gradient_accumulation_steps"} & args.given:  # a clip takes 5 MB
-            part = 64 if is_frozen else 48
-            recipe.update(batch_size=part, gradient_accumulation_steps=recipe["batch_size"] // part)
+            part, passes = (64, 16) if is_frozen else (48, 2)  # the same update
+            recipe.update(batch_size=part, gradient_accumulation_steps=passes)
     else:  # published for ESC-50
         recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10, weight_decay=0.005)
         recipe.update(layer_decay=0.65, spec_masks=[0, 0] if is_frozen else [9, 19])
@@ -986,7 +986,7 @@ class LabelledSamples:
             if args.mixup:  # with any file, since a rank's batch depends on the world size
                 other, share = int(rng.integers(len(source))), rng.beta(args.mixup, args.mixup)
                 clip = self.augment.crop(source.pictures(other, rng.random()), rng)
-                sample["video"] = ((1 - share) * sample["video"] + share * clip).round().byte()
+                sample["video"] = sample["video"].float().lerp_(clip.float(), share).round_().byte()
                 sample["label"] = np.float32([1 - share, share] @ source.marks[[index, other]])
         else:
             wave = source.sound(index, rng.random())

@@ -32,7 +32,7 @@ MEMORY = 2**28  # bytes of decoded pictures that a reader may keep, and as many 
 _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
 _SHORT = 6  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
 _FRAMES, _SECONDS = 96, 12  # in a piece of a copy, so that no clip waits for a long video's end
-_JPEG_START = b"\xff\xd8"  # these bytes occur nowhere else in our JPEGs
+_JPEG_START = b"\xff\xd8\xff\xe0\0\x10JFIF\0"  # these bytes occur nowhere else in our JPEGs
 
 
 def suffixes_for(modalities: Collection[str]) -> Collection[str]:
@@ -224,7 +224,8 @@ class Clips:
             size, jpegs = Image.open(io.BytesIO(piece)).size, piece.split(_JPEG_START)[1:]
             for jpeg in (_JPEG_START + jpegs[frame % _FRAMES] for frame in own):
                 pictures.append(Image.frombytes("RGB", size, jpeg, "jpeg", "RGB", ""))
-        return np.stack([x.resize(pictures[0].size) for x in pictures])  # pieces may differ in size
+        size = pictures[0].size  # a video may change its shape between two pieces
+        return np.stack([each if each.size == size else each.resize(size) for each in pictures])
 
     def _piece(self, index: int, modality: str, number: int) -> bytes:
         """Of a video's copy: JPEGs, or float16 sound. It is made if it is missing or damaged, and
