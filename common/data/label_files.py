@@ -320,8 +320,7 @@ def _is_column_per_tag(table: Table, columns: list[int], args: Namespace) -> boo
 
 
 def marked(table: Table, columns: list[int], advice: str, args: Namespace) -> list[Tags]:
-    """Each row's tags and their scores, if each tag has one of these columns; else no rows. Give
-    `advice` unless the user named the columns, since one of them may then be no tag."""
+    """Each row's scored tags, if each tag has a column. `advice` comes with guessed columns."""
     if not _is_column_per_tag(table, columns, args):
         return []
     if advice and (odd := [table.header[i] for i in table.titled(_MAY_BE_NO_TAG) if i in columns]):
