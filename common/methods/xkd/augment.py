@@ -24,7 +24,7 @@ class ClipAugment:
         """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]."""
         box = random_box((frames.shape[2], frames.shape[1]), self.crop_scale, rng)
         box = box._replace(flipped=rng.random() < self.p_flip)
-        return box.view(frames, self.size).transpose(0, 1).contiguous()
+        return box.view(frames, self.size).transpose(0, 1)  # stacking a batch copies it anyway
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         return draw_colours(rng, self.color, self.p_gray, self.p_blur)
