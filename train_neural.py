@@ -352,7 +352,7 @@ class Encoder(nn.Module):
         expected = F.linear(features, weight, bias).nan_to_num()  # [4, voxels]
         error = (self.respond(subject, features).nan_to_num() - expected).abs().max()
         problem = "export, interpret and --folds need a linear model: match `read_out` to `forward`"
-        refuse_if(error > 0.01 * expected.abs().max(), problem)  # TF32 rounds to 0.001
+        refuse_if(error > 0.01 * expected.abs().max(), problem)
         return weight, bias
 
     def respond(self, subject: str, features: Tensor) -> Tensor:

@@ -184,7 +184,8 @@ def _table(scores: _Series) -> str:
         f"<tr><td>{escape(name)}<td>{first.get(name, '')}<td>{text}<td>{max(scores[name])}"
         for name, text in latest.items()
     )
-    return f"<table><tr><th><th>step 0<th>latest<th>at step{rows}</table>" if rows else ""
+    start = "step 0" if first else ""
+    return f"<table><tr><th><th>{start}<th>latest<th>at step{rows}</table>" if rows else ""
 
 
 def _draw_curves(series: _Series, baselines: Baselines) -> list[Picture]:

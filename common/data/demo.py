@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -39,15 +40,16 @@ def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Pa
 
 def digits(split: str) -> tuple[list[Image.Image], np.ndarray]:
     """8 x 8 grey images and their classes. "train" and "val" share no image."""
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    rows = slice(0, 1500) if split == "train" else slice(1500, None)
-    pixels = (data.images[rows] * 255 / 16).astype(np.uint8)
-    return [Image.fromarray(image) for image in pixels], data.target[rows]
+    rows = np.loadtxt(_bundled("data/digits.csv.gz"), int, delimiter=",")  # 64 pixels and a class
+    rows = rows[:1500] if split == "train" else rows[1500:]
+    pixels = (rows[:, :64].reshape(-1, 8, 8) * 255 / 16).astype(np.uint8)
+    return [Image.fromarray(image) for image in pixels], rows[:, 64]
 
 
 def photos() -> list[Image.Image]:
-    from sklearn.datasets import load_sample_images
+    return [Image.open(_bundled(f"images/{name}.jpg")).copy() for name in ("china", "flower")]
 
-    return [Image.fromarray(image) for image in load_sample_images().images]
+
+def _bundled(name: str) -> str:
+    """A file of scikit-learn's, found without the second that importing it takes."""
+    return str(distribution("scikit-learn").locate_file(f"sklearn/datasets/{name}"))

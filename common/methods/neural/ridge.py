@@ -68,15 +68,11 @@ class Ridge:
         weight, errors = x.new_zeros(ends[-1], x.shape[1]), x.new_zeros(ends[-1], len(self.alphas))
         bias, variance = x.new_zeros(2, ends[-1])
 
-        # TF32 has three digits, and neighbouring penalties often differ in the fourth.
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("highest")
         solve = _solver(x, self.counts[rows], self.alphas, cv)
         for block in range(len(self.blocks))[distributed.rank() :: distributed.world_size()]:
             part = slice(ends[block], ends[block + 1])
             given = self._sums(block, rows) if cv == "gcv" else [self.blocks[block][rows].to(x)]
             weight[part], bias[part], errors[part], variance[part] = solve(*given)
-        torch.set_float32_matmul_precision(precision)
         weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
 
         lowest, choice = errors.min(1)
