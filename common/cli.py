@@ -43,6 +43,8 @@ class Facts:
     training: bool
     parallel: bool
     mixes_samples: bool = False  # as negatives and BatchNorm do, so accumulation is another recipe
+    parts: int = 1  # passes for each batch, if a run goes on with a smaller --batch_size
+    memory_advice: str = ""  # for work that accumulation would not make smaller
     why_this_preset: str = ""  # a line for the log
     script: str | None = None  # the file that defines `parse_args`
 

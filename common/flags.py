@@ -79,7 +79,8 @@ def add_shared(parser: Any, length: str) -> None:
     workers = "loader processes a rank, by default as cores and memory allow; 0 loads in the rank"
     add("--workers", None, workers, type=non_negative_int)
     precisions = ["auto", "fp32", "bf16", "fp16"]
-    add("--precision", "auto", "auto is bf16 or fp16 on a GPU, else fp32", choices=precisions)
+    auto = "auto is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU"
+    add("--precision", "auto", f"{auto}. Tiny models stay in fp32 on a CPU", choices=precisions)
     add = parser.group("machine", kind="machine", modes=training)
     add("--compile", False, "torch.compile: a slow start, then faster steps", type=boolean)
     add("--shard_optimizer", False, "split optimiser state over the ranks (ZeRO)", type=boolean)

@@ -36,8 +36,8 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
         exit_with(int(os.environ.get(spawn.PARENT_VARIABLE, os.getppid())))
     machine.put_off_full_collections()
     args = Namespace()
+    ignore_stops()  # `on_stop` comes back to this, so that a late signal changes no exit code
     try:
-        ignore_stops()  # once the block below has ended
         with on_stop(_stop_now):
             cluster.mark_unsaved(True)
             args = parse_args()
@@ -84,23 +84,33 @@ def _explain(error: BaseException, args: Namespace) -> tuple[int, str]:
 
 
 def _memory_advice(args: Namespace) -> str:
-    """Flags with which activations take a quarter or less, as the published batches need."""
-    facts, ranks = args._flags, distributed.world_size()
+    if args._flags.memory_advice:
+        return args._flags.memory_advice
     if "global_batch" not in args:  # it does not train
         return f"Use a larger device, or --batch_size {min(args.batch_size // 4, 8) or 1}"
-    own, least = args.global_batch // ranks, 2 if facts.mixes_samples else 1
-    sizes = [size for size in range(least, own) if own % size == 0]
-    flags, effect = "--grad_checkpointing", "keep the recipe"
-    may_recompute = not vars(args).get("grad_checkpointing", True)
-    if sizes and not (facts.mixes_samples and may_recompute):
-        size = max((size for size in sizes if size <= own / 4), default=sizes[0])
-        flags = f"--batch_size {size * (1 if facts.batch_per_process else ranks)}"
-        flags += f" --gradient_accumulation_steps {args.gradient_accumulation_steps * own // size}"
-        if facts.mixes_samples:
-            effect = "keep an update's batch, with fewer samples for BatchNorm and negatives"
-    elif not may_recompute:
-        return "Use a larger device, or a smaller model or input."
-    return f"To {effect}, add {flags} --out_dir {shlex.quote(args.out_dir)}"
+    ways = {}  # the flags to add, by what they keep
+    if "grad_checkpointing" in args and not args.grad_checkpointing:
+        ways["the recipe"] = "--grad_checkpointing"
+    if smaller := _smaller_passes(args):
+        only_batch = "an update's batch, with fewer samples for BatchNorm and negatives"
+        ways[only_batch if args._flags.mixes_samples else "the recipe"] = smaller
+    folder = shlex.quote(args.out_dir)
+    lines = [f"To keep {kept}, add {flags} --out_dir {folder}" for kept, flags in ways.items()]
+    return "\n".join(lines) or "Use a larger device, or a smaller model or input."
+
+
+def _smaller_passes(args: Namespace) -> str | None:
+    """The flags that split a pass in four or more, as the published batches need, or else in as
+    many as it can be."""
+    facts, ranks = args._flags, distributed.world_size()
+    now = args.global_batch // facts.parts // ranks
+    sizes = [size for size in range(2 if facts.mixes_samples else 1, now) if now % size == 0]
+    if not sizes:
+        return None
+    size = max((size for size in sizes if size <= now / 4), default=sizes[0])
+    batch = size if facts.batch_per_process else size * ranks
+    passes = args.gradient_accumulation_steps * args.global_batch // (size * ranks)
+    return f"--batch_size {batch} --gradient_accumulation_steps {passes}"
 
 
 def _fail(code: int, message: str, is_follower: bool) -> NoReturn:

@@ -7,6 +7,7 @@ import random
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -64,13 +65,17 @@ class _Loader(torch.utils.data.Dataset):
         self._found: dict[str, str] = {}  # on this rank, since the last count
 
     def workers(self, batch_size: int) -> int:
-        """As --workers says, or as many as the machine has room for, by the first few samples."""
         if self.args.workers is not None:
             return self.args.workers
+        return machine.loader_workers(batch_size * self._sample_bytes)
+
+    @cached_property
+    def _sample_bytes(self) -> int:
+        """Of the first sample that can be read."""
         with _as_in_a_worker():
             samples = (self._sample(0, index, {}) for index in range(min(len(self.dataset), 8)))
-            values = next(filter(None, samples), {}).values()
-        return machine.loader_workers(batch_size * sum(getattr(x, "nbytes", 0) for x in values))
+            sample = next(filter(None, samples), {})
+        return sum(getattr(value, "nbytes", 0) for value in sample.values())
 
     def _iterate(self, shards: Iterable[Shard], batch_size: int) -> Iterator[tuple[Batch, Shard]]:
         parent, workers = os.getpid(), self.workers(batch_size)
@@ -152,8 +157,11 @@ class TrainLoader(_Loader):
         self.batch_size = fitting_batch(len(dataset), args, drop_last)  # over all ranks
         if self.batch_size < args.global_batch:
             log.info(f"a batch holds {self.batch_size}, since the set has only {len(dataset)}")
-        size, seed = self.batch_size, args.seed
-        self.sampler = Sampler(len(dataset), size, seed, accumulation, drop_last, buckets)
+        self.pass_size = min(self.batch_size, args.global_batch // args._flags.parts)
+        if self.pass_size < self.batch_size:
+            log.warn(f"a batch stays {self.batch_size}, but is taken in passes of {self.pass_size}")
+        order = self.batch_size, args.seed, accumulation, drop_last, buckets
+        self.sampler = Sampler(len(dataset), *order, self.pass_size)
         self.pools = self.sampler.pools
         self.steps_per_epoch = self.sampler.steps_per_epoch
         self.total_steps = args.iters if "iters" in args else args.epochs * self.steps_per_epoch
@@ -162,7 +170,7 @@ class TrainLoader(_Loader):
         """One stream for all epochs, so that workers start once and prefetch across epochs."""
         rank, ranks = distributed.rank(), distributed.world_size()
         shards = self.sampler.shards(first_step, last_step, rank, ranks)
-        return self._iterate(shards, self.batch_size // ranks)
+        return self._iterate(shards, self.pass_size // ranks)
 
 
 class EvalLoader(_Loader):
@@ -185,7 +193,7 @@ class EvalLoader(_Loader):
         # Predictions come from the same batches on any --nproc.
         is_per_rank = args._flags.batch_per_process or args.mode == "predict"
         whole = vars(args).get("global_batch", args.batch_size * (ranks if is_per_rank else 1))
-        self.batch_size = batch_size or max(1, whole // ranks)
+        self.batch_size = batch_size or max(1, whole // args._flags.parts // ranks)
 
     def __iter__(self) -> Iterator[Batch]:
         yield from filter(None, self._share_of(self._batches()))

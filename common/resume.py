@@ -98,8 +98,9 @@ def prepare_run(args: Namespace) -> None:
         refuse_if(not is_run, f"{args.resume_from} holds weights only, not a training run")
         _check_same_flags(args, saved)
         args.resumed_precision = saved["args"]["command"]["precision"]
-    problem = f"{ranks} processes (--nproc) cannot share a global batch of {args.global_batch}"
-    refuse_if(args.global_batch % ranks, f"{problem} (--batch_size). Choose numbers that divide.")
+    batch = args.global_batch // args._flags.parts
+    problem = f"{ranks} processes (--nproc) cannot share a global batch of {batch}"
+    refuse_if(batch % ranks, f"{problem} (--batch_size). Choose numbers that divide.")
 
 
 def remove_unused_folders() -> None:
@@ -232,12 +233,12 @@ def _has_moved(name: str, old: Any, args: Namespace, saved: Mapping[str, Any]) -
 
 
 def _check_same_flags(args: Namespace, saved: Mapping[str, Any]) -> None:
-    stored, passes = saved["args"], "gradient_accumulation_steps"
-    if args.global_batch == stored["global_batch"]:  # the same batch, split another way
-        args.batch_size = stored["batch_size"]
-    elif args.global_batch * vars(args)[passes] == stored["global_batch"] * stored[passes]:
-        log.warn(f"an update keeps its batch, but --{passes} was {stored[passes]}")
-        stored = stored | {key: vars(args)[key] for key in ("batch_size", "global_batch", passes)}
+    stored = saved["args"]
+    parts = args.gradient_accumulation_steps / stored["gradient_accumulation_steps"]
+    if parts.is_integer() and args.global_batch * parts == stored["global_batch"]:
+        # The same batch, split another way. The run's own flags still set the order and the steps.
+        args.batch_size, args._flags.parts = stored["batch_size"], int(parts)
+        args.gradient_accumulation_steps = stored["gradient_accumulation_steps"]
     args.global_batch = stored["global_batch"]
     changes = []
     for name, new in settings(args).items():

@@ -42,7 +42,8 @@ class Sampler:
     """Cuts each epoch into global batches, those into updates, and each batch into ranks' shards.
 
     With `buckets` (lists of indices) a batch comes from one bucket, and each bucket is padded to
-    whole batches with repeats of its own samples.
+    whole batches with repeats of its own samples. A batch larger than `pass_size` takes several
+    forward passes, which changes no update's samples.
     """
 
     def __init__(
@@ -53,8 +54,10 @@ class Sampler:
         accumulation: int = 1,
         drop_last: bool = False,
         buckets: Sequence[np.ndarray] | None = None,
+        pass_size: int | None = None,
     ) -> None:
         self.batch_size = batch_size
+        self.pass_size = pass_size or batch_size
         self.seed = seed
         self.accumulation = accumulation
         rng = generator(seed, _PADDING)
@@ -84,11 +87,12 @@ class Sampler:
             if position == 0 or not batches:
                 batches = self.batches(epoch)
             window = batches[position * self.accumulation : (position + 1) * self.accumulation]
-            samples = sum(map(len, window))
-            for number, batch in enumerate(window, 1):
+            samples, size = sum(map(len, window)), self.pass_size
+            passes = [batch[i : i + size] for batch in window for i in range(0, len(batch), size)]
+            for number, batch in enumerate(passes, 1):
                 indices, count = _split(batch, rank, ranks)
                 weight = count * ranks / samples  # DDP divides by the ranks again
-                yield Shard(epoch, indices, weight, closes_update=number == len(window))
+                yield Shard(epoch, indices, weight, closes_update=number == len(passes))
 
 
 def _split(batch: np.ndarray, rank: int, ranks: int) -> tuple[list[int], float]:

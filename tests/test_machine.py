@@ -175,13 +175,14 @@ def test_a_sharded_state_is_gathered_as_pytorch_would():
 
 
 SPLIT = "--batch_size {} --gradient_accumulation_steps {} --out_dir run"
+ONLY_BATCH = "an update's batch, with fewer samples for BatchNorm and negatives"
 RECOMPUTE = "To keep the recipe, add --grad_checkpointing --out_dir run"
 
 
 @pytest.mark.parametrize(
     "flags, batch, ranks, mixes, advice",
     [
-        ("", 56, 1, True, RECOMPUTE),
+        ("", 56, 1, True, f"{RECOMPUTE}\nTo keep {ONLY_BATCH}, add " + SPLIT.format(14, 4)),
         ("", 56, 1, False, "To keep the recipe, add " + SPLIT.format(14, 4)),
         ("", 224, 2, False, SPLIT.format(28, 4)),  # as when a run of four GPUs goes on with two
         ("--gradient_accumulation_steps 2", 6, 1, False, SPLIT.format(1, 12)),

@@ -126,10 +126,11 @@ def test_a_run_with_negatives_takes_each_advice_on_memory_in_turn(tmp_path):
     command = [stage.script, *stage.command(), "--out_dir", tmp_path / "run"]
     for flags in ("--grad_checkpointing", "--batch_size 2 --gradient_accumulation_steps 8"):
         said = run_faulty({"no_memory_at_pass": 5}, *command, code=1).stderr
-        advice = said.rpartition(", add ")[2]
+        advice = said.partition(", add ")[2].splitlines()[0]
         assert advice.startswith(flags)
         command += shlex.split(advice)
-    assert "resuming from" in run(*command, "--stop_after", 5).stdout
+    said = run(*command, "--stop_after", 5).text
+    assert "resuming from" in said and "a batch stays 8, but is taken in passes of 2" in said
 
 
 def test_the_folder_is_locked_while_the_vqgan_trains(tmp_path):

@@ -45,3 +45,19 @@ def test_buckets_reference():
         assert sum(map(len, batches)) == expected["length"]
         assert set(np.concatenate(batches)) == set(np.concatenate(buckets))
         assert all(any(set(batch) <= set(bucket) for bucket in buckets) for batch in batches)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("buckets", [None, [np.arange(20), np.arange(20, 59)]])
+def test_smaller_passes_change_no_update(drop_last, buckets):
+    def updates(pass_size):
+        sampler, found = Sampler(59, 12, 0, 2, drop_last, buckets, pass_size), [{}]
+        for shard in sampler.shards(1, 8, rank=0, ranks=1):
+            assert len(shard.indices) <= pass_size
+            for index in shard.indices:
+                key = shard.epoch, index
+                found[-1][key] = found[-1].get(key, 0) + shard.weight / len(shard.indices)
+            found += [{}] * shard.closes_update
+        return found
+
+    assert updates(3) == [pytest.approx(update) for update in updates(12)]
