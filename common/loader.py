@@ -7,7 +7,7 @@ import random
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ from common.signals import obey_only, stops_held_back
 
 Batch = dict[str, Any]
 _REPLACEMENTS = 50  # tries to find a readable sample in place of an unreadable one
+# A CPU's autocast reaches the loading inside its block, and the workers that are forked there.
+_without_autocast = partial(torch.autocast, "cpu", enabled=False)
 
 
 class Dataset(Protocol):
@@ -110,10 +112,10 @@ class _Loader(torch.utils.data.Dataset):
         try:
             with _as_in_a_worker():
                 loaded = [self._sample(shard.epoch, index, unreadable) for index in shard.indices]
+                samples = [sample for sample in loaded if sample is not None]
+                return default_collate(samples) if samples else {}, shard, unreadable
         except UserError as error:
             return error  # if raised in a worker, it would arrive wrapped in a traceback
-        samples = [sample for sample in loaded if sample is not None]
-        return default_collate(samples) if samples else {}, shard, unreadable
 
     def _sample(self, epoch: int, index: int, unreadable: dict[str, str]) -> Batch | None:
         rng = generator(self.args.seed, SAMPLE if self.pools else EVALUATION, epoch, index)
@@ -245,10 +247,16 @@ def examples(dataset: Dataset, count: int) -> list[Batch]:
     samples = []
     for index in np.unique(np.linspace(0, len(dataset) - 1, count).astype(int)).tolist():
         with suppress(Unreadable):  # the loader has named it
-            samples.append({"index": index, **dataset.load(index, np.random.default_rng(index))})
+            samples.append(fixed_sample(dataset, index))
     return samples
 
 
+@_without_autocast()
+def fixed_sample(dataset: Dataset, index: int) -> Batch:
+    return {"index": index, **dataset.load(index, np.random.default_rng(index))}
+
+
+@_without_autocast()
 def as_batch(samples: list[Batch]) -> Batch:
     """Samples stacked, on the device."""
     return _on_device(default_collate(samples)) if samples else {}
@@ -269,7 +277,8 @@ def _as_in_a_worker() -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     torch.set_num_threads(1)
     try:
-        yield
+        with _without_autocast():
+            yield
     finally:
         torch.set_num_threads(threads)
         random.setstate(states[0])

@@ -14,7 +14,7 @@ from torch import nn
 
 from common import distributed, log, machine
 from common.errors import refuse_if
-from common.loader import Batch, Dataset, as_batch
+from common.loader import Batch, Dataset, as_batch, fixed_sample
 from common.precision import evaluating
 
 
@@ -61,7 +61,7 @@ class Predictor:
         for bucket in [np.arange(len(dataset))] if buckets is None else buckets:
             for start in range(0, len(bucket), size):
                 indices = bucket[start : start + size].tolist()
-                samples = [dataset.load(index, np.random.default_rng(index)) for index in indices]
+                samples = [fixed_sample(dataset, index) for index in indices]
                 yield as_batch(samples) | {"index": torch.tensor(indices)}
 
     @staticmethod

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common import distributed, machine
-from common.loader import EvalLoader, TrainLoader, gather
+from common.loader import EvalLoader, TrainLoader, as_batch, examples, gather
 from tests import toy
 from tests.helpers import on_ranks
 
@@ -69,3 +69,21 @@ def test_gather_sends_a_view_without_the_rest_of_its_tensor(monkeypatch):
     monkeypatch.setattr(distributed, "all_objects", lambda mine: sent.append(mine) or [mine])
     assert torch.equal(gather([{"index": torch.tensor([0]), "x": whole[:1]}])["x"], whole[:1])
     assert len(pickle.dumps(sent)) < 2 * whole[:1].nbytes
+
+
+class Products:
+    def __len__(self):
+        return 2
+
+    def load(self, index, rng):
+        return {"x": torch.eye(3) @ torch.full((3, 3), 1 / 3), "half": torch.ones(2).half()}
+
+
+def test_autocast_on_the_cpu_changes_no_sample():
+    def batches():
+        loader = EvalLoader(Products(), toy.parse_args(["--workers", "0"]))
+        return [*loader, as_batch(examples(Products(), 2))]
+
+    with torch.autocast("cpu", torch.bfloat16):
+        found = batches()
+    torch.testing.assert_close(found, batches(), rtol=0, atol=0)
