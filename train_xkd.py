@@ -11,6 +11,7 @@ Sarkar and Etemad, AAAI 2024, arXiv:2211.13929. The manual is docs/xkd.md.
 """
 
 import copy
+import math
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -235,7 +236,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def settle(args: Namespace) -> None:
-    """Derive the defaults of a new run that follow from --image_vit and from the data."""
+    """Derive the defaults of a new run that follow from --image_vit, the data and the ranks."""
     if args.image_vit and not args.is_stored:
         encoder, patch = nets.size_of_image_vit(args.image_vit)
         cli.derive(args, {"encoder": encoder})
@@ -250,6 +251,12 @@ def settle(args: Namespace) -> None:
         if not args.image_vit:  # a patch spans all bands
             cli.derive(args, {"spec_patch_spatial": [args.n_mels, 8]})
         log.info(f"a clip lasts {args.clip_duration:g} s")
+    has_batch = args.is_stored or {"batch_size", "gradient_accumulation_steps"} & args.given
+    if args.modality == "video" and not has_batch:  # a clip takes 5 MB, so a pass takes 64 or fewer
+        each_rank = args.batch_size // distributed.world_size()
+        passes = math.gcd(math.ceil(args.batch_size / 64), each_rank)  # no rank is left without
+        args.batch_size = args.global_batch = args.batch_size // passes
+        args.gradient_accumulation_steps = passes
     check_sizes(args)
 
 
@@ -405,9 +412,6 @@ def finetuning_recipe(args: Namespace) -> dict[str, Any]:
             recipe.update(batch_size=1024, base_lr=1e-2, final_lr=0.0, warmup_epochs=10)
             recipe.update(weight_decay=0.0, dropout=0.0, label_smoothing=0.0)
             recipe.update(global_crop_scale=[0.08, 1.0], test_crops=1)
-        if not {"batch_size", "gradient_accumulation_steps"} & args.given:  # a clip takes 5 MB
-            part, passes = (64, 16) if is_frozen else (48, 2)  # the same update
-            recipe.update(batch_size=part, gradient_accumulation_steps=passes)
     else:  # published for ESC-50
         recipe.update(batch_size=64, base_lr=1e-4, warmup_epochs=10, weight_decay=0.005)
         recipe.update(layer_decay=0.65, spec_masks=[0, 0] if is_frozen else [9, 19])
@@ -986,7 +990,8 @@ class LabelledSamples:
             if args.mixup:  # with any file, since a rank's batch depends on the world size
                 other, share = int(rng.integers(len(source))), rng.beta(args.mixup, args.mixup)
                 clip = self.augment.crop(source.pictures(other, rng.random()), rng)
-                sample["video"] = sample["video"].float().lerp_(clip.float(), share).round_().byte()
+                for own, theirs in zip(sample["video"].unbind(1), clip.unbind(1), strict=True):
+                    own.copy_(own.float().lerp_(theirs.float(), share).round_())  # fits the cache
                 sample["label"] = np.float32([1 - share, share] @ source.marks[[index, other]])
         else:
             wave = source.sound(index, rng.random())

@@ -376,9 +376,8 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     marks = may_mark and marked(table, columns, "Remove it or, if it is one, rename it.", args)
     if not marks:  # then one column names the labels
         columns = [table.choose("--label_column", args.label_column, *_LABELS, besides=[of_names])]
-    if marks or (
-        multi_label is None and columns[0] in table.titled(".*labels|classes|tags|keywords")
-    ):
+    is_plural = columns[0] in table.titled(".*labels|classes|tags|keywords")
+    if marks or (is_plural and multi_label is None):
         multi_label = True
     sides = table.splits("split" if splits.is_older(args) else tables.SPLIT_TITLE, besides=columns)
     if fold is not None:

@@ -1,38 +1,30 @@
 """Cutting clips of picture and of sound from files."""
 
 import functools
-import io
 import math
-import os
-import shutil
-import zlib
 from argparse import Namespace
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from common import distributed, log
-from common.cache import cache_folder, optional_cache
-from common.data import fingerprints, video
+from common import log
+from common.data import video
 from common.data.files import PathList, list_files
 from common.errors import Unreadable
 from common.loader import EvalLoader
+from common.methods.xkd.copies import Copies
 from common.methods.xkd.sound import log_mel, read_sound, read_span
 
 MODALITIES = ("video", "audio")
 MEMORY = 2**28  # bytes of decoded pictures that a reader may keep, and as many of sound
 _SOUND_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .oga .opus .aif .aiff".split())
 _SHORT = 6  # seconds; a shorter sound is decoded whole, and a longer one a window at a time
-_FRAMES, _SECONDS = 96, 12  # in a piece of a copy, so that no clip waits for a long video's end
-_JPEG_START = b"\xff\xd8\xff\xe0\0\x10JFIF\0"  # these bytes occur nowhere else in our JPEGs
 
 
 def suffixes_for(modalities: Collection[str]) -> Collection[str]:
@@ -104,7 +96,7 @@ class Clips:
         views = self.clips * self.crops  # 0 if each file has its own number
         files_a_batch = math.ceil(min(args.batch_size, 32) / views) if views else 1
         self.loader = EvalLoader(self, args, files_a_batch)  # one, so a bad file is named once
-        self.copies: Any = None  # their folder, if they are read in place of the files
+        self.copies: Copies | None = None  # if they are read in place of the files
 
         # A small set of short videos is decoded once, and kept. So are short sounds without video.
         counts = videos.records["frames"] if videos else np.array([math.inf])
@@ -125,7 +117,7 @@ class Clips:
         path, start, period, at = self.find(index, "video", place)
         times = (at + np.arange(self.shapes.frames) / self.args.video_fps + 1e-6) % period
         if self.copies:
-            return self._copied_frames(index, (times * self.args.video_fps).astype(int))
+            return self.copies.frames(index, times)
         if not self.keeps_pictures:
             return video.read_frames(path, start + times, self.side)
         if path not in self.pictures_kept:
@@ -139,10 +131,7 @@ class Clips:
         path, start, period, at = self.find(index, "audio", place)
         samples, rate = self.shapes.samples, self.args.audio_fps
         if self.copies:
-            first, length = round(at * rate), _SECONDS * rate
-            numbers = range(first // length, math.ceil((first + samples) / length))
-            pieces = [self._piece(index, "audio", n).ljust(2 * length, b"\0") for n in numbers]
-            return np.frombuffer(b"".join(pieces), "f2")[first % length :][:samples].astype("f4")
+            return self.copies.sound(index, at, samples)
         if period > _SHORT:
             return read_sound(path, start + at, samples, rate)
         wave = self.whole_sound(path, start, math.ceil(period * rate) + samples, rate)
@@ -175,7 +164,7 @@ class Clips:
 
     def find(self, index: int, modality: str, place: float) -> tuple[Path, float, float, float]:
         """The file, its start and its length, and how long after that start the clip is."""
-        path, fps = self.paths[index], self.args.video_fps
+        path, args = self.paths[index], self.args
         if self.videos:  # from `start` to `end`, there is both picture and sound
             start, end, video_end, *_ = self.videos.records[index].item()
         elif modality == "video":
@@ -185,67 +174,23 @@ class Clips:
         period = (video_end if self.videos else end) - start
 
         # If picture and sound differ in length, this puts the shorter within the longer.
-        video_at = place * max(end - start - self.shapes.frames / fps, 0)
-        sound_at = place * max(end - start - self.shapes.samples / self.args.audio_fps, 0)
-        if self.copies:  # a copy has a frame only every 1 / fps seconds, so start on one of those
-            early = video_at % (1 / fps)
-            video_at, sound_at = video_at - early, max(sound_at - early, 0)
-        return path, start, period, video_at if modality == "video" else sound_at
+        if modality == "video":
+            seconds = self.shapes.frames / args.video_fps
+        else:
+            seconds = self.shapes.samples / args.audio_fps
+        return path, start, period, place * max(end - start - seconds, 0)
 
     def use_copies(self) -> bool:
         """Use them if --transcode says so, or else if they pay and fit. All ranks call this."""
         args, lengths = self.args, self.videos.records["end"] - self.videos.records["start"]
         read = args.epochs * args.clips_per_video * lengths.clip(max=args.clip_duration).sum()
         pays = read > 2 * lengths.sum() and not self.keeps_pictures
-        if not (pays if args.transcode is None else args.transcode):
-            return False
-        home = cache_folder("videos", args.cache_dir) / "copies"
-        ours = home / fingerprints.of_code(Clips, type(self.videos))
-        for of_other_code in set(home.glob("[0-9a-f]" * 16)) - {ours}:
-            shutil.rmtree(of_other_code, ignore_errors=True)
-        folder = ours / f"{args.mode}_{self.side}_{args.video_fps}_{args.audio_fps}"
-        some = self.videos.hashes[:: len(self) // 1000 + 1]
-        missing = np.mean([not os.path.exists(folder / f"{each}_video_0") for each in some])
-        a_second = args.video_fps * self.side**2 + 2 * args.audio_fps  # bytes, roughly
-        size, free = missing * lengths.sum() * a_second / 1e9, 0.0
-        with optional_cache():
-            folder.mkdir(parents=True, exist_ok=True)
-            free = shutil.disk_usage(folder).free / 1e9 if os.access(folder, os.W_OK) else 0
-        if args.transcode or all(distributed.all_objects(size <= free / 2)):
-            self.copies = folder
-        source = "small copies, which" if self.copies else "the originals: faster copies would"
-        log.info(f"training on {source} take {size:.1f} of the {free:.1f} GB free in {home}")
+        if args.transcode or (pays and args.transcode is None):
+            copies = Copies(self.videos, self.side, args)
+            if copies.make_room() or args.transcode:
+                self.copies = copies
+            log.info(f"training on {'small copies' if self.copies else 'the originals'}")
         return bool(self.copies)
-
-    def _copied_frames(self, index: int, frames: np.ndarray) -> np.ndarray:
-        pictures = []
-        for number, own in groupby(frames, lambda frame: frame // _FRAMES):
-            piece = self._piece(index, "video", number)
-            size, jpegs = Image.open(io.BytesIO(piece)).size, piece.split(_JPEG_START)[1:]
-            for jpeg in (_JPEG_START + jpegs[frame % _FRAMES] for frame in own):
-                pictures.append(Image.frombytes("RGB", size, jpeg, "jpeg", "RGB", ""))
-        size = pictures[0].size  # a video may change its shape between two pieces
-        return np.stack([each if each.size == size else each.resize(size) for each in pictures])
-
-    def _piece(self, index: int, modality: str, number: int) -> bytes:
-        """Of a video's copy: JPEGs, or float16 sound. It is made if it is missing or damaged, and
-        is the same if it cannot be kept. All writers write the same bytes, so none need wait."""
-        file = self.copies / f"{self.videos.hashes[index]}_{modality}_{number}"
-        with suppress(OSError, zlib.error):
-            return zlib.decompress(file.read_bytes())
-        path, start, period, _ = self.find(index, modality, 0)
-        fps, rate, piece = self.args.video_fps, self.args.audio_fps, io.BytesIO()
-        if modality == "video":
-            times = np.arange(int(period * fps) + 1)[number * _FRAMES :][:_FRAMES] / fps
-            for picture in video.read_frames(path, start + times, self.side):
-                Image.fromarray(picture).save(piece, "JPEG", quality=90, subsampling="4:4:4")
-        else:
-            wave = read_sound(path, start + number * _SECONDS, _SECONDS * rate, rate)
-            piece.write(np.trim_zeros(wave, "b").astype(np.float16).tobytes())
-        with optional_cache():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(zlib.compress(piece.getvalue(), level=0))  # only for its checksum
-        return piece.getvalue()
 
 
 def _even_places(count: int) -> list[float]:

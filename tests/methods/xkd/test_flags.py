@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+import train_xkd
 from common.errors import UserError
 from common.resume import settings
 from tests.helpers import ROOT
@@ -44,8 +45,7 @@ def test_bad_flags_are_named(flags, message):
 def test_the_defaults_are_the_published_recipes(export):
     def recipe(*flags):
         args = parse(*FINETUNE, *flags, "--preset", "paper")
-        update = args.batch_size * args.gradient_accumulation_steps
-        return args.base_lr, args.layer_decay, args.weight_decay, update, args.epochs
+        return args.base_lr, args.layer_decay, args.weight_decay, args.batch_size, args.epochs
 
     paper = ["--init", export]
     assert recipe("video", *paper) == (5e-4, 0.45, 0.05, 96, 100)
@@ -59,12 +59,16 @@ def test_the_defaults_are_the_published_recipes(export):
     assert parse(*FINETUNE, "audio", *paper, "--preset", "paper").spec_masks == [9, 19]
 
 
-def test_video_recipes_accumulate_unless_the_flags_set_the_batch():
-    def batch(*flags):
-        args = parse(*FINETUNE, "video", "--preset", "paper", *flags)
+def test_video_recipes_accumulate_unless_the_flags_set_the_batch(monkeypatch):
+    def batch(*flags, ranks=1):
+        monkeypatch.setattr("common.distributed.world_size", lambda: ranks)
+        args = parse(*FINETUNE, "video", "--preset", "paper", "--encoder", "48,1,2", *flags)
+        train_xkd.settle(args)
         return args.batch_size, args.gradient_accumulation_steps
 
     assert batch() == (48, 2) and batch("--freeze_backbone") == (64, 16)
+    assert [batch(ranks=ranks) for ranks in (3, 4, 32)] == [(48, 2), (48, 2), (96, 1)]
+    assert batch("--freeze_backbone", ranks=128) == (128, 8)
     assert batch("--batch_size", 96) == (96, 1)
     assert batch("--gradient_accumulation_steps", 3) == (96, 3)
 

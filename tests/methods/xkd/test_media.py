@@ -1,5 +1,6 @@
 """Cutting clips: from the file, from memory and from small copies; sound files; views."""
 
+import fcntl
 import shutil
 from argparse import Namespace
 
@@ -12,7 +13,7 @@ from common.data.files import list_files
 from common.data.video import VIDEO_SUFFIXES, write_video
 from common.data.video_index import index_videos
 from common.errors import Unreadable
-from common.methods.xkd import media
+from common.methods.xkd import copies, media
 from tests.data.test_video import BARS, CASES, FPS, RATE, clock_of, record, write_bt2020, write_grey
 from tests.methods.xkd.helpers import parse, write_sound
 
@@ -31,7 +32,7 @@ def reader_of(paths, frames, samples, folder, **changes):
 
 
 def pieces(folder):
-    return sorted(folder.glob("cache/copies/*/*/*"))
+    return sorted(folder.glob("cache/copies/*/*/*/*"))
 
 
 def read(clips, index, place):
@@ -107,8 +108,8 @@ def test_a_copy_of_hdr_has_ordinary_colours(tmp_path):
 
 
 def test_a_copy_has_the_originals_clips_across_its_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(media, "_FRAMES", 4)
-    monkeypatch.setattr(media, "_SECONDS", 1)
+    monkeypatch.setattr(copies, "_FRAMES", 4)
+    monkeypatch.setattr(copies, "_SECONDS", 1)
     frames = [np.full((32, 43, 3), (10 * number, 100, 200), np.uint8) for number in range(20)]
     write_video(
         tmp_path / "a.mp4", frames, 5, sweep(np.arange(4 * RATE) / RATE), sound_codec="flac"
@@ -117,8 +118,8 @@ def test_a_copy_has_the_originals_clips_across_its_pieces(tmp_path, monkeypatch)
         reader_of([tmp_path / "a.mp4"], 10, 2 * RATE, tmp_path, video_fps=5, transcode=transcode)
         for transcode in (False, True)
     )
-    for place, of_its_frame in ((0, 0), (0.37, 0.3), (0.95, 0.9)):
-        (frames, wave), (exact, true) = read(copied, 0, place), read(plain, 0, of_its_frame)
+    for place in (0, 0.32, 0.41, 0.92):  # between a copy's frames too
+        (frames, wave), (exact, true) = read(copied, 0, place), read(plain, 0, place)
         assert np.abs(frames - exact.astype(int)).max() <= 2
         assert wave.dtype == np.float32 and np.abs(wave - true).max() < 2e-4
 
@@ -129,7 +130,7 @@ def test_a_clip_may_span_a_change_of_shape(tmp_path, monkeypatch):
 
     write_grey(tmp_path / "a.mp4", 50)
     reader = reader_of([tmp_path / "a.mp4"], 30, 100, tmp_path, transcode=True)
-    monkeypatch.setattr(media, "_FRAMES", 2)
+    monkeypatch.setattr(copies, "_FRAMES", 2)
     monkeypatch.setattr(media.video, "read_frames", read_frames)
     assert np.array_equal(reader.pictures(0, 0), np.full((30, 32, 40, 3), 70))
 
@@ -179,13 +180,18 @@ def test_copies_are_the_default_where_they_pay_and_fit(tmp_path, monkeypatch, ca
     assert not reader().copies
 
 
-def test_copies_of_other_code_are_removed_and_nothing_else(tmp_path):
+def test_copies_of_other_code_are_removed_unless_a_job_uses_them(tmp_path):
     write_grey(tmp_path / "a.mp4", 50)
-    older, users = (tmp_path / "cache/copies" / name for name in ("0123456789abcdef", "mine"))
-    for folder in (older, users):
+    older, used, users = (tmp_path / "cache/copies" / (digit * 16) for digit in "012")
+    for folder in (older, used, users):
         (folder / "01").mkdir(parents=True)
-    reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
-    assert users.exists() and not older.exists()
+    (older / "copies.lock").touch()
+    with (used / "copies.lock").open("w+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        reader = reader_of([tmp_path / "a.mp4"], 2, 100, tmp_path, transcode=True)
+    assert users.exists() and used.exists() and not older.exists()
+    with (reader.copies.home / "copies.lock").open("r+") as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @pytest.mark.slow
