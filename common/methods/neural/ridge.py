@@ -52,8 +52,9 @@ class Ridge:
     """
 
     def __init__(self, x: Tensor, targets: list[np.ndarray], split: Split, args: Namespace) -> None:
-        self.origin, self.counts = x.mean(0), torch.from_numpy(split.repeats).to(x)
-        self.x, self.alphas, self.cv = x - self.origin, sorted({*(args.alphas or _ALPHAS)}), args.cv
+        self.alphas, self.cv = sorted(set(args.alphas or _ALPHAS)), args.cv
+        self.origin = x.mean(0)  # sums about the means lose no digits to a large offset
+        self.x, self.counts = x - self.origin, torch.from_numpy(split.repeats).to(x)
         width = max(1, _CHUNK // len(x))
         self.blocks = [block for y in targets for block in torch.from_numpy(y).split(width, dim=1)]
         self.piles = np.zeros(len(x), int) if split.folds is None else split.folds % _PILES
@@ -62,16 +63,15 @@ class Ridge:
     def fit(self, rows: np.ndarray | None = None) -> RidgeFit:
         """To all rows, or to those of this mask."""
         rows = np.ones(len(self.x), bool) if rows is None else rows
-        x, cv, ends = self.x[rows], self.cv, np.cumsum([0, *(y.shape[1] for y in self.blocks)])
-        if cv == "auto":
-            cv = "gcv" if len(x) >= 10 * x.shape[1] else "loo"
+        x, ends = self.x[rows], np.cumsum([0, *(y.shape[1] for y in self.blocks)])
+        is_gcv = len(x) >= 10 * x.shape[1] if self.cv == "auto" else self.cv == "gcv"
         weight, errors = x.new_zeros(ends[-1], x.shape[1]), x.new_zeros(ends[-1], len(self.alphas))
         bias, variance = x.new_zeros(2, ends[-1])
 
-        solve = _solver(x, self.counts[rows], self.alphas, cv)
+        solve = _solver(x, self.counts[rows], self.alphas, is_gcv)
         for block in range(len(self.blocks))[distributed.rank() :: distributed.world_size()]:
             part = slice(ends[block], ends[block + 1])
-            given = self._sums(block, rows) if cv == "gcv" else [self.blocks[block][rows].to(x)]
+            given = self._sums(block, rows) if is_gcv else [self.blocks[block][rows].to(x)]
             weight[part], bias[part], errors[part], variance[part] = solve(*given)
         weight, bias, errors, variance = map(distributed.all_sum, (weight, bias, errors, variance))
 
@@ -91,13 +91,14 @@ class Ridge:
         if block not in self._kept:
             mean = self.blocks[block].to(self.x).mean(0)
             self._kept[block] = mean, {n: over(self.piles == n, mean) for n in set(self.piles)}
-        (mean, sums), piles = self._kept[block], np.unique(self.piles[rows])
+        mean, sums = self._kept[block]
+        piles = np.unique(self.piles[rows])
         return mean, sum(sums[n] for n in piles) - over(np.isin(self.piles, piles) & ~rows, mean)
 
 
-def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) -> Callable:
+def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], is_gcv: bool) -> Callable:
     """Does the work that depends on the features alone. That is in float64, and from the smaller of
-    the two Gram matrices, so there may be more features than rows."""
+    the two Gram matrices. What it returns solves for some targets, from their sums or rows."""
     shares = counts.double() / counts.double().sum()  # [rows]
     scale = counts.double().sqrt()[:, None]  # [rows, 1]
     centre = shares @ features.double()  # [features]
@@ -131,7 +132,7 @@ def _solver(features: Tensor, counts: Tensor, alphas: Sequence[float], cv: str) 
         errors = (beyond + unfitted.square() @ inside.square()) / slack**2
         return solution(offset + mean, total, inside, errors)
 
-    if cv == "gcv":
+    if is_gcv:
         return from_sums
     basis = x @ (vectors / values.sqrt()) if tall else vectors  # orthonormal, [rows, rank]
     outside = (1 - shares - basis.square().sum(1)).clamp(min=0) if spare else 0
@@ -179,7 +180,8 @@ def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor]) ->
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> RidgeFit:
     """Fill in the subject's read-out, and note each voxel's penalty. Return the first fit."""
     tower, device, train = model.tower, distributed.device(), subject.train.readable(features)
-    (parts, scale), x = _parts(tower, args), features[train.images].to(device)
+    parts, scale = _parts(tower, args)
+    x = features[train.images].to(device)
     fits = [Ridge(scale * x[:, part], [train.responses], train, args).fit() for part in parts]
     voxels = model.columns[subject.name]
     weight, bias = model.linear.weight[voxels].zero_(), model.linear.bias[voxels].zero_()
@@ -241,10 +243,12 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
         others = split.apart_from(inside)
         refuse_if(not others.any(), "--folds: the gaps leave nothing to fit on. Take more.")
         fits = [each.fit(others) for each in ridges]
-        own = torch.stack([fit.predict(x[inside]) for fit, x in zip(fits, parts, strict=True)])
-        alone[:, inside] = own[: len(alone), :, :voxels].cpu()
-        blend = own.mul_(_shares(fits, args)[:, None]).sum(0).cpu()
-        predicted[inside], null[inside] = blend.tensor_split([voxels], dim=1)
+        shares = _shares(fits, args)[:, None]
+        for rows in torch.from_numpy(np.flatnonzero(inside)).split(128):  # to keep copies small
+            own = torch.stack([fit.predict(x[rows]) for fit, x in zip(fits, parts, strict=True)])
+            alone[:, rows] = own[: len(alone), :, :voxels].cpu()
+            blend = own.mul_(shares).sum(0).cpu()  # [rows, voxels and then the null's columns]
+            predicted[rows], null[rows] = blend[:, :voxels], blend[:, voxels:]
 
     predicted[:, ~split.usable()] = torch.nan
     subject.cross_validated = predicted

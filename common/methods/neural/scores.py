@@ -137,7 +137,7 @@ def assess(
             shuffled_r[voxels] = shuffled.mul_(y).sum(0).cpu().numpy()
 
     p[is_scored] = np.where(varies, _p_values(r, null, varies, val, refitted_null), 1)[is_scored]
-    falling = np.flatnonzero(is_scored)[np.argsort(-p[is_scored])]  # the voxels, by their p
+    falling = np.flatnonzero(is_scored)[np.argsort(-p[is_scored])]  # for Benjamini-Hochberg
     q[falling] = np.minimum.accumulate(p[falling] / np.linspace(1, 0, len(falling), endpoint=False))
     return {"r_low": low, "r_high": high, "p": p, "q": q}, resampled_r.numpy(), errors.numpy()
 

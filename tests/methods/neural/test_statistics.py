@@ -78,7 +78,7 @@ def test_folds_match_scikit_learn_with_penalties_chosen_inside():
 
 
 @pytest.mark.parametrize("blend", [0, 1])
-@pytest.mark.parametrize("stimuli", [20, 150])  # rotated features; sums
+@pytest.mark.parametrize("stimuli", [20, 700])  # rotated features; sums, and long folds
 def test_folds_and_their_null_score_as_separate_fits_do(stimuli, blend, monkeypatch):
     monkeypatch.setattr(ridge, "_REFITS", 2)
     monkeypatch.setattr(ridge, "_FEW_STIMULI", 999)
