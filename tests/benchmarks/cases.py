@@ -21,8 +21,8 @@ MODES = {
 # The published architectures, on files of the usual size.
 PUBLISHED = {
     "neural": "--images {0}/photos --responses {0}/responses.npy --pretrained 0 --val_share 0.2 "
-    "--solver adamw",
-    "xkd": "--data_dir {0}/videos",
+    "--solver adamw --preset paper",
+    "xkd": "--data_dir {0}/videos --preset paper",
     "patch_contrast": "--data_root {0}/photos --preset paper",
     "tagger": "--imgs_train {0}/photos --class_map {0}/tags.txt --val_share 0.2 --epochs 100 "
     "--preset paper",
