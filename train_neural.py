@@ -191,6 +191,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         cli.note_idle(args, "val_share", "with --folds or --val_responses")
     idle = {"ridge": f"{ADAMW_FLAGS} compile stop_after *_every", "adamw": "alphas cv blend"}
     cli.note_idle(args, idle[args.solver], f"with --solver {args.solver}")
+    if args.solver == "ridge" and args.mode == "train":
+        args._flags.memory_advice = "Lower --batch_size or --grid, or take fewer --layers."
     if args.features:
         refuse_if(args.mode == "interpret", "--mode interpret needs a backbone, not --features")
         names = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
@@ -375,7 +377,8 @@ def encode(tower: towers.Tower, batch: Batch, args: Namespace) -> Tensor:
 
 def extract(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> Tensor:
     """Features [stimuli, D] through the cache, with NaN for images that cannot be read."""
-    rows = stimuli.cache(np.dtype((np.float32, tower.width)), tower.fingerprint(), encode, args)
+    what = f"{tower.fingerprint()} in {precision.chosen_for(tower, args)}"
+    rows = stimuli.cache(np.dtype((np.float32, tower.width)), what, encode, args)
     rows.fill(EvalLoader(Images(stimuli, args), args), lambda x: encode(tower, x, args).float())
     return rows.floats(range(len(stimuli)))
 
@@ -740,7 +743,8 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
         return torch.cat([tower.join(parts), parts[0]], dim=1)
 
     row = np.dtype((np.float32, tower.width + tower.embedding_width))
-    rows = bank.cache(row, f"bank {tower.fingerprint()}", compute, args)
+    what = f"bank {tower.fingerprint()} in {precision.chosen_for(tower, args)}"
+    rows = bank.cache(row, what, compute, args)
     rows.fill(EvalLoader(Images(bank, args, crop=True), args), compute)
     for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
         device = distributed.device()

@@ -323,7 +323,10 @@ def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     if distributed.is_main():
         resume.write_config(args)  # so that --resume RUN works during this stage too
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
+    args._flags.memory_advice = "Add --grad_checkpointing, or lower --vae_batch_size in a new run."
     try:
-        return train_vqgan(stage, sets, backbone)
+        vqgan = train_vqgan(stage, sets, backbone)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
+    args._flags.memory_advice = ""
+    return vqgan

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common import checkpoint, distributed, log, precision
+from common import checkpoint, distributed, log
 from common.cache import cache_folder
 from common.data import hold_out, splits
 from common.data.demo import demo_folder
@@ -79,7 +79,7 @@ class Stimuli:
         """The entry with `what` the function `maker` makes of each. It is yet to be filled."""
         fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
         chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
-        identity = [what, chosen, precision.chosen(args), *(self.keys or hashes(self.names))]
+        identity = [what, chosen, *(self.keys or hashes(self.names))]
         return RowCache(cache_folder("features", args.cache_dir), row, identity, [maker])
 
 

@@ -33,7 +33,8 @@ class Tokens:
         self.labels = samples.labels
         weights, side = fingerprints.of_weights(model.backbone), args.image_size
         backbone = [weights, model.backbone.spec, model.mean.tolist(), model.std.tolist()]
-        identity = [self.labels.hashes, backbone, side, precision.chosen(args), samples.white]
+        made_in = precision.chosen_for(model, args)
+        identity = [self.labels.hashes, backbone, side, made_in, samples.white]
         folder = cache_folder("features", args.cache_dir)
         self.rows = RowCache(folder, _row_type(model, side, dtype), identity, [type(model)])
         with precision.evaluating(model, args):

@@ -273,7 +273,7 @@ def compute_features(sets: Sets, probe: Any, args: Namespace) -> Any:
     identity = [getattr(args, name) for name in [*names, "input_size", "test_clips", "test_crops"]]
     identity += [fingerprints.hashes(places), fingerprints.of_weights(probe.backbone)]
     row, folder = np.dtype((np.float32, len(probe.mean))), cache_folder("features", args.cache_dir)
-    rows = RowCache(folder, row, [*identity, precision.chosen(args)], [type(probe)])
+    rows = RowCache(folder, row, [*identity, precision.chosen_for(probe, args)], [type(probe)])
     with precision.evaluating(probe, args):
         loader = media.Clips(places, [args.modality], args).loader
         rows.fill(loader, lambda batch: probe.inputs(batch[args.modality]))
