@@ -45,7 +45,7 @@ from common.loader import Batch, Dataset, EvalLoader, TrainLoader, as_batch, exa
 from common.methods.tagger import data, metrics, published, report, tokens, transforms, weights
 from common.methods.tagger import predict as prediction
 from common.methods.tagger.model import TRESNETS, Backbone, model_name
-from common.precision import evaluating, full_precision
+from common.precision import chosen_for, evaluating, full_precision
 from common.report import confusion_matrix
 from common.run import Run, print_metrics
 
@@ -532,6 +532,7 @@ class Tagger(nn.Module):
         loading = {"has_stats": bool(args.mean and args.std)}
         self.backbone = Backbone(args.model_name, sizes, pretrained, args.frelu, spec, **loading)
         self.backbone.class_token = is_probe = args.probe and not args.use_ml_decoder
+        self.needs_fp32 = is_probe and args.mode == "predict"  # bf16 moves probabilities by 0.03
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | ProbeHead | PlainHead
@@ -895,7 +896,8 @@ def predict(args: Namespace) -> None:
             return
         # Finished rows serve a later job on the same inputs. Their sidecars lie in one place.
         inputs = [fingerprints.of_inputs(paths, args.input), args.sidecars and paths[0].absolute()]
-        with Job(output, args, [fingerprints.of_weights(model), stored.about, *inputs]) as job:
+        made_by = [fingerprints.of_weights(model), stored.about, chosen_for(model, args)]
+        with Job(output, args, [*made_by, *inputs]) as job:
             prediction.deliver(job.run(loader, compute), args)
             if distributed.is_main():
                 prediction.write_rows(output, job.rows(), paths)

@@ -30,12 +30,14 @@ def chosen(args: Namespace) -> str:
 
 
 def chosen_for(model: nn.Module, args: Namespace) -> str:
-    """As `chosen`, but on a CPU, auto leaves a tiny model in fp32, where it is faster."""
+    """As `chosen`. But on a CPU, auto leaves a model in fp32 if it is tiny, and so faster that
+    way, or if its `needs_fp32` is true."""
     precision = chosen(args)
-    if args.precision == "auto" and precision == "bf16" and distributed.device().type == "cpu":
-        widths = (min(weight.shape[:2]) for weight in model.parameters() if weight.ndim > 1)
-        return "fp32" if max(widths, default=0) < _TINY_WIDTH else precision
-    return precision
+    if args.precision != "auto" or precision == "fp32" or distributed.device().type != "cpu":
+        return precision
+    widths = (min(weight.shape[:2]) for weight in model.parameters() if weight.ndim > 1)
+    is_tiny = max(widths, default=0) < _TINY_WIDTH
+    return "fp32" if is_tiny or getattr(model, "needs_fp32", False) else precision
 
 
 def _cpu_has_bf16() -> bool:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import train_tagger
 from common import precision
 from common.launch import launch
 from common.run import Run
@@ -29,6 +30,17 @@ def test_auto_takes_bf16_only_where_it_pays(monkeypatch, flag, has_bf16, shape, 
     model = nn.Linear(*shape)
     with precision.evaluating(model, Namespace(precision=flag)):
         assert model(torch.ones(shape[0])).dtype == expected
+
+
+@pytest.mark.parametrize(("probe", "expected"), [(True, "fp32"), (False, "bf16")])
+def test_a_taggers_probe_predicts_in_fp32(monkeypatch, probe, expected):
+    monkeypatch.setattr(precision, "_cpu_has_bf16", lambda: True)
+    flags = f"--preset tiny --use_ml_decoder 0 --probe {probe}"
+    args = train_tagger.parse_args(flags.split())
+    args.mode = "predict"
+    model = train_tagger.Tagger(args, ["a", "b"])
+    model.wide = nn.Linear(256, 256)
+    assert precision.chosen_for(model, args) == expected
 
 
 def type_in_a_step(has_bf16, out_dir, step):
