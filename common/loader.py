@@ -98,7 +98,6 @@ class _Loader(torch.utils.data.Dataset):
         with stops_held_back():
             results = iter(loader)
         gc.unfreeze()
-        gc.set_threshold(*machine.USUAL_COLLECTIONS)  # the large imports are done
         for result in results:
             if isinstance(result, UserError):
                 raise result

@@ -16,7 +16,7 @@ from common import log
 from common.cluster import slurm_cores
 from common.errors import UserError, refuse_if
 
-USUAL_COLLECTIONS = gc.get_threshold()
+_GC_THRESHOLDS = gc.get_threshold()
 _REMEDY = (
     "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
     "(see docs/cluster.md), or choose the device cpu."
@@ -79,9 +79,10 @@ def tune_allocator() -> None:
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
 
 
-def put_off_full_collections() -> None:
-    """Until a loader starts. Imports make many objects and little garbage, so scans are wasted."""
-    gc.set_threshold(*USUAL_COLLECTIONS[:2], 1000)
+def collect_garbage(rarely: bool) -> None:
+    """Imports make many objects and little garbage, so full collections waste a start's time."""
+    young, middle, old = _GC_THRESHOLDS
+    gc.set_threshold(young, middle, 10 * old if rarely else old)
 
 
 def limit_memory() -> None:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import checkpoint, distributed, log, precision, report, resume
+from common import checkpoint, distributed, log, machine, precision, report, resume
 from common import state as stored_state
 from common.backward import Backward
 from common.errors import RunError, Stopped
@@ -133,6 +133,7 @@ class Run:
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
         self._announce(loader)
+        machine.collect_garbage(rarely=False)
         progress = Progress(self.args, self.step, total)
         passes = 0  # forward passes made for the current update
         with progress:
