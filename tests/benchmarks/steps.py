@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils._pytree import tree_leaves
 
-from common import distributed
+from common import distributed, report
 from common.methods.xkd import media
 from common.run import Run
 
@@ -152,6 +152,7 @@ def time_script(script, flags, device, warm_up, steps):
         sys.exit(0)  # with no checkpoint
 
     mark_the_bare_model(watch)
+    report.RunReport.refresh = lambda *_: None  # which follows the clock, and not the steps
     Run.batches, Run.__enter__ = timed_batches, past_the_first_evaluation
     if "--data_dir" in flags:
         media.MEMORY = 0  # as for a set that is too large to keep
