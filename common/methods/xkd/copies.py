@@ -71,7 +71,8 @@ class Copies:
             picture.frombytes(piece[str(frame)].tobytes(), "jpeg", "RGB", "")
             pictures.append(picture)
         size = pictures[0].size  # a video may change its shape between two pieces
-        return np.stack([each if each.size == size else each.resize(size) for each in pictures])
+        pictures = [each if each.size == size else each.resize(size) for each in pictures]
+        return np.stack([np.asarray(each) for each in pictures])
 
     def sound(self, index: int, at: float, samples: int) -> np.ndarray:
         """float32 [samples], from `at` seconds on. Silence pads it."""

@@ -391,7 +391,8 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     groups = table.optional(tables.GROUP_TITLE, besides=columns)
 
     cells = table.cells(columns[0])
-    listed = marks or [_labels(cell, multi_label, table.place(at)) for at, cell in enumerate(cells)]
+    named = (_labels(cell, multi_label, table.place(row)) for row, cell in enumerate(cells))
+    listed: list[Any] = marks or list(named)
     if multi_label:
         listed = confident(table, listed, columns, names, args)
 
