@@ -1,7 +1,5 @@
 """The kNN and correspondence probes."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -55,7 +53,8 @@ def test_correspondence_counts_hits_and_near_misses():
     ],
 )
 def test_an_adapted_run_warns_of_harm_and_of_no_gain(tmp_path, changes, warned):
-    args = SimpleNamespace(out_dir=tmp_path, seed=0, precision="fp32", init="a model")
+    args = pc.parse_args(["--out_dir", str(tmp_path)])
+    args.init = "a model"
     run, first = Run(args), {"correspondence": 0.5, "knn": 0.7, "miou": 0.5}
     baselines = {"correspondence_same_index": 0.2, "knn_majority": 0.1, "miou_position": 0.15}
     probes.judge(run, first | baselines | changes, probes.first_values(first))
