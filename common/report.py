@@ -1,6 +1,7 @@
 """report.html: one page of curves and pictures that needs no network and no other file."""
 
 import base64
+import gc
 import hashlib
 import io
 import json
@@ -150,6 +151,7 @@ class RunReport:
         self._is_behind |= has_news
         if self._is_behind and time.monotonic() - self._written_at > _REDRAW_SECONDS:
             self.write(baselines)
+            gc.collect()  # a figure is full of cycles, and a loop seldom causes a full collection
 
     def write(self, baselines: Baselines, alerts: Iterable[str] = ()) -> None:
         series = _read_series(self._folder / "metrics.jsonl")
