@@ -315,13 +315,14 @@ def _our_weights(saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
 
 
 def _download(name: str, flag: str, with_weights: bool) -> Path:
-    """The model's folder in the hub's cache. Only data files are fetched, never code."""
+    """The model's folder in the hub's cache. Only data files are fetched, never code. A
+    tokeniser's come with the weights."""
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
     fetch = functools.partial(snapshot_download, repository, revision=revision or None)
     try:
-        weights = ["*model*.safetensors"] if with_weights else []
+        weights = ["*model*.safetensors", "*.model", "merges.txt"] if with_weights else []
         folder = Path(fetch(allow_patterns=["*.json", *weights]))
         if with_weights and not any(folder.glob("*.safetensors")):
             fetch(allow_patterns=["*model*.bin"])
