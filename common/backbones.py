@@ -134,7 +134,8 @@ def load_backbone(
         if pretrained and spec["name"] == _VIT:
             _load_vit(net, path, flag)
         elif pretrained:
-            net.load_published(path, flag)
+            loaded = from_transformers(type(net.model), path, flag, config=net.model.config)
+            net.model.load_state_dict(loaded.state_dict())
     _check_size(net, options, flag, strictly=not is_timm_name(source))  # timm's take any size
     return net, spec
 
@@ -429,6 +430,17 @@ def _image_config(folder: Path, flag: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in unwanted}
 
 
+def from_transformers(kind: Any, source: str | Path, flag: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, which by itself would fill missing weights with random ones."""
+    try:
+        model, report = kind.from_pretrained(source, output_loading_info=True, **options)
+    except Exception as error:  # one kind for each format of weights
+        raise UserError(f"{flag}: cannot load the weights in {source}: {error}") from error
+    missing = [name for name in report["missing_keys"] if "pooler" not in name]
+    refuse_if(missing, f"{flag}: {source} lacks the weights {some(missing)}")
+    return model
+
+
 class _TransformersModel(nn.Module):
     """An image model of transformers, with the part of timm's interface that the scripts use."""
 
@@ -449,17 +461,6 @@ class _TransformersModel(nn.Module):
         is_packed = "spatial_shapes" in inputs
         refuse_if(is_packed, f"{flag}: a {config.model_type} takes no plain images")
         self.options = dict.fromkeys(inputs.keys() & {"interpolate_pos_encoding"}, True)
-
-    def load_published(self, folder: Path, flag: str) -> None:
-        try:
-            loaded, report = type(self.model).from_pretrained(
-                folder, config=self.model.config, output_loading_info=True
-            )
-        except Exception as error:  # one kind for each format of weights
-            raise UserError(f"{flag}: cannot load the weights in {folder}: {error}") from error
-        missing = [name for name in report["missing_keys"] if "pooler" not in name]
-        refuse_if(missing, f"{flag}: {folder} lacks the weights {some(missing)}")
-        self.model.load_state_dict(loaded.state_dict())
 
     def outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens [B, prefix + positions, width] or a map [B, width, h, w], and the model's own

@@ -34,6 +34,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     place = cluster.find_place()
     if spawn.FOLDER_VARIABLE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with(int(os.environ.get(spawn.PARENT_VARIABLE, os.getppid())))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we check what it loads
     machine.collect_garbage(rarely=True)  # until a run's steps begin
     args = Namespace()
     ignore_stops()  # `on_stop` comes back to this, so that a late signal changes no exit code

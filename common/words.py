@@ -1,7 +1,8 @@
 """Images and texts in one space, by a CLIP (arXiv:2103.00020) or a SigLIP (arXiv:2303.15343)."""
 
-import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,23 @@ from common import backbones, distributed
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if, require
 
+_SAFE = {"trust_remote_code": False}  # a model's files are data
+
 
 def reads_text(source: str, flag: str) -> bool:
     """Whether this Hugging Face name or folder is a whole CLIP or SigLIP. All ranks call this."""
     if backbones.is_timm_name(backbones.name_or_path(source)):
         return False
     config = backbones.model_path(source, flag, with_weights=False) / "config.json"
-    return os.path.isfile(config) and read_json(config).get("model_type") in ("clip", "siglip")
+    return config.is_file() and read_json(config).get("model_type") in ("clip", "siglip")
+
+
+def load_tokenizer(transformers: Any, source: str | Path, **options: Any) -> Any:
+    """A model's own. If its files are missing, transformers by itself would make an empty one."""
+    found = transformers.AutoTokenizer.from_pretrained(source, **_SAFE | options)
+    words = found.get_vocab().keys() - found.all_special_tokens
+    refuse_if(len(words) < 2, "it lacks its tokeniser's files")
+    return found
 
 
 class ImageText(nn.Module):
@@ -34,12 +45,12 @@ class ImageText(nn.Module):
         transformers = require("transformers", f"{flag} {source}")
         folder = backbones.model_path(source, flag)
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            self.model = transformers.AutoModel.from_pretrained(folder).float()
-            self._processor = transformers.AutoImageProcessor.from_pretrained(folder)
+            self._tokenizer = load_tokenizer(transformers, folder)
+            self._processor = transformers.AutoImageProcessor.from_pretrained(folder, **_SAFE)
         except Exception as error:  # transformers raises many kinds, with no common base
             raise UserError(f"{flag}: cannot load {source}: {error}") from error
-        self.to(distributed.device()).requires_grad_(False).eval()
+        self.model = backbones.from_transformers(transformers.AutoModel, folder, flag, **_SAFE)
+        self.to(distributed.device(), torch.float32).requires_grad_(False).eval()
         self.scale = float(self.model.logit_scale.exp())
         self.side: int = self.model.config.vision_config.image_size
 

@@ -242,3 +242,37 @@ def vector(method, name):
     cases = json.loads((ROOT / "tests" / "vectors" / f"{method}.json").read_text())
     case = next(case for case in cases if case["name"] == name)
     return case["inputs"], case["expected"], case["tolerance"]
+
+
+def tiny_image_text(folder, kind):
+    """Save a random "clip" or "siglip" for 32 x 32 images, which spells letter by letter."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, processors
+
+    letters = ["<pad>", "<unk>", *map(chr, range(32, 127)), "<end>"]
+    end = len(letters) - 1
+    spelling = Tokenizer(models.BPE({x: n for n, x in enumerate(letters)}, [], unk_token="<unk>"))
+    spelling.post_processor = processors.TemplateProcessing("$A <end>", None, [("<end>", end)])
+    saved = transformers.PreTrainedTokenizerFast(tokenizer_object=spelling, pad_token="<pad>")
+    saved.save_pretrained(folder)
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": len(letters), "max_position_embeddings": 40}
+    text |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": end}
+    vision = sizes | {"image_size": 32, "patch_size": 8}
+    name = {"clip": "CLIP", "siglip": "Siglip"}[kind]
+    options = {"projection_dim": 12} if kind == "clip" else {}
+    config = getattr(transformers, f"{name}Config")(
+        text_config=text, vision_config=vision, **options
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = getattr(transformers, f"{name}Model")(config).eval()
+        for parameter in model.parameters():
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.logit_scale.data.fill_(4.6)
+    model.save_pretrained(folder)
+    size = {"size": {"height": 32, "width": 32}, "crop_size": 32}
+    getattr(transformers, f"{name}ImageProcessor")(**size).save_pretrained(folder)
+    return model

@@ -21,6 +21,7 @@ from common import distributed, log
 from common.data.fingerprints import digest
 from common.data.tables import read_text
 from common.errors import UserError, refuse_if, require, some
+from common.words import load_tokenizer
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
 NO_CAPTION = "a video"  # every video's caption with --video_only
@@ -158,10 +159,7 @@ def _download(name: str, transformers: Any) -> tuple[Any, Any]:
     model, report = kind.from_pretrained(source, config=config, output_loading_info=True, **options)
     missing = some(key for key in report["missing_keys"] if "pooler" not in key)
     refuse_if(missing, f"it lacks the weights {missing}")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
-    words = tokenizer.get_vocab().keys() - tokenizer.all_special_tokens
-    refuse_if(len(words) < 2, "it lacks its tokeniser's files")  # transformers makes an empty one
-    return tokenizer, model
+    return load_tokenizer(transformers, source, **options), model
 
 
 def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
