@@ -4,6 +4,8 @@
     bash launch.sh train_tagger.py --imgs_train photos/     # class folders, or a.txt beside a.jpg
     bash launch.sh train_tagger.py --imgs_train photos/ --label_train tags.csv
     bash launch.sh train_tagger.py --mode predict --checkpoint RUN --input new_photos/
+    bash launch.sh train_tagger.py --mode predict --model_name google/siglip-base-patch16-224 \\
+        --class_map tags.txt --input photos/                # no training: from the tags' names
 
 --preset paper is ML-Danbooru's. ML-Decoder: Ridnik et al., arXiv:2111.12933. Asymmetric loss:
 Ben-Baruch et al., arXiv:2009.14119. The manual is docs/tagger.md.
@@ -36,6 +38,7 @@ from common import (
     predictor,
     schedules,
     sync_bn,
+    words,
 )
 from common.data import files, fingerprints, images, splits
 from common.errors import RunError, refuse_if
@@ -105,6 +108,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     )
     parser.set_defaults(epochs=10, batch_size=56, seed=41)
     parser.run_files += report.TABLES
+    parser.checkpoint_is_optional = ["eval", "predict"]  # the tags' names can stand in for it
 
     add = parser.group("data", modes=["train", "eval"])
     add("--imgs_train", None, "folder of training images", type=flags.path)
@@ -134,6 +138,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
     add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
     add("--probe", False, "with 0, standardise, and read the class token too", type=flags.boolean)
+    add("--use_names", False, "start that probe from a CLIP's or SigLIP's text", type=flags.boolean)
     add("--peak_weight", 0.0, "with 0, add this much of a tag's peak", type=flags.share)
     add("--multi_label", None, "0 is softmax; by default, if each has one tag", type=flags.boolean)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
@@ -148,7 +153,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("inputs", kind="fixed")
     add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
-    add("--word_vectors", None, "for --zsl: lines of 'tag 0.1 ...', or .npy", type=flags.path)
+    vectors = "for --zsl: lines of 'tag 0.1 ...', a .npy file, or a CLIP or SigLIP"
+    add("--word_vectors", None, vectors, type=weights.file_or_model)
     add("--ckpt", None, "load these weights strictly; published files work", type=flags.path)
 
     add = parser.group("training", kind="fixed", modes=["train"])
@@ -207,6 +213,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
             cli.derive(args, {"pretrained": True})
         if args.needs_preset and (flag := flag_of_paper(args)):
             parser.choose_preset(args, "paper", f"--{flag}. For a small set, add --preset small")
+    if args.mode != "train" and not args.checkpoint:
+        is_named = args.class_map and not backbones.is_timm_name(args.model_name)
+        cli.derive(args, SMALL | {"use_names": True})
+        refuse_if(
+            not (is_named and args.use_names and args.pretrained),
+            f"--mode {args.mode} needs --checkpoint: a file or a run folder. Or give the tags' "
+            "names as --class_map, and a CLIP or SigLIP as --model_name.",
+        )
 
     width = args.decoder_embedding
     refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
@@ -248,10 +262,13 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
         cli.derive(args, SMALL if args.preset == "small" else {})
         log.info(f"--preset {args.preset}, for {count:,} images. Give --preset to choose another")
     if args.preset == "small" and not start:
+        if args.probe and args.pretrained and words.reads_text(args.model_name, "--model_name"):
+            cli.derive(args, {"use_names": True})
         cli.derive(args, {"freeze_backbone": count < FROZEN_BELOW and args.pretrained})
         if args.freeze_backbone:  # the same batch on any number of processes that divides it
             cli.derive(args, {"augment": "none", "batch_size": math.ceil(56 / ranks)})
             args.global_batch = args.batch_size * ranks
+            cli.derive(args, {"lr": args.lr / 2} if args.use_names else {})  # to stay near them
     if args.preset == "small" and args.freeze_backbone:  # its epochs take moments
         least = 1000 if start else 3000  # samples. With more, a new tag spreads over old images
         cli.derive(args, {"epochs": max(args.epochs, math.ceil(least / count))})
@@ -261,8 +278,7 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
         updates = math.ceil(passes / max(args.gradient_accumulation_steps, args.ema_step))
         cli.derive(args, {"ema": schedules.ema_decay(args.ema, updates)})
     if not (start or args.model_name in TRESNETS or backbones.is_timm_name(args.model_name)):
-        side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
-        cli.derive(args, {"image_size": side})
+        settle_size(args)
 
     if args.multi_label is None:
         is_for_tags = args.ckpt or args.zsl or args.given & LOSS or (start and start.known)
@@ -276,6 +292,13 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
     refuse_if(is_constant, "all training images have the same tags. Add some that have others.")
     if not args.multi_label:
         log.info("each image has one tag, so the model gives one class. --multi_label gives tags")
+
+
+def settle_size(args: Namespace) -> None:
+    """Whole patches. Names fit images best at the size that the two were trained at."""
+    wanted = None if args.use_names else args.image_size
+    side = backbones.nearest_size(args.model_name, "--model_name", wanted)
+    cli.derive(args, {"image_size": side})
 
 
 def auto_or_path(text: str) -> str:
@@ -472,8 +495,8 @@ class ProbeHead(nn.Module):
         return torch.stack([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)
 
     @torch.no_grad()
-    def start_from(self, pooled: Tensor, shares: Tensor) -> None:
-        """Standardise as suits these images, and give each tag its share of the images."""
+    def start_from(self, pooled: Tensor, tags: Tensor, shares: Tensor) -> None:
+        """Standardise as suits these images, and give each tag its share of all images."""
         std, mean = torch.std_mean(pooled, dim=0, correction=0)
         self.norm_mean.copy_(mean)
         self.norm_std.copy_(std.square().mean(1, keepdim=True).sqrt() + 1e-6)
@@ -489,6 +512,56 @@ class ProbeHead(nn.Module):
                 by_position = F.linear(tokens[:, 1:] - self.norm_mean[1], weight[:, 1])
                 logits = logits + self.peak_weight * by_position.amax(1)
             return logits
+
+
+class NamedHead(ProbeHead):
+    """The probe, added to how well an image matches each tag's name. Its weights start at 0, so
+    it starts as the names alone, and learns only where they are wrong."""
+
+    TRUST, OFFSET = 0.5, -4.0  # with no labels, these make a match a logit. Fitted on COCO photos
+    names: Tensor
+    projection: Tensor
+    trust: Tensor
+
+    def __init__(self, names: Tensor, projection: Tensor, args: Namespace) -> None:
+        super().__init__(projection.shape[1], len(names), args)
+        self.register_buffer("names", names)  # [tags, width]
+        self.register_buffer("projection", projection)  # [width, features]
+        self.register_buffer("trust", torch.tensor(self.TRUST))
+        nn.init.constant_(self.bias, self.OFFSET / self.BIAS_SPEED)
+
+    def match(self, pooled_output: Tensor) -> Tensor:
+        """[B, features] -> [B, tags]."""
+        return F.normalize(pooled_output @ self.projection.T, dim=1) @ self.names.T
+
+    @torch.no_grad()
+    def start_from(self, pooled: Tensor, tags: Tensor, shares: Tensor) -> None:
+        """Fit the trust and the biases to these images' `tags`, so that names count as far as they
+        predict the labels. A tag's bias stays near the common one unless many images disagree."""
+        super().start_from(pooled, tags, shares)
+        matches = self.match(pooled[:, 0])
+        change = matches.new_zeros(2 + len(self.bias)).requires_grad_()
+        optimizer = torch.optim.LBFGS([change], max_iter=100, line_search_fn="strong_wolfe")
+
+        def values() -> tuple[Tensor, Tensor]:  # the factors are the spreads of Gaussian priors
+            return self.TRUST + 0.25 * change[0], self.OFFSET + 4 * change[1] + change[2:]
+
+        def loss() -> Tensor:
+            trust, bias = values()
+            misfit = len(tags) * asymmetric_loss(trust * matches + bias, tags, 0, 0, 0)
+            total = misfit + change.square().sum() / 2
+            (change.grad,) = torch.autograd.grad(total, change)
+            return total.detach()
+
+        optimizer.step(loss)
+        trust, bias = values()
+        self.trust.copy_(trust)
+        self.bias.copy_(bias / self.BIAS_SPEED)
+        log.info(f"the tags' names count by {trust:.2f}, where 0 is useless and 0.5 is usual")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        with full_precision(tokens.device):
+            return super().forward(tokens) + self.trust * self.match(tokens[:, 0].float())
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -526,7 +599,7 @@ class Tagger(nn.Module):
         self.tags, self.multi_label = tags, args.multi_label is not False
         sizes = [(args.image_size, args.image_size), *sizes]
         same_backbone = start is not None and start.has_backbone_of(args)
-        pretrained = args.pretrained and args.mode == "train" and not same_backbone
+        pretrained = args.pretrained and not (args.checkpoint or same_backbone)
         stored = start.about if start and same_backbone else {}
         spec = stored.get("backbone")  # with this, it needs neither the network nor its source
         loading = {"has_stats": bool(args.mean and args.std)}
@@ -536,7 +609,11 @@ class Tagger(nn.Module):
 
         features = self.backbone.width
         self.head: GroupHead | ZeroShotHead | ProbeHead | PlainHead
-        if args.zsl:
+        if args.use_names:
+            refuse_if(not is_probe, "--use_names needs the probe of --preset small")
+            names, projection = weights.names_of(start if same_backbone else None, tags, args)
+            self.head = NamedHead(names, projection, args)
+        elif args.zsl:
             self.head = ZeroShotHead(features, weights.word_vectors(start, tags, args), args)
         elif args.use_ml_decoder:
             self.head = GroupHead(features, len(tags), args, start.shape if start else (1, 1))
@@ -570,7 +647,12 @@ def describe(model: Tagger) -> dict[str, Any]:
 
 
 def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
-    """The model in --checkpoint, and its file, whose `about` has the tags and thresholds."""
+    """The model in --checkpoint, and its file, whose `about` has the tags and thresholds.
+    Without one, it is the model that the names in --class_map give."""
+    if not args.checkpoint:
+        settle_size(args)
+        untrained = weights.Untrained(args)
+        return Tagger(args, untrained.about["tags"]).to(distributed.device()).eval(), untrained
     stored = weights.Stored(args.checkpoint)
     stored.choose(args)
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
@@ -762,10 +844,13 @@ def train(args: Namespace) -> None:
     val_loader = EvalLoader(val_set, args, buckets=val.buckets)
     if isinstance(model.head, ProbeHead) and not (start and "head.norm_mean" in start.chosen):
         with evaluating(model, args):  # on some hundreds of images, the same on all ranks
-            batches = (as_batch([sample]) for sample in examples(train_set, 256))
-            pooled = [model.head.pool(model.tokens(inputs(batch)).float()) for batch in batches]
+            pooled, present = [], []
+            for sample in examples(train_set, 256):
+                batch = as_batch([sample])
+                pooled.append(model.head.pool(model.tokens(inputs(batch)).float()))
+                present.append(batch["tags"])
         shares = torch.tensor(sets.train.counts() / len(samples))
-        model.head.start_from(torch.cat(pooled), shares)
+        model.head.start_from(torch.cat(pooled), torch.cat(present), shares)
 
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
     ema = optim.EMA(model)  # a moving average of the "live" weights; both are evaluated
@@ -791,10 +876,10 @@ def train(args: Namespace) -> None:
         description["the word vectors"] = fingerprints.digest([model.head.vectors.tolist()])
     about = describe(model)
     about.update(all_tags=sets.train.all_tags, weights="live", left_out=[])
-    if start and not args.resume_from:  # the labels say nothing of an old tag that they never name
-        about["left_out"] = data.never_named(old_tags, sets.train)
-        if about["left_out"] and "threshold" in start.about:  # nor can they fit a threshold for it
-            about["threshold"] = start.about["threshold"]
+    if not args.resume_from:  # a tag that is known, or known by its name, stays if no image has it
+        about["left_out"] = data.never_named(tags if args.use_names else old_tags, sets.train)
+        if about["left_out"] and start and "threshold" in start.about:
+            about["threshold"] = start.about["threshold"]  # these labels cannot fit one for it
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
     with Run(args, description, seen=sets.seen, **state) as run:
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
@@ -802,7 +887,8 @@ def train(args: Namespace) -> None:
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
-        about["fitted_on"] = "" if about["left_out"] else splits.pack(sets.val.keys)
+        keeps_threshold = about["left_out"] and args.model_path
+        about["fitted_on"] = "" if keeps_threshold else splits.pack(sets.val.keys)
         is_left_out = torch.tensor(np.isin(tags, about["left_out"]), device=distributed.device())
         if run.step == 0:  # the curves' first point. It stores no threshold, and is never best.pt
             try:

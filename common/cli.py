@@ -101,6 +101,7 @@ class Parser(argparse.ArgumentParser):
         self.train_modes = train_modes
         self.parallel_modes = [*train_modes, "eval", "predict"]
         self.run_files = list(resume.RUN_FILES)
+        self.checkpoint_is_optional: list[str] = []  # in these modes
         self.notes: list[str] = []
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, Kind] = {}
@@ -302,6 +303,8 @@ class Parser(argparse.ArgumentParser):
 
     def _of_checkpoint(self, given: Given) -> dict[str, Any]:
         paths = [given[name] for name in self.checkpoint_flags if given.get(name)]
+        if not paths and given["mode"] in self.checkpoint_is_optional:
+            return {}
         refuse_if(not paths, f"--mode {given['mode']} needs --checkpoint: a file or a run folder")
         given["checkpoint"] = paths[0]
         stored = self.stored(paths[0])

@@ -68,3 +68,9 @@ class ImageText(nn.Module):
         """uint8 [B, 3, side, side] -> [B, width]."""
         inputs = self._processor(pixels, return_tensors="pt").to(self.model.device)
         return F.normalize(self.model.get_image_features(**inputs).pooler_output.float(), dim=1)
+
+    def projection(self) -> Tensor:
+        """[width, features], from the image tower's pooled output. SigLIP needs none."""
+        if hasattr(self.model, "visual_projection"):
+            return self.model.visual_projection.weight.data
+        return torch.eye(self.model.config.vision_config.hidden_size)

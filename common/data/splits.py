@@ -190,7 +190,7 @@ def unseen(files: Files, args: Namespace) -> np.ndarray:
     """For --mode eval on a named set: the indices of those that --checkpoint was not trained on."""
     check_pattern(files, args)
     scored = np.flatnonzero(np.array(files.sides) != "mask")
-    if args.allow_overlap:
+    if args.allow_overlap or not args.checkpoint:
         return scored
     saved = _load(args.checkpoint)
     upgrade.refuse_training_folder(saved, files.root)

@@ -1,5 +1,6 @@
-"""What a model takes from files: a stored model's tags and weights, and word vectors."""
+"""What a model takes from files: a stored model's tags and weights, and tags' vectors."""
 
+import os
 import re
 import statistics
 from argparse import Namespace
@@ -11,15 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import checkpoint, log
-from common.backbones import fit_positions
-from common.data.label_files import tag_key
+from common import checkpoint, flags, log
+from common.backbones import fit_positions, name_or_path
+from common.data.label_files import tag_key, with_spaces
 from common.data.tables import read_lines
 from common.errors import UserError, refuse_if, some
 from common.methods.tagger import published
 from common.methods.tagger.data import read_vocabulary, without
+from common.words import ImageText
 
 _GROUPS = {"head.queries", "head.weight", "head.slots"}  # what places the tags in an ML-Decoder
+_SHARED = ("backbone.", "head.decoder.", "head.norm", "head.projection")  # have no row for each tag
+_ANYTHING = ["animal", "plant", "person", "face", "building", "vehicle", "machine", "tool"]
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -93,6 +97,17 @@ class Stored:
             self.about["tags"], self.about["all_tags"] = self.tags(class_map)
 
 
+class Untrained(Stored):
+    """Stands in for the file of a model that has only the names in --class_map."""
+
+    def __init__(self, args: Namespace) -> None:
+        refuse_if(args.weights, "--weights needs --checkpoint")
+        self.sets = {}
+        self.about = {"tags": read_vocabulary(args.class_map), "weights": "live"}
+        self.about["multi_label"] = args.multi_label is not False
+        self.about.update(threshold=0.3, fitted_on="")  # the best F1 on COCO photos
+
+
 def _numbers(count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
@@ -142,7 +157,7 @@ def start_from(model: Any, start: Stored) -> None:
     loaded, fresh = [], []
     for name in sorted(own.keys() - placed):
         value, stored = own[name], old.get(name, torch.empty(0))
-        is_shared = is_zero_shot or name.startswith(("backbone.", "head.decoder.", "head.norm"))
+        is_shared = is_zero_shot or name.startswith(_SHARED)
         rows = (value.shape[:1], stored.shape[:1]) == ((len(model.tags),), (len(old_tags),))
         if rows and not is_shared and value.shape[1:] == stored.shape[1:]:
             if value.ndim == 1 and now:  # at a bias of 0, a new tag would be on half of all images
@@ -188,6 +203,32 @@ def _keep_groups(
 # --------------------------------------------------------------------------------- word vectors
 
 
+def names_of(start: Stored | None, tags: list[str], args: Namespace) -> tuple[Tensor, Tensor]:
+    """`embed_names` for --use_names. Only tags that `start` lacks need the text tower."""
+    is_tuned = args.mode == "train" and args.model_path and not args.resume_from
+    if start and "head.names" in start.chosen and (tags == start.known or not is_tuned):
+        return start.chosen["head.names"].clone(), start.chosen["head.projection"].clone()
+    return embed_names(args.model_name, "--model_name", tags)
+
+
+def embed_names(source: str, flag: str, tags: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """A vector for each tag, and the matrix from the image tower's pooled output to their space.
+
+    Some images match all texts well, so the vectors are taken less that of just anything.
+    """
+    log.info(f"{source} reads the names of {len(tags):,} tags")
+    model = ImageText(source, flag)
+    texts = model.texts([f"a photo of a {with_spaces(tag)}." for tag in [*_ANYTHING, *tags]])
+    anything, names = (model.scale * texts.cpu()).tensor_split([len(_ANYTHING)])
+    return names - anything.mean(0), model.projection().cpu()
+
+
+def file_or_model(text: str) -> str:
+    """The type of --word_vectors. A model's name has an owner, and no file's suffix."""
+    is_file = "/" not in text or Path(text).suffix[1:].isalpha()
+    return flags.path(text) if is_file else name_or_path(text)
+
+
 def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:
     """[tags, vector size] for --zsl. A stored model has its own, so a run's file may go."""
     is_gone = args.mode == "train" and args.resume_from and not Path(args.word_vectors).exists()
@@ -198,8 +239,13 @@ def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tens
 
 def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[list[str], Tensor]:
     """Tags and their vectors, from lines of `tag 0.1 -0.2 ...` (GloVe, word2vec) or from a .npy
-    array with a row for each of `tags`. With `tags` None, all that the file names."""
-    if Path(path).suffix.lower() == ".npy":
+    array with a row for each of `tags`. With `tags` None, all that the file names.
+    In place of a file, a CLIP or a SigLIP reads the `tags`."""
+    if os.path.isdir(path) or not os.path.isabs(path):
+        if tags is None:
+            raise UserError(f"--word_vectors {path} needs the tags' names, as --class_map")
+        vectors = embed_names(str(path), "--word_vectors", tags)[0].numpy()
+    elif Path(path).suffix.lower() == ".npy":
         try:
             vectors = np.load(path).astype(np.float32)
         except (OSError, ValueError, EOFError) as error:
