@@ -29,7 +29,7 @@ from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
 from common.launch import command_line, launch
 from common.loader import Batch, EvalLoader, TrainLoader
-from common.methods.neural import data, layouts, published, report, ridge, scores
+from common.methods.neural import data, layouts, phrases, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
 from common.run import Run, print_metrics
@@ -149,6 +149,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
+    add("--phrases", None, "a file of words or sentences to rank, one a line", type=flags.path)
+    help = "a CLIP or SigLIP that matches them with the top images; by default, the backbone"
+    add("--text_model", None, help, type=path_or_name)
 
     add = parser.group("the bank's tags, read as by the tagger", kind="action", modes=["interpret"])
     add("--bank_tags", None, "a table or JSON file of tags, if not sidecars", type=flags.path)
@@ -176,6 +179,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     writes = args.mode in ("predict", "interpret", "compare")
     refuse_if(writes and not args.output, f"--mode {args.mode} needs --output")
     refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
+    refuse_if(args.text_model and not args.phrases, "--text_model needs --phrases")
     refuse_if(args.mode == "compare" and not args.against, "--mode compare needs --against")
     typed = set() if args.config else args.given
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
@@ -408,9 +412,9 @@ def restore_as_published(args: Namespace) -> tuple[Encoder, dict[str, Any]]:
     if alone := [facts.pop("embedding") for facts in subjects.values() if "embedding" in facts]:
         model.tower.layers, model.tower.width = [], model.tower.embedding_width
         for name in ("weight", "bias"):
-            setattr(model.linear, name, nn.Parameter(torch.cat([fit[name] for fit in alone])))
+            setattr(model.linear, name, nn.Parameter(torch.cat([fit.pop(name) for fit in alone])))
         for facts, fit in zip(subjects.values(), alone, strict=True):
-            facts["r"] = fit["r"]
+            facts |= fit  # its own r and q
         r = torch.cat([fit["r"] for fit in alone]).nanmean()
         log.info(f"as published, this takes the read-out of the embedding alone: val/r {r:.3f}")
     return model.to(distributed.device()), subjects
@@ -479,8 +483,8 @@ def validate(
     for subject in study.subjects if distributed.is_main() else []:
         name, table = subject.name, found[subject.name]
         predicted = subject.predictions(model, features)
-        about["subjects"][name]["r"] = torch.tensor(table["r"])
         table = scores.write_scores(run.folder / "scores", subject, predicted, table, study.stimuli)
+        about["subjects"][name] |= {key: torch.tensor(table[key]) for key in ("r", "q")}
         if study.has_images:
             sheets = report.held_out_sheets(subject, predicted, table["r"], study.stimuli)
             run.show(f"{name}: held-out images with the highest predictions", sheets)
@@ -598,6 +602,7 @@ def train_ridge(
             if subject.layer_r:  # a blend, whose first fit is for `restore_as_published`
                 alone = {"weight": first.weight.cpu(), "bias": first.bias.cpu()}
                 alone["r"] = torch.tensor(subject.layer_r["embedding"])
+                alone["q"] = torch.tensor(subject.embedding_q)
                 about["subjects"][subject.name]["embedding"] = alone
         run.step, run.test_due = 1, True
         validate(run, model, study, features, about)
@@ -751,6 +756,21 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
         yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
 
 
+def describe(words: phrases.Phrases, facts: dict[str, Any], weight: Tensor, top: Tensor) -> dict:
+    """The five best phrases for each significant voxel, with their cosines: with its read-out, or
+    else with what sets its `top` images apart. A region has its significant voxels' mean."""
+    r, is_sure = facts["r"].numpy(), facts["q"].numpy() <= scores.SIGNIFICANT
+    targets = report.targets_of(facts["regions"], r, is_sure, np.flatnonzero(is_sure).tolist())
+    log.info(f"{is_sure.sum()} of {len(r)} voxels are predicted significantly, and get phrases")
+    preferred = F.normalize(weight if words.meets_read_out else words.contrast(top), dim=1)
+    described = {}
+    for name, voxels in targets.items():
+        cosines = words.embeddings @ preferred[voxels].mean(0)  # [phrases]
+        best, places = (x.tolist() for x in cosines.topk(min(5, len(cosines))))
+        described[name] = [(words.texts[i], round(x, 4)) for i, x in zip(places, best, strict=True)]
+    return described
+
+
 @files.together()
 def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
@@ -758,13 +778,17 @@ def interpret(args: Namespace) -> None:
     model, subjects = restore_as_published(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
+    words = phrases.Phrases(model.tower, args) if args.phrases else None
+    if words and not words.meets_read_out:
+        words.embed_bank(Images(bank, Namespace(image_size=words.model.side), crop=True))
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.
         weight, bias = model.read_out(name)
         weight = torch.vstack([weight, *(weight[x].mean(0) for x in targets[name].values())])
         bias = torch.hstack([bias, *(bias[x].mean() for x in targets[name].values())])
         found = project(weight, bias, encode_bank(model.tower, bank, args), args)
-        page.add(name, facts, targets[name], found)
+        described = describe(words, facts, weight, top=found[2]) if words else {}
+        page.add(name, facts, targets[name], found, described)
     page.write()
 
 

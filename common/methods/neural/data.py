@@ -207,6 +207,7 @@ class Subject:
     cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
     layer_r: dict[str, np.ndarray] = field(default_factory=dict)  # of each part of a blend alone
+    embedding_q: np.ndarray | None = None  # of the first of those parts
 
     def ceilings(self) -> np.ndarray | None:
         """An estimate of 0 becomes NaN, or any positive r would score 100."""

@@ -1,5 +1,5 @@
-"""What the reports show: r against chance and in space, two runs side by side, and the images and
-tags that voxels prefer."""
+"""What the reports show: r against chance and in space, two runs side by side, and the images,
+tags and phrases that voxels prefer."""
 
 import math
 from argparse import Namespace
@@ -29,7 +29,8 @@ from common.run import Run
 _Pictures = list[report.Picture]
 _SLICES = 12
 _SIDE = 96  # of a thumbnail
-_FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv")
+_PHRASES = "top_phrases.csv"
+_FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv", _PHRASES)
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
 _LISTED = 5  # tags for each voxel or region, at most
 _DRAWS = 1999  # random sets of images
@@ -105,8 +106,8 @@ def _slices(r: np.ndarray, space: Space) -> report.Picture:
     return report.plot(figure, f"{caption} Grey has no score.")
 
 
-def _targets(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[int] | None) -> dict:
-    """What gets a sheet, with its usable voxels: each region, and `voxels` or the best eight."""
+def targets_of(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[int] | None) -> dict:
+    """What gets described, with its usable voxels: each region, and `voxels` or the best eight."""
     voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
     if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
         raise UserError(f"--voxels: {some(bad)} are unusable, or not among the {len(r)}")
@@ -133,7 +134,7 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
 def held_out_sheets(subject: Subject, predicted: Any, r: Any, stimuli: Stimuli) -> _Pictures:
     """For each target, the nine scored images with the highest of the `predicted` responses."""
     sheets = []
-    for name, voxels in _targets(subject.regions, r, np.isfinite(r), None).items():
+    for name, voxels in targets_of(subject.regions, r, np.isfinite(r), None).items():
         top = predicted[:, voxels].mean(1).argsort(descending=True)[:9].tolist()
         try:
             sheet = _sheet(stimuli, subject.val.images[top])
@@ -269,7 +270,7 @@ def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
     """From --bank_tags, or else from sidecars if there are any."""
     sidecars = (label_files.find_sidecar(path, args.sidecar_suffix) for path in bank.names)
     if not (args.bank_tags or any(map(Path.exists, sidecars))):
-        log.info(f"no words are listed without --bank_tags or {args.sidecar_suffix} sidecars")
+        log.info(f"no tags are listed without --bank_tags or {args.sidecar_suffix} sidecars")
         return None
     records = label_files.read_records(args.bank, args.bank_tags, args, ("--bank", "--bank_tags"))
     index_of = {path.resolve(): index for index, path in enumerate(bank.names)}
@@ -293,8 +294,10 @@ class Page:
 
     def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
         """Before the work, claim the subject's files. Return its targets."""
+        problem = "--phrases describes significant voxels, and a published or older file"
+        refuse_if(self.args.phrases and "q" not in facts, f"{problem} lacks their q. Train again.")
         r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
-        targets = _targets(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
+        targets = targets_of(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
         outputs.claim([self.output / subject / name for name in _FILES])
         outputs.claim([self._sheet_path(subject, target) for target in targets])
         return targets
@@ -303,7 +306,7 @@ class Page:
         stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
         return self.output / subject / "sheets" / f"{stem}.png"
 
-    def add(self, subject: str, facts: dict, targets: dict, found: list[Tensor]) -> None:
+    def add(self, subject: str, facts: dict, targets: dict, found: list, phrases: dict) -> None:
         """What the script's `project` has `found`: a row for every voxel, then for each target."""
         folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
         blends, counts, top, responses = (values.cpu().numpy() for values in found)
@@ -322,6 +325,10 @@ class Page:
         if tags:
             table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
             tables.write_csv(folder / "top_tags.csv", [*header, *_TAG_COLUMNS], table)
+        if self.args.phrases:
+            listed = {name.removeprefix("voxel "): best for name, best in phrases.items()}
+            table = [[name, rank, *x] for name in listed for rank, x in enumerate(listed[name], 1)]
+            tables.write_csv(folder / _PHRASES, ["voxel", "rank", "phrase", "score"], table)
 
         pictures = []
         for name, members in targets.items():
@@ -332,6 +339,9 @@ class Page:
             lines = [name + r, f"its projection blends {counts[row_of[name]]:.1f} images"]
             for tag, in_top, of_top, in_bank, of_bank, _ in words[name]:
                 lines.append(f"{tag}: {in_top} of {of_top} (bank: {in_bank} of {of_bank})")
+            lines += [f"“{text}” {score:.2f}" for text, score in phrases.get(name, [])[:3]]
+            if self.args.phrases and name not in phrases:
+                lines.append("no phrases: it is not predicted significantly")
             pictures.append(report.Picture(sheet, "\n".join(lines)))
         self.sections[f"{subject}: the bank's images with the highest predictions"] = pictures
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from common import distributed, log
 from common.errors import refuse_if
 from common.methods.neural.data import Split, Subject, some_columns
-from common.methods.neural.scores import score_voxels
+from common.methods.neural.scores import assess, score_voxels
 
 _ALPHAS = np.logspace(-2, 4, 13)
 _CHUNK = 2**22  # target values in the work space at a time
@@ -172,9 +172,12 @@ def _shares(fits: list[RidgeFit], args: Namespace) -> Tensor:
     return F.one_hot(errors.argmin(0), len(fits)).T.to(errors)
 
 
-def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor]) -> None:
+def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor], null: Any) -> None:
+    """With folds, `null` has the embedding's r for shuffled responses."""
     for name, predicted in zip(["embedding", *tower.layers], predictions, strict=True):
-        subject.layer_r[name] = score_voxels(predicted, subject.val)["r"]
+        subject.layer_r[name] = r = score_voxels(predicted, subject.val)["r"]
+        if name == "embedding":
+            subject.embedding_q = assess(predicted, subject.val, r, [[]], null)[0]["q"]
 
 
 def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> RidgeFit:
@@ -192,7 +195,7 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
     weight[~usable], bias[~usable] = 0, 0
     if args.blend and tower.layers and subject.val.folds is None:
         scored = (scale * features[subject.val.images, part].to(device) for part in parts)
-        _score_parts(tower, subject, map(RidgeFit.predict, fits, scored))
+        _score_parts(tower, subject, map(RidgeFit.predict, fits, scored), None)
 
     r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
@@ -236,7 +239,8 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     ridges = [Ridge(x, [split.responses, noise.responses], split, args) for x in parts]
 
     voxels, has_parts = split.responses.shape[1], args.blend and tower.layers
-    predicted, null = torch.empty(split.responses.shape), torch.empty(noise.responses.shape)
+    predicted = torch.empty(split.responses.shape)
+    null, first_null = torch.empty(2, *noise.responses.shape)  # the blend's, and the embedding's
     alone = torch.empty(len(parts) if has_parts else 0, *predicted.shape)
     for fold in np.unique(split.folds):
         inside = split.folds == fold
@@ -247,6 +251,7 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
         for rows in torch.from_numpy(np.flatnonzero(inside)).split(128):  # to keep copies small
             own = torch.stack([fit.predict(x[rows]) for fit, x in zip(fits, parts, strict=True)])
             alone[:, rows] = own[: len(alone), :, :voxels].cpu()
+            first_null[rows] = own[0, :, voxels:].cpu()
             blend = own.mul_(shares).sum(0).cpu()  # [rows, voxels and then the null's columns]
             predicted[rows], null[rows] = blend[:, :voxels], blend[:, voxels:]
 
@@ -254,7 +259,8 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     subject.cross_validated = predicted
     subject.null_r = score_voxels(null, noise)["r"].reshape(shuffled.shape[1:])
     if has_parts:
-        _score_parts(tower, subject, alone)
+        first_r = score_voxels(first_null, noise)["r"].reshape(shuffled.shape[1:])
+        _score_parts(tower, subject, alone, first_r)
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
