@@ -780,7 +780,7 @@ def interpret(args: Namespace) -> None:
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
     words = phrases.Phrases(model.tower, args) if args.phrases else None
     if words and not words.meets_read_out:
-        words.embed_bank(Images(bank, Namespace(image_size=words.model.side), crop=True))
+        words.embed_bank(Images(bank, words.args, crop=True))
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.
         weight, bias = model.read_out(name)

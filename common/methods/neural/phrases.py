@@ -33,25 +33,24 @@ class Phrases:
     """The `texts`, and their `embeddings` [phrases, width] of length 1."""
 
     def __init__(self, tower: Any, args: Namespace) -> None:
-        self.texts, self.args = read_phrases(args.phrases), args
-        self.source = args.text_model or args.backbone
+        self.texts, self.source = read_phrases(args.phrases), args.text_model or args.backbone
         flag = "--text_model" if args.text_model else "--phrases without --text_model"
         self.model = words.ImageText(self.source, flag)
-        self.meets_read_out = not args.text_model and self._is_image_tower(tower)
+        self.args = Namespace(**vars(args) | {"image_size": self.model.side})  # for the bank
+        self.meets_read_out = not args.text_model and self._is_image_tower(tower, args.image_size)
         route = "read-out" if self.meets_read_out else f"top {args.top} images in the bank"
         log.info(f"{self.source} compares {len(self.texts):,} phrases with each voxel's {route}")
         self.embeddings = self.model.texts(self.texts)
 
-    def _is_image_tower(self, tower: Any) -> bool:
+    def _is_image_tower(self, tower: Any, side: int) -> bool:
         """Whether the run's features are the model's embedding. Names cannot tell: the run may
         have inner layers, another size or pooling, or weights that have been replaced since."""
-        side, device = self.args.image_size, tower.mean.device
-        pixels = torch.randint(256, (1, 3, side, side), dtype=torch.uint8, device=device)
+        pixels = torch.randint(256, (1, 3, side, side), dtype=torch.uint8, device=tower.mean.device)
         ours, theirs = tower(tower.normalise(pixels)), self.model.images(pixels)
         return ours.shape == theirs.shape and float(torch.cosine_similarity(ours, theirs)) > 0.999
 
     def embed_bank(self, images: Any) -> None:
-        """`images` is the script's dataset of the bank, at the model's size."""
+        """`images` is the script's dataset of the bank, made with `self.args`."""
         args, model = self.args, self.model
         refuse_if(len(images) <= args.top, "--phrases needs more images in --bank than --top")
 

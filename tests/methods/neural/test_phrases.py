@@ -1,7 +1,6 @@
 """--phrases: the file, both routes against plain versions, and which voxels are described."""
 
 import functools
-import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import train_neural as script
-from common import words
+from common import backbones, words
 from common.errors import UserError
 from common.methods.neural.phrases import Phrases, read_phrases
 from tests import helpers
@@ -18,8 +17,9 @@ from tests.methods.neural import files
 from tests.methods.neural.helpers import parse, table
 
 run = functools.partial(helpers.run, "train_neural.py")
+SIGLIP = "google/siglip-base-patch16-224"
 SENTENCES = ["a dog", "café, at night"]
-TEXTS = ["red", "<b>green", "=blue", "a wall, painted grey", "black", "white", "pink"]
+TEXTS = [f"{text}<b>" for text in ("red", "green", "=blue", "a wall, painted", "black", "pink")]
 NOISE = 200  # voxels, after the six that follow a colour
 
 
@@ -103,7 +103,7 @@ def blend(root):
 
 @pytest.mark.slow
 def test_the_read_out_of_significant_voxels_meets_the_phrases(root, blend, tmp_path):
-    said = interpret(root, blend, tmp_path, "--voxels", 0, 6).stdout
+    said = interpret(root, blend, tmp_path, "--voxels", 0, 6).text
     assert "each voxel's read-out" in said
     found = ranked(tmp_path)
     assert {*"012345", "region mixed"} <= found.keys() and "region idle" not in found
@@ -120,8 +120,8 @@ def test_the_read_out_of_significant_voxels_meets_the_phrases(root, blend, tmp_p
     assert_ranked_by(found["region mixed"], cosines[[0, 2]].mean(0))
 
     page = (tmp_path / "report.html").read_text()
-    assert page.count("no phrases") == 2 and page.count("“") == 6
-    assert "&lt;b&gt;green" in page and "<b>" not in page
+    assert page.count("no phrases") == 2
+    assert page.count("&lt;b&gt;") == 6 and "<b>" not in page
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_text_model_describes_the_top_images_of_any_backbone(root, tmp_path):
     said = interpret(root, model, tmp_path, code=2).text
     assert "without --text_model: test_resnet is no CLIP" in said and "cached" not in said
     flags = ["--text_model", root / "siglip", "--top", 4]
-    assert "top 4 images" in interpret(root, model, tmp_path, *flags).stdout
+    assert "top 4 images" in interpret(root, model, tmp_path, *flags).text
 
     reader = words.ImageText(str(root / "siglip"), "")
     paths = [str(path) for path in (root / "bank").iterdir()]
@@ -141,7 +141,7 @@ def test_a_text_model_describes_the_top_images_of_any_backbone(root, tmp_path):
     top = [paths.index(row["image"]) for row in rows if row["target"] == "voxel 1"]
     contrast = F.normalize(bank[top].mean(0) - bank.mean(0), dim=0)
     assert_ranked_by(ranked(tmp_path)["1"], reader.texts(TEXTS) @ contrast)
-    assert interpret(root, model, tmp_path, *flags).stdout.count("30 of 30 rows are cached") == 2
+    assert interpret(root, model, tmp_path, *flags).text.count("30 of 30 rows are cached") == 2
 
 
 @pytest.mark.slow
@@ -158,17 +158,17 @@ def test_an_export_is_described_unless_it_lacks_q(root, blend, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_only_the_models_own_embedding_meets_the_phrases(root, tmp_path, kind):
-    folder = shutil.copytree(root / kind, tmp_path / kind)
+def test_only_the_models_own_embedding_meets_the_phrases(root, kind):
+    backbone = ["--backbone", root / kind, "--image_size", 32, "--layers", "none"]
 
     def meets(*flags, tower=None):
-        args = parse("--backbone", folder, "--image_size", 32, "--layers", "none", *flags)
+        args = parse(*backbone, *flags)
         args.phrases = str(root / "phrases.txt")
         return Phrases(tower or script.towers.Tower(args), args).meets_read_out
 
     assert meets() and not meets("--layers", 0)
     assert kind == "clip" or not meets("--image_size", 16)
-    other = script.towers.Tower(parse("--backbone", folder, "--image_size", 32))
+    other = script.towers.Tower(parse(*backbone))
     for parameter in other.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     assert not meets(tower=other)
@@ -183,13 +183,15 @@ def test_bad_flags_are_refused(root, blend, tmp_path):
 
 
 @pytest.mark.slow
-def test_siglip_names_the_colours_that_voxels_prefer(root, tmp_path):
-    model = fit(root, "colours", "--backbone", "test_resnet", "--pretrained", 0)
+def test_siglip_names_the_colours_that_voxels_prefer(blend, tmp_path):
+    try:
+        backbones.model_path(SIGLIP, "--text_model")
+    except UserError:
+        pytest.skip(f"needs {SIGLIP} from Hugging Face")
     (tmp_path / "bank").mkdir()
     for name in ("red", "green", "blue", "grey"):
         Image.new("RGB", (32, 32), name).save(tmp_path / f"bank/{name}.png")
     (tmp_path / "phrases.txt").write_text("an image\nred\ngreen\nblue\n")
-    flags = ["--text_model", "google/siglip-base-patch16-224", "--top", 1]
-    interpret(tmp_path, model, tmp_path / "words", *flags)
+    interpret(tmp_path, blend, tmp_path / "words", "--text_model", SIGLIP, "--top", 1)
     found = ranked(tmp_path / "words")
     assert [found[voxel][0][0] for voxel in "024"] == ["red", "green", "blue"]
