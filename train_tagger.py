@@ -216,11 +216,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode != "train" and not args.checkpoint:
         is_named = args.class_map and not backbones.is_timm_name(args.model_name)
         cli.derive(args, SMALL | {"use_names": True})
-        refuse_if(
-            not (is_named and args.use_names and args.pretrained),
-            f"--mode {args.mode} needs --checkpoint: a file or a run folder. Or give the tags' "
-            "names as --class_map, and a CLIP or SigLIP as --model_name.",
-        )
+        cli.note_idle(args, "weights peak_weight", "without --checkpoint")
+        problem = f"--mode {args.mode} needs --checkpoint: a file or a run folder"
+        advice = "Or give the tags' names as --class_map, and a CLIP or SigLIP as --model_name."
+        refuse_if(not (is_named and args.use_names and args.pretrained), f"{problem}. {advice}")
 
     width = args.decoder_embedding
     refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")
@@ -261,9 +260,11 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
         args.preset = "small" if count <= SMALL_UP_TO else "paper"
         cli.derive(args, SMALL if args.preset == "small" else {})
         log.info(f"--preset {args.preset}, for {count:,} images. Give --preset to choose another")
+    if args.use_ml_decoder or not args.probe:  # even if --model_path has names
+        cli.derive(args, {"use_names": False})
+    elif args.preset == "small" and args.pretrained and not start:
+        cli.derive(args, {"use_names": words.reads_text(args.model_name, "--model_name")})
     if args.preset == "small" and not start:
-        if args.probe and args.pretrained and words.reads_text(args.model_name, "--model_name"):
-            cli.derive(args, {"use_names": True})
         cli.derive(args, {"freeze_backbone": count < FROZEN_BELOW and args.pretrained})
         if args.freeze_backbone:  # the same batch on any number of processes that divides it
             cli.derive(args, {"augment": "none", "batch_size": math.ceil(56 / ranks)})
@@ -277,8 +278,11 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
         passes = math.ceil(count / args.global_batch) * args.epochs
         updates = math.ceil(passes / max(args.gradient_accumulation_steps, args.ema_step))
         cli.derive(args, {"ema": schedules.ema_decay(args.ema, updates)})
-    if not (start or args.model_name in TRESNETS or backbones.is_timm_name(args.model_name)):
-        settle_size(args)
+    if args.use_names and not start:
+        cli.derive(args, {"image_size": words.image_size(args.model_name, "--use_names")})
+    elif not (start or backbones.is_timm_name(args.model_name)):
+        side = backbones.nearest_size(args.model_name, "--model_name", args.image_size)
+        cli.derive(args, {"image_size": side})
 
     if args.multi_label is None:
         is_for_tags = args.ckpt or args.zsl or args.given & LOSS or (start and start.known)
@@ -292,13 +296,6 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
     refuse_if(is_constant, "all training images have the same tags. Add some that have others.")
     if not args.multi_label:
         log.info("each image has one tag, so the model gives one class. --multi_label gives tags")
-
-
-def settle_size(args: Namespace) -> None:
-    """Whole patches. Names fit images best at the size that the two were trained at."""
-    wanted = None if args.use_names else args.image_size
-    side = backbones.nearest_size(args.model_name, "--model_name", wanted)
-    cli.derive(args, {"image_size": side})
 
 
 def auto_or_path(text: str) -> str:
@@ -527,7 +524,7 @@ class NamedHead(ProbeHead):
         super().__init__(projection.shape[1], len(names), args)
         self.register_buffer("names", names)  # [tags, width]
         self.register_buffer("projection", projection)  # [width, features]
-        self.register_buffer("trust", torch.tensor(self.TRUST))
+        self.register_buffer("trust", torch.tensor(self.TRUST))  # the factor on a match
         nn.init.constant_(self.bias, self.OFFSET / self.BIAS_SPEED)
 
     def match(self, pooled_output: Tensor) -> Tensor:
@@ -540,7 +537,7 @@ class NamedHead(ProbeHead):
         predict the labels. A tag's bias stays near the common one unless many images disagree."""
         super().start_from(pooled, tags, shares)
         matches = self.match(pooled[:, 0])
-        change = matches.new_zeros(2 + len(self.bias)).requires_grad_()
+        change = matches.new_zeros(2 + len(self.bias), requires_grad=True)  # trust, all, each tag
         optimizer = torch.optim.LBFGS([change], max_iter=100, line_search_fn="strong_wolfe")
 
         def values() -> tuple[Tensor, Tensor]:  # the factors are the spreads of Gaussian priors
@@ -650,7 +647,7 @@ def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
     """The model in --checkpoint, and its file, whose `about` has the tags and thresholds.
     Without one, it is the model that the names in --class_map give."""
     if not args.checkpoint:
-        settle_size(args)
+        cli.derive(args, {"image_size": words.image_size(args.model_name, "--model_name")})
         untrained = weights.Untrained(args)
         return Tagger(args, untrained.about["tags"]).to(distributed.device()).eval(), untrained
     stored = weights.Stored(args.checkpoint)
@@ -842,7 +839,8 @@ def train(args: Namespace) -> None:
         val_set = tokens.Tokens(val, model, args)
     loader = TrainLoader(train_set, args, buckets=samples.buckets)
     val_loader = EvalLoader(val_set, args, buckets=val.buckets)
-    if isinstance(model.head, ProbeHead) and not (start and "head.norm_mean" in start.chosen):
+    is_same_model = start and start.chosen.keys() == model.state_dict().keys()
+    if isinstance(model.head, ProbeHead) and not is_same_model:
         with evaluating(model, args):  # on some hundreds of images, the same on all ranks
             pooled, present = [], []
             for sample in examples(train_set, 256):

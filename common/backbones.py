@@ -140,12 +140,9 @@ def load_backbone(
     return net, spec
 
 
-def nearest_size(source: str, flag: str, side: int | None) -> int:
-    """The size nearest to `side` that holds a whole number of patches, or else the model's own."""
-    net, _ = load_backbone(source, False, flag)
-    if side is None:
-        return int(net.pretrained_cfg["input_size"][-1])
-    patch = _patch_size(net)
+def nearest_size(source: str, flag: str, side: int) -> int:
+    """The image size nearest to `side` that holds a whole number of the model's patches."""
+    patch = _patch_size(load_backbone(source, False, flag)[0])
     return patch * max(1, round(side / patch))
 
 

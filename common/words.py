@@ -24,6 +24,14 @@ def reads_text(source: str, flag: str) -> bool:
     return config.is_file() and read_json(config).get("model_type") in ("clip", "siglip")
 
 
+def image_size(source: str, flag: str) -> int:
+    """The side at which a CLIP's or SigLIP's images match its texts. It refuses other models."""
+    problem = f"{flag}: {source} is no CLIP or SigLIP in the format of transformers"
+    refuse_if(not reads_text(source, flag), f"{problem}, like google/siglip-base-patch16-224")
+    config = read_json(backbones.model_path(source, flag, with_weights=False) / "config.json")
+    return config.get("vision_config", {}).get("image_size", 224)  # a file may omit the default
+
+
 def load_tokenizer(transformers: Any, source: str | Path, **options: Any) -> Any:
     """A model's own. If its files are missing, transformers by itself would make an empty one."""
     found = transformers.AutoTokenizer.from_pretrained(source, **_SAFE | options)
@@ -40,8 +48,7 @@ class ImageText(nn.Module):
 
     def __init__(self, source: str, flag: str) -> None:
         super().__init__()
-        problem = f"{flag}: {source} is no CLIP or SigLIP in the format of transformers"
-        refuse_if(not reads_text(source, flag), f"{problem}, like google/siglip-base-patch16-224")
+        self.side = image_size(source, flag)
         transformers = require("transformers", f"{flag} {source}")
         folder = backbones.model_path(source, flag)
         try:
@@ -52,7 +59,6 @@ class ImageText(nn.Module):
         self.model = backbones.from_transformers(transformers.AutoModel, folder, flag, **_SAFE)
         self.to(distributed.device(), torch.float32).requires_grad_(False).eval()
         self.scale = float(self.model.logit_scale.exp())
-        self.side: int = self.model.config.vision_config.image_size
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         """[texts, width]. A text is cut after the model's 64 or 77 tokens."""

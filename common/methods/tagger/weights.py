@@ -101,11 +101,9 @@ class Untrained(Stored):
     """Stands in for the file of a model that has only the names in --class_map."""
 
     def __init__(self, args: Namespace) -> None:
-        refuse_if(args.weights, "--weights needs --checkpoint")
         self.sets = {}
-        self.about = {"tags": read_vocabulary(args.class_map), "weights": "live"}
-        self.about["multi_label"] = args.multi_label is not False
-        self.about.update(threshold=0.3, fitted_on="")  # the best F1 on COCO photos
+        self.about = {"tags": read_vocabulary(args.class_map), "weights": "live", "fitted_on": ""}
+        self.about.update(multi_label=args.multi_label is not False, threshold=0.3)  # best on COCO
 
 
 def _numbers(count: int) -> list[str]:
@@ -144,6 +142,8 @@ def start_from(model: Any, start: Stored) -> None:
     table, stem = "backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"
     if {table, stem} <= own.keys() & old.keys() and own[stem].shape == old[stem].shape:
         old[table] = fit_positions(old[table], model.backbone.net)  # for another image size
+    if ("head.names" in own) != ("head.names" in old):  # beside names, a probe only corrects them
+        old.pop("head.weight", None)
 
     old_tags = start.tags()[0]
     places = {tag_key(tag): place for place, tag in enumerate(old_tags) if start.about}
@@ -208,14 +208,12 @@ def names_of(start: Stored | None, tags: list[str], args: Namespace) -> tuple[Te
     is_tuned = args.mode == "train" and args.model_path and not args.resume_from
     if start and "head.names" in start.chosen and (tags == start.known or not is_tuned):
         return start.chosen["head.names"].clone(), start.chosen["head.projection"].clone()
-    return embed_names(args.model_name, "--model_name", tags)
+    return embed_names(args.model_name, "--use_names", tags)
 
 
 def embed_names(source: str, flag: str, tags: Sequence[str]) -> tuple[Tensor, Tensor]:
     """A vector for each tag, and the matrix from the image tower's pooled output to their space.
-
-    Some images match all texts well, so the vectors are taken less that of just anything.
-    """
+    Some images match all texts well, so the mean vector of some broad words is subtracted."""
     log.info(f"{source} reads the names of {len(tags):,} tags")
     model = ImageText(source, flag)
     texts = model.texts([f"a photo of a {with_spaces(tag)}." for tag in [*_ANYTHING, *tags]])
@@ -231,8 +229,9 @@ def file_or_model(text: str) -> str:
 
 def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:
     """[tags, vector size] for --zsl. A stored model has its own, so a run's file may go."""
-    is_gone = args.mode == "train" and args.resume_from and not Path(args.word_vectors).exists()
-    if start and "head.vectors" in start.chosen and (args.mode != "train" or args.ckpt or is_gone):
+    has_file = os.path.isfile(args.word_vectors)  # not a model, whose last bits vary by machine
+    reads_again = args.mode == "train" and not args.ckpt and (has_file or not args.resume_from)
+    if start and "head.vectors" in start.chosen and not reads_again:
         return start.chosen["head.vectors"].clone()
     return read_word_vectors(args.word_vectors, tags)[1]
 

@@ -56,6 +56,7 @@ class Many:
 )
 def test_the_recipe_follows_the_flags_and_the_size(flags, count, expected, monkeypatch):
     monkeypatch.setattr(train_tagger.backbones, "nearest_size", lambda name, flag, side: side)
+    monkeypatch.setattr(train_tagger.words, "reads_text", lambda name, flag: False)  # a download
     args = train_tagger.parse_args(["--imgs_train", "photos", *flags.split()])
     args.global_batch = args.batch_size
     train_tagger.settle(args, Many(count), None)

@@ -12,6 +12,7 @@ from PIL import Image
 
 import train_tagger
 from common.data.label_files import with_spaces
+from common.errors import UserError
 from common.methods.tagger import weights
 from common.words import ImageText
 from tests.helpers import assert_same_run, column, newest, run, tiny_image_text
@@ -44,6 +45,32 @@ def test_word_vectors_are_a_file_unless_they_read_like_a_model():
         assert weights.file_or_model(name) == name
     for name in ("vectors", "data/glove.6B.txt", "data/vectors.npy"):
         assert weights.file_or_model(name).startswith("/")
+
+
+def test_a_resumed_run_keeps_the_vectors_that_a_model_gave(tmp_path):
+    start = Namespace(chosen={"head.vectors": torch.rand(4, 2)})
+    args = Namespace(mode="train", ckpt=None, resume_from="run", word_vectors=str(tmp_path))
+    assert torch.equal(weights.word_vectors(start, TAGS, args), start.chosen["head.vectors"])
+
+
+def test_only_the_probe_on_an_image_text_model_takes_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(train_tagger.backbones, "nearest_size", lambda name, flag, side: side)
+    labels = Namespace(paths=range(99), has_one_each=lambda: False, counts=lambda: [9])
+
+    def settled(kind, *flags, **inherited):
+        config = {"model_type": kind, "vision_config": {"image_size": 384}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        given = ["--preset", "small", "--model_name", tmp_path, "--imgs_train", tmp_path, *flags]
+        args = train_tagger.parse_args([*map(str, given)])
+        vars(args).update(global_batch=56, **inherited)
+        train_tagger.settle(args, labels, None)
+        return args.use_names, args.image_size
+
+    assert settled("siglip") == (True, 384)
+    assert settled("siglip", "--use_ml_decoder", 1) == settled("resnet") == (False, 224)
+    assert settled("siglip", "--probe", 0, use_names=True) == (False, 224)
+    with pytest.raises(UserError, match=r"--use_names: .* is no CLIP"):
+        settled("resnet", "--use_names", 1)
 
 
 @pytest.fixture(params=["clip", "siglip"])
@@ -95,6 +122,10 @@ def test_a_run_starts_from_names_and_then_does_without_them(source, photos, tmp_
     tuned = newest(tmp_path / "tuned")["model"]
     assert torch.equal(tuned["head.names"][1:], saved["model"]["head.names"])
     assert tuned["head.names"][0].any() and tuned["head.trust"] == saved["model"]["head.trust"]
+
+    plain = ["--model_path", tmp_path / "whole", "--use_names", 0, "--out_dir", tmp_path / "plain"]
+    assert "afresh: head.weight" in run(SCRIPT, *plain, "--imgs_train", photos, "--epochs", 1).text
+    assert newest(tmp_path / "plain")["model"]["head.bias"][:3].abs().max() < 1 / 50  # the shares
 
     shutil.rmtree(source[1])
     run(SCRIPT, "--resume", tmp_path / "run")
