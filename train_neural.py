@@ -24,11 +24,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import augment, checkpoint, cli, distributed, flags, log, optim, precision, predictor
-from common.backbones import path_or_name
+from common.backbones import CLIP, path_or_name
 from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
 from common.launch import command_line, launch
-from common.loader import Batch, EvalLoader, TrainLoader
+from common.loader import Batch, TrainLoader
 from common.methods.neural import data, layouts, phrases, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
@@ -115,7 +115,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     add = parser.group("features")
     help = "a timm name, a Hugging Face name or folder, CLIP weights, or one of our runs or exports"
-    add("--backbone", towers.CLIP, help, type=path_or_name)
+    add("--backbone", CLIP, help, type=path_or_name)
     add("--pretrained", True, "0 keeps random weights, as a control", type=flags.boolean)
     add("--quick_gelu", None, "0 for local CLIP weights trained with GELU", type=flags.boolean)
     help = "inner maps to add: layer2,layer3; ViT blocks from 0: 3,7; all; auto for four; or none"
@@ -263,9 +263,8 @@ class Samples:
         self.features = features
         if features is None:
             row = np.dtype((np.uint8, (3, args.image_size, args.image_size)))
-            self.resized = study.stimuli.cache(row, "resized", Images.load, args)
-            loader = EvalLoader(Images(study.stimuli, args), args)
-            self.resized.fill(loader, lambda batch: batch["image"].round())
+            dataset = Images(study.stimuli, args)
+            self.resized = data.cached(dataset, row, "resized", lambda x: x["image"].round(), args)
         self.splits = [subject.train for subject in study.subjects]
         self.usable = np.concatenate([split.usable() for split in self.splits])  # bool [V]
 
@@ -335,11 +334,10 @@ class Encoder(nn.Module):
         self.tower = tower
         ends = np.cumsum([0, *voxels.values()]).tolist()
         self.columns = dict(zip(voxels, map(slice, ends, ends[1:]), strict=True))  # by subject
-        total = ends[-1]
-        self.linear = nn.Linear(tower.width, total)
-        self.register_buffer("usable", torch.ones(total, dtype=torch.bool))
-        self.register_buffer("centre", torch.zeros(total))
-        self.register_buffer("spread", torch.ones(total))
+        self.linear = nn.Linear(tower.width, ends[-1])
+        self.register_buffer("usable", torch.ones(ends[-1], dtype=torch.bool))
+        self.register_buffer("centre", torch.zeros(ends[-1]))
+        self.register_buffer("spread", torch.ones(ends[-1]))
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalised images [B, 3, S, S], or their features [B, D] -> [B, V]."""
@@ -351,9 +349,8 @@ class Encoder(nn.Module):
         """One subject's weights and biases in the responses' units, NaN for unusable voxels."""
         columns = self.columns[subject]
         spread = self.spread[columns].where(self.usable[columns], torch.nan)
-        weight = self.linear.weight.detach()[columns]  # [voxels, D]
-        bias = self.linear.bias.detach()[columns]  # [voxels]
-        weight, bias = weight * spread[:, None], bias * spread + self.centre[columns]
+        weight = self.linear.weight.detach()[columns] * spread[:, None]  # [voxels, D]
+        bias = self.linear.bias.detach()[columns] * spread + self.centre[columns]  # [voxels]
         features = F.normalize(torch.randn(4, weight.shape[1], device=weight.device), dim=1)
         expected = F.linear(features, weight, bias).nan_to_num()  # [4, voxels]
         error = (self.respond(subject, features).nan_to_num() - expected).abs().max()
@@ -382,8 +379,8 @@ def encode(tower: towers.Tower, batch: Batch, args: Namespace) -> Tensor:
 def extract(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> Tensor:
     """Features [stimuli, D] through the cache, with NaN for images that cannot be read."""
     what = f"{tower.fingerprint()} in {precision.chosen_for(tower, args)}"
-    rows = stimuli.cache(np.dtype((np.float32, tower.width)), what, encode, args)
-    rows.fill(EvalLoader(Images(stimuli, args), args), lambda x: encode(tower, x, args).float())
+    row = np.dtype((np.float32, tower.width))
+    rows = data.cached(Images(stimuli, args), row, what, lambda x: encode(tower, x, args), args)
     return rows.floats(range(len(stimuli)))
 
 
@@ -597,13 +594,10 @@ def train_ridge(
         if run.step:
             return log.info("this run is already complete")
         for subject in study.subjects:
-            first = ridge.fit_subject(model, subject, features, args)
+            ridge.fit_subject(model, subject, features, args)
             ridge.cross_validate(model, subject, features, args)  # if it has folds
-            if subject.layer_r:  # a blend, whose first fit is for `restore_as_published`
-                alone = {"weight": first.weight.cpu(), "bias": first.bias.cpu()}
-                alone["r"] = torch.tensor(subject.layer_r["embedding"])
-                alone["q"] = torch.tensor(subject.embedding_q)
-                about["subjects"][subject.name]["embedding"] = alone
+            if subject.embedding:  # of a blend, for `restore_as_published`
+                about["subjects"][subject.name]["embedding"] = subject.embedding
         run.step, run.test_due = 1, True
         validate(run, model, study, features, about)
 
@@ -749,25 +743,38 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
 
     row = np.dtype((np.float32, tower.width + tower.embedding_width))
     what = f"bank {tower.fingerprint()} in {precision.chosen_for(tower, args)}"
-    rows = bank.cache(row, what, compute, args)
-    rows.fill(EvalLoader(Images(bank, args, crop=True), args), compute)
+    rows = data.cached(Images(bank, args, crop=True), row, what, compute, args)
     for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
         device = distributed.device()
         yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
 
 
-def describe(words: phrases.Phrases, facts: dict[str, Any], weight: Tensor, top: Tensor) -> dict:
-    """The five best phrases for each significant voxel, with their cosines: with its read-out, or
-    else with what sets its `top` images apart. A region has its significant voxels' mean."""
+def contrast(words: phrases.Phrases, bank: data.Stimuli, top: Tensor, args: Namespace) -> Tensor:
+    """Images of the bank [rows, --top] -> each row's mean embedding by the image-text model, less
+    the whole bank's. What fits every image cancels."""
+    refuse_if(len(bank) <= args.top, "--phrases needs more images in --bank than --top")
+    model, row = words.model, np.dtype((np.float32, words.embeddings.shape[1]))
+    args = Namespace(**vars(args) | {"image_size": model.side})
+    what = f"words {words.fingerprint} in {precision.chosen_for(model, args)}"
+    dataset = Images(bank, args, crop=True)
+    with precision.evaluating(model, args):
+        rows = data.cached(dataset, row, what, lambda batch: model.images(batch["image"]), args)
+    readable = np.flatnonzero(rows.has_row).tolist()
+    mean = torch.tensor(sum(rows[index] for index in readable) / len(readable))
+    return torch.stack([rows.floats(own).mean(0) - mean for own in top.tolist()])
+
+
+def describe(words: phrases.Phrases, facts: dict[str, Any], preferred: Tensor) -> dict:
+    """The five best phrases for each significant voxel, by their cosines with its row of
+    `preferred`. A region has the mean cosines of its significant voxels."""
     r, is_sure = facts["r"].numpy(), facts["q"].numpy() <= scores.SIGNIFICANT
     targets = report.targets_of(facts["regions"], r, is_sure, np.flatnonzero(is_sure).tolist())
     log.info(f"{is_sure.sum()} of {len(r)} voxels are predicted significantly, and get phrases")
-    preferred = F.normalize(weight if words.meets_read_out else words.contrast(top), dim=1)
     described = {}
     for name, voxels in targets.items():
-        cosines = words.embeddings @ preferred[voxels].mean(0)  # [phrases]
-        best, places = (x.tolist() for x in cosines.topk(min(5, len(cosines))))
-        described[name] = [(words.texts[i], round(x, 4)) for i, x in zip(places, best, strict=True)]
+        cosines = words.embeddings @ F.normalize(preferred[voxels], dim=1).mean(0)  # [phrases]
+        best = cosines.topk(min(5, len(cosines))).indices.tolist()
+        described[name] = [(words.texts[i], round(float(cosines[i]), 4)) for i in best]
     return described
 
 
@@ -779,15 +786,15 @@ def interpret(args: Namespace) -> None:
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
     words = phrases.Phrases(model.tower, args) if args.phrases else None
-    if words and not words.meets_read_out:
-        words.embed_bank(Images(bank, words.args, crop=True))
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.
         weight, bias = model.read_out(name)
         weight = torch.vstack([weight, *(weight[x].mean(0) for x in targets[name].values())])
         bias = torch.hstack([bias, *(bias[x].mean() for x in targets[name].values())])
         found = project(weight, bias, encode_bank(model.tower, bank, args), args)
-        described = describe(words, facts, weight, top=found[2]) if words else {}
+        if words and not words.meets_read_out:  # the top images then stand in for the read-out
+            weight = contrast(words, bank, found[2], args)
+        described = describe(words, facts, weight.cpu()) if words else {}
         page.add(name, facts, targets[name], found, described)
     page.write()
 

@@ -74,9 +74,9 @@ class _PlainUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         stand_ins = {
-            "dtype": _Type,
+            "dtype": _StandIn,
             "ndarray": None,
-            "_reconstruct": _Array,
+            "_reconstruct": _StandIn,
             "_frombuffer": _from_bytes,
             "scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
         }
@@ -87,33 +87,27 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and may only hold arrays")
 
 
-class _Type:
-    def __init__(self, code: str, *flags: object) -> None:
-        self.code = code
+class _StandIn:
+    """For a dtype or an array. It only keeps what the pickle gives it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = state[1] + self.code  # the byte order
+        self.state = state
 
 
-class _Array:
-    def __init__(self, *placeholders: object) -> None:
-        self.value: Any = None
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, kind, fortran, data = state
-        if isinstance(data, list):  # an array of objects
-            self.value = data if shape else data[0]
-        else:
-            self.value = _from_bytes(data, kind, shape, "F" if fortran else "C")
-
-
-def _from_bytes(data: bytes, kind: _Type, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return np.frombuffer(data, np.dtype(kind.code)).reshape(shape, order=order)
+def _from_bytes(data: bytes, kind: _StandIn, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    code = kind.state[1] + kind.arguments[0]  # such as "<" and "f4"
+    return np.frombuffer(data, np.dtype(code)).reshape(shape, order=order)
 
 
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, _Array):
-        return _unwrapped(value.value)
+    if isinstance(value, _StandIn) and len(value.state) == 5:  # a dtype's is longer
+        _, shape, kind, fortran, data = value.state
+        if isinstance(data, list):  # an array of objects
+            return _unwrapped(data if shape else data[0])
+        return _from_bytes(data, kind, shape, "F" if fortran else "C")
     if isinstance(value, dict):
         return {key: _unwrapped(item) for key, item in value.items()}
     return [_unwrapped(item) for item in value] if isinstance(value, list | tuple) else value

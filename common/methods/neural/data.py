@@ -7,7 +7,7 @@ A fit to the neighbours of a scored trial would then predict it, with no signal 
 import copy
 import hashlib
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
 from common.data.images import Levels, find_white, read_image
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.loader import check_bad_share
+from common.loader import EvalLoader, check_bad_share
 from common.methods.neural import arrays, demo, layouts, spaces
 from common.methods.neural.layouts import Recording, Trials
 from common.row_cache import RowCache
@@ -75,12 +75,16 @@ class Stimuli:
         except (KeyError, OSError, UserError) as error:
             raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
 
-    def cache(self, row: np.dtype, what: str, maker: object, args: Namespace) -> RowCache:
-        """The entry with `what` the function `maker` makes of each. It is yet to be filled."""
-        fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
-        chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
-        identity = [what, chosen, *(self.keys or hashes(self.names))]
-        return RowCache(cache_folder("features", args.cache_dir), row, identity, [maker])
+
+def cached(images: Any, row: np.dtype, what: str, compute: Callable, args: Namespace) -> RowCache:
+    """A `row` for each of the script's `images`. `compute` makes those that the cache lacks, and
+    `what` stands for its work."""
+    fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
+    chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
+    identity = [what, chosen, *(images.stimuli.keys or hashes(images.stimuli.names))]
+    rows = RowCache(cache_folder("features", args.cache_dir), row, identity, [images.load])
+    rows.fill(EvalLoader(images, args), compute)
+    return rows
 
 
 def _content_keys(names: list[str], archive: str | None, root: str) -> list[str]:
@@ -207,7 +211,7 @@ class Subject:
     cross_validated: Tensor | None = None  # the folds' predictions, once they are fitted
     null_r: np.ndarray | None = None  # [refits, voxels] with shuffled stimuli, beside the folds
     layer_r: dict[str, np.ndarray] = field(default_factory=dict)  # of each part of a blend alone
-    embedding_q: np.ndarray | None = None  # of the first of those parts
+    embedding: dict[str, Tensor] = field(default_factory=dict)  # a blend's first fit, r and q
 
     def ceilings(self) -> np.ndarray | None:
         """An estimate of 0 becomes NaN, or any positive r would score 100."""

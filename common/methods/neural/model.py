@@ -17,7 +17,6 @@ from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
 from common.optim import count_parameters
 
-CLIP = backbones.CLIP
 _FLAG = "--backbone"
 _Spec = dict[str, Any]
 _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
@@ -145,7 +144,7 @@ def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
         file = published.clip_file(path)
         if file and (is_older or not backbones.is_for_timm(path)):
             options, weights = published.read_clip(file, args.quick_gelu)
-            spec: _Spec = {"name": CLIP, "options": options, "projects": True}
+            spec: _Spec = {"name": backbones.CLIP, "options": options, "projects": True}
             if not is_older:  # a projection has no bias
                 spec["projects"] = not weights["head.bias"].any()
                 spec |= backbones.normalisation(file.parent)

@@ -19,18 +19,16 @@ from torch import Tensor
 from common import log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.methods.neural import scores
 from common.methods.neural.arrays import reading
 from common.methods.neural.data import Stimuli, Subject
-from common.methods.neural.scores import Scores, finite, finite_mean
+from common.methods.neural.scores import SIGNIFICANT, Scores, finite, finite_mean, upper_tail
 from common.methods.neural.spaces import Space
 from common.run import Run
 
 _Pictures = list[report.Picture]
 _SLICES = 12
 _SIDE = 96  # of a thumbnail
-_PHRASES = "top_phrases.csv"
-_FILES = ("projection.npy", "blended_images.npy", "top_images.csv", "top_tags.csv", _PHRASES)
+_FILES = "projection.npy blended_images.npy top_images.csv top_tags.csv top_phrases.csv"
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
 _LISTED = 5  # tags for each voxel or region, at most
 _DRAWS = 1999  # random sets of images
@@ -71,7 +69,7 @@ def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
     axes.hist(finite(shuffled), 80, range=(-1, 1), histtype="stepfilled", color="silver")
     axes.hist(finite(r), 80, range=(-1, 1), histtype="stepfilled", alpha=0.75)
     caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: images shuffled."
-    count = f"{(found['q'] <= scores.SIGNIFICANT).sum()} of {len(finite(r))} voxels"
+    count = f"{(found['q'] <= SIGNIFICANT).sum()} of {len(finite(r))} voxels"
     bound = "A noise ceiling needs repeats, or --noise_ceiling."
     if (ceiling := found.get("ceiling", subject.ceiling)) is not None:
         highest = finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
@@ -224,7 +222,7 @@ def sign_flip_p(gains: np.ndarray) -> float:
     """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
     rng = np.random.default_rng(0)
     null = np.abs([rng.choice([-1.0, 1.0], (101, len(gains))) @ gains for _ in range(99)])
-    return float(scores.upper_tail(abs(gains.sum()), null))
+    return float(upper_tail(abs(gains.sum()), null))
 
 
 # ----------------------------------------------------------------------------- --mode interpret
@@ -233,7 +231,7 @@ def sign_flip_p(gains: np.ndarray) -> float:
 class BankTags:
     """`tags` has those of each of the bank's images by its index, unless they are unknown."""
 
-    def __init__(self, tags: dict[int, Sequence[str]]) -> None:
+    def __init__(self, tags: dict[int, list[str]]) -> None:
         spellings: dict[str, str] = {}
         self.tags = {
             image: {spellings.setdefault(label_files.tag_key(tag), tag) for tag in own}
@@ -250,7 +248,7 @@ class BankTags:
         for chance, tag, count in sorted(self._chances(known))[:_LISTED]:
             p = (1 + np.count_nonzero(self._null_of(len(known)) <= chance)) / (1 + _DRAWS)
             found.append((tag, count, len(known), self.counts[tag], len(self.tags), p))
-        return [row for row in found if row[-1] <= scores.SIGNIFICANT]
+        return [row for row in found if row[-1] <= SIGNIFICANT]
 
     def _chances(self, images: list[set[str]]) -> list[tuple[float, str, int]]:
         """For each tag of these images: the chance of at least its count, the tag and the count."""
@@ -274,10 +272,8 @@ def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
         return None
     records = label_files.read_records(args.bank, args.bank_tags, args, ("--bank", "--bank_tags"))
     index_of = {path.resolve(): index for index, path in enumerate(bank.names)}
-    tags: dict[int, Sequence[str]] = {}
-    for record in records:
-        if record.path and (path := Path(record.path).resolve()) in index_of:
-            tags[index_of[path]] = [str(tag) for tag in record.tags]
+    tags_of = {Path(x.path).resolve(): list(map(str, x.tags)) for x in records if x.path}
+    tags = {index: tags_of[path] for path, index in index_of.items() if path in tags_of}
     refuse_if(not tags, f"--bank_tags: {args.bank_tags} names no image in {args.bank}")
     log.info(f"{len(tags)} of the bank's {len(bank)} images count for tags")
     return BankTags(tags)
@@ -294,11 +290,11 @@ class Page:
 
     def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
         """Before the work, claim the subject's files. Return its targets."""
-        problem = "--phrases describes significant voxels, and a published or older file"
-        refuse_if(self.args.phrases and "q" not in facts, f"{problem} lacks their q. Train again.")
+        problem = "--phrases needs each voxel's q, which published, older and unscored models lack"
+        refuse_if(self.args.phrases and "q" not in facts, f"{problem}. Train one until it scores.")
         r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
         targets = targets_of(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
-        outputs.claim([self.output / subject / name for name in _FILES])
+        outputs.claim([self.output / subject / name for name in _FILES.split()])
         outputs.claim([self._sheet_path(subject, target) for target in targets])
         return targets
 
@@ -322,13 +318,12 @@ class Page:
                 images.append([name, rank, self.bank.names[image] if is_usable else "", response])
             words[name] = tags.over_represented(top[row].tolist()) if tags and is_usable else []
         tables.write_csv(folder / "top_images.csv", [*header, "image", "prediction"], images)
-        if tags:
-            table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
-            tables.write_csv(folder / "top_tags.csv", [*header, *_TAG_COLUMNS], table)
-        if self.args.phrases:
-            listed = {name.removeprefix("voxel "): best for name, best in phrases.items()}
-            table = [[name, rank, *x] for name in listed for rank, x in enumerate(listed[name], 1)]
-            tables.write_csv(folder / _PHRASES, ["voxel", "rank", "phrase", "score"], table)
+        # These two are written even without rows, or an earlier call's would stay beside the rest.
+        table = [[name, rank, *x] for name in words for rank, x in enumerate(words[name], 1)]
+        tables.write_csv(folder / "top_tags.csv", [*header, *_TAG_COLUMNS], table)
+        listed = {name.removeprefix("voxel "): best for name, best in phrases.items()}
+        table = [[name, rank, *x] for name in listed for rank, x in enumerate(listed[name], 1)]
+        tables.write_csv(folder / "top_phrases.csv", ["voxel", "rank", "phrase", "score"], table)
 
         pictures = []
         for name, members in targets.items():

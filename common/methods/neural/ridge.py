@@ -177,11 +177,12 @@ def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor], nu
     for name, predicted in zip(["embedding", *tower.layers], predictions, strict=True):
         subject.layer_r[name] = r = score_voxels(predicted, subject.val)["r"]
         if name == "embedding":
-            subject.embedding_q = assess(predicted, subject.val, r, [[]], null)[0]["q"]
+            q = assess(predicted, subject.val, r, [[]], null)[0]["q"]  # regions play no part
+            subject.embedding |= {"r": torch.tensor(r), "q": torch.tensor(q)}
 
 
-def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> RidgeFit:
-    """Fill in the subject's read-out, and note each voxel's penalty. Return the first fit."""
+def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
+    """Fill in the subject's read-out, and note each voxel's penalty."""
     tower, device, train = model.tower, distributed.device(), subject.train.readable(features)
     parts, scale = _parts(tower, args)
     x = features[train.images].to(device)
@@ -193,7 +194,9 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
         bias.addcmul_(fit.bias, share)
     usable = model.usable[voxels]
     weight[~usable], bias[~usable] = 0, 0
-    if args.blend and tower.layers and subject.val.folds is None:
+    if args.blend and tower.layers:
+        subject.embedding = {"weight": fits[0].weight.cpu(), "bias": fits[0].bias.cpu()}
+    if subject.embedding and subject.val.folds is None:
         scored = (scale * features[subject.val.images, part].to(device) for part in parts)
         _score_parts(tower, subject, map(RidgeFit.predict, fits, scored), None)
 
@@ -206,7 +209,6 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
             share = f"{count} of {subject.name}'s {len(chosen)} predictable voxels"
             log.warn(f"{share} take the penalty {end:g}. Extend --alphas beyond it.")
     subject.penalties = alpha.where(usable, torch.nan).double().cpu().numpy()
-    return fits[0]
 
 
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
@@ -239,8 +241,7 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
     ridges = [Ridge(x, [split.responses, noise.responses], split, args) for x in parts]
 
     voxels, has_parts = split.responses.shape[1], args.blend and tower.layers
-    predicted = torch.empty(split.responses.shape)
-    null, first_null = torch.empty(2, *noise.responses.shape)  # the blend's, and the embedding's
+    predicted = torch.empty(len(shuffled), voxels + noise.responses.shape[1])  # the null's follow
     alone = torch.empty(len(parts) if has_parts else 0, *predicted.shape)
     for fold in np.unique(split.folds):
         inside = split.folds == fold
@@ -250,17 +251,15 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
         shares = _shares(fits, args)[:, None]
         for rows in torch.from_numpy(np.flatnonzero(inside)).split(128):  # to keep copies small
             own = torch.stack([fit.predict(x[rows]) for fit, x in zip(fits, parts, strict=True)])
-            alone[:, rows] = own[: len(alone), :, :voxels].cpu()
-            first_null[rows] = own[0, :, voxels:].cpu()
-            blend = own.mul_(shares).sum(0).cpu()  # [rows, voxels and then the null's columns]
-            predicted[rows], null[rows] = blend[:, :voxels], blend[:, voxels:]
+            alone[:, rows] = own[: len(alone)].cpu()
+            predicted[rows] = own.mul_(shares).sum(0).cpu()
 
-    predicted[:, ~split.usable()] = torch.nan
-    subject.cross_validated = predicted
-    subject.null_r = score_voxels(null, noise)["r"].reshape(shuffled.shape[1:])
+    subject.cross_validated = predicted[:, :voxels]
+    subject.cross_validated[:, ~split.usable()] = torch.nan
+    subject.null_r = score_voxels(predicted[:, voxels:], noise)["r"].reshape(shuffled.shape[1:])
     if has_parts:
-        first_r = score_voxels(first_null, noise)["r"].reshape(shuffled.shape[1:])
-        _score_parts(tower, subject, alone, first_r)
+        null = score_voxels(alone[0, :, voxels:], noise)["r"].reshape(shuffled.shape[1:])
+        _score_parts(tower, subject, alone[:, :, :voxels], null)
 
 
 def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:

@@ -187,32 +187,29 @@ def read_responses(source: str, mask_file: str | None, args: Namespace) -> Matri
     refuse_if(maps.values.shape[-1] == 1, f"{source} holds one map. Join the trials' in one file.")
     space = replace(maps.space, order=args.voxel_order)
     if mask_file:
-        space = _masked(space, _read_mask(mask_file, [space.kept.size], args.is_older))
+        space = _masked(space, mask_file, [space.kept.size], args.is_older)
     return Matrix(source, np.ascontiguousarray(space.take(maps.values).T, np.float32), space=space)
 
 
-def _read_mask(source: str, counts: Sequence[int], is_older: bool) -> Maps:
+def _masked(space: Space | None, source: str, counts: Sequence[int], is_older: bool) -> Space:
+    """What the mask in `source` keeps of `space`, or else of its own."""
     mask = _read_values(source, counts, ["mask"], is_older)
-    if isinstance(mask, Maps):
-        return mask
-    cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in mask]
-    return Maps(source, matrices.as_floats(cells, source)[:, None])
-
-
-def _masked(space: Space, mask: Maps) -> Space:
+    if not isinstance(mask, Maps):
+        cells = [{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in mask]
+        mask = Maps(source, matrices.as_floats(cells, source)[:, None])
+    space = space or mask.space
     kept = mask.on(space)[..., 0] > 0
-    refuse_if(not kept.any(), f"--mask: {mask.source} has no value above 0")
+    refuse_if(not kept.any(), f"--mask: {source} has no value above 0")
     return Space(kept, space.image or mask.image, space.order)
 
 
 def _placed(matrix: Matrix, mask_file: str, args: Namespace) -> Matrix:
     """A matrix has a column for each place in the mask, or for each in the mask's whole space."""
     counts = matrix.values.shape if matrix.may_be_transposed else matrix.values.shape[1:]
-    mask = _read_mask(mask_file, counts, args.is_older)
-    space = _masked(mask.space, mask)
+    space = _masked(None, mask_file, counts, args.is_older)
     widths = (int(space.kept.sum()), space.kept.size)
     values = matrix.with_columns(*widths)
-    problem = f"{mask.source} keeps {widths[0]} of {widths[1]} voxels, but {matrix.source} is"
+    problem = f"{mask_file} keeps {widths[0]} of {widths[1]} voxels, but {matrix.source} is"
     refuse_if(values.shape[1] not in widths, f"--mask: {problem} {matrix.values.shape}")
     space = _in_order_of(matrix.source, space, args)
     values = values if values.shape[1] == widths[0] else values[:, space.kept.ravel(space.order)]

@@ -10,9 +10,10 @@ import torch
 
 import train_neural as script
 from common import checkpoint
+from common.backbones import CLIP
 from common.errors import UserError
 from common.methods.neural.data import smooth_resize
-from common.methods.neural.model import CLIP, Tower
+from common.methods.neural.model import Tower
 from common.methods.neural.published import _read_config
 from tests.helpers import vector
 from tests.methods.neural.helpers import near, parse

@@ -52,6 +52,12 @@ def test_unclear_files_are_refused(tmp_path, name, content, message):
         read_phrases(str(tmp_path / name))
 
 
+def test_sentences_may_name_an_image(tmp_path):
+    lines = ["a.png shows a dog", "a cat,b.jpg", "a cup", "café, at night"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert read_phrases(str(tmp_path / "a.txt")) == lines
+
+
 def fit(root, name, *flags):
     data = ["--images", root / "images", "--responses", root / "responses.npy"]
     data += ["--row_order", "natural", "--regions", root / "regions.txt"]
@@ -143,6 +149,10 @@ def test_a_text_model_describes_the_top_images_of_any_backbone(root, tmp_path):
     assert_ranked_by(ranked(tmp_path)["1"], reader.texts(TEXTS) @ contrast)
     assert interpret(root, model, tmp_path, *flags).text.count("30 of 30 rows are cached") == 2
 
+    flags = ["--checkpoint", model, "--bank", root / "bank", "--workers", 0, "--output", tmp_path]
+    run("--mode=interpret", *flags)
+    assert not ranked(tmp_path)  # the earlier call's phrases are gone
+
 
 @pytest.mark.slow
 def test_an_export_is_described_unless_it_lacks_q(root, blend, tmp_path):
@@ -153,7 +163,7 @@ def test_an_export_is_described_unless_it_lacks_q(root, blend, tmp_path):
     saved = torch.load(tmp_path / "subj01.chkpt")
     del saved["subjects"]["subj01"]["q"]
     torch.save(saved, tmp_path / "older.chkpt")
-    assert "lacks their q" in interpret(root, tmp_path / "older.chkpt", tmp_path, code=2).stderr
+    assert "each voxel's q" in interpret(root, tmp_path / "older.chkpt", tmp_path, code=2).stderr
 
 
 @pytest.mark.slow

@@ -12,10 +12,9 @@ from sklearn.linear_model import RidgeCV
 
 import train_neural as script
 from common import checkpoint
-from common.backbones import create_timm_model
+from common.backbones import CLIP, create_timm_model
 from common.errors import UserError
 from common.methods.neural.data import Study
-from common.methods.neural.model import CLIP
 from tests import helpers
 from tests.helpers import assert_same_run, column, newest
 from tests.methods.neural import files

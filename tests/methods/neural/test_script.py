@@ -11,10 +11,11 @@ from torchvision import transforms
 
 import train_neural as script
 from common.augment import shift
+from common.backbones import CLIP
 from common.errors import UserError
 from common.loader import as_batch
 from common.methods.neural import data
-from common.methods.neural.model import CLIP, FeatureScaler, Tower
+from common.methods.neural.model import FeatureScaler, Tower
 from common.optim import adamw, set_lr
 from tests.helpers import vector
 from tests.methods.neural import files
