@@ -522,6 +522,7 @@ class NamedHead(ProbeHead):
 
     def __init__(self, names: Tensor, projection: Tensor, args: Namespace) -> None:
         super().__init__(projection.shape[1], len(names), args)
+        self.multi_label = args.multi_label is not False
         self.register_buffer("names", names)  # [tags, width]
         self.register_buffer("projection", projection)  # [width, features]
         self.register_buffer("trust", torch.tensor(self.TRUST))  # the factor on a match
@@ -536,7 +537,7 @@ class NamedHead(ProbeHead):
         """Fit the trust and the biases to these images' `tags`, so that names count as far as they
         predict the labels. A tag's bias stays near the common one unless many images disagree."""
         super().start_from(pooled, tags, shares)
-        matches = self.match(pooled[:, 0])
+        matches, has_images = self.match(pooled[:, 0]), shares > 0
         change = matches.new_zeros(2 + len(self.bias), requires_grad=True)  # trust, all, each tag
         optimizer = torch.optim.LBFGS([change], max_iter=100, line_search_fn="strong_wolfe")
 
@@ -545,7 +546,8 @@ class NamedHead(ProbeHead):
 
         def loss() -> Tensor:
             trust, bias = values()
-            misfit = len(tags) * asymmetric_loss(trust * matches + bias, tags, 0, 0, 0)
+            logits, present = (trust * matches + bias)[:, has_images], tags[:, has_images].float()
+            misfit = F.binary_cross_entropy_with_logits(logits, present, reduction="sum")
             total = misfit + change.square().sum() / 2
             (change.grad,) = torch.autograd.grad(total, change)
             return total.detach()
@@ -558,7 +560,14 @@ class NamedHead(ProbeHead):
 
     def forward(self, tokens: Tensor) -> Tensor:
         with full_precision(tokens.device):
-            return super().forward(tokens) + self.trust * self.match(tokens[:, 0].float())
+            named = self.trust * self.match(tokens[:, 0].float())
+            logits = super().forward(tokens) + named
+        if self.multi_label or self.training:
+            return logits
+        # A class that had no images keeps the probability of its name. The others share the rest.
+        is_new = (self.weight == 0).flatten(1).all(1)  # [tags]
+        now, before = (x.masked_fill(is_new, -1e4).logsumexp(1, True) for x in (logits, named))
+        return torch.where(is_new, named + (now - before), logits)
 
 
 def log_odds(logits: Tensor) -> Tensor:

@@ -23,10 +23,11 @@ SIGLIP = "google/siglip-base-patch16-224"
 TAGS = [*COLOURS, "unseen"]
 
 
-def started(names, seed=0):
+def started(names, multi_label=True):
     """A head after `start_from`, on images whose tags follow the first features."""
-    torch.manual_seed(seed)
-    head = train_tagger.NamedHead(names, torch.eye(32), Namespace(dropout=0, peak_weight=1))
+    torch.manual_seed(0)
+    args = Namespace(dropout=0, peak_weight=1, multi_label=multi_label)
+    head = train_tagger.NamedHead(names, torch.eye(32), args)
     tokens = torch.randn(256, 3, 32)
     tags = torch.rand(256, 8) < (20 * F.normalize(tokens[:, 0])[:, :8] - 3).sigmoid()
     head.start_from(head.pool(tokens), tags, tags.float().mean(0))
@@ -38,6 +39,17 @@ def test_names_count_as_far_as_they_predict_the_labels(first, trust):
     head, excess = started(25 * torch.eye(32)[first : first + 8])
     assert head.trust.item() == pytest.approx(trust, abs=0.1)
     assert excess.abs().max() < 0.02
+
+
+@pytest.mark.parametrize("trained", [0, 6, 8])
+def test_a_class_with_no_images_keeps_the_probability_of_its_name(trained):
+    head, _ = started(5 * torch.eye(32)[:8], multi_label=False)
+    head.weight.data[:trained].normal_(std=0.1)
+    tokens = torch.randn(5, 3, 32)
+    learned, by_name = head(tokens), (head.trust * head.match(tokens[:, 0])).softmax(1)
+    found = head.eval()(tokens)
+    torch.testing.assert_close(found.softmax(1)[:, trained:], by_name[:, trained:])
+    torch.testing.assert_close(found[:, :trained], learned[:, :trained])
 
 
 def test_word_vectors_are_a_file_unless_they_read_like_a_model():
