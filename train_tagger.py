@@ -851,13 +851,10 @@ def train(args: Namespace) -> None:
     is_same_model = start and start.chosen.keys() == model.state_dict().keys()
     if isinstance(model.head, ProbeHead) and not is_same_model:
         with evaluating(model, args):  # on some hundreds of images, the same on all ranks
-            pooled, present = [], []
-            for sample in examples(train_set, 256):
-                batch = as_batch([sample])
-                pooled.append(model.head.pool(model.tokens(inputs(batch)).float()))
-                present.append(batch["tags"])
+            batches = [as_batch([sample]) for sample in examples(train_set, 256)]
+            pooled = [model.head.pool(model.tokens(inputs(batch)).float()) for batch in batches]
         shares = torch.tensor(sets.train.counts() / len(samples))
-        model.head.start_from(torch.cat(pooled), torch.cat(present), shares)
+        model.head.start_from(torch.cat(pooled), torch.cat([x["tags"] for x in batches]), shares)
 
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
     ema = optim.EMA(model)  # a moving average of the "live" weights; both are evaluated

@@ -17,7 +17,7 @@ import regex
 import torch
 from torch import Tensor
 
-from common import distributed, log
+from common import backbones, distributed, log
 from common.data.fingerprints import digest
 from common.data.tables import read_text
 from common.errors import UserError, refuse_if, require, some
@@ -156,9 +156,7 @@ def _download(name: str, transformers: Any) -> tuple[Any, Any]:
     options = {"revision": revision or "main", "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(source, **options)
     kind, config = _encoder(config, transformers)
-    model, report = kind.from_pretrained(source, config=config, output_loading_info=True, **options)
-    missing = some(key for key in report["missing_keys"] if "pooler" not in key)
-    refuse_if(missing, f"it lacks the weights {missing}")
+    model = backbones.from_transformers(kind, source, "its encoder", config=config, **options)
     return load_tokenizer(transformers, source, **options), model
 
 

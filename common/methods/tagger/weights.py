@@ -69,13 +69,14 @@ class Stored:
 
         A class map names outputs that only have numbers.
         """
-        outputs = self.about.get("tags") or _numbers(len(self.chosen.get("head.bias", [0])))
+        count = len(self.chosen.get("head.bias", [0]))
+        outputs = self.about.get("tags") or [str(number) for number in range(count)]
         all_tags = self.about.get("all_tags") or outputs
         names = read_vocabulary(class_map) if class_map else all_tags
         if names in (outputs, all_tags):
             return outputs, all_tags
         refuse_if(
-            all_tags != _numbers(len(names)),
+            all_tags != [str(number) for number in range(len(names))],
             f"--class_map: {class_map} has {len(names)} tags, which are not the {len(all_tags)} of "
             f"{self.path}, in their order. To change the tags, fine-tune with --model_path.",
         )
@@ -104,10 +105,6 @@ class Untrained(Stored):
         self.sets = {}
         self.about = {"tags": read_vocabulary(args.class_map), "weights": "live", "fitted_on": ""}
         self.about.update(multi_label=args.multi_label is not False, threshold=0.3)  # best on COCO
-
-
-def _numbers(count: int) -> list[str]:
-    return [str(number) for number in range(count)]
 
 
 def fixed_tags(start: Stored | None, args: Namespace) -> list[str] | None:
