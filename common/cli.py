@@ -66,6 +66,11 @@ def note_idle(args: Namespace, names: str, reason: str) -> None:
             notes.append(start + reason)
 
 
+def _shown(default: object) -> str:
+    values = default if isinstance(default, list) else [default]
+    return " ".join(str(value) for value in values if value not in (None, argparse.SUPPRESS))
+
+
 class Parser(argparse.ArgumentParser):
     """An ArgumentParser that already has the shared flags.
 
@@ -102,6 +107,7 @@ class Parser(argparse.ArgumentParser):
         self.parallel_modes = [*train_modes, "eval", "predict"]
         self.run_files = list(resume.RUN_FILES)
         self.checkpoint_is_optional: list[str] = []  # in these modes
+        self.most_needed = ""  # the dozen flags that --help shows first, between spaces
         self.notes: list[str] = []
         self._groups: dict[str, argparse._ArgumentGroup] = {}
         self._kinds: dict[str, Kind] = {}
@@ -242,15 +248,20 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message.removeprefix('argument ')} (see --help)")
 
     def format_help(self) -> str:
-        """The method's own flags come before the shared ones, each with its default."""
-        places = {"options": 0, "what to do": 1, "machine": 4, "logging and saving": 5}
-        places |= {title: 2 for title in self._groups if title.startswith("data")}
+        """The most needed flags, the method's others, then the shared ones, with their defaults."""
+        first = [self._option_string_actions[flag] for flag in self.most_needed.split()]
+        for group in self._action_groups:
+            group._group_actions = [each for each in group._group_actions if each not in first]
+        self.add_argument_group("most needed")._group_actions = first
+        places = {"most needed": 0, "what to do": 1, "machine": 4, "logging and saving": 5}
+        places |= {title: 2 for title in self._groups if title.startswith("data")} | {"options": 6}
         self._action_groups.sort(key=lambda group: places.get(group.title or "", 3))
         for action in self._actions:
-            is_shown = action.help not in (None, argparse.SUPPRESS)
-            if is_shown and action.default not in (None, [], argparse.SUPPRESS):
-                values = action.default if isinstance(action.default, list) else [action.default]
-                action.help = f"{action.help} [{' '.join(map(str, values))}]"
+            values = [_shown(action.default)]
+            if small := _shown(self.presets.get("small", {}).get(action.dest)):
+                values.append(f"small: {small}")
+            if any(values) and action.help not in (None, argparse.SUPPRESS):
+                action.help = f"{action.help} [{'; '.join(filter(None, values))}]"
         return super().format_help()
 
     def _kind(self, name: str) -> Kind:

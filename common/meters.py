@@ -75,6 +75,14 @@ def of_share(name: str, hits: float, total: float) -> dict[str, float]:
     return {name: hits / total, f"{name}_low": low, f"{name}_high": high}
 
 
+def of_mean(name: str, values: Any) -> dict[str, float]:
+    """The mean of a value for each scored file, with its interval as NAME_low and NAME_high."""
+    values = torch.as_tensor(values).double()
+    mean = values.mean().item()
+    reach = _Z * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return {name: mean, f"{name}_low": mean - reach, f"{name}_high": mean + reach}
+
+
 def as_texts(values: Mapping[str, float]) -> dict[str, str]:
     """Each value as text. A score with an interval ends at the first digit of its standard error,
     and so do its variants, such as mAP_ema beside mAP."""

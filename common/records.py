@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,11 @@ def as_json(values: Mapping[str, Any]) -> str:
     return json.dumps(finite)
 
 
-def as_text(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {text}" for name, text in meters.as_texts(values).items())
+def as_text(values: Mapping[str, Any], only: Collection[str] = ()) -> str:
+    """One line. With `only`, it has just the scores of those names, if there are any."""
+    texts = meters.as_texts(values)
+    names = [name for name in texts if name.partition("/")[2] in only] or texts
+    return "  ".join(f"{name} {texts[name]}" for name in names)
 
 
 class Records:
@@ -117,13 +120,30 @@ def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
         raise UserError(f"{path} is damaged ({error}). Repair or remove it.") from error
 
 
+class Pace:
+    """Keeps the log short: one line of a kind for each tenth of the run, and one a minute. A user
+    who sets that kind's `flag` gets every line. metrics.jsonl always has them all."""
+
+    def __init__(self, args: Namespace, flag: str) -> None:
+        self._wants_all = flag in args._flags.named
+        self._tenth, self._time = -1, time.monotonic()
+
+    def is_due(self, step: int, total: int) -> bool:
+        tenth, now = 10 * step // max(total, 1), time.monotonic()
+        is_due = self._wants_all or step >= total or tenth != self._tenth or now > self._time + 60
+        if is_due:
+            self._tenth, self._time = tenth, now
+        return is_due
+
+
 class Progress:
-    """A bar on a terminal, and a plain line for each log row everywhere."""
+    """A bar on a terminal, and plain lines of log rows everywhere."""
 
     def __init__(self, args: Namespace, step: int, total: int) -> None:
         shown = distributed.is_main() and sys.stderr.isatty()
         self.bar = tqdm(initial=step, total=total, unit="step", disable=not shown, leave=False)
         self.args = args
+        self.pace = Pace(args, "log_every")
         self.first_step, self.total = step, total
         self.started = self.since = time.perf_counter()
         self.samples = 0  # since the last row
@@ -165,10 +185,11 @@ class Progress:
         memory = peak_memory() / 2**30
         self.since = now
         self.samples = self.waited = 0
-        log.info(
-            f"step {step}/{self.total}  {as_text(values)}  {speed:.1f} samples/s  "
-            f"data wait {wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"
-        )
+        if self.pace.is_due(step, self.total):
+            log.info(
+                f"step {step}/{self.total}  {as_text(values)}  {speed:.1f} samples/s  data wait "
+                f"{wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"
+            )
         self.bar.set_postfix_str(f"loss {row.get('loss', math.nan):.4g}, {speed:.0f} samples/s")
         return {"samples_per_s": speed, "data_wait": wait, "peak_memory_gb": memory}
 

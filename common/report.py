@@ -4,12 +4,13 @@ import base64
 import gc
 import hashlib
 import io
+import itertools
 import json
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -25,18 +26,22 @@ _NAMED_CLASSES = 101  # the most that fit on the axes of a confusion matrix
 _GAP = 6  # pixels between two panels
 _REDRAW_SECONDS = 30  # at the least, since the curves take about half a second
 _STYLE = """
-body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
+body { font: 15px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
 section { display: flex; flex-wrap: wrap; align-items: start; gap: 16px }
 figure { margin: 0; display: table }
 figcaption { display: table-caption; caption-side: bottom; white-space: pre-line;
              overflow-wrap: anywhere; font-size: 12px }
 img { max-width: 90vw; image-rendering: pixelated }
 td, th { padding: 1px 16px 1px 0; text-align: left }
+th { position: sticky; top: 0; background: #fff }
+summary { margin: 1em 0; font-weight: bold; cursor: pointer }
+li:first-child b { font-size: 22px }
+.rows { max-height: 24em; width: fit-content; overflow: auto }
 .alert { padding: 12px; background: #fde8e8; border-left: 4px solid #c00 }
 """
 _readings: dict[str, str] = {}  # sections from `show_reading`, by title
 
-Baselines = Mapping[str, tuple[float, str]]  # by a curve's name: a value, and what scores it
+Row = Mapping[str, str | float]  # of a table, by the column's title
 _Series = dict[str, dict[int, float]]  # by name, the value at each step
 
 
@@ -47,6 +52,26 @@ class Picture:
     image: Image.Image | Sequence[Image.Image]
     caption: str = ""
     fps: float = 4
+
+
+@dataclass
+class Summary:
+    """What a report opens with. `scores` says what each main score means, the headline first."""
+
+    baselines: dict[str, tuple[float, str]]  # by a curve's name: a value, and what scores it
+    facts: dict[str, str] = field(default_factory=dict)  # the model and the data
+    scores: dict[str, str] = field(default_factory=dict)
+
+    def lines(self, latest: Mapping[str, float]) -> dict[str, str]:
+        """The main scores, each with its interval and baseline, and what it means."""
+        texts, lines = meters.as_texts(latest), {}
+        names = self.scores or {name.removeprefix("val/"): "" for name in self.baselines}
+        for score, side in itertools.product(names, ("val", "test")):
+            if (name := f"{side}/{score}") in texts:
+                value, source = self.baselines.get(name, (math.nan, ""))
+                against = f", against {value:.3g} for {source}" if math.isfinite(value) else ""
+                lines[f"{name} {texts[name]}{against}"] = names[score]
+        return lines
 
 
 def figure(width: float, height: float, layout: Any = "constrained") -> Any:
@@ -105,69 +130,97 @@ def animation(clips: Tensor) -> list[Image.Image]:
     return [side_by_side(frames, 128) for frames in clips.unbind(1)]
 
 
-def write_page(folder: Path, title: str, sections: Mapping[str, Sequence[Picture]]) -> None:
-    """A report of pictures alone, for a mode that has no run. In a run, use `run.show`."""
-    _write(folder, title, "".join(_section(name, each) for name, each in sections.items()))
+def section(title: str, pictures: Sequence[Picture], folded: bool = False) -> str:
+    body = f"<section>{''.join(map(_figure, pictures))}</section>"
+    return _fold(title, body) if folded else f"<h2>{escape(title)}</h2>{body}"
+
+
+def table(title: str, rows: Sequence[Row]) -> str:
+    return f"<div><h2>{escape(title)}</h2>{_rows(rows)}</div>"
+
+
+def write_page(folder: Path, title: str, *parts: str) -> None:
+    """A page of `section`s and `table`s, for a mode that has no run. In a run, use `run.show`."""
+    head = f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
+    head += f"<style>{_STYLE}</style><h1>{escape(title)}</h1>"
+    write_text(folder / "report.html", "".join([head, *parts, *_readings.values()]))
 
 
 def show_reading(title: str, lines: Sequence[str]) -> None:
     """Say how a user's file was read, in the log and at the end of this job's report."""
     log.info("\n  ".join([f"{title}:", *lines]))
     text = "\n".join(lines)
-    _readings[title] = f"<h2>{escape(title)}</h2><pre>{escape(text)}</pre>"
-
-
-def _write(folder: Path, title: str, body: str) -> None:
-    head = f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title>'
-    page = f"{head}<style>{_STYLE}</style><h1>{escape(title)}</h1>{body}"
-    write_text(folder / "report.html", page + "".join(_readings.values()))
-
-
-def _section(title: str, pictures: Sequence[Picture]) -> str:
-    return f"<h2>{escape(title)}</h2><section>{''.join(map(_figure, pictures))}</section>"
+    _readings[title] = _fold(title, f"<pre>{escape(text)}</pre>")
 
 
 class RunReport:
-    """A run's page, from its metrics.jsonl and pictures/. Pictures after `step` are dropped."""
+    """A run's page, from its metrics.jsonl and pictures/. Parts from after `step` are dropped."""
 
     def __init__(self, folder: Path, title: str, step: int) -> None:
         self._folder, self._title = folder, title
         self._written_at = time.monotonic()  # so the first steps do not wait for a page
         self._is_behind = True
-        for path in self._sections():
+        for path in self._parts():
             if int(path.name.partition("_")[0]) > step:
                 path.unlink()
 
-    def show(self, step: int, title: str, pictures: Sequence[Picture]) -> None:
-        """Keep a section as a file, to outlive a restart. It replaces any of the same title."""
+    def keep(self, step: int, title: str, part: str) -> None:
+        """As a file, to outlive a restart. It replaces any part of the same title."""
         key = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:12]
         path = self._folder / "pictures" / f"{step:08d}_{key}.html"
-        write_text(path, _section(title, pictures))
-        for old in set(self._sections(key)) - {path}:
+        write_text(path, part)
+        for old in set(self._parts(key)) - {path}:
             old.unlink()
 
-    def refresh(self, baselines: Baselines, has_news: bool) -> None:
+    def refresh(self, summary: Summary, has_news: bool) -> None:
         """Call this after every step. News, such as an evaluation, is written soon."""
         self._is_behind |= has_news
         if self._is_behind and time.monotonic() - self._written_at > _REDRAW_SECONDS:
-            self.write(baselines)
+            self.write(summary)
             gc.collect()  # a figure is full of cycles, and a loop seldom causes a full collection
 
-    def write(self, baselines: Baselines, alerts: Iterable[str] = ()) -> None:
+    def write(self, summary: Summary, alerts: Iterable[str] = ()) -> list[str]:
+        """Return the main scores, as lines for the log."""
         series = _read_series(self._folder / "metrics.jsonl")
         scores = {name: series[name] for name in series if name.startswith(("val/", "test/"))}
-        training = {name: series[name] for name in series if name not in scores}
-        body = "".join(f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts)
-        body += _table(scores)
-        for title, group in [("Validation curves", scores), ("Training curves", training)]:
-            if pictures := _draw_curves(group, baselines):
-                body += _section(title, pictures)
-        body += "".join(path.read_text(encoding="utf-8") for path in self._sections())
-        _write(self._folder, self._title, body)
-        self._written_at, self._is_behind = time.monotonic(), False
+        lines = summary.lines({name: points[max(points)] for name, points in scores.items()})
+        top = [f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts]
+        top += [f"<p><b>{name}:</b> {escape(fact)}</p>" for name, fact in summary.facts.items()]
+        items = [f"<li><b>{escape(line)}</b><br>{escape(lines[line])}" for line in lines]
+        top.append(f"<ul>{''.join(items)}</ul>")
 
-    def _sections(self, key: str = "*") -> list[Path]:
-        return sorted((self._folder / "pictures").glob(f"[0-9]*_{key}.html"), reverse=True)
+        parts = sorted(path.read_text(encoding="utf-8") for path in self._parts())
+        pictures, tables, folded = (
+            [part for part in parts if part.startswith(tag)] for tag in ("<h2", "<div", "<details")
+        )
+        curves = _draw_curves(series, summary.baselines)
+        names = [f"val/{name}" for name in summary.scores] or list(summary.baselines)
+        main = [curves.pop(name) for name in [*names[:2], "loss"] if name in curves]
+        if curves:
+            folded.append(section("Other curves", list(curves.values()), folded=True))
+        if scores:
+            folded.append(_fold("All scores", _rows(_first_and_last(scores))))
+        shown = [*top, *pictures, *tables, section("Curves", main) if main else ""]
+        write_page(self._folder, self._title, *shown, *folded)
+        self._written_at, self._is_behind = time.monotonic(), False
+        return list(lines)
+
+    def _parts(self, key: str = "*") -> list[Path]:
+        return list((self._folder / "pictures").glob(f"[0-9]*_{key}.html"))
+
+
+def _fold(title: str, body: str) -> str:
+    return f"<details><summary>{escape(title)}</summary>{body}</details>"
+
+
+def _rows(rows: Sequence[Row]) -> str:
+    titles = list(dict.fromkeys(title for row in rows for title in row))
+    lines = ["".join(f"<th>{escape(title)}" for title in titles)]
+    for row in rows:
+        cells = [row.get(title, "") for title in titles]
+        texts = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells]
+        lines.append("".join(f"<td>{escape(text)}" for text in texts))
+    return f'<div class="rows"><table><tr>{"<tr>".join(lines)}</table></div>'
 
 
 def _read_series(path: Path) -> _Series:
@@ -179,19 +232,18 @@ def _read_series(path: Path) -> _Series:
     return series
 
 
-def _table(scores: _Series) -> str:
+def _first_and_last(scores: _Series) -> list[Row]:
     first = meters.as_texts({name: each[0] for name, each in scores.items() if 0 in each})
     latest = meters.as_texts({name: each[max(each)] for name, each in scores.items()})
-    rows = "".join(
-        f"<tr><td>{escape(name)}<td>{first.get(name, '')}<td>{text}<td>{max(scores[name])}"
-        for name, text in latest.items()
-    )
-    start = "step 0" if first else ""
-    return f"<table><tr><th><th>{start}<th>latest<th>at step{rows}</table>" if rows else ""
+    rows: list[Row] = []
+    for name, text in latest.items():
+        before = {"before training": first[name]} if name in first else {}
+        rows.append({"score": name, "latest": text, "at step": max(scores[name]), **before})
+    return rows
 
 
-def _draw_curves(series: _Series, baselines: Baselines) -> list[Picture]:
-    """Of the values that change, or have a baseline. They share a figure, which is slow to make."""
+def _draw_curves(series: _Series, baselines: Mapping[str, tuple[float, str]]) -> dict[str, Picture]:
+    """Of the values that change. They share a figure, which is slow to make."""
     drawn = figure(3.6, 2.1, layout=None)
     axes = drawn.add_axes((0.21, 0.2, 0.75, 0.7), xlabel="step")
     axes.locator_params("x", nbins=5, integer=True)
@@ -201,23 +253,22 @@ def _draw_curves(series: _Series, baselines: Baselines) -> list[Picture]:
     (curve,) = axes.plot([], [], markersize=4)
     (dashes,) = axes.plot([], [], "--")
 
-    pictures = []
+    pictures = {}
     for name, points in series.items():
         steps, values = list(points), list(points.values())
         is_bound = name.endswith(("_low", "_high")) and name.rpartition("_")[0] in series
-        if is_bound or (len(set(values)) == 1 and name not in baselines):
+        if is_bound or len(set(values)) == 1:
             continue
-        ends = sorted({steps[0], steps[-1]})
-        caption = ", ".join(f"{points[step]:.4g} at step {step:,}" for step in ends)
+        caption = ", ".join(f"{values[end]:.4g} at step {steps[end]:,}" for end in (0, -1))
         baseline, source = baselines.get(name, (math.nan, ""))
         if math.isfinite(baseline):
             caption += f"\nDashed, at {baseline:.4g}: {source}"
         curve.set(data=(steps, values), marker="o" if len(steps) <= 30 else "")
-        dashes.set_data([0, max(steps[-1], 1)], [baseline, baseline])
+        dashes.set_data([0, steps[-1]], [baseline, baseline])
         axes.set_title(name, fontsize=10, y=1)
         axes.relim()
         axes.autoscale_view()
-        pictures.append(plot(drawn, caption))
+        pictures[name] = plot(drawn, caption)
     return pictures
 
 

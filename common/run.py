@@ -30,9 +30,10 @@ from common import checkpoint, distributed, log, machine, precision, report, res
 from common import state as stored_state
 from common.backward import Backward
 from common.errors import RunError, Stopped
+from common.launch import command_line
 from common.loader import Batch, TrainLoader
 from common.meters import Meters
-from common.records import Progress, Records, as_json, as_text
+from common.records import Pace, Progress, Records, as_json, as_text
 from common.sampler import BATCH, DROPOUT, Shard, generator, seed_everything
 from common.signals import on_stop
 
@@ -88,7 +89,10 @@ class Run:
         self._progress["baselines"] = {}  # from `draw_baseline`, by the curve's name
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
         self._state = stored_state.with_stored_names(state) | own
+        self._summary = report.Summary(self._progress["baselines"])
         self._records: Records | None = None
+        self._said = Pace(args, "eval_every")
+        self._total_steps = 0  # until a loop begins
         self._shard: Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
         self._skipped = False  # a gradient of this step was not finite
@@ -116,10 +120,13 @@ class Run:
                 self._save()
                 alerts = [] if self._is_cut_short else list(self._progress["alerts"].values())
                 if self._records:
-                    self._records.report.write(self._progress["baselines"], alerts)
+                    for line in self._records.report.write(self._summary, alerts):
+                        log.info(line)
                 log.info(f"report: {self.folder / 'report.html'}")
                 for alert in alerts:
                     log.warn(alert)
+                if self._is_cut_short:
+                    log.info(f"to train on: {command_line('--resume', self.folder)}")
                 if distributed.all_sum(torch.tensor(int(self._signalled))):
                     self._stop()  # the script may have a further stage
 
@@ -129,7 +136,7 @@ class Run:
         return self._batches(loader)
 
     def _batches(self, loader: TrainLoader) -> Iterator[Batch]:
-        total = loader.total_steps
+        self._total_steps = total = loader.total_steps
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
         self._announce(loader)
@@ -183,6 +190,12 @@ class Run:
             self._backward.share_buffers()
         return finite
 
+    def describe(self, model: str, data: str, scores: Mapping[str, str]) -> None:
+        """What the report opens with. `scores` says in words what the two or three main scores
+        are, the headline first. The log shows only these, and ends with them."""
+        self._summary.facts = {"Model": model, "Data": data}
+        self._summary.scores = dict(scores)
+
     def log(self, **values: Tensor | float) -> None:
         """A row holds each tensor's mean over ranks and steps, and each number's latest value."""
         assert self._shard, "call this inside `for batch in run.batches(loader)`"
@@ -212,20 +225,29 @@ class Run:
         self.draw_baseline(name, baseline, source)
         self._progress["alerts"].pop(name, None)
         if not (value < baseline if lower_is_better else value > baseline):
+            suspects = "the learning rate, the length and the data"
+            suspects = suspects if self._optimizers else "that inputs and targets belong together"
             self._progress["alerts"][name] = (
                 f"this run learned nothing: val/{name} ended at {value:.3g}, no better than the "
-                f"{baseline:.3g} of {source}. Check the learning rate, the length and the data."
+                f"{baseline:.3g} of {source}. Check {suspects}."
             )
 
     def draw_baseline(self, name: str, baseline: float, source: str) -> None:
         """Draw a line on the curve of val/NAME, as `compare` does, but never warn."""
         self._progress["baselines"][f"val/{name}"] = (float(baseline), source)
 
-    def show(self, title: str, pictures: Sequence[report.Picture]) -> None:
+    def show(self, title: str, pictures: Sequence[report.Picture], folded: bool = False) -> None:
         """Put rank 0's pictures in the report, in place of any earlier ones of that title."""
+        self._keep(title, report.section(title, pictures, folded))
+
+    def show_table(self, title: str, rows: Sequence[report.Row]) -> None:
+        """Likewise a table, such as one with a row for each class."""
+        self._keep(title, report.table(title, rows))
+
+    def _keep(self, title: str, part: str) -> None:
         if self._records:
             step = self.step + 1 if self._shard else self.step  # with the update under way
-            self._records.report.show(step, title, pictures)
+            self._records.report.keep(step, title, part)
 
     def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
         """Without this, a teacher that `Run` was not given would start anew on every resume."""
@@ -303,7 +325,7 @@ class Run:
     def _stop(self) -> None:
         log.info(f"stopped by a signal after saving step {self.step}")
         if self._records:
-            self._records.report.write(self._progress["baselines"])
+            self._records.report.write(self._summary)
         self._cleanup.close()
         distributed.barrier()  # a scheduler may kill the other ranks as soon as one has exited
         raise Stopped(f"to continue, run the same command with --out_dir {self.folder}")
@@ -326,7 +348,8 @@ class Run:
         for metrics, score in self._evaluations:
             if not metrics:  # there was nothing to score
                 continue
-            log.info(f"step {self.step}  {as_text(metrics)}")
+            if self._said.is_due(self.step, self._total_steps):
+                log.info(f"step {self.step}  {as_text(metrics, self._summary.scores)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})
             best = self._progress["best"]
@@ -334,7 +357,7 @@ class Run:
                 self._progress["best"] = float(score)
                 improved = True
         if self._records:
-            self._records.report.refresh(self._progress["baselines"], bool(self._evaluations))
+            self._records.report.refresh(self._summary, bool(self._evaluations))
         self._evaluations = []
         if improved:
             self._write_checkpoint(self.folder / "best.pt")

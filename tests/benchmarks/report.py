@@ -19,7 +19,7 @@ def redraw_seconds(count):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         page = report.RunReport(Path(folder), "run", count)
-        return best_time(lambda: page.write({}))
+        return best_time(lambda: page.write(report.Summary({})))
 
 
 if __name__ == "__main__":

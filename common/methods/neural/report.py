@@ -166,7 +166,7 @@ def compare(args: Namespace) -> None:
     report.show_reading("Differences by region", lines)
     pictures = [_scatter(name, first[name]["r"], second[name]["r"]) for name in first]
     title = f"{args.checkpoint} against {args.against}"
-    report.write_page(output, title, {"Each voxel's r": pictures})
+    report.write_page(output, title, report.section("Each voxel's r", pictures))
     log.info(f"report: {output / 'report.html'}")
 
 
@@ -341,5 +341,6 @@ class Page:
         self.sections[f"{subject}: the bank's images with the highest predictions"] = pictures
 
     def write(self) -> None:
-        report.write_page(self.output, f"What the voxels prefer in {self.args.bank}", self.sections)
+        parts = [report.section(*each) for each in self.sections.items()]
+        report.write_page(self.output, f"What the voxels prefer in {self.args.bank}", *parts)
         log.info(f"report: {self.output / 'report.html'}")
