@@ -52,24 +52,28 @@ def add_shared(parser: Any, length: str) -> None:
     add("--mode", "train", "what to do", choices=parser.modes)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="fixed")
-    preset = "the recipe; by default, as suits the data. The values in [] are paper's"
+    preset = (
+        "the recipe; by default, as suits the data. Values in [] are those of paper, then of small"
+    )
     add("--preset", None, preset, choices=parser.presets)
     add = parser.group("what to do", kind="action", modes=training)
-    add("--out_dir", None, "the run folder; the same command on it continues the run", type=path)
+    add("--out_dir", None, "the run folder; repeat a command to continue its run", type=path)
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
-    add("--checkpoint", None, "a checkpoint, an export or a run folder", type=path)
+    add(
+        "--checkpoint", None, "the model to use: a run folder, a checkpoint or an export", type=path
+    )
     add("--output", None, "a folder for the results, or their one file", type=path)
     add = parser.group("what to do", kind="action", modes=["predict", "search"])
     add("--input", None, "what to predict on; see the commands above")
 
     add = parser.group("training", kind="fixed", modes=training)
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)
-    add("--gradient_accumulation_steps", 1, "forward passes an update", type=positive_int)
+    add("--gradient_accumulation_steps", 1, "forward passes for each update", type=positive_int)
     add = parser.group("training", kind="fixed")
     scope = "in each process" if parser.batch_per_process else "over all processes"
-    add("--batch_size", 32, f"samples a forward pass, {scope}", type=positive_int)
+    add("--batch_size", 32, f"samples in a forward pass, {scope}", type=positive_int)
     add("--seed", 0, "fixes weights, order and augmentation", type=non_negative_int)
 
     add = parser.group("machine", kind="machine", modes=parser.parallel_modes)

@@ -60,8 +60,12 @@ def test_a_page_names_only_flags_that_exist(script, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
@@ -69,7 +73,9 @@ def test_help(script, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(script.stem).parse_args(["--help"])
     said = capsys.readouterr().out
-    assert "logging and saving:" in said and "--batch_size" in said
+    first, rest = said.partition("most needed:")[2].split("what to do:")
+    assert 10 <= len(re.findall(r"^  --", first, re.MULTILINE)) <= 14
+    assert "logging and saving:" in rest and said.count("\n  --batch_size ") == 1
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +101,8 @@ def test_the_new_method_learns_on_two_ranks_and_resumes(blocks, photos, tmp_path
     (script := tmp_path / "rotation.py").write_text(blocks[2])
     flags = ["--photos", photos, "--batch_size", 8, "--epochs", 3, "--workers", 0]
     run(script, *flags, "--out_dir", tmp_path / "run", "--nproc", 2, "--stop_after", 4)
-    run(script, "--resume", tmp_path / "run", "--nproc", 1)
+    said = run(script, "--resume", tmp_path / "run", "--nproc", 1).stdout
+    assert re.match(r"val/accuracy 1.* to .*, against 0.25 for guessing", said.splitlines()[-2])
     assert column(tmp_path / "run", "val/accuracy")[-1] == 1
 
 

@@ -63,6 +63,14 @@ def test_run_folder(plain):
     assert "val/error" in (plain / "report.html").read_text()
 
 
+def test_a_long_run_logs_a_line_for_each_tenth_unless_all_are_asked_for(tmp_path):
+    flags = ["--epochs", 40, "--size", 12, "--workers", 0, "--log_every", 1]
+    said = run("tests/toy.py", *flags, "--out_dir", tmp_path).stdout
+    assert said.count("val/error") == 11 + 1 and said.count("samples/s") == 40
+    assert len(column(tmp_path, "val/error")) == 40
+    assert said.splitlines()[-2].endswith("against 1e+09 for a guess")
+
+
 def test_tensorboard_has_the_losses(plain):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -2,7 +2,16 @@
 
 python -m tests.benchmarks [--device cuda] [--only tagger xkd] [--parts tiny start]
 
-docs/performance.md explains the method.
+Each script's real command line runs with one loader worker, and every step is divided into parts:
+`inputs` (work on a batch before the network), `loss`, `clip` (with the finite check and schedules),
+`ema` (averages and teachers) and `run` (receiving a batch, seeding, logging). "Bare" is the rest:
+the networks' passes and the optimiser. Both come from the same steps, so a slow moment changes both
+alike. Evaluation, saving and the report are left out.
+
+Times are the training process's CPU time on one thread. The loader counts as having a core of its
+own: if it needs longer for a batch than the step takes, its time is the step's. On a GPU they are
+wall times with a wait between parts, which overstates the overhead. `tiny` is that preset on its
+demo set, over 60 steps after 10. `published` has random weights and generated files, over 2 steps.
 """
 
 import argparse

@@ -32,7 +32,8 @@ CASES = [
     ("patch_contrast", LARGE, None, None),
     ("tagger", LARGE, None, None),
 ]
-# Samples a second that one H100 is estimated to take. docs/performance.md has the method.
+# Samples a second that one H100 is estimated to take. They count a published step's arithmetic,
+# bytes and kernels on fake tensors, at 600 TFLOP/s, 2.8 TB/s and 10 microseconds a kernel.
 H100 = {"neural": 1500, "patch_contrast": 2735, "tagger": 463, "xkd": 522, "mmvid": 320}
 H100["vqgan"] = 665
 
