@@ -14,6 +14,8 @@ from common import distributed, log
 from common.cache import cache_folder, optional_cache
 
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+# Found without the second that importing scikit-learn takes.
+_BUNDLED = Path(str(distribution("scikit-learn").locate_file("sklearn/datasets")))
 
 
 def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Path:
@@ -40,16 +42,11 @@ def demo_folder(name: str, write: Callable[[Path], None], real_flags: str) -> Pa
 
 def digits(split: str) -> tuple[list[Image.Image], np.ndarray]:
     """8 x 8 grey images and their classes. "train" and "val" share no image."""
-    rows = np.loadtxt(_bundled("data/digits.csv.gz"), int, delimiter=",")  # 64 pixels and a class
+    rows = np.loadtxt(_BUNDLED / "data/digits.csv.gz", int, delimiter=",")  # 64 pixels and a class
     rows = rows[:1500] if split == "train" else rows[1500:]
     pixels = (rows[:, :64].reshape(-1, 8, 8) * 255 / 16).astype(np.uint8)
     return [Image.fromarray(image) for image in pixels], rows[:, 64]
 
 
 def photos() -> list[Image.Image]:
-    return [Image.open(_bundled(f"images/{name}.jpg")).copy() for name in ("china", "flower")]
-
-
-def _bundled(name: str) -> str:
-    """A file of scikit-learn's, found without the second that importing it takes."""
-    return str(distribution("scikit-learn").locate_file(f"sklearn/datasets/{name}"))
+    return [Image.open(_BUNDLED / f"images/{name}.jpg").copy() for name in ("china", "flower")]

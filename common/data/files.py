@@ -17,8 +17,8 @@ from common import log
 from common.data import outputs
 from common.errors import RunError, UserError, refuse_if
 
-_LITTER = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "thumbs.db", "desktop.ini"}
-_LITTER |= {"__pycache__", "lost+found", "system volume information"}
+_SYSTEM = r"__macosx|@eadir|\$recycle\.bin|#recycle|lost\+found|system volume information"
+_LITTER = re.compile(rf"\.|~\$|({_SYSTEM}|__pycache__)\Z", re.IGNORECASE)
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
@@ -65,17 +65,13 @@ def walk(root: Path, suffixes: Collection[str], flag: str) -> Iterator[Path]:
         seen.add(real)
         is_deep = len(Path(folder).parts) - len(root.parts) > 100
         refuse_if(is_deep, f"{flag}: {root} is nested too deeply: the limit is 100 folders")
-        subfolders[:] = sorted(name for name in subfolders if not _is_litter(name))
+        subfolders[:] = sorted(name for name in subfolders if not _LITTER.match(name))
         wanted = [name for name in names if os.path.splitext(name)[1].lower() in suffixes]
-        yield from (Path(folder, name) for name in wanted if not _is_litter(name))
+        yield from (Path(folder, name) for name in wanted if not _LITTER.match(name))
         photos += [name for name in names if name.lower().endswith(_CAMERA)]
     if photos and ".jpg" in suffixes:
         message = f"{root}: {len(photos)} photos such as {photos[0]} are skipped: convert them"
         log.warn_once(f"skipped in {root}", message)
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 class PathList:

@@ -38,15 +38,12 @@ def of_file(path: str | Path) -> str:
 
 def _read(path: str | Path) -> tuple[int, str]:
     """A file's size and its SHA-256."""
-    state, size = hashlib.sha256(), 0
-    try:
-        with open(path, "rb", buffering=0) as file:
-            while piece := file.read(2**18):
-                state.update(piece)
-                size += len(piece)
-    except OSError:
-        return 0, "0"  # its reader will say why
-    return size, state.hexdigest()
+    state = hashlib.sha256()
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        while piece := file.read(2**18):
+            state.update(piece)
+        return os.fstat(file.fileno()).st_size, state.hexdigest()
+    return 0, "0"  # its reader will say why
 
 
 def hashes(paths: Iterable[str | Path]) -> np.ndarray:
@@ -81,13 +78,11 @@ def hashes(paths: Iterable[str | Path]) -> np.ndarray:
 
 def _stamp(path: str) -> int:
     """0 if the file is missing, or so fresh that a further write might not change its times."""
-    try:
+    with suppress(OSError):
         status = os.stat(path)
-    except OSError:
-        return 0
-    if abs(time.time() - status.st_ctime) < _FRESH_SECONDS:
-        return 0
-    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)) % 2**64
+        marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return 0 if abs(time.time() - status.st_ctime) < _FRESH_SECONDS else hash(marks) % 2**64
+    return 0
 
 
 def of_files(paths: Any, known: np.ndarray | None = None) -> str:

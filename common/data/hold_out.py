@@ -5,13 +5,14 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from common.errors import Unreadable
 
-_PAIRS = 200
-# Squared distances, as shares of that between two random files.
+_PAIRS = 200  # of neighbours in natural order, drawn at random, whose thumbnails are compared
+# Squared distances, as shares of the median one between two random files.
 _ALIKE = 0.7
 _ONE_SCENE = 0.35
 _LEAST_STRETCH = 5  # files; a shorter end of a series lies too near the rest
@@ -43,7 +44,8 @@ def by_hash(keys: np.ndarray, count: int, classes: np.ndarray | None = None) -> 
 
 
 class Neighbours:
-    """How alike `count` files or rows are in their order. `read(index)` gives a small array."""
+    """How alike `count` files or rows are in their order. `read(index)` gives a small array.
+    Look-alikes that are not neighbours, such as resized copies, are not found."""
 
     def __init__(self, count: int, read: Callable[[int], np.ndarray]) -> None:
         self._read = functools.cache(read)
@@ -72,20 +74,14 @@ class Neighbours:
     def _distances(self, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
         distances = []
         for one, other in pairs:
-            try:
+            with suppress(Unreadable):  # the loader will name it
                 difference = np.subtract(self._read(one), self._read(other), dtype=float)
-            except Unreadable:
-                continue  # the loader will name it
-            distances.append(np.nansum(difference**2))
+                distances.append(np.nansum(difference**2))
         return np.array(distances)
 
 
 def by_order(
-    names: Sequence[str],
-    keys: np.ndarray,
-    share: float,
-    classes: np.ndarray,
-    neighbours: Neighbours,
+    names: list[str], keys: np.ndarray, share: float, classes: np.ndarray, neighbours: Neighbours
 ) -> np.ndarray:
     """A mask of about that `share`, in long stretches: the ends of series, or whole series where
     these are short or stay in one scene. Classes count if the files are sorted by them."""

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from common import distributed, log
@@ -29,18 +29,9 @@ Image.MAX_IMAGE_PIXELS = 200_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 64_000_000  # colour profiles too
 _FILE_BYTES = 8_000_000_000
-_LARGE_PIXELS = 1_000_000
+_LARGE_PIXELS = 1_000_000  # at 1/8 of its size, such a JPEG decodes in half the time
 _ORIENTATION = ExifTags.Base.Orientation
-# What makes each EXIF orientation upright. Pillow's own helper fails on sloppy tags beside it.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_TURNED = range(2, 9)  # the orientations that are not upright
 Source = str | Path | Image.Image | np.ndarray | Tensor
 Levels = Sequence[float] | None  # the value of white, after that of black if it is not 0
 
@@ -81,10 +72,8 @@ def read_image(path: Source, least_side: float | None = None, white: Levels = No
         if least_side and image.width * image.height > _LARGE_PIXELS:
             side = round(1.3 * least_side)  # with a margin, the resize hides most of the change
             image.draft(None, (side, side))
-        if _is_deep(image):
-            return _upright_rgb(_to_8_bits(image, file, white), orientation)
-        image.load()
-        return _upright_rgb(image, orientation)
+        pixels = _to_8_bits(image, file, white) if _is_deep(image) else image
+        return _upright_rgb(pixels, orientation)
 
 
 def _file_of(source: Any) -> str | None:
@@ -105,20 +94,22 @@ def _from_memory(image: Any) -> Image.Image:
         image = Image.fromarray(pixels)
     is_deep = image.mode.startswith(("I", "F"))  # its file may state the range, and it does not
     refuse_if(is_deep, f"an image of mode {image.mode} has no known white: give its path instead")
-    image.load()  # which turns a TIFF upright
-    return _upright_rgb(image, image.getexif().get(_ORIENTATION, 1))
+    copy = image.copy()  # which loads it, and that turns a TIFF upright
+    return _upright_rgb(copy, image.getexif().get(_ORIENTATION, 1))
 
 
 def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
-    if orientation in _TURNS:
-        image = image.transpose(_TURNS[orientation])
+    image.load()
     if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if orientation in _TURNED:
+        image.info.clear()  # Pillow would write the other tags anew, and fails on sloppy ones
+        image.getexif()[_ORIENTATION] = orientation
+        ImageOps.exif_transpose(image, in_place=True)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def thumbnail(path: str | Path) -> np.ndarray:
+def thumbnail(path: Source) -> np.ndarray:
     """[8, 8, 3], to tell whether two images look alike."""
     return np.asarray(read_image(path, least_side=8).resize((8, 8), Image.Resampling.BOX))
 
@@ -157,7 +148,7 @@ def _orientation(image: Image.Image, path: str) -> int:
     except (SyntaxError, ValueError, TypeError, struct.error):
         log.warn_once("orientation", f"{path}: its EXIF data is damaged, so it is read as stored")
         return 1
-    return found if found in _TURNS else 1
+    return found if found in _TURNED else 1
 
 
 def _png_orientation(notes: dict[str, Any]) -> int:
@@ -196,14 +187,9 @@ _OVERSHOOT = 0.1  # resampling leaves floats this far outside their range
 _FAR = 0.25  # of the range. Values up to this far outside it are clipped
 _NO_DATA = 42113  # GDAL's TIFF tag for the value that marks a missing pixel
 _DEEP_SUFFIXES = (".png", ".tif", ".tiff")  # a PGM or PPM always states its depth
-
-
-class _Extent(NamedTuple):
-    low: float
-    high: float
-    is_float: bool
-    is_from_bytes: bool  # all values are multiples of 257
-    stated_white: float | None
+# The lowest and highest value, whether they are floats, whether all are multiples of 257 (bytes
+# that were scaled up), and the white that the file states.
+_Extent = tuple[float, float, bool, bool, float | None]
 
 
 def find_white(paths: Iterable[Any], known: Levels) -> Levels:
@@ -227,8 +213,8 @@ def _unstated_extent(path: str) -> _Extent | None:
     """None unless the file leaves its scale to the set."""
     with suppress(Unreadable), _opened(path) as image:  # the loader will name and count it
         if _is_deep(image):
-            extent = _extent(_deep_values(image, path), image, path)
-            return None if extent.stated_white else extent
+            *_, stated = extent = _extent(_deep_values(image, path), image, path)
+            return None if stated else extent
     return None
 
 
@@ -299,7 +285,7 @@ def _extent(values: np.ndarray, image: Any, path: str) -> _Extent:
         # It should be scaled up from those bits. If so and it is dark, its spare bits hold 0 or 1.
         is_scaled = high >= 2**bits or (some % 2 ** (16 - bits) <= 1).all()
         stated = _FULL if is_scaled else 2**bits - 1
-    return _Extent(low, high, image.mode == "F", not (some % 257).any(), stated)
+    return low, high, image.mode == "F", not (some % 257).any(), stated
 
 
 def _to_8_bits(image: Any, path: str, of_set: Levels) -> Image.Image:
@@ -310,10 +296,8 @@ def _to_8_bits(image: Any, path: str, of_set: Levels) -> Image.Image:
     margin = _FAR * (white - black)
     is_unit = is_float and 0 <= low < high <= 1 + _OVERSHOOT and white - black >= 255
     if of_set and (low < black - margin or high > white + margin or is_unit):
-        raise ValueError(
-            f"its values run from {low:g} to {high:g}, and the other images' from "
-            f"{black:g} to {white:g}. If it has another scale, state that with --white"
-        )
+        problem = f"its values run from {low:g} to {high:g}, the set's from {black:g} to {white:g}"
+        raise ValueError(f"{problem}. If it has another scale, state that with --white")
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         black, white = white, black  # as in some X-rays
 

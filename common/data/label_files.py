@@ -1,4 +1,4 @@
-"""Tags of images, from label files, sidecars and folders. docs/tagger.md shows the forms."""
+"""Tags of images, from label files, sidecars and folders. docs/formats.md shows the forms."""
 
 import functools
 import json
@@ -64,20 +64,21 @@ def read_records(
     Images that are not in `images` are sought beside the file and in `fallback_folders`. If the
     flags in `args` were given `for_other_file`, columns that this one lacks are detected."""
     refuse_if(images and not Path(images).is_dir(), f"{flags[0]}: {images} is not a folder")
+    known = set(known_tags)
     if labels:
-        records = _from_table(as_table(labels, IMAGE_SUFFIXES), args, known_tags, for_other_file)
+        records = _from_table(as_table(labels, IMAGE_SUFFIXES), args, known, for_other_file)
         records = _located(records, labels, images, fallback_folders, flags[0], args)
     else:
         if (args.path_column or args.tag_column) and not for_other_file:
             log.warn("--path_column and --tag_column have no effect on sidecars")
-        records = _from_sidecars(str(images), args, known_tags, flags[0])
+        records = _from_sidecars(str(images), args, known, flags[0])
 
     first = [f"{each.name}: {some(map(repr, each.tags), 8)}" for each in records[:3]]
     untagged = f"{sum(not each.tags for each in records)} of {len(records)} images have no tags"
     show_reading(f"How {labels or images} was read", [*first, untagged])
     # A real list has a few odd tags, such as fate/zero. A misread file has many, or none twice.
     uses = [str(tag) for each in records for tag in each.tags]
-    new = set(uses) - set(known_tags)
+    new = set(uses) - known
     odd = list(filter(_ODD_TAG.search, new))
     is_unlikely = 5 * len(odd) > len(set(uses)) or len(new) > max(10, 0.95 * len(uses))
     if is_unlikely and not args.tag_separator:
@@ -140,16 +141,20 @@ def sidecar_text(tags: Sequence[str], old: str = "") -> str:
     return text + "\n"
 
 
-def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: str) -> list[Record]:
+def _from_sidecars(folder: str, args: Namespace, known: set[str], flag: str) -> list[Record]:
     def read(image: Path) -> tuple[Path, str | None]:
-        path = find_sidecar(image, args.sidecar_suffix)
+        path = find_sidecar(image, suffix)
         return path, read_text(path, NOTE_BYTES, is_xml).strip() if path.exists() else None
 
-    images, is_xml = list_images(folder, flag), args.sidecar_suffix.lower().endswith(".xml")
+    images, suffix = list_images(folder, flag), args.sidecar_suffix
+    is_xml = suffix.lower().endswith(".xml")
     sidecars = distributed.shared_map(read, images)
     texts = {path: text for path, text in sidecars if text is not None}
     if not texts:
-        return _from_class_folders(images, folder, args, known, flag)
+        problem = f"{flag}: no image in {folder} has a {suffix} file of tags beside it"
+        has_others = any(find_sidecar(images[0], other).exists() for other in (".caption", ".tags"))
+        refuse_if(suffix != ".txt" or has_others, f"{problem}. Check --sidecar_suffix.")
+        return _from_class_folders(images, folder, known)
     lines = filter(None, chain.from_iterable(map(str.splitlines, texts.values())))
     if all(map(_YOLO_BOX.fullmatch, lines)) and any("." in text for text in texts.values()):
         rows = [re.findall(r"^\d+", text, re.MULTILINE) for text in texts.values()]
@@ -157,7 +162,8 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
         rows = [_voc_objects(path, text) for path, text in texts.items()]
     else:
         rows = _read_cells([*texts.values()], folder, args, known, "sidecars")
-    tags = dict(zip(texts, _present(rows, args.min_confidence, known, folder), strict=True))
+    rows = _with_ids(_reaching(rows, args.min_confidence, folder), known)
+    tags = dict(zip(texts, rows, strict=True))
     sides, _ = split_folders.read([str(image).removeprefix(folder) for image in images])
     return [
         Record(str(image), str(image), tags[path]) if path in tags else Record(str(path), None, [])
@@ -166,22 +172,16 @@ def _from_sidecars(folder: str, args: Namespace, known: Collection[str], flag: s
     ]
 
 
-def _from_class_folders(
-    images: list[Path], folder: str, args: Namespace, known: Collection[str], flag: str
-) -> list[Record]:
-    suffix = args.sidecar_suffix
-    problem = f"{flag}: no image in {folder} has a {suffix} file of tags beside it"
-    has_others = any(find_sidecar(images[0], other).exists() for other in (".caption", ".tags"))
-    refuse_if(suffix != ".txt" or has_others, f"{problem}. Check --sidecar_suffix.")
+def _from_class_folders(images: list[Path], folder: str, known: set[str]) -> list[Record]:
     for root in (folder, os.path.commonpath(images)):  # an archive may unpack to pets/pets/dog/
         sides, classes = split_folders.read([str(image).removeprefix(root) for image in images])
         names = set(map(tag_key, classes)) - {""}
         if len(names) > 1 or names & set(map(tag_key, known)):
             break
     else:
-        advice = "Give --sidecar_suffix, or a label file."
-        raise UserError(f"{problem}, and there are no two folders of classes. {advice}")
-    log.info(f"{folder} has no {suffix} files, so its {len(names)} folders are classes")
+        problem = f"{folder} has neither .txt files of tags nor two folders of classes"
+        raise UserError(f"{problem}. Give --sidecar_suffix, or a label file.")
+    log.info(f"{folder} has no .txt files, so its {len(names)} folders are classes")
     return [
         Record(str(image), str(image), [name] if name else [])
         if name or side == "test"
@@ -252,12 +252,10 @@ def _from_published(table: Table) -> list[Record]:
     return records
 
 
-def _from_table(
-    table: Table, args: Namespace, known: Collection[str], for_other_file: bool
-) -> list[Record]:
+def _from_table(table: Table, args: Namespace, known: set[str], is_other: bool) -> list[Record]:
     def applies(name: str | None) -> bool:
         is_here = name and (name.isdecimal() or table.titled(re.escape(heading_key(name))))
-        return bool(is_here if for_other_file else name)
+        return bool(is_here if is_other else name)
 
     if table.is_json and not any(table.header):
         return _from_published(table)
@@ -276,12 +274,11 @@ def _from_table(
     columns = columns or _tag_columns(table, path, args)
     used = some(table.header[i] or i + 1 for i in columns)
     log.info(f"{table.path}: images from the column {table.header[path]}, and tags from {used}")
-    rows = marked(table, columns, advice, args) or _listed(table, columns, names, args, known)
-    # Our predictions list only the tags that passed their own threshold.
-    is_ours = table.header == ["path", "tags"] and all(map(_PREDICTION.fullmatch, table.cells(1)))
-    least = 1e-9 if is_ours and args.min_confidence is None else args.min_confidence
-    tags = _present(rows, least, known, table.path)
-    return list(map(Record, names, repeat(None), tags, splits, groups))
+    if rows := marked(table, columns, advice, args):
+        rows = _reaching(rows, args.min_confidence, table.path)
+    else:
+        rows = confident(table, _listed(table, columns, args, known, names), columns, names, args)
+    return list(map(Record, names, repeat(None), _with_ids(rows, known), splits, groups))
 
 
 def _tag_columns(table: Table, path: int, args: Namespace) -> list[int]:
@@ -299,11 +296,9 @@ def _tag_columns(table: Table, path: int, args: Namespace) -> list[int]:
             return [names]
     likely = table.titled(_OTHER_TAG_TITLE, besides=taken + ids)
     likely = [i for i in likely if not _is_column_per_tag(table, [i], args)]
-    refuse_if(
-        not titled and len(likely or free) != 1,
-        f"{table.path}: name the column of tags with --tag_column: {some(table.header, 30)}. "
-        "If each tag has its own, name all of those. If they hold scores, give --min_confidence.",
-    )
+    if not titled and len(likely or free) != 1:
+        advice = f"name its columns of tags with --tag_column: {some(table.header, 30)}"
+        raise UserError(f"{table.path}: {advice}. If they hold scores, give --min_confidence.")
     return titled or likely or free
 
 
@@ -336,7 +331,7 @@ def marked(table: Table, columns: list[int], advice: str, args: Namespace) -> li
 
 
 def _listed(
-    table: Table, columns: list[int], names: list[str], args: Namespace, known: Collection[str]
+    table: Table, columns: list[int], args: Namespace, known: set[str], names: list[str]
 ) -> list[Tags]:
     is_row_per_tag = _is_row_per_tag(table, names)
     rows: list[Tags] = [[] for _ in names]
@@ -350,9 +345,9 @@ def _listed(
         is_kaggle = table.titled("imagename") and not re.search("[,;|]", "".join(cells))
         if column in table.titled("tagstring.*") or (kind == "list" and is_kaggle):
             kind = "words"
-        more = _read_cells(cells, table.path, args, known, kind)
+        more = _read_cells(cells, str(table.path), args, known, kind)
         rows = [old + new for old, new in zip(rows, more, strict=True)]
-    return _scored(table, rows, columns, names, args)
+    return rows
 
 
 def _is_row_per_tag(table: Table, names: list[str]) -> bool:
@@ -363,31 +358,25 @@ def confident(
     table: Table, rows: Any, columns: list[int], names: list[str], args: Namespace
 ) -> Any:
     """Of each row's labels from `columns`, those that no column of scores denies."""
-    scored = _scored(table, list(map(list, rows)), columns, names, args)
-    return _reaching(scored, args.min_confidence, table.path)
-
-
-def _scored(
-    table: Table, rows: list[Tags], columns: list[int], names: list[str], args: Namespace
-) -> list[Tags]:
+    rows, least = list(map(list, rows)), args.min_confidence
     scored = [i for i in table.titled(_SCORE_TITLE, besides=columns) if any(table.cells(i))]
-    if not scored or args.min_confidence == 0:
-        return rows
-    cells = table.cells(scored[0])
-    is_one_for_all = not (_is_row_per_tag(table, names) or "[" in cells[0])
-    if heading_key(table.header[scored[0]]) == "score" and is_one_for_all:
+    cells = table.cells(scored[0]) if scored and least != 0 else []
+    may_be_rating = cells and scored[0] in table.titled("score") and "[" not in cells[0]
+    if may_be_rating and not _is_row_per_tag(table, names):
         are_shares = all(re.fullmatch(r"0?([.,]\d.*)?|1([.,]0*)?", cell) for cell in cells)
-        is_confidence = args.min_confidence or (are_shares and re.search("[2-9]", "".join(cells)))
+        is_confidence = least or (are_shares and re.search("[2-9]", "".join(cells)))
         if not is_confidence or max(map(len, rows)) > 1:
             log.info(f"{table.path}: its score may rate the image, so every tag is kept")
-            return rows
+            cells = []
     for row, cell in enumerate(cells):
         try:
             rows[row] = _with_scores(rows[row], parse_cell(cell))
         except ValueError as error:
             problem = f"{table.place(row)}: expected a score for each tag, not {cell!r}"
             raise UserError(f"{problem}. --min_confidence 0 ignores the column.") from error
-    return rows
+    # Our predictions list only the tags that passed their own threshold.
+    is_ours = table.header == ["path", "tags"] and all(map(_PREDICTION.fullmatch, table.cells(1)))
+    return _reaching(rows, 1e-9 if is_ours and least is None else least, table.path)
 
 
 def _located(
@@ -398,14 +387,11 @@ def _located(
     paths = locate(names, [Path(images)], IMAGE_SUFFIXES) if images else []
     if not any(paths):
         paths = locate(names, [Path(file).parent, *map(Path, fallbacks), Path("/")], IMAGE_SUFFIXES)
-        if any(paths) and flag.lstrip("-") in args.given:
-            problem = f"{flag} {images} has none of the images in {file}, which lie elsewhere"
-            _refuse_if_new(problem, f"Leave out {flag} to use those.", args)
-    refuse_if(
-        not any(paths),
-        f"none of the {len(names)} images in {file} (the first is {names[0]}) is in "
-        f"{images or 'its folder'}. Point {flag} at their folder, or --path_column at their names.",
-    )
+        problem = f"{images or 'its folder'} has none of the {len(names)} images in {file}"
+        advice = f"Point {flag} at their folder, or --path_column at their names."
+        refuse_if(not any(paths), f"{problem}, such as {names[0]}. {advice}")
+        if flag.lstrip("-") in args.given:
+            _refuse_if_new(f"{problem}, which lie elsewhere", f"Leave out {flag} for those.", args)
     merged: dict[str, Record] = {}  # an image may have one row for each of its tags
     for each, path in zip(records, paths, strict=True):
         first = merged.setdefault(path or each.name, Record(each.name, path, [], each.split))
@@ -419,12 +405,12 @@ def _located(
 
 
 def _read_cells(
-    cells: list[str], source: object, args: Namespace, known: Collection[str], kind: str
+    cells: list[str], source: str, args: Namespace, known: set[str], kind: str
 ) -> list[Tags]:
     """All cells have one separator, since tags may contain the others. `kind` is what the cells
     should hold: a "list", "words", a "class", one "tag" of several rows, or "sidecars"."""
-    blanks = BLANKS - set(known)
-    values = [None if cell in blanks else parse_cell(cell, str(source)) for cell in cells]
+    blanks = BLANKS - known
+    values = [None if cell in blanks else parse_cell(cell, source) for cell in cells]
     # A column of dicts of numbers is like {"sky": 0.9}, unless most are like {"label": 3}.
     dicts: list[Any] = [value for value in values if _holds_scores(value)]
     ids = [x[key] for x in dicts for key in _keys(x, _CLASS_KEY) if x[key] % 1 == 0]
@@ -439,9 +425,8 @@ def _read_cells(
     is_bracketed = all(text[0] + text[-1] in ("[]", "{}") for text in texts)  # [sky, red car]
     bars = [] if any("|||" in tag for tag in known) else [_BARS]
     texts = [part for text in texts for part in re.split(_BARS, text)] if bars else texts
-    marks = args.tag_separator or (
-        "," if is_bracketed else _separator(texts, source, args, known, kind)
-    )
+    marks = args.tag_separator or ("," if is_bracketed else None)
+    marks = marks or _separator(texts, source, args, known, kind)
     pattern = "|".join([*bars, r"\s" if marks == " " else re.escape(marks)])
     if kind == "sidecars":
         pattern += "|\n" if args.tag_separator else f"|{_SIDECAR_MARKS}"
@@ -453,9 +438,7 @@ def _read_cells(
     return rows
 
 
-def _separator(
-    texts: list[str], source: object, args: Namespace, known: Collection[str], kind: str
-) -> str:
+def _separator(texts: list[str], source: str, args: Namespace, known: set[str], kind: str) -> str:
     """The mark that most cells hold, or else a space if the words look like tags."""
     keys = set(map(tag_key, known))
     texts = [text for text in texts[:: 1 + len(texts) // _SAMPLE] if tag_key(text) not in keys]
@@ -532,6 +515,7 @@ def _with_scores(tags: Tags, scores: Any) -> Tags:
 
 
 def _reaching(rows: list[Tags], least: float | None, source: object) -> list[Tags]:
+    """The names of the tags that have no score, or one that reaches --min_confidence."""
     scores = [tag[1] for tag in chain.from_iterable(rows) if isinstance(tag, tuple) and tag[1] > 0]
     are_large = 2 * sum(score > 1 for score in scores) > len(scores)
     is_percent = are_large and 50 <= max(scores) <= 100
@@ -546,11 +530,8 @@ def _reaching(rows: list[Tags], least: float | None, source: object) -> list[Tag
     return rows
 
 
-def _present(
-    rows: list[Tags], least: float | None, known: Collection[str], source: object
-) -> list[Tags]:
-    """The tags that reach --min_confidence. Numbers are class ids, or a 0 or 1 for each class."""
-    rows = _reaching(rows, least, source)
+def _with_ids(rows: list[Tags], known: set[str]) -> list[Tags]:
+    """Tags that are all numbers are class ids, or a 0 or 1 for each class."""
     distinct = set(chain.from_iterable(rows))
     if not all(map(_WHOLE.fullmatch, distinct)):
         return rows

@@ -66,13 +66,11 @@ def locate(
             path = os.path.join(path, entry)
         return os.path.normpath(path) if parts else None
 
-    def count(layout: tuple[Path, int]) -> int:
-        return len({find(layout[0], parts[layout[1] :]) for parts in sample} - {None})
-
     split = [_parts(name) for name in names]
     sample = split[:: 1 + len(split) // 100]
     layouts = [(root, skip) for skip in range(max([1, *map(len, sample)])) for root in roots]
-    root, skip = max(layouts, key=count)
+    counts = [len({find(root, each[skip:]) for each in sample} - {None}) for root, skip in layouts]
+    root, skip = layouts[counts.index(max(counts))]
     paths = [find(root, parts[skip:]) for parts in split]
     if skip:  # without their leading folders, train/1.jpg and test/1.jpg would name one file
         is_inside = [_fold("".join(parts[skip - 1 : skip])) == _fold(root.name) for parts in split]

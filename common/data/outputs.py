@@ -29,10 +29,8 @@ def claim(paths: Iterable[Path]) -> None:
         check_writable(path, "--output")
         if place == 0:
             _lock(path)
-        problem = f"--output: {path} exists, and is not from this command or has been changed since"
-        is_foreign = _is_foreign(path, receipts_in(path.parent))
-        refuse_if(is_foreign, f"{problem}. Remove it, or choose another name.")
         _claimed.add(path.absolute())
+        check_still_ours(path, receipts_in(path.parent))
         _without_receipt.add(path.absolute())
 
 
@@ -42,16 +40,12 @@ def adopt(paths: Iterable[Path]) -> None:
         _without_receipt.update(path.absolute() for path in paths)
 
 
-def check_still_ours(path: Path) -> None:
-    """Call this just before a claimed file is replaced or removed."""
-    if path.absolute() in _claimed and path.exists():
-        problem = f"--output: {path} appeared or changed during this job, and is kept"
-        is_foreign = _is_foreign(path, _read_receipts(path.parent))
-        refuse_if(is_foreign, f"{problem}. Move it away, and run the same command again.")
-
-
-def _is_foreign(path: Path, receipts: set[str]) -> bool:
-    return path.is_file() and path.stat().st_size > 0 and _receipt(path.name, path) not in receipts
+def check_still_ours(path: Path, receipts: set[str] | None = None) -> None:
+    """Call this again just before a claimed file is replaced or removed."""
+    if path.absolute() in _claimed and path.is_file() and path.stat().st_size:
+        is_ours = _receipt(path.name, path) in (receipts or _read_receipts(path.parent))
+        problem = f"--output: {path} exists, and is not from this command or has been changed since"
+        refuse_if(not is_ours, f"{problem}. It is kept. Move it away, or choose another name.")
 
 
 def check_writable(path: Path, flag: str) -> None:

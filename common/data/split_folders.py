@@ -66,10 +66,8 @@ def _children(folders: Collection[_Folder]) -> dict[_Folder, set[str]]:
 
 
 def _holds_masks(folder: _Folder, children: dict[_Folder, set[str]]) -> bool:
-    return any(
-        _MASKS.fullmatch(name) and any(map(_IMAGES.fullmatch, children[folder[:depth]]))
-        for depth, name in enumerate(folder)
-    )
+    depths = [depth for depth, name in enumerate(folder) if _MASKS.fullmatch(name)]
+    return any(_IMAGES.fullmatch(name) for depth in depths for name in children[folder[:depth]])
 
 
 def _places(folders: list[_Folder]) -> dict[_Folder, tuple[str, str]]:

@@ -11,6 +11,7 @@ it started from were trained on: "inherited" with labels, and "pretrained" witho
 """
 
 import base64
+import functools
 import os
 import re
 import unicodedata
@@ -26,17 +27,13 @@ from common import backbones, checkpoint, flags, log, upgrade
 from common.cli import Parser
 from common.data import fingerprints, hold_out, split_folders
 from common.data.tables import as_seen
-from common.errors import refuse_if
+from common.errors import UserError, refuse_if
 
 Thumbnail = Callable[[Path], np.ndarray]
-_UCF101_GROUP = re.compile(r"([^/]*_g\d\d)_c\d\d(?!\d)")
+_UCF101_GROUP = r"(?:^|/)([^/]*_g\d\d)_c\d\d(?!\d)"
 _HOLD_OUT_FLAGS = {"val_share", "val_images", "group_by"}
-_FATES = {
-    "val": "scored during training",
-    "test": "scored once, at the end",
-    "mask": "masks, not photos",
-    "unused": "not used",
-}
+_FATES = {"val": "scored during training", "test": "scored once, at the end"}
+_FATES |= {"mask": "masks, not photos", "unused": "not used"}
 _ON_PURPOSE = "--allow_overlap scores files that were trained on."
 
 
@@ -86,7 +83,9 @@ class Files:
         self.hashes = fingerprints.hashes(self.paths) if hashes is None else hashes
         self.keys = self.hashes.copy()  # of each file's group. A file without one is its own.
         for index, name in enumerate(self.names):
-            if group := (groups[index] if groups else None) or _group_in(name, args.group_by):
+            found = re.search(args.group_by or _UCF101_GROUP, unicodedata.normalize("NFC", name))
+            matched = found and "/".join(found.groups("") or [found[0]])  # its brackets, or all
+            if group := (groups and groups[index]) or matched:
                 self.keys[index] = int(fingerprints.digest(["group", as_seen(group)]), 16)
         self.has_groups = bool((self.keys != self.hashes).any())
 
@@ -94,15 +93,6 @@ class Files:
 def check_pattern(files: Files, args: Namespace) -> None:
     problem = f"--group_by matches no path below {files.root}, such as {files.names[0]}"
     refuse_if(args.group_by and "group_by" in args.given and not files.has_groups, problem)
-
-
-def _group_in(name: str, pattern: str | None) -> str | None:
-    """What the pattern's brackets match, or else all of it."""
-    if pattern:
-        found = re.search(pattern, unicodedata.normalize("NFC", name))
-    else:
-        found = _UCF101_GROUP.search(name) if "_g" in name else None
-    return "/".join(found.groups("") or [found[0]]) if found else None
 
 
 @dataclass
@@ -172,17 +162,12 @@ def split(
     if not args.allow_overlap and (is_eval or not is_older):
         _part(result, args)
 
-    refuse_if(
-        not (len(result.train) or is_eval),
-        f"no file in {files.root} is left to train on: all are held out, or are scored themselves, "
-        f"as copies or by their group. Name the training folder itself. {_ON_PURPOSE}",
-    )
-    needs_val = least or named or (is_eval and not args.allow_overlap)
-    refuse_if(
-        needs_val and not len(result.val),
-        f"no file in {(named or files).root} is left to score: all are of one group, or the model "
-        f"was trained on them. Name a validation set. {_ON_PURPOSE}",
-    )
+    if not (len(result.train) or is_eval):
+        problem = f"no file in {files.root} is left to train on: each is scored, as itself, a copy"
+        raise UserError(f"{problem} or a group. Name the training folder itself. {_ON_PURPOSE}")
+    if (least or named or (is_eval and not args.allow_overlap)) and not len(result.val):
+        problem = f"no file in {(named or files).root} is left to score: all are of one group"
+        raise UserError(f"{problem}, or were trained on. Name a validation set. {_ON_PURPOSE}")
     return result
 
 
@@ -206,6 +191,7 @@ def is_older(args: Namespace) -> bool:
     return "is_older" in seen_by(args.checkpoint if args.mode == "eval" else args.resume_from)
 
 
+@functools.cache
 def seen_by(path: str | Path | None) -> dict[str, Any]:
     """A checkpoint's `seen`, to store in its exports. A published model has none."""
     return _load(path).get("seen", {})
@@ -278,17 +264,15 @@ def _hold_out(
     distinct = loose[np.sort(np.unique(files.hashes[loose], return_index=True)[1])]
     paths = [files.paths[index] for index in distinct]
     neighbours = hold_out.Neighbours(len(paths), lambda place: thumbnail(Path(paths[place])))
-    if neighbours.are_alike():
+    stretches, how = pool[:0], "in whole groups" if len(grouped) else "by their content"
+    if neighbours.are_alike():  # then only the groups go by their hashes
         share, keys = count / len(pool), files.keys[distinct]
         names = [files.names[index] for index in distinct]
         by_order = hold_out.by_order(names, keys, share, labels[distinct], neighbours)
-        count = round(share * len(grouped))
-        by_hash = hold_out.by_hash(files.keys[grouped], count, balance[grouped])
-        held_out = np.append(loose[np.isin(files.keys[loose], keys[by_order])], grouped[by_hash])
+        stretches = loose[np.isin(files.keys[loose], keys[by_order])]
+        pool, count = grouped, round(share * len(grouped))
         how = "in long stretches, since neighbours look alike"
-    else:
-        held_out = pool[hold_out.by_hash(files.keys[pool], count, balance[pool])]
-        how = "in whole groups" if len(grouped) else "by their content"
+    held_out = np.append(stretches, pool[hold_out.by_hash(files.keys[pool], count, balance[pool])])
     log.info(f"{files.root} has no validation set, so {len(held_out)} files are held out, {how}")
     return held_out
 

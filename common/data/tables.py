@@ -20,7 +20,7 @@ import ftfy
 import regex
 import yaml
 
-from common.data.files import write_atomically
+from common.data.files import write_text
 from common.data.split_folders import split_of
 from common.errors import UserError, refuse_if, some
 
@@ -43,6 +43,7 @@ _DATUM = re.compile(r"(?i)\w\.(?!csv|xls)[a-z]\w{2,3}$|^-?\d+\.\d+(e[-+]?\d+)?$|
 _JSON_START = r'\s*(\{\s*("[^"\n]*"\s*:|\})|\[\s*([\[{\]]|"(\\.|[^"\\\n])*"\s*(,|\]\s*\Z)))'
 _JSON_START += r"|\s*\[[-\d.,\s]+\]\s*\Z"  # or a list of numbers
 _FLOAT_ID = re.compile(r"^(\d+)[.,]0+$")  # pandas or a spreadsheet may write 5 as 5.0
+_FORMULA = re.compile(r" *[-=+@\t\r]")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.<>+-]+\(?|\S""")
 _WRAPPER = re.compile(r"(np\.\w+|array|tensor|list|set)\(")
 _AS_PYTHON = {"nan": "None", "null": "None", "<NA>": "None", "np.True_": "1", "np.False_": "0"}
@@ -301,10 +302,8 @@ def read_table(path: str | Path, is_matrix: bool = False, text: str | None = Non
     width = len(rows[0][1])
     for line, cells in rows:
         if any(cells[width:]):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} cells, but line {rows[0][0]} has {width}. "
-                f"Put quotes around a cell that holds {separator!r}."
-            )
+            problem = f"{path}, line {line}: {len(cells)} cells, but line {rows[0][0]} has {width}"
+            raise UserError(f"{problem}. Put quotes around a cell that holds {separator!r}.")
         cells[:] = (cells + [""] * width)[:width]
     used = [i for i in range(width) if is_matrix or any(cells[i] for _, cells in rows)]
     return [(line, [cells[i] for i in used]) for line, cells in rows]
@@ -315,14 +314,12 @@ def _separator(text: str, is_matrix: bool) -> str:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # as Excel does
         return declared[1]
     lines = re.sub(r'"[^"]*"', "", text).split("\n")[:50]
-
-    def fitness(mark: str) -> int:
-        return max(Counter(line.count(mark) for line in lines if mark in line).values(), default=0)
-
     has_tabs = re.search(r"[^,;|\s]\t *\S", text)  # and not as padding
     has_decimal_commas = is_matrix and re.search(r";\S?\d+,\d|\d,\d+;\S", text)
     preferred = "\t" if has_tabs else ";" if has_decimal_commas else ""
-    return max(preferred + ",\t;|", key=fitness)  # the first wins a tie
+    marks = preferred + ",\t;|"  # the first wins a tie
+    widths = {mark: Counter(line.count(mark) for line in lines if mark in line) for mark in marks}
+    return max(marks, key=lambda mark: max(widths[mark].values(), default=0))
 
 
 def _without_preamble(rows: list[Row], is_matrix: bool) -> list[Row]:
@@ -383,13 +380,7 @@ def texts_in(cell: str, place: str, blanks: Collection[str] = BLANKS) -> list[st
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
-        return f"'{cell}" if is_formula else cell
-
-    with (
-        write_atomically(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        csv.writer(file).writerows(map(inert, row) for row in itertools.chain([header], rows))
+    writer = csv.writer(text := io.StringIO())
+    for row in itertools.chain([header], rows):
+        writer.writerow(f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row)
+    write_text(path, text.getvalue())

@@ -57,20 +57,19 @@ def read_timeline(path: str | Path) -> Timeline:
         audio = container.streams.best("audio")
         spans: dict[int, list[tuple[float, float]]] = {s.index: [] for s in container.streams}
         sizes, keyframes = [], []
-        damaged = False
         for packet, start, end in timed_packets(container):
             if packet.stream is video:
                 sizes.append(packet.size)
                 keyframes += [start] if packet.is_keyframe else []
             if not packet.is_discard:
                 spans[packet.stream.index].append((start, end))
-                damaged = packet.is_corrupt
+                ends_damaged = packet.is_corrupt
         if not spans[video.index]:
             raise Unreadable(path, "it has no frames with timestamps")
         if container.format.name.startswith(("mov", "matroska")):  # these state their length
             claimed = (container.duration or 0) / av.time_base
             last = max(end for stream in spans.values() for _, end in stream)
-            if damaged or last < 0.9 * claimed - 0.5:
+            if ends_damaged or last < 0.9 * claimed - 0.5:
                 raise Unreadable(path, f"it is cut off at {last:.1f} s of {claimed:.1f} s")
         frames = np.array(spans[video.index])
         heard = spans[audio.index] if audio and audio.codec_context else []
@@ -145,11 +144,11 @@ def read_frames(
                 head = head[1:]
             starts_in_time = head and head[0][0] <= chosen.min() + 1e-6
             if (is_confirmed or is_edited_out) and starts_in_time:
-                return _pictures(stream, chain(head, frames), chosen, short_side, path)
+                return _pictures(stream, chain(head, frames), chosen, short_side)
 
     with open_video(path) as container:  # no keyframe served, so decode from the start
         stream = _video_stream(container, path)
-        return _pictures(stream, decode(stream, demux(container, stream)), times, short_side, path)
+        return _pictures(stream, decode(stream, demux(container, stream)), times, short_side)
 
 
 def thumbnail(path: str | Path) -> np.ndarray:
@@ -188,9 +187,7 @@ def _video_stream(container: Any, path: str | Path) -> Any:
     raise Unreadable(path, "it has no video stream that can be decoded")
 
 
-def _pictures(
-    stream: Any, frames: Iterable[Any], times: np.ndarray, side: int | None, path: str | Path
-) -> np.ndarray:
+def _pictures(stream: Any, frames: Any, times: np.ndarray, side: int | None) -> np.ndarray:
     """For each time, the one of the timed `frames` that is on screen."""
     scaler = VideoReformatter()
     pending = sorted(set(times.tolist()), reverse=True)
@@ -200,7 +197,7 @@ def _pictures(
     for time, frame in chain(frames, [(np.inf, None)]):
         held = held or frame
         if held is None:
-            raise Unreadable(path, "none of its frames can be decoded")
+            raise Unreadable(stream.container.name, "none of its frames can be decoded")
         while pending and (pending[-1] == time or pending[-1] + SLACK < time):
             source: Any = frame if pending[-1] == time else held
             if size is None:

@@ -64,7 +64,7 @@ def test_a_result_that_training_writes_again_stays_ours(tmp_path):
 def test_a_file_that_appears_during_the_job_is_kept(tmp_path):
     path = output_file(tmp_path, "rows.csv")
     path.write_text("mine")
-    with pytest.raises(UserError, match=r"rows\.csv appeared or changed during this job"):
+    with pytest.raises(UserError, match=r"rows\.csv exists, .* It is kept"):
         write_text(path, "rows")
     assert path.read_text() == "mine" and not list(tmp_path.glob(".*.tmp"))
 
