@@ -26,6 +26,18 @@ def test_exif_rotation(tmp_path, suffix):
     assert upright.getpixel((8, 4))[0] > 200 > upright.getpixel((8, 28))[0]
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_is_turned_once(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(LEVELS.astype(np.uint8)).save(path := tmp_path / "a.png", exif=exif)
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image)
+        for source in (path, image, read_image(path)):
+            assert np.array_equal(read_image(source), upright)
+        assert np.array_equal(image, LEVELS) and image.getexif()[0x0112] == orientation
+
+
 def test_sloppy_exif_beside_the_orientation(tmp_path):
     entries = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
