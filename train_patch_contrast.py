@@ -12,7 +12,6 @@ arXiv:2407.02014. The manual is docs/patch_contrast.md.
 """
 
 import copy
-import functools
 import itertools
 import math
 from argparse import Namespace
@@ -83,16 +82,6 @@ SMALL = {  # adapts a trained model. The architecture and the cells follow --ini
     "blur": [0.0, 0.0],
     "solarize": [0.0, 0.0],
 }
-PAPER_VIEWS = Namespace(  # the defaults of these flags. The probe keeps them, whatever is given
-    min_scale=0.2,
-    min_iou=0.2,
-    colour=True,
-    jitter=0.8,
-    jitter_strength=[0.4, 0.4, 0.2, 0.1],
-    greyscale=0.2,
-    blur=[1.0, 0.1],
-    solarize=[0.0, 0.2],
-)
 # The width, depth and attention heads of each --arch.
 SIZES = {"vit-micro": (64, 2, 4), "vit-small": (384, 12, 8), "vit-base": (768, 12, 12)}
 
@@ -101,37 +90,38 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     presets: dict[str, Any] = {"tiny": TINY, "small": SMALL, "adapt": SMALL, "imagenet": IMAGENET}
     parser = cli.Parser(__doc__, method="patch_contrast", presets=presets, data_flags=["data_root"])
     parser.set_defaults(epochs=800, batch_size=256, log_every=10, save_every=None)
+    parser.most_needed = """--data_root --val_root --probe_root --ignore_index --preset --init
+        --image_size --epochs --batch_size --out_dir --mode --checkpoint --input --output"""
 
     add = parser.group("data", modes=["train", "eval"])
     add("--data_root", None, "folder of photos; val/ and test/ in it are held out", type=flags.path)
-    add("--val_root", None, "folder of photos for the probes", type=flags.path)
+    add("--val_root", None, "folder of photos to score, never trained on", type=flags.path)
     about = "without --val_root or val/, hold out about a tenth of the photos, or this many"
     add("--val_images", 1000, about, type=flags.non_negative_int)
     about = "most training photos that vote in the kNN probe; 0 turns it off"
     add("--knn_images", 20000, about, type=flags.non_negative_int)
-    about = "folder with {train,val}/{images,masks}, for the mIoU of a linear probe"
+    about = "folder with {train,val}/{images,masks}, to score the features on segmentation"
     add("--probe_root", None, about, type=flags.path)
-    about = "the masks' unlabelled value: N of N classes, 0 if they count from 1, 0xRRGGBB, or rest"
+    about = "the masks' unlabelled value: a number, 0xRRGGBB, or rest for all beyond classes.txt"
     add("--ignore_index", None, about, type=str.lower)
     splits.add_flags(parser)
     flags.add_white(parser)
 
-    paper = PAPER_VIEWS
     add = parser.group("views", kind="fixed", modes=["train", "eval", "predict"])
-    add("--image_size", 224, "side of a view, in pixels", type=positive_int)
+    add("--image_size", 224, "side in pixels that each crop is resized to", type=positive_int)
     add = parser.group("views", kind="fixed", modes=["train"])
     add("--cells", [16, 32, 112], "each level's cell side, in pixels", type=positive_int, nargs="+")
     add("--pairs", [10, 10, 2], "each level's cell pairs per image", type=positive_int, nargs="+")
     add("--skip_cells", True, "spread few pairs out by skipping cells; 0 uses all", type=boolean)
-    add("--min_scale", paper.min_scale, "smallest share of the photo in a crop", type=share)
-    add("--min_iou", paper.min_iou, "the IoU of the two crops must exceed this", type=share)
-    add("--colour", paper.colour, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
-    add("--jitter", paper.jitter, "chance of colour jitter", type=share)
+    add("--min_scale", 0.2, "smallest share of the photo in a crop", type=share)
+    add("--min_iou", 0.2, "the IoU of the two crops must exceed this", type=share)
+    add("--colour", True, "0 turns off jitter, greyscale, blur and solarize", type=boolean)
+    add("--jitter", 0.8, "chance of colour jitter", type=share)
     about = "largest change of brightness, contrast, saturation and hue"
-    add("--jitter_strength", paper.jitter_strength, about, type=share, nargs=4)
-    add("--greyscale", paper.greyscale, "chance of greyscale", type=share)
-    add("--blur", paper.blur, "chance of blur in each view", type=share, nargs=2)
-    add("--solarize", paper.solarize, "chance to solarize each view", type=share, nargs=2)
+    add("--jitter_strength", [0.4, 0.4, 0.2, 0.1], about, type=share, nargs=4)
+    add("--greyscale", 0.2, "chance of greyscale", type=share)
+    add("--blur", [1.0, 0.1], "chance of blur in each view", type=share, nargs=2)
+    add("--solarize", [0.0, 0.2], "chance to solarize each view", type=share, nargs=2)
 
     add = parser.group("backbone")  # a run that starts from this one inherits these
     add("--heads", None, "attention heads; overrides --arch", type=positive_int)
@@ -177,6 +167,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     published.add_spellings(parser)
 
     args = parser.resolve(argv)
+    views = "min_scale min_iou colour jitter jitter_strength greyscale blur solarize".split()
+    args.paper_views = {name: parser.get_default(name) for name in views}  # for `evaluate`
     if args.needs_preset:
         parser.choose_preset(args, *suitable_preset(args))
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
@@ -196,7 +188,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         sizes = read_file(args.checkpoint, args.heads).architecture
         if args.mode == "export" or "image_size" not in args.given:
             args.image_size = sizes["img_size"]
-        patch = sizes["patch_size"]
+        args.patch_size = patch = sizes["patch_size"]
         refuse_if(args.image_size % patch, f"--image_size must be a multiple of {patch}, a patch")
     elif not args.init:
         check_flags(args)  # with --init, `settle` does it
@@ -220,11 +212,9 @@ def suitable_preset(args: Namespace) -> tuple[str, str]:
 
 def check_flags(args: Namespace) -> None:
     cells, pairs, sizes = args.cells, args.pairs, architecture(args)
-    refuse_if(
-        any(args.image_size % cell or cell % args.patch_size for cell in cells),
-        f"each of --cells {cells} must divide --image_size {args.image_size} "
-        f"and be a multiple of --patch_size {args.patch_size}",
-    )
+    misfits = any(args.image_size % cell or cell % args.patch_size for cell in cells)
+    rule = f"divide --image_size {args.image_size} and hold whole patches"
+    refuse_if(misfits, f"each of --cells {cells} must {rule} of --patch_size {args.patch_size}")
     # The order matters, since a level gets its strides by its place in the list.
     in_order = len(cells) == len(pairs) and cells == sorted(set(cells))
     refuse_if(not in_order, f"--cells {cells} must increase, with one of --pairs {pairs} each")
@@ -240,13 +230,8 @@ def check_flags(args: Namespace) -> None:
 def architecture(args: Namespace) -> dict[str, int]:
     """The backbone's sizes that the flags ask for, under timm's names."""
     width, depth, heads = SIZES[args.arch]
-    return {
-        "img_size": args.image_size,
-        "patch_size": args.patch_size,
-        "embed_dim": args.width or width,
-        "depth": args.depth or depth,
-        "num_heads": args.heads or heads,
-    }
+    sizes = args.width or width, args.depth or depth, args.heads or heads
+    return ViT.sizes(args.image_size, args.patch_size, *sizes)
 
 
 def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
@@ -283,16 +268,15 @@ Stride = tuple[int, int, int]  # (scale, low, high): use every n-th cell, n = sc
 class Level(NamedTuple):
     grid: int  # cells on a side of a view
     pairs: int  # matched pairs of cells that an image gives
-    row_stride: Stride = (1, 1, 1)
-    column_stride: Stride = (1, 1, 1)
+    strides: list[Stride]  # along the rows, and along the columns
 
 
 def make_levels(args: Namespace) -> list[Level]:
     """The first two levels skip cells, so that their few pairs spread over the overlap."""
-    strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}  # level: [rows, columns]
+    strides = {0: [(12, 2, 8), (8, 2, 6)], 1: [(8, 2, 4), (4, 1, 3)]}  # by level
     strides = strides if args.skip_cells else {}
     return [
-        Level(args.image_size // cell, pairs, *strides.get(number, []))
+        Level(args.image_size // cell, pairs, strides.get(number, [(1, 1, 1)] * 2))
         for number, (cell, pairs) in enumerate(zip(args.cells, args.pairs, strict=True))
     ]
 
@@ -329,15 +313,12 @@ def recolour(batch: Batch, how: Namespace) -> Tensor:
     if not how.colour:
         return views
     x = views.flatten(0, 1)[:, :, None] / 255  # [2B, 3, 1 frame, S, S]
-    if how.jitter:
-        jitter_(x, draws)
-    if how.greyscale:
-        greyscale_(x, draws)
+    jitter_(x, draws)
+    greyscale_(x, draws)
     if any(how.blur):
         scale = views.shape[-1] / 224
         x = blur(x, draws, math.ceil(6 * scale), scale)  # out to three sigmas at least
-    if any(how.solarize):  # of the chosen views, a value becomes the lesser of x and 1 - x
-        x.clamp_(max=2 - draws[:, 10].view(-1, 1, 1, 1, 1) - x)
+    x.clamp_(max=2 - draws[:, 10].view(-1, 1, 1, 1, 1) - x)  # to solarize is to take min(x, 1 - x)
     return x.mul_(255).round_().byte().reshape(views.shape)
 
 
@@ -368,11 +349,10 @@ def match_cells(a: Box, b: Box, level: Level) -> list[tuple[int, int, float]]:
     cells. Missing pairs are padded with (0, 0, 0).
     """
     grid, iou = level.grid, a.iou(b)
-    strides = (level.row_stride, level.column_stride)
-    row_step, column_step = (min(max(int(scale * iou), low), high) for scale, low, high in strides)
+    steps = [min(max(int(scale * iou), low), high) for scale, low, high in level.strides]
     # Along each axis: (cell of view 1, cell of view 2, the length that they share).
-    rows = overlaps((a.top, a.height), (b.top, b.height), grid, row_step)
-    columns = overlaps((a.left, a.width), (b.left, b.width), grid, column_step)
+    rows = overlaps((a.top, a.height), (b.top, b.height), grid, steps[0])
+    columns = overlaps((a.left, a.width), (b.left, b.width), grid, steps[1])
 
     areas = a.area + b.area
     pairs = []
@@ -397,14 +377,13 @@ class Samples:
     def __init__(self, photos: data.Photos, args: Namespace) -> None:
         self.paths = photos.paths
         self.args = args
-        self.levels = make_levels(args)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         (a, b), sample = two_views(self.paths[index], self.args, rng)
-        table = np.array([pair for level in self.levels for pair in match_cells(a, b, level)])
+        table = np.concatenate([match_cells(a, b, level) for level in make_levels(self.args)])
         cells, weights = table[:, :2].astype(np.int64), table[:, 2].astype(np.float32)
         return sample | {"cells": cells, "weights": weights}
 
@@ -434,8 +413,6 @@ def head(width: int, depth: int, args: Namespace) -> nn.Sequential:
 def pool(tokens: Tensor, grid: int) -> Tensor:
     """Average a square of tokens [B, N, D] into cells [B, grid * grid, D]."""
     block = math.isqrt(tokens.shape[1]) // grid  # tokens on a side of a cell
-    if block == 1:
-        return tokens
     blocks = tokens.unflatten(1, (grid, block, grid, block))  # [B, grid, block, grid, block, D]
     return blocks.mean((2, 4)).flatten(1, 2)
 
@@ -481,15 +458,9 @@ class PatchContrast(nn.Module):
             codes.append(torch.stack(views, dim=1).unflatten(0, (-1, level.pairs)))
         return torch.cat(codes, dim=1)  # [B, K, 2, dim]
 
-    @functools.cached_property
-    def twins(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The momentum branch's parameters, and the online ones that they follow."""
-        momentum = [*self.momentum_backbone.parameters(), *self.momentum_projectors.parameters()]
-        online = [*self.backbone.parameters(), *self.projectors.parameters()]
-        return momentum, online
-
-    def update_momentum_branch(self, momentum: float) -> None:
-        optim.ema_update_(*self.twins, momentum)
+    def update_momentum_branch(self, rate: float) -> None:
+        optim.ema_update_(self.momentum_backbone.parameters(), self.backbone.parameters(), rate)
+        optim.ema_update_(self.momentum_projectors.parameters(), self.projectors.parameters(), rate)
 
 
 def make_model(args: Namespace, photos: int) -> PatchContrast:
@@ -605,44 +576,37 @@ def contrastive_loss(
 # ----------------------------------------------------------------------------------- evaluation
 
 
-class ProbePairs:
-    """Two fixed views of each photo, and their colour steps. No flag or seed changes them."""
-
-    def __init__(self, photos: data.Photos, patch_size: int, args: Namespace) -> None:
-        self.paths, self.how = photos.paths, Namespace(**vars(args) | vars(PAPER_VIEWS))
-        self.grid = args.image_size // patch_size
-
-    def __len__(self) -> int:
-        return len(self.paths)
+class ProbePairs(Samples):
+    """Two fixed views of each photo, and for each token of the first its partner in the second."""
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
         rng = np.random.default_rng(index)  # the loader's generator would follow --seed
-        (a, b), sample = two_views(self.paths[index], self.how, rng)
-        return sample | {"partners": probes.true_partners(a, b, self.grid)}
+        (a, b), sample = two_views(self.paths[index], self.args, rng)
+        grid = self.args.image_size // self.args.patch_size
+        return sample | {"partners": probes.true_partners(a, b, grid)}
 
 
-def evaluate(
-    backbone: ViT, photos: data.Photos, bank: data.Photos | None, args: Namespace
-) -> dict[str, float]:
+def evaluate(backbone: ViT, photos: data.Photos, args: Namespace) -> dict[str, float]:
     """How often a token's nearest neighbour in the other view is the same place in the photo, and
-    how often the photos of `bank` that are nearest to a photo have its class."""
+    how often the training photos that are nearest to a photo have its class."""
     if not photos:
         return {}
-    pairs = EvalLoader(ProbePairs(photos, backbone.patch_size, args), args)
-    batches = (batch | {"recoloured": recolour(batch, PAPER_VIEWS)} for batch in pairs)
+    how = Namespace(**vars(args) | args.paper_views)  # so that all recipes' scores compare
+    pairs = EvalLoader(ProbePairs(photos, how), args)
+    batches = (batch | {"recoloured": recolour(batch, how)} for batch in pairs)
     metrics = probes.correspondence(backbone, batches, args)
-    return metrics | (probes.knn(backbone, bank, photos, args) if bank else {})
+    return metrics | (probes.knn(backbone, photos.voters, photos, args) if photos.voters else {})
 
 
 def validate(
-    run: Run,
-    backbone: ViT,
-    val: data.Photos,
-    bank: data.Photos | None,
-    miou: segmentation.MiouProbe | None,
+    run: Run, backbone: ViT, val: data.Photos, miou: segmentation.MiouProbe | None
 ) -> dict[str, float]:
     """Log the probes. They are too crude to choose a checkpoint, so there is no best.pt."""
-    metrics = evaluate(backbone, val, bank, run.args) | (miou(backbone) if miou else {})
+    metrics = evaluate(backbone, val, run.args)
+    if miou:
+        scores, by_class = miou(backbone)
+        metrics |= scores
+        run.show_table("IoU by class", by_class)
     if val and distributed.is_main():
         samples = Samples(val.pick(6), run.args)
         if batch := as_batch(examples(samples, len(samples))):
@@ -652,16 +616,16 @@ def validate(
 
 
 def eval_checkpoint(args: Namespace) -> None:
-    val, bank = data.read_validation_data(args)
+    val = data.read_validation_data(args)
     has_masks = args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists())
     miou = segmentation.MiouProbe(args) if has_masks else None
-    args.white = images.find_white(data.paths_of(val, bank), args.white)
+    args.white = images.find_white(data.paths_of(val, val.voters), args.white)
     backbone = restore(args)
-    metrics = evaluate(backbone, val, bank, args) | (miou(backbone) if miou else {})
+    metrics = evaluate(backbone, val, args) | (miou(backbone)[0] if miou else {})
 
     torch.manual_seed(args.seed)  # gives the network that a run without --init begins with
     untrained = make_backbone(backbone.architecture).to(distributed.device())
-    for name, value in evaluate(untrained, val, bank, args).items():
+    for name, value in evaluate(untrained, val, args).items():
         if name in ("correspondence", "knn"):
             metrics[f"{name}_untrained"] = value
     print_metrics(metrics)
@@ -671,11 +635,8 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    sets = data.read_sets(args)
-    photos, val = sets.train, sets.val
-    args.white = images.find_white(data.paths_of(photos, val, sets.test), args.white)
-    log.info(f"{len(photos)} training images, {len(val) or 'no'} validation images")
-    bank = data.knn_bank(photos, val, args.knn_images)
+    photos, val, test, seen = data.read_sets(args)
+    args.white = images.find_white(data.paths_of(photos, val, test), args.white)
     miou = segmentation.MiouProbe(args, photos) if args.probe_root else None
     model = make_model(args, len(photos))
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
@@ -699,17 +660,16 @@ def train(args: Namespace) -> None:
     )
     optimizer = optim.shard(optimizer, args.shard_optimizer)
     trainable = optim.trainable_parameters(model)
-    log.info(
-        f"parameters: backbone {optim.count_parameters(model.backbone):,}, trainable "
-        f"{optim.count_parameters(model, trainable=True):,}; peak learning rate {peak_lr:.3g}"
-    )
+    log.info(f"peak learning rate {peak_lr:.3g}")
 
     described = photos.describe("training") | val.describe("validation")
     described |= miou.description if miou else {}
     about = model.backbone.about()
-    with Run(args, described, model=model, optimizer=optimizer, about=about, seen=sets.seen) as run:
-        if run.step == 0:
-            about |= probes.first_values(validate(run, model.backbone, val, bank, miou))
+    with Run(args, described, model=model, optimizer=optimizer, about=about, seen=seen) as run:
+        report.describe(run, model, photos, val)
+        if run.step == 0:  # these scores are stored, since --init may not last
+            first = validate(run, model.backbone, val, miou)
+            about |= {f"first_{name}": float(value) for name, value in first.items()}
         for batch in run.batches(loader):  # see Samples for what a batch holds
             views = recolour(batch, args)
             with run.forward(net):  # autocast
@@ -729,10 +689,9 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, weight_decay=decay, momentum=momentum, grad_norm=run.grad_norm)
             run.log(loss=loss, **level_values)
             if run.eval_due:
-                probes.judge(run, validate(run, model.backbone, val, bank, miou), about)
-            if run.test_due and sets.test:
-                test_bank = data.knn_bank(photos, sets.test, args.knn_images)
-                run.log_test(evaluate(model.backbone, sets.test, test_bank, args))
+                report.judge(run, validate(run, model.backbone, val, miou), about)
+            if run.test_due and test:
+                run.log_test(evaluate(model.backbone, test, args))
 
     output = run.folder / "export"
     command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)

@@ -1,8 +1,9 @@
 """Folders of photos without labels: which to train on and which to probe, and views of them."""
 
 from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -26,6 +27,7 @@ class Photos:
         self.paths = PathList(files.paths[index] for index in indices)
         self.classes = np.array(files.classes)[indices]
         self.hashes = files.hashes[indices]
+        self.voters: Photos | None = None  # of a scored set: the training photos of its kNN probe
         # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
         names = [files.names[index].split("/") for index in indices]
         self._keys = np.array([int(digest(parts), 16) for parts in names], np.uint64)
@@ -46,13 +48,6 @@ class Photos:
         }
 
 
-class Sets(NamedTuple):
-    train: Photos
-    val: Photos  # these two may be empty
-    test: Photos
-    seen: dict[str, Any]
-
-
 def paths_of(*sets: Photos | None) -> PathList:
     return PathList(path for photos in sets if photos for path in photos.paths)
 
@@ -61,8 +56,8 @@ def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
     return splits.Files(list_images(root, flag), root, args)
 
 
-def read_sets(args: Namespace) -> Sets:
-    """From --data_root, --val_root and --val_images. The share to hold out spares a batch."""
+def read_sets(args: Namespace) -> tuple[Photos, Photos, Photos, dict[str, Any]]:
+    """The training, validation and test photos, and `seen`. A hold-out spares a batch."""
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
         refuse_if(val_root, "--val_root needs training data too: give --data_root")
@@ -90,28 +85,30 @@ def read_sets(args: Namespace) -> Sets:
     val = Photos(named, split.val - len(files.paths)) if named else Photos(files, split.val)
     if not val and args.allow_overlap:
         val = train.pick(1000)
-    return Sets(train, val, Photos(files, split.test), split.seen())
+    test = Photos(files, split.test)
+    for scored in filter(None, [val, test]):
+        scored.voters = knn_bank(train, scored, args.knn_images)
+    return train, val, test, split.seen()
 
 
-def read_validation_data(args: Namespace) -> tuple[Photos, Photos | None]:
-    """For --mode eval: the photos to score, by default the run's own, and those that vote."""
+def read_validation_data(args: Namespace) -> Photos:
+    """For --mode eval: the photos to score, by default the run's own."""
     has_root = args.data_root and ("data_root" in args.given or Path(args.data_root).exists())
     is_own_data = not args.val_root and (args.data_root or args.preset == "tiny")
     if has_root or is_own_data:
-        sets = read_sets(args)
-        return sets.val, knn_bank(sets.train, sets.val, args.knn_images)
+        return read_sets(args)[1]
 
     refuse_if(not (args.val_root or args.probe_root), "--mode eval needs --val_root")
     log.info("no kNN probe: it needs the training images, as --data_root")
     files = read_files(args.val_root or Path(args.probe_root, "val/images"), "--val_root", args)
-    return Photos(files, splits.unseen(files, args)), None
+    return Photos(files, splits.unseen(files, args))
 
 
 def knn_bank(train: Photos, scored: Photos, limit: int) -> Photos | None:
     """The training images that vote in the kNN probe, if the two sets allow one."""
     known, wanted = set(train.classes.tolist()), set(scored.classes.tolist())
     if not limit or "" in known | wanted or len(known) < 2 or not known & wanted:
-        log.info("no kNN probe: it needs --knn_images, and both sets in the same class folders")
+        log.info("no kNN probe: it needs class folders, and --knn_images above 0")
         return None
     if unknown := sorted(wanted - known):
         log.warn(f"kNN cannot get these classes right, as training lacks them: {some(unknown)}")
@@ -120,14 +117,14 @@ def knn_bank(train: Photos, scored: Photos, limit: int) -> Photos | None:
     return bank
 
 
+@dataclass
 class SingleViews:
     """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
-    def __init__(self, images: Any, side: int, white: Levels, whole: bool = False) -> None:
-        self.images = images
-        self.side = side
-        self.white = white
-        self.whole = whole
+    images: Any
+    side: int
+    white: Levels
+    whole: bool = False
 
     def __len__(self) -> int:
         return len(self.images)

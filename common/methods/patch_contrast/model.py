@@ -1,6 +1,7 @@
 """timm's ViT with a fixed position table, and the weights that --init and --checkpoint name."""
 
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.data.tables import read_json
 from common.errors import refuse_if
 from common.methods.patch_contrast import published
+from common.precision import evaluating
 
 ABOUT_SUFFIX = ".vit.json"  # of the file beside an export that holds `ViT.about`
 _ADDED = "added."  # in an export, marks the tensors that an edited backbone has beside timm's
@@ -59,6 +61,12 @@ class ViT(nn.Module):
         self.net.get_parameter("pos_embed").requires_grad_(False)
         self.set_normalisation(IMAGENET_MEAN, IMAGENET_STD)
 
+    @staticmethod
+    def sizes(side: int, patch: int, width: int, depth: int, heads: Any) -> dict[str, Any]:
+        """The part of an `architecture` that every ViT has, under timm's names."""
+        names = ("img_size", "patch_size", "embed_dim", "depth", "num_heads")
+        return dict(zip(names, (side, patch, width, depth, heads), strict=True))
+
     def forward(self, images: Tensor) -> Tensor:
         pixels = (images - self.mean) / self.std
         if self.is_published:
@@ -68,9 +76,9 @@ class ViT(nn.Module):
         return tokens[:, self.net.num_prefix_tokens :]  # without the class token and registers
 
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        """For pixels from 0 to 1: a value for each colour, or one for all."""
+        """For pixels from 0 to 1. They are rounded as in `about`, so that a resume is exact."""
         for name, values in (("mean", mean), ("std", std)):
-            scaled = 255 * torch.tensor(values).expand(3)
+            scaled = 255 * torch.tensor([round(value, 6) for value in values]).expand(3)
             self.register_buffer(name, scaled.view(3, 1, 1), persistent=False)
 
     def about(self) -> dict[str, Any]:
@@ -85,6 +93,12 @@ class ViT(nn.Module):
             name.removeprefix("net.") if name.startswith("net.") else _ADDED + name: value.cpu()
             for name, value in self.state_dict().items()
         }
+
+
+def tokens_of(backbone: nn.Module, images: Tensor, args: Namespace) -> Tensor:
+    """[B, N, D] in float32, as evaluation and prediction see them."""
+    with evaluating(backbone, args):
+        return backbone(images).float()
 
 
 class Source(NamedTuple):
@@ -114,7 +128,8 @@ class Source(NamedTuple):
         self._load(model.momentum_backbone, added | weights)
 
         has_heads = bool(self._below("projectors."))
-        fits = has_heads and _shapes(self.weights) <= _shapes(model.state_dict())
+        shapes = {name: value.shape for name, value in model.state_dict().items()}
+        fits = has_heads and all(shapes.get(name) == x.shape for name, x in self.weights.items())
         if fits:
             model.load_state_dict(self.weights, strict=False)  # an edit may have added a head
         log.info(f"{self.name} gives the backbone, {'and the' if fits else 'but no'} heads")
@@ -161,13 +176,8 @@ def read_file(source: str | Path, heads: int | None = None) -> Source:
     heads = heads or (published.HEADS.get(width) if is_published else None)
     refuse_if(not heads or width % heads, f"{path} needs --heads: the number it was trained with")
     blocks = {name.split(".")[3] for name in weights if name.startswith("backbone.net.blocks.")}
-    architecture = {
-        "img_size": patch_size * math.isqrt(table.shape[1] - 1),
-        "patch_size": patch_size,
-        "embed_dim": width,
-        "depth": len(blocks),
-        "num_heads": heads,
-    }
+    side = patch_size * math.isqrt(table.shape[1] - 1)
+    architecture = ViT.sizes(side, patch_size, width, len(blocks), heads)
     return Source(str(path), weights, architecture, {}, is_published)
 
 
@@ -178,11 +188,7 @@ def read_init(source: str, image_size: int, heads: int | None) -> Source:
         return found._replace(architecture=found.architecture | {"img_size": image_size})
     net, spec = backbones.load_backbone(source, True, "--init", img_size=image_size, num_classes=0)
     weights = {_name_in_run(name): value for name, value in net.state_dict().items()}
-    # Rounded as a checkpoint stores them, so that a resumed run normalises alike.
-    mean = [round(value, 6) for value in spec["mean"]]
-    std = [round(value, 6) for value in spec["std"]]
-    architecture = _architecture_of(net, image_size, source)
-    return Source(source, weights, architecture, {"mean": mean, "std": std})
+    return Source(source, weights, _architecture_of(net, image_size, source), spec)
 
 
 def _architecture_of(net: Any, image_size: int, source: str) -> dict[str, Any]:
@@ -195,12 +201,8 @@ def _architecture_of(net: Any, image_size: int, source: str) -> dict[str, Any]:
     block = net.blocks[0]
     patch_size = net.patch_embed.patch_size[0]
     refuse_if(image_size % patch_size, f"--image_size must be a multiple of {patch_size} here")
-    architecture = {
-        "img_size": image_size,
-        "patch_size": patch_size,
-        "embed_dim": net.embed_dim,
-        "depth": len(net.blocks),
-        "num_heads": block.attn.num_heads,
+    sizes = ViT.sizes(image_size, patch_size, net.embed_dim, len(net.blocks), block.attn.num_heads)
+    architecture = sizes | {
         "mlp_ratio": block.mlp.fc2.in_features / net.embed_dim,
         "qkv_bias": block.attn.qkv.bias is not None,
         "init_values": 1.0 if hasattr(block.ls1, "gamma") else None,  # LayerScale
@@ -208,21 +210,14 @@ def _architecture_of(net: Any, image_size: int, source: str) -> dict[str, Any]:
         "no_embed_class": net.no_embed_class,
     }
 
-    rebuilt = ViT(architecture).net.eval()
-    same_tensors = _shapes(rebuilt.state_dict()) == _shapes(net.state_dict())
-    refuse_if(not same_tensors, f"{refusal}: it has other layers")
-    rebuilt.load_state_dict(net.state_dict())
+    rebuilt = ViT(architecture).net
+    checkpoint.load_weights(rebuilt, net.state_dict(), f"{refusal}: it has other layers, and")
     pixels = torch.randn(1, 3, image_size, image_size)
     with torch.no_grad():
-        ours = rebuilt.forward_features(pixels)
-        theirs = net.eval().forward_features(pixels)
+        ours, theirs = (each.eval().forward_features(pixels) for each in (rebuilt, net))
     same_tokens = torch.allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     refuse_if(not same_tokens, f"{refusal}: its weights give other tokens in one")
     return architecture
-
-
-def _shapes(weights: dict[str, Tensor]) -> set[tuple[str, torch.Size]]:
-    return {(name, value.shape) for name, value in weights.items()}
 
 
 def _name_in_run(exported: str) -> str:

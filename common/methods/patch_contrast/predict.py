@@ -19,8 +19,7 @@ from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
 from common.methods.patch_contrast.data import SingleViews
-from common.methods.patch_contrast.model import ABOUT_SUFFIX, ViT
-from common.precision import evaluating
+from common.methods.patch_contrast.model import ABOUT_SUFFIX, ViT, tokens_of
 from common.predictor import Predictor
 
 
@@ -49,16 +48,14 @@ class FeaturePredictor(Predictor):
         by_patch = features == "patch"
         images = self.listed(inputs)
         views = SingleViews(images, side, find_white(images, self.args.white), whole=by_patch)
-        rows: list[np.ndarray] = []
         with self.running():
-            for batch in self.batches(views, batch_size):
-                rows.extend(_features(self.model, batch["image"], by_patch))
-        return rows
+            batches = self.batches(views, batch_size)
+            return [row for x in batches for row in _features(self.model, x, by_patch, self.args)]
 
 
-def _features(backbone: ViT, images: torch.Tensor, by_patch: bool) -> np.ndarray:
-    tokens = backbone(images).float()  # [B, N, D]
-    grid = images.shape[2] // backbone.patch_size
+def _features(backbone: ViT, batch: Batch, by_patch: bool, args: Namespace) -> np.ndarray:
+    tokens = tokens_of(backbone, batch["image"], args)  # [B, N, D]
+    grid = batch["image"].shape[2] // backbone.patch_size
     features = tokens.unflatten(1, (grid, grid)) if by_patch else tokens.mean(1)
     return features.cpu().numpy()
 
@@ -73,8 +70,7 @@ def write_features(backbone: ViT, args: Namespace) -> None:
     views = SingleViews(paths, args.image_size, find_white(paths, args.white), whole=by_patch)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
-        with evaluating(backbone, args):
-            return [{"features": row} for row in _features(backbone, batch["image"], by_patch)]
+        return [{"features": row} for row in _features(backbone, batch, by_patch, args)]
 
     model = [fingerprints.of_weights(backbone), backbone.about(), backbone.is_published]
     with Job(output, args, [*model, fingerprints.of_inputs(paths, args.input)]) as job:

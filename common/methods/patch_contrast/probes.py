@@ -1,27 +1,29 @@
-"""Scores for features that were trained without labels, and whether they show any learning."""
+"""Scores for features that were trained without labels."""
 
 from argparse import Namespace
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import distributed, meters
+from common import meters
 from common.augment import Box
 from common.loader import Batch, EvalLoader, gather
 from common.methods.patch_contrast.data import Photos, SingleViews
-from common.methods.patch_contrast.model import ViT
-from common.precision import evaluating
-from common.run import Run
+from common.methods.patch_contrast.model import ViT, tokens_of
 
-_BASELINES = {  # for each curve: the value that is its baseline, and what that value scores
-    "correspondence": ("correspondence_same_index", "guessing each token's own position"),
-    "knn": ("knn_majority", "naming the largest class"),
-    "miou": ("miou_position", "each position's commonest class"),
-}
+
+def mean_ratio(name: str, parts: Tensor, wholes: Tensor) -> dict[str, float]:
+    """Of counts [photos, classes]: each class's total part over its total whole, averaged over the
+    classes. Its 95% interval, NAME_low to NAME_high, comes from resampling the photos."""
+    photos = len(parts)
+    draws = np.random.default_rng(0).multinomial(photos, np.full(photos, 1 / photos), 1000)
+    repeats = torch.tensor(np.vstack([np.ones(photos), draws]))  # the set itself, then each draw
+    scores = (repeats @ parts.double() / (repeats @ wholes.double())).nanmean(1).nan_to_num()
+    low, high = np.quantile(scores[1:], [0.025, 0.975]).tolist()
+    return {name: scores[0].item(), f"{name}_low": low, f"{name}_high": high}
 
 
 def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:
@@ -42,22 +44,24 @@ def correspondence(backbone: ViT, batches: Iterable[Batch], args: Namespace) -> 
     rows = gather(_count_hits(backbone, batch, args) for batch in batches)
     images = len(rows.pop("index"))
     token_spread = rows.pop("spread").double().mean().item()
-    queries = max(int(rows.pop("queries").sum()), 1)
-    rates = {name: int(hits.sum()) / queries for name, hits in sorted(rows.items())}
+    queries = rows.pop("queries")
+    rates = {name: int(rows[name].sum()) / max(int(queries.sum()), 1) for name in sorted(rows)}
+    rates |= mean_ratio("correspondence", rows["correspondence"][:, None], queries[:, None])
     return rates | {"token_spread": token_spread, "images": images}
 
 
 def _count_hits(backbone: ViT, batch: Batch, args: Namespace) -> Batch:
     """For each photo, how many tokens find their partner in each way, exactly or nearly."""
-    grid = args.image_size // backbone.patch_size
+    side, grid = args.patch_size, args.image_size // args.patch_size
     views = [*batch["views"].unbind(1), *batch["recoloured"].unbind(1)]
     partners = batch["partners"]  # [B, N]
-    with evaluating(backbone, args):
-        tokens = [backbone(view) for view in views]  # 4 x [B, N, D]
+    tokens = [tokens_of(backbone, view, args) for view in views]  # 4 x [B, N, D]
+    pixels = [(view - backbone.mean) / backbone.std for view in views[:2]]
+    patches = [F.unfold(each, side, stride=side).mT for each in pixels]  # 2 x [B, N, 3 * side ** 2]
     guesses = {
         "": _nearest(tokens[0], tokens[1]),
         "_colour": _nearest(tokens[2], tokens[3]),
-        "_raw_patches": _nearest(_patches(backbone, views[0]), _patches(backbone, views[1])),
+        "_raw_patches": _nearest(*patches),
         "_same_index": torch.arange(grid * grid, device=partners.device),
     }
     has_partner = partners >= 0
@@ -74,52 +78,32 @@ def _count_hits(backbone: ViT, batch: Batch, args: Namespace) -> Batch:
 
 def _nearest(first: Tensor, second: Tensor) -> Tensor:
     """For each token of `first` [B, N, D], the most similar token of `second`, by cosine."""
-    return (first.float() @ F.normalize(second.float(), dim=2).mT).argmax(2)
-
-
-def _patches(backbone: ViT, images: Tensor) -> Tensor:
-    """The normalised pixels under each token: [B, N, 3 * patch_size ** 2]."""
-    pixels = (images - backbone.mean) / backbone.std
-    return F.unfold(pixels, backbone.patch_size, stride=backbone.patch_size).mT
+    return (first @ F.normalize(second, dim=2).mT).argmax(2)
 
 
 def knn(backbone: nn.Module, bank: Photos, scored: Photos, args: Namespace) -> dict[str, float]:
-    """How well the images of `bank` vote for the classes of those `scored`."""
+    """How well the images of `bank` vote for the classes of those `scored`. The 20 nearest vote
+    with weight exp(cosine / 0.07), as in DINO (Caron et al., arXiv:2104.14294)."""
+    from sklearn.neighbors import KNeighborsClassifier
+
     voters, classes = _mean_tokens(backbone, bank, args)
     queries, truth = _mean_tokens(backbone, scored, args)
-    names, labels = np.unique(classes, return_inverse=True)
-    winners = _knn_predict(queries, voters, torch.tensor(labels, device=voters.device))
-    hits = int((names[winners.tolist()] == truth).sum())
-    majority = (names[np.bincount(labels).argmax()] == truth).mean()
+    vote = KNeighborsClassifier(
+        min(20, len(voters)), metric="cosine", weights=lambda distance: np.exp(-distance / 0.07)
+    )
+    hits = int((vote.fit(voters, classes).predict(queries) == truth).sum())
+    names, counts = np.unique(classes, return_counts=True)
+    majority = (names[counts.argmax()] == truth).mean()
     return meters.of_share("knn", hits, len(truth)) | {"knn_majority": majority}
 
 
 def _mean_tokens(backbone: nn.Module, photos: Photos, args: Namespace) -> tuple[Tensor, np.ndarray]:
     """The mean patch token and the class of each readable image, in order, from all ranks."""
-    with evaluating(backbone, args):
-        rows = gather(
-            {"index": batch["index"], "mean": backbone(batch["image"]).float().mean(1)}
-            for batch in EvalLoader(SingleViews(photos.paths, args.image_size, args.white), args)
-        )
-    return rows["mean"].to(distributed.device()), photos.classes[rows["index"].numpy()]
-
-
-def _knn_predict(
-    queries: Tensor, bank: Tensor, labels: Tensor, k: int = 20, temperature: float = 0.07
-) -> Tensor:
-    """Each query's class: its k nearest rows of `bank` vote with weight exp(cosine / temperature).
-
-    This is the protocol of DINO (Caron et al., arXiv:2104.14294).
-    """
-    bank = F.normalize(bank, dim=1)
-    classes = int(labels.max()) + 1
-    winners = []
-    for chunk in F.normalize(queries, dim=1).split(1024):
-        cosines, nearest = (chunk @ bank.T).topk(min(k, len(bank)))
-        votes = chunk.new_zeros(len(chunk), classes)
-        votes.scatter_add_(1, labels[nearest], (cosines / temperature).exp())
-        winners.append(votes.argmax(1))
-    return torch.cat(winners)
+    rows = gather(
+        {"index": batch["index"], "mean": tokens_of(backbone, batch["image"], args).mean(1)}
+        for batch in EvalLoader(SingleViews(photos.paths, args.image_size, args.white), args)
+    )
+    return rows["mean"], photos.classes[rows["index"].numpy()]
 
 
 def spread(features: Tensor) -> Tensor:
@@ -128,32 +112,4 @@ def spread(features: Tensor) -> Tensor:
     It is the mean standard deviation of a dimension, times sqrt(d).
     """
     rows = F.normalize(features.detach().float().flatten(0, -2), dim=1)
-    deviations = (rows - rows.mean(0)).square().mean(0).sqrt()  # [d]
-    return deviations.mean() * rows.shape[1] ** 0.5
-
-
-def first_values(metrics: dict[str, float]) -> dict[str, float]:
-    """What a run stores of step 0, since --init may not last."""
-    return {f"first_{name}": float(metrics[name]) for name in _BASELINES if name in metrics}
-
-
-def judge(run: Run, metrics: dict[str, float], first: dict[str, Any]) -> None:
-    """Have the run warn at its end if it has gained nothing on its `first_values`, or lost."""
-    if "correspondence" in metrics:
-        # A model from --init whose mIoU rises need only not collapse to its positions.
-        miou_rose = run.args.init and metrics.get("miou", 0) > first.get("first_miou", 1)
-        start = 0 if miou_rose else first.get("first_correspondence", 0)
-        floor = max(start, metrics["correspondence_same_index"]) + 0.01
-        source = "step 0 or of each token's own position, plus 0.01 for chance"
-        run.compare("correspondence", metrics["correspondence"], floor, source)
-    if "miou" in metrics:
-        floor = max(first.get("first_miou", 0) - 0.02, metrics["miou_position"])
-        source = "step 0, less 0.02 for noise, or of each position's commonest class"
-        run.compare("miou", metrics["miou"], floor, source)
-    if "knn" in metrics and run.args.init:
-        floor = first.get("first_knn", 0) - 0.1
-        run.compare("knn", metrics["knn"], floor, "step 0, less 0.1 for noise")
-
-    for name, (baseline, source) in _BASELINES.items():  # on the curves, in place of those floors
-        if name in metrics:
-            run.draw_baseline(name, metrics[baseline], source)
+    return rows.std(0, correction=0).mean() * rows.shape[1] ** 0.5

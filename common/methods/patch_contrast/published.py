@@ -16,12 +16,10 @@ HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
 NAMES = {  # patterns in their keys, and our spellings
     r"^base_encoder\.": "backbone.net.",
     r"^momentum_encoder\.": "momentum_backbone.net.",
-    r"^(projector|predictor)_patch\.": r"\1s.0.",
-    r"^(projector|predictor)_divide_32\.": r"\1s.1.",
-    r"^(projector|predictor)_divide_112\.": r"\1s.2.",
-    r"^projector_patch_momentum\.": "momentum_projectors.0.",
-    r"^projector_divide_momentum_32\.": "momentum_projectors.1.",
-    r"^projector_divide_momentum_112\.": "momentum_projectors.2.",
+    r"^projector_(patch|divide)_momentum": r"momentum_projector_\1",
+    r"(projector|predictor)_patch\.": r"\1s.0.",
+    r"(projector|predictor)_divide_32\.": r"\1s.1.",
+    r"(projector|predictor)_divide_112\.": r"\1s.2.",
 }
 
 

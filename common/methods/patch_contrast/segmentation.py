@@ -5,7 +5,7 @@ import math
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.optim import LBFGS
 
 from common import distributed, log
 from common.data.fingerprints import of_files
@@ -22,7 +23,9 @@ from common.data.tables import read_lines
 from common.errors import Unreadable, refuse_if, some
 from common.loader import Batch, EvalLoader, check_bad_share, gather
 from common.methods.patch_contrast.data import Photos, SingleViews, read_files
-from common.precision import evaluating
+from common.methods.patch_contrast.model import tokens_of
+from common.methods.patch_contrast.probes import mean_ratio
+from common.report import Row
 
 _MAX_IMAGES = 1000  # of each split
 _MAX_TOKENS = 30_000  # that the linear layer is fitted to
@@ -69,6 +72,13 @@ class MaskedPhotos:
         mask = Image.fromarray(self.masks[index].astype(np.int32))
         mask = mask.resize((_MASK_SIDE, _MASK_SIDE), Image.Resampling.NEAREST)
         return torch.from_numpy(np.array(mask, np.int64)).to(distributed.device())
+
+    def encoded(self, backbone: nn.Module) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """This rank's photos, each as its index, its tokens [N, D] and its `labels`."""
+        for batch in self.loader:
+            tokens = tokens_of(backbone, batch["image"], self.loader.args)
+            for index, own in zip(batch["index"].tolist(), tokens, strict=True):
+                yield index, own, self.labels(index)
 
 
 def _read_mask(path: Path, photo: Path) -> Image.Image:
@@ -164,34 +174,39 @@ def _classes(masks: list[np.ndarray], listed: int, ignore: str | None) -> list[i
     return values
 
 
-def _read_classes(pictures: list[Image.Image], args: Namespace) -> tuple[list[np.ndarray], int]:
-    """Each mask as classes from 0, with -1 for none; and the number of classes."""
-    listing = Path(args.probe_root, "classes.txt")
-    listed = sum(bool(line.strip()) for line in read_lines(listing)) if listing.is_file() else 0
-    as_stored = args.ignore_index == "rest"
-    masks = _values(pictures, as_stored)
-    if as_stored:
-        count = listed or max(_count(masks).keys() - {_VOID}, default=0) + 1
-        return [np.where((x < count) & (x != _VOID), x.astype(np.int16), -1) for x in masks], count
-    masks = masks if listed > 2 else _hardened(masks)
-    values = _classes(masks, listed, args.ignore_index)
+def _read_classes(pictures: list[Image.Image], args: Namespace) -> tuple[list[Any], list[str]]:
+    """Each mask as classes from 0, with -1 for none; and the name of each class."""
+    listing, ignore = Path(args.probe_root, "classes.txt"), args.ignore_index
+    listed = read_lines(listing) if listing.is_file() else []
+    masks = _values(pictures, as_stored=ignore == "rest")
+    if ignore == "rest":
+        values: Any = range(len(listed) or max(_count(masks).keys() - {_VOID}, default=0) + 1)
+        masks = [np.where(mask == _VOID, -1, mask.astype(np.int32)) for mask in masks]
+    else:
+        masks = masks if len(listed) > 2 else _hardened(masks)
+        values = _classes(masks, len(listed), ignore)
+    refuse_if(len(values) > _MAX_CLASSES, f"--probe_root has over {_MAX_CLASSES} classes")
     ranks = (np.where(np.isin(mask, values), np.searchsorted(values, mask), -1) for mask in masks)
-    return [each.astype(np.int16) for each in ranks], len(values)
+
+    # Only numbers say which line names them. If 0 is ignored, the list must plainly leave it out.
+    top = max(values, default=0)
+    is_named = top == len(listed) if ignore == "0" else top < len(listed)
+    names = [listed[value - (ignore == "0")] if is_named else _name(value) for value in values]
+    return [each.astype(np.int16) for each in ranks], names
 
 
 class MiouProbe:
     """It holds the masks, so keep one for the whole run. All ranks make it and call it."""
 
     def __init__(self, args: Namespace, trained_on: Photos | None = None) -> None:
-        self.args = args
         self.val = MaskedPhotos("val", args, set())
         self.train = MaskedPhotos("train", args, set() if args.allow_overlap else self.val.hashes)
         self.description = self.train.description | self.val.description
         if trained_on and (both := self.val.hashes.intersection(trained_on.hashes.tolist())):
             log.info(f"{len(both)} images that the mIoU probe scores are trained on, without masks")
 
-        masks, self.classes = _read_classes(self.train.pictures + self.val.pictures, args)
-        refuse_if(self.classes > _MAX_CLASSES, f"--probe_root has over {_MAX_CLASSES} classes")
+        masks, self.names = _read_classes(self.train.pictures + self.val.pictures, args)
+        self.classes = len(self.names)
         count = len(self.train.paths)
         self.train.masks, self.val.masks = masks[:count], masks[count:]
         white = find_white(self.train.paths + self.val.paths, args.white)
@@ -211,77 +226,64 @@ class MiouProbe:
             votes.scatter_add_(0, mask.clamp(min=0), (mask >= 0).short())
         self.by_position = votes.argmax(0)
 
-    def __call__(self, backbone: nn.Module) -> dict[str, float]:
-        device = distributed.device()
-        rows = gather(self._examples(backbone, batch) for batch in self.train.loader)
-        tokens = rows["tokens"].flatten(0, 1).to(device)  # [examples, D]
-        shares = rows["shares"].flatten(0, 1).to(device)  # [examples, classes]
-        classifier = _fit(tokens, shares)
+    def __call__(self, backbone: nn.Module) -> tuple[dict[str, float], list[Row]]:
+        """The scores and a table, both of the classes that the scored masks hold."""
+        rows = gather(self._examples(*photo) for photo in self.train.encoded(backbone))
+        tokens = rows["tokens"].flatten(0, 1).to(distributed.device())  # [examples, D]
+        shares = rows["shares"].flatten(0, 1).to(distributed.device())  # [examples, classes]
+        classify = _fit(tokens, shares)
 
-        counts = torch.zeros(2, 3, self.classes, dtype=torch.int64, device=device)
-        for batch in self.val.loader:
-            logits = classifier(self._tokens(backbone, batch))  # [B, N, classes]
-            grid = math.isqrt(logits.shape[1])
-            maps = logits.mT.unflatten(2, (grid, grid))  # [B, classes, grid, grid]
-            for small, index in zip(maps, batch["index"].tolist(), strict=True):  # to save memory
-                mask = self.val.labels(index)
-                large = F.interpolate(small[None], mask.shape, mode="bilinear")[0]
-                counts[0] += _pixel_counts(large.max(0).indices, mask, self.classes)
-                counts[1] += _pixel_counts(self.by_position, mask, self.classes)
-        probe, baseline = distributed.all_sum(counts)
-        return {"miou": _mean_iou(probe), "miou_position": _mean_iou(baseline)}
+        counts = tokens.new_zeros(len(self.val.paths), 2, 3, self.classes)
+        for index, tokens, mask in self.val.encoded(backbone):
+            logits = classify(tokens).T.unflatten(1, (math.isqrt(len(tokens)), -1))
+            large = F.interpolate(logits[None], mask.shape, mode="bilinear")[0]  # [classes, H, W]
+            counts[index, 0] = _pixel_counts(large.max(0).indices, mask, self.classes)
+            counts[index, 1] = _pixel_counts(self.by_position, mask, self.classes)
+        right, guessed, true = distributed.all_sum(counts).cpu().double().unbind(2)
 
-    def _tokens(self, backbone: nn.Module, batch: Batch) -> Tensor:
-        with evaluating(backbone, self.args):
-            return backbone(batch["image"]).float()  # [B, N, D]
+        union = guessed + true - right  # [photos, the probe and the baseline, classes]
+        iou, baseline = (right.sum(0) / union.sum(0)).numpy()
+        held = true[:, 0].any(0).nonzero().flatten().tolist()
+        scores = mean_ratio("miou", right[:, 0, held], union[:, 0, held])
+        table: list[Row] = [
+            {"class": self.names[i], "IoU": iou[i], "by position alone": baseline[i]} for i in held
+        ]
+        return scores | {"miou_position": baseline[held].mean()}, table
 
-    def _examples(self, backbone: nn.Module, batch: Batch) -> Batch:
-        """Some tokens of each image, always the same, and each class's share of their pixels."""
+    def _examples(self, index: int, tokens: Tensor, mask: Tensor) -> Batch:
+        """Some tokens of a photo, always the same, and each class's share of their pixels.
+        Ignored pixels leave a token's sum below 1, so it counts less."""
+        side, grid = len(mask), math.isqrt(len(tokens))
+        line = (2 * torch.arange(side, device=mask.device) + 1) * grid // (2 * side)  # by centres
+        token = line[:, None] * grid + line  # [side, side]: the token that each pixel lies in
+        pairs = (token * self.classes + mask)[mask >= 0]
+        pixels = torch.bincount(pairs, minlength=len(tokens) * self.classes)
+        shares = pixels.view(1, len(tokens), self.classes) / (side / grid) ** 2
+
         quota = _MAX_TOKENS // len(self.train.masks)
-        tokens, shares = [], []
-        for own, index in zip(self._tokens(backbone, batch), batch["index"].tolist(), strict=True):
-            kept = np.random.default_rng(index).permutation(len(own))[:quota].tolist()
-            mask = self.train.labels(index)
-            tokens.append(own[kept])  # [kept, D]
-            shares.append(_class_shares(mask, math.isqrt(len(own)), self.classes)[kept])
-        index = batch["index"]
-        return {"index": index, "tokens": torch.stack(tokens), "shares": torch.stack(shares)}
+        kept = np.random.default_rng(index).permutation(len(tokens))[:quota].tolist()
+        examples = {"tokens": tokens[None, kept], "shares": shares[:, kept]}
+        return {"index": torch.tensor([index]), **examples}
 
 
-def _class_shares(mask: Tensor, grid: int, classes: int) -> Tensor:
-    """[grid * grid, classes]. Ignored pixels leave a token's sum below 1, so it counts less."""
-    side = len(mask)
-    line = (2 * torch.arange(side, device=mask.device) + 1) * grid // (2 * side)  # by pixel centre
-    token = line[:, None] * grid + line  # [side, side]
-    pairs = (token * classes + mask)[mask >= 0]
-    pixels = torch.bincount(pairs, minlength=grid * grid * classes)
-    return pixels.view(grid * grid, classes) / (side / grid) ** 2
-
-
-def _fit(tokens: Tensor, shares: Tensor) -> nn.Module:
+def _fit(tokens: Tensor, shares: Tensor) -> Callable[[Tensor], Tensor]:
     """Logistic regression on standardised tokens. It starts from zero, and draws nothing."""
     mean = tokens.mean(0)
     deviation = tokens.std(0).clamp(min=1e-6)
     standardised = (tokens - mean) / deviation
-    layer = nn.utils.skip_init(nn.Linear, tokens.shape[1], shares.shape[1], device=tokens.device)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    optimizer = torch.optim.LBFGS(
-        layer.parameters(), max_iter=100, history_size=10, line_search_fn="strong_wolfe"
-    )
+    weight = tokens.new_zeros((shares.shape[1], tokens.shape[1]), requires_grad=True)
+    bias = tokens.new_zeros(shares.shape[1], requires_grad=True)
+    optimizer = LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        errors = F.cross_entropy(layer(standardised), shares, reduction="sum")
-        loss = (errors + _PENALTY * layer.weight.square().sum()) / len(tokens)
+        errors = F.cross_entropy(F.linear(standardised, weight, bias), shares, reduction="sum")
+        loss = (errors + _PENALTY * weight.square().sum()) / len(tokens)
         loss.backward()
         return loss
 
     optimizer.step(objective)
-    layer.requires_grad_(False)
-    layer.weight /= deviation  # so that it takes tokens as they come
-    layer.bias -= layer.weight @ mean
-    return layer
+    return lambda new: F.linear((new - mean) / deviation, weight, bias).detach()
 
 
 def _pixel_counts(guess: Tensor, mask: Tensor, classes: int) -> Tensor:
@@ -290,10 +292,3 @@ def _pixel_counts(guess: Tensor, mask: Tensor, classes: int) -> Tensor:
     truth = mask[mask >= 0]
     pixels = [truth[guess == truth], guess, truth]
     return torch.stack([torch.bincount(each, minlength=classes) for each in pixels])
-
-
-def _mean_iou(counts: Tensor) -> float:
-    """Over the classes that the scored masks hold."""
-    right, guessed, true = counts.double()
-    iou = right / (guessed + true - right)
-    return iou[true > 0].mean().item()

@@ -1,6 +1,7 @@
 """The reference cases, flags and batches that the tests of patch contrast share."""
 
 import json
+from argparse import Namespace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import train_patch_contrast as pc
 from tests import helpers
 
 CASES = json.loads((helpers.ROOT / "tests/vectors/patch_contrast.json").read_text())
+_PAPER_VIEWS = pc.parse_args([]).paper_views
 
 
 def cases(prefix):
@@ -22,6 +24,11 @@ def vector(name):
 
 def tiny(*flags):
     return pc.parse_args(["--preset", "tiny", *map(str, flags)])
+
+
+def paper(**changes):
+    """The published views."""
+    return Namespace(**_PAPER_VIEWS | {"image_size": 224, "white": None} | changes)
 
 
 def model_of(*flags):
@@ -42,7 +49,7 @@ def read_photos(root):
 
 def random_batch(args, size):
     rng, levels = np.random.default_rng(0), pc.make_levels(args)
-    crops = [pc.two_boxes((640, 480), pc.PAPER_VIEWS, rng) for _ in range(size)]
+    crops = [pc.two_boxes((640, 480), paper(), rng) for _ in range(size)]
     table = torch.tensor([[p for x in levels for p in pc.match_cells(*two, x)] for two in crops])
     views = rng.integers(256, size=(size, 2, 3, args.image_size, args.image_size), dtype=np.uint8)
     return {

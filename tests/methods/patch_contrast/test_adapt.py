@@ -194,7 +194,9 @@ def test_a_run_stores_its_model_and_probes_from_step_0(adapted):
     assert (saved["args"]["patch_size"], saved["args"]["cells"]) == (4, [4, 8, 12])
     assert [row["step"] for row in read_rows(adapted) if "val/miou" in row] == [0, 6]
     baseline, _ = saved["progress"]["baselines"]["val/miou"]
-    assert column(adapted, "val/miou")[0] > baseline == column(adapted, "val/miou_position")[0]
+    assert baseline == column(adapted, "val/miou")[0] > column(adapted, "val/miou_position")[0]
+    page = (adapted / "report.html").read_text()
+    assert "<ul><li><b>val/miou " in page and "IoU by class" in page and "<td>green" in page
 
 
 @pytest.mark.slow

@@ -14,9 +14,10 @@ from PIL import Image
 
 import train_patch_contrast as pc
 from common.augment import Box, random_box
-from tests.methods.patch_contrast.inputs import cases, read_photos, tiny, vector
+from tests.methods.patch_contrast.inputs import cases, paper, read_photos, tiny, vector
 
 PAPER_LEVELS = pc.make_levels(pc.parse_args(["--preset", "paper"]))
+UNSTRIDED = [pc.Level(grid, pairs, [(1, 1, 1)] * 2) for grid, pairs in [(1, 1), (3, 30)]]
 corners, sides = st.integers(0, 40), st.integers(1, 90)
 boxes = st.builds(Box, corners, corners, sides, sides, st.booleans())
 
@@ -29,8 +30,7 @@ def test_pairs_match_the_published_ones(name):
         pc.Level(
             inputs["image_size"] // x["cell"],
             x["max_pairs"],
-            tuple(x["row_stride"]),
-            tuple(x["col_stride"]),
+            [tuple(x["row_stride"]), tuple(x["col_stride"])],
         )
         for x in inputs["levels"]
     ]
@@ -68,8 +68,7 @@ def brute_force(a, b, level):
     touching = [place for place in places if shared_area(first[place], whole)]
     shared = shared_area(rectangle(*a[:4]), whole)
     iou = Fraction(shared, a.area + b.area - shared)
-    strides = (level.row_stride, level.column_stride)
-    steps = [min(max(math.floor(m * iou), low), high) for m, low, high in strides]
+    steps = [min(max(math.floor(m * iou), low), high) for m, low, high in level.strides]
     pairs = []
     for place, other in itertools.product(touching, places):
         if any((place[axis] - touching[0][axis]) % steps[axis] for axis in (0, 1)):
@@ -84,7 +83,7 @@ def brute_force(a, b, level):
 
 
 @settings(max_examples=120)
-@given(boxes, boxes, st.sampled_from([*PAPER_LEVELS, pc.Level(1, 1), pc.Level(3, 30)]))
+@given(boxes, boxes, st.sampled_from([*PAPER_LEVELS, *UNSTRIDED]))
 @pytest.mark.slow
 def test_matching_equals_brute_force(a, b, level):
     assert pc.match_cells(a, b, level) == brute_force(a, b, level)
@@ -92,7 +91,7 @@ def test_matching_equals_brute_force(a, b, level):
 
 @given(st.integers(1, 900), st.integers(1, 900), st.integers(0, 999))
 def test_boxes_fit_and_overlap(width, height, seed):
-    a, b = pc.two_boxes((width, height), pc.PAPER_VIEWS, np.random.default_rng(seed))
+    a, b = pc.two_boxes((width, height), paper(), np.random.default_rng(seed))
     for box in (a, b):
         assert 0 <= box.left < box.left + box.width <= width
         assert 0 <= box.top < box.top + box.height <= height
@@ -102,7 +101,7 @@ def test_boxes_fit_and_overlap(width, height, seed):
 
 def test_boxes_follow_the_published_distribution():
     rng = np.random.default_rng(0)
-    pairs = [pc.two_boxes((640, 480), pc.PAPER_VIEWS, rng) for _ in range(2000)]
+    pairs = [pc.two_boxes((640, 480), paper(), rng) for _ in range(2000)]
     quantiles = np.quantile([a.iou(b) for a, b in pairs], [0.05, 0.5, 0.95])
     assert quantiles == pytest.approx([0.25, 0.49, 0.80], abs=0.02)
     assert np.mean([[a.flipped, b.flipped] for a, b in pairs], 0) == pytest.approx(0.5, abs=0.04)
@@ -119,13 +118,13 @@ def test_matched_cells_and_probe_targets_show_the_same_place(tmp_path):
         sample = samples.load(0, np.random.default_rng(seed))
         pixels = sample["views"][:, :2].float()
         extent = (pixels.amax((2, 3)) - pixels.amin((2, 3))).sum(0)
-        levels = [level for level in samples.levels for _ in range(level.pairs)]
+        levels = [level for level in pc.make_levels(args) for _ in range(level.pairs)]
         for level, (i, j), weight in zip(levels, sample["cells"], sample["weights"], strict=True):
             centres = F.adaptive_avg_pool2d(pixels, level.grid).flatten(2)
             apart = (centres[0, :, i] - centres[1, :, j]).abs()
             assert weight == 0 or (apart < extent / level.grid / 2 + 1).all()
 
-        a, b = pc.two_boxes((256, 200), pc.PAPER_VIEWS, np.random.default_rng(seed))
+        a, b = pc.two_boxes((256, 200), paper(), np.random.default_rng(seed))
         partners = torch.from_numpy(pc.probes.true_partners(a, b, 8))
         centres = F.adaptive_avg_pool2d(pixels, 8).flatten(2).mT
         apart = (centres[0] - centres[1][partners])[partners >= 0].abs()

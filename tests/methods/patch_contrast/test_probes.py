@@ -1,11 +1,12 @@
 """The kNN and correspondence probes."""
 
-import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import train_patch_contrast as pc
-from common.methods.patch_contrast import probes
+from common import meters
+from common.methods.patch_contrast import probes, report
 from common.methods.patch_contrast.model import ViT
 from common.run import Run
 from tests.methods.patch_contrast.inputs import tiny
@@ -13,17 +14,22 @@ from tests.methods.patch_contrast.inputs import tiny
 
 @pytest.mark.parametrize("size", [7, 60])
 @pytest.mark.slow
-def test_knn_equals_scikit_learn(size):
-    from sklearn.neighbors import KNeighborsClassifier
+def test_knn_is_a_weighted_vote_of_the_20_nearest(size, monkeypatch):
+    tokens, classes = torch.randn(size + 300, 5).double(), torch.randint(4, [size + 300])
+    monkeypatch.setattr(probes, "_mean_tokens", lambda _, at, __: (tokens[at], classes[at].numpy()))
+    unit = F.normalize(tokens, dim=1)
+    cosines, nearest = (unit[size:] @ unit[:size].T).topk(min(20, size))
+    votes = (F.one_hot(classes[nearest]) * (cosines / 0.07).exp()[:, :, None]).sum(1)
+    classes[size:] = votes.argmax(1)
+    scores = probes.knn(None, slice(size), slice(size, None), None)
+    majority = (classes[size:] == classes[:size].bincount().argmax()).double().mean()
+    assert (scores["knn"], scores["knn_majority"]) == (1, pytest.approx(majority))
 
-    rng = np.random.default_rng(0)
-    queries, bank = rng.normal(size=(1100, 5)), rng.normal(size=(size, 5))
-    labels = rng.integers(4, size=size)
-    peer = KNeighborsClassifier(
-        min(20, size), weights=lambda distance: np.exp((1 - distance) / 0.07), metric="cosine"
-    )
-    found = probes._knn_predict(*map(torch.from_numpy, (queries, bank, labels)))
-    assert found.tolist() == peer.fit(bank, labels).predict(queries).tolist()
+
+def test_the_interval_counts_photos_and_not_their_tokens():
+    hits, tokens = torch.arange(400)[:, None] % 2, torch.ones(400, 1)
+    scores = probes.mean_ratio("score", 50 * hits, 50 * tokens)
+    assert scores == pytest.approx(meters.of_share("score", 200, 400), abs=0.005)
 
 
 def test_correspondence_counts_hits_and_near_misses():
@@ -57,6 +63,9 @@ def test_an_adapted_run_warns_of_harm_and_of_no_gain(tmp_path, changes, warned):
     args.init = "a model"
     run, first = Run(args), {"correspondence": 0.5, "knn": 0.7, "miou": 0.5}
     baselines = {"correspondence_same_index": 0.2, "knn_majority": 0.1, "miou_position": 0.15}
-    probes.judge(run, first | baselines | changes, probes.first_values(first))
+    baselines["correspondence_raw_patches"] = 0.55
+    stored = {f"first_{name}": value for name, value in first.items()}
+    report.judge(run, first | baselines | changes, stored)
     assert run._progress["alerts"].keys() == warned
-    assert run._progress["baselines"]["val/correspondence"][0] == 0.2
+    assert run._progress["baselines"]["val/correspondence"] == (0.55, "comparing raw pixels")
+    assert run._progress["baselines"]["val/knn"] == (0.7, "the model before training")

@@ -79,7 +79,7 @@ def test_a_run_records_probes_schedules_and_pictures(trained):
     assert "also hold the module" not in (trained / "log.txt").read_text()
     assert re.search(r"4\.jpg .* 1 replaced", (trained / "log.txt").read_text())
     report = (trained / "report.html").read_text()
-    assert "Matched cells" in report and "PCA" in report and report.count("<img") == 24
+    assert "Matched cells" in report and "PCA" in report and report.count("px cells") == 18
 
 
 def test_resume_is_exact(flags, trained, tmp_path):

@@ -39,13 +39,17 @@ def read_masks(root, split):
 def test_the_probe_finds_colours_and_its_baseline_equals_scikit_learn(root):
     from sklearn.metrics import jaccard_score
 
-    scores = probe_of(root)(Colours())
-    assert scores["miou"] > 0.9 and scores == probe_of(root, "--batch_size", 3)(Colours())
+    scores, table = probe_of(root)(Colours())
+    assert (scores, table) == probe_of(root, "--batch_size", 3)(Colours())
+    assert 0.9 < scores["miou_low"] < scores["miou"] < scores["miou_high"]
+    assert [row["class"] for row in table] == ["red", "green", "blue"]
+    assert np.mean([row["IoU"] for row in table]) == pytest.approx(scores["miou"])
     commonest = np.eye(3)[read_masks(root, "train")].sum(0).argmax(2)
     truth = read_masks(root, "val")
     guess = np.broadcast_to(commonest, truth.shape)
-    expected = jaccard_score(truth.flatten(), guess.flatten(), average="macro")
-    assert scores["miou_position"] == pytest.approx(expected)
+    expected = jaccard_score(truth.flatten(), guess.flatten(), average=None)
+    assert [row["by position alone"] for row in table] == pytest.approx(expected)
+    assert scores["miou_position"] == pytest.approx(expected.mean())
 
 
 @pytest.mark.slow
@@ -128,6 +132,8 @@ def test_ignore_index_says_what_n_of_n_classes_is(root):
     with pytest.raises(UserError, match=r"--ignore_index 3 if .* or 0 if"):
         probe_of(root)
     assert np.array_equal(classes_of(root, "--ignore_index", 0), before)
+    assert probe_of(root, "--ignore_index", 0).names == ["red", "green", "blue"]
+    assert probe_of(root, "--ignore_index", 3).names == ["green", "blue"]
     assert np.array_equal(classes_of(root, "--ignore_index", 3), np.where(before < 2, before, -1))
     with pytest.raises(UserError, match="--ignore_index 7 is none of them"):
         probe_of(root, "--ignore_index", 7)
@@ -139,6 +145,7 @@ def test_the_unlabelled_one_of_several_greys_must_be_named(root):
     with pytest.raises(UserError, match="give the unlabelled value"):
         probe_of(root)
     assert np.array_equal(classes_of(root, "--ignore_index", "0x000000"), before - 1)
+    assert probe_of(root, "--ignore_index", 0).names == ["128", "255"]
 
 
 def test_both_splits_have_one_white_level(root):
@@ -223,7 +230,7 @@ def test_bad_masks_are_named(root):
 
 def test_a_damaged_mask_is_named_and_left_out(root, capsys):
     (root / "train/masks/1.png").write_text("no picture")
-    assert probe_of(root)(Colours())["miou"] > 0.9
+    assert probe_of(root)(Colours())[0]["miou"] > 0.9
     assert "masks/1.png" in capsys.readouterr().err
 
 

@@ -1,7 +1,6 @@
 """The views against Pillow's, which the published code uses, and the centre crop."""
 
 import colorsys
-from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -14,10 +13,7 @@ from common import augment
 from common.data import demo, images
 from common.loader import as_batch
 from common.methods.patch_contrast.data import SingleViews
-
-
-def paper(**changes):
-    return Namespace(**vars(pc.PAPER_VIEWS) | {"image_size": 224, "white": None} | changes)
+from tests.methods.patch_contrast.inputs import paper
 
 
 def published_colours(view, draw):
