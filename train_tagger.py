@@ -12,8 +12,8 @@ Ben-Baruch et al., arXiv:2009.14119. The manual is docs/tagger.md.
 """
 
 import copy
-import itertools
 import math
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable
@@ -26,20 +26,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common import (
-    backbones,
-    checkpoint,
-    cli,
-    distributed,
-    flags,
-    log,
-    meters,
-    optim,
-    predictor,
-    schedules,
-    sync_bn,
-    words,
-)
+from common import backbones, cli, distributed, flags, log, meters, optim, predictor, sync_bn, words
 from common.data import files, fingerprints, images, splits
 from common.errors import RunError, refuse_if
 from common.job import Job
@@ -49,8 +36,8 @@ from common.methods.tagger import data, metrics, published, report, tokens, tran
 from common.methods.tagger import predict as prediction
 from common.methods.tagger.model import TRESNETS, Backbone, model_name
 from common.precision import chosen_for, evaluating, full_precision
-from common.report import confusion_matrix
 from common.run import Run, print_metrics
+from common.schedules import ema_decay, one_cycle
 
 # ---------------------------------------------------------------------------------------- flags
 
@@ -109,13 +96,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser.set_defaults(epochs=10, batch_size=56, seed=41)
     parser.run_files += report.TABLES
     parser.checkpoint_is_optional = ["eval", "predict"]  # the tags' names can stand in for it
+    parser.most_needed = "--imgs_train --label_train --imgs_val --label_val --model_name --epochs"
+    parser.most_needed += " --model_path --mode --checkpoint --input --output --threshold"
 
     add = parser.group("data", modes=["train", "eval"])
-    add("--imgs_train", None, "folder of training images", type=flags.path)
-    add("--label_train", None, "CSV or JSON of training tags, if not sidecars", type=flags.path)
+    add("--imgs_train", None, "images: in class folders, or tags in a.txt files", type=flags.path)
+    add("--label_train", None, "or a CSV or JSON file of the images' tags", type=flags.path)
     add("--val_share", 0.1, "share to hold out if there is no validation set", type=flags.share)
-    add("--imgs_val", None, "folder of validation images; by default --imgs_train", type=flags.path)
-    add("--label_val", None, "CSV or JSON of validation tags, if not sidecars", type=flags.path)
+    add("--imgs_val", None, "validation images; by default, some are held out", type=flags.path)
+    add("--label_val", None, "the validation tags, in a CSV or JSON file", type=flags.path)
     add("--path_column", None, "the label file's column of images; by default, detected")
     add("--tag_column", None, "its column or columns of tags; by default, detected", nargs="+")
     parser.alias("--label_column", "--tag_column")
@@ -133,14 +122,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--exclude_tags", None, "tags to leave out, or a .txt file of one a line", nargs="+")
 
     add = parser.group("model")  # --model_path and --ckpt bring the flags of this group along
-    sources = "a timm or Hugging Face name or folder, or one of our runs or exports"
-    add("--model_name", "tresnet_l", f"tresnet_m, _d, _l, _xl, _tiny, {sources}", type=model_name)
+    sources = "the backbone: a timm or Hugging Face name or folder, one of our runs or exports"
+    add("--model_name", "tresnet_l", f"{sources}, or tresnet_m, _d, _l or _xl", type=model_name)
     add("--frelu", True, "use FReLU in a TResNet; takes over twice the memory", type=flags.boolean)
-    add("--use_ml_decoder", True, "0 is average pooling and a linear layer", type=flags.boolean)
-    add("--probe", False, "with 0, standardise, and read the class token too", type=flags.boolean)
-    add("--use_names", False, "start that probe from a CLIP's or SigLIP's text", type=flags.boolean)
-    add("--peak_weight", 0.0, "with 0, add this much of a tag's peak", type=flags.share)
-    add("--multi_label", None, "0 is softmax; by default, if each has one tag", type=flags.boolean)
+    add("--use_ml_decoder", True, "the ML-Decoder head; 0 is a linear one", type=flags.boolean)
+    add("--probe", False, "a linear head also reads the class token, scaled", type=flags.boolean)
+    add("--use_names", False, "start that probe from the tags' names", type=flags.boolean)
+    add("--peak_weight", 0.0, "a linear head's weight on a tag's best position", type=flags.share)
+    add("--multi_label", None, "0 gives one class; by default, detected", type=flags.boolean)
     add("--num_of_groups", 512, "decoder queries; fewer are cheaper; -1 means 256", type=int)
     add("--decoder_embedding", 1024, "decoder width; -1 means 768", type=int)
     add("--num_layers_decoder", 1, "decoder depth", type=flags.positive_int)
@@ -152,7 +141,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flags.add_white(parser)
 
     add = parser.group("inputs", kind="fixed")
-    add("--arb", None, "keep aspect ratios: 'auto', or a JSON file of buckets", type=auto_or_path)
+    arb = "'auto' keeps aspect ratios, up to 3:1. So does a JSON file of buckets: {key: [names]}"
+    add("--arb", None, arb, type=lambda text: text if text == "auto" else flags.path(text))
     vectors = "for --zsl: lines of 'tag 0.1 ...', a .npy file, or a CLIP or SigLIP"
     add("--word_vectors", None, vectors, type=weights.file_or_model)
     add("--ckpt", None, "load these weights strictly; published files work", type=flags.path)
@@ -160,8 +150,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("training", kind="fixed", modes=["train"])
     advice = "weak is a RandAugment; geometry keeps colours; flips suits aerial photos"
     add("--augment", "weak", advice, choices=list(transforms.AUGMENTATIONS))
-    add("--pretrained", False, "load --model_name's weights; a tag implies it", type=flags.boolean)
-    add("--model_path", None, "fine-tune this model with its recipe, and add tags", type=flags.path)
+    add("--pretrained", False, "load the weights of a bare timm name too", type=flags.boolean)
+    add("--model_path", None, "a tagger to fine-tune, or to add tags to", type=flags.path)
     add("--start_epoch", 0, "epochs that --ckpt has done", type=flags.non_negative_int)
     add("--start_step", 0, "passes that --ckpt did in the next epoch", type=flags.non_negative_int)
     add("--freeze_backbone", False, "train the head alone", type=flags.boolean)
@@ -169,7 +159,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--dropout", None, "dropout in the head; 0.1 in ML-Decoder, else 0", type=flags.share)
     add("--lr", 1e-4, "peak rate per 56 images in an update", type=flags.positive_float)
     add("--backbone_lr_scale", 1.0, "factor on the backbone's rate", type=flags.positive_float)
-    add("--weight_decay", 1e-4, "try 1e-2 if the model overfits", type=flags.non_negative_float)
+    add("--weight_decay", 1e-4, "1e-4 barely acts; try 1e-2", type=flags.non_negative_float)
     add("--max_grad_norm", 1.0, "clip the global norm; 0 is off", type=flags.non_negative_float)
     add("--adam_8bit", False, "bitsandbytes' AdamW, to save memory", type=flags.boolean)
     add("--ema", 0.997, "decay of the weights' EMA; less in a short run", type=flags.share)
@@ -191,7 +181,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--per_tag", False, "use each frequent tag's own fitted threshold", type=flags.boolean)
     add("--spaces", False, "write red_car as 'red car'", type=flags.boolean)
     modes = ["new", "append", "overwrite"]
-    add("--sidecars", None, "write tags beside the images", nargs="?", const="new", choices=modes)
+    add("--sidecars", None, "write a.txt beside a.jpg", nargs="?", const="new", choices=modes)
 
     published.add_spellings(parser)
     args = parser.resolve(argv)
@@ -238,7 +228,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     elif not args.needs_preset:
         cli.note_idle(args, "peak_weight probe", "without --use_ml_decoder 0")
     if args.multi_label is False:
-        cli.note_idle(args, " ".join(LOSS), "with --multi_label 0")
+        idle = [*LOSS, "threshold"] if args.mode == "eval" else LOSS
+        cli.note_idle(args, " ".join(idle), "on a model that gives one class")
     return args
 
 
@@ -277,7 +268,7 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
     if args.preset in ("small", "paper"):
         passes = math.ceil(count / args.global_batch) * args.epochs
         updates = math.ceil(passes / max(args.gradient_accumulation_steps, args.ema_step))
-        cli.derive(args, {"ema": schedules.ema_decay(args.ema, updates)})
+        cli.derive(args, {"ema": ema_decay(args.ema, updates)})
     if args.use_names and not start:
         cli.derive(args, {"image_size": words.image_size(args.model_name, "--use_names")})
     elif not (start or backbones.is_timm_name(args.model_name)):
@@ -296,10 +287,6 @@ def settle(args: Namespace, labels: data.Labels, start: weights.Stored | None) -
     refuse_if(is_constant, "all training images have the same tags. Add some that have others.")
     if not args.multi_label:
         log.info("each image has one tag, so the model gives one class. --multi_label gives tags")
-
-
-def auto_or_path(text: str) -> str:
-    return text if text == "auto" else flags.path(text)
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -355,6 +342,7 @@ def inputs(batch: Batch) -> Tensor:
 # ---------------------------------------------------------------------------------------- model
 
 Shape = tuple[int, int]
+About = dict[str, Any]  # what checkpoints and exports say of their model
 
 
 class DecoderLayer(nn.Module):
@@ -401,8 +389,6 @@ class GroupHead(nn.Module):
     Tag c reads output `slots[c]` of the G x K: output c, unless fine-tuning has changed the tags.
     """
 
-    slots: Tensor
-
     def __init__(self, features: int, num_tags: int, args: Namespace, at_least: Shape) -> None:
         super().__init__()
         groups, per_group = group_shape(num_tags, args.num_of_groups, at_least)
@@ -411,7 +397,7 @@ class GroupHead(nn.Module):
         self.queries = nn.Parameter(torch.randn(groups, width), requires_grad=args.learn_query)
         self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(groups, width, per_group)))
         self.bias = nn.Parameter(torch.zeros(num_tags))
-        self.register_buffer("slots", torch.arange(num_tags))
+        self.slots = nn.Buffer(torch.arange(num_tags))
 
     def forward(self, tokens: Tensor) -> Tensor:
         answers = self.decoder(tokens, self.queries)  # [B, G, width]
@@ -423,8 +409,6 @@ class GroupHead(nn.Module):
 class ZeroShotHead(nn.Module):
     """One query a tag, made from its word vector. No weight belongs to any one tag."""
 
-    vectors: Tensor
-
     def __init__(self, features: int, vectors: Tensor, args: Namespace) -> None:
         super().__init__()
         self.decoder = Decoder(features, args)
@@ -433,7 +417,7 @@ class ZeroShotHead(nn.Module):
         self.project = nn.Identity() if vector_size == width else nn.Linear(vector_size, width)
         self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(width, 1)))
         self.bias = nn.Parameter(torch.zeros(1))
-        self.register_buffer("vectors", vectors)
+        self.vectors = nn.Buffer(vectors)
 
     def forward(self, tokens: Tensor) -> Tensor:
         queries = F.relu(self.project(self.vectors))  # [tags, width]
@@ -474,8 +458,6 @@ class ProbeHead(nn.Module):
     """
 
     BIAS_SPEED = 50  # Adam moves all weights alike, and a bias must keep up with hundreds of them
-    norm_mean: Tensor
-    norm_std: Tensor
 
     def __init__(self, features: int, num_tags: int, args: Namespace) -> None:
         super().__init__()
@@ -483,8 +465,8 @@ class ProbeHead(nn.Module):
         self.peak_weight = args.peak_weight
         self.weight = nn.Parameter(torch.zeros(num_tags, 2, features))
         self.bias = nn.Parameter(torch.zeros(num_tags))
-        self.register_buffer("norm_mean", torch.zeros(2, features))
-        self.register_buffer("norm_std", torch.ones(2, features))
+        self.norm_mean = nn.Buffer(torch.zeros(2, features))
+        self.norm_std = nn.Buffer(torch.ones(2, features))
 
     @staticmethod
     def pool(tokens: Tensor) -> Tensor:
@@ -516,16 +498,13 @@ class NamedHead(ProbeHead):
     it starts as the names alone, and learns only where they are wrong."""
 
     TRUST, OFFSET = 0.5, -4.0  # with no labels, these make a match a logit. Fitted on COCO photos
-    names: Tensor
-    projection: Tensor
-    trust: Tensor
 
     def __init__(self, names: Tensor, projection: Tensor, args: Namespace) -> None:
         super().__init__(projection.shape[1], len(names), args)
         self.multi_label = args.multi_label is not False
-        self.register_buffer("names", names)  # [tags, width]
-        self.register_buffer("projection", projection)  # [width, features]
-        self.register_buffer("trust", torch.tensor(self.TRUST))  # the factor on a match
+        self.names = nn.Buffer(names)  # [tags, width]
+        self.projection = nn.Buffer(projection)  # [width, features]
+        self.trust = nn.Buffer(torch.tensor(self.TRUST))  # the factor on a match
         nn.init.constant_(self.bias, self.OFFSET / self.BIAS_SPEED)
 
     def match(self, pooled_output: Tensor) -> Tensor:
@@ -595,9 +574,6 @@ class Tagger(nn.Module):
     `start` is the file that its weights will come from, and `sizes` are those of the buckets.
     """
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(
         self, args: Namespace, tags: list[str], start: weights.Stored | None = None, sizes: Any = ()
     ) -> None:
@@ -630,8 +606,8 @@ class Tagger(nn.Module):
         expected = self.backbone.statistics if pretrained else stored
         mean = torch.tensor(args.mean or expected.get("mean", [0.5]))
         std = torch.tensor(args.std or expected.get("std", [0.5]))
-        self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", std.float().view(-1, 1, 1), persistent=False)
+        self.mean = nn.Buffer(mean.float().view(-1, 1, 1), persistent=False)
+        self.std = nn.Buffer(std.float().view(-1, 1, 1), persistent=False)
 
     def tokens(self, pixels: Tensor) -> Tensor:
         if pixels.ndim == 3:  # they are tokens already, from the cache
@@ -645,27 +621,27 @@ class Tagger(nn.Module):
         return logits if self.multi_label or self.training else log_odds(logits)
 
 
-def describe(model: Tagger) -> dict[str, Any]:
-    """What checkpoints and exports hold as `about`. `validate` adds the thresholds."""
+def describe(model: Tagger) -> About:
+    """The tags, the backbone and its input. `validate` adds the thresholds."""
     statistics = {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
     outputs = {"tags": model.tags, "multi_label": model.multi_label}
     return {**outputs, "backbone": getattr(model.backbone, "spec", None), **statistics}
 
 
-def restore(args: Namespace) -> tuple[Tagger, weights.Stored]:
-    """The model in --checkpoint, and its file, whose `about` has the tags and thresholds.
-    Without one, it is the model that the names in --class_map give."""
+def restore(args: Namespace) -> tuple[Tagger, About, weights.Stored | None]:
+    """The model in --checkpoint, its tags and thresholds, and its file. Without one, it is the
+    model that the names in --class_map give, with the threshold that was best on COCO."""
     if not args.checkpoint:
         cli.derive(args, {"image_size": words.image_size(args.model_name, "--model_name")})
-        untrained = weights.Untrained(args)
-        return Tagger(args, untrained.about["tags"]).to(distributed.device()).eval(), untrained
+        model = Tagger(args, data.read_vocabulary(args.class_map)).to(distributed.device()).eval()
+        return model, describe(model) | {"weights": "live", "threshold": 0.3, "fitted_on": ""}, None
     stored = weights.Stored(args.checkpoint)
     stored.choose(args)
     sizes = [(args.image_size, 2 * args.image_size)] if args.arb else []  # a ViT must expect any
     args.multi_label = stored.about.get("multi_label")
     model = Tagger(args, stored.about["tags"], stored, sizes)
-    checkpoint.load_weights(model, stored.chosen, stored.path)
-    return model.to(distributed.device()).eval(), stored
+    stored.load_into(model, stored.about["weights"])
+    return model.to(distributed.device()).eval(), stored.about, stored
 
 
 # ----------------------------------------------------------------------------------------- loss
@@ -698,10 +674,13 @@ def asymmetric_loss(
 Models = dict[str, Tagger]  # by their weights: "live" or "ema"
 FREQUENT = 20  # validation positives that a tag needs for a threshold of its own
 FORGOTTEN = 1e-3  # the EMA is the run's model once its start counts for less than this
+MAP = {"mAP": "Mean average precision, from 0 to 100, over the tags that these images have."}
+OF_TAGS = MAP | {"micro_f1": "F1 over all labels, at a threshold fitted on other images."}
+OF_CLASSES = {"top1": "The share of images that get the right class."} | MAP
 
 
 def evaluate(
-    models: Models, loader: EvalLoader, about: dict[str, Any], args: Namespace
+    models: Models, loader: EvalLoader, about: About, args: Namespace
 ) -> tuple[dict[str, float], metrics.TagScores]:
     """Score each model in one pass. Return the values and scores of `about`'s "weights".
 
@@ -744,11 +723,8 @@ def evaluate(
     return values, own
 
 
-def validate(
-    run: Run, models: Models, loader: EvalLoader, val: Samples, about: dict[str, Any]
-) -> None:
-    """Score the models, and put the result in the checkpoint, two tables and the report."""
-    assert val.labels
+def validate(run: Run, models: Models, loader: EvalLoader, val: Any, about: About) -> None:
+    """Score the models on the Samples `val`, for the checkpoint, two tables and the report."""
     if about["fitted_on"]:
         about.pop("threshold", None)
     values, scores = evaluate(models, loader, about, run.args)
@@ -757,34 +733,38 @@ def validate(
     run.log_eval(values, score=values.get("top1", values["mAP"]))
     if "top1" in values:
         run.draw_baseline("top1", values["largest_class"], "always giving the largest class")
-    if chance := report.chance(scores):
-        run.compare("mAP", values["mAP"], *chance)
+    if values["tags_scored"]:
+        chance, deviation = metrics.chance_map(scores.positives, scores.images)
+        # An untrained network's scores follow colour and brightness, so they spread more than that.
+        luck = max(3 * deviation, min(chance, 100 - chance) / 3)
+        luck = min(luck, 0.9 * (100 - chance))  # on a few images, a good model must still pass
+        run.compare("mAP", values["mAP"], chance + luck, "lucky random scores")
+        run.draw_baseline("mAP", chance, "random scores")
     if not distributed.is_main():
         return
 
     report.write_tables([run.folder / name for name in report.TABLES], val.labels, scores)
+    run.show_table("Tags, the weakest first", report.tag_rows(val.labels.tags, scores))
+    mistakes = report.mistakes(val, scores)
+    run.show("Mistakes on the weakest tags", mistakes, folded=not mistakes)
     if "top1" in values and run.test_due:  # a figure is too slow for every evaluation
-        true, given = scores.choices[scores.choices[:, 0] >= 0].T
-        run.show("Confusion matrix", [confusion_matrix(true, given, val.labels.tags)])
-    run.show("Worst tags", report.worst_tags(val, scores))
+        run.show("Confusion matrix", [report.confusion(val.labels.tags, scores)])
     model, chooser, pictures = models[about["weights"]], prediction.Chooser(about), []
     with evaluating(model, run.args):
         for sample in examples(val, 16):
             (tags,) = chooser.choose(model(sample["image"][None].to(distributed.device())))
             pictures.append(report.tagged_image(sample, tags, val.labels))
-    run.show("Validation images", pictures)
+    run.show("Validation images", pictures, folded="top1" in values)
 
 
 def eval_checkpoint(args: Namespace) -> None:
     tables = report.claim_tables(args.output) if args.output else None
-    model, stored = restore(args)
-    about = stored.about
-    if args.threshold is not None and not model.multi_label:
-        log.warn("--threshold has no effect: a classifier is scored by its best class")
+    model, about, stored = restore(args)
     models = {about["weights"]: model}
-    for name in stored.sets.keys() - models.keys():  # the other's mAP is shown too, as in training
+    if stored and len(stored.sets) > 1:  # the other's mAP is shown too, as in training
+        (name,) = stored.sets.keys() - models.keys()
         models[name] = copy.deepcopy(model)
-        checkpoint.load_weights(models[name], stored.sets[name], stored.path)
+        stored.load_into(models[name], name)
 
     labels = data.read_validation_data(args, about)
     val = Samples(labels.paths, args, labels)
@@ -808,14 +788,16 @@ def train(args: Namespace) -> None:
 
     # Data. --ckpt continues a model with its own tags, whereas --model_path may change them.
     source = args.resume_from or args.ckpt or args.model_path
-    start = weights.Stored(source) if source else None  # the weights and tags to start from
+    is_tuned = bool(args.model_path and not args.resume_from)
+    start = weights.Stored(source, is_tuned) if source else None  # the weights to start from
     old_tags = start.known if start and args.model_path else []
     sets = data.read_training_data(args, weights.fixed_tags(start, args), old_tags)
+    tags, parts = sets.train.tags, [part for part in (sets.train, sets.val, sets.test) if part]
+    counts = ", ".join(f"{len(part.paths):,} {part.name} images" for part in parts)
+    log.info(data_in_words := f"{counts}, {len(tags):,} tags")
     if not args.is_stored:
         settle(args, sets.train, start)
-    tags = sets.train.tags
-    parts = [part.paths.texts() for part in (sets.train, sets.val, sets.test) if part]
-    args.white = images.find_white(itertools.chain(*parts), args.white)
+    args.white = images.find_white((x for part in parts for x in part.paths.texts()), args.white)
     samples = Samples(sets.train.paths, args, sets.train, training=True)
     val = Samples(sets.val.paths, args, sets.val)
     test = Samples(sets.test.paths, args, sets.test) if sets.test else None
@@ -824,9 +806,9 @@ def train(args: Namespace) -> None:
     sizes = samples.sizes + val.sizes + (test.sizes if test else [])
     model = Tagger(args, tags, start, sizes)
     if start and args.resume_from:
-        weights.load_backbone(model, start)
+        start.load_into(model.backbone, "live", prefix="backbone.")
     elif start and args.ckpt:
-        checkpoint.load_weights(model, start.sets.get("live", start.chosen), start.path)
+        start.load_into(model, "live")
     elif start:
         weights.start_from(model, start)
     if args.freeze_backbone:
@@ -870,9 +852,13 @@ def train(args: Namespace) -> None:
     optimizer = optim.shard(optimizer, args.shard_optimizer)
     trainable = optim.trainable_parameters(model)
     backbone, head = optim.count_parameters(model.backbone), optim.count_parameters(model.head)
-    log.info(f"parameters: backbone {backbone:,}, head {head:,}; peak learning rate {peak_lr:.3g}")
+    kind = "an ML-Decoder" if args.use_ml_decoder else "a linear"
+    model_in_words = f"{'frozen ' * args.freeze_backbone}{args.model_name} at {args.image_size} px"
+    model_in_words += f", with {kind} head. Parameters: backbone {backbone:,}, head {head:,}"
+    log.info(f"{model_in_words}; peak learning rate {peak_lr:.3g}")
 
-    description = sets.describe()  # a resume is refused if any of this has changed
+    # A resume is refused if any of this has changed.
+    description = {name: value for part in parts for name, value in part.describe().items()}
     if samples.buckets:
         buckets = [*samples.buckets, samples.sizes]
         description["the checksum of the --arb buckets"] = fingerprints.digest(buckets)
@@ -881,13 +867,16 @@ def train(args: Namespace) -> None:
     about = describe(model)
     about.update(all_tags=sets.train.all_tags, weights="live", left_out=[])
     if not args.resume_from:  # a tag that is known, or known by its name, stays if no image has it
-        about["left_out"] = data.never_named(tags if args.use_names else old_tags, sets.train)
+        new = [] if args.use_names else data.without(tags, old_tags)
+        absent = [tags[place] for place in np.flatnonzero(sets.train.counts() == 0)]
+        about["left_out"] = data.without(absent, new)
         if about["left_out"] and start and "threshold" in start.about:
             about["threshold"] = start.about["threshold"]  # these labels cannot fit one for it
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
     with Run(args, description, seen=sets.seen, **state) as run:
+        run.describe(model_in_words, data_in_words, OF_TAGS if model.multi_label else OF_CLASSES)
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
-            checkpoint.load_weights(ema.model, start.sets.get("ema", start.chosen), start.path)
+            start.load_into(ema.model, "ema")
             updates_into_epoch = args.start_step // args.gradient_accumulation_steps
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
@@ -913,7 +902,7 @@ def train(args: Namespace) -> None:
             if run.backward(loss):  # true once an update's gradients are complete and finite
                 if args.max_grad_norm:
                     nn.utils.clip_grads_with_norm_(trainable, args.max_grad_norm, run.grad_norm)
-                lr, beta1 = schedules.one_cycle(run.step, loader.total_steps, peak_lr)
+                lr, beta1 = one_cycle(run.step, loader.total_steps, peak_lr)
                 optim.set_lr(optimizer, lr, beta1)  # beta1 is Adam's momentum
                 optimizer.step()  # `run` clears the gradients before the next update
                 if (run.step + 1) % ema_every == 0:
@@ -930,7 +919,8 @@ def train(args: Namespace) -> None:
                 run.log_test(evaluate(settled, test_loader, about, args)[0])
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
-    log.info(f"to tag an image: {command}")
+    if run.step >= loader.total_steps:  # or else `Run` has said how to train on
+        log.info(f"to tag an image, or a folder: {command}")
 
 
 # ------------------------------------------------------------------------ prediction and export
@@ -940,9 +930,9 @@ class TagPredictor(predictor.Predictor):
     """What `load` returns. `.model` is the network, and `.tags` names its outputs."""
 
     def __init__(self, args: Namespace) -> None:
-        model, stored = restore(args)
+        model, self.about, _ = restore(args)
         super().__init__(model, args)
-        self.about, self.tags = stored.about, model.tags
+        self.tags = model.tags
 
     def predict(self, images: Iterable[Any], *options: Any, **named: Any) -> list[dict[str, float]]:
         """{tag: probability} for each path, Pillow image, uint8 array [H, W, 3] or uint8 tensor
@@ -967,9 +957,9 @@ def predict(args: Namespace) -> None:
     paths = files.PathList(images.list_images(args.input, "--input"))
     output = args.output and files.output_file(args.output, "tags.jsonl", also=[".json"])
     have_sidecars = prediction.check_sidecars(paths, args) if args.sidecars else set()
-    model, stored = restore(args)
+    model, about, _ = restore(args)
     hidden = args.exclude_tags if "exclude_tags" in args.given else None  # not the run's own
-    chooser = prediction.Chooser(stored.about, args.threshold, args.per_tag, args.spaces, hidden)
+    chooser = prediction.Chooser(about, args.threshold, args.per_tag, args.spaces, hidden)
     samples = Samples(paths, args)
     loader = EvalLoader(samples, args, buckets=samples.buckets)
 
@@ -981,12 +971,13 @@ def predict(args: Namespace) -> None:
         if not output:
             for rows in loader.map(compute, skip=have_sidecars):
                 prediction.deliver(rows if distributed.is_main() else [], args)
-                if not args.sidecars and prediction.is_unread():
+                is_unread = distributed.all_objects(getattr(sys.stdout, "is_unread", False))[0]
+                if is_unread and not args.sidecars:  # as after `| head`
                     break
             return
         # Finished rows serve a later job on the same inputs. Their sidecars lie in one place.
         inputs = [fingerprints.of_inputs(paths, args.input), args.sidecars and paths[0].absolute()]
-        made_by = [fingerprints.of_weights(model), stored.about, chosen_for(model, args)]
+        made_by = [fingerprints.of_weights(model), about, chosen_for(model, args)]
         with Job(output, args, [*made_by, *inputs]) as job:
             prediction.deliver(job.run(loader, compute), args)
             if distributed.is_main():
@@ -995,8 +986,8 @@ def predict(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     paths = prediction.claim_export(args.output)
-    model, stored = restore(args)
-    prediction.export(model, stored.about | describe(model), paths, args)
+    model, about, _ = restore(args)
+    prediction.export(model, about | describe(model), paths, args)
 
 
 def main() -> None:

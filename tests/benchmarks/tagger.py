@@ -94,7 +94,7 @@ def mean_average_precision():
     print(f"largest difference in a class's AP: {np.nanmax(abs(ours - theirs)):.1e}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         peak = fresh.submit(peak_gigabytes, 40960).result()
-    print(f"peak memory of a process that scores 40,960 x 12,547: {peak:.2f} GB (target 1.5)")
+    print(f"peak memory of a process that scores 40,960 x 12,547: {peak:.2f} GB")
 
 
 def coverage():

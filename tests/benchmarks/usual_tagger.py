@@ -26,8 +26,7 @@ class Photos(Dataset):
         return len(self.labels.paths)
 
     def __getitem__(self, index):
-        tags = torch.zeros(len(self.labels.tags))
-        tags[self.labels[index].tolist()] = 1
+        tags = torch.from_numpy(self.labels.multi_hot(index)).float()
         return self.transform(Image.open(self.labels.paths[index]).convert("RGB")), tags
 
 

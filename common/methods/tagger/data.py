@@ -1,5 +1,6 @@
 """A tagged image set: its vocabulary, and its training, validation and test labels."""
 
+import functools
 import itertools
 import os
 from argparse import Namespace
@@ -51,12 +52,9 @@ class Labels:
         self.offsets = np.cumsum([0, *map(len, rows)])
         self.indices = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
 
-    def __getitem__(self, image: int) -> np.ndarray:
-        return self.indices[self.offsets[image] : self.offsets[image + 1]]
-
     def multi_hot(self, image: int) -> np.ndarray:
         row = np.zeros(len(self.tags), bool)
-        row[self[image]] = True
+        row[self.indices[self.offsets[image] : self.offsets[image + 1]]] = True
         return row
 
     def counts(self) -> np.ndarray:
@@ -110,10 +108,6 @@ class Sets(NamedTuple):
     test: Labels | None
     seen: dict[str, Any]  # for `Run`
 
-    def describe(self) -> dict[str, int | str]:
-        test = self.test.describe() if self.test else {}
-        return self.train.describe() | self.val.describe() | test
-
 
 def read_training_data(
     args: Namespace, all_tags: list[str] | None, old: Sequence[str] = ()
@@ -134,14 +128,11 @@ def read_training_data(
     is_wanted = args.num_classes in (None, len(tags), len(all_tags))
     refuse_if(not is_wanted, f"--num_classes: --class_map or --ckpt has {len(all_tags)} tags")
 
-    sets = Sets(Labels(train, tags, all_tags, args), Labels(val, tags, all_tags, args), None, seen)
-    if any(record.tags for record in test.records):
-        sets = sets._replace(test=Labels(test, tags, all_tags, args))
-    elif test.records:
+    scores_test = any(record.tags for record in test.records)
+    if test.records and not scores_test:
         log.info("the test images have no tags, so they cannot be scored")
-    sizes = f"{len(sets.train.paths)} training images, {len(sets.val.paths)} validation images"
-    log.info(f"{sizes}, {len(tags)} tags")
-    return sets
+    labels = functools.partial(Labels, tags=tags, all_tags=all_tags, args=args)
+    return Sets(labels(train), labels(val), labels(test) if scores_test else None, seen)
 
 
 def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:
@@ -314,12 +305,6 @@ def listed_names(words: Iterable[str | Path]) -> list[str]:
 def without(tags: Iterable[str], excluded: Iterable[str]) -> list[str]:
     keys = set(map(tag_key, excluded))
     return [tag for tag in tags if tag_key(tag) not in keys]
-
-
-def never_named(tags: Iterable[str], labels: Labels) -> list[str]:
-    """Those of `tags` that `labels` know, but give to no image."""
-    absent = [labels.tags[place] for place in np.flatnonzero(labels.counts() == 0)]
-    return without(absent, without(absent, tags))
 
 
 def warn_of_unknown(excluded: Iterable[str], tags: Iterable[str]) -> None:

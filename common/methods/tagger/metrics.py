@@ -6,6 +6,7 @@ negatives against them, and the counts are summed.
 """
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -16,8 +17,7 @@ from torch import Tensor
 from common import distributed, meters
 from common.errors import RunError, refuse_if
 
-MOST = 1000  # suspect labels that are kept over all tags
-PER_TAG = 3  # and false positives that are kept for each tag
+MOST = 1000  # suspect labels that are kept
 _GRID = np.arange(1, 100) / 100  # the probabilities tried as one threshold for all tags
 _CHUNK = 2048  # images sorted at a time
 _UNFITTED = 2  # the part of the images that no threshold is fitted on; 0 and 1 are the halves
@@ -42,7 +42,7 @@ class TagScores:
     f1: np.ndarray
     best_f1: np.ndarray  # at each tag's own best threshold
     best_threshold: np.ndarray
-    cells: np.ndarray  # not by tag: all positives, and the negatives that score highest
+    cells: np.ndarray  # not by tag: all positives, and the MOST highest negatives
     choices: np.ndarray  # for a model that gives one class: each image's true class, and the given
 
 
@@ -68,7 +68,6 @@ class Scorer:
         self._positives = [np.empty(0, _CELL)]
         self._negatives = [tempfile.SpooledTemporaryFile(2**27) for _ in range(3)]  # noqa: SIM115
         self._highest = np.empty(0, _CELL)  # of the negatives
-        self._floors = np.full(num_tags, -np.inf, np.float32)  # the least logit that can join them
 
     def add(self, logits: Tensor, targets: Tensor, index: Tensor) -> None:
         """`logits` and `targets` are [B, tags], and `index` [B] has their places in the set."""
@@ -86,24 +85,11 @@ class Scorer:
         if not self._multi_label:  # an image with no class of the model's has the true class -1
             true = np.where(labels.any(1), np.where(labels, values, -np.inf).argmax(1), -1)
             self._choices.append(np.stack([true, values.argmax(1)], axis=1))
-        self._highest = np.append(self._highest, cells(~labels & (values >= self._floors)))
-        if len(self._highest) > 2 * (MOST + PER_TAG * self._num_tags):
-            self._prune()
+        floor = self._highest["logit"][-1] if len(self._highest) == MOST else -np.inf
+        self._highest = _highest_of([self._highest, cells(~labels & (values >= floor))])
         values[labels] = -np.inf
         for row, part in zip(values, self._parts[images], strict=True):
             self._negatives[part].write(row.data)
-
-    def _prune(self) -> None:
-        """Keep the MOST highest negatives, and the PER_TAG highest of each tag."""
-        cells = self._highest
-        cells = cells[np.lexsort((cells["tag"], cells["image"], -cells["logit"]))]
-        by_tag = np.argsort(cells["tag"], kind="stable")
-        tags = cells["tag"][by_tag]
-        place_in_tag = np.empty(len(cells), int)
-        place_in_tag[by_tag] = np.arange(len(cells)) - tags.searchsorted(tags)
-        self._highest = cells[(np.arange(len(cells)) < MOST) | (place_in_tag < PER_TAG)]
-        last = cells[place_in_tag == PER_TAG - 1]  # of each tag that has so many
-        self._floors[last["tag"]] = np.minimum(last["logit"], cells["logit"][MOST - 1])
 
     def compute(self, threshold: float | None = None) -> TagScores:
         """Without a `threshold`, the one that gives the best micro F1 is fitted."""
@@ -113,9 +99,8 @@ class Scorer:
             raise RunError("the model's outputs are not finite. Try --precision bf16 or fp32.")
         positives = np.concatenate(found)
         refuse_if(not len(positives), "none of the scored images that can be read has a tag")
-        positives = positives[
-            np.lexsort((positives["image"], positives["logit"], positives["tag"]))
-        ]
+        order = np.lexsort((positives["image"], positives["logit"], positives["tag"]))
+        positives = positives[order]
         tags, logits = positives["tag"], positives["logit"]
         counts = np.bincount(tags, minlength=self._num_tags)
         present = np.where(counts > 0, counts, np.nan)
@@ -126,9 +111,10 @@ class Scorer:
         grid = _GRID if threshold is None else np.union1d(_GRID, [threshold])
         with np.errstate(divide="ignore"):
             cuts = np.log(grid / (1 - grid)).astype(np.float32).clip(-1e30, 1e30)  # as logits
-        counted = [_count_negatives(file, cuts, by_tag) for file in self._negatives]
-        false = np.array([at_cuts for at_cuts, _ in counted])  # [parts, tags, grid]
-        fp = np.sum([at_positives for _, at_positives in counted], 0)  # [positives]
+        limits = [np.append(cuts, own) for own in by_tag]
+        counted = [_count_negatives(file, limits) for file in self._negatives]
+        false = np.array([[x[: len(cuts)] for x in part] for part in counted])  # [3, tags, grid]
+        fp = np.sum([np.concatenate([x[len(cuts) :] for x in part]) for part in counted], 0)
 
         # Each tag alone, with a threshold at each of its positives.
         tp = np.concatenate([len(own) - own.searchsorted(own) for own in by_tag])
@@ -143,9 +129,8 @@ class Scorer:
 
         # One threshold for all tags. Each half takes the other's.
         parts, totals = self._parts[positives["image"]], false.sum(1)
-        best = (
-            _fit(cuts, logits, totals.sum(0)) if threshold is None else grid.searchsorted(threshold)
-        )
+        best = _fit(cuts, logits, totals.sum(0))
+        best = best if threshold is None else int(grid.searchsorted(threshold))
         halves = [_fit(cuts, logits[parts == other], totals[other]) for other in (1, 0)]
         chosen = np.array([*halves, best])
         tp = np.bincount(tags, logits >= cuts[chosen][parts], self._num_tags)
@@ -167,34 +152,31 @@ class Scorer:
             f1=2 * tp / (tp + fp + present),
             best_f1=best_f1,
             best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
-            cells=np.concatenate([positives, *highest]),
+            cells=np.append(positives, _highest_of(highest)),
             choices=choices,
         )
 
 
-def _count_negatives(
-    file: IO[bytes], cuts: np.ndarray, positives: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The negatives in all ranks' `file` at or above each cut, [tags, cuts], and at or above
-    each of a tag's `positives`, in one row."""
-    at_cuts = np.zeros((len(positives), len(cuts)), np.int64)
-    ends = np.cumsum([len(own) for own in positives])
-    at_positives = np.zeros(ends[-1], np.int64)
-    by_tag = np.split(at_positives, ends[:-1])  # views
+def _highest_of(parts: Sequence[np.ndarray]) -> np.ndarray:
+    cells = np.concatenate(parts)
+    return cells[np.lexsort((cells["tag"], cells["image"], -cells["logit"]))[:MOST]]
+
+
+def _count_negatives(file: IO[bytes], limits: list[np.ndarray]) -> list[np.ndarray]:
+    """For each tag, the negatives in all ranks' `file` at or above each of its `limits`."""
+    ends = np.cumsum([len(own) for own in limits])
+    counts = np.zeros(ends[-1], np.int64)
+    by_tag = np.split(counts, ends[:-1])  # views
     with file:
         file.seek(0)
-        while data := file.read(4 * _CHUNK * len(positives)):
-            chunk = np.frombuffer(data, np.float32).reshape(-1, len(positives))
-            for start in range(0, len(positives), 64):  # a transpose that stays in the cache
+        while data := file.read(4 * _CHUNK * len(limits)):
+            chunk = np.frombuffer(data, np.float32).reshape(-1, len(limits))
+            for start in range(0, len(limits), 64):  # a transpose that stays in the cache
                 rows = chunk[:, start : start + 64].copy().T.copy()
                 rows.sort()
                 for c, row in enumerate(rows, start):
-                    at_cuts[c] += len(row) - row.searchsorted(cuts)
-                    by_tag[c] += len(row) - row.searchsorted(positives[c])
-    return (
-        distributed.all_sum(torch.from_numpy(at_cuts)).numpy(),
-        distributed.all_sum(torch.from_numpy(at_positives)).numpy(),
-    )
+                    by_tag[c] += len(row) - row.searchsorted(limits[c])
+    return np.split(distributed.all_sum(torch.from_numpy(counts)).numpy(), ends[:-1])
 
 
 def _fit(cuts: np.ndarray, positives: np.ndarray, false: np.ndarray) -> int:
@@ -228,10 +210,8 @@ def _map_interval(
     mean = np.average(precision, weights=weights)
     others = tp - 1 + fp
     modest = np.average(np.where(others, (tp - 1) / np.maximum(others, 1), mean), weights=weights)
-    return (
-        meters.of_share("", modest * trials, trials)["_low"],
-        meters.of_share("", mean * trials, trials)["_high"],
-    )
+    low = meters.of_share("mAP", modest * trials, trials)["mAP_low"]
+    return low, meters.of_share("mAP", mean * trials, trials)["mAP_high"]
 
 
 def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
@@ -241,15 +221,12 @@ def chance_map(positives: np.ndarray, images: int) -> tuple[float, float]:
     independent, and AP as linear in whether each rank holds a positive.
     """
     counts = positives[(positives > 0) & (positives < images)].astype(float)  # [tags]
-    others = max(images - 1, 1)
-    share = (counts - 1) / others  # of positives, among the images other than one positive
+    share = (counts - 1) / (images - 1)  # of positives, among the images other than one positive
     inverse_rank = 1 / np.arange(1, images + 1)
     mean = share + (1 - share) * inverse_rank.mean()
 
     # A positive gains from its own rank, and from raising the precision of all below it.
-    below = -inverse_rank.cumsum()
-    (own_variance, covariance), (_, below_variance) = np.cov(inverse_rank, below, bias=True)
-    variance = (1 - share) ** 2 * own_variance + share**2 * below_variance
-    variance += 2 * share * (1 - share) * covariance
-    variance *= (images - counts) / (counts * others)  # of a mean of draws without replacement
+    gains = np.cov(inverse_rank, -inverse_rank.cumsum(), bias=True)  # [2, 2]
+    variance = np.einsum("it,ij,jt->t", [1 - share, share], gains, [1 - share, share])
+    variance *= (images - counts) / (counts * (images - 1))  # draws without replacement
     return 100 * float(mean.mean()), 100 * float(np.sqrt(variance.sum())) / len(counts)

@@ -59,7 +59,6 @@ class Backbone(nn.Module):
         super().__init__()
         self.net: Any
         self.spec: dict[str, Any] | None = None
-        self.statistics: dict[str, Any]  # holds the "mean" and "std" that pretrained weights expect
         if name in TRESNETS:
             bad = [side for size in sizes for side in size if side % 4 or side <= 16]
             refuse_if(bad, f"--image_size: {name} needs multiples of 4 above 16")
@@ -69,11 +68,14 @@ class Backbone(nn.Module):
             options = options | {"num_classes": 0}
             self.net = backbones.create_timm_model(timm_name, pretrained, _FLAG, **options)
             self.width: int = self.net.num_features
-            self.statistics = self.net.pretrained_cfg
             if frelu:
                 _use_frelu(self.net, as_relu=pretrained)
             elif name == "tresnet_tiny":
-                _use_silu(self.net)
+                # At ReLU's kink, rounding can switch a gradient on or off. At the tiny preset's
+                # high rate, runs on one process and on two would drift apart in twenty steps.
+                for module in list(self.net.modules()):
+                    if isinstance(getattr(module, "act", None), nn.LeakyReLU | nn.ReLU):
+                        module.act = nn.SiLU()
         else:
             options = {"num_classes": 0, "img_size": sizes[0][0]}
             if len(set(sizes)) > 1:
@@ -84,8 +86,8 @@ class Backbone(nn.Module):
             else:
                 options |= given
                 self.net, self.spec = backbones.load_backbone(name, pretrained, _FLAG, **options)
-            self.statistics = self.spec
             self._probe(name, sizes)
+        self.statistics = self.spec or self.net.pretrained_cfg  # has its weights' "mean" and "std"
 
     def forward(self, images: Tensor) -> Tensor:
         if self.class_token:
@@ -138,11 +140,3 @@ def _use_frelu(net: Any, as_relu: bool) -> None:
         elif hasattr(module, "downsample"):  # a residual block
             last = module.conv3 if hasattr(module, "conv3") else module.conv2
             module.act = FReLU(last.out_channels, as_relu)
-
-
-def _use_silu(net: Any) -> None:
-    """Use a smooth activation. At ReLU's kink, rounding can switch a gradient on or off, and at the
-    tiny preset's high rate, runs on one process and on two would drift apart in twenty steps."""
-    for module in list(net.modules()):
-        if isinstance(getattr(module, "act", None), nn.LeakyReLU | nn.ReLU):
-            module.act = nn.SiLU()

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -17,11 +16,7 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, distributed, log, resume
-from common.data import outputs, splits
-from common.data.files import PathList, output_file, together, write_atomically, write_text
-from common.data.images import IMAGE_SUFFIXES
-from common.data.label_files import find_sidecar, sidecar_text, with_spaces
-from common.data.tables import read_text
+from common.data import files, images, label_files, outputs, splits, tables
 from common.errors import UserError, refuse_if, require
 from common.methods.tagger.data import listed_names, warn_of_unknown, without
 from common.methods.tagger.transforms import bucket_size
@@ -63,7 +58,7 @@ class Chooser:
         threshold = about.get("threshold", UNFITTED) if threshold is None else float(threshold)
         self._thresholds = torch.tensor(about["thresholds"] if per_tag else [threshold] * len(tags))
         self._thresholds[[tag not in kept for tag in tags]] = torch.inf
-        self._names = [with_spaces(tag) for tag in tags] if spaces else tags
+        self._names = [label_files.with_spaces(tag) for tag in tags] if spaces else tags
 
     def choose(self, logits: Tensor) -> list[dict[str, float]]:
         """[B, tags] -> {tag: probability} for each image, the most probable first."""
@@ -84,13 +79,8 @@ def deliver(rows: Iterable[Row], args: Namespace) -> None:
             write_sidecar(Path(row["path"]), list(row["tags"]), args)
 
 
-def is_unread() -> bool:
-    """Whether nobody reads what is printed any more, as after `| head`. All ranks call this."""
-    return distributed.all_objects(getattr(sys.stdout, "is_unread", False))[0]
-
-
-def write_rows(output: Path, rows: Iterable[Row], paths: PathList) -> None:
-    with write_atomically(output) as temporary, temporary.open("w") as file:
+def write_rows(output: Path, rows: Iterable[Row], paths: files.PathList) -> None:
+    with files.write_atomically(output) as temporary, temporary.open("w") as file:
         for row in rows:
             path = paths[row["index"]]  # the input may have moved since the row was made
             file.write(json.dumps({"path": str(path), "tags": row["tags"]}) + "\n")
@@ -99,25 +89,25 @@ def write_rows(output: Path, rows: Iterable[Row], paths: PathList) -> None:
 # ------------------------------------------------------------------------------------- sidecars
 
 
-def check_sidecars(images: PathList, args: Namespace) -> set[int]:
+def check_sidecars(paths: files.PathList, args: Namespace) -> set[int]:
     """Refuse unless every sidecar is safe to write. Return the images that keep the one they have.
 
     All ranks call this.
     """
     suffix = args.sidecar_suffix
-    is_image = suffix.lower() in {*IMAGE_SUFFIXES, ".svg"}
+    is_image = suffix.lower() in {*images.IMAGE_SUFFIXES, ".svg"}
     refuse_if(is_image, f"--sidecars: a {suffix} file is an image. Give another --sidecar_suffix.")
     named = (args.output, args.class_map, args.word_vectors, args.config)
     in_use = {os.path.realpath(path) for path in named if path}
 
     def to_write(image: Path) -> Path | None:
-        sidecar = find_sidecar(image, suffix)
+        sidecar = label_files.find_sidecar(image, suffix)
         is_used = os.path.realpath(sidecar) in in_use
         refuse_if(is_used, f"--sidecars: {sidecar} is in use by another flag of this command")
         if args.sidecars == "new" and os.path.lexists(sidecar):
             return None
         outputs.check_writable(sidecar, "--sidecars")
-        text = read_text(sidecar).strip() if sidecar.exists() else ""  # it refuses other formats
+        text = tables.read_text(sidecar).strip() if sidecar.exists() else ""  # or it refuses
         refuse_if(
             args.sidecars == "append" and _OTHER_FORM.match(text),
             f"--sidecars append: {sidecar} does not list its tags between commas or on lines, so "
@@ -125,10 +115,10 @@ def check_sidecars(images: PathList, args: Namespace) -> set[int]:
         )
         return sidecar
 
-    sidecars = distributed.shared_map(to_write, images)
+    sidecars = distributed.shared_map(to_write, paths)
     written = set(sidecars) - {None}
     served: dict[Path | None, Path] = {}
-    for image, own in zip(images, sidecars, strict=True):
+    for image, own in zip(paths, sidecars, strict=True):
         # Once a.txt is written, it serves a.png too, even if that has a.png.txt.
         for sidecar in {own, image.with_suffix(suffix)} & written:
             other = served.setdefault(sidecar, image)
@@ -141,11 +131,11 @@ def check_sidecars(images: PathList, args: Namespace) -> set[int]:
 
 def write_sidecar(image: Path, tags: Sequence[str], args: Namespace) -> None:
     """Doing this twice changes nothing more, so a stopped job may repeat it."""
-    sidecar = find_sidecar(image, args.sidecar_suffix)
+    sidecar = label_files.find_sidecar(image, args.sidecar_suffix)
     if args.sidecars == "new" and os.path.lexists(sidecar):
         return
-    appends = args.sidecars == "append" and sidecar.exists()
-    write_text(sidecar, sidecar_text(tags, read_text(sidecar) if appends else ""))
+    old = tables.read_text(sidecar) if args.sidecars == "append" and sidecar.exists() else ""
+    files.write_text(sidecar, label_files.sidecar_text(tags, old))
 
 
 # --------------------------------------------------------------------------------------- export
@@ -153,7 +143,7 @@ def write_sidecar(image: Path, tags: Sequence[str], args: Namespace) -> None:
 
 def claim_export(output: str) -> dict[str, Path]:
     """The files to export, by suffix: all three in a folder, or one model with its tags."""
-    path = output_file(output, "model.safetensors", also=[".onnx"])
+    path = files.output_file(output, "model.safetensors", also=[".onnx"])
     if path == Path(output):
         paths = [path, path.with_suffix(".tags.txt")]
     else:
@@ -163,13 +153,13 @@ def claim_export(output: str) -> dict[str, Path]:
 
 
 def export(model: Any, about: dict[str, Any], paths: dict[str, Path], args: Namespace) -> None:
-    with together():
-        write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
+    with files.together():
+        files.write_text(paths[".txt"], "\n".join(about["tags"]) + "\n")
         if path := paths.get(".safetensors"):
             fields = {"args": resume.stored_args(args), "seen": splits.seen_by(args.checkpoint)}
             checkpoint.save_safetensors(path, model.state_dict(), about=about, **fields)
         if path := paths.get(".onnx"):
-            with write_atomically(path) as temporary:
+            with files.write_atomically(path) as temporary:
                 temporary.write_bytes(_as_onnx(model.cpu(), about, args))
     log.info(f"wrote {', '.join(map(str, paths.values()))}")
 

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import precision
-from common.cache import cache_folder
+from common import cache, precision, row_cache
 from common.data import fingerprints
 from common.errors import Unreadable
 from common.loader import EvalLoader
-from common.row_cache import RowCache
 
 _MOST_BYTES = 16e9  # for the training set
 
@@ -35,8 +33,8 @@ class Tokens:
         backbone = [weights, model.backbone.spec, model.mean.tolist(), model.std.tolist()]
         made_in = precision.chosen_for(model, args)
         identity = [self.labels.hashes, backbone, side, made_in, samples.white]
-        folder = cache_folder("features", args.cache_dir)
-        self.rows = RowCache(folder, _row_type(model, side, dtype), identity, [type(model)])
+        folder, row = cache.cache_folder("features", args.cache_dir), _row_type(model, side, dtype)
+        self.rows = row_cache.RowCache(folder, row, identity, [type(model)])
         with precision.evaluating(model, args):
             loader = EvalLoader(samples, args, batch_size=8)  # small batches are faster on a CPU
             self.rows.fill(loader, lambda batch: model.tokens(batch["image"]).float())

@@ -11,9 +11,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from common import distributed, log
-from common.data.files import PathList
-from common.data.images import read_size
-from common.data.tables import read_json
+from common.data import files, images, tables
 from common.errors import Unreadable, refuse_if, some
 
 # -------------------------------------------------------------------------------------- buckets
@@ -32,9 +30,10 @@ def area_size(size: Size, side: int, grid: int = 8) -> Size:
     return max(grid, new_width // grid * grid), max(grid, new_height // grid * grid)
 
 
-def bucket_size(size: Size, side: int) -> Size:
-    grid = 32 if side >= 256 else 8  # a coarse grid means few shapes to pad, tune and compile for
-    return area_size(_capped(size), side, grid)
+def bucket_size(size: Size, side: int, grid: int | None = None) -> Size:
+    grid = grid or (32 if side >= 256 else 8)  # a coarse one means few shapes to tune and compile
+    width, height = size
+    return area_size((min(width, _MAX_RATIO * height), min(height, _MAX_RATIO * width)), side, grid)
 
 
 def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
@@ -46,7 +45,7 @@ def fit(image: Image.Image, size: Size, side: int) -> Image.Image:
     return image.resize(resized, Image.Resampling.BICUBIC).crop((0, 0, *size))
 
 
-def build_buckets(paths: PathList | list[Any], side: int, at_least: int = 1) -> Buckets:
+def build_buckets(paths: files.PathList | list[Any], side: int, at_least: int = 1) -> Buckets:
     """Group images by aspect ratio. A bucket of fewer than `at_least` joins its nearest."""
     if isinstance(paths, list):  # from a user's program, whose ranks may each have their own
         sizes = [_size_of(image) for image in paths]
@@ -56,19 +55,17 @@ def build_buckets(paths: PathList | list[Any], side: int, at_least: int = 1) -> 
     usual = statistics.mode([size for size in sizes if size] or [(1, 1)])
     for index, size in enumerate(sizes):  # an unreadable file joins readable ones, to be replaced
         members[bucket_size(size or usual, side)].append(index)
-    while len(members) > 1:
+    while len(members) > 1 and min(map(len, members.values())) < at_least:
         rarest = min(members, key=lambda size: (len(members[size]), size))
-        if len(members[rarest]) >= at_least:
-            break
         indices = members.pop(rarest)
         nearest = min(members, key=lambda size: abs(_log_ratio(size) - _log_ratio(rarest)))
         members[nearest] += indices
     return [(size, np.sort(members[size])) for size in sorted(members)]
 
 
-def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
+def read_buckets(file: str | Path, paths: files.PathList, side: int) -> Buckets:
     """Read {"any key": [id, ...]}, where an id is an image's file name, with or without suffix."""
-    groups = read_json(file)
+    groups = tables.read_json(file)
     is_valid = isinstance(groups, dict) and all(isinstance(ids, list) for ids in groups.values())
     refuse_if(not is_valid, f'--arb: {file} should be an object like {{"wide": [1006, 7], ...}}')
     bucket_of = {str(name): key for key, ids in groups.items() for name in ids}
@@ -82,20 +79,15 @@ def read_buckets(file: str | Path, paths: PathList, side: int) -> Buckets:
     for indices in members.values():  # each takes the median ratio of its first images
         first = [_size_of(paths[index]) for index in indices[:51]]
         sizes = sorted(filter(None, first), key=_log_ratio) or [(1, 1)]
-        buckets.append((area_size(_capped(sizes[len(sizes) // 2]), side), np.array(indices)))
+        buckets.append((bucket_size(sizes[len(sizes) // 2], side, grid=8), np.array(indices)))
     return buckets
 
 
 def _size_of(image: Any) -> Size | None:
     try:
-        return read_size(image)
+        return images.read_size(image)
     except Unreadable:
         return None  # the loader will name and count this file
-
-
-def _capped(size: Size) -> Size:
-    width, height = size
-    return min(width, _MAX_RATIO * height), min(height, _MAX_RATIO * width)
 
 
 def _log_ratio(size: Size) -> float:
@@ -132,22 +124,18 @@ def _two_of(names: list[str], image: Image.Image, rng: np.random.Generator) -> I
     return image
 
 
-def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+def _affine(image: Image.Image, shear: Any = (0, 0), right: int = 0, down: int = 0) -> Image.Image:
+    matrix = (1, shear[0], -right, shear[1], 1, -down)
     return image.transform(image.size, Image.Transform.AFFINE, matrix)
-
-
-def _translate(image: Image.Image, right: float = 0, down: float = 0) -> Image.Image:
-    """Move by these shares of the width and the height."""
-    return _affine(image, 1, 0, -int(right * image.width), 0, 1, -int(down * image.height))
 
 
 # ML-Danbooru's weak RandAugment (arXiv:1909.13719): small ranges, and no Color or Solarize.
 OPERATIONS = {  # each takes an image and a level from -1 to 1
     "Identity": lambda image, level: image,
-    "ShearX": lambda image, level: _affine(image, 1, 0.1 * level, 0, 0, 1, 0),
-    "ShearY": lambda image, level: _affine(image, 1, 0, 0, 0.1 * level, 1, 0),
-    "TranslateX": lambda image, level: _translate(image, right=0.1 * level),
-    "TranslateY": lambda image, level: _translate(image, down=0.1 * level),
+    "ShearX": lambda image, level: _affine(image, shear=(0.1 * level, 0)),
+    "ShearY": lambda image, level: _affine(image, shear=(0, 0.1 * level)),
+    "TranslateX": lambda image, level: _affine(image, right=int(0.1 * level * image.width)),
+    "TranslateY": lambda image, level: _affine(image, down=int(0.1 * level * image.height)),
     "Rotate": lambda image, level: image.rotate(8 * level),
     "Brightness": lambda image, level: ImageEnhance.Brightness(image).enhance(1 + 0.1 * level),
     "Contrast": lambda image, level: ImageEnhance.Contrast(image).enhance(1 + 0.1 * level),

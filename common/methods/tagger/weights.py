@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import checkpoint, flags, log
-from common.backbones import fit_positions, name_or_path
+from common import backbones, checkpoint, flags, log
 from common.data.label_files import tag_key, with_spaces
 from common.data.tables import read_lines
 from common.errors import UserError, refuse_if, some
@@ -21,6 +20,7 @@ from common.methods.tagger import published
 from common.methods.tagger.data import read_vocabulary, without
 from common.words import ImageText
 
+_Weights = dict[str, Tensor]
 _GROUPS = {"head.queries", "head.weight", "head.slots"}  # what places the tags in an ML-Decoder
 _SHARED = ("backbone.", "head.decoder.", "head.norm", "head.projection")  # have no row for each tag
 _ANYTHING = ["animal", "plant", "person", "face", "building", "vehicle", "machine", "tool"]
@@ -32,37 +32,36 @@ class Stored:
 
     `about` is what our files say of their model: tags, backbone, normalisation and thresholds.
     `sets` holds the "live" weights, the "ema" or both, and `chosen` are the model's own.
+    A model that `is_tuned` from it may have other tags, and another backbone.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = checkpoint.find(path)
+    def __init__(self, path: str | Path, is_tuned: bool = False) -> None:
+        self.path, self.is_tuned = checkpoint.find(path), is_tuned
         saved = checkpoint.load(self.path)
         self.about: dict[str, Any] = saved.get("about", {})
         self.flags: dict[str, Any] = saved["args"] if self.about else {}
         read = checkpoint.weights_in if self.about else published.translate
-        choice = self.about.get("weights", "live")
-        if saved.get("ema"):
-            self.sets = {"live": read(saved), "ema": read(saved["ema"])}
-        else:
-            self.sets = {choice: read(saved)}
-        if "ema" in self.sets and not self.about:  # a published EMA skips BatchNorm
-            live = self.sets["live"]
-            self.sets["ema"] |= {name: live[name] for name in live if ".running_" in name}
+        choice, own, ema = self.about.get("weights", "live"), read(saved), saved.get("ema")
+        self.sets = {"live": own, "ema": read(ema)} if ema else {choice: own}
+        if ema and not self.about:  # a published EMA skips BatchNorm
+            self.sets["ema"] |= {name: own[name] for name in own if ".running_" in name}
         self.chosen = self.sets[choice]
         self.known: list[str] = self.about.get("tags", [])  # a published file names no tags
-        self.shape = (1, 1)  # groups, and tags a group
-        if self.about and self.chosen.keys() >= _GROUPS:
-            groups, _, per_group = self.chosen["head.weight"].shape
-            self.shape = (groups, per_group)
+        has_groups = self.about and self.chosen.keys() >= _GROUPS  # G groups of K tags
+        self.shape: Any = self.chosen["head.weight"].shape[::2] if has_groups else (1, 1)
+
+    def load_into(self, module: nn.Module, which: str, prefix: str = "") -> None:
+        """The "live" or "ema" weights, or else the only ones, whose names start with `prefix`."""
+        found = self.sets.get(which, self.chosen).items()
+        own = {name.removeprefix(prefix): x for name, x in found if name.startswith(prefix)}
+        checkpoint.load_weights(module, own, self.path)
 
     def has_backbone_of(self, args: Namespace) -> bool:
-        """Only fine-tuning can change the backbone. Elsewhere, another path is a moved source."""
+        """Except in fine-tuning, another path is a source that has moved."""
         is_same = self.flags.get("model_name") == args.model_name
-        if args.mode == "train" and args.model_path and not args.resume_from:
-            return is_same
-        if self.about.get("backbone") and not is_same:
+        if self.about.get("backbone") and not (is_same or self.is_tuned):
             log.warn(f"--model_name has no effect: {self.path} holds its own backbone")
-        return bool(self.about)
+        return is_same if self.is_tuned else bool(self.about)
 
     def tags(self, class_map: str | None = None) -> tuple[list[str], list[str]]:
         """The outputs' names, and those with the excluded tags, in the order of the class numbers.
@@ -98,15 +97,6 @@ class Stored:
             self.about["tags"], self.about["all_tags"] = self.tags(class_map)
 
 
-class Untrained(Stored):
-    """Stands in for the file of a model that has only the names in --class_map."""
-
-    def __init__(self, args: Namespace) -> None:
-        self.sets = {}
-        self.about = {"tags": read_vocabulary(args.class_map), "weights": "live", "fitted_on": ""}
-        self.about.update(multi_label=args.multi_label is not False, threshold=0.3)  # best on COCO
-
-
 def fixed_tags(start: Stored | None, args: Namespace) -> list[str] | None:
     """The tags of --ckpt, or those of a resumed run whose --class_map is gone, excluded or not."""
     if start and args.resume_from and args.class_map and not Path(args.class_map).exists():
@@ -121,13 +111,6 @@ def fixed_tags(start: Stored | None, args: Namespace) -> list[str] | None:
     return all_tags
 
 
-def load_backbone(model: Any, start: Stored) -> None:
-    """A resumed run's, whose tokens may be needed before `Run` has restored the rest."""
-    live = start.sets["live"]
-    own = {name.removeprefix("backbone."): live[name] for name in live if name[:9] == "backbone."}
-    checkpoint.load_weights(model.backbone, own, start.path)
-
-
 # ---------------------------------------------------------------------------------- fine-tuning
 
 
@@ -138,7 +121,7 @@ def start_from(model: Any, start: Stored) -> None:
     own, old = model.state_dict(), dict(start.chosen)  # `own` shares the model's memory
     table, stem = "backbone.net.pos_embed", "backbone.net.patch_embed.proj.weight"
     if {table, stem} <= own.keys() & old.keys() and own[stem].shape == old[stem].shape:
-        old[table] = fit_positions(old[table], model.backbone.net)  # for another image size
+        old[table] = backbones.fit_positions(old[table], model.backbone.net)  # for another size
     if ("head.names" in own) != ("head.names" in old):  # beside names, a probe only corrects them
         old.pop("head.weight", None)
 
@@ -171,9 +154,7 @@ def start_from(model: Any, start: Stored) -> None:
         log.warn(f"{len(fresh)} tensors start afresh: {some(fresh)}")
 
 
-def _keep_groups(
-    own: dict[str, Tensor], old: dict[str, Tensor], now: list[int], before: list[int]
-) -> None:
+def _keep_groups(own: _Weights, old: _Weights, now: list[int], before: list[int]) -> None:
     """In an ML-Decoder head, a known tag stays in its group and column. New ones take free slots.
 
     `now` and `before` are the known tags' places in the new and the old vocabulary.
@@ -202,8 +183,7 @@ def _keep_groups(
 
 def names_of(start: Stored | None, tags: list[str], args: Namespace) -> tuple[Tensor, Tensor]:
     """`embed_names` for --use_names. Only tags that `start` lacks need the text tower."""
-    is_tuned = args.mode == "train" and args.model_path and not args.resume_from
-    if start and "head.names" in start.chosen and (tags == start.known or not is_tuned):
+    if start and "head.names" in start.chosen and (tags == start.known or not start.is_tuned):
         return start.chosen["head.names"].clone(), start.chosen["head.projection"].clone()
     return embed_names(args.model_name, "--use_names", tags)
 
@@ -221,7 +201,7 @@ def embed_names(source: str, flag: str, tags: Sequence[str]) -> tuple[Tensor, Te
 def file_or_model(text: str) -> str:
     """The type of --word_vectors. A model's name has an owner, and no file's suffix."""
     is_file = "/" not in text or Path(text).suffix[1:].isalpha()
-    return flags.path(text) if is_file else name_or_path(text)
+    return flags.path(text) if is_file else backbones.name_or_path(text)
 
 
 def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:

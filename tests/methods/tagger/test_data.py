@@ -18,7 +18,8 @@ def read(tmp_path):
             (tmp_path / f"{number}.txt").write_text(text)
         args = flags(f"--imgs_train {tmp_path} --imgs_val {tmp_path} --allow_overlap {options}")
         labels = read_training_data(args, None).train
-        return labels.tags, [labels[image].tolist() for image in range(len(labels.paths))]
+        rows = map(labels.multi_hot, range(len(labels.paths)))
+        return labels.tags, [row.nonzero()[0].tolist() for row in rows]
 
     return read
 

@@ -39,7 +39,7 @@ def test_class_maps_name_class_ids(write, tmp_path, name, text):
     argv = ["--label_train", labels, "--label_val", labels, "--class_map", str(tmp_path / name)]
     train = training_sets(argv).train
     assert train.tags == ["sky", "dog"]
-    assert [train[i].tolist() for i in range(3)] == [[1], [0, 1], [0]]
+    assert [train.multi_hot(i).nonzero()[0].tolist() for i in range(3)] == [[1], [0, 1], [0]]
 
 
 def test_a_class_map_with_a_gap_is_refused(tmp_path):

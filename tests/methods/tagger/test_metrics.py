@@ -1,3 +1,6 @@
+from argparse import Namespace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -138,15 +141,26 @@ def test_the_suspects_equal_a_full_sort_and_few_negatives_are_kept(digits, batch
     logits = (rng.normal(size=(600, 40)) + np.linspace(-4, 2, 40)).round(digits).astype(np.float32)
     labels = rng.random(logits.shape) < 0.2
     cells, found_margins = report.suspects(score(logits, labels, 0.7, batch))
-    assert np.count_nonzero(~cells["label"]) <= 2 * (metrics.MOST + 40 * metrics.PER_TAG)
+    assert np.count_nonzero(~cells["label"]) == metrics.MOST
 
     margins = np.where(labels, -1, 1) * (logits - np.log(0.7 / (1 - 0.7)))
     order = np.argsort(-margins.ravel(), kind="stable")
     found = cells["image"] * 40 + cells["tag"]
     assert found[: metrics.MOST].tolist() == order[: metrics.MOST].tolist()
     assert found_margins == pytest.approx(margins.flat[found])
-    for tag in range(40):
-        for label in (False, True):
-            expected = order[(order % 40 == tag) & (labels.flat[order] == label)]
-            own = found[(cells["tag"] == tag) & (cells["label"] == label)]
-            assert own[: metrics.PER_TAG].tolist() == expected[: metrics.PER_TAG].tolist()
+    assert sorted(found[cells["label"]]) == np.flatnonzero(labels).tolist()
+
+
+def test_the_report_shows_the_weakest_tags_first_and_no_mistake_of_a_perfect_one():
+    # All three are missed at this threshold. The last is ranked perfectly, and "none" has no AP.
+    logits = np.float32([[-3, 0, -1, -1], [-2, 0, -2, -3], [-1, 0, -3, -2]])
+    labels = np.array([[1, 0, 0, 1], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
+    scores, tags = score(logits, labels, 0.9), ["bad", "none", "fair", "perfect"]
+    assert [row["tag"] for row in report.tag_rows(tags, scores)] == ["bad", "fair", "perfect"]
+
+    def load(index, rng):
+        return {"image": torch.zeros(3, 8, 8, dtype=torch.uint8), "tags": labels[index]}
+
+    val = Namespace(labels=Namespace(tags=tags, paths=[Path("a.png")] * 3), load=load)
+    notes = [picture.caption.splitlines()[0] for picture in report.mistakes(val, scores)]
+    assert notes == ["missed bad 0.05", "missed fair 0.12"]

@@ -36,9 +36,11 @@ def test_it_learns_and_reports(trained):
     assert len(losses) >= 20 and np.mean(losses[-5:]) < np.mean(losses[:5])
     assert column(trained, "val/mAP")[-1] > column(trained, "val/mAP_prior")[-1]
     page = (trained / "report.html").read_text()
-    assert "true: " in page and "&lt;b&gt;green" in page and "<b>" not in page
+    assert "true: " in page and "&lt;b&gt;green" in page and "<b>green" not in page
     assert "'=blue_ish" in (trained / "per_tag.csv").read_text()
-    assert "'=blue_ish" in (trained / "suspect_labels.csv").read_text() and "Worst tags" in page
+    assert "'=blue_ish" in (trained / "suspect_labels.csv").read_text()
+    assert "the weakest first" in page and "training images" in page and "tresnet_tiny" in page
+    assert re.search(r"val/mAP [\d.]+ \(.* to .*\), against [\d.]+ for random scores", page)
     assert "learned nothing" not in page
     first = read_rows(trained)[0]
     assert first["step"] == 0 and "val/mAP" in first
