@@ -52,18 +52,14 @@ def add_shared(parser: Any, length: str) -> None:
     add("--mode", "train", "what to do", choices=parser.modes)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="fixed")
-    preset = (
-        "the recipe; by default, as suits the data. Values in [] are those of paper, then of small"
-    )
+    preset = "the recipe, by default as suits the data. In [] are the values of paper and small"
     add("--preset", None, preset, choices=parser.presets)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; repeat a command to continue its run", type=path)
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
     add("--stop_after", None, "save and exit once this step is done", type=positive_int)
     add = parser.group("what to do", kind="action", modes=others)
-    add(
-        "--checkpoint", None, "the model to use: a run folder, a checkpoint or an export", type=path
-    )
+    add("--checkpoint", None, "the model: a run folder, a checkpoint or an export", type=path)
     add("--output", None, "a folder for the results, or their one file", type=path)
     add = parser.group("what to do", kind="action", modes=["predict", "search"])
     add("--input", None, "what to predict on; see the commands above")
