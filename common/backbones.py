@@ -11,7 +11,7 @@ import json
 import math
 import os
 import re
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,7 @@ CLIP = "vit_base_patch32_clip_quickgelu_224.openai"  # the same, with CLIP's lay
 _OPEN_CLIP = "open_clip_config.json"
 _VIT_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers")
 _VIT_NAMES = {  # patterns in the published keys, and timm's spellings
-    r"^(vit|dinov2|dinov2_with_registers)\.": "",
-    r"^embeddings\.": "",
+    r"^((vit|dinov2|dinov2_with_registers)\.)?(embeddings\.)?": "",
     r"^patch_embeddings\.projection": "patch_embed.proj",
     r"^position_embeddings": "pos_embed",
     r"^register_tokens": "reg_token",
@@ -180,13 +179,36 @@ def fit_positions(table: Tensor, net: Any, antialias: bool = True) -> Tensor:
 
 
 def model_path(source: str, flag: str, with_weights: bool = True) -> Path:
-    """The file or folder that `source` names. A Hugging Face model is downloaded into its cache."""
+    """The file or folder that `source` names. A Hugging Face model is downloaded into its cache:
+    only data files, never code. A tokeniser's come with the weights."""
     source = name_or_path(source)
-    if not os.path.isabs(source):
-        with distributed.main_first():  # one download, not one a rank
-            return _download(source, flag, with_weights)
-    refuse_if(not os.path.exists(source), f"{flag}: {source}: no such file or folder")
-    return Path(source)
+    if os.path.isabs(source):
+        refuse_if(not os.path.exists(source), f"{flag}: {source}: no such file or folder")
+        return Path(source)
+    from huggingface_hub import snapshot_download, utils
+
+    class Bar(utils.tqdm):
+        """Shows only bytes that arrive. The hub's own bars also count the files that are cached."""
+
+        def __init__(self, *items: Any, **options: Any) -> None:
+            super().__init__(*items, **options | {"leave": False, "disable": False})
+            bars.callback(self.close)  # the hub leaves that to the garbage collector
+
+        def display(self, *text: Any, **place: Any) -> Any:
+            return self.unit == "B" and self.n and super().display(*text, **place)
+
+    name, _, revision = source.partition("@")
+    fetch = functools.partial(snapshot_download, name, revision=revision or None, tqdm_class=Bar)
+    weights = ["*model*.safetensors", "*.model", "merges.txt"] if with_weights else []
+    with distributed.main_first(), ExitStack() as bars:  # one download, not one a rank
+        try:
+            folder = Path(fetch(allow_patterns=["*.json", *weights]))
+            if with_weights and not any(folder.glob("*.safetensors")):
+                fetch(allow_patterns=["*model*.bin"])
+        except Exception as error:  # the hub's client raises many kinds, with no common base
+            problem = "is no file or folder here, and cannot be fetched from Hugging Face"
+            raise UserError(f"{flag}: {source} {problem}: {error}") from error
+    return folder
 
 
 def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) -> Any:
@@ -218,7 +240,7 @@ def _from_timm(name: str, pretrained: bool, flag: str, options: dict[str, Any]) 
     config = net.pretrained_cfg
     if ":" in name:  # its architecture is in a config file, which a checkpoint must do without
         scheme, _, place = name.partition(":")
-        folder = Path(place) if scheme == "local-dir" else _download(place, flag, False)
+        folder = Path(place) if scheme == "local-dir" else model_path(place, flag, False)
         stated = read_json(folder / "config.json")
         name = stated["architecture"]
         options = {"num_classes": net.num_classes, **stated.get("model_args", {}), **options}
@@ -291,15 +313,9 @@ def _from_ours(path: Path, pretrained: bool, flag: str, options: dict[str, Any])
     spec = _STATS | spec | {name: about[name] for name in _STATS if name in about}
     spec["options"] = spec["options"] | {"num_classes": 0} | options
     net = build_backbone(spec, flag)
-    if pretrained:
-        weights = _our_weights(saved, path)
-        if "pos_embed" in weights:
-            weights["pos_embed"] = fit_positions(weights["pos_embed"], net)
-        checkpoint.load_weights(net, weights, path)
-    return net, spec
+    if not pretrained:
+        return net, spec
 
-
-def _our_weights(saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
     uses_ema = saved.get("about", {}).get("weights") == "ema" and "ema" in saved
     weights = checkpoint.weights_in(saved["ema"] if uses_ema else saved)
     for prefix in ("backbone.net.", "tower.net."):
@@ -309,28 +325,13 @@ def _our_weights(saved: dict[str, Any], path: Path) -> dict[str, Tensor]:
         weights.pop(name, None)
     if added := [name for name in weights if name.startswith("added.")]:
         log.warn(f"{path}: an edited script added {some(added)}, which are no part of timm's model")
-    return {name: value for name, value in weights.items() if name not in added}
+    if "pos_embed" in weights:
+        weights["pos_embed"] = fit_positions(weights["pos_embed"], net)
+    checkpoint.load_weights(net, {key: x for key, x in weights.items() if key not in added}, path)
+    return net, spec
 
 
 # ------------------------------------------------------------------------------------- Hugging Face
-
-
-def _download(name: str, flag: str, with_weights: bool) -> Path:
-    """The model's folder in the hub's cache. Only data files are fetched, never code. A
-    tokeniser's come with the weights."""
-    from huggingface_hub import snapshot_download
-
-    repository, _, revision = name.partition("@")
-    fetch = functools.partial(snapshot_download, repository, revision=revision or None)
-    try:
-        weights = ["*model*.safetensors", "*.model", "merges.txt"] if with_weights else []
-        folder = Path(fetch(allow_patterns=["*.json", *weights]))
-        if with_weights and not any(folder.glob("*.safetensors")):
-            fetch(allow_patterns=["*model*.bin"])
-    except Exception as error:  # the hub's client raises many kinds, with no common base
-        problem = "is no file or folder here, and cannot be fetched from Hugging Face"
-        raise UserError(f"{flag}: {name} {problem}: {error}") from error
-    return folder
 
 
 def _read_spec(folder: Path, flag: str, options: dict[str, Any]) -> _Spec:
@@ -432,6 +433,8 @@ def _image_config(folder: Path, flag: str) -> dict[str, Any]:
 
 def from_transformers(kind: Any, source: str | Path, flag: str, **options: Any) -> Any:
     """`kind.from_pretrained`, which by itself would fill missing weights with random ones."""
+    # No "Loading weights" bar. The public switch would also hide the progress of downloads.
+    require("transformers.utils.logging", flag)._tqdm_active = False  # type: ignore[attr-defined]
     try:
         model, report = kind.from_pretrained(source, output_loading_info=True, **options)
     except Exception as error:  # one kind for each format of weights

@@ -1,5 +1,6 @@
 """The backward pass: loss scaling, and the check that decides whether an update happens."""
 
+import itertools
 from argparse import Namespace
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -18,24 +19,26 @@ class Backward:
         self.fp16 = precision.chosen(args) == "fp16"
         self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
         self.recomputes = getattr(args, "grad_checkpointing", False)
-        self.buffers = list(modules.buffers())
-        self.before_update = _Copy(self.buffers)
-        self.before_backward = _Copy(self.buffers)
+        buffers = list(modules.buffers())
+        dtypes = dict.fromkeys(buffer.dtype for buffer in buffers)  # one fused copy for each
+        self.buffers = [[buffer for buffer in buffers if buffer.dtype == dtype] for dtype in dtypes]
+        self.before_update = [[buffer.clone() for buffer in group] for group in self.buffers]
+        self.before_backward = [[buffer.clone() for buffer in group] for group in self.buffers]
         self.losses: list[Tensor] = []
         self.unscaled: list[Any] = []
 
     def open_update(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
             optimizer.zero_grad()
-        self.before_update.save()
+        _copy(self.buffers, to=self.before_update)
 
     def add(self, loss: Tensor) -> None:
         # Checkpointed layers run again in the backward pass; BatchNorm must not count that twice.
         if self.recomputes:
-            self.before_backward.save()
+            _copy(self.buffers, to=self.before_backward)
         self.scaler.scale(loss).backward()
         if self.recomputes:
-            self.before_backward.restore()
+            _copy(self.before_backward, to=self.buffers)
         self.losses.append(loss.detach().float())
 
     def close_update(self, optimizers: Sequence[Optimizer]) -> tuple[Tensor, Tensor, bool]:
@@ -50,8 +53,8 @@ class Backward:
         finite = (norm + loss).isfinite()
         self.losses = []
         failures = distributed.all_sum((~finite).cpu().int())  # the update's one read of the device
-        if failures:
-            self.before_update.restore()  # the forward pass may have put NaN into BatchNorm
+        if failures:  # the forward pass may have put NaN into BatchNorm
+            _copy(self.before_update, to=self.buffers)
         return loss, norm, not failures
 
     def adjust_scale(self) -> None:
@@ -63,7 +66,7 @@ class Backward:
     def share_buffers(self) -> None:
         """Give every rank the statistics of rank 0, which are the ones that get saved."""
         if distributed.world_size() > 1:
-            for buffer in self.buffers:
+            for buffer in itertools.chain(*self.buffers):
                 shared = buffer.contiguous()
                 dist.broadcast(shared, 0)
                 buffer.copy_(shared)
@@ -76,18 +79,6 @@ class Backward:
             self.scaler.load_state_dict(state)
 
 
-class _Copy:
-    """A copy of some tensors to go back to."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        dtypes = {tensor.dtype for tensor in tensors}  # one fused copy for each
-        self.groups = [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in dtypes]
-        self.copies = [[tensor.clone() for tensor in group] for group in self.groups]
-
-    def save(self) -> None:
-        for copies, group in zip(self.copies, self.groups, strict=True):
-            torch._foreach_copy_(copies, group)
-
-    def restore(self) -> None:
-        for copies, group in zip(self.copies, self.groups, strict=True):
-            torch._foreach_copy_([tensor.data for tensor in group], copies)
+def _copy(groups: list[list[Tensor]], to: list[list[Tensor]]) -> None:
+    for sources, targets in zip(groups, to, strict=True):
+        torch._foreach_copy_([target.data for target in targets], sources)

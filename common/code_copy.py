@@ -3,6 +3,7 @@ whole of a later one."""
 
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from common import log
@@ -21,13 +22,10 @@ class CodeCopy:
     def __init__(
         self, script: str | None, run_folder: Path, resumed_folder: Path, step: int
     ) -> None:
-        last_version = _last_version(resumed_folder / "code", step)
-        stored = _read_version(last_version) if step else {}
+        last_version, stored = _last_version(resumed_folder / "code", step)
         # The script may not have imported a helper yet that it imported last time.
-        beside = _main_file().parent
-        paths = {name: beside / name for name in stored if name.parts[0] != _PACKAGE.name}
+        paths = _beside_the_program(known=stored)
         paths |= {path.relative_to(_PACKAGE.parent): path for path in _PACKAGE.rglob("*.py")}
-        paths |= _imported_from_beside()
         if script:
             paths[Path(Path(script).name)] = Path(script)
         current = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
@@ -50,8 +48,8 @@ class CodeCopy:
                 self._write(name, content)
 
     def add_late_imports(self) -> None:
-        for name, path in _imported_from_beside().items():
-            if path.is_file() and not (self.folder / name).exists():
+        for name, path in _beside_the_program().items():
+            if not (self.folder / name).exists():
                 self._write(name, path.read_bytes())
 
     def _write(self, name: Path, content: bytes) -> None:
@@ -59,32 +57,22 @@ class CodeCopy:
         (self.folder / name).write_bytes(content)
 
 
-def _last_version(code: Path, step: int) -> Path:
+def _last_version(code: Path, step: int) -> tuple[Path, dict[Path, bytes]]:
+    """The copy that led to `step`, and its files."""
     endings = [path.name.removeprefix(_LATER) for path in code.glob(f"{_LATER}*")]
     starts = [int(ending) for ending in endings if ending.isdigit() and int(ending) <= step]
-    return code / f"{_LATER}{max(starts)}" if starts else code
-
-
-def _read_version(folder: Path) -> dict[Path, bytes]:
-    names = [path.relative_to(folder) for path in folder.rglob("*.py")]
+    folder = code / f"{_LATER}{max(starts)}" if starts else code
+    names = [path.relative_to(folder) for path in folder.rglob("*.py") if step]
     own = [name for name in names if not name.parts[0].startswith(_LATER)]
-    return {name: (folder / name).read_bytes() for name in own}
+    return folder, {name: (folder / name).read_bytes() for name in own}
 
 
-def _main_file() -> Path:
-    return Path(getattr(sys.modules["__main__"], "__file__", "no file")).resolve()
-
-
-def _imported_from_beside() -> dict[Path, Path]:
-    """The program, and the modules that Python found in its folder: {path in the copy: file}."""
-    main = _main_file()
-    found = {Path(main.name): main} if main.suffix == ".py" else {}  # not an installed command
+def _beside_the_program(known: Iterable[Path] = ()) -> dict[Path, Path]:
+    """The program, and the imported or `known` modules in its folder: {path in the copy: file}."""
+    main = Path(getattr(sys.modules["__main__"], "__file__", "no file")).resolve()
     neighbours = {path.stem for path in main.parent.iterdir()} - {_PACKAGE.name}
-    for name, module in list(sys.modules.items()):
-        parts = name.split(".")
-        if parts[0] not in neighbours or not getattr(module, "__file__", None):
-            continue
-        for candidate in (Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")):
-            if (main.parent / candidate).resolve() == Path(str(module.__file__)).resolve():
-                found[candidate] = main.parent / candidate
-    return found
+    names = [Path(f"{main.stem}.py"), *(name for name in known if name.parts[0] != _PACKAGE.name)]
+    for parts in (module.split(".") for module in list(sys.modules)):
+        if parts[0] in neighbours:
+            names += [Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")]
+    return {name: main.parent / name for name in names if (main.parent / name).is_file()}

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import sys
-import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from common import cluster, distributed, log, machine, resume, spawn
+from common import cluster, distributed, log, machine, resume
 from common.data import outputs
 from common.errors import RunError, Stopped, UserError, refuse_if, require
 from common.sampler import seed_everything
@@ -32,11 +31,11 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     """Parse the flags, start or join the ranks, and call the function named after `--mode`."""
     sys.stdout, sys.stderr = log.Outliving(sys.stdout), log.Outliving(sys.stderr)
     place = cluster.find_place()
-    if spawn.FOLDER_VARIABLE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
-        exit_with(int(os.environ.get(spawn.PARENT_VARIABLE, os.getppid())))
+    if place and place.launcher:
+        exit_with(place.launcher)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we check what it loads
     machine.collect_garbage(rarely=True)  # until a run's steps begin
-    args = Namespace()
+    args, code = Namespace(), 0
     ignore_stops()  # `on_stop` comes back to this, so that a late signal changes no exit code
     try:
         with on_stop(_stop_now):
@@ -44,7 +43,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
             args = parse_args()
             args._flags.script = getattr(parse_args, "__globals__", {}).get("__file__")
             if args._flags.parallel and not place and (count := _process_count(args)) > 1:
-                sys.exit(spawn.spawn(count))
+                sys.exit(cluster.spawn(count))
             if args._flags.parallel or not place or place.rank == 0:
                 _set_up(args, place if place and args._flags.parallel else cluster.Place())
                 modes[args.mode](args)
@@ -53,8 +52,16 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
             cluster.mark_unsaved(False)
             distributed.barrier()
     except (Exception, Stopped) as error:
-        _fail(*_explain(error, args), is_follower=bool(place and place.local_rank))
-    _exit(0)
+        code, message = _explain(error, args)
+        with on_stop(lambda _: os._exit(code)):
+            outputs.release()
+            resume.remove_unused_folders()
+            cluster.report_failure(code, message, place or cluster.Place())
+    # A rank skips Python's shutdown, which can wait for ranks that are gone, and which aborts the
+    # process if one of gloo's threads is still freeing a tensor.
+    if dist.is_initialized():
+        os._exit(code)
+    sys.exit(code)
 
 
 def command_line(*flags: object) -> str:
@@ -80,68 +87,33 @@ def _explain(error: BaseException, args: Namespace) -> tuple[int, str]:
         return 1, f"error: {error}. Free some space, then run the same command again."
     advice = [f"error: {text}" for phrase, text in _ADVICE.items() if phrase in repr(error)]
     if re.search(_NO_MEMORY, repr(error)) and "_flags" in args:
-        advice = [f"error: out of memory. {_memory_advice(args)}"]
+        advice = [f"error: out of memory. {args._flags.memory_advice or _memory_advice(args)}"]
     return 1, "\n".join([traceback.format_exc(), *advice]).rstrip()
 
 
 def _memory_advice(args: Namespace) -> str:
-    if args._flags.memory_advice:
-        return args._flags.memory_advice
     if "global_batch" not in args:  # it does not train
         return f"Use a larger device, or --batch_size {min(args.batch_size // 4, 8) or 1}"
     ways = {}  # the flags to add, by what they keep
     if "grad_checkpointing" in args and not args.grad_checkpointing:
         ways["the recipe"] = "--grad_checkpointing"
-    if smaller := _smaller_passes(args):
+    facts, ranks = args._flags, distributed.world_size()
+    now = args.global_batch // facts.parts // ranks
+    if sizes := [size for size in range(2 if facts.mixes_samples else 1, now) if now % size == 0]:
+        # Split a pass in four or more, as the published batches need, or else in as many as can be.
+        size = max((size for size in sizes if size <= now / 4), default=sizes[0])
+        batch = size if facts.batch_per_process else size * ranks
+        passes = args.gradient_accumulation_steps * args.global_batch // (size * ranks)
         only_batch = "an update's batch, with fewer samples for BatchNorm and negatives"
-        ways[only_batch if args._flags.mixes_samples else "the recipe"] = smaller
+        kept = only_batch if facts.mixes_samples else "the recipe"
+        ways[kept] = f"--batch_size {batch} --gradient_accumulation_steps {passes}"
     folder = shlex.quote(args.out_dir)
     lines = [f"To keep {kept}, add {flags} --out_dir {folder}" for kept, flags in ways.items()]
     return "\n".join(lines) or "Use a larger device, or a smaller model or input."
 
 
-def _smaller_passes(args: Namespace) -> str | None:
-    """The flags that split a pass in four or more, as the published batches need, or else in as
-    many as it can be."""
-    facts, ranks = args._flags, distributed.world_size()
-    now = args.global_batch // facts.parts // ranks
-    sizes = [size for size in range(2 if facts.mixes_samples else 1, now) if now % size == 0]
-    if not sizes:
-        return None
-    size = max((size for size in sizes if size <= now / 4), default=sizes[0])
-    batch = size if facts.batch_per_process else size * ranks
-    passes = args.gradient_accumulation_steps * args.global_batch // (size * ranks)
-    return f"--batch_size {batch} --gradient_accumulation_steps {passes}"
-
-
-def _fail(code: int, message: str, is_follower: bool) -> NoReturn:
-    with on_stop(lambda _: os._exit(code)):
-        outputs.release()
-        resume.remove_unused_folders()
-        if spawn.FOLDER_VARIABLE in os.environ:
-            spawn.report_failure(code, message)
-        elif not (is_follower and code == EXIT_STOPPED):
-            if is_follower and code == 2:
-                time.sleep(3)  # let the node's first rank give the message; we are then killed
-            print(message, file=sys.stderr)
-        _exit(code)
-
-
-def _exit(code: int) -> NoReturn:
-    """A rank skips Python's shutdown, which can wait for ranks that are gone, and which aborts the
-    process if one of gloo's threads is still freeing a tensor."""
-    if dist.is_initialized():
-        os._exit(code)
-    sys.exit(code)
-
-
-def _gpus(args: Namespace) -> int:
-    return 0 if args.device == "cpu" else machine.count_gpus(required=args.device == "cuda")
-
-
 def _process_count(args: Namespace) -> int:
-    gpus = _gpus(args)
-    if not gpus:
+    if args.device == "cpu" or not (gpus := machine.count_gpus(required=args.device == "cuda")):
         return args.nproc or 1
     too_many = f"--nproc {args.nproc}: there are {gpus} GPUs. Lower it, or use --device cpu."
     refuse_if(args.nproc and args.nproc > gpus, too_many)
@@ -150,7 +122,7 @@ def _process_count(args: Namespace) -> int:
 
 def _set_up(args: Namespace, place: cluster.Place) -> None:
     machine.tune_allocator()  # loader workers gain from it too
-    if gpus := _gpus(args):
+    if args.device != "cpu" and (gpus := machine.count_gpus(required=args.device == "cuda")):
         device = torch.device("cuda", place.local_rank % gpus)
         machine.check_gpu(device)
         torch.backends.cudnn.allow_tf32 = False  # what is kept out of autocast needs its digits
@@ -161,8 +133,6 @@ def _set_up(args: Namespace, place: cluster.Place) -> None:
     if "OMP_NUM_THREADS" not in os.environ:  # PyTorch's own count leaves out hyperthreads
         share = torch.get_num_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         torch.set_num_threads(min(share or 1, machine.cores()))
-    if folder := os.environ.get(spawn.FOLDER_VARIABLE):
-        place.init_method = f"file://{folder}/store"  # no port, so jobs cannot collide
     distributed.join(device, place.rank, place.world_size, place.init_method, place.attempt)
 
     log.keep_stdout_clean = not args._flags.training

@@ -7,7 +7,7 @@ import random
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -69,15 +69,11 @@ class _Loader(torch.utils.data.Dataset):
     def workers(self, batch_size: int) -> int:
         if self.args.workers is not None:
             return self.args.workers
-        return machine.loader_workers(batch_size * self._sample_bytes)
-
-    @cached_property
-    def _sample_bytes(self) -> int:
-        """Of the first sample that can be read."""
         with _as_in_a_worker():
             samples = (self._sample(0, index, {}) for index in range(min(len(self.dataset), 8)))
-            sample = next(filter(None, samples), {})
-        return sum(getattr(value, "nbytes", 0) for value in sample.values())
+            first = next(filter(None, samples), {})  # that can be read
+        sample_bytes = sum(getattr(value, "nbytes", 0) for value in first.values())
+        return machine.loader_workers(batch_size * sample_bytes)
 
     def _iterate(self, shards: Iterable[Shard], batch_size: int) -> Iterator[tuple[Batch, Shard]]:
         parent, workers = os.getpid(), self.workers(batch_size)
@@ -189,7 +185,7 @@ class EvalLoader(_Loader):
         buckets: Sequence[np.ndarray] | None = None,
     ) -> None:
         super().__init__(dataset, args)
-        self.buckets = [np.arange(len(dataset))] if buckets is None else buckets
+        self.buckets = buckets
         ranks = distributed.world_size()
         # Predictions come from the same batches on any --nproc.
         is_per_rank = args._flags.batch_per_process or args.mode == "predict"
@@ -197,7 +193,7 @@ class EvalLoader(_Loader):
         self.batch_size = batch_size or max(1, whole // args._flags.parts // ranks)
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from filter(None, self._share_of(self._batches()))
+        yield from filter(None, self._share_of(cut(self.dataset, self.batch_size, self.buckets)))
         self.count_unreadable("left out")
 
     def map(
@@ -205,7 +201,7 @@ class EvalLoader(_Loader):
     ) -> Iterator[list[dict[str, Any]]]:
         """On every rank, what any rank computed from each batch, in order and as soon as it is
         done: a dict a sample, with its "index" added. The samples in `skip` are left out."""
-        batches = self._batches(skip)
+        batches = cut(self.dataset, self.batch_size, self.buckets, skip)
         turns = range(0, len(batches), distributed.world_size())
         for _, batch in itertools.zip_longest(turns, self._share_of(batches)):
             pairs = zip(batch["index"].tolist(), compute(batch), strict=True) if batch else []
@@ -213,19 +209,20 @@ class EvalLoader(_Loader):
             yield from filter(None, distributed.all_objects(rows))
         self.count_unreadable("left out")
 
-    def _batches(self, skip: Collection[int] = ()) -> list[list[int]]:
-        batches = []
-        for bucket in self.buckets:
-            for start in range(0, len(bucket), self.batch_size):
-                indices = bucket[start : start + self.batch_size].tolist()
-                batches.append([index for index in indices if index not in skip])
-        return [batch for batch in batches if batch]
-
     def _share_of(self, batches: list[list[int]]) -> Iterator[Batch]:
         """Whole batches are dealt out in turn, so rank 0 has the first samples."""
         mine = batches[distributed.rank() :: distributed.world_size()]
         shards = (Shard(0, batch, weight=1, closes_update=True) for batch in mine)
         return (batch for batch, _ in self._iterate(shards, self.batch_size))
+
+
+def cut(
+    dataset: Dataset, size: int, buckets: Iterable[np.ndarray] | None, skip: Collection[int] = ()
+) -> list[list[int]]:
+    """The indices of each batch, in order. Those in `skip` leave the other batches as they are."""
+    pools = [np.arange(len(dataset))] if buckets is None else buckets
+    whole = (pool[start : start + size] for pool in pools for start in range(0, len(pool), size))
+    return [kept for batch in whole if (kept := [x for x in batch.tolist() if x not in skip])]
 
 
 def gather(parts: Iterable[Batch]) -> Batch:

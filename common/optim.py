@@ -98,12 +98,9 @@ class EMA(Generic[_Model]):
 
     def __init__(self, model: _Model) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
-        pairs = [
-            (average, value)
-            for average, value in zip(self.model.parameters(), model.parameters(), strict=True)
-            if value.requires_grad
-        ]
-        pairs += zip(self.model.buffers(), model.buffers(), strict=True)  # type: ignore[arg-type]
+        averages = [*self.model.parameters(), *self.model.buffers()]
+        both = zip(averages, [*model.parameters(), *model.buffers()], strict=True)
+        pairs = [(mean, x) for mean, x in both if x.requires_grad or type(x) is not nn.Parameter]
         # Walking a module tree takes longer than the arithmetic, so it is done once.
         self._floats = dict(pair for pair in pairs if pair[1].is_floating_point())
         self._counters = dict(pair for pair in pairs if not pair[1].is_floating_point())

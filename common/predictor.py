@@ -14,7 +14,7 @@ from torch import nn
 
 from common import distributed, log, machine
 from common.errors import refuse_if
-from common.loader import Batch, Dataset, as_batch, fixed_sample
+from common.loader import Batch, Dataset, as_batch, cut, fixed_sample
 from common.precision import evaluating
 
 
@@ -58,11 +58,9 @@ class Predictor:
         self, dataset: Dataset, size: int, buckets: Iterable[np.ndarray] | None = None
     ) -> Iterator[Batch]:
         """Loaded in this process, for use inside `running`. An unreadable file is an error."""
-        for bucket in [np.arange(len(dataset))] if buckets is None else buckets:
-            for start in range(0, len(bucket), size):
-                indices = bucket[start : start + size].tolist()
-                samples = [fixed_sample(dataset, index) for index in indices]
-                yield as_batch(samples) | {"index": torch.tensor(indices)}
+        for indices in cut(dataset, size, buckets):
+            samples = [fixed_sample(dataset, index) for index in indices]
+            yield as_batch(samples) | {"index": torch.tensor(indices)}
 
     @staticmethod
     def listed(inputs: Iterable[Any]) -> list[Any]:

@@ -13,29 +13,18 @@ from common import distributed
 
 def convert_sync_bn(model: nn.Module) -> None:
     """Synchronise every BatchNorm inside `model`. State keys stay; one process needs no change."""
-    if distributed.world_size() == 1:
-        return
-    for name, child in model.named_children():
-        if isinstance(child, _BatchNorm):
-            setattr(model, name, _SyncBatchNorm(child))
-        convert_sync_bn(getattr(model, name))
+    for norm in model.modules():
+        if isinstance(norm, _BatchNorm) and distributed.world_size() > 1:
+            if norm.momentum is None or not norm.track_running_stats:
+                raise ValueError("synchronised BatchNorm needs running statistics with a momentum")
+            norm.__class__ = _SyncBatchNorm
 
 
-class _SyncBatchNorm(nn.Module):
+class _SyncBatchNorm(_BatchNorm):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
-
-    def __init__(self, norm: _BatchNorm) -> None:
-        super().__init__()
-        if norm.momentum is None or not norm.track_running_stats:
-            raise ValueError("synchronised BatchNorm needs running statistics with a momentum")
-        self.eps, self.momentum, self.training = norm.eps, norm.momentum, norm.training
-        self.weight, self.bias = norm.weight, norm.bias
-        for name, buffer in norm.named_buffers(recurse=False):
-            self.register_buffer(name, buffer)
-        for name, child in norm.named_children():  # timm keeps the activation inside the norm
-            self.add_module(name, child)
+    momentum: float
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
@@ -45,7 +34,7 @@ class _SyncBatchNorm(nn.Module):
         else:
             mean, var = self.running_mean, self.running_var
             x = F.batch_norm(x, mean, var, self.weight, self.bias, eps=self.eps)
-        for child in self.children():
+        for child in self.children():  # timm keeps the activation inside the norm
             x = child(x)
         return x
 

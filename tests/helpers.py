@@ -89,9 +89,9 @@ def _as_main(argv, env, cwd, folder):
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
     sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
     if "UNPATCHED" not in env:
-        from common import report, spawn
+        from common import cluster, report
 
-        spawn.subprocess = SimpleNamespace(Popen=_ForkedRank)
+        cluster.subprocess = SimpleNamespace(Popen=_ForkedRank)
         report._draw_curves = lambda series, baselines: []
     runpy.run_path(argv[0], run_name="__main__")
 

@@ -244,11 +244,26 @@ def test_the_input_is_stated_in_either_file_and_never_guessed(tmp_path):
     assert load_backbone(str(tmp_path), True, FLAG)[1]["std"] == [0.25]
 
 
-def test_a_revision_is_fetched_by_its_name(tmp_path, monkeypatch):
-    save_model(tmp_path / "refs/pr/1", "Dinov2Model", **VIT)
-    fetch = lambda name, revision, **_: {"owner/model": tmp_path}[name] / revision  # noqa: E731
+@pytest.mark.parametrize("arriving", [0, 5000])
+def test_a_revision_is_fetched_by_its_name_and_only_a_download_has_a_bar(
+    tmp_path, monkeypatch, capsys, arriving
+):
+    def fetch(name, revision, tqdm_class, **_):
+        with tqdm_class(unit="B", desc="Downloading", mininterval=0) as bar:
+            for _ in tqdm_class(["config.json"], desc="Fetching"):
+                bar.update(arriving)
+        return {"owner/model": tmp_path}[name] / revision
+
+    save_model(tmp_path / "refs/pr/1", "ResNetModel", **STAGES)
     monkeypatch.setattr("huggingface_hub.snapshot_download", fetch)
-    assert load_backbone("owner/model@refs/pr/1", True, FLAG)[0].embed_dim == 16
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    capsys.readouterr()
+    assert load_backbone("owner/model@refs/pr/1", True, FLAG)[1]["config"]["hidden_sizes"] == [
+        8,
+        16,
+    ]
+    said = capsys.readouterr().err
+    assert "Downloading" in said and "Fetching" not in said if arriving else not said
 
 
 def test_only_a_model_that_timm_lacks_needs_transformers(tmp_path, monkeypatch):
