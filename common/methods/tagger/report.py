@@ -73,18 +73,18 @@ def confusion(tags: list[str], scores: TagScores) -> Picture:
 def mistakes(val: Any, scores: TagScores) -> list[Picture]:
     """The three most confident ones on each of the six weakest tags. `val` is the script's."""
     cells, margins = suspects(scores)
-    wrong, pictures = cells[(margins > 0) & (scores.ap[cells["tag"]] < 1)], []
+    wrong = cells[(margins > 0) & (scores.ap[cells["tag"]] < 1)]
+    notes: dict[int, str] = {}  # by image, so that none is shown twice
     for tag in sorted(np.unique(wrong["tag"]), key=lambda tag: scores.ap[tag])[:6]:
         for image, _, value, label in wrong[wrong["tag"] == tag][:3].tolist():
             kind = "missed" if label else "wrongly gave"
-            note = f"{kind} {val.labels.tags[tag]} {expit(value):.2f}"
-            pictures.append(_captioned(fixed_sample(val, image), note, val.labels))
-    return pictures
+            notes.setdefault(image, f"{kind} {val.labels.tags[tag]} {expit(value):.2f}")
+    return [_captioned(fixed_sample(val, image), notes[image], val.labels) for image in notes]
 
 
 def tagged_image(sample: Batch, predicted: dict[str, float], labels: Labels) -> Picture:
     scored = [f"{tag} {probability:.2f}" for tag, probability in predicted.items()]
-    return _captioned(sample, f"predicted: {some(scored, 30)}", labels)
+    return _captioned(sample, f"predicted: {some(scored, 30) or 'none'}", labels)
 
 
 def _captioned(sample: Batch, note: str, labels: Labels) -> Picture:

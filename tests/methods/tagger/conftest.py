@@ -11,7 +11,7 @@ COLOURS = {"red": (255, 0, 0), "<b>green</b>": (0, 255, 0), "=blue_ish": (0, 0, 
 SMALL = ["--preset", "tiny", "--batch_size", 8, "--epochs", 4, "--log_every", 1, "--eval_every", 2]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Wide and tall noise with coloured stripes, tagged in sidecars."""
     folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
@@ -25,7 +25,7 @@ def photos(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def trained(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     result = run(SCRIPT, *SMALL, "--imgs_train", photos, "--out_dir", folder)
