@@ -74,7 +74,7 @@ def walk(root: Path, suffixes: Collection[str], flag: str) -> Iterator[Path]:
         log.warn_once(f"skipped in {root}", message)
 
 
-class PathList:
+class PathList(Sequence[Path]):
     """Many paths in one buffer. Forked workers share it, whereas they would copy a list."""
 
     def __init__(self, paths: Iterable[str | Path]) -> None:
@@ -85,11 +85,8 @@ class PathList:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: int) -> Path:
+    def __getitem__(self, index: int) -> Path:  # type: ignore[override]
         return Path(self.text(range(len(self))[index]))  # a negative one counts from the end
-
-    def __iter__(self) -> Iterator[Path]:
-        return (self[index] for index in range(len(self)))
 
     def names(self) -> Iterator[str]:
         """The files' names without their folders, which may move."""

@@ -213,8 +213,8 @@ def _unstated_extent(path: str) -> _Extent | None:
     """None unless the file leaves its scale to the set."""
     with suppress(Unreadable), _opened(path) as image:  # the loader will name and count it
         if _is_deep(image):
-            *_, stated = extent = _extent(_deep_values(image, path), image, path)
-            return None if stated else extent
+            _, extent = _read_deep(image, path)
+            return None if extent[-1] else extent
     return None
 
 
@@ -243,8 +243,8 @@ def _is_deep(image: Any) -> bool:
     return image.format == "PNG" and image.tile[0].args.endswith(";16B")
 
 
-def _deep_values(image: Any, path: str) -> np.ndarray:
-    """Of such an image: [H, W, 1, 3 or 4], with NaN for missing pixels."""
+def _read_deep(image: Any, path: str) -> tuple[np.ndarray, _Extent]:
+    """Such an image's values [H, W, 1, 3 or 4], with NaN for missing pixels, and their extent."""
     tags, uses_libtiff = getattr(image, "tag_v2", {}), image.tile[0].codec_name == "libtiff"
     if image.mode.startswith("RGB"):
         values = _decode_bytes(path, swap=False) * np.uint16(256) + _decode_bytes(path, swap=True)
@@ -263,10 +263,8 @@ def _deep_values(image: Any, path: str) -> np.ndarray:
         is_missing |= values <= -9999
     if is_missing.any():
         values = np.where(is_missing, np.float32("nan"), values)
-    return np.atleast_3d(values)
+    values = np.atleast_3d(values)
 
-
-def _extent(values: np.ndarray, image: Any, path: str) -> _Extent:
     known = values[:, :, :3][np.isfinite(values[:, :, :3])]
     known = known if len(known) else np.zeros(1)
     hot = min(len(known) // 1000, 20)  # a few hot pixels do not count
@@ -274,7 +272,6 @@ def _extent(values: np.ndarray, image: Any, path: str) -> _Extent:
     low, high = float(known[hot]), float(known[-1 - hot])
     some = known[:: len(known) // 100_000 + 1].astype(float)
 
-    tags = getattr(image, "tag_v2", {})
     largest = np.max(tags.get(ExifTags.Base.MaxSampleValue, 0))
     stated = float(largest) if largest in _WHITES and largest >= high else None
     if tags.get(ExifTags.Base.BitsPerSample) == (12,):
@@ -285,12 +282,12 @@ def _extent(values: np.ndarray, image: Any, path: str) -> _Extent:
         # It should be scaled up from those bits. If so and it is dark, its spare bits hold 0 or 1.
         is_scaled = high >= 2**bits or (some % 2 ** (16 - bits) <= 1).all()
         stated = _FULL if is_scaled else 2**bits - 1
-    return low, high, image.mode == "F", not (some % 257).any(), stated
+    return values, (low, high, image.mode == "F", not (some % 257).any(), stated)
 
 
 def _to_8_bits(image: Any, path: str, of_set: Levels) -> Image.Image:
-    values = _deep_values(image, path)
-    low, high, is_float, _, stated = extent = _extent(values, image, path)
+    values, extent = _read_deep(image, path)
+    low, high, is_float, _, stated = extent
     levels = [stated] if stated else of_set or _levels([extent])
     black, white = [0, *levels][-2:]
     margin = _FAR * (white - black)

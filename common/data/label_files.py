@@ -5,7 +5,7 @@ import json
 import os
 import re
 from argparse import Namespace
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, permutations, repeat
 from pathlib import Path
@@ -240,16 +240,14 @@ def _coco_rows(file: str | Path, content: dict[str, Any]) -> list[list[Any]]:
     return [[files[identity], tags[identity]] for identity in files]
 
 
-def _from_published(table: Table) -> list[Record]:
+def _from_published(table: Table) -> Iterator[Record]:
     """ML-Danbooru's names get no suffix, since its trainer ignores that and reads WebP."""
-    records = []
     for row, (_, entry) in enumerate(table.rows):
         match entry:
             case [int(identity), str(), list(tags)] if all(type(x) is int and x >= 0 for x in tags):
-                records.append(Record(f"{identity % 1000:04d}/{identity}", None, tags))
+                yield Record(f"{identity % 1000:04d}/{identity}", None, tags)
             case _:
                 raise UserError(f'{table.place(row)}: expected [id, "png", [class indices]]')
-    return records
 
 
 def _from_table(table: Table, args: Namespace, known: set[str], is_other: bool) -> list[Record]:
@@ -258,7 +256,7 @@ def _from_table(table: Table, args: Namespace, known: set[str], is_other: bool) 
         return bool(is_here if is_other else name)
 
     if table.is_json and not any(table.header):
-        return _from_published(table)
+        return list(_from_published(table))
     chosen = args.path_column if applies(args.path_column) else ""
     if chosen.isdecimal() and not table.titled(_IMAGE_TITLE, "path|name|id", _TAG_TITLE):
         table.lacks_header()

@@ -31,7 +31,6 @@ from common.errors import UserError, refuse_if
 
 Thumbnail = Callable[[Path], np.ndarray]
 _UCF101_GROUP = r"(?:^|/)([^/]*_g\d\d)_c\d\d(?!\d)"
-_HOLD_OUT_FLAGS = {"val_share", "val_images", "group_by"}
 _FATES = {"val": "scored during training", "test": "scored once, at the end"}
 _FATES |= {"mask": "masks, not photos", "unused": "not used"}
 _ON_PURPOSE = "--allow_overlap scores files that were trained on."
@@ -133,7 +132,7 @@ def split(
     saved = _load(args.checkpoint if is_eval else args.resume_from)
     record = saved.get("seen", {}) if saved or is_eval else _inherit(parents, files, named, args)
     record["with_labels"] = with_labels
-    if is_eval and args.given & _HOLD_OUT_FLAGS:
+    if is_eval and args.given & {"val_share", "val_images", "group_by"}:
         record.pop("held_out", None)
 
     is_older = record.get("is_older")
@@ -156,19 +155,26 @@ def split(
     train, val, test = (np.flatnonzero(sides == side) for side in ("train", "val", "test"))
     if args.allow_overlap and not (len(val) or named):  # all are of one group
         val = train[:least]
-    result = Split(train, val, test, hashes, keys, record)
+    sets = Split(train, val, test, hashes, keys, record)
     if is_older:
-        result.record = result.seen()
-    if not args.allow_overlap and (is_eval or not is_older):
-        _part(result, args)
+        sets.record = sets.seen()
 
-    if not (len(result.train) or is_eval):
+    # A file on both sides leaves training if it still can, and else it is not scored.
+    if not args.allow_overlap and (is_eval or not is_older):
+        scored = np.append(val, test)
+        is_scored = _among(sets, np.append(hashes[scored], keys[scored]))[train]
+        if (count := is_scored.sum()) and not is_eval:
+            log.info(f"{count} files leave training: they, copies or their group are scored")
+        sets.train = train[~is_scored]
+        sets.val, sets.test = (_not_trained_on(sets, side, sets.record) for side in (val, test))
+
+    if not (len(sets.train) or is_eval):
         problem = f"no file in {files.root} is left to train on: each is scored, as itself, a copy"
         raise UserError(f"{problem} or a group. Name the training folder itself. {_ON_PURPOSE}")
-    if (least or named or (is_eval and not args.allow_overlap)) and not len(result.val):
+    if (least or named or (is_eval and not args.allow_overlap)) and not len(sets.val):
         problem = f"no file in {(named or files).root} is left to score: all are of one group"
         raise UserError(f"{problem}, or were trained on. Name a validation set. {_ON_PURPOSE}")
-    return result
+    return sets
 
 
 def unseen(files: Files, args: Namespace) -> np.ndarray:
@@ -275,17 +281,6 @@ def _hold_out(
     held_out = np.append(stretches, pool[hold_out.by_hash(files.keys[pool], count, balance[pool])])
     log.info(f"{files.root} has no validation set, so {len(held_out)} files are held out, {how}")
     return held_out
-
-
-def _part(sets: Split, args: Namespace) -> None:
-    """A file on both sides leaves training if it still can, and else it is not scored."""
-    scored = np.append(sets.val, sets.test)
-    is_scored = _among(sets, np.append(sets.hashes[scored], sets.keys[scored]))[sets.train]
-    if is_scored.any() and args.mode != "eval":
-        log.info(f"{is_scored.sum()} files leave training: they, copies or their group are scored")
-    sets.train = sets.train[~is_scored]
-    sets.val = _not_trained_on(sets, sets.val, sets.record)
-    sets.test = _not_trained_on(sets, sets.test, sets.record)
 
 
 def _not_trained_on(files: Files | Split, scored: np.ndarray, record: dict[str, Any]) -> np.ndarray:

@@ -191,10 +191,9 @@ class Table:
 
     def path_column(self, chosen: str | None, *usual: str, besides: Collection[int] = ()) -> int:
         """That of --path_column, or with a `usual` title, or of files' names, or of ids."""
-        if not (chosen or self.titled(*usual, besides=besides)):
-            for column in self.files_in(besides):
-                if "://" not in self.rows[0][1][column]:
-                    return column
+        local = [i for i in self.files_in(besides) if "://" not in self.rows[0][1][i]]
+        if local and not (chosen or self.titled(*usual, besides=besides)):
+            return local[0]
         others = YOUTUBE_TITLE, "name", "id", _FILE_TITLE
         return self.choose("--path_column", chosen, *usual, *others, besides=besides)
 
