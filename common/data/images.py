@@ -148,7 +148,7 @@ def _orientation(image: Image.Image, path: str) -> int:
     except (SyntaxError, ValueError, TypeError, struct.error):
         log.warn_once("orientation", f"{path}: its EXIF data is damaged, so it is read as stored")
         return 1
-    return found if found in _TURNED else 1
+    return found if found and found in _TURNED else 1
 
 
 def _png_orientation(notes: dict[str, Any]) -> int:

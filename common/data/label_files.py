@@ -179,7 +179,7 @@ def _from_class_folders(images: list[Path], folder: str, known: set[str]) -> lis
         if len(names) > 1 or names & set(map(tag_key, known)):
             break
     else:
-        problem = f"{folder} has neither .txt files of tags nor two folders of classes"
+        problem = f"{folder} has no .txt files of tags, and no two folders of classes"
         raise UserError(f"{problem}. Give --sidecar_suffix, or a label file.")
     log.info(f"{folder} has no .txt files, so its {len(names)} folders are classes")
     return [

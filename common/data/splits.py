@@ -84,7 +84,7 @@ class Files:
         for index, name in enumerate(self.names):
             found = re.search(args.group_by or _UCF101_GROUP, unicodedata.normalize("NFC", name))
             matched = found and "/".join(found.groups("") or [found[0]])  # its brackets, or all
-            if group := (groups and groups[index]) or matched:
+            if group := (groups[index] if groups else None) or matched:
                 self.keys[index] = int(fingerprints.digest(["group", as_seen(group)]), 16)
         self.has_groups = bool((self.keys != self.hashes).any())
 
