@@ -605,7 +605,7 @@ def validate(
     metrics = evaluate(backbone, val, run.args)
     if miou:
         scores, by_class = miou(backbone)
-        metrics |= scores
+        metrics = scores | metrics
         run.show_table("IoU by class", by_class)
     if val and distributed.is_main():
         samples = Samples(val.pick(6), run.args)
@@ -693,9 +693,9 @@ def train(args: Namespace) -> None:
             if run.test_due and test:
                 run.log_test(evaluate(model.backbone, test, args))
 
-    output = run.folder / "export"
-    command = command_line("--mode", "export", "--checkpoint", run.folder, "--output", output)
-    log.info(f"to export the backbone: {command}")
+    if run.step == steps:
+        words = ["--mode", "export", "--checkpoint", run.folder, "--output", run.folder / "export"]
+        log.info(f"to export the backbone: {command_line(*words)}")
 
 
 # ------------------------------------------------------------------------ prediction and export

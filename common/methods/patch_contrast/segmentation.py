@@ -65,7 +65,7 @@ class MaskedPhotos:
                 log.warn(f"cannot read {error.path} ({error.reason}), so it is left out")
                 damaged.append(error.path)
         check_bad_share(damaged, len(masks), "cannot be read", args)
-        log.info(f"mIoU probe: using {len(self.paths)} of the {len(files.paths)} in {files.root}")
+        log.info(f"mIoU probe: {len(self.paths)} of {len(files.paths)} photos in {files.root}")
 
     def labels(self, index: int) -> Tensor:
         """A photo's mask on the device, with -1 for no class."""

@@ -99,11 +99,27 @@ def test_two_ranks_accumulate_the_gradients_of_one(flags, tmp_path):
         assert len(alone) == 4 and together == pytest.approx(alone, rel=1e-3)
 
 
-def test_two_ranks_give_the_first_20_losses_of_one(tmp_path):
-    for ranks in ("1", "2"):
-        run("--out_dir", tmp_path / ranks, "--nproc", ranks, "--stop_after", 20, "--log_every", 1)
-    alone, together = (column(tmp_path / ranks, "loss") for ranks in ("1", "2"))
-    assert len(alone) == 20 and together == pytest.approx(alone, rel=1e-4)
+DEMO = ["--epochs", 3, "--eval_every", 3, "--log_every", 1]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, run(*DEMO, "--out_dir", folder)
+
+
+def test_the_demo_beats_its_untrained_network(demo):
+    folder, result = demo
+    assert "demo set" in result.stdout and "learned nothing" not in result.text
+    before, after = column(folder, "val/correspondence")
+    assert after > max(before, scores(folder)["val/correspondence_raw_patches"]) + 0.05
+    assert "--mode export" in result.stdout.splitlines()[-1]
+
+
+def test_two_ranks_give_the_first_20_losses_of_one(demo, tmp_path):
+    result = run(*DEMO, "--out_dir", tmp_path, "--nproc", 2, "--stop_after", 20)
+    assert column(tmp_path, "loss") == pytest.approx(column(demo[0], "loss")[:20], rel=1e-4)
+    assert "--resume" in result.stdout.splitlines()[-1]
 
 
 def test_eval_repeats_the_scores_of_the_run(trained):
@@ -286,13 +302,6 @@ def test_a_flat_folder_with_accumulation_half_precision_and_other_levels(data, t
     run(*flags, "--out_dir", tmp_path / "run")
     assert scores(tmp_path / "run")["val/images"] == 2 and "val/knn" not in scores(tmp_path / "run")
     assert newest(tmp_path / "run")["step"] == 2 and column(tmp_path / "run", "loss")[0] > 0
-
-
-def test_the_demo_beats_its_untrained_network(tmp_path):
-    result = run("--out_dir", tmp_path, "--epochs", 3, "--eval_every", 3)
-    assert "demo set" in result.stdout and "learned nothing" not in result.text
-    before, after = column(tmp_path, "val/correspondence")
-    assert after > max(before, scores(tmp_path)["val/correspondence_raw_patches"]) + 0.05
 
 
 def test_vit_small_takes_steps_and_exports_to_timm(data, tmp_path):
