@@ -175,10 +175,10 @@ class Progress:
             self.profiler.step()
 
     def line(self, row: dict[str, Any]) -> dict[str, float]:
-        """Print a training row, and return the timings since the one before."""
+        """Print a row, less details named GROUP/NAME. Return the timings since the one before."""
         now = time.perf_counter()
         step = row["step"]
-        values = {name: row[name] for name in row if name != "step"}
+        values = {name: row[name] for name in row if name != "step" and "/" not in name}
         speed = self.samples / (now - self.since)
         wait = self.waited / (now - self.since)
         left = (now - self.started) / (step - self.first_step) * (self.total - step)
