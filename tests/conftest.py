@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the thread count changes the last bits of a result
@@ -13,15 +14,25 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
+# These files go first, and then those with the most slow tests, so that no core ends alone.
+LONGEST = "test_runs test_launch test_size test_machine test_gpu_path test_upgrade".split()
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or pytest-xdist orders the files by their test count
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(trylast=True)  # after pytest has grouped the tests by their fixtures
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # spares each collection of garbage all that has been imported
     if torch.cuda.device_count():
         torch.cuda.is_available()  # the driver reads CUDA_VISIBLE_DEVICES once: let that be now
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (item.path.stem not in LONGEST, -slow[item.path], item.path))
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))

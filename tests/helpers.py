@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,8 +28,9 @@ needs_fake_cuda = pytest.mark.skipif(
 
 # Importing PyTorch takes longer than most tests, so new processes are forked from one that has.
 _forks = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = "torch._dynamo torch.utils.tensorboard timm pytest scipy.stats matplotlib.figure"
-_forks.set_forkserver_preload([*_SLOW_IMPORTS.split(), "nibabel", "ftfy", "av", "scipy.io"])
+_SLOW_IMPORTS = """torch._dynamo torch.utils.tensorboard timm pytest scipy.stats scipy.io nibabel av
+    ftfy regex matplotlib.figure sklearn.metrics sklearn.linear_model sklearn.neighbors"""
+_forks.set_forkserver_preload(_SLOW_IMPORTS.split())
 
 
 @dataclass
@@ -77,7 +79,8 @@ def run_faulty(faults, script, *flags, code):
     return run("tests/faulty.py", ROOT / script, *flags, code=code, env=env)
 
 
-def _as_main(argv, env, cwd, folder):
+def _as_main(argv, env, cwd, output):
+    """`output` is a folder for the two streams, or one pipe for both."""
     gc.freeze()  # or each collection copies the parent's pages
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
@@ -85,7 +88,10 @@ def _as_main(argv, env, cwd, folder):
     os.environ.update(env)
     os.chdir(cwd)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+        with (
+            open(Path(output, name), "a") if isinstance(output, str) else nullcontext(output) as to
+        ):
+            os.dup2(to.fileno(), descriptor)
     sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
     sys.path[:0] = [os.path.dirname(argv[0]), env["PYTHONPATH"]]
     if "UNPATCHED" not in env:
@@ -150,15 +156,43 @@ def flip_a_bit(path):
 
 
 def start(script, *flags, env=None):
-    """Start a script in its own process group, to send it signals. Output goes to one pipe."""
+    """Start a script in its own process group, to send it signals. Output goes to one pipe.
+    It is forked as in `run`, unless it has an `env`, which only a new interpreter heeds in full."""
+    if not env:
+        return _ForkedJob([str(ROOT / script), *map(str, flags)])
     return subprocess.Popen(
         [sys.executable, ROOT / script, *map(str, flags)],
-        env=environment(**env or {}),
+        env=environment(**env),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
     )
+
+
+class _ForkedJob:
+    """The part of Popen that the callers of `start` use."""
+
+    def __init__(self, argv):
+        self.output, writer = _forks.Pipe(duplex=False)
+        self.process = _forks.Process(target=_as_main, args=(argv, environment(), ROOT, writer))
+        self.process.start()
+        writer.close()
+        self.pid, self.kill = self.process.pid, self.process.kill
+
+    def poll(self):
+        return self.process.exitcode
+
+    returncode = property(poll)
+
+    def communicate(self, timeout=TIMEOUT):
+        deadline, said = time.monotonic() + timeout, b""
+        while self.output.poll(max(0, deadline - time.monotonic())):
+            if not (more := os.read(self.output.fileno(), 2**16)):
+                self.process.join()
+                return said.decode(), None
+            said += more
+        raise TimeoutError(said.decode())
 
 
 def wait_for_step(process, out_dir, step):

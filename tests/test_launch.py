@@ -136,15 +136,6 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_two_torchrun_nodes_equal_two_local_ranks(two_ranks, tmp_path):
-    job = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    nodes = [launch(TOY, "--out_dir", tmp_path, **job, NODE_RANK=rank) for rank in "01"]
-    for node in nodes:
-        finish(node)
-    assert_same_run(two_ranks, tmp_path)
-
-
-@pytest.mark.slow
 def test_slurm_tasks_all_stop_with_75_and_continue_when_requeued(two_ranks, tmp_path):
     job = {"SLURM_JOB_ID": "6", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_STEP_ID": "0"}
     for flags, code in ((["--fault", "term", "--at", 5], 75), ([], 0)):
@@ -171,7 +162,7 @@ def test_max_restarts_replaces_a_killed_worker(two_ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_max_restarts_on_two_nodes(two_ranks, tmp_path):
+def test_two_torchrun_nodes_equal_two_local_ranks_even_after_a_restart(two_ranks, tmp_path):
     job = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     flags = ["--max-restarts", 1, "--save_every", 5, "--fault", "kill", "--at", 12]
     nodes = [launch(TOY, *flags, "--out_dir", tmp_path, **job, NODE_RANK=rank) for rank in "01"]

@@ -1,8 +1,7 @@
 """What each release stored still resumes, on its own split, and evaluates, predicts and exports."""
 
+import compileall
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import torch
 from common import checkpoint, upgrade
 from common.data import fingerprints, splits
 from common.methods.neural.model import Tower, for_read_out
-from tests.helpers import environment, newest, read_rows, run, unpack_release
+from tests.helpers import newest, read_rows, run, unpack_release
 from tests.methods.neural.helpers import parse
 from tests.stages import FLAGS, make_stage
 from tests.test_backbones import FAMILIES
@@ -28,6 +27,20 @@ EXPORTS = {  # --output, and the file in it that serves as a --checkpoint
     "finetune": ("", "classifier.safetensors"),
     "tagger": ("model.safetensors", "model.safetensors"),
 }
+
+
+@pytest.fixture(scope="module")
+def code_of(tmp_path_factory):
+    """A release's folder. Its tests share it, so that it is compiled once."""
+    releases = tmp_path_factory.mktemp("releases")
+
+    def unpacked(release):
+        if not ((releases / release).exists() or unpack_release(release, releases / release)):
+            pytest.skip(f"needs the git history back to {release}")
+        compileall.compile_dir(releases / release / "common", quiet=1)
+        return releases / release
+
+    return unpacked
 
 
 def with_a_hold_out(stage, name):
@@ -50,9 +63,8 @@ def with_a_hold_out(stage, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release, name", STORED)
-def test_a_stored_run(release, name, tmp_path):
-    if not unpack_release(release, code := tmp_path / "code"):
-        pytest.skip(f"needs the git history back to {release}")
+def test_a_stored_run(release, name, code_of, tmp_path):
+    code = code_of(release)
     stage = make_stage(name, tmp_path / "data")
     folder, old, new = tmp_path / "run", tmp_path / "old", tmp_path / "new"
     output, export = EXPORTS.get(name, ("", "model.safetensors"))
@@ -101,9 +113,8 @@ def test_a_stored_run(release, name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_that_stopped_in_its_vqgan_stage_keeps_its_hold_out(tmp_path):
-    if not unpack_release(SECOND, code := tmp_path / "code"):
-        pytest.skip(f"needs the git history back to {SECOND}")
+def test_a_run_that_stopped_in_its_vqgan_stage_keeps_its_hold_out(code_of, tmp_path):
+    code = code_of(SECOND)
     stage, folder = make_stage("mmvid", tmp_path / "data"), tmp_path / "run"
     flags = [*with_a_hold_out(stage, "mmvid"), "--out_dir", folder, "--keep", 0, "--stop_after", 1]
     run(code / stage.script, *flags, env={"PYTHONPATH": str(code), "UNPATCHED": "1"}, cwd=code)
@@ -130,15 +141,17 @@ for folder in sys.argv[1:]:
 
 
 @pytest.mark.slow
-def test_an_older_encoder_keeps_the_features_of_a_backbone_that_is_read_otherwise_now(tmp_path):
-    if not unpack_release(SECOND, code := tmp_path / "code"):
-        pytest.skip(f"needs the git history back to {SECOND}")
+def test_an_older_encoder_keeps_the_features_of_a_backbone_that_is_now_read_otherwise(
+    code_of, tmp_path
+):
+    code = code_of(SECOND)
     names = ["beit", "convnext", "efficientnet", "clip with its projection", "timm's tuned clip"]
     for name in names:
         save, *settings = FAMILIES[name]
         save(tmp_path / name, *settings)
-    command = [sys.executable, "-c", TOWERS, *(tmp_path / name for name in names)]
-    subprocess.run(command, env=environment(PYTHONPATH=str(code)), cwd=code, check=True)
+    (script := tmp_path / "towers.py").write_text(TOWERS)
+    env = {"PYTHONPATH": str(code), "UNPATCHED": "1"}
+    run(script, *(tmp_path / name for name in names), env=env, cwd=code)
 
     for name in names:
         spec, weights, fingerprint, pixels, features = torch.load(tmp_path / f"{name}.pt")
