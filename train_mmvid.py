@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.random import Generator as Rng
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -38,7 +39,7 @@ from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, ga
 from common.methods.mmvid import data, demo, footage, published, vqgan, vqgan_stage
 from common.methods.mmvid import model as layers
 from common.methods.mmvid import predict as predictions
-from common.methods.mmvid.text import EMPTY_PROMPT, PAD
+from common.methods.mmvid.text import EMPTY_PROMPT, PAD, LanguageModel
 from common.report import Picture, animation
 from common.run import Run, print_metrics
 from common.sampler import seed_everything
@@ -46,7 +47,21 @@ from common.sampler import seed_everything
 # ---------------------------------------------------------------------------------------- flags
 
 TINY = {
-    **vqgan_stage.TINY,
+    "vae_iters": 1600,
+    "vae_batch_size": 8,
+    "vae_learning_rate": 1e-3,
+    "ch": 16,
+    "ch_mult": [1, 1, 2, 2],
+    "num_res_blocks": 1,
+    "attn_resolutions": [],
+    "z_channels": 8,
+    "embed_dim": 8,
+    "n_embed": 128,
+    "norm_groups": 4,
+    "pixel_loss": "l2",
+    "disc_weight": 0.0,
+    "disc_width": 16,
+    "disc_activation": "silu",  # leaky ReLU magnifies rounding, so that world sizes drift apart
     "image_size": 32,
     "num_targets": 4,
     "frame_step": 1,
@@ -106,17 +121,19 @@ def new_parser() -> cli.Parser:
     )
     parser.set_defaults(iters=200_000, batch_size=48, seed=42)
     parser.set_defaults(log_every=200, eval_every=5000, save_every=5000)
+    parser.most_needed = """--image_text_folder --captions --val_folder --preset --image_size
+        --num_targets --frame_step --iters --vae_iters --vae_path --controls --out_dir"""
     parser.run_files += [layers.LANGUAGE_MODEL_FILE.format("*")]
     size, count, share = flags.positive_int, flags.non_negative_int, flags.share
     positive, weight, switch = flags.positive_float, flags.non_negative_float, flags.boolean
 
     add = parser.group("data", kind="fixed", modes=["train", "eval"])
-    add("--image_text_folder", None, "videos, GIFs or folders of frames", type=flags.path)
-    add("--captions", None, "a CSV or JSON table; else txt/ or sidecars", type=flags.path)
+    add("--image_text_folder", None, "your videos, GIFs or folders of frames", type=flags.path)
+    add("--captions", None, "a table of captions; else a.txt describes a.mp4", type=flags.path)
     add("--metadata", "metadata.jsonl", "the table to find in a folder with no other captions")
     add("--dataset_keys", None, "a file that lists the videos to keep", type=flags.path)
     add("--val_share", 0.05, "share to hold out if there is no validation set", type=share)
-    add("--val_folder", None, "validation videos", type=flags.path)
+    add("--val_folder", None, "validation videos; else some are held out", type=flags.path)
     add("--val_captions", None, "a table of the validation videos' captions", type=flags.path)
     add("--frame_num", None, "frames a clip; by default --num_targets", type=size)
     add("--deterministic", False, "always take the first caption and frames", type=switch)
@@ -131,13 +148,13 @@ def new_parser() -> cli.Parser:
     add("--drop_sentence", False, "drop random sentences of a caption", type=switch)
     add("--caption_dropout", 0.0, "chance that the caption is 'null', for --guidance", type=share)
     add = parser.group("data", kind="fixed", modes=["train", "eval", "predict"])
-    add("--frame_step", 4, "step between a clip's frames in its video", type=size)
+    add("--frame_step", 4, "a clip takes every Xth frame; small may lower it", type=size)
     add("--path_column", None, "a table's column of videos, or in --input of control images")
     add("--caption_column", None, "a table's column of captions or prompts: its title or number")
     parser.alias("--label_column", "--caption_column")
 
     add = parser.group("starting points", kind="fixed", modes=["train"])
-    add("--vae_path", None, "a VQGAN, ours or taming's; else one is trained", type=flags.path)
+    add("--vae_path", None, "a VQGAN's run or file; else one is trained first", type=flags.path)
     add("--cvae_path", None, "a second VQGAN, for the control images alone", type=flags.path)
     towers = ["openai_clip_visual", "openai_clip_text", "scratch"]
     add("--which_transformer", towers[0], "where the blocks' weights come from", choices=towers)
@@ -151,8 +168,8 @@ def new_parser() -> cli.Parser:
     vqgan_stage.add_flags(parser)
 
     add = parser.group("model")
-    add("--image_size", 128, "side of the square frames", type=size)
-    add("--num_targets", 8, "frames that the model makes", type=size)
+    add("--image_size", 128, "side of the square frames, in pixels", type=size)
+    add("--num_targets", 8, "frames in a clip that the model makes", type=size)
     add("--ar", False, "use the autoregressive variant", type=switch)
     add("--dim", 768, "transformer width; CLIP's text tower has 512", type=size)
     add("--depth", 12, "transformer blocks", type=size)
@@ -163,7 +180,7 @@ def new_parser() -> cli.Parser:
     add("--text_emb_bottleneck", None, "bottleneck after the text encoder", type=size)
 
     add = parser.group("control images")
-    add("--controls", [], "a source for each control image: frame, clip:N or a folder", nargs="*")
+    add("--controls", [], "images beside the prompt: frame, clip:N or a folder each", nargs="*")
     add("--insert_sep", False, "put a [SEP] token after each control image", type=switch)
     add("--mask_sep", False, "with no control, mask [SEP] too, as published", type=switch)
     add("--use_separate_visual_emb", False, "give controls their own embedding", type=switch)
@@ -218,20 +235,15 @@ def new_parser() -> cli.Parser:
     add("--mp_B", 1, "candidates in each pass, judged by REL and VID", type=size)
     add("--pnag_dynamic", False, "keep the best pass; stop after 5 worse ones", type=switch)
     # Two schedules of three phases: a straight line, and then two constant values.
-    add("--mp_T1n", 10, "passes in phase 1 of masking again", type=count)
-    add("--mp_T2n", 10, "passes in phase 2 of masking again", type=count)
-    add("--mp_T3n", 30, "passes in phase 3 of masking again", type=count)
-    add("--mp_N1n", 0.9, "share masked again at the start of phase 1", type=share)
-    add("--mp_N2n", 0.1, "share masked again at the end of phase 1", type=share)
-    add("--mp_N3n", 0.125, "share masked again in phase 2", type=share)
-    add("--mp_N4n", 0.0625, "share masked again in phase 3", type=share)
-    add("--mp_T1t", 10, "passes in phase 1 of the Gumbel noise", type=count)
-    add("--mp_T2t", 5, "passes in phase 2 of the Gumbel noise", type=count)
-    add("--mp_T3t", 35, "passes in phase 3 of the Gumbel noise", type=count)
-    add("--mp_N1t", 0.0, "Gumbel noise at the start of phase 1", type=weight)
-    add("--mp_N2t", 0.0, "Gumbel noise at the end of phase 1", type=weight)
-    add("--mp_N3t", 0.0, "Gumbel noise in phase 2", type=weight)
-    add("--mp_N4t", 0.0, "Gumbel noise in phase 3", type=weight)
+    places = ["at the start of phase 1", "at the end of phase 1", "in phase 2", "in phase 3"]
+    for letter, what, kind, lengths, values in [
+        ("n", "share masked again", share, [10, 10, 30], [0.9, 0.1, 0.125, 0.0625]),
+        ("t", "Gumbel noise", weight, [10, 5, 35], [0.0] * 4),
+    ]:
+        for phase, passes in enumerate(lengths, 1):
+            add(f"--mp_T{phase}{letter}", passes, f"{what}: passes in phase {phase}", type=count)
+        for number, value in enumerate(values):
+            add(f"--mp_N{number + 1}{letter}", value, f"{what} {places[number]}", type=kind)
 
     add = parser.group("evaluation", kind="free", modes=["train", "eval"])
     add("--eval_num", 2048, "most validation clips, or frames, to score", type=size)
@@ -275,7 +287,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args.kid_backbone = None if args.kid_backbone == "none" else args.kid_backbone
     args.frame_num = args.frame_num or args.num_targets
     check_flags(args)
-    check_sampling_flags(args)
     note_idle_flags(args)
     return args
 
@@ -332,17 +343,13 @@ def check_flags(args: Namespace) -> None:
     positions = [data.Control(source).position or 0 for source in args.controls]
     needed = max(args.num_targets, max(positions, default=0) + 1)
     refuse_if(args.frame_num < needed, f"--num_targets and --controls need --frame_num {needed}")
-    refuse_if(args.dim % head_count(args), f"--heads {head_count(args)} must divide --dim")
     refuse_if(args.start_iter and not args.dalle_path, "--start_iter needs --dalle_path")
     refuse_if(args.start_iter >= args.iters, "--start_iter must be below --iters")
     refuse_if(args.mode == "predict" and not args.output, "--mode predict needs --output")
     if args.mode == "train_vae" or not (args.vae_path or args.dalle_path or args.checkpoint):
         vqgan_stage.check_flags(args)
 
-
-def check_sampling_flags(args: Namespace) -> None:
-    has_judge = {"rel", "vid"} & loss_weights(args).keys()
-    needs_judge = args.mp_B > 1 or args.pnag_dynamic
+    has_judge, needs_judge = "rel" in terms or "vid" in terms, args.mp_B > 1 or args.pnag_dynamic
     refuse_if(needs_judge and not has_judge, "--mp_B and --pnag_dynamic need REL or VID")
     is_resumed = args.is_stored and args.mode == "train"
     if "guidance" in args.given and args.guidance != 1 and not (args.caption_dropout or is_resumed):
@@ -369,7 +376,7 @@ def note_idle_flags(args: Namespace) -> None:
     has_table = args.captions or args.val_captions or data.own_tables(args.image_text_folder, args)
     for names, reason, applies in [
         ("*_path dim depth heads beta_* lr_sched*", "for a VQGAN", args.mode == "train_vae"),
-        (f"{' '.join(vqgan_stage.TINY)} disc_* perceptual*", "with a given VQGAN", has_vqgan),
+        (vqgan_stage.FLAGS, "with a given VQGAN", has_vqgan),
         ("which_transformer openai_clip* bpe_merges", "with --dalle_path", args.dalle_path),
         ("openai_clip*", "for blocks from scratch", args.which_transformer == "scratch"),
         ("beta_* *_prob rel_no_* mp_*", "with --ar", args.ar),
@@ -391,8 +398,6 @@ def note_idle_flags(args: Namespace) -> None:
 
 
 # -------------------------------------------------------------------------------------- samples
-
-Rng = np.random.Generator
 
 
 def choose(options: Sequence[str], odds: str, rng: Rng) -> str:
@@ -470,8 +475,8 @@ class Samples:
         self.targets = footage.TokenCache(self.videos.main_footage, model.vae, self.args)
         if not self.args.visual_aug_mode:  # which tints the controls' pixels
             for folder in sorted({control.folder for control in self.controls}):
-                pixels = self.videos.footage[folder]
-                self.sources[folder] = footage.TokenCache(pixels, model.control_vae, self.args)
+                pixels, vae = self.videos.footage[folder], model.cvae or model.vae
+                self.sources[folder] = footage.TokenCache(pixels, vae, self.args)
 
     def __len__(self) -> int:
         return len(self.videos) if self.training else min(len(self.videos), self.args.eval_num)
@@ -487,7 +492,10 @@ class Samples:
         if "vid" in loss_weights(args):
             sample |= self.corruption(index, frames, crop, rng)
         if args.negvc and self.training:  # negative_text, negative_controls, negative_visible
-            other = self.videos.unlike(index, rng)
+            topics, topic = self.videos.topics, [index]
+            while index in topic:  # each other first caption is equally likely
+                topic = topics[rng.integers(len(topics))]
+            other = topic[rng.integers(len(topic))]
             negative = self.prefix(other, *self.draw_clip(other, rng), rng)
             sample |= {f"negative_{name}": value for name, value in negative.items()}
         return sample
@@ -519,10 +527,11 @@ class Samples:
         source = self.sources[control.folder]
         if control.position is not None:  # a frame of the clip itself, with the clip's crop
             return source.read(index, [frames[control.position]], crop)
-        owner = self.videos.sibling(index, rng) if rng.random() < control.sibling_chance else index
-        length = self.videos.footage[control.folder].lengths[owner]
+        if rng.random() < control.sibling_chance:
+            index = int(rng.choice(self.videos.siblings[index]))
+        length = self.videos.footage[control.folder].lengths[index]
         frame = int(rng.integers(1 if self.args.deterministic else length))
-        return source.read(owner, [frame], footage.random_crop(self.least_share, rng))
+        return source.read(index, [frame], footage.random_crop(self.least_share, rng))
 
     def corruption(self, index: int, frames: range, crop: footage.Crop, rng: Rng) -> Batch:
         """A plan for VID's negative, which `corrupt_clips` carries out. `order` [T] picks frames:
@@ -556,7 +565,7 @@ def prefix_ids(batch: Batch, model: "VideoModel", which: str = "") -> Tensor:
     batch = {key.removeprefix(which): batch[key] for key in batch if key.startswith(which)}
     if "controls" not in batch:
         return batch["text"]
-    tokens = as_tokens(batch["controls"], model.control_vae).flatten(1)  # [B, V * n]
+    tokens = as_tokens(batch["controls"], model.cvae or model.vae).flatten(1)  # [B, V * n]
     return torch.cat([batch["text"], tokens.where(batch["visible"], PAD)], 1)
 
 
@@ -609,12 +618,11 @@ class VideoModel(nn.Module):
 
     def __init__(self, args: Namespace, parts: Any, blocks: layers.Transformer) -> None:
         super().__init__()
-        grid = parts.grid
         self.vae, self.cvae = parts.vae, parts.cvae  # for the video, and perhaps for the controls
         self.transformer = blocks
         self.terms = loss_weights(args)  # the losses that are switched on
         self.codes = self.vae.codes  # K
-        self.grid = grid  # n = grid * grid
+        self.grid = grid = parts.grid  # n = grid * grid
         self.text_slots = args.text_seq_len  # L
         self.target_slots = args.num_targets * grid**2  # T * n
         self.visuals = max(len(args.controls), int(args.ar))  # V; --ar has slots for at least one
@@ -625,22 +633,17 @@ class VideoModel(nn.Module):
             layers.AxialPositions(axes[-2:], args.dim, args.table_std) for _ in range(self.visuals)
         )
         self.text = parts.text  # a Tokenizer, or a frozen LanguageModel
-        self._has_language_model = bool(args.fixed_language_model)
-        if self._has_language_model:
+        if args.fixed_language_model:
             widths = self.text.width, args.text_emb_bottleneck, args.dim
             self.text_feature_mapping = layers.text_projection(*widths)
         else:  # each slot has a padding id of its own, and --ar has one more slot, for [BOS]
             self.text_emb = layers.table(self.text.size + args.text_seq_len, args)
             self.text_pos_emb = layers.table(args.text_seq_len + int(args.ar), args)
 
-    @property
-    def control_vae(self) -> Any:
-        return self.cvae or self.vae
-
     def embed_text(self, prefix: Tensor, start_token: bool = False) -> Tensor:
         """[B, L, D] from BPE ids, or [B, 1, D] from a language model."""
         ids = prefix[:, : self.text_slots]
-        if self._has_language_model:
+        if isinstance(self.text, LanguageModel):
             return self.text_feature_mapping(self.text.embed(ids))[:, None].float()
         ids = layers.number_gaps(ids, self.text.size)  # PAD becomes the padding id of its slot
         if start_token:
@@ -765,20 +768,14 @@ class CausalModel(VideoModel):
         states = self.transformer(sequence, "causal")
         control_slots = self.visuals * self.grid**2
         text_slots = states.shape[1] - control_slots - self.target_slots
-        text, control, target = states.split([text_slots, control_slots, self.target_slots], 1)
-        return {
-            "text": self.logits(text, "text"),
-            "control": self.logits(control, "control"),
-            "msm": self.logits(target, "msm"),  # [B, T * n, K]
-        }
-
-
-def head_count(args: Namespace) -> int:
-    return args.heads or max(1, args.dim // 64)
+        parts = states.split([text_slots, control_slots, self.target_slots], 1)
+        return {name: self.logits(x, name) for name, x in zip(self.segments, parts, strict=True)}
 
 
 def new_blocks(args: Namespace) -> layers.Transformer:
-    return layers.Transformer(args.dim, args.depth, head_count(args))
+    heads = args.heads or max(1, args.dim // 64)
+    refuse_if(args.dim % heads, f"--heads {heads} must divide --dim")
+    return layers.Transformer(args.dim, args.depth, heads)
 
 
 def new_model(args: Namespace, parts: Any, blocks: layers.Transformer) -> VideoModel:
@@ -812,11 +809,6 @@ def cross_entropies(logits: Tensor, labels: Tensor) -> Tensor:
     return losses.view_as(labels)
 
 
-def binary_loss(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
-    """-log sigmoid(true) - log(1 - sigmoid(wrong)), for each clip."""
-    return F.softplus(-true_logits.float()) + F.softplus(wrong_logits.float())
-
-
 def dis_loss(logits: Tensor, x: dict[str, Tensor], codebook: Tensor) -> Term:
     """InfoNCE at temperature 0.1: a clip's expected codes must be nearest to its own true ones."""
     with precision.full_precision(logits.device):
@@ -828,9 +820,7 @@ def dis_loss(logits: Tensor, x: dict[str, Tensor], codebook: Tensor) -> Term:
         return F.cross_entropy(similarities / 0.1, x["rows"], reduction="none"), counts > 0
 
 
-def loss_terms(
-    logits: dict[str, Tensor], x: dict[str, Tensor], model: VideoModel, skip_all_masked: bool
-) -> dict[str, Term]:
+def loss_terms(logits: Batch, x: Batch, model: Any, skip_all_masked: bool) -> dict[str, Term]:
     """MSM, which evaluation always needs, and the other terms that are switched on."""
     terms = {}
     if isinstance(model, CausalModel):
@@ -838,13 +828,12 @@ def loss_terms(
             if name in model.terms:
                 terms[name] = cross_entropies(logits[name], labels), torch.ones_like(labels)
     terms["msm"] = cross_entropies(logits["msm"], x["target"]), x["masked"]
-    if "rel" in model.terms:
-        differs = (x["prefix"] != x["wrong_prefix"]).any(1)  # an equal prefix is no negative
-        counted = differs & x["informative"] if skip_all_masked else differs
-        terms["rel"] = binary_loss(logits["rel"], logits["wrong_rel"]), counted
-    if "vid" in model.terms:
-        counted = x["informative"] if skip_all_masked else torch.ones_like(x["informative"])
-        terms["vid"] = binary_loss(logits["vid"], logits["wrong_vid"]), counted
+    for name in sorted({"rel", "vid"} & model.terms.keys()):
+        true, wrong = logits[name].float(), logits[f"wrong_{name}"].float()
+        counted = x["informative"] | (not skip_all_masked)
+        if name == "rel":  # an equal prefix is no negative
+            counted &= (x["prefix"] != x["wrong_prefix"]).any(1)
+        terms[name] = F.softplus(-true) + F.softplus(wrong), counted  # binary cross-entropies
     if "dis" in model.terms:
         terms["dis"] = dis_loss(logits["msm"], x, model.vae.quantize.embedding.weight)
     return terms
@@ -856,10 +845,9 @@ def training_loss(terms: dict[str, Term], args: Namespace) -> tuple[Tensor, dict
     sums = torch.stack([(values * counted).sum() for values, counted in terms.values()])
     counts = distributed.all_sum(torch.stack([counted.sum() for _, counted in terms.values()]))
     means = dict(zip(terms, sums * distributed.world_size() / counts.clamp(min=1), strict=True))
-    zero, weights = torch.zeros_like(means["msm"]), loss_weights(args)
-    loss = sum((weight * means[name] for name, weight in weights.items()), zero)
-    switched_off = dict.fromkeys([] if args.ar else ["msm", "rel", "vid", "dis"], zero)
-    return loss, switched_off | {name: means[name] for name in weights}
+    weights = loss_weights(args)
+    loss = sum((weight * means[name] for name, weight in weights.items()), sums.new_zeros(()))
+    return loss, {name: means[name] for name in weights}
 
 
 # ------------------------------------------------------------------------------------- sampling
@@ -915,12 +903,6 @@ def pass_schedule(args: Namespace, letter: str) -> list[float]:
     return (values + [last] * args.mp_T)[: args.mp_T]
 
 
-def remask_counts(slots: int, args: Namespace) -> list[int]:
-    """How many of `slots` tokens each pass after the first masks again: after phase 1, never 0."""
-    shares = enumerate(pass_schedule(args, "n"))
-    return [max(int(number >= args.mp_T1n), int(slots * share)) for number, share in shares]
-
-
 def mask_predict(
     model: Any, prefix: Tensor, given: Tensor, args: Namespace, generator: torch.Generator
 ) -> Tensor:
@@ -946,7 +928,8 @@ def mask_predict(
     best_score = confidence.new_full([batch_size], -1)
     passes_since_best = prefix.new_zeros(batch_size)
     prefixes = [each.repeat_interleave(beams, 0) for each in prefixes]
-    for count, noise in zip(remask_counts(free_slots, args), noises[1:], strict=False):
+    for number, share in enumerate(pass_schedule(args, "n")[:-1]):
+        count = max(int(free_slots * share), int(number >= args.mp_T1n))  # after phase 1, never 0
         # Each beam keeps its own draw of the tokens. The top of log(p) + Gumbel noise is a draw
         # without replacement, in proportion to p.
         tokens = tokens.repeat_interleave(beams, 0)  # [B * beams, T * n]
@@ -955,7 +938,7 @@ def mask_predict(
         kept = (confidence + gumbel(confidence, generator)).topk(kept_slots).indices
         masked = torch.ones_like(tokens, dtype=torch.bool).scatter(1, kept, False)
         logits = guided_logits(prefixes, tokens, masked)
-        drawn, drawn_confidence = draw_tokens(logits["msm"], noise, args, generator)
+        drawn, drawn_confidence = draw_tokens(logits["msm"], noises[number + 1], args, generator)
 
         # The beam with the best REL and VID score goes on.
         judges = [logits[name].float().sigmoid() for name in ("rel", "vid") if name in model.terms]
@@ -1035,10 +1018,12 @@ def generate(model: VideoModel, prefix: Tensor, args: Namespace, seed: int) -> T
 # ----------------------------------------------------------------------------------- evaluation
 
 CHANCES = {"rel": 0.5, "vid": 0.5, "colour": 0.25, "direction": 0.25, "digit": 0.1}
-
-
-def accuracy(true_logits: Tensor, wrong_logits: Tensor) -> Tensor:
-    return ((true_logits > 0).float() + (wrong_logits <= 0).float()) / 2
+SCORES = {  # a run shows those that it has
+    "msm": "Cross-entropy on the masked tokens of held-out clips. best.pt has the lowest.",
+    "rel_acc": "How often the model tells a clip's own caption and controls from another's.",
+    "digit_acc": "The share of generated frames in which a classifier finds the prompt's digit.",
+    "kid": "The distance from generated clips to real ones. Lower is better.",
+}
 
 
 def clip_features(backbone: nn.Module, clips: Tensor) -> Tensor:
@@ -1056,30 +1041,16 @@ def kid(real: Tensor, other: Tensor, paired: bool = False) -> float:
 
     def mean_kernel(x: Tensor, y: Tensor, skip_diagonal: bool) -> float:
         kernel = (x.double() @ y.double().T / x.shape[1] + 1) ** 3
-        if skip_diagonal:
-            kernel = kernel[~torch.eye(len(x), dtype=torch.bool, device=x.device)]
-        return float(kernel.mean())
+        return float((kernel[~torch.eye(len(x)).bool()] if skip_diagonal else kernel).mean())
 
     within = mean_kernel(real, real, True) + mean_kernel(other, other, True)
     return within - 2 * mean_kernel(real, other, paired)
 
 
-def kid_metrics(features: Tensor) -> dict[str, float]:
-    """From [clips, 3, width]. `kid_real` sets every other real clip against the rest."""
-    generated, reconstructed, real = features.unbind(1)
-    return {
-        "kid": kid(real, generated, paired=True),
-        "kid_reconstructed": kid(real, reconstructed, paired=True),
-        "kid_real": kid(real[::2], real[1::2]),
-    }
-
-
-def evaluate(
-    model: VideoModel, samples: Samples, code_counts: list[int] | None, args: Namespace
-) -> dict[str, float]:
+def evaluate(model: VideoModel, samples: Samples, about: dict, args: Namespace) -> dict[str, float]:
     """`msm_baseline` is the loss of ignoring the input, and predicting each code's frequency by
-    the training set's `code_counts`."""
-    odds = torch.tensor(code_counts or [], device=distributed.device()) + 1  # 1 for unseen codes
+    the training set's `code_counts` in `about`, plus one for the sake of unseen codes."""
+    odds = torch.tensor(about.get("code_counts", []), device=distributed.device()) + 1
     surprise = -(odds / odds.sum()).log()  # [K]
     is_demo = args.demo and not (args.val_folder or args.val_captions)
 
@@ -1090,10 +1061,11 @@ def evaluate(
         terms = loss_terms(logits, x, model, skip_all_masked=True)
         scores = {"msm": terms["msm"]}
         for name in sorted(terms.keys() & {"rel", "vid"}):
-            scores[f"{name}_acc"] = accuracy(logits[name], logits[f"wrong_{name}"]), terms[name][1]
+            hits = (logits[name] > 0).float() + (logits[f"wrong_{name}"] <= 0).float()
+            scores[f"{name}_acc"] = hits / 2, terms[name][1]
         if not args.ar:
             scores["dis"] = dis_loss(logits["msm"], x, model.vae.quantize.embedding.weight)
-        if code_counts:
+        if "code_counts" in about:
             scores["msm_baseline"] = surprise[x["target"]], x["masked"]
 
         rows, real = {"index": batch["index"]}, batch["target"]
@@ -1112,48 +1084,53 @@ def evaluate(
 
     with precision.evaluating(model, args):  # the batches are equal on any world size
         rows = gather(map(score, EvalLoader(samples, args, args.batch_size)))
-    others = kid_metrics(rows.pop("kid")) if args.kid_backbone else {}
-    others["clips"] = len(rows.pop("index"))
-    return {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()} | others
+    metrics: dict[str, float] = {"clips": len(rows.pop("index"))}
+    if args.kid_backbone:
+        generated, reconstructed, real = rows.pop("kid").unbind(1)
+        metrics["kid"] = kid(real, generated, paired=True)
+        metrics["kid_reconstructed"] = kid(real, reconstructed, paired=True)
+        metrics["kid_real"] = kid(real[::2], real[1::2])  # every other clip against the rest
+    metrics |= {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()}
+    return metrics | vqgan_stage.pooled_mean("msm", *rows["msm"].T)
 
 
 def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Picture]:
-    """A row of pictures for each clip. A column is uint8 [B, clips side by side, T, 3, S, S]."""
+    """For each clip and kind of prefix, an animation of clips that play side by side."""
     real, prefix = batch["target"], prefix_ids(batch, model)
-    columns = {"controls": batch["controls"][:, :, None]} if args.controls else {}
-    reconstructed = model.vae.decode(model.vae.encode(real))
-    columns["real, reconstructed"] = torch.stack([real, reconstructed], 1)
-    text, images = prefix.tensor_split([model.text_slots], 1)
-    prefixes = {"generated": prefix}
-    if args.controls:
-        prefixes["with the next clip's controls"] = torch.cat([text, images.roll(-1, 0)], 1)
-    if args.controls and not args.fullvc:
-        prefixes["without controls"] = text
-    for title, ids in prefixes.items():
+
+    def drawn(ids: Tensor) -> Tensor:
         clips = generate(model, ids.repeat_interleave(args.n_per_sample, 0), args, seed=0)
-        columns[title] = clips.unflatten(0, (len(ids), -1))
+        return clips.unflatten(0, (len(ids), -1))  # [B, clips, T, 3, S, S]
+
+    known = torch.stack([real, model.vae.decode(model.vae.encode(real))], 1)
+    columns = {"controls": batch["controls"][:, :, None]} if args.controls else {}
+    columns["real, reconstructed, and then generated"] = torch.cat([known, drawn(prefix)], 1)
+    text, images = prefix.tensor_split([model.text_slots], 1)
+    if args.controls:
+        columns["with the next clip's controls"] = drawn(torch.cat([text, images.roll(-1, 0)], 1))
+    if args.controls and not args.fullvc:
+        columns["without controls"] = drawn(text)
     return [
-        Picture(animation(clips[row]), f"{caption}\n{title}", args.fps)
+        Picture(animation(clips[row]), f"“{caption}”: {title}", args.fps)
         for row, caption in enumerate(batch["caption"])
         for title, clips in columns.items()
     ]
 
 
-def validate(run: Run, model: VideoModel, val: Samples, code_counts: list[int]) -> None:
-    args, metrics = run.args, evaluate(model, val, code_counts, run.args)
-    msm = metrics["msm"]
-    baseline = metrics["msm_baseline"], "predicting each code's frequency in training"
+def validate(run: Run, model: VideoModel, val: Samples, about: dict) -> None:
+    args, metrics = run.args, evaluate(model, val, about, run.args)
+    msm, baseline = metrics["msm"], (metrics["msm_baseline"], "the codes' frequencies in training")
     run.draw_baseline("msm", *baseline)
+    if "msm" in model.terms:
+        run.compare("msm", msm, *baseline, lower_is_better=True)
     for name, chance in CHANCES.items():
         run.draw_baseline(f"{name}_acc", chance, "chance")
     if "kid" in metrics:
-        run.draw_baseline("kid", metrics["kid_real"], "real against real")
+        run.draw_baseline("kid", metrics["kid_real"], "other real clips")
     run.log_eval(metrics, score=-msm if run.eval_due else None)  # untrained, it is never best.pt
-    if run.eval_due and "msm" in model.terms:
-        run.compare("msm", msm, *baseline, lower_is_better=True)
     if run.eval_due and distributed.is_main() and (shown := examples(val, args.n_sample)):
         with precision.evaluating(model, args):
-            run.show(vqgan_stage.page_title(run), sample_page(model, as_batch(shown), args))
+            run.show("Clips for held-out captions", sample_page(model, as_batch(shown), args))
 
 
 def eval_checkpoint(args: Namespace) -> None:
@@ -1163,19 +1140,12 @@ def eval_checkpoint(args: Namespace) -> None:
     videos = data.read_validation_data(args)
     model = restore(args, saved)
     val = Samples(videos, model, args, training=False)
-    print_metrics(evaluate(model, val, saved.about.get("code_counts"), args))
+    print_metrics(evaluate(model, val, saved.about, args))
 
 
 # ----------------------------------------------------------------------------------------- loop
 
 MIN_LR = 1e-6
-
-
-def new_optimizer(parameters: list[nn.Parameter], args: Namespace) -> torch.optim.Optimizer:
-    options = {"lr": args.learning_rate, "weight_decay": args.weight_decay, "fused": True}
-    if args.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, betas=(0.9, 0.95), **options)
-    return torch.optim.Adam(parameters, **options)
 
 
 class LRSchedule:
@@ -1191,7 +1161,6 @@ class LRSchedule:
             log.warn(f"--lr_scheduler_warmup is longer than --iters {args.iters}")
 
     def at(self, step: int) -> float:
-        """The learning rate of update `step`."""
         args = self.args
         k = step // self.every  # scheduler steps so far
         warmup = max(2, args.lr_scheduler_warmup)
@@ -1255,8 +1224,7 @@ def train(args: Namespace) -> None:
     seed_everything(args.seed + 2)  # the same weights, whether or not that stage has just run
     model = new_model(args, frozen, blocks)
     if saved and not args.resume_from:
-        saved.add_new_parts(model)
-        saved.load_into(model)
+        saved.load_into(model, may_add=True)
     del saved  # frees its copy of the weights
     model.to(distributed.device())
     if args.grad_checkpointing:
@@ -1265,22 +1233,25 @@ def train(args: Namespace) -> None:
         samples.cache_tokens(model)
     net = distributed.wrap(model, args.compile)  # the same weights, under DDP and torch.compile
     trainable = optim.trainable_parameters(model)
-    optimizer = optim.shard(new_optimizer(trainable, args), args.shard_optimizer)
-    parameters = optim.count_parameters(model, trainable=True)
-    log.info(f"transformer: {parameters:,} parameters; peak rate {args.learning_rate:.3g}")
+    is_adamw = args.optimizer == "adamw"
+    adam, beta2 = (torch.optim.AdamW, 0.95) if is_adamw else (torch.optim.Adam, 0.999)
+    options = {"lr": args.learning_rate, "weight_decay": args.weight_decay, "fused": True}
+    optimizer = optim.shard(adam(trainable, betas=(0.9, beta2), **options), args.shard_optimizer)
+    size = f"{optim.count_parameters(model, trainable=True):,} parameters"
+    made = f"{args.num_targets} frames of {args.image_size} px, as {model.target_slots} tokens"
 
     about = frozen.about
     state = {"rate": schedule.state, "about": about, "seen": sets.seen}
     with Run(args, sets.describe(), model=model, optimizer=optimizer, **state) as run:
+        run.describe(f"a transformer of {size}, which makes {made}", sets.summary, SCORES)
         frozen.store_language_model(run.folder)
         if "code_counts" not in about:
             frames = footage.baseline_frames(sets.train.main_footage, args).to(distributed.device())
             tokens = model.vae.encode(frames).flatten()
             about["code_counts"] = tokens.bincount(minlength=model.codes).tolist()
-        code_counts = about["code_counts"]
         if run.step == 0:
             run.step = args.start_iter
-            validate(run, model, val, code_counts)
+            validate(run, model, val, about)
         for batch in run.batches(loader):
             inputs = prepare(batch, model, training=True)
             with run.forward(net):  # in mixed precision
@@ -1297,12 +1268,14 @@ def train(args: Namespace) -> None:
                 run.log(lr=lr, grad_norm=run.grad_norm)
             run.log(loss=loss, **means)
             if run.eval_due:
-                validate(run, model, val, code_counts)
+                validate(run, model, val, about)
             if run.test_due and test:
-                run.log_test(evaluate(model, test, code_counts, args))
-    prompt = ["--input", sets.val.captions[0][0], "--output", run.folder / "clips"]
-    command = launch.command_line("--mode", "predict", "--checkpoint", run.folder, *prompt)
-    log.info(f"to make clips: {command}")
+                run.log_test(evaluate(model, test, about, args))
+    if run.step == args.iters:  # or else `Run` has said how to train on
+        task = ["predict", "--input", sets.val.captions[0][0], "--output", run.folder / "clips"]
+        if args.fullvc and args.controls:  # a prompt alone would be refused
+            task = ["export", "--output", run.folder]
+        log.info(f"next: {launch.command_line('--checkpoint', run.folder, '--mode', *task)}")
 
 
 # ------------------------------------------------------------------------ prediction and export
@@ -1311,11 +1284,11 @@ OPTIONS = ["seed", "batch_size", "temperature", "top_k", "mp_T", "mp_B", "pnag_d
 OPTIONS += ["long_mode", "t_repeat", "t_overlap", "source_clip", "frame_step"]
 
 
-def make_clips(model: Any, batch: Batch, args: Namespace) -> np.ndarray:
-    """uint8 [B, T, S, S, 3]. A batch has a seed of its own, so any rank gives the same clips."""
+def make_clips(model: Any, batch: Batch, args: Namespace) -> list[dict[str, Any]]:
+    """Each is uint8 [T, S, S, 3]. A batch has a seed of its own, alike on any rank."""
     with precision.evaluating(model, args):
         clips = generate(model, prefix_ids(batch, model), args, seed=int(batch["index"][0]))
-    return clips.permute(0, 1, 3, 4, 2).contiguous().cpu().numpy()
+    return [{"clip": clip} for clip in clips.permute(0, 1, 3, 4, 2).contiguous().cpu().numpy()]
 
 
 class ClipMaker(predictor.Predictor):
@@ -1331,11 +1304,11 @@ class ClipMaker(predictor.Predictor):
         words = [f"--{name}={value}" for name, value in options.items() if value is not None]
         given = new_parser().read(words)
         args = Namespace(**vars(self.args) | given | {"n_per_sample": 1, "given": set(given)})
-        check_sampling_flags(args)
+        check_flags(args)
         with self.running():
             listed = predictions.prompts_in_memory(self.listed(prompts), controls)
             batches = self.batches(predictions.Clips(listed, self.model, args), args.batch_size)
-            return [clip for batch in batches for clip in make_clips(self.model, batch, args)]
+            return [row["clip"] for batch in batches for row in make_clips(self.model, batch, args)]
 
 
 def load(
@@ -1353,24 +1326,16 @@ def predict(args: Namespace) -> None:
     model = restore(args, layers.SavedModel(args.checkpoint))
     clips = predictions.Clips(prompts, model, args)
     outputs.claim([clips.table, *(x for index in range(len(clips)) for x in clips.files(index))])
-
-    def compute(batch: Batch) -> list[dict[str, Any]]:
-        return [{"clip": clip} for clip in make_clips(model, batch, args)]
-
     with Job(clips.table, args, clips.identity()) as job:
-        for row in job.run(EvalLoader(clips, args), compute):
+        for row in job.run(EvalLoader(clips, args), lambda batch: make_clips(model, batch, args)):
             row["files"] = clips.write(row["index"], row.pop("clip"))
         if distributed.is_main():
             clips.write_table(job.rows())
 
 
-def export(args: Namespace) -> None:
-    predictions.export_model(layers.SavedModel(args.checkpoint), args)
-
-
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch.launch(parse_args, **modes, predict=predict, export=export)
+    launch.launch(parse_args, **modes, predict=predict, export=predictions.export)
 
 
 if __name__ == "__main__":

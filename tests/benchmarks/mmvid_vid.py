@@ -48,7 +48,8 @@ def main(run):
     for visible in (0.2, 1.0):
         masked = torch.from_numpy(rng.random(true.shape) >= visible)
         of_true, *of_wrong = (model.fill(prefix, x, masked)["vid"] for x in [true, *wrong.values()])
-        print(visible, *(f"{mmvid.accuracy(of_true, x).mean():.2f}" for x in of_wrong), sep="\t")
+        hits = [torch.cat([of_true > 0, logits <= 0]) for logits in of_wrong]
+        print(visible, *(f"{each.float().mean():.2f}" for each in hits), sep="\t")
 
 
 if __name__ == "__main__":

@@ -94,12 +94,14 @@ class Captioned:
         self.captions = [video.captions for video in videos]
         self.main_footage = Footage(videos, size, white)
         self.footage = {MAIN: self.main_footage}
-        for folder in videos[0].controls:
+        for folder in videos[0].controls if videos else []:
             self.footage[folder] = Footage([each.controls[folder] for each in videos], size, white)
-        self._families, topics = defaultdict(list), defaultdict(list)
+        families, topics = defaultdict(list), defaultdict(list)
+        sources = [tuple(key.split("#")[:2]) for key in self.keys]
         for index, video in enumerate(videos):
-            self._families[tuple(video.key.split("#")[:2])].append(index)
+            families[sources[index]].append(index)
             topics[video.captions[0].lower().replace(",", "")].append(index)
+        self.siblings = [families[source] for source in sources]  # each video's, itself included
         self.topics = list(topics.values())  # groups of videos that have the same first caption
 
     def __len__(self) -> int:
@@ -114,27 +116,16 @@ class Captioned:
             caption = ". ".join(part for number, part in enumerate(parts) if number not in dropped)
         return EMPTY_PROMPT if training and rng.random() < args.caption_dropout else caption
 
-    def sibling(self, index: int, rng: Rng) -> int:
-        """Any video whose key starts with the same two #-separated fields, this one included."""
-        return int(rng.choice(self._families[tuple(self.keys[index].split("#")[:2])]))
-
-    def unlike(self, index: int, rng: Rng) -> int:
-        """A video with another first caption. Each such caption is equally likely."""
-        while True:
-            members = self.topics[rng.integers(len(self.topics))]
-            if index not in members:
-                return members[rng.integers(len(members))]
-
 
 class Sets(NamedTuple):
     train: Captioned
     val: Captioned
-    test: Captioned | None
+    test: Captioned  # often empty
     seen: dict[str, Any]  # for `Run(seen=...)`
+    summary: str  # the counts, in words
     flags: dict[str, Any]  # "white" and "frame_step", as they suit these videos
 
     def describe(self) -> dict[str, Any]:
-        """For `Run(data=...)`."""
         found: dict[str, Any] = {}
         for name, videos in zip(["training", "validation", "test"], self[:3], strict=True):
             if videos:
@@ -165,53 +156,29 @@ def own_tables(folder: str | Path | None, args: Namespace) -> list[Path]:
     return [own] if own.is_file() else sorted(Path(folder).glob(f"*/{own.name}"))
 
 
-def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
-    """The sets of a new run, or of `args.resume_from`. All ranks call this."""
-    has_val = args.val_folder or args.val_captions
-    refuse_if(args.demo and has_val, "--val_folder and --val_captions need --image_text_folder too")
-    videos, split, step = _read_and_split(args, need_captions)
-    if args.resume_from and upgrade.is_placeholder(checkpoint.load(args.resume_from, verify=False)):
-        args.resume_from = None  # it has given the split, and holds nothing else
-    if args.limit_train_batches < 1:
-        drawn = sorted(split.train, key=lambda index: digest([args.seed, videos[index].key]))
-        split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
-    tested = f", and {len(split.test)} for the test" if len(split.test) else ""
-    log.info(f"{len(split.train)} training and {len(split.val)} validation videos{tested}")
-    white = white_of(videos, args)
-
-    def side(indices: np.ndarray) -> Captioned:
-        return Captioned([videos[index] for index in indices], args.image_size, white)
-
-    test = side(split.test) if tested else None
-    flags = {"white": white, "frame_step": step}
-    return Sets(side(split.train), side(split.val), test, split.seen(), flags)
-
-
 def read_validation_data(args: Namespace, need_captions: bool = True) -> Captioned:
     """The set that the command line names, or else the one that the run was validated on."""
-    folder, table = args.val_folder, args.val_captions
-    if "val_folder" in args.given and "val_captions" not in args.given:
-        table = None
-    elif "val_captions" in args.given and "val_folder" not in args.given:
-        folder = None
+    names = ["val_folder", "val_captions"]
+    wanted = args.given.intersection(names) or names  # naming either drops the run's other one
+    folder, table = (vars(args)[name] if name in wanted else None for name in names)
     if folder or table:
         videos, files, _ = _read(args, folder, table, _VAL_FLAG, need_captions)
-        scored = splits.unseen(files, args)
-    else:
-        has_no_data = args.demo and args.preset not in ("tiny", "demo")
-        refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
-        if {"image_text_folder", "captions"} & args.given:
-            log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
-        videos, split, _ = _read_and_split(args, need_captions)
-        scored = split.val
-    return Captioned([videos[index] for index in scored], args.image_size, white_of(videos, args))
+        scored = [videos[index] for index in splits.unseen(files, args)]
+        return Captioned(scored, args.image_size, white_of(videos, args))
+    has_no_data = args.demo and args.preset not in ("tiny", "demo")
+    refuse_if(has_no_data, "--mode eval needs --val_folder or --val_captions")
+    if {"image_text_folder", "captions"} & args.given:
+        log.warn("only the held-out part is scored. To score a whole set, give --val_folder.")
+    return read_training_data(args, need_captions).val
 
 
-def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], splits.Split, int]:
-    """Captions are the labels, so the stage that needs none is pretraining."""
+def read_training_data(args: Namespace, need_captions: bool = True) -> Sets:
+    """The sets of a new run, or of the one that is resumed or scored. All ranks call this.
+    Captions are the labels, so the stage that needs none is pretraining."""
     folder, val_folder = args.image_text_folder, args.val_folder
     flag = "--image_text_folder"
     if args.demo:
+        refuse_if(val_folder or args.val_captions, f"a validation set needs {flag} too")
         on_grid = args.preset == "demo"  # which has a set of its own
         name, hint = f"moving-digits-{1 + on_grid}", f"{flag} FOLDER [--captions FILE.csv]"
         root = demo_folder(name, lambda folder: demo.write_set(folder, on_grid), hint)
@@ -227,13 +194,25 @@ def _read_and_split(args: Namespace, need_captions: bool) -> tuple[list[Video], 
         video = by_path[path]
         return images.thumbnail(video.files()[0]) if video.listing else video_files.thumbnail(path)
 
-    starts_a_run = args.mode == "train" and not args.resume_from
+    resumed = None if args.mode == "eval" else args.resume_from
+    starts_a_run = args.mode == "train" and not resumed
     starts = [args.dalle_path, args.vae_path, args.cvae_path] if starts_a_run else []
     parents = [path for path in starts if path and not vqgan.foreign_classes(path)]
     split = splits.split(
         files, args, args.val_share, thumbnail, named, with_labels=need_captions, parents=parents
     )
-    return videos, split, step
+    if resumed and upgrade.is_placeholder(checkpoint.load(resumed, verify=False)):
+        args.resume_from = None  # it has given the split, and holds nothing else
+    if args.limit_train_batches < 1:
+        drawn = sorted(split.train, key=lambda index: digest([args.seed, videos[index].key]))
+        split.train = np.sort(drawn[: max(1, round(args.limit_train_batches * len(drawn)))])
+    summary = f"{len(split.train):,} training and {len(split.val):,} validation videos"
+    summary += f", and {len(split.test):,} for the test" if len(split.test) else ""
+    log.info(summary)
+    white = white_of(videos, args)
+    sides = [[videos[index] for index in side] for side in (split.train, split.val, split.test)]
+    train, val, test = (Captioned(side, args.image_size, white) for side in sides)
+    return Sets(train, val, test, split.seen(), summary, {"white": white, "frame_step": step})
 
 
 def _read(
@@ -248,12 +227,11 @@ def _read(
     videos = scan(top, flag, args)
     videos = [v for v in videos if not any(v.path.is_relative_to(root / f) for f in folders)]
     missing: list[str] = []
-    if table:
-        videos, missing = _from_table(table, videos, top, root, args)
-    elif (own := own_tables(root, args)) and not any(_sidecar(x, top, root) for x in videos):
-        read = [_from_table(str(path), videos, top, root, args) for path in own]
+    paths = [table] if table else own_tables(root, args)
+    if paths and (table or not any(_sidecar(video, top, root) for video in videos)):
+        read = [_from_table(str(path), videos, top, root, args) for path in paths]
         videos = [video for listed, _ in read for video in listed]
-        missing, table = [name for _, names in read for name in names], args.metadata
+        missing, table = [name for _, names in read for name in names], table or args.metadata
     if keys_file:  # a table may have rows for other videos too
         wanted = set(map(tables.as_seen, tables.read_lines(keys_file)))
         videos = [video for video in videos if tables.as_seen(video.key) in wanted]
@@ -308,10 +286,8 @@ def _as_files(videos: list[Video], root: Path, args: Namespace) -> splits.Files:
     starts = np.cumsum([len(own) for own in files])[:-1]
     for each, own in zip(everything, np.split(hashes, starts), strict=True):
         each.hash = int(digest([own]), 16)
-    sources = [None if args.group_by else _SOURCE.search(video.key) for video in videos]
-    groups = [
-        video.group or (x[0] if x else None) for video, x in zip(videos, sources, strict=True)
-    ]
+    sources = [[] if args.group_by else _SOURCE.findall(video.key) for video in videos]
+    groups = [video.group or "".join(x[:1]) for video, x in zip(videos, sources, strict=True)]
     paths, keys = [video.path for video in videos], [video.key for video in videos]
     hashes = np.array([video.hash for video in videos], np.uint64)
     return splits.Files(paths, root, args, [video.side for video in videos], groups, keys, hashes)
@@ -327,11 +303,9 @@ def _sidecar(video: Video, top: Path, root: Path) -> list[str]:
 def _read_table(path: str, videos: list[Video]) -> tables.Table:
     if path.lower().endswith(".txt"):
         text = tables.as_seen(tables.read_text(path)).casefold()
-        refuse_if(
-            not any(tables.as_seen(Path(video.key).name).casefold() in text for video in videos),
-            f"{path} names none of the videos. Begin each line with its video's name and a tab, "
-            "as in: paste videos.txt prompts.txt > captions.tsv",
-        )
+        if not any(tables.as_seen(Path(video.key).name).casefold() in text for video in videos):
+            advice = "Begin each line with a video's name and a tab: paste videos.txt prompts.txt"
+            raise UserError(f"{path} names none of the videos. {advice} > captions.tsv")
     table = label_files.as_table(path, video_files.VIDEO_SUFFIXES)
     if table.titled("sentences") and table.titled("videos"):  # MSR-VTT's JSON
         document = dict(zip(table.header, table.rows[0][1], strict=True))

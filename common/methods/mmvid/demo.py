@@ -15,12 +15,8 @@ from common.data.demo import DIGIT_NAMES, digits
 
 _DIGIT_SIDE = 16
 _DARK = 0.2  # the judge takes pixels below this for background
-_COLOURS = {
-    "red": (1, 0.15, 0.15),
-    "green": (0.15, 1, 0.15),
-    "blue": (0.15, 0.15, 1),
-    "yellow": (1, 1, 0.15),
-}
+_COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0)}
+_TINTS = np.clip(list(_COLOURS.values()), 0.15, 1)  # no channel of a digit is quite dark
 _DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
@@ -40,8 +36,7 @@ def write_set(folder: Path, on_grid: bool, counts: tuple[int, int] = (2048, 256)
                 glyph, colour, direction = rng.integers([len(glyphs), 4, 4])
                 if ((colour + classes[glyph] + direction) % 5 == 0) == (split == "val"):
                     break
-            name, tint = list(_COLOURS.items())[colour]
-            word = list(_DIRECTIONS)[direction]
+            name, word = list(_COLOURS)[colour], list(_DIRECTIONS)[direction]
             step = np.array(_DIRECTIONS[word])
             if on_grid:
                 start = np.select([step > 0, step < 0], [0, 24], default=8)
@@ -49,7 +44,7 @@ def write_set(folder: Path, on_grid: bool, counts: tuple[int, int] = (2048, 256)
                 start = rng.integers(np.maximum(0, -12 * step), 17 - np.maximum(0, 12 * step))
             caption = f"a {name} {DIGIT_NAMES[classes[glyph]]} moves {word}\n"
             (folder / split / "txt" / f"{number}.txt").write_text(caption)
-            tinted = (_ink(glyphs[glyph])[..., None] * tint).round()
+            tinted = (_ink(glyphs[glyph])[..., None] * _TINTS[colour]).round()
             frames = folder / split / "video" / str(number)
             frames.mkdir(parents=True)
             for time in range(4):
@@ -79,7 +74,7 @@ def judge(clips: Tensor) -> Tensor:
     side = clips.shape[-1]
     weights = (pixels.amax(2) - _DARK).clamp(min=0)  # [B, T, S, S]
 
-    tints = torch.tensor(list(_COLOURS.values()))
+    tints = torch.from_numpy(_TINTS).float()
     mean = (pixels * weights[:, :, None]).sum((1, 3, 4))  # [B, 3]
     colour = (mean @ (tints / tints.norm(dim=1, keepdim=True)).T).argmax(1)
     colour = colour.where(mean.any(1), -1)
@@ -134,11 +129,8 @@ def scores(
         return found
     asked = torch.tensor([DIGIT_NAMES.index(caption.split()[2]) for caption in captions])[:, None]
     side = 40 if args.preset == "demo" else 32
-    drawn = _read_digits(generated, side)  # [B, T]
-    hits = {
-        "digit_acc": drawn == asked,
-        "digit_acc_reconstructed": _read_digits(reconstructed, side) == asked,
-        "digit_acc_real": _read_digits(real, side) == asked,
-        "same_digit": ((drawn == drawn[:, :1]) & (drawn >= 0)).all(1, keepdim=True),
-    }
+    kinds = {"": generated, "_reconstructed": reconstructed, "_real": real}
+    read = {kind: _read_digits(clips, side) for kind, clips in kinds.items()}  # each [B, T]
+    hits = {f"digit_acc{kind}": digit == asked for kind, digit in read.items()}
+    hits["same_digit"] = ((read[""] == read[""][:, :1]) & (read[""] >= 0)).all(1, keepdim=True)
     return found | {name: (hit, torch.ones_like(hit)) for name, hit in hits.items()}

@@ -16,20 +16,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common import cache, log
+from common import cache, log, row_cache
 from common.data import fingerprints, video_index
 from common.data import video as video_files
 from common.data.files import PathList, list_files
 from common.data.images import IMAGE_SUFFIXES, Levels, find_white, read_image, to_tensor
-from common.data.video import VIDEO_SUFFIXES
 from common.errors import Unreadable, UserError, refuse_if
 from common.loader import EvalLoader, gather
 from common.methods.mmvid.vqgan import VQGAN
-from common.row_cache import RowCache
 
 Crop = tuple[float, float, float]  # a square's share of the largest one's area; x and y from 0 to 1
 CENTRE = (1.0, 0.5, 0.5)
-_FRAME_SUFFIXES = IMAGE_SUFFIXES - VIDEO_SUFFIXES  # a GIF is a video
+_FRAME_SUFFIXES = IMAGE_SUFFIXES - video_files.VIDEO_SUFFIXES  # a GIF is a video
 _CHUNK = 64  # the most frames that are encoded together, and in one row of the token cache
 _frame_times = functools.lru_cache(4096)(video_files.frame_times)
 _NUMBER = re.compile(r"[0-9]+")
@@ -63,20 +61,19 @@ class Video:
 def scan(top: Path, flag: str, args: Namespace, stills: bool = False) -> list[Video]:
     """Video files, and folders of frames. With `stills`, every image also counts on its own."""
     refuse_if(top.is_file(), f"{flag}: {top} is a file, not a folder")
-    files = list_files(top, VIDEO_SUFFIXES | _FRAME_SUFFIXES, flag)
+    files = list_files(top, video_files.VIDEO_SUFFIXES | _FRAME_SUFFIXES, flag)
     images = [file for file in files if file.suffix.lower() in _FRAME_SUFFIXES]
-    clips = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    clips = [file for file in files if file.suffix.lower() in video_files.VIDEO_SUFFIXES]
     singles = [(image, 1) for image in images if stills]
     if clips:
         index = video_index.index_videos(clips, args, need_sound=False)
         singles += zip(index.paths, index.records["frames"].tolist(), strict=True)
     found = [Video(p.relative_to(top).with_suffix("").as_posix(), p, n) for p, n in singles]
 
-    folders = defaultdict(list)
+    folders, beside_videos = defaultdict(list), {clip.parent for clip in clips}
     for image in images:
-        folders[image.parent].append(image)
-    for clip in clips:
-        folders.pop(clip.parent, None)  # the images beside a video are thumbnails
+        if image.parent not in beside_videos:  # such an image is a thumbnail
+            folders[image.parent].append(image)
     if not found and set(folders) == {top}:
         raise UserError(f"{flag}: {top} holds images, not videos. Give each clip a subfolder.")
     example = None
@@ -165,8 +162,6 @@ class Footage:
         self.listings = PathList(video.listing for video in videos)
         self.hashes = np.array([video.hash for video in videos], np.uint64)
         self.lengths = np.array([video.length for video in videos])
-        self.starts = np.cumsum([0, *self.lengths])  # each video's first position among all frames
-        self.total = int(self.starts[-1])
 
     def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
         """uint8 [len(frames), 3, size, size]"""
@@ -187,12 +182,6 @@ class Footage:
         return float(np.median(rates)) if rates else None
 
 
-def _locate(starts: np.ndarray, position: int) -> tuple[int, int]:
-    """Which video holds this one of all videos' frames or chunks, and its number there."""
-    index = int(np.searchsorted(starts, position, side="right")) - 1
-    return index, int(position - starts[index])
-
-
 def read_source(args: Namespace) -> Tensor:
     """The first T frames of --source_clip, spaced and cropped as in training: [T, 3, S, S]."""
     path = Path(args.source_clip)
@@ -210,51 +199,46 @@ def read_source(args: Namespace) -> Tensor:
 
 
 class Frames:
-    """Single frames as a data set: all of them, or `limit` evenly spaced ones."""
+    """A data set of chunks of `length` frames of one video: all, or `limit` evenly spaced ones."""
 
-    def __init__(self, footage: Footage, least_share: float = 1, limit: int | None = None) -> None:
-        self.footage, self.least_share = footage, least_share
-        self.count = min(limit or footage.total, footage.total)
+    def __init__(
+        self, footage: Footage, least_share: float = 1, limit: int = 0, length: int = 1
+    ) -> None:
+        self.footage, self.least_share, self.length = footage, least_share, length
+        self.starts = np.cumsum([0, *np.ceil(footage.lengths / length).astype(int)])  # by video
+        self.count = int(min(limit or math.inf, self.starts[-1]))
 
     def __len__(self) -> int:
         return self.count
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        owner, frame = _locate(self.footage.starts, index * self.footage.total // self.count)
+        """A video's last chunk is filled up with its last frame."""
+        chunk = index * self.starts[-1] // len(self)
+        video = int(np.searchsorted(self.starts, chunk, side="right")) - 1
+        start, last = (chunk - self.starts[video]) * self.length, self.footage.lengths[video] - 1
+        frames = [min(start + place, last) for place in range(self.length)]
         crop = random_crop(self.least_share, rng)
-        return {"frame": self.footage.read(owner, [frame], crop)[0]}
+        return {"pixels": self.footage.read(video, frames, crop), "video": video}
 
 
 def baseline_frames(footage: Footage, args: Namespace) -> Tensor:
     """On every rank, the evenly spaced training frames from which the baselines are made."""
-    return gather(EvalLoader(Frames(footage, limit=1024), args, batch_size=_CHUNK))["frame"]
+    return gather(EvalLoader(Frames(footage, limit=1024), args, _CHUNK))["pixels"][:, 0]
 
 
-class TokenCache:
+class TokenCache(Frames):
     """Reads like its `Footage`, but gives the tokens of the centre crop. All ranks create it."""
 
     def __init__(self, footage: Footage, vqgan: VQGAN, args: Namespace) -> None:
-        self.footage = footage
-        self.length = min(_CHUNK, int(footage.lengths.min()))  # of a chunk, which is of one video
-        self.starts = np.cumsum([0, *np.ceil(footage.lengths / self.length).astype(int)])
+        super().__init__(footage, length=min(_CHUNK, int(footage.lengths.min())))
         shape = self.length, (footage.size // vqgan.stride) ** 2
         row = np.dtype((np.int16 if vqgan.codes <= 2**15 else np.int32, shape))
         frames = footage.size, footage.white
-        identity = [frames, footage.hashes, footage.starts, fingerprints.of_weights(vqgan)]
+        identity = [frames, footage.hashes, footage.lengths, fingerprints.of_weights(vqgan)]
         folder = cache.cache_folder("tokens", args.cache_dir)
-        self.chunks = RowCache(folder, row, identity, [TokenCache, type(vqgan)])
+        self.chunks = row_cache.RowCache(folder, row, identity, [TokenCache, type(vqgan)])
         loader = EvalLoader(self, args, batch_size=_CHUNK // self.length)
         self.chunks.fill(loader, lambda batch: vqgan.encode(batch["pixels"]))
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        """A chunk to encode. A video's last one is filled up with its last frame."""
-        owner, chunk = _locate(self.starts, index)
-        start, last = chunk * self.length, self.footage.lengths[owner] - 1
-        frames = [min(start + place, last) for place in range(self.length)]
-        return {"pixels": self.footage.read(owner, frames)}
 
     def read(self, index: int, frames: Sequence[int], crop: Crop = CENTRE) -> Tensor:
         """Tokens [len(frames), n]"""

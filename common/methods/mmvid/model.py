@@ -16,25 +16,33 @@ from common import backbones, checkpoint, distributed, log
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import published, text
 from common.methods.mmvid.text import PACKED, PAD, LanguageModel, Tokenizer
-from common.methods.mmvid.vqgan import VQGAN, load_vqgan, vqgan_from_weights
+from common.methods.mmvid.vqgan import VQGAN, below, load_vqgan, vqgan_from_weights
 
-Cache = dict[nn.Module, Tensor]  # each attention layer's keys and values of the slots so far
+Cache = dict[nn.Module, Tensor]  # each block's keys and values of the slots so far
 _ALL = slice(None)
 _K = 1.702  # of QuickGELU
 _FROZEN = ("vae.", "cvae.")
 LANGUAGE_MODEL_FILE = "language_model-{}.pt"  # in a run folder, with the model's fingerprint
 
 
-class _Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int, depth: int) -> None:
         super().__init__()
         self.heads = heads
-        self.in_proj_weight = nn.Parameter(torch.randn(3 * width, width) * width**-0.5)
-        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
+        self.ln_1 = nn.LayerNorm(width)
+        self.attn: Any = nn.Module()  # with the keys of nn.MultiheadAttention, which has no cache
+        self.attn.in_proj_weight = nn.Parameter(torch.randn(3 * width, width) * width**-0.5)
+        self.attn.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.attn.out_proj = nn.Linear(width, width)
+        self.ln_2 = nn.LayerNorm(width)
+        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.mlp: Any = nn.ModuleDict({"c_fc": widen, "c_proj": narrow})
+        nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)
+        for output in (self.attn.out_proj, narrow):
+            nn.init.normal_(output.weight, std=(2 * depth * width) ** -0.5)
 
     def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Cache | None) -> Tensor:
-        projected = F.linear(x, self.in_proj_weight, self.in_proj_bias)
+        projected = F.linear(self.ln_1(x), self.attn.in_proj_weight, self.attn.in_proj_bias)
         projected = projected.unflatten(-1, (3, self.heads, -1))  # [B, slots, 3, heads, width]
         qkv = projected.permute(2, 0, 3, 1, 4)  # [3, B, heads, slots, width]
         q, k, v = qkv
@@ -44,23 +52,8 @@ class _Attention(nn.Module):
             mixed = F.scaled_dot_product_attention(q[:, :, rows], k, v, mask[rows])
         else:  # a single new slot sees all that is in the cache
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=x.shape[1] > 1)[:, :, rows]
-        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+        x = x[:, rows] + self.attn.out_proj(mixed.transpose(1, 2).flatten(2))
 
-
-class _Block(nn.Module):
-    def __init__(self, width: int, heads: int, depth: int) -> None:
-        super().__init__()
-        self.ln_1 = nn.LayerNorm(width)
-        self.attn = _Attention(width, heads)
-        self.ln_2 = nn.LayerNorm(width)
-        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.mlp: Any = nn.ModuleDict({"c_fc": widen, "c_proj": narrow})
-        nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)
-        for output in (self.attn.out_proj, narrow):
-            nn.init.normal_(output.weight, std=(2 * depth * width) ** -0.5)
-
-    def forward(self, x: Tensor, mask: Tensor | str, rows: slice, cache: Cache | None) -> Tensor:
-        x = x[:, rows] + self.attn(self.ln_1(x), mask, rows, cache)
         # QuickGELU is h * sigmoid(k * h), or silu(k * h) / k. The vectors around it take the k.
         norm, widen, narrow = self.ln_2, self.mlp["c_fc"], self.mlp["c_proj"]
         normed = F.layer_norm(x, x.shape[-1:], _K * norm.weight, _K * norm.bias)
@@ -117,13 +110,8 @@ def text_projection(inputs: int, bottleneck: int | None, outputs: int) -> nn.Mod
     """From a language model's feature to the transformer's width."""
     if not bottleneck:
         return nn.Linear(inputs, outputs)
-    return nn.Sequential(
-        nn.LayerNorm(inputs),
-        nn.Linear(inputs, bottleneck),
-        nn.LayerNorm(bottleneck),
-        nn.Linear(bottleneck, outputs),
-        nn.LayerNorm(outputs),
-    )
+    narrowing = nn.LayerNorm(inputs), nn.Linear(inputs, bottleneck), nn.LayerNorm(bottleneck)
+    return nn.Sequential(*narrowing, nn.Linear(bottleneck, outputs), nn.LayerNorm(outputs))
 
 
 def number_gaps(ids: Tensor, first: int) -> Tensor:
@@ -177,24 +165,16 @@ class SavedModel:
         self.language_model: str = saved.get("args", {}).get("fixed_language_model") or ""
         self.has_transformer = "image_emb.weight" in self.weights
 
-    def vqgan(self, prefix: str) -> VQGAN | None:
-        found = any(key.startswith(prefix) for key in self.weights)
-        return vqgan_from_weights(self.weights, self.path, prefix) if found else None
-
-    def add_new_parts(self, model: nn.Module) -> None:
-        """For fine-tuning: take what is new, such as a control's tables, from the fresh `model`."""
-        fresh = model.state_dict()
-        names = [name for name in fresh if not name.startswith(("transformer.", *_FROZEN))]
-        added = {name: fresh[name] for name in names if name not in self.weights}
-        if added:
+    def load_into(self, model: nn.Module, may_add: bool = False) -> None:
+        """Load the trained weights strictly. The model keeps the VQGANs that it was built with,
+        and for fine-tuning what it `may_add` outside its blocks, such as a control's tables."""
+        own = model.state_dict()
+        trained = {name: x for name, x in self.weights.items() if not name.startswith(_FROZEN)}
+        kept = [name for name in own if name.startswith(_FROZEN)]
+        lacking = sorted(own.keys() - {*trained, *kept}) if may_add else []
+        if added := [name for name in lacking if not name.startswith("transformer.")]:
             log.info(f"the model starts with fresh weights in {some(added)}")
-        self.weights |= added
-
-    def load_into(self, model: nn.Module) -> None:
-        """Load the trained weights strictly. The model keeps the VQGANs that it was built with."""
-        frozen = {k: v for k, v in model.state_dict().items() if k.startswith(_FROZEN)}
-        trained = {k: v for k, v in self.weights.items() if not k.startswith(_FROZEN)}
-        checkpoint.load_weights(model, trained | frozen, self.path)
+        checkpoint.load_weights(model, trained | {x: own[x] for x in kept + added}, self.path)
 
 
 class FrozenModels:
@@ -210,14 +190,7 @@ class FrozenModels:
         if saved and not saved.has_transformer:
             raise UserError(f"{saved.path} holds only a VQGAN: train on it with --vae_path")
         starts_a_run = args.mode == "train" and not args.resume_from
-        self.vae = saved.vqgan("vae.") if saved else None
-        self.cvae = saved.vqgan("cvae.") if saved else None
-        if starts_a_run and saved and (args.vae_path or args.cvae_path):
-            log.info(f"--vae_path or --cvae_path replaces the VQGAN in {saved.path}")
-        if starts_a_run and args.vae_path:
-            self.vae = load_vqgan(args.vae_path, args.image_size)
-        if starts_a_run and args.cvae_path:
-            self.cvae = load_vqgan(args.cvae_path, args.image_size)
+        self.vae, self.cvae = (_vqgan(name, args, saved, starts_a_run) for name in ("vae", "cvae"))
 
         codes = self.vae.codes if self.vae else args.n_embed
         stride = self.vae.stride if self.vae else 2 ** (len(args.ch_mult) - 1)
@@ -240,6 +213,15 @@ class FrozenModels:
         path = folder / LANGUAGE_MODEL_FILE.format(self.text.fingerprint)
         if isinstance(self.text, LanguageModel) and distributed.is_main() and not path.exists():
             checkpoint.save(path, self.text.pack())
+
+
+def _vqgan(name: str, args: Namespace, saved: Any, starts_a_run: bool) -> VQGAN | None:
+    weights = below(f"{name}.", saved.weights) if saved else {}
+    if starts_a_run and (path := vars(args)[f"{name}_path"]):
+        if weights:
+            log.info(f"--{name}_path replaces the VQGAN in {saved.path}")
+        return load_vqgan(path, args.image_size)
+    return vqgan_from_weights(weights, saved.path) if weights else None
 
 
 def _language_model(args: Namespace, saved: SavedModel | None, starts_a_run: bool) -> LanguageModel:

@@ -13,17 +13,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common import checkpoint, log, resume
-from common.data import splits, tables, video
+from common import checkpoint, log, predictor, resume
+from common.data import outputs, splits, tables, video
 from common.data.files import output_file, write_atomically
 from common.data.fingerprints import digest, of_file, of_weights
 from common.data.images import find_white, read_image
-from common.data.outputs import check_still_ours
 from common.errors import refuse_if
 from common.methods.mmvid import footage, text
 from common.methods.mmvid.data import TEXT_TITLE, visible_cells
 from common.methods.mmvid.model import FrozenModels, SavedModel
-from common.predictor import is_one_input
 
 _BLANKS = tables.BLANKS - {text.EMPTY_PROMPT}
 Prompt = tuple[str, list[Any]]  # a text, and its control images or their paths
@@ -36,16 +34,15 @@ def read_prompts(args: Namespace) -> list[Prompt]:
     is_table = args.input.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".json", ".jsonl"))
     # A run stores the columns of its training table, which say nothing about this one.
     chosen = {name: vars(args)[name] for name in args.given if name.endswith("_column")}
-    rows: list[tuple[list[str], list[Path]]]
     if not os.path.isfile(file):
         refuse_if(is_table or file.suffix == ".txt", f"--input: {file} is not a file")
-        rows = [([args.input.strip()] if args.input.strip() else [], [])]
+        rows: list[Any] = [([args.input.strip()], [])]
     elif is_table or chosen or tables.is_json(file, tables.read_text(file)):
         rows = _table_rows(file, chosen.get("caption_column"), chosen.get("path_column"))
     else:
         rows = [(tables.texts_in(line, str(file), _BLANKS), []) for line in tables.read_lines(file)]
     prompts = [(words, images or args.control) for texts, images in rows for words in texts]
-    refuse_if(not prompts, f"--input: {args.input!r} holds no prompt")
+    refuse_if(not (prompts and args.input.strip()), f"--input: {args.input!r} holds no prompt")
     for file in dict.fromkeys(file for _, files in prompts for file in files):
         read_image(file, white=args.white)  # a bad one must fail before anything is written
     return prompts
@@ -75,13 +72,13 @@ def _table_rows(file: Path, text_column: str | None, path_column: str | None) ->
 def prompts_in_memory(texts: Sequence[str], controls: Iterable[Any] | None) -> list[Prompt]:
     """A program's prompts. `controls` holds for each an image, a list of images, or None."""
     problem = "controls takes a list with an entry for each prompt: an image, a list, or None"
-    refuse_if(is_one_input(controls), problem)
+    refuse_if(predictor.is_one_input(controls), problem)
     entries = [None] * len(texts) if controls is None else list(controls)
     refuse_if(len(entries) != len(texts), problem)
     prompts = []
     for number, (words, entry) in enumerate(zip(texts, entries, strict=True)):
         refuse_if(not isinstance(words, str) or not words.strip(), f"prompts[{number}] is no text")
-        images = [] if entry is None else [entry] if is_one_input(entry) else entry
+        images = [] if entry is None else [entry] if predictor.is_one_input(entry) else entry
         refuse_if(not isinstance(images, Iterable), problem)
         prompts.append((words.strip(), list(images)))
     return prompts
@@ -137,7 +134,7 @@ class Clips:
     def write(self, index: int, clip: np.ndarray) -> str:
         """Write uint8 [T, S, S, 3], and return the fingerprint of its files."""
         gif, mp4 = self.files(index)
-        check_still_ours(self.table)
+        outputs.check_still_ours(self.table)
         self.table.unlink(missing_ok=True)  # it would name new clips by old prompts
         first, *rest = map(Image.fromarray, clip)
         duration = 1000 / self.args.fps
@@ -157,10 +154,10 @@ class Clips:
         tables.write_csv(self.table, ["path", "caption"], lines)
 
 
-def export_model(saved: SavedModel, args: Namespace) -> None:
+def export(args: Namespace) -> None:
     """One safetensors file with the weights as they were saved, the flags, and the vocabulary or
     the language model."""
-    path = output_file(args.output, "model.safetensors")
+    path, saved = output_file(args.output, "model.safetensors"), SavedModel(args.checkpoint)
     tensors, about = saved.weights, saved.about
     if saved.has_transformer:
         frozen = FrozenModels(args, saved)

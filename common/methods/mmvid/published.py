@@ -138,15 +138,8 @@ def architecture(path: str, args: Namespace) -> dict[str, Any]:
     }
 
 
-def _clip_blocks(weights: Mapping[str, Tensor], tower: str) -> dict[str, Tensor]:
-    """The blocks of CLIP's "visual" or "text" tower, under the keys of a `Transformer`."""
-    found = (re.search(_TOWERS[tower] + r"(\.\d+\..+)", key) for key in weights)
-    blocks = {f"resblocks{match[1]}": weights[match.string] for match in found if match}
-    return checkpoint.renamed(blocks, _CLIP_KEYS)
-
-
 def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:
-    """Load a tower strictly from a state dict or safetensors file, or else ViT-B/32 from timm."""
+    """Load the "visual" or "text" tower strictly from a file, or else ViT-B/32 from timm."""
     flag = "--which_transformer"
     if path:
         weights = checkpoint.weights_in(checkpoint.load(path))
@@ -155,5 +148,7 @@ def load_clip_blocks(model: nn.Module, tower: str, path: str | None) -> None:
     else:
         flag = f"without --openai_clip_model_path or {flag} scratch"
         weights = backbones.create_timm_model(_CLIP, True, flag).state_dict()
+    found = (re.search(_TOWERS[tower] + r"(\.\d+\..+)", key) for key in weights)
+    blocks = {f"resblocks{match[1]}": weights[match.string] for match in found if match}
     source = f"the {tower} tower of {path or 'CLIP'} (see --dim and --depth)"
-    checkpoint.load_weights(model, _clip_blocks(weights, tower), source)
+    checkpoint.load_weights(model, checkpoint.renamed(blocks, _CLIP_KEYS), source)

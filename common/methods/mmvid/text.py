@@ -19,8 +19,9 @@ from torch import Tensor
 
 from common import backbones, distributed, log
 from common.data.fingerprints import digest
-from common.data.tables import read_text
+from common.data.tables import read_lines
 from common.errors import UserError, refuse_if, require, some
+from common.methods.mmvid.vqgan import below
 from common.words import load_tokenizer
 
 PAD = -1  # fills a row of ids. It cannot be 0, which is a "!" inside a word.
@@ -33,15 +34,12 @@ PACKED = "language_model."  # starts the name of each tensor that `LanguageModel
 _WEIGHTS, _FILES = f"{PACKED}weights.", f"{PACKED}files."
 _PROBE = "A Café's 2 dogs run."  # shows a tokeniser's rules for case, accents and end tokens
 _CLIP_MERGES = 48_894  # its file lists more, which it never uses
-_PIECES = regex.compile(
-    "|".join(map(regex.escape, _SPECIALS)) + r"|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+",
-    regex.IGNORECASE,
-)
+_WORD = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_PIECES = regex.compile("|".join([*map(regex.escape, _SPECIALS), _WORD]), regex.IGNORECASE)
 # Each byte has a printable symbol. Their order is that of the ids.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_SYMBOLS = {byte: chr(byte) for byte in _PRINTABLE} | {
-    byte: chr(256 + number) for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_MOVED = {byte: 256 + place for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_SYMBOLS = {byte: chr(_MOVED.get(byte, byte)) for byte in [*_PRINTABLE, *_MOVED]}
 _ALPHABET = [symbol + end for end in ("", _END) for symbol in _SYMBOLS.values()]
 
 
@@ -121,20 +119,16 @@ def learn_merges(texts: Iterable[str], limit: int) -> list[str]:
 
 def read_merges(path: str | Path) -> list[str]:
     """CLIP's vocabulary file, plain or gzipped, or the merges.txt of a Hugging Face model."""
-    known = set(_ALPHABET)
-    merges = []
-    lines = [line.split() for line in read_text(path).split("\n")]
-    numbered = [(number, pair) for number, pair in enumerate(lines, 1) if pair]
-    for position, (number, pair) in enumerate(numbered):
+    known, merges = set(_ALPHABET), []
+    for number, line in enumerate(read_lines(path)[: _CLIP_MERGES + 1]):
+        pair = line.split()
         if len(pair) == 2 and known.issuperset(pair):
             merges.append(" ".join(pair))
             known.add("".join(pair))
-        elif position:  # the first line may be a header
-            raise UserError(f"{path}, line {number}: expected two known tokens, as in 't h'")
-        if len(merges) == _CLIP_MERGES:
-            break
+        elif number:  # the first line may be a header
+            raise UserError(f"{path}: expected two known tokens, as in 't h', not {line!r}")
     refuse_if(not merges, f"{path} holds no merges")
-    return merges
+    return merges[:_CLIP_MERGES]
 
 
 def warn_of_long_captions(captions: Sequence[str], text: Any, limit: int) -> None:
@@ -142,37 +136,24 @@ def warn_of_long_captions(captions: Sequence[str], text: Any, limit: int) -> Non
         log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
 
 
-def _encoder(config: Any, transformers: Any) -> tuple[Any, Any]:
-    """The class and the settings of the part that reads text: T5's encoder, or CLIP's tower."""
-    tower = getattr(config, "text_config", config)
-    if type(tower) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-        return transformers.AutoModelForTextEncoding, tower
-    return transformers.AutoModel, config
-
-
-def _download(name: str, transformers: Any) -> tuple[Any, Any]:
-    """The tokeniser and the model of a folder, or of owner/model@revision."""
+def _load(name: str, packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
+    """The tokeniser, and the part of a model that reads text, such as T5's encoder or CLIP's tower.
+    They are those that `LanguageModel.pack` has stored, or of a folder or owner/model@revision."""
     source, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
     options = {"revision": revision or "main", "trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(source, **options)
-    kind, config = _encoder(config, transformers)
-    model = backbones.from_transformers(kind, source, "its encoder", config=config, **options)
-    return load_tokenizer(transformers, source, **options), model
-
-
-def _unpack(packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:
-    """The tokeniser and the model that `LanguageModel.pack` has stored."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in packed.items():
-            if name.startswith(_FILES):
-                file_name = os.path.basename(name.removeprefix(_FILES))
-                Path(folder, file_name).write_bytes(data.numpy().tobytes())
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    kind, config = _encoder(config, transformers)
-    model = kind.from_config(config, trust_remote_code=False).float()
-    names = [name for name in packed if name.startswith(_WEIGHTS)]
-    model.load_state_dict({name.removeprefix(_WEIGHTS): packed[name] for name in names})
+        for file, data in below(_FILES, packed).items():
+            Path(folder, os.path.basename(file)).write_bytes(data.numpy().tobytes())
+        config = transformers.AutoConfig.from_pretrained(folder if packed else source, **options)
+        tokenizer = load_tokenizer(transformers, folder if packed else source, **options)
+    kind, tower = transformers.AutoModel, getattr(config, "text_config", config)
+    if type(tower) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        kind, config = transformers.AutoModelForTextEncoding, tower
+    if packed:
+        model = kind.from_config(config, trust_remote_code=False).float()
+        model.load_state_dict(below(_WEIGHTS, packed))
+    else:
+        model = backbones.from_transformers(kind, source, "its encoder", config=config, **options)
     return tokenizer, model
 
 
@@ -183,11 +164,8 @@ class LanguageModel:
     def __init__(self, name: str, packed: Mapping[str, Tensor] | None = None) -> None:
         transformers = require("transformers", "--fixed_language_model")
         try:
-            if packed:
-                self._tokenizer, model = _unpack(packed, transformers)
-            else:
-                with distributed.main_first():
-                    self._tokenizer, model = _download(name, transformers)
+            with distributed.main_first():
+                self._tokenizer, model = _load(name, packed or {}, transformers)
             self.width: int = model.config.hidden_size
         except Exception as error:  # transformers raises many kinds, with no common base
             raise UserError(f"--fixed_language_model: cannot load {name}: {error}") from error

@@ -96,24 +96,6 @@ def _end(width: int, outputs: int, groups: int) -> dict[str, nn.Module]:
     return {"norm_out": norm, "activation": nn.SiLU(), "conv_out": _conv(width, outputs)}
 
 
-class _Quantiser(nn.Module):
-    def __init__(self, codes: int, width: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(codes, width)
-        nn.init.uniform_(self.embedding.weight, -1 / codes, 1 / codes)
-
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, width, H, W] -> the nearest codes, their ids [B, H, W] and the codebook loss."""
-        z = z.float().permute(0, 2, 3, 1)  # [B, H, W, width]
-        table = self.embedding.weight.detach()  # [codes, width]
-        with full_precision(z.device):
-            ids = (table.square().sum(1) - 2 * z.detach() @ table.T).argmin(-1)
-        codes = self.embedding(ids)
-        loss = F.mse_loss(z, codes.detach()) + 0.25 * F.mse_loss(codes, z.detach())
-        straight_through = z + (codes - z).detach()  # the codes' values, with z's gradient
-        return straight_through.permute(0, 3, 1, 2), ids, loss
-
-
 class VQGAN(nn.Module):
     """The defaults are the published model's at 128 px. `attention` lists levels, from 0."""
 
@@ -154,16 +136,28 @@ class VQGAN(nn.Module):
             up=_Backwards(*map(up, levels)),
             **_end(widths[0], 3, groups),
         )
-        self.quantize = _Quantiser(n_embed, embed_dim)
+        self.quantize: Any = _named(embedding=nn.Embedding(n_embed, embed_dim))
+        nn.init.uniform_(self.quantize.embedding.weight, -1 / n_embed, 1 / n_embed)
         self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
         if groups != 32:  # no weight's shape tells this, and taming's files always have 32
             self.register_buffer("norm_groups", torch.tensor(groups))
 
+    def nearest_codes(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, width, H, W] -> the nearest codes, their ids [B, H, W] and the codebook loss."""
+        z = z.float().permute(0, 2, 3, 1)  # [B, H, W, width]
+        table = self.quantize.embedding.weight.detach()  # [codes, width]
+        with full_precision(z.device):
+            ids = (table.square().sum(1) - 2 * z.detach() @ table.T).argmin(-1)
+        codes = self.quantize.embedding(ids)
+        loss = F.mse_loss(z, codes.detach()) + 0.25 * F.mse_loss(codes, z.detach())
+        straight_through = z + (codes - z).detach()  # the codes' values, with z's gradient
+        return straight_through.permute(0, 3, 1, 2), ids, loss
+
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Images from -1 to 1 -> reconstructions, codebook loss, ids and encoder outputs."""
         latents = self.quant_conv(self.encoder(images))
-        codes, ids, loss = self.quantize(latents)
+        codes, ids, loss = self.nearest_codes(latents)
         return self.decoder(self.post_quant_conv(codes)).float(), loss, ids, latents.detach()
 
     @torch.no_grad()
@@ -172,7 +166,7 @@ class VQGAN(nn.Module):
         images = pixels.reshape(-1, *pixels.shape[-3:])
         with full_precision(pixels.device):
             ids = [
-                self.quantize(self.quant_conv(self.encoder(part.contiguous() / 127.5 - 1)))[1]
+                self.nearest_codes(self.quant_conv(self.encoder(part.contiguous() / 127.5 - 1)))[1]
                 for part in images.split(max(1, _PIXELS_A_PASS // pixels.shape[-1] ** 2))
             ]
         return torch.cat(ids).reshape(*pixels.shape[:-3], -1)
@@ -187,21 +181,19 @@ class VQGAN(nn.Module):
         pixels = ((images.clamp(-1, 1) + 1) * 127.5).round().byte()
         return pixels.reshape(*tokens.shape[:-1], *pixels.shape[1:])
 
-    def keep_last_layer_eager(self) -> None:
-        """The adversarial loss goes back through it twice, which a compiled graph forbids."""
-        layer = self.decoder.conv_out
-        layer.forward = torch.compiler.disable(layer.forward)
-
 
 def count_numbered(keys: Collection[str], pattern: str) -> int:
     """How many of a pattern's keys there are, as in "block.{}.weight" for 0, 1, 2 and so on."""
     return next(number for number in range(len(keys) + 1) if pattern.format(number) not in keys)
 
 
-def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path, prefix: str) -> VQGAN:
-    """A frozen VQGAN from the keys that start with `prefix`. They alone give its sizes."""
-    own = {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
-    own = {key: value for key, value in own.items() if not key.startswith("loss.")}
+def below(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): x for key, x in weights.items() if key.startswith(prefix)}
+
+
+def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path) -> VQGAN:
+    """A frozen VQGAN. The weights alone give its sizes."""
+    own = {key: value for key, value in weights.items() if not key.startswith("loss.")}
     levels = range(count_numbered(own, "encoder.down.{}.block.0.conv1.weight"))
     lacking = {"encoder.conv_in.bias", "quant_conv.weight", _CODEBOOK} - own.keys()
     refuse_if(lacking or not levels, f"{source} holds no VQGAN")
@@ -240,7 +232,7 @@ def load_vqgan(path: str | Path, image_size: int) -> VQGAN:
     path = checkpoint.find(path)
     with torch.serialization.safe_globals([(_StandIn, name) for name in foreign_classes(path)]):
         weights = checkpoint.weights_in(checkpoint.load(path))
-    model = vqgan_from_weights(weights, path, "vae." if f"vae.{_CODEBOOK}" in weights else "")
+    model = vqgan_from_weights(below("vae.", weights) or weights, path)
     problem = f"--image_size must be a multiple of {model.stride} for {path}"
     refuse_if(image_size % model.stride, problem)
     return model

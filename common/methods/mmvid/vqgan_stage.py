@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from common import backbones, checkpoint, cli, distributed, flags, log, optim, precision, resume
 from common.data.fingerprints import of_weights
 from common.errors import Stopped, refuse_if
+from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
+from common.meters import of_mean
 from common.methods.mmvid import data
 from common.methods.mmvid.footage import Footage, Frames, baseline_frames
 from common.methods.mmvid.model import FrozenBackbone
@@ -25,30 +27,18 @@ from common.run import Run, print_metrics
 from common.sampler import seed_everything
 from common.sync_bn import convert_sync_bn
 
-_BASELINE = "always giving the mean training frame"
-TINY = {  # its part of the script's tiny preset
-    "vae_iters": 1600,
-    "vae_batch_size": 8,
-    "vae_learning_rate": 1e-3,
-    "ch": 16,
-    "ch_mult": [1, 1, 2, 2],
-    "num_res_blocks": 1,
-    "attn_resolutions": [],
-    "z_channels": 8,
-    "embed_dim": 8,
-    "n_embed": 128,
-    "norm_groups": 4,
-    "pixel_loss": "l2",
-    "disc_weight": 0.0,
-    "disc_width": 16,
-    "disc_activation": "silu",  # leaky ReLU magnifies rounding, so that world sizes drift apart
+FLAGS = """vae_iters vae_batch_size vae_learning_rate ch ch_mult num_res_* attn_* z_* embed_dim
+n_embed norm_* pixel_* codebook_* perceptual* restart_* disc_*"""  # for `cli.note_idle`
+_SCORES = {
+    "psnr": "How close the reconstructions of held-out frames are, in dB. Higher is better.",
+    "codes_used": "How many of the codes those frames use.",
 }
 
 
 def add_flags(parser: cli.Parser) -> None:
     add = parser.group("VQGAN, if there is no --vae_path", kind="fixed", modes=["train"])
-    size, steps = flags.positive_int, flags.non_negative_int
-    add("--vae_iters", 100_000, "the VQGAN's training steps", type=flags.positive_int)
+    size, steps, weight = flags.positive_int, flags.non_negative_int, flags.positive_float
+    add("--vae_iters", 100_000, "steps of the first stage, which trains the VQGAN", type=size)
     add("--vae_batch_size", 24, "the VQGAN's batch size, in frames", type=size)
     add("--vae_learning_rate", 1.08e-4, "the VQGAN's peak learning rate", type=flags.positive_float)
     add("--ch", 128, "width of the first level", type=size)
@@ -60,7 +50,6 @@ def add_flags(parser: cli.Parser) -> None:
     add("--n_embed", 1024, "codes in the codebook", type=size)
     add("--norm_groups", 32, "GroupNorm's groups, which must divide --ch", type=size)
     add("--pixel_loss", "l1", "the pixel loss; l2 is faster in short runs", choices=["l1", "l2"])
-    weight = flags.positive_float
     add("--codebook_weight", 1.0, "weight of the codebook loss; lower it for l2", type=weight)
     backbone = "a backbone, such as resnet18, whose features the reconstructions must match too"
     add("--perceptual", None, backbone, type=backbones.name_or_path)
@@ -69,8 +58,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--disc_weight", 0.8, "the PatchGAN loss's weight; 0 is off", type=flags.non_negative_float)
     add("--disc_start", None, "step at which the PatchGAN joins; by default half way", type=steps)
     add("--disc_width", 64, "width of the PatchGAN's first layer", type=size)
-    activations = ["leaky_relu", "silu"]
-    add("--disc_activation", "leaky_relu", "the PatchGAN's activation", choices=activations)
+    add("--disc_activation", "leaky_relu", "used in the PatchGAN", choices=["leaky_relu", "silu"])
 
 
 def check_flags(args: Namespace) -> None:
@@ -106,10 +94,8 @@ class PatchGAN(nn.Module):
             self.main += nn.Sequential(conv, nn.BatchNorm2d(width), act)
         self.main.append(nn.Conv2d(width, 1, 4, 1, 1))
         for layer in self.main:
-            if isinstance(layer, nn.Conv2d):
-                nn.init.normal_(layer.weight, 0.0, 0.02)
-            elif isinstance(layer, nn.BatchNorm2d):
-                nn.init.normal_(layer.weight, 1.0, 0.02)
+            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, 0.0 if isinstance(layer, nn.Conv2d) else 1.0, 0.02)
 
     def forward(self, real: Tensor, fake: Tensor) -> Tensor:
         """Its own hinge loss, which sends no gradient to the VQGAN."""
@@ -138,12 +124,10 @@ def adaptive_weight(pixel_loss: Tensor, generator_loss: Tensor, vqgan: VQGAN) ->
 def perceptual_loss(backbone: FrozenBackbone, reconstructed: Tensor, real: Tensor) -> Tensor:
     """For images from -1 to 1: the squared distance between unit-length features, averaged over
     places and stages: LPIPS (Zhang et al., arXiv:1801.03924) without its learned weights."""
-    distances = []
-    stages = zip(backbone.maps((reconstructed + 1) / 2), backbone.maps((real + 1) / 2), strict=True)
-    for found, wanted in stages:
-        difference = F.normalize(found.float(), eps=1e-6) - F.normalize(wanted.float(), eps=1e-6)
-        distances.append(difference.square().sum(1).mean())
-    return torch.stack(distances).mean()
+    found, wanted = (backbone.maps((images + 1) / 2) for images in (reconstructed, real))
+    unit = functools.partial(F.normalize, eps=1e-6)
+    differences = (unit(x.float()) - unit(y.float()) for x, y in zip(found, wanted, strict=True))
+    return torch.stack([each.square().sum(1).mean() for each in differences]).mean()
 
 
 @torch.no_grad()
@@ -158,38 +142,42 @@ def restart_codes(vqgan: VQGAN, counts: Tensor, latents: Tensor, rng: np.random.
     counts.zero_()
 
 
+def pooled_mean(name: str, sums: Tensor, counts: Tensor) -> dict[str, float]:
+    """From each video's sum and count. The interval, by the delta method, takes the videos as
+    independent, and not their frames or tokens."""
+    mean = sums.sum() / counts.sum()
+    return of_mean(name, mean + (sums - mean * counts) / counts.double().mean())
+
+
 def evaluate(vqgan: VQGAN, footage: Footage, mean: list | None, args: Namespace) -> dict[str, Any]:
     """PSNR of the pooled squared error, beside that of the training set's `mean` frame."""
 
     def score(batch: Batch) -> Batch:
-        tokens, real = vqgan.encode(batch["frame"]), batch["frame"].double()
+        tokens, real = vqgan.encode(batch["pixels"][:, 0]), batch["pixels"][:, 0].double()
         guesses = {"psnr": vqgan.decode(tokens)}
         guesses |= {"psnr_mean_frame": real.new_tensor(mean)} if mean else {}
         errors = {name: ((x - real) / 255).square().mean((1, 2, 3)) for name, x in guesses.items()}
-        return errors | {"index": batch["index"], "tokens": tokens}
+        return errors | {"index": batch["index"], "video": batch["video"], "tokens": tokens}
 
     with precision.evaluating(vqgan, args):
         rows = gather(map(score, EvalLoader(Frames(footage, limit=args.eval_num), args)))
     counts = {"codes_used": len(rows.pop("tokens").unique()), "frames": len(rows.pop("index"))}
-    return {name: -10 * math.log10(x.mean().clamp(min=1e-10)) for name, x in rows.items()} | counts
-
-
-def page_title(run: Run) -> str:
-    """A section replaces an earlier one of the same title, so a run keeps at most ten."""
-    return f"Samples by {10 * math.ceil(10 * (run.step + 1) / run.args.iters)}% of the run"
+    _, video = rows.pop("video").unique(return_inverse=True)
+    psnrs = {name: -10 * math.log10(x.mean().clamp(min=1e-10)) for name, x in rows.items()}
+    error, low, _ = pooled_mean("error", video.bincount(rows["psnr"]), video.bincount()).values()
+    reach = 10 / math.log(10) * (error - low) / max(error, 1e-10)  # in dB, to first order
+    return psnrs | counts | {"psnr_low": psnrs["psnr"] - reach, "psnr_high": psnrs["psnr"] + reach}
 
 
 def validate(run: Run, vqgan: VQGAN, footage: Footage, mean: list) -> None:
     metrics = evaluate(vqgan, footage, mean, run.args)
-    run.draw_baseline("psnr", metrics["psnr_mean_frame"], _BASELINE)
     run.log_eval(metrics)
-    if not run.eval_due:  # it is untrained
-        return
-    run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], _BASELINE)
-    if distributed.is_main() and (batch := as_batch(examples(Frames(footage), 8))):
-        pairs = torch.stack([batch["frame"], vqgan.decode(vqgan.encode(batch["frame"]))], 1)
-        caption = f"real, reconstructed; step {run.step + 1}"
-        run.show(page_title(run), [Picture(side_by_side(pair, 128), caption) for pair in pairs])
+    run.compare("psnr", metrics["psnr"], metrics["psnr_mean_frame"], "the mean training frame")
+    if run.eval_due and distributed.is_main() and (shown := examples(Frames(footage), 8)):
+        real = as_batch(shown)["pixels"]
+        pairs = torch.cat([real, vqgan.decode(vqgan.encode(real))], 1)
+        pictures = [Picture(side_by_side(pair, 128), "real, reconstructed") for pair in pairs]
+        run.show("Held-out frames", pictures)
 
 
 def eval_checkpoint(args: Namespace, mean: list | None) -> None:
@@ -200,13 +188,12 @@ def eval_checkpoint(args: Namespace, mean: list | None) -> None:
     print_metrics(evaluate(vqgan, footage, mean if fits else None, args))
 
 
-def _backbone(args: Namespace, sets: data.Sets) -> FrozenBackbone | None:
+def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None) -> VQGAN:
+    """Return the trained VQGAN, frozen. It may be the first stage of a `whole` run."""
     source, is_older = args.perceptual, "is_older" in sets.seen
-    return FrozenBackbone(source, "--perceptual", args.image_size, is_older) if source else None
-
-
-def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | None) -> VQGAN:
-    """Return the trained VQGAN, frozen. A batch holds single frames: uint8 [B, 3, S, S]."""
+    backbone = FrozenBackbone(source, "--perceptual", args.image_size, is_older) if source else None
+    if whole and distributed.is_main():  # only now, so that a wrong backbone's name is not stored
+        resume.write_config(whole)  # --resume RUN then works during this stage too
     frames = Frames(sets.train.main_footage, args.random_resize_crop_lower_ratio)
     loader = TrainLoader(frames, args, drop_last=True, files=len(sets.train))
 
@@ -214,14 +201,13 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
     seed_everything(args.seed)
     device = distributed.device()
     model = new_vqgan(args).to(device)
-    usage: Any = nn.Module()  # how often all ranks have chosen each code since the last restart
-    usage.counts = nn.Buffer(torch.zeros(args.n_embed, dtype=torch.long, device=device))
+    usage = torch.zeros(args.n_embed, dtype=torch.long, device=device)  # since the last restart
     critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
         precision.recompute(each for each in model.modules() if isinstance(each, ResBlock))
-    if args.compile and args.disc_weight:
-        model.keep_last_layer_eager()
+    if args.compile and args.disc_weight:  # a compiled graph cannot be gone back through twice
+        model.decoder.conv_out.forward = torch.compiler.disable(model.decoder.conv_out.forward)
     net = distributed.wrap(model, args.compile)
     critic_net = distributed.wrap(critic, args.compile)
 
@@ -235,19 +221,20 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
     disc_start = args.iters // 2 if args.disc_start is None else args.disc_start
     if args.disc_weight and disc_start >= args.iters:
         log.warn(f"--disc_start {disc_start} comes after the last of the {args.iters} steps")
-    log.info(f"VQGAN: {optim.count_parameters(model):,} parameters; rate {args.learning_rate}")
+    size = f"{optim.count_parameters(model):,} parameters and {model.codes:,} codes"
 
     about: dict[str, Any] = {}
-    state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
+    state = {"usage": {"counts": usage}, "critic": critic, "critic_optimizer": critic_optimizer}
     state |= {"about": about, "seen": sets.seen | {"with_labels": False}}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
+        run.describe(f"a VQGAN of {size}, which turns frames into tokens", sets.summary, _SCORES)
         if "mean_frame" not in about:
             mean = baseline_frames(sets.train.main_footage, args).float().mean(0)
             about["mean_frame"] = mean.round().int().tolist()  # an export's header takes lists
         if run.step == 0:
             validate(run, model, sets.val.main_footage, about["mean_frame"])
         for batch in run.batches(loader):
-            images = batch["frame"] / 127.5 - 1  # [B, 3, S, S], from -1 to 1
+            images = batch["pixels"][:, 0] / 127.5 - 1  # [B, 3, S, S], from -1 to 1
             adversarial = args.disc_weight > 0 and run.step >= disc_start
             warmup = (run.step + 1) / 20
             decay = 2 - 2 * run.step / args.iters  # from 1 to 0 over the second half
@@ -270,13 +257,13 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
                 balance = adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
                 loss = loss + weight * generator_loss
-            usage.counts += distributed.all_sum(F.one_hot(ids, args.n_embed).sum((0, 1, 2)))
+            usage += distributed.all_sum(F.one_hot(ids, args.n_embed).sum((0, 1, 2)))
             if run.backward(loss, optimizer):
                 optim.set_lr(optimizer, lr)
                 optimizer.step()
                 may_restart = args.restart_every and run.step < 0.8 * args.iters
                 if may_restart and run.step % args.restart_every == 0:
-                    restart_codes(model, usage.counts, latents, run.rng)
+                    restart_codes(model, usage, latents, run.rng)
             run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
 
             # The critic's update: a hinge loss on the same frames and reconstructions.
@@ -298,18 +285,20 @@ def train_vqgan(args: Namespace, sets: data.Sets, backbone: FrozenBackbone | Non
 
 
 def train_vae(args: Namespace) -> None:
-    """--mode train_vae: the VQGAN as a run of its own."""
     sets = data.read_training_data(args, need_captions=False)
     cli.derive(args, sets.flags)
-    train_vqgan(args, sets, _backbone(args, sets))
-    log.info(f"to train a transformer on it, pass --vae_path {args.out_dir}")
+    train_vqgan(args, sets)
+    if (args.stop_after or args.iters) >= args.iters:  # or else `Run` has said how to train on
+        shared = args._flags.named & {*args._flags.data, "preset", "image_size", "num_targets"}
+        words = [f"--{name}={vars(args)[name]}" for name in sorted(shared)]
+        words += ["--video_only"] if sets.train.captions[0] == [data.NO_CAPTION] else []
+        log.info(f"next: {command_line(*words, '--vae_path', args.out_dir)}")
 
 
 def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     """Train the VQGAN in RUN/vqgan. If one is there already, finish it or just read it."""
     ranks = distributed.world_size()
     refuse_if(args.vae_batch_size % ranks, f"--nproc {ranks} must divide --vae_batch_size")
-    backbone = _backbone(args, sets)  # a wrong name must fail before the run has stored it
 
     stage = copy.copy(args)
     vars(stage).update(recipe(args), mode="train_vae", resume=None, stop_after=None)
@@ -320,12 +309,10 @@ def first_stage(args: Namespace, sets: data.Sets) -> VQGAN:
     stored = resume.read_args(begun) if begun else {}  # the flag itself is the transformer's
     stage.gradient_accumulation_steps = stored.get("gradient_accumulation_steps", 1)
     resume.prepare_run(stage)
-    if distributed.is_main():
-        resume.write_config(args)  # so that --resume RUN works during this stage too
     log.info(f"no --vae_path given, so a VQGAN is trained first, for {stage.iters} steps")
     args._flags.memory_advice = "Add --grad_checkpointing, or lower --vae_batch_size in a new run."
     try:
-        vqgan = train_vqgan(stage, sets, backbone)
+        vqgan = train_vqgan(stage, sets, whole=args)
     except Stopped:
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
     args._flags.memory_advice = ""

@@ -9,7 +9,7 @@ import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid.model import SavedModel, Transformer
-from common.methods.mmvid.published import _clip_blocks, load_clip_blocks
+from common.methods.mmvid.published import load_clip_blocks
 from common.methods.mmvid.text import PAD, Tokenizer
 from common.precision import recompute
 from tests.methods.mmvid.tools import build, parse
@@ -69,10 +69,14 @@ def test_published_weights_get_the_typed_template(tmp_path):
 
 
 def test_pretrained_blocks_keep_their_head_count_under_a_preset(tmp_path):
+    def head_count(args):
+        with torch.device("meta"):
+            return mmvid.new_blocks(args).resblocks[0].heads
+
     path = write_dalle(tmp_path / "dalle.pt", "--dim 128 --heads 8")
-    assert mmvid.head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
+    assert head_count(parse(f"--preset tiny --dalle_path {path}")) == 2
     clip = "--preset tiny --which_transformer openai_clip_visual --dim 768 --depth 12"
-    assert [mmvid.head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
+    assert [head_count(parse(flags)) for flags in (clip, f"{clip} --heads 3")] == [12, 3]
 
 
 @pytest.mark.parametrize("mask_sep", [False, True])
@@ -101,8 +105,7 @@ def test_a_model_of_text_gains_controls(variant, added, new_tables, tmp_path):
     torch.save({"weights": weights}, tmp_path / "dalle.pt")
     model = build(parse(f"--heads 2 --dalle_path {tmp_path}/dalle.pt {added}"))
     saved = SavedModel(tmp_path / "dalle.pt")
-    saved.add_new_parts(model)
-    saved.load_into(model)
+    saved.load_into(model, may_add=True)
 
     now = {name: x for name, x in model.state_dict().items() if not name.startswith("vae.")}
     changed = [name for name, x in now.items() if name not in weights or not x.equal(weights[name])]
@@ -113,9 +116,8 @@ def test_an_autoregressive_model_gains_no_second_control(tmp_path):
     dalle = write_dalle(tmp_path / "dalle.pt", "--ar")
     model = build(parse(f"--dalle_path {dalle} --controls frame frame"), vocabulary=515)
     saved = SavedModel(dalle)
-    saved.add_new_parts(model)
     with pytest.raises(UserError, match=r"3 of another shape .visual_emb"):
-        saved.load_into(model)
+        saved.load_into(model, may_add=True)
 
 
 def test_pruning_and_checkpointing_change_nothing():
@@ -144,19 +146,22 @@ def test_blocks_from_timms_clip(tmp_path):
         load_clip_blocks(Transformer(32, 3, 2), "visual", str(path))
     openai = {f"visual.transformer.{key}": value for key, value in blocks.state_dict().items()}
     openai |= {f"transformer.{key}": -value for key, value in blocks.state_dict().items()}
-    torch.testing.assert_close(_clip_blocks(openai, "visual"), dict(blocks.state_dict()))
-    negated = {key: -value for key, value in _clip_blocks(openai, "text").items()}
-    torch.testing.assert_close(negated, dict(blocks.state_dict()))
+    checkpoint.save_safetensors(path, openai)
+    for tower, sign in {"visual": 1, "text": -1}.items():
+        load_clip_blocks(loaded := Transformer(32, 2, 2), tower, str(path))
+        signed = {key: sign * value for key, value in loaded.state_dict().items()}
+        torch.testing.assert_close(signed, dict(blocks.state_dict()))
 
 
 @pytest.mark.slow
-def test_blocks_from_hugging_faces_clip():
+def test_blocks_from_hugging_faces_clip(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
     sizes["num_hidden_layers"] = 1
     clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=sizes, vision_config=sizes))
     blocks, x = Transformer(32, 1, 2), torch.randn(2, 5, 32)
+    checkpoint.save_safetensors(path := tmp_path / "clip.safetensors", clip.state_dict())
     for tower, model in {"visual": clip.vision_model, "text": clip.text_model}.items():
-        blocks.load_state_dict(_clip_blocks(clip.state_dict(), tower))
+        load_clip_blocks(blocks, tower, str(path))
         expected = model.encoder.layers[0](x, None)
         torch.testing.assert_close(blocks(x, torch.ones(5, 5, dtype=bool)), expected)

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
@@ -41,6 +42,13 @@ def run(*flags, **options):
     return helpers.run("train_mmvid.py", *flags, **options)
 
 
+def next_command(result):
+    """The flags of the command in a run's last line."""
+    words = shlex.split(result.stdout.splitlines()[-1].removeprefix("next: "))
+    start = next(place for place, word in enumerate(words) if word.startswith("--"))
+    return mmvid.parse_args(words[start:])
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("videos")
@@ -59,7 +67,9 @@ def flags(root):
 @pytest.fixture(scope="module")
 def trained(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    assert "also hold the module" not in run(*flags, *BUSY, "--out_dir", folder).text
+    said = run(*flags, *BUSY, "--out_dir", folder)
+    assert "also hold the module" not in said.text and said.text.count("next: ") == 1
+    assert next_command(said).checkpoint == str(folder)
     return folder
 
 
@@ -72,13 +82,16 @@ def test_both_stages_leave_their_records(trained):
         assert first["step"] == 0 and first.keys() == last.keys() and first[name] != last[name]
         assert newest(folder)["progress"]["baselines"][name][0] == last[baseline]
         assert name.replace("val", "test") in test
+        assert last[f"{name}_low"] < last[name] < last[f"{name}_high"]
+        page = (folder / "report.html").read_text(encoding="utf-8")
+        assert "9 training and 5 validation videos" in page and f"<li><b>{name} " in page
     assert column(trained, "test/clips") == [2] and column(trained, "val/clips") == [5, 5]
     assert ["discriminator" in row for row in read_rows(trained / "vqgan")[1:3]] == [False, True]
     row = read_rows(trained)[1]
     total = 7 * row["msm"] + 0.5 * row["rel"] + 0.5 * row["vid"] + 0.7 * row["dis"]
     assert row["loss"] == pytest.approx(total)
     page = (trained / "report.html").read_text(encoding="utf-8")
-    assert "&lt;b&gt;café" in page and "<b>" not in page and "data:image/gif" in page
+    assert "&lt;b&gt;café" in page and "<b>café" not in page and "data:image/gif" in page
     weights = newest(trained)["model"]
     for key, value in newest(trained / "vqgan")["model"].items():
         assert torch.equal(weights[f"vae.{key}"], value)
@@ -163,7 +176,7 @@ def test_baselines_come_from_the_training_set(trained, flags):
     assert newest(trained)["about"]["code_counts"] == counts.tolist()
     expected = -((counts + 1) / (counts + 1).sum()).log()[model.vae.encode(val[:, :2])].mean()
     samples = mmvid.Samples(sets.val, model, args, training=False)
-    found = mmvid.evaluate(model, samples, counts.tolist(), args)["msm_baseline"]
+    found = mmvid.evaluate(model, samples, {"code_counts": counts.tolist()}, args)["msm_baseline"]
     assert found == pytest.approx(float(expected))
 
 
@@ -283,9 +296,11 @@ def test_a_run_that_stops_in_either_stage_goes_on(flags, trained, tmp_path):
 @pytest.mark.slow
 def test_the_vqgan_as_a_run_of_its_own(flags, trained, tmp_path):
     own = [*flags, "--iters", 4, "--out_dir", tmp_path]
-    run(*own, "--mode", "train_vae", "--stop_after", 2)
+    assert "next: " not in run(*own, "--mode", "train_vae", "--stop_after", 2).text
     assert "train_vae" in run(*own, code=2).text
-    run("--resume", tmp_path)
+    then = next_command(run("--resume", tmp_path))
+    assert (then.mode, then.vae_path, then.image_size) == ("train", str(tmp_path), 24)
+    assert (then.image_text_folder, then.val_share) == (str(flags[-3]), 0.35)
     assert_same_run(trained / "vqgan", tmp_path)
     assert run("--mode", "eval", "--checkpoint", tmp_path).metrics == last_scores(tmp_path)
 
@@ -564,7 +579,7 @@ def test_the_published_size_takes_a_step():
     model, args = benchmark.build("--negvc")
     batch = {name: value[2:3] for name, value in benchmark.published_batch("cpu").items()}
     batch["negative_text"] = batch["text"] + 1
-    optimizer = mmvid.new_optimizer([p for p in model.parameters() if p.requires_grad], args)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], fused=True)
     before = model.transformer.resblocks[0].attn.in_proj_weight.clone()
     x = mmvid.prepare(batch, model, training=True)
     loss, means = mmvid.training_loss(mmvid.loss_terms(model(x), x, model, True), args)

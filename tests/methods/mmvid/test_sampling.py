@@ -23,11 +23,24 @@ PREFIX = torch.tensor([[1, 2, 3], [4, 5, PAD]])
 BLANK = torch.full([2, 32], PAD)
 
 
+def masked_again(slots, passes):
+    """How many tokens each pass after the first masks."""
+    counts = []
+
+    def fill(prefix, tokens, masked):
+        counts.append(int(masked.sum()))
+        return {"msm": torch.zeros(1, slots, 2)}
+
+    model = SimpleNamespace(fill=fill, embed_prefix=torch.clone, target_slots=slots, terms={})
+    args, blank = parse(f"--mp_T {passes}"), torch.full([1, slots], PAD)
+    mmvid.mask_predict(model, PREFIX[:1], blank, args, torch.Generator())
+    return counts[1:]
+
+
 def test_mask_predict_schedules():
     inputs, expected, _ = vector("mmvid", "mask_predict_counts")
-    args = parse("--mp_T 22")
-    assert [mmvid.remask_counts(slots, args) for slots in inputs["free_tokens"]] == expected
-    assert mmvid.remask_counts(512, parse("--mp_T 80"))[49:] == [32] * 31
+    assert [masked_again(slots, 23) for slots in inputs["free_tokens"]] == expected
+    assert masked_again(512, 81)[49:] == [32] * 31
     inputs, expected, tolerance = vector("mmvid", "mask_predict_noise")
     found = mmvid.pass_schedule(Namespace(**inputs, mp_T=8), "t")
     assert found == pytest.approx(expected, **tolerance)
@@ -64,7 +77,8 @@ def spied_passes(flags, passes):
 
 @pytest.mark.parametrize("passes", [1, 55])
 def test_any_number_of_passes(passes):
-    counts = [32, *mmvid.remask_counts(32, parse(f"--mp_T {passes}"))[:-1]]
+    counts = [32, *masked_again(32, passes)]
+    assert len(counts) == passes
     assert [int(masked[0].sum()) for _, masked, _ in spied_passes("", passes)[1]] == counts
 
 

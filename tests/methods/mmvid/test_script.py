@@ -14,7 +14,7 @@ from common.errors import UserError
 from common.methods.mmvid.data import random_cells, visible_cells
 from common.methods.mmvid.model import SavedModel
 from common.methods.mmvid.text import PAD
-from common.methods.mmvid.vqgan import VQGAN
+from common.methods.mmvid.vqgan import VQGAN, below, vqgan_from_weights
 from common.optim import count_parameters
 from tests.benchmarks import mmvid as benchmark
 from tests.helpers import vector
@@ -50,7 +50,7 @@ def published_model(path, ar):
     weights["vae.model.loss.perceptual_loss.lin0.weight"] = torch.zeros(1)
     torch.save({"iter": 5, "hparams": {}, "vae_params": None, "weights": weights}, path)
     args, saved = parse(f"--mode eval --dalle_path {path}"), SavedModel(path)
-    model = build(args, saved.vqgan("vae."))
+    model = build(args, vqgan_from_weights(below("vae.", saved.weights), path))
     saved.load_into(model)
     return model
 
@@ -288,13 +288,14 @@ def test_pixel_corruptions():
 )
 def test_flags_that_cannot_work(flags, named):
     with pytest.raises(UserError, match=named):
-        parse(flags)
+        mmvid.new_blocks(parse(flags))
 
 
 @pytest.mark.parametrize(
     ("flags", "idle"),
     [
         ("--ar --beta_rel 2 --vae_path x --n_embed 9 --ch 16", "beta_rel ch n_embed"),
+        ("--vae_path x --restart_every 9 --random_resize_crop_lower_ratio 0.5", "restart_every"),
         ("--disc_start 5 --dropout_vc 0.3", "disc_start dropout_vc"),
         ("--disc_start 5 --disc_weight 1 --dropout_vc 0.3 --visual", ""),
         ("--lr_scheduler steplr --lr_scheduler_warmup 5", "lr_scheduler_warmup"),

@@ -96,7 +96,7 @@ def test_merge_files(tmp_path):
     (tmp_path / "vocab.txt").write_text("header\nt h\nnot known\n")
     (tmp_path / "cut.gz").write_bytes(gzip.compress(b"t h\n" * 50)[:15])
     (tmp_path / "empty.txt").touch()
-    problems = {"vocab.txt": "line 3", "cut.gz": "cannot read", "empty.txt": "no merges"}
+    problems = {"vocab.txt": "not known", "cut.gz": "cannot read", "empty.txt": "no merges"}
     for name, message in problems.items():
         with pytest.raises(UserError, match=message):
             read_merges(tmp_path / name)

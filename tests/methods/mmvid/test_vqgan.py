@@ -13,11 +13,12 @@ import train_mmvid as mmvid
 from common import checkpoint
 from common.errors import UserError
 from common.methods.mmvid.model import FrozenBackbone
-from common.methods.mmvid.vqgan import VQGAN, ResBlock, _Quantiser, load_vqgan
+from common.methods.mmvid.vqgan import VQGAN, ResBlock, load_vqgan
 from common.methods.mmvid.vqgan_stage import (
     PatchGAN,
     adaptive_weight,
     perceptual_loss,
+    pooled_mean,
     restart_codes,
 )
 from common.precision import recompute
@@ -41,16 +42,16 @@ def test_reference_values():
 
 def test_quantiser_values_and_gradients():
     inputs, expected, tolerance = vector("mmvid", "quantiser")
-    quantiser, z = _Quantiser(4, 2), torch.tensor(inputs["z_bchw"], requires_grad=True)
-    quantiser.embedding.weight.data = torch.tensor(inputs["codebook"])
-    codes, ids, loss = quantiser(z)
+    model, z = small(n_embed=4, embed_dim=2), torch.tensor(inputs["z_bchw"], requires_grad=True)
+    model.quantize.embedding.weight.data = torch.tensor(inputs["codebook"])
+    codes, ids, loss = model.nearest_codes(z)
     assert ids.flatten().tolist() == expected["ids"]
     close(codes, expected["z_q"], tolerance)
     close(loss, expected["loss"], tolerance)
     assert torch.autograd.grad(codes.sum(), z)[0].eq(1).all()  # straight through
     loss.backward()
     close(z.grad, expected["legacy"]["grad_z"], tolerance)
-    close(quantiser.embedding.weight.grad, expected["legacy"]["grad_codebook"], tolerance)
+    close(model.quantize.embedding.weight.grad, expected["legacy"]["grad_codebook"], tolerance)
 
 
 def test_hinge_loss():
@@ -161,13 +162,24 @@ def test_a_step_never_reads_the_device():
 def test_the_discriminator_can_join_a_compiled_run():
     model, images = small(ch_mult=(1,)), torch.randn(2, 3, 4, 4)
     recompute(each for each in model.modules() if isinstance(each, ResBlock))
-    model.keep_last_layer_eager()
+    model.decoder.conv_out.forward = torch.compiler.disable(model.decoder.conv_out.forward)
     model.compile(backend="aot_eager")
     model(images)[0].mean().backward()  # a step before --disc_start
     made = model(images)[0]
     weight = adaptive_weight(3 * made.sum(), made.sum(), model)
     made.mean().backward()
     assert float(weight) == pytest.approx(3, rel=1e-3)
+
+
+def test_the_interval_of_a_pooled_mean_is_that_of_resampling_whole_videos():
+    torch.manual_seed(0)
+    counts = torch.randint(1, 30, [200])
+    sums = counts * (torch.rand(200) + counts / 20).double()
+    mean, low, high = pooled_mean("loss", sums, counts).values()
+    drawn = torch.randint(200, [4000, 200])
+    means = sums[drawn].sum(1) / counts[drawn].sum(1)
+    assert mean == pytest.approx(float(sums.sum() / counts.sum()))
+    assert [low, high] == pytest.approx(np.quantile(means, [0.025, 0.975]), abs=0.005)
 
 
 def test_kids_worked_values():
