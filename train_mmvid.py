@@ -1019,7 +1019,7 @@ def generate(model: VideoModel, prefix: Tensor, args: Namespace, seed: int) -> T
 
 CHANCES = {"rel": 0.5, "vid": 0.5, "colour": 0.25, "direction": 0.25, "digit": 0.1}
 SCORES = {  # a run shows those that it has
-    "msm": "Cross-entropy on the masked tokens of held-out clips. best.pt has the lowest.",
+    "msm": "Cross-entropy on the masked tokens of held-out clips. Lower is better.",
     "rel_acc": "How often the model tells a clip's own caption and controls from another's.",
     "digit_acc": "The share of generated frames in which a classifier finds the prompt's digit.",
     "kid": "The distance from generated clips to real ones. Lower is better.",
@@ -1119,7 +1119,7 @@ def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Pictur
 
 def validate(run: Run, model: VideoModel, val: Samples, about: dict) -> None:
     args, metrics = run.args, evaluate(model, val, about, run.args)
-    msm, baseline = metrics["msm"], (metrics["msm_baseline"], "the codes' frequencies in training")
+    msm, baseline = metrics["msm"], (metrics["msm_baseline"], "guessing by the tokens' frequencies")
     run.draw_baseline("msm", *baseline)
     if "msm" in model.terms:
         run.compare("msm", msm, *baseline, lower_is_better=True)
@@ -1130,7 +1130,7 @@ def validate(run: Run, model: VideoModel, val: Samples, about: dict) -> None:
     run.log_eval(metrics, score=-msm if run.eval_due else None)  # untrained, it is never best.pt
     if run.eval_due and distributed.is_main() and (shown := examples(val, args.n_sample)):
         with precision.evaluating(model, args):
-            run.show("Clips for held-out captions", sample_page(model, as_batch(shown), args))
+            run.show("Held-out clips and samples", sample_page(model, as_batch(shown), args))
 
 
 def eval_checkpoint(args: Namespace) -> None:
