@@ -27,7 +27,7 @@ def _conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-def _named(**layers: nn.Module) -> nn.Sequential:
+def _named(**layers: nn.Module) -> Any:
     return nn.Sequential(OrderedDict(layers))
 
 
@@ -130,13 +130,13 @@ class VQGAN(nn.Module):
             mid=_middle(widths[-1], groups),
             **_end(widths[-1], z_channels, groups),
         )
-        self.decoder: Any = _named(
+        self.decoder = _named(
             conv_in=_conv(z_channels, widths[-1]),
             mid=_middle(widths[-1], groups),
             up=_Backwards(*map(up, levels)),
             **_end(widths[0], 3, groups),
         )
-        self.quantize: Any = _named(embedding=nn.Embedding(n_embed, embed_dim))
+        self.quantize = _named(embedding=nn.Embedding(n_embed, embed_dim))
         nn.init.uniform_(self.quantize.embedding.weight, -1 / n_embed, 1 / n_embed)
         self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
