@@ -195,11 +195,9 @@ def check_same_data(stored: Mapping[str, Any], data: Mapping[str, Any], path: Pa
 
 def starting_files(args: Namespace) -> dict[str, str | None]:
     """Fingerprints of what the flags name, but for the data, which the script describes."""
-    names = sorted(args._flags.paths - args._flags.data)
-    fixed = [name for name in names if args._flags.kinds.get(name) in _FIXED]
-    return {
-        name: contents_of(getattr(args, name)) for name in fixed if paths_in(getattr(args, name))
-    }
+    facts = args._flags
+    fixed = [name for name in sorted(facts.paths - facts.data) if facts.kinds.get(name) in _FIXED]
+    return {name: contents_of(vars(args)[name]) for name in fixed if paths_in(vars(args)[name])}
 
 
 def contents_of(value: Any) -> str | None:

@@ -70,19 +70,16 @@ def data_description(stored: Mapping[str, Any], today: Mapping[str, Any]) -> dic
     upgraded = dict(stored)
     for name, value in today.items():
         paths = fingerprints.described.get(value) if isinstance(value, str) else None
-        if paths and stored.get(name, value) != value and stored[name] == _sampled(paths):
-            upgraded[name] = value
+        if paths and stored.get(name, value) != value:
+            count = min(len(paths), 1000)
+            parts = (_sampled_file(paths[number * len(paths) // count]) for number in range(count))
+            upgraded[name] = value if stored[name] == digest(parts) else stored[name]
     return upgraded
 
 
 def tag_key(tag: str) -> str:
     """Tags that only looked the same were apart."""
     return " ".join(tag.replace("_", " ").casefold().split()) or tag
-
-
-def _sampled(paths: Any) -> str:
-    count = min(len(paths), 1000)
-    return digest(_sampled_file(paths[number * len(paths) // count]) for number in range(count))
 
 
 def _sampled_file(path: Any) -> str:
