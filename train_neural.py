@@ -24,12 +24,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import augment, checkpoint, cli, distributed, flags, log, optim, precision, predictor
-from common.backbones import CLIP, path_or_name
+from common.backbones import CLIP, is_timm_name, path_or_name
 from common.data import files, images, outputs, splits, tables
 from common.errors import refuse_if, some
-from common.launch import command_line, launch
+from common.launch import launch
 from common.loader import Batch, TrainLoader
-from common.methods.neural import data, layouts, phrases, published, report, ridge, scores
+from common.methods.neural import data, layouts, published, report, ridge, scores
 from common.methods.neural import model as towers
 from common.resume import stored_args
 from common.run import Run, print_metrics
@@ -77,19 +77,21 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = cli.Parser(__doc__, "neural", {"tiny": TINY, "small": SMALL}, data.DATA_FLAGS, modes)
     parser.set_defaults(epochs=100, batch_size=32)
     parser.run_files += scores.RUN_FILES
+    parser.most_needed = "--images --responses --stimulus_ids --groups --mask --regions --backbone"
+    parser.most_needed += " --features --out_dir --mode --checkpoint --bank --output"
 
     path = {"type": flags.path}
     paths = {"type": flags.path, "nargs": "+"}
     add = parser.group("data (several files are several subjects)", "fixed", ["train", "eval"])
-    add("--images", None, "the folder of stimuli", **path)
-    add("--features", None, "your own (stimuli, features), in place of a backbone", **path)
-    add("--responses", None, "(trials, voxels), or a volume or surface for each", **paths)
-    add("--stimulus_ids", None, "each row's image name; FILE:COLUMN picks a column", **paths)
+    add("--images", None, "the folder of the images that were shown", **path)
+    add("--features", None, "a matrix (stimuli, features) to use in place of a backbone", **path)
+    add("--responses", None, "a matrix (trials, voxels), a 4D volume or a surface file", **paths)
+    add("--stimulus_ids", None, "a list or table of each trial's image, as FILE[:COLUMN]", **paths)
     help = "what rows without ids follow, if several fit; natural has img2 before img10"
     add("--row_order", None, help, choices=["natural", "sorted", "trials"])
-    help = "FILE[:COLUMN] with each row's run or session; none for independent rows; or time"
+    help = "each trial's run, as FILE[:COLUMN]; time for a series; none for independent trials"
     add("--groups", None, help, type=lambda x: x if x in data.GROUP_WORDS else flags.path(x))
-    add("--mask", None, "a map of the voxels to model: those above 0", **paths)
+    add("--mask", None, "a volume, surface or list: only voxels above 0 are modelled", **paths)
     help = "how flat files list a volume: C as NumPy's volume[mask], F as MATLAB's volume(mask)"
     add("--voxel_order", None, help, choices=["C", "F"])
     add("--val_images", None, "folder of the stimuli to score on", **path)
@@ -145,7 +147,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--blend", False, "fit each layer alone, and weigh them for each voxel", type=flags.boolean)
 
     add = parser.group("interpretation", kind="action", modes=["interpret"])
-    add("--bank", None, "a folder of images to describe the voxels with", type=flags.path)
+    add("--bank", None, "for interpret: a folder of images to rank for each voxel", type=flags.path)
     add("--voxels", None, "voxels to show, from 0; by default the best 8", type=int, nargs="+")
     add("--top", 9, "top images to list and show for a voxel or region", type=flags.positive_int)
     add("--logit_scale", 150.0, "multiplies the cosines in the softmax", type=flags.positive_float)
@@ -185,18 +187,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
         parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
     refuse_if(typed & {"grid", "blend"} and not args.layers, "--grid and --blend need --layers")
-    if towers.is_local(args.backbone):
+    if not is_timm_name(args.backbone):
         cli.derive(args, {"pretrained": True})  # whatever the preset says
         refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
-    if args.folds is not None:
-        refuse_if(args.solver != "ridge", "--folds needs --solver ridge")
-        refuse_if(args.folds != "auto" and args.folds < 2, "--folds: expected at least 2")
+    refuse_if(args.folds and args.solver != "ridge", "--folds needs --solver ridge")
+    refuse_if(args.folds not in (None, "auto") and args.folds < 2, "--folds: expected at least 2")
     if args.folds or args.val_responses:
         cli.note_idle(args, "val_share", "with --folds or --val_responses")
     idle = {"ridge": f"{ADAMW_FLAGS} compile stop_after *_every", "adamw": "alphas cv blend"}
     cli.note_idle(args, idle[args.solver], f"with --solver {args.solver}")
     if args.solver == "ridge" and args.mode == "train":
-        args._flags.memory_advice = "Lower --batch_size or --grid, or take fewer --layers."
+        args._flags.memory_advice = "Give a --mask, or lower --grid, --layers or --batch_size."
     if args.features:
         refuse_if(args.mode == "interpret", "--mode interpret needs a backbone, not --features")
         names = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
@@ -209,7 +210,7 @@ def settle(args: Namespace) -> None:
     nobody gave becomes the nearest that suits a local backbone."""
     if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
         cli.derive(args, {"pretrained": True})
-    if towers.is_local(args.backbone) and not args.is_stored:
+    if not (is_timm_name(args.backbone) or args.is_stored):
         cli.derive(args, {"image_size": towers.suitable_size(args.backbone, args.image_size)})
 
 
@@ -262,11 +263,10 @@ class Samples:
         self.args = args
         self.features = features
         if features is None:
-            row = np.dtype((np.uint8, (3, args.image_size, args.image_size)))
-            dataset = Images(study.stimuli, args)
+            dataset, row = Images(study.stimuli, args), (np.uint8, (3, *[args.image_size] * 2))
             self.resized = data.cached(dataset, row, "resized", lambda x: x["image"].round(), args)
         self.splits = [subject.train for subject in study.subjects]
-        self.usable = np.concatenate([split.usable() for split in self.splits])  # bool [V]
+        self.usable = np.concatenate([data.usable(x.responses) for x in self.splits])  # bool [V]
 
         # Each stimulus's row in each subject's responses, or -1 if that subject did not see it.
         self.rows = np.full((len(study.stimuli), len(self.splits)), -1)
@@ -379,7 +379,7 @@ def encode(tower: towers.Tower, batch: Batch, args: Namespace) -> Tensor:
 def extract(tower: towers.Tower, stimuli: data.Stimuli, args: Namespace) -> Tensor:
     """Features [stimuli, D] through the cache, with NaN for images that cannot be read."""
     what = f"{tower.fingerprint()} in {precision.chosen_for(tower, args)}"
-    row = np.dtype((np.float32, tower.width))
+    row = (np.float32, tower.width)
     rows = data.cached(Images(stimuli, args), row, what, lambda x: encode(tower, x, args), args)
     return rows.floats(range(len(stimuli)))
 
@@ -446,54 +446,50 @@ def learning_rate(epoch: int, args: Namespace) -> float:
 
 # ----------------------------------------------------------------------------------- evaluation
 
+SCORES = {
+    "r": "Pearson's r of predicted and measured held-out responses, averaged over the voxels",
+    "r2": "The share of the held-out responses' variance that is predicted, averaged likewise",
+    "score": "The square of r as a percentage of the noise ceiling, as in Algonauts 2023",
+}
 
-def evaluate(
-    model: Encoder, subjects: list[data.Subject], features: Tensor
-) -> tuple[dict[str, float], dict[str, scores.Scores]]:
-    """The metrics, and each subject's scores of single voxels. Every rank computes all of them."""
-    found = {}
+
+def evaluate(model: Encoder, subjects: list[data.Subject], features: Tensor) -> tuple[dict, list]:
+    """The metrics, and an `Assessment` of each subject. Every rank computes all of them."""
+    found = []
     for subject in subjects:
-        predicted = subject.predictions(model, features)  # [images, voxels]
-        found[subject.name] = scores.score_voxels(predicted, subject.val, subject.ceilings())
+        predicted = subject.cross_validated  # with folds, as the model itself saw these stimuli
+        if predicted is None:
+            predicted = model.respond(subject.name, features[subject.val.images])
+        found.append(scores.Assessment(subject, predicted))  # [images, voxels]
 
     # A metric is a score's mean over all voxels, if every subject has that score.
     metrics = {}
-    for name in found[subjects[0].name]:  # r, r2, r_shuffled and, with noise ceilings, score
-        if all(name in own for own in found.values()):
-            metrics[name] = scores.finite_mean(np.hstack([own[name] for own in found.values()]))
+    for name in ("r", "r2", "r_shuffled", "score"):
+        if all(name in own.voxels for own in found):
+            metrics[name] = scores.finite_mean(np.hstack([own.voxels[name] for own in found]))
+    voxels = [own.regions[0]["scored"] for own in found]
+    resampled = np.dot(voxels, [own.resampled_r[0] for own in found]) / (sum(voxels) or np.nan)
+    metrics["r_low"], metrics["r_high"] = np.percentile(resampled, [2.5, 97.5])
     if len(subjects) > 1:
-        metrics |= {f"r_{name}": scores.finite_mean(own["r"]) for name, own in found.items()}
+        metrics |= {f"r_{own.subject.name}": own.regions[0]["r_mean"] for own in found}
     if (null := ridge.null_of_mean_r(subjects)) is not None:  # a small study with --folds
-        metrics["r_null"] = float(null.mean())
-        metrics["r_null_sd"] = float(null.std())
+        metrics |= {"r_null": null.mean(), "r_null_sd": null.std()}
         metrics["p"] = float(scores.upper_tail(metrics["r"], null))
-    metrics["voxels"] = sum(len(scores.finite(own["r"])) for own in found.values())
-    metrics["images"] = sum(len(subject.val.images) for subject in subjects)
+    metrics |= {"voxels": sum(voxels), "images": sum(len(own.predicted) for own in found)}
     return metrics, found
 
 
-def validate(
-    run: Run, model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any]
-) -> None:
+def validate(run: Run, model: Encoder, study: data.Study, features: Tensor, about: dict) -> None:
     """Score the model, and put the result in the checkpoint (`about`), tables and the report."""
     metrics, found = evaluate(model, study.subjects, features)
-    for subject in study.subjects if distributed.is_main() else []:
-        name, table = subject.name, found[subject.name]
-        predicted = subject.predictions(model, features)
-        table = scores.write_scores(run.folder / "scores", subject, predicted, table, study.stimuli)
-        about["subjects"][name] |= {key: torch.tensor(table[key]) for key in ("r", "q")}
-        if study.has_images:
-            sheets = report.held_out_sheets(subject, predicted, table["r"], study.stimuli)
-            run.show(f"{name}: held-out images with the highest predictions", sheets)
-        if run.test_due:  # the last evaluation; plots are slow to draw
-            run.show(f"{name}: r of each voxel", report.plots_of_r(table, subject))
-    report.compare_with_chance(run, found, metrics["images"], ridge.null_of_mean_r(study.subjects))
+    for own in found if distributed.is_main() else []:
+        about["subjects"][own.subject.name] |= {x: torch.tensor(own.voxels[x]) for x in ("r", "q")}
+        own.write(run.folder / "scores", study.stimuli)
+        report.show(run, own, study)
+    report.compare_with_chance(run, found, metrics, ridge.null_of_mean_r(study.subjects))
     run.log_eval(metrics, score=metrics["r"])
     if run.test_due and study.tests:
         run.log_test(evaluate(model, study.tests, features)[0])
-    if run.test_due and study.features is None:
-        words = ["--mode=interpret", f"--checkpoint={run.folder}", "--bank=PHOTOS", "--output=OUT"]
-        log.info(f"to see what voxels prefer: {command_line(*words)}")
 
 
 @files.together()
@@ -513,9 +509,8 @@ def eval_checkpoint(args: Namespace) -> None:
             subject.leave_out_trained(fitted[subject.name])
         ridge.cross_validate(model, subject, features, args)  # on the run's own data, with --folds
     metrics, found = evaluate(model, study.subjects, features)
-    for subject in study.subjects if args.output and distributed.is_main() else []:
-        predicted, table = subject.predictions(model, features), found[subject.name]
-        scores.write_scores(Path(args.output), subject, predicted, table, study.stimuli)
+    for own in found if args.output and distributed.is_main() else []:
+        own.write(Path(args.output), study.stimuli)
     print_metrics(metrics)
 
 
@@ -529,8 +524,7 @@ def train(args: Namespace) -> None:
         # A resumed run takes its tower from the checkpoint, and so needs no download.
         tower = restore(args, args.resume_from)[0].tower if args.resume_from else towers.Tower(args)
         args.white = study.stimuli.white
-        source = " + ".join([args.backbone, *tower.layers])
-        log.info(f"{tower.width} features from {source} at {args.image_size} pixels")
+        log.info(report.model_in_words(tower, args))
         # The tower is frozen, so features are extracted once. That comes before the Run, so that a
         # stop signal need not wait for it: the cache keeps what is finished.
         features = extract(tower.to(distributed.device()), study.stimuli, args)  # [stimuli, D]
@@ -544,7 +538,7 @@ def train(args: Namespace) -> None:
 
     subjects = {subject.name: subject.facts() for subject in study.subjects}
     model = Encoder(tower, {name: facts["voxels"] for name, facts in subjects.items()})
-    model.usable = torch.from_numpy(np.hstack([each.train.usable() for each in study.subjects]))
+    model.usable = torch.tensor(np.hstack([data.usable(x.train.responses) for x in study.subjects]))
     model.to(distributed.device())
     about = {"tower": tower.spec, "subjects": subjects}  # saved in checkpoints, for `restore`
     if args.solver == "ridge":
@@ -560,10 +554,10 @@ def train(args: Namespace) -> None:
     net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
     optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
     optimizer = optim.shard(optimizer, args.shard_optimizer)
-    log.info(f"{optim.count_parameters(model, trainable=True):,} trainable parameters")
 
-    state = {"optimizer": optimizer, "about": about, "seen": study.seen()}
+    state = {"optimizer": optimizer, "about": about, "seen": study.seen}
     with Run(args, study.description, model=model, **state) as run:
+        run.describe(report.model_in_words(tower, args), study.summary, SCORES)
         if run.step == 0:  # without a score, so that best.pt is never the untrained model
             run.log_eval(evaluate(model, study.subjects, features)[0])
         for batch in run.batches(loader):
@@ -583,6 +577,7 @@ def train(args: Namespace) -> None:
             if run.eval_due:
                 features = extract(tower, study.stimuli, args) if is_tuned else features
                 validate(run, model, study, features, about)
+    report.suggest_next(run, study)
 
 
 def train_ridge(
@@ -590,7 +585,8 @@ def train_ridge(
 ) -> None:
     """Fit each subject's read-out in closed form, and record that as a run of one step."""
     model.requires_grad_(False)
-    with Run(args, study.description, model=model, about=about, seen=study.seen()) as run:
+    with Run(args, study.description, model=model, about=about, seen=study.seen) as run:
+        run.describe(report.model_in_words(model.tower, args), study.summary, SCORES)
         if run.step:
             return log.info("this run is already complete")
         for subject in study.subjects:
@@ -600,6 +596,7 @@ def train_ridge(
                 about["subjects"][subject.name]["embedding"] = subject.embedding
         run.step, run.test_due = 1, True
         validate(run, model, study, features, about)
+    report.suggest_next(run, study)
 
 
 # ------------------------------------------------------------------------ prediction and export
@@ -741,7 +738,7 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
             parts = tower.parts(tower.normalise(batch["image"]))  # the embedding comes first
         return torch.cat([tower.join(parts), parts[0]], dim=1)
 
-    row = np.dtype((np.float32, tower.width + tower.embedding_width))
+    row = (np.float32, tower.width + tower.embedding_width)
     what = f"bank {tower.fingerprint()} in {precision.chosen_for(tower, args)}"
     rows = data.cached(Images(bank, args, crop=True), row, what, compute, args)
     for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
@@ -749,11 +746,11 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
         yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
 
 
-def contrast(words: phrases.Phrases, bank: data.Stimuli, top: Tensor, args: Namespace) -> Tensor:
+def contrast(words: towers.Phrases, bank: data.Stimuli, top: Tensor, args: Namespace) -> Tensor:
     """Images of the bank [rows, --top] -> each row's mean embedding by the image-text model, less
     the whole bank's. What fits every image cancels."""
     refuse_if(len(bank) <= args.top, "--phrases needs more images in --bank than --top")
-    model, row = words.model, np.dtype((np.float32, words.embeddings.shape[1]))
+    model, row = words.model, (np.float32, words.embeddings.shape[1])
     args = Namespace(**vars(args) | {"image_size": model.side})
     what = f"words {words.fingerprint} in {precision.chosen_for(model, args)}"
     dataset = Images(bank, args, crop=True)
@@ -764,7 +761,7 @@ def contrast(words: phrases.Phrases, bank: data.Stimuli, top: Tensor, args: Name
     return torch.stack([rows.floats(own).mean(0) - mean for own in top.tolist()])
 
 
-def describe(words: phrases.Phrases, facts: dict[str, Any], preferred: Tensor) -> dict:
+def describe(words: towers.Phrases, facts: dict[str, Any], preferred: Tensor) -> dict:
     """The five best phrases for each significant voxel, by their cosines with its row of
     `preferred`. A region has the mean cosines of its significant voxels."""
     r, is_sure = facts["r"].numpy(), facts["q"].numpy() <= scores.SIGNIFICANT
@@ -785,7 +782,7 @@ def interpret(args: Namespace) -> None:
     model, subjects = restore_as_published(args)
     page = report.Page(bank, args)
     targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
-    words = phrases.Phrases(model.tower, args) if args.phrases else None
+    words = towers.Phrases(model.tower, args) if args.phrases else None
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.
         weight, bias = model.read_out(name)

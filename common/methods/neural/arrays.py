@@ -33,10 +33,8 @@ def reading(path: str | Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except MemoryError as error:
-        raise UserError(f"cannot read {path}: it asks for more memory than there is") from error
     except Exception as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        raise UserError(f"cannot read {path}: {str(error) or type(error).__name__}") from error
 
 
 def check_size(path: str | Path, size: int, limit: int = FILE_BYTES) -> None:
@@ -74,16 +72,15 @@ class _PlainUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         stand_ins = {
-            "dtype": _StandIn,
-            "ndarray": None,
-            "_reconstruct": _StandIn,
-            "_frombuffer": _from_bytes,
-            "scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
+            "numpy.dtype": _StandIn,
+            "numpy.ndarray": None,
+            "numpy._reconstruct": _StandIn,
+            "numpy._frombuffer": _from_bytes,
+            "numpy.scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
+            "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # protocol 2's bytes
         }
-        if module.partition(".")[0] == "numpy" and name in stand_ins:
-            return stand_ins[name]
-        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
-            return lambda text, encoding: text.encode("latin1")
+        if (key := f"{module.partition('.')[0]}.{name}") in stand_ins:
+            return stand_ins[key]
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and may only hold arrays")
 
 

@@ -37,11 +37,9 @@ _HDF5 += ["early_visual_path"]
 DATA_FLAGS = [*_PLAIN, "algonauts", *_HDF5]
 GROUP_WORDS = ("none", "time")
 # Flags that leave an image's features alone, or show in the weights. A copy's own might not.
-_NOT_IN_CACHE = {*DATA_FLAGS, "row_order", "groups", "group_by", "val_share", "subject_id", "seed"}
-_NOT_IN_CACHE |= {"preset", "epochs", "gradient_accumulation_steps", "batch_size", "backbone"}
-_NOT_IN_CACHE |= {"lr_init", "lr_decay", "weight_decay", "gain", "shift", "noise", "zscore", "grid"}
-_NOT_IN_CACHE |= {"solver", "alphas", "cv", "folds", "blend", "layers", "pretrained", "quick_gelu"}
-_NOT_IN_CACHE |= {"voxel_order", "transposed"}
+_NOT_IN_CACHE = """row_order groups group_by val_share subject_id voxel_order transposed seed preset
+    epochs gradient_accumulation_steps batch_size lr_init lr_decay weight_decay gain shift noise
+    zscore solver alphas cv folds blend backbone pretrained quick_gelu layers grid""".split()
 _NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
 _RUN = "run "  # before the name of a group that is a run or a session
 _UNRELATED = 0.05  # an autocorrelation
@@ -76,13 +74,15 @@ class Stimuli:
             raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
 
 
-def cached(images: Any, row: np.dtype, what: str, compute: Callable, args: Namespace) -> RowCache:
-    """A `row` for each of the script's `images`. `compute` makes those that the cache lacks, and
-    `what` stands for its work."""
+def cached(images: Any, row: tuple, what: str, compute: Callable, args: Namespace) -> RowCache:
+    """A `row`, given as its type and shape, for each of the script's `images`. `compute` makes
+    those that the cache lacks, and `what` stands for its work."""
     fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
-    chosen = [(name, getattr(args, name)) for name in sorted(fixed - _NOT_IN_CACHE)]
+    chosen = [(x, getattr(args, x)) for x in sorted(fixed - {*DATA_FLAGS, *_NOT_IN_CACHE})]
     identity = [what, chosen, *(images.stimuli.keys or hashes(images.stimuli.names))]
-    rows = RowCache(cache_folder("features", args.cache_dir), row, identity, [images.load])
+    rows = RowCache(
+        cache_folder("features", args.cache_dir), np.dtype(row), identity, [images.load]
+    )
     rows.fill(EvalLoader(images, args), compute)
     return rows
 
@@ -92,16 +92,15 @@ def _content_keys(names: list[str], archive: str | None, root: str) -> list[str]
     if not archive:
         found = zip((name.removeprefix(root) for name in names), hashes(names), strict=True)
         return [digest([name]) if key in _NO_BYTES else f"{key:016x}" for name, key in found]
-    stimuli = Stimuli(names, archive=archive)
 
-    def key_of(index: int) -> str:
+    def key_of(name: str) -> str:
         try:
-            pixels = np.asarray(stimuli.read(index))
+            pixels = np.asarray(Stimuli([name], archive=archive).read(0))
         except Unreadable:
-            return digest([names[index]])
+            return digest([name])
         return digest([pixels.shape, pixels])
 
-    return distributed.shared_map(key_of, range(len(names)))
+    return distributed.shared_map(key_of, names)
 
 
 def smooth_resize(pixels: np.ndarray, side: int) -> np.ndarray:
@@ -143,9 +142,6 @@ class Split:
     def without(self, keys: Collection[str], groups: Collection[str]) -> "Split":
         """The rows that have none of these keys, and are of none of these groups."""
         return self.take(~(np.isin(self.keys, list(keys)) | np.isin(self.groups, list(groups))))
-
-    def usable(self) -> np.ndarray:
-        return _usable_voxels(self.responses)
 
     def named_groups(self) -> list[str]:
         """The groups other than runs, whose names mean nothing in another file."""
@@ -213,16 +209,11 @@ class Subject:
     layer_r: dict[str, np.ndarray] = field(default_factory=dict)  # of each part of a blend alone
     embedding: dict[str, Tensor] = field(default_factory=dict)  # a blend's first fit, r and q
 
-    def ceilings(self) -> np.ndarray | None:
-        """An estimate of 0 becomes NaN, or any positive r would score 100."""
-        estimate = self.estimated_ceiling
-        return self.ceiling if estimate is None else np.where(estimate > 0, estimate, np.nan)
-
-    def predictions(self, model: Any, features: Tensor) -> Tensor:
-        """[stimuli, voxels] for `val`: the folds', since the script's `model` was fitted on those
-        stimuli, or else its own."""
-        folded = self.cross_validated
-        return model.respond(self.name, features[self.val.images]) if folded is None else folded
+    def __str__(self) -> str:
+        scored, folds = len(self.val.images), self.val.folds
+        stimuli = f"{len(self.train.images):,} training and {scored:,} held-out stimuli"
+        stimuli = stimuli if folds is None else f"{scored:,} stimuli in {len(set(folds))} folds"
+        return f"{self.name} has {self.val.responses.shape[1]:,} voxels, and {stimuli}"
 
     def leave_out_trained(self, facts: dict[str, Any]) -> None:
         """For --mode eval, given the `facts` that --checkpoint has. Folds are fitted anew."""
@@ -298,7 +289,7 @@ class Study:
         """Stimuli are known by content, so two names may be one."""
         sets = [trials for each in self.recordings for trials in (each.train, each.val) if trials]
         archive = self._args.image_path
-        self.has_images = not sets[0].keys
+        self.has_images, self.root = not sets[0].keys, sets[0].root
         name_of: dict[str, str] = {}
         features_of: dict[str, np.ndarray] = {}
         for trials in sets:
@@ -322,26 +313,59 @@ class Study:
 
     def split(self, features: Tensor) -> None:
         """`features` [stimuli, D] show how the trials are related, and which images can be read."""
-        args = self._args
-        facts = {} if args.mode == "eval" and "groups" in args.given else self._facts
         while self.recordings:  # one at a time, so that only one subject's responses are held twice
-            recording = self.recordings.pop(0)
-            gap = facts.get(recording.name, {}).get("gap")
-            subject, test = _split(recording, features.numpy(), gap, args)
-            self.subjects.append(subject)
-            self.tests += [test] if test else []
-            self.description |= subject.describe()
+            self._add_subject(self.recordings.pop(0), features.numpy())
+        trained = splits.pack(*(_as_hashes(each.train.keys) for each in self.subjects))
+        self.seen = {"trained": trained, "with_labels": False}  # for `Run`; the tower saw no labels
         for subject in [*self.subjects, *self.tests]:
             images, subject.val = subject.val.images, subject.val.readable(features)
             unread = [str(self.stimuli.names[i]) for i in np.setdiff1d(images, subject.val.images)]
             problem = f"that {subject.name} is scored on cannot be read"
-            check_bad_share(unread, len(images), problem, args)
+            check_bad_share(unread, len(images), problem, self._args)
             refuse_if(len(subject.val.images) < 3, f"each set of {subject.name} needs 3 images")
+        self.summary = ". ".join(map(str, self.subjects))  # for the report
 
-    def seen(self) -> dict[str, Any]:
-        """For `Run`. What another script may take from it is the backbone, which saw no labels."""
-        trained = splits.pack(*(_as_hashes(each.train.keys) for each in self.subjects))
-        return {"trained": trained, "with_labels": False}
+    def _add_subject(self, recording: Recording, features: np.ndarray) -> None:
+        """If it has a test/ folder, the same subject with that as its set to score is a test."""
+        args, name, ceiling = self._args, recording.name, recording.ceiling
+        trials, training = recording.train or recording.val, args.mode != "eval"
+        assert trials
+        # A stored run keeps its gap, which another device's features might round differently.
+        keeps_gap = recording.train and (training or "groups" not in args.given)
+        gap = self._facts.get(name, {}).get("gap") if keeps_gap else None
+        rows, sides = _rows_of(trials, features, name, args, gap)
+        if not recording.train:  # --mode eval has read the scored set alone
+            sides[:] = "val"
+        train = rows.take(rows.apart_from(sides != "train"))
+        val, test = rows.take(sides == "val"), rows.take(sides == "test")
+        if recording.train and recording.val:
+            val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
+        if not args.allow_overlap:
+            count, keys = len(train.images), [*val.keys, *test.keys]
+            if not (args.is_older or _are_comparable(*train.keys, *keys)):  # one set has no ids
+                seen = {features[image].tobytes() for image in val.images}
+                keys += list(train.keys[[features[i].tobytes() in seen for i in train.images]])
+            train = train.without(keys, val.named_groups() + test.named_groups())
+            if left := count - len(train.images):
+                log.info(f"{name}: {left} stimuli leave training, since they are scored")
+
+        if not len(val.images):
+            train, val = _divided(train, name, args)
+        elif training and args.folds not in (None, "auto"):
+            log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
+            (train, val), ceiling = _divided(train, name, args), None
+        own = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
+        advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
+        is_small = len(val.images) < 3 or (training and len(train.images) < 3)
+        refuse_if(is_small, f"{own}. It needs 3 of each. {advice}")
+        log.info(str(own))
+
+        if training and len(test.images):
+            self.tests.append(replace(own, val=test, estimated_ceiling=_from_repeats(trials, test)))
+        scored = recording.val if recording.val and val.folds is None else trials
+        estimate = _from_repeats(scored, val) if ceiling is None else None
+        self.subjects.append(replace(own, ceiling=ceiling, estimated_ceiling=estimate))
+        self.description |= self.subjects[-1].describe()
 
     def keep_fitted(self, fitted: dict[str, Any]) -> None:
         """For --mode eval: keep the recordings of the subjects that --checkpoint has `fitted`."""
@@ -358,7 +382,13 @@ class Study:
                 raise UserError(f"{problem} as many, which lie elsewhere: check grid, affine, mask")
             recording.regions = recording.regions or facts["regions"]
             if not (self._facts or self._args.allow_overlap):
-                _check_overlap_can_be_told(recording, facts.get("trained_on"))
+                trained, val = facts.get("trained_on", []), recording.val
+                advice = "--allow_overlap scores the set anyway."
+                problem = "a published model does not list its training images, so name a new set"
+                refuse_if(not (trained or val), f"{problem} to score. {advice}")
+                problem = "give images and ids as the run had them, to tell what it was trained on"
+                is_known = _are_comparable(*trained, *(val.keys if val else []))
+                refuse_if(not is_known, f"{problem}. {advice}")
 
 
 def _are_comparable(*keys: str) -> bool:
@@ -366,19 +396,10 @@ def _are_comparable(*keys: str) -> bool:
     return len({key.rpartition(":")[0] for key in keys}) < 2
 
 
-def _check_overlap_can_be_told(recording: Recording, trained_on: list[str] | None) -> None:
-    advice = "--allow_overlap scores the set anyway."
-    problem = "a published model does not list its training images, and a hold-out would have some"
-    refuse_if(not (trained_on or recording.val), f"{problem}. Give a set to score. {advice}")
-    problem = "to leave out what the model was trained on, give images and ids as its run had them"
-    keys = [*(trained_on or []), *(recording.val.keys if recording.val else [])]
-    refuse_if(not _are_comparable(*keys), f"{problem}. {advice}")
-
-
 def _check_voxels(recording: Recording) -> None:
     """Warn of unusable voxels, and refuse a file that has no others."""
     for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
-        if trials and len(unusable := np.flatnonzero(~_usable_voxels(trials.responses))):
+        if trials and len(unusable := np.flatnonzero(~usable(trials.responses))):
             problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
             refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
             log.warn(f"{problem}, which stay NaN: {some(unusable)}")
@@ -411,65 +432,11 @@ def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
     return args
 
 
-# ------------------------------------------------------------------------------- a subject's sets
-
-
-def _split(
-    recording: Recording, features: np.ndarray, gap: int | None, args: Namespace
-) -> tuple[Subject, Subject | None]:
-    """The subject and, if it has a test/ folder, the same with that as its set to score.
-
-    `features` [stimuli, D] show how the trials are related. A stored run gives its `gap`, which
-    another device's features might round differently.
-    """
-    name, ceiling, training = recording.name, recording.ceiling, args.mode != "eval"
-    trials = recording.train or recording.val
-    assert trials
-    rows, sides = _rows_of(trials, features, name, args, gap if recording.train else None)
-    if not recording.train:  # --mode eval has read the scored set alone
-        sides[:] = "val"
-    train = rows.take(rows.apart_from(sides != "train"))
-    val, test = rows.take(sides == "val"), rows.take(sides == "test")
-    if recording.train and recording.val:
-        val, _ = _rows_of(recording.val, features, f"{name}'s scored set", args)
-    if not args.allow_overlap:
-        count, keys = len(train.images), [*val.keys, *test.keys]
-        if not (args.is_older or _are_comparable(*train.keys, *keys)):  # one set has no ids
-            seen = {features[image].tobytes() for image in val.images}
-            keys += list(train.keys[[features[image].tobytes() in seen for image in train.images]])
-        train = train.without(keys, val.named_groups() + test.named_groups())
-        if left := count - len(train.images):
-            log.info(f"{name}: {left} stimuli leave training, since they are scored")
-
-    is_auto = args.folds == "auto"
-    if args.folds and (not len(val.images) or (training and not is_auto)):
-        if len(val.images):
-            log.warn(f"--folds leaves {name}'s separate set, and its ceilings, for --mode eval")
-            ceiling = None
-        val = replace(train, folds=_folds(train, name, _AUTO_FOLDS if is_auto else args.folds))
-    elif not len(val.images):
-        is_scored = _held_out(train, name, args.val_share)
-        train, val = train.take(train.apart_from(is_scored)), train.take(is_scored)
-    sizes = f"{name} has {len(train.images)} training and {len(val.images)} scored stimuli"
-    advice = "Add some, or change --val_share or --groups. --allow_overlap keeps those in both."
-    is_small = len(val.images) < 3 or (training and len(train.images) < 3)
-    refuse_if(is_small, f"{sizes}, and needs 3 of each. {advice}")
-    log.info(f"{sizes}, {len(test.images)} more to test at the end, and {recording.voxels} voxels")
-
-    subject = Subject(name, train, val, recording.regions, recording.hemispheres, recording.space)
-    tested = None
-    if training and len(test.images):
-        tested = replace(subject, val=test, estimated_ceiling=_from_repeats(name, trials, test))
-    scored = recording.val if recording.val and val.folds is None else trials
-    estimate = _from_repeats(name, scored, val) if ceiling is None else None
-    return replace(subject, ceiling=ceiling, estimated_ceiling=estimate), tested
-
-
 # ------------------------------------------------------------------------- runs, groups and time
 
 
-def _usable_voxels(responses: np.ndarray) -> np.ndarray:
-    """The mask of those that are finite and not constant."""
+def usable(responses: np.ndarray) -> np.ndarray:
+    """The mask of the voxels that are finite and not constant."""
     low, high = responses.min(0), responses.max(0)
     return np.isfinite(low) & np.isfinite(high) & (low < high)
 
@@ -482,8 +449,8 @@ def _members(labels: np.ndarray) -> list[np.ndarray]:
 
 def some_columns(values: np.ndarray) -> np.ndarray:
     """The indices of evenly spaced columns that are finite and vary."""
-    usable = np.flatnonzero(_usable_voxels(values))
-    return usable[:: 1 + (len(usable) - 1) // _COLUMNS] if len(usable) else usable
+    kept = np.flatnonzero(usable(values))
+    return kept[:: 1 + (len(kept) - 1) // _COLUMNS] if len(kept) else kept
 
 
 def _memory(values: np.ndarray) -> int:
@@ -494,10 +461,8 @@ def _memory(values: np.ndarray) -> int:
     return 1 + int(np.argmax(covariance[1:] <= _UNRELATED * covariance[0]))
 
 
-def _rows_of(
-    trials: Trials, features: np.ndarray, name: str, args: Namespace, gap: int | None = None
-) -> tuple[Split, np.ndarray]:
-    """A row for each stimulus of one file, and the side that its folder gives it."""
+def _rows_of(trials: Trials, features: Any, name: str, args: Namespace, gap: Any = None) -> tuple:
+    """A `Split` with a row for each stimulus of one file, and the side that its folder gives it."""
     shown = np.array(trials.shown)
     sides, groups, is_centred = np.full(len(shown), "train"), None, False
     if not args.is_older:  # split folders and groups of stimuli, as all scripts read them
@@ -591,43 +556,37 @@ def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool
 # ------------------------------------------------------------- the hold-out, folds and ceilings
 
 
-def _units(rows: Split) -> np.ndarray:
-    """A number for each row's group, or else for its stimulus. In time they count up. Otherwise
-    they follow fingerprints, which depend on no seed, order or other subject."""
-    names = rows.groups if any(rows.groups) else rows.ids
-    if rows.gap:
-        return np.cumsum(np.append(False, names[1:] != names[:-1]))
-    keys = [digest([name]) for name in names] if any(rows.groups) else names
-    return np.unique(keys, return_inverse=True)[1]
+def _divided(rows: Split, name: str, args: Namespace) -> tuple[Split, Split]:
+    """The rows to train on and to score: all of them with --folds, or else a hold-out."""
+    # A unit is a group, or else a stimulus. In time their numbers count up. Otherwise they follow
+    # fingerprints, which depend on no seed, order or other subject.
+    names = np.array([digest([group]) for group in rows.groups]) if any(rows.groups) else rows.ids
+    in_time = np.cumsum(np.append(False, names[1:] != names[:-1]))
+    units = in_time if rows.gap else np.unique(names, return_inverse=True)[1]
+    stimuli, total = len(names), units.max(initial=0) + 1
+    if count := _AUTO_FOLDS if args.folds == "auto" else args.folds:
+        # Scores are centred within folds, which leaves nothing of a single stimulus.
+        most = f"{name} has {stimuli} stimuli, and a fold needs 2: take {stimuli // 2} at most"
+        refuse_if(stimuli < 2 * count, f"--folds: {most}")
+        refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
+        count = min(count, max(2, total // 2) if rows.has_offsets else total)
+        return rows, replace(rows, folds=units * count // total if rows.gap else units % count)
 
-
-def _held_out(rows: Split, name: str, share: float) -> np.ndarray:
-    units = _units(rows)
-    count = round(share * len(units))
+    count = round(args.val_share * stimuli)
     if count and rows.has_offsets:  # what varies between groups cannot be scored in one
-        count = max(count, min(len(units) // 2, 2 * len(units) // (units.max() + 1)))
+        count = max(count, min(stimuli // 2, 2 * stimuli // total))
     how = "from the end" if rows.gap else "in whole groups" if any(rows.groups) else "at random"
     log.info(f"{name} has no set to score on, so stimuli are held out {how} (--val_share)")
-    return hold_out.by_hash(-units if rows.gap else units, count)
+    is_scored = hold_out.by_hash(-units if rows.gap else units, count)
+    return rows.take(rows.apart_from(is_scored)), rows.take(is_scored)
 
 
-def _folds(rows: Split, name: str, count: int) -> np.ndarray:
-    units = _units(rows)
-    # Scores are centred within folds, which leaves nothing of a single stimulus.
-    most = f"{name} has {len(units)} stimuli, and a fold needs 2: take {len(units) // 2}"
-    refuse_if(len(units) < 2 * count, f"--folds: {most} at most")
-    total = units.max() + 1
-    refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
-    count = min(count, max(2, total // 2) if rows.has_offsets else total)
-    return units * count // total if rows.gap else units % count
-
-
-def _from_repeats(name: str, trials: Trials, val: Split) -> np.ndarray | None:
+def _from_repeats(trials: Trials, val: Split) -> np.ndarray | None:
     """The ceilings of the scored means, from all the `trials` of the file that they are in."""
     repeated = (np.bincount(trials.shown) > 1).sum()
     if not repeated or (val.has_offsets and not val.named_groups()):
         return None  # the offsets of runs would count as signal
-    log.info(f"{name}'s noise ceilings, and so val/score, rest on {repeated} repeated stimuli")
+    log.info(f"the noise ceilings are estimated from {repeated} repeated stimuli")
     return estimate_ceiling(trials.responses, np.array(trials.shown), val.repeats)
 
 

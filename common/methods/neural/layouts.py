@@ -208,9 +208,7 @@ def _features_of(names: list[str], matrix: Matrix, folder: Folder, args: Namespa
     return values[[row_of[name] for name in names]]
 
 
-def read_ids(
-    source: str, counts: tuple[int, ...], folder: Folder, is_older: bool
-) -> tuple[list[str], dict]:
+def read_ids(source: str, counts: tuple, folder: Folder, is_older: bool) -> tuple[list[str], dict]:
     """From an array, a list or a table's column, and by title a table's columns of runs or groups.
     `counts` are the numbers of ids that would fit."""
     path, chosen = arrays.split_name(source)

@@ -54,16 +54,12 @@ class Matrix:
 
 
 def read_matrix(
-    source: str,
-    known: Sequence[str] = (),
-    transposed: bool | None = None,
-    is_older: bool = False,
-    has_groups: bool = False,
+    source: str, known: Sequence[str] = (), transposed: bool | None = None, is_older: bool = False
 ) -> Matrix:
     """`known` are its usual names. A volume for each trial, (X, Y, Z, trials), stays as it is."""
     values = read_array(source, known, axes=2)
     if values is None:
-        return _text_matrix(source, is_older, has_groups)
+        return _text_matrix(source, is_older, has_groups="responses" in known and not is_older)
     if values.ndim not in (1, 2, 4) or values.dtype.kind not in "fiub" or not values.size:
         raise UserError(f"{source}: expected a matrix, not {values.dtype} {values.shape}")
     if values.ndim == 4:  # GLMsingle stores flat data as (voxels, 1, 1, trials)
@@ -198,11 +194,7 @@ def _number(cell: str) -> float | None:
 
 
 def read_columns(
-    source: str,
-    counts: Sequence[int],
-    titles: Sequence[str],
-    is_older: bool = False,
-    names_file: Callable[[str], object] = bool,
+    source: str, counts: Sequence, titles: list, is_older: bool = False, names_file: Callable = bool
 ) -> Table:
     """A table, a value a line, or one row of values. `counts` are the numbers of rows that fit.
 
@@ -265,9 +257,7 @@ def _has_title(cells: Sequence[str], names_file: Callable[[str], object]) -> boo
     return _are_words([first]) and (are_files or None not in map(_number, below))
 
 
-def column_of(
-    table: Table, source: str, titles: Sequence[str], by_voxel: bool = False
-) -> list[str]:
+def column_of(table: Table, source: str, titles: Sequence, by_voxel: bool = False) -> list[str]:
     """The one that FILE:COLUMN or its title chooses, or else the only one besides row numbers."""
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
     idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]

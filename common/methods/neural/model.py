@@ -1,7 +1,9 @@
-"""What gives the features: a frozen image model with its inner maps, or the user's own matrix."""
+"""What gives the features: a frozen image model with its inner maps, or the user's own matrix.
+For --phrases, an image-text model puts them and the bank's images into one space."""
 
 import functools
 import math
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import backbones, checkpoint, log
-from common.data.fingerprints import digest
+from common import backbones, checkpoint, log, words
+from common.data import tables
+from common.data.fingerprints import digest, hashes
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
 from common.optim import count_parameters
@@ -20,11 +23,6 @@ from common.optim import count_parameters
 _FLAG = "--backbone"
 _Spec = dict[str, Any]
 _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
-
-
-def is_local(backbone: str) -> bool:
-    """Whether `--backbone` names files, here or on Hugging Face, and not one of timm's models."""
-    return not backbones.is_timm_name(backbones.name_or_path(backbone))
 
 
 class Tower(nn.Module):
@@ -139,7 +137,7 @@ def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
     """--backbone and its spec, which is the core's and says whether the net "projects". Exports
     hold a fingerprint of the spec, so its keys and their order must stay."""
     source, given = args.backbone, {"img_size": args.image_size}
-    if is_local(source):
+    if not backbones.is_timm_name(source):
         source = str(path := backbones.model_path(source, _FLAG))
         file = published.clip_file(path)
         if file and (is_older or not backbones.is_for_timm(path)):
@@ -162,7 +160,7 @@ def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
         given["act_layer"] = "quick_gelu"  # as OpenAI trained it
         net, spec = backbones.load_backbone(source, args.pretrained, _FLAG, **given)
     projects = "clip" in name + tag and "ft_in" not in tag
-    if is_local(args.backbone):
+    if not backbones.is_timm_name(args.backbone):
         return net, spec | {"projects": projects}
     as_given = {"name": source, "options": given, "projects": projects}
     # Building hf-hub:NAME by that name would need its config file.
@@ -227,3 +225,39 @@ def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path)
     problem = f"{path} was fitted on other features than --backbone {args.backbone} gives"
     refuse_if("tower" in saved and saved["tower"] != tower.fingerprint(), problem)
     return tower
+
+
+def read_phrases(path: str) -> list[str]:
+    """One a line, or a table's column of them. A text is a table if most lines name an image."""
+    found = tables.read_lines(path)
+    naming = [line for line in found if re.search(r"(?i)(^|[,;|\t])\S+\.(jpe?g|png)\b", line)]
+    is_table = re.search(r"(?i)\.[ct]sv(\.gz)?$", path) or tables.is_json(path, "\n".join(found))
+    if is_table or len(naming) > len(found) / 2:
+        table = tables.Table(path)
+        columns = table.titled(r"(phrase|caption|prompt|sentence|text)s?\d*")
+        advice = "Give it that title, or write one phrase a line into a .txt file."
+        refuse_if(not columns, f"--phrases: the table {path} has no column `phrase`. {advice}")
+        found = [phrase for column in columns for cell in table.lists(column) for phrase in cell]
+    refuse_if(not found, f"--phrases: {path} holds no phrase")
+    return list({tables.as_seen(phrase).lower(): phrase for phrase in found}.values())
+
+
+class Phrases:
+    """The `texts`, and their `embeddings` [phrases, width] of length 1, on the CPU."""
+
+    def __init__(self, tower: Tower, args: Namespace) -> None:
+        self.texts, source = read_phrases(args.phrases), args.text_model or args.backbone
+        flag = "--text_model" if args.text_model else "--phrases without --text_model"
+        self.model = words.ImageText(source, flag)
+        self.fingerprint = digest(hashes(sorted(backbones.model_path(source, flag).glob("*.*"))))
+        self.meets_read_out = not args.text_model and self._is_image_tower(tower, args.image_size)
+        route = "read-out" if self.meets_read_out else f"top {args.top} images in the bank"
+        log.info(f"{source} compares {len(self.texts):,} phrases with each voxel's {route}")
+        self.embeddings = self.model.texts(self.texts).cpu()
+
+    def _is_image_tower(self, tower: Tower, side: int) -> bool:
+        """Whether the run's features are the model's embedding. Names cannot tell: the run may
+        have inner layers, another size or pooling, or weights that have been replaced since."""
+        pixels = torch.randint(256, (1, 3, side, side), dtype=torch.uint8, device=tower.mean.device)
+        ours, theirs = tower(tower.normalise(pixels)), self.model.images(pixels)
+        return ours.shape == theirs.shape and float(torch.cosine_similarity(ours, theirs)) > 0.999

@@ -36,9 +36,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def read_chkpt(
-    saved: dict[str, Any], path: Path, subject_id: list[int] | None
-) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def read_chkpt(saved: dict, path: Path, subject_id: list | None) -> tuple[Tensor, Tensor, dict]:
     """A loaded .chkpt's weight and bias, and its subject's facts by name. Only our exports store
     those: a published file is taken to be of the first of `subject_id`, or of subject 1."""
     network = checkpoint.strip_wrappers(saved.get("network", {}))

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from html import escape
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,10 +20,10 @@ from torch import Tensor
 from common import log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.methods.neural.arrays import reading
-from common.methods.neural.data import Stimuli, Subject
-from common.methods.neural.scores import SIGNIFICANT, Scores, finite, finite_mean, upper_tail
-from common.methods.neural.spaces import Space
+from common.launch import command_line
+from common.methods.neural import arrays, scores, spaces
+from common.methods.neural.data import Stimuli, Study
+from common.methods.neural.scores import SIGNIFICANT, Assessment, finite, finite_mean
 from common.run import Run
 
 _Pictures = list[report.Picture]
@@ -31,47 +32,78 @@ _SIDE = 96  # of a thumbnail
 _FILES = "projection.npy blended_images.npy top_images.csv top_tags.csv top_phrases.csv"
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
 _LISTED = 5  # tags for each voxel or region, at most
+_VERDICT = "{subject}: r is {r:.3f} against {r_against:.3f}, a difference of {r_difference:+.3f} "
+_VERDICT += "({r_low:+.3f} to {r_high:+.3f}). r2 differs by {r2_difference:+.3f} (p = {p:.2g})."
 _DRAWS = 1999  # random sets of images
 
 
-def compare_with_chance(run: Run, found: dict[str, Scores], images: float, null: Any) -> None:
-    """Give `run` the baselines for the subjects' scores, which come from `images` in all.
-    `null` has the mean r of refits with shuffled stimuli, if there are any."""
-    r = finite(np.concatenate([own["r"] for own in found.values()]))
-    r2 = finite(np.concatenate([own["r2"] for own in found.values()]))
-    run.draw_baseline("r2", 0, "each voxel's mean response")
-    run.draw_baseline("score", 0, "a constant prediction")
+def model_in_words(tower: Any, args: Namespace) -> str:
+    fit = "Ridge regression" if args.solver == "ridge" else "A linear read-out, trained by AdamW,"
+    backbone = f"a frozen{'' if args.pretrained else ', untrained'} {args.backbone}"
+    parts = f"{backbone} at {args.image_size} pixels ({some(['embedding', *tower.layers], 9)})"
+    return f"{fit} on {tower.width:,} features from {args.features or parts}"
+
+
+def suggest_next(run: Run, study: Study) -> None:
+    if not run.test_due:  # it stopped early, or had ended before
+        return
+    aim, mode, bank = "to save the weights alone", "export", []
+    if study.root and study.features is None:
+        aim, mode, bank = "to see what voxels prefer", "interpret", ["--bank", study.root]
+    given = ["--checkpoint", run.folder, *bank, "--output", run.folder / mode]
+    log.info(f"{aim}: {command_line('--mode', mode, *given)}")
+
+
+def compare_with_chance(run: Run, found: list[Assessment], metrics: dict, null: Any) -> None:
+    """Give `run` the baselines. `null` has the mean r of refits with shuffled stimuli, if any."""
+    r, r2 = (finite(np.hstack([own.voxels[name] for own in found])) for name in ("r", "r2"))
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 
-    # Voxels may share all their noise, so their number does not narrow the luck of the images.
-    # An untrained read-out of good features has a large r in each voxel, of either sign.
-    per_subject = images / len(found)
-    beats_the_mean = np.median(r2) > 0  # in most voxels, which luck hardly does
-    lucky_images = 0 if beats_the_mean else 2 / math.sqrt(per_subject - 1)
-    lucky_weights = 3 * float(r.std()) / math.sqrt(len(r))
-    source = f"chance, for {per_subject:.0f} scored images and {len(r)} voxels"
-    chance = min(1, max(lucky_images, lucky_weights))
-    if null is not None:
-        source = "chance, the 95th percentile with shuffled stimuli"
-        chance = float(np.percentile(null, 95))
-    run.compare("r", float(r.mean()), chance, source)
-
+    # Luck is in the stimuli, as the interval shows, and in the weights: an untrained read-out of
+    # good features has a large r in each voxel, of either sign.
+    luck = max(metrics["r"] - metrics["r_low"], 3 * r.std() / math.sqrt(len(r)))
+    run.compare("r", metrics["r"], luck if null is None else np.percentile(null, 95), "chance")
     # r ignores scale, so it can stay high while the predictions blow up.
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
+    run.draw_baseline("r", metrics["r_shuffled"], "shuffled stimuli")
+    run.draw_baseline("r2", 0, "each voxel's mean response")
+    run.draw_baseline("score", 0, "a constant prediction")
 
 
-def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
+def show(run: Run, found: Assessment, study: Study) -> None:
+    """A subject's pictures, and its table of regions."""
+    subject, r, sheets = found.subject, found.voxels["r"], []
+    targets = targets_of(subject.regions, r, np.isfinite(r), None) if study.has_images else {}
+    for name, voxels in targets.items():
+        top = found.predicted[:, voxels].mean(1).argsort(descending=True)[:9].tolist()
+        try:
+            sheet = _sheet(study.stimuli, subject.val.images[top])
+            sheets.append(report.Picture(sheet, f"{name}, held-out r {np.mean(r[voxels]):.2f}"))
+        except Unreadable as error:  # with --features, nothing else has opened it
+            log.warn_once("sheet", f"{name} gets no sheet: {error}")
+    if sheets:
+        title = f"{subject.name}: the held-out images with the highest predictions"
+        run.show(title, sheets, folded=len(sheets) > 24 or len(study.subjects) > 1)
+    if run.test_due:  # the last evaluation; plots are slow to draw
+        run.show(f"{subject.name}: each voxel's r", _plots_of_r(found))
+    if subject.regions:
+        rows = [{key: row[key] for key in row if "median" not in key} for row in found.regions]
+        run.show_table(f"{subject.name}: regions", rows)
+
+
+def _plots_of_r(found: Assessment) -> _Pictures:
     """A subject's r in front of chance, and in space."""
-    r, shuffled, space = found["r"], found["r_shuffled"], subject.space
+    subject, whole = found.subject, found.regions[0]
+    r, shuffled, space = found.voxels["r"], found.voxels["r_shuffled"], subject.space
     figure = report.figure(5.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
     axes.hist(finite(shuffled), 80, range=(-1, 1), histtype="stepfilled", color="silver")
     axes.hist(finite(r), 80, range=(-1, 1), histtype="stepfilled", alpha=0.75)
-    caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: images shuffled."
-    count = f"{(found['q'] <= SIGNIFICANT).sum()} of {len(finite(r))} voxels"
+    caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: stimuli shuffled."
+    count = f"{whole['significant']} of {whole['scored']} voxels"
     bound = "A noise ceiling needs repeats, or --noise_ceiling."
-    if (ceiling := found.get("ceiling", subject.ceiling)) is not None:
+    if (ceiling := found.voxels.get("ceiling", subject.ceiling)) is not None:
         highest = finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
         axes.axvline(highest, color="black", linestyle="--")
         bound = f"The noise ceiling allows a mean r of {highest:.3f}."
@@ -83,7 +115,7 @@ def plots_of_r(found: Scores, subject: Subject) -> _Pictures:
     return [report.plot(figure, f"{caption}\n{summary}"), *volumes]
 
 
-def _slices(r: np.ndarray, space: Space) -> report.Picture:
+def _slices(r: np.ndarray, space: spaces.Space) -> report.Picture:
     """Evenly spaced slices through the scored voxels of a volume, side by side."""
     is_placed = space.affine is not None and np.linalg.det(space.affine)
     names = ["right", "anterior", "superior"] if is_placed else ["x", "y", "z"]
@@ -129,19 +161,6 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
     return sheet
 
 
-def held_out_sheets(subject: Subject, predicted: Any, r: Any, stimuli: Stimuli) -> _Pictures:
-    """For each target, the nine scored images with the highest of the `predicted` responses."""
-    sheets = []
-    for name, voxels in targets_of(subject.regions, r, np.isfinite(r), None).items():
-        top = predicted[:, voxels].mean(1).argsort(descending=True)[:9].tolist()
-        try:
-            sheet = _sheet(stimuli, subject.val.images[top])
-            sheets.append(report.Picture(sheet, f"{name}, held-out r {np.mean(r[voxels]):.2f}"))
-        except Unreadable as error:  # with --features, nothing else has opened it
-            log.warn(f"{name} gets no sheet: {error}")
-    return sheets
-
-
 # ------------------------------------------------------------------------------- --mode compare
 
 
@@ -154,33 +173,32 @@ def compare(args: Namespace) -> None:
     outputs.claim([output / "comparison.csv", output / "report.html"])
 
     rows = [row for name in first for row in _differences(name, first[name], second[name])]
-    header = ["subject", "region", "voxels", "r", "r_against", "r_difference", "r_low", "r_high"]
-    tables.write_csv(output / "comparison.csv", [*header, "r2_difference", "p"], rows)
-    lines = [
-        f"{subject} {region}: r {r:.3f} against {other:.3f}, {change:+.3f} (95%: {low:+.3f} to "
-        f"{high:+.3f}); r2 {r2:+.3f} (p = {p:.2g})"
-        for subject, region, _, r, other, change, low, high, r2, p in rows
-    ]
+    scores.write_table(output / "comparison.csv", rows)
+    lines = [_VERDICT.format(**row) for row in rows if row["region"] == "all"]
     if any(paired["folds"].any() for paired in first.values()):
-        lines.append("With --folds, trust a difference in r only where both runs predict.")
-    report.show_reading("Differences by region", lines)
+        lines.append("With folds, trust a difference in r only where both runs predict.")
+    log.info("\n".join(lines))
     pictures = [_scatter(name, first[name]["r"], second[name]["r"]) for name in first]
-    title = f"{args.checkpoint} against {args.against}"
-    report.write_page(output, title, report.section("Each voxel's r", pictures))
+    parts = [report.section("Each voxel's r", pictures), report.table("Regions", rows)]
+    _write_page(output, f"{args.checkpoint} against {args.against}", lines, parts)
+
+
+def _write_page(output: Path, title: str, opening: list[str], parts: list[str]) -> None:
+    report.write_page(output, title, *(f"<p>{escape(line)}</p>" for line in opening), *parts)
     log.info(f"report: {output / 'report.html'}")
 
 
 def _read_paired(run: str, folder: str) -> dict[str, dict[str, Any]]:
     subjects = {}
     for path in sorted(Path(run, folder).glob("*/paired.npz")):
-        with reading(path), np.load(path) as file:
+        with arrays.reading(path), np.load(path) as file:
             subjects[path.parent.name] = dict(file)
     advice = f"Give a run folder, after --mode eval --output RUN/{folder}."
     refuse_if(not subjects, f"{Path(run, folder)} holds no paired.npz. {advice}")
     return subjects
 
 
-def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) -> list[list[Any]]:
+def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) -> list[dict]:
     """A row for each region in which both runs scored the same voxels."""
     for name in ("stimuli", "folds", "blocks"):
         if not np.array_equal(first.get(name, []), second.get(name, [])):
@@ -200,11 +218,13 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
         other = others.index((region, members))
         r, other_r = first["mean_r"][own], second["mean_r"][other]
         resampled = first["resampled_r"][own] - second["resampled_r"][other]  # [resamples]
-        low, high = np.percentile(resampled, [2.5, 97.5])
+        low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
         gains = second["errors"][other].astype(float) - first["errors"][own]  # [stimuli]
-        values = np.round([r, other_r, r - other_r, low, high, gains.mean()], 6).tolist()
         p = sign_flip_p(np.bincount(first["blocks"], gains) if "blocks" in first else gains)
-        rows.append([subject, region.removeprefix("region "), first["sizes"][own], *values, p])
+        row = {"subject": subject, "region": region.removeprefix("region ")}
+        row |= {"voxels": first["sizes"][own], "r": r, "r_against": other_r}
+        row |= {"r_difference": r - other_r, "r_low": low, "r_high": high}
+        rows.append(row | {"r2_difference": gains.mean(), "p": p})
     refuse_if(not rows, problem)
     return rows
 
@@ -222,7 +242,7 @@ def sign_flip_p(gains: np.ndarray) -> float:
     """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
     rng = np.random.default_rng(0)
     null = np.abs([rng.choice([-1.0, 1.0], (101, len(gains))) @ gains for _ in range(99)])
-    return float(upper_tail(abs(gains.sum()), null))
+    return float(scores.upper_tail(abs(gains.sum()), null))
 
 
 # ----------------------------------------------------------------------------- --mode interpret
@@ -285,7 +305,8 @@ class Page:
     def __init__(self, bank: Stimuli, args: Namespace) -> None:
         self.bank, self.args, self.output = bank, args, Path(args.output)
         self.tags = _read_tags(bank, args)
-        self.sections: dict[str, _Pictures] = {}
+        self.sections: list[str] = []
+        self.earlier: set[Path] = set()  # the sheets of another call
         outputs.claim([self.output / "report.html"])  # which refuses a run folder too
 
     def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
@@ -294,8 +315,10 @@ class Page:
         refuse_if(self.args.phrases and "q" not in facts, f"{problem}. Train one until it scores.")
         r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
         targets = targets_of(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
-        outputs.claim([self.output / subject / name for name in _FILES.split()])
-        outputs.claim([self._sheet_path(subject, target) for target in targets])
+        folder, sheets = self.output / subject, {self._sheet_path(subject, x) for x in targets}
+        self.earlier |= {*folder.glob("sheets/region_*.png"), *folder.glob("sheets/voxel_*.png")}
+        self.earlier -= sheets
+        outputs.claim([*(folder / name for name in _FILES.split()), *sheets, *self.earlier])
         return targets
 
     def _sheet_path(self, subject: str, target: str) -> Path:
@@ -331,16 +354,19 @@ class Page:
             with files.write_atomically(self._sheet_path(subject, name)) as path:
                 sheet.save(path, "png")
             r = f", held-out r {facts['r'][members].nanmean():.2f}" if "r" in facts else ""
-            lines = [name + r, f"its projection blends {counts[row_of[name]]:.1f} images"]
+            lines = [name + r]
             for tag, in_top, of_top, in_bank, of_bank, _ in words[name]:
                 lines.append(f"{tag}: {in_top} of {of_top} (bank: {in_bank} of {of_bank})")
             lines += [f"“{text}” {score:.2f}" for text, score in phrases.get(name, [])[:3]]
             if self.args.phrases and name not in phrases:
                 lines.append("no phrases: it is not predicted significantly")
             pictures.append(report.Picture(sheet, "\n".join(lines)))
-        self.sections[f"{subject}: the bank's images with the highest predictions"] = pictures
+        self.sections.append(report.section(subject, pictures))
 
     def write(self) -> None:
-        parts = [report.section(*each) for each in self.sections.items()]
-        report.write_page(self.output, f"What the voxels prefer in {self.args.bank}", *parts)
-        log.info(f"report: {self.output / 'report.html'}")
+        opening = f"Each sheet has the {self.args.top} of these {len(self.bank):,} images with the "
+        opening += "highest predicted response. Trust it only if its held-out r is well above 0."
+        _write_page(self.output, f"Preferences in {self.args.bank}", [opening], self.sections)
+        for path in self.earlier:
+            outputs.check_still_ours(path)
+            path.unlink()

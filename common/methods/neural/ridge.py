@@ -16,8 +16,8 @@ from torch import Tensor
 
 from common import distributed, log
 from common.errors import refuse_if
-from common.methods.neural.data import Split, Subject, some_columns
-from common.methods.neural.scores import assess, score_voxels
+from common.methods.neural.data import Split, Subject, some_columns, usable
+from common.methods.neural.scores import score_voxels, significance
 
 _ALPHAS = np.logspace(-2, 4, 13)
 _CHUNK = 2**22  # target values in the work space at a time
@@ -177,7 +177,7 @@ def _score_parts(tower: Any, subject: Subject, predictions: Iterable[Tensor], nu
     for name, predicted in zip(["embedding", *tower.layers], predictions, strict=True):
         subject.layer_r[name] = r = score_voxels(predicted, subject.val)["r"]
         if name == "embedding":
-            q = assess(predicted, subject.val, r, [[]], null)[0]["q"]  # regions play no part
+            q = significance(predicted, subject.val, r, null)["q"]
             subject.embedding |= {"r": torch.tensor(r), "q": torch.tensor(q)}
 
 
@@ -192,8 +192,8 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
     for part, fit, share in zip(parts, fits, _shares(fits, args), strict=True):
         weight[:, part].addcmul_(fit.weight, share[:, None], value=scale)
         bias.addcmul_(fit.bias, share)
-    usable = model.usable[voxels]
-    weight[~usable], bias[~usable] = 0, 0
+    is_idle = ~model.usable[voxels]
+    weight[is_idle], bias[is_idle] = 0, 0
     if args.blend and tower.layers:
         subject.embedding = {"weight": fits[0].weight.cpu(), "bias": fits[0].bias.cpu()}
     if subject.embedding and subject.val.folds is None:
@@ -203,12 +203,12 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
     r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
     alphas = args.alphas or _ALPHAS
-    chosen = alpha[usable & (r2 > 0.01)]  # pure noise is right to take the largest penalty
+    chosen = alpha[~is_idle & (r2 > 0.01)]  # pure noise is right to take the largest penalty
     for end in (min(alphas), max(alphas)) if len(alphas) > 1 else ():
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):
             share = f"{count} of {subject.name}'s {len(chosen)} predictable voxels"
             log.warn(f"{share} take the penalty {end:g}. Extend --alphas beyond it.")
-    subject.penalties = alpha.where(usable, torch.nan).double().cpu().numpy()
+    subject.penalties = alpha.masked_fill(is_idle, torch.nan).double().cpu().numpy()
 
 
 # ------------------------------------ --folds: predictions from fits that never saw the stimuli
@@ -217,7 +217,7 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
 def _shuffled_responses(split: Split) -> np.ndarray:
     """[stimuli, refits, some voxels]. The null is the r that the whole procedure gives these."""
     responses = split.responses[:, some_columns(split.responses)]
-    size = np.clip(20 * split.usable().sum(), 2000, _NULL_COLUMNS)  # 20 resolve p = 0.05 / voxels
+    size = np.clip(20 * usable(split.responses).sum(), 2000, _NULL_COLUMNS)  # for p = 0.05 / voxels
     refits = _REFITS if len(responses) < _FEW_STIMULI else size // responses.shape[1]
     rng = np.random.default_rng(0)
     runs = replace(split, folds=None).strata  # responses may leave their fold, but not their run
@@ -255,7 +255,7 @@ def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespa
             predicted[rows] = own.mul_(shares).sum(0).cpu()
 
     subject.cross_validated = predicted[:, :voxels]
-    subject.cross_validated[:, ~split.usable()] = torch.nan
+    subject.cross_validated[:, ~usable(split.responses)] = torch.nan
     subject.null_r = score_voxels(predicted[:, voxels:], noise)["r"].reshape(shuffled.shape[1:])
     if has_parts:
         null = score_voxels(alone[0, :, voxels:], noise)["r"].reshape(shuffled.shape[1:])
@@ -267,5 +267,5 @@ def null_of_mean_r(subjects: list[Subject]) -> np.ndarray | None:
     nulls = [each.null_r for each in subjects if each.null_r is not None]
     if len(nulls) < len(subjects) or min(map(len, nulls)) < _REFITS:
         return None
-    weights = [subject.val.usable().sum() for subject in subjects]
+    weights = [usable(subject.val.responses).sum() for subject in subjects]
     return np.average([null[:_REFITS].mean(1) for null in nulls], axis=0, weights=weights)

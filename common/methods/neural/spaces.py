@@ -4,7 +4,7 @@ import gzip
 import math
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -113,12 +113,9 @@ class Maps:
 
     def _by_brain_model(self, own: Any, wanted: Any) -> np.ndarray:
         """An atlas often covers the cortex alone, or the medial wall too. What it lacks is NaN."""
-
-        def places(axis: Any) -> Iterator[tuple]:
-            return zip(axis.name, axis.vertex, *axis.voxel.T, strict=True)
-
-        row_of = {place: row for row, place in enumerate(places(own))}
-        rows = np.array([row_of.get(place, -1) for place in places(wanted)])
+        places, sought = (zip(x.name, x.vertex, *x.voxel.T, strict=True) for x in (own, wanted))
+        row_of = {place: row for row, place in enumerate(places)}
+        rows = np.array([row_of.get(place, -1) for place in sought])
         shared = own.nvertices.keys() & wanted.nvertices.keys()
         differ = any(own.nvertices[name] != wanted.nvertices[name] for name in shared)
         if differ or not _are_aligned(own.affine, wanted.affine) or (rows < 0).all():
@@ -179,8 +176,7 @@ def read_responses(source: str, mask_file: str | None, args: Namespace) -> Matri
     if _MAP_SUFFIX.search(source):
         maps = read_maps(source, args.is_older)
     else:
-        has_groups = not args.is_older
-        matrix = read_matrix(source, _RESPONSE_NAMES, args.transposed, args.is_older, has_groups)
+        matrix = read_matrix(source, _RESPONSE_NAMES, args.transposed, args.is_older)
         if matrix.values.ndim == 2:
             return _placed(matrix, mask_file, args) if mask_file else matrix
         maps = Maps(source, matrix.values)
@@ -227,9 +223,7 @@ def _in_order_of(flat: str, space: Space, args: Namespace) -> Space:
     return replace(space, order=order or "C")
 
 
-def read_voxel_values(
-    source: str, titles: Sequence[str], responses: Matrix, args: Namespace
-) -> list[str]:
+def read_voxel_values(source: str, titles: tuple, responses: Matrix, args: Namespace) -> list[str]:
     """A label or a number for each column of the `responses`, from a list or from a map."""
     space, voxels = responses.space, responses.values.shape[1]
     counts = [voxels, space.kept.size] if space else [voxels]

@@ -48,6 +48,7 @@ def ridge(study):
     root, data = study
     result = run(*data, *RIDGE, "--out_dir", root / "ridge")
     assert "2 constant or NaN voxels" in result.stderr
+    assert "--mode interpret --checkpoint" in result.stdout.splitlines()[-1]
     return root / "ridge"
 
 
@@ -70,7 +71,10 @@ def test_scores_are_saved_for_voxels_and_regions(ridge):
     assert [row["region"] for row in regions] == ["all", "<b>/../red", "'=V2", "empty"]
     assert float(regions[1]["r_mean"]) == pytest.approx(r[0], abs=1e-6)
     report = (ridge / "report.html").read_text()
-    assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>" not in report
+    assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>/" not in report
+    assert "<td>=V2<td>1<td>1" in report and "50 training and 11 held-out stimuli" in report
+    for end in ("r_low", "r_high"):
+        assert column(ridge, f"val/{end}") == [pytest.approx(float(regions[0][end]), abs=1e-6)]
 
 
 @pytest.mark.slow
@@ -227,6 +231,9 @@ def test_a_copy_with_a_hidden_layer_and_a_trained_tower_is_scored_with_that_towe
 
 @pytest.mark.slow
 def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
+    earlier = tmp_path / "subj01/sheets/voxel_5.png"
+    earlier.parent.mkdir(parents=True)
+    earlier.touch()  # an empty file needs no receipt
     bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
     run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
     rows = table(tmp_path / "subj01/top_images.csv")
@@ -489,7 +496,8 @@ def test_a_run_that_learned_nothing_says_so(ridge, tmp_path):
     assert "learned nothing" in run(*flags).stderr
     shuffled = np.random.default_rng(0).permutation(np.load(tmp_path / "responses.npy"))
     np.save(tmp_path / "responses.npy", shuffled)
-    assert "learned nothing" in run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").stderr
+    said = run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").stderr
+    assert "learned nothing" in said and "learning rate" not in said
 
 
 def test_a_named_backbone_is_trained_whatever_the_preset(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from scipy.stats import false_discovery_control
 from sklearn.linear_model import RidgeCV
 
 import train_neural as script
@@ -26,7 +25,8 @@ def assess(predicted, measured, fold_of=None, null=None):
     val = rows_of(measured, fold_of)
     r = scores.score_voxels(predicted, val)["r"]
     scored = np.flatnonzero(np.isfinite(r))
-    voxels, resampled_r, _ = scores.assess(predicted, val, r, [scored], null)
+    voxels, resampled_r, _ = scores.bootstrap(predicted, val, r, [scored])
+    voxels |= scores.significance(predicted, val, r, null)
     return r, SimpleNamespace(voxels=voxels, resampled_r=resampled_r)
 
 
@@ -59,10 +59,10 @@ def test_the_ceiling_from_repeats_is_the_simulated_one(tmp_path):
     np.save(tmp_path / "y.npy", features * [0.5, 1, 2] + rng.normal(size=(12000, 3)))
     flags = ["--features", tmp_path / "x.npy", "--responses", tmp_path / "y.npy"]
     expected = [signal / (signal + 1 / 3) for signal in (0.25, 1, 4)]
-    assert read(*flags).subjects[0].ceilings() == pytest.approx(expected, abs=0.03)
+    assert read(*flags).subjects[0].estimated_ceiling == pytest.approx(expected, abs=0.03)
     np.save(tmp_path / "c.npy", np.ones(3))
     given = read(*flags, "--noise_ceiling", tmp_path / "c.npy").subjects[0]
-    assert given.ceilings().tolist() == [1, 1, 1]
+    assert given.ceiling.tolist() == [1, 1, 1] and given.estimated_ceiling is None
 
 
 def test_folds_match_scikit_learn_with_penalties_chosen_inside():
@@ -151,12 +151,6 @@ def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
     _, found = assess(torch.randn(80, 4000), torch.randn(80, 4000).exp())
     assert (found.voxels["p"] < 0.05).mean() == pytest.approx(0.05, abs=0.012)
     assert (found.voxels["q"] < 0.05).sum() <= 1
-
-
-def test_false_discovery_rates_match_scipy():
-    predicted = torch.randn(30, 200)
-    _, found = assess(predicted, predicted * torch.rand(200) + torch.randn(30, 200))
-    np.testing.assert_allclose(found.voxels["q"], false_discovery_control(found.voxels["p"]))
 
 
 def test_false_discovery_reference(monkeypatch):
@@ -263,13 +257,17 @@ def test_unusable_voxels_score_nan_and_a_flat_prediction_scores_zero():
     assert score_voxels(predicted, measured)["r"][3] == 0
 
 
-@pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])
-def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enough):
+@pytest.mark.parametrize(
+    ("spread", "r_low", "is_enough"), [(0.1, 0.01, True), (0.1, -0.01, False), (0.7, 0.1, False)]
+)
+def test_r_counts_as_learned_beyond_the_luck_of_stimuli_and_weights(spread, r_low, is_enough):
     passed = []
     run = SimpleNamespace(
         draw_baseline=lambda *_: None,
         compare=lambda name, value, baseline, _: passed.append(value > baseline),
     )
-    found = {"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)}
-    compare_with_chance(run, {"subj01": found}, images=50, null=None)
+    found = SimpleNamespace(
+        voxels={"r": 0.2 + np.linspace(-spread, spread, 20), "r2": np.zeros(20)}
+    )
+    compare_with_chance(run, [found], {"r": 0.2, "r_low": r_low, "r_shuffled": 0}, null=None)
     assert all(passed) == is_enough
