@@ -58,11 +58,9 @@ PAPER_IMAGES = 8000  # each of the paper's subjects saw more
 
 def preset_for(args: Namespace) -> tuple[str, str]:
     """The recipe of a new run that names none, and the reason."""
-    typed = sorted(args.given & {*ADAMW_FLAGS.split()})
-    if "solver" in args.given or (typed and args.solver == "adamw"):
-        return "paper", f"--{[*typed, 'solver'][0]}. Ridge on inner layers is --preset small"
-    if args.neural_activity_path:
-        return "paper", "the published files. Ridge on inner layers is --preset small"
+    typed = sorted(args.given & {*ADAMW_FLAGS.split()}) if args.solver == "adamw" else []
+    if typed := typed or sorted(args.given & {"solver", "neural_activity_path"}):
+        return "paper", f"--{typed[0]}. Ridge on inner layers is --preset small"
     flag = "algonauts" if args.algonauts else "images"
     if args.features or not (folder := getattr(args, flag)):
         return "small", "your own features. The published recipe is --preset paper"
@@ -655,6 +653,7 @@ def write_responses(parts: dict[Path, slice], model: Encoder, name: str, feature
         log.info(f"wrote {path}, with {len(features)} rows")
 
 
+@files.together()
 def predict(args: Namespace) -> None:
     """Write the responses to images or features or, for the Algonauts folder, a submission."""
     model, subjects = restore(args)
@@ -665,19 +664,17 @@ def predict(args: Namespace) -> None:
             write_responses(parts, model, name, extract(tower, stimuli, args))
         return
 
-    paths, lists = output_paths(args, subjects, ".npy"), []
+    paths = output_paths(args, subjects, ".npy")
     if isinstance(tower, towers.FeatureScaler):
         features = tower(layouts.read_features(source, args.transposed).with_columns(tower.width))
     else:
         stimuli = data.Stimuli(files.PathList(images.list_images(source, "--input")), args.white)
-        lists = [path.with_suffix(".images.csv") for path in paths.values()]  # they name the rows
-        outputs.claim(lists)
+        outputs.claim(lists := [path.with_suffix(".images.csv") for path in paths.values()])
         features = extract(tower, stimuli, args)
-    with files.together():
         for path in lists if distributed.is_main() else []:
             tables.write_csv(path, ["row", "image"], enumerate(map(str, stimuli.names)))
-        for name, path in paths.items():
-            write_responses({path: slice(None)}, model, name, features)
+    for name, path in paths.items():
+        write_responses({path: slice(None)}, model, name, features)
 
 
 @files.together()
@@ -691,7 +688,8 @@ def export(args: Namespace) -> None:
     for name, path in output_paths(args, subjects, ".chkpt").items():
         weight, bias = model.read_out(name)
         if isinstance(model.tower, towers.FeatureScaler):
-            weight, bias = model.tower.unscaled(weight, bias)
+            weight = weight / model.tower.std  # for the user's features as they are
+            bias = bias - weight @ model.tower.mean
         network = {"linear.weight": weight.cpu(), "linear.bias": bias.cpu()}
         checkpoint.save(path, {"network": network, "subjects": {name: subjects[name]}, **extras})
         log.info(f"wrote {path}")
@@ -780,19 +778,18 @@ def interpret(args: Namespace) -> None:
     """Show what each voxel and region prefers among the images in --bank."""
     bank = data.Stimuli(files.PathList(images.list_images(args.bank, "--bank")), args.white)
     model, subjects = restore_as_published(args)
-    page = report.Page(bank, args)
-    targets = {x: page.claim(x, subjects[x], model.usable[model.columns[x]]) for x in subjects}
+    usable = {name: model.usable[columns].tolist() for name, columns in model.columns.items()}
+    page = report.Page(bank, subjects, usable, args)
     words = towers.Phrases(model.tower, args) if args.phrases else None
     for name, facts in subjects.items():
         # There is a row for every voxel, and then one for each target: the mean of its voxels.
         weight, bias = model.read_out(name)
-        weight = torch.vstack([weight, *(weight[x].mean(0) for x in targets[name].values())])
-        bias = torch.hstack([bias, *(bias[x].mean() for x in targets[name].values())])
+        weight = torch.vstack([weight, *(weight[x].mean(0) for x in page.targets[name].values())])
+        bias = torch.hstack([bias, *(bias[x].mean() for x in page.targets[name].values())])
         found = project(weight, bias, encode_bank(model.tower, bank, args), args)
         if words and not words.meets_read_out:  # the top images then stand in for the read-out
             weight = contrast(words, bank, found[2], args)
-        described = describe(words, facts, weight.cpu()) if words else {}
-        page.add(name, facts, targets[name], found, described)
+        page.add(name, facts, found, describe(words, facts, weight.cpu()) if words else {})
     page.write()
 
 

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common import checkpoint, distributed, log
+from common import checkpoint, distributed, loader, log
 from common.cache import cache_folder
 from common.data import hold_out, splits
 from common.data.demo import demo_folder
@@ -25,7 +25,6 @@ from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
 from common.data.images import Levels, find_white, read_image
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.loader import EvalLoader, check_bad_share
 from common.methods.neural import arrays, demo, layouts, spaces
 from common.methods.neural.layouts import Recording, Trials
 from common.row_cache import RowCache
@@ -80,10 +79,9 @@ def cached(images: Any, row: tuple, what: str, compute: Callable, args: Namespac
     fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
     chosen = [(x, getattr(args, x)) for x in sorted(fixed - {*DATA_FLAGS, *_NOT_IN_CACHE})]
     identity = [what, chosen, *(images.stimuli.keys or hashes(images.stimuli.names))]
-    rows = RowCache(
-        cache_folder("features", args.cache_dir), np.dtype(row), identity, [images.load]
-    )
-    rows.fill(EvalLoader(images, args), compute)
+    folder = cache_folder("features", args.cache_dir)
+    rows = RowCache(folder, np.dtype(row), identity, [images.load])
+    rows.fill(loader.EvalLoader(images, args), compute)
     return rows
 
 
@@ -320,8 +318,7 @@ class Study:
         for subject in [*self.subjects, *self.tests]:
             images, subject.val = subject.val.images, subject.val.readable(features)
             unread = [str(self.stimuli.names[i]) for i in np.setdiff1d(images, subject.val.images)]
-            problem = f"that {subject.name} is scored on cannot be read"
-            check_bad_share(unread, len(images), problem, self._args)
+            loader.check_bad_share(unread, len(images), "to score cannot be read", self._args)
             refuse_if(len(subject.val.images) < 3, f"each set of {subject.name} needs 3 images")
         self.summary = ". ".join(map(str, self.subjects))  # for the report
 
@@ -398,15 +395,15 @@ def _are_comparable(*keys: str) -> bool:
 
 def _check_voxels(recording: Recording) -> None:
     """Warn of unusable voxels, and refuse a file that has no others."""
+    voxels = recording.voxels  # which refuses two sets that differ
     for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
         if trials and len(unusable := np.flatnonzero(~usable(trials.responses))):
             problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
-            refuse_if(len(unusable) == recording.voxels, f"{problem}, and no others")
+            refuse_if(len(unusable) == voxels, f"{problem}, and no others")
             log.warn(f"{problem}, which stay NaN: {some(unusable)}")
     if (ceiling := recording.ceiling) is not None:
-        is_bad = ceiling.shape != (recording.voxels,) or (ceiling < 0).any() or (ceiling > 1).any()
-        problem = f"{recording.name} needs {recording.voxels} noise ceilings from 0 to 1"
-        refuse_if(is_bad, f"{problem}. Divide percentages by 100.")
+        is_bad = ceiling.shape != (voxels,) or (ceiling < 0).any() or (ceiling > 1).any()
+        refuse_if(is_bad, f"expected {voxels} noise ceilings of 0 to 1. Divide percentages by 100.")
 
 
 def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
@@ -418,8 +415,7 @@ def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
         for name in {*DATA_FLAGS, "folds", "groups", "row_order"} - {*args.given, *inherited}:
             setattr(args, name, None)
     if not any(getattr(args, name) for name in DATA_FLAGS):
-        problem = "--mode eval needs data: --val_images and --val_responses, or a layout"
-        refuse_if(args.mode == "eval" and args.preset != "tiny", problem)
+        refuse_if(args.mode == "eval" and args.preset != "tiny", "give --val_responses to score")
         real_flags = "--images FOLDER --responses FILE.npy, or --algonauts FOLDER"
         folder = demo_folder("simulated-voxels-1", demo.write_simulated_voxels, real_flags)
         args.images, args.responses = f"{folder}/train", [f"{folder}/train.npy"]
@@ -566,8 +562,7 @@ def _divided(rows: Split, name: str, args: Namespace) -> tuple[Split, Split]:
     stimuli, total = len(names), units.max(initial=0) + 1
     if count := _AUTO_FOLDS if args.folds == "auto" else args.folds:
         # Scores are centred within folds, which leaves nothing of a single stimulus.
-        most = f"{name} has {stimuli} stimuli, and a fold needs 2: take {stimuli // 2} at most"
-        refuse_if(stimuli < 2 * count, f"--folds: {most}")
+        refuse_if(stimuli < 2 * count, f"--folds need 2 stimuli, so take {stimuli // 2} at most")
         refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
         count = min(count, max(2, total // 2) if rows.has_offsets else total)
         return rows, replace(rows, folds=units * count // total if rows.gap else units % count)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data import images, outputs
+from common.data import images, locate, outputs
 from common.data.files import natural_key
 from common.data.fingerprints import digest
-from common.data.locate import locate
 from common.data.tables import Table, as_seen, heading_key
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import arrays, matrices, spaces
@@ -124,7 +123,7 @@ class Folder:
     def locate(self, ids: list[str]) -> list[str | None]:
         if not self.root:
             return [None]
-        return locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
+        return locate.locate(ids, [Path(self.root)], images.IMAGE_SUFFIXES, self.paths)
 
     def names_for(self, ids: list[str], is_older: bool) -> list[str]:
         """Each id's image or, without images, itself."""
@@ -140,8 +139,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Mat
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
     folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
     source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
-    problem = f"--{prefix}responses needs --{prefix}images or --{prefix}features"
-    refuse_if(not (folder.root or feature_file), problem)
+    refuse_if(not (folder.root or feature_file), f"give --{prefix}images or --{prefix}features too")
     matrix = spaces.read_responses(source, files["mask"], args)
     features = read_features(feature_file, args.transposed, args.is_older) if feature_file else None
     ids, groups = matrix.ids, matrix.groups
@@ -333,8 +331,7 @@ def _read_brainscuba(args: Namespace) -> list[Recording]:
     refuse_if(not (pattern and args.image_path), "give --neural_activity_path and --image_path")
     is_alone = bool(args.early_visual_path) != bool(args.volume_functional_path)
     refuse_if(is_alone, "give both --early_visual_path and --volume_functional_path, or neither")
-    problem = "--neural_activity_path needs {} in place of the subject's number"
-    refuse_if(len(numbers) > 1 and "{}" not in pattern, problem)
+    refuse_if(numbers[1:] and "{}" not in pattern, "--neural_activity_path needs {} for a subject")
     refuse_if(args.groups not in (None, "none", "time"), "--groups FILE needs trials in rows")
 
     ids = {}  # of the images that each subject saw

@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import backbones, checkpoint, log, words
+from common import backbones, checkpoint, log, optim, words
 from common.data import tables
 from common.data.fingerprints import digest, hashes
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
-from common.optim import count_parameters
 
 _FLAG = "--backbone"
 _Spec = dict[str, Any]
@@ -105,7 +104,7 @@ class Tower(nn.Module):
         blocks, names = "blocks", [info["module"] for info in getattr(root, "feature_info", [])]
         if self._in_transformers:  # its blocks or stages are the list with the most weights
             lists = [name for name in modules if isinstance(modules[name], nn.ModuleList)]
-            blocks = max(lists, key=lambda name: count_parameters(modules[name]), default="")
+            blocks = max(lists, key=lambda name: optim.count_parameters(modules[name]), default="")
             names = [f"{blocks}.{name}" for name, _ in modules[blocks].named_children()]
         names = [name.removeprefix(f"{blocks}.") for name in names if name in modules]
         modules |= {name.removeprefix(f"{blocks}."): x for name, x in modules.items()}
@@ -169,10 +168,9 @@ def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
 
 def suitable_size(backbone: str, size: int) -> int:
     """The image size nearest to `size` that a local backbone takes."""
-    path = backbones.model_path(backbone, _FLAG)
-    if file := published.clip_file(path):
+    if file := published.clip_file(backbones.model_path(backbone, _FLAG)):
         return published.read_clip(file, None)[0]["img_size"]
-    return backbones.nearest_size(str(path), _FLAG, size)
+    return backbones.nearest_size(backbone, _FLAG, size)
 
 
 class FeatureScaler(Tower):
@@ -201,18 +199,12 @@ class FeatureScaler(Tower):
         refuse_if(rows.dtype.kind not in "fiub" or rows.shape[1:] != (self.width,), problem)
         return (torch.from_numpy(rows).float() - self.mean.cpu()) / self.std.cpu()
 
-    def unscaled(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """A read-out of the scaled features -> the same one of the user's."""
-        weight = weight / self.std
-        return weight, bias - weight @ self.mean
-
 
 def rebuild(saved: dict[str, Any], args: Namespace, path: Path) -> Tower:
     """A checkpoint's tower, without its weights. The flags must not ask for another."""
     for name in _TOWER_FLAGS if args.mode != "train" else ():  # a resume has its own check
-        stored = saved["args"][name]
-        problem = f"{path} holds its backbone, which was fitted with --{name} {stored}"
-        refuse_if(getattr(args, name) != stored, f"{problem}. Leave that flag out.")
+        problem = f"{path} holds its backbone, fitted with --{name} {saved['args'][name]}"
+        refuse_if(getattr(args, name) != saved["args"][name], f"{problem}. Leave that flag out.")
     spec = saved["about"]["tower"]
     return FeatureScaler(spec["width"]) if spec.get("is_given") else Tower(args, spec)
 

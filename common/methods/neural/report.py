@@ -4,7 +4,6 @@ tags and phrases that voxels prefer."""
 import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache
 from html import escape
 from pathlib import Path
@@ -14,20 +13,17 @@ from urllib.parse import quote
 import nibabel
 import numpy as np
 import scipy
-from PIL import Image
-from torch import Tensor
+from PIL import Image, ImageOps
 
 from common import log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.launch import command_line
-from common.methods.neural import arrays, scores, spaces
+from common.methods.neural import arrays, scores
 from common.methods.neural.data import Stimuli, Study
 from common.methods.neural.scores import SIGNIFICANT, Assessment, finite, finite_mean
 from common.run import Run
 
-_Pictures = list[report.Picture]
-_SLICES = 12
 _SIDE = 96  # of a thumbnail
 _FILES = "projection.npy blended_images.npy top_images.csv top_tags.csv top_phrases.csv"
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
@@ -45,13 +41,12 @@ def model_in_words(tower: Any, args: Namespace) -> str:
 
 
 def suggest_next(run: Run, study: Study) -> None:
-    if not run.test_due:  # it stopped early, or had ended before
-        return
     aim, mode, bank = "to save the weights alone", "export", []
     if study.root and study.features is None:
         aim, mode, bank = "to see what voxels prefer", "interpret", ["--bank", study.root]
     given = ["--checkpoint", run.folder, *bank, "--output", run.folder / mode]
-    log.info(f"{aim}: {command_line('--mode', mode, *given)}")
+    if run.test_due:  # and so it has not stopped early
+        log.info(f"{aim}: {command_line('--mode', mode, *given)}")
 
 
 def compare_with_chance(run: Run, found: list[Assessment], metrics: dict, null: Any) -> None:
@@ -92,48 +87,39 @@ def show(run: Run, found: Assessment, study: Study) -> None:
         run.show_table(f"{subject.name}: regions", rows)
 
 
-def _plots_of_r(found: Assessment) -> _Pictures:
+def _plots_of_r(found: Assessment) -> list[report.Picture]:
     """A subject's r in front of chance, and in space."""
-    subject, whole = found.subject, found.regions[0]
-    r, shuffled, space = found.voxels["r"], found.voxels["r_shuffled"], subject.space
-    figure = report.figure(5.4, 2)
+    subject, whole, r = found.subject, found.regions[0], found.voxels["r"]
+    figure = report.figure(6.4, 2)
     axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
-    axes.hist(finite(shuffled), 80, range=(-1, 1), histtype="stepfilled", color="silver")
-    axes.hist(finite(r), 80, range=(-1, 1), histtype="stepfilled", alpha=0.75)
-    caption = f"Distribution of r, with a mean of {finite_mean(r):.3f}. Grey: stimuli shuffled."
-    count = f"{whole['significant']} of {whole['scored']} voxels"
-    bound = "A noise ceiling needs repeats, or --noise_ceiling."
+    axes.hist(finite(found.voxels["r_shuffled"]), 80, (-1, 1), color="silver")
+    axes.hist(finite(r), 80, (-1, 1), alpha=0.75)
+    summary = f"{whole['significant']} of {whole['scored']} voxels are significant at 5% FDR."
     if (ceiling := found.voxels.get("ceiling", subject.ceiling)) is not None:
         highest = finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
         axes.axvline(highest, color="black", linestyle="--")
-        bound = f"The noise ceiling allows a mean r of {highest:.3f}."
-    summary = f"{count} are significant at a false discovery rate of 5%. {bound}"
+        summary += f" The noise ceiling allows a mean r of {highest:.3f}."
     log.info(f"{subject.name}: {summary}")
+    caption = f"Distribution of r, and in grey with the stimuli shuffled.\n{summary}"
     if layers := [f"{name}: {finite_mean(own):.3f}" for name, own in subject.layer_r.items()]:
         caption += f"\nThe mean r of each layer alone. {', '.join(layers)}"
-    volumes = [_slices(r, space)] if space and space.is_volume and len(finite(r)) else []
-    return [report.plot(figure, f"{caption}\n{summary}"), *volumes]
+    is_volume = subject.space and subject.space.is_volume and whole["scored"]
+    return [report.plot(figure, caption), *([_brain(r, subject.space)] if is_volume else [])]
 
 
-def _slices(r: np.ndarray, space: spaces.Space) -> report.Picture:
-    """Evenly spaced slices through the scored voxels of a volume, side by side."""
+def _brain(r: np.ndarray, space: Any) -> report.Picture:
+    """A volume from three sides, as a glass brain shows it."""
     is_placed = space.affine is not None and np.linalg.det(space.affine)
     names = ["right", "anterior", "superior"] if is_placed else ["x", "y", "z"]
     image = nibabel.Nifti2Image(space.spread(r), space.affine if is_placed else np.eye(4))
-    image = nibabel.as_closest_canonical(image)
-    through = image.shape.index(1) if 1 in image.shape else 2  # a single slice is shown whole
-    across, up = (axis for axis in range(3) if axis != through)
-    planes = [x for x in image.get_fdata().transpose(through, up, across) if np.isfinite(x).any()]
-    step = math.ceil(len(planes) / _SLICES)
-    planes = [np.pad(x, 1, constant_values=np.nan) for x in planes[::step]]  # with a grey frame
-
-    limit, sizes = max(float(np.nanmax(np.abs(r))), 0.01), image.header.get_zooms()
-    style = {"origin": "lower", "aspect": sizes[up] / sizes[across], "interpolation": "nearest"}
-    figure = report.figure(1.5 * len(planes) + 1, 2)
-    axes = figure.subplots(subplot_kw={"xticks": [], "yticks": [], "facecolor": "grey"})
-    figure.colorbar(axes.imshow(np.hstack(planes), "RdBu_r", vmin=-limit, vmax=limit, **style))
-    caption = f"Rightwards is {names[across]}, upwards is {names[up]}, later is {names[through]}."
-    return report.plot(figure, f"{caption} Grey has no score.")
+    image, figure = nibabel.as_closest_canonical(image), report.figure(7.2, 2.4)
+    sizes, colours = image.header.get_zooms(), {"vmin": 0, "vmax": max(np.nanmax(r), 0.01)}
+    for axes, (x, y) in zip(figure.subplots(1, 3), [(1, 2), (0, 2), (0, 1)], strict=True):
+        highest = np.fmax.reduce(image.get_fdata(), axis=3 - x - y).T
+        shown = axes.imshow(highest, origin="lower", aspect=sizes[y] / sizes[x], **colours)
+        axes.set(xlabel=f"{names[x]} →", ylabel=f"{names[y]} →", xticks=[], yticks=[])
+    figure.colorbar(shown)
+    return report.plot(figure, "The highest r along each line of sight. White has no score.")
 
 
 def targets_of(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[int] | None) -> dict:
@@ -141,10 +127,8 @@ def targets_of(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[in
     voxels = voxels or [voxel for voxel in np.argsort(-r, kind="stable") if usable[voxel]][:8]
     if bad := [voxel for voxel in voxels if not (0 <= voxel < len(r) and usable[voxel])]:
         raise UserError(f"--voxels: {some(bad)} are unusable, or not among the {len(r)}")
-    targets = {}
-    for region, members in regions.items():
-        if kept := [voxel for voxel in members if usable[voxel]]:
-            targets[f"region {region}"] = kept
+    kept = {name: [voxel for voxel in regions[name] if usable[voxel]] for name in regions}
+    targets = {f"region {name}": members for name, members in kept.items() if members}
     return targets | {f"voxel {voxel}": [voxel] for voxel in voxels}
 
 
@@ -153,11 +137,8 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
     step, columns = _SIDE + 2, math.ceil(math.sqrt(len(images)))
     sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
     for number, index in enumerate(images):
-        row, column = divmod(number, columns)
-        image = stimuli.read(index, _SIDE)
-        width, height = (math.ceil(_SIDE * side / max(image.size)) for side in image.size)
-        corner = (column * step + (_SIDE - width) // 2, row * step + (_SIDE - height) // 2)
-        sheet.paste(image.resize((width, height)), corner)
+        square = ImageOps.fit(stimuli.read(index, _SIDE), (_SIDE, _SIDE))
+        sheet.paste(square, (number % columns * step, number // columns * step))
     return sheet
 
 
@@ -167,8 +148,7 @@ def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
 def compare(args: Namespace) -> None:
     """Write how much better the run in --checkpoint predicts than the one in --against."""
     first, second = (_read_paired(run, args.scores) for run in (args.checkpoint, args.against))
-    problem = f"--checkpoint has the subjects {some(first)}, and --against {some(second)}"
-    refuse_if(first.keys() != second.keys(), problem)
+    refuse_if(list(first) != list(second), f"the runs' subjects differ: {[*first]}, {[*second]}")
     output = Path(args.output)
     outputs.claim([output / "comparison.csv", output / "report.html"])
 
@@ -193,8 +173,7 @@ def _read_paired(run: str, folder: str) -> dict[str, dict[str, Any]]:
     for path in sorted(Path(run, folder).glob("*/paired.npz")):
         with arrays.reading(path), np.load(path) as file:
             subjects[path.parent.name] = dict(file)
-    advice = f"Give a run folder, after --mode eval --output RUN/{folder}."
-    refuse_if(not subjects, f"{Path(run, folder)} holds no paired.npz. {advice}")
+    refuse_if(not subjects, f"{run} has no scores: give --mode eval --output {Path(run, folder)}")
     return subjects
 
 
@@ -234,8 +213,7 @@ def _scatter(subject: str, r: np.ndarray, against: np.ndarray) -> report.Picture
     axes = figure.subplots(subplot_kw={"xlabel": "r of --against", "ylabel": "r of --checkpoint"})
     axes.scatter(against, r, 8, alpha=0.6 if len(r) < 2000 else 0.1, linewidths=0)
     axes.axline((0, 0), slope=1, color="grey", linewidth=1)
-    count = f"{(r > against).sum()} of {len(finite(r + against))} voxels"
-    return report.plot(figure, f"{subject}: --checkpoint is higher in {count}")
+    return report.plot(figure, f"{subject}: --checkpoint is higher in {(r > against).sum()} voxels")
 
 
 def sign_flip_p(gains: np.ndarray) -> float:
@@ -260,7 +238,7 @@ class BankTags:
         self.counts = Counter(tag for own in self.tags.values() for tag in own)
         self._tail, self._null_of = cache(scipy.stats.hypergeom.sf), cache(self._null)
 
-    def over_represented(self, images: Sequence[int]) -> list[tuple]:
+    def over_represented(self, images: list[int]) -> list[tuple]:
         """Rows of _TAG_COLUMNS, the surest first. p is the chance that any tag stands out so much
         among as many random images (Westfall and Young's minimum p)."""
         known = [self.tags[image] for image in images if image in self.tags]
@@ -272,10 +250,8 @@ class BankTags:
 
     def _chances(self, images: list[set[str]]) -> list[tuple[float, str, int]]:
         """For each tag of these images: the chance of at least its count, the tag and the count."""
-        return [
-            (self._tail(count - 1, len(self.tags), self.counts[tag], len(images)), tag, count)
-            for tag, count in Counter(tag for own in images for tag in own).items()
-        ]
+        counts, total = Counter(tag for own in images for tag in own).items(), len(self.tags)
+        return [(self._tail(n - 1, total, self.counts[x], len(images)), x, n) for x, n in counts]
 
     def _null(self, size: int) -> np.ndarray:
         """The least chance of any tag, in each of many random sets of `size` images."""
@@ -291,48 +267,44 @@ def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
         log.info(f"no tags are listed without --bank_tags or {args.sidecar_suffix} sidecars")
         return None
     records = label_files.read_records(args.bank, args.bank_tags, args, ("--bank", "--bank_tags"))
-    index_of = {path.resolve(): index for index, path in enumerate(bank.names)}
     tags_of = {Path(x.path).resolve(): list(map(str, x.tags)) for x in records if x.path}
-    tags = {index: tags_of[path] for path, index in index_of.items() if path in tags_of}
+    tags = {i: tags_of[x] for i, x in enumerate(map(Path.resolve, bank.names)) if x in tags_of}
     refuse_if(not tags, f"--bank_tags: {args.bank_tags} names no image in {args.bank}")
     log.info(f"{len(tags)} of the bank's {len(bank)} images count for tags")
     return BankTags(tags)
 
 
 class Page:
-    """--output, with its report and a folder for each subject. `facts` are a checkpoint's."""
+    """--output, with its report and a folder for each subject. All are claimed before the work."""
 
-    def __init__(self, bank: Stimuli, args: Namespace) -> None:
+    def __init__(self, bank: Stimuli, subjects: dict, usable: dict, args: Namespace) -> None:
         self.bank, self.args, self.output = bank, args, Path(args.output)
-        self.tags = _read_tags(bank, args)
+        self.tags, self.targets = _read_tags(bank, args), {}
         self.sections: list[str] = []
-        self.earlier: set[Path] = set()  # the sheets of another call
-        outputs.claim([self.output / "report.html"])  # which refuses a run folder too
-
-    def claim(self, subject: str, facts: dict[str, Any], usable: Tensor) -> dict[str, list[int]]:
-        """Before the work, claim the subject's files. Return its targets."""
+        paths = [self.output / "report.html"]  # this refuses a run folder too
         problem = "--phrases needs each voxel's q, which published, older and unscored models lack"
-        refuse_if(self.args.phrases and "q" not in facts, f"{problem}. Train one until it scores.")
-        r = np.asarray(facts.get("r", np.full(len(usable), np.nan)))
-        targets = targets_of(facts["regions"], r, usable.cpu().numpy(), self.args.voxels)
-        folder, sheets = self.output / subject, {self._sheet_path(subject, x) for x in targets}
-        self.earlier |= {*folder.glob("sheets/region_*.png"), *folder.glob("sheets/voxel_*.png")}
-        self.earlier -= sheets
-        outputs.claim([*(folder / name for name in _FILES.split()), *sheets, *self.earlier])
-        return targets
+        for name, facts in subjects.items():
+            refuse_if(args.phrases and "q" not in facts, f"{problem}. Train one until it scores.")
+            r = np.asarray(facts.get("r", np.full(facts["voxels"], np.nan)))
+            self.targets[name] = targets_of(facts["regions"], r, usable[name], args.voxels)
+            paths += [self.output / name / file for file in _FILES.split()]
+            paths += [self._sheet_path(name, target) for target in self.targets[name]]
+        sheets = [f"{x}/sheets/{kind}_*.png" for x in subjects for kind in ("region", "voxel")]
+        self.earlier = {path for each in sheets for path in self.output.glob(each)} - {*paths}
+        outputs.claim([*paths, *self.earlier])
 
     def _sheet_path(self, subject: str, target: str) -> Path:
         stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
         return self.output / subject / "sheets" / f"{stem}.png"
 
-    def add(self, subject: str, facts: dict, targets: dict, found: list, phrases: dict) -> None:
+    def add(self, subject: str, facts: dict, found: list, phrases: dict) -> None:
         """What the script's `project` has `found`: a row for every voxel, then for each target."""
         folder, voxels, tags = self.output / subject, facts["voxels"], self.tags
         blends, counts, top, responses = (values.cpu().numpy() for values in found)
         files.write_array(folder / "projection.npy", blends[:voxels])
         files.write_array(folder / "blended_images.npy", counts[:voxels])
 
-        names = [*(f"voxel {voxel}" for voxel in range(voxels)), *targets]
+        names = [*(f"voxel {voxel}" for voxel in range(voxels)), *self.targets[subject]]
         row_of = {name: row for row, name in enumerate(names)}  # a voxel can be a target too
         header, images, words = ["target", "rank"], [], {}
         for name, row in row_of.items():
@@ -349,7 +321,7 @@ class Page:
         tables.write_csv(folder / "top_phrases.csv", ["voxel", "rank", "phrase", "score"], table)
 
         pictures = []
-        for name, members in targets.items():
+        for name, members in self.targets[subject].items():
             sheet = _sheet(self.bank, top[row_of[name]])
             with files.write_atomically(self._sheet_path(subject, name)) as path:
                 sheet.save(path, "png")

@@ -16,8 +16,8 @@ from torch import Tensor
 from common import log
 from common.data import files, fingerprints, outputs, tables
 from common.errors import some
+from common.methods.neural import spaces
 from common.methods.neural.data import Split, Stimuli, Subject, some_columns
-from common.methods.neural.spaces import write_map
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 _BLOCK = 2**20  # responses at a time, to keep copies small
@@ -160,16 +160,12 @@ def bootstrap(predicted: Tensor, val: Split, r: np.ndarray, regions: list) -> tu
 
 def _resampled_r(x: Tensor, y: Tensor, group: Tensor, draws: Tensor) -> Tensor:
     """Each resample's r, from sums over its stimuli. Where x or y is constant, it is 0."""
-
-    def total(each: Tensor) -> Tensor:
-        return draws @ each.new_zeros(draws.shape[1], each.shape[1]).index_add_(0, group, each)
-
-    count = total(x.new_ones(len(x), 1))  # [resamples, 1]
-    sum_x, sum_y = total(x), total(y)  # [resamples, voxels]
-    covariance = total(x * y) - sum_x * sum_y / count
-    spread_x = total(x * x) - sum_x**2 / count
-    spread_y = total(y * y) - sum_y**2 / count
-    r = covariance / (spread_x * spread_y).sqrt()
+    terms = torch.stack([x, y, x * y, x * x, y * y])  # [5, stimuli, voxels]
+    grouped = terms.new_zeros(5, draws.shape[1], x.shape[1]).index_add_(1, group, terms)
+    sum_x, sum_y, sum_xy, sum_xx, sum_yy = (draws @ sums for sums in grouped)  # [resamples, voxels]
+    count = draws @ group.bincount().to(x)[:, None]  # [resamples, 1]
+    spread_x, spread_y = sum_xx - sum_x**2 / count, sum_yy - sum_y**2 / count
+    r = (sum_xy - sum_x * sum_y / count) / (spread_x * spread_y).sqrt()
     return r.clamp(-1, 1).where(torch.minimum(spread_x, spread_y) > 1e-6, 0)
 
 
@@ -227,7 +223,7 @@ class Assessment:
         files.write_arrays(folder / "paired.npz", **self._paired())
         for name in _MAPPED:
             if space and name in scores:
-                write_map(folder / name, scores[name], space)
+                spaces.write_map(folder / name, scores[name], space)
             elif old := some(folder.glob(f"{name}.*")):
                 log.warn_once("old maps", f"{old} is not from this evaluation")
 
