@@ -176,11 +176,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.layers in (["all"], ["auto"]):
         cli.derive(args, {"blend": True})
 
-    writes = args.mode in ("predict", "interpret", "compare")
-    refuse_if(writes and not args.output, f"--mode {args.mode} needs --output")
-    refuse_if(args.mode == "interpret" and not args.bank, "--mode interpret needs --bank")
+    needs = {"predict": "output", "interpret": "output bank", "compare": "output against"}
+    for name in needs.get(args.mode, "").split():
+        refuse_if(not getattr(args, name), f"--mode {args.mode} needs --{name}")
     refuse_if(args.text_model and not args.phrases, "--text_model needs --phrases")
-    refuse_if(args.mode == "compare" and not args.against, "--mode compare needs --against")
     typed = set() if args.config else args.given
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
         parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
@@ -194,8 +193,6 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         cli.note_idle(args, "val_share", "with --folds or --val_responses")
     idle = {"ridge": f"{ADAMW_FLAGS} compile stop_after *_every", "adamw": "alphas cv blend"}
     cli.note_idle(args, idle[args.solver], f"with --solver {args.solver}")
-    if args.solver == "ridge" and args.mode == "train":
-        args._flags.memory_advice = "Give a --mask, or lower --grid, --layers or --batch_size."
     if args.features:
         refuse_if(args.mode == "interpret", "--mode interpret needs a backbone, not --features")
         names = "backbone pretrained quick_gelu layers grid image_size cache_dir gain shift noise"
@@ -516,6 +513,8 @@ def eval_checkpoint(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
+    if args.solver == "ridge":  # which accumulation would not make smaller
+        args._flags.memory_advice = "Give a --mask, or lower --grid, --layers or --batch_size."
     study = data.Study(args)
     if study.features is None:
         settle(args)
@@ -539,8 +538,12 @@ def train(args: Namespace) -> None:
     model.usable = torch.tensor(np.hstack([data.usable(x.train.responses) for x in study.subjects]))
     model.to(distributed.device())
     about = {"tower": tower.spec, "subjects": subjects}  # saved in checkpoints, for `restore`
+    state = {"model": model, "about": about, "seen": study.seen}
     if args.solver == "ridge":
-        return train_ridge(model, study, features, about, args)
+        with Run(args, study.description, **state) as run:
+            run.describe(report.model_in_words(tower, args), study.summary, SCORES)
+            fit_ridge(run, model.requires_grad_(False), study, features, about)
+        return report.suggest_next(run, study)
 
     # Without augmentation, training needs only the features and never runs the tower.
     is_tuned = bool(optim.count_parameters(tower, trainable=True))  # only in an edited copy
@@ -553,8 +556,7 @@ def train(args: Namespace) -> None:
     optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
     optimizer = optim.shard(optimizer, args.shard_optimizer)
 
-    state = {"optimizer": optimizer, "about": about, "seen": study.seen}
-    with Run(args, study.description, model=model, **state) as run:
+    with Run(args, study.description, optimizer=optimizer, **state) as run:
         run.describe(report.model_in_words(tower, args), study.summary, SCORES)
         if run.step == 0:  # without a score, so that best.pt is never the untrained model
             run.log_eval(evaluate(model, study.subjects, features)[0])
@@ -578,23 +580,17 @@ def train(args: Namespace) -> None:
     report.suggest_next(run, study)
 
 
-def train_ridge(
-    model: Encoder, study: data.Study, features: Tensor, about: dict[str, Any], args: Namespace
-) -> None:
+def fit_ridge(run: Run, model: Encoder, study: data.Study, features: Tensor, about: dict) -> None:
     """Fit each subject's read-out in closed form, and record that as a run of one step."""
-    model.requires_grad_(False)
-    with Run(args, study.description, model=model, about=about, seen=study.seen) as run:
-        run.describe(report.model_in_words(model.tower, args), study.summary, SCORES)
-        if run.step:
-            return log.info("this run is already complete")
-        for subject in study.subjects:
-            ridge.fit_subject(model, subject, features, args)
-            ridge.cross_validate(model, subject, features, args)  # if it has folds
-            if subject.embedding:  # of a blend, for `restore_as_published`
-                about["subjects"][subject.name]["embedding"] = subject.embedding
-        run.step, run.test_due = 1, True
-        validate(run, model, study, features, about)
-    report.suggest_next(run, study)
+    if run.step:
+        return log.info("this run is already complete")
+    for subject in study.subjects:
+        ridge.fit_subject(model, subject, features, run.args)
+        ridge.cross_validate(model, subject, features, run.args)  # if it has folds
+        if subject.embedding:  # of a blend, for `restore_as_published`
+            about["subjects"][subject.name]["embedding"] = subject.embedding
+    run.step, run.test_due = 1, True
+    validate(run, model, study, features, about)
 
 
 # ------------------------------------------------------------------------ prediction and export
@@ -739,9 +735,8 @@ def encode_bank(tower: towers.Tower, bank: data.Stimuli, args: Namespace) -> Ite
     row = (np.float32, tower.width + tower.embedding_width)
     what = f"bank {tower.fingerprint()} in {precision.chosen_for(tower, args)}"
     rows = data.cached(Images(bank, args, crop=True), row, what, compute, args)
-    for indices in torch.from_numpy(np.flatnonzero(rows.has_row)).split(256):
-        device = distributed.device()
-        yield {"index": indices.to(device), "row": rows.floats(indices.tolist()).to(device)}
+    for indices in torch.tensor(np.flatnonzero(rows.has_row), device=tower.mean.device).split(256):
+        yield {"index": indices, "row": rows.floats(indices.tolist()).to(indices.device)}
 
 
 def contrast(words: towers.Phrases, bank: data.Stimuli, top: Tensor, args: Namespace) -> Tensor:

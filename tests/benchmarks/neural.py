@@ -149,9 +149,9 @@ def full_size(voxels=40_000):
     with tempfile.TemporaryDirectory() as folder:
         fit, r2, fit_peak = in_a_fresh_process(one_fit, Path(folder), voxels)
         folded, whole, peak = in_a_fresh_process(five_folds, Path(folder))
-    print(f"{IMAGES} x {FEATURES} x {voxels} voxels; peaks include the data (target under 4 GB)")
+    print(f"{IMAGES} x {FEATURES} x {voxels} voxels; peaks include the data")
     print(f"  one fit: {fit:.1f} s, {fit_peak:.2f} GB, held-out R2 {r2:.4f}")
-    print(f"  five folds with all statistics: {folded:.1f} s, {folded / fit:.1f} fits (target 10)")
+    print(f"  five folds with all statistics: {folded:.1f} s, {folded / fit:.1f} fits")
     print(f"  their whole command: {whole:.1f} s, {whole / fit:.1f} fits, {peak:.2f} GB")
 
 
@@ -207,15 +207,14 @@ def main():
     if "cache" in sys.argv:
         return
     full_size()
-    for peer, voxels, target in ((scikit_learn, 2000, 5), (himalaya, 500, 20)):
+    for peer, voxels in ((scikit_learn, 2000), (himalaya, 500)):
         data = simulate(voxels)
         measure(peer, [part[:100, :10] for part in data])  # imports are not timed
         theirs, their_r2 = measure(peer, data)
         print(f"{voxels} voxels, {peer.__name__}: {theirs:.2f} s, held-out R2 {their_r2:.4f}")
-        for name, fit, note in (("auto", ours, f" (target {target}x)"), ("loo", ours_exact, "")):
+        for name, fit in (("auto", ours), ("loo", ours_exact)):
             seconds, r2 = measure(fit, data)
-            ratio = f"{theirs / seconds:.1f}x{note}"
-            print(f"  --cv {name}: {seconds:.2f} s, held-out R2 {r2:.4f}, {ratio}")
+            print(f"  --cv {name}: {seconds:.2f} s, held-out R2 {r2:.4f}, {theirs / seconds:.1f}x")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ Trials of one run, or close in time, can be alike in their features and also in 
 A fit to the neighbours of a scored trial would then predict it, with no signal at all.
 """
 
-import copy
-import hashlib
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -25,7 +23,7 @@ from common.data.files import PathList
 from common.data.fingerprints import digest, hashes
 from common.data.images import Levels, find_white, read_image
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.methods.neural import arrays, demo, layouts, spaces
+from common.methods.neural import demo, layouts, matrices, spaces
 from common.methods.neural.layouts import Recording, Trials
 from common.row_cache import RowCache
 
@@ -39,12 +37,11 @@ GROUP_WORDS = ("none", "time")
 _NOT_IN_CACHE = """row_order groups group_by val_share subject_id voxel_order transposed seed preset
     epochs gradient_accumulation_steps batch_size lr_init lr_decay weight_decay gain shift noise
     zscore solver alphas cv folds blend backbone pretrained quick_gelu layers grid""".split()
-_NO_BYTES = (0, int(hashlib.sha256().hexdigest()[:16], 16))  # of unreadable and of empty files
+_NO_BYTES = (0, 0xE3B0C44298FC1C14)  # the hashes of unreadable and of empty files
 _RUN = "run "  # before the name of a group that is a run or a session
 _UNRELATED = 0.05  # an autocorrelation
 _COLUMNS = 1000  # enough to tell how the rows are related
 _LEAST_BLOCKS = 6
-_AUTO_FOLDS = 5
 
 
 @dataclass
@@ -67,7 +64,7 @@ class Stimuli:
         if self.archive is None:
             return read_image(self.names[index], least_side, self.white)
         try:
-            with arrays.open_hdf5(self.archive) as file:
+            with matrices.open_hdf5(self.archive) as file:
                 return read_image(file[str(self.names[index])][()])
         except (KeyError, OSError, UserError) as error:
             raise Unreadable(f"{self.names[index]} in {self.archive}", error) from error
@@ -358,9 +355,9 @@ class Study:
         log.info(str(own))
 
         if training and len(test.images):
-            self.tests.append(replace(own, val=test, estimated_ceiling=_from_repeats(trials, test)))
+            self.tests += [replace(own, val=test, estimated_ceiling=estimate_ceiling(trials, test))]
         scored = recording.val if recording.val and val.folds is None else trials
-        estimate = _from_repeats(scored, val) if ceiling is None else None
+        estimate = estimate_ceiling(scored, val) if ceiling is None else None
         self.subjects.append(replace(own, ceiling=ceiling, estimated_ceiling=estimate))
         self.description |= self.subjects[-1].describe()
 
@@ -375,17 +372,17 @@ class Study:
             facts, space = fitted[recording.name], recording.space
             problem = f"the model has {facts['voxels']} voxels of {recording.name}, and the data"
             refuse_if(facts["voxels"] != recording.voxels, f"{problem} {recording.voxels}")
-            if space and facts.get("space") and not space.matches(facts["space"]):
-                raise UserError(f"{problem} as many, which lie elsewhere: check grid, affine, mask")
+            if space and (then := facts.get("space")):
+                is_same = space.describe()["places"] == then["places"]
+                is_same &= spaces.are_aligned(space.affine, then["affine"])
+                refuse_if(not is_same, f"{problem} as many, which lie elsewhere in the space")
             recording.regions = recording.regions or facts["regions"]
             if not (self._facts or self._args.allow_overlap):
                 trained, val = facts.get("trained_on", []), recording.val
-                advice = "--allow_overlap scores the set anyway."
-                problem = "a published model does not list its training images, so name a new set"
-                refuse_if(not (trained or val), f"{problem} to score. {advice}")
-                problem = "give images and ids as the run had them, to tell what it was trained on"
-                is_known = _are_comparable(*trained, *(val.keys if val else []))
-                refuse_if(not is_known, f"{problem}. {advice}")
+                if not ((trained or val) and _are_comparable(*trained, *(val.keys if val else []))):
+                    problem = "the model does not list its training images as this data names them"
+                    advice = "Give a set to score, with images and ids if its run had them"
+                    raise UserError(f"{problem}. {advice}. --allow_overlap scores it anyway.")
 
 
 def _are_comparable(*keys: str) -> bool:
@@ -396,9 +393,9 @@ def _are_comparable(*keys: str) -> bool:
 def _check_voxels(recording: Recording) -> None:
     """Warn of unusable voxels, and refuse a file that has no others."""
     voxels = recording.voxels  # which refuses two sets that differ
-    for what, trials in (("responses", recording.train), ("scored responses", recording.val)):
-        if trials and len(unusable := np.flatnonzero(~usable(trials.responses))):
-            problem = f"{recording.name}'s {what} have {len(unusable)} constant or NaN voxels"
+    for trials in filter(None, (recording.train, recording.val)):
+        if len(unusable := np.flatnonzero(~usable(trials.responses))):
+            problem = f"a set of {recording.name} has {len(unusable)} constant or NaN voxels"
             refuse_if(len(unusable) == voxels, f"{problem}, and no others")
             log.warn(f"{problem}, which stay NaN: {some(unusable)}")
     if (ceiling := recording.ceiling) is not None:
@@ -408,7 +405,7 @@ def _check_voxels(recording: Recording) -> None:
 
 def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
     """A copy of `args` whose data flags name one layout: the demo's, if they named none."""
-    args = copy.copy(args)
+    args = Namespace(**vars(args))
     if not is_own:
         inherited = _HDF5 if "neural_activity_path" in args.given else []
         inherited = ["mask"] if "val_responses" in args.given else inherited
@@ -428,7 +425,7 @@ def _choose_sources(args: Namespace, is_own: bool) -> Namespace:
     return args
 
 
-# ------------------------------------------------------------------------- runs, groups and time
+# ---------------------------------------------------- runs and time, the hold-out and ceilings
 
 
 def usable(responses: np.ndarray) -> np.ndarray:
@@ -474,8 +471,7 @@ def _rows_of(trials: Trials, features: Any, name: str, args: Namespace, gap: Any
         x = features[shown[is_read]]
         # With one category a run, centring would erase the signal.
         if _without_offsets(x, runs[is_read]).var(0).sum() < x.var(0).sum() / 2:
-            problem = f"{count}, which must stay whole, and other groups too. Keep one kind"
-            refuse_if(groups is not None, problem)
+            refuse_if(groups is not None, f"{count} to keep whole, and groups too. Give one kind.")
             log.info(f"{count}. Features vary mostly between them, so each is scored as a whole")
             groups = runs
         else:
@@ -494,8 +490,7 @@ def _rows_of(trials: Trials, features: Any, name: str, args: Namespace, gap: Any
     if args.groups != "none" and not rows.has_offsets:
         rows.gap = _gap(rows, in_time, features, args.groups == "time") if gap is None else gap
     if rows.gap:
-        advice = "If the stimuli are merely sorted, give --groups none."
-        log.info(f"{name} is a time series, as rows within {rows.gap} are alike. {advice}")
+        log.info(f"{name} is a time series, alike over {rows.gap} rows. If not, give --groups none")
     if rows.gap or groups is not None:
         rows = rows.take(in_time)
 
@@ -540,16 +535,10 @@ def _gap(rows: Split, in_time: np.ndarray, features: np.ndarray, is_forced: bool
     in_time = in_time[np.isfinite(features[rows.images[in_time], 0])]
     x = _without_offsets(features[rows.images[in_time]], rows.groups[in_time])
     y = rows.responses[np.ix_(in_time, some_columns(rows.responses))]
-    if len(x) < 3:
-        return 0
     # If one is very alike, a slight likeness in the other is enough for a leak.
     is_alike = any(hold_out.Neighbours(len(x), each.__getitem__).are_alike() for each in (x, y))
-    if is_forced or (is_alike and _memory(x) > 1 and _memory(y) > 1):
-        return max(1, min(_memory(x), len(x) // 10))
-    return 0
-
-
-# ------------------------------------------------------------- the hold-out, folds and ceilings
+    is_series = len(x) >= 3 and (is_forced or (is_alike and _memory(x) > 1 and _memory(y) > 1))
+    return max(1, min(_memory(x), len(x) // 10)) if is_series else 0
 
 
 def _divided(rows: Split, name: str, args: Namespace) -> tuple[Split, Split]:
@@ -560,7 +549,7 @@ def _divided(rows: Split, name: str, args: Namespace) -> tuple[Split, Split]:
     in_time = np.cumsum(np.append(False, names[1:] != names[:-1]))
     units = in_time if rows.gap else np.unique(names, return_inverse=True)[1]
     stimuli, total = len(names), units.max(initial=0) + 1
-    if count := _AUTO_FOLDS if args.folds == "auto" else args.folds:
+    if count := 5 if args.folds == "auto" else args.folds:
         # Scores are centred within folds, which leaves nothing of a single stimulus.
         refuse_if(stimuli < 2 * count, f"--folds need 2 stimuli, so take {stimuli // 2} at most")
         refuse_if(total < 2, f"--folds: all the stimuli of {name} are of one group")
@@ -576,25 +565,17 @@ def _divided(rows: Split, name: str, args: Namespace) -> tuple[Split, Split]:
     return rows.take(rows.apart_from(is_scored)), rows.take(is_scored)
 
 
-def _from_repeats(trials: Trials, val: Split) -> np.ndarray | None:
-    """The ceilings of the scored means, from all the `trials` of the file that they are in."""
-    repeated = (np.bincount(trials.shown) > 1).sum()
+def estimate_ceiling(trials: Trials, val: Split) -> np.ndarray | None:
+    """Each voxel's explainable share of variance in the scored means, from the repeats among all
+    `trials` of their file. It is the NSD's (Allen et al., Nature Neuroscience 25:116, 2022)."""
+    responses = trials.responses  # [trials, voxels]
+    repeated = [rows for rows in _members(np.array(trials.shown)) if len(rows) > 1]
     if not repeated or (val.has_offsets and not val.named_groups()):
         return None  # the offsets of runs would count as signal
-    log.info(f"the noise ceilings are estimated from {repeated} repeated stimuli")
-    return estimate_ceiling(trials.responses, np.array(trials.shown), val.repeats)
-
-
-def estimate_ceiling(responses: np.ndarray, shown: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-    """Each voxel's explainable share of variance, in means of so many `repeats` each.
-
-    `responses` [trials, voxels] are single trials, and `shown` [trials] has their stimuli.
-    It is the NSD's estimate (Allen et al., Nature Neuroscience 25:116, 2022).
-    """
-    repeated = [rows for rows in _members(shown) if len(rows) > 1]
+    log.info(f"the noise ceilings are estimated from {len(repeated)} repeated stimuli")
     with np.errstate(invalid="ignore"):  # an unusable voxel gives NaN
         noise = sum(responses[rows].var(0, np.float64, ddof=1) for rows in repeated) / len(repeated)
         mean = responses.mean(0, np.float64)  # `var` would copy all the responses
         variance = sum((row - mean) ** 2 for row in responses) / (len(responses) - 1)
         signal = np.maximum(variance - noise, 0)
-        return signal / (signal + noise * np.mean(1 / repeats))
+        return signal / (signal + noise * np.mean(1 / val.repeats))

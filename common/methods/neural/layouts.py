@@ -14,7 +14,7 @@ from common.data.files import natural_key
 from common.data.fingerprints import digest
 from common.data.tables import Table, as_seen, heading_key
 from common.errors import UserError, refuse_if, some
-from common.methods.neural import arrays, matrices, spaces
+from common.methods.neural import matrices, spaces
 from common.methods.neural.matrices import GROUP_TITLE, ID_TITLE, Matrix
 
 _SIDES = ("lh", "rh")
@@ -209,8 +209,8 @@ def _features_of(names: list[str], matrix: Matrix, folder: Folder, args: Namespa
 def read_ids(source: str, counts: tuple, folder: Folder, is_older: bool) -> tuple[list[str], dict]:
     """From an array, a list or a table's column, and by title a table's columns of runs or groups.
     `counts` are the numbers of ids that would fit."""
-    path, chosen = arrays.split_name(source)
-    if (values := arrays.read_array(source)) is not None:
+    path, chosen = matrices.split_name(source)
+    if (values := matrices.read_array(source)) is not None:
         return matrices.as_texts(values, source), {}
     titles = [ID_TITLE, GROUP_TITLE]
     table = matrices.read_columns(source, counts, titles, is_older, lambda x: folder.locate([x])[0])
@@ -224,8 +224,7 @@ def read_ids(source: str, counts: tuple, folder: Folder, is_older: bool) -> tupl
     problem = f"{path} has several columns of ids. Choose with {path.name}:COLUMN"
     refuse_if(found[1:] and not (chosen or are_alike), f"{problem}: {some(table.header, 30)}")
     cells = table.cells(found[0]) if found and not chosen else matrices.column_of(table, source, [])
-    ids = matrices.as_texts(cells, path)
-    if "" in ids:
+    if "" in (ids := matrices.as_texts(cells, path)):
         raise UserError(f"{table.place(ids.index(''))}: the column of ids is blank")
     return ids, _groups_in(table)
 
@@ -246,9 +245,9 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
 
 def read_runs(source: str, rows: int) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
-    if (runs := arrays.read_array(source)) is None:
+    if (runs := matrices.read_array(source)) is None:
         table = matrices.read_columns(source, [rows], [GROUP_TITLE])
-        named = [] if arrays.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
+        named = [] if matrices.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
         runs = named or matrices.column_of(table, source, [GROUP_TITLE])
     return _runs_in({"run": matrices.as_texts(runs, source)}, source, rows)
 
@@ -289,13 +288,15 @@ def _read_algonauts(args: Namespace) -> list[Recording]:
             own.train, own.hemispheres = _algonauts_trials(folder, "training")
         ceilings = folder / "test_split/noise_ceiling"
         if own.val and ceilings.is_dir():  # these are valid for the test set only
-            halves = [arrays.read_array(ceilings / f"{side}_noise_ceiling.npy") for side in _SIDES]
+            halves = [
+                matrices.read_array(ceilings / f"{side}_noise_ceiling.npy") for side in _SIDES
+            ]
             own.ceiling = np.hstack(halves)
         for path in sorted(folder.glob("roi_masks/mapping_*.npy")):
             suffix = f"{path.stem.removeprefix('mapping_')}_challenge_space.npy"
-            labels = np.hstack([arrays.read_array(path.parent / f"{x}.{suffix}") for x in _SIDES])
+            labels = np.hstack([matrices.read_array(path.parent / f"{x}.{suffix}") for x in _SIDES])
             refuse_if(labels.shape != (own.voxels,), f"{folder}: {suffix} labels other vertices")
-            for label, region in arrays.read_pickle(path).items():
+            for label, region in matrices.read_pickle(path).items():
                 if label != 0 and (labels == label).any():
                     own.regions[str(region)] = np.flatnonzero(labels == label).tolist()
     return recordings
@@ -338,7 +339,7 @@ def _read_brainscuba(args: Namespace) -> list[Recording]:
     for number in {*numbers, *range(1, 9)}:
         path = pattern.replace("{}", str(number))
         if number in numbers or ("{}" in pattern and Path(path).exists()):
-            with arrays.open_hdf5(path) as file:
+            with matrices.open_hdf5(path) as file:
                 ids[number] = set(file) - {"mask"}
     shared = set.intersection(*ids.values()) if len(ids) >= 8 else set()
     if not shared:
@@ -354,14 +355,14 @@ def _read_brainscuba(args: Namespace) -> list[Recording]:
 def _brainscuba_trials(ids: list[str], number: int, args: Namespace) -> Trials:
     """The voxels are those in the double mask that are not in early visual cortex."""
     path = args.neural_activity_path.replace("{}", str(number))
-    with arrays.reading(f"{path} with its masks"), arrays.open_hdf5(path) as file:
+    with matrices.reading(f"{path} with its masks"), matrices.open_hdf5(path) as file:
         responses = np.array([file[name][()] for name in ids], np.float32)  # [images, cortex]
         columns = np.arange(responses.shape[1])
         if args.double_mask_path:
-            masks = arrays.read_pickle(args.double_mask_path)
+            masks = matrices.read_pickle(args.double_mask_path)
             columns = columns[np.asarray(masks[number - 1], bool)]
         if args.early_visual_path:
-            volume = np.asarray(arrays.read_pickle(args.volume_functional_path)[number - 1], bool)
+            volume = np.asarray(matrices.read_pickle(args.volume_functional_path)[number - 1], bool)
             early = spaces.read_maps(args.early_visual_path.replace("{}", str(number))).values >= 1
             columns = columns[~early[..., 0][volume]]
         return Trials([name.zfill(12) for name in ids], responses.take(columns, axis=1))

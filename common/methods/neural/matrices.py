@@ -1,30 +1,238 @@
-"""Matrices and lists of values: an array, or text as NumPy, pandas, R and spreadsheets write it.
+"""Arrays, matrices and lists: from NumPy's, MATLAB's and HDF5 files and from pickles, none of which
+can run code, and from text as NumPy, pandas, R and spreadsheets write it.
 
 With `is_older`, a file of two readings keeps the one that a run of an older release was trained on.
 """
 
+import math
+import pickle
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
+import scipy
 
 from common import log
-from common.data import tables
-from common.data.files import natural_key
+from common.data import files, tables
 from common.data.tables import Row, Table, as_seen, heading_key
-from common.errors import UserError, refuse_if
-from common.methods.neural.arrays import format_of, read_array, split_name
+from common.errors import UserError, refuse_if, require, some
 
+_FORMATS = {  # by a file's first bytes
+    rb"\x93NUMPY.{4}{'descr': '\|O'|\x80[\x02-\x05]": "pickle",
+    rb"\x93NUMPY": "npy",
+    rb"PK\x03\x04.*\.npy": "npz",
+    rb"\x89HDF": "hdf5",
+    rb"MATLAB 7\.3|MATLAB .{117}(\0\x02IM|\x02\0MI)": "matlab in hdf5",
+    rb"MATLAB \d|(..\0\0.{8}.\0{3}[^\0]|\0\0.{10}\0{3}.)\0{3}": "matlab",  # 4 has no signature
+}
 # Titles of columns, as `heading_key` spells them.
 ID_TITLE = r"(?=..)(stimul(us|i)|stim|image|img|file|nsd|coco|73k)?(id|name|path|file(name)?)?s?"
 GROUP_TITLE = rf"{tables.GROUP_TITLE}|(run|session|sess?)(id|no|nr|num|number|idx|index)?"
 VOXEL_TITLE = r"(voxel|vertex)(id|no|nr|num|number|idx|index)?"
 _COMMENT = re.compile(r"#+(\s|$)")  # #1 and #N/A are values
 MISSING = {word.lower() for word in tables.BLANKS}
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """nibabel, SciPy, h5py and pickle raise all kinds of errors on a damaged file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot read {path}: {str(error) or type(error).__name__}") from error
+
+
+def check_size(path: str | Path, size: int, limit: int = tables.FILE_BYTES) -> None:
+    problem = f"{path} is too large: its header gives {size:,} bytes, and the limit is {limit:,}"
+    advice = "Save it as .npy." if size > tables.FILE_BYTES else "Unpack it."
+    refuse_if(size > limit, f"{problem}. {advice}")
+
+
+def open_hdf5(path: str | Path) -> Any:
+    with reading(path):
+        return require("h5py", f"reading {path}").File(path, "r")
+
+
+def read_pickle(path: str | Path) -> Any:
+    """Arrays and plain values from a pickle, or from a .npy file of objects."""
+    with reading(path), Path(path).open("rb") as file:
+        return _unpickled(file)
+
+
+def _unpickled(file: Any) -> Any:
+    if file.peek(6).startswith(b"\x93NUMPY"):
+        _npy_header(file)
+    return _unwrapped(_PlainUnpickler(file).load())
+
+
+def _npy_header(file: IO[bytes]) -> tuple[Any, ...]:
+    """The shape, order and dtype."""
+    npy = np.lib.format
+    is_first = npy.read_magic(file) == (1, 0)
+    return npy.read_array_header_1_0(file) if is_first else npy.read_array_header_2_0(file)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports nothing. Stand-ins take NumPy's place, and build arrays from the bytes alone."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        stand_ins = {
+            "numpy.dtype": _StandIn,
+            "numpy.ndarray": None,
+            "numpy._reconstruct": _StandIn,
+            "numpy._frombuffer": _from_bytes,
+            "numpy.scalar": lambda kind, data: _from_bytes(data, kind, (), "C").item(),
+            "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # protocol 2's bytes
+        }
+        if (key := f"{module.partition('.')[0]}.{name}") in stand_ins:
+            return stand_ins[key]
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and may only hold arrays")
+
+
+class _StandIn:
+    """For a dtype or an array. It only keeps what the pickle gives it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.state = state
+
+
+def _from_bytes(data: bytes, kind: _StandIn, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    code = kind.state[1] + kind.arguments[0]  # such as "<" and "f4"
+    return np.frombuffer(data, np.dtype(code)).reshape(shape, order=order)
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, _StandIn) and len(value.state) == 5:  # a dtype's is longer
+        _, shape, kind, fortran, data = value.state
+        if isinstance(data, list):  # an array of objects
+            return _unwrapped(data if shape else data[0])
+        return _from_bytes(data, kind, shape, "F" if fortran else "C")
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return [_unwrapped(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def split_name(source: str | Path) -> tuple[Path, str | None]:
+    """FILE:NAME as its two parts. A file's own name may have a colon too."""
+    file, _, name = str(source).rpartition(":")
+    if Path(source).exists() or not Path(file).is_file():
+        return Path(source), None
+    return Path(file), name.strip("/")
+
+
+def format_of(source: str | Path) -> str:
+    if not (path := split_name(source)[0]).is_file():  # a pipe can be read only once
+        return "text"
+    with reading(path), path.open("rb") as file:
+        start = file.read(256)
+    return next((_FORMATS[mark] for mark in _FORMATS if re.match(mark, start, re.DOTALL)), "text")
+
+
+def read_array(source: str | Path, known: Sequence[str] = (), axes: int = 1) -> Any:
+    """The array that FILE:NAME names. Without a name it is the first of the `known` ones, or else
+    the only one with at least so many `axes` longer than 1. A text file gives None."""
+    path, name = split_name(source)
+    kind = format_of(path)
+    if kind == "text" and path.suffix.lower() != ".npy":
+        return None
+    with reading(path), ExitStack() as stack:
+        if "hdf5" in kind:
+            content = _from_hdf5(stack.enter_context(open_hdf5(path)))
+        elif kind == "npz":
+            archive = stack.enter_context(ZipFile(path))
+            content = {x[:-4]: _Member(archive, x) for x in archive.namelist() if x[-4:] == ".npy"}
+        elif kind == "matlab":  # SciPy reads it whole
+            listed = [each for each in scipy.io.whosmat(path) if each[2] != "sparse"]
+            widths = {name: np.dtype(type_).itemsize for name, type_ in np.sctypeDict.items()}
+            check_size(path, sum(math.prod(x) * widths.get(of, 1) for _, x, of in listed))
+            content = {key: x for key, x in scipy.io.loadmat(path).items() if key[:2] != "__"}
+        elif kind == "pickle":
+            content = read_pickle(path)
+        else:
+            content = np.load(path, mmap_mode="r")
+        found = dict(_arrays_in(content))
+        large = [key for key, array in found.items() if sum(n > 1 for n in array.shape) >= axes]
+        usual = [key for title in known for key in found if re.fullmatch(title, key)][:1]
+        names = [name] if name else usual or large or list(found)
+        listing = some((f"{key} {array.shape}" for key, array in found.items()), 30) or "no array"
+        if len(names) != 1 or names[0] not in found:
+            raise UserError(f"{path} holds {listing}. Choose one, as in {path.name}:NAME.")
+        if names[0]:
+            log.info(f"{path}: reading {names[0]}, of {listing}")
+        array = found[names[0]]
+        limit = max(tables.FILE_BYTES, path.stat().st_size)  # what is not packed may have any size
+        check_size(path, math.prod(array.shape) * array.dtype.itemsize, limit)
+        values = array.toarray() if hasattr(array, "toarray") else np.asarray(array)
+    if kind == "matlab" and values.dtype.kind == "U":
+        return np.char.rstrip(values)  # rows of characters are padded
+    # MATLAB wrote NSD's betas too, in its own order of axes.
+    is_nsd = names == ["betas"] and values.ndim == 4 and values.dtype == np.int16
+    return values.T if kind == "matlab in hdf5" or (kind == "hdf5" and is_nsd) else values
+
+
+class _Member:
+    """An array in a .npz file. Only its header is read until it is chosen."""
+
+    def __init__(self, archive: ZipFile, name: str) -> None:
+        self.open = lambda: archive.open(name)
+        with self.open() as file:
+            self.shape, _, self.dtype = _npy_header(file)
+
+    def __array__(self, *options: object, **more: object) -> np.ndarray:
+        with self.open() as file:
+            if self.dtype.hasobject:  # as pandas keeps text
+                return np.array(_unpickled(file)).reshape(self.shape)
+            return np.lib.format.read_array(file)
+
+
+def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The arrays of numbers or text in nested dicts, structs and cells, named as in "a/b"."""
+    if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1:
+        value = dict(zip(value.dtype.names, value.item(), strict=True))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _arrays_in(item, f"{name}/{key}".lstrip("/"))
+    elif getattr(value, "shape", 0) and (value.dtype.kind in "fiubUS" or type(value) is _Member):
+        yield name, value
+    elif isinstance(value, list | np.ndarray):
+        items = value if isinstance(value, list) else list(value.flat)
+        if items and all(map(_is_single, items)):  # a list or a cell array of names or numbers
+            yield name, np.array([np.asarray(x).item() if np.size(x) else "" for x in items])
+        else:
+            yield from _arrays_in(dict(enumerate(items, 1)), name)
+
+
+def _is_single(item: Any) -> bool:
+    is_array = hasattr(item, "dtype") and item.dtype.kind in "fiubU"
+    return isinstance(item, str | int | float | None) or (is_array and item.size <= 1)
+
+
+def _from_hdf5(item: Any) -> Any:
+    """Text and MATLAB's cells are read now. Numbers stay on the disk until they are chosen."""
+    if isinstance(item, Mapping):  # MATLAB keeps the contents of cells in #refs#
+        return {key: _from_hdf5(x) for key, x in item.items() if key[0] != "#" and x is not None}
+    if item.attrs.get("MATLAB_class") == b"char":
+        return np.array(["".join(map(chr, row)).rstrip() for row in np.atleast_2d(item[()].T)])
+    if item.attrs.get("MATLAB_class") == b"cell" and item.dtype.kind == "O":
+        return [_from_hdf5(item.file[reference]) for reference in item[()].flat]
+    if hasattr(item, "asstr") and require("h5py", "HDF5").check_string_dtype(item.dtype):
+        check_size(item.file.filename, item.nbytes)
+        return np.array(item.asstr("utf-8")[()], str, ndmin=1)
+    return item
+
+
+# ------------------------------------------------------------------------------------ matrices
 
 
 @dataclass
@@ -102,10 +310,15 @@ def _text_matrix(path: str, is_older: bool, has_groups: bool) -> Matrix:
     refuse_if(has_second and not is_older, f"{path} has two columns of ids. Remove one.")
     refuse_if(not columns, f"{path} holds no numbers")
 
+    # Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500.
     table = list(zip(*(cells for _, cells in columns), strict=True))
-    _check_commas(table, path)
+    commas = [cell for cells in table for cell in cells if "," in cell]
+    has_points = any("." in cell for cells in table for cell in cells)
+    if commas and (has_points or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", x) for x in commas)):
+        raise UserError(f"{path}: the comma in {commas[0]!r} may mark decimals or thousands")
     places = [f"{path}, line {line}" for line, _ in rows]
     values = np.array(list(map(as_floats, table, places)), np.float32)
+
     if not header and all(re.fullmatch(r"-?\d+,\d*", ",".join(cells)) for _, cells in rows):
         raise UserError(f"{path}: if 0,5 means 0.5, write it so. If it is two columns, title them.")
     is_whole = ((values == values.round()) | np.isnan(values)).all(0)
@@ -131,14 +344,6 @@ def _ends_in_total(rows: list[Row]) -> bool:
     values = np.array([[_number(cell) for cell in cells[1:]] for _, cells in rows], float)
     error = np.abs(np.nansum(values[:-1], 0) - values[-1])
     return not (error > 0.01 * np.nansum(np.abs(values), 0)).any()
-
-
-def _check_commas(table: list[tuple[str, ...]], path: str) -> None:
-    """Spreadsheets in much of the world write 0,5 for 0.5. Elsewhere, 1,500 is 1500."""
-    commas = [cell for cells in table for cell in cells if "," in cell]
-    has_points = any("." in cell for cells in table for cell in cells)
-    if commas and (has_points or all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", x) for x in commas)):
-        raise UserError(f"{path}: the comma in {commas[0]!r} may mark decimals or thousands")
 
 
 def _read_rows(path: str | Path, text: str) -> list[Row]:
@@ -206,10 +411,10 @@ def read_columns(
     if tables.is_json(path, text) and not is_older:
         return Table(path)
     rows = _list_rows(path, text, chosen)
-    top = next(cells for _, cells in rows if cells)
+    filled = [row for row in rows if row[1]]
+    top = filled[0][1]
     named = [re.escape(heading_key(chosen))] if chosen and not chosen.isdecimal() else []
     has_header = any(_is_titled(cell, "|".join([*titles, *named])) for cell in top)
-    filled = [row for row in rows if row[1]]
     if len(filled) - has_header == 1 and 1 not in counts:  # one row, as np.savetxt writes it
         line, cells = filled.pop()
         cells = cells if len(cells) > 1 else re.findall(r'(?<=")\b[^"]*|[^"\s]+', cells[0])
@@ -222,9 +427,8 @@ def read_columns(
     if is_longer and may_be_title and not has_header and (rows[-1][1] or len(filled) not in counts):
         columns = zip(*(cells for _, cells in filled), strict=True)
         has_header = chosen in top or any(_has_title(cells, names_file) for cells in columns)
-        advice = f"If {top[-1]!r} is a title, name the column, as in {path.name}:{top[-1]}."
-        problem = f"{path} has {len(rows)} lines, one too many"
-        refuse_if(not (has_header or is_older), f"{problem}. {advice}")
+        problem = f"{path} has {len(rows)} lines, one too many. If {top[-1]!r} is a title"
+        refuse_if(not (has_header or is_older), f"{problem}, give it as {path.name}:{top[-1]}")
         has_header = has_header or len(filled) not in counts
     rows = rows if len(rows) - has_header in counts else filled
     table = Table(path, rows=[(line, cells or [""]) for line, cells in rows])
@@ -262,7 +466,7 @@ def column_of(table: Table, source: str, titles: Sequence, by_voxel: bool = Fals
     columns = [as_texts(table.cells(i), source) for i in range(len(table.header))]
     idle = [i for i, cells in enumerate(columns) if not any(cells) or _numbers_rows(None, cells)]
     numbered, (path, chosen) = table.titled(VOXEL_TITLE), split_name(source)
-    in_order = sorted(columns[0], key=natural_key)
+    in_order = sorted(columns[0], key=files.natural_key)
     if by_voxel and len(columns) > 1 and in_order != columns[0] and _counts_up(in_order):
         numbered = numbered or [0]  # an index, which sorting by region has shuffled
     taken = {*idle, *numbered, *table.titled(GROUP_TITLE)} if len(columns) > 1 else {*numbered}

@@ -20,7 +20,6 @@ from common.errors import UserError, refuse_if, some
 from common.methods.neural import published
 
 _FLAG = "--backbone"
-_Spec = dict[str, Any]
 _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
 
 
@@ -33,14 +32,12 @@ class Tower(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, args: Namespace, spec: _Spec | None = None, is_older: bool = False) -> None:
+    def __init__(self, args: Namespace, spec: dict | None = None, is_older: bool = False) -> None:
         super().__init__()
         net, spec = (backbones.build_backbone(spec, _FLAG), spec) if spec else _load(args, is_older)
-        self.net: Any = net
         if not spec["projects"]:  # its head is a classifier, not CLIP's projection
-            self.net.reset_classifier(0)
-        self.spec = spec
-        self.grid = args.grid
+            net.reset_classifier(0)
+        self.net, self.spec, self.grid = net, spec, args.grid
         config = spec if "mean" in spec else self.net.pretrained_cfg
         self.register_buffer("mean", torch.tensor(config["mean"]).float().view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(config["std"]).float().view(-1, 1, 1))
@@ -85,8 +82,7 @@ class Tower(nn.Module):
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """One vector of unit length, in which every part is equally long."""
-        unit_parts = [F.normalize(part, dim=1) for part in parts]
-        return torch.cat(unit_parts, dim=1) / math.sqrt(len(parts))
+        return torch.cat([F.normalize(part, dim=1) for part in parts], 1) / math.sqrt(len(parts))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.join(self.parts(images))
@@ -132,7 +128,7 @@ class Tower(nn.Module):
         self._maps[layer] = F.adaptive_avg_pool2d(output.float(), self.grid).flatten(1)
 
 
-def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
+def _load(args: Namespace, is_older: bool) -> tuple[Any, dict]:
     """--backbone and its spec, which is the core's and says whether the net "projects". Exports
     hold a fingerprint of the spec, so its keys and their order must stay."""
     source, given = args.backbone, {"img_size": args.image_size}
@@ -141,7 +137,7 @@ def _load(args: Namespace, is_older: bool) -> tuple[Any, _Spec]:
         file = published.clip_file(path)
         if file and (is_older or not backbones.is_for_timm(path)):
             options, weights = published.read_clip(file, args.quick_gelu)
-            spec: _Spec = {"name": backbones.CLIP, "options": options, "projects": True}
+            spec: dict = {"name": backbones.CLIP, "options": options, "projects": True}
             if not is_older:  # a projection has no bias
                 spec["projects"] = not weights["head.bias"].any()
                 spec |= backbones.normalisation(file.parent)
@@ -227,8 +223,7 @@ def read_phrases(path: str) -> list[str]:
     if is_table or len(naming) > len(found) / 2:
         table = tables.Table(path)
         columns = table.titled(r"(phrase|caption|prompt|sentence|text)s?\d*")
-        advice = "Give it that title, or write one phrase a line into a .txt file."
-        refuse_if(not columns, f"--phrases: the table {path} has no column `phrase`. {advice}")
+        refuse_if(not columns, f"--phrases: {path} is a table, but has no column `phrase`")
         found = [phrase for column in columns for cell in table.lists(column) for phrase in cell]
     refuse_if(not found, f"--phrases: {path} holds no phrase")
     return list({tables.as_seen(phrase).lower(): phrase for phrase in found}.values())

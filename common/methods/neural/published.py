@@ -1,4 +1,4 @@
-"""BrainSCUBA's flag spellings and .chkpt files, and local files of CLIP weights."""
+"""BrainSCUBA's flag spellings and .chkpt files, and local weights of CLIP (arXiv:2103.00020)."""
 
 import math
 from pathlib import Path
@@ -11,6 +11,31 @@ from common import checkpoint, cli, flags
 from common.data.tables import read_json
 from common.errors import UserError, refuse_if
 from common.methods.neural.layouts import subject_name
+
+_FILE_NAMES = ["model.safetensors", "open_clip_model.safetensors"]
+_FILE_NAMES += ["pytorch_model.bin", "open_clip_pytorch_model.bin"]
+_MARKS = [  # the tensors that tell CLIP in OpenAI's, transformers' and timm's layout
+    {"visual.conv1.weight"},
+    {"vision_model.embeddings.class_embedding", "visual_projection.weight"},
+    {"cls_token", "norm_pre.weight", "head.weight"},
+]
+_HEADS = {1280: 16, 1408: 16, 1664: 16}  # by width; the other models have a head for 64 channels
+_CLIP_NAMES = {  # patterns in OpenAI's and in transformers' keys, and timm's spellings
+    r"^(visual|vision_model)\.(embeddings\.)?": "",
+    r"^(conv1|patch_embedding)": "patch_embed.proj",
+    r"^class_embedding": "cls_token",
+    r"^position(al)?_embedding.*": "pos_embed",
+    r"^(transformer\.resblocks|encoder\.layers)": "blocks",
+    r"^(ln_pre|pre_layrnorm)": "norm_pre",
+    r"ln_(post)?|post_layernorm|layer_norm": "norm",
+    r"self_attn": "attn",
+    r"in_proj_": "qkv.",
+    r"([qkv])_proj": r"qkv<\1>",
+    r"out_proj": "proj",
+    r"c_fc": "fc1",
+    r"c_proj": "fc2",
+    r"^visual_projection": "head",
+}
 
 
 def add_spellings(parser: cli.Parser) -> None:
@@ -47,34 +72,6 @@ def read_chkpt(saved: dict, path: Path, subject_id: list | None) -> tuple[Tensor
     return weight, bias, saved.get("subjects", {name: {"voxels": len(bias), "regions": {}}})
 
 
-# ------------------------------------------------------ CLIP (Radford et al., arXiv:2103.00020)
-
-_FILE_NAMES = ["model.safetensors", "open_clip_model.safetensors"]
-_FILE_NAMES += ["pytorch_model.bin", "open_clip_pytorch_model.bin"]
-_MARKS = [  # the tensors that tell CLIP in OpenAI's, transformers' and timm's layout
-    {"visual.conv1.weight"},
-    {"vision_model.embeddings.class_embedding", "visual_projection.weight"},
-    {"cls_token", "norm_pre.weight", "head.weight"},
-]
-_HEADS = {1280: 16, 1408: 16, 1664: 16}  # by width; the other models have a head for 64 channels
-_CLIP_NAMES = {  # patterns in OpenAI's and in transformers' keys, and timm's spellings
-    r"^(visual|vision_model)\.(embeddings\.)?": "",
-    r"^(conv1|patch_embedding)": "patch_embed.proj",
-    r"^class_embedding": "cls_token",
-    r"^position(al)?_embedding.*": "pos_embed",
-    r"^(transformer\.resblocks|encoder\.layers)": "blocks",
-    r"^(ln_pre|pre_layrnorm)": "norm_pre",
-    r"ln_(post)?|post_layernorm|layer_norm": "norm",
-    r"self_attn": "attn",
-    r"in_proj_": "qkv.",
-    r"([qkv])_proj": r"qkv<\1>",
-    r"out_proj": "proj",
-    r"c_fc": "fc1",
-    r"c_proj": "fc2",
-    r"^visual_projection": "head",
-}
-
-
 def clip_file(path: Path) -> Path | None:
     """The weights of a folder with CLIP and its projection, or any file that we did not write."""
     if not path.is_dir():
@@ -89,9 +86,15 @@ def read_clip(path: Path, quick_gelu: bool | None) -> tuple[dict[str, Any], dict
     """The options for timm's CLIP ViT and its weights. Those do not show their activation: it is
     `quick_gelu`, else what a config file beside them says, else OpenAI's QuickGELU."""
     state = checkpoint.weights_in(checkpoint.load(path))
+    if "cls_token" not in state:  # the file has a text tower too
+        state = {k: v for k, v in state.items() if k.startswith("vis") and "position_ids" not in k}
+    weights = checkpoint.renamed(state, _CLIP_NAMES)
     try:
-        weights = _timm_layout(state)
+        if "proj" in weights:
+            weights["head.weight"] = weights.pop("proj").T
+        weights.setdefault("head.bias", torch.zeros(len(weights["head.weight"])))
         width, _, patch, _ = weights["patch_embed.proj.weight"].shape
+        weights |= {x: weights[x].reshape(1, -1, width) for x in ("cls_token", "pos_embed")}
         heads, stated_quick_gelu = _read_config(path.parent)
         quick_gelu = stated_quick_gelu if quick_gelu is None else quick_gelu
         mlp_width = len(weights["blocks.0.mlp.fc1.weight"])
@@ -121,14 +124,3 @@ def _read_config(folder: Path) -> tuple[int | None, bool]:
         return None, "quickgelu" in config["architecture"] or tag == "openai"
     config = config.get("vision_config", config)
     return config.get("num_attention_heads"), config.get("hidden_act", "quick_gelu") == "quick_gelu"
-
-
-def _timm_layout(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    if "cls_token" not in state:  # the file has a text tower too
-        state = {k: v for k, v in state.items() if k.startswith("vis") and "position_ids" not in k}
-    weights = checkpoint.renamed(state, _CLIP_NAMES)
-    if "proj" in weights:
-        weights["head.weight"] = weights.pop("proj").T
-    for name in ("cls_token", "pos_embed"):
-        weights[name] = weights[name].reshape(1, -1, len(weights["norm_pre.weight"]))
-    return {"head.bias": torch.zeros(len(weights["head.weight"]))} | weights

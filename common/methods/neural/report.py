@@ -19,7 +19,7 @@ from common import log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.launch import command_line
-from common.methods.neural import arrays, scores
+from common.methods.neural import matrices, scores
 from common.methods.neural.data import Stimuli, Study
 from common.methods.neural.scores import SIGNIFICANT, Assessment, finite, finite_mean
 from common.run import Run
@@ -27,7 +27,6 @@ from common.run import Run
 _SIDE = 96  # of a thumbnail
 _FILES = "projection.npy blended_images.npy top_images.csv top_tags.csv top_phrases.csv"
 _TAG_COLUMNS = ["tag", "count_in_top", "top_images", "count_in_bank", "bank_images", "p"]
-_LISTED = 5  # tags for each voxel or region, at most
 _VERDICT = "{subject}: r is {r:.3f} against {r_against:.3f}, a difference of {r_difference:+.3f} "
 _VERDICT += "({r_low:+.3f} to {r_high:+.3f}). r2 differs by {r2_difference:+.3f} (p = {p:.2g})."
 _DRAWS = 1999  # random sets of images
@@ -55,9 +54,10 @@ def compare_with_chance(run: Run, found: list[Assessment], metrics: dict, null: 
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 
-    # Luck is in the stimuli, as the interval shows, and in the weights: an untrained read-out of
-    # good features has a large r in each voxel, of either sign.
-    luck = max(metrics["r"] - metrics["r_low"], 3 * r.std() / math.sqrt(len(r)))
+    # Unless most voxels beat their mean, r may be luck in the stimuli, however many voxels agree.
+    luck = 0 if np.median(r2) > 0 else 2 / math.sqrt(metrics["images"] / len(found) - 1)
+    # An untrained read-out of good features has a large r in each voxel, of either sign.
+    luck = min(1, max(luck, 3 * r.std() / math.sqrt(len(r))))
     run.compare("r", metrics["r"], luck if null is None else np.percentile(null, 95), "chance")
     # r ignores scale, so it can stay high while the predictions blow up.
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
@@ -91,7 +91,7 @@ def _plots_of_r(found: Assessment) -> list[report.Picture]:
     """A subject's r in front of chance, and in space."""
     subject, whole, r = found.subject, found.regions[0], found.voxels["r"]
     figure = report.figure(6.4, 2)
-    axes = figure.subplots(subplot_kw={"xlabel": "held-out r", "ylabel": "voxels"})
+    axes = figure.add_subplot(xlabel="held-out r", ylabel="voxels")
     axes.hist(finite(found.voxels["r_shuffled"]), 80, (-1, 1), color="silver")
     axes.hist(finite(r), 80, (-1, 1), alpha=0.75)
     summary = f"{whole['significant']} of {whole['scored']} voxels are significant at 5% FDR."
@@ -155,10 +155,15 @@ def compare(args: Namespace) -> None:
     rows = [row for name in first for row in _differences(name, first[name], second[name])]
     scores.write_table(output / "comparison.csv", rows)
     lines = [_VERDICT.format(**row) for row in rows if row["region"] == "all"]
-    if any(paired["folds"].any() for paired in first.values()):
-        lines.append("With folds, trust a difference in r only where both runs predict.")
+    lines.append("Trust a difference in r only where both runs predict better than chance.")
     log.info("\n".join(lines))
-    pictures = [_scatter(name, first[name]["r"], second[name]["r"]) for name in first]
+    pictures = []
+    for name in first:
+        r, against, figure = first[name]["r"], second[name]["r"], report.figure(4.4, 4.3)
+        axes = figure.add_subplot(xlabel="r of --against", ylabel="r of --checkpoint")
+        axes.scatter(against, r, 8, alpha=0.6 if len(r) < 2000 else 0.1, linewidths=0)
+        axes.axline((0, 0), slope=1, color="grey", linewidth=1)
+        pictures.append(report.plot(figure, f"{name}: r is higher in {(r > against).sum()} voxels"))
     parts = [report.section("Each voxel's r", pictures), report.table("Regions", rows)]
     _write_page(output, f"{args.checkpoint} against {args.against}", lines, parts)
 
@@ -171,7 +176,7 @@ def _write_page(output: Path, title: str, opening: list[str], parts: list[str]) 
 def _read_paired(run: str, folder: str) -> dict[str, dict[str, Any]]:
     subjects = {}
     for path in sorted(Path(run, folder).glob("*/paired.npz")):
-        with arrays.reading(path), np.load(path) as file:
+        with matrices.reading(path), np.load(path) as file:
             subjects[path.parent.name] = dict(file)
     refuse_if(not subjects, f"{run} has no scores: give --mode eval --output {Path(run, folder)}")
     return subjects
@@ -188,9 +193,9 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
     problem = f"the runs scored different responses or voxels of {subject}"
     refuse_if(first["r"].shape != second["r"].shape or not are_alike, problem)
 
-    others = list(zip(second["regions"], second["members"], strict=True))
+    regions, others = (list(zip(x["regions"], x["members"], strict=True)) for x in (first, second))
     rows = []
-    for own, (region, members) in enumerate(zip(first["regions"], first["members"], strict=True)):
+    for own, (region, members) in enumerate(regions):
         if (region, members) not in others or not first["sizes"][own]:
             log.warn(f"{region} of {subject} is left out: the runs scored other voxels, or none")
             continue
@@ -208,14 +213,6 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
     return rows
 
 
-def _scatter(subject: str, r: np.ndarray, against: np.ndarray) -> report.Picture:
-    figure = report.figure(4.4, 4.3)
-    axes = figure.subplots(subplot_kw={"xlabel": "r of --against", "ylabel": "r of --checkpoint"})
-    axes.scatter(against, r, 8, alpha=0.6 if len(r) < 2000 else 0.1, linewidths=0)
-    axes.axline((0, 0), slope=1, color="grey", linewidth=1)
-    return report.plot(figure, f"{subject}: --checkpoint is higher in {(r > against).sum()} voxels")
-
-
 def sign_flip_p(gains: np.ndarray) -> float:
     """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
     rng = np.random.default_rng(0)
@@ -230,20 +227,18 @@ class BankTags:
     """`tags` has those of each of the bank's images by its index, unless they are unknown."""
 
     def __init__(self, tags: dict[int, list[str]]) -> None:
-        spellings: dict[str, str] = {}
-        self.tags = {
-            image: {spellings.setdefault(label_files.tag_key(tag), tag) for tag in own}
-            for image, own in sorted(tags.items())
-        }
+        key = label_files.tag_key
+        first = {key(tag): tag for own in reversed(tags.values()) for tag in reversed(own)}
+        self.tags = {image: {first[key(tag)] for tag in own} for image, own in tags.items()}
         self.counts = Counter(tag for own in self.tags.values() for tag in own)
         self._tail, self._null_of = cache(scipy.stats.hypergeom.sf), cache(self._null)
 
     def over_represented(self, images: list[int]) -> list[tuple]:
-        """Rows of _TAG_COLUMNS, the surest first. p is the chance that any tag stands out so much
-        among as many random images (Westfall and Young's minimum p)."""
+        """Up to five rows of _TAG_COLUMNS, the surest first. p is the chance that any tag stands
+        out so much among as many random images (Westfall and Young's minimum p)."""
         known = [self.tags[image] for image in images if image in self.tags]
         found = []
-        for chance, tag, count in sorted(self._chances(known))[:_LISTED]:
+        for chance, tag, count in sorted(self._chances(known))[:5]:
             p = (1 + np.count_nonzero(self._null_of(len(known)) <= chance)) / (1 + _DRAWS)
             found.append((tag, count, len(known), self.counts[tag], len(self.tags), p))
         return [row for row in found if row[-1] <= SIGNIFICANT]

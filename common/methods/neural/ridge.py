@@ -202,16 +202,12 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
 
     r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
-    alphas = args.alphas or _ALPHAS
     chosen = alpha[~is_idle & (r2 > 0.01)]  # pure noise is right to take the largest penalty
+    alphas = args.alphas or _ALPHAS
     for end in (min(alphas), max(alphas)) if len(alphas) > 1 else ():
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):
-            share = f"{count} of {subject.name}'s {len(chosen)} predictable voxels"
-            log.warn(f"{share} take the penalty {end:g}. Extend --alphas beyond it.")
+            log.warn(f"{count} predictable voxels take the penalty {end:g}. Extend --alphas there")
     subject.penalties = alpha.masked_fill(is_idle, torch.nan).double().cpu().numpy()
-
-
-# ------------------------------------ --folds: predictions from fits that never saw the stimuli
 
 
 def _shuffled_responses(split: Split) -> np.ndarray:
@@ -225,7 +221,7 @@ def _shuffled_responses(split: Split) -> np.ndarray:
 
 
 def cross_validate(model: Any, subject: Subject, features: Tensor, args: Namespace) -> None:
-    """If the subject has folds, fit ridge regression without each, with all its choices."""
+    """If the subject has folds, predict each from a fit to the others, with all its choices."""
     split, tower = subject.val, model.tower
     if split.folds is None:
         return

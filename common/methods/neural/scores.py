@@ -2,7 +2,6 @@
 rates (Benjamini and Hochberg, J. R. Stat. Soc. B 57:289, 1995) and bootstrap intervals."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from common import log
 from common.data import files, fingerprints, outputs, tables
-from common.errors import some
 from common.methods.neural import spaces
 from common.methods.neural.data import Split, Stimuli, Subject, some_columns
 
@@ -36,7 +34,7 @@ def finite(values: np.ndarray) -> np.ndarray:
 
 
 def finite_mean(values: np.ndarray) -> float:
-    return float(finite(values).mean()) if np.isfinite(values).any() else math.nan
+    return float(finite(values).mean()) if np.isfinite(values).any() else np.nan
 
 
 def _blocks(predicted: Tensor, val: Split, voxels: np.ndarray) -> Iterator[tuple]:
@@ -88,7 +86,7 @@ def significance(predicted: Tensor, val: Split, r: np.ndarray, refitted: Any) ->
     """Each voxel's "p" and "q", for predictions that correlate by `r` with the responses of `val`.
     Predictions from folds need the `refitted` null of r. Others are only shuffled."""
     scored, rng = np.flatnonzero(np.isfinite(r)), np.random.default_rng(0)
-    least = 5 if val.are_independent else 50  # see `_p_values`
+    least = 5 if val.are_independent else 50  # related rows need each voxel's spread
     shuffles = int(np.clip(_NULL_SIZE // max(1, len(scored)), least, 1000))
     orders = itertools.cycle(val.shuffled(rng, val.strata) for _ in range(max(shuffles, _ORDERS)))
     null = np.zeros((shuffles, len(r)), np.float32)
@@ -102,28 +100,24 @@ def significance(predicted: Tensor, val: Split, r: np.ndarray, refitted: Any) ->
                     shuffled = shuffled.roll(number, dims=1)
             shuffled_r[voxels] = shuffled.mul_(y).sum(0).cpu().numpy()
 
-    p, q = np.full((2, len(r)), np.nan)
-    p[scored] = np.where(null.any(0), _p_values(r, null, val, refitted), 1)[scored]
-    q[scored] = scipy.stats.false_discovery_control(p[scored])
-    return {"p": p, "q": q}
-
-
-def _p_values(r: np.ndarray, null: np.ndarray, val: Split, refitted: Any) -> np.ndarray:
-    """The voxels share one null. Among related rows, a voxel that changes slowly has a wider one,
-    so each r is first divided by its spread over the shuffles, of which it counts as one."""
+    # The voxels share one null. Among related rows, a voxel that changes slowly has a wider one,
+    # so each r is first divided by its spread over the shuffles, of which it counts as one.
     spread, varies = np.ones(len(r)), null.any(0)  # a constant prediction has no null to add
     if not val.are_independent:
         spread[varies] = np.sqrt(np.mean(np.vstack([r, null]) ** 2, axis=0))[varies] + 1e-9
-    pooled = (null / spread)[:, varies]
+    observed, pooled = r / spread, (null / spread)[:, varies]
     if refitted is None:
-        return upper_tail(r / spread, pooled)
-
-    # Each fold's predictions come from the others' responses, which can double the variance of r.
-    # Allowing for that gives a cautious p, which resolves what no refit reaches.
-    cautious = upper_tail(r / spread / math.sqrt(2), pooled)
-    refitted = refitted / spread[some_columns(val.responses)]
-    p = upper_tail(r / spread, refitted)
-    return np.where(r / spread > refitted.max(), np.minimum(p, cautious), p)
+        p = upper_tail(observed, pooled)
+    else:
+        # Each fold's predictions come from the others' responses, which can double the variance of
+        # r. Allowing for that gives a cautious p, which resolves what no refit reaches.
+        refitted = refitted / spread[some_columns(val.responses)]
+        p, cautious = upper_tail(observed, refitted), upper_tail(observed / np.sqrt(2), pooled)
+        p = np.where(observed > refitted.max(), np.minimum(p, cautious), p)
+    p, q = np.select([np.isnan(r), varies], [np.nan, p], 1), np.full(len(r), np.nan)
+    falling = scored[np.argsort(-p[scored])]  # SciPy has this too, but takes a second to import it
+    q[falling] = np.minimum.accumulate(p[falling] / np.linspace(1, 0, len(falling), endpoint=False))
+    return {"p": p, "q": q}
 
 
 def bootstrap(predicted: Tensor, val: Split, r: np.ndarray, regions: list) -> tuple:
@@ -134,8 +128,7 @@ def bootstrap(predicted: Tensor, val: Split, r: np.ndarray, regions: list) -> tu
     """
     members = np.array([np.isin(range(len(r)), voxels) for voxels in regions])
     shares = F.normalize(torch.from_numpy(members).float(), p=1, dim=1)  # [regions, voxels]
-    resampled_r = torch.zeros(len(shares), _RESAMPLES)
-    errors = torch.zeros(len(shares), len(val.ids))
+    resampled_r, errors = (torch.zeros(len(shares), size) for size in (_RESAMPLES, len(val.ids)))
     low, high = np.full((2, len(r)), np.nan)
 
     blocks = val.blocks()
@@ -162,7 +155,7 @@ def _resampled_r(x: Tensor, y: Tensor, group: Tensor, draws: Tensor) -> Tensor:
     """Each resample's r, from sums over its stimuli. Where x or y is constant, it is 0."""
     terms = torch.stack([x, y, x * y, x * x, y * y])  # [5, stimuli, voxels]
     grouped = terms.new_zeros(5, draws.shape[1], x.shape[1]).index_add_(1, group, terms)
-    sum_x, sum_y, sum_xy, sum_xx, sum_yy = (draws @ sums for sums in grouped)  # [resamples, voxels]
+    sum_x, sum_y, sum_xy, sum_xx, sum_yy = draws @ grouped  # each [resamples, voxels]
     count = draws @ group.bincount().to(x)[:, None]  # [resamples, 1]
     spread_x, spread_y = sum_xx - sum_x**2 / count, sum_yy - sum_y**2 / count
     r = (sum_xy - sum_x * sum_y / count) / (spread_x * spread_y).sqrt()
@@ -206,8 +199,8 @@ class Assessment:
         for name in [name for name in ("r", "r2", "score") if name in self.voxels]:
             values = finite(self.voxels[name][voxels])
             row[f"{name}_mean"] = finite_mean(values)
-            row[f"{name}_median"] = np.median(values) if len(values) else math.nan
-        resampled = self.resampled_r[place] if row["scored"] else math.nan
+            row[f"{name}_median"] = np.median(values) if len(values) else np.nan
+        resampled = self.resampled_r[place] if row["scored"] else np.nan
         row["r_low"], row["r_high"] = np.percentile(resampled, [2.5, 97.5]).tolist()
         return row | {"significant": int((self.voxels["q"][voxels] <= SIGNIFICANT).sum())}
 
@@ -224,7 +217,7 @@ class Assessment:
         for name in _MAPPED:
             if space and name in scores:
                 spaces.write_map(folder / name, scores[name], space)
-            elif old := some(folder.glob(f"{name}.*")):
+            elif old := next(folder.glob(f"{name}.*"), None):
                 log.warn_once("old maps", f"{old} is not from this evaluation")
 
         if space:

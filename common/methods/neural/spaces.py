@@ -16,10 +16,11 @@ from nibabel import cifti2, freesurfer
 from common import log
 from common.data import files, fingerprints, tables
 from common.errors import UserError, refuse_if
-from common.methods.neural import arrays, matrices
+from common.methods.neural import matrices
 from common.methods.neural.matrices import Matrix, read_matrix
 
 _MAP_SUFFIX = re.compile(r"\.(nii|hdr|img|mg[hz]|gii|head|brik)(\.gz)?$", re.IGNORECASE)
+_WRITTEN_SUFFIXES = {nibabel.GiftiImage: ".func.gii", nibabel.MGHImage: ".mgz", type(None): ".npy"}
 _RESPONSE_NAMES = ("betasmd", "modelmd", "betas", "responses")  # GLMsingle's two, and NSD's
 _UNLABELLED = ("unknown", "Unknown", "???")  # in FreeSurfer's and the HCP's atlases
 _GZIP_BYTES = 1_000_000_000  # once unpacked
@@ -31,27 +32,15 @@ class Space:
     image: Any = None  # nibabel's, for its header. A bare array has none
     order: Any = None  # of the columns: "F" if X changes fastest, and else Z does
 
-    @property
-    def is_volume(self) -> bool:
-        """Surfaces and flat data are often stored as (vertices, 1, 1)."""
-        return self.kept.squeeze().ndim > 1
-
-    @property
-    def affine(self) -> np.ndarray | None:
-        return getattr(self.image, "affine", None) if self.is_volume else None
-
-    @property
-    def brain_models(self) -> Any:
-        axis = self.image.header.get_axis(1) if isinstance(self.image, cifti2.Cifti2Image) else None
-        return axis if isinstance(axis, cifti2.BrainModelAxis) else None
-
-    @property
-    def suffix(self) -> str:
-        """Of the files that `write_map` writes."""
+    def __post_init__(self) -> None:
+        self.is_volume = self.kept.squeeze().ndim > 1  # flat data is often (vertices, 1, 1)
+        self.affine: Any = getattr(self.image, "affine", None) if self.is_volume else None
+        self.brain_models: Any = None
+        self.suffix = _WRITTEN_SUFFIXES.get(type(self.image), ".nii.gz")  # for `write_map`
         if isinstance(self.image, cifti2.Cifti2Image):
-            return ".dscalar.nii" if self.brain_models else ".pscalar.nii"
-        suffixes = {nibabel.GiftiImage: ".func.gii", nibabel.MGHImage: ".mgz", type(None): ".npy"}
-        return suffixes.get(type(self.image), ".nii.gz")
+            axis = self.image.header.get_axis(1)
+            self.brain_models = axis if isinstance(axis, cifti2.BrainModelAxis) else None
+            self.suffix = ".dscalar.nii" if self.brain_models else ".pscalar.nii"
 
     def places(self) -> np.ndarray:
         """Each column's (x, y, z) in a volume, or else its number among the vertices."""
@@ -63,13 +52,9 @@ class Space:
         return whole[tuple(self.places().T)] if self.is_volume else whole[self.kept]
 
     def describe(self) -> dict[str, Any]:
-        """Plain values for a checkpoint, which `matches` takes."""
+        """Plain values for a checkpoint."""
         affine = None if self.affine is None else self.affine.tolist()
         return {"places": fingerprints.digest([self.places()]), "affine": affine}
-
-    def matches(self, described: dict[str, Any]) -> bool:
-        is_aligned = _are_aligned(self.affine, described["affine"])
-        return is_aligned and self.describe()["places"] == described["places"]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """A value for each column -> float32 of the whole space, with NaN outside the mask."""
@@ -78,7 +63,7 @@ class Space:
         return whole
 
 
-def _are_aligned(affine: Any, other: Any) -> bool:
+def are_aligned(affine: Any, other: Any) -> bool:
     return affine is None or other is None or np.allclose(affine, other, atol=0.01)
 
 
@@ -91,9 +76,8 @@ class Maps:
     image: Any = None
     labels: dict[int, str] = field(default_factory=dict)  # an atlas's name for each value
 
-    @property
-    def space(self) -> Space:
-        return Space(np.ones(self.values.shape[:-1], bool), self.image)
+    def __post_init__(self) -> None:
+        self.space = Space(np.ones(self.values.shape[:-1], bool), self.image)
 
     def on(self, space: Space) -> np.ndarray:
         """The values in the shape of the responses' `space`. Maps of another one are refused."""
@@ -104,8 +88,8 @@ class Maps:
         are_flat = not (own.is_volume or space.is_volume) and own.kept.size == space.kept.size
         problem = f"{self.source} has shape {shape}, and the responses {wanted}"
         refuse_if(shape != wanted and not are_flat, f"{problem}. Resample it to their grid.")
-        problem = f"{self.source} has another affine than the responses"
-        refuse_if(not _are_aligned(own.affine, space.affine), f"{problem}. Resample it.")
+        if not are_aligned(own.affine, space.affine):
+            raise UserError(f"{self.source} has another affine than the responses. Resample it.")
         headers = [getattr(each.image, "meta", {}) for each in (own, space)]  # of GIFTI files
         sides = {header.get("AnatomicalStructurePrimary") for header in headers} - {None}
         refuse_if(len(sides) > 1, f"{self.source} is of another hemisphere than the responses")
@@ -118,7 +102,7 @@ class Maps:
         rows = np.array([row_of.get(place, -1) for place in sought])
         shared = own.nvertices.keys() & wanted.nvertices.keys()
         differ = any(own.nvertices[name] != wanted.nvertices[name] for name in shared)
-        if differ or not _are_aligned(own.affine, wanted.affine) or (rows < 0).all():
+        if differ or not are_aligned(own.affine, wanted.affine) or (rows < 0).all():
             raise UserError(f"{self.source} has other brain models than the responses")
         if lacking := (rows < 0).sum():
             log.info(f"{self.source} leaves out {lacking} of the responses' places")
@@ -131,7 +115,7 @@ def _open_map(path: str, is_older: bool) -> Any:
     def checked_size(header: Any, file: str) -> int:
         size = math.prod(map(int, header.get_data_shape())) * header.get_data_dtype().itemsize
         is_packed = file.lower().endswith("gz") and not is_older
-        arrays.check_size(path, size, _GZIP_BYTES if is_packed else tables.FILE_BYTES)
+        matrices.check_size(path, size, _GZIP_BYTES if is_packed else tables.FILE_BYTES)
         return size
 
     if path.lower().endswith(".gii.gz"):  # it has no header to ask
@@ -152,7 +136,7 @@ def _open_map(path: str, is_older: bool) -> Any:
 
 def read_maps(path: str, is_older: bool = False) -> Maps:
     """A NIfTI, MGH, AFNI, GIFTI or CIFTI file, with its scaling applied."""
-    with arrays.reading(path):
+    with matrices.reading(path):
         image = _open_map(path, is_older)
         if isinstance(image, nibabel.GiftiImage):
             if any(map(image.get_arrays_from_intent, ("pointset", "node index"))):
@@ -217,7 +201,7 @@ def _in_order_of(flat: str, space: Space, args: Namespace) -> Space:
     order = space.order or args.voxel_order
     if space.is_volume and not order:
         advice = "--voxel_order C, as NumPy's volume[mask], or F, as MATLAB's volume(mask)"
-        is_numpys = arrays.format_of(flat) in ("npy", "npz", "pickle")
+        is_numpys = matrices.format_of(flat) in ("npy", "npz", "pickle")
         refuse_if(not is_numpys, f"{flat} could list the voxels in two orders. Give {advice}")
         log.info(f"{flat} lists the voxels as NumPy's volume[mask] does (--voxel_order C)")
     return replace(space, order=order or "C")
@@ -250,7 +234,7 @@ def _read_values(source: str, counts: Sequence[int], titles: Sequence[str], is_o
         maps = read_maps(source, is_older)
         refuse_if(maps.values.shape[-1] != 1, f"{source} holds {maps.values.shape[-1]} maps")
         return maps if is_older else replace(maps, values=_unscaled(maps))
-    values = arrays.read_array(source, titles)
+    values = matrices.read_array(source, titles)
     if values is None:
         table = matrices.read_columns(source, counts, [*titles, matrices.VOXEL_TITLE], is_older)
         return matrices.column_of(table, source, titles, by_voxel=not is_older)
@@ -271,7 +255,7 @@ def _unscaled(maps: Maps) -> np.ndarray:
 
 def _read_freesurfer(path: str, vertices: int) -> Maps:
     """An .annot gives each vertex its region's colour. A .label lists the vertices of one."""
-    with arrays.reading(path):
+    with matrices.reading(path):
         if path.lower().endswith(".annot"):
             values, table, names = freesurfer.read_annot(path, orig_ids=True)
             colours = table[:, 4] if len(table) == len(names) else table[table[:, 4] > 0, 4]

@@ -21,7 +21,7 @@ from nibabel import cifti2, freesurfer, gifti
 
 from common.errors import UserError
 from common.methods.neural import report
-from common.methods.neural.arrays import read_pickle
+from common.methods.neural.matrices import read_pickle
 from common.methods.neural.spaces import write_map
 from tests.methods.neural.files import read_responses, voxel_values
 
@@ -397,19 +397,17 @@ def test_a_changed_bit_in_a_gzipped_volume_is_noticed(tmp_path):
 
 
 @pytest.mark.slow
-def test_slices_show_the_head_the_same_way_however_it_is_stored(tmp_path):
+def test_the_glass_brain_shows_the_head_the_same_way_however_it_is_stored(tmp_path):
     r = np.zeros((2, 3, 4, 2))
     r[0, 2, 1] = 1  # by AFFINE, on the right and at the front
     turned = nibabel.Nifti1Image(r, AFFINE).as_reoriented([[2, 1], [0, -1], [1, 1]])
     pictures = []
     for values, affine in ((r, AFFINE), (turned.get_fdata(), turned.affine)):
         matrix = read_responses(nifti(tmp_path / "a.nii", values, affine))
-        pictures.append(np.asarray(report._slices(matrix.values[0], matrix.space).image))
+        pictures.append(np.asarray(report._brain(matrix.values[0], matrix.space).image))
     np.testing.assert_array_equal(*pictures)
-    rows, columns = np.nonzero((pictures[0] == (103, 0, 31)).all(2)[:, :550])
-    left = np.flatnonzero((pictures[0][100] != 255).any(1))[0]
-    voxels_before = round((columns.min() - left) / np.ptp(columns))
-    assert rows.mean() < 80 and voxels_before == 6  # at the top right of the 2nd framed slice
+    rows, columns = np.nonzero((pictures[0] == (253, 231, 36)).all(2)[:, 440:630])
+    assert rows.mean() < 80 and columns.mean() > 95  # from above, it is at the top right
 
 
 # ----------------------------------------------------------------------------------- real files

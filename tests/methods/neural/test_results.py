@@ -75,7 +75,7 @@ def test_scores_go_back_into_the_volume(folded):
     assert driven["significant"] == "16" and int(noise["significant"]) <= 2
     assert float(noise["r_high"]) < 0.1 and float(driven["r_low"]) > 0.8
     report = (folded / "report.html").read_text()
-    assert "Rightwards is right" in report and "ceiling allows a mean r of 0." in report
+    assert "line of sight" in report and "ceiling allows a mean r of 0." in report
     assert f"{16 + int(noise['significant'])} of 40 voxels are significant" in report
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import false_discovery_control
 from sklearn.linear_model import RidgeCV
 
 import train_neural as script
@@ -47,8 +48,9 @@ def test_ceiling_reference(trials, expected):
     repeats = np.array([len(values) for values in trials])
     mixed = np.random.default_rng(0).permutation(9)
     shown = np.repeat(range(len(trials)), repeats)[mixed]
-    responses = np.concatenate(trials)[mixed, None]
-    assert estimate_ceiling(responses, shown, repeats) == pytest.approx([expected])
+    rows = SimpleNamespace(responses=np.concatenate(trials)[mixed, None], shown=shown)
+    val = SimpleNamespace(repeats=repeats, has_offsets=False)
+    assert estimate_ceiling(rows, val) == pytest.approx([expected])
 
 
 def test_the_ceiling_from_repeats_is_the_simulated_one(tmp_path):
@@ -153,9 +155,15 @@ def test_noise_is_significant_one_time_in_twenty_on_a_separate_set():
     assert (found.voxels["q"] < 0.05).sum() <= 1
 
 
+def test_false_discovery_rates_match_scipy():
+    predicted = torch.randn(30, 200)
+    _, found = assess(predicted, predicted * torch.rand(200) + torch.randn(30, 200))
+    np.testing.assert_allclose(found.voxels["q"], false_discovery_control(found.voxels["p"]))
+
+
 def test_false_discovery_reference(monkeypatch):
     p = np.array([0.035, 0.001, np.nan, 0.6, 0.025, 0.028])
-    monkeypatch.setattr(scores, "_p_values", lambda *_: p)
+    monkeypatch.setattr(scores, "upper_tail", lambda *_: p)
     q = assess(torch.randn(9, 6), torch.randn(9, 6) * torch.tensor(p).float())[1].voxels["q"]
     np.testing.assert_allclose(q, [0.04375, 0.005, np.nan, 0.6, 0.04375, 0.04375])
 
@@ -257,17 +265,13 @@ def test_unusable_voxels_score_nan_and_a_flat_prediction_scores_zero():
     assert score_voxels(predicted, measured)["r"][3] == 0
 
 
-@pytest.mark.parametrize(
-    ("spread", "r_low", "is_enough"), [(0.1, 0.01, True), (0.1, -0.01, False), (0.7, 0.1, False)]
-)
-def test_r_counts_as_learned_beyond_the_luck_of_stimuli_and_weights(spread, r_low, is_enough):
+@pytest.mark.parametrize("r2, is_enough", [(0.04, True), (-0.04, False)])
+def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enough):
     passed = []
     run = SimpleNamespace(
         draw_baseline=lambda *_: None,
         compare=lambda name, value, baseline, _: passed.append(value > baseline),
     )
-    found = SimpleNamespace(
-        voxels={"r": 0.2 + np.linspace(-spread, spread, 20), "r2": np.zeros(20)}
-    )
-    compare_with_chance(run, [found], {"r": 0.2, "r_low": r_low, "r_shuffled": 0}, null=None)
+    found = SimpleNamespace(voxels={"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)})
+    compare_with_chance(run, [found], {"r": 0.2, "r_shuffled": 0, "images": 50}, null=None)
     assert all(passed) == is_enough
