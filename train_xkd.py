@@ -26,7 +26,7 @@ from common import backbones, checkpoint, cli, distributed, flags, log, meters, 
 from common.data import files, fingerprints, images, splits
 from common.errors import Stopped, refuse_if
 from common.job import Job
-from common.launch import command_line, launch
+from common.launch import launch
 from common.loader import Batch, TrainLoader, as_batch, examples, gather
 from common.methods.xkd import augment, data, media, published, report, sound
 from common.methods.xkd import model as nets
@@ -48,6 +48,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = cli.Parser(__doc__, "xkd", PRESETS, ["data_dir"], modes, train_modes=modes[:2])
     parser.set_defaults(epochs=800, batch_size=256, log_every=100, eval_every=10)
     parser.run_files += ["backbones/epoch_*/*.safetensors", "*_predictions.csv", "folds.csv"]
+    parser.most_needed = """--mode --data_dir --modality --label_train --fold --init --preset
+        --epochs --out_dir --checkpoint --input --output"""
     size, count, switch = flags.positive_int, flags.non_negative_int, flags.boolean
     positive, non_negative, share = flags.positive_float, flags.non_negative_float, flags.share
 
@@ -57,11 +59,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--top", 5, "classes, or nearest files, to list", type=size)
     add = parser.group("what to do", "action", ["search"])
     add("--among", None, "the folder in which to find files like --input", type=flags.path)
-    match = "what to compare, of --input and of --among; by default the first that --input has"
-    add("--match", None, match, choices=MODALITIES, nargs=2)
+    add("--match", None, "the modality of --input, then of --among", choices=MODALITIES, nargs=2)
 
     add = parser.group("data", "fixed", ["train", "eval"])
-    add("--data_dir", None, "videos with sound, or the files to fine-tune on", type=flags.path)
+    add("--data_dir", None, "videos with sound, or sounds or videos to classify", type=flags.path)
     add("--val_share", 0.02, "share of the videos held out if there is no val/", type=share)
     add("--class_folders", True, "subfolders are classes, for evaluation only", type=switch)
     add("--eval_clips", 4096, "most clips to score, and to fit probes on; 0 is all", type=count)
@@ -74,13 +75,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--cache_dir", None, "for the index and the copies, if not ~/.cache", type=flags.path)
 
     add = parser.group("data for fine-tuning", "fixed", ["finetune", "eval"])
-    lists = "a table, or UCF101's or HMDB51's folder of lists; without it, class folders"
-    add("--label_train", None, lists, type=flags.path)
+    add("--label_train", None, "a table or official lists; else class folders", type=flags.path)
     add("--label_val", None, "a table of the files to score", type=flags.path)
     add("--path_column", None, "the table's column of files, by title or number; else detected")
     add("--label_column", None, "its column of labels")
     add("--min_confidence", None, "least score of one of several labels", type=flags.share)
-    add("--fold", None, "the official split or the fold to score, or all", type=data.fold_or_all)
+    add("--fold", None, "which of its folds or splits to score, or all", type=data.fold_or_all)
     add("--multi_label", None, "whether a cell lists labels, split at , ; and |", type=switch)
     add = parser.group("data for fine-tuning", "fixed", ["finetune"])
     add("--files_per_class", None, "train on this many, drawn by --seed", type=size)
@@ -95,33 +95,26 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--hop_length", 143, "spectrogram step, in samples", type=size)
     add("--n_mels", 80, "spectrogram bands", type=size)
 
-    add = parser.group("global view: the full clip, masked for the students", "fixed", ["train"])
+    add = parser.group("views: the global one is masked; local ones are crops", "fixed", ["train"])
     add("--video_mask_ratio", 0.85, "share of the video's patches that is hidden", type=share)
     add("--audio_mask_ratio", 0.8, "share of the spectrogram's patches that is hidden", type=share)
-    add("--global_vol", 0.1, "jitter of the sound's gain", type=share)
-    jitter = "jitter of brightness, contrast, saturation and hue"
-    add("--global_crop_scale", [0.2, 1.0], "range of the crop's area", type=share, nargs=2)
-    add("--global_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
-    add("--global_p_flip", 0.5, "chance of mirroring", type=share)
-    add("--global_p_gray", 0.0, "chance of greyscale", type=share)
-    add("--global_p_blur", 0.0, "chance of blur", type=share)
-
-    add = parser.group("local views: short crops, never masked", "fixed", ["train"])
     add("--local_views", None, "number for each modality; 1, or 3 in MAS and MATS", type=count)
     add("--audio_local_views", None, "number for sound, if it differs; published: 1", type=count)
     add("--spatial_ratio", 1.16, "global side / local side", type=positive)
     add("--video_temporal_ratio", 4.0, "global duration / local duration, of video", type=positive)
     add("--audio_temporal_ratio", 4.0, "global duration / local duration, of sound", type=positive)
-    add("--local_vol", 0.2, "jitter of the sound's gain", type=share)
-    canvas = "height and width that the spectrogram is padded to before its crop, as multiples"
-    add("--virtual_crop_scale", [1.0, 1.5], canvas, type=positive, nargs=2)
+    add("--virtual_crop_scale", [1.0, 1.5], "padded / true bands and steps", type=positive, nargs=2)
     add("--freq_scale", [0.6, 1.5], "range of a spectrogram crop's height", type=positive, nargs=2)
     add("--time_scale", [0.6, 1.5], "range of a spectrogram crop's width", type=positive, nargs=2)
-    add("--local_crop_scale", [0.08, 0.4], "range of the crop's area", type=share, nargs=2)
-    add("--local_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
-    add("--local_p_flip", 0.5, "chance of mirroring", type=share)
-    add("--local_p_gray", 0.2, "chance of greyscale", type=share)
-    add("--local_p_blur", 0.5, "chance of blur", type=share)
+    views = {"global": (0.1, [0.2, 1.0], 0.0, 0.0), "local": (0.2, [0.08, 0.4], 0.2, 0.5)}
+    jitter = "jitter of brightness, contrast, saturation and hue"
+    for view, (gain, area, grey, blur) in views.items():
+        add(f"--{view}_vol", gain, "jitter of the sound's gain", type=share)
+        add(f"--{view}_crop_scale", area, "range of the crop's area", type=share, nargs=2)
+        add(f"--{view}_color", [0.4, 0.4, 0.4, 0.2], jitter, type=share, nargs=4)
+        add(f"--{view}_p_flip", 0.5, "chance of mirroring", type=share)
+        add(f"--{view}_p_gray", grey, "chance of greyscale", type=share)
+        add(f"--{view}_p_blur", blur, "chance of blur", type=share)
 
     add = parser.group("model")
     add("--variant", "XKD", "MAS: students share blocks; MATS: teachers too", choices=VARIANTS)
@@ -141,26 +134,20 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--mmd_group", 32, "number of clips that are aligned together", type=size)
 
     add = parser.group("temperatures: a lower one is sharper", "fixed", ["train", "eval"])
-    add("--video_student_temp", 0.1, "the video student's temperature", type=positive)
-    add("--audio_student_temp", 0.1, "the audio student's temperature", type=positive)
-    add("--video_teacher_temp", None, "video targets' temperature; set by --variant", type=positive)
-    add("--audio_teacher_temp", None, "audio targets' temperature; set by --variant", type=positive)
+    for name in MODALITIES:
+        add(f"--{name}_student_temp", 0.1, "the student's temperature", type=positive)
+        add(f"--{name}_teacher_temp", None, "the teacher's; set by --variant", type=positive)
     add = parser.group("teachers", "fixed", ["train"])
-    view = "the view that the teachers see; the published code uses local"
-    add("--teacher_view", "global", view, choices=["global", "local"])
-    add("--video_warmup_teacher_temp", None, "video targets' first temperature", type=positive)
-    add("--audio_warmup_teacher_temp", None, "audio targets' first temperature", type=positive)
-    add("--video_temp_epochs", 30, "epochs of the video temperature's warm-up", type=count)
-    add("--audio_temp_epochs", 30, "epochs of the audio temperature's warm-up", type=count)
-    add("--video_ema", 0.997, "the video teacher's momentum; less in a short run", type=share)
-    add("--audio_ema", 0.997, "the audio teacher's momentum; less in a short run", type=share)
-    add("--video_ema_final", 1.0, "the video teacher's momentum at the end", type=share)
-    add("--audio_ema_final", 1.0, "the audio teacher's momentum at the end", type=share)
+    add("--teacher_view", "global", "their input; published: local", choices=["global", "local"])
+    for name in MODALITIES:
+        add(f"--{name}_warmup_teacher_temp", None, "the teacher's first temperature", type=positive)
+        add(f"--{name}_temp_epochs", 30, "epochs of that temperature's warm-up", type=count)
+        add(f"--{name}_ema", 0.997, "the teacher's momentum; less in a short run", type=share)
+        add(f"--{name}_ema_final", 1.0, "its momentum at the end", type=share)
     add("--center_momentum", [0.9, 0.9], "momenta of video and audio centres", type=share, nargs=2)
 
-    title = "fine-tuning; its defaults, also for the other flags, follow --modality"
-    add = parser.group(title, "fixed", ["finetune"])
-    add("--modality", None, "the encoder to fine-tune", choices=MODALITIES)
+    add = parser.group("fine-tuning, which has defaults of its own", "fixed", ["finetune"])
+    add("--modality", None, "what --mode finetune learns to classify", choices=MODALITIES)
     add("--freeze_backbone", False, "train the head alone, on augmented clips", type=switch)
     add("--probe", False, "or on each file's features, which are computed once", type=switch)
     add("--mixup", 0.0, "alpha of the mixup of videos; 0 is off", type=non_negative)
@@ -169,7 +156,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--layer_decay", 1.0, "a layer's learning rate / that of the one above", type=share)
     add("--dropout", 0.0, "dropout before the head", type=share)
     add("--label_smoothing", 0.0, "share of a target that is spread evenly", type=share)
-    add = parser.group(title, "fixed", ["finetune", "eval", "predict"])
+    add = parser.group("scoring a file", "fixed", ["finetune", "eval", "predict"])
     add("--test_clips", 0, "clips of a file to average over; 0 is as many as cover it", type=count)
     add("--test_crops", 3, "squares of each video clip to average over", type=size)
 
@@ -177,8 +164,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--export_every", 50, "epochs between exports; the end has one too", type=size)
 
     add = parser.group("training", "fixed", ["train"])
-    add("--init", [], "start from these backbones, ours or published", type=flags.path, nargs="*")
-    add("--image_vit", None, "or from this image ViT: a name or path", type=backbones.name_or_path)
+    add("--init", [], "start from a run, an export or published files", type=flags.path, nargs="*")
+    add("--image_vit", None, "start from this image ViT instead", type=backbones.name_or_path)
     add("--base_lr", 1e-4, "peak learning rate; it is not scaled with the batch", type=positive)
     add("--warmup_lr", 0.0, "learning rate of the first step", type=non_negative)
     add("--final_lr", 0.0, "learning rate at the end", type=non_negative)
@@ -215,13 +202,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         parser.inherit(args, parent)  # its model wins over the preset's
         cli.derive(args, finetuning_recipe(args) if is_tuning else {})
 
-    for name, value in VARIANTS[args.variant].items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
+    usual = VARIANTS[args.variant] | {"input_size": args.modality and args.crop_size}
+    vars(args).update({name: x for name, x in usual.items() if getattr(args, name) is None})
     if args.audio_local_views is None:
         args.audio_local_views = args.local_views
-    if args.modality and args.input_size is None:
-        args.input_size = args.crop_size
     if "clips" in given and args.mode == "predict":
         args.test_clips = args.clips
     if args.match and args.match[0] != args.match[1]:
@@ -235,8 +219,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return args
 
 
-def settle(args: Namespace) -> None:
-    """Derive the defaults of a new run that follow from --image_vit, the data and the ranks."""
+def settle(args: Namespace, clips: data.Side | None = None, steps: int = 0) -> None:
+    """Derive a new run's defaults from the data. The sizes come first, since reading needs them
+    and all folds share them. The rest follows from the training `clips` and their `steps`."""
+    if clips:
+        if args.modality != "audio" and not args.probe:
+            args.transcode = clips.use_copies()
+        for name in ("video_ema", "audio_ema") if steps and args.preset != "tiny" else ():
+            cli.derive(args, {name: ema_decay(getattr(args, name), steps)})  # a teacher must move
+        return
     if args.image_vit and not args.is_stored:
         encoder, patch = nets.size_of_image_vit(args.image_vit)
         cli.derive(args, {"encoder": encoder})
@@ -244,13 +235,12 @@ def settle(args: Namespace) -> None:
             cli.derive(args, {"vid_patch_spatial": patch, "spec_patch_spatial": patch})
     if args.preset == "small" and not (args.init or args.is_stored or args.demo):
         cli.derive(args, {"clip_duration": media.usual_length(args)})
-        steps = (224 if args.modality and args.image_vit else 64) - 0.5  # of a spectrogram
-        hop = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps / steps)
+        hops = (224 if args.modality and args.image_vit else 64) - 0.5  # of a spectrogram
+        hop = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps / hops)
         cli.derive(args, {"video_fps": 4 / args.clip_duration, "hop_length": hop})
-        cli.derive(args, {"audio_clip_duration": args.hop_length * steps / args.audio_fps})
+        cli.derive(args, {"audio_clip_duration": args.hop_length * hops / args.audio_fps})
         if not args.image_vit:  # a patch spans all bands
             cli.derive(args, {"spec_patch_spatial": [args.n_mels, 8]})
-        log.info(f"a clip lasts {args.clip_duration:g} s")
     has_batch = args.is_stored or {"batch_size", "gradient_accumulation_steps"} & args.given
     if args.modality == "video" and not has_batch:  # a clip takes 5 MB, so a pass takes 64 or fewer
         each_rank = args.batch_size // distributed.world_size()
@@ -273,17 +263,15 @@ def check_flags(args: Namespace) -> None:
     ratios = args.video_temporal_ratio, args.audio_temporal_ratio, args.spatial_ratio
     refuse_if(min(ratios) < 1, "--spatial_ratio and --*_temporal_ratio must be 1 or more")
     refuse_if(min(args.virtual_crop_scale) < 1, "--virtual_crop_scale must be 1 or more")
-    local_counts = args.local_views, args.audio_local_views
-    problem = "--teacher_view local needs --local_views and --audio_local_views of 1 or more"
-    refuse_if(args.teacher_view == "local" and not all(local_counts), problem)
+    lacks_views = args.teacher_view == "local" and not (args.local_views and args.audio_local_views)
+    refuse_if(lacks_views, "--teacher_view local needs --local_views and --audio_local_views")
 
     has_lists = args.label_train or args.label_val
     refuse_if(args.label_train and args.mode == "train", "--label_train needs --mode finetune")
     refuse_if(has_lists and not args.data_dir, "a label file needs --data_dir, for its files")
     refuse_if(args.fold is not None and not has_lists, "--fold needs --label_train")
-    refuse_if(args.fold == "all" and args.mode == "eval", "--mode eval takes one fold and its run")
-    refuse_if(args.fold == "all" and args.label_val, "give --fold all or --label_val, not both")
-    cli.note_idle(args, "" if has_lists else "*_column", "without a table")
+    is_one_score = args.mode == "eval" or args.label_val
+    refuse_if(args.fold == "all" and is_one_score, "--mode eval and --label_val take one --fold")
     if args.mode == "search":
         refuse_if(not (args.input and args.among), "--mode search needs --input and --among")
         refuse_if(args.modality, f"--mode search needs a pretrained run, not {args.checkpoint}")
@@ -308,29 +296,22 @@ def check_sizes(args: Namespace) -> None:
 
 
 def note_idle_flags(args: Namespace) -> None:
-    """They are named one by one, so that a flag that you add is never among them."""
+    """The patterns are narrow, so that a flag that you add is not among them."""
+    cli.note_idle(args, "" if args.label_train or args.label_val else "*_column", "without a table")
     if not args.modality:
-        labels = "label_train label_val label_column path_column min_confidence fold multi_label"
-        cli.note_idle(args, f"{labels} test_clips test_crops", "without fine-tuning")
-        cli.note_idle(args, "top" if args.mode == "predict" else "", "on features")
-        return
-    pretraining = """class_folders eval_clips shuffle_pairs video_mask_ratio audio_mask_ratio
-        local_views audio_local_views spatial_ratio video_temporal_ratio audio_temporal_ratio
-        local_vol local_crop_scale local_color local_p_flip local_p_gray local_p_blur variant
-        decoder head cm_attn_mode recon_coeff cmkd_coeff align_coeff norm_pix_loss mmd_group
-        video_student_temp audio_student_temp teacher_view video_teacher_temp audio_teacher_temp
-        video_warmup_teacher_temp audio_warmup_teacher_temp video_temp_epochs audio_temp_epochs
-        video_ema audio_ema video_ema_final audio_ema_final center_momentum weight_decay_final
-        clip_grad freeze_last_layer export_every weights"""
+        labels = "label_train label_val *_column min_confidence fold multi_label test_c*ps"
+        return cli.note_idle(args, labels + " top" * (args.mode == "predict"), "without classes")
+    pretraining = """class_folders eval_clips shuffle_pairs *_mask_ratio *_temporal_ratio weights
+        spatial_ratio *local_views local_vol local_crop_scale local_color local_p_* variant decoder
+        head cm_attn_mode recon_coeff cmkd_coeff align_coeff norm_pix_loss mmd_group teacher_view
+        *_student_temp *_teacher_temp *_temp_epochs video_ema* audio_ema* center_momentum
+        weight_decay_final clip_grad freeze_last_layer export_every"""
     cli.note_idle(args, pretraining, "in fine-tuning")
     of_sound = "global_vol virtual_crop_scale freq_scale time_scale spec_masks"
-    of_video = "global_crop_scale global_color global_p_flip global_p_gray global_p_blur mixup"
-    if args.modality == "video":
-        cli.note_idle(args, of_sound, "on video")
-    else:
-        cli.note_idle(args, f"{of_video} transcode input_size test_crops", "on sound")
-        cli.note_idle(args, "" if args.probe else "cache_dir", "on sound")
-    cli.note_idle(args, f"{of_sound} {of_video} transcode" if args.probe else "", "with --probe")
+    of_video = "global_crop_scale global_color global_p_* mixup transcode"
+    of_frames = f"{of_video} input_size test_crops" + " cache_dir" * (not args.probe)
+    cli.note_idle(args, of_sound if args.modality == "video" else of_frames, f"on {args.modality}")
+    cli.note_idle(args, f"{of_sound} {of_video}" if args.probe else "", "with --probe")
     if args.freeze_backbone or args.probe:
         cli.note_idle(args, "layer_decay grad_checkpointing", "on a frozen backbone")
     if args.label_val or args.fold is not None:
@@ -447,11 +428,10 @@ def backbone_input(clips: Tensor, args: Namespace) -> Tensor:
 class Samples:
     """Training clips. `load` cuts the views in a worker; `views` finishes them on the device."""
 
-    def __init__(self, clips: media.Clips, args: Namespace) -> None:
+    def __init__(self, clips: data.Side, args: Namespace) -> None:
         self.clips, self.args = clips, args
-        local_side = clips.shapes.local_view["video"][1]
-        self.global_augment = augment.ClipAugment(args, "global", args.crop_size)
-        self.local_augment = augment.ClipAugment(args, "local", local_side)
+        self.global_augment = augment.ClipAugment(args, "global", clips.side)
+        self.local_augment = augment.ClipAugment(args, "local", clips.shapes.local_side)
         # With --shuffle_pairs, each video takes its partner's sound.
         self.partners = np.random.default_rng(args.seed).permutation(len(clips))
 
@@ -485,19 +465,14 @@ class Samples:
             start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
             gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
             sample[f"audio{view}"] = wave[start : start + shapes.local_samples] * gain
-            sample[f"box{view}"] = augment.draw_spectrogram_box(
-                rng, shapes.local_view["audio"], args
-            )
+            sample[f"box{view}"] = augment.draw_box(rng, shapes.local_view["audio"], args)
         return sample
 
     def views(self, batch: Batch) -> tuple[Pair, Pair, Pair]:
         """The global view, the L local views, and the orders of masking, each by modality."""
         pixels = self.global_augment.recolour(batch["video"], batch["colour"])  # from 0 to 1
-        global_view = {
-            "video": video_input(pixels),  # [B, 3, T, H, W]
-            "audio": audio_input(batch["audio"], self.args),  # [B, 1, mel, time]
-        }
-        orders = {"video": batch["video_order"], "audio": batch["audio_order"]}
+        global_view = {"video": video_input(pixels)}  # [B, 3, T, H, W]
+        global_view["audio"] = audio_input(batch["audio"], self.args)  # [B, 1, mel, time]
 
         def joined(name: str, count: int) -> Tensor:
             return torch.cat([batch[f"{name}{view}"] for view in range(count)])
@@ -509,7 +484,7 @@ class Samples:
         if count := self.args.audio_local_views:
             log_mels = audio_input(joined("audio", count), self.args)  # [L * B, 1, mel, t]
             local_views["audio"] = augment.crop_spectrograms(log_mels, joined("box", count))
-        return global_view, local_views, orders
+        return global_view, local_views, {name: batch[f"{name}_order"] for name in MODALITIES}
 
 
 # ---------------------------------------------------------------------------------------- model
@@ -566,28 +541,23 @@ class XKD(nn.Module):
     Each modality has its own L, N and V.
     """
 
-    centres: Tensor  # [2, K]: moving averages of the video and the audio teacher's logits
-    logit_sums: Tensor  # [2, K]: their sums since the last update, over all ranks
-    clips_seen: Tensor  # the number of clips in those sums
-
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.args = args
         self.visible = media.Shapes(args).visible  # how many patches each student sees
-        students = {modality: Network(modality, args) for modality in MODALITIES}
+        self.students: Any = nn.ModuleDict({name: Network(name, args) for name in MODALITIES})
         if args.variant in ("MAS", "MATS"):
-            students["audio"].backbone.encoder = students["video"].backbone.encoder
-        teachers = {modality: copy.deepcopy(students[modality]) for modality in MODALITIES}
-        if args.variant == "MATS":
-            teachers["audio"].backbone.encoder = teachers["video"].backbone.encoder
+            self.students["audio"].backbone.encoder = self.students["video"].backbone.encoder
+        self.teachers: Any = copy.deepcopy(self.students).requires_grad_(False)
+        if args.variant == "MAS":  # its teachers share nothing
+            self.teachers["audio"] = copy.deepcopy(self.teachers["audio"])
         size = nets.transformer_size(args.decoder, "decoder")
-        decoders = {name: nets.Decoder(students[name].backbone, *size) for name in MODALITIES}
-        self.students: Any = nn.ModuleDict(students)
-        self.teachers: Any = nn.ModuleDict(teachers).requires_grad_(False)
+        decoders = {name: nets.Decoder(self.students[name].backbone, *size) for name in MODALITIES}
         self.decoders = nn.ModuleDict(decoders)
-        self.register_buffer("centres", torch.zeros(2, args.head[2]))
-        self.register_buffer("logit_sums", torch.zeros(2, args.head[2]), persistent=False)
-        self.register_buffer("clips_seen", torch.zeros(()), persistent=False)
+        # [2, K]: moving averages of the teachers' logits, and their sums since the last update
+        self.centres = nn.Buffer(torch.zeros(2, args.head[2]))
+        self.logit_sums = nn.Buffer(torch.zeros(2, args.head[2]), persistent=False)
+        self.clips_seen = nn.Buffer(torch.zeros(()), persistent=False)  # in those, on all ranks
 
     def forward(self, whole: Pair, local: Pair, orders: Pair) -> tuple[Pair, Pair, Pair]:
         """Takes what `Samples.views` returns, so `whole` is the global view."""
@@ -704,34 +674,24 @@ def alignment_loss(video: Tensor, audio: Tensor, group: int) -> Tensor:
     return torch.stack(sums).sum() / len(logits)
 
 
-def losses(
-    model: XKD, whole: Pair, orders: Pair, outputs: tuple[Pair, Pair, Pair], targets: Pair
-) -> dict[str, Tensor]:
+def losses(model: XKD, whole: Pair, orders: Pair, outputs: tuple, targets: Pair) -> Batch:
     """The total as "loss", and the terms to log. `whole` is the global view."""
     args = model.args
-    predicted, student, teacher = outputs
-
-    def reconstruction(modality: str) -> Tensor:
-        patches = nets.patchify(whole[modality], model.students[modality].backbone.patch)
-        hidden = orders[modality][:, model.visible[modality] :]  # [B, N - V]
+    predicted, student, teacher = outputs  # a student's logits are [1 + L, B, K]
+    terms = {}
+    for own, other in (("video", "audio"), ("audio", "video")):
+        patches = nets.patchify(whole[own], model.students[own].backbone.patch)
+        hidden = orders[own][:, model.visible[own] :]  # [B, N - V]
         patches = patches.take_along_dim(hidden[..., None], dim=1)  # [B, N - V, values]
-        return reconstruction_loss(predicted[modality], patches, args.norm_pix_loss)
-
-    video, audio = student["video"], student["audio"]  # logits [1 + L, B, K]
-    video_teacher, audio_teacher = teacher["video"][None], teacher["audio"][None]  # [1, B, K]
-    terms = {
-        "recon_video": reconstruction("video"),
-        "cmkd_video": distillation_loss(video, targets["audio"], args.video_student_temp),
-        "recon_audio": reconstruction("audio"),
-        "cmkd_audio": distillation_loss(audio, targets["video"], args.audio_student_temp),
-        "align_student": alignment_loss(video, audio, args.mmd_group),
-        "align_teacher": alignment_loss(video_teacher, audio_teacher, args.mmd_group),
-    }
-    total = (
-        args.recon_coeff * (terms["recon_video"] + terms["recon_audio"])
-        + args.cmkd_coeff * (terms["cmkd_video"] + terms["cmkd_audio"])
-        + args.align_coeff * (terms["align_student"] + terms["align_teacher"])
-    )
+        terms[f"recon_{own}"] = reconstruction_loss(predicted[own], patches, args.norm_pix_loss)
+        temperature = getattr(args, f"{own}_student_temp")
+        terms[f"cmkd_{own}"] = distillation_loss(student[own], targets[other], temperature)
+    video, audio = teacher["video"][None], teacher["audio"][None]  # [1, B, K]
+    terms["align_student"] = alignment_loss(student["video"], student["audio"], args.mmd_group)
+    terms["align_teacher"] = alignment_loss(video, audio, args.mmd_group)
+    total = args.recon_coeff * (terms["recon_video"] + terms["recon_audio"])
+    total += args.cmkd_coeff * (terms["cmkd_video"] + terms["cmkd_audio"])
+    total += args.align_coeff * (terms["align_student"] + terms["align_teacher"])
     weight = 2 * (args.recon_coeff + args.cmkd_coeff + args.align_coeff)  # each weighs two terms
     return {"loss": total / weight, **terms}
 
@@ -750,8 +710,7 @@ def teacher_temperatures(args: Namespace, epoch: int) -> dict[str, float]:
 
 
 def encode(model: XKD, clips: data.Side, with_logits: bool = False) -> Batch:
-    """A row for each file's middle clip, on the CPU of every rank. "video" and "audio" are the
-    students' features."""
+    """The students' features of each file's middle clip, by modality, on every rank's CPU."""
     args = model.args
 
     def encode_batch(batch: Batch) -> Batch:
@@ -792,7 +751,14 @@ def pair_gap(student: Tensor, targets: Tensor, temperature: float) -> tuple[floa
     return gap, max(float(all_pairs - best_guess) / 2, 0.01)  # after a collapse, the two are equal
 
 
-def retrieval(video: Tensor, audio: Tensor, labels: Tensor) -> dict[str, float]:
+def top1(name: str, hits: Tensor, groups: int) -> dict[str, float]:
+    """The share of `hits`. In its interval a group counts once, as its clips err together."""
+    share = int(hits.sum()) / len(hits)
+    groups = min(groups, len(hits))  # some may have been unreadable
+    return meters.of_share(name, share * groups, groups) | {name: share}
+
+
+def retrieval(video: Tensor, audio: Tensor, labels: Tensor, groups: int) -> dict[str, float]:
     """Recall by the cosine of centred logits [clips, K]. A hit is a clip of the same label."""
     video = F.normalize(video - video.mean(0), dim=1)
     audio = F.normalize(audio - audio.mean(0), dim=1)
@@ -800,34 +766,26 @@ def retrieval(video: Tensor, audio: Tensor, labels: Tensor) -> dict[str, float]:
     metrics = {"r1_chance": float((labels[:, None] == labels).float().mean())}
     for name, scores in (("a2v", similarity), ("v2a", similarity.T)):
         hits = labels[scores.topk(min(5, len(labels))).indices] == labels[:, None]  # [clips, 5]
-        metrics[f"{name}_r1"] = float(hits[:, 0].float().mean())
+        metrics |= top1(f"{name}_r1", hits[:, 0], groups)
         metrics[f"{name}_r5"] = float(hits.any(1).float().mean())
     return metrics
 
 
-def top1(name: str, hits: Tensor, groups: int) -> dict[str, float]:
-    """The share of `hits`, and its interval. The clips of a group are right or wrong together, so
-    they are no more evidence than one."""
-    share = int(hits.sum()) / len(hits)
-    groups = min(groups, len(hits))  # some may have been unreadable
-    return meters.of_share(name, share * groups, groups) | {name: share}
-
-
-def linear_probes(fit: Batch, scored: Batch, groups: int) -> dict[str, float]:
+def linear_probes(model: XKD, known: data.Side, scored: Batch, groups: int) -> dict[str, float]:
     """The accuracy of logistic regression on each modality's standardised features, and that of
-    always giving the commonest class of `fit`. `fit` and `scored` come from `encode`."""
+    always giving the commonest class of the `known` clips. `scored` comes from `encode`."""
     from sklearn.linear_model import LogisticRegression
 
-    labels = scored["label"]
-    metrics: dict[str, float] = {}
+    fit, labels = encode(model, known), scored["label"]
+    guessed = labels == fit["label"].bincount().argmax()
+    metrics = {"probe_chance": int(guessed.sum()) / len(labels), "clips": len(labels)}
     for modality in MODALITIES:
         mean, deviation = fit[modality].mean(0), fit[modality].std(0) + 1e-6
         classifier = LogisticRegression(max_iter=1000)
         classifier.fit((fit[modality] - mean) / deviation, fit["label"])
         given = classifier.predict((scored[modality] - mean) / deviation)
         metrics |= top1(f"{modality}_probe", torch.from_numpy(given) == labels, groups)
-    guess = fit["label"].bincount().argmax()
-    return metrics | {"probe_chance": int((labels == guess).sum()) / len(labels)}
+    return metrics
 
 
 def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -> dict[str, float]:
@@ -843,12 +801,10 @@ def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -
     labels = encoded["index"]
     if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
         labels = encoded["label"]
-        metrics |= linear_probes(encode(model, known), encoded, clips.groups)
-    if run:
-        report.draw_chance(run, labels, metrics.get("probe_chance"))
+        metrics |= linear_probes(model, known, encoded, clips.groups)
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
         run.compare("pair_gap", gap, luck, "a lucky untrained model")
-    metrics |= retrieval(video, audio, labels)
+    metrics |= retrieval(video, audio, labels, clips.groups)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
     metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
     return metrics | {"clips": len(labels)}
@@ -856,6 +812,7 @@ def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -
 
 def validate(run: Run, model: XKD, sets: data.Sets) -> None:
     metrics = evaluate(model, sets.val, sets.known, run)
+    report.draw_baselines(run, metrics)
     if distributed.is_main() and run.eval_due:  # the untrained network has nothing to show
         pictures = []
         for sample in examples(sets.val, 4):
@@ -876,9 +833,7 @@ def eval_checkpoint(args: Namespace) -> None:
     if published.is_run(args.checkpoint):
         return print_metrics(evaluate(model, sets.val, sets.known))
     refuse_if(not sets.known, "published backbones get probes alone, so --data_dir needs classes")
-    scored = encode(model, sets.val)
-    metrics = linear_probes(encode(model, sets.known), scored, sets.val.groups)
-    print_metrics(metrics | {"clips": len(scored["label"])})
+    print_metrics(linear_probes(model, sets.known, encode(model, sets.val), sets.val.groups))
 
 
 # ----------------------------------------------------------------------------------------- loop
@@ -886,8 +841,6 @@ def eval_checkpoint(args: Namespace) -> None:
 
 def wrap(model: nn.Module, args: Namespace) -> nn.Module:
     """For either stage: the model on its device, as the loop calls it."""
-    count = optim.count_parameters(model, trainable=True)
-    log.info(f"{count:,} trainable parameters; --preset {args.preset}; peak rate {args.base_lr:g}")
     if args.warmup_epochs > args.epochs:
         log.warn("--warmup_epochs is above --epochs, so the rate never reaches --base_lr")
     for module in model.modules():
@@ -899,12 +852,10 @@ def wrap(model: nn.Module, args: Namespace) -> nn.Module:
 def train(args: Namespace) -> None:
     settle(args)
     sets = data.read_unlabelled(args)
-    args.transcode = sets.train.use_copies()
     samples = Samples(sets.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
-    for name in ("video_ema", "audio_ema") if args.preset != "tiny" else ():
-        cli.derive(args, {name: ema_decay(getattr(args, name), steps)})  # a teacher must move
+    settle(args, sets.train, steps)
     warmup = args.warmup_epochs * loader.steps_per_epoch
     if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
         log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
@@ -920,6 +871,7 @@ def train(args: Namespace) -> None:
     final_decay = args.weight_decay if args.weight_decay_final is None else args.weight_decay_final
 
     with Run(args, sets.description, model=model, optimizer=optimizer, seen=sets.seen) as run:
+        report.describe(run, model, sets)
         if run.step == 0:
             validate(run, model, sets)
         for batch in run.batches(loader):
@@ -930,7 +882,7 @@ def train(args: Namespace) -> None:
             temperatures = teacher_temperatures(args, run.epoch)
             targets = model.targets(teacher_logits, temperatures)
             terms = losses(model, global_view, orders, outputs, targets)
-            target_entropies = model.observe(teacher_logits, targets)
+            terms |= model.observe(teacher_logits, targets)  # the targets' entropies
 
             if run.backward(terms["loss"]):  # true once an update's gradients are accumulated
                 if args.clip_grad:
@@ -948,48 +900,38 @@ def train(args: Namespace) -> None:
                 ema_audio = cosine(run.step, steps, args.audio_ema, args.audio_ema_final)
                 model.update_teachers({"video": ema_video, "audio": ema_audio})
                 run.log(lr=lr, weight_decay=decay, grad_norm=run.grad_norm)
-                run.log(ema_video=ema_video, teacher_temp_video=temperatures["video"])
-                run.log(ema_audio=ema_audio, teacher_temp_audio=temperatures["audio"])
-            run.log(**terms, **target_entropies)
+                run.log(**{f"teacher_temp_{name}": temperatures[name] for name in MODALITIES})
+            run.log(**terms)
 
             if run.eval_due:
                 validate(run, model, sets)
             if run.test_due and sets.test:
                 run.log_test(evaluate(model, sets.test, sets.known))
-            epochs_done = run.epoch + 1
-            export_due = epochs_done % args.export_every == 0 or epochs_done == args.epochs
-            if run.epoch_ended and export_due and distributed.is_main():
-                folder = run.folder / f"backbones/epoch_{epochs_done:04d}"
+            export_due = run.epoch_ended and (run.epoch + 1) % args.export_every == 0
+            if (export_due or run.test_due) and distributed.is_main():
+                folder = run.folder / f"backbones/epoch_{run.epoch + 1:04d}"
                 results.write_backbones(model, folder, sets.seen)
-    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.paths[0]]
-    log.info(f"for a video's features: {command_line(*command)}")
+    report.suggest_prediction(args, sets.val)
 
 
 # ---------------------------------------------------------------------------------- fine-tuning
 
 
-class LabelledSamples:
-    """A clip from a random time. `load` crops it in a worker; `view` finishes it on the device."""
-
-    def __init__(self, source: data.Side, args: Namespace) -> None:
-        self.source, self.args = source, args
-        self.augment = augment.ClipAugment(args, "global", args.input_size)
-
-    def __len__(self) -> int:
-        return len(self.source) * self.args.clips_per_video
+class LabelledSamples(Samples):
+    """The global view of one modality. `load` crops it, and `view` finishes it on the device."""
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        args, source = self.args, self.source
+        args, source = self.args, self.clips
         index %= len(source)
         sample = {"label": source.labels[index]}
         if args.probe:
             sample |= source.load(index)
         elif args.modality == "video":
-            sample["video"] = self.augment.crop(source.pictures(index, rng.random()), rng)
-            sample["colour"] = self.augment.draw(rng)  # the random numbers for `recolour`
+            sample["video"] = self.global_augment.crop(source.pictures(index, rng.random()), rng)
+            sample["colour"] = self.global_augment.draw(rng)  # the random numbers for `recolour`
             if args.mixup:  # with any file, since a rank's batch depends on the world size
                 other, share = int(rng.integers(len(source))), rng.beta(args.mixup, args.mixup)
-                clip = self.augment.crop(source.pictures(other, rng.random()), rng)
+                clip = self.global_augment.crop(source.pictures(other, rng.random()), rng)
                 for own, theirs in zip(sample["video"].unbind(1), clip.unbind(1), strict=True):
                     own.copy_(own.float().lerp_(theirs.float(), share).round_())  # fits the cache
                 sample["label"] = np.float32([1 - share, share] @ source.marks[[index, other]])
@@ -997,15 +939,15 @@ class LabelledSamples:
             wave = source.sound(index, rng.random())
             sample["audio"] = wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol)
             shape = source.shapes.global_view["audio"]
-            sample["box"] = augment.draw_spectrogram_box(rng, shape, args)
-            sample["masked"] = augment.draw_spectrogram_masks(rng, shape, args.spec_masks)
+            sample["box"] = augment.draw_box(rng, shape, args)
+            sample["masked"] = augment.draw_masks(rng, shape, args.spec_masks)
         return sample
 
     def view(self, batch: Batch) -> Tensor:
         if self.args.probe:
             return batch[self.args.modality]
         if self.args.modality == "video":
-            return video_input(self.augment.recolour(batch["video"], batch["colour"]))
+            return video_input(self.global_augment.recolour(batch["video"], batch["colour"]))
         log_mels = audio_input(batch["audio"], self.args)  # [B, 1, mel, time]
         log_mels = torch.where(batch["masked"], log_mels.mean((2, 3), keepdim=True), log_mels)
         return augment.crop_spectrograms(log_mels, batch["box"])
@@ -1057,11 +999,9 @@ def layerwise_adamw(model: Classifier, args: Namespace) -> torch.optim.Optimizer
     depth = model.backbone.depth
     layers = nn.ModuleList(nn.Module() for _ in range(depth + 2))
     for name, parameter in model.named_parameters():
-        if name.startswith("backbone.encoder.blocks."):
-            layer = 1 + int(name.split(".")[3])
-        else:
-            is_embedding = name.startswith("backbone.") and "encoder_norm" not in name
-            layer = 0 if is_embedding else depth + 1
+        is_block = name.startswith("backbone.encoder.blocks.")
+        is_top = "encoder_norm" in name or not name.startswith("backbone.")
+        layer = 1 + int(name.split(".")[3]) if is_block else depth + 1 if is_top else 0
         layers[layer].register_parameter(name.replace(".", "_"), parameter)
     scales = {str(layer): args.layer_decay ** (depth + 1 - layer) for layer in range(depth + 2)}
     options: dict[str, Any] = {"no_decay": ["cls_token", "enc_pos_embed"], "lr_scales": scales}
@@ -1090,7 +1030,7 @@ def accuracy(scores: Tensor, labels: Tensor, groups: int, about: dict) -> dict[s
     return metrics
 
 
-def mean_precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
+def mean_precision(scores: Tensor, labels: Tensor, groups: int) -> dict[str, float]:
     """Mean average precision over the classes that have a positive, and what a random order of
     the files gets on average."""
     from sklearn.metrics import average_precision_score
@@ -1103,20 +1043,20 @@ def mean_precision(scores: Tensor, labels: Tensor) -> dict[str, float]:
     itself = (1 / torch.arange(1, len(labels) + 1)).mean()
     others = (labels.sum(0) - 1) / max(len(labels) - 1, 1)
     chance = itself + (1 - itself) * others.mean()
-    return {"mAP": float(average_precision_score(labels, scores)), "mAP_chance": float(chance)}
+    # It is a weighted mean of the positives' precisions, worth this many independent trials.
+    trials = min(groups, labels.shape[1] ** 2 / float((1 / labels.sum(0)).sum()))
+    mean = float(average_precision_score(labels, scores))
+    return meters.of_share("mAP", mean * trials, trials) | {"mAP_chance": float(chance)}
 
 
 def score(model: Classifier, source: data.Side, run: Run | None = None, table: str = "") -> dict:
     """Each file counts once. Its prediction goes into the run's file called `table`, if any."""
-
-    def score_batch(batch: Batch) -> Batch:
-        return {"index": batch["index"], "scores": model.probabilities(batch[model.args.modality])}
-
     with evaluating(model, model.args):
-        scored = gather(map(score_batch, source.loader))
-    labels = scored["label"] = torch.from_numpy(source.labels)[scored["index"]]
+        batches = ((batch["index"], batch[model.args.modality]) for batch in source.loader)
+        scored = gather({"index": at, "scores": model.probabilities(x)} for at, x in batches)
+    labels = torch.from_numpy(source.labels)[scored["index"]]
     if model.about["multi_label"]:
-        metrics = mean_precision(scored["scores"], labels)
+        metrics = mean_precision(scored["scores"], labels, source.groups)
     else:
         metrics = accuracy(scored["scores"], labels, source.groups, model.about)
     if run:
@@ -1131,21 +1071,24 @@ def finetune(args: Namespace) -> None:
     if args.fold != "all":
         has_folds = any(Path(args.out_dir).glob("fold_*/config.yaml"))
         refuse_if(has_folds, f"{args.out_dir} holds a run of --fold all. Choose another --out_dir.")
-        fit_classifier(args)
-        return
+        return report.suggest_prediction(args, fit_classifier(args)[1])
+    scores = {}
     try:
-        scores = {own.fold: score(*fit_classifier(own)) for own in data.runs_of_folds(args)}
+        for own in data.runs_of_folds(args):
+            model, val = fit_classifier(own)
+            scores[own.fold] = score(model, val)
+            model.cpu()  # the next fold needs the device's memory
     except Stopped:  # `Run` would name the folder of one fold
         raise Stopped(f"to continue, run again with --resume {args.out_dir}") from None
-    if not args.stop_after:
-        results.write_folds(Path(args.out_dir, "folds.csv"), scores)
+    if not args.stop_after and distributed.is_main():
+        report.write_folds(args, scores)
+        report.suggest_prediction(own, val)
 
 
 def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
     """One run. It returns the model and its validation files."""
     sets = data.read_labelled(args)
-    if args.modality == "video" and not args.probe:
-        args.transcode = sets.train.use_copies()
+    settle(args, sets.train)
     samples = LabelledSamples(sets.train, args)
     loader = TrainLoader(samples, args, files=len(sets.train))
     steps = loader.total_steps
@@ -1165,6 +1108,7 @@ def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
 
     state = {"model": model, "optimizer": optimizer, "about": sets.about, "seen": sets.seen}
     with Run(args, sets.description, **state) as run:
+        report.describe(run, model, sets)
         if run.step == 0:
             run.log_eval(score(model, sets.val, run))
         for batch in run.batches(loader):
@@ -1185,8 +1129,6 @@ def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
                 run.log_eval(score(model, sets.val, run, table))
             if run.test_due and sets.test:
                 run.log_test(score(model, sets.test, table="test_predictions.csv"))
-    command = ["--mode", "predict", "--checkpoint", run.folder, "--input", sets.val.paths[0]]
-    log.info(f"for a file's classes: {command_line(*command)}")
     return model, sets.val
 
 
@@ -1218,10 +1160,17 @@ class Predictor(predictor.Predictor):
     def predict(self, paths: Iterable[str | Path], **options: int | None) -> list[dict[str, Any]]:
         """For each file, {modality: float32 [D]} for the modalities that it has or, after
         fine-tuning, {class: probability}. The options are `clips`, `batch_size` and `top`."""
-        views = results.views_of(self.listed(paths), self.modalities, self.args, options)
+        known = ["clips", "batch_size", "top"] if self.classes else ["clips", "batch_size"]
+        counts = {name: value for name, value in options.items() if value is not None}
+        for name, value in counts.items():
+            is_valid = name in known and isinstance(value, int | np.integer) and value > 0
+            refuse_if(not is_valid, f"{name}={value!r}: {known} take whole numbers above 0")
+        counts["test_clips"] = counts.get("clips", self.args.test_clips)
+        args = Namespace(**vars(self.args) | counts)
+        views = media.Clips(self.listed(paths), self.modalities, args)
         with self.running():
             batches = self.batches(views, views.loader.batch_size)
-            rows = [row for batch in batches for row in self.rows(batch, views.args.top)]
+            rows = [row for batch in batches for row in self.rows(batch, args.top)]
         return [row["classes"] for row in rows] if self.classes else rows
 
     def rows(self, batch: Batch, top: int | None = None) -> list[dict[str, Any]]:
@@ -1280,9 +1229,8 @@ def search(args: Namespace) -> None:
     output = args.output and files.output_file(args.output, "nearest.csv")
     first = files.list_files(args.input, media.suffixes_for(MODALITIES), "--input")[0]
     asked, found = args.match or ["video" if "video" in media.modalities_in(first) else "audio"] * 2
-    if asked != found:
-        has_heads = published.is_run(published.settings_file(args.checkpoint))
-        refuse_if(not has_heads, f"--match {asked} {found} needs a run: an export has no heads")
+    lacks_heads = asked != found and not published.is_run(published.settings_file(args.checkpoint))
+    refuse_if(lacks_heads, f"--match {asked} {found} needs a run: an export has no heads")
     restored = Predictor(args, with_heads=asked != found)
     refuse_if(asked not in restored.model, f"{args.checkpoint} has no {asked} backbone")
 
@@ -1293,29 +1241,26 @@ def search(args: Namespace) -> None:
             rows = [row for rows in batches for row in rows]
         return [{paths[x["index"]]: x[name] for x in rows if name in x} for name in modalities]
 
-    def centred(vectors: dict, known: dict, modality: str) -> dict[Path, np.ndarray]:
-        """On the mean of --among, so that no query changes another's result, or of training."""
-        of_training = restored.centres[MODALITIES.index(modality)]
-        centre = np.mean([*known.values()], 0) if len(known) > 1 else of_training
-        return {path: vector - centre for path, vector in vectors.items()}
-
     log.info(f"the {found} of --among, by its likeness to the {asked} of --input")
     (queries,) = embed(args.input, "--input", asked)
     among, like_queries = embed(args.among, "--among", found, asked)
     refuse_if(not among, f"--among: none of its files has {found}")
-    if asked != found:
-        queries, among = centred(queries, like_queries, asked), centred(among, among, found)
-    results.write_nearest(output, queries, among, args.top, may_find_itself=asked != found)
+    # Centre on --among, so that no query changes another's result, or else on the training set.
+    sides = [(queries, [*like_queries.values()], asked), (among, [*among.values()], found)]
+    for vectors, known, modality in sides if asked != found else ():
+        of_training = restored.centres[MODALITIES.index(modality)]
+        centre = np.mean(known, 0) if len(known) > 1 else of_training
+        vectors.update({path: vector - centre for path, vector in vectors.items()})
+    results.write_nearest(output, queries, among, args.top, asked != found)
 
 
 def export(args: Namespace) -> None:
     model, seen = restore(args), splits.seen_by(args.checkpoint)
-    if args.modality:
-        output = files.output_file(args.output, "classifier.safetensors")
-        results.write_model(output, model, model.about, args, seen)
-        log.info(f"wrote {output}")
-    else:
-        results.write_backbones(model, Path(args.output), seen)
+    if not args.modality:
+        return results.write_backbones(model, Path(args.output), seen)
+    output = files.output_file(args.output, "classifier.safetensors")
+    results.write_model(output, model, model.about, args, seen)
+    log.info(f"wrote {output}")
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ class ClipAugment:
         return x
 
 
-def draw_spectrogram_masks(rng: np.random.Generator, shape: tuple, most: list) -> np.ndarray:
+def draw_masks(rng: np.random.Generator, shape: tuple, most: list) -> np.ndarray:
     """bool [1, mel, time]: two stripes of bands and two of steps (Park et al. 2019)."""
     masked = np.zeros(shape, bool)
     for lines, limit in zip((masked, masked.T), most, strict=True):
@@ -50,7 +50,7 @@ def draw_spectrogram_masks(rng: np.random.Generator, shape: tuple, most: list) -
     return masked[None]
 
 
-def draw_spectrogram_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:
+def draw_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:
     """A random box on a zero canvas that has the spectrogram at its centre.
 
     The result is [[top, height], [left, width]], counted from the spectrogram's own corner.

@@ -7,7 +7,6 @@ import os
 import shutil
 import zlib
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,10 +14,8 @@ import numpy as np
 import safetensors.numpy
 from PIL import Image
 
-from common import distributed, log
-from common.cache import cache_folder, optional_cache
-from common.data import fingerprints, video
-from common.data.video_index import Videos
+from common import cache, distributed, log
+from common.data import fingerprints, video, video_index
 from common.methods.xkd.sound import read_sound
 
 _LEAST_FPS = 8  # so a clip's frames are within 1/8 s of their times, whatever --video_fps is
@@ -29,10 +26,11 @@ Piece = dict[str, np.ndarray]
 class Copies:
     """A piece is made when it is first read. A copy's clock starts at its record's "start"."""
 
-    def __init__(self, videos: Videos, side: int, args: Namespace) -> None:
+    def __init__(self, videos: video_index.Videos, side: int, args: Namespace) -> None:
         self.videos, self.side, self.rate = videos, side, args.audio_fps
         self.fps = args.video_fps * math.ceil(_LEAST_FPS / args.video_fps)
-        self.home = cache_folder("videos", args.cache_dir) / "copies" / fingerprints.of_code(Copies)
+        code = fingerprints.of_code(Copies)
+        self.home = cache.cache_folder("videos", args.cache_dir) / "copies" / code
         self.folder = self.home / f"{args.mode}_{side}_{self.fps}_{self.rate}"
 
     def make_room(self) -> bool:
@@ -46,7 +44,7 @@ class Copies:
         distributed.barrier()
 
         free = 0
-        with optional_cache():
+        with cache.optional_cache():
             self.home.mkdir(parents=True, exist_ok=True)
             held = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)  # until this process ends
             free = shutil.disk_usage(self.home).free
@@ -62,8 +60,7 @@ class Copies:
     def frames(self, index: int, times: np.ndarray) -> np.ndarray:
         """uint8 [T, H, W, 3]: for each time, the copy's next frame."""
         frames = np.ceil(times * self.fps - 1e-3).astype(int).clip(max=self._last_frame(index))
-        numbers = set(frames // _FRAMES)
-        pieces = {number: self._piece(index, "video", number, self._jpegs) for number in numbers}
+        pieces = {number: self._piece(index, "video", number) for number in set(frames // _FRAMES)}
         pictures = []
         for frame in frames.tolist():
             piece = pieces[frame // _FRAMES]
@@ -80,7 +77,7 @@ class Copies:
         numbers = range(first // length, math.ceil((first + samples) / length))
         waves = np.zeros((len(numbers), length), np.float16)
         for wave, number in zip(waves, numbers, strict=True):
-            stored = self._piece(index, "audio", number, self._wave)["wave"]
+            stored = self._piece(index, "audio", number)["wave"]
             wave[: len(stored)] = stored
         return waves.ravel()[first % length :][:samples].astype(np.float32)
 
@@ -108,7 +105,7 @@ class Copies:
         name = str(self.videos.hashes[index])
         return self.folder / name[-3:] / f"{name}_{modality}_{number}"
 
-    def _piece(self, index: int, modality: str, number: int, make: Callable[..., Piece]) -> Piece:
+    def _piece(self, index: int, modality: str, number: int) -> Piece:
         """One that is missing, damaged or half written is made anew, so no reader waits for a
         writer, and no sample depends on the cache."""
         file = self._file(index, modality, number)
@@ -116,9 +113,9 @@ class Copies:
             checksum, data = stored.read(4), stored.read()
             if data and checksum == zlib.crc32(data).to_bytes(4, "little"):
                 return safetensors.numpy.load(data)
-        piece = make(index, number)
+        piece = self._jpegs(index, number) if modality == "video" else self._wave(index, number)
         data = safetensors.numpy.save(piece)
-        with optional_cache():
+        with cache.optional_cache():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(zlib.crc32(data).to_bytes(4, "little") + data)
         return piece

@@ -10,22 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import checkpoint, distributed, flags, log, precision, resume
-from common.cache import cache_folder
-from common.data import fingerprints, split_folders, splits, tables, video
+from common import cache, checkpoint, distributed, log, precision, resume, row_cache, sampler
+from common.data import fingerprints, label_files, locate, split_folders, splits, tables, video
 from common.data.demo import demo_folder
-from common.data.files import list_files, natural_key, walk
+from common.data.files import list_files, natural_key
 from common.data.fingerprints import digest
-from common.data.label_files import as_table, confident, marked, tag_key
-from common.data.locate import locate, names_in, replacements
-from common.data.tables import BLANKS, read_lines, texts_in
 from common.data.video_index import index_videos
 from common.errors import Unreadable, UserError, refuse_if, some
 from common.loader import check_bad_share
-from common.methods.xkd import media, published
-from common.methods.xkd.demo import write_sounding_digits
-from common.row_cache import RowCache
-from common.sampler import seed_everything
+from common.methods.xkd import demo, media, published
 
 # Titles in the order of preference. ESC-50 has a name in "category" and a number in "target".
 _PATHS = ["(file)?path", "f(ile)?name", "file", "(video|audio)path", "video|audio"]
@@ -33,7 +26,6 @@ _LABELS = ["label", "labels", "category", "classname", "class", "classes", "tags
 _LABELS += ["(label|category)names?|keywords", "(?!num|has).+labels?", "(class|label|category)id"]
 _NO_CLASSES = [tables.SPLIT_TITLE, tables.GROUP_TITLE, "fold", r"(unnamed\d+)?|id|index"]
 _MARK = re.compile(r"(?i)[01](\.0)?|true|false")
-_HMDB_SIDES = {"1": "train", "2": "val"}  # videos tagged 0 are not used
 
 
 class Row(NamedTuple):
@@ -44,24 +36,25 @@ class Row(NamedTuple):
 
 
 class Found:
-    """The files that `rows` name, or without rows all files, in the folder's order. Missing ones
-    and unusable videos are left out. The loaders find the unreadable sounds. A class is spelled as
-    among the `known` ones, or else as it mostly is."""
+    """The files that --label_train names, or --label_val if `is_named`, or else all files, in the
+    folder's order. Missing ones and unusable videos are left out. The loaders find the unreadable
+    sounds. A class is spelled as among the `known` ones, or else as it mostly is."""
 
-    def __init__(self, rows: Sequence[Row], args: Namespace, known: Collection[str] = ()) -> None:
-        demo = "clips-2", write_sounding_digits, "--data_dir FOLDER"
-        root = Path(args.data_dir or demo_folder(*demo))
+    def __init__(self, args: Namespace, is_named: bool = False, known: Any = ()) -> None:
+        own_data, suffixes = "--data_dir FOLDER", media.suffixes_for([args.modality])
+        root = Path(args.data_dir or demo_folder("clips-2", demo.write_sounding_digits, own_data))
         refuse_if(root.is_file(), f"--data_dir: {root} is a file, not a folder")
-        self.args, self.by_folder = args, not rows
-        suffixes = media.suffixes_for([args.modality])
         listed = list_files(root, suffixes, "--data_dir")
+        rows = (_validation_rows if is_named else _training_rows)(listed, args)
+        self.args, self.by_folder = args, not rows
+        self.is_multi_label = any(len(row.labels) != 1 for row in rows if row.split != "test")
         if rows:
-            located = locate([row.name for row in rows], [root], suffixes, among=listed)
+            located = locate.locate([row.name for row in rows], [root], suffixes, among=listed)
             paths = [Path(path) if path else None for path in located]
             spelled = _spellings((name for row in rows for name in row.labels), known, args)
             rows = [row._replace(labels=tuple(spelled[x] for x in row.labels)) for row in rows]
         else:
-            newer = {} if splits.is_older(args) else replacements(listed)
+            newer = {} if splits.is_older(args) else locate.replacements(listed)
             own = sorted(set(listed) - set(newer.values()), key=natural_key) if newer else listed
             rows = [Row(path.relative_to(root).as_posix()) for path in own]
             paths = [newer.get(path, path) for path in own]
@@ -81,8 +74,7 @@ class Found:
                 merged[path, row.split] = first._replace(labels=labels)
         keys = sorted(merged, key=lambda key: places[key[0]])
         self.paths, self.rows = [path for path, _ in keys], [merged[key] for key in keys]
-        chosen = np.array([places[path] for path in self.paths])
-        self.videos: Any = index and index.subset(chosen)
+        self.videos: Any = index and index.subset(np.array([places[path] for path in self.paths]))
         firsts: dict[Path, Path] = {}  # for its sound, a.wav counts as a copy of a.mp4 beside it
         originals = (firsts.setdefault(path.with_suffix(""), path) for path in self.paths)
         hashes = self.videos.hashes if self.videos else fingerprints.hashes(originals)
@@ -110,20 +102,13 @@ class Found:
         return Counter(name for index in indices for name in self.labels(index))
 
     def split(self, by_class: bool, named: "Found | None" = None) -> splits.Split:
-        args = self.args
+        args, is_tuning = self.args, bool(self.args.modality)
         classes = ["".join(self.labels(index)) for index in range(len(self.paths))]
-        return splits.split(
-            self.files,
-            args,
-            args.val_share,
-            media.sound_thumbnail if args.modality == "audio" else video.thumbnail,
-            named=named.files if named else None,
-            classes=classes if by_class else None,
-            balanced=bool(args.modality),
-            least=2,
-            with_labels=bool(args.modality),
-            parents=[args.image_vit, *map(published.settings_file, args.init)],
-        )
+        thumbnail = media.sound_thumbnail if args.modality == "audio" else video.thumbnail
+        rule: Any = {"classes": classes if by_class else None, "balanced": is_tuning, "least": 2}
+        rule |= {"named": named and named.files, "with_labels": is_tuning}
+        parents = [args.image_vit, *map(published.settings_file, args.init)]
+        return splits.split(self.files, args, args.val_share, thumbnail, parents=parents, **rule)
 
 
 class Side(media.Clips):
@@ -152,24 +137,22 @@ class Sets(NamedTuple):
     test: Side | None
     description: dict[str, Any]  # for `Run`, as is `seen`
     seen: dict[str, Any]
-    known: Any = None  # in pretraining with classes: the `Side` to fit the probes on
-    about: Any = None  # in fine-tuning: "classes", "multi_label" and the five "commonest" classes
+    known: Any  # in pretraining with classes: the `Side` to fit the probes on
+    about: Any  # the "classes" and, in fine-tuning, "multi_label" and the five "commonest" ones
 
 
 def _spellings(names: Iterable[str], known: Collection[str], args: Namespace) -> dict[str, str]:
     """Classes are told apart as the tagger's tags are."""
     uses = Counter(names)
     known = uses if splits.is_older(args) else known
-    best = {tag_key(name): name for name in reversed([*known, *dict(uses.most_common())])}
-    spelled = {name: name if name in known else best[tag_key(name)] for name in uses}
+    best = {label_files.tag_key(x): x for x in reversed([*known, *dict(uses.most_common())])}
+    spelled = {name: name if name in known else best[label_files.tag_key(name)] for name in uses}
     if changed := [f"{name!r} is {same!r}" for name, same in spelled.items() if name != same]:
         log.info(f"classes that differ only in their spelling are one: {some(changed)}")
     return spelled
 
 
-def _announce(split: splits.Split, classes: list[str], trained: set[str]) -> None:
-    named = f"{len(classes)} classes: {some(classes)}" if classes else "no classes, so no probes"
-    log.info(f"{len(split.train)} training and {len(split.val)} validation files; {named}")
+def _note_untrained(classes: list[str], trained: set[str]) -> None:
     if untrained := [name for name in classes if name not in trained]:
         log.warn(f"these classes are scored, but have no training file: {some(untrained)}")
 
@@ -189,11 +172,8 @@ def _check_each_side(rows: Sequence[Row], are_usable: list[bool], args: Namespac
     log.warn(f"{is_lost.sum()} files are missing or cannot be used: {some(names[is_lost])}")
 
 
-# ---------------------------------------------------------------------------------- pretraining
-
-
 def read_unlabelled(args: Namespace) -> Sets:
-    found = Found([], args)
+    found = Found(args)
     split = found.split(by_class=args.class_folders)
     refuse_if(len(split.val) < 2, "--data_dir gives one video to score, and needs two")
     sides = split.train, split.val, split.test
@@ -203,7 +183,7 @@ def read_unlabelled(args: Namespace) -> Sets:
         classes = sorted({found.files.classes[index] for index in np.concatenate(sides)} - {""})
         for index in np.concatenate(sides[:2] if "" in tested else sides):  # test/ often has none
             found.videos.records["label"][index] = classes.index(found.files.classes[index])
-    _announce(split, classes, trained)
+    _note_untrained(classes, trained)
 
     def side_of(indices: np.ndarray, most: int) -> Side:
         count = min(most or len(indices), len(indices))
@@ -215,10 +195,7 @@ def read_unlabelled(args: Namespace) -> Sets:
     description = train.videos.describe("training") | val.videos.describe("validation")
     description |= test.videos.describe("test")
     probed = known if len(set(known.labels)) > 1 else None
-    return Sets(train, val, test, description, split.seen(), probed)
-
-
-# ---------------------------------------------------------------------------------- fine-tuning
+    return Sets(train, val, test, description, split.seen(), probed, {"classes": classes})
 
 
 def _labelled(found: Found, indices: np.ndarray, about: dict[str, Any]) -> Side:
@@ -232,14 +209,10 @@ def _labelled(found: Found, indices: np.ndarray, about: dict[str, Any]) -> Side:
 
 
 def read_labelled(args: Namespace) -> Sets:
-    rows = training_rows(args, args.multi_label)
-    named_rows = validation_rows(args, args.multi_label) if args.label_val else []
-    counts = {len(row.labels) for row in rows + named_rows if row.split != "test"}
-    multi_label = args.multi_label or bool(counts - {1})
-
-    found = Found(rows, args)
+    found = Found(args)
     known = found.count(np.arange(len(found.paths)))
-    named = Found(named_rows, args, known) if named_rows else None
+    named = Found(args, True, known) if args.label_val else None
+    multi_label = args.multi_label or any(each.is_multi_label for each in (found, named) if each)
     split = found.split(not multi_label, named)
     val_files, val_side = (named, split.val - len(found.paths)) if named else (found, split.val)
     trained, scored = set(found.count(split.train)), set(val_files.count(val_side))
@@ -254,14 +227,14 @@ def read_labelled(args: Namespace) -> Sets:
     about = {"classes": classes, "multi_label": multi_label, "commonest": commonest}
     train, val = _labelled(found, split.train, about), _labelled(val_files, val_side, about)
     test = _labelled(found, split.test, about) if tested else None
-    _announce(split, classes, trained)
+    _note_untrained(classes, trained)
     description: dict[str, Any] = {}
     for name, side in (("training", train), ("validation", val), ("test", test)):
         if side:
             description[f"{name} files"] = len(side)
             description[f"{name} labels"] = digest([*side.paths.names(), *classes, side.labels])
             description[f"{name} file contents"] = fingerprints.of_files(side.paths)
-    return Sets(train, val, test, description, split.seen(), about=about)
+    return Sets(train, val, test, description, split.seen(), None, about)
 
 
 def compute_features(sets: Sets, probe: Any, args: Namespace) -> Any:
@@ -272,8 +245,9 @@ def compute_features(sets: Sets, probe: Any, args: Namespace) -> Any:
     names = [name for name, kind in args._flags.kinds.items() if kind == "model"]
     identity = [getattr(args, name) for name in [*names, "input_size", "test_clips", "test_crops"]]
     identity += [fingerprints.hashes(places), fingerprints.of_weights(probe.backbone)]
-    row, folder = np.dtype((np.float32, len(probe.mean))), cache_folder("features", args.cache_dir)
-    rows = RowCache(folder, row, [*identity, precision.chosen_for(probe, args)], [type(probe)])
+    identity += [precision.chosen_for(probe, args)]
+    folder, row = cache.cache_folder("features", args.cache_dir), np.dtype(("f4", len(probe.mean)))
+    rows = row_cache.RowCache(folder, row, identity, [type(probe)])
     with precision.evaluating(probe, args):
         loader = media.Clips(places, [args.modality], args).loader
         rows.fill(loader, lambda batch: probe.inputs(batch[args.modality]))
@@ -283,14 +257,15 @@ def compute_features(sets: Sets, probe: Any, args: Namespace) -> Any:
 
 
 def fold_or_all(text: str) -> int | str:
-    return text if text == "all" else flags.non_negative_int(text)
+    return text if text == "all" else int(text)
 
 
 def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
     """For --fold all: the flags of each fold's run, which has a subfolder. A folder of lists is
     UCF101's or HMDB51's, with three splits."""
     path, suffixes = Path(args.label_train), media.suffixes_for(["audio"])
-    for fold in [1, 2, 3] if path.is_dir() else sorted({*as_table(path, suffixes).numbers("fold")}):
+    folds = [1, 2, 3] if path.is_dir() else label_files.as_table(path, suffixes).numbers("fold")
+    for fold in sorted(set(folds)):
         own = Namespace(**vars(args) | {"fold": fold, "resume": None})
         own.out_dir = str(Path(args.out_dir, f"fold_{fold}"))
         if own.transcode is None and checkpoint.newest(Path(own.out_dir)):  # it has chosen
@@ -298,21 +273,16 @@ def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
         resume.prepare_run(own)
         if distributed.is_main():
             resume.write_config(args)  # so that --resume takes the folder of all folds
-        seed_everything(args.seed)  # as in a run of this fold alone
+        sampler.seed_everything(args.seed)  # as in a run of this fold alone
         yield own
 
 
 def read_validation(args: Namespace, about: dict[str, Any]) -> Side:
     """For --mode eval: the validation files that the model, with these classes, has not seen."""
-    multi_label = about["multi_label"] or args.multi_label  # None leaves it to the table
-    if args.label_val:
-        found = Found(validation_rows(args, multi_label), args, about["classes"])
-        val = splits.unseen(found.files, args)
-    else:
-        rows = training_rows(args, multi_label)
-        val_rows = [row for row in rows if row.split == "val"]
-        found = Found(val_rows or rows, args, about["classes"])  # training files may be absent
-        val = found.split(by_class=not about["multi_label"]).val
+    reading = Namespace(**vars(args) | {"multi_label": about["multi_label"] or args.multi_label})
+    found = Found(reading, bool(args.label_val), about["classes"])
+    by_class = not about["multi_label"]
+    val = splits.unseen(found.files, args) if args.label_val else found.split(by_class).val
     unknown = sorted(found.count(val).keys() - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
     return _labelled(found, val, about)
@@ -332,11 +302,12 @@ def _a_few_of_each_class(found: Found, train: np.ndarray, args: Namespace) -> np
 # ------------------------------ label files: tables, UCF101, HMDB51, Kinetics, ESC-50 and FSD50K
 
 
-def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
+def _training_rows(files: list[Path], args: Namespace) -> list[Row]:
     """The rows of --label_train that are used. There are none if class folders give the labels."""
-    if not args.label_train or (args.label_train == args.data_dir and args.fold is None):
+    is_by_folder = args.label_train == args.data_dir and args.fold is None
+    if is_by_folder or not (args.label_train and args.modality):
         return []
-    rows = read_rows(Path(args.label_train), args, multi_label, args.fold)
+    rows = read_rows(Path(args.label_train), files, args, args.fold)
     sides = {row.split for row in rows}
     if args.label_val:
         rows = [row for row in rows if row.split not in ("val", "test")]
@@ -344,41 +315,40 @@ def training_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
         log.info(f"{args.label_train} has no val rows, so its test rows are scored")
         rows = [row._replace(split="val") if row.split == "test" else row for row in rows]
     refuse_if(not rows, f"--label_train: {args.label_train} lists no training files")
-    return rows
+    scored = [row for row in rows if row.split == "val"]
+    return scored if scored and args.mode == "eval" else rows  # training files may be absent
 
 
-def validation_rows(args: Namespace, multi_label: bool | None) -> list[Row]:
+def _validation_rows(files: list[Path], args: Namespace) -> list[Row]:
     """All rows of --label_val but those that it marks for training."""
     source = Path(args.label_val)
     has_fold = source.is_dir() or (args.mode == "eval" and "fold" in args.given)
-    rows = read_rows(source, args, multi_label, args.fold if has_fold else None)
+    rows = read_rows(source, files, args, args.fold if has_fold else None)
     wanted = "val" if any(row.split == "val" for row in rows) else "test"
     rows = [row._replace(split="val") for row in rows if row.split in (wanted, None)]
     refuse_if(not rows, f"--label_val: {source} lists no validation files")
     return rows
 
 
-def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int | None) -> list[Row]:
+def read_rows(path: Path, files: list[Path], args: Namespace, fold: int | None) -> list[Row]:
     if path.is_dir():
         return _official_rows(path, fold)
     if one_list := re.fullmatch(r"(?:trainlist|testlist|.+_test_split)(\d+)\.txt", path.name):
         refuse_if(fold not in (None, int(one_list[1])), f"{path} is not of --fold {fold}")
         return _official_rows(path.parent, int(one_list[1]))
 
-    suffixes = media.suffixes_for(["audio"])
-    table = as_table(path, suffixes)
+    table = label_files.as_table(path, media.suffixes_for(["audio"]))
     if (args.path_column or "").isdecimal() and not table.titled(*_PATHS, *_LABELS):
         table.lacks_header()
     of_names = table.path_column(args.path_column, *_PATHS)
-    names = names_in(table, of_names, walk(Path(args.data_dir), suffixes, "--data_dir"))
+    names = locate.names_in(table, of_names, files)
     columns = table.titled(".*", besides=[of_names, *table.titled(*_NO_CLASSES)])
     may_mark = len(columns) > 1 and not (args.label_column or table.titled(*_LABELS))
-    marks = may_mark and marked(table, columns, "Remove it or, if it is one, rename it.", args)
+    marks = may_mark and label_files.marked(table, columns, "Remove it, or rename it.", args)
     if not marks:  # then one column names the labels
         columns = [table.choose("--label_column", args.label_column, *_LABELS, besides=[of_names])]
     is_plural = columns[0] in table.titled(".*labels|classes|tags|keywords")
-    if marks or (is_plural and multi_label is None):
-        multi_label = True
+    multi_label = True if marks or (is_plural and args.multi_label is None) else args.multi_label
     sides = table.splits("split" if splits.is_older(args) else tables.SPLIT_TITLE, besides=columns)
     if fold is not None:
         folds = table.numbers("fold")
@@ -394,7 +364,7 @@ def read_rows(path: Path, args: Namespace, multi_label: bool | None, fold: int |
     named = (_labels(cell, multi_label, table.place(row)) for row, cell in enumerate(cells))
     listed: list[Any] = marks or list(named)
     if multi_label:
-        listed = confident(table, listed, columns, names, args)
+        listed = label_files.confident(table, listed, columns, names, args)
 
     rows = []
     for row, (cell, labels) in enumerate(zip(cells, listed, strict=True)):
@@ -411,16 +381,16 @@ def _official_rows(folder: Path, fold: int | None) -> list[Row]:
     rows = []
     for file in sorted(folder.glob(f"[!.]*_test_split{fold}.txt")):
         label = file.stem.rpartition("_test_split")[0]
-        for *words, tag in map(str.split, read_lines(file)):
+        for *words, tag in map(str.split, tables.read_lines(file)):
             refuse_if(tag not in ("0", "1", "2"), f"{file}: expected lines such as 'name.avi 1'")
-            if tag in _HMDB_SIDES:
-                rows.append(Row(f"{label}/{' '.join(words)}", (label,), _HMDB_SIDES[tag]))
+            if side := {"1": "train", "2": "val"}.get(tag):  # videos tagged 0 are not used
+                rows.append(Row(f"{label}/{' '.join(words)}", (label,), side))
     if rows:
         return rows
     for stem, side in (("trainlist", "train"), ("testlist", "val")):  # "Archery/name.avi 3"
         file = folder / f"{stem}{fold:02d}.txt"
         refuse_if(not file.is_file(), f"--fold {fold}: {folder} has no list for it ({file.name})")
-        names = [re.sub(r"\s+\d+$", "", line).replace("\\", "/") for line in read_lines(file)]
+        names = [re.sub(r"\s+\d+$", "", x).replace("\\", "/") for x in tables.read_lines(file)]
         refuse_if(not names, f"{file} is empty")
         rows += [Row(name, (Path(name).parent.name,), side) for name in names]
     return rows
@@ -429,11 +399,11 @@ def _official_rows(folder: Path, fold: int | None) -> list[Row]:
 def _labels(cell: str, multi_label: bool | None, place: str) -> tuple[str, ...]:
     if multi_label is False:  # a cell is a label as it stands, even "None" or "a, b"
         return (cell,) if cell else ()
-    labels = texts_in(cell, place)
+    labels = tables.texts_in(cell, place)
     if labels == [cell]:
         marks = " " if re.fullmatch(r"[\d ]+", cell) else "[,;|]"
         parts = [part.strip("[]'\" ") for part in re.split(marks, cell)]
-        labels = [part for part in parts if part not in BLANKS]
+        labels = [part for part in parts if part not in tables.BLANKS]
     is_one_hot = all(map(_MARK.fullmatch, labels)) and len(set(labels)) < len(labels)
     refuse_if(is_one_hot, f"{place}: {cell!r} marks classes by position. List their names instead.")
     is_unclear = multi_label is None and len(labels) > 1

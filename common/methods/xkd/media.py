@@ -3,7 +3,7 @@
 import functools
 import math
 from argparse import Namespace
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import log
-from common.data import video
-from common.data.files import PathList, list_files
+from common import loader, log
+from common.data import files, video
 from common.errors import Unreadable
-from common.loader import EvalLoader
-from common.methods.xkd.copies import Copies
-from common.methods.xkd.sound import log_mel, read_sound, read_span
+from common.methods.xkd import copies, sound
 
 MODALITIES = ("video", "audio")
 MEMORY = 2**28  # bytes of decoded pictures that a reader may keep, and as many of sound
@@ -42,7 +39,8 @@ def modalities_in(path: Path) -> list[str]:
 
 def usual_length(args: Namespace) -> float:
     """The seconds that hold nine in ten of some evenly spaced files whole, from 0.5 to 5."""
-    paths, lengths = list_files(args.data_dir, suffixes_for([args.modality]), "--data_dir"), []
+    paths = files.list_files(args.data_dir, suffixes_for([args.modality]), "--data_dir")
+    lengths = []
     for path in paths[:: len(paths) // 50 + 1]:
         with suppress(Unreadable):  # it is named when the set is read
             lengths.append(Clips([path], [], args).find(0, args.modality or "video", 0)[2])
@@ -55,23 +53,18 @@ class Shapes:
     def __init__(self, args: Namespace) -> None:
         self.frames = round(args.clip_duration * args.video_fps)
         self.samples = round((args.audio_clip_duration or args.clip_duration) * args.audio_fps)
-        self.global_view: dict[str, tuple[int, ...]] = {
-            "video": (self.frames, args.crop_size, args.crop_size),
-            "audio": (args.n_mels, 1 + self.samples // args.hop_length),
-        }
-
         self.local_frames = round(self.frames / args.video_temporal_ratio)
-        local_side = int(args.crop_size / args.spatial_ratio)
+        self.local_side = int(args.crop_size / args.spatial_ratio)
         self.local_samples = round(self.samples / args.audio_temporal_ratio)
-        self.local_view: dict[str, tuple[int, ...]] = {
-            "video": (self.local_frames, local_side, local_side),
-            "audio": (args.n_mels, 1 + self.local_samples // args.hop_length),
-        }
 
-        self.patch = {
-            "video": (args.vid_patch_temporal, *args.vid_patch_spatial),
-            "audio": tuple(args.spec_patch_spatial),
-        }
+        def view(frames: int, side: int, samples: int) -> dict[str, tuple[int, ...]]:
+            steps = 1 + samples // args.hop_length
+            return {"video": (frames, side, side), "audio": (args.n_mels, steps)}
+
+        self.global_view = view(self.frames, args.crop_size, self.samples)
+        self.local_view = view(self.local_frames, self.local_side, self.local_samples)
+        cuboid = args.vid_patch_temporal, *args.vid_patch_spatial
+        self.patch = {"video": cuboid, "audio": tuple(args.spec_patch_spatial)}
         self.tokens, self.visible = {}, {}  # the patches of a global view, and the unmasked ones
         for name, ratio in (("video", args.video_mask_ratio), ("audio", args.audio_mask_ratio)):
             self.tokens[name] = math.prod(self.global_view[name]) // math.prod(self.patch[name])
@@ -85,18 +78,16 @@ class Clips:
     it, each of the `modalities` is cut on its own, and a file may lack one of the two.
     """
 
-    def __init__(
-        self, paths: Iterable, modalities: Iterable[str], args: Namespace, videos: Any = None
-    ) -> None:
-        self.paths, self.modalities = PathList(paths), list(modalities)
+    def __init__(self, paths: Any, modalities: Any, args: Namespace, videos: Any = None) -> None:
+        self.paths, self.modalities = files.PathList(paths), list(modalities)
         self.args, self.videos, self.shapes = args, videos, Shapes(args)
         self.side = args.input_size if args.modality else args.crop_size  # the frames' short side
         self.clips = args.test_clips if args.modality else 1 if videos else args.clips
         self.crops = args.test_crops if args.modality == "video" else 1
         views = self.clips * self.crops  # 0 if each file has its own number
         files_a_batch = math.ceil(min(args.batch_size, 32) / views) if views else 1
-        self.loader = EvalLoader(self, args, files_a_batch)  # one, so a bad file is named once
-        self.copies: Copies | None = None  # if they are read in place of the files
+        self.loader = loader.EvalLoader(self, args, files_a_batch)  # so a bad file is named once
+        self.copies: copies.Copies | None = None  # if they are read in place of the files
 
         # A small set of short videos is decoded once, and kept. So are short sounds without video.
         counts = videos.records["frames"] if videos else np.array([math.inf])
@@ -105,8 +96,8 @@ class Clips:
         self.pictures_kept: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
         longest = 4 * (_SHORT * args.audio_fps + self.shapes.samples)  # bytes
         room = MEMORY // longest if self.keeps_pictures or not videos else 0
-        self.whole_sound = functools.lru_cache(room)(read_sound)
-        self.span_of = functools.cache(read_span)
+        self.whole_sound = functools.lru_cache(room)(sound.read_sound)
+        self.span_of = functools.cache(sound.read_span)
         self.timeline_of = functools.lru_cache(1)(video.read_timeline)
 
     def __len__(self) -> int:
@@ -133,7 +124,7 @@ class Clips:
         if self.copies:
             return self.copies.sound(index, at, samples)
         if period > _SHORT:
-            return read_sound(path, start + at, samples, rate)
+            return sound.read_sound(path, start + at, samples, rate)
         wave = self.whole_sound(path, start, math.ceil(period * rate) + samples, rate)
         return wave[round(at * rate) :][:samples]
 
@@ -174,10 +165,8 @@ class Clips:
         period = (video_end if self.videos else end) - start
 
         # If picture and sound differ in length, this puts the shorter within the longer.
-        if modality == "video":
-            seconds = self.shapes.frames / args.video_fps
-        else:
-            seconds = self.shapes.samples / args.audio_fps
+        frames, samples = self.shapes.frames, self.shapes.samples
+        seconds = frames / args.video_fps if modality == "video" else samples / args.audio_fps
         return path, start, period, place * max(end - start - seconds, 0)
 
     def use_copies(self) -> bool:
@@ -186,9 +175,8 @@ class Clips:
         read = args.epochs * args.clips_per_video * lengths.clip(max=args.clip_duration).sum()
         pays = read > 2 * lengths.sum() and not self.keeps_pictures
         if args.transcode or (pays and args.transcode is None):
-            copies = Copies(self.videos, self.side, args)
-            if copies.make_room() or args.transcode:
-                self.copies = copies
+            small = copies.Copies(self.videos, self.side, args)
+            self.copies = small if small.make_room() or args.transcode else None
             log.info(f"training on {'small copies' if self.copies else 'the originals'}")
         return bool(self.copies)
 
@@ -209,6 +197,6 @@ def squares(frames: np.ndarray, count: int) -> Tensor:
 
 def sound_thumbnail(path: Path) -> np.ndarray:
     """[8, 8] log-mel values of the middle second, to tell whether two files sound alike."""
-    start, end = read_span(path)
-    wave = read_sound(path, max(start, (start + end - 1) / 2), samples=8000, rate=8000)
-    return log_mel(torch.tensor(wave[None]), 8000, n_fft=2048, hop=1024, n_mels=8)[0, 0].numpy()
+    start, end = sound.read_span(path)
+    wave = sound.read_sound(path, max(start, (start + end - 1) / 2), samples=8000, rate=8000)
+    return sound.log_mel(torch.tensor(wave[None]), 8000, 2048, 1024, n_mels=8)[0, 0].numpy()

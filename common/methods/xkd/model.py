@@ -11,20 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, log
-from common.backbones import load_backbone
+from common import backbones, checkpoint, precision
 from common.data.images import IMAGENET_MEAN, IMAGENET_STD
 from common.errors import refuse_if
-from common.precision import full_precision
 
+Sizes = Sequence[int]
 EMBEDDINGS = {"video": "cuboid_embed", "audio": "patch_embed"}
-_SIZES = {  # width, depth, heads
-    "base_encoder": "768,12,12",
-    "large_encoder": "1024,24,16",
-    "base_decoder": "384,4,12",
-    "large_decoder": "512,8,16",
-}
-_RIDGE = 1e-3  # keeps the shift of `_fold_biases` well below the size of the tokens
+_ENCODERS = {"base_encoder": "768,12,12", "large_encoder": "1024,24,16"}  # width, depth, heads
+_SIZES = _ENCODERS | {"base_decoder": "384,4,12", "large_decoder": "512,8,16"}
 
 
 def transformer_size(text: str, name: str) -> tuple[int, int, int]:
@@ -36,7 +30,7 @@ def transformer_size(text: str, name: str) -> tuple[int, int, int]:
     return width, depth, heads
 
 
-def patchify(x: Tensor, patch: Sequence[int]) -> Tensor:
+def patchify(x: Tensor, patch: Sizes) -> Tensor:
     """[B, C, *sizes] -> [B, patches, values], with the channel last within a patch."""
     for axis, length in enumerate(patch, 2):
         x = x.unfold(axis, length, length)  # in the end, [B, C, *grid, *patch]
@@ -51,7 +45,7 @@ def xavier_(module: nn.Module) -> None:
             nn.init.zeros_(module.bias)
 
 
-class Transformer(nn.Module):
+class Transformer(nn.Sequential):
     """Pre-norm blocks with no bias on q, k and v."""
 
     def __init__(self, width: int, depth: int, heads: int) -> None:
@@ -61,17 +55,12 @@ class Transformer(nn.Module):
         blocks = [Block(width, heads, norm_layer=nn.LayerNorm) for _ in range(depth)]
         self.blocks = nn.Sequential(*blocks)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.blocks(x)
-
 
 class Backbone(nn.Module):
     """Takes video [B, 3, T, H, W] if `patch` has three axes, else audio [B, 1, mel, time].
     `sizes` is the input that the position table is for. Other sizes get a resampled table."""
 
-    def __init__(
-        self, sizes: Sequence[int], patch: Sequence[int], width: int, depth: int, heads: int
-    ) -> None:
+    def __init__(self, sizes: Sizes, patch: Sizes, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.sizes, self.patch = tuple(sizes), tuple(patch)
         self.width, self.depth, self.heads = width, depth, heads
@@ -86,7 +75,7 @@ class Backbone(nn.Module):
         self.encoder_norm = nn.LayerNorm(width)
         self.apply(xavier_)
 
-    def positions(self, sizes: Sequence[int]) -> Tensor:
+    def positions(self, sizes: Sizes) -> Tensor:
         """The patches' rows of the table, [1, patches, width], for an input of these sizes."""
         table = self.enc_pos_embed[:, 1:]
         if tuple(sizes) == self.sizes:
@@ -131,7 +120,7 @@ class Backbone(nn.Module):
         x = self.embed(x)
         for block in earlier:
             x = block(x)
-        with full_precision(x.device):
+        with precision.full_precision(x.device):
             # One query needs no attention map, nor even the keys: q.(W x) is (q W).x
             inputs = last.get_submodule("norm1")(x.float())  # [B, 1 + N, width]
             qkv = last.get_parameter("attn.qkv.weight").view(3, self.heads, -1, self.width)
@@ -180,7 +169,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.normalize(self.mlp(x).float(), dim=-1)
-        with full_precision(x.device):  # the temperatures would magnify half-precision rounding
+        with precision.full_precision(x.device):  # the temperatures would magnify rounding
             logits = F.linear(x, F.normalize(self.last_layer.weight, dim=1))
             return F.layer_norm(logits, logits.shape[-1:])
 
@@ -192,7 +181,7 @@ def size_of_image_vit(source: str) -> tuple[str, list[int]]:
     """Its --encoder, and the height and width of its patches. All ranks call this."""
     from timm.models.vision_transformer import VisionTransformer
 
-    vit, _ = load_backbone(source, False, "--image_vit")
+    vit, _ = backbones.load_backbone(source, False, "--image_vit")
     is_plain = type(vit) is VisionTransformer and vit.has_class_token and not vit.no_embed_class
     has_more = any(name.startswith(("norm_pre", "reg_token")) for name in vit.state_dict())
     refuse_if(has_more or not is_plain, f"--image_vit: {source} is no plain ViT with a class token")
@@ -201,16 +190,17 @@ def size_of_image_vit(source: str) -> tuple[str, list[int]]:
 
 
 @torch.no_grad()
-def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
+def start_from_image_vit(targets: Iterable[Backbone], source: str) -> None:
     """`source` is a timm or Hugging Face name, a folder, or a run. All ranks call this."""
     from timm.layers import resample_abs_pos_embed as resample
 
-    vit, spec = load_backbone(source, True, "--image_vit")
+    vit, spec = backbones.load_backbone(source, True, "--image_vit")
     size = vit.embed_dim, len(vit.blocks), vit.blocks[0].attn.num_heads
-    shared = _blocks(vit) | {"cls_token": vit.cls_token}
-    shared |= {f"encoder_norm.{name}": value for name, value in vit.norm.state_dict().items()}
+    shared = {"cls_token": vit.cls_token} | vit.norm.state_dict(prefix="encoder_norm.")
+    for number, block in enumerate(vit.blocks):
+        shared |= {f"encoder.blocks.{number}.{key}": x for key, x in _folded(block).items()}
 
-    for backbone in backbones:
+    for backbone in targets:
         own_size = backbone.width, backbone.depth, backbone.heads
         refuse_if(own_size != size, f"--image_vit needs --encoder {','.join(map(str, size))}")
         weights = shared | _patch_filter(vit, spec, backbone)
@@ -218,7 +208,6 @@ def start_from_image_vit(backbones: Iterable[Backbone], source: str) -> None:
         times = math.prod(backbone.grid[:-2])  # all frames start with the same rows; 1 for audio
         weights["enc_pos_embed"] = torch.cat([table[:, :1], table[:, 1:].repeat(1, times, 1)], 1)
         checkpoint.load_weights(backbone, weights, source)
-    log.info(f"starting from the image model {source}")
 
 
 def _patch_filter(vit: Any, spec: dict[str, Any], backbone: Backbone) -> dict[str, Tensor]:
@@ -242,30 +231,25 @@ def _patch_filter(vit: Any, spec: dict[str, Any], backbone: Backbone) -> dict[st
     return {"cuboid_embed.proj.weight": weight, "cuboid_embed.proj.bias": bias}
 
 
-def _blocks(vit: Any) -> dict[str, Tensor]:
-    """XKD's blocks have no bias on q, k and v, and no LayerScale, so those are folded in."""
-    weights: dict[str, Tensor] = {}
-    for number, block in enumerate(vit.blocks):
-        own = block.state_dict()
-        if "attn.qkv.bias" in own:
-            _fold_biases(own)
-        for scale, layer in (("ls1.gamma", "attn.proj"), ("ls2.gamma", "mlp.fc2")):
-            if scale in own:
-                gamma = own.pop(scale)
-                own[f"{layer}.weight"] = own[f"{layer}.weight"] * gamma[:, None]
-                own[f"{layer}.bias"] = own[f"{layer}.bias"] * gamma
-        weights |= {f"encoder.blocks.{number}.{name}": value for name, value in own.items()}
-    return weights
+def _folded(module: nn.Module) -> dict[str, Tensor]:
+    """XKD's blocks have no bias on q, k and v, and no LayerScale, so those are folded in.
 
-
-def _fold_biases(block: dict[str, Tensor]) -> None:
-    """The queries' bias becomes a shift of the norm before them, as far as a small shift can give
-    it. A constant in the keys cancels in the softmax. One in the values passes through."""
-    query_bias, _, value_bias = block.pop("attn.qkv.bias").double().chunk(3)
-    query, _, value = block["attn.qkv.weight"].double().chunk(3)
-    gram = query.T @ query
-    ridge = _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
-    shift = torch.linalg.solve(gram + ridge, query.T @ query_bias)
-    block["norm1.bias"] = block["norm1.bias"] + shift.float()
-    in_values = (value_bias - value @ shift).float()
-    block["attn.proj.bias"] = block["attn.proj.bias"] + block["attn.proj.weight"] @ in_values
+    The queries' bias becomes a shift of the norm before them, as far as a small shift can give
+    it. A constant in the keys cancels in the softmax. One in the values passes through.
+    """
+    block = module.state_dict()
+    if "attn.qkv.bias" in block:
+        query_bias, _, value_bias = block.pop("attn.qkv.bias").double().chunk(3)
+        query, _, value = block["attn.qkv.weight"].double().chunk(3)
+        gram = query.T @ query
+        ridge = 1e-3 * gram.diagonal().mean() * torch.eye(len(gram))  # keeps the shift small
+        shift = torch.linalg.solve(gram + ridge, query.T @ query_bias)
+        block["norm1.bias"] = block["norm1.bias"] + shift.float()
+        in_values = (value_bias - value @ shift).float()
+        block["attn.proj.bias"] = block["attn.proj.bias"] + block["attn.proj.weight"] @ in_values
+    for scale, layer in (("ls1.gamma", "attn.proj"), ("ls2.gamma", "mlp.fc2")):
+        if scale in block:
+            gamma = block.pop(scale)
+            block[f"{layer}.weight"] = block[f"{layer}.weight"] * gamma[:, None]
+            block[f"{layer}.bias"] = block[f"{layer}.bias"] * gamma
+    return block

@@ -3,8 +3,7 @@
 import os
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
-from numbers import Integral
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +11,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from common import checkpoint, distributed, log
-from common.data import outputs
-from common.data.files import PathList, together, write_arrays
-from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.data.tables import write_csv
-from common.errors import refuse_if, some
-from common.job import Job
-from common.methods.xkd.media import MODALITIES, Clips
-from common.methods.xkd.published import export_file
-from common.methods.xkd.sound import LOG_MEL_MEAN, LOG_MEL_STD
-from common.resume import stored_args
-
-_NORMALISATION = {"video": (IMAGENET_MEAN, IMAGENET_STD), "audio": (LOG_MEL_MEAN, LOG_MEL_STD)}
+from common import checkpoint, distributed, job, log, resume
+from common.data import files, images, outputs, tables
+from common.methods.xkd import media, sound
 
 
-def views_of(paths: list, modalities: Sequence[str], args: Namespace, options: dict) -> Clips:
-    """Of the paths that a program gave to `predict`. Its options replace flags in `views.args`."""
-    known = ["clips", "batch_size", "top"] if args.modality else ["clips", "batch_size"]
-    counts = {name: value for name, value in options.items() if value is not None}
-    for name, value in counts.items():
-        is_valid = name in known and isinstance(value, Integral) and int(value) > 0
-        refuse_if(not is_valid, f"{name}={value!r}: {some(known)} take whole numbers above 0")
-    counts["test_clips"] = counts.get("clips", args.test_clips)
-    return Clips(paths, modalities, Namespace(**vars(args) | counts))
-
-
-def print_classes(rows: Iterable[dict[str, Any]], paths: PathList) -> None:
+def print_classes(rows: Iterable[dict[str, Any]], paths: files.PathList) -> None:
     for row in rows:
         if "classes" in row and distributed.is_main():
             texts = [f"{name} {probability:.3f}" for name, probability in row["classes"].items()]
             print(f"{paths[row['index']]}: {', '.join(texts)}", flush=True)
 
 
-def write_classes(output: Path, job: Job, paths: PathList) -> None:
-    lines = (
-        [str(paths[row["index"]]), rank, name, f"{probability:.6f}"]
-        for row in job.rows()
-        for rank, (name, probability) in enumerate(row["classes"].items(), 1)
-    )
-    write_csv(output, ["path", "rank", "class", "probability"], lines)
+def write_classes(output: Path, done: job.Job, paths: files.PathList) -> None:
+    ranked = ((row, *each) for row in done.rows() for each in enumerate(row["classes"].items(), 1))
+    lines = ([str(paths[row["index"]]), rank, name, f"{p:.6f}"] for row, rank, (name, p) in ranked)
+    tables.write_csv(output, ["path", "rank", "class", "probability"], lines)
 
 
 def write_scored(output: Path, source: Any, about: dict, scored: dict) -> None:
@@ -60,66 +35,51 @@ def write_scored(output: Path, source: Any, about: dict, scored: dict) -> None:
     for index, scores in zip(scored["index"].tolist(), scored["scores"].numpy(), strict=True):
         labels = ";".join(classes[source.marks[index]])
         lines.append([str(source.paths[index]), labels, classes[scores.argmax()], *scores])
-    write_csv(output, ["path", "label", "prediction", *classes], lines)
+    tables.write_csv(output, ["path", "label", "prediction", *classes], lines)
 
 
-def write_folds(output: Path, metrics: dict[int | str, Any]) -> None:
-    """Each fold's score, their mean and their standard deviation."""
-    scores = [each.get("top1", each.get("mAP")) for each in metrics.values()]
-    rows = [*zip(metrics, scores, strict=True)]
-    rows += [("mean", np.mean(scores)), ("std", np.std(scores, ddof=1))]
-    log.info(f"{output}: {', '.join(f'{fold}: {score:.3f}' for fold, score in rows)}")
-    if distributed.is_main():
-        write_csv(output, ["fold", "score"], rows)
-
-
-def write_features(output: Path, job: Job, paths: PathList) -> None:
+def write_features(output: Path, done: job.Job, paths: files.PathList) -> None:
     """`paths`, and for each modality that any file has, a row a file: NaN if the file lacks it."""
-    names = [os.path.abspath(paths[row["index"]]) for row in job.rows()]
-    tables: dict[str, Any] = {}
-    for modality in MODALITIES:
-        if widths := [len(row[modality]) for row in job.rows() if modality in row]:
+    names = [os.path.abspath(paths[row["index"]]) for row in done.rows()]
+    arrays: dict[str, Any] = {}
+    for modality in media.MODALITIES:
+        if widths := [len(row[modality]) for row in done.rows() if modality in row]:
             with tempfile.TemporaryFile(dir=output.parent) as file:  # it may exceed the memory
-                for row in job.rows():
+                for row in done.rows():
                     file.write(np.asarray(row.get(modality, [np.nan] * widths[0]), "f4").tobytes())
-                tables[modality] = np.memmap(file, "f4", "r", shape=(len(names), widths[0]))
+                arrays[modality] = np.memmap(file, "f4", "r", shape=(len(names), widths[0]))
             if lacking := len(names) - len(widths):
                 log.warn(f"{lacking} files have no {modality}, so their rows of it are NaN")
-    write_arrays(output, paths=names, **tables)
+    files.write_arrays(output, paths=names, **arrays)
 
 
-def write_nearest(
-    output: Path | None, queries: dict, among: dict, top: int, may_find_itself: bool
-) -> None:
+def write_nearest(output: Any, queries: dict, among: dict, top: int, finds_itself: bool) -> None:
     """Print the nearest files to each query. Both come as {path: vector}."""
-    files, vectors = list(among), F.normalize(torch.tensor(np.stack(list(among.values()))))
+    paths, vectors = list(among), F.normalize(torch.tensor(np.stack(list(among.values()))))
     lines = []
     for query, vector in queries.items():
         cosines = vectors @ F.normalize(torch.tensor(vector), dim=0)
         nearest = cosines.argsort(descending=True, stable=True)[: top + 1].tolist()
-        nearest = [each for each in nearest if may_find_itself or not files[each].samefile(query)]
+        nearest = [each for each in nearest if finds_itself or not paths[each].samefile(query)]
         print(f"{query}:")
         for rank, index in enumerate(nearest[:top], 1):
-            print(f"  {cosines[index]:6.3f}  {files[index]}")
-            lines.append([str(query), rank, str(files[index]), round(float(cosines[index]), 6)])
+            print(f"  {cosines[index]:6.3f}  {paths[index]}")
+            lines.append([str(query), rank, str(paths[index]), round(float(cosines[index]), 6)])
     if output:
-        write_csv(output, ["query", "rank", "path", "cosine"], lines)
+        tables.write_csv(output, ["query", "rank", "path", "cosine"], lines)
         log.info(f"wrote {output}")
-
-
-# --------------------------------------------------------------------------------------- export
 
 
 def write_backbones(model: Any, folder: Path, seen: dict[str, Any]) -> None:
     """The script's `XKD` as four files with the published keys."""
     roles = {"student": model.students, "teacher": model.teachers}
-    files = {export_file(folder, m, role): roles[role][m] for role in roles for m in MODALITIES}
+    networks = {f"{name}_{role}": roles[role][name] for role in roles for name in media.MODALITIES}
     if model.args.mode == "export":  # else they go into the run's own folder
-        outputs.claim(files)
-    with together():
-        for path, network in files.items():
-            write_model(path, network.backbone, {}, model.args, seen)
-    log.info(f"wrote {', '.join(map(str, files))}")
+        outputs.claim(folder / f"{name}.safetensors" for name in networks)
+    with files.together():
+        for name, network in networks.items():
+            write_model(folder / f"{name}.safetensors", network.backbone, {}, model.args, seen)
+    log.info(f"wrote the four backbones to {folder}")
 
 
 def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict) -> None:
@@ -128,7 +88,8 @@ def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict
     backbone = model.backbone if args.modality else model
     names = ["sizes", "patch", "width", "depth", "heads"]
     arguments = {name: getattr(backbone, name) for name in names}
-    mean, std = _NORMALISATION[backbone.modality]
+    of_video = images.IMAGENET_MEAN, images.IMAGENET_STD
+    mean, std = of_video if backbone.modality == "video" else sound.NORMALISATION
     about = about | {"backbone": arguments, "mean": mean, "std": std}
-    fields = {"args": stored_args(args), "about": about, "seen": seen}
+    fields = {"args": resume.stored_args(args), "about": about, "seen": seen}
     checkpoint.save_safetensors(path, model.state_dict(), **fields)

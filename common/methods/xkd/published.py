@@ -12,17 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import checkpoint, config, log
-from common.cli import Parser
+from common import checkpoint, cli, config, log
 from common.errors import refuse_if, some
 from common.methods.xkd.model import EMBEDDINGS
 
-_SAME_NAME = (
-    "clip_duration video_fps crop_size clips_per_video audio_clip_duration audio_fps n_fft "
-    "hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr spec_patch_spatial "
-    "center_momentum norm_pix_loss cm_attn_mode recon_coeff align_coeff cmkd_coeff clip_grad "
-    "freeze_last_layer num_workers batch_size video_mask_ratio audio_mask_ratio"
-).split()
+_SAME_NAME = """clip_duration video_fps crop_size clips_per_video audio_clip_duration audio_fps
+    n_fft hop_length n_mels spatial_ratio betas base_lr final_lr warmup_lr spec_patch_spatial
+    center_momentum norm_pix_loss cm_attn_mode recon_coeff align_coeff cmkd_coeff clip_grad
+    freeze_last_layer num_workers batch_size video_mask_ratio audio_mask_ratio""".split()
 # A pattern for the end of a dotted key, with vid_ and aud_ spelled out, and the flag that it sets.
 _FLAGS = {
     f"({'|'.join(_SAME_NAME)})": r"\1",
@@ -53,7 +50,7 @@ _ONLY = {  # settings that have one value here; another is refused
 }
 
 
-def add_spellings(parser: Parser) -> None:
+def add_spellings(parser: cli.Parser) -> None:
     parser.alias("-c", "--config")
     parser.alias("--config_file", "--config")
     parser.alias("--output_dir", "--out_dir")
@@ -72,7 +69,7 @@ def _per_rank(workers: int, args: Namespace) -> int:
     return math.ceil(workers / (args.nproc or torch.cuda.device_count() or 1))
 
 
-def read_config(path: str, parser: Parser) -> dict[str, Any]:
+def read_config(path: str, parser: cli.Parser) -> dict[str, Any]:
     """A flat file of flags, or the published file with its `dataset` and `model`."""
     tree = config.read(path)
     if not any(isinstance(value, dict) for value in tree.values()):
@@ -136,21 +133,14 @@ def _converted(flag: str, value: Any, nodes: int) -> Any:
     return value
 
 
-# ------------------------------------------------------------------------------------ backbones
-
-
 def is_run(path: str | Path) -> bool:
     """Whether this is one of our runs, or a training checkpoint from one."""
     return {"step", "model"} <= checkpoint.load(checkpoint.find(path), verify=False).keys()
 
 
-def export_file(folder: str | Path, modality: str, role: str) -> Path:
-    return Path(folder, f"{modality}_{role}.safetensors")
-
-
 def _exported_pair(path: str | Path, role: str) -> dict[str, Path]:
     """{modality: file} if `path` is an export's folder with both backbones of this role."""
-    files = {modality: export_file(path, modality, role) for modality in EMBEDDINGS}
+    files = {modality: Path(path, f"{modality}_{role}.safetensors") for modality in EMBEDDINGS}
     is_run = Path(path, "checkpoints").is_dir()  # then its newest checkpoint counts
     return files if not is_run and all(file.is_file() for file in files.values()) else {}
 

@@ -1,63 +1,94 @@
-"""For the report: baselines, pretraining's reconstructions, and a classifier's mistakes."""
+"""What a run says and shows: its model and data, baselines, reconstructions and mistakes."""
 
-import math
+from argparse import Namespace
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common import distributed, log, report
-from common.data.images import IMAGENET_MEAN, IMAGENET_STD
-from common.methods.xkd.media import MODALITIES
+from common import distributed, launch, log, meters, optim, precision, report
+from common.data import images, tables
+from common.errors import some
+from common.methods.xkd import media, sound
 from common.methods.xkd.model import patchify
-from common.methods.xkd.sound import log_mel
-from common.precision import evaluating
-from common.report import Picture
 from common.run import Run
 
 _MISTAKES = 8
+_BASELINES = {  # by the last word of a score: the metric that is its baseline, and what gets that
+    "mAP": ("mAP_chance", "random scores"),
+    "top1": ("largest_class", "always giving the largest training class"),
+    "top5": ("largest_5_classes", "the five largest training classes"),
+    "probe": ("probe_chance", "always giving the largest training class"),
+    "r1": ("r1_chance", "chance"),
+}
 
 
-def draw_chance(run: Run, labels: Tensor, probe_chance: float | None) -> None:
-    """The baselines of the validation curves. Without classes, each clip has its own label."""
-    from scipy.stats import hypergeom
+def describe(run: Run, model: Any, sets: Any) -> None:
+    """The model of either stage and its `data.Sets` in words, for the report and the log."""
+    args, classes = run.args, sets.about["classes"]
+    if not args.modality:
+        hit = "one of its class" if sets.known else "its own"
+        scores = {"a2v_r1": f"How often the video that is nearest to a sound is {hit}."}
+        probe = "The accuracy of logistic regression on the {} encoder's features."
+        probes = {f"{name}_probe": probe.format(name) for name in media.MODALITIES}
+        scores |= probes if sets.known else {"pair_gap": "The loss on wrong pairs less true ones."}
+    elif sets.about["multi_label"]:
+        scores = {"mAP": "Average precision, as a mean over the classes."}
+    else:
+        scores = {"top1": "The share of the files whose likeliest class is right."}
+        scores |= {"top5": "The same, of the five likeliest."} if len(classes) > 5 else {}
+    network = f"{_in_words(args)}. It trains {optim.count_parameters(model, True):,} parameters"
+    files = f"{len(sets.train):,} files to train on and {len(sets.val):,} to score"
+    files += f", in {len(classes)} classes: {some(classes)}" if classes else ", with no classes"
+    log.info(f"{network}\n{files}")
+    run.describe(network, f"{args.data_dir or 'The demo'}: {files}", scores)
 
-    alike = (labels[:, None] == labels).sum(1)  # for each clip, the number that would be a hit
-    for draws in (1, 5):
-        chance = hypergeom.sf(0, len(labels), alike, min(draws, len(labels))).mean()
-        run.draw_baseline(f"a2v_r{draws}", chance, "chance")
-        run.draw_baseline(f"v2a_r{draws}", chance, "chance")
-    run.draw_baseline("pair_gap", 0, "chance")
-    if probe_chance is not None:
-        run.draw_baseline("video_probe", probe_chance, "the largest training class")
-        run.draw_baseline("audio_probe", probe_chance, "the largest training class")
+
+def _in_words(args: Namespace) -> str:
+    frozen = "frozen " if args.freeze_backbone or args.probe else ""
+    kind = f"A classifier on a {frozen}{args.modality} ViT" if args.modality else "XKD's two ViTs"
+    start = args.image_vit or some(args.init) or "random weights"
+    return f"{kind}, from {start}, with --preset {args.preset} and {args.clip_duration:g} s clips"
+
+
+def suggest_prediction(args: Namespace, source: media.Clips) -> None:
+    if not args.stop_after:  # else `Run` has said how to train on
+        flags = ["--mode", "predict", "--checkpoint", args.out_dir, "--input", source.paths[0]]
+        log.info(f"to use the model: {launch.command_line(*flags)}")
+
+
+def draw_baselines(run: Run, metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        baseline, source = _BASELINES.get(name.rpartition("_")[2], ("", ""))
+        if name in ("mAP", "top1"):
+            run.compare(name, value, metrics[baseline], source)
+        elif baseline:
+            run.draw_baseline(name, metrics[baseline], source)
 
 
 def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
     """`outputs` is the number of logits that a head gives."""
-    uniform = math.log(outputs)
-    for modality in MODALITIES:
+    for modality in media.MODALITIES:
         entropy = metrics[f"entropy_{modality}"]
         if metrics[f"batch_entropy_{modality}"] - entropy < 0.1:
-            remedy = "lower" if entropy > uniform / 2 else "raise"
-            log.warn(
-                f"the {modality} teacher has collapsed: all clips get nearly the same target "
-                f"(entropy {entropy:.2f}; uniform is {uniform:.2f}). If this lasts, {remedy} "
-                f"--{modality}_teacher_temp, and check that sound and picture belong together."
-            )
+            remedy = "lower" if entropy > np.log(outputs) / 2 else "raise"  # half of uniform
+            problem = f"the {modality} teacher has collapsed: all clips get nearly the same target"
+            advice = f"{remedy} --{modality}_teacher_temp, and check that sound and picture match"
+            log.warn_once(problem, f"{problem}. If the run learns nothing, {advice}")
 
 
-def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> Picture:
+def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> report.Picture:
     """What the script's `XKD` makes of one clip's `view` when it is masked."""
     backbone, count = model.students[modality].backbone, model.visible[modality]
     places = torch.arange(view.numel(), device=view.device).view_as(view)
     places = patchify(places, backbone.patch)[0]  # [N, values]: where in `view` each value lies
     order = view.new_tensor(np.random.default_rng(0).permutation(len(places))).long()[None]
     hidden = places[order[:, count:]]  # [1, N - V, values]
-    with evaluating(model, model.args):
+    with precision.evaluating(model, model.args):
         predicted = model.decoders[modality](backbone(view, order[:, :count]), order).float()
     if model.args.norm_pix_loss:  # it predicts standardised patches; borrow the true moments
         deviation, mean = torch.std_mean(view.take(hidden), -1, keepdim=True)
@@ -66,9 +97,9 @@ def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> Pictur
     panels = torch.cat([view, view.put(hidden, 0 * predicted), view.put(hidden, predicted)])
     caption = f"{name}, {modality}: input, masked, reconstructed"
     if modality == "audio":
-        return Picture(_spectrograms(panels), caption)
-    mean, std = view.new_tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
-    return Picture(report.animation(panels.transpose(1, 2) * std + mean), caption)
+        return report.Picture(_spectrograms(panels), caption)
+    mean, std = view.new_tensor([images.IMAGENET_MEAN, images.IMAGENET_STD]).view(2, 3, 1, 1)
+    return report.Picture(report.animation(panels.transpose(1, 2) * std + mean), caption)
 
 
 def _spectrograms(x: Tensor) -> Image.Image:
@@ -77,29 +108,20 @@ def _spectrograms(x: Tensor) -> Image.Image:
     return report.side_by_side((x.flip(2).expand(-1, 3, -1, -1) - low) / (high - low + 1e-6), 128)
 
 
-# ---------------------------------------------------------------------------------- fine-tuning
-
-
 def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored: dict) -> None:
-    """The baselines, the confusion matrix and the surest mistakes on a `data.Side`. A mistake is a
-    file whose best class is none of its labels."""
-    if "mAP" in metrics:
-        run.compare("mAP", metrics["mAP"], metrics["mAP_chance"], "random scores")
-    else:
-        largest = metrics["largest_class"]
-        run.compare("top1", metrics["top1"], largest, "always giving the largest training class")
-        run.draw_baseline("top5", metrics["largest_5_classes"], "the five largest training classes")
-    if not (run.eval_due and distributed.is_main()):
+    """The baselines, the confusion matrix, the classes and the surest mistakes on a `data.Side`.
+    A mistake is a file whose best class is none of its labels."""
+    draw_baselines(run, metrics)
+    if not (run.test_due and distributed.is_main()):  # these are too slow for every evaluation
         return
-    args, labels = run.args, scored["label"]
-    is_true = labels if labels.ndim == 2 else F.one_hot(labels, len(classes)).bool()
+    args, is_true = run.args, torch.from_numpy(source.marks)[scored["index"]]  # [files, classes]
     sureness, given = scored["scores"].max(1)
     is_right = is_true[torch.arange(len(given)), given]
-    if run.test_due:  # a figure is too slow for every evaluation
-        files, true = is_true.nonzero().T  # a mistake counts for each of its file's labels
-        counted = ~is_right[files] | (true == given[files])
-        matrix = report.confusion_matrix(true[counted], given[files][counted], classes)
-        run.show("Confusion matrix", [matrix])
+    files, true = is_true.nonzero().T  # a mistake counts for each of its file's labels
+    counted = ~is_right[files] | (true == given[files])
+    matrix = report.confusion_matrix(true[counted], given[files][counted], classes)
+    run.show("Confusion matrix", [matrix])
+    run.show_table("Classes, the weakest first", _by_class(scored["scores"], is_true, classes))
 
     pictures = []
     order = sureness.argsort(descending=True, stable=True)
@@ -111,9 +133,43 @@ def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored:
         else:
             wave = torch.tensor(source.sound(index, 0.5)[None])
             settings = args.audio_fps, args.n_fft, args.hop_length, args.n_mels
-            shown = _spectrograms(log_mel(wave, *settings))
+            shown = _spectrograms(sound.log_mel(wave, *settings))
         truth = ", ".join(classes[number] for number in is_true[row].nonzero().flatten())
         caption = f"{source.paths[index].name}\ntrue: {truth or 'no label'}\n"
         caption += f"given: {classes[given[row]]} ({sureness[row]:.2f})"
-        pictures.append(Picture(shown, caption))
-    run.show("The surest mistakes, if any", pictures)
+        pictures.append(report.Picture(shown, caption))
+    if pictures:
+        run.show("The surest mistakes", pictures)
+
+
+def _by_class(scores: Tensor, is_true: Tensor, classes: list[str]) -> list[dict[str, Any]]:
+    """A row for each class that has a scored file. Both tensors are [files, classes]."""
+    from sklearn.metrics import average_precision_score
+
+    rows: list[dict[str, Any]] = []
+    for name, own, marks in zip(classes, scores.T.nan_to_num(), is_true.T, strict=True):
+        if given := [classes[number] for number in scores[marks].argmax(1)]:
+            row = {"class": name, "files": len(given), "likeliest": given.count(name) / len(given)}
+            rows.append(row | {"average precision": float(average_precision_score(marks, own))})
+    return sorted(rows, key=lambda row: row["average precision"])
+
+
+def write_folds(args: Namespace, metrics: dict[int, dict[str, float]]) -> None:
+    """folds.csv and a page, of each fold's `metrics`. The folds train on much the same files, so
+    the mean's interval is the mean of theirs, which holds however alike their errors are."""
+    folder, first = Path(args.out_dir), next(iter(metrics.values()))
+    name = "mAP" if "mAP" in first else "top1"
+    mean = {key: float(np.mean([each[key] for each in metrics.values()])) for key in first}
+    scores = {str(fold): each[name] for fold, each in metrics.items()}
+    scores |= {"mean": mean[name], "std": float(np.std([*scores.values()], ddof=1))}
+    tables.write_csv(folder / "folds.csv", ["fold", "score"], scores.items())
+
+    baseline, guess = _BASELINES[name]
+    line = f"val/{name} {meters.as_texts(mean)[name]}, against {mean[baseline]:.3g} for {guess}"
+    line = f"mean of {len(metrics)} folds: {line}. Their standard deviation is {scores['std']:.2g}"
+    facts = [f"Model: {_in_words(args)}", f"Data: {args.data_dir}, by {args.label_train}", line]
+    links = [f'<a href="fold_{fold}/report.html">fold {fold}</a> ' for fold in metrics]
+    parts = [*(f"<p>{escape(fact)}</p>" for fact in facts), "Mistakes and classes: ", *links]
+    rows = [{"fold": fold, **meters.as_texts(each)} for fold, each in metrics.items()]
+    report.write_page(folder, f"xkd: {folder.name}", *parts, report.table("Folds", rows))
+    log.info(f"{line}\nreport: {folder / 'report.html'}")

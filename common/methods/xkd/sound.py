@@ -17,12 +17,11 @@ import torch.nn.functional as F
 from numpy.linalg import norm
 from torch import Tensor
 
-from common import log
+from common import log, precision
 from common.data.video import check_losses, demux, open_video, seconds, timed_packets
 from common.errors import Unreadable
-from common.precision import full_precision
 
-LOG_MEL_MEAN, LOG_MEL_STD = -5.3688107, 4.410007  # over Kinetics-400
+NORMALISATION = _MEAN, _STD = -5.3688107, 4.410007  # of log-mel values, over Kinetics-400
 _HEADROOM = 16  # float samples may be so many times the full scale
 
 
@@ -184,6 +183,6 @@ def log_mel(waves: Tensor, rate: int, n_fft: int, hop: int, n_mels: int) -> Tens
     spectrum = torch.stft(waves, n_fft, hop, window=window, return_complex=True)
     squares = torch.view_as_real(spectrum.mT).square()  # [B, time, bins, 2], the order in memory
     power = squares[..., 0] + squares[..., 1]
-    with full_precision(waves.device):  # loud bands would overflow float16, and quiet ones vanish
+    with precision.full_precision(waves.device):  # in float16, bands would overflow or vanish
         mel = F.linear(power, _mel_filters(rate, n_fft, n_mels, waves.device)).mT  # [B, mel, time]
-    return ((mel + 2**-23).log()[:, None] - LOG_MEL_MEAN) / LOG_MEL_STD
+    return ((mel + 2**-23).log()[:, None] - _MEAN) / _STD

@@ -101,7 +101,7 @@ def test_batched_spectrogram_crops_match_interpolate(seed):
     rng = np.random.default_rng(seed)
     x = torch.from_numpy(rng.normal(size=(1, 1, 8, 14))).float()
     args = Namespace(virtual_crop_scale=[1, 1.5], freq_scale=[0.6, 1.5], time_scale=[0.6, 1.5])
-    box = augment.draw_spectrogram_box(rng, (8, 14), args)
+    box = augment.draw_box(rng, (8, 14), args)
     (top, height), (left, width) = box
     cut = F.pad(x, (3, 4))[..., top : top + height, left + 3 : left + 3 + width]
     assert cut.shape[2:] == (height, width)

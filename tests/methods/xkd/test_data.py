@@ -14,14 +14,8 @@ from common.errors import UserError
 from common.methods.xkd.data import read_labelled, read_rows, read_unlabelled, read_validation
 from tests.methods.xkd.helpers import parse_new_run, write_sound
 
-NO_FLAGS = Namespace(
-    path_column=None,
-    label_column=None,
-    min_confidence=None,
-    data_dir=".",
-    mode="",
-    resume_from=None,
-)
+NO_FLAGS = {"path_column": None, "label_column": None, "min_confidence": None}
+NO_FLAGS |= {"mode": "", "resume_from": None}
 
 
 @pytest.fixture
@@ -342,14 +336,15 @@ def test_a_flag_settles_whether_a_cell_is_a_list(read):
 )
 def test_lists_as_python_and_pandas_write_them(tmp_path, cell, labels):
     write_csv(tmp_path / "t.csv", ["path", "labels"], [["0.wav", "dog"], ["1.wav", cell]])
-    assert read_rows(tmp_path / "t.csv", NO_FLAGS, None, None)[1].labels == labels
+    rows = read_rows(tmp_path / "t.csv", [], Namespace(**NO_FLAGS, multi_label=None), None)
+    assert rows[1].labels == labels
 
 
 @given(st.lists(st.text("az09é ,;'()", max_size=8).map("é{}z".format), min_size=1, max_size=20))
 def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
     path = tmp_path_factory.getbasetemp() / "labels.csv"
     write_csv(path, ["path", "label"], [[f"{n}.wav", label] for n, label in enumerate(labels)])
-    rows = read_rows(path, NO_FLAGS, multi_label=False, fold=None)
+    rows = read_rows(path, [], Namespace(**NO_FLAGS, multi_label=False), fold=None)
     assert [row.labels for row in rows] == [(label,) for label in labels]
 
 

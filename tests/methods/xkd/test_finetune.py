@@ -129,11 +129,12 @@ def test_accuracy_and_its_baselines():
 
 def test_mean_average_precision_and_that_of_every_order():
     labels = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 0]]).bool()
-    metrics = xkd.mean_precision(-torch.arange(4.0)[:, None].expand(-1, 3), labels)
+    metrics = xkd.mean_precision(-torch.arange(4.0)[:, None].expand(-1, 3), labels, 4)
     assert metrics["mAP"] == pytest.approx(((1 + 2 / 3) / 2 + 1 / 2) / 2)
     orders = itertools.product(labels.T[:2], itertools.permutations(range(4)))
     chance = np.mean([average_precision_score(*pair) for pair in orders])
     assert metrics["mAP_chance"] == pytest.approx(chance)
+    assert 0 < metrics["mAP_low"] < 0.25 and metrics["mAP_high"] > 0.9, "of three positives"
 
 
 @pytest.mark.slow
@@ -141,7 +142,9 @@ def test_what_a_run_leaves(trained):
     last = read_rows(trained)[-1]
     assert (last["val/top1"], last["val/largest_class"], last["val/clips"]) == (1, 0.2, 5)
     assert newest(trained)["progress"]["baselines"]["val/top1"][0] == 0.2
-    assert "Confusion matrix" in (trained / "report.html").read_text()
+    page = (trained / "report.html").read_text()
+    assert "Confusion matrix" in page and "<td>&lt;low&gt;<td>1<td>1<td>1" in page
+    assert "16 files to train on and 5 to score" in page and "surest mistakes" not in page
     assert not (trained / "best.pt").exists()
     rows = read_table(trained / "val_predictions.csv")
     assert [row["prediction"] for row in rows] == [row["label"] for row in rows]
@@ -219,7 +222,10 @@ def test_all_folds_of_a_probe_on_an_image_vit(sounds, image_vit, tmp_path):
     assert "--preset small, for 21 files" in said and said.count("\n0 of 21 rows") == 1
     assert not (folder / "folds.csv").exists()  # its scores would be of half-trained models
     assert "--fold all" in run(SCRIPT, *flags, "--fold", 1, "--out_dir", folder, code=2).stderr
-    run(SCRIPT, "--resume", folder)
+    said = run(SCRIPT, "--resume", folder).stdout
+    headline, page, command = said.splitlines()[-3:]
+    assert headline in (folder / "report.html").read_text() and page.endswith("all/report.html")
+    assert "fold_2" in command and said.count("--mode predict") == 1
     run(SCRIPT, *flags, "--fold", 2, "--out_dir", tmp_path / "one")
     assert_same_run(folder / "fold_2", tmp_path / "one")
 

@@ -1,10 +1,8 @@
 """What a run says and draws about its model."""
 
-import math
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
 
 import train_xkd as xkd
@@ -12,21 +10,14 @@ from common.methods.xkd import report
 from tests.methods.xkd.helpers import parse
 
 
-def test_collapse_is_reported(capsys):
+def test_collapse_is_reported(capsys, monkeypatch):
     healthy = {"entropy_audio": 2.0, "batch_entropy_audio": 4.0}
     for each, overall, remedy in ((5.5, 5.54, "lower"), (0.01, 0.02, "raise")):
         metrics = healthy | {"entropy_video": each, "batch_entropy_video": overall}
+        monkeypatch.setattr("common.log._warned", {})
         report.warn_of_collapse(metrics, 256)
         said = capsys.readouterr().err
         assert f"{remedy} --video_teacher_temp" in said and "audio" not in said
-
-
-def test_the_chance_of_retrieval():
-    lines = {}
-    run = SimpleNamespace(draw_baseline=lambda name, value, source: lines.update({name: value}))
-    report.draw_chance(run, torch.tensor([0] * 8 + [1] * 2), None)
-    assert lines["a2v_r1"] == pytest.approx(0.8 * 0.8 + 0.2 * 0.2)
-    assert lines["v2a_r5"] == pytest.approx(1 - 0.2 * math.comb(8, 5) / math.comb(10, 5))
 
 
 def test_a_reconstruction_puts_each_predicted_patch_in_its_place():
@@ -48,11 +39,13 @@ def test_a_mistake_counts_for_each_true_class_and_a_hit_for_one(monkeypatch):
         report.report, "confusion_matrix", lambda *given: matrices.append(given) or draw(*given)
     )
     shown = {}
-    run = SimpleNamespace(args=None, eval_due=True, test_due=True, show=shown.__setitem__)
-    run.compare = lambda *given: None
-    labels = torch.tensor([[1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 0]]).bool()
-    scored = {"label": labels, "scores": torch.eye(3)[[0, 1, 1, 2]]}
-    report.show_classifier(run, {"mAP": 1, "mAP_chance": 0}, None, [*"abc"], scored)
+    run = SimpleNamespace(args=None, test_due=True, compare=lambda *given: None)
+    run.show = run.show_table = shown.__setitem__
+    source = SimpleNamespace(marks=np.array([[1, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 0]], bool))
+    scored = {"index": torch.arange(4), "scores": torch.eye(3)[[0, 1, 1, 2]]}
+    report.show_classifier(run, {"mAP": 1, "mAP_chance": 0}, source, [*"abc"], scored)
     ((true, given, _),) = matrices
     assert torch.stack([true, given], 1).tolist() == [[0, 0], [0, 1], [1, 1], [0, 2], [1, 2]]
     assert "a taken for b: 1" in shown["Confusion matrix"][0].caption
+    rows = [list(row.values()) for row in shown["Classes, the weakest first"]]
+    assert rows == [["b", 2, 0.5, 0.5], ["a", 4, 0.25, 1]]

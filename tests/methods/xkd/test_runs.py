@@ -55,7 +55,11 @@ def flags(videos):
 @pytest.fixture(scope="module")
 def trained(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    assert "silent.mp4: it has no sound" in run(SCRIPT, *flags, "--out_dir", folder).stderr
+    said = run(SCRIPT, *flags, "--out_dir", folder)
+    assert "silent.mp4: it has no sound" in said.stderr
+    *_, headline, _, _, _, command = said.stdout.splitlines()
+    assert re.fullmatch(r"val/a2v_r1 \S+ \(\S+ to \S+\), against 0.52 for chance", headline)
+    assert f"--mode predict --checkpoint {folder} --input" in command
     return folder
 
 
@@ -78,7 +82,7 @@ def test_what_a_run_leaves(trained):
 def test_the_curves_have_baselines(trained):
     lines = {name: line[0] for name, line in newest(trained)["progress"]["baselines"].items()}
     assert lines["val/a2v_r1"] == pytest.approx(column(trained, "val/r1_chance")[-1])
-    assert lines["val/v2a_r5"] == 1 and lines["val/video_probe"] == 0.6  # of five clips
+    assert lines["val/v2a_r1"] == lines["val/a2v_r1"] and lines["val/video_probe"] == 0.6
     assert lines["val/pair_gap"] >= 0.01
 
 

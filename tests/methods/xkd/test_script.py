@@ -271,9 +271,10 @@ def test_pair_gap_and_retrieval():
     gap = np.mean(rolled[1:]) - rolled[0]
     assert xkd.pair_gap(student, targets, 0.5)[0] == pytest.approx(gap, abs=1e-5)
     video, sound = torch.eye(4), torch.eye(4)[[1, 0, 2, 3]] + 9  # an offset must not matter
-    assert xkd.retrieval(video, sound, torch.arange(4))["a2v_r1"] == 0.5
-    by_class = xkd.retrieval(video, sound, torch.tensor([0, 0, 1, 1]))
+    assert xkd.retrieval(video, sound, torch.arange(4), 4)["a2v_r1"] == 0.5
+    by_class = xkd.retrieval(video, sound, torch.tensor([0, 0, 1, 1]), 2)
     assert by_class["v2a_r1"] == 1 and by_class["r1_chance"] == 0.5
+    assert by_class["a2v_r1_low"] == pytest.approx(0.342, abs=1e-3), "of two groups"
 
 
 def test_each_view_gets_its_own_augmentation_flags():
