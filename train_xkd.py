@@ -447,20 +447,16 @@ class Samples:
         wave = self.clips.sound(self.partners[index] if args.shuffle_pairs else index, moment)
 
         # The global view. A student sees only the patches that come first in its random order.
-        sample = {
-            "video": self.global_augment.crop(frames, rng),  # uint8 [3, T, H, W]
-            "colour": self.global_augment.draw(rng),  # the random numbers for `recolour`
-            "audio": wave * rng.uniform(1 - args.global_vol, 1 + args.global_vol),  # [samples]
-            "video_order": rng.permutation(shapes.tokens["video"]),  # [patches]
-            "audio_order": rng.permutation(shapes.tokens["audio"]),  # [patches]
-        }
+        clip, colour = self.global_augment.crop(frames, rng)  # uint8 [3, T, H, W]
+        gain = rng.uniform(1 - args.global_vol, 1 + args.global_vol)
+        sample = {"video": clip, "colour": colour, "audio": wave * gain}  # the sound is [samples]
+        sample |= {f"{name}_order": rng.permutation(shapes.tokens[name]) for name in MODALITIES}
 
         # The local views, cut at independent times. Sound starts on a multiple of 100 samples.
         for view in range(args.local_views):
             start = rng.integers(len(frames) - shapes.local_frames + 1)
-            local_frames = frames[start : start + shapes.local_frames]
-            sample[f"video{view}"] = self.local_augment.crop(local_frames, rng)
-            sample[f"colour{view}"] = self.local_augment.draw(rng)
+            part = frames[start : start + shapes.local_frames]
+            sample[f"video{view}"], sample[f"colour{view}"] = self.local_augment.crop(part, rng)
         for view in range(args.audio_local_views):
             start = 100 * rng.integers((len(wave) - shapes.local_samples) // 100 + 1)
             gain = rng.uniform(1 - args.local_vol, 1 + args.local_vol)
@@ -535,11 +531,8 @@ def refine(tokens: Tensor, attention: Tensor, other: Tensor, mode: str) -> Tenso
 
 
 class XKD(nn.Module):
-    """For each modality: a student, its decoder, its teacher, and that teacher's centre.
-
-    Shapes: B clips, L local views, N patches of which V are visible, width D, and K logits.
-    Each modality has its own L, N and V.
-    """
+    """For each modality: a student, its decoder, its teacher, and that teacher's centre. There are
+    B clips, width D and K logits. A modality has L local views, and N patches with V visible."""
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -797,7 +790,7 @@ def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -
     video_gap = pair_gap(video, targets["audio"], args.video_student_temp)
     audio_gap = pair_gap(audio, targets["video"], args.audio_student_temp)
     gap, luck = np.mean([video_gap, audio_gap], axis=0).tolist()
-    metrics = {"pair_gap": gap}
+    metrics = {"pair_gap": gap, "clips": len(video)}
     labels = encoded["index"]
     if known and encoded["label"].min() >= 0:  # test/ may lack the classes that train/ has
         labels = encoded["label"]
@@ -806,8 +799,7 @@ def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -
         run.compare("pair_gap", gap, luck, "a lucky untrained model")
     metrics |= retrieval(video, audio, labels, clips.groups)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
-    metrics |= {name: float(value) for name, value in entropies(targets, means).items()}
-    return metrics | {"clips": len(labels)}
+    return metrics | {name: float(value) for name, value in entropies(targets, means).items()}
 
 
 def validate(run: Run, model: XKD, sets: data.Sets) -> None:
@@ -927,11 +919,11 @@ class LabelledSamples(Samples):
         if args.probe:
             sample |= source.load(index)
         elif args.modality == "video":
-            sample["video"] = self.global_augment.crop(source.pictures(index, rng.random()), rng)
-            sample["colour"] = self.global_augment.draw(rng)  # the random numbers for `recolour`
+            frames = source.pictures(index, rng.random())
+            sample["video"], sample["colour"] = self.global_augment.crop(frames, rng)
             if args.mixup:  # with any file, since a rank's batch depends on the world size
                 other, share = int(rng.integers(len(source))), rng.beta(args.mixup, args.mixup)
-                clip = self.global_augment.crop(source.pictures(other, rng.random()), rng)
+                clip, _ = self.global_augment.crop(source.pictures(other, rng.random()), rng)
                 for own, theirs in zip(sample["video"].unbind(1), clip.unbind(1), strict=True):
                     own.copy_(own.float().lerp_(theirs.float(), share).round_())  # fits the cache
                 sample["label"] = np.float32([1 - share, share] @ source.marks[[index, other]])
@@ -1020,8 +1012,7 @@ def classification_loss(logits: Tensor, labels: Tensor, model: Classifier) -> Te
 def accuracy(scores: Tensor, labels: Tensor, groups: int, about: dict) -> dict[str, float]:
     """Top-1 and top-5, and the same for always giving the commonest classes of training."""
     hits = scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]
-    metrics = top1("top1", hits[:, 0], groups)
-    metrics["top5"] = int(hits.sum()) / len(labels)
+    metrics = top1("top1", hits[:, 0], groups) | {"top5": int(hits.sum()) / len(labels)}
     if "commonest" in about:
         guesses = torch.tensor([about["classes"].index(name) for name in about["commonest"]])
         hits = guesses == labels[:, None]
@@ -1049,8 +1040,8 @@ def mean_precision(scores: Tensor, labels: Tensor, groups: int) -> dict[str, flo
     return meters.of_share("mAP", mean * trials, trials) | {"mAP_chance": float(chance)}
 
 
-def score(model: Classifier, source: data.Side, run: Run | None = None, table: str = "") -> dict:
-    """Each file counts once. Its prediction goes into the run's file called `table`, if any."""
+def score(model: Classifier, source: data.Side, run: Run | None = None, side: str = "val") -> dict:
+    """Each file counts once. At the end of a `run`, the predictions go into its folder."""
     with evaluating(model, model.args):
         batches = ((batch["index"], batch[model.args.modality]) for batch in source.loader)
         scored = gather({"index": at, "scores": model.probabilities(x)} for at, x in batches)
@@ -1059,10 +1050,10 @@ def score(model: Classifier, source: data.Side, run: Run | None = None, table: s
         metrics = mean_precision(scored["scores"], labels, source.groups)
     else:
         metrics = accuracy(scored["scores"], labels, source.groups, model.about)
-    if run:
+    if run and side == "val":
         report.show_classifier(run, metrics, source, model.about["classes"], scored)
-    if table and distributed.is_main():
-        results.write_scored(Path(model.args.out_dir, table), source, model.about, scored)
+    if run and run.test_due and distributed.is_main():
+        results.write_scored(run.folder / f"{side}_predictions.csv", source, model.about, scored)
     return metrics | {"clips": len(labels)}
 
 
@@ -1125,10 +1116,9 @@ def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
             run.log(loss=loss)
 
             if run.eval_due:  # with no score, so no best.pt: these files are often the test set
-                table = "val_predictions.csv" if run.test_due else ""
-                run.log_eval(score(model, sets.val, run, table))
+                run.log_eval(score(model, sets.val, run))
             if run.test_due and sets.test:
-                run.log_test(score(model, sets.test, table="test_predictions.csv"))
+                run.log_test(score(model, sets.test, run, "test"))
     return model, sets.val
 
 

@@ -20,14 +20,13 @@ class ClipAugment:
         values = [getattr(args, f"{view}_{name}") for name in names]
         self.crop_scale, self.color, self.p_flip, self.p_gray, self.p_blur = values
 
-    def crop(self, frames: np.ndarray, rng: np.random.Generator) -> Tensor:
-        """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]."""
+    def crop(self, frames: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, np.ndarray]:
+        """A random resized crop, perhaps mirrored: uint8 [T, H, W, 3] -> [3, T, size, size]. Also
+        the random numbers for `recolour`."""
         box = random_box((frames.shape[2], frames.shape[1]), self.crop_scale, rng)
         box = box._replace(flipped=rng.random() < self.p_flip)
-        return box.view(frames, self.size).transpose(0, 1)  # stacking a batch copies it anyway
-
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        return draw_colours(rng, self.color, self.p_gray, self.p_blur)
+        clip = box.view(frames, self.size).transpose(0, 1)  # stacking a batch copies it anyway
+        return clip, draw_colours(rng, self.color, self.p_gray, self.p_blur)
 
     def recolour(self, clips: Tensor, draws: Tensor) -> Tensor:
         """uint8 [B, 3, T, H, W] and draws [B, 10] -> floats from 0 to 1"""
@@ -51,10 +50,8 @@ def draw_masks(rng: np.random.Generator, shape: tuple, most: list) -> np.ndarray
 
 
 def draw_box(rng: np.random.Generator, shape: tuple, args: Namespace) -> np.ndarray:
-    """A random box on a zero canvas that has the spectrogram at its centre.
-
-    The result is [[top, height], [left, width]], counted from the spectrogram's own corner.
-    """
+    """[[top, height], [left, width]] of a random box, counted from the spectrogram's own corner.
+    It lies on a zero canvas that has the spectrogram at its centre."""
     box = []
     scales = args.freq_scale, args.time_scale
     for size, stretch, (low, high) in zip(shape, args.virtual_crop_scale, scales, strict=True):

@@ -84,9 +84,7 @@ class Found:
         if self.by_folder:
             spelled = _spellings(self.files.classes, known, args)
             self.files.classes = [spelled[name] for name in self.files.classes]
-
-        if self.by_folder and args.modality:
-            loose = [place for place, name in enumerate(self.files.classes) if not name]
+            loose = [at for at, name in enumerate(self.files.classes) if args.modality and not name]
             problem = f"{some(names[place] for place in loose)} are in no class folder"
             refuse_if(len(loose) == len(names), f"--data_dir: {problem}; see --label_train")
             for place in loose:
@@ -98,7 +96,7 @@ class Found:
             return (unicodedata.normalize("NFC", self.files.classes[index]),)
         return self.rows[index].labels
 
-    def count(self, indices: np.ndarray) -> Counter[str]:
+    def count(self, indices: Iterable[int]) -> Counter[str]:
         return Counter(name for index in indices for name in self.labels(index))
 
     def split(self, by_class: bool, named: "Found | None" = None) -> splits.Split:
@@ -152,11 +150,6 @@ def _spellings(names: Iterable[str], known: Collection[str], args: Namespace) ->
     return spelled
 
 
-def _note_untrained(classes: list[str], trained: set[str]) -> None:
-    if untrained := [name for name in classes if name not in trained]:
-        log.warn(f"these classes are scored, but have no training file: {some(untrained)}")
-
-
 def _check_each_side(rows: Sequence[Row], are_usable: list[bool], args: Namespace) -> None:
     """--max_bad_share holds for each side, or a small val/ could lose most of its files."""
     if all(are_usable):
@@ -183,7 +176,6 @@ def read_unlabelled(args: Namespace) -> Sets:
         classes = sorted({found.files.classes[index] for index in np.concatenate(sides)} - {""})
         for index in np.concatenate(sides[:2] if "" in tested else sides):  # test/ often has none
             found.videos.records["label"][index] = classes.index(found.files.classes[index])
-    _note_untrained(classes, trained)
 
     def side_of(indices: np.ndarray, most: int) -> Side:
         count = min(most or len(indices), len(indices))
@@ -210,8 +202,7 @@ def _labelled(found: Found, indices: np.ndarray, about: dict[str, Any]) -> Side:
 
 def read_labelled(args: Namespace) -> Sets:
     found = Found(args)
-    known = found.count(np.arange(len(found.paths)))
-    named = Found(args, True, known) if args.label_val else None
+    named = Found(args, True, found.count(range(len(found.paths)))) if args.label_val else None
     multi_label = args.multi_label or any(each.is_multi_label for each in (found, named) if each)
     split = found.split(not multi_label, named)
     val_files, val_side = (named, split.val - len(found.paths)) if named else (found, split.val)
@@ -227,7 +218,6 @@ def read_labelled(args: Namespace) -> Sets:
     about = {"classes": classes, "multi_label": multi_label, "commonest": commonest}
     train, val = _labelled(found, split.train, about), _labelled(val_files, val_side, about)
     test = _labelled(found, split.test, about) if tested else None
-    _note_untrained(classes, trained)
     description: dict[str, Any] = {}
     for name, side in (("training", train), ("validation", val), ("test", test)):
         if side:
@@ -358,7 +348,6 @@ def read_rows(path: Path, files: list[Path], args: Namespace, fold: int | None) 
     elif table.titled("fold") and not (any(sides) or args.label_val):
         raise UserError(f"{path} has folds. Give --fold all, or the one to score, as in --fold 1")
     unscored = ["test"] if "val" in sides else []  # such rows need no label
-    groups = table.optional(tables.GROUP_TITLE, besides=columns)
 
     cells = table.cells(columns[0])
     named = (_labels(cell, multi_label, table.place(row)) for row, cell in enumerate(cells))
@@ -366,13 +355,12 @@ def read_rows(path: Path, files: list[Path], args: Namespace, fold: int | None) 
     if multi_label:
         listed = label_files.confident(table, listed, columns, names, args)
 
-    rows = []
     for row, (cell, labels) in enumerate(zip(cells, listed, strict=True)):
         if not labels and not multi_label and sides[row] not in unscored:
             advice = f". If {cell!r} is a class, give --multi_label false." if cell else ""
             raise UserError(f"{table.place(row)}: {names[row]} has no label{advice}")
-        rows.append(Row(names[row], tuple(labels), sides[row], groups[row]))
-    return rows
+    groups = table.optional(tables.GROUP_TITLE, besides=columns)
+    return list(map(Row, names, map(tuple, listed), sides, groups))
 
 
 def _official_rows(folder: Path, fold: int | None) -> list[Row]:

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import loader, log
+from common import errors, loader, log
 from common.data import files, video
-from common.errors import Unreadable
 from common.methods.xkd import copies, sound
 
 MODALITIES = ("video", "audio")
@@ -42,7 +41,7 @@ def usual_length(args: Namespace) -> float:
     paths = files.list_files(args.data_dir, suffixes_for([args.modality]), "--data_dir")
     lengths = []
     for path in paths[:: len(paths) // 50 + 1]:
-        with suppress(Unreadable):  # it is named when the set is read
+        with suppress(errors.Unreadable):  # it is named when the set is read
             lengths.append(Clips([path], [], args).find(0, args.modality or "video", 0)[2])
     return float(np.quantile(lengths or [1], 0.9).clip(0.5, 5).round(1))
 

@@ -1,5 +1,5 @@
 """The stock networks: a ViT over the patches of a video or a spectrogram, with the keys of XKD's
-published files, MAE's decoder and DINO's head."""
+published files and a start from an image ViT; MAE's decoder; and DINO's head."""
 
 import math
 import re
@@ -174,9 +174,6 @@ class Head(nn.Module):
             return F.layer_norm(logits, logits.shape[-1:])
 
 
-# ------------------------------------------------------------------- starting from an image ViT
-
-
 def size_of_image_vit(source: str) -> tuple[str, list[int]]:
     """Its --encoder, and the height and width of its patches. All ranks call this."""
     from timm.models.vision_transformer import VisionTransformer
@@ -232,11 +229,9 @@ def _patch_filter(vit: Any, spec: dict[str, Any], backbone: Backbone) -> dict[st
 
 
 def _folded(module: nn.Module) -> dict[str, Tensor]:
-    """XKD's blocks have no bias on q, k and v, and no LayerScale, so those are folded in.
-
-    The queries' bias becomes a shift of the norm before them, as far as a small shift can give
-    it. A constant in the keys cancels in the softmax. One in the values passes through.
-    """
+    """XKD's blocks have no bias on q, k and v, and no LayerScale, so those are folded in. The
+    queries' bias becomes a shift of the norm before them, as far as a small shift can give it.
+    A constant in the keys cancels in the softmax. One in the values passes through."""
     block = module.state_dict()
     if "attn.qkv.bias" in block:
         query_bias, _, value_bias = block.pop("attn.qkv.bias").double().chunk(3)

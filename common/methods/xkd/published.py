@@ -28,8 +28,7 @@ _FLAGS = {
     r"audio_aug_kwargs\.num_local_views": "audio_local_views",
     r"(global|local)\w*\.(crop_scale|color|p_flip|p_gray|p_blur|vol)": r"\1_\2",
     r"local\w*\.(virtual_crop_scale|freq_scale|time_scale)": r"\1",
-    r"num_local_views": "local_views",
-    r"num_epochs": "epochs",
+    r"num_(local_views|epochs)": r"\1",
     r"lr\.warmup_epochs": "warmup_epochs",
     r"(weight_decay|video_ema|audio_ema)\.base": r"\1",
     r"(weight_decay|video_ema|audio_ema)\.final": r"\1_final",
@@ -102,10 +101,8 @@ def read_config(path: str, parser: cli.Parser) -> dict[str, Any]:
 def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value of nested dicts, with its dotted key."""
     for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+        key = f"{prefix}{name}"
+        yield from _leaves(value, f"{key}.") if isinstance(value, dict) else [(key, value)]
 
 
 def _look_up(table: dict[str, str], key: str) -> str | None:

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from common import distributed, launch, log, meters, optim, precision, report
+from common import distributed, errors, launch, log, meters, optim, precision, report
 from common.data import images, tables
-from common.errors import some
 from common.methods.xkd import media, sound
 from common.methods.xkd.model import patchify
 from common.run import Run
@@ -33,7 +31,7 @@ def describe(run: Run, model: Any, sets: Any) -> None:
     if not args.modality:
         hit = "one of its class" if sets.known else "its own"
         scores = {"a2v_r1": f"How often the video that is nearest to a sound is {hit}."}
-        probe = "The accuracy of logistic regression on the {} encoder's features."
+        probe = "Logistic regression on {} features. Compare with step 0, before any training."
         probes = {f"{name}_probe": probe.format(name) for name in media.MODALITIES}
         scores |= probes if sets.known else {"pair_gap": "The loss on wrong pairs less true ones."}
     elif sets.about["multi_label"]:
@@ -43,15 +41,18 @@ def describe(run: Run, model: Any, sets: Any) -> None:
         scores |= {"top5": "The same, of the five likeliest."} if len(classes) > 5 else {}
     network = f"{_in_words(args)}. It trains {optim.count_parameters(model, True):,} parameters"
     files = f"{len(sets.train):,} files to train on and {len(sets.val):,} to score"
-    files += f", in {len(classes)} classes: {some(classes)}" if classes else ", with no classes"
+    files += f", in {len(classes)} classes: {errors.some(classes)}" if classes else ""
     log.info(f"{network}\n{files}")
+    trained = sets.train.marks.any(0).nonzero()[0] if args.modality else sets.train.labels
+    if untrained := [name for number, name in enumerate(classes) if number not in trained]:
+        log.warn(f"these classes are scored, but have no training file: {errors.some(untrained)}")
     run.describe(network, f"{args.data_dir or 'The demo'}: {files}", scores)
 
 
 def _in_words(args: Namespace) -> str:
     frozen = "frozen " if args.freeze_backbone or args.probe else ""
     kind = f"A classifier on a {frozen}{args.modality} ViT" if args.modality else "XKD's two ViTs"
-    start = args.image_vit or some(args.init) or "random weights"
+    start = args.image_vit or errors.some(args.init) or "random weights"
     return f"{kind}, from {start}, with --preset {args.preset} and {args.clip_duration:g} s clips"
 
 
@@ -102,7 +103,7 @@ def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> report
     return report.Picture(report.animation(panels.transpose(1, 2) * std + mean), caption)
 
 
-def _spectrograms(x: Tensor) -> Image.Image:
+def _spectrograms(x: Tensor) -> Any:
     """[panels, 1, mel, time] in grey, with the lowest band at the bottom."""
     low, high = x[0].min(), x[0].max()
     return report.side_by_side((x.flip(2).expand(-1, 3, -1, -1) - low) / (high - low + 1e-6), 128)
@@ -121,7 +122,7 @@ def show_classifier(run: Run, metrics: dict, source: Any, classes: list, scored:
     counted = ~is_right[files] | (true == given[files])
     matrix = report.confusion_matrix(true[counted], given[files][counted], classes)
     run.show("Confusion matrix", [matrix])
-    run.show_table("Classes, the weakest first", _by_class(scored["scores"], is_true, classes))
+    run.show_table("Classes, by average precision", _by_class(scored["scores"], is_true, classes))
 
     pictures = []
     order = sureness.argsort(descending=True, stable=True)
@@ -149,7 +150,7 @@ def _by_class(scores: Tensor, is_true: Tensor, classes: list[str]) -> list[dict[
     rows: list[dict[str, Any]] = []
     for name, own, marks in zip(classes, scores.T.nan_to_num(), is_true.T, strict=True):
         if given := [classes[number] for number in scores[marks].argmax(1)]:
-            row = {"class": name, "files": len(given), "likeliest": given.count(name) / len(given)}
+            row = {"class": name, "files": len(given), "recall@1": given.count(name) / len(given)}
             rows.append(row | {"average precision": float(average_precision_score(marks, own))})
     return sorted(rows, key=lambda row: row["average precision"])
 
@@ -165,8 +166,8 @@ def write_folds(args: Namespace, metrics: dict[int, dict[str, float]]) -> None:
     tables.write_csv(folder / "folds.csv", ["fold", "score"], scores.items())
 
     baseline, guess = _BASELINES[name]
-    line = f"val/{name} {meters.as_texts(mean)[name]}, against {mean[baseline]:.3g} for {guess}"
-    line = f"mean of {len(metrics)} folds: {line}. Their standard deviation is {scores['std']:.2g}"
+    against = f"against {mean[baseline]:.3g} for {guess}"
+    line = f"mean of {len(metrics)} folds: val/{name} {meters.as_texts(mean)[name]}, {against}"
     facts = [f"Model: {_in_words(args)}", f"Data: {args.data_dir}, by {args.label_train}", line]
     links = [f'<a href="fold_{fold}/report.html">fold {fold}</a> ' for fold in metrics]
     parts = [*(f"<p>{escape(fact)}</p>" for fact in facts), "Mistakes and classes: ", *links]

@@ -17,9 +17,8 @@ import torch.nn.functional as F
 from numpy.linalg import norm
 from torch import Tensor
 
-from common import log, precision
+from common import errors, log, precision
 from common.data.video import check_losses, demux, open_video, seconds, timed_packets
-from common.errors import Unreadable
 
 NORMALISATION = _MEAN, _STD = -5.3688107, 4.410007  # of log-mel values, over Kinetics-400
 _HEADROOM = 16  # float samples may be so many times the full scale
@@ -42,7 +41,7 @@ def read_span(path: Path) -> tuple[float, float]:
         if stream and stream.start_time is not None:  # what lies before it is the encoder's delay
             start = max(start, float(stream.start_time * stream.time_base))
     if end <= start:
-        raise Unreadable(path, "it has no sound")
+        raise errors.Unreadable(path, "it has no sound")
     return start, end
 
 
@@ -104,7 +103,7 @@ def _frames(path: str | Path, start: float, end: float) -> list[Any]:
         with open_video(path) as container:
             stream = container.streams.best("audio")
             if stream is None or stream.codec_context is None:
-                raise Unreadable(path, "it has no sound")
+                raise errors.Unreadable(path, "it has no sound")
             beginning = float((stream.start_time or 0) * stream.time_base)
             packets = takewhile(lambda each: seconds(each) < end, demux(container, stream))  # lazy
             if container.format.name == "ogg":

@@ -15,6 +15,8 @@ from common.augment import random_box
 from common.methods.xkd import augment, sound
 from tests.methods.xkd.helpers import case
 
+BLACK = np.zeros((1, 8, 8, 3), np.uint8)
+
 
 def local_augment(size, crop_scale, color):
     chances = {"local_p_flip": 0.5, "local_p_gray": 0.3, "local_p_blur": 0.5}
@@ -28,7 +30,7 @@ def test_batched_colours_match_torchvision(seed):
     augment = local_augment(40, [0.2, 1], [0.4, 0.4, 0.4, 0.2])
     clips = torch.from_numpy(rng.integers(256, size=(2, 3, 2, 40, 40), dtype=np.uint8))
     clips[..., :2] = clips[:, :1, ..., :2]  # grey pixels have no hue
-    draws = torch.from_numpy(np.stack([augment.draw(rng), augment.draw(rng)]))
+    draws = torch.from_numpy(np.stack([augment.crop(BLACK, rng)[1] for _ in clips]))
     jitters = (TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue)
     for clip, draw, fast in zip(clips, draws.tolist(), augment.recolour(clips, draws), strict=True):
         x = clip.transpose(0, 1) / 255
@@ -52,7 +54,7 @@ def test_crops_stay_inside_and_treat_frames_alike(seed, height, width):
     left, top, w, h, _ = random_box((width, height), augment.crop_scale, rng)
     assert 0 <= top <= height - h and 0 <= left <= width - w and 0.68 < w / h < 1.47
     frame = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
-    clip = augment.crop(np.stack([frame, frame]), rng)
+    clip, _ = augment.crop(np.stack([frame, frame]), rng)
     assert clip.shape == (3, 2, 8, 8) and clip.dtype == torch.uint8 and clip[:, 0].equal(clip[:, 1])
 
 

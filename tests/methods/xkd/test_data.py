@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from common.data.tables import write_csv
 from common.data.video import write_video
 from common.errors import UserError
 from common.methods.xkd.data import read_labelled, read_rows, read_unlabelled, read_validation
+from common.methods.xkd.report import describe
 from tests.methods.xkd.helpers import parse_new_run, write_sound
 
 NO_FLAGS = {"path_column": None, "label_column": None, "min_confidence": None}
@@ -371,8 +373,7 @@ def pretraining_sets(root, folders):
             frames = rng.integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
             write_video(root / folder / f"{number}.MP4", frames, 4, np.zeros(4000))
     args = parse_new_run("--data_dir", root, "--val_share", 0.25, "--workers", 0)
-    train, val, test, *_ = read_unlabelled(args)
-    return train, val, test
+    return read_unlabelled(args)
 
 
 @pytest.mark.parametrize(
@@ -386,7 +387,7 @@ def pretraining_sets(root, folders):
     ],
 )
 def test_folder_layouts(folders, sizes, classes, tmp_path):
-    sets = pretraining_sets(tmp_path, folders)
+    sets = pretraining_sets(tmp_path, folders)[:3]
     assert tuple(map(len, sets)) == sizes
     assert len({path for videos in sets for path in videos.paths}) == sum(sizes)
     for videos in sets:
@@ -395,7 +396,8 @@ def test_folder_layouts(folders, sizes, classes, tmp_path):
 
 
 def test_a_class_without_a_training_video_is_named(tmp_path, capsys):
-    pretraining_sets(tmp_path, "train/cat train/dog val/Dog val/emu")
+    sets = pretraining_sets(tmp_path, "train/cat train/dog val/Dog val/emu")
+    describe(Namespace(args=sets.train.args, describe=print), torch.nn.Identity(), sets)
     assert "no training file: emu\n" in capsys.readouterr().err
 
 

@@ -47,5 +47,5 @@ def test_a_mistake_counts_for_each_true_class_and_a_hit_for_one(monkeypatch):
     ((true, given, _),) = matrices
     assert torch.stack([true, given], 1).tolist() == [[0, 0], [0, 1], [1, 1], [0, 2], [1, 2]]
     assert "a taken for b: 1" in shown["Confusion matrix"][0].caption
-    rows = [list(row.values()) for row in shown["Classes, the weakest first"]]
+    rows = [list(row.values()) for row in shown["Classes, by average precision"]]
     assert rows == [["b", 2, 0.5, 0.5], ["a", 4, 0.25, 1]]
