@@ -1034,10 +1034,11 @@ def mean_precision(scores: Tensor, labels: Tensor, groups: int) -> dict[str, flo
     itself = (1 / torch.arange(1, len(labels) + 1)).mean()
     others = (labels.sum(0) - 1) / max(len(labels) - 1, 1)
     chance = itself + (1 - itself) * others.mean()
-    # It is a weighted mean of the positives' precisions, worth this many independent trials.
-    trials = min(groups, labels.shape[1] ** 2 / float((1 / labels.sum(0)).sum()))
-    mean = float(average_precision_score(labels, scores))
-    return meters.of_share("mAP", mean * trials, trials) | {"mAP_chance": float(chance)}
+    # It is a weighted mean of the positives' precisions. Counting itself flatters a rare one.
+    mean, rarity = float(average_precision_score(labels, scores)), float((1 / labels.sum(0)).mean())
+    trials = min(groups, labels.shape[1] / rarity)  # what those weights are worth
+    metrics = meters.of_share("mAP", mean * trials, trials) | {"mAP_chance": float(chance)}
+    return metrics | {"mAP_low": max(metrics["mAP_low"] - (1 - mean) * rarity / 2, 0.0)}
 
 
 def score(model: Classifier, source: data.Side, run: Run | None = None, side: str = "val") -> dict:

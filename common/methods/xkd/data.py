@@ -269,10 +269,10 @@ def runs_of_folds(args: Namespace) -> Iterator[Namespace]:
 
 def read_validation(args: Namespace, about: dict[str, Any]) -> Side:
     """For --mode eval: the validation files that the model, with these classes, has not seen."""
-    reading = Namespace(**vars(args) | {"multi_label": about["multi_label"] or args.multi_label})
+    is_multi = about["multi_label"]
+    reading = Namespace(**vars(args) | {"multi_label": is_multi or args.multi_label})
     found = Found(reading, bool(args.label_val), about["classes"])
-    by_class = not about["multi_label"]
-    val = splits.unseen(found.files, args) if args.label_val else found.split(by_class).val
+    val = splits.unseen(found.files, args) if args.label_val else found.split(not is_multi).val
     unknown = sorted(found.count(val).keys() - set(about["classes"]))
     refuse_if(unknown, f"the model was not trained for these classes: {some(unknown)}")
     return _labelled(found, val, about)

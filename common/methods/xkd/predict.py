@@ -86,8 +86,7 @@ def write_model(path: Path, model: Any, about: dict, args: Namespace, seen: dict
     """The weights of a backbone or a classifier, the flags and what was trained on. To `about` come
     the arguments of the `Backbone`, and the normalisation of its input."""
     backbone = model.backbone if args.modality else model
-    names = ["sizes", "patch", "width", "depth", "heads"]
-    arguments = {name: getattr(backbone, name) for name in names}
+    arguments = {x: getattr(backbone, x) for x in ("sizes", "patch", "width", "depth", "heads")}
     of_video = images.IMAGENET_MEAN, images.IMAGENET_STD
     mean, std = of_video if backbone.modality == "video" else sound.NORMALISATION
     about = about | {"backbone": arguments, "mean": mean, "std": std}
