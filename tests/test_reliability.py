@@ -32,7 +32,7 @@ def stage(request, tmp_path_factory):
     stage = make_stage(request.param, tmp_path_factory.mktemp(request.param))
     stage.number, stage.whole = list(FLAGS).index(request.param), tmp_path_factory.mktemp("whole")
     run(stage.script, *stage.command(), "--out_dir", stage.whole, env={"UNPATCHED": "1"})
-    assert "Training curves" in (stage.whole / "report.html").read_text()
+    assert ">Curves<" in (stage.whole / "report.html").read_text()
     assert len(column(stage.whole, "loss")) == STEPS
     if request.param == "mmvid":  # its first stage is a case of its own
         stage.flags += ["--vae_path", stage.whole / "vqgan"]
