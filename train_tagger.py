@@ -210,6 +210,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         problem = f"--mode {args.mode} needs --checkpoint: a file or a run folder"
         advice = "Or give the tags' names as --class_map, and a CLIP or SigLIP as --model_name."
         refuse_if(not (is_named and args.use_names and args.pretrained), f"{problem}. {advice}")
+    elif args.mode != "train":
+        cli.note_idle(args, "multi_label", "with --checkpoint, whose model decides")
 
     width = args.decoder_embedding
     refuse_if(width >= 0 and (width < 8 or width % 8), "--decoder_embedding must be 8, 16, 24, ...")

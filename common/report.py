@@ -70,7 +70,8 @@ class Summary:
             if (name := f"{side}/{score}") in texts:
                 value, source = self.baselines.get(name, (math.nan, ""))
                 against = f", against {value:.3g} for {source}" if math.isfinite(value) else ""
-                lines[f"{name} {texts[name]}{against}"] = names[score]
+                text = texts[name] if f"{name}_low" in latest else f"{latest[name]:.3g}"
+                lines[f"{name} {text}{against}"] = names[score]
         return lines
 
 
