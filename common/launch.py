@@ -1,6 +1,7 @@
 """From a command line to one function running on every rank, and back to an exit code."""
 
 import errno
+import gc
 import os
 import re
 import shlex
@@ -34,7 +35,7 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
     if place and place.launcher:
         exit_with(place.launcher)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we check what it loads
-    machine.collect_garbage(rarely=True)  # until a run's steps begin
+    gc.freeze()  # imports leave little garbage, so spare them a search until a loader starts
     args, code = Namespace(), 0
     ignore_stops()  # `on_stop` comes back to this, so that a late signal changes no exit code
     try:
@@ -55,7 +56,6 @@ def launch(parse_args: Callable[[], Namespace], **modes: Callable[[Namespace], N
         code, message = _explain(error, args)
         with on_stop(lambda _: os._exit(code)):
             outputs.release()
-            resume.remove_unused_folders()
             cluster.report_failure(code, message, place or cluster.Place())
     # A rank skips Python's shutdown, which can wait for ranks that are gone, and which aborts the
     # process if one of gloo's threads is still freeing a tensor.

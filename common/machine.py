@@ -1,7 +1,6 @@
 """What this process may use of its machine: cores, memory and a GPU."""
 
 import ctypes
-import gc
 import os
 import platform
 import resource
@@ -16,7 +15,6 @@ from common import log
 from common.cluster import slurm_cores
 from common.errors import UserError, refuse_if
 
-_GC_THRESHOLDS = gc.get_threshold()
 _REMEDY = (
     "Install torch and torchvision built for this GPU and its driver, which nvidia-smi names "
     "(see docs/cluster.md), or choose the device cpu."
@@ -77,12 +75,6 @@ def tune_allocator() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-
-
-def collect_garbage(rarely: bool) -> None:
-    """Imports make many objects and little garbage, so full collections waste a start's time."""
-    young, middle, old = _GC_THRESHOLDS
-    gc.set_threshold(young, middle, 10 * old if rarely else old)
 
 
 def limit_memory() -> None:

@@ -6,15 +6,15 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
 from common import checkpoint, distributed, flags, log, precision, upgrade
+from common.data import outputs
 from common.data.files import write_text
 from common.data.fingerprints import digest, of_file
-from common.data.outputs import lock_file
-from common.errors import UserError, refuse_if, some
+from common.errors import refuse_if, some
 
 # What any run writes. It only adds to log.txt and tensorboard/.
 RUN_FILES = ["config.yaml", "metrics.jsonl", "report.html", "profile.json"]
@@ -22,8 +22,6 @@ RUN_FILES += ["pictures/[0-9]*_*.html", "code/**/*.py"]
 MARK = "code/.run"  # a run has begun here. It names what the run branched from, if anything
 LOCK_FILE = ".lock"
 _FIXED = ("model", "fixed")
-_locks: dict[Path, IO[str]] = {}  # by folder
-_created: list[Path] = []
 
 # --------------------------------------------------------------------------------- stored flags
 
@@ -103,16 +101,6 @@ def prepare_run(args: Namespace) -> None:
     refuse_if(batch % ranks, f"{problem} (--batch_size). Choose numbers that divide.")
 
 
-def remove_unused_folders() -> None:
-    """A job that was refused before it wrote anything leaves nothing behind."""
-    for folder in reversed(_locks):
-        lock = folder / LOCK_FILE
-        if lock.exists() and not lock.stat().st_size and not (folder / MARK).exists():
-            lock.unlink()
-            if folder in _created and not os.listdir(folder):
-                folder.rmdir()
-
-
 def known_folder(out_dir: str | Path | None) -> Path | None:
     """The folder that every start of this command would take. A requeued job keeps its id."""
     job = os.environ.get("SLURM_JOB_ID")
@@ -127,15 +115,9 @@ def _new_folder() -> Path:
     may_restart = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     refuse_if(may_restart, "--max-restarts needs --out_dir, or each restart would begin a new run")
     folder = _runs() / time.strftime("%Y-%m-%d_%H-%M-%S")
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            _created.append(folder)
-            return folder
-        except FileExistsError:  # another job has started in the same second
-            folder = folder.with_name(f"{folder.name}_")
-        except OSError as error:
-            raise UserError(f"cannot create {folder}: {error.strerror}. Set --out_dir.") from error
+    while folder.exists() or not outputs.lock(folder / LOCK_FILE, "--out_dir"):
+        folder = folder.with_name(f"{folder.name}_")  # another job has started in the same second
+    return folder
 
 
 def _locate(args: Namespace) -> tuple[str, str | None]:
@@ -147,7 +129,9 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     if not (home and (home / "config.yaml").exists() and checkpoint.newest(home) == start):
         home = None
     folder = known_folder(args.out_dir or home) or _new_folder()
-    _lock(folder)  # first, or another job could save after we have chosen a checkpoint
+    refuse_if(folder.is_file(), f"--out_dir: {folder} is a file, not a folder")
+    is_free = outputs.lock(folder / LOCK_FILE, "--out_dir")  # before we choose a checkpoint
+    refuse_if(not is_free, f"another job is running in {folder}. Stop it, or change --out_dir.")
 
     newest = checkpoint.newest(folder)
     mark = folder / MARK
@@ -164,22 +148,6 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
         )
     start = newest or start
     return str(folder), str(start) if start else None
-
-
-def _lock(folder: Path) -> None:
-    """Create the folder, and keep other jobs out of it until this process ends."""
-    if folder in _locks:  # closing a second handle would release the lock
-        return
-    refuse_if(folder.is_file(), f"--out_dir: {folder} is a file, not a folder")
-    try:
-        if not folder.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            _created.append(folder)
-        file = (folder / LOCK_FILE).open("a")
-    except OSError as error:
-        raise UserError(f"--out_dir: cannot write to {folder}: {error.strerror}") from error
-    lock_file(file, f"another job is running in {folder}. Stop it, or choose another --out_dir.")
-    _locks[folder] = file
 
 
 # ------------------------------------------------------------------- what a resume may not change

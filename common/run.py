@@ -26,9 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import checkpoint, distributed, log, machine, precision, report, resume
-from common import state as stored_state
-from common.backward import Backward
+from common import checkpoint, distributed, log, precision, report, resume
 from common.errors import RunError, Stopped
 from common.launch import command_line
 from common.loader import Batch, TrainLoader
@@ -80,7 +78,7 @@ class Run:
         self._meters = Meters()
         modules = nn.ModuleList(value for value in state.values() if isinstance(value, nn.Module))
         self._precision = precision.chosen_for(modules, args)
-        self._backward = Backward(args, modules)
+        self._backward = precision.Backward(args, modules)
         norms = [each for each in modules.modules() if hasattr(each, "running_mean")]
         args._flags.mixes_samples |= any(norm.training for norm in norms)
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
@@ -88,7 +86,7 @@ class Run:
         self._progress["alerts"] = {}  # from `compare`, by the score's name
         self._progress["baselines"] = {}  # from `draw_baseline`, by the curve's name
         own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
-        self._state = stored_state.with_stored_names(state) | own
+        self._state = checkpoint.with_stored_names(state) | own
         self._summary = report.Summary(self._progress["baselines"])
         self._records: Records | None = None
         self._said = Pace(args, "eval_every")
@@ -140,7 +138,6 @@ class Run:
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
         self._announce(loader)
-        machine.collect_garbage(rarely=False)
         progress = Progress(self.args, self.step, total)
         passes = 0  # forward passes made for the current update
         with progress:
@@ -251,10 +248,10 @@ class Run:
 
     def _adopt_modules(self, variables: Mapping[str, Any]) -> None:
         """Without this, a teacher that `Run` was not given would start anew on every resume."""
-        left_out = stored_state.modules_left_out(variables, self._state.values())
+        left_out = checkpoint.modules_left_out(variables, self._state.values())
         if left_out and self.args.resume_from:
             path = Path(self.args.resume_from)
-            stored_state.restore(left_out, checkpoint.load(path, verify=False), path)
+            checkpoint.restore(left_out, checkpoint.load(path, verify=False), path)
         for name in left_out:
             log.info(f"checkpoints also hold the module '{name.removeprefix('script_')}'")
         self._state |= left_out
@@ -381,13 +378,13 @@ class Run:
             self._records.sync()
             head = {"format": checkpoint.FORMAT, "step": self.step, "data": self._data}
             head["args"] = resume.stored_args(self.args)
-            checkpoint.save(path, head | stored_state.saved_form(self._state))
+            checkpoint.save(path, head | checkpoint.saved_form(self._state))
         distributed.barrier()
 
     def _restore(self, path: Path) -> None:
         saved = checkpoint.load(path)
         resume.check_same_data(saved["data"], self._data, path)
-        stored_state.restore(self._state, saved, path)
+        checkpoint.restore(self._state, saved, path)
         self.step = saved["step"]
         if path == checkpoint.step_path(self.folder, self.step):
             self._saved_step = self.step

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from common import distributed, log
 from common.data.fingerprints import digest, of_file
@@ -28,7 +28,9 @@ def claim(paths: Iterable[Path]) -> None:
     for place, path in enumerate(paths if distributed.is_main() else []):
         check_writable(path, "--output")
         if place == 0:
-            _lock(path)
+            is_free = lock(path.with_name(f".{path.name[:200]}.lock"), "--output")
+            advice = "Wait for it, or choose another."
+            refuse_if(not is_free, f"--output: another job is writing {path}. {advice}")
         _claimed.add(path.absolute())
         check_still_ours(path, receipts_in(path.parent))
         _without_receipt.add(path.absolute())
@@ -92,32 +94,34 @@ def _read_receipts(folder: Path) -> set[str]:
 # ---------------------------------------------------------------------------------------- locks
 
 
-def lock_file(file: IO[Any], refusal: str) -> None:
+def lock(path: Path, flag: str) -> bool:
+    """Make this file and its folders, and hold it until `release`. False if another job does."""
+    path = path.parent.resolve() / path.name
+    if path in _locks:  # closing a second handle would release the lock
+        return True
+    check_writable(path, flag)
+    _new_folders.extend(folder for folder in reversed(path.parents) if not folder.exists())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        file = path.open("a")
+    except OSError as error:
+        raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
     try:
         # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError) as error:
-        raise UserError(refusal) from error
+    except (BlockingIOError, PermissionError):
+        return False
     except OSError as error:
-        log.warn(f"cannot lock {file.name} ({error.strerror}): start only one job on it")
-
-
-def _lock(path: Path) -> None:
-    lock = path.parent.resolve() / f".{path.name[:200]}.lock"
-    if lock in _locks:  # closing a second handle would release the lock
-        return
-    _new_folders.extend(folder for folder in reversed(lock.parents) if not folder.exists())
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    check_writable(lock, "--output")
-    file = lock.open("a")
-    lock_file(file, f"--output: another job is writing {path}. Wait for it, or choose another.")
-    _locks[lock] = file
+        log.warn(f"cannot lock {path} ({error.strerror}): start only one job on it")
+    _locks[path] = file
+    return True
 
 
 def release() -> None:
     """At the end of a job. One that wrote nothing leaves nothing behind."""
-    for lock in _locks:
-        lock.unlink(missing_ok=True)
+    for path in _locks:
+        if path.exists() and not path.stat().st_size:  # or else it is the user's
+            path.unlink()
     for folder in reversed(_new_folders):
         with suppress(OSError):  # it holds results
             folder.rmdir()
