@@ -103,7 +103,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add("--spatial_ratio", 1.16, "global side / local side", type=positive)
     add("--video_temporal_ratio", 4.0, "global duration / local duration, of video", type=positive)
     add("--audio_temporal_ratio", 4.0, "global duration / local duration, of sound", type=positive)
-    add("--virtual_crop_scale", [1.0, 1.5], "padded / true bands and steps", type=positive, nargs=2)
+    add("--virtual_crop_scale", [1.0, 1.5], "a crop's canvas / spectrogram", type=positive, nargs=2)
     add("--freq_scale", [0.6, 1.5], "range of a spectrogram crop's height", type=positive, nargs=2)
     add("--time_scale", [0.6, 1.5], "range of a spectrogram crop's width", type=positive, nargs=2)
     views = {"global": (0.1, [0.2, 1.0], 0.0, 0.0), "local": (0.2, [0.08, 0.4], 0.2, 0.5)}
