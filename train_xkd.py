@@ -538,14 +538,15 @@ class XKD(nn.Module):
         super().__init__()
         self.args = args
         self.visible = media.Shapes(args).visible  # how many patches each student sees
-        self.students: Any = nn.ModuleDict({name: Network(name, args) for name in MODALITIES})
+        students = {modality: Network(modality, args) for modality in MODALITIES}
         if args.variant in ("MAS", "MATS"):
-            self.students["audio"].backbone.encoder = self.students["video"].backbone.encoder
+            students["audio"].backbone.encoder = students["video"].backbone.encoder
+        self.students: Any = nn.ModuleDict(students)
         self.teachers: Any = copy.deepcopy(self.students).requires_grad_(False)
         if args.variant == "MAS":  # its teachers share nothing
             self.teachers["audio"] = copy.deepcopy(self.teachers["audio"])
         size = nets.transformer_size(args.decoder, "decoder")
-        decoders = {name: nets.Decoder(self.students[name].backbone, *size) for name in MODALITIES}
+        decoders = {name: nets.Decoder(students[name].backbone, *size) for name in MODALITIES}
         self.decoders = nn.ModuleDict(decoders)
         # [2, K]: moving averages of the teachers' logits, and their sums since the last update
         self.centres = nn.Buffer(torch.zeros(2, args.head[2]))
@@ -592,8 +593,8 @@ class XKD(nn.Module):
         rows = torch.stack([teacher["video"], teacher["audio"], targets["video"], targets["audio"]])
         sums = distributed.all_sum(rows.sum(1))  # [4, K]; stacked, so that one all-reduce serves
         clips = rows.shape[1] * distributed.world_size()
-        self.logit_sums += sums[:2]
-        self.clips_seen += clips
+        self.logit_sums.add_(sums[:2])
+        self.clips_seen.add_(clips)
         return entropies(targets, means={"video": sums[2] / clips, "audio": sums[3] / clips})
 
     def update_teachers(self, momenta: dict[str, float]) -> None:

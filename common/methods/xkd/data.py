@@ -298,10 +298,9 @@ def _training_rows(files: list[Path], args: Namespace) -> list[Row]:
     if is_by_folder or not (args.label_train and args.modality):
         return []
     rows = read_rows(Path(args.label_train), files, args, args.fold)
-    sides = {row.split for row in rows}
     if args.label_val:
         rows = [row for row in rows if row.split not in ("val", "test")]
-    elif "val" not in sides and "test" in sides:
+    elif {row.split for row in rows} & {"val", "test"} == {"test"}:
         log.info(f"{args.label_train} has no val rows, so its test rows are scored")
         rows = [row._replace(split="val") if row.split == "test" else row for row in rows]
     refuse_if(not rows, f"--label_train: {args.label_train} lists no training files")

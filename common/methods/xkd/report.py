@@ -171,6 +171,6 @@ def write_folds(args: Namespace, metrics: dict[int, dict[str, float]]) -> None:
     facts = [f"Model: {_in_words(args)}", f"Data: {args.data_dir}, by {args.label_train}", line]
     links = [f'<a href="fold_{fold}/report.html">fold {fold}</a> ' for fold in metrics]
     parts = [*(f"<p>{escape(fact)}</p>" for fact in facts), "Mistakes and classes: ", *links]
-    rows = [{"fold": fold, **meters.as_texts(each)} for fold, each in metrics.items()]
+    rows = [{"fold": str(fold), **meters.as_texts(each)} for fold, each in metrics.items()]
     report.write_page(folder, f"xkd: {folder.name}", *parts, report.table("Folds", rows))
     log.info(f"{line}\nreport: {folder / 'report.html'}")
