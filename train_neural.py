@@ -2,10 +2,6 @@
 
     bash launch.sh train_neural.py                          # the demo: simulated voxels, on a CPU
     bash launch.sh train_neural.py --images stimuli/ --responses betas.npy
-    bash launch.sh train_neural.py --features gabors.npy --responses betas.nii.gz --mask brain.nii
-    bash launch.sh train_neural.py --mode compare --checkpoint RUN --against OTHER --output out/
-    bash launch.sh train_neural.py --algonauts algonauts_2023/ --solver ridge --layers 3,7
-    bash launch.sh train_neural.py --mode predict --checkpoint RUN --input new/ --output out/
     bash launch.sh train_neural.py --mode interpret --checkpoint RUN --bank photos/ --output out/
 
 --preset paper and the projection are BrainSCUBA's: Luo, Henderson, Tarr, Wehbe, arXiv:2310.04420.
@@ -184,8 +180,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     if args.mode == "eval" and typed & {"images", "features", "responses", "stimulus_ids", "folds"}:
         parser.error("--mode eval scores the run's own set or folds, or else --val_responses")
     refuse_if(typed & {"grid", "blend"} and not args.layers, "--grid and --blend need --layers")
-    if not is_timm_name(args.backbone):
+    if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
         cli.derive(args, {"pretrained": True})  # whatever the preset says
+    if not is_timm_name(args.backbone):
         refuse_if(not args.pretrained, "--pretrained 0 needs a timm name as --backbone")
     refuse_if(args.folds and args.solver != "ridge", "--folds needs --solver ridge")
     refuse_if(args.folds not in (None, "auto") and args.folds < 2, "--folds: expected at least 2")
@@ -201,10 +198,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 def settle(args: Namespace) -> None:
-    """A backbone that is named loads its weights, whatever the preset says. An --image_size that
-    nobody gave becomes the nearest that suits a local backbone."""
-    if "backbone" in args.given and not args.backbone.startswith("test_"):  # timm's toys
-        cli.derive(args, {"pretrained": True})
+    """An --image_size that nobody gave becomes the nearest that suits a local backbone."""
     if not (is_timm_name(args.backbone) or args.is_stored):
         cli.derive(args, {"image_size": towers.suitable_size(args.backbone, args.image_size)})
 
@@ -249,7 +243,7 @@ class Samples:
         gain    float32 [B]         a factor on the brightness
         offset  int64 [B, 2]        a shift (dy, dx) in pixels
         noise   int64 [B]           which image of `noise_images` to add
-        target  float32 [B, V]      NaN where a subject did not see the image or a voxel is unusable
+        target  float32 [B, V]      NaN where a subject did not see the image
 
     Given the stimuli's `features`, a batch holds only those, as float32 [B, D], and the target.
     """
@@ -261,7 +255,6 @@ class Samples:
             dataset, row = Images(study.stimuli, args), (np.uint8, (3, *[args.image_size] * 2))
             self.resized = data.cached(dataset, row, "resized", lambda x: x["image"].round(), args)
         self.splits = [subject.train for subject in study.subjects]
-        self.usable = np.concatenate([data.usable(x.responses) for x in self.splits])  # bool [V]
 
         # Each stimulus's row in each subject's responses, or -1 if that subject did not see it.
         self.rows = np.full((len(study.stimuli), len(self.splits)), -1)
@@ -279,7 +272,7 @@ class Samples:
             split.responses[row] if row >= 0 else np.full_like(split.responses[0], np.nan)
             for split, row in zip(self.splits, self.rows[stimulus], strict=True)
         ]
-        target = np.where(self.usable, np.concatenate(responses), np.float32("nan"))  # [V]
+        target = np.concatenate(responses)  # [V]
         if self.features is not None:
             return {"features": self.features[stimulus], "target": target}
 
@@ -428,10 +421,10 @@ def standardise(model: Encoder, study: data.Study, args: Namespace) -> None:
 # ----------------------------------------------------------------------------------------- loss
 
 
-def squared_error(predicted: Tensor, target: Tensor, voxels: int) -> Tensor:
-    """The mean squared error over images and `voxels` usable voxels. A NaN target adds nothing."""
-    error = torch.where(target.isnan(), 0, predicted - target)  # [B, V]
-    return error.square().sum() / (len(target) * voxels)
+def squared_error(predicted: Tensor, target: Tensor, usable: Tensor) -> Tensor:
+    """The mean squared error over images and `usable` voxels [V]. A NaN target adds nothing."""
+    error = torch.where(usable & ~target.isnan(), predicted - target, 0)  # [B, V]
+    return error.square().sum() / (len(target) * usable.sum())
 
 
 def learning_rate(epoch: int, args: Namespace) -> float:
@@ -550,7 +543,6 @@ def train(args: Namespace) -> None:
     augments = bool(args.gain or args.shift or args.noise or is_tuned) and not args.features
     loader = TrainLoader(Samples(study, args, None if augments else features), args)
     standardise(model, study, args)
-    usable_voxels = int(model.usable.sum())
 
     net = distributed.wrap(model, args.compile)  # the model, under DDP and torch.compile
     optimizer = optim.adamw(model, args.lr_init, args.weight_decay, decay_all=True)
@@ -565,7 +557,7 @@ def train(args: Namespace) -> None:
             with run.forward(net):  # mixed precision
                 predicted = net(inputs)  # [B, V]
             target = (batch["target"] - model.centre) / model.spread  # [B, V]
-            loss = squared_error(predicted, target, usable_voxels)
+            loss = squared_error(predicted, target, model.usable)
 
             if run.backward(loss):  # true once the update's gradients are complete and finite
                 lr = learning_rate(run.epoch, args)

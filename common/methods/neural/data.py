@@ -15,8 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common import checkpoint, distributed, loader, log
-from common.cache import cache_folder
+from common import cache, checkpoint, distributed, loader, log
 from common.data import hold_out, splits
 from common.data.demo import demo_folder
 from common.data.files import PathList
@@ -76,7 +75,7 @@ def cached(images: Any, row: tuple, what: str, compute: Callable, args: Namespac
     fixed = {name for name, kind in args._flags.kinds.items() if kind in ("model", "fixed")}
     chosen = [(x, getattr(args, x)) for x in sorted(fixed - {*DATA_FLAGS, *_NOT_IN_CACHE})]
     identity = [what, chosen, *(images.stimuli.keys or hashes(images.stimuli.names))]
-    folder = cache_folder("features", args.cache_dir)
+    folder = cache.cache_folder("features", args.cache_dir)
     rows = RowCache(folder, np.dtype(row), identity, [images.load])
     rows.fill(loader.EvalLoader(images, args), compute)
     return rows

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from common import log
-from common.data import images, locate, outputs
+from common.data import fingerprints, images, locate, outputs
 from common.data.files import natural_key
-from common.data.fingerprints import digest
 from common.data.tables import Table, as_seen, heading_key
 from common.errors import UserError, refuse_if, some
 from common.methods.neural import matrices, spaces
-from common.methods.neural.matrices import GROUP_TITLE, ID_TITLE, Matrix
 
 _SIDES = ("lh", "rh")
 REGION_TITLES = (r"(region|roi|parcel)(name)?s?", r"label(name)?s?", r"area(name)?s?")
@@ -135,7 +133,7 @@ class Folder:
         return list(map(str, paths))
 
 
-def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Matrix]:
+def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, matrices.Matrix]:
     """Match the rows of --responses, or with the `prefix` --val_responses, to their stimuli."""
     folder = Folder(getattr(args, f"{prefix}images"), f"--{prefix}images")
     source, feature_file = files[f"{prefix}responses"], getattr(args, f"{prefix}features")
@@ -152,7 +150,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Mat
     if ids is None and features and not folder.root:
         rows = next((n for n in matrix.lengths if n in features.lengths), len(features.values))
         values = features.with_rows(rows, "trials")
-        keys = [f"features:{digest([row])}" for row in values]
+        keys = [f"features:{fingerprints.digest([row])}" for row in values]
         first: dict[str, int] = {}
         names = [f"row {first.setdefault(key, row)}" for row, key in enumerate(keys)]
         log.info(f"{feature_file} has {len(first)} distinct rows, and equal ones count as repeats")
@@ -164,7 +162,7 @@ def _read_trials(prefix: str, files: dict, args: Namespace) -> tuple[Trials, Mat
     if features and values is None:
         values = _features_of(names, features, folder, args)
         if not folder.root:
-            keys = [f"id:{digest(pair)}" for pair in zip(names, values, strict=True)]
+            keys = [f"id:{fingerprints.digest(pair)}" for pair in zip(names, values, strict=True)]
     runs = _runs_in(groups, id_file or source, len(names)) if args.groups in (None, "time") else []
     named = groups.get("group") or groups.get("groupid", [])
     return Trials(names, matrix.values, folder.root, values, runs, named, keys), matrix
@@ -180,14 +178,14 @@ def _one_order(orders: dict[str, list[str]], source: str, args: Namespace) -> li
     return orders[name]
 
 
-def read_features(source: str, transposed: bool | None, is_older: bool = False) -> Matrix:
+def read_features(source: str, transposed: bool | None, is_older: bool = False) -> matrices.Matrix:
     matrix = matrices.read_matrix(source, ["features"], transposed, is_older)
     is_valid = matrix.values.ndim == 2 and np.isfinite(matrix.values).all()
     refuse_if(not is_valid, f"{source}: expected (stimuli, features), without NaN or infinity")
     return matrix
 
 
-def _features_of(names: list[str], matrix: Matrix, folder: Folder, args: Namespace) -> Any:
+def _features_of(names: list[str], matrix: matrices.Matrix, folder: Folder, args: Namespace) -> Any:
     """[trials, D], for the stimuli that the trials' `names` stand for."""
     if matrix.ids:
         own = folder.names_for(matrix.ids, args.is_older)
@@ -212,9 +210,9 @@ def read_ids(source: str, counts: tuple, folder: Folder, is_older: bool) -> tupl
     path, chosen = matrices.split_name(source)
     if (values := matrices.read_array(source)) is not None:
         return matrices.as_texts(values, source), {}
-    titles = [ID_TITLE, GROUP_TITLE]
+    titles = [matrices.ID_TITLE, matrices.GROUP_TITLE]
     table = matrices.read_columns(source, counts, titles, is_older, lambda x: folder.locate([x])[0])
-    columns, found = range(len(table.header)), table.titled(ID_TITLE)
+    columns, found = range(len(table.header)), table.titled(matrices.ID_TITLE)
     # Numbers could be those of trials or runs, which name 1.png and 2.png by accident.
     texts = [i for i in columns if not "".join(table.cells(i)).isdecimal()]
     if len(found) != 1 or found[0] not in texts:
@@ -230,7 +228,7 @@ def read_ids(source: str, counts: tuple, folder: Folder, is_older: bool) -> tupl
 
 
 def _groups_in(table: Table) -> dict[str, list[str]]:
-    found = table.titled(GROUP_TITLE)
+    found = table.titled(matrices.GROUP_TITLE)
     return {heading_key(table.header[i]): list(map(as_seen, table.cells(i))) for i in found}
 
 
@@ -246,9 +244,9 @@ def _runs_in(columns: dict[str, list[str]], source: str, rows: int) -> list[str]
 def read_runs(source: str, rows: int) -> list[str]:
     """What --groups names: an array, a table's column, a list, or a table with columns of runs."""
     if (runs := matrices.read_array(source)) is None:
-        table = matrices.read_columns(source, [rows], [GROUP_TITLE])
+        table = matrices.read_columns(source, [rows], [matrices.GROUP_TITLE])
         named = [] if matrices.split_name(source)[1] else _runs_in(_groups_in(table), source, rows)
-        runs = named or matrices.column_of(table, source, [GROUP_TITLE])
+        runs = named or matrices.column_of(table, source, [matrices.GROUP_TITLE])
     return _runs_in({"run": matrices.as_texts(runs, source)}, source, rows)
 
 
@@ -288,10 +286,8 @@ def _read_algonauts(args: Namespace) -> list[Recording]:
             own.train, own.hemispheres = _algonauts_trials(folder, "training")
         ceilings = folder / "test_split/noise_ceiling"
         if own.val and ceilings.is_dir():  # these are valid for the test set only
-            halves = [
-                matrices.read_array(ceilings / f"{side}_noise_ceiling.npy") for side in _SIDES
-            ]
-            own.ceiling = np.hstack(halves)
+            halves = [ceilings / f"{side}_noise_ceiling.npy" for side in _SIDES]
+            own.ceiling = np.hstack([matrices.read_array(half) for half in halves])
         for path in sorted(folder.glob("roi_masks/mapping_*.npy")):
             suffix = f"{path.stem.removeprefix('mapping_')}_challenge_space.npy"
             labels = np.hstack([matrices.read_array(path.parent / f"{x}.{suffix}") for x in _SIDES])

@@ -482,6 +482,20 @@ def column_of(table: Table, source: str, titles: Sequence, by_voxel: bool = Fals
     return [columns[column][row] for row in np.argsort(np.array(numbers, int))]
 
 
+def read_phrases(path: str) -> list[str]:
+    """One a line, or a table's column of them. A text is a table if most lines name an image."""
+    found = tables.read_lines(path)
+    naming = [line for line in found if re.search(r"(?i)(^|[,;|\t])\S+\.(jpe?g|png)\b", line)]
+    is_table = re.search(r"(?i)\.[ct]sv(\.gz)?$", path) or tables.is_json(path, "\n".join(found))
+    if is_table or len(naming) > len(found) / 2:
+        table = Table(path)
+        columns = table.titled(r"(phrase|caption|prompt|sentence|text)s?\d*")
+        refuse_if(not columns, f"--phrases: {path} is a table, but has no column `phrase`")
+        found = [phrase for column in columns for cell in table.lists(column) for phrase in cell]
+    refuse_if(not found, f"--phrases: {path} holds no phrase")
+    return list({as_seen(phrase).lower(): phrase for phrase in found}.values())
+
+
 def as_floats(cells: Sequence[str], place: str) -> np.ndarray:
     values = [_number(cell) for cell in cells]
     if None in values:

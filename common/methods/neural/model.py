@@ -1,9 +1,8 @@
-"""What gives the features: a frozen image model with its inner maps, or the user's own matrix.
-For --phrases, an image-text model puts them and the bank's images into one space."""
+"""The frozen models: an image model with its inner maps, its stand-in for the user's own features,
+and the image-text model that puts --phrases and the bank's images into one space."""
 
 import functools
 import math
-import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import backbones, checkpoint, log, optim, words
-from common.data import tables
 from common.data.fingerprints import digest, hashes
 from common.errors import UserError, refuse_if, some
-from common.methods.neural import published
+from common.methods.neural import matrices, published
 
 _FLAG = "--backbone"
 _TOWER_FLAGS = ("backbone", "pretrained", "quick_gelu", "image_size", "layers", "grid")
@@ -215,25 +213,11 @@ def for_read_out(saved: dict[str, Any], width: int, args: Namespace, path: Path)
     return tower
 
 
-def read_phrases(path: str) -> list[str]:
-    """One a line, or a table's column of them. A text is a table if most lines name an image."""
-    found = tables.read_lines(path)
-    naming = [line for line in found if re.search(r"(?i)(^|[,;|\t])\S+\.(jpe?g|png)\b", line)]
-    is_table = re.search(r"(?i)\.[ct]sv(\.gz)?$", path) or tables.is_json(path, "\n".join(found))
-    if is_table or len(naming) > len(found) / 2:
-        table = tables.Table(path)
-        columns = table.titled(r"(phrase|caption|prompt|sentence|text)s?\d*")
-        refuse_if(not columns, f"--phrases: {path} is a table, but has no column `phrase`")
-        found = [phrase for column in columns for cell in table.lists(column) for phrase in cell]
-    refuse_if(not found, f"--phrases: {path} holds no phrase")
-    return list({tables.as_seen(phrase).lower(): phrase for phrase in found}.values())
-
-
 class Phrases:
     """The `texts`, and their `embeddings` [phrases, width] of length 1, on the CPU."""
 
     def __init__(self, tower: Tower, args: Namespace) -> None:
-        self.texts, source = read_phrases(args.phrases), args.text_model or args.backbone
+        self.texts, source = matrices.read_phrases(args.phrases), args.text_model or args.backbone
         flag = "--text_model" if args.text_model else "--phrases without --text_model"
         self.model = words.ImageText(source, flag)
         self.fingerprint = digest(hashes(sorted(backbones.model_path(source, flag).glob("*.*"))))

@@ -4,6 +4,7 @@ tags and phrases that voxels prefer."""
 import math
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from html import escape
 from pathlib import Path
@@ -15,13 +16,10 @@ import numpy as np
 import scipy
 from PIL import Image, ImageOps
 
-from common import log, report
+from common import launch, log, report
 from common.data import files, label_files, outputs, tables
 from common.errors import Unreadable, UserError, refuse_if, some
-from common.launch import command_line
-from common.methods.neural import matrices, scores
-from common.methods.neural.data import Stimuli, Study
-from common.methods.neural.scores import SIGNIFICANT, Assessment, finite, finite_mean
+from common.methods.neural import data, matrices, scores
 from common.run import Run
 
 _SIDE = 96  # of a thumbnail
@@ -39,18 +37,18 @@ def model_in_words(tower: Any, args: Namespace) -> str:
     return f"{fit} on {tower.width:,} features from {args.features or parts}"
 
 
-def suggest_next(run: Run, study: Study) -> None:
+def suggest_next(run: Run, study: data.Study) -> None:
     aim, mode, bank = "to save the weights alone", "export", []
     if study.root and study.features is None:
         aim, mode, bank = "to see what voxels prefer", "interpret", ["--bank", study.root]
     given = ["--checkpoint", run.folder, *bank, "--output", run.folder / mode]
-    if run.test_due:  # and so it has not stopped early
-        log.info(f"{aim}: {command_line('--mode', mode, *given)}")
+    if run.test_due and not run._progress["alerts"]:  # it has run to its end, and learned
+        log.info(f"{aim}: {launch.command_line('--mode', mode, *given)}")
 
 
-def compare_with_chance(run: Run, found: list[Assessment], metrics: dict, null: Any) -> None:
+def compare_with_chance(run: Run, found: list[scores.Assessment], metrics: dict, null: Any) -> None:
     """Give `run` the baselines. `null` has the mean r of refits with shuffled stimuli, if any."""
-    r, r2 = (finite(np.hstack([own.voxels[name] for own in found])) for name in ("r", "r2"))
+    r, r2 = (scores.finite(np.hstack([own.voxels[name] for own in found])) for name in ("r", "r2"))
     if not len(r):
         return run.compare("r", math.nan, 0, "a constant prediction")
 
@@ -58,15 +56,15 @@ def compare_with_chance(run: Run, found: list[Assessment], metrics: dict, null: 
     luck = 0 if np.median(r2) > 0 else 2 / math.sqrt(metrics["images"] / len(found) - 1)
     # An untrained read-out of good features has a large r in each voxel, of either sign.
     luck = min(1, max(luck, 3 * r.std() / math.sqrt(len(r))))
-    run.compare("r", metrics["r"], luck if null is None else np.percentile(null, 95), "chance")
+    luck = luck if null is None else np.percentile(null, 95)
+    run.compare("r", metrics["r"], luck, "a lucky fit to noise")
     # r ignores scale, so it can stay high while the predictions blow up.
     run.compare("r2 of the median voxel", float(np.median(r2)), -1, "another image's responses")
-    run.draw_baseline("r", metrics["r_shuffled"], "shuffled stimuli")
     run.draw_baseline("r2", 0, "each voxel's mean response")
     run.draw_baseline("score", 0, "a constant prediction")
 
 
-def show(run: Run, found: Assessment, study: Study) -> None:
+def show(run: Run, found: scores.Assessment, study: data.Study) -> None:
     """A subject's pictures, and its table of regions."""
     subject, r, sheets = found.subject, found.voxels["r"], []
     targets = targets_of(subject.regions, r, np.isfinite(r), None) if study.has_images else {}
@@ -83,25 +81,24 @@ def show(run: Run, found: Assessment, study: Study) -> None:
     if run.test_due:  # the last evaluation; plots are slow to draw
         run.show(f"{subject.name}: each voxel's r", _plots_of_r(found))
     if subject.regions:
-        rows = [{key: row[key] for key in row if "median" not in key} for row in found.regions]
-        run.show_table(f"{subject.name}: regions", rows)
+        run.show_table(f"{subject.name}: regions", found.regions)
 
 
-def _plots_of_r(found: Assessment) -> list[report.Picture]:
+def _plots_of_r(found: scores.Assessment) -> list[report.Picture]:
     """A subject's r in front of chance, and in space."""
     subject, whole, r = found.subject, found.regions[0], found.voxels["r"]
     figure = report.figure(6.4, 2)
     axes = figure.add_subplot(xlabel="held-out r", ylabel="voxels")
-    axes.hist(finite(found.voxels["r_shuffled"]), 80, (-1, 1), color="silver")
-    axes.hist(finite(r), 80, (-1, 1), alpha=0.75)
+    axes.hist(scores.finite(found.voxels["r_shuffled"]), 80, (-1, 1), color="silver")
+    axes.hist(scores.finite(r), 80, (-1, 1), alpha=0.75)
     summary = f"{whole['significant']} of {whole['scored']} voxels are significant at 5% FDR."
     if (ceiling := found.voxels.get("ceiling", subject.ceiling)) is not None:
-        highest = finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
+        highest = scores.finite_mean(np.sqrt(ceiling[np.isfinite(r)]))
         axes.axvline(highest, color="black", linestyle="--")
         summary += f" The noise ceiling allows a mean r of {highest:.3f}."
     log.info(f"{subject.name}: {summary}")
     caption = f"Distribution of r, and in grey with the stimuli shuffled.\n{summary}"
-    if layers := [f"{name}: {finite_mean(own):.3f}" for name, own in subject.layer_r.items()]:
+    if layers := [f"{name}: {scores.finite_mean(x):.3f}" for name, x in subject.layer_r.items()]:
         caption += f"\nThe mean r of each layer alone. {', '.join(layers)}"
     is_volume = subject.space and subject.space.is_volume and whole["scored"]
     return [report.plot(figure, caption), *([_brain(r, subject.space)] if is_volume else [])]
@@ -132,7 +129,7 @@ def targets_of(regions: dict, r: np.ndarray, usable: np.ndarray, voxels: list[in
     return targets | {f"voxel {voxel}": [voxel] for voxel in voxels}
 
 
-def _sheet(stimuli: Stimuli, images: np.ndarray) -> Image.Image:
+def _sheet(stimuli: data.Stimuli, images: np.ndarray) -> Image.Image:
     """A square of thumbnails, in reading order."""
     step, columns = _SIDE + 2, math.ceil(math.sqrt(len(images)))
     sheet = Image.new("RGB", (columns * step, math.ceil(len(images) / columns) * step), "white")
@@ -154,7 +151,8 @@ def compare(args: Namespace) -> None:
 
     rows = [row for name in first for row in _differences(name, first[name], second[name])]
     scores.write_table(output / "comparison.csv", rows)
-    lines = [_VERDICT.format(**row) for row in rows if row["region"] == "all"]
+    wholes = [row for row in rows if row["region"] == "all"]
+    lines = [_VERDICT.format(**row).replace("+nan to +nan", "no interval") for row in wholes]
     lines.append("Trust a difference in r only where both runs predict better than chance.")
     log.info("\n".join(lines))
     pictures = []
@@ -224,7 +222,7 @@ def sign_flip_p(gains: np.ndarray) -> float:
 
 
 class BankTags:
-    """`tags` has those of each of the bank's images by its index, unless they are unknown."""
+    """`tags` has those of the bank's tagged images by index. A tag keeps its first spelling."""
 
     def __init__(self, tags: dict[int, list[str]]) -> None:
         key = label_files.tag_key
@@ -241,7 +239,7 @@ class BankTags:
         for chance, tag, count in sorted(self._chances(known))[:5]:
             p = (1 + np.count_nonzero(self._null_of(len(known)) <= chance)) / (1 + _DRAWS)
             found.append((tag, count, len(known), self.counts[tag], len(self.tags), p))
-        return [row for row in found if row[-1] <= SIGNIFICANT]
+        return [row for row in found if row[-1] <= scores.SIGNIFICANT]
 
     def _chances(self, images: list[set[str]]) -> list[tuple[float, str, int]]:
         """For each tag of these images: the chance of at least its count, the tag and the count."""
@@ -255,7 +253,7 @@ class BankTags:
         return np.array([min(self._chances(drawn), default=[1])[0] for drawn in draws])
 
 
-def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
+def _read_tags(bank: data.Stimuli, args: Namespace) -> BankTags | None:
     """From --bank_tags, or else from sidecars if there are any."""
     sidecars = (label_files.find_sidecar(path, args.sidecar_suffix) for path in bank.names)
     if not (args.bank_tags or any(map(Path.exists, sidecars))):
@@ -272,7 +270,7 @@ def _read_tags(bank: Stimuli, args: Namespace) -> BankTags | None:
 class Page:
     """--output, with its report and a folder for each subject. All are claimed before the work."""
 
-    def __init__(self, bank: Stimuli, subjects: dict, usable: dict, args: Namespace) -> None:
+    def __init__(self, bank: data.Stimuli, subjects: dict, usable: dict, args: Namespace) -> None:
         self.bank, self.args, self.output = bank, args, Path(args.output)
         self.tags, self.targets = _read_tags(bank, args), {}
         self.sections: list[str] = []
@@ -284,9 +282,9 @@ class Page:
             self.targets[name] = targets_of(facts["regions"], r, usable[name], args.voxels)
             paths += [self.output / name / file for file in _FILES.split()]
             paths += [self._sheet_path(name, target) for target in self.targets[name]]
-        sheets = [f"{x}/sheets/{kind}_*.png" for x in subjects for kind in ("region", "voxel")]
-        self.earlier = {path for each in sheets for path in self.output.glob(each)} - {*paths}
-        outputs.claim([*paths, *self.earlier])
+        outputs.claim(paths)
+        sheets = (path for name in subjects for path in self.output.glob(f"{name}/sheets/*.png"))
+        self.earlier = [path for path in sheets if path not in paths and path.lstat().st_size]
 
     def _sheet_path(self, subject: str, target: str) -> Path:
         stem = quote(target.replace(" ", "_", 1), safe=" ")  # a label must not become a path
@@ -335,5 +333,6 @@ class Page:
         opening += "highest predicted response. Trust it only if its held-out r is well above 0."
         _write_page(self.output, f"Preferences in {self.args.bank}", [opening], self.sections)
         for path in self.earlier:
-            outputs.check_still_ours(path)
-            path.unlink()
+            with suppress(UserError):  # a file that has no receipt of ours stays
+                outputs.claim([path])
+                path.unlink()

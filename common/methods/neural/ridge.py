@@ -202,7 +202,7 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
 
     r2, best = torch.stack([fit.r2 for fit in fits]).max(0)  # a blend reports its best part's
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
-    chosen = alpha[~is_idle & (r2 > 0.01)]  # pure noise is right to take the largest penalty
+    chosen = alpha[~is_idle & (r2 > 0.01 + 10 / len(x))]  # noise fits less, and takes any penalty
     alphas = args.alphas or _ALPHAS
     for end in (min(alphas), max(alphas)) if len(alphas) > 1 else ():
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):

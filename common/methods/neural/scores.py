@@ -14,8 +14,7 @@ from torch import Tensor
 
 from common import log
 from common.data import files, fingerprints, outputs, tables
-from common.methods.neural import spaces
-from common.methods.neural.data import Split, Stimuli, Subject, some_columns
+from common.methods.neural import data, spaces
 
 Scores = dict[str, np.ndarray]  # a value for each voxel, NaN where there is none
 _BLOCK = 2**20  # responses at a time, to keep copies small
@@ -37,7 +36,7 @@ def finite_mean(values: np.ndarray) -> float:
     return float(finite(values).mean()) if np.isfinite(values).any() else np.nan
 
 
-def _blocks(predicted: Tensor, val: Split, voxels: np.ndarray) -> Iterator[tuple]:
+def _blocks(predicted: Tensor, val: data.Split, voxels: np.ndarray) -> Iterator[tuple]:
     """A few of the `voxels` at a time: their indices, predictions and responses."""
     width = max(1, _BLOCK // len(predicted))
     for block in (voxels[start : start + width] for start in range(0, len(voxels), width)):
@@ -60,7 +59,7 @@ def _standardised(values: Tensor, strata: np.ndarray) -> Tensor:
     return values.div_(values.square().sum(0).sqrt_().clamp_(min=1e-30))
 
 
-def score_voxels(predicted: Tensor, val: Split, ceiling: np.ndarray | None = None) -> Scores:
+def score_voxels(predicted: Tensor, val: data.Split, ceiling: np.ndarray | None = None) -> Scores:
     """Pearson's "r" and "r2" with the responses of `val` and, given ceilings, the Algonauts
     "score". "r_shuffled" is the baseline: r with every prediction moved to another image."""
     order = torch.randperm(len(predicted), generator=torch.Generator().manual_seed(0))
@@ -82,7 +81,7 @@ def score_voxels(predicted: Tensor, val: Split, ceiling: np.ndarray | None = Non
     return scores
 
 
-def significance(predicted: Tensor, val: Split, r: np.ndarray, refitted: Any) -> Scores:
+def significance(predicted: Tensor, val: data.Split, r: np.ndarray, refitted: Any) -> Scores:
     """Each voxel's "p" and "q", for predictions that correlate by `r` with the responses of `val`.
     Predictions from folds need the `refitted` null of r. Others are only shuffled."""
     scored, rng = np.flatnonzero(np.isfinite(r)), np.random.default_rng(0)
@@ -111,7 +110,7 @@ def significance(predicted: Tensor, val: Split, r: np.ndarray, refitted: Any) ->
     else:
         # Each fold's predictions come from the others' responses, which can double the variance of
         # r. Allowing for that gives a cautious p, which resolves what no refit reaches.
-        refitted = refitted / spread[some_columns(val.responses)]
+        refitted = refitted / spread[data.some_columns(val.responses)]
         p, cautious = upper_tail(observed, refitted), upper_tail(observed / np.sqrt(2), pooled)
         p = np.where(observed > refitted.max(), np.minimum(p, cautious), p)
     p, q = np.select([np.isnan(r), varies], [np.nan, p], 1), np.full(len(r), np.nan)
@@ -120,7 +119,7 @@ def significance(predicted: Tensor, val: Split, r: np.ndarray, refitted: Any) ->
     return {"p": p, "q": q}
 
 
-def bootstrap(predicted: Tensor, val: Split, r: np.ndarray, regions: list) -> tuple:
+def bootstrap(predicted: Tensor, val: data.Split, r: np.ndarray, regions: list) -> tuple:
     """Each voxel's "r_low" and "r_high"; each region's mean r, as [regions, resamples]; and its
     mean squared error over the responses' variance, as [regions, stimuli].
 
@@ -148,6 +147,9 @@ def bootstrap(predicted: Tensor, val: Split, r: np.ndarray, regions: list) -> tu
             resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, factor).clamp(-1, 1)
         resampled_r += shares[:, voxels] @ resampled.T
         low[voxels], high[voxels] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
+    if len(val.ids) < max(20, 5 * len(set(val.strata))):  # they would miss the true r too often
+        log.warn_once("intervals", "intervals need 20 scored stimuli, and 5 in a fold or run")
+        low[:] = high[:] = resampled_r[:] = np.nan
     return {"r_low": low, "r_high": high}, resampled_r.numpy(), errors.numpy()
 
 
@@ -178,7 +180,7 @@ class Assessment:
     """How well a subject's held-out responses are `predicted` [stimuli, voxels]. `voxels` has the
     columns of voxels.csv, and `regions` the rows of regions.csv, of which the first is "all"."""
 
-    def __init__(self, subject: Subject, predicted: Tensor) -> None:
+    def __init__(self, subject: data.Subject, predicted: Tensor) -> None:
         self.subject, self.predicted, val = subject, predicted, subject.val
         ceiling, estimate = subject.ceiling, subject.estimated_ceiling
         if estimate is not None:  # where it is 0, any positive r would score 100
@@ -204,7 +206,7 @@ class Assessment:
         row["r_low"], row["r_high"] = np.percentile(resampled, [2.5, 97.5]).tolist()
         return row | {"significant": int((self.voxels["q"][voxels] <= SIGNIFICANT).sum())}
 
-    def write(self, parent: Path, stimuli: Stimuli) -> None:
+    def write(self, parent: Path, stimuli: data.Stimuli) -> None:
         """Fill the subject's folder in `parent`."""
         subject, scores, space = self.subject, self.voxels, self.subject.space
         outputs.adopt(score_files(parent, subject))  # `Run`, or --mode eval, has checked them

@@ -17,7 +17,7 @@ from common import log
 from common.data import files, fingerprints, tables
 from common.errors import UserError, refuse_if
 from common.methods.neural import matrices
-from common.methods.neural.matrices import Matrix, read_matrix
+from common.methods.neural.matrices import Matrix
 
 _MAP_SUFFIX = re.compile(r"\.(nii|hdr|img|mg[hz]|gii|head|brik)(\.gz)?$", re.IGNORECASE)
 _WRITTEN_SUFFIXES = {nibabel.GiftiImage: ".func.gii", nibabel.MGHImage: ".mgz", type(None): ".npy"}
@@ -160,7 +160,7 @@ def read_responses(source: str, mask_file: str | None, args: Namespace) -> Matri
     if _MAP_SUFFIX.search(source):
         maps = read_maps(source, args.is_older)
     else:
-        matrix = read_matrix(source, _RESPONSE_NAMES, args.transposed, args.is_older)
+        matrix = matrices.read_matrix(source, _RESPONSE_NAMES, args.transposed, args.is_older)
         if matrix.values.ndim == 2:
             return _placed(matrix, mask_file, args) if mask_file else matrix
         maps = Maps(source, matrix.values)
@@ -273,12 +273,11 @@ def write_map(stem: Path, values: np.ndarray, space: Space) -> None:
     """Write a value for each column as a file of the input's kind, named `stem` and its suffix.
     It has none of the input's scaling, intent and time axis."""
     path, whole, given = stem.with_name(stem.name + space.suffix), space.spread(values), space.image
-    image: Any
     if given is None:
         return files.write_array(path, whole)
     if isinstance(given, cifti2.Cifti2Image):
         axes = (cifti2.ScalarAxis([stem.name]), given.header.get_axis(1))
-        image = cifti2.Cifti2Image(whole[None], axes)
+        image: Any = cifti2.Cifti2Image(whole[None], axes)
         intent = "ConnDenseScalar" if space.brain_models else "ConnParcelScalr"
         image.nifti_header.set_intent(intent)
     elif isinstance(given, nibabel.GiftiImage):

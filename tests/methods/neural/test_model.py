@@ -156,7 +156,8 @@ def test_an_unknown_layer_lists_the_known_ones():
     ],
 )
 def test_layers_are_found_in_any_backbone(backbone, layers, expected):
-    assert Tower(parse("--backbone", backbone, "--layers", layers)).layers == expected.split()
+    args = parse("--backbone", backbone, "--pretrained", 0, "--layers", layers)
+    assert Tower(args).layers == expected.split()
 
 
 def test_torchscript_is_refused_by_name(tmp_path):

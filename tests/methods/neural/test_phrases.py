@@ -11,7 +11,8 @@ from PIL import Image
 import train_neural as script
 from common import backbones, words
 from common.errors import UserError
-from common.methods.neural.model import Phrases, read_phrases
+from common.methods.neural.matrices import read_phrases
+from common.methods.neural.model import Phrases
 from tests import helpers
 from tests.methods.neural import files
 from tests.methods.neural.helpers import parse, table

@@ -71,7 +71,9 @@ def test_scores_go_back_into_the_volume(folded):
         assert float(row["r"]) == pytest.approx(r[tuple(int(row[x]) for x in "xyz")], abs=1e-6)
         assert float(row["r_low"]) < float(row["r"]) < float(row["r_high"])
         assert 0 < float(row["p"]) <= float(row["q"]) <= 1
-    _, driven, noise = table(folded / "scores/subj01/regions.csv")
+    whole, driven, noise = table(folded / "scores/subj01/regions.csv")
+    for end in ("r_low", "r_high"):
+        assert column(folded, f"val/{end}") == [pytest.approx(float(whole[end]), abs=1e-6)]
     assert driven["significant"] == "16" and int(noise["significant"]) <= 2
     assert float(noise["r_high"]) < 0.1 and float(driven["r_low"]) > 0.8
     report = (folded / "report.html").read_text()

@@ -13,6 +13,7 @@ from sklearn.linear_model import RidgeCV
 import train_neural as script
 from common import checkpoint
 from common.backbones import CLIP, create_timm_model
+from common.data import outputs
 from common.errors import UserError
 from common.methods.neural.data import Study
 from tests import helpers
@@ -63,7 +64,8 @@ def test_scores_are_saved_for_voxels_and_regions(ridge):
     assert column(ridge, "val/r")[-1] > 0.9 and column(ridge, "val/voxels") == [4]
     with np.load(ridge / "scores/subj01/voxels.npz") as scores:
         assert set(scores) == {"r", "r2", "r_shuffled", "score", "alpha", "r_low", "r_high", *"pq"}
-        assert all(np.isnan(values).tolist() == BAD for values in scores.values())
+        for name, values in scores.items():  # 11 stimuli are too few for an interval
+            assert np.isnan(values).tolist() == ([True] * 6 if name in ("r_low", "r_high") else BAD)
         r = scores["r"]
     assert np.nanmean(r) == pytest.approx(column(ridge, "val/r")[-1])
     assert [row["r"] == "nan" for row in table(ridge / "scores/subj01/voxels.csv")] == BAD
@@ -73,8 +75,7 @@ def test_scores_are_saved_for_voxels_and_regions(ridge):
     report = (ridge / "report.html").read_text()
     assert "Distribution of r" in report and "&lt;b&gt;" in report and "<b>/" not in report
     assert "<td>=V2<td>1<td>1" in report and "50 training and 11 held-out stimuli" in report
-    for end in ("r_low", "r_high"):
-        assert column(ridge, f"val/{end}") == [pytest.approx(float(regions[0][end]), abs=1e-6)]
+    assert column(ridge, "val/r_low") == [None] and regions[0]["r_low"] == "nan"
 
 
 @pytest.mark.slow
@@ -231,16 +232,20 @@ def test_a_copy_with_a_hidden_layer_and_a_trained_tower_is_scored_with_that_towe
 
 @pytest.mark.slow
 def test_interpret_finds_what_a_voxel_prefers(study, ridge, tmp_path):
-    earlier = tmp_path / "subj01/sheets/voxel_5.png"
-    earlier.parent.mkdir(parents=True)
-    earlier.touch()  # an empty file needs no receipt
+    sheets, mine = tmp_path / "subj01/sheets", {"voxel_3.png": b"mine", "voxel_5.png": b""}
+    sheets.mkdir(parents=True)
+    for name, content in (mine | {"voxel_2.png": b"of an earlier call"}).items():
+        (sheets / name).write_bytes(content)
+    outputs.adopt([sheets / "voxel_2.png"])
+    outputs.add_missing_receipts()
     bank = ["--bank", study[0] / "images", "--voxels", 0, "--top", 3]
     run("--mode", "interpret", "--checkpoint", ridge, *bank, "--output", tmp_path)
     rows = table(tmp_path / "subj01/top_images.csv")
     colour = Image.open(next(r["image"] for r in rows if r["target"] == "voxel 0")).getpixel((0, 0))
     assert colour @ files.TUNING[:, 0] >= np.sort(files.responses(range(50))[:, 0])[-4]
     assert np.isnan(np.load(tmp_path / "subj01/projection.npy")).all(1).tolist() == BAD
-    assert len(list(tmp_path.glob("subj01/sheets/*.png"))) == 3
+    assert len(list(sheets.glob("*.png"))) == 3 + len(mine)
+    assert mine.items() < contents(sheets).items() and not (sheets / "voxel_2.png").exists()
     assert (tmp_path / "report.html").read_text().count("<img") == 3
 
 
@@ -496,8 +501,9 @@ def test_a_run_that_learned_nothing_says_so(ridge, tmp_path):
     assert "learned nothing" in run(*flags).stderr
     shuffled = np.random.default_rng(0).permutation(np.load(tmp_path / "responses.npy"))
     np.save(tmp_path / "responses.npy", shuffled)
-    said = run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").stderr
-    assert "learned nothing" in said and "learning rate" not in said
+    said = run(*train, *val, *RIDGE, "--out_dir", tmp_path / "noise").text
+    assert "learned nothing" in said and "learning rate" not in said and "--mode" not in said
+    assert "0.557, against 0.632 for a lucky fit" in said and "the 0.632 of a lucky fit" in said
 
 
 def test_a_named_backbone_is_trained_whatever_the_preset(tmp_path, monkeypatch):

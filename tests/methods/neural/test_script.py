@@ -94,8 +94,9 @@ def test_adamw_reference():
     optimizer = adamw(linear, args.lr_init, inputs["weight_decay"], decay_all=True)
     features = F.normalize(double(inputs["features"]))
     assert linear(features).detach().numpy() == near(expected["initial_prediction"], tolerance)
+    usable = torch.ones(2, dtype=torch.bool)
     for epoch, wanted in enumerate(expected["loss_before_each_step"]):
-        loss = script.squared_error(linear(features), double(inputs["targets"]), 2)
+        loss = script.squared_error(linear(features), double(inputs["targets"]), usable)
         assert loss.item() == pytest.approx(wanted, **tolerance)
         optimizer.zero_grad()
         loss.backward()
@@ -112,7 +113,7 @@ def test_a_step_never_reads_the_device_and_leaves_the_tower_frozen():
         batch = {"image": images, "offset": torch.zeros(4, 2).long()}
         batch |= {"gain": torch.ones(4), "noise": torch.zeros(4).long()}
     inputs = script.augmented(batch, model.tower, parse())
-    script.squared_error(model(inputs), target, 5).backward()
+    script.squared_error(model(inputs), target, model.usable).backward()
     trained = [name for name, value in model.named_parameters() if value.grad is not None]
     assert trained == ["linear.weight", "linear.bias"]
     assert not any(module.training for module in model.tower.modules())

@@ -140,6 +140,24 @@ def test_penalties_at_an_end_are_reported_unless_the_voxels_are_noise(capsys, si
     assert warning in said and bool(said) == bool(warning)
 
 
+@pytest.mark.parametrize(("stimuli", "width"), [(11, 20), (30, 20), (60, 200)])
+def test_the_noise_of_a_small_study_gets_no_advice_on_penalties(capsys, stimuli, width):
+    split = rows_of(torch.randn(stimuli, 50))
+    model = script.Encoder(FeatureScaler(width), {"s": 50}).requires_grad_(False)
+    features = torch.randn(stimuli, width) / width**0.5
+    ridge.fit_subject(model, Subject("s", split, split, {}), features, parse("--solver=ridge"))
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("least", "folds"), [(20, 1), (25, 5), (50, 10)])
+def test_too_few_stimuli_get_no_interval(least, folds):
+    for stimuli in (least - 1, least):
+        _, found = assess(*torch.randn(2, stimuli, 3), np.arange(stimuli) % folds)
+        for values in (found.voxels["r_low"], found.voxels["r_high"], found.resampled_r):
+            assert (np.isnan(values) == (stimuli < least)).all()
+        assert np.isfinite(found.voxels["p"]).all()
+
+
 def test_the_other_folds_mean_scores_zero_and_not_below():
     responses = torch.randn(100, 50)
     fold_of = np.arange(100) % 5
@@ -273,5 +291,5 @@ def test_a_small_r_counts_as_learned_if_most_voxels_beat_their_mean(r2, is_enoug
         compare=lambda name, value, baseline, _: passed.append(value > baseline),
     )
     found = SimpleNamespace(voxels={"r": np.linspace(0.1, 0.3, 2000), "r2": np.full(2000, r2)})
-    compare_with_chance(run, [found], {"r": 0.2, "r_shuffled": 0, "images": 50}, null=None)
+    compare_with_chance(run, [found], {"r": 0.2, "images": 50}, null=None)
     assert all(passed) == is_enough
