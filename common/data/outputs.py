@@ -97,31 +97,33 @@ def _read_receipts(folder: Path) -> set[str]:
 def lock(path: Path, flag: str) -> bool:
     """Make this file and its folders, and hold it until `release`. False if another job does."""
     path = path.parent.resolve() / path.name
-    if path in _locks:  # closing a second handle would release the lock
-        return True
-    check_writable(path, flag)
-    _new_folders.extend(folder for folder in reversed(path.parents) if not folder.exists())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        file = path.open("a")
-    except OSError as error:
-        raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
-    try:
-        # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError as error:
-        log.warn(f"cannot lock {path} ({error.strerror}): start only one job on it")
-    _locks[path] = file
+    while path not in _locks:  # never twice, since closing a second handle would release the lock
+        check_writable(path, flag)
+        _new_folders.extend(folder for folder in reversed(path.parents) if not folder.exists())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("a")
+        except OSError as error:
+            raise UserError(f"{flag}: cannot write {path}: {error.strerror}") from error
+        try:
+            # Unlike flock, this lock is not inherited by loader workers, so it dies with the job.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError as error:
+            log.warn(f"cannot lock {path} ({error.strerror}): start only one job on it")
+        with suppress(FileNotFoundError):  # if its last holder has just removed it, try again
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                _locks[path] = file
     return True
 
 
 def release() -> None:
     """At the end of a job. One that wrote nothing leaves nothing behind."""
-    for path in _locks:
-        if path.exists() and not path.stat().st_size:  # or else it is the user's
-            path.unlink()
+    for path in list(_locks):
+        with _locks.pop(path), suppress(OSError):  # a file that stays does no harm
+            if not path.stat().st_size:  # or else it is the user's
+                path.unlink()
     for folder in reversed(_new_folders):
         with suppress(OSError):  # it holds results
             folder.rmdir()

@@ -1,6 +1,7 @@
 """Which files may be replaced."""
 
 import errno
+import fcntl
 import multiprocessing
 import shutil
 
@@ -115,3 +116,20 @@ def test_one_job_at_a_time_owns_an_output(tmp_path):
     assert [exit_code("rows.csv"), exit_code("other.csv")] == [2, 0]
     outputs.release()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lock_that_its_last_holder_removes_meanwhile_is_made_again(tmp_path, monkeypatch):
+    path, lockf = tmp_path / ".lock", fcntl.lockf
+
+    def after_the_holder_has_left(file, flags):
+        path.unlink()
+        monkeypatch.setattr(fcntl, "lockf", lockf)
+        lockf(file, flags)
+
+    monkeypatch.setattr(fcntl, "lockf", after_the_holder_has_left)
+    assert outputs.lock(path, "--out_dir") and path.exists()
+    outputs.release()
+    assert not path.exists()
+    path.touch()  # the next job's
+    outputs.release()  # as after a failure in the last barrier
+    assert path.exists()
