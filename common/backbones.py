@@ -306,10 +306,9 @@ def _from_ours(path: Path, pretrained: bool, flag: str, options: dict[str, Any])
         case {"tags": _} if not model_name.startswith("tresnet"):
             spec = {"name": model_name, "options": {}}
         case _:
-            raise UserError(
-                f"{flag}: {path} is no run or export with an image backbone. For a published "
-                "patch-contrast file, --mode export makes one. A TResNet serves --model_path only."
-            )
+            problem = f"{flag}: {path} is no run or export with an image backbone"
+            advice = "For a published patch-contrast file, --mode export makes one"
+            raise UserError(f"{problem}. {advice}. A TResNet serves --model_path only.")
     spec = _STATS | spec | {name: about[name] for name in _STATS if name in about}
     spec["options"] = spec["options"] | {"num_classes": 0} | options
     net = build_backbone(spec, flag)

@@ -62,11 +62,10 @@ def load(path: str | Path, verify: bool = True) -> dict[str, Any]:
         _verify(path)
     with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:  # loading names any other fault
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-            raise UserError(
-                f"{path} is a TorchScript archive, as OpenAI's CLIP files are. It holds code, so "
-                "we do not load it. Use timm's name for the model or, if you trust the file, run "
-                f"torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt')"
-            )
+            problem = "is a TorchScript archive, as OpenAI's CLIP files are, and so holds code"
+            advice = "Use timm's name for the model or, if you trust the file, run"
+            command = f"torch.save(torch.jit.load({str(path)!r}, 'cpu').state_dict(), 'clip.pt')"
+            raise UserError(f"{path} {problem}. {advice} {command}")
     try:
         if path.suffix.lower() == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
@@ -139,14 +138,12 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str | 
     own = model.state_dict()
     counters = {name: own[name] for name in own if name.endswith("num_batches_tracked")}
     weights = counters | strip_wrappers(weights)  # older files lack BatchNorm's counters
+    misfits = [name for name in own if name in weights and weights[name].shape != own[name].shape]
+    shapes = [f"{x} is {list(weights[x].shape)}, not {list(own[x].shape)}" for x in misfits]
     problems = {
         "missing": [name for name in own if name not in weights],
         "unexpected": [name for name in weights if name not in own],
-        "of another shape": [
-            f"{name} is {list(weights[name].shape)}, not {list(own[name].shape)}"
-            for name in own
-            if name in weights and weights[name].shape != own[name].shape
-        ],
+        "of another shape": shapes,
     }
     found = [f"{len(names)} {kind} ({some(names, 3)})" for kind, names in problems.items() if names]
     refuse_if(found, f"{source} does not fit the model's flags. Tensors: {'; '.join(found)}")
@@ -274,16 +271,14 @@ def saved_form(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def restore(state: Mapping[str, Any], saved: Mapping[str, Any], path: Path) -> None:
     for name, value in state.items():
-        refuse_if(
-            name not in saved,
-            f"{path} has no '{name.removeprefix('script_')}', so it cannot continue this script. "
-            "If that is a frozen module which every start builds alike, set its is_rebuilt = True.",
-        )
+        problem = f"has no '{name.removeprefix('script_')}', so it cannot continue this script"
+        advice = "If every start builds that module alike, and it is frozen, set is_rebuilt = True."
+        refuse_if(name not in saved, f"{path} {problem}. {advice}")
         if isinstance(value, dict):
             _fill(value, saved[name])
         elif isinstance(value, nn.Module):
             load_weights(value, saved[name], path)
-        else:
+        elif saved[name] != {}:  # as a loss scaler's is, unless the run used fp16
             value.load_state_dict(saved[name])
         if isinstance(value, Optimizer):
             _match_layouts(getattr(value, "optim", value))  # a sharded one wraps its own

@@ -255,7 +255,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument_group("most needed")._group_actions = first
         places = {"most needed": 0, "what to do": 1, "machine": 4, "logging and saving": 5}
         places |= {title: 2 for title in self._groups if title.startswith("data")} | {"options": 6}
-        self._action_groups.sort(key=lambda group: places.get(group.title or "", 3))
+        self._action_groups.sort(key=lambda group: places.get(group.title or "", 3))  # 3: its own
         for action in self._actions:
             values = [_shown(action.default)]
             if small := _shown(self.presets.get("small", {}).get(action.dest)):
@@ -331,10 +331,8 @@ class Parser(argparse.ArgumentParser):
         mode = command.get("mode", given["mode"])
         if given["resume"] and given["mode"] == "train" and mode in self.train_modes:
             given["mode"] = mode
-        refuse_if(
-            mode != given["mode"] and mode in self.train_modes,
-            f"{source} belongs to a run of --mode {mode}. Choose another --out_dir.",
-        )
+        problem = f"{source} belongs to a run of --mode {mode}. Choose another --out_dir."
+        refuse_if(mode != given["mode"] and mode in self.train_modes, problem)
         named = command.get("named", [])
         if given["resume"]:
             return stored, named
@@ -351,10 +349,8 @@ class Parser(argparse.ArgumentParser):
         refuse_if(method != self.method, f"{source} holds a {method} model. Use {script}.")
         stored.pop("global_batch", None)
         unknown = [f"--{name}" for name in stored if name not in self._default_values()]
-        refuse_if(
-            unknown,
-            f"{source} was made by {script}, with flags that this script does not know "
-            f"({some(unknown)}), so it may hold another model. The run's code/ has that script.",
-        )
+        problem = f"{source} was made by {script}, with flags that this script does not know"
+        advice = "so it may hold another model. The run's code/ has that script."
+        refuse_if(unknown, f"{problem} ({some(unknown)}), {advice}")
         paths = [each.dest for each in self._actions if each.type is Path]  # stored as text
         return stored | {name: Path(stored[name]) for name in paths if stored.get(name)}, command

@@ -52,7 +52,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--mode", "train", "what to do", choices=parser.modes)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="fixed")
-    preset = "the recipe, by default as suits the data. In [] are the values of paper and small"
+    preset = "the recipe; the data chooses by default. A default in [] is paper's, unless marked"
     add("--preset", None, preset, choices=parser.presets)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; repeat a command to continue its run", type=path)
@@ -92,7 +92,7 @@ def add_shared(parser: Any, length: str) -> None:
     unit = "epochs" if length == "epochs" else "steps"
     add("--eval_every", 1, f"{unit} between evaluations, and one at the end", type=positive_int)
     add("--save_every", 2000, "steps between checkpoints; 0 is hourly only", type=non_negative_int)
-    add("--keep", 3, "checkpoints to keep; 0 keeps all", type=non_negative_int)
+    add("--keep", 3, "checkpoints to keep, beside best.pt; 0 keeps all", type=non_negative_int)
     add("--wandb", None, "mirror the logs to this Weights & Biases project", metavar="PROJECT")
     add = parser.group("logging and saving", kind="free", modes=[*training, "eval"])
     add("--max_bad_share", 0.1, "stop if a larger share of the files is unusable", type=share)

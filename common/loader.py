@@ -259,11 +259,8 @@ def as_batch(samples: list[Batch]) -> Batch:
 
 
 def _on_device(batch: Batch) -> Batch:
-    device = distributed.device()
-    return {
-        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
-        for name, value in batch.items()
-    }
+    names = [name for name in batch if isinstance(batch[name], torch.Tensor)]
+    return batch | {name: batch[name].to(distributed.device(), non_blocking=True) for name in names}
 
 
 @contextmanager

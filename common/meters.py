@@ -85,15 +85,14 @@ def of_mean(name: str, values: Any) -> dict[str, float]:
 
 def as_texts(values: Mapping[str, float]) -> dict[str, str]:
     """Each value as text. A score with an interval ends at the first digit of its standard error,
-    and so do its variants, such as mAP_ema beside mAP."""
+    and so do its variants, such as mAP_ema beside mAP. With no error, they have three digits."""
     texts = {name: f"{value:.5g}" for name, value in values.items()}
     for name in values:
         low, high = values.get(f"{name}_low", math.nan), values.get(f"{name}_high", math.nan)
-        if math.isfinite(high - low):
-            error = (high - low) / (2 * _Z)
-            decimals = max(0, -math.floor(math.log10(error))) if error > 0 else 0
+        if math.isfinite(error := (high - low) / (2 * _Z)):
+            digits = f".{max(0, -math.floor(math.log10(error)))}f" if error > 1e-9 else ".3g"
             for other in texts:
                 if other == name or other.startswith(f"{name}_"):
-                    texts[other] = f"{values[other]:.{decimals}f}"
+                    texts[other] = f"{values[other]:{digits}}"
             texts[name] += f" ({texts.pop(f'{name}_low')} to {texts.pop(f'{name}_high')})"
     return texts

@@ -100,7 +100,8 @@ class EMA(Generic[_Model]):
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         averages = [*self.model.parameters(), *self.model.buffers()]
         both = zip(averages, [*model.parameters(), *model.buffers()], strict=True)
-        pairs = [(mean, x) for mean, x in both if x.requires_grad or type(x) is not nn.Parameter]
+        frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        pairs = [(average, value) for average, value in both if value not in frozen]
         # Walking a module tree takes longer than the arithmetic, so it is done once.
         self._floats = dict(pair for pair in pairs if pair[1].is_floating_point())
         self._counters = dict(pair for pair in pairs if not pair[1].is_floating_point())

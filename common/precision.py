@@ -1,5 +1,4 @@
-"""How a model is run: in mixed precision, with recomputed activations, for evaluation, and in the
-backward pass."""
+"""A model's forward and backward passes: their precision, loss scaling and recomputation."""
 
 import functools
 import itertools
@@ -84,9 +83,8 @@ def evaluating(model: nn.Module, args: Namespace) -> Iterator[None]:
 class Backward:
     """Loss scaling, and the check that decides whether an update happens."""
 
-    def __init__(self, args: Namespace, modules: nn.Module) -> None:
-        self.fp16 = chosen(args) == "fp16"
-        self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=self.fp16)
+    def __init__(self, args: Namespace, modules: nn.Module, fp16: bool) -> None:
+        self.scaler = torch.amp.GradScaler(distributed.device().type, enabled=fp16)
         self.recomputes = getattr(args, "grad_checkpointing", False)
         buffers = list(modules.buffers())
         dtypes = dict.fromkeys(buffer.dtype for buffer in buffers)  # one fused copy for each
@@ -140,14 +138,8 @@ class Backward:
                 dist.broadcast(shared, 0)
                 buffer.copy_(shared)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.scaler.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:  # empty unless the run used fp16
-            self.scaler.load_state_dict(state)
-
 
 def _copy(groups: list[list[Tensor]], to: list[list[Tensor]]) -> None:
+    """`.data` keeps autograd from taking a restored buffer for a changed one."""
     for sources, targets in zip(groups, to, strict=True):
         torch._foreach_copy_([target.data for target in targets], sources)

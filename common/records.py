@@ -26,12 +26,9 @@ from common.errors import UserError, require
 _WARM_UP = 2  # steps before the profiler starts to record
 
 
-def as_json(values: Mapping[str, Any]) -> str:
+def as_json(values: Mapping[str, float | None]) -> str:
     """One line of strict JSON, which has no NaN: a value that is not finite becomes null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in values.items()
-    }
+    finite = {name: x if x is None or math.isfinite(x) else None for name, x in values.items()}
     return json.dumps(finite)
 
 
@@ -121,8 +118,8 @@ def _rows_until(path: Path, step: int) -> list[dict[str, Any]]:
 
 
 class Pace:
-    """Keeps the log short: one line of a kind for each tenth of the run, and one a minute. A user
-    who sets that kind's `flag` gets every line. metrics.jsonl always has them all."""
+    """Keeps the log short: a line is due in each tenth of the run, and after a minute without
+    one. A user who gives `flag` gets every line. metrics.jsonl always has them all."""
 
     def __init__(self, args: Namespace, flag: str) -> None:
         self._wants_all = flag in args._flags.named
@@ -137,7 +134,7 @@ class Pace:
 
 
 class Progress:
-    """A bar on a terminal, and plain lines of log rows everywhere."""
+    """A bar on a terminal, the log's lines of training, and the profiler."""
 
     def __init__(self, args: Namespace, step: int, total: int) -> None:
         shown = distributed.is_main() and sys.stderr.isatty()
@@ -149,15 +146,12 @@ class Progress:
         self.samples = 0  # since the last row
         self.waited = 0.0  # seconds spent waiting for them
         self.profiler: profiler.profile | None = None
-
-    def __enter__(self) -> "Progress":
-        if self.args.profile and distributed.is_main():
-            steps = profiler.schedule(wait=0, warmup=_WARM_UP, active=self.args.profile, repeat=1)
+        if args.profile and distributed.is_main():
+            steps = profiler.schedule(wait=0, warmup=_WARM_UP, active=args.profile, repeat=1)
             self.profiler = profiler.profile(schedule=steps, on_trace_ready=self._write_trace)
             self.profiler.start()
-        return self
 
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
         self.bar.close()
         if self.profiler:
             if self.profiler.step_num <= _WARM_UP:
@@ -175,10 +169,8 @@ class Progress:
             self.profiler.step()
 
     def line(self, row: dict[str, Any]) -> dict[str, float]:
-        """Print a row, less details named GROUP/NAME. Return the timings since the one before."""
-        now = time.perf_counter()
-        step = row["step"]
-        values = {name: row[name] for name in row if name != "step" and "/" not in name}
+        """Show a row's loss and rate, and return the timings since the row before."""
+        now, step = time.perf_counter(), row["step"]
         speed = self.samples / (now - self.since)
         wait = self.waited / (now - self.since)
         left = (now - self.started) / (step - self.first_step) * (self.total - step)
@@ -186,11 +178,10 @@ class Progress:
         self.since = now
         self.samples = self.waited = 0
         if self.pace.is_due(step, self.total):
-            log.info(
-                f"step {step}/{self.total}  {as_text(values)}  {speed:.1f} samples/s  data wait "
-                f"{wait:.0%}  peak memory {memory:.2f} GB  {tqdm.format_interval(left)} left"
-            )
-        self.bar.set_postfix_str(f"loss {row.get('loss', math.nan):.4g}, {speed:.0f} samples/s")
+            values = f"step {step}/{self.total}  loss {row['loss']:.5g}  lr {row['lr']:.3g}"
+            costs = f"{speed:.1f} samples/s  data wait {wait:.0%}  peak memory {memory:.2f} GB"
+            log.info(f"{values}  {costs}  {tqdm.format_interval(left)} left")
+        self.bar.set_postfix_str(f"loss {row['loss']:.4g}, {speed:.0f} samples/s")
         return {"samples_per_s": speed, "data_wait": wait, "peak_memory_gb": memory}
 
 

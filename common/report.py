@@ -62,16 +62,17 @@ class Summary:
     facts: dict[str, str] = field(default_factory=dict)  # the model and the data
     scores: dict[str, str] = field(default_factory=dict)
 
-    def lines(self, latest: Mapping[str, float]) -> dict[str, str]:
-        """The main scores, each with its interval and baseline, and what it means."""
+    def lines(self, latest: Mapping[str, float]) -> dict[str, tuple[str, str]]:
+        """By a main score's name: its value with the interval and baseline, and what it means."""
         texts, lines = meters.as_texts(latest), {}
-        names = self.scores or {name.removeprefix("val/"): "" for name in self.baselines}
-        for score, side in itertools.product(names, ("val", "test")):
+        scores = self.scores or {name.removeprefix("val/"): "" for name in self.baselines}
+        for score, side in itertools.product(scores, ("val", "test")):
             if (name := f"{side}/{score}") in texts:
-                value, source = self.baselines.get(name, (math.nan, ""))
-                against = f", against {value:.3g} for {source}" if math.isfinite(value) else ""
                 text = texts[name] if f"{name}_low" in latest else f"{latest[name]:.3g}"
-                lines[f"{name} {text}{against}"] = names[score]
+                value, source = self.baselines.get(f"val/{score}", (math.nan, ""))
+                source += " on the validation set" if side == "test" else ""
+                against = f", against {value:.3g} for {source}" if math.isfinite(value) else ""
+                lines[name] = f"{name} {text}{against}", scores[score]
         return lines
 
 
@@ -95,18 +96,15 @@ def plot(drawn: Any, caption: str = "") -> Picture:
 
 def confusion_matrix(true: Any, given: Any, classes: Sequence[str]) -> Picture:
     """Of each file's true and given class number. The caption lists the commonest mistakes."""
-    from sklearn import metrics
+    from sklearn.metrics import ConfusionMatrixDisplay
 
     shown = range(min(len(classes), 1000))  # more would be less than a pixel each
-    counts = metrics.confusion_matrix(true, given, labels=shown)
     inches = min(4 + len(shown) / 8, 16)
     drawn = figure(inches, inches)
     axes = drawn.subplots()
-    display = metrics.ConfusionMatrixDisplay(
-        counts, display_labels=[classes[i][:24] for i in shown]
-    )
-    has_room = len(shown) <= 15  # for the counts
-    display.plot(ax=axes, include_values=has_room, cmap="Blues", xticks_rotation=90, colorbar=False)
+    style = {"display_labels": [classes[i][:24] for i in shown], "xticks_rotation": 90}
+    style |= {"include_values": len(shown) <= 15, "cmap": "Blues", "colorbar": False}
+    ConfusionMatrixDisplay.from_predictions(true, given, labels=shown, ax=axes, **style)
     if len(shown) > _NAMED_CLASSES:
         axes.set(xticks=[], yticks=[])
     pairs = zip(true.tolist(), given.tolist(), strict=True)
@@ -187,15 +185,15 @@ class RunReport:
         lines = summary.lines({name: points[max(points)] for name, points in scores.items()})
         top = [f'<p class="alert">warning: {escape(alert)}</p>' for alert in alerts]
         top += [f"<p><b>{name}:</b> {escape(fact)}</p>" for name, fact in summary.facts.items()]
-        items = [f"<li><b>{escape(line)}</b><br>{escape(lines[line])}" for line in lines]
+        items = [f"<li><b>{escape(line)}</b><br>{escape(means)}" for line, means in lines.values()]
         top.append(f"<ul>{''.join(items)}</ul>")
 
         parts = sorted(path.read_text(encoding="utf-8") for path in self._parts())
-        pictures, tables, folded = (
+        pictures, tables, folded = (  # told apart by how `section` and `table` begin them
             [part for part in parts if part.startswith(tag)] for tag in ("<h2", "<div", "<details")
         )
         curves = _draw_curves(series, summary.baselines)
-        names = [f"val/{name}" for name in summary.scores] or list(summary.baselines)
+        names = [name for name in lines if name.startswith("val/")]
         main = [curves.pop(name) for name in [*names[:2], "loss"] if name in curves]
         if curves:
             folded.append(section("Other curves", list(curves.values()), folded=True))
@@ -204,7 +202,7 @@ class RunReport:
         shown = [*top, *pictures, *tables, section("Curves", main) if main else ""]
         write_page(self._folder, self._title, *shown, *folded)
         self._written_at, self._is_behind = time.monotonic(), False
-        return list(lines)
+        return [line for line, _ in lines.values()]
 
     def _parts(self, key: str = "*") -> list[Path]:
         return list((self._folder / "pictures").glob(f"[0-9]*_{key}.html"))
@@ -228,8 +226,8 @@ def _read_series(path: Path) -> _Series:
     series: _Series = defaultdict(dict)
     for row in map(json.loads, path.read_text().splitlines()):
         for name, value in row.items():
-            if name not in ("step", "epoch") and isinstance(value, int | float):
-                series[name][row["step"]] = value
+            if name not in ("step", "epoch"):
+                series[name][row["step"]] = math.nan if value is None else value
     return series
 
 
@@ -274,15 +272,10 @@ def _draw_curves(series: _Series, baselines: Mapping[str, tuple[float, str]]) ->
 
 
 def _figure(picture: Picture) -> str:
-    data = io.BytesIO()
-    if isinstance(picture.image, Image.Image):
-        kind = "png"
-        picture.image.save(data, kind)
-    else:
-        kind = "gif"
-        first, *rest = picture.image
-        duration = 1000 / picture.fps
-        first.save(data, kind, save_all=True, append_images=rest, duration=duration, loop=0)
+    first, *rest = [picture.image] if isinstance(picture.image, Image.Image) else picture.image
+    kind, data = "gif" if rest else "png", io.BytesIO()
+    duration = 1000 / picture.fps
+    first.save(data, kind, save_all=bool(rest), append_images=rest, duration=duration, loop=0)
     source = f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
     caption = escape(picture.caption)
     return f'<figure><img alt="" src="{source}"><figcaption>{caption}</figcaption></figure>'

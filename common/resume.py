@@ -130,7 +130,8 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
         home = None
     folder = known_folder(args.out_dir or home) or _new_folder()
     refuse_if(folder.is_file(), f"--out_dir: {folder} is a file, not a folder")
-    is_free = outputs.lock(folder / LOCK_FILE, "--out_dir")  # before we choose a checkpoint
+    # First, or another job could save after we have chosen a checkpoint.
+    is_free = outputs.lock(folder / LOCK_FILE, "--out_dir")
     refuse_if(not is_free, f"another job is running in {folder}. Stop it, or change --out_dir.")
 
     newest = checkpoint.newest(folder)
@@ -141,11 +142,10 @@ def _locate(args: Namespace) -> tuple[str, str | None]:
     if newest and source and not (home and folder.samefile(home)):
         # `--resume A --out_dir B` must be a repeat of the command that made B.
         origin = mark.read_text().splitlines() if mark.exists() else []
-        refuse_if(
-            str(source) not in origin and not (start and of_file(start) in origin),
-            f"--out_dir {folder} already holds a run, which did not start from --resume {source}. "
-            f"Choose a new --out_dir, or continue that run with --resume {folder}.",
-        )
+        is_repeat = str(source) in origin or (start and of_file(start) in origin)
+        problem = f"{folder} already holds a run, which did not start from --resume {source}"
+        advice = f"Choose a new --out_dir, or continue that run with --resume {folder}."
+        refuse_if(not is_repeat, f"--out_dir {problem}. {advice}")
     start = newest or start
     return str(folder), str(start) if start else None
 
@@ -222,8 +222,6 @@ def _check_same_flags(args: Namespace, saved: Mapping[str, Any]) -> None:
             log.info(f"--{name} has moved from {old} to {new}")
         else:
             changes.append(f"--{name} was {old}, now {new}")
-    refuse_if(
-        changes,
-        f"{args.resume_from} was trained with other flags: {'; '.join(changes)}. "
-        "Continue it with --resume alone, or start anew in another --out_dir.",
-    )
+    problem = f"{args.resume_from} was trained with other flags: {'; '.join(changes)}"
+    advice = "Continue it with --resume alone, or start anew in another --out_dir."
+    refuse_if(changes, f"{problem}. {advice}")

@@ -17,7 +17,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,24 +78,25 @@ class Run:
         self._meters = Meters()
         modules = nn.ModuleList(value for value in state.values() if isinstance(value, nn.Module))
         self._precision = precision.chosen_for(modules, args)
-        self._backward = precision.Backward(args, modules)
+        self._backward = precision.Backward(args, modules, fp16=self._precision == "fp16")
         norms = [each for each in modules.modules() if hasattr(each, "running_mean")]
         args._flags.mixes_samples |= any(norm.training for norm in norms)
         self._optimizers = [value for value in state.values() if isinstance(value, Optimizer)]
         self._progress: dict[str, Any] = {"best": None, "skipped_in_a_row": 0, "scheduled": {}}
         self._progress["alerts"] = {}  # from `compare`, by the score's name
         self._progress["baselines"] = {}  # from `draw_baseline`, by the curve's name
-        own = {"meters": self._meters, "scaler": self._backward, "progress": self._progress}
+        scaler = self._backward.scaler
+        own = {"meters": self._meters, "scaler": scaler, "progress": self._progress}
         self._state = checkpoint.with_stored_names(state) | own
         self._summary = report.Summary(self._progress["baselines"])
         self._records: Records | None = None
-        self._said = Pace(args, "eval_every")
+        self._pace = Pace(args, "eval_every")  # of the scores in the log
         self._total_steps = 0  # until a loop begins
         self._shard: Shard | None = None  # the forward pass under way
         self._evaluations: list[tuple[dict[str, float], float | None]] = []
         self._skipped = False  # a gradient of this step was not finite
         self._is_cut_short = False  # by --stop_after
-        self._signalled = False  # a stop signal has reached this rank
+        self._signals: list[int] = []  # the stop signals that have reached this rank
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._cleanup = ExitStack()
@@ -109,7 +110,7 @@ class Run:
             self._records = Records(self.args, self.step)
             self._cleanup.callback(self._records.close)
         distributed.barrier()
-        self._cleanup.enter_context(on_stop(self._note_signal))
+        self._cleanup.enter_context(on_stop(self._signals.append))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -125,7 +126,7 @@ class Run:
                     log.warn(alert)
                 if self._is_cut_short:
                     log.info(f"to train on: {command_line('--resume', self.folder)}")
-                if distributed.all_sum(torch.tensor(int(self._signalled))):
+                if distributed.all_sum(torch.tensor(len(self._signals))):
                     self._stop()  # the script may have a further stage
 
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
@@ -138,9 +139,8 @@ class Run:
         last = min(total, self.args.stop_after or total)
         self._is_cut_short = last < total and self.step < total
         self._announce(loader)
-        progress = Progress(self.args, self.step, total)
         passes = 0  # forward passes made for the current update
-        with progress:
+        with closing(Progress(self.args, self.step, total)) as progress:
             asked = time.perf_counter()
             for batch, shard in loader.between(self.step, last):
                 progress.waited += time.perf_counter() - asked
@@ -222,12 +222,10 @@ class Run:
         self.draw_baseline(name, baseline, source)
         self._progress["alerts"].pop(name, None)
         if not (value < baseline if lower_is_better else value > baseline):
+            end = f"val/{name} ended at {value:.3g}, no better than the {baseline:.3g} of {source}"
             suspects = "the learning rate, the length and the data"
             suspects = suspects if self._optimizers else "that inputs and targets belong together"
-            self._progress["alerts"][name] = (
-                f"this run learned nothing: val/{name} ended at {value:.3g}, no better than the "
-                f"{baseline:.3g} of {source}. Check {suspects}."
-            )
+            self._progress["alerts"][name] = f"this run learned nothing: {end}. Check {suspects}."
 
     def draw_baseline(self, name: str, baseline: float, source: str) -> None:
         """Draw a line on the curve of val/NAME, as `compare` does, but never warn."""
@@ -260,9 +258,6 @@ class Run:
         every = self.args.eval_every * (1 if "iters" in self.args else loader.steps_per_epoch)
         return step % every == 0 or step == loader.total_steps
 
-    def _note_signal(self, number: int) -> None:
-        self._signalled = True
-
     def _seed(self, passes: int) -> None:
         """Every pass gets its own seeds, so a checkpoint needs no random state."""
         key = (self.step, passes)
@@ -271,14 +266,11 @@ class Run:
         seed_everything(int(dropout.integers(2**63)))
 
     def _announce(self, loader: TrainLoader) -> None:
-        args = self.args
-        ranks = distributed.world_size()
-        log.info(
-            f"global batch {loader.batch_size} ({loader.batch_size / ranks:g} x {ranks} "
-            f"{distributed.device().type} processes), accumulation "
-            f"{args.gradient_accumulation_steps}, {self._precision}, "
-            f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
-        )
+        args, ranks, device = self.args, distributed.world_size(), distributed.device().type
+        batch = f"{loader.batch_size} ({loader.batch_size / ranks:g} x {ranks} {device} processes)"
+        passes = f"accumulation {args.gradient_accumulation_steps}, {self._precision}"
+        steps = f"{loader.steps_per_epoch} steps an epoch, {loader.total_steps} in all"
+        log.info(f"global batch {batch}, {passes}, {steps}")
         sharded = any(hasattr(each, "consolidate_state_dict") for each in self._optimizers)
         if args.shard_optimizer and not sharded:
             log.warn("--shard_optimizer has no effect: it needs several ranks, and `optim.shard`")
@@ -311,7 +303,7 @@ class Run:
         evaluates_next = self._evaluates(self.step + 1, loader)
         limit = _SAVE_BEFORE_EVALUATION if evaluates_next else _SAVE_INTERVAL
         overdue = time.monotonic() - self._saved_at > limit
-        votes = torch.tensor([self._signalled, overdue]).int()
+        votes = torch.tensor([len(self._signals), int(overdue)])
         stop, overdue = distributed.all_sum(votes).tolist()
         scheduled = self.args.save_every and self.step % self.args.save_every == 0
         if stop or overdue or scheduled:
@@ -334,18 +326,17 @@ class Run:
             self._skipped = False
             self._meters.discard(self.step)
             log.warn(f"step {self.step + 1}: no update, since the loss or a gradient is not finite")
-        if in_a_row >= (30 if self._backward.fp16 else 10):  # fp16 needs steps to find its scale
-            raise RunError(
-                f"step {self.step + 1}: the loss or its gradient has not been finite for "
-                f"{in_a_row} steps. Lower the learning rate, or try --precision bf16 or fp32."
-            )
+        if in_a_row >= (30 if self._precision == "fp16" else 10):  # fp16 must first find its scale
+            problem = f"the loss or its gradient has not been finite for {in_a_row} steps"
+            advice = "Lower the learning rate, or try --precision bf16 or fp32."
+            raise RunError(f"step {self.step + 1}: {problem}. {advice}")
 
     def _write_evaluations(self) -> None:
         improved = False
         for metrics, score in self._evaluations:
             if not metrics:  # there was nothing to score
                 continue
-            if self._said.is_due(self.step, self._total_steps):
+            if self._pace.is_due(self.step, self._total_steps):
                 log.info(f"step {self.step}  {as_text(metrics, self._summary.scores)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})

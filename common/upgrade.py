@@ -152,9 +152,8 @@ def _tagger(saved: dict[str, Any], args: Namespace, files: Any, named: Any) -> _
         paths = [unicodedata.normalize("NFC", path) for path in files.names]
         names = [path if uses[name] > 1 else name for name, path in zip(names, paths, strict=True)]
     keys = [digest([name]) for name in names]
-    draws = {
-        int(key, 16) / 16**16 for key, side in zip(keys, found, strict=True) if side == "train"
-    }
+    pool = [key for key, side in zip(keys, found, strict=True) if side == "train"]
+    draws = {int(key, 16) / 16**16 for key in pool}
     return found, keys, max(1, sum(draw <= args.val_share for draw in draws))
 
 

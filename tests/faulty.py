@@ -44,7 +44,7 @@ def faulty_backward(run, loss, *optimizer):
         if "signal_at_pass" in now:
             target = os.getppid() if FAULTS["to"] == "launcher" else os.getpid()
             os.kill(target, signal.Signals[FAULTS["signal"]])
-            while not run._signalled:  # the launcher passes it on in its own time
+            while not run._signals:  # the launcher passes it on in its own time
                 assert time.monotonic() < passes[-1] + 30, "the signal never reached the rank"
                 time.sleep(0.01)
     return backward(run, loss, *optimizer)

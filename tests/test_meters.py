@@ -16,3 +16,8 @@ def test_a_score_has_no_more_digits_than_its_interval_supports():
     assert meters.as_texts(row) == {"mAP": "93 (85 to 98)", "mAP_ema": "91", "loss": "0.12346"}
     many = meters.of_share("top1", 38_123, 50_000)
     assert meters.as_texts(many) == {"top1": "0.762 (0.759 to 0.766)"}
+
+
+@pytest.mark.parametrize("value, text", [(0.5, "0.5"), (0.1, "0.1"), (100, "100")])
+def test_an_interval_without_width_keeps_its_digits(value, text):
+    assert meters.as_texts(meters.of_mean("r", [value] * 7)) == {"r": f"{text} ({text} to {text})"}

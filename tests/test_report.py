@@ -1,6 +1,9 @@
 """The report page."""
 
+import base64
+import io
 import json
+import re
 
 import numpy as np
 from PIL import Image
@@ -57,6 +60,22 @@ def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path):
     places = [page.index(text) for text in texts]
     assert places == sorted(places)
     assert [part.count("<img") for part in page.split("<details>")] == [3, 1, 1, 0]  # no constant
+
+
+def test_a_test_score_has_a_baseline_and_a_score_that_diverged_is_not_its_last_good_one(tmp_path):
+    rows = [{"step": 1, "val/r": 0.5}, {"step": 2, "val/r": None}, {"step": 2, "test/r": 0.25}]
+    page = written(tmp_path, rows, {"val/r": (0.1, "guessing")})
+    assert "<b>val/r nan, against 0.1 for guessing</b>" in page
+    assert "<b>test/r 0.25, against 0.1 for guessing on the validation set</b>" in page
+
+
+def test_frames_become_an_animation_and_an_image_keeps_its_colours():
+    frames = [Image.new("RGB", (2, 2), colour) for colour in (BLUE, ORANGE)]
+    part = report.section("", [report.Picture(frames), report.Picture(frames[0])])
+    files = [base64.b64decode(text) for text in re.findall(r'base64,([^"]*)', part)]
+    moving, still = (Image.open(io.BytesIO(file)) for file in files)
+    assert (moving.n_frames, moving.info["duration"]) == (2, 250)
+    assert (still.format, still.getpixel((0, 0))) == ("PNG", BLUE)
 
 
 def test_news_is_drawn_once_enough_time_has_passed(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The guarantees of a run, through the command line of a toy script."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -59,7 +60,8 @@ def test_run_folder(plain):
     assert (plain / "code/toy.py").read_text() == (ROOT / TOY).read_text()
     assert (plain / "code/common/run.py").exists()
     log = (plain / "log.txt").read_text()
-    assert all(text in log for text in ("global batch 12", "peak memory", "lr "))
+    assert all(text in log for text in ("global batch 12", "peak memory"))
+    assert re.search(r"step 24/24  loss \S+  lr \S+  \S+ samples/s", log)
     assert "val/error" in (plain / "report.html").read_text()
 
 

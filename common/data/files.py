@@ -18,7 +18,7 @@ from common.data import outputs
 from common.errors import RunError, UserError, refuse_if
 
 _SYSTEM = r"__macosx|@eadir|\$recycle\.bin|#recycle|lost\+found|system volume information"
-_LITTER = re.compile(rf"\.|~\$|({_SYSTEM}|__pycache__)\Z", re.IGNORECASE)
+_LITTER = re.compile(rf"\.|~\$|({_SYSTEM}|__pycache__)\Z", re.IGNORECASE)  # ~$: Office's locks
 _CAMERA = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw")  # Pillow lacks these
 TEMPORARY_NAME = re.compile(r"\..+\.[0-9]+\.tmp")  # as `write_atomically` makes them
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)

@@ -214,7 +214,7 @@ def _unstated_extent(path: str) -> _Extent | None:
     with suppress(Unreadable), _opened(path) as image:  # the loader will name and count it
         if _is_deep(image):
             _, extent = _read_deep(image, path)
-            return None if extent[-1] else extent
+            return None if extent[-1] else extent  # the last is the white that it states
     return None
 
 

@@ -81,6 +81,8 @@ def locate(
             if path and split[first.setdefault(path, row)][:skip] != split[row][:skip]:
                 both = f"{names[first[path]]} and {names[row]} would both be {path}"
                 raise UserError(f"{both}. Name the folder where their paths begin.")
+    if not among:  # which spares a pass over all names
+        return paths
 
     by_end = defaultdict(list)
     files = [*map(Path, among)] if None in paths else []

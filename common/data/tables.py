@@ -20,7 +20,7 @@ import ftfy
 import regex
 import yaml
 
-from common.data.files import write_text
+from common.data.files import write_atomically
 from common.data.split_folders import split_of
 from common.errors import UserError, refuse_if, some
 
@@ -379,7 +379,8 @@ def texts_in(cell: str, place: str, blanks: Collection[str] = BLANKS) -> list[st
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    writer = csv.writer(text := io.StringIO())
-    for row in itertools.chain([header], rows):
-        writer.writerow(f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row)
-    write_text(path, text.getvalue())
+    as_utf8: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    with write_atomically(path) as temporary, temporary.open("w", **as_utf8) as file:
+        writer = csv.writer(file)
+        for row in itertools.chain([header], rows):  # one at a time: they may not fit in memory
+            writer.writerow(f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row)

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
-from PIL import Image
 
 from common import log
+from common.data import images
 from common.data.files import write_atomically
 from common.errors import Unreadable
 
@@ -153,8 +153,7 @@ def read_frames(
 
 def thumbnail(path: str | Path) -> np.ndarray:
     """[8, 8, 3] of the first frame, to tell whether two videos look alike."""
-    frame = Image.fromarray(read_frames(path, [0], short_side=32)[0])
-    return np.asarray(frame.resize((8, 8), Image.Resampling.BOX))
+    return images.thumbnail(read_frames(path, [0], short_side=32)[0])
 
 
 @contextmanager
