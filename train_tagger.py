@@ -755,7 +755,7 @@ def validate(run: Run, models: Models, loader: EvalLoader, val: Any, about: Abou
     with evaluating(model, run.args):
         for sample in examples(val, 16):
             (tags,) = chooser.choose(model(sample["image"][None].to(distributed.device())))
-            pictures.append(report.tagged_image(sample, tags, val.labels))
+            pictures.append(report.tagged_image(sample, "predicted", tags, val.labels))
     run.show("Validation images", pictures, folded="top1" in values)
 
 
@@ -793,16 +793,19 @@ def train(args: Namespace) -> None:
     is_tuned = bool(args.model_path and not args.resume_from)
     start = weights.Stored(source, is_tuned) if source else None  # the weights to start from
     old_tags = start.known if start and args.model_path else []
-    sets = data.read_training_data(args, weights.fixed_tags(start, args), old_tags)
-    tags, parts = sets.train.tags, [part for part in (sets.train, sets.val, sets.test) if part]
+    fixed = weights.fixed_tags(start, args)
+    labels, val_labels, test_labels, seen = data.read_training_data(args, fixed, old_tags)
+    tags = labels.tags
+    parts = [part for part in (labels, val_labels, test_labels) if part]
     counts = ", ".join(f"{len(part.paths):,} {part.name} images" for part in parts)
-    log.info(data_in_words := f"{counts}, {len(tags):,} tags")
+    data_in_words = f"{counts}, {len(tags):,} tags"
+    log.info(data_in_words)
     if not args.is_stored:
-        settle(args, sets.train, start)
+        settle(args, labels, start)
     args.white = images.find_white((x for part in parts for x in part.paths.texts()), args.white)
-    samples = Samples(sets.train.paths, args, sets.train, training=True)
-    val = Samples(sets.val.paths, args, sets.val)
-    test = Samples(sets.test.paths, args, sets.test) if sets.test else None
+    samples = Samples(labels.paths, args, labels, training=True)
+    val = Samples(val_labels.paths, args, val_labels)
+    test = Samples(test_labels.paths, args, test_labels) if test_labels else None
 
     # Model. A resumed run gets its head later, from `Run`, which checks the data first.
     sizes = samples.sizes + val.sizes + (test.sizes if test else [])
@@ -837,7 +840,7 @@ def train(args: Namespace) -> None:
         with evaluating(model, args):  # on some hundreds of images, the same on all ranks
             batches = [as_batch([sample]) for sample in examples(train_set, 256)]
             pooled = [model.head.pool(model.tokens(inputs(batch)).float()) for batch in batches]
-        shares = torch.tensor(sets.train.counts() / len(samples))
+        shares = torch.tensor(labels.counts() / len(samples))
         model.head.start_from(torch.cat(pooled), torch.cat([x["tags"] for x in batches]), shares)
 
     net = distributed.wrap(model, args.compile)  # the same weights, with gradients shared by ranks
@@ -867,15 +870,15 @@ def train(args: Namespace) -> None:
     if isinstance(model.head, ZeroShotHead):
         description["the word vectors"] = fingerprints.digest([model.head.vectors.tolist()])
     about = describe(model)
-    about.update(all_tags=sets.train.all_tags, weights="live", left_out=[])
+    about.update(all_tags=labels.all_tags, weights="live", left_out=[])
     if not args.resume_from:  # a tag that is known, or known by its name, stays if no image has it
         new = [] if args.use_names else data.without(tags, old_tags)
-        absent = [tags[place] for place in np.flatnonzero(sets.train.counts() == 0)]
+        absent = [tags[place] for place in np.flatnonzero(labels.counts() == 0)]
         about["left_out"] = data.without(absent, new)
         if about["left_out"] and start and "threshold" in start.about:
             about["threshold"] = start.about["threshold"]  # these labels cannot fit one for it
     state = {"model": model, "ema": ema.model, "optimizer": optimizer, "about": about}
-    with Run(args, description, seen=sets.seen, **state) as run:
+    with Run(args, description, seen=seen, **state) as run:
         run.describe(model_in_words, data_in_words, OF_TAGS if model.multi_label else OF_CLASSES)
         if args.ckpt and start and not args.resume_from:  # go on from where --ckpt stopped
             start.load_into(ema.model, "ema")
@@ -883,7 +886,7 @@ def train(args: Namespace) -> None:
             run.step = args.start_epoch * loader.steps_per_epoch + updates_into_epoch
         del start  # frees its copy of the weights
         keeps_threshold = about["left_out"] and args.model_path
-        about["fitted_on"] = "" if keeps_threshold else splits.pack(sets.val.keys)
+        about["fitted_on"] = "" if keeps_threshold else splits.pack(val_labels.keys)
         is_left_out = torch.tensor(np.isin(tags, about["left_out"]), device=distributed.device())
         if run.step == 0:  # the curves' first point. It stores no threshold, and is never best.pt
             try:

@@ -35,7 +35,7 @@ def time_usual_loop(flags, device, warm_up, steps):
     args, on_gpu = train_tagger.parse_args(flags), device == "cuda"
     args.resume_from = None
     with contextlib.redirect_stdout(io.StringIO()):
-        labels = read_training_data(args, None).train
+        labels = read_training_data(args, None)[0]
     photos = Photos(labels, args.image_size)
     options = {"batch_size": args.batch_size, "sampler": RandomSampler(photos, num_samples=10**6)}
     workers = {"num_workers": workers_for(device), "multiprocessing_context": "fork"}

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -102,18 +102,11 @@ def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set
 # ------------------------------------------------------------------------------------- the sets
 
 
-class Sets(NamedTuple):
-    train: Labels
-    val: Labels
-    test: Labels | None
-    seen: dict[str, Any]  # for `Run`
-
-
 def read_training_data(
     args: Namespace, all_tags: list[str] | None, old: Sequence[str] = ()
-) -> Sets:
-    """Labels over `all_tags`, --class_map, or else the `old` tags of a model that is fine-tuned and
-    the training tags after them; less --exclude_tags."""
+) -> tuple[Labels, Labels, Labels | None, dict[str, Any]]:
+    """The training, validation and test labels, and `seen`. Their tags are `all_tags`, --class_map,
+    or else the `old` ones of a fine-tuned model, then the training tags; less --exclude_tags."""
     if not all_tags and args.class_map:
         all_tags = read_vocabulary(args.class_map)
     (train, val, test), seen = _read_sides(args, all_tags or [])
@@ -132,7 +125,7 @@ def read_training_data(
     if test.records and not scores_test:
         log.info("the test images have no tags, so they cannot be scored")
     labels = functools.partial(Labels, tags=tags, all_tags=all_tags, args=args)
-    return Sets(labels(train), labels(val), labels(test) if scores_test else None, seen)
+    return labels(train), labels(val), labels(test) if scores_test else None, seen
 
 
 def read_validation_data(args: Namespace, about: dict[str, Any]) -> Labels:

@@ -6,7 +6,6 @@ negatives against them, and the counts are summed.
 """
 
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -42,7 +41,7 @@ class TagScores:
     f1: np.ndarray
     best_f1: np.ndarray  # at each tag's own best threshold
     best_threshold: np.ndarray
-    cells: np.ndarray  # not by tag: all positives, and the MOST highest negatives
+    cells: np.ndarray  # not by tag: all positives, and the negatives of `_highest_of`
     choices: np.ndarray  # for a model that gives one class: each image's true class, and the given
 
 
@@ -68,6 +67,8 @@ class Scorer:
         self._positives = [np.empty(0, _CELL)]
         self._negatives = [tempfile.SpooledTemporaryFile(2**27) for _ in range(3)]  # noqa: SIM115
         self._highest = np.empty(0, _CELL)  # of the negatives
+        self._floor = -np.inf  # a negative can join them if it reaches this, or its tag's top
+        self._tops = np.full(num_tags, -np.inf, np.float32)
 
     def add(self, logits: Tensor, targets: Tensor, index: Tensor) -> None:
         """`logits` and `targets` are [B, tags], and `index` [B] has their places in the set."""
@@ -85,9 +86,13 @@ class Scorer:
         if not self._multi_label:  # an image with no class of the model's has the true class -1
             true = np.where(labels.any(1), np.where(labels, values, -np.inf).argmax(1), -1)
             self._choices.append(np.stack([true, values.argmax(1)], axis=1))
-        floor = self._highest["logit"][-1] if len(self._highest) == MOST else -np.inf
-        self._highest = _highest_of([self._highest, cells(~labels & (values >= floor))])
         values[labels] = -np.inf
+        self._tops = np.maximum(self._tops, values.max(0))
+        is_high = ~labels & (values >= np.minimum(self._floor, self._tops))
+        self._highest = np.append(self._highest, cells(is_high))
+        if len(self._highest) > 2 * (MOST + self._num_tags):
+            self._highest = _highest_of(self._highest)
+            self._floor = self._highest["logit"][MOST - 1]
         for row, part in zip(values, self._parts[images], strict=True):
             self._negatives[part].write(row.data)
 
@@ -152,14 +157,16 @@ class Scorer:
             f1=2 * tp / (tp + fp + present),
             best_f1=best_f1,
             best_threshold=torch.from_numpy(best_threshold).sigmoid().numpy(),
-            cells=np.append(positives, _highest_of(highest)),
+            cells=np.append(positives, _highest_of(np.concatenate(highest))),
             choices=choices,
         )
 
 
-def _highest_of(parts: Sequence[np.ndarray]) -> np.ndarray:
-    cells = np.concatenate(parts)
-    return cells[np.lexsort((cells["tag"], cells["image"], -cells["logit"]))[:MOST]]
+def _highest_of(cells: np.ndarray) -> np.ndarray:
+    """The MOST highest in order, then any other tag's highest. Ties do not depend on the ranks."""
+    cells = cells[np.lexsort((cells["tag"], cells["image"], -cells["logit"]))]
+    firsts = np.unique(cells["tag"], return_index=True)[1]
+    return np.append(cells[:MOST], cells[firsts[firsts >= MOST]])
 
 
 def _count_negatives(file: IO[bytes], limits: list[np.ndarray]) -> list[np.ndarray]:

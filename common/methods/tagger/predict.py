@@ -107,7 +107,7 @@ def check_sidecars(paths: files.PathList, args: Namespace) -> set[int]:
         if args.sidecars == "new" and os.path.lexists(sidecar):
             return None
         outputs.check_writable(sidecar, "--sidecars")
-        text = tables.read_text(sidecar).strip() if sidecar.exists() else ""  # or it refuses
+        text = tables.read_text(sidecar).strip() if sidecar.exists() else ""  # refuses binary
         refuse_if(
             args.sidecars == "append" and _OTHER_FORM.match(text),
             f"--sidecars append: {sidecar} does not list its tags between commas or on lines, so "

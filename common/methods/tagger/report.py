@@ -71,24 +71,21 @@ def confusion(tags: list[str], scores: TagScores) -> Picture:
 
 
 def mistakes(val: Any, scores: TagScores) -> list[Picture]:
-    """The three most confident ones on each of the six weakest tags. `val` is the script's."""
+    """The two most confident of each kind on the six weakest tags. `val` is the script's."""
     cells, margins = suspects(scores)
     wrong = cells[(margins > 0) & (scores.ap[cells["tag"]] < 1)]
-    notes: dict[int, str] = {}  # by image, so that none is shown twice
+    pictures: dict[int, Picture] = {}  # by image, so that none is shown twice
     for tag in sorted(np.unique(wrong["tag"]), key=lambda tag: scores.ap[tag])[:6]:
-        for image, _, value, label in wrong[wrong["tag"] == tag][:3].tolist():
-            kind = "missed" if label else "wrongly gave"
-            notes.setdefault(image, f"{kind} {val.labels.tags[tag]} {expit(value):.2f}")
-    return [_captioned(fixed_sample(val, image), notes[image], val.labels) for image in notes]
+        for label, note in ((False, "too high"), (True, "too low")):
+            for image, _, value, _ in wrong[(wrong["tag"] == tag) & (wrong["label"] == label)][:2]:
+                sample, given = fixed_sample(val, int(image)), {val.labels.tags[tag]: expit(value)}
+                pictures.setdefault(image, tagged_image(sample, note, given, val.labels))
+    return list(pictures.values())
 
 
-def tagged_image(sample: Batch, predicted: dict[str, float], labels: Labels) -> Picture:
-    scored = [f"{tag} {probability:.2f}" for tag, probability in predicted.items()]
-    return _captioned(sample, f"predicted: {some(scored, 30) or 'none'}", labels)
-
-
-def _captioned(sample: Batch, note: str, labels: Labels) -> Picture:
-    """A validation image as the model saw it, with its true tags."""
-    true = [labels.tags[tag] for tag in np.flatnonzero(sample["tags"])]
-    caption = f"{note}\ntrue: {some(true, 30)}\n{labels.paths[sample['index']].name}"
+def tagged_image(sample: Batch, note: str, given: dict[str, float], labels: Labels) -> Picture:
+    """A validation image as the model saw it, with the `given` probabilities and its true tags."""
+    scored = some([f"{tag} {probability:.2f}" for tag, probability in given.items()], 30)
+    true = some([labels.tags[tag] for tag in np.flatnonzero(sample["tags"])], 30)
+    caption = f"{note}: {scored or 'none'}\ntrue: {true}\n{labels.paths[sample['index']].name}"
     return Picture(ImageOps.contain(images.to_image(sample["image"]), (192, 192)), caption)

@@ -1,6 +1,5 @@
 """What a model takes from files: a stored model's tags and weights, and tags' vectors."""
 
-import os
 import re
 import statistics
 from argparse import Namespace
@@ -41,14 +40,15 @@ class Stored:
         self.about: dict[str, Any] = saved.get("about", {})
         self.flags: dict[str, Any] = saved["args"] if self.about else {}
         read = checkpoint.weights_in if self.about else published.translate
-        choice, own, ema = self.about.get("weights", "live"), read(saved), saved.get("ema")
+        choice = self.about.get("weights", "live")
+        own, ema = read(saved), saved.get("ema")
         self.sets = {"live": own, "ema": read(ema)} if ema else {choice: own}
         if ema and not self.about:  # a published EMA skips BatchNorm
             self.sets["ema"] |= {name: own[name] for name in own if ".running_" in name}
         self.chosen = self.sets[choice]
         self.known: list[str] = self.about.get("tags", [])  # a published file names no tags
-        has_groups = self.about and self.chosen.keys() >= _GROUPS  # G groups of K tags
-        self.shape: Any = self.chosen["head.weight"].shape[::2] if has_groups else (1, 1)
+        has_groups = self.about and self.chosen.keys() >= _GROUPS  # a weight of [G, width, K]
+        self.shape: Any = self.chosen["head.weight"].shape[::2] if has_groups else (1, 1)  # G, K
 
     def load_into(self, module: nn.Module, which: str, prefix: str = "") -> None:
         """The "live" or "ema" weights, or else the only ones, whose names start with `prefix`."""
@@ -206,7 +206,7 @@ def file_or_model(text: str) -> str:
 
 def word_vectors(start: Stored | None, tags: list[str], args: Namespace) -> Tensor:
     """[tags, vector size] for --zsl. A stored model has its own, so a run's file may go."""
-    has_file = os.path.isfile(args.word_vectors)  # not a model, whose last bits vary by machine
+    has_file = Path(args.word_vectors).is_file()  # not a model, whose last bits vary by machine
     reads_again = args.mode == "train" and not args.ckpt and (has_file or not args.resume_from)
     if start and "head.vectors" in start.chosen and not reads_again:
         return start.chosen["head.vectors"].clone()
@@ -217,7 +217,7 @@ def read_word_vectors(path: str | Path, tags: Sequence[str] | None) -> tuple[lis
     """Tags and their vectors, from lines of `tag 0.1 -0.2 ...` (GloVe, word2vec) or from a .npy
     array with a row for each of `tags`. With `tags` None, all that the file names.
     In place of a file, a CLIP or a SigLIP reads the `tags`."""
-    if os.path.isdir(path) or not os.path.isabs(path):
+    if Path(path).is_dir() or not Path(path).is_absolute():
         if tags is None:
             raise UserError(f"--word_vectors {path} needs the tags' names, as --class_map")
         vectors = embed_names(str(path), "--word_vectors", tags)[0].numpy()

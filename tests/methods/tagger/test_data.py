@@ -17,7 +17,7 @@ def read(tmp_path):
             Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / f"{number}.png")
             (tmp_path / f"{number}.txt").write_text(text)
         args = flags(f"--imgs_train {tmp_path} --imgs_val {tmp_path} --allow_overlap {options}")
-        labels = read_training_data(args, None).train
+        labels = read_training_data(args, None)[0]
         rows = map(labels.multi_hot, range(len(labels.paths)))
         return labels.tags, [row.nonzero()[0].tolist() for row in rows]
 

@@ -214,8 +214,9 @@ def test_the_default_beats_logistic_regression_on_coco(real_data, tmp_path):
 
     args = train_tagger.parse_args(["--resume", str(tmp_path)])
     args.resume_from, model = None, train_tagger.load(tmp_path, "cpu").model
-    sets, found = data.read_training_data(args, None), []
-    for labels, dtype in ((sets.train, np.float16), (sets.val, np.float32)):
+    train, val, *_ = data.read_training_data(args, None)
+    found = []
+    for labels, dtype in ((train, np.float16), (val, np.float32)):
         samples = train_tagger.Samples(labels.paths, args, labels)
         rows = tokens.Tokens(samples, model, args, dtype).rows.floats(range(len(samples)))
         targets = np.stack([labels.multi_hot(index) for index in range(len(samples))])

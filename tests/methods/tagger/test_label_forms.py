@@ -37,7 +37,7 @@ def test_class_maps_name_class_ids(write, tmp_path, name, text):
     write(table("1", "0 1", "0"))
     labels = str(tmp_path / "labels.csv")
     argv = ["--label_train", labels, "--label_val", labels, "--class_map", str(tmp_path / name)]
-    train = training_sets(argv).train
+    train = training_sets(argv)[0]
     assert train.tags == ["sky", "dog"]
     assert [train.multi_hot(i).nonzero()[0].tolist() for i in range(3)] == [[1], [0, 1], [0]]
 
@@ -53,15 +53,15 @@ def test_column_flags_in_training_and_evaluation(write, tmp_path):
     (tmp_path / "odd.csv").write_text(UNTITLED)
     odd, plain = str(tmp_path / "odd.csv"), str(tmp_path / "plain.csv")
     columns = ["--path_column", "key", "--tag_column", "what"]
-    sets = training_sets(["--label_train", odd, "--label_val", plain, *columns])
-    assert sets.train.indices.tolist() == sets.val.indices.tolist() == [0, 1, 0]
+    train, val, *_ = training_sets(["--label_train", odd, "--label_val", plain, *columns])
+    assert train.indices.tolist() == val.indices.tolist() == [0, 1, 0]
 
     torch.save({"head.bias": torch.zeros(2)}, tmp_path / "model.ckpt")
     evaluate = ["--mode", "eval", "--ckpt", str(tmp_path / "model.ckpt"), *columns, "--label_val"]
-    val = read_validation_data(train_tagger.parse_args([*evaluate, odd]), {"tags": sets.train.tags})
+    val = read_validation_data(train_tagger.parse_args([*evaluate, odd]), {"tags": train.tags})
     assert val.indices.tolist() == [0, 1, 0]
     with pytest.raises(UserError, match="has no column 'key'"):
-        read_validation_data(train_tagger.parse_args([*evaluate, plain]), {"tags": sets.train.tags})
+        read_validation_data(train_tagger.parse_args([*evaluate, plain]), {"tags": train.tags})
 
 
 def test_numbers_are_refused_if_the_class_map_has_other_ids(write, tmp_path):
@@ -69,7 +69,7 @@ def test_numbers_are_refused_if_the_class_map_has_other_ids(write, tmp_path):
     labels, class_map = str(tmp_path / "labels.csv"), tmp_path / "classes.csv"
     flags = ["--label_train", labels, "--label_val", labels, "--class_map", str(class_map)]
     class_map.write_text("id,name\n0,sky\n1,tree\n")
-    train = training_sets(flags).train
+    train = training_sets(flags)[0]
     assert train.indices.tolist() == [0, 1, 1]
     class_map.write_text("id,name\n1,sky\n0,tree\n")
     with pytest.raises(UserError, match="counts otherwise"):
@@ -79,7 +79,7 @@ def test_numbers_are_refused_if_the_class_map_has_other_ids(write, tmp_path):
 def test_tags_that_look_the_same_are_one(write, tmp_path):
     write(table("red car;d'or", "red\xa0car\u200b;d\u2019or", "red car;d'or;sky"))
     labels = str(tmp_path / "labels.csv")
-    train = training_sets(["--label_train", labels, "--label_val", labels]).train
+    train = training_sets(["--label_train", labels, "--label_val", labels])[0]
     assert train.tags == ["d'or", "red car", "sky"] and train.counts().tolist() == [3, 3, 1]
 
 
@@ -87,5 +87,5 @@ def test_a_run_of_an_older_release_keeps_its_tags(write, tmp_path, monkeypatch):
     monkeypatch.setattr("common.data.splits.is_older", lambda args: True)
     write(table("me ||| sky,d'or", "d\u2019or", "d'or"))
     labels = str(tmp_path / "labels.csv")
-    train = training_sets(["--label_train", labels, "--label_val", labels]).train
+    train = training_sets(["--label_train", labels, "--label_val", labels])[0]
     assert train.tags == ["d'or", "d\u2019or", "me ||| sky"]

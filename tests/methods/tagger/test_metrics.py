@@ -141,7 +141,7 @@ def test_the_suspects_equal_a_full_sort_and_few_negatives_are_kept(digits, batch
     logits = (rng.normal(size=(600, 40)) + np.linspace(-4, 2, 40)).round(digits).astype(np.float32)
     labels = rng.random(logits.shape) < 0.2
     cells, found_margins = report.suspects(score(logits, labels, 0.7, batch))
-    assert np.count_nonzero(~cells["label"]) == metrics.MOST
+    assert np.count_nonzero(~cells["label"]) <= metrics.MOST + 40
 
     margins = np.where(labels, -1, 1) * (logits - np.log(0.7 / (1 - 0.7)))
     order = np.argsort(-margins.ravel(), kind="stable")
@@ -149,11 +149,13 @@ def test_the_suspects_equal_a_full_sort_and_few_negatives_are_kept(digits, batch
     assert found[: metrics.MOST].tolist() == order[: metrics.MOST].tolist()
     assert found_margins == pytest.approx(margins.flat[found])
     assert sorted(found[cells["label"]]) == np.flatnonzero(labels).tolist()
+    highest = np.where(labels, -np.inf, logits).argmax(0) * 40 + np.arange(40)  # of each tag
+    assert set(highest) <= set(found) and not set(highest) <= set(order[: metrics.MOST])
 
 
 def test_the_report_shows_the_weakest_tags_first_and_no_mistake_of_a_perfect_one():
     # All three are missed at this threshold. The last is ranked perfectly, and "none" has no AP.
-    logits = np.float32([[-3, 0, -1, -1], [-2, 0, -2, -3], [-1, 0, -3, -2]])
+    logits = np.float32([[-3, 0, -1, -1], [-2, 0, -2, -3], [3, 0, -3, -2]])
     labels = np.array([[1, 0, 0, 1], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
     scores, tags = score(logits, labels, 0.9), ["bad", "none", "fair", "perfect"]
     assert [row["tag"] for row in report.tag_rows(tags, scores)] == ["bad", "fair", "perfect"]
@@ -163,4 +165,4 @@ def test_the_report_shows_the_weakest_tags_first_and_no_mistake_of_a_perfect_one
 
     val = Namespace(labels=Namespace(tags=tags, paths=[Path("a.png")] * 3), load=load)
     notes = [picture.caption.splitlines()[0] for picture in report.mistakes(val, scores)]
-    assert notes == ["missed bad 0.05", "missed fair 0.12"]
+    assert notes == ["too high: bad 0.95", "too low: bad 0.05", "too low: fair 0.12"]
