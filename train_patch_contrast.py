@@ -313,12 +313,13 @@ def recolour(batch: Batch, how: Namespace) -> Tensor:
     if not how.colour:
         return views
     x = views.flatten(0, 1)[:, :, None] / 255  # [2B, 3, 1 frame, S, S]
-    jitter_(x, draws)
+    if how.jitter:
+        jitter_(x, draws)
     greyscale_(x, draws)
     if any(how.blur):
         scale = views.shape[-1] / 224
         x = blur(x, draws, math.ceil(6 * scale), scale)  # out to three sigmas at least
-    x.clamp_(max=2 - draws[:, 10].view(-1, 1, 1, 1, 1) - x)  # to solarize is to take min(x, 1 - x)
+    x.clamp_(max=2 - draws[:, 10].view(-1, 1, 1, 1, 1) - x)  # if solarized, min(x, 1 - x)
     return x.mul_(255).round_().byte().reshape(views.shape)
 
 
@@ -619,7 +620,8 @@ def eval_checkpoint(args: Namespace) -> None:
     val = data.read_validation_data(args)
     has_masks = args.probe_root and ("probe_root" in args.given or Path(args.probe_root).exists())
     miou = segmentation.MiouProbe(args) if has_masks else None
-    args.white = images.find_white(data.paths_of(val, val.voters), args.white)
+    voters = val.voters.paths if val.voters else []
+    args.white = images.find_white(itertools.chain(val.paths, voters), args.white)
     backbone = restore(args)
     metrics = evaluate(backbone, val, args) | (miou(backbone)[0] if miou else {})
 
@@ -636,7 +638,7 @@ def eval_checkpoint(args: Namespace) -> None:
 
 def train(args: Namespace) -> None:
     photos, val, test, seen = data.read_sets(args)
-    args.white = images.find_white(data.paths_of(photos, val, test), args.white)
+    args.white = images.find_white(itertools.chain(photos.paths, val.paths, test.paths), args.white)
     miou = segmentation.MiouProbe(args, photos) if args.probe_root else None
     model = make_model(args, len(photos))
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)

@@ -9,11 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common import log
-from common.data import splits
-from common.data.demo import demo_folder
+from common.data import demo, fingerprints, images, splits
 from common.data.files import PathList
-from common.data.fingerprints import digest, of_files
-from common.data.images import Levels, list_images, read_image, thumbnail, to_tensor
 from common.errors import refuse_if, some
 from common.methods.patch_contrast.demo import write_scenes
 
@@ -30,7 +27,7 @@ class Photos:
         self.voters: Photos | None = None  # of a scored set: the training photos of its kNN probe
         # Fingerprints of the names, so that neither the seed nor moving the folder changes a pick.
         names = [files.names[index].split("/") for index in indices]
-        self._keys = np.array([int(digest(parts), 16) for parts in names], np.uint64)
+        self._keys = np.array([int(fingerprints.digest(parts), 16) for parts in names], np.uint64)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -43,17 +40,13 @@ class Photos:
         """What the images are, wherever their folder lies."""
         return {
             f"{role} images": len(self),
-            f"{role} file names": digest([self._keys]),
-            f"{role} file contents": of_files(self.paths, self.hashes),
+            f"{role} file names": fingerprints.digest([self._keys]),
+            f"{role} file contents": fingerprints.of_files(self.paths, self.hashes),
         }
 
 
-def paths_of(*sets: Photos | None) -> PathList:
-    return PathList(path for photos in sets if photos for path in photos.paths)
-
-
 def read_files(root: str | Path, flag: str, args: Namespace) -> splits.Files:
-    return splits.Files(list_images(root, flag), root, args)
+    return splits.Files(images.list_images(root, flag), root, args)
 
 
 def read_sets(args: Namespace) -> tuple[Photos, Photos, Photos, dict[str, Any]]:
@@ -61,7 +54,8 @@ def read_sets(args: Namespace) -> tuple[Photos, Photos, Photos, dict[str, Any]]:
     data_root, val_root = args.data_root, args.val_root
     if args.demo:
         refuse_if(val_root, "--val_root needs training data too: give --data_root")
-        folder = demo_folder("scenes-1", write_scenes, "--data_root FOLDER [--val_root FOLDER]")
+        real_flags = "--data_root FOLDER [--val_root FOLDER]"
+        folder = demo.demo_folder("scenes-1", write_scenes, real_flags)
         data_root, val_root = folder / "train", folder / "val"
     files = read_files(data_root, "--data_root", args)
     named = read_files(val_root, "--val_root", args) if val_root else None
@@ -70,17 +64,9 @@ def read_sets(args: Namespace) -> tuple[Photos, Photos, Photos, dict[str, Any]]:
 
     total = files.sides.count("train")
     count = min(args.val_images, total // 10, total - args.batch_size)
-    split = splits.split(
-        files,
-        args,
-        share=count / total if count > 0 else 0,
-        thumbnail=thumbnail,
-        named=named,
-        classes=files.classes,
-        least=0,
-        with_labels=False,
-        parents=[args.init],
-    )
+    share = count / total if count > 0 else 0
+    options: dict[str, Any] = {"least": 0, "with_labels": False, "parents": [args.init]}
+    split = splits.split(files, args, share, images.thumbnail, named, files.classes, **options)
     train = Photos(files, split.train)
     val = Photos(named, split.val - len(files.paths)) if named else Photos(files, split.val)
     if not val and args.allow_overlap:
@@ -121,18 +107,18 @@ def knn_bank(train: Photos, scored: Photos, limit: int) -> Photos | None:
 class SingleViews:
     """A dataset: the centre of each image or, if `whole`, all of it squashed to a square."""
 
-    images: Any
+    photos: Any
     side: int
-    white: Levels
+    white: images.Levels
     whole: bool = False
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.photos)
 
     def load(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        image = read_image(self.images[index], white=self.white)
+        image = images.read_image(self.photos[index], white=self.white)
         size = (self.side, self.side)
         if self.whole:
-            return {"image": to_tensor(image.resize(size, Image.Resampling.BILINEAR))}
+            return {"image": images.to_tensor(image.resize(size, Image.Resampling.BILINEAR))}
         # The usual evaluation crop: the middle 224/256 of the short side, resized bicubically.
-        return {"image": to_tensor(ImageOps.fit(image, size, bleed=16 / 256))}
+        return {"image": images.to_tensor(ImageOps.fit(image, size, bleed=16 / 256))}

@@ -40,8 +40,6 @@ class ViT(nn.Module):
     `architecture` holds timm's options. Positions are sine-cosine waves, or a foundation model's.
     """
 
-    mean: Tensor
-    std: Tensor
     is_published = False  # then positions are resized as the published code does it
 
     def __init__(self, architecture: dict[str, Any], drop_path_rate: float = 0.0) -> None:
@@ -77,9 +75,9 @@ class ViT(nn.Module):
 
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """For pixels from 0 to 1. They are rounded as in `about`, so that a resume is exact."""
-        for name, values in (("mean", mean), ("std", std)):
-            scaled = 255 * torch.tensor([round(value, 6) for value in values]).expand(3)
-            self.register_buffer(name, scaled.view(3, 1, 1), persistent=False)
+        means, stds = (torch.tensor([round(x, 6) for x in each]).expand(3) for each in (mean, std))
+        self.mean = nn.Buffer((255 * means).view(3, 1, 1), persistent=False)
+        self.std = nn.Buffer((255 * stds).view(3, 1, 1), persistent=False)
 
     def about(self) -> dict[str, Any]:
         """What a run or an export stores beside the weights."""

@@ -10,11 +10,7 @@ import numpy as np
 import torch
 
 from common import checkpoint, distributed, log
-from common.data import fingerprints
-from common.data.files import PathList, output_file, together, write_rows, write_text
-from common.data.images import find_white, list_images
-from common.data.outputs import claim
-from common.data.tables import write_csv
+from common.data import files, fingerprints, images, outputs, tables
 from common.errors import refuse_if
 from common.job import Job
 from common.loader import Batch, EvalLoader
@@ -46,8 +42,8 @@ class FeaturePredictor(Predictor):
         refuse_if(batch_size < 1, "batch_size must be above 0")
 
         by_patch = features == "patch"
-        images = self.listed(inputs)
-        views = SingleViews(images, side, find_white(images, self.args.white), whole=by_patch)
+        photos = self.listed(inputs)
+        views = SingleViews(photos, side, images.find_white(photos, self.args.white), by_patch)
         with self.running():
             batches = self.batches(views, batch_size)
             return [row for x in batches for row in _features(self.model, x, by_patch, self.args)]
@@ -62,12 +58,12 @@ def _features(backbone: ViT, batch: Batch, by_patch: bool, args: Namespace) -> n
 
 def write_features(backbone: ViT, args: Namespace) -> None:
     """Write features.npy, and features.paths.csv with the image of each row."""
-    output = output_file(args.output, "features.npy")
+    output = files.output_file(args.output, "features.npy")
     table = output.with_suffix(".paths.csv")
-    claim([table])
-    paths = PathList(list_images(args.input, "--input"))
+    outputs.claim([table])
+    paths = files.PathList(images.list_images(args.input, "--input"))
     by_patch = args.features == "patch"
-    views = SingleViews(paths, args.image_size, find_white(paths, args.white), whole=by_patch)
+    views = SingleViews(paths, args.image_size, images.find_white(paths, args.white), by_patch)
 
     def compute(batch: Batch) -> list[dict[str, np.ndarray]]:
         return [{"features": row} for row in _features(backbone, batch, by_patch, args)]
@@ -78,26 +74,26 @@ def write_features(backbone: ViT, args: Namespace) -> None:
             pass  # the job keeps each row on the disk
         if distributed.is_main():
             rows = (torch.from_numpy(row["features"])[None] for row in job.rows())
-            with together():
-                shape = write_rows(output, rows)
-                write_csv(table, ["path"], ([str(paths[row["index"]])] for row in job.rows()))
+            with files.together():
+                shape = files.write_rows(output, rows)
+                tables.write_csv(table, ["path"], ([paths.text(x["index"])] for x in job.rows()))
             log.info(f"wrote {output}, of shape {shape}, and {table}")
 
 
 def write_backbone(backbone: ViT, output: str | Path, **fields: Any) -> None:
     """Write timm's keys, and the architecture beside them. Only safetensors can hold `fields`."""
-    path = output_file(output, "backbone.safetensors", also=[".pth", ".pt"])
+    path = files.output_file(output, "backbone.safetensors", also=[".pth", ".pt"])
     beside = {path.with_suffix(ABOUT_SUFFIX): backbone.about()}
     if path.name == "backbone.safetensors":  # a folder has room for one config.json
         beside[path.with_name("config.json")] = _timm_config(backbone.about())
-    claim(beside)
-    with together():
+    outputs.claim(beside)
+    with files.together():
         if path.suffix.lower() == ".safetensors":
             checkpoint.save_safetensors(path, backbone.exported(), about=backbone.about(), **fields)
         else:
             checkpoint.save(path, backbone.exported())
         for file, content in beside.items():
-            write_text(file, json.dumps(content, indent=2) + "\n")
+            files.write_text(file, json.dumps(content, indent=2) + "\n")
     log.info(f"wrote {path}, with {' and '.join(file.name for file in beside)}")
 
 

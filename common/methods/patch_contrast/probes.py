@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import stdtrit
 from torch import Tensor, nn
 
 from common import meters
@@ -17,13 +18,13 @@ from common.methods.patch_contrast.model import ViT, tokens_of
 
 def mean_ratio(name: str, parts: Tensor, wholes: Tensor) -> dict[str, float]:
     """Of counts [photos, classes]: each class's total part over its total whole, averaged over the
-    classes. Its 95% interval, NAME_low to NAME_high, comes from resampling the photos."""
-    photos = len(parts)
-    draws = np.random.default_rng(0).multinomial(photos, np.full(photos, 1 / photos), 1000)
-    repeats = torch.tensor(np.vstack([np.ones(photos), draws]))  # the set itself, then each draw
-    scores = (repeats @ parts.double() / (repeats @ wholes.double())).nanmean(1).nan_to_num()
-    low, high = np.quantile(scores[1:], [0.025, 0.975]).tolist()
-    return {name: scores[0].item(), f"{name}_low": low, f"{name}_high": high}
+    classes. Its 95% interval is the jackknife's with Student's t, which holds for few photos."""
+    score = (parts.sum(0).double() / wholes.sum(0)).mean().nan_to_num().item()
+    without_one = ((parts.sum(0) - parts).double() / (wholes.sum(0) - wholes)).nanmean(1)
+    others = len(parts) - 1
+    reach = stdtrit(others, 0.975) * others**0.5 * without_one.std(correction=0).item()
+    low, high = np.fmax(score - reach, 0), np.fmin(score + reach, 1)  # 0 to 1 for a single photo
+    return {name: score, f"{name}_low": low, f"{name}_high": high}
 
 
 def true_partners(a: Box, b: Box, grid: int) -> np.ndarray:

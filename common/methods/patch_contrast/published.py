@@ -16,7 +16,7 @@ HEADS = {384: 8, 768: 12}  # by width; timm's own ViT-S has 6
 NAMES = {  # patterns in their keys, and our spellings
     r"^base_encoder\.": "backbone.net.",
     r"^momentum_encoder\.": "momentum_backbone.net.",
-    r"^projector_(patch|divide)_momentum": r"momentum_projector_\1",
+    r"^projector_(patch|divide)_momentum": r"momentum_projector_\1",  # then as below
     r"(projector|predictor)_patch\.": r"\1s.0.",
     r"(projector|predictor)_divide_32\.": r"\1s.1.",
     r"(projector|predictor)_divide_112\.": r"\1s.2.",

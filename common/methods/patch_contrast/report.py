@@ -1,6 +1,5 @@
 """What a run says of itself: its model and data, whether it has learned, and pictures."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -81,7 +80,7 @@ def show_samples(run: Run, backbone: ViT, samples: Any, batch: Batch, views: Ten
     run.show("Matched cells: the positive pairs of the loss", matches, folded=True)
 
 
-def draw_pairs(views: Tensor, pairs: Sequence[Sequence[int]], grid: int) -> Image.Image:
+def draw_pairs(views: Tensor, pairs: list[list[int]], grid: int) -> Image.Image:
     """Two square views, with both cells of each pair outlined in one colour."""
     sheet = side_by_side(views)
     draw = ImageDraw.Draw(sheet)

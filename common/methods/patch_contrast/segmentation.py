@@ -17,9 +17,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from common import distributed, log
-from common.data.fingerprints import of_files
-from common.data.images import find_white, read_size
-from common.data.tables import read_lines
+from common.data import fingerprints, images, tables
 from common.errors import Unreadable, refuse_if, some
 from common.loader import Batch, EvalLoader, check_bad_share, gather
 from common.methods.patch_contrast.data import Photos, SingleViews, read_files
@@ -51,7 +49,7 @@ class MaskedPhotos:
         missing = [mask for mask in masks if not mask.is_file()]
         refuse_if(missing, f"--probe_root: {len(missing)} images have no mask: {some(missing)}")
         role = f"--probe_root {split}"
-        self.description = photos.describe(role) | {f"{role} masks": of_files(masks)}
+        self.description = photos.describe(role) | {f"{role} masks": fingerprints.of_files(masks)}
         self.hashes = set(photos.hashes.tolist())
 
         self.paths, self.pictures, damaged = [], [], []
@@ -83,7 +81,7 @@ class MaskedPhotos:
 
 def _read_mask(path: Path, photo: Path) -> Image.Image:
     """Upright, and with sides of _MASK_SIDE at most."""
-    size = read_size(photo)
+    size = images.read_size(photo)
     try:
         with Image.open(path) as file:
             mask = ImageOps.exif_transpose(file)
@@ -177,7 +175,7 @@ def _classes(masks: list[np.ndarray], listed: int, ignore: str | None) -> list[i
 def _read_classes(pictures: list[Image.Image], args: Namespace) -> tuple[list[Any], list[str]]:
     """Each mask as classes from 0, with -1 for none; and the name of each class."""
     listing, ignore = Path(args.probe_root, "classes.txt"), args.ignore_index
-    listed = read_lines(listing) if listing.is_file() else []
+    listed = tables.read_lines(listing) if listing.is_file() else []
     masks = _values(pictures, as_stored=ignore == "rest")
     if ignore == "rest":
         values: Any = range(len(listed) or max(_count(masks).keys() - {_VOID}, default=0) + 1)
@@ -209,7 +207,7 @@ class MiouProbe:
         self.classes = len(self.names)
         count = len(self.train.paths)
         self.train.masks, self.val.masks = masks[:count], masks[count:]
-        white = find_white(self.train.paths + self.val.paths, args.white)
+        white = images.find_white(self.train.paths + self.val.paths, args.white)
         for split in (self.train, self.val):
             views = SingleViews(split.paths, args.image_size, white, whole=True)
             split.loader = EvalLoader(views, args)

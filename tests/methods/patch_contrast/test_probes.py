@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import stats
 
 import train_patch_contrast as pc
 from common import meters
@@ -30,6 +31,15 @@ def test_the_interval_counts_photos_and_not_their_tokens():
     hits, tokens = torch.arange(400)[:, None] % 2, torch.ones(400, 1)
     scores = probes.mean_ratio("score", 50 * hits, 50 * tokens)
     assert scores == pytest.approx(meters.of_share("score", 200, 400), abs=0.005)
+
+
+def test_the_interval_holds_for_a_few_photos():
+    hits, tokens = torch.tensor([[20], [25], [33]]), torch.full((3, 1), 50)
+    scores = probes.mean_ratio("score", hits, tokens)
+    expected = stats.ttest_1samp([0.4, 0.5, 0.66], 0).confidence_interval()
+    assert (scores["score_low"], scores["score_high"]) == pytest.approx(tuple(expected))
+    alone = probes.mean_ratio("score", hits[:1], tokens[:1])
+    assert alone == {"score": 0.4, "score_low": 0, "score_high": 1}
 
 
 def test_correspondence_counts_hits_and_near_misses():
