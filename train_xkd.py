@@ -202,10 +202,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         parser.inherit(args, parent)  # its model wins over the preset's
         cli.derive(args, finetuning_recipe(args) if is_tuning else {})
 
-    usual = VARIANTS[args.variant] | {"input_size": args.modality and args.crop_size}
-    vars(args).update({name: x for name, x in usual.items() if getattr(args, name) is None})
+    of_variant = VARIANTS[args.variant].items()
+    vars(args).update({name: x for name, x in of_variant if getattr(args, name) is None})
     if args.audio_local_views is None:
         args.audio_local_views = args.local_views
+    if args.modality and args.input_size is None:
+        args.input_size = args.crop_size
     if "clips" in given and args.mode == "predict":
         args.test_clips = args.clips
     if args.match and args.match[0] != args.match[1]:
@@ -219,15 +221,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     return args
 
 
-def settle(args: Namespace, clips: data.Side | None = None, steps: int = 0) -> None:
-    """Derive a new run's defaults from the data. The sizes come first, since reading needs them
-    and all folds share them. The rest follows from the training `clips` and their `steps`."""
-    if clips:
-        if args.modality != "audio" and not args.probe:
-            args.transcode = clips.use_copies()
-        for name in ("video_ema", "audio_ema") if steps and args.preset != "tiny" else ():
-            cli.derive(args, {name: ema_decay(getattr(args, name), steps)})  # a teacher must move
-        return
+def settle(args: Namespace) -> None:
+    """Derive a new run's sizes from the data. Reading it needs them, and all folds share them."""
     if args.image_vit and not args.is_stored:
         encoder, patch = nets.size_of_image_vit(args.image_vit)
         cli.derive(args, {"encoder": encoder})
@@ -248,6 +243,14 @@ def settle(args: Namespace, clips: data.Side | None = None, steps: int = 0) -> N
         args.batch_size = args.global_batch = args.batch_size // passes
         args.gradient_accumulation_steps = passes
     check_sizes(args)
+
+
+def settle_training(args: Namespace, clips: data.Side, steps: int) -> None:
+    """Derive the defaults that are known only once the training set has been read."""
+    if args.modality != "audio" and not args.probe:
+        args.transcode = clips.use_copies()
+    if not args.modality and args.preset != "tiny":  # a teacher must move in a short run too
+        cli.derive(args, {x: ema_decay(vars(args)[x], steps) for x in ("video_ema", "audio_ema")})
 
 
 def check_flags(args: Namespace) -> None:
@@ -299,8 +302,9 @@ def note_idle_flags(args: Namespace) -> None:
     """The patterns are narrow, so that a flag that you add is not among them."""
     cli.note_idle(args, "" if args.label_train or args.label_val else "*_column", "without a table")
     if not args.modality:
-        labels = "label_train label_val *_column min_confidence fold multi_label test_c*ps"
-        return cli.note_idle(args, labels + " top" * (args.mode == "predict"), "without classes")
+        labels = "label_train label_val *_column min_confidence fold multi_label"
+        cli.note_idle(args, f"{labels} test_clips test_crops", "without fine-tuning")
+        return cli.note_idle(args, "top" if args.mode == "predict" else "", "on features")
     pretraining = """class_folders eval_clips shuffle_pairs *_mask_ratio *_temporal_ratio weights
         spatial_ratio *local_views local_vol local_crop_scale local_color local_p_* variant decoder
         head cm_attn_mode recon_coeff cmkd_coeff align_coeff norm_pix_loss mmd_group teacher_view
@@ -757,7 +761,9 @@ def retrieval(video: Tensor, audio: Tensor, labels: Tensor, groups: int) -> dict
     video = F.normalize(video - video.mean(0), dim=1)
     audio = F.normalize(audio - audio.mean(0), dim=1)
     similarity = audio @ video.T  # [sounds, videos]
-    metrics = {"r1_chance": float((labels[:, None] == labels).float().mean())}
+    alike = (labels[:, None] == labels).double().sum(1, keepdim=True)  # each clip's possible hits
+    missed = (1 - alike / torch.arange(len(labels), 0, -1)[:5]).cumprod(1).mean(0)  # in k draws
+    metrics = {"r1_chance": 1 - float(missed[0]), "r5_chance": 1 - float(missed[-1])}
     for name, scores in (("a2v", similarity), ("v2a", similarity.T)):
         hits = labels[scores.topk(min(5, len(labels))).indices] == labels[:, None]  # [clips, 5]
         metrics |= top1(f"{name}_r1", hits[:, 0], groups)
@@ -848,7 +854,7 @@ def train(args: Namespace) -> None:
     samples = Samples(sets.train, args)
     loader = TrainLoader(samples, args, drop_last=True, files=len(sets.train))
     steps = loader.total_steps
-    settle(args, sets.train, steps)
+    settle_training(args, sets.train, steps)
     warmup = args.warmup_epochs * loader.steps_per_epoch
     if args.gradient_accumulation_steps > 1 and args.batch_size % args.mmd_group:
         log.warn("--batch_size is no multiple of --mmd_group, so accumulation changes the loss")
@@ -992,9 +998,11 @@ def layerwise_adamw(model: Classifier, args: Namespace) -> torch.optim.Optimizer
     depth = model.backbone.depth
     layers = nn.ModuleList(nn.Module() for _ in range(depth + 2))
     for name, parameter in model.named_parameters():
-        is_block = name.startswith("backbone.encoder.blocks.")
-        is_top = "encoder_norm" in name or not name.startswith("backbone.")
-        layer = 1 + int(name.split(".")[3]) if is_block else depth + 1 if is_top else 0
+        if name.startswith("backbone.encoder.blocks."):
+            layer = 1 + int(name.split(".")[3])
+        else:
+            is_embedding = name.startswith("backbone.") and "encoder_norm" not in name
+            layer = 0 if is_embedding else depth + 1
         layers[layer].register_parameter(name.replace(".", "_"), parameter)
     scales = {str(layer): args.layer_decay ** (depth + 1 - layer) for layer in range(depth + 2)}
     options: dict[str, Any] = {"no_decay": ["cls_token", "enc_pos_embed"], "lr_scales": scales}
@@ -1035,9 +1043,10 @@ def mean_precision(scores: Tensor, labels: Tensor, groups: int) -> dict[str, flo
     itself = (1 / torch.arange(1, len(labels) + 1)).mean()
     others = (labels.sum(0) - 1) / max(len(labels) - 1, 1)
     chance = itself + (1 - itself) * others.mean()
-    # It is a weighted mean of the positives' precisions. Counting itself flatters a rare one.
+    # mAP is a weighted mean of the positives' precisions: a share among as many trials as those
+    # weights are worth. A positive counts itself, which flatters a rare one, so the low end drops.
     mean, rarity = float(average_precision_score(labels, scores)), float((1 / labels.sum(0)).mean())
-    trials = min(groups, labels.shape[1] / rarity)  # what those weights are worth
+    trials = min(groups, labels.shape[1] / rarity)
     metrics = meters.of_share("mAP", mean * trials, trials) | {"mAP_chance": float(chance)}
     return metrics | {"mAP_low": max(metrics["mAP_low"] - (1 - mean) * rarity / 2, 0.0)}
 
@@ -1081,10 +1090,10 @@ def finetune(args: Namespace) -> None:
 def fit_classifier(args: Namespace) -> tuple[Classifier, data.Side]:
     """One run. It returns the model and its validation files."""
     sets = data.read_labelled(args)
-    settle(args, sets.train)
     samples = LabelledSamples(sets.train, args)
     loader = TrainLoader(samples, args, files=len(sets.train))
     steps = loader.total_steps
+    settle_training(args, sets.train, steps)
     warmup = args.warmup_epochs * loader.steps_per_epoch
 
     model = Classifier(sets.about, args)
@@ -1233,17 +1242,19 @@ def search(args: Namespace) -> None:
             rows = [row for rows in batches for row in rows]
         return [{paths[x["index"]]: x[name] for x in rows if name in x} for name in modalities]
 
+    def centred(vectors: dict, known: dict, modality: str) -> dict[Path, np.ndarray]:
+        """On the mean of --among, so that no query changes another's result, or of training."""
+        of_training = restored.centres[MODALITIES.index(modality)]
+        centre = np.mean([*known.values()], 0) if len(known) > 1 else of_training
+        return {path: vector - centre for path, vector in vectors.items()}
+
     log.info(f"the {found} of --among, by its likeness to the {asked} of --input")
     (queries,) = embed(args.input, "--input", asked)
     among, like_queries = embed(args.among, "--among", found, asked)
     refuse_if(not among, f"--among: none of its files has {found}")
-    # Centre on --among, so that no query changes another's result, or else on the training set.
-    sides = [(queries, [*like_queries.values()], asked), (among, [*among.values()], found)]
-    for vectors, known, modality in sides if asked != found else ():
-        of_training = restored.centres[MODALITIES.index(modality)]
-        centre = np.mean(known, 0) if len(known) > 1 else of_training
-        vectors.update({path: vector - centre for path, vector in vectors.items()})
-    results.write_nearest(output, queries, among, args.top, asked != found)
+    if asked != found:
+        queries, among = centred(queries, like_queries, asked), centred(among, among, found)
+    results.write_nearest(output, queries, among, args.top, finds_itself=asked != found)
 
 
 def export(args: Namespace) -> None:

@@ -24,8 +24,11 @@ def print_classes(rows: Iterable[dict[str, Any]], paths: files.PathList) -> None
 
 
 def write_classes(output: Path, done: job.Job, paths: files.PathList) -> None:
-    ranked = ((row, *each) for row in done.rows() for each in enumerate(row["classes"].items(), 1))
-    lines = ([str(paths[row["index"]]), rank, name, f"{p:.6f}"] for row, rank, (name, p) in ranked)
+    lines = (
+        [str(paths[row["index"]]), rank, name, f"{probability:.6f}"]
+        for row in done.rows()
+        for rank, (name, probability) in enumerate(row["classes"].items(), 1)
+    )
     tables.write_csv(output, ["path", "rank", "class", "probability"], lines)
 
 

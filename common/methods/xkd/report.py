@@ -22,6 +22,7 @@ _BASELINES = {  # by the last word of a score: the metric that is its baseline, 
     "top5": ("largest_5_classes", "the five largest training classes"),
     "probe": ("probe_chance", "always giving the largest training class"),
     "r1": ("r1_chance", "chance"),
+    "r5": ("r5_chance", "chance"),
 }
 
 

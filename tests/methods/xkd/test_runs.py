@@ -83,7 +83,7 @@ def test_the_curves_have_baselines(trained):
     lines = {name: line[0] for name, line in newest(trained)["progress"]["baselines"].items()}
     assert lines["val/a2v_r1"] == pytest.approx(column(trained, "val/r1_chance")[-1])
     assert lines["val/v2a_r1"] == lines["val/a2v_r1"] and lines["val/video_probe"] == 0.6
-    assert lines["val/pair_gap"] >= 0.01
+    assert lines["val/pair_gap"] >= 0.01 and lines["val/v2a_r5"] == 1  # of five clips
 
 
 @pytest.mark.slow

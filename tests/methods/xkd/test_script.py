@@ -275,6 +275,9 @@ def test_pair_gap_and_retrieval():
     by_class = xkd.retrieval(video, sound, torch.tensor([0, 0, 1, 1]), 2)
     assert by_class["v2a_r1"] == 1 and by_class["r1_chance"] == 0.5
     assert by_class["a2v_r1_low"] == pytest.approx(0.342, abs=1e-3), "of two groups"
+    uneven = xkd.retrieval(torch.eye(10), torch.eye(10), torch.tensor([0] * 8 + [1] * 2), 10)
+    assert uneven["r1_chance"] == pytest.approx(0.8 * 0.8 + 0.2 * 0.2)
+    assert uneven["r5_chance"] == pytest.approx(1 - 0.2 * 56 / 252), "8 and 10, choose 5"
 
 
 def test_each_view_gets_its_own_augmentation_flags():
