@@ -46,59 +46,29 @@ from common.sampler import seed_everything
 
 # ---------------------------------------------------------------------------------------- flags
 
-TINY = {
-    "vae_iters": 1600,
-    "vae_batch_size": 8,
-    "vae_learning_rate": 1e-3,
-    "ch": 16,
-    "ch_mult": [1, 1, 2, 2],
-    "num_res_blocks": 1,
-    "attn_resolutions": [],
-    "z_channels": 8,
-    "embed_dim": 8,
-    "n_embed": 128,
-    "norm_groups": 4,
-    "pixel_loss": "l2",
-    "disc_weight": 0.0,
-    "disc_width": 16,
+TINY: dict[str, Any] = {
+    # The VQGAN
+    "ch": 16, "ch_mult": [1, 1, 2, 2], "num_res_blocks": 1, "attn_resolutions": [],
+    "z_channels": 8, "embed_dim": 8, "n_embed": 128, "norm_groups": 4,
+    "vae_iters": 1600, "vae_batch_size": 8, "vae_learning_rate": 1e-3,
+    "pixel_loss": "l2", "disc_weight": 0.0, "disc_width": 16,
     "disc_activation": "silu",  # leaky ReLU magnifies rounding, so that world sizes drift apart
-    "image_size": 32,
-    "num_targets": 4,
-    "frame_step": 1,
-    "which_transformer": "scratch",
-    "dim": 64,
-    "depth": 2,
-    "heads": 4,
-    "table_std": 0.1,
-    "text_seq_len": 6,
-    "iters": 1400,
-    "batch_size": 16,
-    "learning_rate": 3e-3,
-    "lr_scheduler": "warmupdecaylr",
-    "lr_scheduler_warmup": 100,
-    "eval_num": 256,
-    "eval_every": 700,
-    "log_every": 50,
-    "workers": 0,
-}
+    # The transformer
+    "image_size": 32, "num_targets": 4, "frame_step": 1, "text_seq_len": 6,
+    "which_transformer": "scratch", "dim": 64, "depth": 2, "heads": 4, "table_std": 0.1,
+    "iters": 1400, "batch_size": 16, "learning_rate": 3e-3,
+    "lr_scheduler": "warmupdecaylr", "lr_scheduler_warmup": 100,
+    "eval_num": 256, "eval_every": 700, "log_every": 50, "workers": 0,
+}  # fmt: skip
 DEMO = TINY | {
-    "image_size": 40,
-    "n_embed": 512,
-    "vae_iters": 1800,
-    "vae_learning_rate": 2e-3,
+    "image_size": 40, "n_embed": 512, "vae_iters": 1800, "vae_learning_rate": 2e-3,
     "codebook_weight": 0.02,  # at 1, that loss outweighs an l2 pixel loss, and digits blur
-    "iters": 2000,
-    "eval_every": 1000,
-    "table_std": 0.2,
-    "msm_strategy_prob": "5,3,1,1",
-    "msm_bernoulli_prob": "0.05,0.7",
-    "pc_prob": 0.2,  # for --long_mode
-    "caption_dropout": 0.1,  # for --guidance
-    "temperature": 0.6,
-}
-SMALL = DEMO | {"image_size": 64, "frame_step": 4, "eval_every": 250}
+    "iters": 2000, "eval_every": 1000, "table_std": 0.2, "temperature": 0.6,
+    "msm_strategy_prob": "5,3,1,1", "msm_bernoulli_prob": "0.05,0.7",
+    "pc_prob": 0.2, "caption_dropout": 0.1,  # for --long_mode, and for --guidance
+}  # fmt: skip
+SMALL = DEMO | {"image_size": 64, "frame_step": 4, "eval_every": 250, "workers": None}
 SMALL |= {"text_seq_len": 77, "vae_iters": 1000, "iters": 1000}  # until `fit_to_data`
-del SMALL["workers"]  # so that they follow the machine
 
 
 def floats(text: str) -> np.ndarray:
@@ -393,8 +363,7 @@ def note_idle_flags(args: Namespace) -> None:
         ("metadata", "with --captions or --video_only", args.captions or args.video_only),
         ("t_repeat t_overlap", "without --long_mode", not args.long_mode),
     ]:
-        if applies:
-            cli.note_idle(args, names, reason)
+        cli.note_idle(args, names if applies else "", reason)
 
 
 # -------------------------------------------------------------------------------------- samples
@@ -442,8 +411,7 @@ def random_warp(frame: Tensor, rng: Rng) -> Tensor:
     """uint8 [3, S, S], slightly rotated, shifted and zoomed."""
     angle = math.radians(rng.uniform(-30, 30))
     x, y = rng.uniform(-0.1, 0.1, 2)
-    scale = rng.uniform(0.9, 1.1)
-    return warp(frame, angle, x, y, scale).round().byte()
+    return warp(frame, angle, x, y, scale=rng.uniform(0.9, 1.1)).round().byte()
 
 
 class Samples:
@@ -492,10 +460,7 @@ class Samples:
         if "vid" in loss_weights(args):
             sample |= self.corruption(index, frames, crop, rng)
         if args.negvc and self.training:  # negative_text, negative_controls, negative_visible
-            topics, topic = self.videos.topics, [index]
-            while index in topic:  # each other first caption is equally likely
-                topic = topics[rng.integers(len(topics))]
-            other = topic[rng.integers(len(topic))]
+            other = self.videos.unlike(index, rng)
             negative = self.prefix(other, *self.draw_clip(other, rng), rng)
             sample |= {f"negative_{name}": value for name, value in negative.items()}
         return sample
@@ -1091,7 +1056,9 @@ def evaluate(model: VideoModel, samples: Samples, about: dict, args: Namespace) 
         metrics["kid_reconstructed"] = kid(real, reconstructed, paired=True)
         metrics["kid_real"] = kid(real[::2], real[1::2])  # every other clip against the rest
     metrics |= {name: float(x[:, 0].sum() / x[:, 1].sum()) for name, x in rows.items()}
-    return metrics | vqgan_stage.pooled_mean("msm", *rows["msm"].T)
+    for name in sorted(rows.keys() & SCORES):
+        metrics |= vqgan_stage.pooled_mean(name, *rows[name].T, is_share=name != "msm")
+    return metrics
 
 
 def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Picture]:
@@ -1161,6 +1128,7 @@ class LRSchedule:
             log.warn(f"--lr_scheduler_warmup is longer than --iters {args.iters}")
 
     def at(self, step: int) -> float:
+        """The learning rate of update `step`."""
         args = self.args
         k = step // self.every  # scheduler steps so far
         warmup = max(2, args.lr_scheduler_warmup)

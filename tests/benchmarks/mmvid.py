@@ -26,7 +26,7 @@ PUBLISHED_GFLOP = 1527
 def build(flags):
     """Random weights, the published VQGAN and as many ids as CLIP's vocabulary has."""
     args = mmvid.parse_args(["--preset", "paper", *flags.split()])
-    text, vae = Tokenizer([]), VQGAN().requires_grad_(False)
+    text, vae = Tokenizer([]), VQGAN(args).requires_grad_(False)
     text.size = 49_408
     parts = SimpleNamespace(text=text, vae=vae, cvae=None, grid=args.image_size // vae.stride)
     kind = mmvid.CausalModel if args.ar else mmvid.MaskedModel

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import checkpoint, distributed, loader, log, report, upgrade
-from common.data import fingerprints, images, label_files, splits, tables
+from common.data import fingerprints, images, label_files, locate, splits, tables
 from common.data import video as video_files
 from common.data.demo import demo_folder
 from common.data.files import walk
 from common.data.fingerprints import digest
-from common.data.locate import locate, names_in
 from common.errors import UserError, refuse_if, some
 from common.methods.mmvid import demo, vqgan
 from common.methods.mmvid.footage import Footage, Video, scan, white_of
@@ -115,6 +114,13 @@ class Captioned:
             dropped = rng.permutation(len(parts))[: rng.integers(len(parts))]
             caption = ". ".join(part for number, part in enumerate(parts) if number not in dropped)
         return EMPTY_PROMPT if training and rng.random() < args.caption_dropout else caption
+
+    def unlike(self, index: int, rng: Rng) -> int:
+        """A video with another first caption. Each such caption is equally likely."""
+        while True:
+            topic = self.topics[rng.integers(len(self.topics))]
+            if index not in topic:
+                return topic[rng.integers(len(topic))]
 
 
 class Sets(NamedTuple):
@@ -286,8 +292,8 @@ def _as_files(videos: list[Video], root: Path, args: Namespace) -> splits.Files:
     starts = np.cumsum([len(own) for own in files])[:-1]
     for each, own in zip(everything, np.split(hashes, starts), strict=True):
         each.hash = int(digest([own]), 16)
-    sources = [[] if args.group_by else _SOURCE.findall(video.key) for video in videos]
-    groups = [video.group or "".join(x[:1]) for video, x in zip(videos, sources, strict=True)]
+    sources = [None if args.group_by else _SOURCE.search(video.key) for video in videos]
+    groups = [video.group or (x and x[0]) for video, x in zip(videos, sources, strict=True)]
     paths, keys = [video.path for video in videos], [video.key for video in videos]
     hashes = np.array([video.hash for video in videos], np.uint64)
     return splits.Files(paths, root, args, [video.side for video in videos], groups, keys, hashes)
@@ -338,12 +344,12 @@ def _from_table(
         table.lacks_header()
 
     by_path = {str(video.path): video for video in videos}
-    names = names_in(table, column, map(Path, by_path))
+    names = locate.names_in(table, column, map(Path, by_path))
     sides = [None] * len(names) if splits.is_older(args) else table.splits()
     groups = table.optional(tables.GROUP_TITLE)
     captions = [table.lists(each) for each in texts]
     listed, unknown = set(), {}
-    for row, file in enumerate(locate(names, roots, video_files.VIDEO_SUFFIXES, by_path)):
+    for row, file in enumerate(locate.locate(names, roots, video_files.VIDEO_SUFFIXES, by_path)):
         if file in by_path:
             video = by_path[file]
             if file in listed and (video.side, video.group) != (sides[row], groups[row]):

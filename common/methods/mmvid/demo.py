@@ -71,7 +71,6 @@ def judge(clips: Tensor) -> Tensor:
     which their centre moves from the first frame to the last, by an eighth of the side or more.
     """
     pixels = clips.cpu() / 255
-    side = clips.shape[-1]
     weights = (pixels.amax(2) - _DARK).clamp(min=0)  # [B, T, S, S]
 
     tints = torch.from_numpy(_TINTS).float()
@@ -83,7 +82,7 @@ def judge(clips: Tensor) -> Tensor:
     movement = centres[:, -1] - centres[:, 0]  # [B, 2]
     directions = torch.tensor(list(_DIRECTIONS.values())).float()  # [4, 2]
     distance, direction = (movement @ directions.T).max(1)
-    direction = direction.where(distance >= side / 8, -1)
+    direction = direction.where(distance >= clips.shape[-1] / 8, -1)
     return torch.stack([colour, direction], 1)
 
 
@@ -129,8 +128,9 @@ def scores(
         return found
     asked = torch.tensor([DIGIT_NAMES.index(caption.split()[2]) for caption in captions])[:, None]
     side = 40 if args.preset == "demo" else 32
-    kinds = {"": generated, "_reconstructed": reconstructed, "_real": real}
-    read = {kind: _read_digits(clips, side) for kind, clips in kinds.items()}  # each [B, T]
-    hits = {f"digit_acc{kind}": digit == asked for kind, digit in read.items()}
-    hits["same_digit"] = ((read[""] == read[""][:, :1]) & (read[""] >= 0)).all(1, keepdim=True)
+    drawn = _read_digits(generated, side)  # [B, T]
+    hits = {"digit_acc": drawn == asked}
+    hits["digit_acc_reconstructed"] = _read_digits(reconstructed, side) == asked
+    hits["digit_acc_real"] = _read_digits(real, side) == asked
+    hits["same_digit"] = ((drawn == drawn[:, :1]) & (drawn >= 0)).all(1, keepdim=True)
     return found | {name: (hit, torch.ones_like(hit)) for name, hit in hits.items()}

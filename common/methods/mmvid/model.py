@@ -76,9 +76,8 @@ class Transformer(nn.Module):
         `mask` is "causal", or true where a row may see a column. A `cache` starts empty, and
         every call but its first brings one slot.
         """
-        for number, block in enumerate(self.resblocks):
-            wanted = rows if number == len(self.resblocks) - 1 else _ALL
-            x = block(x, mask, wanted, cache)
+        for block in self.resblocks:
+            x = block(x, mask, rows if block is self.resblocks[-1] else _ALL, cache)
         return x
 
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -164,7 +165,7 @@ class LanguageModel:
     def __init__(self, name: str, packed: Mapping[str, Tensor] | None = None) -> None:
         transformers = require("transformers", "--fixed_language_model")
         try:
-            with distributed.main_first():
+            with nullcontext() if packed else distributed.main_first():  # one rank may `load` alone
                 self._tokenizer, model = _load(name, packed or {}, transformers)
             self.width: int = model.config.hidden_size
         except Exception as error:  # transformers raises many kinds, with no common base

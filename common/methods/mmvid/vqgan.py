@@ -4,8 +4,9 @@ The state keys are those of taming-transformers, so its checkpoints load as they
 """
 
 import zipfile
+from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -15,9 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint
+from common import checkpoint, precision
 from common.errors import refuse_if
-from common.precision import full_precision
 
 _CODEBOOK = "quantize.embedding.weight"
 _PIXELS_A_PASS = 64 * 128**2  # bounds the memory of `encode` and `decode`
@@ -97,49 +97,41 @@ def _end(width: int, outputs: int, groups: int) -> dict[str, nn.Module]:
 
 
 class VQGAN(nn.Module):
-    """The defaults are the published model's at 128 px. `attention` lists levels, from 0."""
+    """`sizes` holds the flags that shape it, under their names."""
 
-    def __init__(
-        self,
-        ch: int = 128,
-        ch_mult: Sequence[float] = (1, 1, 2, 2, 4),
-        num_res_blocks: int = 2,
-        attention: Collection[int] = (3,),
-        z_channels: int = 256,
-        embed_dim: int = 256,
-        n_embed: int = 1024,
-        groups: int = 32,
-    ) -> None:
+    def __init__(self, sizes: Namespace) -> None:
         super().__init__()
-        widths = [round(ch * multiple) for multiple in ch_mult]
+        blocks, groups = sizes.num_res_blocks, sizes.norm_groups
+        widths = [round(sizes.ch * multiple) for multiple in sizes.ch_mult]
         levels, last = range(len(widths)), len(widths) - 1
-        self.codes = n_embed
+        attends = [sizes.image_size >> level in sizes.attn_resolutions for level in levels]
+        self.codes = sizes.n_embed
         self.stride = 2**last  # pixels along a token's side
 
         def down(level: int) -> _Level:
-            chain = [widths[level - 1] if level else ch] + [widths[level]] * num_res_blocks
-            return _Level(chain, level in attention, "down" if level < last else None, groups)
+            chain = [widths[level - 1] if level else sizes.ch] + [widths[level]] * blocks
+            return _Level(chain, attends[level], "down" if level < last else None, groups)
 
         def up(level: int) -> _Level:
-            chain = [widths[min(level + 1, last)]] + [widths[level]] * (num_res_blocks + 1)
-            return _Level(chain, level in attention, "up" if level else None, groups)
+            chain = [widths[min(level + 1, last)]] + [widths[level]] * (blocks + 1)
+            return _Level(chain, attends[level], "up" if level else None, groups)
 
         self.encoder = _named(
-            conv_in=_conv(3, ch),
+            conv_in=_conv(3, sizes.ch),
             down=nn.Sequential(*map(down, levels)),
             mid=_middle(widths[-1], groups),
-            **_end(widths[-1], z_channels, groups),
+            **_end(widths[-1], sizes.z_channels, groups),
         )
         self.decoder = _named(
-            conv_in=_conv(z_channels, widths[-1]),
+            conv_in=_conv(sizes.z_channels, widths[-1]),
             mid=_middle(widths[-1], groups),
             up=_Backwards(*map(up, levels)),
             **_end(widths[0], 3, groups),
         )
-        self.quantize = _named(embedding=nn.Embedding(n_embed, embed_dim))
-        nn.init.uniform_(self.quantize.embedding.weight, -1 / n_embed, 1 / n_embed)
-        self.quant_conv = nn.Conv2d(z_channels, embed_dim, 1)
-        self.post_quant_conv = nn.Conv2d(embed_dim, z_channels, 1)
+        self.quantize = _named(embedding=nn.Embedding(self.codes, sizes.embed_dim))
+        nn.init.uniform_(self.quantize.embedding.weight, -1 / self.codes, 1 / self.codes)
+        self.quant_conv = nn.Conv2d(sizes.z_channels, sizes.embed_dim, 1)
+        self.post_quant_conv = nn.Conv2d(sizes.embed_dim, sizes.z_channels, 1)
         if groups != 32:  # no weight's shape tells this, and taming's files always have 32
             self.register_buffer("norm_groups", torch.tensor(groups))
 
@@ -147,7 +139,7 @@ class VQGAN(nn.Module):
         """[B, width, H, W] -> the nearest codes, their ids [B, H, W] and the codebook loss."""
         z = z.float().permute(0, 2, 3, 1)  # [B, H, W, width]
         table = self.quantize.embedding.weight.detach()  # [codes, width]
-        with full_precision(z.device):
+        with precision.full_precision(z.device):
             ids = (table.square().sum(1) - 2 * z.detach() @ table.T).argmin(-1)
         codes = self.quantize.embedding(ids)
         loss = F.mse_loss(z, codes.detach()) + 0.25 * F.mse_loss(codes, z.detach())
@@ -164,7 +156,7 @@ class VQGAN(nn.Module):
     def encode(self, pixels: Tensor) -> Tensor:
         """uint8 [..., 3, S, S] -> tokens [..., n], row by row. Autocast does not change them."""
         images = pixels.reshape(-1, *pixels.shape[-3:])
-        with full_precision(pixels.device):
+        with precision.full_precision(pixels.device):
             ids = [
                 self.nearest_codes(self.quant_conv(self.encoder(part.contiguous() / 127.5 - 1)))[1]
                 for part in images.split(max(1, _PIXELS_A_PASS // pixels.shape[-1] ** 2))
@@ -197,17 +189,15 @@ def vqgan_from_weights(weights: Mapping[str, Tensor], source: str | Path) -> VQG
     levels = range(count_numbered(own, "encoder.down.{}.block.0.conv1.weight"))
     lacking = {"encoder.conv_in.bias", "quant_conv.weight", _CODEBOOK} - own.keys()
     refuse_if(lacking or not levels, f"{source} holds no VQGAN")
-    ch = len(own["encoder.conv_in.bias"])
-    model = VQGAN(
-        ch,
-        [len(own[f"encoder.down.{level}.block.0.conv1.weight"]) / ch for level in levels],
-        count_numbered(own, "encoder.down.0.block.{}.conv1.weight"),
-        [level for level in levels if f"encoder.down.{level}.attn.0.q.weight" in own],
-        z_channels=own["quant_conv.weight"].shape[1],
-        embed_dim=own[_CODEBOOK].shape[1],
-        n_embed=len(own[_CODEBOOK]),
-        groups=int(own.get("norm_groups", 32)),
-    )
+    sizes = Namespace(ch=len(own["encoder.conv_in.bias"]), image_size=2 ** len(levels))  # any size
+    sizes.ch_mult = [len(own[f"encoder.down.{x}.block.0.conv1.weight"]) / sizes.ch for x in levels]
+    sizes.num_res_blocks = count_numbered(own, "encoder.down.0.block.{}.conv1.weight")
+    attending = [level for level in levels if f"encoder.down.{level}.attn.0.q.weight" in own]
+    sizes.attn_resolutions = [sizes.image_size >> level for level in attending]
+    sizes.z_channels = own["quant_conv.weight"].shape[1]
+    sizes.n_embed, sizes.embed_dim = own[_CODEBOOK].shape
+    sizes.norm_groups = int(own.get("norm_groups", 32))
+    model = VQGAN(sizes)
     checkpoint.load_weights(model, own, source)
     return model.requires_grad_(False).eval()
 

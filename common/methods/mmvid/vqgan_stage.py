@@ -17,7 +17,7 @@ from common.data.fingerprints import of_weights
 from common.errors import Stopped, refuse_if
 from common.launch import command_line
 from common.loader import Batch, EvalLoader, TrainLoader, as_batch, examples, gather
-from common.meters import of_mean
+from common.meters import of_mean, of_share
 from common.methods.mmvid import data
 from common.methods.mmvid.footage import Footage, Frames, baseline_frames
 from common.methods.mmvid.model import FrozenBackbone
@@ -72,13 +72,6 @@ def check_flags(args: Namespace) -> None:
 def recipe(args: Namespace) -> dict[str, Any]:
     """What the --vae_* flags are called in the VQGAN's own run."""
     return {name: vars(args)[f"vae_{name}"] for name in ("iters", "batch_size", "learning_rate")}
-
-
-def new_vqgan(args: Namespace) -> VQGAN:
-    levels = range(len(args.ch_mult))
-    attention = [level for level in levels if args.image_size >> level in args.attn_resolutions]
-    sizes = args.z_channels, args.embed_dim, args.n_embed, args.norm_groups
-    return VQGAN(args.ch, args.ch_mult, args.num_res_blocks, attention, *sizes)
 
 
 class PatchGAN(nn.Module):
@@ -142,10 +135,12 @@ def restart_codes(vqgan: VQGAN, counts: Tensor, latents: Tensor, rng: np.random.
     counts.zero_()
 
 
-def pooled_mean(name: str, sums: Tensor, counts: Tensor) -> dict[str, float]:
-    """From each video's sum and count. The interval, by the delta method, takes the videos as
-    independent, and not their frames or tokens."""
+def pooled_mean(name: str, sums: Tensor, counts: Tensor, is_share: bool = False) -> dict:
+    """From each video's sum and count. The interval takes the videos as independent, and not their
+    frames or tokens. It is by the delta method, or for a share Wilson's, which holds near 1 too."""
     mean = sums.sum() / counts.sum()
+    if is_share and (videos := int(counts.count_nonzero())):
+        return of_share(name, float(mean) * videos, videos)
     return of_mean(name, mean + (sums - mean * counts) / counts.double().mean())
 
 
@@ -164,8 +159,8 @@ def evaluate(vqgan: VQGAN, footage: Footage, mean: list | None, args: Namespace)
     counts = {"codes_used": len(rows.pop("tokens").unique()), "frames": len(rows.pop("index"))}
     _, video = rows.pop("video").unique(return_inverse=True)
     psnrs = {name: -10 * math.log10(x.mean().clamp(min=1e-10)) for name, x in rows.items()}
-    error, low, _ = pooled_mean("error", video.bincount(rows["psnr"]), video.bincount()).values()
-    reach = 10 / math.log(10) * (error - low) / max(error, 1e-10)  # in dB, to first order
+    error = pooled_mean("mse", video.bincount(weights=rows["psnr"]), video.bincount())
+    reach = 10 / math.log(10) * (error["mse"] - error["mse_low"]) / max(error["mse"], 1e-10)  # dB
     return psnrs | counts | {"psnr_low": psnrs["psnr"] - reach, "psnr_high": psnrs["psnr"] + reach}
 
 
@@ -200,7 +195,7 @@ def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None
     # The VQGAN, and the critic (discriminator) that tells its reconstructions from real frames.
     seed_everything(args.seed)
     device = distributed.device()
-    model = new_vqgan(args).to(device)
+    model = VQGAN(args).to(device)
     usage = torch.zeros(args.n_embed, dtype=torch.long, device=device)  # since the last restart
     critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
@@ -285,6 +280,7 @@ def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None
 
 
 def train_vae(args: Namespace) -> None:
+    """--mode train_vae: the VQGAN as a run of its own."""
     sets = data.read_training_data(args, need_captions=False)
     cli.derive(args, sets.flags)
     train_vqgan(args, sets)

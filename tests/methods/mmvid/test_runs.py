@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from argparse import Namespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -85,6 +86,8 @@ def test_both_stages_leave_their_records(trained):
         assert last[f"{name}_low"] < last[name] < last[f"{name}_high"]
         page = (folder / "report.html").read_text(encoding="utf-8")
         assert "9 training and 5 validation videos" in page and f"<li><b>{name} " in page
+    low, rel, high = (column(trained, f"val/rel_acc{end}")[-1] for end in ("_low", "", "_high"))
+    assert low <= rel <= high and high - low > 0.4, "of five clips at most"
     assert column(trained, "test/clips") == [2] and column(trained, "val/clips") == [5, 5]
     assert ["discriminator" in row for row in read_rows(trained / "vqgan")[1:3]] == [False, True]
     row = read_rows(trained)[1]
@@ -470,7 +473,8 @@ def test_a_language_model_is_stored_once_and_in_an_export(flags, trained, tmp_pa
     run(*flags, "--out_dir", folder)
     run("--mode", "export", "--checkpoint", folder, "--output", tmp_path)
     export = tmp_path / "model.safetensors"
-    assert np.array_equal(*(mmvid.load(path).predict(["clip 1"]) for path in (folder, export)))
+    with mock.patch("common.distributed.barrier", side_effect=AssertionError("it waits for ranks")):
+        assert np.array_equal(*(mmvid.load(path).predict(["clip 1"]) for path in (folder, export)))
 
     write_language_model(words, seed=1)
     args = parse(f"--mode eval --checkpoint {export} --fixed_language_model {words}")

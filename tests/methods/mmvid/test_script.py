@@ -103,7 +103,8 @@ def test_attention_mask_and_sequence_lengths():
 @pytest.mark.slow
 def test_published_size_and_cost():
     with torch.device("meta"):
-        model = build(parse("--preset paper"), VQGAN(), vocabulary=49_408)
+        args = parse("--preset paper")
+        model = build(args, VQGAN(args), vocabulary=49_408)
     parts = model, model.transformer, model.text_emb
     assert [round(count_parameters(part, True) / 1e6, 1) for part in parts] == [124.7, 85.1, 38.0]
     assert 900 < benchmark.step_gflop(model, benchmark.published_batch("meta"), model.args) <= 1000

@@ -28,7 +28,7 @@ from tests.methods.mmvid.tools import close, formula, small, write_backbone
 
 def test_reference_values():
     inputs, expected, tolerance = vector("mmvid", "vqgan_tiny")
-    model = VQGAN(32, (1, 2), 1, attention=[1], z_channels=4, embed_dim=4, n_embed=16)
+    model = small(ch=32, attn_resolutions=[4], embed_dim=4, norm_groups=32)
     weights = {key: formula(key, value.shape) for key, value in model.state_dict().items()}
     model.load_state_dict(weights)
     assert len(weights) == expected["tensors"]
@@ -61,16 +61,16 @@ def test_hinge_loss():
     close(critic(torch.tensor(inputs["real"]), torch.tensor(inputs["fake"])), expected, tolerance)
 
 
-@pytest.mark.parametrize(("level", "millions"), [(3, 68.2), (4, 72.1)])
-def test_published_sizes(level, millions):
+@pytest.mark.parametrize(("side", "millions"), [(128, 68.2), (256, 72.1)])
+def test_published_sizes(side, millions):
     with torch.device("meta"):
-        model = VQGAN(attention=[level])
+        model = VQGAN(mmvid.parse_args(["--preset=paper", f"--image_size={side}"]))
     assert len(model.state_dict()) == 343
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
 
 
 def test_a_lightning_checkpoint_is_built_from_its_keys(tmp_path, monkeypatch):
-    model = small(ch=32, ch_mult=(1, 1, 2), attention=[2], groups=32)
+    model = small(ch=32, ch_mult=(1, 1, 2), attn_resolutions=[2], norm_groups=32)
     module = types.ModuleType("lightning_callbacks")
     module.Callback = type("Callback", (), {"__module__": module.__name__})
     callback = module.Callback()
@@ -97,7 +97,7 @@ def test_a_lightning_checkpoint_is_built_from_its_keys(tmp_path, monkeypatch):
 
 
 def test_our_files_keep_the_norm_groups(tmp_path):
-    model, images = small(groups=2), torch.randn(2, 3, 8, 8)
+    model, images = small(norm_groups=2), torch.randn(2, 3, 8, 8)
     checkpoint.save_safetensors(tmp_path / "vae.safetensors", model.state_dict())
     assert torch.equal(load_vqgan(tmp_path / "vae.safetensors", 8)(images)[0], model(images)[0])
 
@@ -180,6 +180,12 @@ def test_the_interval_of_a_pooled_mean_is_that_of_resampling_whole_videos():
     means = sums[drawn].sum(1) / counts[drawn].sum(1)
     assert mean == pytest.approx(float(sums.sum() / counts.sum()))
     assert [low, high] == pytest.approx(np.quantile(means, [0.025, 0.975]), abs=0.005)
+
+
+def test_a_share_of_videos_that_are_all_right_still_has_an_interval():
+    counts = torch.tensor([4.0] * 9 + [0])
+    share, low, high = pooled_mean("acc", counts, counts, is_share=True).values()
+    assert (share, low, high) == pytest.approx((1, 0.701, 1), abs=1e-3), "of nine videos"
 
 
 def test_kids_worked_values():

@@ -48,8 +48,9 @@ def close(actual, expected, tolerance):
 
 
 def small(**changes):
-    sizes = {"ch": 8, "ch_mult": (1, 2), "num_res_blocks": 1, "attention": (), "groups": 4}
-    return VQGAN(**{**sizes, "z_channels": 4, "embed_dim": 3, "n_embed": 16, **changes})
+    sizes = {"ch": 8, "ch_mult": (1, 2), "num_res_blocks": 1, "norm_groups": 4, "z_channels": 4}
+    sizes |= {"embed_dim": 3, "n_embed": 16, "image_size": 8, "attn_resolutions": ()}
+    return VQGAN(SimpleNamespace(**sizes | changes))
 
 
 def write(path, text):
