@@ -135,7 +135,7 @@ def restart_codes(vqgan: VQGAN, counts: Tensor, latents: Tensor, rng: np.random.
     counts.zero_()
 
 
-def pooled_mean(name: str, sums: Tensor, counts: Tensor, is_share: bool = False) -> dict:
+def pooled_mean(name: str, sums: Tensor, counts: Tensor, *, is_share: bool = False) -> dict:
     """From each video's sum and count. The interval takes the videos as independent, and not their
     frames or tokens. It is by the delta method, or for a share Wilson's, which holds near 1 too."""
     mean = sums.sum() / counts.sum()
