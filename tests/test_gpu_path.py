@@ -13,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import distributed
-from common.methods.mmvid.vqgan import VQGAN
 from common.run import Run
 from tests.helpers import ROOT, column, needs_fake_cuda, newest, on_ranks
+from tests.methods.mmvid.tools import small
 from tests.stages import FLAGS, make_stage
 
 # Code that the tiny presets turn off, and the published recipes use.
@@ -32,7 +32,7 @@ def stage(request, tmp_path_factory):
     stage = make_stage(request.param, tmp_path_factory.mktemp(request.param))
     stage.flags += PUBLISHED_PARTS.get(request.param, "").split()
     if request.param == "mmvid":  # the first stage has its own turn
-        vqgan = VQGAN(4, [1, 1, 1, 1], 1, (), z_channels=8, embed_dim=8, n_embed=16, groups=2)
+        vqgan = small(ch=4, ch_mult=[1] * 4, z_channels=8, embed_dim=8, norm_groups=2)
         torch.save(vqgan.state_dict(), stage.data / "vqgan.pt")
         stage.flags += ["--vae_path", stage.data / "vqgan.pt"]
     return stage

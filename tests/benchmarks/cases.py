@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from common.data import demo, video
-from common.methods.mmvid.vqgan_stage import new_vqgan
+from common.methods.mmvid.vqgan import VQGAN
 from tests.benchmarks.xkd import write_source
 
 TAGS, VOXELS = 12_547, 20_000
@@ -81,6 +81,6 @@ def flags_for(name, size, device, folder, tiny_model=False):
         flags += ["--encoder", "base_encoder"]
     if name == "mmvid":  # an untrained VQGAN is as fast as any
         args = importlib.import_module("train_mmvid").parse_args(flags)
-        torch.save(new_vqgan(args).state_dict(), folder / "vqgan.pt")
+        torch.save(VQGAN(args).state_dict(), folder / "vqgan.pt")
         flags += ["--vae_path", str(folder / "vqgan.pt")]
     return flags

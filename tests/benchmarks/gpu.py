@@ -91,13 +91,13 @@ def time_stage(stage, flags, seconds, results):
             yield batch
             asked = time.perf_counter()
 
-    waits, between, new_vqgan = [], TrainLoader.between, vqgan_stage.new_vqgan
+    waits, between, new_vqgan = [], TrainLoader.between, vqgan_stage.VQGAN
     Run.batches, Run.__enter__ = timed_batches, enter_past_the_first_evaluation
     TrainLoader.between = timed_loading
     media.MEMORY = 0  # as for a set that is too large to keep
     if "channels-last" in stage:
         layout = {"memory_format": torch.channels_last}
-        vqgan_stage.new_vqgan = lambda args: new_vqgan(args).to(**layout)
+        vqgan_stage.VQGAN = lambda args: new_vqgan(args).to(**layout)
     script = SCRIPTS[stage.partition(",")[0]]
     sys.argv = [script, *flags, "--nproc", "1", "--save_every", "0"]
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from common.data import demo
-from common.methods.mmvid.vqgan import VQGAN
 from tests.benchmarks.cases import MODES, PUBLISHED, SCRIPTS, write_files
 from tests.helpers import ROOT
+from tests.methods.mmvid.tools import small
 
 EPOCHS, FRAMES, LARGE_PHOTOS = 5, 300, 16
 FOLDERS = "--image_text_folder {0}/frames --val_folder {0}/clips/val --frame_step 1"
@@ -50,7 +50,7 @@ def write_frames(folder):
             shutil.copytree(folder / "frames/0", folder / f"frames/{clip}")
             photo.crop((clip, 0, clip + 340, 256)).save(folder / f"frames/{clip}/0000.jpg")
         (folder / f"frames/{clip}.txt").write_text(f"clip {clip}")
-    vqgan = VQGAN(4, [1] * 5, 1, (), z_channels=8, embed_dim=8, n_embed=16, groups=2)
+    vqgan = small(ch=4, ch_mult=[1] * 5, z_channels=8, embed_dim=8, norm_groups=2)
     torch.save(vqgan.state_dict(), folder / "vqgan.pt")
 
 

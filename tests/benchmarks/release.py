@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from common import precision
-from common.methods.mmvid.vqgan_stage import new_vqgan
+from common.methods.mmvid.vqgan import VQGAN
 from tests.benchmarks.cases import PUBLISHED, SCRIPTS, write_files
 from tests.benchmarks.neural import folds_ratio
 from tests.helpers import ROOT
@@ -98,7 +98,7 @@ def traffic(name, release, files):
         from train_mmvid import parse_args
 
         flags += ["--preset", "paper"]
-        torch.save(new_vqgan(parse_args(flags)).state_dict(), files / "published.pt")
+        torch.save(VQGAN(parse_args(flags)).state_dict(), files / "published.pt")
         flags += ["--vae_path", files / "published.pt"]
     words = [Path(__file__).with_name("traffic.py"), SCRIPTS[name], *flags]
     now, then = (float(output_of(each, files, *words)) for each in (ROOT, release))
