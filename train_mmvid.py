@@ -286,7 +286,8 @@ def fit_to_data(args: Namespace, sets: data.Sets, text: Any) -> None:
         captions = sets.train.captions + sets.val.captions
         longest = max(len(text.encode(caption)) for lines in captions for caption in lines)
         cli.derive(args, {"text_seq_len": min(longest, args.text_seq_len)})
-    log.info(f"a caption has up to {args.text_seq_len} tokens; samples play at {args.fps:g} fps")
+    pace = f"clips have --frame_step {args.frame_step}, and play at {args.fps:g} fps"
+    log.info(f"a caption has up to {args.text_seq_len} tokens; {pace}")
 
 
 def check_flags(args: Namespace) -> None:
@@ -985,6 +986,7 @@ def generate(model: VideoModel, prefix: Tensor, args: Namespace, seed: int) -> T
 CHANCES = {"rel": 0.5, "vid": 0.5, "colour": 0.25, "direction": 0.25, "digit": 0.1}
 SCORES = {  # a run shows those that it has
     "msm": "Cross-entropy on the masked tokens of held-out clips. Lower is better.",
+    "best_msm": "Its lowest value, that of best.pt, which predicts. A gap shows overfitting.",
     "rel_acc": "How often the model tells a clip's own caption and controls from another's.",
     "digit_acc": "The share of generated frames in which a classifier finds the prompt's digit.",
     "kid": "The distance from generated clips to real ones. Lower is better.",
@@ -1087,9 +1089,11 @@ def sample_page(model: VideoModel, batch: Batch, args: Namespace) -> list[Pictur
 def validate(run: Run, model: VideoModel, val: Samples, about: dict) -> None:
     args, metrics = run.args, evaluate(model, val, about, run.args)
     msm, baseline = metrics["msm"], (metrics["msm_baseline"], "guessing by the tokens' frequencies")
+    metrics["best_msm"] = min(msm, -run.best_score)  # the run's model is best.pt
     run.draw_baseline("msm", *baseline)
+    run.draw_baseline("best_msm", *baseline)
     if "msm" in model.terms:
-        run.compare("msm", msm, *baseline, lower_is_better=True)
+        run.compare("msm", metrics["best_msm"], *baseline, lower_is_better=True)
     for name, chance in CHANCES.items():
         run.draw_baseline(f"{name}_acc", chance, "chance")
     if "kid" in metrics:

@@ -402,6 +402,7 @@ def restore_as_published(args: Namespace) -> tuple[Encoder, dict[str, Any]]:
             facts |= fit  # its own r and q
         r = torch.cat([fit["r"] for fit in alone]).nanmean()
         log.info(f"as published, this takes the read-out of the embedding alone: val/r {r:.3f}")
+        log.info("to include the inner layers, train with --blend 0")
     return model.to(distributed.device()), subjects
 
 

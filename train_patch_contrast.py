@@ -239,6 +239,9 @@ def settle(args: Namespace, init: dict[str, Any] | None, photos: int) -> None:
     batches = photos // fitting_batch(photos, args, drop_last=True)
     steps = math.ceil(batches / args.gradient_accumulation_steps)  # in an epoch
     if args.preset == "small":  # in a short run, the backbone and its average must still move
+        if (times := math.ceil(20 / steps)) > 1 and "epochs" not in args._flags.settled:
+            lengths = ["epochs", "head_epochs", "warmup_epoch", "eval_every"]  # 60 steps at least
+            cli.derive(args, {name: times * getattr(args, name) for name in lengths})
         cli.derive(args, {"head_epochs": min(args.head_epochs, args.epochs / 3)})
         cli.derive(args, {"momentum_rate": ema_decay(args.momentum_rate, args.epochs * steps)})
     if init:
@@ -490,7 +493,6 @@ def restore(args: Namespace) -> ViT:
     source = read_file(args.checkpoint, args.heads)
     backbone = make_backbone(source.architecture)
     source.restore(backbone, args.branch)
-    log.info(f"{source.name}: {source.architecture}")
     return backbone.to(distributed.device()).eval()
 
 
@@ -639,7 +641,7 @@ def eval_checkpoint(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     photos, val, test, seen = data.read_sets(args)
     args.white = images.find_white(itertools.chain(photos.paths, val.paths, test.paths), args.white)
-    miou = segmentation.MiouProbe(args, photos) if args.probe_root else None
+    miou = segmentation.MiouProbe(args) if args.probe_root else None
     model = make_model(args, len(photos))
     loader = TrainLoader(Samples(photos, args), args, drop_last=True)
     if args.warmup_epoch > args.epochs:
@@ -668,7 +670,7 @@ def train(args: Namespace) -> None:
     described |= miou.description if miou else {}
     about = model.backbone.about()
     with Run(args, described, model=model, optimizer=optimizer, about=about, seen=seen) as run:
-        report.describe(run, model, photos, val)
+        report.describe(run, model, photos, val, miou)
         if run.step == 0:  # these scores are stored, since --init may not last
             first = validate(run, model.backbone, val, miou)
             about |= {f"first_{name}": float(value) for name, value in first.items()}
@@ -695,7 +697,7 @@ def train(args: Namespace) -> None:
             if run.test_due and test:
                 run.log_test(evaluate(model.backbone, test, args))
 
-    if run.step == steps:
+    if run.has_learned:
         words = ["--mode", "export", "--checkpoint", run.folder, "--output", run.folder / "export"]
         log.info(f"to export the backbone: {command_line(*words)}")
 

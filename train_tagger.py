@@ -746,7 +746,9 @@ def validate(run: Run, models: Models, loader: EvalLoader, val: Any, about: Abou
         return
 
     report.write_tables([run.folder / name for name in report.TABLES], val.labels, scores)
-    run.show_table("Tags, the weakest first", report.tag_rows(val.labels.tags, scores))
+    run.show_table(
+        "Tags that can be scored, the weakest first", report.tag_rows(val.labels.tags, scores)
+    )
     mistakes = report.mistakes(val, scores)
     run.show("Mistakes on the weakest tags", mistakes, folded=not mistakes)
     if "top1" in values and run.test_due:  # a figure is too slow for every evaluation
@@ -924,7 +926,7 @@ def train(args: Namespace) -> None:
                 run.log_test(evaluate(settled, test_loader, about, args)[0])
 
     command = command_line("--mode", "predict", "--checkpoint", run.folder, "--input", val.paths[0])
-    if run.step >= loader.total_steps:  # or else `Run` has said how to train on
+    if run.has_learned:
         log.info(f"to tag an image, or a folder: {command}")
 
 

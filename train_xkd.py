@@ -149,7 +149,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     add = parser.group("fine-tuning, which has defaults of its own", "fixed", ["finetune"])
     add("--modality", None, "what --mode finetune learns to classify", choices=MODALITIES)
     add("--freeze_backbone", False, "train the head alone, on augmented clips", type=switch)
-    add("--probe", False, "or on each file's features, which are computed once", type=switch)
+    add(
+        "--probe", False, "train a head on cached features; the default on a small set", type=switch
+    )
     add("--mixup", 0.0, "alpha of the mixup of videos; 0 is off", type=non_negative)
     add("--spec_masks", [0, 0], "most bands and steps that a mask hides", type=count, nargs=2)
     add("--input_size", None, "side of the video crops; published: 224", type=size)
@@ -803,7 +805,7 @@ def evaluate(model: XKD, clips: data.Side, known: Any, run: Run | None = None) -
         labels = encoded["label"]
         metrics |= linear_probes(model, known, encoded, clips.groups)
     if run and run.eval_due and args.cmkd_coeff:  # no other term teaches the pairing
-        run.compare("pair_gap", gap, luck, "a lucky untrained model")
+        run.compare("pair_gap", gap, luck, "a lucky model that knows no pairing")
     metrics |= retrieval(video, audio, labels, clips.groups)
     means = {modality: rows.mean(0) for modality, rows in targets.items()}
     return metrics | {name: float(value) for name, value in entropies(targets, means).items()}

@@ -232,7 +232,8 @@ def create_timm_model(name: str, pretrained: bool, flag: str, **options: Any) ->
                     continue
                 # The hub's clients raise many kinds of error, with no common base.
                 what = "load the pretrained weights of" if pretrained else "build"
-                raise UserError(f"{flag}: cannot {what} {name}: {error}") from error
+                advice = "Name another model, such as resnet18.a1_in1k, or a folder of weights."
+                raise UserError(f"{flag}: cannot {what} {name}: {error}\n{advice}") from error
 
 
 def _from_timm(name: str, pretrained: bool, flag: str, options: dict[str, Any]) -> _Loaded:

@@ -252,7 +252,8 @@ class Parser(argparse.ArgumentParser):
         first = [self._option_string_actions[flag] for flag in self.most_needed.split()]
         for group in self._action_groups:
             group._group_actions = [each for each in group._group_actions if each not in first]
-        self.add_argument_group("most needed")._group_actions = first
+        about = "In [] are the values of --preset paper and small. A small set may change them."
+        self.add_argument_group("most needed", about)._group_actions = first
         places = {"most needed": 0, "what to do": 1, "machine": 4, "logging and saving": 5}
         places |= {title: 2 for title in self._groups if title.startswith("data")} | {"options": 6}
         self._action_groups.sort(key=lambda group: places.get(group.title or "", 3))  # 3: its own

@@ -52,8 +52,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--mode", "train", "what to do", choices=parser.modes)
     add("--config", None, "a YAML file of flags; the command line overrides it", type=path)
     add = parser.group("what to do", kind="fixed")
-    preset = "the recipe; the data chooses by default. A default in [] is paper's, unless marked"
-    add("--preset", None, preset, choices=parser.presets)
+    add("--preset", None, "the recipe; by default, as suits the data", choices=parser.presets)
     add = parser.group("what to do", kind="action", modes=training)
     add("--out_dir", None, "the run folder; repeat a command to continue its run", type=path)
     add("--resume", None, "continue this run or checkpoint with its settings", nargs="?", const="1")
@@ -62,7 +61,7 @@ def add_shared(parser: Any, length: str) -> None:
     add("--checkpoint", None, "the model: a run folder, a checkpoint or an export", type=path)
     add("--output", None, "a folder for the results, or their one file", type=path)
     add = parser.group("what to do", kind="action", modes=["predict", "search"])
-    add("--input", None, "what to predict on; see the commands above")
+    add("--input", None, "what to predict on: a file, a folder or, in MMVID, a prompt")
 
     add = parser.group("training", kind="fixed", modes=training)
     add(f"--{length}", 10, "length of the run; it may grow on resume", type=positive_int)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
+import scipy  # its parts load when they are first used
 import torch
 from torch import Tensor
 
@@ -79,7 +80,8 @@ def of_mean(name: str, values: Any) -> dict[str, float]:
     """The mean of a value for each scored file, with its interval as NAME_low and NAME_high."""
     values = torch.as_tensor(values).double()
     mean = values.mean().item()
-    reach = _Z * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    error = values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    reach = float(scipy.special.stdtrit(len(values) - 1, 0.975)) * error  # Student's t
     return {name: mean, f"{name}_low": mean - reach, f"{name}_high": mean + reach}
 
 

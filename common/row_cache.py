@@ -57,7 +57,8 @@ class RowCache:
         if end < count:  # a batch that a kill tore is made whole: its size can change the last bits
             self.has_row[end - end % loader.batch_size :] = False
         done = set(np.flatnonzero(self.has_row).tolist())
-        log.info(f"{len(done):,} of {count:,} rows are cached in {self.path}")
+        rest = ". Computing the rest" if len(done) < count else ""
+        log.info(f"{len(done):,} of {count:,} rows are cached in {self.path}{rest}")
 
         def rows_of(batch: Batch) -> list[dict[str, np.ndarray]]:
             rows = compute(batch).detach()

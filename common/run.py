@@ -129,6 +129,16 @@ class Run:
                 if distributed.all_sum(torch.tensor(len(self._signals))):
                     self._stop()  # the script may have a further stage
 
+    @property
+    def best_score(self) -> float:
+        """The highest `score` that `log_eval` got before this step."""
+        return -math.inf if self._progress["best"] is None else self._progress["best"]
+
+    @property
+    def has_learned(self) -> bool:
+        """After the loop: it ran to its end, and no `compare` found it at its baseline."""
+        return not (self._is_cut_short or self._progress["alerts"])
+
     def batches(self, loader: TrainLoader) -> Iterator[Batch]:
         """The remaining batches, on the device. Between updates it logs, saves and stops."""
         self._adopt_modules(sys._getframe(1).f_locals)
@@ -340,8 +350,7 @@ class Run:
                 log.info(f"step {self.step}  {as_text(metrics, self._summary.scores)}")
             if self._records:
                 self._records.write({"step": self.step, **metrics})
-            best = self._progress["best"]
-            if score is not None and math.isfinite(score) and (best is None or score > best):
+            if score is not None and math.isfinite(score) and score > self.best_score:
                 self._progress["best"] = float(score)
                 improved = True
         if self._records:

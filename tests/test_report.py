@@ -55,7 +55,12 @@ def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path):
     rows = [{"step": n, "val/r": 0.3 * n, "loss": -n, "other": n, **fixed} for n in range(3)]
     baselines = {"val/r": (0.1, "guessing"), "val/chance": (0, "nothing")}
     page = written(tmp_path, rows, baselines, facts={"Model": "a net"}, scores={"r": "correlation"})
-    texts = ["a net", "val/r 0.6 (0.4 to 0.8), against 0.1 for guessing", "correlation", "Photos"]
+    texts = [
+        "a net",
+        "val/r 0.6 (95% CI 0.4 to 0.8), against 0.1 for guessing",
+        "correlation",
+        "Photos",
+    ]
     texts += ["<td>dog<td>0.123", "Curves", "<details>", "Rarely wanted", "Other curves"]
     places = [page.index(text) for text in texts]
     assert places == sorted(places)

@@ -270,14 +270,14 @@ def _hold_out(
     distinct = loose[np.sort(np.unique(files.hashes[loose], return_index=True)[1])]
     paths = [files.paths[index] for index in distinct]
     neighbours = hold_out.Neighbours(len(paths), lambda place: thumbnail(Path(paths[place])))
-    stretches, how = pool[:0], "in whole groups" if len(grouped) else "by their content"
+    stretches, how = pool[:0], "in whole groups" if len(grouped) else "at random, by a hash"
     if neighbours.are_alike():  # then only the groups go by their hashes
         share, keys = count / len(pool), files.keys[distinct]
         names = [files.names[index] for index in distinct]
         by_order = hold_out.by_order(names, keys, share, labels[distinct], neighbours)
         stretches = loose[np.isin(files.keys[loose], keys[by_order])]
         pool, count = grouped, round(share * len(grouped))
-        how = "in long stretches, since neighbours look alike"
+        how = "in long stretches, since neighbours look alike. --group_by overrides that"
     held_out = np.append(stretches, pool[hold_out.by_hash(files.keys[pool], count, balance[pool])])
     log.info(f"{files.root} has no validation set, so {len(held_out)} files are held out, {how}")
     return held_out

@@ -134,7 +134,8 @@ def read_merges(path: str | Path) -> list[str]:
 
 def warn_of_long_captions(captions: Sequence[str], text: Any, limit: int) -> None:
     if long := [caption for caption in captions if len(text.encode(caption)) > limit]:
-        log.warn(f"{len(long)} captions are cut to --text_seq_len {limit}: {some(long, 3)}")
+        cut = f"{len(long)} captions are cut to --text_seq_len {limit}"
+        log.warn(f"{cut}. A word that training lacked takes several tokens: {some(long, 3)}")
 
 
 def _load(name: str, packed: Mapping[str, Tensor], transformers: Any) -> tuple[Any, Any]:

@@ -42,7 +42,7 @@ def suggest_next(run: Run, study: data.Study) -> None:
     if study.root and study.features is None:
         aim, mode, bank = "to see what voxels prefer", "interpret", ["--bank", study.root]
     given = ["--checkpoint", run.folder, *bank, "--output", run.folder / mode]
-    if run.test_due and not run._progress["alerts"]:  # it has run to its end, and learned
+    if run.has_learned:
         log.info(f"{aim}: {launch.command_line('--mode', mode, *given)}")
 
 
@@ -330,7 +330,8 @@ class Page:
 
     def write(self) -> None:
         opening = f"Each sheet has the {self.args.top} of these {len(self.bank):,} images with the "
-        opening += "highest predicted response. Trust it only if its held-out r is well above 0."
+        opening += "highest predicted response. Trust it only if its held-out r is well above 0. "
+        opening += "Unless the run had --blend 0, r and images are those of the embedding alone."
         _write_page(self.output, f"Preferences in {self.args.bank}", [opening], self.sections)
         for path in self.earlier:
             with suppress(UserError):  # a file that has no receipt of ours stays

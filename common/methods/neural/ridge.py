@@ -204,9 +204,10 @@ def fit_subject(model: Any, subject: Subject, features: Tensor, args: Namespace)
     alpha = torch.stack([fit.alpha for fit in fits]).gather(0, best[None])[0]
     chosen = alpha[~is_idle & (r2 > 0.01 + 10 / len(x))]  # noise fits less, and takes any penalty
     alphas = args.alphas or _ALPHAS
-    for end in (min(alphas), max(alphas)) if len(alphas) > 1 else ():
+    for end, further in ((min(alphas), 0.01), (max(alphas), 100)) if len(alphas) > 1 else ():
         if (count := int((chosen == end).sum())) > 0.05 * len(chosen):
-            log.warn(f"{count} predictable voxels take the penalty {end:g}. Extend --alphas there")
+            wider = " ".join(f"{alpha:.3g}" for alpha in sorted([*alphas, end * further]))
+            log.warn(f"{count} voxels take the penalty {end:g}, an extreme. Try --alphas {wider}")
     subject.penalties = alpha.masked_fill(is_idle, torch.nan).double().cpu().numpy()
 
 

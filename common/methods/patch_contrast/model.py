@@ -130,7 +130,9 @@ class Source(NamedTuple):
         fits = has_heads and all(shapes.get(name) == x.shape for name, x in self.weights.items())
         if fits:
             model.load_state_dict(self.weights, strict=False)  # an edit may have added a head
-        log.info(f"{self.name} gives the backbone, {'and the' if fits else 'but no'} heads")
+        log.info(
+            f"{self.name} gives the backbone{' and the heads' if fits else '. The heads are new'}"
+        )
 
     def _load(self, backbone: ViT, weights: dict[str, Tensor]) -> None:
         checkpoint.load_weights(backbone, weights, self.name)

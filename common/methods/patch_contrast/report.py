@@ -26,7 +26,7 @@ _BASELINES = {  # what a score is without any model
 }
 
 
-def describe(run: Run, model: Any, train: Photos, val: Photos) -> None:
+def describe(run: Run, model: Any, train: Photos, val: Photos, miou: Any) -> None:
     args = run.args
     network = (
         f"a ViT from {args.init or 'random weights'}, on {args.image_size} px views. Parameters: "
@@ -34,6 +34,8 @@ def describe(run: Run, model: Any, train: Photos, val: Photos) -> None:
         f"trainable {optim.count_parameters(model, trainable=True):,} with the heads"
     )
     photos = f"{len(train):,} training images, {len(val):,} validation images"
+    if miou and (both := miou.val.hashes.intersection(train.hashes.tolist())):
+        photos += f". {len(both)} images that the mIoU probe scores are trained on, without masks"
     log.info(f"{photos}\n{network}")
     is_scored = {"miou": args.probe_root, "correspondence": val, "knn": val.voters}
     run.describe(network, photos, {name: _SCORES[name] for name in _SCORES if is_scored[name]})
@@ -47,14 +49,16 @@ def judge(run: Run, metrics: dict[str, float], first: dict[str, Any]) -> None:
         miou_rose = run.args.init and metrics.get("miou", 0) > first.get("first_miou", 1)
         to_beat = 0 if miou_rose else start["correspondence"]
         floor = max(to_beat, metrics["correspondence_same_index"]) + 0.01
-        source = "step 0 or of each token's own position, plus 0.01 for chance"
+        source = "a model that gains just 0.01 on its start or on guessing by position"
         run.compare("correspondence", metrics["correspondence"], floor, source)
     if "miou" in metrics:
         floor = max(start["miou"] - 0.02, metrics["miou_position"])
-        source = "step 0, less 0.02 for noise, or of each position's commonest class"
+        source = "a model that loses 0.02 on its start or guesses by position"
         run.compare("miou", metrics["miou"], floor, source)
     if "knn" in metrics and run.args.init:
-        run.compare("knn", metrics["knn"], start["knn"] - 0.1, "step 0, less 0.1 for noise")
+        run.compare(
+            "knn", metrics["knn"], start["knn"] - 0.1, "a model that loses 0.1 on its start"
+        )
 
     for name in start:  # in place of those floors, each score is shown beside its best baseline
         baselines = [(metrics[key], _BASELINES[key]) for key in _BASELINES if key.startswith(name)]

@@ -42,6 +42,8 @@ class MaskedPhotos:
 
     def __init__(self, split: str, args: Namespace, left_out: set[int]) -> None:
         folder = Path(args.probe_root, split)
+        layout = "train/ and val/, each with images/ and masks/"
+        refuse_if(not folder.is_dir(), f"--probe_root: {folder} is missing. It needs {layout}")
         files = read_files(folder / "images", "--probe_root", args)
         photos = Photos(files, np.arange(len(files.paths))).pick(_MAX_IMAGES)
         names = [path.relative_to(files.root) for path in photos.paths]
@@ -196,12 +198,10 @@ def _read_classes(pictures: list[Image.Image], args: Namespace) -> tuple[list[An
 class MiouProbe:
     """It holds the masks, so keep one for the whole run. All ranks make it and call it."""
 
-    def __init__(self, args: Namespace, trained_on: Photos | None = None) -> None:
+    def __init__(self, args: Namespace) -> None:
         self.val = MaskedPhotos("val", args, set())
         self.train = MaskedPhotos("train", args, set() if args.allow_overlap else self.val.hashes)
         self.description = self.train.description | self.val.description
-        if trained_on and (both := self.val.hashes.intersection(trained_on.hashes.tolist())):
-            log.info(f"{len(both)} images that the mIoU probe scores are trained on, without masks")
 
         masks, self.names = _read_classes(self.train.pictures + self.val.pictures, args)
         self.classes = len(self.names)

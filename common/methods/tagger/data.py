@@ -95,7 +95,10 @@ def _names_of(side: _Side, all_tags: list[str], args: Namespace) -> Iterable[set
         elif name := spelled.get(tag) or spelled.get(key(tag)):
             names[tag] = name
     if unknown := sorted(map(str, used - names.keys())):
-        log.warn(f"{len(unknown)} {side.name} tags are not in the vocabulary: {some(unknown)}")
+        why = (
+            "they are not in --class_map" if args.class_map else "too few training images had them"
+        )
+        log.warn(f"{len(unknown)} {side.name} tags are left out, as {why}: {some(unknown)}")
     return ({names[tag] for tag in record.tags if tag in names} for record in side.records)
 
 

@@ -87,5 +87,6 @@ def tagged_image(sample: Batch, note: str, given: dict[str, float], labels: Labe
     """A validation image as the model saw it, with the `given` probabilities and its true tags."""
     scored = some([f"{tag} {probability:.2f}" for tag, probability in given.items()], 30)
     true = some([labels.tags[tag] for tag in np.flatnonzero(sample["tags"])], 30)
-    caption = f"{note}: {scored or 'none'}\ntrue: {true}\n{labels.paths[sample['index']].name}"
+    name = labels.paths[sample["index"]].name
+    caption = f"{note}: {scored or 'none'}\ntrue: {true or 'none that the model knows'}\n{name}"
     return Picture(ImageOps.contain(images.to_image(sample["image"]), (192, 192)), caption)

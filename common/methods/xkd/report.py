@@ -34,7 +34,8 @@ def describe(run: Run, model: Any, sets: Any) -> None:
         scores = {"a2v_r1": f"How often the video that is nearest to a sound is {hit}."}
         probe = "Logistic regression on {} features. Compare with step 0, before any training."
         probes = {f"{name}_probe": probe.format(name) for name in media.MODALITIES}
-        scores |= probes if sets.known else {"pair_gap": "The loss on wrong pairs less true ones."}
+        gap = "How much higher the loss is when a sound is paired with the wrong video."
+        scores |= probes if sets.known else {"pair_gap": gap}
     elif sets.about["multi_label"]:
         scores = {"mAP": "Average precision, as a mean over the classes."}
     else:
@@ -53,7 +54,8 @@ def describe(run: Run, model: Any, sets: Any) -> None:
 def _in_words(args: Namespace) -> str:
     frozen = "frozen " if args.freeze_backbone or args.probe else ""
     kind = f"A classifier on a {frozen}{args.modality} ViT" if args.modality else "XKD's two ViTs"
-    start = args.image_vit or errors.some(args.init) or "random weights"
+    start = errors.some(args.init) or "random weights"
+    start = f"the image model {args.image_vit}" if args.image_vit else start
     return f"{kind}, from {start}, with --preset {args.preset} and {args.clip_duration:g} s clips"
 
 
@@ -80,7 +82,7 @@ def warn_of_collapse(metrics: dict[str, float], outputs: int) -> None:
             remedy = "lower" if entropy > np.log(outputs) / 2 else "raise"  # half of uniform
             problem = f"the {modality} teacher has collapsed: all clips get nearly the same target"
             advice = f"{remedy} --{modality}_teacher_temp, and check that sound and picture match"
-            log.warn_once(problem, f"{problem}. If the run learns nothing, {advice}")
+            log.warn_once(problem, f"{problem}. It may recover. If not, {advice}")
 
 
 def reconstruction(model: Any, modality: str, view: Tensor, name: str) -> report.Picture:
