@@ -204,6 +204,7 @@ def assert_written(maker, clips, folder):
 
 def last_scores(folder):
     *_, row = (row for row in read_rows(folder) if any(name.startswith("val/") for name in row))
+    assert row.pop("val/best_msm") == min(column(folder, "val/msm")[1:])  # of the run, not a model
     return {name: value for name, value in row.items() if name != "step"}
 
 

@@ -244,6 +244,11 @@ def test_only_the_small_preset_shortens_the_momentum_and_only_its_own(source):
     assert settled("--preset", "adapt") == (0.99, 1)
 
 
+def test_a_small_set_gets_60_steps_in_the_same_proportions(source):
+    args = model_of(*SMALL, "--init", source, "--preset", "small", "--batch_size", 20)[1]
+    assert (args.epochs, args.head_epochs, args.warmup_epoch, args.eval_every) == (12, 4, 1, 4)
+
+
 @pytest.mark.slow
 def test_the_plain_command_beats_a_frozen_dinov2_on_camvid(real_data, tmp_path):
     from sklearn.linear_model import LogisticRegression
