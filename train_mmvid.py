@@ -1305,9 +1305,13 @@ def predict(args: Namespace) -> None:
             clips.write_table(job.rows())
 
 
+def export(args: Namespace) -> None:
+    predictions.export_model(layers.SavedModel(args.checkpoint), args)
+
+
 def main() -> None:
     modes = {"train": train, "train_vae": vqgan_stage.train_vae, "eval": eval_checkpoint}
-    launch.launch(parse_args, **modes, predict=predict, export=predictions.export)
+    launch.launch(parse_args, **modes, predict=predict, export=export)
 
 
 if __name__ == "__main__":

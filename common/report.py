@@ -68,7 +68,7 @@ class Summary:
         scores = self.scores or {name.removeprefix("val/"): "" for name in self.baselines}
         for score, side in itertools.product(scores, ("val", "test")):
             if (name := f"{side}/{score}") in texts:
-                text = texts[name] if f"{name}_low" in latest else f"{latest[name]:.3g}"
+                text = texts[name] if "(" in texts[name] else f"{latest[name]:.3g}"
                 text = text.replace("(", "(95% CI ")
                 value, source = self.baselines.get(f"val/{score}", (math.nan, ""))
                 source += " on the validation set" if side == "test" else ""

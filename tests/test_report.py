@@ -46,7 +46,8 @@ def test_each_curve_has_its_own_scale_and_baseline():
     assert np.ptp(heights(loss, BLUE)) > 100 < bottom - top and not len(heights(loss, ORANGE))
 
 
-def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path):
+def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_readings", {})  # which other tests of this process have filled
     run = report.RunReport(tmp_path, "", 0)
     run.keep(1, "a", report.section("Rarely wanted", [report.Picture(DOT)], folded=True))
     run.keep(1, "b", report.table("Each class", [{"class": "dog", "AP": 0.12345}]))

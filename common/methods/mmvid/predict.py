@@ -154,10 +154,10 @@ class Clips:
         tables.write_csv(self.table, ["path", "caption"], lines)
 
 
-def export(args: Namespace) -> None:
+def export_model(saved: SavedModel, args: Namespace) -> None:
     """One safetensors file with the weights as they were saved, the flags, and the vocabulary or
     the language model."""
-    path, saved = output_file(args.output, "model.safetensors"), SavedModel(args.checkpoint)
+    path = output_file(args.output, "model.safetensors")
     tensors, about = saved.weights, saved.about
     if saved.has_transformer:
         frozen = FrozenModels(args, saved)

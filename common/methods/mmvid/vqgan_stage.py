@@ -196,7 +196,8 @@ def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None
     seed_everything(args.seed)
     device = distributed.device()
     model = VQGAN(args).to(device)
-    usage = torch.zeros(args.n_embed, dtype=torch.long, device=device)  # since the last restart
+    usage: Any = nn.Module()  # how often all ranks have chosen each code since the last restart
+    usage.counts = nn.Buffer(torch.zeros(args.n_embed, dtype=torch.long, device=device))
     critic = PatchGAN(args.disc_width, args.disc_activation).to(device)
     convert_sync_bn(critic)
     if args.grad_checkpointing:
@@ -219,7 +220,7 @@ def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None
     size = f"{optim.count_parameters(model):,} parameters and {model.codes:,} codes"
 
     about: dict[str, Any] = {}
-    state = {"usage": {"counts": usage}, "critic": critic, "critic_optimizer": critic_optimizer}
+    state = {"usage": usage, "critic": critic, "critic_optimizer": critic_optimizer}
     state |= {"about": about, "seen": sets.seen | {"with_labels": False}}
     with Run(args, description, model=model, optimizer=optimizer, **state) as run:
         run.describe(f"a VQGAN of {size}, which turns frames into tokens", sets.summary, _SCORES)
@@ -252,13 +253,13 @@ def train_vqgan(args: Namespace, sets: data.Sets, whole: Namespace | None = None
                 balance = adaptive_weight(reconstruction_loss, generator_loss, model)
                 weight = args.disc_weight * balance
                 loss = loss + weight * generator_loss
-            usage += distributed.all_sum(F.one_hot(ids, args.n_embed).sum((0, 1, 2)))
+            usage.counts += distributed.all_sum(F.one_hot(ids, args.n_embed).sum((0, 1, 2)))
             if run.backward(loss, optimizer):
                 optim.set_lr(optimizer, lr)
                 optimizer.step()
                 may_restart = args.restart_every and run.step < 0.8 * args.iters
                 if may_restart and run.step % args.restart_every == 0:
-                    restart_codes(model, usage, latents, run.rng)
+                    restart_codes(model, usage.counts, latents, run.rng)
             run.log(loss=loss, pixel=pixel_loss, codebook=codebook_loss, lr=lr)
 
             # The critic's update: a hinge loss on the same frames and reconstructions.

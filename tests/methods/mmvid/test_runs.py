@@ -204,7 +204,8 @@ def assert_written(maker, clips, folder):
 
 def last_scores(folder):
     *_, row = (row for row in read_rows(folder) if any(name.startswith("val/") for name in row))
-    assert row.pop("val/best_msm") == min(column(folder, "val/msm")[1:])  # of the run, not a model
+    if "val/msm" in row:  # the best is a run's, and no score of a model
+        assert row.pop("val/best_msm") == min(column(folder, "val/msm")[1:])
     return {name: value for name, value in row.items() if name != "step"}
 
 

@@ -129,7 +129,7 @@ def test_a_blend_finds_each_voxels_layer_and_nothing_in_noise():
     torch.testing.assert_close(predicted, subject.cross_validated[inside], atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("signal", "warning"), [(9, "take the penalty 100. Extend"), (0, "")])
+@pytest.mark.parametrize(("signal", "warning"), [(9, "Try --alphas 1 100 1e+06"), (0, "")])
 def test_penalties_at_an_end_are_reported_unless_the_voxels_are_noise(capsys, signal, warning):
     features = torch.randn(4000, 2)
     split = rows_of(signal * features + torch.randn(4000, 2))

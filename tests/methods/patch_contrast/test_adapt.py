@@ -250,7 +250,7 @@ def test_a_small_set_gets_60_steps_in_the_same_proportions(source):
 
 
 @pytest.mark.slow
-def test_the_plain_command_beats_a_frozen_dinov2_on_camvid(real_data, tmp_path):
+def test_three_epochs_of_the_default_beat_a_frozen_dinov2_on_camvid(real_data, tmp_path):
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import jaccard_score
     from sklearn.pipeline import make_pipeline
@@ -266,7 +266,7 @@ def test_the_plain_command_beats_a_frozen_dinov2_on_camvid(real_data, tmp_path):
     for path in train:
         shutil.copy(path, tmp_path / "photos")
     flags = ["--data_root", tmp_path / "photos", "--image_size", 84, "--val_images", 0]
-    run(*flags, "--workers", 0, "--out_dir", tmp_path / "run")
+    run(*flags, "--epochs", 3, "--workers", 0, "--out_dir", tmp_path / "run")
     run("--mode", "export", "--checkpoint", tmp_path / "run", "--output", tmp_path / "export")
 
     def examples(net, paths):

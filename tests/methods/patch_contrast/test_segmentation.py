@@ -224,7 +224,9 @@ def test_bad_masks_are_named(root):
     with pytest.raises(UserError, match=r"have no mask: .*1\.png"):
         probe_of(root)
     shutil.rmtree(root / "val")
-    with pytest.raises(UserError, match=r"--probe_root: .*val/images does not exist"):
+    with pytest.raises(
+        UserError, match=r"--probe_root: .*val is missing. It needs train/ and val/"
+    ):
         probe_of(root)
 
 

@@ -58,7 +58,7 @@ def trained(flags, tmp_path_factory):
     said = run(SCRIPT, *flags, "--out_dir", folder)
     assert "silent.mp4: it has no sound" in said.stderr
     *_, headline, _, _, _, command = said.stdout.splitlines()
-    assert re.fullmatch(r"val/a2v_r1 \S+ \(\S+ to \S+\), against 0.52 for chance", headline)
+    assert re.fullmatch(r"val/a2v_r1 \S+ \(95% CI \S+ to \S+\), against 0.52 for chance", headline)
     assert f"--mode predict --checkpoint {folder} --input" in command
     return folder
 
