@@ -6,12 +6,18 @@ import json
 import re
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from common import report
 
 BLUE, ORANGE = (31, 119, 180), (255, 127, 14)
 DOT = Image.new("RGB", (2, 2))
+
+
+@pytest.fixture(autouse=True)
+def no_readings(monkeypatch):
+    monkeypatch.setattr(report, "_readings", {})  # which other tests of this process have filled
 
 
 def written(folder, rows, baselines, alerts=(), **summary):
@@ -46,8 +52,7 @@ def test_each_curve_has_its_own_scale_and_baseline():
     assert np.ptp(heights(loss, BLUE)) > 100 < bottom - top and not len(heights(loss, ORANGE))
 
 
-def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "_readings", {})  # which other tests of this process have filled
+def test_the_page_opens_with_the_headline_and_folds_the_rest(tmp_path):
     run = report.RunReport(tmp_path, "", 0)
     run.keep(1, "a", report.section("Rarely wanted", [report.Picture(DOT)], folded=True))
     run.keep(1, "b", report.table("Each class", [{"class": "dog", "AP": 0.12345}]))
