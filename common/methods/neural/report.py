@@ -192,6 +192,7 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
     refuse_if(first["r"].shape != second["r"].shape or not are_alike, problem)
 
     regions, others = (list(zip(x["regions"], x["members"], strict=True)) for x in (first, second))
+    spread = scores.FOLD_SPREAD if first["folds"].any() else 1
     rows = []
     for own, (region, members) in enumerate(regions):
         if (region, members) not in others or not first["sizes"][own]:
@@ -202,7 +203,7 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
         resampled = first["resampled_r"][own] - second["resampled_r"][other]  # [resamples]
         low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
         gains = second["errors"][other].astype(float) - first["errors"][own]  # [stimuli]
-        p = sign_flip_p(np.bincount(first["blocks"], gains) if "blocks" in first else gains)
+        p = sign_flip_p(np.bincount(first["blocks"], gains) if "blocks" in first else gains, spread)
         row = {"subject": subject, "region": region.removeprefix("region ")}
         row |= {"voxels": first["sizes"][own], "r": r, "r_against": other_r}
         row |= {"r_difference": r - other_r, "r_low": low, "r_high": high}
@@ -211,11 +212,11 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
     return rows
 
 
-def sign_flip_p(gains: np.ndarray) -> float:
+def sign_flip_p(gains: np.ndarray, spread: float = 1) -> float:
     """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
     rng = np.random.default_rng(0)
     null = np.abs([rng.choice([-1.0, 1.0], (101, len(gains))) @ gains for _ in range(99)])
-    return float(scores.upper_tail(abs(gains.sum()), null))
+    return float(scores.upper_tail(abs(gains.sum()) / spread, null))
 
 
 # ----------------------------------------------------------------------------- --mode interpret

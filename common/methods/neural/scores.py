@@ -22,6 +22,8 @@ _NULL_SIZE = 200_000  # permuted values of r, from all voxels together
 _ORDERS = 200  # the fewest different permutations
 _RESAMPLES = 1000
 _GROUPS = 500  # more stimuli than this are resampled in so many groups, which is faster
+# Each fold's predictions come from the others' responses, which can double the variance of r.
+FOLD_SPREAD = 2**0.5
 SIGNIFICANT = 0.05
 _FILES = ("voxels.npz", "voxels.csv", "regions.csv", "paired.npz", "predictions.npy", "rows.csv")
 _MAPPED = ("r", "r2", "score", "ceiling", "r_low", "r_high", "p", "q")
@@ -108,10 +110,9 @@ def significance(predicted: Tensor, val: data.Split, r: np.ndarray, refitted: An
     if refitted is None:
         p = upper_tail(observed, pooled)
     else:
-        # Each fold's predictions come from the others' responses, which can double the variance of
-        # r. Allowing for that gives a cautious p, which resolves what no refit reaches.
+        # The shuffles give a cautious p, which resolves what no refit reaches.
         refitted = refitted / spread[data.some_columns(val.responses)]
-        p, cautious = upper_tail(observed, refitted), upper_tail(observed / np.sqrt(2), pooled)
+        p, cautious = upper_tail(observed, refitted), upper_tail(observed / FOLD_SPREAD, pooled)
         p = np.where(observed > refitted.max(), np.minimum(p, cautious), p)
     p, q = np.select([np.isnan(r), varies], [np.nan, p], 1), np.full(len(r), np.nan)
     falling = scored[np.argsort(-p[scored])]  # SciPy has this too, but takes a second to import it
@@ -136,15 +137,16 @@ def bootstrap(predicted: Tensor, val: data.Split, r: np.ndarray, regions: list) 
     count, generator = int(group.max()) + 1, torch.Generator().manual_seed(0)
     drawn = torch.randint(count, (_RESAMPLES, count), generator=generator)
     draws = torch.zeros(drawn.shape).scatter_add_(1, drawn, torch.ones(drawn.shape))  # counts
+    widening = 1 if val.folds is None else FOLD_SPREAD
+    if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
+        widening *= scipy.special.stdtrit(count - 1, 0.975) / 1.959964 / (1 - 1 / count) ** 0.5
     for voxels, x, y in _blocks(predicted, val, np.flatnonzero(np.isfinite(r))):
         variance = (y - y.mean(0)).square_().mean(0)
         errors += shares[:, voxels] / variance.cpu() @ (x - y).square_().T.cpu()
 
         x, y = _standardised(x, val.strata), _standardised(y, val.strata)
         resampled = _resampled_r(x, y, group.to(x.device), draws.to(x)).cpu()  # [resamples, voxels]
-        if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
-            factor = scipy.special.stdtrit(count - 1, 0.975) / 1.959964 / (1 - 1 / count) ** 0.5
-            resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, factor).clamp(-1, 1)
+        resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, widening).clamp(-1, 1)
         resampled_r += shares[:, voxels] @ resampled.T
         low[voxels], high[voxels] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
     if len(val.ids) < max(20, 5 * len(set(val.strata))):  # they would miss the true r too often

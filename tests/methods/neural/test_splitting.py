@@ -97,6 +97,21 @@ def test_folds_in_time_are_contiguous_and_have_gaps(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_comparison_of_two_useless_models_in_folds_finds_no_difference(tmp_path):
+    train, _ = write_study(tmp_path, "independent", voxels=400)
+    np.savetxt(tmp_path / "regions.txt", 1 + np.arange(400))
+    flags = [*train, *RIDGE, "--folds", 5, "--regions", tmp_path / "regions.txt"]
+    run(*flags, "--out_dir", tmp_path / "a")
+    np.save(tmp_path / "x.npy", np.load(tmp_path / "x.npy")[::-1])
+    run(*flags, "--out_dir", tmp_path / "b")
+    compare = ["--mode", "compare", "--checkpoint", tmp_path / "a", "--output", tmp_path]
+    run(*compare, "--against", tmp_path / "b")
+    rows = table(tmp_path / "comparison.csv")
+    assert np.mean([float(row["r_low"]) < 0 < float(row["r_high"]) for row in rows]) > 0.92
+    assert np.mean([float(row["p"]) < 0.05 for row in rows]) < 0.06
+
+
+@pytest.mark.slow
 def test_a_comparison_of_two_useless_models_in_time_resamples_blocks(tmp_path):
     train, val = write_study(tmp_path, "smooth", voxels=200)
     np.savetxt(tmp_path / "regions.txt", 1 + np.arange(200))

@@ -220,6 +220,23 @@ def test_intervals_cover_the_true_r(stimuli):
     assert covers.mean() == pytest.approx(0.95, abs=0.025)
 
 
+@pytest.mark.parametrize("signal", [0, 0.5])
+@pytest.mark.slow
+def test_intervals_from_folds_cover_the_r_on_new_stimuli(signal):
+    features = torch.randn(4100, 20) / 20**0.5
+    responses = signal * features @ torch.randn(20, 1000) + torch.randn(4100, 1000)
+    x, y = features[:100], responses[:100]
+    subject = cross_validated(x, y)
+    _, found = assess(subject.cross_validated, y, subject.val.folds, subject.null_r)
+
+    solver = ridge.Ridge(x, [y.numpy()], subject.val, parse("--solver=ridge"))
+    fits = [solver.fit(subject.val.folds != fold) for fold in range(5)]
+    on_new = [score_voxels(fit.predict(features[100:]), responses[100:])["r"] for fit in fits]
+    r = np.mean(on_new, axis=0)
+    covers = (found.voxels["r_low"] < r) & (r < found.voxels["r_high"])
+    assert covers.mean() == pytest.approx(0.95, abs=0.03)
+
+
 def test_the_bootstrap_matches_a_plain_loop(monkeypatch):
     monkeypatch.setattr(scores, "_RESAMPLES", 50)
     monkeypatch.setattr(scores, "_BLOCK", 60)  # two voxels a block
