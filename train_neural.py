@@ -458,7 +458,8 @@ def evaluate(model: Encoder, subjects: list[data.Subject], features: Tensor) -> 
             metrics[name] = scores.finite_mean(np.hstack([own.voxels[name] for own in found]))
     voxels = [own.regions[0]["scored"] for own in found]
     resampled = np.dot(voxels, [own.resampled_r[0] for own in found]) / (sum(voxels) or np.nan)
-    metrics["r_low"], metrics["r_high"] = np.percentile(resampled, [2.5, 97.5])
+    has_folds = any(subject.val.folds is not None for subject in subjects)
+    metrics["r_low"], metrics["r_high"] = scores.interval(metrics["r"], resampled, has_folds)
     if len(subjects) > 1:
         metrics |= {f"r_{own.subject.name}": own.regions[0]["r_mean"] for own in found}
     if (null := ridge.null_of_mean_r(subjects)) is not None:  # a small study with --folds

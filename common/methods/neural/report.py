@@ -192,7 +192,8 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
     refuse_if(first["r"].shape != second["r"].shape or not are_alike, problem)
 
     regions, others = (list(zip(x["regions"], x["members"], strict=True)) for x in (first, second))
-    spread = scores.FOLD_SPREAD if first["folds"].any() else 1
+    has_folds = first["folds"].any()
+    widening = scores.FOLD_SPREAD if has_folds else 1
     rows = []
     for own, (region, members) in enumerate(regions):
         if (region, members) not in others or not first["sizes"][own]:
@@ -201,22 +202,25 @@ def _differences(subject: str, first: dict[str, Any], second: dict[str, Any]) ->
         other = others.index((region, members))
         r, other_r = first["mean_r"][own], second["mean_r"][other]
         resampled = first["resampled_r"][own] - second["resampled_r"][other]  # [resamples]
-        low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+        low, high = scores.interval(r - other_r, resampled, has_folds, limit=2).tolist()
         gains = second["errors"][other].astype(float) - first["errors"][own]  # [stimuli]
-        p = sign_flip_p(np.bincount(first["blocks"], gains) if "blocks" in first else gains, spread)
+        block_gains = np.bincount(first["blocks"], gains) if "blocks" in first else gains
         row = {"subject": subject, "region": region.removeprefix("region ")}
         row |= {"voxels": first["sizes"][own], "r": r, "r_against": other_r}
         row |= {"r_difference": r - other_r, "r_low": low, "r_high": high}
-        rows.append(row | {"r2_difference": gains.mean(), "p": p})
+        rows.append(row | {"r2_difference": gains.mean(), "p": sign_flip_p(block_gains, widening)})
     refuse_if(not rows, problem)
     return rows
 
 
-def sign_flip_p(gains: np.ndarray, spread: float = 1) -> float:
-    """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws."""
+def sign_flip_p(gains: np.ndarray, widening: float = 1) -> float:
+    """Two-sided. If neither model is better, each gain could as well be a loss: 9,999 draws.
+    `widening` divides the t statistic, so a few blocks that all agree can still be significant."""
     rng = np.random.default_rng(0)
     null = np.abs([rng.choice([-1.0, 1.0], (101, len(gains))) @ gains for _ in range(99)])
-    return float(scores.upper_tail(abs(gains.sum()) / spread, null))
+    widened_square = gains.mean() ** 2 + widening**2 * gains.var()
+    shrinkage = np.sqrt(np.mean(gains**2) / widened_square) if widened_square else 1
+    return float(scores.upper_tail(abs(gains.sum()) * shrinkage, null))
 
 
 # ----------------------------------------------------------------------------- --mode interpret

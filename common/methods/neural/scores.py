@@ -137,22 +137,27 @@ def bootstrap(predicted: Tensor, val: data.Split, r: np.ndarray, regions: list) 
     count, generator = int(group.max()) + 1, torch.Generator().manual_seed(0)
     drawn = torch.randint(count, (_RESAMPLES, count), generator=generator)
     draws = torch.zeros(drawn.shape).scatter_add_(1, drawn, torch.ones(drawn.shape))  # counts
-    widening = 1 if val.folds is None else FOLD_SPREAD
-    if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
-        widening *= scipy.special.stdtrit(count - 1, 0.975) / 1.959964 / (1 - 1 / count) ** 0.5
     for voxels, x, y in _blocks(predicted, val, np.flatnonzero(np.isfinite(r))):
         variance = (y - y.mean(0)).square_().mean(0)
         errors += shares[:, voxels] / variance.cpu() @ (x - y).square_().T.cpu()
 
         x, y = _standardised(x, val.strata), _standardised(y, val.strata)
         resampled = _resampled_r(x, y, group.to(x.device), draws.to(x)).cpu()  # [resamples, voxels]
-        resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, widening).clamp(-1, 1)
+        if blocks is not None:  # a few blocks vary too little, so widen them as Student's t does
+            factor = scipy.special.stdtrit(count - 1, 0.975) / 1.959964 / (1 - 1 / count) ** 0.5
+            resampled = torch.from_numpy(r[voxels]).float().lerp(resampled, factor).clamp(-1, 1)
         resampled_r += shares[:, voxels] @ resampled.T
-        low[voxels], high[voxels] = np.percentile(resampled.numpy(), [2.5, 97.5], axis=0)
+        low[voxels], high[voxels] = interval(r[voxels], resampled.numpy(), val.folds is not None)
     if len(val.ids) < max(20, 5 * len(set(val.strata))):  # they would miss the true r too often
         log.warn_once("intervals", "intervals need 20 scored stimuli, and 5 in a fold or run")
         low[:] = high[:] = resampled_r[:] = np.nan
     return {"r_low": low, "r_high": high}, resampled_r.numpy(), errors.numpy()
+
+
+def interval(r: Any, resampled: np.ndarray, has_folds: bool, limit: float = 1) -> np.ndarray:
+    """The low and high end around `r`, from its values in [resamples, ...]."""
+    offsets = np.percentile(resampled, [2.5, 97.5], axis=0) - r
+    return np.clip(r + offsets * (FOLD_SPREAD if has_folds else 1), -limit, limit)
 
 
 def _resampled_r(x: Tensor, y: Tensor, group: Tensor, draws: Tensor) -> Tensor:
@@ -204,8 +209,8 @@ class Assessment:
             values = finite(self.voxels[name][voxels])
             row[f"{name}_mean"] = finite_mean(values)
             row[f"{name}_median"] = np.median(values) if len(values) else np.nan
-        resampled = self.resampled_r[place] if row["scored"] else np.nan
-        row["r_low"], row["r_high"] = np.percentile(resampled, [2.5, 97.5]).tolist()
+        ends = interval(row["r_mean"], self.resampled_r[place], self.subject.val.folds is not None)
+        row["r_low"], row["r_high"] = ends.tolist()
         return row | {"significant": int((self.voxels["q"][voxels] <= SIGNIFICANT).sum())}
 
     def write(self, parent: Path, stimuli: data.Stimuli) -> None:

@@ -96,9 +96,10 @@ def test_folds_in_time_are_contiguous_and_have_gaps(tmp_path):
     assert read(*train, "--groups", "none").subjects[0].val.images.min() < 100
 
 
+@pytest.mark.parametrize(("kind", "signal"), [("independent", 0), ("smooth", 0), ("smooth", 3)])
 @pytest.mark.slow
-def test_a_comparison_of_two_useless_models_in_folds_finds_no_difference(tmp_path):
-    train, _ = write_study(tmp_path, "independent", voxels=400)
+def test_a_comparison_in_folds_finds_only_a_true_difference(tmp_path, kind, signal):
+    train, _ = write_study(tmp_path, kind, signal, voxels=400)
     np.savetxt(tmp_path / "regions.txt", 1 + np.arange(400))
     flags = [*train, *RIDGE, "--folds", 5, "--regions", tmp_path / "regions.txt"]
     run(*flags, "--out_dir", tmp_path / "a")
@@ -107,8 +108,12 @@ def test_a_comparison_of_two_useless_models_in_folds_finds_no_difference(tmp_pat
     compare = ["--mode", "compare", "--checkpoint", tmp_path / "a", "--output", tmp_path]
     run(*compare, "--against", tmp_path / "b")
     rows = table(tmp_path / "comparison.csv")
-    assert np.mean([float(row["r_low"]) < 0 < float(row["r_high"]) for row in rows]) > 0.92
-    assert np.mean([float(row["p"]) < 0.05 for row in rows]) < 0.06
+    covering = np.mean([float(row["r_low"]) < 0 < float(row["r_high"]) for row in rows])
+    significant = np.mean([float(row["p"]) < 0.05 for row in rows])
+    if signal:
+        assert covering < 0.1 and significant > 0.8
+    else:
+        assert covering > 0.92 and significant < (0.1 if kind == "smooth" else 0.06)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Scores, ceilings, folds, p-values and intervals: reference values, plain versions, and noise."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -263,6 +264,14 @@ def test_sign_flips_match_counting():
     assert sign_flip_p(np.array([1.0, 2, 3, 4])) == pytest.approx(2 / 16, abs=0.01)
     assert sign_flip_p(np.array([-1.0, 2, 3, 4])) == pytest.approx(4 / 16, abs=0.01)
     assert sign_flip_p(np.zeros(9)) == 1
+
+
+@pytest.mark.parametrize("mean", [0.3, 1, 5])
+def test_widened_sign_flips_match_counting_t_statistics(mean):
+    gains = mean + np.array([-0.8, -0.5, -0.1, 0.2, 0.5, 0.7])
+    flipped = np.array(list(itertools.product([1, -1], repeat=6))) * gains
+    t = np.abs(flipped.mean(1)) / flipped.std(1)
+    assert sign_flip_p(gains, 2**0.5) == pytest.approx(np.mean(t >= t[0] / 2**0.5), abs=0.015)
 
 
 def test_only_a_tag_that_stands_out_among_all_is_listed():
